@@ -1,0 +1,1 @@
+"""Databases, tables, partitions, tablets, colocate groups and transactions, in arrays, and the path that commits."""

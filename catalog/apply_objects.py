@@ -1,0 +1,239 @@
+"""Edits to databases, colocate groups, tables, partitions and placement."""
+
+import hashlib
+
+import numpy as np
+
+from catalog import edits
+from catalog.relation import Relation, successor
+from catalog.schema import check_bucket_count, check_name, decode_schema
+from catalog.state import (
+    MAX_BOUND,
+    MIN_BOUND,
+    NO_GROUP,
+    PLACEMENTS,
+    State,
+    TableRow,
+    id_key,
+    name_key,
+    pair_key,
+    partition_key,
+)
+from catalog.values import Group
+from editlog import record
+from editlog.errors import AlreadyExistsError, ConflictError, InputError, NotFoundError
+
+MAX_NEW_TABLET_COUNT = 10_000_000  # in one edit
+EMPTY_VERSION = 1  # as in Doris, a partition's first load has version 2
+
+
+def live_table(state: State, table_id: int) -> TableRow:
+    row = state.table_row(table_id)
+    if row is None or not row.live:
+        raise NotFoundError(f"Table {table_id} has been dropped. Recover it, or create a new one.")
+    return row
+
+
+def read_group(state: State, group_id: int) -> Group:
+    row = state.group_row(group_id)
+    if row is None:
+        raise ConflictError(f"Colocate group {group_id} no longer exists.")
+    name, key_types = record.decode(state.blob(group_id))
+    return Group(group_id, name, key_types, row.buckets, row.dictionary_length)
+
+
+def check_fits_group(group: Group, table: str, key_types: tuple[str, ...], buckets: int) -> None:
+    if len(key_types) != len(group.key_types):
+        difference = f"it is bucketed by {len(key_types)} columns and the group by {len(group.key_types)}"
+    elif key_types != group.key_types:
+        difference = f"its key is {', '.join(key_types)} and the group's is {', '.join(group.key_types)}"
+    elif buckets != group.buckets:
+        difference = f"it has {buckets} buckets and the group has {group.buckets}"
+    else:
+        return
+    raise InputError(
+        f"Table {table} does not fit colocate group {group.name}: {difference}. Match the group, or name another."
+    )
+
+
+def check_tablet_count(partition_count: int, buckets: int) -> None:
+    if partition_count * buckets > MAX_NEW_TABLET_COUNT:
+        raise InputError(
+            f"{partition_count:,} partitions of {buckets:,} buckets are more than the {MAX_NEW_TABLET_COUNT:,} "
+            "tablets that one commit may create. Use wider partitions or fewer buckets."
+        )
+
+
+def count_table(relation: Relation, owner_id: int, change: int) -> int:
+    """Adjust the table count of a database or a schema, and return it."""
+    count: int = (relation.get(id_key(owner_id)) or (0,))[0] + change
+    relation.put(id_key(owner_id), count)
+    return count
+
+
+def _check_free(state: State, kind: str, parent_id: int, name: str) -> bytes:
+    check_name(kind, name)
+    key = name_key(kind, parent_id, name)
+    if state.names.get(key) is not None:
+        raise AlreadyExistsError(f"There is already a {kind} named {name}. Choose another name.")
+    return key
+
+
+def _database_table_count(state: State, database_id: int) -> int:
+    row = state.databases.get(id_key(database_id))
+    if row is None:
+        raise NotFoundError(f"Database {database_id} has been dropped. Create it again first.")
+    count: int = row[0]
+    return count
+
+
+def _rename(state: State, kind: str, parent_id: int, object_id: int, name: str) -> None:
+    key = _check_free(state, kind, parent_id, name)
+    state.names.delete(name_key(kind, parent_id, state.blob(object_id).decode()))
+    state.names.put(key, object_id)
+    state.replace_blob(object_id, name.encode())
+
+
+def create_database(state: State, edit: edits.CreateDatabase) -> None:
+    state.names.put(_check_free(state, "database", 0, edit.name), edit.id)
+    state.databases.put(id_key(edit.id), 0)
+    state.put_blob(edit.id, edit.name.encode())
+
+
+def rename_database(state: State, edit: edits.RenameDatabase) -> None:
+    _database_table_count(state, edit.id)
+    _rename(state, "database", 0, edit.id, edit.name)
+
+
+def drop_database(state: State, edit: edits.DropDatabase) -> None:
+    name = state.blob(edit.id).decode()
+    if count := _database_table_count(state, edit.id):
+        raise InputError(f"Database {name} still has {count:,} tables. Drop them first.")
+    state.names.delete(name_key("database", 0, name))
+    state.databases.delete(id_key(edit.id))
+    state.blobs.delete(id_key(edit.id))
+
+
+def create_group(state: State, edit: edits.CreateGroup) -> None:
+    _database_table_count(state, edit.database_id)
+    check_bucket_count(edit.buckets)
+    if not edit.key_types:
+        raise InputError(f"A table in colocate group {edit.name} needs a column to bucket by.")
+    state.names.put(_check_free(state, "colocate group", edit.database_id, edit.name), edit.id)
+    state.groups.put(id_key(edit.id), edit.database_id, edit.buckets, 0, EMPTY_VERSION, 0)
+    state.put_blob(edit.id, record.encode((edit.name, edit.key_types)))
+
+
+def create_table(state: State, edit: edits.CreateTable) -> None:
+    _database_table_count(state, edit.database_id)
+    check_bucket_count(edit.buckets)
+    key = _check_free(state, "table", edit.database_id, edit.name)
+    # Equal schemas share an id, and so a blob. The top bit keeps these ids apart from the reserved ones.
+    schema_id = int.from_bytes(hashlib.blake2b(edit.schema, digest_size=8).digest(), "big") | 1 << 63
+    stored_schema = state.blob(schema_id)
+    if stored_schema not in (b"", edit.schema):
+        raise InputError(f"The schema of {edit.name} has the same hash as another. Rename or reorder a column.")
+    if edit.group_id != NO_GROUP:
+        group = read_group(state, edit.group_id)
+        check_fits_group(group, edit.name, decode_schema(edit.schema).key_types, edit.buckets)
+        row = state.group_row(group.id)
+        assert row is not None
+        state.groups.put(id_key(group.id), *row._replace(table_count=row.table_count + 1))
+    if not stored_schema:
+        state.put_blob(schema_id, edit.schema)
+    count_table(state.schemas, schema_id, +1)
+    count_table(state.databases, edit.database_id, +1)
+    state.names.put(key, edit.id)
+    state.tables.put(id_key(edit.id), *TableRow(edit.database_id, schema_id, 1, edit.group_id, edit.buckets, True))
+    state.put_blob(edit.id, edit.name.encode())
+
+
+def rename_table(state: State, edit: edits.RenameTable) -> None:
+    _rename(state, "table", live_table(state, edit.id).database_id, edit.id, edit.name)
+
+
+def drop_table(state: State, edit: edits.DropTable) -> None:
+    row = live_table(state, edit.id)
+    state.names.delete(name_key("table", row.database_id, state.blob(edit.id).decode()))
+    state.tables.put(id_key(edit.id), *row._replace(live=False))
+    state.dropped.put(pair_key(edit.id, edit.id), state.time_ms, 0, 0, 0, 0)
+    count_table(state.databases, row.database_id, -1)
+
+
+def recover_table(state: State, edit: edits.RecoverTable) -> None:
+    row = state.table_row(edit.id)
+    if row is None or row.live:
+        raise NotFoundError(f"Table {edit.id} is not among the dropped tables that can be recovered.")
+    _database_table_count(state, edit.database_id)
+    state.names.put(_check_free(state, "table", edit.database_id, edit.name), edit.id)
+    state.replace_blob(edit.id, edit.name.encode())
+    state.tables.put(id_key(edit.id), *row._replace(database_id=edit.database_id, live=True))
+    state.dropped.delete(pair_key(edit.id, edit.id))
+    count_table(state.databases, edit.database_id, +1)
+
+
+def _check_vacant(state: State, table_id: int, lower: int, upper: int) -> None:
+    above = state.partitions.first(partition_key(table_id, lower + 1), successor(id_key(table_id)))
+    if above is not None:
+        *_, other_lower, other_upper, _, _ = above
+        if other_lower < upper:
+            raise AlreadyExistsError(
+                f"The range [{lower}, {upper}) overlaps the partition [{other_lower}, {other_upper})."
+            )
+
+
+def _link_partition(state: State, table_id: int, *fields: int) -> None:
+    partition_id, _, upper, buckets, _ = fields
+    state.partitions.put(partition_key(table_id, upper), *fields)
+    state.tablet_ranges.put(id_key(partition_id + buckets), partition_id, table_id)
+
+
+def add_partitions(state: State, edit: edits.AddPartitions) -> None:
+    table = live_table(state, edit.table_id)
+    check_bucket_count(edit.buckets)
+    check_tablet_count(len(edit.ranges), edit.buckets)
+    if table.group_id != NO_GROUP and edit.buckets != table.buckets:
+        raise InputError(f"Every partition of a colocated table has its group's {table.buckets} buckets.")
+    floor = MIN_BOUND
+    for lower, upper in edit.ranges:
+        if not floor <= lower < upper <= MAX_BOUND:
+            raise InputError(f"The range [{lower}, {upper}) is empty, out of order, or beyond 64-bit integers.")
+        _check_vacant(state, edit.table_id, lower, upper)
+        floor = upper
+    for index, (lower, upper) in enumerate(edit.ranges):
+        partition_id = edit.first_id + index * (edit.buckets + 1)
+        _link_partition(state, edit.table_id, partition_id, lower, upper, edit.buckets, EMPTY_VERSION)
+
+
+def drop_partition(state: State, edit: edits.DropPartition) -> None:
+    live_table(state, edit.table_id)
+    key = partition_key(edit.table_id, edit.upper)
+    row = state.partitions.get(key)
+    if row is None or row[0] != edit.id:
+        raise NotFoundError(f"Partition {edit.id} has been dropped already.")
+    _, lower, upper, buckets, version = row
+    state.partitions.delete(key)
+    state.tablet_ranges.delete(id_key(edit.id + buckets))
+    state.dropped.put(pair_key(edit.table_id, edit.id), state.time_ms, lower, upper, buckets, version)
+
+
+def recover_partition(state: State, edit: edits.RecoverPartition) -> None:
+    live_table(state, edit.table_id)
+    row = state.dropped.get(pair_key(edit.table_id, edit.id))
+    if row is None:
+        raise NotFoundError(f"Partition {edit.id} is not among the dropped partitions that can be recovered.")
+    _, lower, upper, buckets, version = row
+    _check_vacant(state, edit.table_id, lower, upper)
+    _link_partition(state, edit.table_id, edit.id, lower, upper, buckets, version)
+    state.dropped.delete(pair_key(edit.table_id, edit.id))
+
+
+def place(state: State, edit: edits.Place) -> None:
+    buckets = (state.group_row(edit.owner_id) or live_table(state, edit.owner_id)).buckets
+    backends = np.frombuffer(edit.backends, "<u4")
+    if len(backends) != buckets:
+        raise InputError(f"A placement names a backend for each of the {buckets} buckets, not {len(backends)}.")
+    rows = np.empty(buckets, PLACEMENTS.dtype)
+    rows["owner_id"], rows["bucket"], rows["backend"] = edit.owner_id, np.arange(buckets), backends
+    state.placements.delete(id_key(edit.owner_id))
+    state.placements.insert_run(*PLACEMENTS.split(rows))

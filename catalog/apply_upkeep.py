@@ -1,0 +1,67 @@
+"""Edits that keep the catalog itself in order: ids, incarnations, and forgetting what is no longer needed."""
+
+from catalog import edits
+from catalog.apply_loads import retire_rowsets
+from catalog.apply_objects import count_table, read_group
+from catalog.state import LABELS, NOT_COMMITTED, State, id_key, name_key, pair_key, rows_of
+from catalog.values import Status
+from editlog.errors import ConflictError
+
+
+def start_incarnation(state: State, edit: edits.StartIncarnation) -> None:
+    state.incarnation = edit.incarnation
+
+
+def reserve_ids(state: State, edit: edits.ReserveIds) -> None:
+    state.next_id = max(state.next_id, edit.next_id)
+
+
+def purge(state: State, edit: edits.Purge) -> None:
+    if state.dropped.get(pair_key(edit.table_id, edit.id)) is None:
+        raise ConflictError(f"Object {edit.id} has been recovered or purged meanwhile.")
+    if edit.id == edit.table_id:
+        _purge_table(state, edit.table_id)
+    else:
+        retire_rowsets(state, pair_key(edit.table_id, edit.id))
+        state.dropped.delete(pair_key(edit.table_id, edit.id))
+
+
+def _purge_table(state: State, table_id: int) -> None:
+    table = state.table_row(table_id)
+    assert table is not None
+    key = id_key(table_id)
+    for partition_id, buckets in rows_of(state.partitions, table_id)[["id", "buckets"]].tolist():
+        state.tablet_ranges.delete(id_key(partition_id + buckets))
+    retire_rowsets(state, key)
+    for relation in (state.partitions, state.placements, state.dropped, state.tables, state.blobs):
+        relation.delete(key)
+    if count_table(state.schemas, table.schema_id, -1) == 0:
+        state.schemas.delete(id_key(table.schema_id))
+        state.blobs.delete(id_key(table.schema_id))
+    if group := state.group_row(table.group_id):
+        group_key = id_key(table.group_id)
+        state.groups.put(group_key, *group._replace(table_count=group.table_count - 1))
+        if group.table_count == 1:  # a group ends with its last table
+            state.names.delete(name_key("colocate group", group.database_id, read_group(state, table.group_id).name))
+            retire_rowsets(state, group_key)
+            for relation in (state.groups, state.placements, state.blobs):
+                relation.delete(group_key)
+
+
+def forget_labels(state: State, edit: edits.ForgetLabels) -> None:
+    labels = state.labels.scan(edit.low, edit.high)
+    kept = labels[(labels["committed_ms"] >= edit.before_ms) | (labels["committed_ms"] == NOT_COMMITTED)]
+    state.labels.delete_range(edit.low, edit.high)
+    state.labels.insert_run(*LABELS.split(kept))
+
+
+def forget_transactions(state: State, edit: edits.ForgetTransactions) -> None:
+    transactions = state.transactions.scan()
+    is_old = (transactions["status"] != Status.PREPARED) & (transactions["until_ms"] < edit.before_ms)
+    for transaction_id in transactions["id"][is_old].tolist():
+        state.transactions.delete(id_key(transaction_id))
+        state.blobs.delete(id_key(transaction_id))
+
+
+def forget_garbage(state: State, edit: edits.ForgetGarbage) -> None:
+    state.garbage.delete_range(b"", pair_key(edit.position, edit.id + 1))

@@ -1,0 +1,258 @@
+"""Every change to the catalog, as a value. An edit carries its own ids, and names what it assumed.
+
+One log record holds a time and one or more edits, which take effect together or not at all.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from editlog import record
+
+
+class StartIncarnation(NamedTuple):
+    """Begins a home, and each life of it after a restore or salvage. New file names carry the random number."""
+
+    incarnation: int
+
+
+class ReserveIds(NamedTuple):
+    next_id: int
+
+
+class CreateDatabase(NamedTuple):
+    id: int
+    name: str
+
+
+class RenameDatabase(NamedTuple):
+    id: int
+    name: str
+
+
+class DropDatabase(NamedTuple):
+    id: int
+
+
+class CreateGroup(NamedTuple):
+    id: int
+    database_id: int
+    name: str
+    key_types: tuple[str, ...]
+    buckets: int
+
+
+class CreateTable(NamedTuple):
+    id: int
+    database_id: int
+    name: str
+    schema: bytes
+    buckets: int
+    group_id: int
+
+
+class RenameTable(NamedTuple):
+    id: int
+    name: str
+
+
+class DropTable(NamedTuple):
+    id: int
+
+
+class RecoverTable(NamedTuple):
+    id: int
+    database_id: int
+    name: str
+
+
+class AddPartitions(NamedTuple):
+    """Partition i takes the id `first_id + i * (buckets + 1)`, and its tablets the ids after that."""
+
+    table_id: int
+    first_id: int
+    buckets: int
+    ranges: tuple[tuple[int, int], ...]  # (lower, upper), ascending; the upper bound is excluded
+
+
+class DropPartition(NamedTuple):
+    table_id: int
+    id: int
+    upper: int
+
+
+class RecoverPartition(NamedTuple):
+    table_id: int
+    id: int
+
+
+class Purge(NamedTuple):
+    """Forgets a dropped table or partition for good. Its files become garbage."""
+
+    table_id: int
+    id: int
+
+
+class Place(NamedTuple):
+    owner_id: int  # a colocate group, or a table outside any
+    backends: bytes  # a little-endian uint32 for each bucket
+
+
+class Rowset(NamedTuple):
+    """What one load wrote to one partition: a file, and an entry for each tablet that got rows."""
+
+    id: int
+    partition_id: int
+    partition_upper: int
+    rows: int
+    buckets: bytes  # the entries' keys: big-endian uint16, ascending
+    entries: bytes  # the entries' values
+    file_bytes: int = 0  # 0 if the rows are not in a file under the home's data/
+    tail_bytes: int = 0  # of the file, after the last tablet
+    tail_checksum: int = 0
+    dictionary_length: int = 0  # every slot in the file was among this many
+
+
+class RowsetRef(NamedTuple):
+    partition_id: int
+    last_version: int
+    id: int
+
+
+class Label(NamedTuple):
+    name: str
+    content: int  # a 64-bit digest, which tells a retry from another load under the same name
+    rows: int
+
+
+class CommitLoad(NamedTuple):
+    """Checks the label and publishes the rows in one step, which is what makes a load exactly-once."""
+
+    transaction_id: int
+    table_id: int
+    schema_version: int
+    labels: tuple[Label, ...]  # the load's own, then any that stand for parts of it
+    rowsets: tuple[Rowset, ...]
+    replaces: tuple[RowsetRef, ...] = ()
+
+
+class PrepareLoad(NamedTuple):
+    load: CommitLoad
+    until_ms: int
+
+
+class CommitPrepared(NamedTuple):
+    transaction_id: int
+
+
+class AbortPrepared(NamedTuple):
+    transaction_id: int
+
+
+class AppendDictionary(NamedTuple):
+    group_id: int
+    expected_length: int  # a compare-and-set: the new keys' slots were counted from here
+    segment: Rowset
+
+
+class Compact(NamedTuple):
+    """Replaces neighbouring rowsets of a partition, or segments of a dictionary, with one that has the same rows."""
+
+    table_id: int  # or a group's id
+    inputs: tuple[RowsetRef, ...]
+    output: Rowset
+
+
+class ForgetLabels(NamedTuple):
+    """Expiry goes through the labels in ranges of their hashes, so that no one edit takes long."""
+
+    before_ms: int
+    low: bytes
+    high: bytes | None
+
+
+class ForgetTransactions(NamedTuple):
+    before_ms: int
+
+
+class ForgetGarbage(NamedTuple):
+    """The garbage files up to and including this one have been deleted."""
+
+    position: int
+    id: int
+
+
+ObjectEdit = (
+    CreateDatabase
+    | RenameDatabase
+    | DropDatabase
+    | CreateGroup
+    | CreateTable
+    | RenameTable
+    | DropTable
+    | RecoverTable
+    | AddPartitions
+    | DropPartition
+    | RecoverPartition
+    | Purge
+    | Place
+)
+LoadEdit = CommitLoad | PrepareLoad | CommitPrepared | AbortPrepared | AppendDictionary | Compact
+UpkeepEdit = StartIncarnation | ReserveIds | ForgetLabels | ForgetTransactions | ForgetGarbage
+Edit = ObjectEdit | LoadEdit | UpkeepEdit
+
+# Stored in logs: never change or reuse a number.
+TAGS: dict[type[Edit], int] = {
+    StartIncarnation: 1,
+    ReserveIds: 2,
+    CreateDatabase: 3,
+    RenameDatabase: 4,
+    DropDatabase: 5,
+    CreateGroup: 6,
+    CreateTable: 7,
+    RenameTable: 8,
+    DropTable: 9,
+    RecoverTable: 10,
+    AddPartitions: 11,
+    DropPartition: 12,
+    RecoverPartition: 13,
+    Purge: 14,
+    Place: 15,
+    CommitLoad: 16,
+    PrepareLoad: 17,
+    CommitPrepared: 18,
+    AbortPrepared: 19,
+    AppendDictionary: 20,
+    Compact: 21,
+    ForgetLabels: 22,
+    ForgetTransactions: 23,
+    ForgetGarbage: 24,
+}
+
+
+def load_from_fields(fields: Sequence[Any]) -> CommitLoad:
+    transaction_id, table_id, schema_version, labels, rowsets, replaces = fields
+    return CommitLoad(
+        transaction_id,
+        table_id,
+        schema_version,
+        tuple(map(Label._make, labels)),
+        tuple(map(Rowset._make, rowsets)),
+        replaces and tuple(map(RowsetRef._make, replaces)),
+    )
+
+
+_DECODERS: dict[int, Callable[[Any], Edit]] = {tag: kind._make for kind, tag in TAGS.items()} | {
+    TAGS[CommitLoad]: load_from_fields,
+    TAGS[PrepareLoad]: lambda fields: PrepareLoad(load_from_fields(fields[0]), fields[1]),
+    TAGS[AppendDictionary]: lambda fields: AppendDictionary(fields[0], fields[1], Rowset._make(fields[2])),
+    TAGS[Compact]: lambda fields: Compact(fields[0], tuple(map(RowsetRef._make, fields[1])), Rowset._make(fields[2])),
+}
+
+
+def encode_commit(time_ms: int, edits: Sequence[Edit]) -> bytes:
+    return record.encode((time_ms, [(TAGS[type(edit)], edit) for edit in edits]))
+
+
+def decode_commit(payload: bytes) -> tuple[int, list[Edit]]:
+    time_ms, tagged = record.decode(payload)
+    return time_ms, [_DECODERS[tag](fields) for tag, fields in tagged]

@@ -1,0 +1,33 @@
+"""Packs what an engine wrote into the form in which edits carry it."""
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from catalog.edits import Rowset
+from catalog.schema import MAX_BUCKET_COUNT
+from catalog.state import ENTRIES
+from editlog.errors import InputError
+
+
+def pack_rowset(
+    rowset_id: int,
+    buckets: ArrayLike,
+    rows: ArrayLike,
+    sizes: ArrayLike,
+    checksums: ArrayLike = 0,
+    row_groups: ArrayLike = 0,
+) -> Rowset:
+    """A rowset that is not yet bound to a partition. The other arrays run beside `buckets`, or are scalars."""
+    numbers = np.asarray(buckets, np.int64)
+    is_ascending = numbers.ndim == 1 and len(numbers) and (numbers[1:] > numbers[:-1]).all()
+    if not is_ascending or numbers[0] < 0 or numbers[-1] >= MAX_BUCKET_COUNT:
+        raise InputError("A rowset needs one or more bucket numbers, from 0 up, ascending and each once.")
+    entries = np.empty(len(numbers), ENTRIES.value_dtype)
+    for field, given in (("rows", rows), ("bytes", sizes), ("checksum", checksums), ("row_groups", row_groups)):
+        values = np.asarray(given)
+        fits = values.dtype.kind in "iu" and values.shape in ((), numbers.shape)
+        if fits:
+            entries[field] = values
+        if not fits or (entries[field] != values).any():
+            raise InputError(f"A rowset's {field} must be whole numbers that fit {entries[field].dtype}, one a bucket.")
+    return Rowset(rowset_id, 0, 0, int(entries["rows"].sum()), numbers.astype(">u2").tobytes(), entries.tobytes())

@@ -1,0 +1,86 @@
+"""What a table is made of. The catalog stores type names as Doris spells them, and leaves their meaning to an engine."""
+
+from functools import lru_cache
+from typing import NamedTuple
+
+from editlog import record
+from editlog.errors import InputError
+
+DEFAULT_DATABASE = "main"
+MAX_NAME_CHARACTERS = 256
+MAX_COLUMN_COUNT = 10_000
+MAX_BUCKET_COUNT = 4096
+
+
+class Column(NamedTuple):
+    id: int  # permanent: files refer to a column by this, not by its name
+    name: str
+    type: str
+
+
+class Schema(NamedTuple):
+    columns: tuple[Column, ...]
+    bucket_by: tuple[int, ...] = ()  # column ids; none means that any bucket will do for a row
+    partition_by: int | None = None  # a column id
+    partition_unit: str | None = None  # the width of partitions that an engine creates as data arrives
+
+    def column(self, column_id: int) -> Column:
+        return next(column for column in self.columns if column.id == column_id)
+
+    @property
+    def key_columns(self) -> tuple[Column, ...]:
+        return tuple(self.column(column_id) for column_id in self.bucket_by)
+
+    @property
+    def key_types(self) -> tuple[str, ...]:
+        return tuple(column.type for column in self.key_columns)
+
+
+def make_schema(
+    columns: dict[str, str],
+    bucket_by: tuple[str, ...] = (),
+    partition_by: str | None = None,
+    partition_unit: str | None = None,
+) -> Schema:
+    """A checked schema, from type names by column name."""
+    if not 0 < len(columns) <= MAX_COLUMN_COUNT:
+        raise InputError(f"A table has 1 to {MAX_COLUMN_COUNT:,} columns, not {len(columns):,}.")
+    ids = {name.casefold(): column_id for column_id, name in enumerate(columns, 1)}
+    if len(ids) < len(columns):
+        raise InputError("Two column names differ only in letter case. Rename one of them.")
+
+    def find(name: str) -> int:
+        if name.casefold() not in ids:
+            raise InputError(f"There is no column {name!r}. The columns are: {', '.join(columns)}.")
+        return ids[name.casefold()]
+
+    return Schema(
+        tuple(Column(find(name), name, type_name.upper()) for name, type_name in columns.items()),
+        tuple(map(find, bucket_by)),
+        None if partition_by is None else find(partition_by),
+        partition_unit,
+    )
+
+
+@lru_cache(maxsize=256)
+def decode_schema(encoded: bytes) -> Schema:
+    columns, *rest = record.decode(encoded)
+    return Schema(tuple(map(Column._make, columns)), *rest)
+
+
+def split_table_name(name: str) -> tuple[str, str]:
+    """`db.table` or `table`, as (database, table)."""
+    database, dot, table = name.rpartition(".")
+    return database if dot else DEFAULT_DATABASE, table
+
+
+def check_name(kind: str, name: str) -> None:
+    if not 0 < len(name) <= MAX_NAME_CHARACTERS or not name.isprintable() or "." in name or "/" in name:
+        raise InputError(
+            f"{name[:80]!r} cannot name a {kind}. Use 1 to {MAX_NAME_CHARACTERS} printable characters, without . or /."
+        )
+
+
+def check_bucket_count(count: int) -> None:
+    if not 0 < count <= MAX_BUCKET_COUNT:
+        raise InputError(f"A table has 1 to {MAX_BUCKET_COUNT:,} buckets, not {count:,}.")

@@ -1,0 +1,101 @@
+"""Puts commits in order and decides their conflicts: validate, append, sync, then publish."""
+
+from collections.abc import Callable, Sequence
+
+from catalog.apply import apply_commit
+from catalog.edits import Edit, encode_commit
+from catalog.snapshot import OpenSnapshots, Snapshot
+from catalog.state import State
+from catalog.values import AlreadyCommitted, Receipt
+from editlog import failpoints
+from editlog.errors import DiskError, InputError, OutcomeUnknownError, ShoalError
+from editlog.group_commit import GroupCommit
+from editlog.log import EditLog
+
+Outcome = Receipt | Exception | None
+
+
+class _Request:
+    __slots__ = ("edits", "is_answered", "outcome", "payload", "size_bytes", "time_ms")
+
+    def __init__(self, time_ms: int, edits: Sequence[Edit]) -> None:
+        self.time_ms = time_ms
+        self.edits = edits
+        self.payload = encode_commit(time_ms, edits)
+        self.size_bytes = len(self.payload)
+        self.outcome: Outcome = None
+        self.is_answered = False
+
+
+class Sequencer:
+    def __init__(self, state: State, log: EditLog, on_logged: Callable[[int], None] = lambda size_bytes: None) -> None:
+        self.snapshots = OpenSnapshots()
+        self._head = state  # includes the group being flushed; only the flushing thread touches it
+        self._published = self.snapshots.take(state)
+        self._log = log
+        self._on_logged = on_logged
+        self._group = GroupCommit(self._flush)
+        self._refusal: ShoalError | None = None
+
+    @property
+    def is_in_doubt(self) -> bool:
+        return isinstance(self._refusal, OutcomeUnknownError)
+
+    def snapshot(self) -> Snapshot:
+        return self._published
+
+    def submit(self, time_ms: int, commits: Sequence[Sequence[Edit]]) -> list[Outcome]:
+        """Each commit is atomic, and has its own outcome."""
+        requests = [_Request(time_ms, edits) for edits in commits]
+        self._group.submit(requests)
+        return [request.outcome for request in requests]
+
+    def stop(self) -> None:
+        """Wait for the flush in progress, and refuse all later commits."""
+        with self._group.lock:
+            self._refusal = self._refusal or InputError("The home is closed. Open it again.")
+
+    def _flush(self, group: list[_Request]) -> None:
+        # Nobody is answered before the sync: a refusal or a duplicate may rest on an earlier member of the group.
+        failure: Exception | None = self._refusal
+        try:
+            if failure is None:
+                self._commit(group)
+        except DiskError as error:
+            self._head = self._published.state.draft()
+            failure = error
+        except BaseException as error:  # an interrupt included: the log may now be ahead of memory
+            failure = self._refusal = (
+                error
+                if isinstance(error, OutcomeUnknownError)
+                else OutcomeUnknownError(f"A commit was interrupted ({error!r}). Reopen the home, then repeat it.")
+            )
+            if not isinstance(error, Exception):
+                raise
+        finally:
+            for request in group:
+                request.outcome = failure or request.outcome
+                request.is_answered = True
+
+    def _commit(self, group: list[_Request]) -> None:
+        accepted: list[_Request] = []
+        for request in group:
+            try:
+                request.outcome = apply_commit(self._head, request.time_ms, request.edits)
+                accepted.append(request)
+            except Exception as error:
+                request.outcome = error.receipt if isinstance(error, AlreadyCommitted) else error
+                if len(request.edits) > 1 or not isinstance(error, ShoalError | AlreadyCommitted):
+                    self._rebuild_head(accepted)
+        if accepted:
+            self._log.append([request.payload for request in accepted])
+            failpoints.reach("commit.logged")
+            self._published = self.snapshots.take(self._head)
+            failpoints.reach("commit.published")
+            self._on_logged(sum([request.size_bytes for request in accepted]))
+
+    def _rebuild_head(self, accepted: list[_Request]) -> None:
+        """Undo a commit that failed halfway."""
+        self._head = self._published.state.draft()
+        for request in accepted:
+            apply_commit(self._head, request.time_ms, request.edits)

@@ -1,0 +1,93 @@
+"""What the catalog hands out. These are made on demand from its arrays, and belong to the caller."""
+
+from enum import IntEnum
+from typing import NamedTuple
+
+from catalog.schema import Schema
+
+
+class Table(NamedTuple):
+    id: int
+    database_id: int
+    name: str  # `db.table`
+    schema: Schema
+    schema_version: int
+    buckets: int
+    group_id: int  # 0 outside a colocate group
+
+
+class Group(NamedTuple):
+    id: int
+    name: str
+    key_types: tuple[str, ...]
+    buckets: int
+    dictionary_length: int  # keys that have a slot, over all buckets
+
+
+class Partition(NamedTuple):
+    id: int
+    lower: int
+    upper: int  # excluded
+    buckets: int
+    version: int  # 1 when empty, and one more with each load
+
+
+class Receipt(NamedTuple):
+    """Proof of a committed load."""
+
+    label: str
+    transaction_id: int
+    rows: int
+    committed_ms: int
+    duplicate: bool = False  # the label had been committed before: this is its first receipt, and nothing was added
+
+
+class Status(IntEnum):
+    PREPARED = 1
+    COMMITTED = 2
+    ABORTED = 3
+    EXPIRED = 4
+
+
+class Transaction(NamedTuple):
+    """A load that was committed in two phases, or is waiting for its second."""
+
+    id: int
+    label: str
+    table_id: int
+    status: Status
+    rows: int
+    until_ms: int  # the deadline while prepared; afterwards, when it ended
+
+
+class Dropped(NamedTuple):
+    """A table or partition that can still be recovered."""
+
+    id: int
+    table_id: int
+    table: str
+    bounds: tuple[int, int] | None  # None for a whole table
+    dropped_ms: int
+
+
+class Counts(NamedTuple):
+    """Dropped objects are left out of the first four, and hold their rowsets until they are purged."""
+
+    databases: int
+    tables: int
+    partitions: int
+    tablets: int
+    groups: int
+    rowsets: int
+    labels: int
+    prepared_loads: int
+    dropped: int
+    garbage_files: int
+    array_bytes: int
+
+
+class AlreadyCommitted(Exception):  # noqa: N818
+    """How an edit declines to repeat a load. The sequencer answers with the receipt, and logs nothing."""
+
+    def __init__(self, receipt: Receipt) -> None:
+        self.receipt = receipt

@@ -1,0 +1,1 @@
+"""Ordered, durable, checksummed records. Knows nothing of tables."""

@@ -1,0 +1,57 @@
+"""Every error of Shoal, sorted by what the caller does next. They live here because every layer raises them."""
+
+
+class ShoalError(Exception):
+    """The base of all errors that Shoal raises on purpose."""
+
+
+class InputError(ShoalError):
+    """The request is wrong and nothing was changed. Correct it and ask again."""
+
+
+class NotFoundError(InputError):
+    """The request names something that does not exist."""
+
+
+class AlreadyExistsError(InputError):
+    """The request would create something whose name is taken."""
+
+
+class LabelError(InputError):
+    """The label belongs to other content, or to a load that is still prepared."""
+
+
+class TransactionAbortedError(InputError):
+    """The prepared load was aborted. Its rows are not in the table, and its label is free."""
+
+
+class TransactionExpiredError(TransactionAbortedError):
+    """The prepared load was not committed in time."""
+
+
+class ConflictError(ShoalError):
+    """Something that the edit assumed has changed. Nothing was written; plan again from a new snapshot."""
+
+
+class DiskError(ShoalError):
+    """The disk refused a write. Nothing was committed; the same request may succeed later."""
+
+
+class OutcomeUnknownError(ShoalError):
+    """A commit may or may not be durable. Reopen the home, then repeat it under the same label."""
+
+
+class LockedError(ShoalError):
+    """Another process is writing to the home."""
+
+
+class DamageError(ShoalError):
+    """Stored bytes are missing or wrong. The message names the file."""
+
+
+class LogGapError(DamageError):
+    """The log no longer holds a position. Beside a running writer this only means that it was trimmed."""
+
+
+class FormatVersionError(ShoalError):
+    """A file was written by a newer Shoal."""

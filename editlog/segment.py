@@ -1,0 +1,169 @@
+"""One segment of the log: an LMDB file that maps positions to sealed records. All use of LMDB is here."""
+
+import mmap
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import NamedTuple
+
+import lmdb
+import lmdb.verify
+
+from editlog import disk, failpoints, record
+from editlog.errors import DamageError, DiskError
+
+SUFFIX = ".mdb"
+# Address space, not memory. It is never resized, as that invalidates readers; segments roll long before it fills.
+_MAP_BYTES = 4 << 30
+_HEADER_KEY = bytes(8)
+
+# LMDB allows one handle per file and process, so a reader in the writer's process borrows the writer's.
+_handles_lock = threading.Lock()
+_writer_handles: dict[Path, lmdb.Environment] = {}
+
+
+class Segment(NamedTuple):
+    first_position: int
+    path: Path  # resolved
+
+
+def list_segments(folder: Path) -> list[Segment]:
+    return sorted(Segment(int(path.stem), path) for path in folder.glob(f"{'[0-9]' * 20}{SUFFIX}"))
+
+
+def _key(position: int) -> bytes:
+    return position.to_bytes(8, "big")
+
+
+def _lock_file(path: Path) -> Path:
+    return path.with_name(path.name + "-lock")
+
+
+def _open(path: Path, *, read_only: bool) -> lmdb.Environment:
+    return lmdb.open(str(path), _MAP_BYTES, subdir=False, readonly=read_only, mode=0o666, lib_version=0)
+
+
+def create_segment(folder: Path, home_id: bytes, first_position: int) -> Segment:
+    """The file gets its name only when whole, so a crash never leaves an empty last segment."""
+    path = folder / f"{first_position:020}{SUFFIX}"
+    temporary = disk.temporary_name(path)
+    temporary.unlink(missing_ok=True)
+    header = record.encode({"format": record.FORMAT_VERSION, "home": home_id, "first": first_position})
+    failpoints.reach("disk.before_write", temporary)
+    try:
+        with _open(temporary, read_only=False) as handle, handle.begin(write=True) as transaction:
+            failpoints.reach("log.segment_created", temporary)
+            transaction.put(_HEADER_KEY, record.seal(header))
+    except lmdb.Error as error:
+        raise DiskError(f"Cannot create {path}: {error}. Free some space, then try again.") from error
+    finally:
+        _lock_file(temporary).unlink(missing_ok=True)
+    disk.publish(temporary, path)
+    return Segment(first_position, path)
+
+
+def delete_segment(segment: Segment) -> None:
+    _lock_file(segment.path).unlink(missing_ok=True)
+    segment.path.unlink()
+
+
+def check_structure(segment: Segment) -> None:
+    """Walk the file's pages without LMDB, which answers a short or zeroed file with a signal."""
+
+    def meta_pages() -> bytes:
+        with segment.path.open("rb") as file:
+            return file.read(2 * mmap.PAGESIZE)
+
+    before = meta_pages()
+    try:
+        problems = lmdb.verify.verify(str(segment.path), subdir=False)  # type: ignore[no-untyped-call]
+    except FileNotFoundError:
+        raise
+    except Exception as error:  # damaged bytes can trip the walker itself
+        problems = [str(error)]
+    # If the file moved during the walk, the walk proves nothing, but a live writer has checked the file already.
+    if problems and meta_pages() == before:
+        raise DamageError(f"{segment.path} is damaged: {problems[0]}.")
+
+
+@contextmanager
+def _reading(path: Path) -> Iterator[lmdb.Environment]:
+    with _handles_lock:
+        if path in _writer_handles:
+            yield _writer_handles[path]
+        else:
+            with _open(path, read_only=True) as handle:
+                yield handle
+
+
+def read_segment(segment: Segment, home_id: bytes, after: int) -> tuple[list[tuple[bytes, bytes]], int]:
+    """The entries past position `after`, still sealed, and the segment's last position.
+
+    They are copied out at once, because an open LMDB reader stops the writer from reusing pages.
+    """
+    try:
+        with _reading(segment.path) as handle, handle.begin() as transaction, transaction.cursor() as cursor:
+            header = record.unseal(transaction.get(_HEADER_KEY) or b"")
+            entries = list(cursor.iternext()) if cursor.set_range(_key(after + 1)) else []
+            cursor.last()
+            last_position = max(int.from_bytes(cursor.key(), "big"), segment.first_position - 1)
+    except lmdb.Error as error:
+        segment.path.stat()  # a segment that was trimmed meanwhile is not damaged
+        raise DamageError(f"{segment.path} is damaged: {error}.") from error
+    if header is None:
+        raise DamageError(f"{segment.path} has a damaged header.")
+    fields = record.decode(header)
+    record.require_version(fields["format"], record.FORMAT_VERSION, segment.path)
+    if (fields["home"], fields["first"]) != (home_id, segment.first_position):
+        raise DamageError(f"{segment.path} belongs to another home, or was renamed.")
+    return [(bytes(key), bytes(value)) for key, value in entries], last_position
+
+
+def unseal_entries(
+    segment: Segment, home_id: bytes, entries: Sequence[tuple[bytes, bytes]], first_position: int
+) -> Iterator[record.Record]:
+    for position, (key, sealed) in enumerate(entries, first_position):
+        if key != _key(position):
+            raise DamageError(f"{segment.path} lacks the record at position {position}.")
+        payload = record.unseal(sealed, home_id + key)
+        if payload is None:
+            raise DamageError(f"{segment.path} has a damaged record at position {position}.")
+        yield record.Record(position, payload)
+
+
+class SegmentWriter:
+    def __init__(self, segment: Segment, home_id: bytes) -> None:
+        self.segment = segment
+        self._home_id = home_id
+        with _handles_lock:
+            try:
+                self._handle = _writer_handles[segment.path] = _open(segment.path, read_only=False)
+            except lmdb.Error as error:
+                raise DiskError(f"Cannot open {segment.path} for writing: {error}.") from error
+        self._page_bytes = self._handle.stat()["psize"]
+
+    @property
+    def size_bytes(self) -> int:
+        return self._handle.info()["last_pgno"] * self._page_bytes
+
+    def append(self, first_position: int, payloads: Sequence[bytes]) -> None:
+        """One LMDB transaction, so all or none. After `DiskError` it is none; after any other error, unknown."""
+        path = self.segment.path
+        try:
+            with self._handle.begin(write=True) as transaction:
+                for position, payload in enumerate(payloads, first_position):
+                    key = _key(position)
+                    if not transaction.put(key, record.seal(payload, self._home_id + key), append=True):
+                        raise DamageError(f"{path} already holds position {position}.")
+                with disk.writing(path):
+                    failpoints.reach("disk.before_write", path)
+                failpoints.reach("disk.before_sync", path)
+        except lmdb.DiskError as error:  # no space for the new pages, so the meta page was never switched
+            raise DiskError(f"Cannot append to {path}: the disk is full. Nothing was committed.") from error
+        failpoints.reach("disk.synced", path)
+
+    def close(self) -> None:
+        with _handles_lock:
+            del _writer_handles[self.segment.path]
+            self._handle.close()

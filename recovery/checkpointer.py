@@ -1,0 +1,123 @@
+"""Decides when to write an image, and trims the log behind the older of the two that are kept."""
+
+import shutil
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+
+from catalog.snapshot import Snapshot
+from editlog import disk, failpoints
+from editlog.errors import ShoalError
+from editlog.lmdb_log import LmdbLog
+from editlog.logs import get_logger
+from recovery.image import Image, delete_image, list_images, write_image
+from recovery.paths import HomePaths
+from recovery.startup import Recovered
+
+_log = get_logger("checkpoint")
+
+
+@dataclass(frozen=True)
+class CheckpointPolicy:
+    """An image is due once the log since the last one is this large, or this old."""
+
+    log_bytes: int = 256 << 10
+    # A byte of log takes about a hundred times longer to replay than a byte of image to load. Letting the
+    # log grow with the image keeps restarts short, without rewriting a large catalog for a few commits.
+    log_share_of_image: float = 0.01
+    age_seconds: float = 600.0
+
+
+class Checkpointer:
+    def __init__(
+        self,
+        paths: HomePaths,
+        log: LmdbLog,
+        home_id: bytes,
+        recovered: Recovered,
+        policy: CheckpointPolicy,
+        now_ms: Callable[[], int],
+    ) -> None:
+        self._paths, self._log, self._home_id, self._policy, self._now_ms = paths, log, home_id, policy, now_ms
+        self._lock = threading.Lock()
+        self._newest = recovered.image  # loaded or verified by this process, so fit to fall back on
+        # The committing thread alone adds to the first, and a checkpoint alone sets the second.
+        self._logged_bytes, self._imaged_bytes = recovered.tail.size_bytes, 0
+        self._due_bytes = self._bytes_for(recovered.image)
+        self._tail_since_ms = recovered.tail.first_ms
+        self._is_requested = bool(recovered.damaged_images)
+        for leftover in paths.images.glob(f"*{disk.TEMPORARY_SUFFIX}"):
+            shutil.rmtree(leftover)
+        for path, damage in recovered.damaged_images.items():
+            _log.warning("recovered from the log instead of a damaged image", damage=damage)
+            path.rename(path.with_name(f"{path.name}.damaged-{now_ms()}"))
+
+    def note_logged(self, size_bytes: int) -> bool:
+        """Whether these bytes make an image due."""
+        self._logged_bytes += size_bytes
+        if self._tail_since_ms is None:
+            self._tail_since_ms = self._now_ms()
+        return self._logged_bytes - self._imaged_bytes >= self._due_bytes
+
+    @property
+    def is_idle(self) -> bool:
+        """Nothing has been logged since the newest image."""
+        return self._tail_since_ms is None
+
+    def request(self) -> None:
+        self._is_requested = True
+
+    def is_due(self) -> bool:
+        if self._is_requested or self._logged_bytes - self._imaged_bytes >= self._due_bytes:
+            return True
+        since_ms = self._tail_since_ms
+        # The absolute age, so that a clock set back does not put checkpoints off.
+        return since_ms is not None and abs(self._now_ms() - since_ms) >= self._policy.age_seconds * 1000
+
+    def restorable_position(self) -> int:
+        """No recovery or restore can land before this position, so no file retired up to it is needed."""
+        images = list_images(self._paths.images)
+        return int(images[0].name) if len(images) > 1 else 0
+
+    def checkpoint(self, take_snapshot: Callable[[], Snapshot]) -> Image:
+        with self._lock:
+            try:
+                with disk.writing(f"an image in {self._paths.images}"):
+                    image = self._checkpoint(take_snapshot)
+            except ShoalError as error:
+                with suppress(OSError):  # for `status` in another process
+                    self._paths.checkpoint_error.write_text(str(error), "utf-8", "replace")
+                raise
+            self._paths.checkpoint_error.unlink(missing_ok=True)
+            return image
+
+    def _checkpoint(self, take_snapshot: Callable[[], Snapshot]) -> Image:
+        self._log.roll()
+        logged_bytes, since_ms, self._tail_since_ms = self._logged_bytes, self._tail_since_ms, None
+        snapshot, older = take_snapshot(), self._newest
+        if older is not None and older.position == snapshot.position:
+            self._imaged_bytes, self._is_requested = logged_bytes, False
+            return older
+        try:
+            for unverified in list_images(self._paths.images):  # left by a checkpoint that failed after its rename
+                if int(unverified.name) > (older.position if older else -1):
+                    delete_image(unverified)
+            image = write_image(self._paths.images, snapshot.state, self._home_id, self._now_ms())
+        except BaseException:
+            self._tail_since_ms = since_ms
+            raise
+        self._newest, self._imaged_bytes, self._is_requested = image, logged_bytes, False
+        self._due_bytes = self._bytes_for(image)
+        failpoints.reach("checkpoint.published", image.path)
+        if older is not None:
+            for path in list_images(self._paths.images):
+                if int(path.name) < older.position:
+                    delete_image(path)
+            failpoints.reach("checkpoint.before_trim")
+            self._log.trim(older.position)
+        _log.info("checkpoint", position=image.position, bytes=image.size_bytes)
+        return image
+
+    def _bytes_for(self, image: Image | None) -> float:
+        return max(self._policy.log_bytes, image.size_bytes * self._policy.log_share_of_image if image else 0)

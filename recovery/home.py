@@ -1,0 +1,142 @@
+"""A catalog that is kept in a folder: what `shoal.open_catalog` returns."""
+
+import os
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Self
+
+import numpy as np
+
+from catalog.expiry import Retention
+from catalog.service import Catalog, Clock
+from editlog import disk
+from editlog.errors import InputError, OutcomeUnknownError
+from recovery.checkpointer import CheckpointPolicy
+from recovery.chore import Chore
+from recovery.follower import Follower
+from recovery.paths import FileId, HomePaths
+from recovery.upkeep import Upkeep
+from recovery.writer import Writer
+
+_UPKEEP_PERIOD_SECONDS = 5.0
+_STEPS_AT_CLOSE = 2000
+
+
+class Home(Catalog):
+    def __init__(
+        self,
+        path: str | os.PathLike[str],
+        *,
+        read_only: bool = False,
+        retention: Retention | None = None,
+        checkpoints: CheckpointPolicy | None = None,
+        clock: Clock = time.time,
+        background: bool = True,
+        threads: int | None = None,
+    ) -> None:
+        """Open a home, and create it if there is none.
+
+        With `background=False` no thread is started, and upkeep runs only in `maintain` and `close`.
+        `threads` load the image; the default is one for each core.
+        """
+        self.paths = HomePaths(path)
+        self.read_only = read_only
+        self._closing = threading.Lock()
+        self._stagings: set[object] = set()
+        self._folders: set[Path] = set()
+        self._side: Writer | Follower
+        if read_only:
+            self._side = Follower(self.paths, threads)
+            super().__init__(self._side, clock)
+        else:
+            self._side = Writer(self.paths, checkpoints or CheckpointPolicy(), lambda: int(clock() * 1000), threads)
+            super().__init__(self._side.sequencer, clock)
+            self._upkeep = Upkeep(self, self._side, self.paths, retention or Retention())
+            self._chore = Chore("upkeep", self._run_upkeep, _UPKEEP_PERIOD_SECONDS)
+            self._side.on_checkpoint_due = self._chore.wake
+            if background:
+                self._chore.start()
+        self.recovered = self._side.recovered
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def require_writable(self) -> None:
+        if self._closing.locked():
+            raise InputError("The home is closed. Open it again.")
+        if self.read_only:
+            raise InputError(f"{self.paths.root} is open read-only. Open it without read_only to change it.")
+
+    def checkpoint(self) -> int:
+        """Write an image now, and return its log position."""
+        self.require_writable()
+        return self._upkeep.checkpoint().position
+
+    def maintain(self) -> None:
+        """Do now all the expiry, checkpointing and deleting that is due."""
+        self.require_writable()
+        self._upkeep.run()
+
+    def file_path(self, rowset: np.void) -> Path:
+        """The file of a row of `Snapshot.rowsets`."""
+        return self.paths.data_file(FileId.of(rowset))
+
+    def new_file_path(self, table_id: int, rowset_id: int) -> Path:
+        """Where a new rowset's file belongs. Its folder exists, durably."""
+        path = self.paths.data_file(FileId(table_id, self.snapshot().state.incarnation, rowset_id))
+        if path.parent not in self._folders or not path.parent.is_dir():
+            disk.make_folder(self.paths.data)
+            disk.make_folder(path.parent)
+            self._folders = {path.parent} if len(self._folders) > 1000 else self._folders | {path.parent}
+        return path
+
+    @contextmanager
+    def staging(self) -> Iterator[list[Path]]:
+        """Encloses writing files and committing them. List them as they are made, and clear the list once committed.
+
+        What is still listed at the end is deleted, unless a commit's outcome is unknown. Then it stays, and the
+        next writer decides by what the log says.
+        """
+        self.require_writable()
+        uncommitted: list[Path] = []
+        token = object()
+        self._stagings.add(token)
+        try:
+            yield uncommitted
+        except OutcomeUnknownError:
+            raise
+        except Exception:  # after an interrupt, a commit may yet have gone through
+            self._discard(uncommitted, token)
+            raise
+        self._discard(uncommitted, token)
+
+    def close(self) -> None:
+        """Most processes are too short for the background thread, so overdue upkeep also runs here."""
+        if not self._closing.acquire(blocking=False):
+            return
+        if isinstance(self._side, Follower):
+            self._side.close()
+            return
+        try:
+            self._chore.stop()
+            if not self._side.sequencer.is_in_doubt:
+                self._chore.run_once()
+        finally:
+            self._side.close(has_staged_files=bool(self._stagings))
+
+    def _run_upkeep(self) -> None:
+        if self._closing.locked():
+            self._upkeep.run(_STEPS_AT_CLOSE)
+        else:
+            self._upkeep.run(is_periodic=True)
+
+    def _discard(self, files: list[Path], token: object) -> None:
+        for path in files:
+            path.unlink(missing_ok=True)
+        self._stagings.discard(token)

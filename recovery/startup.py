@@ -1,0 +1,122 @@
+"""From the files under meta/ to a state. docs/recovery.md has the decision table that this follows."""
+
+import secrets
+import shutil
+import time
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from catalog.apply import apply_commit
+from catalog.edits import decode_commit
+from catalog.state import State
+from catalog.values import AlreadyCommitted
+from editlog import disk, failpoints
+from editlog.errors import DamageError, InputError, LogGapError, ShoalError
+from editlog.lmdb_log import LogReader, create_log
+from editlog.record import Record
+from recovery.image import Image, list_images, load_image, read_manifest
+from recovery.paths import HomePaths
+
+REMEDY = "Nothing was changed. Restore a backup with `shoal meta restore`, or see what `shoal meta salvage` can keep."
+
+
+@dataclass
+class Tail:
+    """The records that no image holds yet."""
+
+    record_count: int = 0
+    size_bytes: int = 0
+    first_ms: int | None = None
+
+
+@dataclass
+class Recovered:
+    state: State
+    image: Image | None = None  # the one that was loaded
+    damaged_images: dict[Path, str] = field(default_factory=dict)  # newer ones, and what is wrong with each
+    tail: Tail = field(default_factory=Tail)
+    image_seconds: float = 0.0
+    replay_seconds: float = 0.0
+
+
+def is_home(paths: HomePaths) -> bool:
+    """False for a folder that can become one. A home that lost its catalog never passes for a new one."""
+    if paths.meta.is_dir() and any(paths.meta.iterdir()):
+        return True
+    if any(paths.data_files()):
+        raise DamageError(f"{paths.meta} is missing, but {paths.data} holds table files. {REMEDY}")
+    return False
+
+
+def require_home(paths: HomePaths) -> None:
+    if not is_home(paths):
+        raise InputError(f"{paths.root} is not a Shoal home. Check the path, or load a table to create it.")
+
+
+def create_home(paths: HomePaths) -> None:
+    """meta/ appears whole or not at all, so a crash during the first start needs no repair."""
+    temporary = disk.temporary_name(paths.meta)
+    shutil.rmtree(temporary, ignore_errors=True)
+    disk.make_folder(temporary / paths.images.name)
+    create_log(temporary, secrets.token_bytes(16))
+    failpoints.reach("home.created", temporary)
+    disk.publish(temporary, paths.meta)
+
+
+def replay(state: State, records: Iterable[Record], tail: Tail) -> None:
+    for position, payload in records:
+        time_ms, edits = decode_commit(payload)
+        try:
+            apply_commit(state, time_ms, edits)
+        except (ShoalError, AlreadyCommitted) as error:
+            raise DamageError(f"The log's record at position {position} does not fit the catalog: {error}") from error
+        tail.record_count += 1
+        tail.size_bytes += len(payload)
+        tail.first_ms = tail.first_ms or time_ms
+
+
+def load_newest_image(images: list[Path], home_id: bytes, threads: int | None = None) -> Recovered:
+    """The state of the newest whole image; the empty state if there is none."""
+    damaged = {}
+    for path in reversed(images):
+        try:
+            image = read_manifest(path)
+            if image.position != int(path.name):
+                raise DamageError(f"{path} holds position {image.position}, so it was renamed.")
+            state = load_image(image, threads)
+        except DamageError as error:
+            damaged[path] = str(error)
+            continue
+        if image.home_id != home_id:
+            raise DamageError(f"{path} and the log belong to different homes.")
+        return Recovered(state, image, damaged)
+    return Recovered(State.empty(), None, damaged)
+
+
+def recover(paths: HomePaths, reader: LogReader, threads: int | None = None) -> Recovered:
+    """Reads only. Beside a writer, it starts again if a checkpoint removes what it is reading."""
+    while True:
+        files = list_images(paths.images), reader.segments()[:1]
+        try:
+            return _recover(paths, files[0], reader, threads)
+        except DamageError as error:
+            if files == (list_images(paths.images), reader.segments()[:1]):
+                raise DamageError(f"{error} {REMEDY}") from error
+
+
+def _recover(paths: HomePaths, images: list[Path], reader: LogReader, threads: int | None) -> Recovered:
+    started = time.perf_counter()
+    recovered = load_newest_image(images, reader.home_id, threads)
+    recovered.image_seconds = time.perf_counter() - started
+    failpoints.reach("recovery.image_loaded")
+    try:
+        replay(recovered.state, reader.read(recovered.state.position), recovered.tail)
+    except LogGapError as error:
+        reasons = " ".join(recovered.damaged_images.values()) or f"No image in {paths.images} covers it."
+        raise DamageError(f"{error} {reasons}") from error
+    if images and recovered.state.position < int(images[-1].name):
+        raise DamageError(f"The log ends at position {recovered.state.position}, before the image {images[-1]}.")
+    recovered.replay_seconds = time.perf_counter() - started - recovered.image_seconds
+    failpoints.reach("recovery.replayed")
+    return recovered

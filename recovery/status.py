@@ -1,0 +1,93 @@
+"""What an operator sees of a home: its status, and its log in words."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from datetime import UTC, datetime
+from typing import Any
+
+from catalog import edits
+from catalog.schema import decode_schema
+from editlog.errors import DamageError
+from editlog.lmdb_log import LogReader
+from recovery.home import Home
+from recovery.image import list_images, read_manifest
+from recovery.locks import describe_writer
+from recovery.paths import HomePaths
+from recovery.startup import require_home
+
+
+def format_time(time_ms: int) -> str:
+    return datetime.fromtimestamp(time_ms / 1000, UTC).isoformat(timespec="milliseconds").replace("+00:00", "Z")
+
+
+def read_status(home: Home) -> dict[str, Any]:
+    """Sizes and times are as of opening the home, so open it just before."""
+    snapshot, recovered, paths = home.snapshot(), home.recovered, home.paths
+    reader = LogReader(paths.meta)
+    images = []
+    for path in list_images(paths.images):
+        with suppress(DamageError):
+            images.append(read_manifest(path))
+    segments = reader.segments()
+    log_bytes, checkpoint_error = 0, None
+    for segment in segments:
+        with suppress(FileNotFoundError):  # trimmed meanwhile
+            log_bytes += segment.path.stat().st_size
+    with suppress(FileNotFoundError):
+        checkpoint_error = paths.checkpoint_error.read_text("utf-8", "replace")
+    # A restore starts from an image that the log follows, or from nothing if the log is whole.
+    first_position = segments[0].first_position
+    earliest = next(((i.position, i.scalars.time_ms) for i in images if i.position + 1 >= first_position), (0, 0))
+    if first_position == 1 and snapshot.position:
+        with suppress(DamageError):
+            earliest = 1, edits.decode_commit(next(reader.read(0)).payload)[0]
+    return {
+        "home": str(paths.root),
+        "writer": describe_writer(paths),
+        "position": snapshot.position,
+        "last_commit": format_time(snapshot.state.time_ms),
+        **snapshot.counts()._asdict(),
+        "images": [
+            {"position": each.position, "bytes": each.size_bytes, "written": format_time(each.written_ms)}
+            for each in images
+        ],
+        "damaged_images": list(recovered.damaged_images.values()),
+        "log_first_position": first_position,
+        "log_bytes": log_bytes,
+        "checkpoint_lag_records": recovered.tail.record_count,
+        "checkpoint_lag_since": recovered.tail.first_ms and format_time(recovered.tail.first_ms),
+        "checkpoint_error": checkpoint_error,
+        "restorable_from_position": earliest[0],
+        "restorable_from": format_time(earliest[1]),
+        "image_seconds": round(recovered.image_seconds, 4),
+        "replay_seconds": round(recovered.replay_seconds, 4),
+        "prepared": [
+            {"transaction": each.id, "label": each.label, "rows": each.rows, "expires": format_time(each.until_ms)}
+            for each in snapshot.prepared()
+        ],
+    }
+
+
+def read_log(paths: HomePaths, first_position: int | None = None) -> Iterator[dict[str, Any]]:
+    """One entry for each edit that the log still holds. Needs no image, so it works on a home that will not open."""
+    require_home(paths)
+    reader = LogReader(paths.meta)
+    oldest = next((segment.first_position for segment in reader.segments()), 1)
+    for position, payload in reader.read_unbounded(max(first_position or 0, oldest) - 1):
+        time_ms, commit = edits.decode_commit(payload)
+        for edit in commit:
+            yield {
+                "position": position,
+                "time": format_time(time_ms),
+                "edit": type(edit).__name__,
+                "fields": _plain(edit),
+            }
+
+
+def _plain(value: Any) -> Any:
+    """As JSON can hold it, without the packed arrays."""
+    if isinstance(value, edits.CreateTable):
+        return value._asdict() | {"schema": _plain(decode_schema(value.schema))}
+    if hasattr(value, "_asdict"):
+        return {name: _plain(field) for name, field in value._asdict().items() if not isinstance(field, bytes)}
+    return list(map(_plain, value)) if isinstance(value, tuple) else value

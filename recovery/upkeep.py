@@ -1,0 +1,72 @@
+"""What a writer does between commits: expiry, checkpoints, and deleting the files that nobody can need."""
+
+import threading
+from contextlib import suppress
+from itertools import islice
+
+import numpy as np
+
+from catalog import edits
+from catalog.expiry import Retention, overdue_edits
+from catalog.service import Catalog
+from editlog.errors import ConflictError, InputError
+from recovery.files import delete_files
+from recovery.image import Image
+from recovery.locks import pinned_positions
+from recovery.paths import FileId, HomePaths
+from recovery.writer import Writer
+
+_EXPIRY_PERIOD_MS = 30_000
+# The grace period is a courtesy to programs that read files by path. Safety rests on pins, so a flood of small
+# loads need not keep more than this many files waiting.
+MAX_WAITING_FILE_COUNT = 256
+
+
+class Upkeep:
+    def __init__(self, catalog: Catalog, writer: Writer, paths: HomePaths, retention: Retention) -> None:
+        self._catalog, self._writer, self._paths, self._retention = catalog, writer, paths, retention
+        self._lock = threading.Lock()
+        self._expired_ms = 0
+
+    def checkpoint(self) -> Image:
+        return self._writer.checkpointer.checkpoint(self._catalog.snapshot)
+
+    def run(self, step_count: int | None = None, *, is_periodic: bool = False) -> None:
+        """Do what is due. `step_count` bounds the expiry edits, and the files deleted."""
+        with self._lock:
+            now_ms = self._catalog.now_ms()
+            if not is_periodic or abs(now_ms - self._expired_ms) >= _EXPIRY_PERIOD_MS:
+                self._expired_ms = now_ms
+                for edit in islice(overdue_edits(self._catalog.snapshot(), now_ms, self._retention), step_count):
+                    with suppress(ConflictError, InputError):  # a commit or a recovery got there first
+                        self._catalog.commit_edits(edit)
+            # Deleting comes first: on a full disk, it is what lets a checkpoint succeed.
+            self._collect_garbage(now_ms, step_count)
+            if self._writer.checkpointer.is_due():
+                self.checkpoint()
+                self._collect_garbage(now_ms, step_count)
+
+    def _collect_garbage(self, now_ms: int, step_count: int | None) -> None:
+        checkpointer = self._writer.checkpointer
+        garbage = self._catalog.snapshot().state.garbage.scan()
+        if not len(garbage):
+            return
+        is_ripe = garbage["retired_ms"] <= now_ms - self._retention.garbage_seconds * 1000
+        is_ripe[:-MAX_WAITING_FILE_COUNT] = True
+        in_use_from = min([self._writer.sequencer.snapshots.oldest_position(), *pinned_positions(self._paths)])
+        unused = garbage[np.logical_and.accumulate(is_ripe) & (garbage["position"] <= in_use_from)]
+        doomed = unused[unused["position"] <= checkpointer.restorable_position()]
+        if held_count := len(unused) - len(doomed):
+            # Only the kept images hold these. On an idle home, an empty edit lets the next image fall due.
+            if held_count >= MAX_WAITING_FILE_COUNT:
+                checkpointer.request()
+            if checkpointer.is_idle:
+                self._catalog.commit_edits(edits.ReserveIds(0))
+        if len(doomed := doomed[:step_count]):
+            delete_files(self._paths, map(FileId.of, doomed))
+            self._catalog.commit_edits(edits.ForgetGarbage(int(doomed[-1]["position"]), int(doomed[-1]["id"])))
+            for table_id in np.unique(doomed["table_id"]).tolist():
+                state = self._catalog.snapshot().state
+                if state.table_row(table_id) is None and state.group_row(table_id) is None:
+                    with suppress(OSError):  # not empty yet
+                        (self._paths.data / str(table_id)).rmdir()
