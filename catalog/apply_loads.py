@@ -133,7 +133,8 @@ def _link_rowset(
     )
     state.rowsets.put(
         triple_key(table_id, partition_id, versions[1]),
-        rowset_id, versions[0], incarnation, schema_version, dictionary_length, rows, file_bytes, tail_bytes, tail_checksum,
+        rowset_id, versions[0], incarnation, schema_version, dictionary_length, rows,
+        file_bytes, tail_bytes, tail_checksum,
     )  # fmt: skip
     keys = bytearray(pair_key(table_id, rowset_id) + b"\0\0") * (len(buckets) // 2)
     keys[16::_ENTRY_KEY_BYTES], keys[17::_ENTRY_KEY_BYTES] = buckets[0::2], buckets[1::2]

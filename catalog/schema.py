@@ -1,4 +1,4 @@
-"""What a table is made of. The catalog stores type names as Doris spells them, and leaves their meaning to an engine."""
+"""What a table is made of. The catalog stores type names, and leaves their meaning to an engine."""
 
 from functools import lru_cache
 from typing import NamedTuple

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from catalog import edits
-from catalog.apply_objects import check_tablet_count
+from catalog.apply_objects import check_fits_group, check_tablet_count
 from catalog.rowsets import pack_rowset
 from catalog.schema import Schema, check_bucket_count, make_schema, split_table_name
 from catalog.sequencer import Outcome
@@ -122,6 +122,8 @@ class Catalog:
         if colocate_with is not None and group is None:
             group = Group(self.reserve_ids(), colocate_with, schema.key_types, buckets, 0)
             commit.append(edits.CreateGroup(group.id, database_id, group.name, group.key_types, buckets))
+        elif group is not None:
+            check_fits_group(group, name, schema.key_types, buckets)
         group_id = group.id if group else NO_GROUP
         table = Table(self.reserve_ids(), database_id, f"{database}.{short_name}", schema, 1, buckets, group_id)
         commit.append(edits.CreateTable(table.id, database_id, short_name, record.encode(schema), buckets, group_id))

@@ -9,7 +9,7 @@ _log = get_logger("chore")
 
 
 class Chore:
-    """Runs `work` every `period_seconds`, and sooner when woken. A failure is logged, and tried again a period later."""
+    """Runs `work` every `period_seconds`, and sooner when woken. A failure is logged and tried again later."""
 
     def __init__(self, name: str, work: Callable[[], object], period_seconds: float) -> None:
         self._name = name

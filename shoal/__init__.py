@@ -1,0 +1,105 @@
+"""Shoal: a crash-safe catalog, and A/B metrics on tables colocated by user."""
+
+import os
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from catalog.edits import CommitLoad as Load
+from catalog.edits import Rowset
+from catalog.expiry import Retention
+from catalog.schema import Column, Schema
+from catalog.snapshot import Snapshot
+from catalog.values import Counts, Dropped, Group, Partition, Receipt, Status, Table, Transaction
+from editlog.errors import (
+    AlreadyExistsError,
+    ConflictError,
+    DamageError,
+    DiskError,
+    FormatVersionError,
+    InputError,
+    LabelError,
+    LockedError,
+    NotFoundError,
+    OutcomeUnknownError,
+    ShoalError,
+    TransactionAbortedError,
+    TransactionExpiredError,
+)
+from recovery.checkpointer import CheckpointPolicy
+from recovery.home import Home as Catalog
+
+if TYPE_CHECKING:
+    from shoal.database import Database
+    from shoal.experiments.result import ABResult
+    from shoal.experiments.run import ab
+    from shoal.storage.load_options import LoadReceipt
+
+__all__ = [
+    "ABResult",
+    "AlreadyExistsError",
+    "Catalog",
+    "CheckpointPolicy",
+    "Column",
+    "ConflictError",
+    "Counts",
+    "DamageError",
+    "Database",
+    "DiskError",
+    "Dropped",
+    "FormatVersionError",
+    "Group",
+    "InputError",
+    "LabelError",
+    "Load",
+    "LoadReceipt",
+    "LockedError",
+    "NotFoundError",
+    "OutcomeUnknownError",
+    "Partition",
+    "Receipt",
+    "Retention",
+    "Rowset",
+    "Schema",
+    "ShoalError",
+    "Snapshot",
+    "Status",
+    "Table",
+    "Transaction",
+    "TransactionAbortedError",
+    "TransactionExpiredError",
+    "ab",
+    "open",
+    "open_catalog",
+]
+
+# The engine is imported on first use, so that the catalog alone needs no pyarrow, numba or DuckDB.
+_ENGINE_MODULES = {
+    "ABResult": "shoal.experiments.result",
+    "Database": "shoal.database",
+    "LoadReceipt": "shoal.storage.load_options",
+    "ab": "shoal.experiments.run",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _ENGINE_MODULES:
+        raise AttributeError(f"module 'shoal' has no attribute {name!r}")
+    return getattr(import_module(_ENGINE_MODULES[name]), name)
+
+
+open_catalog = Catalog
+
+
+def open(
+    home: str | os.PathLike[str],
+    *,
+    read_only: bool = False,
+    threads: int | None = None,
+    retention: Retention | None = None,
+    checkpoints: CheckpointPolicy | None = None,
+) -> "Database":
+    """Open a home, and create it if there is none. One process may write; any number may read beside it."""
+    from shoal.database import Database
+
+    catalog = Catalog(home, read_only=read_only, retention=retention, checkpoints=checkpoints)
+    return Database(catalog, threads=threads)

@@ -1,0 +1,77 @@
+"""Options and helpers that several commands share."""
+
+import os
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from editlog.errors import InputError
+from shoal.cli.output import Format, note, printable
+from shoal.progress import Progress
+
+HOME_VARIABLE = "SHOAL_HOME"
+_QUIET_SECONDS = 1.0
+_LINE_PERIOD_SECONDS = 5.0
+
+HomeOption = Annotated[Path | None, typer.Option("--home", help=f"The home's folder. Default: ${HOME_VARIABLE}.")]
+FormatOption = Annotated[Format, typer.Option("--format", case_sensitive=False, help="How to print the result.")]
+TypesOption = Annotated[
+    list[str] | None, typer.Option("--type", metavar="COL=TYPE", help="A column's type, such as zip=text. Repeatable.")
+]
+DecimalOption = Annotated[str | None, typer.Option(metavar=".|,", help="The decimal mark, where a file is ambiguous.")]
+DateOrderOption = Annotated[str | None, typer.Option(metavar="dmy|mdy", help="What 01/02/2024 starts with.")]
+
+
+def find_home(given: Path | None) -> Path | None:
+    return given or (Path(text) if (text := os.environ.get(HOME_VARIABLE)) else None)
+
+
+def require_home(given: Path | None) -> Path:
+    home = find_home(given)
+    if home is None:
+        raise InputError(f"Say which folder is the home: --home PATH, or set {HOME_VARIABLE}.")
+    return home
+
+
+def parse_pairs(option: str, texts: list[str] | None, example: str) -> dict[str, str]:
+    pairs: dict[str, str] = {}
+    for text in texts or ():
+        name, _, value = (part.strip() for part in text.partition("="))
+        if not name or not value or name.count("(") != name.count(")"):
+            raise InputError(f"{option} takes a name and a value, as in {option} '{example}'; not {text!r}.")
+        if name in pairs:
+            raise InputError(f"{option} {name} is given twice. Keep one, or rename the other.")
+        pairs[name] = value
+    return pairs
+
+
+@contextmanager
+def progress_on_stderr() -> Iterator[Progress]:
+    """Quick work says nothing. After that a terminal has one live line, and a log file a line now and then."""
+    is_terminal = sys.stderr.isatty()
+    next_time = time.monotonic() + (_QUIET_SECONDS if is_terminal else _LINE_PERIOD_SECONDS)
+    has_drawn = False
+
+    def report(step: str, done: int, total: int | None) -> None:
+        nonlocal next_time, has_drawn
+        if time.monotonic() < next_time:
+            return
+        next_time = time.monotonic() + (0.1 if is_terminal else _LINE_PERIOD_SECONDS)
+        line = f"{step}: {done:,}" + (f" of {total:,} ({done / total:.0%})" if total else "")
+        if is_terminal:
+            has_drawn = True
+            width = os.get_terminal_size(sys.stderr.fileno()).columns or 80
+            print(f"\r\x1b[K{printable(line)[1 - width :]}", end="", file=sys.stderr, flush=True)
+        else:
+            note(line)
+
+    try:
+        yield report
+    finally:
+        if has_drawn:
+            print("\r\x1b[K", end="", file=sys.stderr, flush=True)

@@ -1,0 +1,63 @@
+"""`shoal load`."""
+
+from dataclasses import asdict
+from typing import Annotated
+
+import typer
+
+import shoal
+from shoal.cli import common
+from shoal.cli.output import Format, note, print_record, printable
+
+
+def load(
+    table: Annotated[str, typer.Argument(help="TABLE or DB.TABLE. It is created if it is new.")],
+    files: Annotated[list[str], typer.Argument(help="CSV, TSV, JSON Lines (also gzipped) or Parquet; globs too.")],
+    label: Annotated[str | None, typer.Option(help="Names this load. Default: a digest of table and content.")] = None,
+    again: Annotated[bool, typer.Option("--again", help="Load even if this content was loaded before.")] = False,
+    bucket_by: Annotated[list[str] | None, typer.Option(metavar="COL", help="The column to hash: the user id.")] = None,
+    buckets: Annotated[
+        int | None, typer.Option(metavar="N", help="Default: the group's, or 16 and up by size.")
+    ] = None,
+    colocate_with: Annotated[str | None, typer.Option(metavar="GROUP", help="Tables of a group join by slot.")] = None,
+    partition_by: Annotated[str | None, typer.Option(metavar="COL", help="A date, time or integer column.")] = None,
+    partition_unit: Annotated[str | None, typer.Option(help="hour, day, month, year, or a width for integers.")] = None,
+    types: common.TypesOption = None,
+    decimal: common.DecimalOption = None,
+    date_order: common.DateOrderOption = None,
+    home: common.HomeOption = None,
+    output: common.FormatOption = Format.TABLE,
+) -> None:
+    """Load files into a table: all or nothing, and only once."""
+    column_types = common.parse_pairs("--type", types, "zip=text")
+    with shoal.open(common.require_home(home)) as database:
+        with common.progress_on_stderr() as progress:
+            receipt = database.load(
+                table,
+                files,
+                label=label,
+                again=again,
+                bucket_by=bucket_by,
+                buckets=buckets,
+                colocate_with=colocate_with,
+                partition_by=partition_by,
+                partition_unit=partition_unit,
+                types=column_types,
+                decimal=decimal,
+                date_order=date_order,
+                progress=progress,
+            )
+        for line in (*receipt.guesses, *(f"Skipped {name}, which was loaded before." for name in receipt.skipped)):
+            note(line)
+        if output is not Format.TABLE:
+            print_record(asdict(receipt), output)
+        elif receipt.duplicate:
+            remedy = "give another --label" if label else "say --again"
+            print(
+                printable(
+                    f"Nothing added: {receipt.table} has these {receipt.rows:,} rows already (label {receipt.label})."
+                )
+            )
+            note(f"To load them a second time, {remedy}.")
+        else:
+            print(printable(f"Loaded {receipt.rows:,} rows into {receipt.table} (label {receipt.label})."))

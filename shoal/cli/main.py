@@ -1,0 +1,54 @@
+"""The entry point, and the one place where errors become messages and exit statuses."""
+
+import logging
+import os
+import sys
+from importlib.metadata import version
+from typing import Annotated
+
+import typer
+
+from editlog.errors import ConflictError, InputError, ShoalError
+from shoal.cli import ab, common, load, meta
+from shoal.cli.output import printable
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+app.command("ab")(ab.ab)
+app.command("load")(load.load)
+app.add_typer(meta.app, name="meta")
+
+
+def _print_version(is_asked: bool) -> None:
+    if is_asked:
+        print(f"shoal {version('shoal')}")
+        raise typer.Exit
+
+
+@app.callback()
+def shoal(
+    home: common.HomeOption = None,
+    _version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version.")
+    ] = False,
+) -> None:
+    """A/B metrics on a crash-safe catalog. Add --debug to any command for logs and tracebacks."""
+    if home is not None:
+        os.environ[common.HOME_VARIABLE] = str(home)
+
+
+def main() -> None:
+    arguments = [each for each in sys.argv[1:] if each != "--debug"]
+    is_debug = len(arguments) < len(sys.argv) - 1
+    logging.basicConfig(format="%(levelname)s %(message)s")
+    logging.getLogger("shoal").setLevel(logging.DEBUG if is_debug else logging.WARNING)
+    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
+    try:
+        app(arguments, prog_name="shoal")
+    except Exception as error:
+        if is_debug:
+            raise
+        message = (
+            str(error) if isinstance(error, ShoalError | OSError) else f"{error!r}. Add --debug for the traceback."
+        )
+        print(f"Error: {printable(message)}", file=sys.stderr)
+        sys.exit(2 if isinstance(error, InputError | ConflictError) else 3)

@@ -1,0 +1,82 @@
+"""Results go to standard output and everything else to standard error. Users' text stays text in each format."""
+
+import csv
+import json
+import re
+import sys
+from collections.abc import Iterable, Mapping, Sequence
+from enum import StrEnum
+from typing import Any
+
+from rich.cells import cell_len
+
+_FORMULA_START = re.compile(r"[=@\t\r]|[-+](?![\d.]+$)")
+
+
+class Format(StrEnum):
+    TABLE = "table"
+    JSON = "json"
+    CSV = "csv"
+
+
+def printable(text: str) -> str:
+    """Control characters are shown escaped, so that data cannot drive the terminal."""
+    return "".join(each if each.isprintable() else each.encode("unicode_escape").decode() for each in text)
+
+
+def note(text: str) -> None:
+    print(printable(text), file=sys.stderr, flush=True)
+
+
+def print_json(value: object) -> None:
+    print(json.dumps(value, indent=2, allow_nan=False, default=str))
+
+
+def print_csv(columns: Sequence[str], rows: Iterable[Mapping[str, Any]]) -> None:
+    """Text that a spreadsheet would run as a formula gets an apostrophe in front."""
+
+    def cell(value: Any) -> Any:
+        if isinstance(value, dict | list | tuple):
+            return json.dumps(value, default=str)
+        return f"'{value}" if isinstance(value, str) and _FORMULA_START.match(value) else value
+
+    writer = csv.writer(sys.stdout, lineterminator="\n")
+    writer.writerow(map(cell, columns))
+    writer.writerows([cell(row[column]) for column in columns] for row in rows)
+
+
+def print_table(header: Sequence[str] | None, rows: Iterable[Sequence[object]], left_count: int = 1) -> None:
+    """The first columns are aligned left and the others right. Nothing is cut or wrapped."""
+    lines = [[printable(str(cell)) for cell in row] for row in ([header, *rows] if header else rows)]
+    widths = [max(map(cell_len, column)) for column in zip(*lines, strict=True)]
+    if header:
+        lines.insert(1, ["-" * width for width in widths])
+    for line in lines:
+        gaps = [" " * (width - cell_len(cell)) for cell, width in zip(line, widths, strict=True)]
+        cells = [
+            cell + gap if at < left_count else gap + cell for at, (cell, gap) in enumerate(zip(line, gaps, strict=True))
+        ]
+        print("  ".join(cells).rstrip())
+
+
+def print_record(record: Mapping[str, Any], output: Format) -> None:
+    """One object with named fields."""
+
+    def words(value: Any) -> str:
+        if isinstance(value, dict):
+            return ", ".join(f"{name.replace('_', ' ')} {words(each)}" for name, each in value.items())
+        if isinstance(value, bool):
+            return "yes" if value else "no"
+        return "none" if value is None else f"{value:,}" if isinstance(value, int) else str(value)
+
+    if output is Format.JSON:
+        print_json(record)
+    elif output is Format.CSV:
+        print_csv(list(record), [record])
+    else:
+        rows = [
+            ("" if index else name.replace("_", " "), words(item))
+            for name, value in record.items()
+            for index, item in enumerate((value or [None]) if isinstance(value, list | tuple) else [value])
+        ]
+        print_table(None, rows, left_count=2)

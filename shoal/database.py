@@ -1,0 +1,111 @@
+"""A home with the engine attached: what `shoal.open` returns."""
+
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Self
+
+import pyarrow as pa
+
+from recovery.home import Home
+from shoal.backends.threads import core_count, run_fragments
+from shoal.progress import Progress, silent
+from shoal.sql.expressions import require_column
+from shoal.storage.compaction import Compactor
+from shoal.storage.inputs.base import ReadOptions
+from shoal.storage.inputs.sources import Source, open_inputs
+from shoal.storage.load_options import LoadOptions, LoadReceipt
+from shoal.storage.loader import Loader
+from shoal.storage.scan import empty_rows, plan_scan, scan
+
+if TYPE_CHECKING:
+    from shoal.experiments.result import ABResult
+
+
+class Database:
+    """Safe from many threads. Each call sees one snapshot, which includes every load acknowledged before it."""
+
+    def __init__(self, catalog: Home, *, threads: int | None = None, background: bool = True) -> None:
+        self.catalog = catalog
+        self._threads = threads or core_count()
+        self._compactor = Compactor(catalog, background=background and not catalog.read_only)
+        self._loader = Loader(catalog, self._threads, self._compactor.note)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def load(
+        self,
+        table: str,
+        source: Source,
+        *,
+        label: str | None = None,
+        again: bool = False,
+        bucket_by: str | Sequence[str] | None = None,
+        buckets: int | None = None,
+        colocate_with: str | None = None,
+        partition_by: str | None = None,
+        partition_unit: str | int | None = None,
+        types: Mapping[str, str] | None = None,
+        decimal: str | None = None,
+        date_order: str | None = None,
+        progress: Progress = silent,
+    ) -> LoadReceipt:
+        """Add rows to a table, all or none and only once, and create the table if it is new.
+
+        `source` is a path, a glob, an Arrow table or stream, a pandas or Polars frame, or a list of those.
+        """
+        self.catalog.require_writable()
+        key = (bucket_by,) if isinstance(bucket_by, str) else tuple(bucket_by or ())
+        options = LoadOptions(label, again, key, buckets, colocate_with, partition_by, partition_unit, types or {})
+        existing = self.catalog.snapshot().find_table(table)
+        expected = tuple(column.name for column in existing.schema.columns) if existing else key
+        inputs = open_inputs(source, ReadOptions(decimal, date_order, expected, progress))
+        return self._loader.load(table, inputs, options, progress)
+
+    def read(self, table: str, columns: Sequence[str] | None = None) -> pa.Table:
+        """A table's rows, in no promised order."""
+        snapshot = self.catalog.snapshot()
+        found = snapshot.table(table)
+        by_name = {column.name: column for column in found.schema.columns}
+        names = dict.fromkeys(require_column(name, list(by_name), found.name) for name in columns or by_name)
+        chosen = [by_name[name] for name in names]
+        plan = plan_scan(self.catalog.paths, snapshot, snapshot.rowsets(found))
+        tablets = run_fragments(lambda pieces: list(scan(pieces, chosen)), plan.values(), self._threads)
+        return pa.concat_tables([batch for batches in tablets for batch in batches] or [empty_rows(chosen)])
+
+    def tables(self) -> list[str]:
+        return self.catalog.snapshot().tables()
+
+    def ab(
+        self, assignments: Source, events: Source = None, *, progress: Progress = silent, **options: Any
+    ) -> "ABResult":
+        """Experiment results from tables, files or frames. The keywords mirror the options of `shoal ab`."""
+        from shoal.experiments.into import find_result_table, write_into
+        from shoal.experiments.options import ABOptions
+        from shoal.experiments.run import run_ab
+
+        asked = ABOptions(**options)
+        if asked.into is not None:
+            self.catalog.require_writable()
+            find_result_table(self.catalog.snapshot(), asked.into)
+        result = run_ab(assignments, events, asked, self.catalog, self._threads, progress)
+        if asked.into is not None:
+            write_into(self.catalog, self._loader, asked.into, result)
+        return result
+
+    def checkpoint(self) -> int:
+        """Write an image of the catalog now, and return its log position."""
+        return self.catalog.checkpoint()
+
+    def maintain(self) -> None:
+        """Do now the compaction, expiry, checkpointing and deleting that would otherwise happen in the background."""
+        self._compactor.run()
+        self.catalog.maintain()
+
+    def close(self) -> None:
+        try:
+            self._compactor.close()
+        finally:
+            self.catalog.close()

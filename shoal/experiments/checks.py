@@ -1,0 +1,80 @@
+"""Explains a run that has nothing to show, instead of letting it report zeros."""
+
+from collections import Counter
+from itertools import islice
+
+import numpy as np
+import pyarrow.compute as pc
+
+from catalog.values import Table
+from editlog.errors import InputError
+from shoal.experiments.colocation import Colocated
+from shoal.experiments.fragment import Partial
+from shoal.experiments.labels import as_text
+from shoal.experiments.plan import Plan
+from shoal.experiments.roles import Roles
+from shoal.experiments.summary import natural_order
+from shoal.storage import types
+from shoal.storage.file_format import NO_SLOT, SLOT
+from shoal.storage.scan import plan_scan, scan, scan_table
+
+_MATCHED_FATES = ("used", "user_left_out", "before_assignment", "after_window")
+
+
+def _sample_ids(tables: Colocated, table: Table) -> str:
+    batches = scan_table(tables.paths, tables.snapshot, table, table.schema.key_columns)
+    ids = (each for rows in batches for each in pc.unique(rows[0]).drop_null()[:3].to_pylist())
+    return ", ".join(repr(str(each)) for each in islice(ids, 3)) or "only empty ids"
+
+
+def _share_a_user(tables: Colocated, first: Table, second: Table) -> bool:
+    plans = [plan_scan(tables.paths, tables.snapshot, tables.snapshot.rowsets(table)) for table in (first, second)]
+    for bucket in plans[0].keys() & plans[1].keys():
+        ours, theirs = (
+            np.concatenate([types.integer_values(pc.unique(rows[0])) for rows in scan(plan[bucket], [SLOT])])
+            for plan in plans
+        )
+        if np.isin(ours[ours != NO_SLOT], theirs).any():
+            return True
+    return False
+
+
+def _require_common_ids(tables: Colocated, roles: Roles, other: Table, name: str) -> None:
+    if not _share_a_user(tables, tables.assignments, other):
+        raise InputError(
+            f"No id in {name} is that of an assigned user. It has ids such as {_sample_ids(tables, other)}, and "
+            f"{roles.assignments.name} has {_sample_ids(tables, tables.assignments)}. "
+            "Check --unit, and that both spell their ids in the same way."
+        )
+
+
+def _reasons(tally: Counter[str]) -> str:
+    return ", ".join(f"{reason.replace('_', ' ')}: {count:,}" for reason, count in (+tally).most_common())
+
+
+def check_outcome(merged: Partial, tables: Colocated, roles: Roles, plan: Plan) -> None:
+    events, assignments = merged.tallies["events"], merged.tallies["assignments"]
+    if plan.experiment and (empty := set(plan.experiments) - {cell.experiment for cell in merged.cells}):
+        batches = scan_table(tables.paths, tables.snapshot, tables.assignments, [plan.experiment])
+        known = {name for rows in batches for name in as_text(pc.unique(rows[0]).drop_null()).to_pylist()}
+        if unknown := sorted(empty - known):
+            names = ", ".join(sorted(known, key=natural_order)[:20])
+            raise InputError(f"There is no experiment {unknown[0]!r} in {roles.assignments.name}. It has: {names}.")
+    if not merged.cells:
+        if not assignments.total():
+            raise InputError(f"{roles.assignments.name} has no rows, so nobody is assigned. Export it again.")
+        if tables.users and roles.users:
+            _require_common_ids(tables, roles, tables.users, roles.users.name)
+        remedy = (
+            "Shorten --window, or say --keep-incomplete." if assignments["window_incomplete"] else "Check the options."
+        )
+        raise InputError(f"Every assignment was dropped ({_reasons(assignments)}), so no user is left. {remedy}")
+    seen = {*plan.experiments, *(experiment for experiment, _ in merged.spellings)}
+    for name in sorted(seen - {cell.experiment for cell in merged.cells}, key=natural_order):
+        roles.warnings.append(f"Experiment {name} is not shown, since all its users were left out.")
+    if not events.total():
+        roles.warnings.append("There are no events, so every sum and count is 0.")
+    elif not events["used"]:
+        if not any(events[fate] for fate in _MATCHED_FATES):
+            _require_common_ids(tables, roles, tables.events, roles.events.name)
+        roles.warnings.append(f"No event counts ({_reasons(events)}), so every sum and count is 0.")

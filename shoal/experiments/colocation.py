@@ -1,0 +1,146 @@
+"""Gets a run's inputs into tables that are colocated on the user id, copying them to a scratch home if need be."""
+
+import os
+import shutil
+import tempfile
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from functools import cached_property
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from catalog.snapshot import Snapshot
+from catalog.values import Table
+from editlog import disk
+from recovery.home import Home
+from recovery.locks import try_lock
+from recovery.paths import HomePaths
+from shoal.experiments.roles import Roles, Side
+from shoal.progress import Progress
+from shoal.storage import types
+from shoal.storage.file_format import has_slots
+from shoal.storage.inputs.base import Input, Target, settle_types
+from shoal.storage.inputs.spellings import Want
+from shoal.storage.inputs.typed import TableInput
+from shoal.storage.load_options import LoadOptions
+from shoal.storage.loader import Loader
+from shoal.storage.table_design import default_bucket_count
+
+_ROW_NUMBER = "__row"
+_SCRATCH_PREFIX = "shoal-scratch-"
+_STALE_SECONDS = 60
+
+
+class Colocated(NamedTuple):
+    paths: HomePaths
+    snapshot: Snapshot
+    assignments: Table
+    events: Table
+    users: Table | None
+
+
+class _Projection(Input):
+    """The needed columns of one side, already converted, so that other columns can neither cost nor fail."""
+
+    digest = b""
+
+    def __init__(self, side: Side, targets: list[Target]) -> None:
+        super().__init__(side.name, 0, side.inputs[0].options)
+        self._side, self._targets = side, targets
+
+    @cached_property
+    def schema(self) -> pa.Schema:
+        fields = [(target.name, types.arrow_type(target.type)) for target in self._targets]
+        return pa.schema(fields if self._side.unit else [*fields, (_ROW_NUMBER, pa.int64())])
+
+    def raw_batches(self, columns: Sequence[str]) -> Iterator[pa.RecordBatch]:
+        row_count = 0
+        for batch in (batch for each in self._side.inputs for batch in each.read(self._targets)):
+            if self._side.unit is None:
+                batch = batch.append_column(_ROW_NUMBER, pa.array(np.arange(row_count, row_count + len(batch))))
+            row_count += len(batch)
+            yield batch.select(columns)
+
+
+def _targets(roles: Roles) -> list[list[Target]]:
+    """By side. All sides get one key type: integers if every id is one, otherwise text, in which 7 is "7"."""
+    keys = [each.checked_type(side.unit, Want.KEY) for side in roles.sides if side.unit for each in side.inputs]
+    key_type = types.BIGINT if all(each is None or each in types.INTEGERS for each in keys) else types.STRING
+    by_side = []
+    for side in roles.sides:
+        settled = settle_types(side.inputs, list(side.wants), side.wants)
+        settled |= {
+            column: want for column, want in side.wants.items() if isinstance(want, str) and side.inputs[0].is_text
+        }
+        by_side.append(
+            [
+                Target(column, key_type, is_key=True, remedy="Export the ids as integers or as text.")
+                if column == side.unit
+                else Target(column, type_name, is_strict=True)
+                for column, type_name in settled.items()
+            ]
+        )
+    return by_side
+
+
+def _obstacle(roles: Roles, targets: list[list[Target]]) -> str | None:
+    """Why tables cannot be used where they are, and the cure."""
+    tables = [side.inputs[0].table for side in roles.sides if isinstance(side.inputs[0], TableInput)]
+    for side, table, wanted in zip(roles.sides, tables, targets, strict=True):
+        key = [column.name for column in table.schema.key_columns]
+        if len(side.inputs) > 1:
+            return "Several tables were given for one input. Load their rows into one table"
+        if key != [side.unit] or not has_slots(table) or table.group_id != tables[0].group_id:
+            names = " and ".join(each.name for each in tables)
+            options = f"--bucket-by {side.unit} --colocate-with users"
+            return f"{names} {'are' if len(tables) > 1 else 'is'} not colocated on the user id. Load with {options}"
+        stored = {column.name: column.type for column in table.schema.columns}
+        for target in wanted:
+            if not target.is_key and stored[target.name] != target.type:
+                return f"{table.name} holds {target.name} as text. Load it with --type {target.name}={target.type}"
+    return None
+
+
+@contextmanager
+def _scratch_home(parent: Path | None) -> Iterator[Home]:
+    for stale in parent.glob(f"{_SCRATCH_PREFIX}*") if parent else ():  # left by runs that were killed
+        with suppress(OSError):
+            descriptor = os.open(stale, os.O_RDONLY)
+            is_abandoned = try_lock(descriptor) and time.time() - stale.stat().st_mtime > _STALE_SECONDS
+            os.close(descriptor)
+            shutil.rmtree(stale) if is_abandoned else None
+    with disk.writing(parent or tempfile.gettempdir()):
+        folder = tempfile.TemporaryDirectory(prefix=_SCRATCH_PREFIX, dir=parent)
+    with folder, Home(folder.name, background=False) as home:
+        yield home
+
+
+@contextmanager
+def colocated(roles: Roles, home: Home | None, threads: int, progress: Progress) -> Iterator[Colocated]:
+    """Copies go inside the user's home if there is one, since its disk is the one that has room for their data."""
+    targets = _targets(roles)
+
+    def located(paths: HomePaths, snapshot: Snapshot, tables: list[Table]) -> Colocated:
+        events = tables[0 if roles.events is roles.assignments else 1]
+        return Colocated(paths, snapshot, tables[0], events, tables[-1] if roles.users else None)
+
+    inputs = [each for side in roles.sides for each in side.inputs]
+    stored = [each for each in inputs if isinstance(each, TableInput)]
+    if len(stored) == len(inputs) and roles.assignments.unit:
+        obstacle = _obstacle(roles, targets)
+        if obstacle is None:
+            yield located(stored[0].paths, stored[0].snapshot, [each.table for each in stored])
+            return
+        roles.warnings.append(f"{obstacle} to make this much faster; as it is, every run first copies the rows.")
+    with _scratch_home(home.paths.root if home else None) as scratch:
+        loader, names = Loader(scratch, threads), [f"input{index}" for index in range(len(targets))]
+        for name, side, wanted in zip(names, roles.sides, targets, strict=True):
+            key = (side.unit or _ROW_NUMBER,)
+            options = LoadOptions(bucket_by=key, buckets=default_bucket_count(inputs), colocate_with="users")
+            loader.load(name, [_Projection(side, wanted)], options, progress)
+        snapshot = scratch.snapshot()
+        yield located(scratch.paths, snapshot, list(map(snapshot.table, names)))

@@ -1,0 +1,72 @@
+"""Evaluates a metric's formula for all of a bucket's users at once. NaN stands for NULL: the user is left out."""
+
+from collections.abc import Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+from sqlglot import exp
+
+from editlog.errors import InputError
+from shoal.sql import duck
+from shoal.sql.expressions import to_duckdb
+from shoal.storage import types
+
+Floats = NDArray[np.float64]
+Totals: TypeAlias = "Floats | pa.Array"  # a value for each user; Arrow where DuckDB computed other than numbers
+
+_ARITHMETIC: dict[type[exp.Expr], np.ufunc] = {exp.Add: np.add, exp.Sub: np.subtract, exp.Mul: np.multiply}
+_COMPARISONS: dict[type[exp.Expr], np.ufunc] = {
+    exp.EQ: np.equal,
+    exp.NEQ: np.not_equal,
+    exp.GT: np.greater,
+    exp.GTE: np.greater_equal,
+    exp.LT: np.less,
+    exp.LTE: np.less_equal,
+}
+_NATIVE = (*_ARITHMETIC, *_COMPARISONS, exp.Div, exp.Neg, exp.Paren, exp.Column, exp.Identifier)
+
+
+def not_finite(what: str) -> InputError:
+    return InputError(f"There is a NaN or an infinity in {what}. Correct the data, or make such values NULL.")
+
+
+def as_floats(values: pa.Array, what: str) -> Floats:
+    if not types.is_number(types.type_name(values.type)) and values.null_count < len(values):
+        raise InputError(f"The value of {what} is of type {values.type}, not a number. Compare it with something.")
+    if values.null_count == len(values):
+        return np.full(len(values), np.nan)
+    floats: Floats = values.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False)
+    if np.count_nonzero(~np.isfinite(floats)) > values.null_count:
+        raise not_finite(what)
+    return floats
+
+
+def evaluate(formula: exp.Expr, totals: Sequence[Totals], what: str) -> Floats:
+    is_native = all(isinstance(node, _NATIVE) or node.is_number for node in formula.walk())
+    if is_native and all(isinstance(each, np.ndarray) for each in totals):
+        with np.errstate(all="ignore"):
+            values = np.asarray(_evaluate(formula, totals), np.float64)
+        if np.isinf(values).any():
+            raise not_finite(what)
+        return np.full(len(totals[0]), values) if values.ndim == 0 else values
+    columns = {f"a{index}": pa.array(each, from_pandas=True) for index, each in enumerate(totals)}
+    result = duck.query(f"SELECT {to_duckdb(formula)} FROM input", pa.table(columns), what)
+    return as_floats(types.one_array(result[0]), what)
+
+
+def _evaluate(node: exp.Expr, totals: Sequence[Floats]) -> Any:
+    if isinstance(node, exp.Column):
+        return totals[int(node.name[1:])]
+    if isinstance(node, exp.Literal):
+        return np.float64(node.name)
+    left = _evaluate(node.this, totals)
+    if isinstance(node, exp.Paren | exp.Neg):
+        return -left if isinstance(node, exp.Neg) else left
+    right = _evaluate(node.expression, totals)
+    if isinstance(node, exp.Div):
+        return np.where(right == 0, np.nan, left / right)
+    if type(node) in _ARITHMETIC:
+        return _ARITHMETIC[type(node)](left, right)
+    return np.where(np.isnan(left) | np.isnan(right), np.nan, _COMPARISONS[type(node)](left, right))

@@ -1,0 +1,144 @@
+"""The loops over rows. A slot is a dense index, so the join is an array look-up. None of them holds the GIL."""
+
+import numpy as np
+from numba import njit
+from numpy.typing import NDArray
+
+Ints = NDArray[np.int32]
+Times = NDArray[np.int64]
+Floats = NDArray[np.float64]
+Flags = NDArray[np.bool_]
+
+TWO_GROUPS = -1
+EVENT_FATES = (
+    "used",
+    "null_time",
+    "outside_dates",
+    "null_id",
+    "unassigned_user",
+    "user_left_out",
+    "before_assignment",
+    "after_window",
+)
+_USED, _NULL_TIME, _OUTSIDE, _NULL_ID, _UNASSIGNED, _LEFT_OUT, _BEFORE, _AFTER = range(len(EVENT_FATES))
+COUNT, MEAN_X, MEAN_Y, SQUARES_X, SQUARES_Y, PRODUCTS = range(6)
+
+
+@njit(nogil=True, cache=True)
+def enrol(
+    order: Ints, slots: Ints, experiments: Ints, groups: Ints, times: Times, experiment_count: int
+) -> tuple[Ints, Ints, Ints]:
+    """Reduce assignment rows, visited in slot order, to one enrolment for each user and experiment.
+
+    Returns each row's enrolment, and each enrolment's earliest row and its group, or TWO_GROUPS.
+    """
+    enrolment_of_row = np.empty(len(order), np.int32)
+    earliest_rows = np.empty(len(order), np.int32)
+    enrolled_groups = np.empty(len(order), np.int32)
+    latest = np.full(experiment_count, -1, np.int32)
+    count, first_of_slot, slot = 0, 0, -1
+    for row in order:
+        if slots[row] != slot:
+            slot, first_of_slot = slots[row], count
+        at = latest[experiments[row]]
+        if at < first_of_slot:
+            at = latest[experiments[row]] = count
+            earliest_rows[at], enrolled_groups[at] = row, groups[row]
+            count += 1
+        else:
+            if groups[row] != enrolled_groups[at]:
+                enrolled_groups[at] = TWO_GROUPS
+            if times[row] < times[earliest_rows[at]]:
+                earliest_rows[at] = row
+        enrolment_of_row[row] = at
+    return enrolment_of_row, earliest_rows[:count], enrolled_groups[:count]
+
+
+@njit(nogil=True, cache=True)
+def match_events(
+    slots: Ints,
+    times: Times,
+    null_times: Flags,
+    limits: tuple[int, int, int],
+    first_enrolments: Ints,
+    is_assigned: Flags,
+    starts: Times,
+    pair_rows: Ints,
+    pair_enrolments: Ints,
+    tally: Times,
+) -> int:
+    """List each (event row, enrolment) for which the event counts, tally every row's fate, and count the pairs.
+
+    A slot's enrolments are first_enrolments[slot] up to first_enrolments[slot + 1].
+    """
+    events_from, events_until, window = limits
+    count = 0
+    for row in range(len(slots)):
+        slot, time = slots[row], times[row]
+        if len(null_times) and null_times[row]:
+            fate = _NULL_TIME
+        elif not events_from <= time < events_until:
+            fate = _OUTSIDE
+        elif slot < 0:
+            fate = _NULL_ID
+        else:
+            fate = _LEFT_OUT if is_assigned[slot] else _UNASSIGNED
+            count_before = count
+            for enrolment in range(first_enrolments[slot], first_enrolments[slot + 1]):
+                elapsed = time - starts[enrolment]
+                pair_rows[count], pair_enrolments[count] = row, enrolment
+                count += 0 <= elapsed < window
+                fate = max(fate, _AFTER if elapsed >= 0 else _BEFORE)
+            fate = _USED if count > count_before else fate
+        tally[fate] += 1
+    return count
+
+
+@njit(nogil=True, cache=True)
+def add_ones(enrolments: Ints, totals: Floats) -> None:
+    for enrolment in enrolments:
+        totals[np.uint32(enrolment)] += 1
+
+
+@njit(nogil=True, cache=True)
+def add_values(values: NDArray[np.number], rows: Ints, enrolments: Ints, totals: Floats) -> None:
+    for pair in range(len(rows)):
+        totals[np.uint32(enrolments[pair])] += values[np.uint32(rows[pair])]
+
+
+@njit(nogil=True, cache=True)
+def keep_extremes(values: NDArray[np.number], rows: Ints, enrolments: Ints, totals: Floats, sign: float) -> None:
+    """The largest value if the sign is 1, the smallest if it is -1. Totals start as NaN."""
+    for pair in range(len(rows)):
+        value = values[rows[pair]]
+        if not sign * value <= sign * totals[enrolments[pair]]:
+            totals[enrolments[pair]] = value
+
+
+@njit(nogil=True, cache=True)
+def cell_moments(x: Floats, y: Floats, cells: Ints, cell_count: int) -> Floats:
+    """The count, means and centred sums of squares and products of each cell. `y` is empty unless for a ratio.
+
+    Values are taken relative to their cell's first, so a constant has a variance of exactly zero.
+    """
+    moments = np.zeros((cell_count, 6))
+    first = np.zeros((cell_count, 2))
+    for user in range(len(x)):
+        cell, u, v = np.uint32(cells[user]), x[user], y[user] if len(y) else 0.0
+        if not (np.isnan(u) or np.isnan(v)):
+            if moments[cell, COUNT] == 0:
+                first[cell, 0], first[cell, 1] = u, v
+            moments[cell, COUNT] += 1
+            moments[cell, MEAN_X] += u - first[cell, 0]
+            moments[cell, MEAN_Y] += v - first[cell, 1]
+    for at in range(cell_count):
+        moments[at, MEAN_X] = first[at, 0] + moments[at, MEAN_X] / max(moments[at, COUNT], 1)
+        moments[at, MEAN_Y] = first[at, 1] + moments[at, MEAN_Y] / max(moments[at, COUNT], 1)
+    for user in range(len(x)):
+        cell = np.uint32(cells[user])
+        u, v = x[user] - moments[cell, MEAN_X], y[user] - moments[cell, MEAN_Y] if len(y) else 0.0
+        if not (np.isnan(u) or np.isnan(v)):
+            moments[cell, SQUARES_X] += u * u
+            moments[cell, SQUARES_Y] += v * v
+            moments[cell, PRODUCTS] += u * v
+    return moments

@@ -1,0 +1,151 @@
+"""A metric is taken apart into aggregates over one user's events, and a formula over those aggregates."""
+
+from collections.abc import Mapping, Sequence
+from enum import Enum
+from typing import NamedTuple
+
+import pyarrow as pa
+from sqlglot import exp
+
+from editlog.errors import InputError
+from shoal.sql import duck
+from shoal.sql.expressions import column_names, parse_expression, to_duckdb
+from shoal.storage import types
+
+MAX_METRIC_COUNT = 2000
+_COMPARISONS = (exp.EQ, exp.NEQ, exp.GT, exp.GTE, exp.LT, exp.LTE)
+_NUMERIC_USES = (exp.Sum, exp.Avg, exp.Mul, exp.Div, exp.Neg, exp.Abs, exp.Median, exp.Stddev, exp.Variance)
+
+
+class Kind(Enum):
+    SUM = "sum"
+    COUNT = "count"
+    MIN = "min"
+    MAX = "max"
+    OTHER = "other"  # computed by DuckDB, per bucket
+
+
+class Aggregate(NamedTuple):
+    kind: Kind
+    sql: str | None = None  # of each row's value, or for OTHER of the whole call; None for a bare column or *
+    columns: tuple[str, ...] = ()
+    is_zero_if_empty: bool = True
+
+    @property
+    def value_name(self) -> str | None:
+        """The column of a batch that holds this aggregate's input, once the row expressions have been added."""
+        return self.sql or next(iter(self.columns), None)
+
+
+EVENT_COUNT = Aggregate(Kind.COUNT)
+
+
+class Metric(NamedTuple):
+    """In the formulas, the column a0 stands for the first aggregate, and so on."""
+
+    name: str
+    aggregates: tuple[Aggregate, ...]
+    numerator: exp.Expr
+    denominator: exp.Expr | None  # for a ratio of group totals
+
+
+def parse_metrics(texts: Mapping[str, str], columns: Sequence[str] | None, where: str) -> dict[str, exp.Expr]:
+    if len(texts) > MAX_METRIC_COUNT:
+        raise InputError(f"One run takes up to {MAX_METRIC_COUNT:,} metrics. Split these into several runs.")
+    return {name: parse_expression(text, columns, f"Metric {name}", where, ["ratio"]) for name, text in texts.items()}
+
+
+def numeric_columns(tree: exp.Expr) -> set[str]:
+    """The columns that can only be meant as numbers, which lets a bad value in one be refused by its line."""
+
+    def is_number(node: exp.Expr) -> bool:
+        parent = node.parent
+        if isinstance(parent, exp.Paren | exp.Coalesce):
+            return is_number(parent)
+        if isinstance(parent, _COMPARISONS):
+            return bool(parent.left.is_number or parent.right.is_number)
+        return isinstance(parent, _NUMERIC_USES)
+
+    return {column.name for column in tree.find_all(exp.Column) if is_number(column)}
+
+
+def widened(rows: pa.Table) -> pa.Table:
+    """DuckDB keeps to its operands' width, and would overflow on the product of two small integers."""
+    return rows.cast(pa.schema([(f.name, pa.int64() if pa.types.is_integer(f.type) else f.type) for f in rows.schema]))
+
+
+class _Planner:
+    def __init__(self, name: str, no_events: pa.Table) -> None:
+        self._what, self._no_events = f"metric {name}", no_events
+        self.aggregates: list[Aggregate] = []
+
+    def formula(self, tree: exp.Expr) -> exp.Expr:
+        def replace(node: exp.Expr) -> exp.Expr:
+            if isinstance(node, exp.Filter | exp.WithinGroup | exp.AggFunc):
+                return self._replace_call(node)
+            if isinstance(node, exp.Column):
+                raise InputError(f"In {self._what}, a user may have many values of {node.name}. Try sum({node.name}).")
+            if isinstance(node, exp.Anonymous):
+                raise InputError(f"In {self._what}, ratio() must be outermost, as in ratio(sum(clicks), sum(views)).")
+            return node
+
+        return tree.transform(replace)
+
+    def _replace_call(self, node: exp.Expr) -> exp.Expr:
+        if len(list(node.find_all(exp.AggFunc, exp.Anonymous))) != 1:
+            raise InputError(f"In {self._what}, one aggregate is inside another. Use one, such as sum(spent).")
+        call, condition = (node.this, node.expression.this) if isinstance(node, exp.Filter) else (node, None)
+        value = None if isinstance(call.this, exp.Star) else call.this
+        if isinstance(call, exp.CountIf):
+            value, condition = None, exp.and_(*filter(None, [value, condition]))
+        is_count = isinstance(call, exp.Count | exp.CountIf)
+        is_plain = not isinstance(value, exp.Distinct | exp.Order) and not call.expressions
+        if is_plain and (is_count or isinstance(call, exp.Sum | exp.Avg | exp.Min | exp.Max)):
+            if condition is not None:
+                value = exp.case().when(condition, value or exp.Literal.number(1))
+            is_number = value is None or types.is_number(self._type_of(value))
+            if is_count:
+                return self._add(Kind.COUNT, value)
+            if is_number and isinstance(call, exp.Avg):
+                return exp.paren(
+                    exp.Div(this=self._add(Kind.SUM, value), expression=self._add(Kind.COUNT, value), safe=True)
+                )
+            if is_number:
+                return self._add(Kind(call.key), value)
+            if isinstance(call, exp.Sum | exp.Avg):
+                raise InputError(
+                    f"In {self._what}, {call.this.sql('doris')} is not a number, so it cannot be added up."
+                )
+        sql = to_duckdb(node)
+        duck.query(f"SELECT {sql} FROM input", self._no_events, self._what)
+        return self._refer(Aggregate(Kind.OTHER, sql, tuple(column_names(node)), is_count or isinstance(call, exp.Sum)))
+
+    def _type_of(self, value: exp.Expr) -> str | None:
+        if isinstance(value, exp.Column):
+            return types.type_name(self._no_events.schema.field(value.name).type)
+        result = duck.query(f"SELECT {to_duckdb(value)} FROM input", self._no_events, self._what)
+        return types.type_name(result.schema.types[0])
+
+    def _add(self, kind: Kind, value: exp.Expr | None) -> exp.Expr:
+        if value is None and kind is not Kind.COUNT:
+            raise InputError(f"In {self._what}, {kind.value}() needs a column.")
+        sql = None if value is None or isinstance(value, exp.Column) else f"({to_duckdb(value)})"
+        columns = () if value is None else tuple(column_names(value))
+        return self._refer(Aggregate(kind, sql, columns, kind in (Kind.SUM, Kind.COUNT)))
+
+    def _refer(self, aggregate: Aggregate) -> exp.Expr:
+        if aggregate not in self.aggregates:
+            self.aggregates.append(aggregate)
+        return exp.column(f"a{self.aggregates.index(aggregate)}")
+
+
+def plan_metric(name: str, tree: exp.Expr, no_events: pa.Table) -> Metric:
+    """`no_events` is an empty table with the events' columns, from which expressions get their types."""
+    planner, tree = _Planner(name, widened(no_events)), tree.unnest()
+    parts = tree.expressions if isinstance(tree, exp.Anonymous) else [tree]
+    if isinstance(tree, exp.Anonymous) and len(parts) != 2:
+        raise InputError(f"In metric {name}, ratio() takes two aggregates, as in ratio(sum(clicks), sum(views)).")
+    numerator, *denominator = map(planner.formula, parts)
+    if not planner.aggregates:
+        raise InputError(f"Metric {name} does not look at a user's events. Use an aggregate, such as count(*).")
+    return Metric(name, tuple(planner.aggregates), numerator, next(iter(denominator), None))

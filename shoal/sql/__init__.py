@@ -1,0 +1,1 @@
+"""SQL as users write it, checked before any of it reaches DuckDB."""

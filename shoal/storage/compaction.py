@@ -1,0 +1,112 @@
+"""Merges small rowsets, and small dictionary segments, so that many small loads leave few files."""
+
+import threading
+from collections.abc import Iterator
+from contextlib import suppress
+
+import numpy as np
+import pyarrow as pa
+
+from catalog import edits
+from catalog.relation import Rows
+from catalog.service import rowset_refs
+from catalog.snapshot import Snapshot
+from editlog import failpoints
+from editlog.errors import ConflictError, NotFoundError
+from recovery.chore import Chore
+from recovery.home import Home
+from shoal.storage.dictionary import segment_columns, segment_groups
+from shoal.storage.file_format import stored_columns
+from shoal.storage.file_writer import row_groups
+from shoal.storage.scan import plan_scan, scan
+from shoal.storage.stager import stage_file, sync_folder
+
+MIN_INPUT_COUNT = 8
+MAX_INPUT_COUNT = 256
+MAX_INPUT_BYTES = 64 << 20  # of one merge, which also bounds what closing a home waits for
+_PERIOD_SECONDS = 30.0
+
+
+def choose_inputs(rowsets: Rows) -> Rows:
+    """The newest rowsets, from the first that is no larger than all after it, once there are enough of them.
+
+    A row's file thus doubles with each rewrite, which keeps both the rewrites and the files logarithmic in number.
+    """
+    rows = rowsets["rows"].astype(np.int64)
+    later_rows = rows[::-1].cumsum()[::-1] - rows
+    bytes_from_here = rowsets["file_bytes"][::-1].cumsum()[::-1]
+    [starts] = np.nonzero((rows <= later_rows) & (bytes_from_here <= MAX_INPUT_BYTES))
+    chosen = rowsets[starts[0] :] if len(starts) else rowsets[:0]
+    return chosen[:MAX_INPUT_COUNT] if len(chosen) >= MIN_INPUT_COUNT and chosen["file_bytes"].all() else chosen[:0]
+
+
+class Compactor:
+    """Works in the background, on what loads have touched. A load never waits for it, and it yields in any conflict."""
+
+    def __init__(self, home: Home, *, background: bool = True) -> None:
+        self._home = home
+        self._touched: dict[tuple[int, int, int], None] = {}
+        self._lock = threading.Lock()
+        self._chore = Chore("compaction", self.run, _PERIOD_SECONDS)
+        if background:
+            self._chore.start()
+
+    def note(self, owner_id: int, lower: int, upper: int) -> None:
+        """A partition of this table, or this group's dictionary, has a new rowset."""
+        if len(self._rowsets(self._home.snapshot(), owner_id, lower, upper)) >= MIN_INPUT_COUNT:
+            self._touched[owner_id, lower, upper] = None
+            self._chore.wake()
+
+    def run(self) -> None:
+        with self._lock:
+            budget_bytes = MAX_INPUT_BYTES
+            while self._touched and budget_bytes > 0:
+                target = next(iter(self._touched.copy()))
+                del self._touched[target]
+                with suppress(ConflictError, NotFoundError):
+                    if merged_bytes := self._merge(*target):
+                        self._touched[target] = None
+                        budget_bytes -= merged_bytes if self._chore.stopping.is_set() else 0
+
+    def close(self) -> None:
+        self._chore.stop()
+        self._chore.run_once()
+
+    @staticmethod
+    def _rowsets(snapshot: Snapshot, owner_id: int, lower: int, upper: int) -> Rows:
+        if snapshot.state.table_row(owner_id) is None:
+            return snapshot.dictionary_segments(owner_id)
+        table = snapshot.table_by_id(owner_id)
+        return snapshot.rowsets(table, snapshot.partitions(table, lower, upper)[:1])
+
+    def _merge(self, owner_id: int, lower: int, upper: int) -> int:
+        snapshot = self._home.snapshot()
+        inputs = choose_inputs(self._rowsets(snapshot, owner_id, lower, upper))
+        if not len(inputs):
+            return 0
+        is_dictionary = snapshot.state.table_row(owner_id) is None
+        columns = (
+            segment_columns(snapshot.group_by_id(owner_id))
+            if is_dictionary
+            else stored_columns(snapshot.table_by_id(owner_id))
+        )
+
+        def groups() -> Iterator[tuple[int, pa.Table]]:
+            for bucket, pieces in plan_scan(self._home.paths, snapshot, inputs).items():
+                rows = scan(pieces, columns)
+                merged = segment_groups(pa.concat_tables(rows).sort_by("key")) if is_dictionary else row_groups(rows)
+                yield from ((bucket, group) for group in merged)
+
+        with self._home.staging() as staged:
+            output = stage_file(self._home, owner_id, columns, groups(), staged)
+            assert output is not None
+            sync_folder(staged)
+            failpoints.reach("compaction.staged")
+            output = output._replace(
+                partition_id=int(inputs["partition_id"][0]),
+                partition_upper=upper,
+                dictionary_length=int(inputs["dictionary_length"].max()),
+            )
+            self._home.commit_edits(edits.Compact(owner_id, rowset_refs(list(inputs)), output))
+            staged.clear()
+        return int(inputs["file_bytes"].sum())

@@ -1,0 +1,35 @@
+"""What the writer and the reader of table files agree on. docs/formats.md has the layout."""
+
+from functools import lru_cache
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.fs
+
+from catalog.schema import Column
+from catalog.values import Table
+from shoal.storage import types
+
+FORMAT_VERSION = 1
+FILESYSTEM = pyarrow.fs.LocalFileSystem()
+CHUNK = np.dtype([("offset", "<u8"), ("bytes", "<u4"), ("checksum", "<u4")])
+SLOT = Column(0, "__slot", "INT")
+NO_SLOT = -1  # of a row whose key is NULL
+
+
+def has_slots(table: Table) -> bool:
+    """Slots need a colocate group with one integer or text key."""
+    key_types = table.schema.key_types
+    return bool(table.group_id) and len(key_types) == 1 and key_types[0] in (*types.INTEGERS, types.STRING)
+
+
+def stored_columns(table: Table) -> tuple[Column, ...]:
+    return (*table.schema.columns, SLOT) if has_slots(table) else table.schema.columns
+
+
+@lru_cache(maxsize=256)
+def arrow_schema(columns: tuple[Column, ...]) -> pa.Schema:
+    return pa.schema(
+        pa.field(column.name, types.arrow_type(column.type), metadata={"PARQUET:field_id": str(column.id)})
+        for column in columns
+    )

@@ -1,0 +1,126 @@
+"""Writes one rowset's file: ordinary ZSTD Parquet, bucket after bucket, with a checksum for every column chunk.
+
+Parquet's own page checksums leave out the page headers and the footer. So an index of chunk checksums goes between
+the last row group and the footer, where other readers do not look, and the catalog keeps a checksum of both.
+"""
+
+import os
+import zlib
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+
+from catalog.edits import Rowset
+from catalog.rowsets import pack_rowset
+from catalog.schema import Column
+from editlog import disk, failpoints, record
+from shoal.storage.file_format import CHUNK, FILESYSTEM, FORMAT_VERSION, SLOT, arrow_schema
+from shoal.storage.sorting import slot_order
+from shoal.storage.types import one_array, raw_values
+
+ROW_GROUP_ROWS = 1 << 20
+ROW_GROUP_BYTES = 64 << 20
+_SAMPLE_ROWS = 4096
+
+
+def row_groups(pieces: Iterable[pa.Table]) -> Iterator[pa.Table]:
+    """Regroup one tablet's rows. Each group is sorted by slot, so that a scan walks per-user arrays in order."""
+
+    def finish(gathered: list[pa.Table]) -> Iterator[pa.Table]:
+        rows = pa.concat_tables(gathered)
+        for start in range(0, len(rows), ROW_GROUP_ROWS):
+            group = rows.slice(start, ROW_GROUP_ROWS)
+            if SLOT.name in group.schema.names and len(group) > 1:
+                group = group.take(slot_order(raw_values(one_array(group[SLOT.name]), np.int32)))
+            yield group
+
+    gathered: list[pa.Table] = []
+    row_count = size_bytes = 0
+    for piece in pieces:
+        if row_count + len(piece) > ROW_GROUP_ROWS or size_bytes > ROW_GROUP_BYTES:
+            yield from finish(gathered) if gathered else ()
+            gathered, row_count, size_bytes = [], 0, 0
+        gathered.append(piece)
+        row_count += len(piece)
+        size_bytes += piece.nbytes
+    yield from finish(gathered) if gathered else ()
+
+
+def _encodings(sample: pa.Table) -> dict[str, Any]:
+    """A dictionary decodes fastest, but building one for values that never repeat is most of the cost of a write."""
+    repeating, deltas = [], {}
+    for field in sample.schema:
+        is_large = len(sample) >= _SAMPLE_ROWS
+        if field.name != SLOT.name and (not is_large or len(pc.unique(sample[field.name])) < 0.9 * len(sample)):
+            repeating.append(field.name)
+        elif pa.types.is_integer(field.type) or pa.types.is_temporal(field.type):
+            deltas[field.name] = "DELTA_BINARY_PACKED"
+    return {"use_dictionary": repeating, "column_encoding": deltas or None}
+
+
+def write_rowset(
+    path: Path, rowset_id: int, columns: Sequence[Column], groups: Iterable[tuple[int, pa.Table]]
+) -> Rowset | None:
+    """Write and sync row groups, given with their buckets in ascending order. Without any, write nothing."""
+    remaining = iter(groups)
+    first = next(remaining, None)
+    if first is None:
+        return None
+    buckets: list[int] = []
+    collected: list[pq.FileMetaData] = []
+    with disk.writing(path):
+        failpoints.reach("disk.before_write", path)
+        with (
+            FILESYSTEM.open_output_stream(str(path), compression=None, buffer_size=1 << 18) as sink,
+            pq.ParquetWriter(
+                sink,
+                arrow_schema(tuple(columns)),
+                compression="zstd",
+                compression_level=1,
+                write_page_checksum=True,
+                store_schema=False,
+                metadata_collector=collected,
+                **_encodings(first[1].slice(0, _SAMPLE_ROWS)),
+            ) as writer,
+        ):
+            for bucket, group in chain([first], remaining):
+                writer.write_table(group, len(group))
+                buckets.append(bucket)
+        rowset = _add_checksums(path, rowset_id, columns, buckets, collected[0])
+        disk.sync(path)
+    failpoints.reach("load.file_written", path)
+    return rowset
+
+
+def _add_checksums(
+    path: Path, rowset_id: int, columns: Sequence[Column], buckets: list[int], metadata: pq.FileMetaData
+) -> Rowset:
+    chunks = []
+    rows: Counter[int] = Counter()
+    sizes: Counter[int] = Counter()
+    checksums: dict[int, int] = {}
+    with path.open("r+b") as file:
+        for index, bucket in enumerate(buckets):
+            group, start = metadata.row_group(index), file.tell()
+            parts = [group.column(at) for at in range(len(columns))]
+            spans = [(p.dictionary_page_offset or p.data_page_offset, p.total_compressed_size) for p in parts]
+            content = memoryview(file.read(sum(spans[-1]) - start))
+            chunks += [(at, size, zlib.crc32(content[at - start : at - start + size])) for at, size in spans]
+            rows[bucket] += group.num_rows
+            sizes[bucket] += len(content)
+            checksums[bucket] = zlib.crc32(content, checksums.get(bucket, 0))
+        footer = file.read()
+        index_bytes = record.encode((FORMAT_VERSION, [c.id for c in columns], np.array(chunks, CHUNK).tobytes()))
+        tail = len(index_bytes).to_bytes(4, "little") + index_bytes + footer
+        file.seek(-len(footer), os.SEEK_END)
+        file.write(tail)
+    counts = Counter(buckets)
+    rowset = pack_rowset(rowset_id, list(counts), *(list(each.values()) for each in (rows, sizes, checksums, counts)))
+    return rowset._replace(file_bytes=sizes.total() + len(tail), tail_bytes=len(tail), tail_checksum=zlib.crc32(tail))

@@ -1,0 +1,265 @@
+"""What every input does the same way: settle its columns' types, and deliver rows of the types that a table has."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property, partial
+from typing import NamedTuple
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from editlog.errors import InputError
+from shoal.progress import Progress, silent
+from shoal.sql.expressions import fold
+from shoal.storage import types
+from shoal.storage.inputs import spellings
+from shoal.storage.inputs.spellings import Want
+from shoal.storage.inputs.survey import ColumnSurvey, Problem, describe_type, first_failure
+
+Converter = Callable[[pa.Array], pa.Array]
+
+
+@dataclass(frozen=True)
+class ReadOptions:
+    decimal: str | None = None
+    date_order: str | None = None
+    expected_columns: tuple[str, ...] = ()  # names that help to find a header below title rows
+    progress: Progress = silent
+
+    def __post_init__(self) -> None:
+        if self.decimal not in (None, ".", ","):
+            raise InputError(f"The decimal mark is . or , and not {self.decimal!r}.")
+        if self.date_order not in (None, "dmy", "mdy"):
+            raise InputError(f"The date order is dmy or mdy, and not {self.date_order!r}.")
+
+
+class Target(NamedTuple):
+    """A column to deliver."""
+
+    name: str
+    type: str
+    is_key: bool = False
+    remedy: str | None = None  # for a value that does not fit
+    is_strict: bool = False  # text is trimmed, and NaN and infinity are refused
+
+
+class Input(ABC):
+    """One file or frame. It can be read several times, in bounded memory."""
+
+    is_text = False  # its values are all text, and their types have to be worked out
+    is_sparse = False  # a column that it does not mention is NULL, rather than a mistake
+    presumed_conventions: tuple[str, ...] = (".",)
+
+    def __init__(self, name: str, size_bytes: int, options: ReadOptions) -> None:
+        self.name, self.size_bytes, self.options = name, size_bytes, options
+        self.guesses: list[str] = []
+        self.rows_read = 0
+        self._surveys: dict[str, ColumnSurvey] = {}
+
+    @property
+    @abstractmethod
+    def schema(self) -> pa.Schema:
+        """The columns, under their trimmed names."""
+
+    @property
+    @abstractmethod
+    def digest(self) -> bytes:
+        """Of the content, whatever its name or place."""
+
+    @abstractmethod
+    def raw_batches(self, columns: Sequence[str]) -> Iterator[pa.RecordBatch]: ...
+
+    def locate(self, row: int) -> str:
+        """Where a row is, as a person would look for it."""
+        return f"row {row + 1}"
+
+    @cached_property
+    def columns(self) -> list[str]:
+        return list(self._names.values())
+
+    @cached_property
+    def _names(self) -> dict[str, str]:
+        names: dict[str, str] = {}
+        for name in self.schema.names:
+            if fold(name) in names:
+                raise InputError(f"{self.name} has two columns named {name!r}. Rename one of them.")
+            names[fold(name)] = name
+        return names
+
+    def own_name(self, name: str) -> str | None:
+        return self._names.get(fold(name))
+
+    def holds_text(self, name: str) -> bool:
+        own = self.own_name(name)
+        return own is not None and types.type_name(self.schema.field(own).type) == types.STRING
+
+    def survey(self, wants: Mapping[str, Want | str]) -> None:
+        """Read the text columns among these to their end, or until each is known to be just text."""
+        given = [each for each in (self.options.decimal, self.options.date_order) if each]
+        surveys = {}
+        for name, want in wants.items():
+            # Where the source has types, its text is text unless something else is asked of it.
+            is_open = self.is_text or want not in (Want.ANY, Want.KEY, Want.LABEL)
+            if (own := self.own_name(name)) and self.holds_text(own) and is_open:
+                surveys[own] = ColumnSurvey(own, want, given)
+        self._surveys |= surveys
+        names = [name for name, survey in surveys.items() if not survey.is_finished]
+        first_row = 0
+        for batch in self.raw_batches(names) if names else ():
+            for name in names:
+                if not surveys[name].is_finished:
+                    surveys[name].observe(_plain_text(batch.column(name)), first_row)
+            first_row += len(batch)
+            self.options.progress(f"Checking {self.name}", first_row, None)
+            if all(survey.is_finished for survey in surveys.values()):
+                break
+        proven = {survey.proven for survey in self._surveys.values() if survey.proven}
+        for survey in surveys.values():
+            survey.settle(proven, self.presumed_conventions)
+
+    def likely_type(self, name: str) -> str | None:
+        """After `survey`, and overlooking bad values. None for a column that has no values, or no type in Shoal."""
+        own = self.own_name(name)
+        if own is None:
+            return None
+        if (survey := self._surveys.get(own)) is None:
+            return types.type_name(self.schema.field(own).type)
+        if survey.is_text:
+            return types.STRING
+        return survey.spelling.type if survey.spelling else survey.likely_type
+
+    def checked_type(self, name: str, want: Want | str) -> str | None:
+        """As `likely_type`, but raises for a column that cannot be loaded."""
+        own = self.own_name(name)
+        if own is None:
+            return None
+        if (survey := self._surveys.get(own)) and survey.problem:
+            raise self._bad_value(own, survey.problem)
+        arrow_type, type_name = self.schema.field(own).type, self.likely_type(own)
+        if types.type_name(arrow_type) is None and not pa.types.is_null(arrow_type):
+            raise InputError(
+                f"Column {own} of {self.name} has the type {arrow_type}, which Shoal cannot store. "
+                "Leave it out, or turn it into text, numbers or times."
+            )
+        if want is Want.KEY and arrow_type == pa.uint64():
+            is_signed = all((pc.max(batch[0]).as_py() or 0) < 2**63 for batch in self.raw_batches([own]))
+            return types.BIGINT if is_signed else types.STRING
+        return types.BIGINT if want is Want.KEY and type_name in types.FLOATS else type_name
+
+    def read(self, targets: Sequence[Target]) -> Iterator[pa.RecordBatch]:
+        present = {target: own for target in targets if (own := self.own_name(target.name))}
+        self.survey({own: _want(target) for target, own in present.items() if own not in self._surveys})
+        converters = {target: self._converter(own, target) for target, own in present.items()}
+        self.rows_read = 0
+        for batch in self.raw_batches(list(dict.fromkeys(present.values())) or self.columns[:1]):
+            arrays = [
+                self._convert(batch.column(present[target]), converters[target], target)
+                if target in present
+                else pa.nulls(len(batch), types.arrow_type(target.type))
+                for target in targets
+            ]
+            self.rows_read += len(batch)
+            yield pa.record_batch(arrays, [target.name for target in targets])
+
+    def _converter(self, own: str, target: Target) -> Converter:
+        source_type = self.checked_type(own, Want.ANY)
+        if not self.holds_text(own):
+            is_same_kind = source_type is None or types.common_type(source_type, target.type) is not None
+            if not is_same_kind and target.type != types.STRING:
+                raise InputError(
+                    f"Column {own} of {self.name} is {source_type}, but the table's is {target.type}. "
+                    + (target.remedy or "Convert the column first.")
+                )
+            return partial(_cast_key if target.is_key else spellings.cast_exactly, type_name=target.type)
+        if target.type == types.STRING:
+            return _trimmed if self.is_text and (target.is_key or target.is_strict) else lambda text: text
+        if _want(target) is Want.KEY:
+            clean = spellings.tidy if self.is_text else lambda text: text
+            return lambda text: spellings.EXACT_INTEGER.parse(clean(text), target.type)
+        allowed = spellings.candidates(target.type)
+        surveyed = self._surveys[own].spelling if own in self._surveys else None
+        is_usable = surveyed is not None and (surveyed.type in types.TIMES) == (target.type in types.TIMES)
+        spelling = surveyed if surveyed and is_usable else allowed[0]
+        return lambda text: spelling.parse(spellings.tidy(text), target.type)
+
+    def _convert(self, raw: pa.Array, convert: Converter, target: Target) -> pa.Array:
+        raw = _plain_text(raw.dictionary_decode() if pa.types.is_dictionary(raw.type) else raw)
+        try:
+            values = convert(raw)
+        except pa.ArrowInvalid:
+            index = first_failure(raw, convert)
+            remedy = target.remedy or f"Correct it, or load into a new table with --type {target.name}=TYPE."
+            complaint = f"is not {describe_type(target.type)}. {remedy.rstrip('.')}"
+        except pa.ArrowNotImplementedError as error:
+            raise InputError(
+                f"Column {target.name} of {self.name} cannot become {target.type}. Convert it first."
+            ) from error
+        else:
+            if not target.is_strict or target.type not in types.FLOATS:
+                return values
+            if (index := pc.index(pc.is_finite(values), False).as_py()) < 0:
+                return values
+            complaint = "is not a finite number. Correct it, or leave the field empty"
+        raise self._bad_value(target.name, Problem(self.rows_read + index, raw[index].as_py(), complaint))
+
+    def _bad_value(self, column: str, problem: Problem) -> InputError:
+        place = f"{self.name}, {self.locate(problem.row)}, column {column}"
+        return InputError(f"{place}: {str(problem.value)[:80]!r} {problem.complaint.rstrip('.')}.")
+
+
+def all_columns(inputs: Sequence[Input]) -> list[str]:
+    """In the first input's order and spelling."""
+    names: dict[str, str] = {}
+    for each in inputs:
+        for name in each.columns:
+            names.setdefault(fold(name), name)
+    if not names:
+        raise InputError(f"{inputs[0].name} is empty: it does not even name its columns. Export it again.")
+    return list(names.values())
+
+
+def settle_types(inputs: Sequence[Input], columns: Sequence[str], wants: Mapping[str, Want | str]) -> dict[str, str]:
+    """One type for each column of all these inputs, which have been surveyed."""
+    settled = {}
+    for column in columns:
+        want = wants.get(column, Want.ANY)
+        found = [each for source in inputs if (each := source.checked_type(column, want))]
+        settled[column] = merge_types(found, want)
+    return settled
+
+
+def merge_types(found: Sequence[str], want: Want | str) -> str:
+    """Where inputs disagree, ids and labels become text. Elsewhere the odd input's values will be refused by line."""
+    if not found:
+        empty: dict[Want | str, str] = {Want.NUMBER: types.DOUBLE, Want.TIME: types.DATE}
+        return empty.get(want, types.STRING if isinstance(want, Want) else want)
+    merged, *others = sorted(found, key=lambda each: each == types.STRING)
+    for other in others:
+        common = types.common_type(merged, other)
+        if want in (Want.KEY, Want.LABEL) and (common is None or common == types.DOUBLE != other):
+            return types.STRING
+        merged = common or merged
+    return merged
+
+
+def _want(target: Target) -> Want | str:
+    return Want.KEY if target.is_key and target.type in types.INTEGERS else target.type
+
+
+def _plain_text(array: pa.Array) -> pa.Array:
+    return array.cast(pa.string()) if types.type_name(array.type) == types.STRING else array
+
+
+def _trimmed(text: pa.Array) -> pa.Array:
+    text = pc.utf8_trim_whitespace(text)
+    return pc.if_else(pc.equal(text, ""), None, text)
+
+
+def _cast_key(values: pa.Array, type_name: str) -> pa.Array:
+    if pa.types.is_floating(values.type):  # as pandas holds integers with gaps
+        exact_below = 2.0 ** (53 if values.type == pa.float64() else 24)
+        if pc.any(pc.greater_equal(pc.abs(values.cast(pa.float64())), exact_below)).as_py():
+            raise pa.ArrowInvalid("the float may have lost digits")
+        values = values.cast(pa.int64())
+    return spellings.cast_exactly(values, type_name)

@@ -1,0 +1,132 @@
+"""CSV and TSV. Every field is read as text; the survey decides what it means."""
+
+import csv
+import io
+from codecs import BOM_UTF8
+from collections.abc import Iterator, Sequence
+from functools import cached_property, reduce
+from itertools import islice
+from pathlib import Path
+
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.csv
+
+from editlog.errors import InputError
+from shoal.storage.inputs.base import ReadOptions
+from shoal.storage.inputs.files import MAX_LINE_BYTES, FileInput, open_text
+from shoal.storage.inputs.header import find_header
+
+NULL_MARKS = ["", "\\N", "null", "NULL"]
+_HEAD_CHARACTERS = 1 << 20
+
+
+class DelimitedInput(FileInput):
+    is_text = True
+
+    def __init__(self, path: Path, options: ReadOptions) -> None:
+        super().__init__(path, options)
+        try:
+            with self._lines() as file:
+                head = file.read(_HEAD_CHARACTERS)
+        except (OSError, UnicodeError) as error:
+            raise self.unreadable(error) from error
+        lines = io.StringIO(head, newline="").readlines()
+        if len(head) == _HEAD_CHARACTERS and len(lines) > 1:
+            lines.pop()
+        self._header = find_header(lines, options.expected_columns, self.name)
+        self._header_bytes = len("".join(lines[: self._header.line_count]).encode())
+        if self._header.skipped_count:
+            self.guesses.append(f"{self.name}: the header is on line {self._header.line_count}")
+        # In a file with semicolons, 1.234 is as likely to be a thousand as a one.
+        self.presumed_conventions = () if self._header.separator == ";" else (".",)
+        self._field_names = [name or f"column{index + 1}" for index, name in enumerate(self._header.names)]
+
+    @cached_property
+    def schema(self) -> pa.Schema:
+        """A column with neither a name nor values is what a separator at the end of each line leaves."""
+        unused = {name for name, given in zip(self._field_names, self._header.names, strict=True) if not given}
+        for batch in self.raw_batches(sorted(unused)) if unused else ():
+            unused = {name for name in unused if batch.column(name).null_count == len(batch)}
+            if not unused:
+                break
+        return pa.schema([(name, pa.string()) for name in self._field_names if name not in unused])
+
+    def locate(self, row: int) -> str:
+        return f"line {next(islice(self._numbered_records(), row, None), ('unknown',))[0]}"
+
+    def _file_batches(self, columns: Sequence[str]) -> Iterator[pa.RecordBatch]:
+        """Blank rows, and rows of bare separators, are not rows."""
+        positions = [str(index) for index in range(len(self._field_names))]
+        chosen = [self._field_names.index(name) for name in columns]
+        separator = self._header.separator
+
+        def judge(row: pyarrow.csv.InvalidRow) -> str:
+            return "error" if row.text.replace(separator, "").strip() else "skip"
+
+        with open_text(self.path) as probe:
+            start_bytes = self._header_bytes + len(BOM_UTF8) * (probe.read(len(BOM_UTF8)) == BOM_UTF8)
+        stream = open_text(self.path)  # closed by its last reference, since the parser reads ahead on a thread
+        stream.read(start_bytes)
+        last_value = None
+        try:
+            for batch in pyarrow.csv.open_csv(
+                stream,
+                pyarrow.csv.ReadOptions(use_threads=False, block_size=MAX_LINE_BYTES, column_names=positions),
+                pyarrow.csv.ParseOptions(delimiter=separator, newlines_in_values=True, invalid_row_handler=judge),
+                pyarrow.csv.ConvertOptions(
+                    column_types=dict.fromkeys(positions, pa.string()), null_values=NULL_MARKS, strings_can_be_null=True
+                ),
+            ):
+                last_value = batch.columns[-1][-1].as_py() if len(batch) else last_value
+                yield _without_blank_rows(batch).select(chosen).rename_columns(columns)
+        except pa.ArrowInvalid as error:
+            if "Empty CSV file" not in str(error):
+                raise self._find_malformed(is_strict=False) or self.unreadable(error) from error
+        # A quote left open in the last column swallows the rest of the file, and Arrow does not object.
+        if {"\r", "\n"} & set(last_value or "") and (malformed := self._find_malformed(is_strict=True)):
+            raise malformed
+
+    def _lines(self) -> io.TextIOWrapper:
+        return io.TextIOWrapper(open_text(self.path), "utf-8-sig", newline="")
+
+    def _numbered_records(self, *, is_strict: bool = False) -> Iterator[tuple[int, list[str]]]:
+        """Each row with the line that it starts on; no fields if it cannot be parsed. Slow: only for errors."""
+        with self._lines() as file:
+            csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE_BYTES))
+            body = islice(file, self._header.line_count, None)
+            reader = csv.reader(body, delimiter=self._header.separator, strict=is_strict)
+            line = self._header.line_count + 1
+            try:
+                for fields in reader:
+                    if any(field.strip() and field not in NULL_MARKS for field in fields):
+                        yield line, fields
+                    line = self._header.line_count + reader.line_num + 1
+            except csv.Error:
+                yield line, []
+            except UnicodeError as error:
+                raise self.unreadable(error) from error
+
+    def _find_malformed(self, *, is_strict: bool) -> InputError | None:
+        width = len(self._field_names)
+        for line, fields in self._numbered_records(is_strict=is_strict):
+            if not fields:
+                return InputError(
+                    f"{self.name}, line {line}: a quote is never closed, or the row is over "
+                    f"{MAX_LINE_BYTES >> 20} MB. Correct the line."
+                )
+            if len(fields) != width:
+                return InputError(
+                    f"{self.name}, line {line}: there are {len(fields)} fields, but the header has {width}. Correct "
+                    f"the line; a value with {self._header.separator!r} in it needs a double quote at each end."
+                )
+        return None
+
+
+def _without_blank_rows(batch: pa.RecordBatch) -> pa.RecordBatch:
+    def is_blank(column: pa.Array) -> pa.Array:
+        return pc.utf8_is_space(column).fill_null(True)
+
+    if not is_blank(batch.column(0)).true_count:
+        return batch
+    return batch.filter(pc.invert(reduce(pc.and_, map(is_blank, batch.columns))))

@@ -1,0 +1,111 @@
+"""Finds a delimited file's separator and header, below whatever a spreadsheet or an exporter put above them."""
+
+import csv
+import re
+from collections import Counter
+from collections.abc import Sequence
+from itertools import islice
+from typing import NamedTuple
+
+from editlog.errors import InputError
+from shoal.sql.expressions import fold
+
+SEPARATORS = "\t;,|"  # in order of preference, since commas are also decimal marks
+_SAMPLE_RECORDS = 200
+_VALUE = re.compile(r"[-+]?\d[\d.,:/ TZ+-]*|true|false", re.IGNORECASE)
+
+
+class Header(NamedTuple):
+    separator: str
+    names: list[str]  # one for each field; empty for a column without a name
+    line_count: int  # up to and including the header
+    skipped_count: int  # of the lines above it, those that said something
+
+
+class _Record(NamedTuple):
+    last_line: int
+    fields: list[str]
+
+    @property
+    def filled(self) -> list[str]:
+        return [field for field in self.fields if field]
+
+
+def _records(lines: Sequence[str], separator: str) -> list[_Record]:
+    reader = csv.reader(lines, delimiter=separator)
+    records = []
+    try:
+        for fields in islice(reader, _SAMPLE_RECORDS):
+            records.append(_Record(reader.line_num, [field.strip() for field in fields]))
+    except csv.Error:  # a field too long for this module; the records before it will do
+        pass
+    return records
+
+
+def _find(records: list[_Record], expected: set[str]) -> tuple[tuple[int, ...], _Record] | None:
+    """The header under one separator, with a score for comparing separators."""
+    spoken = [record for record in records if record.filled]
+    if not spoken:
+        return None
+    widths = Counter(len(record.fields) for record in spoken)
+    named = max(spoken, key=lambda record: len(expected.intersection(map(fold, record.fields))))
+    if hit_count := len(expected.intersection(map(fold, named.fields))):
+        return (hit_count, widths[len(named.fields)], len(named.fields)), named
+    width = max(widths, key=lambda each: (widths[each] * (2 if each > 1 else 1), each))
+    body = [record for record in spoken if len(record.fields) == width]
+    used_count = max(len(record.filled) for record in body)
+    following = dict(zip((record.last_line for record in records), records[1:], strict=False))
+
+    def is_wide(record: _Record) -> bool:
+        # One name may be missing: pandas leaves its index's empty.
+        return len(record.filled) >= used_count - (not record.fields[0] and used_count > 1)
+
+    def is_preamble(record: _Record) -> bool:
+        """Details above a table of two columns are as wide as it is, but a blank row and then names follow them."""
+        gap = next((each for each in records if each.last_line > record.last_line and not each.filled), None)
+        after = gap and next((each for each in body if each.last_line > gap.last_line), None)
+        if gap is None or after is None or gap.last_line > 12 or after.last_line not in following:
+            return False
+        next_fields = following[after.last_line].filled
+        return (
+            not any(map(_VALUE.fullmatch, after.filled)) and any(map(_VALUE.fullmatch, next_fields)) and is_wide(after)
+        )
+
+    header = next((record for record in body if is_wide(record) and not is_preamble(record)), body[0])
+    if len(spoken[0].filled) > max(2, width // 2) and len(spoken[0].fields) != width:
+        header = spoken[0]  # too wide for a title: the rows below it are the ones that are wrong
+    elif any(map(_VALUE.fullmatch, header.filled)) and len(body[0].filled) > 1 and not is_preamble(body[0]):
+        header = body[0]  # the widest row is data, so some columns have no name
+    return (0, widths[width] * (width > 1), width), header
+
+
+def find_header(lines: Sequence[str], expected_columns: Sequence[str], file_name: str) -> Header:
+    """`lines` are the first of the file, with their line ends."""
+    declared = re.fullmatch(r'"?sep=(.)"?\s*', lines[0], re.IGNORECASE | re.ASCII) if lines else None
+    if declared:
+        lines = ["\n", *lines[1:]]
+    expected = set(map(fold, expected_columns))
+    records = {separator: _records(lines, separator) for separator in (declared[1] if declared else SEPARATORS)}
+    found = {separator: best for separator, each in records.items() if (best := _find(each, expected))}
+    if not found:
+        raise InputError(f"{file_name} is empty: it has no header row. Export it again.")
+    # A separator that splits the rows but not the header is a decimal comma.
+    separator = max(found, key=lambda each: (found[each][0][0], _splits_first(records[each]), *found[each][0][1:]))
+    score, header = found[separator]
+    value_count = sum(bool(_VALUE.fullmatch(name)) for name in header.filled)
+    is_years = value_count < len(header.filled) and all(
+        re.fullmatch(r"(19|20)\d\d", name) for name in header.filled if _VALUE.fullmatch(name)
+    )
+    if value_count and not score[0] and not is_years:
+        raise InputError(
+            f"{file_name} has no header row: line {header.last_line} holds values, such as "
+            f"{next(filter(_VALUE.fullmatch, header.filled))!r}. Add a first line that names the columns."
+        )
+    skipped_count = sum(bool(each.filled) for each in records[separator] if each.last_line < header.last_line)
+    return Header(separator, header.fields, header.last_line, skipped_count)
+
+
+def _splits_first(records: list[_Record]) -> bool:
+    """Whether the first row that is split at all reads as names."""
+    first = next((record for record in records if len(record.filled) > 1), None)
+    return first is not None and not all(map(_VALUE.fullmatch, first.filled))

@@ -1,0 +1,161 @@
+"""The ways in which text can spell a column's values. One file spells one column in one way."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from enum import Enum, auto
+from functools import partial
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from shoal.storage import types
+from shoal.storage.inputs import dates
+
+_MISSING = pa.array(["", "NA", "N/A", "n/a", "#N/A", "<NA>", "NaT", "None", "Null"])
+
+
+class Want(Enum):
+    """What a column is for, where its type is still open."""
+
+    ANY = auto()
+    KEY = auto()  # an id: an integer only if it converts back unchanged, otherwise text
+    LABEL = auto()  # names a group or a split: never a float, as 1.10 and 1.1 may be different things
+    NUMBER = auto()
+    TIME = auto()
+
+
+@dataclass(frozen=True)
+class Spelling:
+    type: str
+    pattern: str
+    plain: Callable[[pa.Array], pa.Array]  # from text that matches, to something that Arrow casts exactly
+    convention: str | None = None  # the side that it takes where text can be ambiguous: "." or ",", "dmy" or "mdy"
+
+    def matches(self, text: pa.Array) -> pa.Array:
+        return pc.match_substring_regex(text, f"^(?:{self.pattern})$", ignore_case=True)
+
+    def parse(self, text: pa.Array, type_name: str | None = None) -> pa.Array:
+        """Raises `pa.ArrowInvalid` unless every value has this spelling, and fits the type."""
+        if self.type not in types.TIMES and pc.all(self.matches(text)).as_py() is False:
+            raise pa.ArrowInvalid("not in this spelling")
+        return cast_exactly(self.plain(text), type_name or self.type)
+
+    def try_parse(self, text: pa.Array) -> pa.Array | None:
+        with suppress(pa.ArrowInvalid):
+            return self.parse(text)
+        return None
+
+
+def tidy(text: pa.Array) -> pa.Array:
+    """For a column that is not text: spaces go, and the usual marks for a missing value become NULL."""
+    text = pc.utf8_trim_whitespace(text)
+    is_missing = pc.is_in(text, value_set=_MISSING)
+    return pc.if_else(is_missing, None, text) if is_missing.true_count else text
+
+
+def cast_exactly(values: pa.Array, type_name: str) -> pa.Array:
+    """Raises `pa.ArrowInvalid` where a value would change. Only digits past the microsecond are let go."""
+    target = types.arrow_type(type_name)
+    if values.type == target:
+        return values
+    if pa.types.is_timestamp(values.type) and values.type.unit == "ns":
+        values = pc.floor_temporal(values.cast(pa.timestamp("ns")), unit="microsecond")
+    if pa.types.is_timestamp(values.type):
+        values = values.cast(pa.timestamp("us"))
+    if pa.types.is_string(values.type) and type_name in types.INTEGERS:
+        with suppress(pa.ArrowInvalid):
+            return values.cast(target)
+        values = values.cast(pa.decimal256(76, 30))  # 12.0 and 1.2e3 are whole numbers too
+    if pa.types.is_integer(values.type) and pa.types.is_decimal(target):
+        values = values.cast(pa.decimal128(20, 0))
+    result = values.cast(target)
+    may_have_changed = type_name in (types.DATE, types.BOOLEAN) and not pa.types.is_string(values.type)
+    if may_have_changed and pc.all(pc.equal(result.cast(values.type), values)).as_py() is False:
+        raise pa.ArrowInvalid("the value would change")
+    if type_name == "FLOAT" and pc.is_inf(result).true_count > pc.is_inf(values.cast(pa.float64())).true_count:
+        raise pa.ArrowInvalid("the value is too large")
+    return result
+
+
+def _unchanged(text: pa.Array) -> pa.Array:
+    return text
+
+
+def _without_marks(text: pa.Array, thousands: str) -> pa.Array:
+    text = pc.replace_substring(pc.replace_substring_regex(text, f"[{thousands}]", ""), "\N{MINUS SIGN}", "-")
+    return pc.replace_substring(text, ",", ".")
+
+
+def _truth(text: pa.Array) -> pa.Array:
+    first_letters = pc.utf8_lower(pc.utf8_slice_codeunits(text, 0, 1))
+    return pc.match_substring_regex(first_letters, "[ty1]")
+
+
+def _iso_or(text: pa.Array, pattern: str, arrow_types: tuple[pa.DataType, ...]) -> pa.Array:
+    for arrow_type in arrow_types:  # Arrow's own parser is many times faster, where it applies
+        with suppress(pa.ArrowInvalid):
+            text[:1].cast(arrow_type)
+            return text.cast(arrow_type)
+    return dates.parse_times(text, pattern)
+
+
+def _number_pattern(point: str, thousands: str | None = None) -> str:
+    whole = r"\d+" if thousands is None else rf"(?:\d+|[1-9]\d{{0,2}}(?:[{thousands}]\d{{3}})+)"
+    sign = "[-+]?" if thousands is None else "[-+\N{MINUS SIGN}]?"
+    return rf"{sign}(?:(?:{whole}(?:[{point}]\d*)?|[{point}]\d+)(?:e[-+]?\d{{1,3}})?|nan|inf|infinity)"
+
+
+def _grouped(point: str, other: str) -> Spelling:
+    thousands = other + " '\N{NO-BREAK SPACE}\N{NARROW NO-BREAK SPACE}"
+    return Spelling(
+        types.DOUBLE, _number_pattern(point, thousands), partial(_without_marks, thousands=thousands), point
+    )
+
+
+def _time_spellings(type_name: str) -> list[Spelling]:
+    clock = dates.CLOCK if type_name == types.DATETIME else ""
+    iso_types = (pa.timestamp("us"), pa.timestamp("us", "UTC")) if clock else (pa.date32(),)
+    others = {dates.DAY_FIRST: "dmy", dates.MONTH_FIRST: "mdy", dates.DAY_THEN_NAME: None, dates.NAME_THEN_DAY: None}
+    year_first = dates.YEAR_FIRST + clock
+    return [
+        Spelling(type_name, year_first, partial(_iso_or, pattern=year_first, arrow_types=iso_types)),
+        *(
+            Spelling(type_name, pattern + clock, partial(dates.parse_times, pattern=pattern + clock), convention)
+            for pattern, convention in others.items()
+        ),
+    ]
+
+
+EXACT_INTEGER = Spelling(types.BIGINT, r"0|-?[1-9]\d*", _unchanged)
+INTEGER = Spelling(types.BIGINT, r"[-+]?\d+", _unchanged)
+POINT = Spelling(types.DOUBLE, _number_pattern("."), _unchanged, ".")
+NUMBERS = [INTEGER, POINT, _grouped(".", ","), _grouped(",", ".")]
+TRUE_FALSE = Spelling(types.BOOLEAN, "true|false", _truth)
+YES_NO = Spelling(types.BOOLEAN, "true|false|t|f|yes|no|y|n|1|0", _truth)
+TIMES = _time_spellings(types.DATE) + _time_spellings(types.DATETIME)
+OPPOSITES = {".": ",", ",": ".", "dmy": "mdy", "mdy": "dmy"}
+
+_CANDIDATES = {
+    Want.ANY: [*NUMBERS, TRUE_FALSE, *TIMES],
+    Want.KEY: [EXACT_INTEGER],
+    Want.LABEL: [EXACT_INTEGER, TRUE_FALSE, *TIMES],
+    Want.NUMBER: [*NUMBERS, YES_NO],
+    Want.TIME: [*TIMES, INTEGER, POINT],
+}
+
+
+def candidates(want: Want | str) -> list[Spelling]:
+    """The spellings to try, narrowest first, for a purpose or for a given type. Text needs none."""
+    if isinstance(want, Want):
+        return _CANDIDATES[want]
+    if want in types.TIMES:
+        return TIMES
+    return [] if want == types.STRING else [YES_NO] if want == types.BOOLEAN else [*NUMBERS, TRUE_FALSE]
+
+
+def opposite(spelling: Spelling) -> Spelling | None:
+    """The spelling that could read the same text as another value."""
+    wanted = OPPOSITES.get(spelling.convention or "")
+    rivals = [each for each in NUMBERS + TIMES if wanted and (each.convention, each.type) == (wanted, spelling.type)]
+    return rivals[-1] if rivals else None

@@ -1,0 +1,64 @@
+"""The one way to a tablet's rows. A plan is plain data, so whoever can see the files can run it."""
+
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+import pyarrow as pa
+
+from catalog.relation import Rows
+from catalog.schema import Column
+from catalog.snapshot import Snapshot
+from catalog.values import Table
+from editlog.errors import InputError
+from recovery.paths import FileId, HomePaths
+from shoal.storage import types
+from shoal.storage.file_reader import DataFile, read_row_groups
+
+_SMALL_BATCH_ROWS = 1 << 15
+
+
+class Piece(NamedTuple):
+    """One tablet's share of one file."""
+
+    file: DataFile
+    row_groups: Sequence[int]
+
+
+def plan_scan(paths: HomePaths, snapshot: Snapshot, rowsets: Rows) -> dict[int, list[Piece]]:
+    """The pieces of these rowsets by bucket, both in order. Keep the snapshot until they have been read."""
+    plan = defaultdict(list)
+    fields = ["table_id", "incarnation", "id", "file_bytes", "tail_bytes", "tail_checksum"]
+    for table_id, incarnation, rowset_id, size_bytes, tail_bytes, tail_checksum in rowsets[fields].tolist():
+        if not size_bytes:
+            raise InputError(f"Rowset {rowset_id} was committed through the catalog alone, so it has no file to read.")
+        path = str(paths.data_file(FileId(table_id, incarnation, rowset_id)))
+        file, first = DataFile(path, size_bytes, tail_bytes, tail_checksum), 0
+        for bucket, count in snapshot.entries(table_id, rowset_id)[["bucket", "row_groups"]].tolist():
+            plan[bucket].append(Piece(file, range(first, first + count)))
+            first += count
+    return dict(sorted(plan.items()))
+
+
+def scan(pieces: Iterable[Piece], columns: Sequence[Column], encoded: Collection[Column] = ()) -> Iterator[pa.Table]:
+    """Batches of rows. Small row groups are joined, as each batch has a fixed cost downstream."""
+    gathered: list[pa.Table] = []
+    row_count = 0
+    for piece in pieces:
+        for rows in read_row_groups(piece.file, piece.row_groups, columns, encoded):
+            gathered.append(rows)
+            row_count += len(rows)
+            if row_count >= _SMALL_BATCH_ROWS:
+                yield pa.concat_tables(gathered)
+                gathered, row_count = [], 0
+    if gathered:
+        yield pa.concat_tables(gathered)
+
+
+def scan_table(paths: HomePaths, snapshot: Snapshot, table: Table, columns: Sequence[Column]) -> Iterator[pa.Table]:
+    for pieces in plan_scan(paths, snapshot, snapshot.rowsets(table)).values():
+        yield from scan(pieces, columns)
+
+
+def empty_rows(columns: Sequence[Column]) -> pa.Table:
+    return pa.schema([(column.name, types.arrow_type(column.type)) for column in columns]).empty_table()

@@ -1,0 +1,56 @@
+"""What the benchmarks share: timing, memory, fresh processes and the report. Memory figures need Linux."""
+
+import multiprocessing
+import os
+import platform
+import statistics
+import sys
+import time
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ProcessPoolExecutor, wait
+from pathlib import Path
+from typing import Any, TypeVar
+
+from shoal.cli.output import print_table
+
+Result = TypeVar("Result")
+
+
+def timed(work: Callable[[], Result]) -> tuple[float, Result]:
+    started = time.perf_counter()
+    result = work()
+    return time.perf_counter() - started, result
+
+
+def median_seconds(work: Callable[[], object], run_count: int = 3) -> float:
+    return statistics.median(timed(work)[0] for _ in range(run_count))
+
+
+def memory_bytes(field: str, process: int | str = "self") -> int:
+    """A line of the kernel's status file, such as RssAnon or VmRSS."""
+    lines = Path(f"/proc/{process}/status").read_text().splitlines()
+    return next(int(line.split()[1]) * 1024 for line in lines if line.startswith(f"{field}:"))
+
+
+def in_new_process(work: Callable[..., Result], *arguments: Any) -> tuple[Result, int]:
+    """The result, and the process's peak anonymous memory, sampled every 10 ms."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        process = pool.submit(os.getpid).result()
+        future, peak_bytes = pool.submit(work, *arguments), 0
+        while not wait([future], timeout=0.01).done:
+            peak_bytes = max(peak_bytes, memory_bytes("RssAnon", process))
+        return future.result(), peak_bytes
+
+
+def folder_bytes(folder: Path) -> int:
+    return sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
+
+
+def say(text: str) -> None:
+    print(text, file=sys.stderr, flush=True)
+
+
+def report(title: str, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    print(f"\n{title} ({os.cpu_count()} {platform.machine()} cores, Python {platform.python_version()})\n")
+    print_table(header, rows)
+    sys.stdout.flush()
