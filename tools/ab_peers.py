@@ -68,7 +68,8 @@ def polars_plans(folder: Path, experiments: Sequence[str]) -> Plans:
     yield "in memory", lambda: _answer(query.collect(engine="in-memory").rows())
 
 
-def spark_plans(folder: Path, experiments: Sequence[str]) -> Plans:
+def spark_plans(folder: Path, experiments: Sequence[str], *, is_bucketed: bool = False) -> Plans:
+    """Bucketing is Spark's own kind of colocation: it first rewrites both tables, and then joins without a shuffle."""
     from pyspark.sql import SparkSession
 
     os.environ.update(SPARK_LOCAL_IP="127.0.0.1", PYSPARK_PYTHON=sys.executable)
@@ -82,6 +83,7 @@ def spark_plans(folder: Path, experiments: Sequence[str]) -> Plans:
         "spark.log.level": "ERROR",
         "spark.sql.shuffle.partitions": str(8 * _CORE_COUNT),
         "spark.sql.join.preferSortMergeJoin": "false",
+        "spark.sql.legacy.bucketedTableScan.outputOrdering": "true",
         "spark.sql.warehouse.dir": str(folder / "spark"),
     }
     spark = SparkSession.builder.config(map=settings).getOrCreate()
@@ -90,28 +92,25 @@ def spark_plans(folder: Path, experiments: Sequence[str]) -> Plans:
         return _answer(spark.sql(sql).collect())
 
     try:
-        frames = {
-            name: spark.read.parquet(str(folder / path))
-            for name, path in (("events", "events"), ("assignments", "assignments.parquet"))
-        }
-        for name, frame in frames.items():
-            frame.createOrReplaceTempView(name)
-        for plan, sql in _queries(experiments, "/*+ BROADCAST(a) */" if len(experiments) == 1 else "").items():
-            yield f"Parquet, {plan}", partial(run, sql)
-        # Spark's own kind of colocation: tables bucketed and sorted by user, which it joins without a shuffle.
-        for name, frame in frames.items():
-            spark.catalog.dropTempView(name)
-            writer = frame.repartition(16, "uid").write.mode("overwrite").option("path", str(folder / "spark" / name))
-            writer.bucketBy(16, "uid").sortBy("uid").saveAsTable(name)
-        spark.conf.set("spark.sql.legacy.bucketedTableScan.outputOrdering", "true")
-        for plan, sql in _queries(experiments).items():
-            yield f"bucketed tables, {plan}", partial(run, sql)
+        for name, path in (("events", "events"), ("assignments", "assignments.parquet")):
+            frame = spark.read.parquet(str(folder / path))
+            if is_bucketed:
+                writer = (
+                    frame.repartition(16, "uid").write.mode("overwrite").option("path", str(folder / "spark" / name))
+                )
+                writer.bucketBy(16, "uid").sortBy("uid").saveAsTable(name)
+            else:
+                frame.createOrReplaceTempView(name)
+        hint = "/*+ BROADCAST(a) */" if len(experiments) == 1 and not is_bucketed else ""
+        for plan, sql in _queries(experiments, hint).items():
+            yield plan, partial(run, sql)
     finally:
         spark.stop()
 
 
 PEERS: dict[str, Callable[[Path, Sequence[str]], Plans]] = {
     "Spark": spark_plans,
+    "Spark-bucketed": partial(spark_plans, is_bucketed=True),
     "DuckDB": duckdb_plans,
     "Polars": polars_plans,
 }

@@ -92,7 +92,7 @@ def bench_query(folder: Path, experiments: tuple[str, ...], peers: list[str]) ->
     rows = [("Shoal, cold", f"{cold:.3f}", "", f"{max(peak for _, peak in runs) / 1e6:,.0f}")]
     for name in peers:
         (seconds, plan), peak_bytes = in_new_process(time_peer, name, folder, experiments, expected)
-        memory = "" if name == "Spark" else f"{peak_bytes / 1e6:,.0f}"  # Spark's is in its JVM
+        memory = "" if name.startswith("Spark") else f"{peak_bytes / 1e6:,.0f}"  # Spark's is in its JVM
         rows.append((f"{name}: {plan}", f"{seconds:.3f}", f"{seconds / cold:.1f}x", memory))
     report(f"ab-large, {len(experiments)} of 8 experiments", ("engine", "seconds", "Shoal's lead", "peak MB"), rows)
 

@@ -162,7 +162,7 @@ def enrol_users(fragment: Fragment, tally: Counter[str], users_tally: Counter[st
     sieve.drop("null_group", _is_null(groups))
     if timeline.assigned_at:
         column = types.one_array(rows[timeline.assigned_at.column.name])
-        times = timeline.assigned_at.read(column, timeline.tick_microseconds)
+        times = timeline.assigned_at.read(column, timeline.tick_microseconds).astype(np.int64)
         sieve.drop("null_time", types.as_mask(column.is_null()))
     if plan.where:
         sieve.drop("where", _fails(rows, plan.where))
@@ -171,12 +171,13 @@ def enrol_users(fragment: Fragment, tally: Counter[str], users_tally: Counter[st
         is_listed, user_splits = _read_users(fragment, is_assigned, users_tally)
         sieve.drop("not_in_users", ~is_listed[slots])
 
-    [kept] = np.nonzero(sieve.kept)
-    slots, times, experiment_codes = slots[kept], times[kept], experiments.codes[kept]
+    kept = slice(None) if sieve.kept.all() else np.flatnonzero(sieve.kept)
+    slots, times, experiment_codes = slots[kept].copy(), times[kept], experiments.codes[kept]
     order, _ = counting_sort(slots, fragment.slot_count)
     enrolment_of_row, earliest, group_codes = kernels.enrol(
         order, slots, experiment_codes, groups.codes[kept], times, len(experiments.names)
     )
+    earliest = earliest.astype(np.intp)
     starts, row_counts = times[earliest], np.bincount(enrolment_of_row, minlength=len(earliest))
     counted = _Sieve(len(earliest), tally)
     counted.drop("in_two_groups", group_codes == kernels.TWO_GROUPS, row_counts)
@@ -192,7 +193,7 @@ def enrol_users(fragment: Fragment, tally: Counter[str], users_tally: Counter[st
         codes, names = labels.encode(rows[column.name], column.name)
         codes = codes[kept]
         smallest = codes[earliest]
-        if len(earliest) < len(kept):
+        if len(earliest) < len(slots):
             is_tie = times == starts[enrolment_of_row]
             np.minimum.at(smallest, enrolment_of_row[is_tie], codes[is_tie])
         return Coded(smallest[counted.kept], names)

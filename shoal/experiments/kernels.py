@@ -10,17 +10,8 @@ Floats = NDArray[np.float64]
 Flags = NDArray[np.bool_]
 
 TWO_GROUPS = -1
-EVENT_FATES = (
-    "used",
-    "null_time",
-    "outside_dates",
-    "null_id",
-    "unassigned_user",
-    "user_left_out",
-    "before_assignment",
-    "after_window",
-)
-_USED, _NULL_TIME, _OUTSIDE, _NULL_ID, _UNASSIGNED, _LEFT_OUT, _BEFORE, _AFTER = range(len(EVENT_FATES))
+EVENT_FATES = ("used", "null_id", "unassigned_user", "user_left_out", "before_assignment", "after_window")
+USED, NULL_ID, UNASSIGNED, LEFT_OUT, BEFORE, AFTER = range(len(EVENT_FATES))
 COUNT, MEAN_X, MEAN_Y, SQUARES_X, SQUARES_Y, PRODUCTS = range(6)
 
 
@@ -55,42 +46,57 @@ def enrol(
 
 
 @njit(nogil=True, cache=True)
-def match_events(
+def match_single(
+    slots: Ints, times: NDArray[np.integer], window: int, enrolment_of: Ints, start_of: Times, pairs: Ints, tally: Times
+) -> int:
+    """List each event row that counts, with its enrolment, where no user has more than one. Returns their number.
+
+    The tables are indexed by slot + 1. Without an enrolment, one holds minus the event's fate, and the other a start
+    after every event. Whether a row counts cannot be predicted, so the loop has no branch on it.
+    """
+    pair_rows, pair_enrolments = pairs[0], pairs[1]
+    count = null_ids = unassigned = left_out = started = 0
+    for row in range(len(slots)):
+        at = np.uint32(slots[row] + 1)
+        enrolment, elapsed = enrolment_of[at], times[row] - start_of[at]
+        pair_rows[np.uint32(count)], pair_enrolments[np.uint32(count)] = row, enrolment
+        count += np.uint64(elapsed) < np.uint64(window)
+        started += elapsed >= 0
+        unassigned += enrolment == -UNASSIGNED
+        left_out += enrolment == -LEFT_OUT
+        null_ids += at == 0
+    tally[USED] += count
+    tally[NULL_ID] += null_ids
+    tally[UNASSIGNED] += unassigned
+    tally[LEFT_OUT] += left_out
+    tally[BEFORE] += len(slots) - null_ids - unassigned - left_out - started
+    tally[AFTER] += started - count
+    return count
+
+
+@njit(nogil=True, cache=True)
+def match_several(
     slots: Ints,
-    times: Times,
-    null_times: Flags,
-    limits: tuple[int, int, int],
-    first_enrolments: Ints,
-    is_assigned: Flags,
+    times: NDArray[np.integer],
+    window: int,
+    first_of: Ints,
+    fate_of: Ints,
     starts: Times,
-    pair_rows: Ints,
-    pair_enrolments: Ints,
+    pairs: Ints,
     tally: Times,
 ) -> int:
-    """List each (event row, enrolment) for which the event counts, tally every row's fate, and count the pairs.
-
-    A slot's enrolments are first_enrolments[slot] up to first_enrolments[slot + 1].
-    """
-    events_from, events_until, window = limits
+    """As `match_single`, for users in several experiments. Their enrolments run from first_of[slot + 1] to the next's."""
+    pair_rows, pair_enrolments = pairs[0], pairs[1]
     count = 0
     for row in range(len(slots)):
-        slot, time = slots[row], times[row]
-        if len(null_times) and null_times[row]:
-            fate = _NULL_TIME
-        elif not events_from <= time < events_until:
-            fate = _OUTSIDE
-        elif slot < 0:
-            fate = _NULL_ID
-        else:
-            fate = _LEFT_OUT if is_assigned[slot] else _UNASSIGNED
-            count_before = count
-            for enrolment in range(first_enrolments[slot], first_enrolments[slot + 1]):
-                elapsed = time - starts[enrolment]
-                pair_rows[count], pair_enrolments[count] = row, enrolment
-                count += 0 <= elapsed < window
-                fate = max(fate, _AFTER if elapsed >= 0 else _BEFORE)
-            fate = _USED if count > count_before else fate
-        tally[fate] += 1
+        at = np.uint32(slots[row] + 1)
+        fate, count_before = fate_of[at], count
+        for enrolment in range(first_of[at], first_of[at + 1]):
+            elapsed = times[row] - starts[np.uint32(enrolment)]
+            pair_rows[np.uint32(count)], pair_enrolments[np.uint32(count)] = row, enrolment
+            count += np.uint64(elapsed) < np.uint64(window)
+            fate = max(fate, BEFORE + (elapsed >= 0))
+        tally[USED if count > count_before else fate] += 1
     return count
 
 

@@ -11,6 +11,7 @@ from editlog.errors import InputError
 from shoal.storage import types
 
 MAX_LABEL_COUNT = 10_000
+_FEW_LABELS = 256  # up to here, carrying unused ones along is cheaper than finding them
 
 
 class Coded(NamedTuple):
@@ -39,12 +40,14 @@ def as_text(values: pa.Array) -> pa.Array:
 
 def encode(column: pa.ChunkedArray, name: str) -> Coded:
     indexes, values = dictionary_form(column)
-    [used] = np.nonzero(np.bincount(indexes, minlength=len(values) + 1)[:-1])
+    used = np.arange(len(values))
+    if len(values) > _FEW_LABELS:
+        [used] = np.nonzero(np.bincount(indexes, minlength=len(values) + 1)[:-1])
     check_label_count(len(used), name)
     used = used[types.raw_values(pc.sort_indices(values.take(used)), np.int64)]
     ranks = np.full(len(values) + 1, len(used), np.int32)
     ranks[used] = np.arange(len(used))
-    return Coded(ranks[indexes], [*as_text(values.take(used)).to_pylist(), None])
+    return Coded(ranks.take(indexes), [*as_text(values.take(used)).to_pylist(), None])
 
 
 def densify(codes: NDArray[np.int64], code_count: int) -> tuple[NDArray[np.int32], NDArray[np.int64]]:

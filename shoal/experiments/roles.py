@@ -250,7 +250,7 @@ def _find_times(roles: Roles, options: ABOptions) -> None:
     roles.event_time = find(events, options.event_time, "--event-time", "event time")
     if NO_COLUMN in (fold(options.assigned_at or ""), fold(options.event_time or "")):
         return
-    if roles.event_time and not roles.assigned_at:
+    if roles.event_time and not roles.assigned_at and assigned.has_rows():
         raise InputError(
             f"The events have times ({roles.event_time}) and {assigned.name} has none, so earlier events cannot be "
             f"told apart. Name the column with --assigned-at COL, or count every event with --assigned-at {NO_COLUMN}."

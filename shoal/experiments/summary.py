@@ -82,19 +82,19 @@ class Summariser:
         shares = self._planned(names, of)
         control = self._control(names, of)
         groups = sorted(names, key=lambda group: (group != control, natural_order(names[group])))
-        by_value: dict[tuple[int | None, str | None], dict[str, Moments]] = defaultdict(dict)
-        whole = defaultdict(list)
+        overall = {cell: each for cell, each in cells.items() if not cell.split}  # any one split has every user once
+        by_value: dict[tuple[int, str | None], dict[Cell, Moments]] = defaultdict(dict)
         for cell, measured in cells.items():
-            by_value[cell.split, cell.value][cell.group] = measured
-            if not cell.split:  # any one split holds every user once
-                whole[cell.group].append(measured)
-        overall = {group: moments.merge(np.stack(parts)) for group, parts in whole.items()}
+            if cell.split is not None:
+                by_value[cell.split, cell.value and fold(cell.value)][cell] = measured
 
-        def block(measured: dict[str, Moments]) -> dict[str, Any]:
-            nobody = np.zeros_like(next(iter(measured.values())))
-            return self._block(
-                {names[group]: measured.get(group, nobody) for group in groups}, shares, names.get(control)
-            )
+        def block(chosen: dict[Cell, Moments]) -> dict[str, Any]:
+            nobody = np.zeros_like(next(iter(chosen.values())))
+            parts = {group: [nobody] for group in groups}
+            for cell, measured in chosen.items():
+                parts[cell.group].append(measured)
+            pooled = {names[group]: moments.merge(np.stack(each)) for group, each in parts.items()}
+            return self._block(pooled, shares, names.get(control))
 
         result: dict[str, Any] = {
             "name": name if name is not None else self._options.name,
@@ -103,9 +103,9 @@ class Summariser:
         result["planned_shares"] = {group: share / sum(shares.values()) for group, share in shares.items()}
         result["equal_shares_assumed"] = self._shares is None
         result["splits"] = [
-            {"by": self._plan.splits[split].column.name, "value": value} | block(by_value[split, value])
-            for split, value in sorted(by_value, key=lambda key: (key[0] or 0, natural_order(key[1])))
-            if split is not None
+            {"by": self._plan.splits[split].column.name, "value": self._spelling(by_value[split, value])}
+            | block(by_value[split, value])
+            for split, value in sorted(by_value, key=lambda key: (key[0], natural_order(key[1])))
         ]
         if len(groups) < 2:
             self._warnings.append(f"There is only one group{of}, so there is nothing to compare.")
@@ -118,6 +118,16 @@ class Summariser:
                 f"do not fit {plan}. Find the cause before trusting the results."
             )
         return result
+
+    def _spelling(self, cells: dict[Cell, Moments]) -> str | None:
+        """How most users' rows spell a split's value."""
+        users: Counter[str | None] = Counter()
+        for cell, measured in cells.items():
+            users[cell.value] += int(measured[0, COUNT])
+        values = sorted(users, key=lambda value: (-users[value], value or ""))
+        if len(values) > 1:
+            self._guesses.append(f"one value: {', '.join(map(str, values))}")
+        return values[0]
 
     def _planned(self, names: dict[str, str], of: str) -> dict[str, float]:
         """A group that was planned but got nobody is added to `names`: that is a mismatch too."""

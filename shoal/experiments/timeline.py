@@ -69,11 +69,11 @@ class TimeColumn(NamedTuple):
         ratio = self.scale.microseconds / tick_microseconds
         return numbers if ratio == 1 else numbers * round(ratio) if ratio > 1 else numbers // round(1 / ratio)
 
-    def read(self, array: pa.Array, tick_microseconds: int) -> NDArray[np.int64]:
+    def read(self, array: pa.Array, tick_microseconds: int) -> NDArray[np.integer]:
         kind = "f" if pa.types.is_floating(array.type) else "i"
-        ticks = self.ticks(types.raw_values(array, f"{kind}{array.type.byte_width}"), tick_microseconds)
-        ticks.flags.writeable = False
-        return ticks
+        values = types.raw_values(array, f"{kind}{array.type.byte_width}")
+        is_on_axis = self.column.type in types.TIMES and self.scale.microseconds == tick_microseconds
+        return values if is_on_axis else self.ticks(values, tick_microseconds)
 
 
 class Timeline(NamedTuple):

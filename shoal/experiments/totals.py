@@ -1,7 +1,7 @@
 """Step 2, for one bucket: each enrolled user's aggregates over the events that count for them."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 import pyarrow as pa
@@ -20,7 +20,6 @@ from shoal.storage.file_format import SLOT
 from shoal.storage.scan import empty_rows, scan
 
 _MAX_PAIR_COUNT = 1 << 22
-_NO_NULLS = np.zeros(0, np.bool_)
 _ENROLMENT = "__enrolment"
 
 Pairs = tuple[NDArray[np.int32], NDArray[np.int32]]  # event rows, and the enrolments that they count for
@@ -31,48 +30,71 @@ class _Matcher:
 
     def __init__(self, fragment: Fragment, enrolments: Enrolments) -> None:
         self._timeline = timeline = fragment.plan.timeline
-        per_slot = np.bincount(enrolments.slots, minlength=fragment.slot_count)
-        self._first = np.concatenate([[0], per_slot.cumsum()]).astype(np.int32)
-        self._most_per_slot = int(per_slot.max(initial=1))
-        self._is_assigned = enrolments.is_assigned
         is_timed = timeline.assigned_at and timeline.event_time
-        self._starts = enrolments.starts if is_timed else np.full(len(enrolments.slots), EARLIEST)
-        dates = (timeline.events_from, timeline.events_until) if timeline.event_time else (EARLIEST, LATEST)
-        self._limits = (*dates, timeline.window or 2 * LATEST)
+        starts = enrolments.starts if is_timed else np.full(len(enrolments.slots), EARLIEST)
+        fate_of = np.full(fragment.slot_count + 1, kernels.NULL_ID, np.int32)
+        fate_of[1:] = kernels.UNASSIGNED + enrolments.is_assigned[:-1]
+        self._most_per_slot = 1
+        self._kernel: Callable[..., int]
+        if (enrolments.slots[1:] == enrolments.slots[:-1]).any():
+            per_slot = np.bincount(enrolments.slots + 2, minlength=fragment.slot_count + 2)
+            self._most_per_slot = int(per_slot.max())
+            self._kernel, self._tables = kernels.match_several, [per_slot.cumsum(dtype=np.int32), fate_of, starts]
+        else:
+            enrolment_of, start_of = -fate_of, np.full(len(fate_of), LATEST)
+            at = enrolments.slots.astype(np.intp) + 1
+            enrolment_of[at], start_of[at] = np.arange(len(at), dtype=np.int32), starts
+            self._kernel, self._tables = kernels.match_single, [enrolment_of, start_of]
         self._pairs = np.empty((2, 0), np.int32)
+        self._fates = np.zeros(len(kernels.EVENT_FATES), np.int64)
+        self._untimely: Counter[str] = Counter()
         self.batch_rows = max(_MAX_PAIR_COUNT // self._most_per_slot, 1)
-        self.tally = np.zeros(len(kernels.EVENT_FATES), np.int64)
 
-    def match(self, rows: pa.Table) -> Pairs:
-        """The result is overwritten by the next call."""
+    @property
+    def tally(self) -> Counter[str]:
+        return self._untimely + Counter(dict(zip(kernels.EVENT_FATES, self._fates.tolist(), strict=True)))
+
+    def match(self, rows: pa.Table) -> tuple[pa.Table, Pairs]:
+        """The rows within the dates asked for, and pairs that index them. The next call overwrites the pairs."""
+        rows, times = self._within_dates(rows)
+        times.flags.writeable = False
         if self._pairs.shape[1] < len(rows) * self._most_per_slot:
             self._pairs = np.empty((2, len(rows) * self._most_per_slot * 5 // 4 + 1), np.int32)
-        nulls = _NO_NULLS
-        if time := self._timeline.event_time:
-            column = types.one_array(rows[time.column.name])
-            times = time.read(column, self._timeline.tick_microseconds)
-            nulls = types.as_mask(column.is_null()) if column.null_count else nulls
-        else:
-            times = np.zeros(len(rows), np.int64)
-            times.flags.writeable = False
         slots = types.raw_values(types.one_array(rows[SLOT.name]), np.int32)
-        pair_rows, pair_enrolments = self._pairs
-        count = kernels.match_events(
-            slots, times, nulls, self._limits, self._first, self._is_assigned, self._starts,
-            pair_rows, pair_enrolments, self.tally
-        )  # fmt: skip
-        return pair_rows[:count], pair_enrolments[:count]
+        count = self._kernel(slots, times, self._timeline.window or 2 * LATEST, *self._tables, self._pairs, self._fates)
+        return rows, (self._pairs[0, :count], self._pairs[1, :count])
+
+    def _within_dates(self, rows: pa.Table) -> tuple[pa.Table, NDArray[np.integer]]:
+        timeline = self._timeline
+        if timeline.event_time is None:
+            return rows, np.zeros(len(rows), np.int32)
+        column = types.one_array(rows[timeline.event_time.column.name])
+        times = timeline.event_time.read(column, timeline.tick_microseconds)
+        if not column.null_count and (timeline.events_from, timeline.events_until) == (EARLIEST, LATEST):
+            return rows, times
+        is_kept = (times >= timeline.events_from) & (times < timeline.events_until) & types.as_mask(column.is_valid())
+        dropped_count = len(rows) - int(np.count_nonzero(is_kept))
+        self._untimely.update(null_time=column.null_count, outside_dates=dropped_count - column.null_count)
+        return (rows.filter(is_kept), times[is_kept]) if dropped_count else (rows, times)
 
 
 def _check_finite(column: pa.Array, what: str) -> None:
-    if pa.types.is_floating(column.type) and pc.is_finite(column).false_count:
+    if not pa.types.is_floating(column.type):
+        return
+    # numpy's test is the quicker, but it also sees whatever lies under the NULLs.
+    if (
+        not np.isfinite(types.raw_values(column, f"f{column.type.byte_width}")).all()
+        and pc.is_finite(column).false_count
+    ):
         raise not_finite(what)
 
 
 def _numbers(column: pa.Array) -> NDArray[np.number]:
-    if column.type != pa.int64():
-        column = column.cast(pa.int64() if pa.types.is_integer(column.type) else pa.float64(), safe=False)
-    return types.raw_values(column, np.int64 if column.type == pa.int64() else np.float64)
+    if pa.types.is_signed_integer(column.type):
+        return types.raw_values(column, f"i{column.type.byte_width}")
+    return types.raw_values(
+        column if column.type == pa.float64() else column.cast(pa.float64(), safe=False), np.float64
+    )
 
 
 def _accumulate(aggregate: Aggregate, column: pa.Array | None, pairs: Pairs, totals: Floats) -> None:
@@ -123,8 +145,7 @@ def total_events(
     matcher, counted = _Matcher(fragment, enrolments), []
     for batch in scan(fragment.events, columns):
         for start in range(0, len(batch), matcher.batch_rows):
-            rows = batch.slice(start, matcher.batch_rows)
-            pairs = matcher.match(rows)
+            rows, pairs = matcher.match(batch.slice(start, matcher.batch_rows))
             values = {name: types.one_array(rows[name]) for name in value_names}
             if expressions:
                 computed = duck.query(f"SELECT {', '.join(expressions)} FROM input", widened(rows), "the metrics")
@@ -141,4 +162,4 @@ def total_events(
     if others:
         nothing = empty_rows(columns).append_column(_ENROLMENT, pa.array([], pa.int32()))
         results |= zip(others, _other_totals(others, pa.concat_tables(counted or [nothing]), count), strict=True)
-    return results, Counter(dict(zip(kernels.EVENT_FATES, matcher.tally.tolist(), strict=True)))
+    return results, matcher.tally

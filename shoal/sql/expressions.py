@@ -1,5 +1,6 @@
 """Parses one SQL expression in Doris's dialect, and admits only what computes a value from a row's own columns."""
 
+import unicodedata
 from collections.abc import Sequence
 
 import sqlglot
@@ -33,8 +34,8 @@ _ALLOWED = frozenset((_SYNTAX + _FUNCTIONS + _AGGREGATES).split())
 
 
 def fold(name: str) -> str:
-    """Column names match whatever their letter case, and any space around them."""
-    return name.strip().casefold()
+    """Names of columns and groups match whatever their letter case, Unicode form and surrounding space."""
+    return unicodedata.normalize("NFKC", name).strip().casefold()
 
 
 def find_column(name: str, columns: Sequence[str]) -> str | None:

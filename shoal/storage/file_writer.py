@@ -25,7 +25,7 @@ from shoal.storage.file_format import CHUNK, FILESYSTEM, FORMAT_VERSION, SLOT, a
 from shoal.storage.sorting import slot_order
 from shoal.storage.types import one_array, raw_values
 
-ROW_GROUP_ROWS = 1 << 20
+ROW_GROUP_ROWS = 1 << 18  # small enough to keep the order of the input, so that statistics can skip most groups
 ROW_GROUP_BYTES = 64 << 20
 _SAMPLE_ROWS = 4096
 

@@ -78,7 +78,7 @@ def test_a_reader_follows_another_process_and_a_second_writer_is_told_who_it_is(
 def test_the_catalog_alone_imports_no_engine(tmp_path):
     program = (
         "import sys, shoal\n"
-        "with shoal.open_catalog(sys.argv[1]) as catalog: catalog.create_table('t', {'k': 'int'}); catalog.checkpoint()\n"
+        "with shoal.open_catalog(sys.argv[1]) as catalog: catalog.create_table('t', {'k': 'int'})\n"
         "print(sorted({'duckdb', 'numba', 'pyarrow'} & set(sys.modules)))"
     )
     assert subprocess.check_output([sys.executable, "-c", program, tmp_path], text=True) == "[]\n"

@@ -117,6 +117,8 @@ class Input(ABC):
         proven = {survey.proven for survey in self._surveys.values() if survey.proven}
         for survey in surveys.values():
             survey.settle(proven, self.presumed_conventions)
+            if survey.surprise:
+                self.guesses.append(f"{self.name}: {survey.surprise.value!r} {survey.surprise.complaint}")
 
     def likely_type(self, name: str) -> str | None:
         """After `survey`, and overlooking bad values. None for a column that has no values, or no type in Shoal."""
@@ -175,7 +177,7 @@ class Input(ABC):
         if target.type == types.STRING:
             return _trimmed if self.is_text and (target.is_key or target.is_strict) else lambda text: text
         if _want(target) is Want.KEY:
-            clean = spellings.tidy if self.is_text else lambda text: text
+            clean = partial(spellings.tidy, is_key=True) if self.is_text else lambda text: text
             return lambda text: spellings.EXACT_INTEGER.parse(clean(text), target.type)
         allowed = spellings.candidates(target.type)
         surveyed = self._surveys[own].spelling if own in self._surveys else None

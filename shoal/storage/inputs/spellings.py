@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 from shoal.storage import types
 from shoal.storage.inputs import dates
 
-_MISSING = pa.array(["", "NA", "N/A", "n/a", "#N/A", "<NA>", "NaT", "None", "Null"])
+_MISSING = ("", "NA", "N/A", "n/a", "#N/A", "<NA>", "NaT", "None", "Null")
 
 
 class Want(Enum):
@@ -47,10 +47,10 @@ class Spelling:
         return None
 
 
-def tidy(text: pa.Array) -> pa.Array:
+def tidy(text: pa.Array, *, is_key: bool = False) -> pa.Array:
     """For a column that is not text: spaces go, and the usual marks for a missing value become NULL."""
     text = pc.utf8_trim_whitespace(text)
-    is_missing = pc.is_in(text, value_set=_MISSING)
+    is_missing = pc.is_in(text, value_set=pa.array((*_MISSING, "NaN", "nan") if is_key else _MISSING))
     return pc.if_else(is_missing, None, text) if is_missing.true_count else text
 
 

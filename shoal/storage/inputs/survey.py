@@ -13,7 +13,7 @@ from shoal.storage.inputs.spellings import Spelling, Want
 # Digits that name something, and would lose a part of themselves as a number: 007, a phone number, a long id.
 _CODE = r"^-?0\d+$|^\+\d{8,}$|^\d{20,}$|^\d{5,}[eE]\d+$|" + dates.VERSION_NUMBER
 _LONG_INTEGER = r"^-?\d{16,}$"
-_FLOAT_ID = r"^-?\d+\.0+$|^-?\d[.,]\d+[eE]\+\d+$"
+_FLOAT_ID = r"^-?\d+\.0+$|^-?\d([.,]\d+)?[eE]\+\d+$"
 _DECIMAL_QUESTION = "could have a decimal mark or a thousands mark. Say which: --decimal . or --decimal ,"
 _DATE_QUESTION = "could have the day or the month first. Say which: --date-order dmy or --date-order mdy"
 
@@ -59,6 +59,7 @@ class ColumnSurvey:
         self.is_text = not self._candidates
         self.proven: str | None = None  # a convention that some value leaves no doubt about
         self.problem: Problem | None = None
+        self.surprise: Problem | None = None  # no error, but worth saying
         self.likely_type: str | None = None  # of most values, where some are bad
         self._doubt: Problem | None = None
         self._fitting_count = 0
@@ -68,7 +69,7 @@ class ColumnSurvey:
         return self.is_text or self.problem is not None
 
     def observe(self, raw: pa.Array, first_row: int) -> None:
-        text = spellings.tidy(raw)
+        text = spellings.tidy(raw, is_key=self.want is Want.KEY)
         if text.null_count == len(text):
             return
         start = self._candidates.index(self.spelling) if self.spelling else 0
@@ -127,6 +128,9 @@ class ColumnSurvey:
         if self.want is Want.LABEL:
             return None
         if self.want is Want.KEY:
+            if 2 * (self._fitting_count + family[0].matches(text).true_count) > self._fitting_count + len(text):
+                odd = first_failure(text, family[0].parse)
+                self.surprise = Problem(first_row + odd, text[odd].as_py(), "makes the ids text")
             index = _first_match(text, _FLOAT_ID)
             if index is None or pc.all(pc.match_substring_regex(text, rf"{_FLOAT_ID}|^-?\d+$")).as_py() is False:
                 return None

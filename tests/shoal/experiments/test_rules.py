@@ -124,6 +124,20 @@ def test_groups_match_in_any_letter_case_and_an_obvious_control_is_found(run):
     assert result.guesses == ["one group: Control, control", "control: Control"]
 
 
+def test_split_values_match_in_any_letter_case(run):
+    result = run("uid,grp,os\n1,A,iOS\n2,A,ios\n3,B,iOS\n4,B,web\n", by="OS")
+    splits = result.experiments[0]["splits"]
+    assert [(split["value"], split["users"]) for split in splits] == [
+        ("iOS", {"A": 2, "B": 1}),
+        ("web", {"A": 0, "B": 1}),
+    ]
+
+
+def test_an_odd_id_among_integers_is_pointed_out(run):
+    assert "'#REF!' makes the ids text" in run(GROUPS + "#REF!,A\n").guesses[0]
+    assert run(GROUPS + "NaN,A\n").rows["assignments"]["dropped"] == {"null_id": 1}
+
+
 def test_default_metrics(run):
     result = run(events="uid,x,converted,note\n1,1,True,a\n3,2,FALSE,b\n", metrics=None)
     assert {name: means(result, name)["A"] for name in result.experiments[0]["metrics"]} == dict.fromkeys(
@@ -213,7 +227,15 @@ def test_nan_in_a_table_is_an_error(db, write):
         db.ab("groups", "events", unit="uid", control="A", metrics={"m": "max(x)"})
 
 
-@pytest.mark.parametrize("layout", [{}, {"bucket_by": "uid"}, {"bucket_by": "x", "colocate_with": "users"}, {"bucket_by": "uid", "colocate_with": "others"}])  # fmt: skip
+@pytest.mark.parametrize(
+    "layout",
+    [
+        {},
+        {"bucket_by": "uid"},
+        {"bucket_by": "x", "colocate_with": "users"},
+        {"bucket_by": "uid", "colocate_with": "others"},
+    ],
+)
 def test_tables_that_are_not_colocated_give_the_same_answer_and_advice(db, write, layout):
     db.load("groups", write("g.csv", GROUPS), **COLOCATED)
     db.load("events", write("e.csv", EVENTS), **layout)

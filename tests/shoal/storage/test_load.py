@@ -205,10 +205,14 @@ def test_a_layout_that_does_not_fit_is_refused_with_the_difference(db, table, op
     ("unit", "values", "bounds"),
     [
         ("month", [date(2024, 2, 29), date(1969, 12, 1)], [(-31, 0), (19754, 19783)]),
-        ("hour", [datetime(1970, 1, 1, 1, 59), datetime(1970, 1, 1) - timedelta(microseconds=1)], [(-36 * 10**8, 0), (36 * 10**8, 72 * 10**8)]),
+        (
+            "hour",
+            [datetime(1970, 1, 1, 1, 59), datetime(1970, 1, 1) - timedelta(microseconds=1)],
+            [(-36 * 10**8, 0), (36 * 10**8, 72 * 10**8)],
+        ),
         (100, [-1, 0, 99, 250], [(-100, 0), (0, 100), (200, 300)]),
     ],
-)  # fmt: skip
+)
 def test_partitions_are_made_as_data_arrives(db, unit, values, bounds):
     for value in values:
         db.load("t", pa.table({"v": [value]}), partition_by="v", partition_unit=unit)
