@@ -32,6 +32,7 @@ _HANDLERS: dict[type[edits.Edit], Callable[[State, Any], Receipt | None]] = {
     edits.AbortPrepared: apply_loads.abort_prepared,
     edits.AppendDictionary: apply_loads.append_dictionary,
     edits.Compact: apply_loads.compact,
+    edits.DiscardRowsets: apply_loads.discard_rowsets,
     edits.ForgetLabels: apply_upkeep.forget_labels,
     edits.ForgetTransactions: apply_upkeep.forget_transactions,
     edits.ForgetGarbage: apply_upkeep.forget_garbage,

@@ -273,3 +273,10 @@ def compact(state: State, edit: edits.Compact) -> None:
     for ref in refs:
         retire_rowsets(state, triple_key(table_id, ref.partition_id, ref.last_version))
     _link_rowset(state, table_id, output, versions, schema_version, state.incarnation)
+
+
+def discard_rowsets(state: State, edit: edits.DiscardRowsets) -> None:
+    _check_current(state, edit.table_id, edit.rowsets)
+    for ref in edit.rowsets:
+        state.rowsets.delete(triple_key(edit.table_id, ref.partition_id, ref.last_version))
+        state.entries.delete(pair_key(edit.table_id, ref.id))

@@ -162,6 +162,13 @@ class Compact(NamedTuple):
     output: Rowset
 
 
+class DiscardRowsets(NamedTuple):
+    """A salvage gives up rowsets whose files are damaged. It moves those aside, so they do not become garbage."""
+
+    table_id: int
+    rowsets: tuple[RowsetRef, ...]
+
+
 class ForgetLabels(NamedTuple):
     """Expiry goes through the labels in ranges of their hashes, so that no one edit takes long."""
 
@@ -196,7 +203,7 @@ ObjectEdit = (
     | Purge
     | Place
 )
-LoadEdit = CommitLoad | PrepareLoad | CommitPrepared | AbortPrepared | AppendDictionary | Compact
+LoadEdit = CommitLoad | PrepareLoad | CommitPrepared | AbortPrepared | AppendDictionary | Compact | DiscardRowsets
 UpkeepEdit = StartIncarnation | ReserveIds | ForgetLabels | ForgetTransactions | ForgetGarbage
 Edit = ObjectEdit | LoadEdit | UpkeepEdit
 
@@ -226,6 +233,7 @@ TAGS: dict[type[Edit], int] = {
     ForgetLabels: 22,
     ForgetTransactions: 23,
     ForgetGarbage: 24,
+    DiscardRowsets: 25,
 }
 
 
@@ -243,6 +251,7 @@ def load_from_fields(fields: Sequence[Any]) -> CommitLoad:
 
 _DECODERS: dict[int, Callable[[Any], Edit]] = {tag: kind._make for kind, tag in TAGS.items()} | {
     TAGS[CommitLoad]: load_from_fields,
+    TAGS[DiscardRowsets]: lambda fields: DiscardRowsets(fields[0], tuple(map(RowsetRef._make, fields[1]))),
     TAGS[PrepareLoad]: lambda fields: PrepareLoad(load_from_fields(fields[0]), fields[1]),
     TAGS[AppendDictionary]: lambda fields: AppendDictionary(fields[0], fields[1], Rowset._make(fields[2])),
     TAGS[Compact]: lambda fields: Compact(fields[0], tuple(map(RowsetRef._make, fields[1])), Rowset._make(fields[2])),

@@ -37,19 +37,23 @@ class Layout:
         self.key = packer(">", key)
         self.value = packer("<", value)
         self.value_dtype = np.dtype([(name, "<" + code) for name, code in value.items()])
-        self.dtype = np.dtype([(name, ">" + code) for name, code in key.items()] + self.value_dtype.descr)
+        self.dtype = np.dtype([(name, "<" + code) for name, code in (key | value).items()])
         self.text_dtype = np.dtype(f"S{self.key.size}")
+        self._key_names = list(key)
+        self._key_dtype = np.dtype([(name, ">" + code) for name, code in key.items()])
         self._halves = np.dtype([("key", f"V{self.key.size}"), ("value", f"V{self.value.size}")])
 
     def join(self, keys: bytes, values: bytes) -> Rows:
-        rows = np.empty(len(keys) // self.key.size, self._halves)
-        rows["key"] = np.frombuffer(keys, self._halves["key"])
-        rows["value"] = np.frombuffer(values, self._halves["value"])
-        return rows.view(self.dtype)
+        """A page as rows, all little-endian."""
+        stored = np.frombuffer(keys, self._key_dtype)
+        rows = np.empty(len(stored), self.dtype)
+        for name in self._key_names:
+            rows[name] = stored[name]
+        rows.view(self._halves)["value"] = np.frombuffer(values, self._halves["value"])
+        return rows
 
     def split(self, rows: Rows) -> Page:
-        halves = rows.view(self._halves)
-        return halves["key"].tobytes(), halves["value"].tobytes()
+        return rows[self._key_names].astype(self._key_dtype).tobytes(), rows.view(self._halves)["value"].tobytes()
 
 
 class Relation:

@@ -28,10 +28,10 @@ def create_log(folder: Path, home_id: bytes, after: int = 0) -> None:
 class LogReader:
     """Reads the log, also while another process appends to it. Holds nothing open between calls."""
 
-    def __init__(self, folder: Path, home_id: bytes | None = None) -> None:
+    def __init__(self, folder: Path) -> None:
         self._head_path = folder / HEAD_FILE
         self._folder = (folder / LOG_FOLDER).resolve()
-        self.home_id = home_id or read_head(self._head_path).home_id
+        self.home_id = read_head(self._head_path).home_id
         self._checked: Segment | None = None
 
     def segments(self) -> list[Segment]:
@@ -44,18 +44,14 @@ class LogReader:
     def read(self, after: int) -> Iterator[Record]:
         """Every record past `after`, checked. Raises if the log ends before it is known to."""
         known_position = max(read_head(self._head_path).position, after)
-        yield from self.read_unbounded(after, known_position)
-
-    def read_unbounded(self, after: int, known_position: int = 0) -> Iterator[Record]:
-        """As `read`, without consulting the head file."""
         segments = self.segments()
         start = sum(each.first_position <= after + 1 for each in segments) - 1
         if start < 0:
-            raise LogGapError(f"{self._folder} lacks the record at position {after + 1}.")
+            raise self._gap(after + 1)
         last_position = segments[start].first_position - 1
         for each in segments[start:]:
             if each.first_position != last_position + 1:
-                raise LogGapError(f"{self._folder} lacks the record at position {last_position + 1}.")
+                raise self._gap(last_position + 1)
             try:
                 if each != self._checked:
                     segment.check_structure(each)
@@ -66,8 +62,13 @@ class LogReader:
             yield from segment.unseal_entries(each, self.home_id, entries, max(after + 1, each.first_position))
         if last_position < known_position:
             raise DamageError(
-                f"{segments[-1].path} ends at position {last_position}, but the log had reached {known_position}."
+                f"{segments[-1].path} ends at position {last_position}, but the log had reached {known_position}: "
+                f"that file has lost commits, or {segment.file_name(last_position + 1)} is missing."
             )
+
+    def _gap(self, position: int) -> LogGapError:
+        name = segment.file_name(position)
+        return LogGapError(f"{self._folder} lacks the record at position {position}: {name} or its forerunner is gone.")
 
 
 class LmdbLog:

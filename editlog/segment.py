@@ -32,6 +32,10 @@ def list_segments(folder: Path) -> list[Segment]:
     return sorted(Segment(int(path.stem), path) for path in folder.glob(f"{'[0-9]' * 20}{SUFFIX}"))
 
 
+def file_name(first_position: int) -> str:
+    return f"{first_position:020}{SUFFIX}"
+
+
 def _key(position: int) -> bytes:
     return position.to_bytes(8, "big")
 
@@ -46,7 +50,7 @@ def _open(path: Path, *, read_only: bool) -> lmdb.Environment:
 
 def create_segment(folder: Path, home_id: bytes, first_position: int) -> Segment:
     """The file gets its name only when whole, so a crash never leaves an empty last segment."""
-    path = folder / f"{first_position:020}{SUFFIX}"
+    path = folder / file_name(first_position)
     temporary = disk.temporary_name(path)
     temporary.unlink(missing_ok=True)
     header = record.encode({"format": record.FORMAT_VERSION, "home": home_id, "first": first_position})

@@ -1,22 +1,72 @@
-"""Which files under data/ the catalog needs, and the deletion of those that it does not."""
+"""The files under data/: which the catalog needs, whether they are whole, and deleting the rest."""
 
-from collections.abc import Iterable
+import os
+import zlib
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
 
 from catalog.apply_loads import prepared_load
+from catalog.edits import RowsetRef
+from catalog.service import rowset_refs
 from catalog.snapshot import Snapshot
+from catalog.state import ENTRIES, ROWSETS
 from editlog import disk, failpoints
+from editlog.errors import DamageError
 from recovery.paths import FileId, HomePaths
+
+_READ_BYTES = 4 << 20
+
+
+class StoredFile(NamedTuple):
+    """A data file with what the catalog knows of its bytes: consecutive spans, each with a size and a CRC-32."""
+
+    id: FileId
+    spans: list[tuple[int, int]]
+    rows: int
+    ref: RowsetRef | None  # None for a prepared load's
+    transaction_id: int | None = None
+
+
+def stored_files(snapshot: Snapshot) -> Iterator[StoredFile]:
+    """Those of tables, dictionaries, dropped objects that can be recovered, and prepared loads."""
+    for page in snapshot.state.rowsets.pages():
+        rowsets = ROWSETS.join(*page)
+        for row in rowsets[rowsets["file_bytes"] > 0]:
+            file = FileId.of(row)
+            spans = snapshot.entries(file.table_id, file.rowset_id)[["bytes", "checksum"]].tolist()
+            tail = int(row["tail_bytes"]), int(row["tail_checksum"])
+            yield StoredFile(file, [*spans, tail], int(row["rows"]), rowset_refs([row])[0])
+    for transaction in snapshot.prepared():
+        _, load, incarnation = prepared_load(snapshot.state, transaction.id)
+        for rowset in filter(lambda each: each.file_bytes, load.rowsets):
+            spans = np.frombuffer(rowset.entries, ENTRIES.value_dtype)[["bytes", "checksum"]].tolist()
+            file, tail = FileId(load.table_id, incarnation, rowset.id), (rowset.tail_bytes, rowset.tail_checksum)
+            yield StoredFile(file, [*spans, tail], rowset.rows, None, transaction.id)
+
+
+def check_file(path: Path, file: StoredFile) -> None:
+    """Reads every byte."""
+    try:
+        with path.open("rb") as source:
+            size_bytes = sum(size for size, _ in file.spans)
+            if (found_bytes := os.fstat(source.fileno()).st_size) != size_bytes:
+                raise DamageError(f"{path} has {found_bytes:,} bytes instead of {size_bytes:,}.")
+            for size, expected in file.spans:
+                start, checksum = source.tell(), 0
+                for done in range(0, size, _READ_BYTES):
+                    checksum = zlib.crc32(source.read(min(_READ_BYTES, size - done)), checksum)
+                if checksum != expected:
+                    raise DamageError(f"{path} is damaged between bytes {start:,} and {start + size:,}.")
+    except FileNotFoundError:
+        raise DamageError(f"{path} is missing.") from None
 
 
 def needed_files(snapshot: Snapshot) -> set[FileId]:
-    """Of tables, dictionaries, dropped objects that can be recovered, and prepared loads."""
-    rowsets = snapshot.state.rowsets.scan()
-    files = set(map(FileId._make, rowsets[rowsets["file_bytes"] > 0][["table_id", "incarnation", "id"]].tolist()))
-    for transaction in snapshot.prepared():
-        _, load, incarnation = prepared_load(snapshot.state, transaction.id)
-        files.update(FileId(load.table_id, incarnation, rowset.id) for rowset in load.rowsets if rowset.file_bytes)
-    return files
+    return {file.id for file in stored_files(snapshot)}
 
 
 def garbage_files(snapshot: Snapshot) -> set[FileId]:

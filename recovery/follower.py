@@ -8,7 +8,6 @@ from catalog.sequencer import Outcome
 from catalog.snapshot import OpenSnapshots, Snapshot
 from editlog import disk
 from editlog.errors import InputError, LogGapError
-from editlog.lmdb_log import LogReader
 from recovery.locks import Pin
 from recovery.paths import HomePaths
 from recovery.startup import Tail, recover, replay, require_home
@@ -18,17 +17,16 @@ class Follower:
     def __init__(self, paths: HomePaths, threads: int | None = None) -> None:
         require_home(paths)
         self._paths = paths
-        self._reader = LogReader(paths.meta)
         self._lock = threading.Lock()
         self._snapshots = OpenSnapshots()
         with disk.writing(paths.pins):
             self._pin: Pin | None = Pin(paths)
         try:
-            self.recovered = recover(paths, self._reader, threads)
+            state, self.recovered, self._reader = recover(paths, threads)
         except BaseException:
             self.close()
             raise
-        self._newest = self._snapshots.take(self.recovered.state)
+        self._newest = self._snapshots.take(state)
         self._pinned_position = 0
 
     def snapshot(self) -> Snapshot:
@@ -41,7 +39,7 @@ class Follower:
                 try:
                     replay(state, self._reader.read(state.position), Tail())
                 except LogGapError:  # this reader fell behind the trimmed log
-                    state = recover(self._paths, self._reader).state
+                    state = recover(self._paths)[0]
                 self._newest = self._snapshots.take(state)
             if (oldest := self._snapshots.oldest_position()) != self._pinned_position:
                 self._pin.move(oldest)

@@ -43,6 +43,12 @@ class WriterLock:
                 "Wait for it to end, or open the home read-only."
             )
 
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, *exception: object) -> None:
+        self.release()
+
     def announce(self) -> None:
         """Name this process to rivals. If it dies, the file also tells the next writer to clean up."""
         text = f"process {os.getpid()} ({Path(sys.argv[0]).name}) on {socket.gethostname()}"
@@ -68,6 +74,12 @@ class Pin:
             if self._path.exists():  # until it was locked, the writer could take it for a dead reader's
                 break
             os.close(self._descriptor)
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, *exception: object) -> None:
+        self.release()
 
     def move(self, position: int) -> None:
         with suppress(OSError):  # on a full disk it stays behind, which only keeps more files

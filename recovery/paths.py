@@ -30,6 +30,7 @@ class HomePaths:
         self.pins = self.meta / "pins"
         self.writer = self.meta / "writer"
         self.checkpoint_error = self.meta / "checkpoint-error"
+        self.salvaged_meta = self.root / "meta.salvaged"  # about to take the place of meta/
         self.data = self.root / "data"
 
     def data_file(self, file: FileId) -> Path:

@@ -3,9 +3,10 @@
 import secrets
 import shutil
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import TypeVar
 
 from catalog.apply import apply_commit
 from catalog.edits import decode_commit
@@ -13,10 +14,13 @@ from catalog.state import State
 from catalog.values import AlreadyCommitted
 from editlog import disk, failpoints
 from editlog.errors import DamageError, InputError, LogGapError, ShoalError
-from editlog.lmdb_log import LogReader, create_log
+from editlog.lmdb_log import LOG_FOLDER, LogReader, create_log
 from editlog.record import Record
+from editlog.segment import Segment, list_segments
 from recovery.image import Image, list_images, load_image, read_manifest
 from recovery.paths import HomePaths
+
+Result = TypeVar("Result")
 
 REMEDY = "Nothing was changed. Restore a backup with `shoal meta restore`, or see what `shoal meta salvage` can keep."
 
@@ -32,7 +36,8 @@ class Tail:
 
 @dataclass
 class Recovered:
-    state: State
+    """How a state was arrived at."""
+
     image: Image | None = None  # the one that was loaded
     damaged_images: dict[Path, str] = field(default_factory=dict)  # newer ones, and what is wrong with each
     tail: Tail = field(default_factory=Tail)
@@ -44,6 +49,8 @@ def is_home(paths: HomePaths) -> bool:
     """False for a folder that can become one. A home that lost its catalog never passes for a new one."""
     if paths.meta.is_dir() and any(paths.meta.iterdir()):
         return True
+    if paths.salvaged_meta.exists():
+        raise DamageError(f"A salvage of {paths.root} was interrupted. Run `shoal meta salvage` again.")
     if any(paths.data_files()):
         raise DamageError(f"{paths.meta} is missing, but {paths.data} holds table files. {REMEDY}")
     return False
@@ -76,7 +83,7 @@ def replay(state: State, records: Iterable[Record], tail: Tail) -> None:
         tail.first_ms = tail.first_ms or time_ms
 
 
-def load_newest_image(images: list[Path], home_id: bytes, threads: int | None = None) -> Recovered:
+def load_newest_image(images: list[Path], home_id: bytes, threads: int | None = None) -> tuple[State, Recovered]:
     """The state of the newest whole image; the empty state if there is none."""
     damaged = {}
     for path in reversed(images):
@@ -90,33 +97,46 @@ def load_newest_image(images: list[Path], home_id: bytes, threads: int | None = 
             continue
         if image.home_id != home_id:
             raise DamageError(f"{path} and the log belong to different homes.")
-        return Recovered(state, image, damaged)
-    return Recovered(State.empty(), None, damaged)
+        return state, Recovered(image, damaged)
+    return State.empty(), Recovered(None, damaged)
 
 
-def recover(paths: HomePaths, reader: LogReader, threads: int | None = None) -> Recovered:
-    """Reads only. Beside a writer, it starts again if a checkpoint removes what it is reading."""
+def beside_checkpoints(paths: HomePaths, read: Callable[[], Result]) -> Result:
+    """Read meta/, and start again if a writer's checkpoint removes what was being read."""
+
+    def listing() -> tuple[list[Path], list[Segment]]:
+        return list_images(paths.images), list_segments(paths.meta / LOG_FOLDER)[:1]
+
     while True:
-        files = list_images(paths.images), reader.segments()[:1]
+        before = listing()
         try:
-            return _recover(paths, files[0], reader, threads)
-        except DamageError as error:
-            if files == (list_images(paths.images), reader.segments()[:1]):
-                raise DamageError(f"{error} {REMEDY}") from error
+            return read()
+        except (DamageError, FileNotFoundError):
+            if listing() == before:
+                raise
 
 
-def _recover(paths: HomePaths, images: list[Path], reader: LogReader, threads: int | None) -> Recovered:
-    started = time.perf_counter()
-    recovered = load_newest_image(images, reader.home_id, threads)
+def recover(paths: HomePaths, threads: int | None = None) -> tuple[State, Recovered, LogReader]:
+    """Changes nothing on disk."""
+    try:
+        reader = LogReader(paths.meta)
+        return *beside_checkpoints(paths, lambda: _recover(paths, reader, threads)), reader
+    except DamageError as error:
+        raise DamageError(f"{error} {REMEDY}") from error
+
+
+def _recover(paths: HomePaths, reader: LogReader, threads: int | None) -> tuple[State, Recovered]:
+    started, images = time.perf_counter(), list_images(paths.images)
+    state, recovered = load_newest_image(images, reader.home_id, threads)
     recovered.image_seconds = time.perf_counter() - started
     failpoints.reach("recovery.image_loaded")
     try:
-        replay(recovered.state, reader.read(recovered.state.position), recovered.tail)
+        replay(state, reader.read(state.position), recovered.tail)
     except LogGapError as error:
         reasons = " ".join(recovered.damaged_images.values()) or f"No image in {paths.images} covers it."
         raise DamageError(f"{error} {reasons}") from error
-    if images and recovered.state.position < int(images[-1].name):
-        raise DamageError(f"The log ends at position {recovered.state.position}, before the image {images[-1]}.")
+    if images and state.position < int(images[-1].name):
+        raise DamageError(f"The log ends at position {state.position}, before the image {images[-1]}.")
     recovered.replay_seconds = time.perf_counter() - started - recovered.image_seconds
     failpoints.reach("recovery.replayed")
-    return recovered
+    return state, recovered

@@ -10,7 +10,7 @@ from catalog.schema import decode_schema
 from editlog.errors import DamageError
 from editlog.lmdb_log import LogReader
 from recovery.home import Home
-from recovery.image import list_images, read_manifest
+from recovery.image import Image, list_images, read_manifest
 from recovery.locks import describe_writer
 from recovery.paths import HomePaths
 from recovery.startup import require_home
@@ -20,27 +20,36 @@ def format_time(time_ms: int) -> str:
     return datetime.fromtimestamp(time_ms / 1000, UTC).isoformat(timespec="milliseconds").replace("+00:00", "Z")
 
 
-def read_status(home: Home) -> dict[str, Any]:
-    """Sizes and times are as of opening the home, so open it just before."""
-    snapshot, recovered, paths = home.snapshot(), home.recovered, home.paths
-    reader = LogReader(paths.meta)
+def _readable_images(paths: HomePaths) -> list[Image]:
     images = []
     for path in list_images(paths.images):
         with suppress(DamageError):
             images.append(read_manifest(path))
-    segments = reader.segments()
+    return images
+
+
+def earliest_restorable(paths: HomePaths) -> tuple[int, int]:
+    """The first position that a restore can stop at, and its time: the log's start, or an image that it follows."""
+    reader, images = LogReader(paths.meta), _readable_images(paths)
+    first_position = next((segment.first_position for segment in reader.segments()), 1)
+    if first_position == 1 and len(images) < 2:  # with two, files from before the older may have been deleted
+        with suppress(DamageError, StopIteration):
+            return 1, edits.decode_commit(next(reader.read(0)).payload)[0]
+    return next(
+        ((each.position, each.scalars.time_ms) for each in images if each.position >= first_position - 1), (0, 0)
+    )
+
+
+def read_status(home: Home) -> dict[str, Any]:
+    """Sizes and times are as of opening the home, so open it just before."""
+    snapshot, recovered, paths = home.snapshot(), home.recovered, home.paths
+    images, segments, earliest = _readable_images(paths), LogReader(paths.meta).segments(), earliest_restorable(paths)
     log_bytes, checkpoint_error = 0, None
     for segment in segments:
         with suppress(FileNotFoundError):  # trimmed meanwhile
             log_bytes += segment.path.stat().st_size
     with suppress(FileNotFoundError):
         checkpoint_error = paths.checkpoint_error.read_text("utf-8", "replace")
-    # A restore starts from an image that the log follows, or from nothing if the log is whole.
-    first_position = segments[0].first_position
-    earliest = next(((i.position, i.scalars.time_ms) for i in images if i.position + 1 >= first_position), (0, 0))
-    if first_position == 1 and snapshot.position:
-        with suppress(DamageError):
-            earliest = 1, edits.decode_commit(next(reader.read(0)).payload)[0]
     return {
         "home": str(paths.root),
         "writer": describe_writer(paths),
@@ -52,7 +61,7 @@ def read_status(home: Home) -> dict[str, Any]:
             for each in images
         ],
         "damaged_images": list(recovered.damaged_images.values()),
-        "log_first_position": first_position,
+        "log_first_position": segments[0].first_position,
         "log_bytes": log_bytes,
         "checkpoint_lag_records": recovered.tail.record_count,
         "checkpoint_lag_since": recovered.tail.first_ms and format_time(recovered.tail.first_ms),
@@ -73,7 +82,7 @@ def read_log(paths: HomePaths, first_position: int | None = None) -> Iterator[di
     require_home(paths)
     reader = LogReader(paths.meta)
     oldest = next((segment.first_position for segment in reader.segments()), 1)
-    for position, payload in reader.read_unbounded(max(first_position or 0, oldest) - 1):
+    for position, payload in reader.read(max(first_position or 0, oldest) - 1):
         time_ms, commit = edits.decode_commit(payload)
         for edit in commit:
             yield {

@@ -8,7 +8,7 @@ from catalog.edits import StartIncarnation
 from catalog.sequencer import Sequencer
 from editlog import disk
 from editlog.errors import InputError
-from editlog.lmdb_log import LmdbLog, LogReader
+from editlog.lmdb_log import LmdbLog
 from recovery.checkpointer import Checkpointer, CheckpointPolicy
 from recovery.files import delete_files, orphan_files
 from recovery.locks import WriterLock
@@ -34,9 +34,7 @@ class Writer:
             undo.callback(self._lock.release)
             if not is_home(paths):
                 create_home(paths)
-            reader = LogReader(paths.meta)
-            self.recovered = recover(paths, reader, threads)
-            state = self.recovered.state
+            state, self.recovered, reader = recover(paths, threads)
             self._log = LmdbLog(paths.meta, state.position)
             undo.callback(self._log.close)
             self.checkpointer = Checkpointer(paths, self._log, reader.home_id, self.recovered, policy, now_ms)

@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Any, Self
 import pyarrow as pa
 
 from recovery.home import Home
+from recovery.progress import Progress, silent
 from shoal.backends.threads import core_count, run_fragments
-from shoal.progress import Progress, silent
 from shoal.sql.expressions import require_column
 from shoal.storage.compaction import Compactor
 from shoal.storage.inputs.base import ReadOptions

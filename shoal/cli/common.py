@@ -11,8 +11,8 @@ from typing import Annotated
 import typer
 
 from editlog.errors import InputError
+from recovery.progress import Progress
 from shoal.cli.output import Format, note, printable
-from shoal.progress import Progress
 
 HOME_VARIABLE = "SHOAL_HOME"
 _QUIET_SECONDS = 1.0

@@ -1,17 +1,26 @@
 """`shoal meta`: looking after the catalog."""
 
 import json
+import sys
+import time
 from collections import deque
+from dataclasses import asdict
+from datetime import UTC, datetime
+from pathlib import Path
 from typing import Annotated
 
 import typer
 
+from editlog.errors import InputError
+from recovery.backup import back_up, restore
 from recovery.home import Home
 from recovery.paths import HomePaths
+from recovery.salvage import SalvagePlan, salvage
 from recovery.startup import require_home
 from recovery.status import read_log, read_status
+from recovery.verify import verify_home
 from shoal.cli import common
-from shoal.cli.output import Format, print_csv, print_json, print_record, print_table
+from shoal.cli.output import Format, note, print_csv, print_json, print_record, print_table
 
 app = typer.Typer(no_args_is_help=True, help="Look after the catalog.")
 
@@ -53,6 +62,90 @@ def log(
             (*list(each.values())[:3], _shortened(json.dumps(each["fields"], ensure_ascii=False))) for each in entries
         )
         print_table(columns, rows, left_count=4)
+
+
+@app.command()
+def verify(home: common.HomeOption = None, output: common.FormatOption = Format.TABLE) -> None:
+    """Check images, log, invariants and every data file, and list orphans. Exits 1 if anything is damaged."""
+    with common.progress_on_stderr() as progress:
+        findings = verify_home(HomePaths(common.require_home(home)), progress)
+    print_record({"ok": not findings.problems} | asdict(findings), output)
+    if findings.problems:
+        note("Copy the files back from a backup, restore one, or see what `shoal meta salvage` can keep.")
+        raise typer.Exit(1)
+
+
+@app.command()
+def backup(
+    target: Annotated[Path, typer.Argument(help="A new or empty folder.")],
+    home: common.HomeOption = None,
+    output: common.FormatOption = Format.TABLE,
+) -> None:
+    """Copy the catalog and the data, consistently, while writes go on."""
+    with common.progress_on_stderr() as progress:
+        copied = back_up(HomePaths(common.require_home(home)), HomePaths(target), progress)
+    print_record(copied._asdict(), output)
+
+
+@app.command("restore")
+def restore_command(
+    source: Annotated[Path, typer.Argument(help="A backup, or another home.")],
+    position: Annotated[int | None, typer.Option("--to-position", help="Stop after this log position.")] = None,
+    moment: Annotated[str | None, typer.Option("--to-time", help="Stop here. ISO 8601; UTC without a zone.")] = None,
+    home: common.HomeOption = None,
+    output: common.FormatOption = Format.TABLE,
+) -> None:
+    """Make the home, which must be new or empty, from a backup."""
+    paths, time_ms = HomePaths(common.require_home(home)), None if moment is None else _parse_time(moment)
+    with common.progress_on_stderr() as progress:
+        copied = restore(HomePaths(source), paths, _now_ms(), position, time_ms, progress)
+    print_record(copied._asdict(), output)
+
+
+@app.command("salvage")
+def salvage_command(
+    is_confirmed: Annotated[bool, typer.Option("--yes", help="Go ahead without asking.")] = False,
+    home: common.HomeOption = None,
+    output: common.FormatOption = Format.TABLE,
+) -> None:
+    """Keep what can be kept of a damaged home. Says what would be lost, asks, and keeps the original."""
+    paths = HomePaths(common.require_home(home))
+
+    def confirm(plan: SalvagePlan) -> bool:
+        for line in (*(f"Damage: {each}" for each in plan.damage), *(f"Would be lost: {each}" for each in plan.losses)):
+            note(line)
+        note(f"The catalog would be kept to position {plan.kept_position}.{'' if plan.losses else ' Nothing is lost.'}")
+        if not is_confirmed:
+            print("Go ahead? [y/N] ", end="", file=sys.stderr, flush=True)
+            if sys.stdin.readline().strip().lower() not in ("y", "yes"):
+                raise InputError("Nothing was changed. To go ahead without being asked, say --yes.")
+        return True
+
+    with common.progress_on_stderr() as progress:
+        plan = salvage(paths, confirm, _now_ms(), progress)
+    if plan.dictionaries_to_rebuild:
+        from shoal.storage.dictionary_repair import rebuild_dictionary
+
+        with Home(paths.root) as catalog:
+            for group_id in plan.dictionaries_to_rebuild:
+                rebuild_dictionary(catalog, group_id)
+    if not plan.damage:
+        note("Nothing is damaged, so nothing was changed.")
+    elif plan.losses:
+        note("Load the lost rows again. If a load is called a duplicate though its rows are gone, say --again.")
+    print_record({"position": plan.kept_position, "lost": plan.losses, "original": plan.original}, output)
+
+
+def _now_ms() -> int:
+    return time.time_ns() // 1_000_000
+
+
+def _parse_time(text: str) -> int:
+    try:
+        moment = datetime.fromisoformat(text)
+    except ValueError:
+        raise InputError(f"--to-time {text} is not a time. Write it as 2024-01-31T14:30:00Z.") from None
+    return round(moment.replace(tzinfo=moment.tzinfo or UTC).timestamp() * 1000)
 
 
 def _shortened(text: str) -> str:

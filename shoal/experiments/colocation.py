@@ -19,8 +19,8 @@ from editlog import disk
 from recovery.home import Home
 from recovery.locks import try_lock
 from recovery.paths import HomePaths
+from recovery.progress import Progress
 from shoal.experiments.roles import Roles, Side
-from shoal.progress import Progress
 from shoal.storage import types
 from shoal.storage.file_format import has_slots
 from shoal.storage.inputs.base import Input, Target, settle_types

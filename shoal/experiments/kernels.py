@@ -60,7 +60,7 @@ def match_single(
         at = np.uint32(slots[row] + 1)
         enrolment, elapsed = enrolment_of[at], times[row] - start_of[at]
         pair_rows[np.uint32(count)], pair_enrolments[np.uint32(count)] = row, enrolment
-        count += np.uint64(elapsed) < np.uint64(window)
+        count += bool(np.uint64(elapsed) < np.uint64(window))
         started += elapsed >= 0
         unassigned += enrolment == -UNASSIGNED
         left_out += enrolment == -LEFT_OUT
@@ -85,7 +85,7 @@ def match_several(
     pairs: Ints,
     tally: Times,
 ) -> int:
-    """As `match_single`, for users in several experiments. Their enrolments run from first_of[slot + 1] to the next's."""
+    """As `match_single`, for users in several experiments. A user's enrolments start at first_of[slot + 1]."""
     pair_rows, pair_enrolments = pairs[0], pairs[1]
     count = 0
     for row in range(len(slots)):
@@ -94,7 +94,7 @@ def match_several(
         for enrolment in range(first_of[at], first_of[at + 1]):
             elapsed = times[row] - starts[np.uint32(enrolment)]
             pair_rows[np.uint32(count)], pair_enrolments[np.uint32(count)] = row, enrolment
-            count += np.uint64(elapsed) < np.uint64(window)
+            count += bool(np.uint64(elapsed) < np.uint64(window))
             fate = max(fate, BEFORE + (elapsed >= 0))
         tally[USED if count > count_before else fate] += 1
     return count

@@ -10,6 +10,7 @@ from typing import Any
 from catalog.snapshot import Snapshot
 from editlog.errors import InputError
 from recovery.home import Home
+from recovery.progress import Progress, silent
 from shoal.backends.threads import core_count, run_fragments
 from shoal.experiments.checks import check_outcome
 from shoal.experiments.colocation import colocated
@@ -19,7 +20,6 @@ from shoal.experiments.plan import make_fragments, make_plan
 from shoal.experiments.result import ABResult
 from shoal.experiments.roles import find_roles
 from shoal.experiments.summary import Summariser, merge_partials
-from shoal.progress import Progress, silent
 from shoal.storage.inputs.base import Input, ReadOptions
 from shoal.storage.inputs.sources import Source, as_list, find_files, open_inputs
 from shoal.storage.inputs.typed import TableInput

@@ -17,7 +17,7 @@ from catalog.values import Group, Receipt, Table
 from editlog import failpoints
 from editlog.errors import AlreadyExistsError, ConflictError, InputError
 from recovery.home import Home
-from shoal.progress import Progress, silent
+from recovery.progress import Progress, silent
 from shoal.storage.file_format import has_slots
 from shoal.storage.inputs.base import Input
 from shoal.storage.load_options import LoadOptions, LoadReceipt

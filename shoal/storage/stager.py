@@ -12,8 +12,8 @@ from catalog.schema import Column
 from catalog.values import Group, Table
 from editlog import disk
 from recovery.home import Home
+from recovery.progress import Progress
 from shoal.backends.threads import run_fragments
-from shoal.progress import Progress
 from shoal.storage import runs
 from shoal.storage.dictionary import Dictionary, segment_columns, segment_groups
 from shoal.storage.file_format import NO_SLOT, SLOT, stored_columns

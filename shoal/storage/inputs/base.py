@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from editlog.errors import InputError
-from shoal.progress import Progress, silent
+from recovery.progress import Progress, silent
 from shoal.sql.expressions import fold
 from shoal.storage import types
 from shoal.storage.inputs import spellings
@@ -177,7 +177,7 @@ class Input(ABC):
         if target.type == types.STRING:
             return _trimmed if self.is_text and (target.is_key or target.is_strict) else lambda text: text
         if _want(target) is Want.KEY:
-            clean = partial(spellings.tidy, is_key=True) if self.is_text else lambda text: text
+            clean: Converter = partial(spellings.tidy, is_key=True) if self.is_text else lambda text: text
             return lambda text: spellings.EXACT_INTEGER.parse(clean(text), target.type)
         allowed = spellings.candidates(target.type)
         surveyed = self._surveys[own].spelling if own in self._surveys else None

@@ -1,0 +1,151 @@
+"""Keeps what can be kept of a damaged home. The only code that gives up committed data, and it deletes nothing."""
+
+import shutil
+from collections import defaultdict
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, field
+from itertools import count, takewhile
+from pathlib import Path
+
+from catalog import edits
+from catalog.snapshot import Snapshot
+from catalog.state import State
+from editlog import disk, failpoints
+from editlog.errors import DamageError, InputError, LockedError
+from editlog.head import read_head
+from editlog.lmdb_log import HEAD_FILE, LOG_FOLDER
+from editlog.record import Record
+from editlog.scavenge import scavenge_home_id, scavenge_records
+from recovery.backup import write_incarnation
+from recovery.files import check_file, orphan_files, stored_files
+from recovery.image import list_images, read_manifest
+from recovery.locks import WriterLock, pinned_positions
+from recovery.paths import FileId, HomePaths
+from recovery.progress import Progress, silent
+from recovery.startup import Tail, is_home, load_newest_image, replay, require_home
+from recovery.status import format_time
+from recovery.verify import verify_home
+
+_MAX_LISTED_COUNT = 50
+
+
+@dataclass
+class SalvagePlan:
+    damage: list[str]  # nothing is done if this is empty
+    kept_position: int = 0
+    losses: list[str] = field(default_factory=list)
+    dictionaries_to_rebuild: list[int] = field(default_factory=list)  # group ids; an engine rebuilds them from the rows
+    original: str | None = None  # where the original went, once the plan has been carried out
+
+
+def _home_id(paths: HomePaths) -> bytes:
+    for path in reversed(list_images(paths.images)):
+        with suppress(DamageError):
+            return read_manifest(path).home_id
+    with suppress(DamageError):
+        return read_head(paths.meta / HEAD_FILE).home_id
+    return scavenge_home_id(paths.meta / LOG_FOLDER) or b""
+
+
+def _describe(payload: bytes) -> str:
+    time_ms, commit = edits.decode_commit(payload)
+    last = commit[-1].load if isinstance(commit[-1], edits.PrepareLoad) else commit[-1]
+    if isinstance(last, edits.CommitLoad):
+        return f"{format_time(time_ms)}, load {last.labels[0].name} of {last.labels[0].rows:,} rows"
+    return f"{format_time(time_ms)}, {', '.join(type(edit).__name__ for edit in commit[:5])}"
+
+
+def _best_state(paths: HomePaths, plan: SalvagePlan) -> State:
+    """The newest whole image, and the records after it up to the first that is lost. Later ones may rest on that."""
+    home_id, images = _home_id(paths), list_images(paths.images)
+    state, _ = load_newest_image(images, home_id)
+    payloads = scavenge_records(paths.meta / LOG_FOLDER, home_id)
+    for position in takewhile(payloads.__contains__, count(state.position + 1)):
+        draft = state.draft()
+        try:
+            replay(draft, [Record(position, payloads[position])], Tail())
+        except DamageError:
+            break
+        state = draft
+    if not state.position:
+        raise DamageError(f"No image and no start of the log are left in {paths.meta}. Restore a backup instead.")
+    last_known = max(state.position, *payloads, *(int(path.name) for path in images), 0)
+    try:
+        head = read_head(paths.meta / HEAD_FILE)
+    except DamageError:
+        head = None
+    if head is not None and head.home_id == home_id:
+        last_known = max(last_known, head.position)
+    else:
+        plan.losses.append(f"Perhaps commits after position {last_known}: where the log ended is not known.")
+    if last_known > state.position:
+        plan.losses.append(f"The commits at positions {state.position + 1} to {last_known}.")
+        readable = sorted(position for position in payloads if position > state.position)
+        plan.losses += [f"Among them {at}: {_describe(payloads[at])}." for at in readable[:_MAX_LISTED_COUNT]]
+    plan.kept_position = state.position
+    return state
+
+
+def _plan_repairs(
+    paths: HomePaths, state: State, plan: SalvagePlan, progress: Progress
+) -> tuple[list[edits.Edit], set[FileId]]:
+    snapshot = Snapshot(state.freeze())
+    damaged, aborted, discarded = set(), set(), defaultdict(list)
+    for done, file in enumerate(stored_files(snapshot), 1):
+        progress("Checking data files", done, None)
+        try:
+            check_file(paths.data_file(file.id), file)
+        except DamageError as error:
+            damaged.add(file.id)
+            plan.damage.append(str(error))
+            if state.group_row(file.id.table_id):
+                plan.dictionaries_to_rebuild = sorted({*plan.dictionaries_to_rebuild, file.id.table_id})
+            elif file.ref is not None:
+                discarded[file.id.table_id].append(file.ref)
+                table = snapshot.table_by_id(file.id.table_id).name
+                plan.losses.append(f"{file.rows:,} rows of {table}, in {paths.data_file(file.id).name}.")
+            elif file.transaction_id is not None and file.transaction_id not in aborted:
+                aborted.add(file.transaction_id)
+                plan.losses.append(f"The prepared load {snapshot.transaction(file.transaction_id).label}.")
+    discards = (edits.DiscardRowsets(table_id, tuple(refs)) for table_id, refs in discarded.items())
+    return [*discards, *map(edits.AbortPrepared, sorted(aborted))], damaged | orphan_files(paths, snapshot)
+
+
+def _carry_out(paths: HomePaths, state: State, repairs: list[edits.Edit], set_aside: set[FileId], now_ms: int) -> Path:
+    original = HomePaths(paths.root / f"before-salvage-{now_ms}")
+    temporary = disk.temporary_name(paths.salvaged_meta)
+    for leftover in (temporary, paths.salvaged_meta):
+        shutil.rmtree(leftover, ignore_errors=True)
+    write_incarnation(temporary, state, now_ms, repairs)
+    disk.publish(temporary, paths.salvaged_meta)
+    disk.make_folder(original.root)
+    disk.publish(paths.meta, original.meta)
+    failpoints.reach("salvage.set_aside")
+    disk.publish(paths.salvaged_meta, paths.meta)
+    for file in set_aside:
+        disk.make_folder(original.data_file(file).parent)
+        with suppress(FileNotFoundError):
+            paths.data_file(file).rename(original.data_file(file))
+    return original.root
+
+
+def salvage(
+    paths: HomePaths, confirm: Callable[[SalvagePlan], bool], now_ms: int, progress: Progress = silent
+) -> SalvagePlan:
+    """Work out what would be lost, and go ahead only if `confirm` agrees."""
+    if not paths.root.is_dir():
+        require_home(paths)
+    with WriterLock(paths), disk.writing(paths.root):
+        if paths.salvaged_meta.exists() and not paths.meta.exists():
+            disk.publish(paths.salvaged_meta, paths.meta)
+        if not is_home(paths):
+            raise InputError(f"{paths.root} is not a Shoal home. Check the path.")
+        if pinned_positions(paths):
+            raise LockedError(f"Another process is reading {paths.root}. End it, then salvage again.")
+        plan = SalvagePlan(verify_home(paths, read_data=False).problems)
+        state = _best_state(paths, plan)
+        repairs, set_aside = _plan_repairs(paths, state, plan, progress)
+        if plan.damage and confirm(plan):
+            plan.original = str(_carry_out(paths, state, repairs, set_aside, now_ms))
+        return plan

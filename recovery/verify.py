@@ -1,0 +1,96 @@
+"""Checks everything in a home, including what start-up has no need to read. Changes nothing."""
+
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+from itertools import islice
+from pathlib import Path
+
+from catalog.invariants import broken_invariants
+from catalog.snapshot import Snapshot
+from catalog.state import State
+from editlog import disk
+from editlog.errors import DamageError
+from editlog.lmdb_log import LogReader
+from recovery.files import check_file, orphan_files, stored_files
+from recovery.image import list_images, load_image, read_manifest, verify_image
+from recovery.locks import Pin
+from recovery.paths import HomePaths
+from recovery.progress import Progress, silent
+from recovery.startup import REMEDY, Tail, beside_checkpoints, recover, replay, require_home
+
+
+@dataclass
+class Findings:
+    position: int | None = None  # None if the home does not open
+    images: int = 0
+    log_records: int = 0
+    data_files: int = 0
+    data_bytes: int = 0
+    problems: list[str] = field(default_factory=list)
+    orphans: list[str] = field(default_factory=list)  # harmless; beside a writer they include loads in progress
+
+
+def _check_image(path: Path) -> None:
+    if path.exists():  # otherwise a checkpoint has retired it
+        verify_image(read_manifest(path))
+
+
+def _check_log(paths: HomePaths, findings: Findings) -> None:
+    reader = LogReader(paths.meta)
+    first = next((segment.first_position for segment in reader.segments()), 1)
+    last = deque(reader.read(first - 1), maxlen=1)
+    findings.log_records = last[0].position - first + 1 if last else 0
+
+
+def _check_fallback(paths: HomePaths) -> None:
+    """If the newest image were lost, would the one before it and the log give the same catalog?"""
+    reader, images = LogReader(paths.meta), list(map(read_manifest, list_images(paths.images)[-2:]))
+    if len(images) == 2 or (images and reader.segments()[0].first_position == 1):
+        state = load_image(images[0]) if len(images) == 2 else State.empty()
+        replay(state, islice(reader.read(state.position), images[-1].position - state.position), Tail())
+        if state.digest() != load_image(images[-1]).digest():
+            raise DamageError(f"{images[-1].path} differs from a replay of the log.")
+
+
+def verify_home(paths: HomePaths, progress: Progress = silent, *, read_data: bool = True) -> Findings:
+    findings = Findings()
+
+    def attempt(check: Callable[[], object]) -> None:
+        try:
+            beside_checkpoints(paths, check)
+        except DamageError as error:
+            message = str(error).removesuffix(REMEDY).strip()
+            if not any(known in message for known in findings.problems):
+                findings.problems.append(message)
+
+    def check_state() -> None:
+        snapshot = Snapshot(recover(paths)[0].freeze())
+        findings.position = snapshot.position
+        findings.problems += [f"The catalog breaks its rule that {rule}." for rule in broken_invariants(snapshot.state)]
+        for file in stored_files(snapshot) if read_data else ():
+            try:
+                check_file(paths.data_file(file.id), file)
+            except DamageError as error:
+                findings.problems.append(str(error))
+            findings.data_files += 1
+            findings.data_bytes += sum(size for size, _ in file.spans)
+            progress("Checking data files", findings.data_files, None)
+        findings.orphans = sorted(str(paths.data_file(file)) for file in orphan_files(paths, snapshot))
+
+    attempt(lambda: require_home(paths))
+    if findings.problems:
+        return findings
+    with disk.writing(paths.pins):
+        pin = Pin(paths)
+    with pin:
+        images = list_images(paths.images)
+        findings.images = len(images)
+        for path in images:
+            attempt(partial(_check_image, path))
+        attempt(lambda: _check_log(paths, findings))
+        if not findings.problems:
+            attempt(lambda: _check_fallback(paths))
+        attempt(check_state)
+    return findings

@@ -1,0 +1,87 @@
+"""A flipped bit, a truncation and a deletion in each file. The outcome must be the same state, or a named refusal."""
+
+import random
+import time
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import closing
+from pathlib import Path
+
+import numpy as np
+
+from editlog.errors import DamageError
+from recovery.files import needed_files
+from recovery.home import Home
+from recovery.paths import HomePaths
+from shoal.drills import workload
+from shoal.drills.harness import Child, Stage, Trial
+
+_MAX_FILE_COUNT = 60  # of meta/, and of data/; a larger home is sampled
+
+
+def _flip(content: bytes, rng: random.Random) -> bytes:
+    """Zeros are mostly padding, where a flip would prove little."""
+    [places] = np.nonzero(np.frombuffer(content, np.uint8))
+    at = int(places[rng.randrange(len(places))]) if len(places) else 0
+    return content and content[:at] + bytes([content[at] ^ 1 << rng.randrange(8)]) + content[at + 1 :]
+
+
+_HARMS: dict[str, Callable[[bytes, random.Random], bytes | None]] = {
+    "a flipped bit in": _flip,
+    "a truncation of": lambda content, rng: content[: rng.choice([0, rng.randrange(len(content) or 1)])],
+    "the deletion of": lambda content, rng: None,
+}
+
+
+def _targets(stage: Stage, rng: random.Random) -> tuple[list[Path], str]:
+    """The files to harm, relative to the home, and the home's digest. Data files are the drill's own."""
+    assert stage.running.path is not None
+    paths = HomePaths(stage.running.path)
+    with Home(paths.root, read_only=True) as home:
+        snapshot = home.snapshot()
+    events = snapshot.table(workload.EVENTS)
+    data = [paths.data_file(file) for file in needed_files(snapshot) if file.table_id in (events.id, events.group_id)]
+    meta = [path for path in paths.meta.rglob("*") if path.is_file()]
+    chosen = [rng.sample(sorted(files), min(len(files), _MAX_FILE_COUNT)) for files in (meta, data)]
+    return [path.relative_to(paths.root) for files in chosen for path in files], snapshot.digest()
+
+
+def _examine(path: Path, file: Path, digest: str, done: int, trial: Trial) -> Trial:
+    try:
+        started = time.perf_counter()
+        with closing(workload.open_home(path)) as db:
+            recovered = db.catalog.recovered
+            trial.seconds = recovered.image_seconds, recovered.replay_seconds, time.perf_counter() - started
+            trial.failures += [] if db.catalog.snapshot().digest() == digest else ["the catalog is a different one"]
+            trial.lost, faults = workload.audit(db, done, done)
+            trial.failures += faults
+    except DamageError as error:
+        trial.failures += [] if file.name in str(error) else [f"the refusal does not name the file: {error}"]
+    except Exception as error:
+        trial.failures.append(f"a traceback: {error!r}")
+    return trial
+
+
+def damage_files(stage: Stage, rng: random.Random) -> Iterator[Trial]:
+    start = stage.running
+    files, digest = _targets(stage, rng)
+    remaining = deque((file, harm, rng.random()) for file in files for harm in _HARMS)
+
+    def work(report: Callable[[Trial], None]) -> None:
+        for file, harm, seed in remaining:
+            with stage.copy_of(start) as path:
+                content = _HARMS[harm]((path / file).read_bytes(), random.Random(seed))
+                (path / file).unlink()  # it may be a link to the original
+                if content is not None:
+                    (path / file).write_bytes(content)
+                report(_examine(path, file, digest, start.steps.start, Trial(f"{harm} {file}")))
+
+    while remaining:  # in a child, so that a signal is a finding and not the end of the drill
+        child = Child(work)
+        for trial in child.receive():
+            remaining.popleft()
+            yield trial
+        _, exit_code = child.finish()
+        if remaining:
+            file, harm, _ = remaining.popleft()
+            yield Trial(f"{harm} {file}", failures=[f"the process died with status {exit_code}"])

@@ -1,0 +1,99 @@
+"""Runs the drills in rounds, each on a differently aged home, and sums up."""
+
+import logging
+import random
+import statistics
+import tempfile
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+from editlog.errors import InputError, ShoalError
+from recovery.backup import back_up
+from recovery.paths import HomePaths
+from recovery.progress import Progress, silent
+from shoal.drills import damage, kills, mishaps, power
+from shoal.drills.harness import Stage, Trial
+
+DRILLS: dict[str, Callable[[Stage, random.Random], Iterable[Trial]]] = {
+    "failpoints": kills.kill_at_failpoints,
+    "random-kills": kills.kill_at_random,
+    "power-loss": power.lose_power,
+    "damage": damage.damage_files,
+    "full-disk": mishaps.fill_disk,
+    "failed-sync": mishaps.fail_syncs,
+    "clock-step": mishaps.step_clock,
+    "second-writer": mishaps.start_second_writer,
+    "backup-restore": mishaps.back_up_and_restore,
+}
+_PHASES = ("image", "replay", "open")
+
+
+@dataclass
+class DrillReport:
+    name: str
+    seed: int
+    trials: list[Trial] = field(default_factory=list)
+    failures: list[str] = field(default_factory=list)
+
+    def to_dict(self) -> dict[str, Any]:
+        timings = [trial.seconds for trial in self.trials if trial.seconds] or [(0.0, 0.0, 0.0)]
+        return {
+            "drill": self.name,
+            "faults": len(self.trials),
+            "lost": sum(trial.lost for trial in self.trials),
+            "failures": self.failures,
+            **{
+                f"{phase}_ms": round(statistics.median(each[at] for each in timings) * 1000, 2)
+                for at, phase in enumerate(_PHASES)
+            },
+            "slowest_open_ms": round(max(each[-1] for each in timings) * 1000, 2),
+            "seed": self.seed,
+        }
+
+
+def _run_round(
+    folder: Path, original: Path | None, seed: int, reports: list[DrillReport], on_trial: Callable[[], None]
+) -> None:
+    stage = Stage(folder, original, random.Random(seed))
+    for report in reports:
+        repeat = f"--seed {seed} --only {report.name}"
+        try:
+            for trial in DRILLS[report.name](stage, random.Random(f"{seed} {report.name}")):
+                report.trials.append(trial)
+                report.failures += [f"{trial.fault}: {failure} ({repeat})" for failure in trial.failures]
+                on_trial()
+        except ShoalError as error:
+            report.failures.append(f"the drill could not go on: {error} ({repeat})")
+
+
+def run_drills(
+    home: Path | None, seed: int, only: Sequence[str] = (), fault_count: int = 0, progress: Progress = silent
+) -> list[DrillReport]:
+    """One round, or as many as it takes to inject `fault_count` faults. Round n has the seed `seed + n`."""
+    if unknown := [name for name in only if name not in DRILLS]:
+        raise InputError(f"There is no drill {unknown[0]}. The drills are: {', '.join(DRILLS)}.")
+    reports = [DrillReport(name, seed) for name in DRILLS if name in only or not only]
+
+    def injected() -> int:
+        return sum(len(report.trials) for report in reports)
+
+    logger = logging.getLogger("shoal")
+    level = logger.level
+    logger.setLevel(logging.ERROR)  # the victims' warnings are about faults that were meant
+    try:
+        with tempfile.TemporaryDirectory(prefix="shoal-drill-") as folder:
+            original = None if home is None else Path(folder).resolve() / "original"
+            if home is not None and original is not None:
+                back_up(HomePaths(home), HomePaths(original), progress)
+            for round_seed in count(seed):
+                with tempfile.TemporaryDirectory(dir=folder) as round_folder:
+                    on_trial = lambda: progress("Injecting faults", injected(), fault_count or None)  # noqa: E731
+                    _run_round(Path(round_folder).resolve(), original, round_seed, reports, on_trial)
+                if injected() >= fault_count or any(report.failures for report in reports):
+                    return reports
+    finally:
+        logger.setLevel(level)
+    raise AssertionError("unreachable")

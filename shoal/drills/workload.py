@@ -1,0 +1,138 @@
+"""What a drill's victim does, as numbered steps, and how to tell afterwards which of them a home holds.
+
+A step's effect follows from its number alone, so the expected content needs no record: it is a range of steps.
+"""
+
+import hashlib
+import time
+from collections import Counter
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+
+from catalog.expiry import Retention
+from catalog.service import Clock
+from catalog.snapshot import Snapshot
+from catalog.state import rows_of
+from catalog.values import Transaction
+from editlog.errors import AlreadyExistsError
+from recovery.home import Home
+from shoal.database import Database
+from shoal.storage.dictionary import Dictionary
+from shoal.storage.file_format import SLOT
+from shoal.storage.scan import plan_scan, scan
+
+DATABASE = "shoal_drill"
+EVENTS, LEDGER = f"{DATABASE}.events", f"{DATABASE}.ledger"
+# One round has two checkpoints, so that it trims, and enough loads to compact.
+ROUND = (
+    "load", "load", "two phases", "load", "checkpoint", "load", "churn", "load", "load", "load", "checkpoint",
+    "load", "maintain", "reopen",
+)  # fmt: skip
+_NO_WAITING = Retention(dropped_seconds=-1, garbage_seconds=0)
+
+
+def kind_of(step: int) -> str:
+    return ROUND[step % len(ROUND)]
+
+
+def rows_for(step: int) -> pa.Table:
+    """Some users are new and some known, and now and then a partition is new."""
+    users = range(step * 3, step * 3 + 8)
+    return pa.table({"uid": [f"u{n}" for n in users], "step": [step] * 8, "part": [0] * 7 + [step // 5]})
+
+
+def open_home(path: Path, clock: Clock = time.time) -> Database:
+    """Without background threads, so that a seed fixes the order of everything."""
+    return Database(Home(path, retention=_NO_WAITING, clock=clock, background=False), threads=1, background=False)
+
+
+class Workload:
+    def __init__(self, path: Path, clock: Clock = time.time) -> None:
+        self._path, self._clock = path, clock
+        self.db = open_home(path, clock)
+
+    def run(self, steps: range, acknowledge: Callable[[int], object] = lambda done: None) -> None:
+        """Each step may be repeated, as a client in doubt would, without changing its effect."""
+        for step in steps:
+            self._take(step)
+            acknowledge(step + 1)
+
+    def close(self) -> None:
+        self.db.close()
+
+    def _take(self, step: int) -> None:
+        catalog, label = self.db.catalog, f"step-{step}"
+        match kind_of(step):
+            case "load":
+                layout = {"bucket_by": "uid", "colocate_with": "users", "partition_by": "part"}
+                self.db.load(EVENTS, rows_for(step), label=label, buckets=2, **layout)  # type: ignore[arg-type]
+            case "two phases":
+                with suppress(AlreadyExistsError):
+                    catalog.create_table(LEDGER, {"entry": "BIGINT"}, buckets=1)
+                snapshot = catalog.snapshot()
+                table = snapshot.table(LEDGER)
+                partition = snapshot.partition_at(table)
+                assert partition is not None
+                prepared = snapshot.find_prepared(label, DATABASE) or catalog.prepare(
+                    catalog.new_load(table, label, [catalog.new_rowset(partition, [0], step, 0)]), 86_400
+                )
+                if isinstance(prepared, Transaction):
+                    catalog.commit(prepared)
+            case "churn":
+                self.db.load(f"{DATABASE}.churn", rows_for(step), label=label)
+                catalog.drop_table(catalog.snapshot().table(f"{DATABASE}.churn"))
+            case "checkpoint":
+                self.db.checkpoint()
+            case "maintain":
+                self.db.maintain()
+            case "reopen":
+                self.db.close()
+                self.db = open_home(self._path, self._clock)
+
+
+def other_tables(snapshot: Snapshot) -> str:
+    """A digest of the rowsets of every table that is not the drill's."""
+    digest = hashlib.sha256()
+    tables = snapshot.state.tables.scan()
+    theirs = tables[(tables["database_id"] != (snapshot.find_database_id(DATABASE) or 0)) & (tables["live"] == 1)]
+    digest.update(theirs.tobytes())
+    rowsets = snapshot.state.rowsets.scan()
+    digest.update(rowsets[np.isin(rowsets["table_id"], theirs["id"])].tobytes())
+    return digest.hexdigest()
+
+
+def _slots_agree(db: Database, snapshot: Snapshot) -> bool:
+    table = snapshot.table(EVENTS)
+    dictionary = Dictionary(db.catalog.paths, snapshot, snapshot.group_by_id(table.group_id))
+    for bucket, pieces in plan_scan(db.catalog.paths, snapshot, snapshot.rowsets(table)).items():
+        rows = pa.concat_tables(scan(pieces, [*table.schema.key_columns, SLOT]))
+        pairs = rows.group_by(rows.column_names).aggregate([])
+        slots, _ = dictionary.assign(bucket, pairs[0].combine_chunks())
+        if slots.tolist() != pairs[1].to_pylist() or len(set(slots.tolist())) < len(slots):
+            return False
+    return True
+
+
+def audit(db: Database, done: int, at_most: int) -> tuple[int, list[str]]:
+    """How many of the acknowledged steps below `done` are lost, and what else is wrong.
+
+    Steps from there to `at_most` were in flight: each may be there or not, but not in part.
+    """
+    snapshot, faults = db.catalog.snapshot(), []
+    events, ledger = snapshot.find_table(EVENTS), snapshot.find_table(LEDGER)
+    found = Counter(tuple(row.values()) for row in db.read(EVENTS).to_pylist()) if events else Counter()
+    entries = rows_of(snapshot.state.rowsets, ledger.id)["rows"].tolist() if ledger else []
+    steps = sorted([*{step for _, step, _ in found}, *entries])
+    expected = Counter(tuple(row.values()) for step in {row[1] for row in found} for row in rows_for(step).to_pylist())
+    if found != expected or len(set(steps)) < len(steps):
+        faults.append("a commit is there in part, twice or changed")
+    if any(step >= at_most for step in steps):
+        faults.append("a commit is there that was never made")
+    if events and not _slots_agree(db, snapshot):
+        faults.append("the dictionary and the rows disagree about a slot")
+    lost = [step for step in range(done) if kind_of(step) in ("load", "two phases") and step not in steps]
+    return len(lost), faults + ([f"acknowledged steps {lost} are lost"] if lost else [])

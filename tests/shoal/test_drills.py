@@ -1,0 +1,81 @@
+"""The drills as the command runs them, in a process of their own since they fork. And that they can fail."""
+
+import json
+import random
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pyarrow as pa
+import pytest
+
+import shoal
+from shoal.drills.harness import Stage
+
+ROOT = Path(__file__).parents[2]
+
+
+def drill(*arguments, sabotage=""):
+    program = f"{sabotage}\nfrom shoal.cli.main import main\nmain()"
+    command = [sys.executable, "-c", program, "drill", "--seed", "1", "--format", "json", *map(str, arguments)]
+    outcome = subprocess.run(command, capture_output=True, text=True)
+    assert outcome.stdout, outcome.stderr
+    return outcome.returncode, json.loads(outcome.stdout)
+
+
+def test_a_seeded_round_of_every_drill_loses_nothing():
+    status, report = drill()
+    assert [failure for each in report["drills"] for failure in each["failures"]] == []
+    assert (status, report["lost"], len(report["drills"])) == (0, 0, 9)
+    assert all(each["faults"] >= 2 and each["open_ms"] > 0 for each in report["drills"])
+
+
+def test_the_kills_reach_every_failpoint_of_the_write_path(tmp_path):
+    sources = [path for name in ("editlog", "catalog", "recovery", "shoal") for path in (ROOT / name).rglob("*.py")]
+    named = {name for path in sources for name in re.findall(r'failpoints\.reach\("([\w.]+)"', path.read_text())}
+    stage = Stage(tmp_path, None, random.Random(1))
+    reached = {name for start in (stage.running, stage.first) for name, _ in stage.trace(start)}
+    assert named - reached == {"salvage.set_aside"}  # which has a test of its own
+
+
+def test_a_users_home_is_drilled_on_a_copy(tmp_path):
+    with shoal.open(tmp_path) as db:
+        db.load("mine", pa.table({"uid": range(100)}), bucket_by="uid", colocate_with="users")
+
+    def contents():
+        return {path: path.read_bytes() for path in tmp_path.rglob("*") if path.is_file() and "-lock" not in path.name}
+
+    before = contents()
+    status, report = drill("--home", tmp_path, "--only", "damage", "--only", "clock-step")
+    assert (status, report["faults"] > 30, contents()) == (0, True, before)
+
+
+SKIP_SYNCS = """
+from editlog import disk
+real_sync = disk.sync
+disk.sync = lambda path: None if {condition} else real_sync(path)
+"""
+
+
+@pytest.mark.parametrize(
+    ("name", "sabotage"),
+    [
+        ("power-loss", SKIP_SYNCS.format(condition="path.suffix == '.parquet'")),
+        ("power-loss", SKIP_SYNCS.format(condition="path.parent.name == 'data'")),
+        ("power-loss", SKIP_SYNCS.format(condition="path.name == 'log'")),
+        ("power-loss", SKIP_SYNCS.format(condition="'-0' in path.name and 'images' in path.parts")),
+        ("damage", "from recovery import image\nimage.zlib = type('Z', (), {'crc32': lambda *given: 0})"),
+        (
+            "clock-step",
+            "from catalog import apply_loads, snapshot\n"
+            "apply_loads.earlier_receipt = snapshot.earlier_receipt = lambda *given: None",
+        ),
+    ],
+    ids=["file sync", "data folder sync", "log folder sync", "shard sync", "image checksum", "label check"],
+)
+def test_a_drill_reports_the_loss_when_a_safeguard_is_taken_out(name, sabotage):
+    status, report = drill("--only", name, sabotage=sabotage)
+    assert (status, report["ok"]) == (1, False)
+    assert report["lost"] > 0 or name != "power-loss"
+    assert f"--seed 1 --only {name}" in report["drills"][0]["failures"][0]
