@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint bench bench-ab
+.PHONY: demo test lint bench bench-ab bench-catalog drill
 
 demo: .venv/installed
 	$(BIN)/python -m tools.example_data build/example
@@ -18,6 +18,12 @@ lint: .venv/installed
 	$(BIN)/lint-imports
 
 bench: bench-ab
+
+bench-catalog: .venv/bench-installed
+	$(BIN)/python -m tools.bench_catalog $(OPTIONS)
+
+drill: .venv/installed
+	$(BIN)/shoal drill --faults 10000 $(OPTIONS)
 
 bench-ab: .venv/bench-installed
 	$(BIN)/python -m tools.bench_ab $(OPTIONS)

@@ -15,7 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 PAGE_BYTES = 16 << 10
-FAN_OUT = 64
+FAN_OUT = 32
 _SCAN_BYTES = 1024  # up to here, searching the keys as a string beats a call into numpy
 
 Rows = NDArray[np.void]
@@ -279,4 +279,9 @@ def _freeze(node: _Node, height: int) -> _Node:
         return node
     if height == 0:
         return bytes(node[0]), bytes(node[1])
-    return tuple(node[0]), tuple([child if type(child) is tuple else _freeze(child, height - 1) for child in node[1]])
+    fences, children = node
+    kinds, at = list(map(type, children)), -1  # few children are thawed, and this finds them without a Python loop
+    for _ in range(kinds.count(list)):
+        at = kinds.index(list, at + 1)
+        children[at] = _freeze(children[at], height - 1)
+    return tuple(fences), tuple(children)

@@ -16,7 +16,7 @@ Outcome = Receipt | Exception | None
 
 
 class _Request:
-    __slots__ = ("edits", "is_answered", "outcome", "payload", "size_bytes", "time_ms")
+    __slots__ = ("edits", "outcome", "payload", "size_bytes", "time_ms")
 
     def __init__(self, time_ms: int, edits: Sequence[Edit]) -> None:
         self.time_ms = time_ms
@@ -24,7 +24,6 @@ class _Request:
         self.payload = encode_commit(time_ms, edits)
         self.size_bytes = len(self.payload)
         self.outcome: Outcome = None
-        self.is_answered = False
 
 
 class Sequencer:
@@ -35,11 +34,12 @@ class Sequencer:
         self._log = log
         self._on_logged = on_logged
         self._group = GroupCommit(self._flush)
-        self._refusal: ShoalError | None = None
+        self._doubt: OutcomeUnknownError | None = None
+        self._is_stopped = False
 
     @property
     def is_in_doubt(self) -> bool:
-        return isinstance(self._refusal, OutcomeUnknownError)
+        return self._doubt is not None
 
     def snapshot(self) -> Snapshot:
         return self._published
@@ -52,12 +52,14 @@ class Sequencer:
 
     def stop(self) -> None:
         """Wait for the flush in progress, and refuse all later commits."""
-        with self._group.lock:
-            self._refusal = self._refusal or InputError("The home is closed. Open it again.")
+        self._is_stopped = True
+        self.submit(0, [()])
 
     def _flush(self, group: list[_Request]) -> None:
         # Nobody is answered before the sync: a refusal or a duplicate may rest on an earlier member of the group.
-        failure: Exception | None = self._refusal
+        failure: Exception | None = self._doubt
+        if self._is_stopped:
+            failure = failure or InputError("The home is closed. Open it again.")
         try:
             if failure is None:
                 self._commit(group)
@@ -65,7 +67,7 @@ class Sequencer:
             self._head = self._published.state.draft()
             failure = error
         except BaseException as error:  # an interrupt included: the log may now be ahead of memory
-            failure = self._refusal = (
+            failure = self._doubt = (
                 error
                 if isinstance(error, OutcomeUnknownError)
                 else OutcomeUnknownError(f"A commit was interrupted ({error!r}). Reopen the home, then repeat it.")
@@ -75,7 +77,6 @@ class Sequencer:
         finally:
             for request in group:
                 request.outcome = failure or request.outcome
-                request.is_answered = True
 
     def _commit(self, group: list[_Request]) -> None:
         accepted: list[_Request] = []

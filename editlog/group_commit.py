@@ -1,7 +1,7 @@
 """Lets concurrent commits share one sync.
 
-Callers queue their requests, then queue for a lock. Whoever gets it flushes all that has been queued, so most
-callers find their work done when their turn comes. There is no thread of its own, and a lone caller never waits.
+The first caller becomes the leader, and flushes all that has been queued. Those who arrive meanwhile sleep until it
+answers them, or hands the lead to the first that is still waiting. There is no thread, and a lone caller never waits.
 """
 
 import threading
@@ -17,32 +17,65 @@ class Request(Protocol):
     @property
     def size_bytes(self) -> int: ...
 
-    @property
-    def is_answered(self) -> bool: ...
-
 
 R = TypeVar("R", bound=Request)
+
+
+class _Caller(Generic[R]):
+    __slots__ = ("is_answered", "requests", "turn")
+
+    def __init__(self, requests: Sequence[R]) -> None:
+        self.requests = requests
+        self.is_answered = False
+        self.turn = threading.Lock()  # released to wake the caller
+        self.turn.acquire()
 
 
 class GroupCommit(Generic[R]):
     def __init__(self, flush: Callable[[list[R]], None]) -> None:
         """`flush` runs on one thread at a time, and answers every request that it is given, even if it raises."""
         self._flush = flush
-        self._queue: deque[R] = deque()
-        self.lock = threading.Lock()  # held during a flush
+        self._queue: deque[_Caller[R]] = deque()  # the first is the leader
+        self._queue_lock = threading.Lock()
 
     def submit(self, requests: Sequence[R]) -> None:
         """Return once all of these are answered. They are flushed in order."""
-        self._queue.extend(requests)
-        while requests and not requests[-1].is_answered:
-            with self.lock:
-                if not requests[-1].is_answered:
-                    self._flush(self._take_group())
+        for start in range(0, len(requests), MAX_GROUP_COUNT):
+            caller = _Caller(requests[start : start + MAX_GROUP_COUNT])
+            group = [caller]
+            try:
+                with self._queue_lock:
+                    self._queue.append(caller)
+                    is_leader = len(self._queue) == 1
+                if not is_leader:
+                    caller.turn.acquire()
+                if not caller.is_answered:
+                    group = self._take_group()
+                    self._flush([request for each in group for request in each.requests])
+            finally:
+                if not caller.is_answered:  # also after an interrupt, or the others would wait for ever
+                    self._leave(group)
 
-    def _take_group(self) -> list[R]:
-        group: list[R] = []
-        size_bytes = 0
-        while self._queue and len(group) < MAX_GROUP_COUNT and size_bytes < MAX_GROUP_BYTES:
-            group.append(self._queue.popleft())
-            size_bytes += group[-1].size_bytes
+    def _take_group(self) -> list[_Caller[R]]:
+        group = []
+        request_count = size_bytes = 0
+        with self._queue_lock:
+            for caller in self._queue:
+                if request_count >= MAX_GROUP_COUNT or size_bytes >= MAX_GROUP_BYTES:
+                    break
+                group.append(caller)
+                request_count += len(caller.requests)
+                size_bytes += sum([request.size_bytes for request in caller.requests])
         return group
+
+    def _leave(self, group: list[_Caller[R]]) -> None:
+        with self._queue_lock:
+            leader = self._queue[0] if self._queue else None
+            for caller in group:
+                if not caller.is_answered and caller in self._queue:
+                    self._queue.remove(caller)
+                    caller.is_answered = True
+                    if caller is not group[0]:
+                        caller.turn.release()
+            if self._queue and self._queue[0] is not leader:
+                self._queue[0].turn.release()

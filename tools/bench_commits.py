@@ -143,7 +143,7 @@ def bench_checkpoint(folder: Path, scale: float) -> None:
     report("A checkpoint of catalog-wide under constant commits", ("measure", "value"), rows)
 
 
-def time_small_loads(folder: Path, load_count: int) -> tuple[float, int, float]:
+def time_small_loads(folder: Path, load_count: int, group: str | None) -> tuple[float, int, float]:
     """Shoal's rate, closing included, with its rowsets at the end; and PyIceberg's rate on a new table."""
     import pyarrow as pa
     from pyiceberg.catalog.sql import SqlCatalog
@@ -152,7 +152,7 @@ def time_small_loads(folder: Path, load_count: int) -> tuple[float, int, float]:
     frames = [pa.table({"uid": rng.integers(0, 2**40, 3), "amount": rng.random(3)}) for _ in range(load_count + 1)]
     with tempfile.TemporaryDirectory(dir=folder) as scratch:
         with shoal.open(Path(scratch) / "home") as db:
-            db.load("t", frames.pop(), bucket_by="uid", colocate_with="users")
+            db.load("t", frames.pop(), bucket_by="uid", colocate_with=group)
             started = time.perf_counter()
             for frame in frames:
                 db.load("t", frame)
@@ -165,17 +165,12 @@ def time_small_loads(folder: Path, load_count: int) -> tuple[float, int, float]:
 
 
 def bench_small_loads(folder: Path, scale: float) -> None:
-    load_count = round(5000 * scale)
-    ours, rowsets, theirs = statistics.median_low(
-        in_new_process(time_small_loads, folder, load_count)[0] for _ in range(3)
-    )
-    rows = [
-        (f"db.load, {load_count:,} times, a second", f"{ours:.0f}"),
-        ("PyIceberg's first 50 appends, a second", f"{theirs:.1f}"),
-        ("ratio", f"{ours / theirs:.1f}x"),
-        ("rowsets and dictionary segments left", rowsets),
-    ]
-    report("Loads of three rows, each with new users", ("measure", "value"), rows)
+    load_count, rows = round(5000 * scale), []
+    for table, group in (("bucketed", None), ("colocated, with three new users each time", "users")):
+        runs = [in_new_process(time_small_loads, folder, load_count, group)[0] for _ in range(3)]
+        ours, rowsets, theirs = map(statistics.median, zip(*runs, strict=True))
+        rows.append((table, f"{ours:.0f}", f"{theirs:.1f}", f"{ours / theirs:.1f}x", rowsets))
+    report(f"{load_count:,} loads of three rows", ("table", "a second", "PyIceberg", "ratio", "rowsets left"), rows)
 
 
 def measure_churn(folder: Path, kind: str, step_count: int) -> list[tuple[int, int, int]]:

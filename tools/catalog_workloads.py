@@ -91,15 +91,17 @@ def build_home(home: Path, *parts: Shape) -> None:
 
 SQLITE_SCHEMA = """
 CREATE TABLE schemas (id INTEGER PRIMARY KEY, body BLOB);
-CREATE TABLE tables (id INTEGER PRIMARY KEY, name TEXT UNIQUE, database_id, schema_id, buckets);
-CREATE TABLE partitions (id INTEGER PRIMARY KEY, table_id, lower, upper, buckets, version);
+CREATE TABLE tables (id INTEGER PRIMARY KEY, name TEXT UNIQUE, database_id INT, schema_id INT, buckets INT);
+CREATE TABLE partitions (id INTEGER PRIMARY KEY, table_id INT, lower INT, upper INT, buckets INT, version INT);
 CREATE UNIQUE INDEX partitions_by_range ON partitions (table_id, upper);
-CREATE TABLE rowsets (id INTEGER PRIMARY KEY, partition_id, first_version, last_version, rows);
+CREATE TABLE rowsets (id INTEGER PRIMARY KEY, partition_id INT, first_version INT, last_version INT, rows INT);
 CREATE INDEX rowsets_by_partition ON rowsets (partition_id);
-CREATE TABLE entries (rowset_id, bucket, rows, bytes, checksum, PRIMARY KEY (rowset_id, bucket)) WITHOUT ROWID;
-CREATE TABLE placements (table_id, bucket, backend, PRIMARY KEY (table_id, bucket)) WITHOUT ROWID;
+CREATE TABLE entries (
+    rowset_id INT, bucket INT, rows INT, bytes INT, checksum INT, PRIMARY KEY (rowset_id, bucket)) WITHOUT ROWID;
+CREATE TABLE placements (table_id INT, bucket INT, backend INT, PRIMARY KEY (table_id, bucket)) WITHOUT ROWID;
 CREATE INDEX placements_by_backend ON placements (backend);
-CREATE TABLE labels (hash BLOB PRIMARY KEY, table_id, transaction_id, content, rows, committed_ms) WITHOUT ROWID;
+CREATE TABLE labels (
+    hash BLOB PRIMARY KEY, table_id INT, transaction_id INT, content INT, rows INT, committed_ms INT) WITHOUT ROWID;
 """
 SQLITE_TABLETS = """
 SELECT p.id + 1 + e.bucket, p.id, e.bucket, l.backend, sum(e.rows), sum(e.bytes)

@@ -40,9 +40,9 @@ def kind_of(step: int) -> str:
 
 
 def rows_for(step: int) -> pa.Table:
-    """Some users are new and some known, and now and then a partition is new."""
-    users = range(step * 3, step * 3 + 8)
-    return pa.table({"uid": [f"u{n}" for n in users], "step": [step] * 8, "part": [0] * 7 + [step // 5]})
+    """Some users are new and some known. Now and then a partition is new, or the load is not a small one."""
+    users = [f"u{n}" for n in range(step * 3, step * 3 + 8)] * (40 if step % 7 == 1 else 1)
+    return pa.table({"uid": users, "step": [step] * len(users), "part": [0] * (len(users) - 1) + [step // 5]})
 
 
 def open_home(path: Path, clock: Clock = time.time) -> Database:

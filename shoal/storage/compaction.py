@@ -22,9 +22,10 @@ from shoal.storage.scan import plan_scan, scan
 from shoal.storage.stager import stage_file, sync_folder
 
 MIN_INPUT_COUNT = 8
+EAGER_COUNT = 64  # new rowsets of one partition that are not left until the next period
 MAX_INPUT_COUNT = 256
 MAX_INPUT_BYTES = 64 << 20  # of one merge, which also bounds what closing a home waits for
-_PERIOD_SECONDS = 30.0
+_PERIOD_SECONDS = 10.0
 
 
 def choose_inputs(rowsets: Rows) -> Rows:
@@ -45,7 +46,7 @@ class Compactor:
 
     def __init__(self, home: Home, *, background: bool = True) -> None:
         self._home = home
-        self._touched: dict[tuple[int, int, int], None] = {}
+        self._touched: dict[tuple[int, int, int], int] = {}  # new rowsets since the last look
         self._lock = threading.Lock()
         self._chore = Chore("compaction", self.run, _PERIOD_SECONDS)
         if background:
@@ -53,20 +54,20 @@ class Compactor:
 
     def note(self, owner_id: int, lower: int, upper: int) -> None:
         """A partition of this table, or this group's dictionary, has a new rowset."""
-        if len(self._rowsets(self._home.snapshot(), owner_id, lower, upper)) >= MIN_INPUT_COUNT:
-            self._touched[owner_id, lower, upper] = None
+        self._touched[owner_id, lower, upper] = count = self._touched.get((owner_id, lower, upper), 0) + 1
+        if count >= EAGER_COUNT:
             self._chore.wake()
 
     def run(self) -> None:
         with self._lock:
             budget_bytes = MAX_INPUT_BYTES
-            while self._touched and budget_bytes > 0:
-                target = next(iter(self._touched.copy()))
+            for target in self._touched.copy():
                 del self._touched[target]
                 with suppress(ConflictError, NotFoundError):
-                    if merged_bytes := self._merge(*target):
-                        self._touched[target] = None
+                    while budget_bytes > 0 and (merged_bytes := self._merge(*target)):
                         budget_bytes -= merged_bytes if self._chore.stopping.is_set() else 0
+                        if target in self._touched:  # loads are still arriving; let them gather
+                            break
 
     def close(self) -> None:
         self._chore.stop()

@@ -5,7 +5,7 @@ only the groups whose key range it needs, so a few new rows cost little however 
 """
 
 from bisect import bisect_left, bisect_right
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from typing import Any
 
@@ -26,6 +26,7 @@ from shoal.storage.scan import plan_scan
 from shoal.storage.types import as_mask, one_array, raw_values
 
 SEGMENT_GROUP_ROWS = 8192
+_MAX_RECENT_COUNT = 100_000
 _MAX_SLOT_COUNT = 2**31 - 2
 
 
@@ -44,14 +45,27 @@ def _read_group(file: DataFile, row_group: int, key: Column) -> tuple[pa.Array, 
     return one_array(entries[0]), raw_values(one_array(entries[1]), np.int32)
 
 
-@lru_cache(maxsize=4096)
-def _key_ranges(file: DataFile, row_groups: range, key: Column) -> list[tuple[Any, Any] | None]:
-    footer = read_footer(file)
-    return [footer.value_range(row_group, key) for row_group in row_groups]
+def _candidates(
+    file: DataFile, row_groups: Sequence[int], key: Column, ascending: pa.Array
+) -> Iterator[tuple[int, int, int]]:
+    """The row groups that may hold some of these keys, each with the keys' range. Groups are found by binary search."""
+    footer, start, at = read_footer(file), 0, 0
 
+    def highest(row_group: int) -> Any:
+        bounds = footer.value_range(row_group, key)
+        if bounds is None:  # the keys are too long for statistics, or these slots have none
+            return _read_group(file, row_group, key)[0][-1].as_py()
+        return bounds[1]
 
-def _as_python(scalar: pa.Scalar) -> Any:
-    return scalar.as_py()
+    while start < len(ascending):
+        wanted = ascending[start].as_py()
+        at = bisect_left(row_groups, True, at, key=lambda each: (top := highest(each)) is None or top >= wanted)
+        if at == len(row_groups):
+            return
+        top = highest(row_groups[at])
+        stop = len(ascending) if top is None else bisect_right(ascending, top, start, key=lambda each: each.as_py())
+        yield row_groups[at], start, stop
+        start, at = stop, at + 1
 
 
 def bucket_lengths(snapshot: Snapshot, group: Group) -> NDArray[np.int64]:
@@ -60,46 +74,66 @@ def bucket_lengths(snapshot: Snapshot, group: Group) -> NDArray[np.int64]:
     return np.bincount(entries["bucket"], entries["rows"], group.buckets).astype(np.int64)
 
 
+class RecentKeys:
+    """The entries of the small segments that this process has appended, from one version of a dictionary on.
+
+    A stream of small loads then finds them here, instead of in a file for each load. Hold the dictionary's lock.
+    """
+
+    def __init__(self) -> None:
+        self.slots: dict[object, int] = {}
+        self.first_version = 0
+        self.length = -1  # of the dictionary, when it last agreed with this
+
+
 class Dictionary:
     """The dictionary as of one snapshot. Threads may work on different buckets at once."""
 
-    def __init__(self, paths: HomePaths, snapshot: Snapshot, group: Group) -> None:
-        self._snapshot = snapshot  # keeps the segments' files
+    def __init__(self, paths: HomePaths, snapshot: Snapshot, group: Group, recent: RecentKeys | None = None) -> None:
+        """Give `recent` only for a small load: it is searched, and added to, one key at a time."""
+        self._snapshot, self._recent = snapshot, recent  # the snapshot keeps the segments' files
         self._key = segment_columns(group)[0]
-        self._pieces = plan_scan(paths, snapshot, snapshot.dictionary_segments(group.id))
         self._lengths = bucket_lengths(snapshot, group)
         self.length = int(self._lengths.sum())
+        segments = snapshot.dictionary_segments(group.id)
+        if recent is not None:
+            # New keys go in as they are assigned. If they were never committed, the lengths differ.
+            if recent.length != self.length or len(recent.slots) > _MAX_RECENT_COUNT:
+                recent.slots, recent.length = {}, self.length
+                recent.first_version = int(segments["last_version"].max(initial=0)) + 1
+            segments = segments[segments["first_version"] < recent.first_version]
+        self._pieces = plan_scan(paths, snapshot, segments)
 
     def assign(self, bucket: int, keys: pa.Array) -> tuple[NDArray[np.int32], pa.Table]:
         """The slots of distinct keys, and the entries to append for those that are new, sorted by key."""
-        order = pc.sort_indices(keys)
-        ascending = keys.take(order)
+        order = pc.sort_indices(keys) if len(keys) > 1 else None
+        ascending = keys if order is None else keys.take(order)
         found = self._look_up(bucket, ascending)
-        is_new = found == NO_SLOT
+        [new_at] = np.nonzero(found == NO_SLOT)
         first = int(self._lengths[bucket])
-        end = first + int(is_new.sum())
-        if end > _MAX_SLOT_COUNT:
+        if first + len(new_at) > _MAX_SLOT_COUNT:
             raise InputError("A bucket cannot hold more than 2 billion users. Use a colocate group with more buckets.")
-        found[is_new] = new_slots = np.arange(first, end, dtype=np.int32)
+        found[new_at] = new_slots = np.arange(first, first + len(new_at), dtype=np.int32)
+        new_keys = ascending if len(new_at) == len(keys) else ascending.take(new_at)
+        if self._recent is not None:
+            self._recent.length += len(new_at)
+            self._recent.slots.update(zip(new_keys.to_pylist(), new_slots.tolist(), strict=True))
         slots = np.empty_like(found)
-        slots[raw_values(order, np.int64)] = found
-        return slots, pa.table([ascending.filter(is_new), new_slots], [self._key.name, SLOT.name])
+        slots[slice(None) if order is None else raw_values(order, np.int64)] = found
+        return slots, pa.table([new_keys, new_slots], [self._key.name, SLOT.name])
 
     def _look_up(self, bucket: int, ascending: pa.Array) -> NDArray[np.int32]:
         found = np.full(len(ascending), NO_SLOT, np.int32)
+        if self._recent is not None:
+            found[:] = [self._recent.slots.get(key, NO_SLOT) for key in ascending.to_pylist()]
         missing_at, missing = np.arange(len(ascending)), ascending
         for file, row_groups in self._pieces.get(bucket, ()):
-            has_found = False
-            for row_group, bounds in zip(row_groups, _key_ranges(file, row_groups, self._key), strict=True):
-                start = bisect_left(missing, bounds[0], key=_as_python) if bounds else 0
-                stop = bisect_right(missing, bounds[1], start, key=_as_python) if bounds else len(missing)
-                if start < stop:
-                    keys, slots = _read_group(file, row_group, self._key)
-                    matches = pc.index_in(missing[start:stop], value_set=keys)
-                    if matches.null_count < len(matches):
-                        has_found, is_match = True, as_mask(matches.is_valid())
-                        found[missing_at[start:stop][is_match]] = slots[raw_values(matches, np.int32)[is_match]]
-            if has_found:
+            if np.count_nonzero(found == NO_SLOT) < len(missing):
                 missing_at = np.flatnonzero(found == NO_SLOT)
                 missing = ascending.take(missing_at)
+            for row_group, start, stop in _candidates(file, row_groups, self._key, missing):
+                keys, slots = _read_group(file, row_group, self._key)
+                at = np.minimum(raw_values(pc.search_sorted(keys, missing[start:stop]), np.int64), len(keys) - 1)
+                is_match = as_mask(pc.equal(keys.take(at), missing[start:stop]))
+                found[missing_at[start:stop][is_match]] = slots[at[is_match]]
         return found

@@ -28,6 +28,7 @@ from shoal.storage.types import one_array, raw_values
 ROW_GROUP_ROWS = 1 << 18  # small enough to keep the order of the input, so that statistics can skip most groups
 ROW_GROUP_BYTES = 64 << 20
 _SAMPLE_ROWS = 4096
+_TINY_ROWS = 16
 
 
 def row_groups(pieces: Iterable[pa.Table]) -> Iterator[pa.Table]:
@@ -49,12 +50,14 @@ def row_groups(pieces: Iterable[pa.Table]) -> Iterator[pa.Table]:
             gathered, row_count, size_bytes = [], 0, 0
         gathered.append(piece)
         row_count += len(piece)
-        size_bytes += piece.nbytes
+        size_bytes += piece.nbytes if len(piece) >= _TINY_ROWS else 0
     yield from finish(gathered) if gathered else ()
 
 
 def _encodings(sample: pa.Table) -> dict[str, Any]:
     """A dictionary decodes fastest, but building one for values that never repeat is most of the cost of a write."""
+    if len(sample) < _TINY_ROWS:
+        return {"use_dictionary": False}
     repeating, deltas = [], {}
     for field in sample.schema:
         is_large = len(sample) >= _SAMPLE_ROWS

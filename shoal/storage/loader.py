@@ -18,6 +18,7 @@ from editlog import failpoints
 from editlog.errors import AlreadyExistsError, ConflictError, InputError
 from recovery.home import Home
 from recovery.progress import Progress, silent
+from shoal.storage.dictionary import RecentKeys
 from shoal.storage.file_format import has_slots
 from shoal.storage.inputs.base import Input
 from shoal.storage.load_options import LoadOptions, LoadReceipt
@@ -26,6 +27,7 @@ from shoal.storage.stager import Stager
 from shoal.storage.table_design import check_options, default_bucket_count, design_schema, match_columns
 
 _MAX_ATTEMPTS = 20
+_MAX_RECENT_GROUP_COUNT = 8
 
 
 def _content(inputs: Sequence[Input]) -> bytes:
@@ -46,6 +48,7 @@ class Loader:
         self._home, self._threads, self._on_rowset = home, threads, on_rowset
         self._locks: weakref.WeakValueDictionary[object, threading.Lock] = weakref.WeakValueDictionary()
         self._locks_guard = threading.Lock()
+        self._recent_keys: dict[int, RecentKeys] = {}  # by group, the least recently used first
 
     @contextmanager
     def locked(self, *key: object) -> Iterator[None]:
@@ -148,10 +151,24 @@ class Loader:
     def _write_and_commit(
         self, stager: Stager, table: Table, group: Group | None, creation: list[edits.Edit], load: edits.CommitLoad
     ) -> Receipt:
-        with self._home.staging() as staged:
+        with self._home.staging() as staged, ExitStack() as dictionary_lock:
             dictionary_length = 0
             if group is not None and has_slots(table):
-                dictionary_length = self._assign_slots(stager, group, creation, staged)
+                dictionary_lock.enter_context(self.locked("dictionary", group.id))
+                append = self._assign_slots(stager, group, staged)
+                dictionary_length = append.expected_length + append.segment.rows if append else 0
+                # New keys are committed first, so that rivals need not wait for the rows to be written. That is
+                # not worth a second commit to a small load, and a group that is new has no rivals.
+                if append and (stager.is_small or any(isinstance(edit, edits.CreateGroup) for edit in creation)):
+                    creation = [*creation, append]
+                else:
+                    if append:
+                        self._home.commit_edits(append)
+                        staged.clear()
+                        failpoints.reach("load.dictionary_committed")
+                    row = self._home.snapshot().state.group_row(group.id)
+                    dictionary_length = row.dictionary_length if row else 0
+                    dictionary_lock.close()
             written = stager.write(staged)
             failpoints.reach("load.staged")
             rowsets = {each: rowset._replace(dictionary_length=dictionary_length) for each, rowset in written.items()}
@@ -166,18 +183,15 @@ class Loader:
                 self._on_rowset(table.group_id, *WHOLE_TABLE)
         return receipt
 
-    def _assign_slots(self, stager: Stager, group: Group, creation: list[edits.Edit], staged: list[Path]) -> int:
-        """Returns the dictionary's length. New keys are committed first, so that rival loads need not wait."""
-        with self.locked("dictionary", group.id):
-            append = stager.assign_slots(group, staged)
-            if any(isinstance(edit, edits.CreateGroup) for edit in creation):
-                creation += [append] if append else []
-                return append.segment.rows if append else 0
-            if append is not None:
-                self._home.commit_edits(append)
-                staged.clear()
-                failpoints.reach("load.dictionary_committed")
-            return self._home.snapshot().group_by_id(group.id).dictionary_length
+    def _assign_slots(self, stager: Stager, group: Group, staged: list[Path]) -> edits.AppendDictionary | None:
+        """The caller holds the dictionary's lock."""
+        with self._locks_guard:
+            recent = self._recent_keys.pop(group.id, None) or RecentKeys()
+            if stager.is_small:  # a large load's keys would not be in it
+                self._recent_keys[group.id] = recent
+                if len(self._recent_keys) > _MAX_RECENT_GROUP_COUNT:
+                    del self._recent_keys[next(iter(self._recent_keys))]
+        return stager.assign_slots(group, recent, staged)
 
     def _commit(
         self, table: Table, creation: list[edits.Edit], load: edits.CommitLoad, rowsets: dict[Range, edits.Rowset]

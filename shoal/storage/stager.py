@@ -15,12 +15,13 @@ from recovery.home import Home
 from recovery.progress import Progress
 from shoal.backends.threads import run_fragments
 from shoal.storage import runs
-from shoal.storage.dictionary import Dictionary, segment_columns, segment_groups
+from shoal.storage.dictionary import Dictionary, RecentKeys, segment_columns, segment_groups
 from shoal.storage.file_format import NO_SLOT, SLOT, stored_columns
 from shoal.storage.file_writer import row_groups, write_rowset
 from shoal.storage.partitioning import Range, check_partition_count
 from shoal.storage.types import raw_values
 
+_SMALL_ROWS = 256
 _PARALLEL_ROWS = 20_000  # below this, starting threads costs more than they save
 
 
@@ -66,6 +67,10 @@ class Stager:
     def row_count(self) -> int:
         return self._store.row_count
 
+    @property
+    def is_small(self) -> bool:
+        return self.row_count <= _SMALL_ROWS
+
     def read(self, batches: Iterable[pa.RecordBatch]) -> None:
         snapshot = self._home.snapshot()
 
@@ -80,9 +85,9 @@ class Stager:
         if self.row_count < _PARALLEL_ROWS:
             self._threads = 1
 
-    def assign_slots(self, group: Group, staged: list[Path]) -> AppendDictionary | None:
+    def assign_slots(self, group: Group, recent: RecentKeys, staged: list[Path]) -> AppendDictionary | None:
         """The slots hold only if the edit that this returns is committed."""
-        dictionary = Dictionary(self._home.paths, self._home.snapshot(), group)
+        dictionary = Dictionary(self._home.paths, self._home.snapshot(), group, recent if self.is_small else None)
         key = self._table.schema.key_columns[0].name
 
         def assign(bucket: int) -> pa.Table:

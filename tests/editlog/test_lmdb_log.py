@@ -162,7 +162,7 @@ def test_a_newer_format_asks_for_an_upgrade(tmp_path, monkeypatch):
 
 def test_requests_that_arrive_during_a_flush_share_the_next():
     class Request:
-        size_bytes, is_answered = 1, False
+        size_bytes = 1
 
     sizes, started, release = [], threading.Event(), threading.Event()
 
@@ -170,8 +170,6 @@ def test_requests_that_arrive_during_a_flush_share_the_next():
         started.set()
         release.wait()
         sizes.append(len(requests))
-        for request in requests:
-            request.is_answered = True
 
     group = GroupCommit(flush)
     threads = [threading.Thread(target=group.submit, args=([Request()],)) for _ in range(9)]
@@ -179,7 +177,7 @@ def test_requests_that_arrive_during_a_flush_share_the_next():
     started.wait()
     for thread in threads[1:]:
         thread.start()
-    while len(group._queue) < 8:
+    while len(group._queue) < 9:
         release.wait(0.001)
     release.set()
     for thread in threads:

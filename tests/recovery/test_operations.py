@@ -74,7 +74,7 @@ def test_verify_passes_a_whole_home_and_lists_orphans(cli, home):
 
 
 def test_verify_finds_damage_that_start_up_never_reads(cli, home):
-    harmed = [next(home.images.iterdir()) / "names-00000", home.rowsets[0], home.segments[1]]
+    harmed = [min(home.images.iterdir()) / "names-00000", home.rowsets[0], home.segments[1]]
     for path in harmed:
         flip(path)
     home.rowsets[1].unlink()
@@ -276,7 +276,8 @@ def test_many_small_loads_leave_few_files_and_the_same_rows(tmp_path, monkeypatc
     assert loads_in(tmp_path) == list(range(400))
 
 
-def test_a_stalled_compaction_holds_up_no_load(tmp_path):
+def test_a_stalled_compaction_holds_up_no_load(tmp_path, monkeypatch):
+    monkeypatch.setattr("shoal.storage.compaction.EAGER_COUNT", 8)
     stalled, release = threading.Event(), threading.Event()
 
     def stall(name, path):

@@ -104,16 +104,23 @@ def test_a_load_larger_than_its_memory_spills_and_loses_nothing(db, monkeypatch,
 def test_concurrent_loads_of_overlapping_new_users_give_each_user_one_slot(db, as_key):
     def load(seed):
         rng = random.Random(seed)
-        uids = [as_key(rng.randrange(30 * (seed + 1))) for _ in range(40)]
-        days = [date(2024, 1, 1 + seed // 8)] * 40
+        uids = [as_key(rng.randrange(30 * (seed + 1))) for _ in range(40)] * (1 + seed % 2 * 9)
+        days = [date(2024, 1, 1 + seed // 8)] * len(uids)
         return db.load(f"t{seed % 3}", pa.table({"uid": uids, "day": days}), buckets=3, partition_by="day", **COLOCATED)
 
     with ThreadPoolExecutor(8) as pool:
         receipts = list(pool.map(load, sorted([*range(48)] * 2)))
     assert sum(not receipt.duplicate for receipt in receipts) == 48
-    assert [len(db.read(f"t{n}")) for n in range(3)] == [16 * 40] * 3
+    assert [len(db.read(f"t{n}")) for n in range(3)] == [8 * 40 + 8 * 400] * 3
     db.maintain()
     assert_one_dense_slot_each(db, ["t0", "t1", "t2"], 3)
+
+
+def test_keys_too_long_for_statistics_are_still_found(db):
+    keys = [letter * 5000 for letter in "abc"]
+    for chosen in (keys[:2] * 200, keys * 200):
+        db.load("t", pa.table({"uid": chosen}), buckets=1, **COLOCATED)
+    assert_one_dense_slot_each(db, ["t"], 1)
 
 
 def test_ten_rows_make_two_files_whatever_the_bucket_count(db):
@@ -236,8 +243,8 @@ def test_no_flipped_bit_in_a_table_file_changes_what_is_read(db):
     assert refusal_count > len(whole) / 7 * 0.9
 
 
-@pytest.mark.parametrize("failing_write", range(4))
-def test_a_full_disk_fails_the_load_whole_and_the_next_one_works(db, failing_write):
+@pytest.mark.parametrize(("row_count", "failing_write"), [(1, 0), (1, 1), (1, 2), (300, 1), (300, 2), (300, 3)])
+def test_a_full_disk_fails_the_load_whole_and_the_next_one_works(db, row_count, failing_write):
     db.load("t", pa.table({"uid": [1]}), **COLOCATED)
     writes = iter(range(100))
 
@@ -246,10 +253,12 @@ def test_a_full_disk_fails_the_load_whole_and_the_next_one_works(db, failing_wri
             raise OSError(errno.ENOSPC, "No space left on device")
 
     with failpoints.intercept(fill_disk), pytest.raises(shoal.DiskError, match="No space"):
-        db.load("t", pa.table({"uid": [2]}))
+        db.load("t", pa.table({"uid": [2] * row_count}))
     assert len(db.read("t")) == 1
     assert set(db.catalog.paths.data_files()) == needed_files(db.catalog.snapshot())
-    assert not db.load("t", pa.table({"uid": [2]})).duplicate
+    db.load("t", pa.table({"uid": range(3, 60)}))  # takes the slot that the failed load had in mind
+    assert not db.load("t", pa.table({"uid": [2] * row_count})).duplicate
+    assert_one_dense_slot_each(db, ["t"], 16)
 
 
 def test_an_unknown_outcome_deletes_nothing_and_a_retry_doubles_nothing(tmp_path):
