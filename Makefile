@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint bench bench-ab bench-catalog drill
+.PHONY: demo test lint bench bench-ab bench-catalog bench-capacity drill
 
 demo: .venv/installed
 	$(BIN)/python -m tools.example_data build/example
@@ -21,6 +21,9 @@ bench: bench-ab
 
 bench-catalog: .venv/bench-installed
 	$(BIN)/python -m tools.bench_catalog $(OPTIONS)
+
+bench-capacity: .venv/installed
+	$(BIN)/python -m tools.bench_capacity $(OPTIONS)
 
 drill: .venv/installed
 	$(BIN)/shoal drill --faults 10000 $(OPTIONS)

@@ -62,7 +62,7 @@ class Catalog:
 
     def commit_edits(self, *commit: edits.Edit) -> Receipt | None:
         """Commit edits atomically. Returns the receipt if the last of them is a load."""
-        [outcome] = self._source.submit(self.now_ms(), [commit])
+        [outcome] = self._submit([commit])
         if isinstance(outcome, Exception):
             raise outcome
         return outcome
@@ -201,7 +201,7 @@ class Catalog:
 
     def commit_many(self, loads: Sequence[edits.CommitLoad]) -> list[Receipt | Exception]:
         """Commit independent loads with one sync. Each gets its receipt, or the error that refused it."""
-        return [each for each in self._source.submit(self.now_ms(), [(load,) for load in loads]) if each is not None]
+        return [each for each in self._submit([(load,) for load in loads]) if each is not None]
 
     def prepare(
         self, load: edits.CommitLoad, timeout_seconds: float = PREPARE_TIMEOUT_SECONDS
@@ -216,6 +216,9 @@ class Catalog:
     def compact(self, table: Table, inputs: Sequence[np.void], output: edits.Rowset) -> None:
         """Replace neighbouring rows of `Snapshot.rowsets` with one rowset that has the same rows."""
         self.commit_edits(edits.Compact(table.id, rowset_refs(inputs), output))
+
+    def _submit(self, commits: Sequence[Sequence[edits.Edit]]) -> list[Outcome]:
+        return self._source.submit(self.now_ms(), commits)
 
     def _plan_database(self, snapshot: Snapshot, name: str) -> tuple[int, list[edits.Edit]]:
         database_id = snapshot.find_database_id(name)

@@ -171,6 +171,12 @@ class Snapshot:
         pairs, lap = _expand(-((partition_ids[ranges] + buckets - last_ids[ranges]) // period))
         return np.sort(partition_ids[ranges[pairs]] + 1 + buckets[pairs] + lap * period[pairs])
 
+    def tablets_by_table(self) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+        """The ids of all tables, ascending, and how many tablets each has."""
+        table_ids, (last_ids, partition_ids, owners) = self.table_ids(), self._tablet_ranges
+        tablets = np.bincount(table_ids.searchsorted(owners), last_ids - partition_ids, len(table_ids))
+        return table_ids, tablets.astype(np.int64)
+
     def receipt(self, table: Table, label: str, content: int = 0) -> Receipt | None:
         """The receipt of this very load, if it was committed. Raises if the label stands for another load."""
         row = self.state.labels.get(name_key("label", table.database_id, label))
@@ -211,7 +217,7 @@ class Snapshot:
             prepared_loads=int((state.transactions.scan()["status"] == Status.PREPARED).sum()),
             dropped=state.dropped.count,
             garbage_files=state.garbage.count,
-            array_bytes=sum(each.count * each.layout.dtype.itemsize for each in state.relations.values()),
+            array_bytes=state.size_bytes,
         )
 
     @cached_property

@@ -154,6 +154,10 @@ class State:
     def scalars(self) -> Scalars:
         return Scalars(self.position, self.time_ms, self.next_id, self.incarnation)
 
+    @property
+    def size_bytes(self) -> int:
+        return sum(relation.count * relation.layout.dtype.itemsize for relation in self.relations.values())
+
     def freeze(self) -> Self:
         """This state as it is now, for readers."""
         return type(self)(self.scalars, {name: relation.freeze() for name, relation in self.relations.items()})

@@ -85,6 +85,11 @@ def _copy_data(source: HomePaths, target: HomePaths, snapshot: Snapshot, progres
     return count
 
 
+def copy_history(source: HomePaths, meta: Path) -> None:
+    with suppress(FileNotFoundError):
+        _copy(source.history, meta / source.history.name)
+
+
 def _sync_data_folders(paths: HomePaths) -> None:
     for folder in paths.data.glob("*"):
         disk.sync(folder)
@@ -120,6 +125,7 @@ def back_up(source: HomePaths, target: HomePaths, progress: Progress = silent) -
         def copy_all() -> Copied:
             shutil.rmtree(copy.meta, ignore_errors=True)
             disk.make_folder(copy.images)
+            copy_history(source, copy.meta)
             reader = LogReader(source.meta)
             first_position = reader.segments()[0].first_position if reader.segments() else 1
             for path in list_images(source.images):
@@ -194,5 +200,6 @@ def restore(
         state = beside_checkpoints(source, lambda: _state_at(source, position, time_ms))
         count = _copy_data(source, copy, Snapshot(state.freeze()), progress)
         _sync_data_folders(copy)
+        copy_history(source, copy.meta)
         write_incarnation(copy.meta, state, now_ms)
         return Copied(str(target.root), state.position, format_time(state.time_ms), count)

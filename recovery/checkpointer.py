@@ -28,6 +28,9 @@ class CheckpointPolicy:
     log_share_of_image: float = 0.01
     age_seconds: float = 600.0
 
+    def due_bytes(self, image_bytes: int) -> float:
+        return max(self.log_bytes, image_bytes * self.log_share_of_image)
+
 
 class Checkpointer:
     def __init__(
@@ -44,7 +47,7 @@ class Checkpointer:
         self._newest = recovered.image  # loaded or verified by this process, so fit to fall back on
         # The committing thread alone adds to the first, and a checkpoint alone sets the second.
         self._logged_bytes, self._imaged_bytes = recovered.tail.size_bytes, 0
-        self._due_bytes = self._bytes_for(recovered.image)
+        self._due_bytes = policy.due_bytes(recovered.image.size_bytes if recovered.image else 0)
         self._tail_since_ms = recovered.tail.first_ms
         self._is_requested = bool(recovered.damaged_images)
         for leftover in paths.images.glob(f"*{disk.TEMPORARY_SUFFIX}"):
@@ -108,7 +111,7 @@ class Checkpointer:
             self._tail_since_ms = since_ms
             raise
         self._newest, self._imaged_bytes, self._is_requested = image, logged_bytes, False
-        self._due_bytes = self._bytes_for(image)
+        self._due_bytes = self._policy.due_bytes(image.size_bytes)
         failpoints.reach("checkpoint.published", image.path)
         if older is not None:
             for path in list_images(self._paths.images):
@@ -118,6 +121,3 @@ class Checkpointer:
             self._log.trim(older.position)
         _log.info("checkpoint", position=image.position, bytes=image.size_bytes)
         return image
-
-    def _bytes_for(self, image: Image | None) -> float:
-        return max(self._policy.log_bytes, image.size_bytes * self._policy.log_share_of_image if image else 0)

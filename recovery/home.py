@@ -1,17 +1,21 @@
 """A catalog that is kept in a folder: what `shoal.open_catalog` returns."""
 
+import atexit
 import os
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Self
 
 import numpy as np
 
+from catalog.edits import Edit
 from catalog.expiry import Retention
+from catalog.sequencer import Outcome
 from catalog.service import Catalog, Clock
+from catalog.snapshot import Snapshot
 from editlog import disk
 from editlog.errors import InputError, OutcomeUnknownError
 from recovery.checkpointer import CheckpointPolicy
@@ -44,9 +48,10 @@ class Home(Catalog):
         """
         self.paths = HomePaths(path)
         self.read_only = read_only
+        self._process = os.getpid()
         self._closing = threading.Lock()
         self._stagings: set[object] = set()
-        self._folders: set[Path] = set()
+        self._durable_folders: set[int] = set()
         self._side: Writer | Follower
         if read_only:
             self._side = Follower(self.paths, threads)
@@ -60,6 +65,7 @@ class Home(Catalog):
             if background:
                 self._chore.start()
         self.recovered = self._side.recovered
+        atexit.register(self.close)
 
     def __enter__(self) -> Self:
         return self
@@ -67,7 +73,28 @@ class Home(Catalog):
     def __exit__(self, *exception: object) -> None:
         self.close()
 
+    @property
+    def is_inherited(self) -> bool:
+        """A forked child shares the lock and the reserved ids, so anything that it wrote would collide."""
+        return os.getpid() != self._process
+
+    def snapshot(self) -> Snapshot:
+        self._require_own()
+        return super().snapshot()
+
+    def _submit(self, commits: Sequence[Sequence[Edit]]) -> list[Outcome]:
+        self._require_own()
+        return super()._submit(commits)
+
+    def _require_own(self) -> None:
+        if self.is_inherited:
+            raise InputError(
+                f"{self.paths.root} was opened by this process's parent. Use threads, or start the process with "
+                "spawn and open the home there."
+            )
+
     def require_writable(self) -> None:
+        self._require_own()
         if self._closing.locked():
             raise InputError("The home is closed. Open it again.")
         if self.read_only:
@@ -90,10 +117,10 @@ class Home(Catalog):
     def new_file_path(self, table_id: int, rowset_id: int) -> Path:
         """Where a new rowset's file belongs. Its folder exists, durably."""
         path = self.paths.data_file(FileId(table_id, self.snapshot().state.incarnation, rowset_id))
-        if path.parent not in self._folders or not path.parent.is_dir():
+        if table_id not in self._durable_folders:  # ids are never used again, so a folder is not removed and remade
             disk.make_folder(self.paths.data)
             disk.make_folder(path.parent)
-            self._folders = {path.parent} if len(self._folders) > 1000 else self._folders | {path.parent}
+            self._durable_folders = {table_id} | (self._durable_folders if len(self._durable_folders) < 1000 else set())
         return path
 
     @contextmanager
@@ -118,8 +145,9 @@ class Home(Catalog):
 
     def close(self) -> None:
         """Most processes are too short for the background thread, so overdue upkeep also runs here."""
-        if not self._closing.acquire(blocking=False):
+        if self.is_inherited or not self._closing.acquire(blocking=False):
             return
+        atexit.unregister(self.close)
         if isinstance(self._side, Follower):
             self._side.close()
             return

@@ -147,9 +147,11 @@ def _write_shards(folder: Path, name: str, relation: Relation) -> list[Shard]:
                 block_rows.append(len(keys) // relation.layout.key.size)
                 checksum = zlib.crc32(values, zlib.crc32(keys, checksum))
                 file.writelines((keys, values))
+                # A commit's sync waits for whatever else the disk has been handed, so hand it little at a time.
+                file.flush()
+                disk.sync(path)
                 if file.tell() >= SHARD_BYTES:
                     break
-        disk.sync(path)
         shards.append(Shard(path.name, name, tuple(block_rows), checksum))
     return shards
 

@@ -59,6 +59,7 @@ class WriterLock:
         self._paths.writer.unlink(missing_ok=True)
 
     def release(self) -> None:
+        fcntl.flock(self._descriptor, fcntl.LOCK_UN)  # closing is not enough while a forked child has it open
         os.close(self._descriptor)
 
 

@@ -29,12 +29,16 @@ class HomePaths:
         self.images = self.meta / "images"
         self.pins = self.meta / "pins"
         self.writer = self.meta / "writer"
+        self.history = self.meta / "history"
         self.checkpoint_error = self.meta / "checkpoint-error"
         self.salvaged_meta = self.root / "meta.salvaged"  # about to take the place of meta/
         self.data = self.root / "data"
 
     def data_file(self, file: FileId) -> Path:
-        return self.data / f"{file.table_id}/{file.incarnation:016x}-{file.rowset_id}.parquet"
+        return Path(self.data_file_name(file))
+
+    def data_file_name(self, file: FileId) -> str:
+        return f"{self.data}/{file.table_id}/{file.incarnation:016x}-{file.rowset_id}.parquet"
 
     def data_files(self) -> Iterator[FileId]:
         """Every file under data/ that is named as Shoal names them."""

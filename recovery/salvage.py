@@ -17,7 +17,7 @@ from editlog.head import read_head
 from editlog.lmdb_log import HEAD_FILE, LOG_FOLDER
 from editlog.record import Record
 from editlog.scavenge import scavenge_home_id, scavenge_records
-from recovery.backup import write_incarnation
+from recovery.backup import copy_history, write_incarnation
 from recovery.files import check_file, orphan_files, stored_files
 from recovery.image import list_images, read_manifest
 from recovery.locks import WriterLock, pinned_positions
@@ -117,6 +117,7 @@ def _carry_out(paths: HomePaths, state: State, repairs: list[edits.Edit], set_as
     temporary = disk.temporary_name(paths.salvaged_meta)
     for leftover in (temporary, paths.salvaged_meta):
         shutil.rmtree(leftover, ignore_errors=True)
+    copy_history(paths, temporary)
     write_incarnation(temporary, state, now_ms, repairs)
     disk.publish(temporary, paths.salvaged_meta)
     disk.make_folder(original.root)

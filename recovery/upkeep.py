@@ -1,4 +1,4 @@
-"""What a writer does between commits: expiry, checkpoints, and deleting the files that nobody can need."""
+"""What a writer does between commits: expiry, checkpoints, deleting unneeded files, and its daily record."""
 
 import threading
 from contextlib import suppress
@@ -10,6 +10,7 @@ from catalog import edits
 from catalog.expiry import Retention, overdue_edits
 from catalog.service import Catalog
 from editlog.errors import ConflictError, InputError
+from recovery.daily import DAY_MS, record_day
 from recovery.files import delete_files
 from recovery.image import Image
 from recovery.locks import pinned_positions
@@ -26,7 +27,7 @@ class Upkeep:
     def __init__(self, catalog: Catalog, writer: Writer, paths: HomePaths, retention: Retention) -> None:
         self._catalog, self._writer, self._paths, self._retention = catalog, writer, paths, retention
         self._lock = threading.Lock()
-        self._expired_ms = 0
+        self._expired_ms = self._recorded_day = 0
 
     def checkpoint(self) -> Image:
         return self._writer.checkpointer.checkpoint(self._catalog.snapshot)
@@ -45,6 +46,9 @@ class Upkeep:
             if self._writer.checkpointer.is_due():
                 self.checkpoint()
                 self._collect_garbage(now_ms, step_count)
+            if now_ms // DAY_MS != self._recorded_day:
+                record_day(self._paths, self._catalog.snapshot(), now_ms)
+                self._recorded_day = now_ms // DAY_MS
 
     def _collect_garbage(self, now_ms: int, step_count: int | None) -> None:
         checkpointer = self._writer.checkpointer

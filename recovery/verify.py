@@ -13,6 +13,7 @@ from catalog.state import State
 from editlog import disk
 from editlog.errors import DamageError
 from editlog.lmdb_log import LogReader
+from recovery.daily import read_days
 from recovery.files import check_file, orphan_files, stored_files
 from recovery.image import list_images, load_image, read_manifest, verify_image
 from recovery.locks import Pin
@@ -93,4 +94,5 @@ def verify_home(paths: HomePaths, progress: Progress = silent, *, read_data: boo
         if not findings.problems:
             attempt(lambda: _check_fallback(paths))
         attempt(check_state)
+        attempt(lambda: read_days(paths))
     return findings

@@ -1,5 +1,6 @@
 """A home with the engine attached: what `shoal.open` returns."""
 
+import atexit
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Self
 
@@ -28,6 +29,7 @@ class Database:
         self._threads = threads or core_count()
         self._compactor = Compactor(catalog, background=background and not catalog.read_only)
         self._loader = Loader(catalog, self._threads, self._compactor.note)
+        atexit.register(self.close)
 
     def __enter__(self) -> Self:
         return self
@@ -105,6 +107,9 @@ class Database:
         self.catalog.maintain()
 
     def close(self) -> None:
+        atexit.unregister(self.close)
+        if self.catalog.is_inherited:
+            return
         try:
             self._compactor.close()
         finally:

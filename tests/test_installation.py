@@ -10,7 +10,7 @@ from pathlib import Path
 from tools.example_data import write_example
 
 ROOT = Path(__file__).parents[1]
-PACKAGES = ("editlog", "catalog", "recovery", "shoal")
+PACKAGES = ("editlog", "catalog", "recovery", "capacity", "shoal")
 
 
 def test_the_wheel_holds_every_module_and_runs_the_demo(tmp_path):

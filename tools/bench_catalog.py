@@ -9,7 +9,7 @@ import time
 import zlib
 from collections.abc import Callable
 from contextlib import closing
-from itertools import count
+from itertools import accumulate, count
 from pathlib import Path
 from typing import Any
 
@@ -30,14 +30,18 @@ def newest_image(home: Path) -> Path:
     return list_images(HomePaths(home).images)[-1]
 
 
-def measure_memory(home: Path, shape: Shape) -> tuple[int, int]:
+def measure_memory(home: Path, *parts: Shape) -> tuple[int, int]:
     """Growth in resident bytes and in objects that the garbage collector tracks, after reading every table."""
     gc.collect()
     before = memory_bytes("VmRSS"), len(gc.get_objects())
     with shoal.open_catalog(home, read_only=True) as catalog:
         snapshot = catalog.snapshot()
-        tablet_count = sum(len(snapshot.tablets(snapshot.table(shape.table_name(n)))) for n in range(shape.tables))
-        if tablet_count != shape.tablets:
+        firsts = accumulate((part.tables for part in parts), initial=0)
+        names = (
+            part.table_name(first + n) for part, first in zip(parts, firsts, strict=False) for n in range(part.tables)
+        )
+        tablet_count = sum(len(snapshot.tablets(snapshot.table(name))) for name in names)
+        if tablet_count != sum(part.tablets for part in parts):
             raise SystemExit(f"{home} has {tablet_count} tablets.")
         for _ in range(4):  # each pass lets go of one level of the trees
             gc.collect()

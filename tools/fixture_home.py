@@ -78,7 +78,8 @@ def write_home(path: Path) -> None:
 
 
 def _anonymous(member: tarfile.TarInfo) -> tarfile.TarInfo | None:
-    return None if member.name.endswith("-lock") else member.replace(uid=0, gid=0, uname="", gname="", mtime=0)
+    member.uid, member.gid, member.uname, member.gname, member.mtime = 0, 0, "", "", 0
+    return None if member.name.endswith("-lock") else member
 
 
 if __name__ == "__main__":

@@ -9,13 +9,14 @@ from typing import Annotated
 import typer
 
 from editlog.errors import ConflictError, InputError, ShoalError
-from shoal.cli import ab, common, drill, load, meta
+from shoal.cli import ab, capacity, common, drill, load, meta
 from shoal.cli.output import printable
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 app.command("ab")(ab.ab)
 app.command("load")(load.load)
 app.command("drill")(drill.drill)
+app.add_typer(capacity.app, name="capacity")
 app.add_typer(meta.app, name="meta")
 
 

@@ -5,7 +5,6 @@ import sys
 import time
 from collections import deque
 from dataclasses import asdict
-from datetime import UTC, datetime
 from pathlib import Path
 from typing import Annotated
 
@@ -96,7 +95,10 @@ def restore_command(
     output: common.FormatOption = Format.TABLE,
 ) -> None:
     """Make the home, which must be new or empty, from a backup."""
-    paths, time_ms = HomePaths(common.require_home(home)), None if moment is None else _parse_time(moment)
+    paths, time_ms = (
+        HomePaths(common.require_home(home)),
+        None if moment is None else round(common.parse_time("--to-time", moment).timestamp() * 1000),
+    )
     with common.progress_on_stderr() as progress:
         copied = restore(HomePaths(source), paths, _now_ms(), position, time_ms, progress)
     print_record(copied._asdict(), output)
@@ -138,14 +140,6 @@ def salvage_command(
 
 def _now_ms() -> int:
     return time.time_ns() // 1_000_000
-
-
-def _parse_time(text: str) -> int:
-    try:
-        moment = datetime.fromisoformat(text)
-    except ValueError:
-        raise InputError(f"--to-time {text} is not a time. Write it as 2024-01-31T14:30:00Z.") from None
-    return round(moment.replace(tzinfo=moment.tzinfo or UTC).timestamp() * 1000)
 
 
 def _shortened(text: str) -> str:

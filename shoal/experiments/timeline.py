@@ -17,33 +17,10 @@ from shoal.experiments.roles import Roles
 from shoal.storage import types
 from shoal.storage.file_reader import read_footer
 from shoal.storage.scan import Piece, plan_scan, scan
+from shoal.storage.time_scales import DAY_NUMBERS, DAYS, MICROSECONDS, Scale, scale_for
 from shoal.storage.types import DAY_MICROSECONDS
 
 EARLIEST, LATEST = -(2**61), 2**61  # far enough from the integers' ends that a window can be added
-_SERIAL_OF_1970 = 25_569  # spreadsheets count days from 1899-12-30
-
-
-class Scale(NamedTuple):
-    """How a column's numbers are times."""
-
-    description: str
-    microseconds: float  # in one unit
-    origin: int = 0  # the number that stands for 1970-01-01
-
-
-_DAYS = Scale("days", DAY_MICROSECONDS)
-_MICROSECONDS = Scale("microseconds since 1970", 1)
-_DAY_NUMBERS = Scale("day numbers", DAY_MICROSECONDS)
-_DIGITS = Scale("dates as yyyymmdd", DAY_MICROSECONDS)
-_SCALES_BY_MAGNITUDE = (  # each with the range of largest values that it explains
-    (-20_000, 30_000, _DAY_NUMBERS),
-    (30_000, 80_000, Scale("spreadsheet serial dates", DAY_MICROSECONDS, _SERIAL_OF_1970)),
-    (19_000_101, 22_000_101, _DIGITS),
-    (1e8, 1e10, Scale("seconds since 1970", 1e6)),
-    (1e11, 1e13, Scale("milliseconds since 1970", 1e3)),
-    (1e14, 1e16, _MICROSECONDS),
-    (1e17, 1e19, Scale("nanoseconds since 1970", 1e-3)),
-)
 
 
 class TimeColumn(NamedTuple):
@@ -54,26 +31,11 @@ class TimeColumn(NamedTuple):
     def has_only_dates(self) -> bool:
         return self.scale.microseconds == DAY_MICROSECONDS and self.column.type not in types.FLOATS
 
-    def ticks(self, values: NDArray[np.generic], tick_microseconds: int) -> NDArray[np.int64]:
-        """Stored numbers, as times on an axis that counts in days or in microseconds."""
-        if self.scale == _DIGITS:
-            digits = values.astype(np.int64)
-            months = (digits // 10_000 - 1970) * 12 + digits // 100 % 100 - 1
-            values = months.astype("M8[M]").astype("M8[D]").astype(np.int64) + digits % 100 - 1
-        if values.dtype.kind == "f":
-            with np.errstate(invalid="ignore"):  # under NULLs
-                microseconds = np.rint((values.astype(np.float64) - self.scale.origin) * self.scale.microseconds)
-                return microseconds.astype(np.int64) // tick_microseconds
-        numbers = values.astype(np.int64, copy=False)
-        numbers = numbers - self.scale.origin if self.scale.origin else numbers
-        ratio = self.scale.microseconds / tick_microseconds
-        return numbers if ratio == 1 else numbers * round(ratio) if ratio > 1 else numbers // round(1 / ratio)
-
     def read(self, array: pa.Array, tick_microseconds: int) -> NDArray[np.integer]:
         kind = "f" if pa.types.is_floating(array.type) else "i"
         values = types.raw_values(array, f"{kind}{array.type.byte_width}")
         is_on_axis = self.column.type in types.TIMES and self.scale.microseconds == tick_microseconds
-        return values if is_on_axis else self.ticks(values, tick_microseconds)
+        return values if is_on_axis else self.scale.ticks(values, tick_microseconds)
 
 
 class Timeline(NamedTuple):
@@ -124,14 +86,13 @@ def _time_column(tables: Colocated, table: Table, name: str | None, guesses: lis
         return None
     column = next(column for column in table.schema.columns if column.name == name)
     if column.type in types.TIMES:
-        return TimeColumn(column, _DAYS if column.type == types.DATE else _MICROSECONDS)
+        return TimeColumn(column, DAYS if column.type == types.DATE else MICROSECONDS)
     if column.type in (*types.INTEGERS, *types.FLOATS):
         if (largest := _largest(tables, table, column)) is None:
-            return TimeColumn(column, _DAYS)
-        for low, high, scale in _SCALES_BY_MAGNITUDE:
-            if low <= largest < high:
-                guesses.append(f"{name}: {scale.description}")
-                return TimeColumn(column, scale)
+            return TimeColumn(column, DAYS)
+        if scale := scale_for(largest):
+            guesses.append(f"{name}: {scale.description}")
+            return TimeColumn(column, scale)
     raise InputError(f"Column {name} holds neither dates, times nor numbers that stand for them. Name another.")
 
 
@@ -146,7 +107,7 @@ def plan_timeline(tables: Colocated, roles: Roles, options: ABOptions) -> Timeli
         raise InputError("--from and --to need the events' times. Name that column with --event-time.")
     if has_events and window is not None and len(columns) < 2:
         raise InputError("--window needs times on both sides. Name them with --assigned-at and --event-time.")
-    is_numbered = [each.scale == _DAY_NUMBERS for each in columns]
+    is_numbered = [each.scale == DAY_NUMBERS for each in columns]
     if has_events and any(is_numbered) and (not all(is_numbered) or (first_day, last_day) != (None, None)):
         name = columns[is_numbered.index(True)].column.name
         raise InputError(f"Column {name} holds small numbers, which cannot be compared with dates. Turn it into dates.")
@@ -165,7 +126,7 @@ def plan_timeline(tables: Colocated, roles: Roles, options: ABOptions) -> Timeli
     if window is not None and event_time and not options.keep_incomplete:
         largest = _largest(tables, tables.events, event_time.column)
         if largest is not None:
-            end_of_data = (int(event_time.ticks(np.array([largest]), DAY_MICROSECONDS)[0]) + 1) * day
+            end_of_data = (int(event_time.scale.ticks(np.array([largest]), DAY_MICROSECONDS)[0]) + 1) * day
             last_complete_start = min(end_of_data, until) - window // tick
     start = EARLIEST if first_day is None else first_day * day
     return Timeline(assigned_at, event_time, tick, start, until, window and window // tick, last_complete_start)

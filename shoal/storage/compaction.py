@@ -1,7 +1,7 @@
 """Merges small rowsets, and small dictionary segments, so that many small loads leave few files."""
 
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 
 import numpy as np
@@ -9,6 +9,7 @@ import pyarrow as pa
 
 from catalog import edits
 from catalog.relation import Rows
+from catalog.schema import Column
 from catalog.service import rowset_refs
 from catalog.snapshot import Snapshot
 from editlog import failpoints
@@ -17,6 +18,7 @@ from recovery.chore import Chore
 from recovery.home import Home
 from shoal.storage.dictionary import segment_columns, segment_groups
 from shoal.storage.file_format import stored_columns
+from shoal.storage.file_reader import DataFile, read_footer, read_small_file
 from shoal.storage.file_writer import row_groups
 from shoal.storage.scan import plan_scan, scan
 from shoal.storage.stager import stage_file, sync_folder
@@ -25,6 +27,7 @@ MIN_INPUT_COUNT = 8
 EAGER_COUNT = 64  # new rowsets of one partition that are not left until the next period
 MAX_INPUT_COUNT = 256
 MAX_INPUT_BYTES = 64 << 20  # of one merge, which also bounds what closing a home waits for
+_IN_MEMORY_ROWS = 20_000
 _PERIOD_SECONDS = 10.0
 
 
@@ -39,6 +42,24 @@ def choose_inputs(rowsets: Rows) -> Rows:
     [starts] = np.nonzero((rows <= later_rows) & (bytes_from_here <= MAX_INPUT_BYTES))
     chosen = rowsets[starts[0] :] if len(starts) else rowsets[:0]
     return chosen[:MAX_INPUT_COUNT] if len(chosen) >= MIN_INPUT_COUNT and chosen["file_bytes"].all() else chosen[:0]
+
+
+def _rows_by_bucket(
+    home: Home, snapshot: Snapshot, rowsets: Rows, columns: Sequence[Column]
+) -> Iterator[tuple[int, Iterable[pa.Table]]]:
+    plan = plan_scan(home.paths, snapshot, rowsets)
+    if rowsets["rows"].sum() > _IN_MEMORY_ROWS:
+        yield from ((bucket, scan(pieces, columns)) for bucket, pieces in plan.items())
+        return
+    unread: dict[DataFile, pa.Table] = {}  # a file's buckets come in order, so each takes from the front
+    for bucket, pieces in plan.items():
+        parts = []
+        for file, own_groups in pieces:
+            rows = unread[file] if file in unread else read_small_file(file, columns)
+            count = sum(read_footer(file).metadata.row_group(each).num_rows for each in own_groups)
+            parts.append(rows.slice(0, count))
+            unread[file] = rows.slice(count)
+        yield bucket, [pa.concat_tables(parts).combine_chunks()]
 
 
 class Compactor:
@@ -93,8 +114,7 @@ class Compactor:
         )
 
         def groups() -> Iterator[tuple[int, pa.Table]]:
-            for bucket, pieces in plan_scan(self._home.paths, snapshot, inputs).items():
-                rows = scan(pieces, columns)
+            for bucket, rows in _rows_by_bucket(self._home, snapshot, inputs, columns):
                 merged = segment_groups(pa.concat_tables(rows).sort_by("key")) if is_dictionary else row_groups(rows)
                 yield from ((bucket, group) for group in merged)
 

@@ -89,3 +89,17 @@ def read_row_groups(
                 if zlib.crc32(source.read_at(size_bytes, offset)) != checksum:
                     raise _damaged(file, f"is damaged in column {name} of row group {row_group}")
             yield pa.table(reader.read_row_group(row_group, positions, use_threads=False).columns, names)
+
+
+def read_small_file(file: DataFile, columns: Sequence[Column]) -> pa.Table:
+    """All row groups in one read and one decode, for a file so small that each call costs more than its bytes."""
+    footer = read_footer(file)
+    positions = [footer.positions[column.id] for column in columns]
+    with _opened(file) as source:
+        content = source.read()
+    for offset, size_bytes, checksum in footer.chunks[:, positions].ravel().tolist():
+        if zlib.crc32(content[offset : offset + size_bytes]) != checksum:
+            raise _damaged(file, f"is damaged at byte {offset:,}")
+    reader = pq.ParquetReader()
+    reader.open(pa.BufferReader(content), metadata=footer.metadata, pre_buffer=False)
+    return pa.table(reader.read_all(positions, use_threads=False).columns, [column.name for column in columns])

@@ -32,7 +32,7 @@ def plan_scan(paths: HomePaths, snapshot: Snapshot, rowsets: Rows) -> dict[int, 
     for table_id, incarnation, rowset_id, size_bytes, tail_bytes, tail_checksum in rowsets[fields].tolist():
         if not size_bytes:
             raise InputError(f"Rowset {rowset_id} was committed through the catalog alone, so it has no file to read.")
-        path = str(paths.data_file(FileId(table_id, incarnation, rowset_id)))
+        path = paths.data_file_name(FileId(table_id, incarnation, rowset_id))
         file, first = DataFile(path, size_bytes, tail_bytes, tail_checksum), 0
         for bucket, count in snapshot.entries(table_id, rowset_id)[["bucket", "row_groups"]].tolist():
             plan[bucket].append(Piece(file, range(first, first + count)))

@@ -82,3 +82,28 @@ def test_the_catalog_alone_imports_no_engine(tmp_path):
         "print(sorted({'duckdb', 'numba', 'pyarrow'} & set(sys.modules)))"
     )
     assert subprocess.check_output([sys.executable, "-c", program, tmp_path], text=True) == "[]\n"
+
+
+FORKER = """
+import os, sys
+import pyarrow as pa
+import shoal
+
+db = shoal.open(sys.argv[1])
+db.load("t", pa.table({"uid": [1]}))
+if not os.fork():
+    try:
+        db.load("t", pa.table({"uid": [2]}))
+    except shoal.InputError as error:
+        print(error)
+    sys.exit()
+os.wait()
+db.load("t", pa.table({"uid": [3]}))
+"""
+
+
+def test_a_forked_child_cannot_write_and_a_home_left_open_closes_at_exit(tmp_path):
+    assert "spawn" in subprocess.check_output([sys.executable, "-c", FORKER, tmp_path], text=True)
+    assert not (tmp_path / "meta/writer").exists()
+    with shoal.open(tmp_path) as db:
+        assert db.read("t")["uid"].to_pylist() == [1, 3]

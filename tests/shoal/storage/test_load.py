@@ -17,7 +17,7 @@ from hypothesis import strategies as st
 import shoal
 from editlog import failpoints
 from recovery.files import needed_files
-from shoal.storage import dictionary, file_reader, file_writer, runs
+from shoal.storage import compaction, dictionary, file_reader, file_writer, runs
 from shoal.storage.bucketing import buckets_of
 from shoal.storage.inputs import typed
 
@@ -225,6 +225,26 @@ def test_partitions_are_made_as_data_arrives(db, unit, values, bounds):
         db.load("t", pa.table({"v": [value]}), partition_by="v", partition_unit=unit)
     snapshot = db.catalog.snapshot()
     assert snapshot.partitions(snapshot.table("t"))[["lower", "upper"]].tolist() == bounds
+
+
+@pytest.mark.parametrize("in_memory_rows", [0, 10**6])
+def test_compaction_keeps_rows_and_slots_and_never_launders_damage(tmp_path, monkeypatch, in_memory_rows):
+    monkeypatch.setattr(compaction, "_IN_MEMORY_ROWS", in_memory_rows)
+    parts = [pa.table({"uid": range(n * 20, n * 20 + 30), "n": range(n * 30, n * 30 + 30)}) for n in range(10)]
+    with shoal.Database(shoal.open_catalog(tmp_path), background=False) as db:
+        for part in parts[:9]:
+            db.load("t", part, buckets=3, **COLOCATED)
+        victim = files_of(db, "t")[4]
+        whole = victim.read_bytes()
+        victim.write_bytes(whole[:30] + bytes([whole[30] ^ 1]) + whole[31:])
+        with pytest.raises(shoal.DamageError, match=victim.name):
+            db.maintain()
+        victim.write_bytes(whole)
+        db.load("t", parts[9])
+        db.maintain()
+        assert db.catalog.snapshot().counts().rowsets == 2
+        assert db.read("t").sort_by("n").equals(pa.concat_tables(parts))
+        assert_one_dense_slot_each(db, ["t"], 3)
 
 
 def test_no_flipped_bit_in_a_table_file_changes_what_is_read(db):

@@ -1,0 +1,106 @@
+"""A frontend's size over time, wherever it was recorded."""
+
+import json
+from collections import defaultdict
+from dataclasses import dataclass, field
+from datetime import date, timedelta
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from editlog.errors import InputError
+from recovery.daily import DAY_MS, Day
+
+Floats = NDArray[np.float64]
+GROWTH_DAYS = 30  # over which the top growers are compared
+
+
+def to_date(day: float) -> date:
+    return date(1970, 1, 1) + timedelta(days=int(day))
+
+
+def ask_for_replicas(where: str) -> InputError:
+    return InputError(
+        f"{where} counts tablets on each backend, so it counts every replica. Say how many each tablet has, as in "
+        "--replicas 3; or use SHOW PROC '/statistic', which counts tablets."
+    )
+
+
+@dataclass
+class History:
+    """Samples in any order. NaN marks a missing value."""
+
+    name: str
+    times: Floats  # days since 1970
+    tablets: Floats
+    heap_bytes: Floats | None = None
+    heap_limit_bytes: float | None = None
+    largest: list[tuple[float, dict[str, int]]] = field(default_factory=list)  # tablets by table or database, in time
+    notes: list[str] = field(default_factory=list)
+
+    @classmethod
+    def of_days(cls, name: str, days: list[Day]) -> "History":
+        times, tablets = np.array([(day.time_ms / DAY_MS, day.tablets) for day in days]).T
+        return cls(name, times, tablets, largest=[(day.time_ms / DAY_MS, day.largest) for day in days if day.largest])
+
+    def daily(self) -> tuple[Floats, Floats]:
+        """Each day that has samples, and its last count. A count of zero is a frontend that was still starting."""
+        [valid] = np.nonzero(self.tablets > 0)
+        order = valid[np.lexsort((self.tablets[valid], self.times[valid]))]
+        days = np.floor(self.times[order])
+        is_last = np.diff(days, append=np.inf) > 0
+        return days[is_last], self.tablets[order][is_last]
+
+    def top_growers(self, count: int = 10) -> list[dict[str, Any]]:
+        """One that was not among the largest before is taken to have been as large as the last that was."""
+        samples = sorted(self.largest, key=lambda sample: sample[0])
+        if len(samples) < 2 or samples[-1][0] - samples[0][0] < 1:
+            return []
+        now, newest = samples[-1]
+        then, oldest = next((each for each in reversed(samples) if each[0] <= now - GROWTH_DAYS), samples[0])
+        unlisted = min(oldest.values(), default=0) if len(oldest) >= len(newest) else 0
+        rates = {name: (tablets - oldest.get(name, unlisted)) / (now - then) for name, tablets in newest.items()}
+        names = sorted((name for name in rates if rates[name] > 0), key=lambda name: -rates[name])[:count]
+        return [{"name": name, "tablets": newest[name], "tablets_per_day": rates[name]} for name in names]
+
+
+def read_prometheus(name: str, content: bytes, replicas: float | None) -> History:
+    """The saved answer of /api/v1/query_range: tablets, and the used heap if the query has it too."""
+    tablets: dict[str, dict[float, float]] = defaultdict(dict)  # by backend
+    heap: dict[float, float] = {}
+    is_replicas, unnamed_count = False, 0
+    try:
+        for series in json.loads(content)["data"]["result"]:
+            labels, metric = series["metric"], series["metric"].get("__name__", "")
+            if metric == "jvm_heap_size_bytes" and labels.get("type") == "used":
+                target = heap
+            elif (
+                "tablet" in metric + labels.get("type", "") and "bytes" not in metric + labels.get("type", "")
+            ) or not metric:
+                target = tablets[labels.get("backend", "")]
+                is_replicas |= metric.endswith("_fe_tablet_num") or "backend" in labels
+                unnamed_count += not metric and "backend" not in labels
+            else:
+                continue
+            for seconds, text in series["values"]:  # several frontends report the same; the leader's is the highest
+                if np.isfinite(value := float(text)):
+                    target[float(seconds)] = max(value, target.get(float(seconds), 0))
+    except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
+        raise InputError(
+            f"{name} is not the answer to a Prometheus range query ({error!r}). Save the JSON of /api/v1/query_range."
+        ) from error
+    if not tablets or unnamed_count > 1:
+        raise InputError(
+            f"{name} has {'several series, and it is unclear which counts' if tablets else 'no series of'} tablets. "
+            "Query doris_fe_tablet_num or starrocks_fe_tablet_num, or one series that is the number of tablets."
+        )
+    if is_replicas and replicas is None:
+        raise ask_for_replicas(name)
+    seconds = sorted({moment for each in tablets.values() for moment in each})
+    totals = np.array([[each.get(moment, 0) for moment in seconds] for each in tablets.values()]).sum(axis=0)
+    heaps = np.array([heap.get(moment, np.nan) for moment in seconds]) if heap else None
+    history = History(name, np.array(seconds) / 86_400, totals / (replicas or 1), heaps)
+    if replicas is None:
+        history.notes.append("The series is taken as tablets. If it is a sum over backends, give --replicas.")
+    return history

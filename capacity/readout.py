@@ -1,0 +1,78 @@
+"""A forecast in words, and as a chart for a terminal."""
+
+from typing import Any
+
+import numpy as np
+
+from capacity.forecast import Forecast
+from capacity.history import to_date
+from capacity.units import format_bytes
+
+_WIDTH, _HEIGHT = 66, 14
+
+
+def describe_date(summary: dict[str, Any], prefix: str = "") -> tuple[str, str]:
+    """When the limit is reached, and the interval around that."""
+    day, (earliest, latest) = summary[f"{prefix}limit_date"], summary[f"{prefix}limit_date_interval"]
+    if day is None:
+        return "not at this rate", f"at the earliest {earliest}" if earliest else "not within 50 years"
+    if day == summary["history"]["last"]:
+        return "already reached", f"as of {day}"
+    return day, f"90% interval: {earliest} to {latest or 'never'}"
+
+
+def facts(summary: dict[str, Any]) -> list[tuple[str, str]]:
+    rate = f"{summary['tablets_per_day']:+,.0f} tablets a day"
+    growth = {"flat": "none that stands out from the noise", "linear": f"linear, {rate}"}.get(summary["model"])
+    errors = ", ".join(f"{model} {error:.2%}" for model, error in summary["backtest_error"].items())
+    history = summary["history"]
+    base = f", on a base of {format_bytes(summary['base_bytes'])}" if summary["base_bytes"] else ""
+    return [
+        ("Now", f"{summary['tablets_now']:,} tablets, {format_bytes(summary['bytes_now'])}"),
+        ("Growth", growth or f"compound, {summary['growth_per_day']:+.3%} a day, now {rate}"),
+        ("Backtest error", errors),
+        ("Memory", f"{format_bytes(summary['bytes_per_tablet'])} a tablet{base}"),
+        ("Source", summary["source"]),
+        (
+            "Room for",
+            f"{summary['tablets_at_limit']:,} tablets; {summary['peak_tablets_at_limit']:,} during a checkpoint",
+        ),
+        ("History", f"{history['days']:,} days, {history['first']} to {history['last']}"),
+        *(("What if", change) for change in summary["what_if"]),
+    ]
+
+
+def chart_top(forecast: Forecast) -> float:
+    """The limit is shown unless it would flatten everything else."""
+    highest = max(
+        float(forecast.past_bytes.max()), min(float(forecast.future_bytes[1].max()), 1.15 * forecast.limit_bytes)
+    )
+    return max(highest, forecast.limit_bytes) * 1.08 if forecast.limit_bytes < 20 * highest else highest * 1.3
+
+
+def terminal_chart(forecast: Forecast) -> list[str]:
+    """In ASCII, so that it survives cron's mail."""
+    top = chart_top(forecast)
+    days = np.linspace(forecast.past_days[0], forecast.future_days[-1], _WIDTH)
+    grid, is_past = np.full((_HEIGHT, _WIDTH), " "), days <= forecast.past_days[-1]
+    rows = np.arange(_HEIGHT)[:, None]
+
+    def row_of(values: Any) -> Any:
+        return np.round(values / top * (_HEIGHT - 1))
+
+    low, steady, high, peak = (row_of(np.interp(days, forecast.future_days, each)) for each in forecast.future_bytes)
+    grid[(rows == row_of(forecast.limit_bytes)) & np.ones(_WIDTH, bool)] = "-"
+    grid[(rows == peak) & ~is_past] = "^"
+    grid[(rows >= low) & (rows <= high) & ~is_past] = ":"
+    grid[(rows == steady) & ~is_past] = "*"
+    grid[(rows == row_of(np.interp(days, forecast.past_days, forecast.past_bytes))) & is_past] = "#"
+    labels = {0: "0", _HEIGHT // 2: format_bytes(top * (_HEIGHT // 2) / (_HEIGHT - 1)), _HEIGHT - 1: format_bytes(top)}
+    labels[int(row_of(forecast.limit_bytes))] = format_bytes(forecast.limit_bytes)
+    lines = [f"{labels.get(row, ''):>10} |{''.join(grid[row])}".rstrip() for row in reversed(range(_HEIGHT))]
+    first, last = to_date(days[0]).isoformat(), to_date(days[-1]).isoformat()
+    return [
+        *lines,
+        f"{'':10} +{'-' * _WIDTH}",
+        f"{'':12}{first}{last:>{_WIDTH - len(first)}}",
+        f"{'':12}# history  * forecast  : 90% band  ^ in a checkpoint  - limit",
+    ]

@@ -1,0 +1,147 @@
+"""What a home's catalog holds now, by kind, database and table, and what in it will become a problem."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from capacity import shoal_model
+from capacity.units import format_bytes
+from catalog.service import DEFAULT_BUCKET_COUNT
+from catalog.snapshot import Snapshot
+from recovery.checkpointer import CheckpointPolicy
+from recovery.home import Home
+from recovery.status import read_status
+
+Figures = dict[str, NDArray[np.int64]]  # each with an entry for every table, or for every database
+
+MANY_PARTITIONS = 8000
+TINY_TABLET_BYTES = 1 << 20
+MANY_TABLETS = 1000
+_RISKS_OF_A_KIND = 10
+_KINDS = {
+    "databases": ("databases",),
+    "tables": ("tables",),
+    "names and schemas": ("names", "blobs", "schemas"),
+    "partitions": ("partitions", "tablet_ranges"),
+    "files": ("rowsets",),
+    "tablet entries": ("entries",),
+    "colocate groups": ("groups",),
+    "placements": ("placements",),
+    "labels": ("labels",),
+    "two-phase loads": ("transactions",),
+    "dropped objects": ("dropped",),
+    "files to delete": ("garbage",),
+}
+
+
+def _table_figures(snapshot: Snapshot) -> tuple[NDArray[np.int64], Figures]:
+    state, (table_ids, tablets) = snapshot.state, snapshot.tablets_by_table()
+
+    def totals(name: str, *fields: str) -> list[NDArray[np.int64]]:
+        """Rows by table, then sums of fields. A page at a time, since there may be tens of millions."""
+        relation, sums = state.relations[name], np.zeros((1 + len(fields), len(table_ids)), np.int64)
+        for page in relation.pages() if len(table_ids) else ():
+            rows = relation.layout.join(*page)
+            at = np.minimum(table_ids.searchsorted(rows["table_id"].astype(np.int64)), len(table_ids) - 1)
+            is_live = table_ids[at] == rows["table_id"].astype(np.int64)
+            for total, amounts in zip(
+                sums, [1, *(rows[field][is_live].astype(np.int64) for field in fields)], strict=True
+            ):
+                np.add.at(total, at[is_live], amounts)
+        return list(sums)
+
+    [partitions], [files], (entries, rows, data_bytes) = (
+        totals("partitions"),
+        totals("rowsets"),
+        totals("entries", "rows", "bytes"),
+    )
+    own_bytes = (
+        partitions * shoal_model.PARTITION_BYTES + files * shoal_model.FILE_BYTES + entries * shoal_model.TABLET_BYTES
+    )
+    figures = {"partitions": partitions, "tablets": tablets, "files": files, "rows": rows, "data_bytes": data_bytes}
+    return table_ids, figures | {"catalog_bytes": own_bytes + shoal_model.TABLE_BYTES}
+
+
+def _largest(figures: Figures, count: int) -> Iterator[tuple[int, dict[str, int]]]:
+    for at in np.argsort(-figures["catalog_bytes"], kind="stable")[:count].tolist():
+        yield at, {name: int(values[at]) for name, values in figures.items()}
+
+
+def _table_risks(snapshot: Snapshot, table_ids: NDArray[np.int64], figures: Figures) -> Iterator[dict[str, Any]]:
+    tablets, partitions, data_bytes = figures["tablets"], figures["partitions"], figures["data_bytes"]
+    buckets, is_tiny = tablets // np.maximum(partitions, 1), data_bytes < tablets * TINY_TABLET_BYTES
+    is_overbucketed = is_tiny & (buckets > DEFAULT_BUCKET_COUNT) & (figures["rows"] > 0)
+    kinds = {
+        "many_partitions": (
+            partitions >= MANY_PARTITIONS,
+            "has {partitions:,} partitions. Each is a file to open, and a Doris frontend has failed past 10,000.",
+            "Drop old partitions, or load into a table with a wider --partition-unit.",
+        ),
+        "tiny_tablets": (
+            is_tiny & (tablets >= MANY_TABLETS) & (partitions > 1),
+            "has {tablets:,} tablets of {size} on average, so scans spend their time opening them.",
+            "Load into a table with a wider --partition-unit, or with fewer --buckets.",
+        ),
+        "too_many_buckets": (
+            is_overbucketed,
+            "has {buckets:,} buckets, which leaves {size} for each tablet.",
+            f"Unless it will grow a great deal, load it into a new table with --buckets {DEFAULT_BUCKET_COUNT}.",
+        ),
+    }
+    for kind, (is_at_risk, problem, remedy) in kinds.items():
+        [at_risk] = np.nonzero(is_at_risk)
+        for at in at_risk[np.argsort(-tablets[at_risk], kind="stable")][:_RISKS_OF_A_KIND].tolist():
+            name, size = snapshot.table_by_id(table_ids[at]).name, format_bytes(data_bytes[at] / tablets[at])
+            words = problem.format(partitions=partitions[at], tablets=tablets[at], buckets=buckets[at], size=size)
+            yield {"risk": kind, "table": name, "problem": f"{name} {words}", "remedy": remedy}
+        if len(at_risk) > _RISKS_OF_A_KIND:
+            more = f"{len(at_risk) - _RISKS_OF_A_KIND:,} smaller tables have the same problem."
+            yield {"risk": kind, "table": None, "problem": more, "remedy": remedy}
+
+
+def make_report(home: Home, top_count: int = 20) -> dict[str, Any]:
+    """`home` was opened just now. Only the largest `top_count` databases and tables are listed."""
+    snapshot, status, recovered = home.snapshot(), read_status(home), home.recovered
+    relations, tables = snapshot.state.relations, snapshot.state.tables.scan()
+    table_ids, figures = _table_figures(snapshot)
+    database_ids = snapshot.state.databases.scan()["id"]
+    owners = database_ids.searchsorted(tables["database_id"][tables["live"] == 1])
+    by_database = {
+        name: np.bincount(owners, values, len(database_ids)).astype(np.int64)
+        for name, values in ({"tables": np.ones(len(owners))} | figures).items()
+    }
+    risks = list(_table_risks(snapshot, table_ids, figures))
+    image_bytes = recovered.image.size_bytes if recovered.image else 0
+    if status["checkpoint_error"] or recovered.tail.size_bytes > 4 * CheckpointPolicy().due_bytes(image_bytes):
+        problem = f"Checkpoints are behind by {recovered.tail.record_count:,} commits, which a restart has to replay."
+        remedy = "Run `shoal meta checkpoint`, or call checkpoint() in the process that is writing."
+        problem = f"{problem} {status['checkpoint_error'] or ''}".strip()
+        risks.append({"risk": "checkpoints_behind", "table": None, "problem": problem, "remedy": remedy})
+    return {
+        **{name: status[name] for name in ("home", "databases", "tables", "partitions", "tablets")},
+        "files": status["rowsets"],
+        "data_bytes": int(figures["data_bytes"].sum()),
+        "catalog_bytes": status["array_bytes"],
+        "expected_resident_bytes": round(shoal_model.resident_bytes(status["array_bytes"])),
+        "image_bytes": image_bytes,
+        "log_bytes": status["log_bytes"],
+        "expected_restart_seconds": round(shoal_model.restart_seconds(image_bytes, recovered.tail.size_bytes), 3),
+        "by_kind": [
+            {
+                "kind": kind,
+                "count": relations[names[0]].count,
+                "catalog_bytes": sum(relations[name].count * relations[name].layout.dtype.itemsize for name in names),
+            }
+            for kind, names in _KINDS.items()
+        ],
+        "by_database": [
+            {"database": snapshot.state.blob(int(database_ids[at])).decode()} | row
+            for at, row in _largest(by_database, top_count)
+        ],
+        "by_table": [
+            {"table": snapshot.table_by_id(table_ids[at]).name} | row for at, row in _largest(figures, top_count)
+        ],
+        "risks": risks,
+    }
