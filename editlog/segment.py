@@ -1,6 +1,8 @@
 """One segment of the log: an LMDB file that maps positions to sealed records. All use of LMDB is here."""
 
 import mmap
+import os
+import shutil
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -16,6 +18,8 @@ from editlog.errors import DamageError, DiskError
 SUFFIX = ".mdb"
 # Address space, not memory. It is never resized, as that invalidates readers; segments roll long before it fills.
 _MAP_BYTES = 4 << 30
+_SPARE_BYTES = 64 << 20  # with less free than this, a failed write is put down to a full disk
+_LOCK_FILE_BYTES = 8192
 _HEADER_KEY = bytes(8)
 
 # LMDB allows one handle per file and process, so a reader in the writer's process borrows the writer's.
@@ -45,6 +49,10 @@ def _lock_file(path: Path) -> Path:
 
 
 def _open(path: Path, *, read_only: bool) -> lmdb.Environment:
+    if hasattr(os, "posix_fallocate"):
+        # LMDB would leave its lock file sparse and write it through a map, which a full disk answers with a signal.
+        with disk.writing(_lock_file(path)), _lock_file(path).open("ab") as lock_file:
+            os.posix_fallocate(lock_file.fileno(), 0, _LOCK_FILE_BYTES)
     return lmdb.open(str(path), _MAP_BYTES, subdir=False, readonly=read_only, mode=0o666, lib_version=0)
 
 
@@ -93,6 +101,7 @@ def check_structure(segment: Segment) -> None:
 
 @contextmanager
 def _reading(path: Path) -> Iterator[lmdb.Environment]:
+    path.stat()  # or a segment that has been trimmed would get its lock file back
     with _handles_lock:
         if path in _writer_handles:
             yield _writer_handles[path]
@@ -163,9 +172,23 @@ class SegmentWriter:
                 with disk.writing(path):
                     failpoints.reach("disk.before_write", path)
                 failpoints.reach("disk.before_sync", path)
-        except lmdb.DiskError as error:  # no space for the new pages, so the meta page was never switched
-            raise DiskError(f"Cannot append to {path}: the disk is full. Nothing was committed.") from error
+        except lmdb.Error as error:
+            if self._ran_out_of_space(first_position, sum(map(len, payloads))):
+                raise DiskError(
+                    f"Cannot append to {path}: the disk is full. Nothing was committed. Free some space and try again."
+                ) from error
+            raise
         failpoints.reach("disk.synced", path)
+
+    def _ran_out_of_space(self, position: int, payload_bytes: int) -> bool:
+        """LMDB reports a write that the disk cut short as an I/O error, so the error alone does not tell.
+
+        The commit point is the meta page. Had writing that failed, LMDB would refuse this transaction.
+        """
+        if shutil.disk_usage(self.segment.path).free > payload_bytes + _SPARE_BYTES:
+            return False
+        with self._handle.begin() as transaction:
+            return transaction.get(_key(position)) is None
 
     def close(self) -> None:
         with _handles_lock:

@@ -9,6 +9,7 @@ import numpy as np
 from catalog import edits
 from catalog.expiry import Retention, overdue_edits
 from catalog.service import Catalog
+from editlog import disk
 from editlog.errors import ConflictError, InputError
 from recovery.daily import DAY_MS, record_day
 from recovery.files import delete_files
@@ -34,7 +35,7 @@ class Upkeep:
 
     def run(self, step_count: int | None = None, *, is_periodic: bool = False) -> None:
         """Do what is due. `step_count` bounds the expiry edits, and the files deleted."""
-        with self._lock:
+        with self._lock, disk.writing(self._paths.root):
             now_ms = self._catalog.now_ms()
             if not is_periodic or abs(now_ms - self._expired_ms) >= _EXPIRY_PERIOD_MS:
                 self._expired_ms = now_ms

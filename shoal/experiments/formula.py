@@ -43,8 +43,13 @@ def as_floats(values: pa.Array, what: str) -> Floats:
     return floats
 
 
+def _is_truth_as_number(node: exp.Expr) -> bool:
+    cast = node.parent if isinstance(node, exp.DataType) else node
+    return isinstance(cast, exp.Cast) and cast.is_type("BIGINT") and type(cast.this.unnest()) in _COMPARISONS
+
+
 def evaluate(formula: exp.Expr, totals: Sequence[Totals], what: str) -> Floats:
-    is_native = all(isinstance(node, _NATIVE) or node.is_number for node in formula.walk())
+    is_native = all(isinstance(node, _NATIVE) or node.is_number or _is_truth_as_number(node) for node in formula.walk())
     if is_native and all(isinstance(each, np.ndarray) for each in totals):
         with np.errstate(all="ignore"):
             values = np.asarray(_evaluate(formula, totals), np.float64)
@@ -62,7 +67,7 @@ def _evaluate(node: exp.Expr, totals: Sequence[Floats]) -> Any:
     if isinstance(node, exp.Literal):
         return np.float64(node.name)
     left = _evaluate(node.this, totals)
-    if isinstance(node, exp.Paren | exp.Neg):
+    if isinstance(node, exp.Paren | exp.Neg | exp.Cast):
         return -left if isinstance(node, exp.Neg) else left
     right = _evaluate(node.expression, totals)
     if isinstance(node, exp.Div):

@@ -118,7 +118,9 @@ class _Planner:
                 )
         sql = to_duckdb(node)
         duck.query(f"SELECT {sql} FROM input", self._no_events, self._what)
-        return self._refer(Aggregate(Kind.OTHER, sql, tuple(column_names(node)), is_count or isinstance(call, exp.Sum)))
+        return self._refer(
+            Aggregate(Kind.OTHER, sql, tuple(column_names(node)), is_count or isinstance(call, exp.Sum | exp.LogicalOr))
+        )
 
     def _type_of(self, value: exp.Expr) -> str | None:
         if isinstance(value, exp.Column):
@@ -139,9 +141,24 @@ class _Planner:
         return exp.column(f"a{self.aggregates.index(aggregate)}")
 
 
+def _with_numeric_truth(tree: exp.Expr, schema: pa.Schema) -> exp.Expr:
+    """As in Doris, a condition is 1 or 0 in arithmetic. DuckDB needs that said."""
+    tree = tree.copy()
+    for operation in list(tree.find_all(exp.Add, exp.Sub, exp.Mul, exp.Div)):
+        for operand in (operation.left, operation.right):
+            inner = operand.unnest()
+            is_flag = isinstance(inner, exp.Column) and schema.field(inner.name).type == pa.bool_()
+            if is_flag or isinstance(inner, exp.Predicate | exp.Connector | exp.Not):
+                cast = exp.Cast(to=exp.DataType.build("BIGINT"))
+                operand.replace(cast)
+                cast.set("this", operand)
+    return tree
+
+
 def plan_metric(name: str, tree: exp.Expr, no_events: pa.Table) -> Metric:
     """`no_events` is an empty table with the events' columns, from which expressions get their types."""
     planner, tree = _Planner(name, widened(no_events)), tree.unnest()
+    tree = _with_numeric_truth(tree, no_events.schema)
     parts = tree.expressions if isinstance(tree, exp.Anonymous) else [tree]
     if isinstance(tree, exp.Anonymous) and len(parts) != 2:
         raise InputError(f"In metric {name}, ratio() takes two aggregates, as in ratio(sum(clicks), sum(views)).")

@@ -51,7 +51,7 @@ def query(sql: str, rows: pa.Table, what: str) -> pa.Table:
     with _connection() as connection:
         connection.register("input", rows)
         try:
-            return connection.execute(sql).to_arrow_table()
+            return connection.sql(sql).to_arrow_table()
         except duckdb.Error as error:
             reason = re.sub(r"^[\w ]+ Error: ", "", str(error).splitlines()[0])
             raise InputError(f"Cannot evaluate {what}: {reason}") from error

@@ -1,6 +1,8 @@
 import errno
+import resource
 import shutil
 import threading
+from types import SimpleNamespace
 
 import lmdb
 import pytest
@@ -63,6 +65,23 @@ def test_a_full_disk_leaves_no_hole_and_appends_resume(tmp_path):
     log = fill(tmp_path, 2)
     with fail_at("disk.before_write", errno.ENOSPC), pytest.raises(DiskError):
         log.append([b"lost", b"too"])
+    log.append([payload(3)])
+    log.close()
+    assert read(tmp_path) == records(1, 3)
+
+
+def test_a_write_cut_short_by_a_full_disk_is_not_an_unknown_outcome(tmp_path, monkeypatch):
+    log = fill(tmp_path, 2)
+    [segment] = LogReader(tmp_path).segments()
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=0))
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (segment.path.stat().st_size + 5000, limits[1]))
+    try:
+        with pytest.raises(DiskError, match="full"):
+            log.append([bytes(100_000)])
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert read(tmp_path) == records(1, 2)
     log.append([payload(3)])
     log.close()
     assert read(tmp_path) == records(1, 3)

@@ -4,7 +4,7 @@ import csv
 import re
 from collections import Counter
 from collections.abc import Sequence
-from itertools import islice
+from itertools import dropwhile, islice
 from typing import NamedTuple
 
 from editlog.errors import InputError
@@ -45,6 +45,10 @@ def _records(lines: Sequence[str], separator: str) -> list[_Record]:
 def _find(records: list[_Record], expected: set[str]) -> tuple[tuple[int, ...], _Record] | None:
     """The header under one separator, with a score for comparing separators."""
     spoken = [record for record in records if record.filled]
+    uncommented = list(dropwhile(lambda record: record.fields[0].startswith("#"), spoken))
+    has_values = [any(map(_VALUE.fullmatch, record.filled)) for record in uncommented[:2]]
+    if has_values == [False, True]:  # names and then values, so what came before were comments
+        spoken = uncommented
     if not spoken:
         return None
     widths = Counter(len(record.fields) for record in spoken)

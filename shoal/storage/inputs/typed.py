@@ -129,6 +129,8 @@ def _as_arrow(frame: Any) -> pa.Table:
         if isinstance(frame, pa.Table | pa.RecordBatch):
             return frame if isinstance(frame, pa.Table) else pa.Table.from_batches([frame])
         if pandas and isinstance(frame, pandas.DataFrame):
+            mixed = [name for name, column in frame.items() if pandas.api.types.infer_dtype(column) == "mixed-integer"]
+            frame = frame.astype(dict.fromkeys(mixed, "string")) if mixed else frame  # 7 beside "7"
             return pa.Table.from_pandas(frame, preserve_index=all(frame.index.names))
         if polars and isinstance(frame, polars.DataFrame):
             return frame.to_arrow()

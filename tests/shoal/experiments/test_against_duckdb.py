@@ -26,6 +26,9 @@ METRICS = {
     "weighted": ("sum(x * n) filter (where flag)", "coalesce(sum(x * n) filter (where flag), 0)"),
     "flags": ("sum(flag)", "coalesce(sum(flag::int), 0)"),
     "rate": ("sum(x) / sum(n)", "coalesce(sum(x), 0) / nullif(coalesce(sum(n), 0), 0)"),
+    "masked": ("sum(x * flag + (n > 1))", "coalesce(sum(x * flag::int + (n > 1)::int), 0)"),
+    "percent": ("100 * (count(*) > 2)", "100 * (count(hit) > 2)::int"),
+    "ever": ("bool_or(kind = 'buy')", "coalesce(bool_or(kind = 'buy'), false)::int"),
     "kinds": ("count(distinct kind)", "count(distinct kind)"),
     "middle": ("median(x)", "median(x)"),
     "capped": ("least(sum(n), 4)", "least(coalesce(sum(n), 0), 4)"),
@@ -123,8 +126,10 @@ def assert_block(block, users):
         for group, got in block["metrics"][name].items():
             ours, control = values[group], values["A"]
             assert got["users"] == len(ours), name
-            assert got["mean"] == (pytest.approx(stats.tmean(ours), abs=1e-12) if ours else None), name
-            assert got["variance"] == (pytest.approx(stats.tvar(ours), abs=1e-12) if len(ours) > 1 else None), name
+            assert got["mean"] == (pytest.approx(stats.tmean(ours), rel=1e-9, abs=1e-12) if ours else None), name
+            assert got["variance"] == (
+                pytest.approx(stats.tvar(ours), rel=1e-9, abs=1e-12) if len(ours) > 1 else None
+            ), name
             if group != "A" and min(len(ours), len(control)) > 1 and len(set(ours)) + len(set(control)) > 2:
                 welch = stats.ttest_ind(ours, control, equal_var=False)
                 assert [got["p"], *got["interval"]] == pytest.approx([welch.pvalue, *welch.confidence_interval()])

@@ -67,6 +67,7 @@ def test_ids_are_exact(run):
     assert means(run(groups, "uid,x\n7,10\n96950958935E7514,3\n9007199254740993,20\n")) == {"A": 1, "B": 15}
     assert means(run(groups, pa.table({"uid": [7], "x": [10]}))) == {"A": 0, "B": 5}
     assert means(run(GROUPS, pd.DataFrame({"uid": [1.0, None], "x": [4, 5]}))) == {"A": 2, "B": 0}
+    assert means(run(GROUPS, pd.DataFrame({"uid": [1, "1"], "x": [1, 3]}))) == {"A": 2, "B": 0}
     assert means(run(GROUPS, pa.table({"uid": ["1", "01"], "x": [4, 5]}))) == {"A": 2, "B": 0}
 
 

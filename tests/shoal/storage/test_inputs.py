@@ -49,6 +49,7 @@ SAVED = {
     "all quoted": "".join(",".join(f'"{f}"' for f in line.split(",")) + "\n" for line in CLEAN.splitlines()),
     "separator line": "sep=;\n" + SEMICOLONS,
     "title": "Purchases, by user\n\n" + CLEAN,
+    "comments": "# a, b, c, d, e\n# more\n" + CLEAN,
     "padded title": "Purchases,,,,\nExported,2024-03-01,,,\n,,,,\n" + CLEAN,
     "title over semicolons": "Bericht für Januar\r\n" + SEMICOLONS,
     "blank rows": CLEAN.replace("\n2", "\n\n   \n,,,,\n2") + "\n,,,,\n\n",
