@@ -189,7 +189,10 @@ def forecast(
     summary = result.summary
     if html is not None:
         common.write_file(html, render_page(result, source.resolve().name))
-    _print_forecast(result) if output is Format.TABLE else print_record(summary, output)
+    if output is Format.TABLE:
+        _print_forecast(result)
+    else:
+        print_record(summary, output)
     for line in (*summary["notes"], *(f"Warning: {each}" for each in summary["warnings"])):
         note(line)
     due = summary["peak_limit_date" if is_peak else "limit_date"]

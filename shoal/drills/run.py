@@ -4,7 +4,8 @@ import logging
 import random
 import statistics
 import tempfile
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from itertools import count
 from pathlib import Path
@@ -54,9 +55,19 @@ class DrillReport:
         }
 
 
-def _run_round(
-    folder: Path, original: Path | None, seed: int, reports: list[DrillReport], on_trial: Callable[[], None]
-) -> None:
+@contextmanager
+def _without_warnings() -> Iterator[None]:
+    """The victims' warnings are about faults that were meant."""
+    logger = logging.getLogger("shoal")
+    level = logger.level
+    logger.setLevel(logging.ERROR)
+    try:
+        yield
+    finally:
+        logger.setLevel(level)
+
+
+def _run_round(folder: Path, original: Path | None, seed: int, reports: list[DrillReport]) -> Iterator[Trial]:
     stage = Stage(folder, original, random.Random(seed))
     for report in reports:
         repeat = f"--seed {seed} --only {report.name}"
@@ -64,7 +75,7 @@ def _run_round(
             for trial in DRILLS[report.name](stage, random.Random(f"{seed} {report.name}")):
                 report.trials.append(trial)
                 report.failures += [f"{trial.fault}: {failure} ({repeat})" for failure in trial.failures]
-                on_trial()
+                yield trial
         except ShoalError as error:
             report.failures.append(f"the drill could not go on: {error} ({repeat})")
 
@@ -77,23 +88,15 @@ def run_drills(
         raise InputError(f"There is no drill {unknown[0]}. The drills are: {', '.join(DRILLS)}.")
     reports = [DrillReport(name, seed) for name in DRILLS if name in only or not only]
 
-    def injected() -> int:
-        return sum(len(report.trials) for report in reports)
-
-    logger = logging.getLogger("shoal")
-    level = logger.level
-    logger.setLevel(logging.ERROR)  # the victims' warnings are about faults that were meant
-    try:
-        with tempfile.TemporaryDirectory(prefix="shoal-drill-") as folder:
-            original = None if home is None else Path(folder).resolve() / "original"
-            if home is not None and original is not None:
-                back_up(HomePaths(home), HomePaths(original), progress)
-            for round_seed in count(seed):
-                with tempfile.TemporaryDirectory(dir=folder) as round_folder:
-                    on_trial = lambda: progress("Injecting faults", injected(), fault_count or None)  # noqa: E731
-                    _run_round(Path(round_folder).resolve(), original, round_seed, reports, on_trial)
-                if injected() >= fault_count or any(report.failures for report in reports):
-                    return reports
-    finally:
-        logger.setLevel(level)
-    raise AssertionError("unreachable")
+    with tempfile.TemporaryDirectory(prefix="shoal-drill-") as name, _without_warnings():
+        folder, original = Path(name).resolve(), None
+        if home is not None:
+            original = Path(back_up(HomePaths(home), HomePaths(folder / "original"), progress).path)
+        done = 0
+        for round_seed in count(seed):
+            with tempfile.TemporaryDirectory(dir=folder) as round_folder:
+                for _ in _run_round(Path(round_folder), original, round_seed, reports):
+                    progress("Injecting faults", done := done + 1, fault_count or None)
+            if done >= fault_count or any(report.failures for report in reports):
+                break
+    return reports

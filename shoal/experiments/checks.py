@@ -24,7 +24,7 @@ _MATCHED_FATES = ("used", "user_left_out", "before_assignment", "after_window")
 def _sample_ids(tables: Colocated, table: Table) -> str:
     batches = scan_table(tables.paths, tables.snapshot, table, table.schema.key_columns)
     ids = (each for rows in batches for each in pc.unique(rows[0]).drop_null()[:3].to_pylist())
-    return ", ".join(repr(str(each)) for each in islice(ids, 3)) or "only empty ids"
+    return ", ".join(repr(str(each)) for each in islice(ids, 3)) or "NULL"
 
 
 def _share_a_user(tables: Colocated, first: Table, second: Table) -> bool:

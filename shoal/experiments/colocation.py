@@ -112,7 +112,8 @@ def _scratch_home(parent: Path | None) -> Iterator[Home]:
             descriptor = os.open(stale, os.O_RDONLY)
             is_abandoned = try_lock(descriptor) and time.time() - stale.stat().st_mtime > _STALE_SECONDS
             os.close(descriptor)
-            shutil.rmtree(stale) if is_abandoned else None
+            if is_abandoned:
+                shutil.rmtree(stale)
     with disk.writing(parent or tempfile.gettempdir()):
         folder = tempfile.TemporaryDirectory(prefix=_SCRATCH_PREFIX, dir=parent)
     with folder, Home(folder.name, background=False) as home:

@@ -43,6 +43,10 @@ class _Sieve:
         self.kept = np.ones(row_count, np.bool_)
         self._tally = tally
 
+    def selection(self) -> slice | NDArray[np.intp]:
+        """An index that picks what is kept, and costs nothing if that is everything."""
+        return slice(None) if self.kept.all() else np.flatnonzero(self.kept)
+
     def drop(self, reason: str, is_dropped: NDArray[np.bool_], weights: NDArray[np.int64] | None = None) -> None:
         if is_dropped.any():
             is_dropped = is_dropped & self.kept
@@ -171,7 +175,7 @@ def enrol_users(fragment: Fragment, tally: Counter[str], users_tally: Counter[st
         is_listed, user_splits = _read_users(fragment, is_assigned, users_tally)
         sieve.drop("not_in_users", ~is_listed[slots])
 
-    kept = slice(None) if sieve.kept.all() else np.flatnonzero(sieve.kept)
+    kept = sieve.selection()
     slots, times, experiment_codes = slots[kept].copy(), times[kept], experiments.codes[kept]
     order, _ = counting_sort(slots, fragment.slot_count)
     enrolment_of_row, earliest, group_codes = kernels.enrol(
@@ -184,8 +188,9 @@ def enrol_users(fragment: Fragment, tally: Counter[str], users_tally: Counter[st
     if timeline.assigned_at:
         counted.drop("assigned_after_to", starts >= timeline.events_until, row_counts)
         counted.drop("window_incomplete", starts > timeline.last_complete_start, row_counts)
-    chosen = earliest[counted.kept]
-    tally.update(used=len(chosen), repeated=int(row_counts[counted.kept].sum()) - len(chosen))
+    staying = counted.selection()
+    chosen = earliest[staying]
+    tally.update(used=len(chosen), repeated=int(row_counts[staying].sum()) - len(chosen))
 
     def split_values(column: Column, is_of_users: bool) -> Coded:
         if is_of_users:
@@ -196,7 +201,7 @@ def enrol_users(fragment: Fragment, tally: Counter[str], users_tally: Counter[st
         if len(earliest) < len(slots):
             is_tie = times == starts[enrolment_of_row]
             np.minimum.at(smallest, enrolment_of_row[is_tie], codes[is_tie])
-        return Coded(smallest[counted.kept], names)
+        return Coded(smallest[staying], names)
 
     width = len(spelled.names)
     dense, pairs = labels.densify(
@@ -205,9 +210,9 @@ def enrol_users(fragment: Fragment, tally: Counter[str], users_tally: Counter[st
     counts = zip(pairs.tolist(), np.bincount(dense).tolist(), strict=True)
     return Enrolments(
         slots[chosen],
-        starts[counted.kept],
+        starts[staying],
         Coded(experiment_codes[chosen], experiments.names),
-        Coded(group_codes[counted.kept], groups.names),
+        Coded(group_codes[staying], groups.names),
         [split_values(*split) for split in plan.splits],
         is_assigned,
         Counter({(experiments.names[pair // width], spelled.names[pair % width] or ""): n for pair, n in counts}),

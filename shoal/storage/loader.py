@@ -73,15 +73,15 @@ class Loader:
             check_label(options.label)
             if options.again:
                 raise InputError("--again loads under a new label, so it cannot go with --label. Give one of them.")
-        for attempt in range(1, _MAX_ATTEMPTS + 1):
-            position = self._home.snapshot().position
+        attempts_left = 1 if replaces else _MAX_ATTEMPTS  # only the caller can choose again what to replace
+        while True:
+            position, attempts_left = self._home.snapshot().position, attempts_left - 1
             try:
                 with ExitStack() as creating:
                     return self._attempt(name, inputs, options, progress, replaces, creating)
             except (ConflictError, AlreadyExistsError):
-                if replaces or attempt == _MAX_ATTEMPTS or self._home.snapshot().position == position:
+                if not attempts_left or self._home.snapshot().position == position:
                     raise
-        raise AssertionError("unreachable")
 
     def _attempt(
         self,

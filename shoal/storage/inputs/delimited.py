@@ -79,7 +79,8 @@ class DelimitedInput(FileInput):
                 ),
             ):
                 last_value = batch.columns[-1][-1].as_py() if len(batch) else last_value
-                yield _without_blank_rows(batch).select(chosen).rename_columns(columns)
+                arrays = _without_blank_rows(batch).select(chosen).columns
+                yield pa.record_batch(list(map(_unspaced, arrays)) if self._header.is_spaced else arrays, list(columns))
         except pa.ArrowInvalid as error:
             if "Empty CSV file" not in str(error):
                 raise self._find_malformed(is_strict=False) or self.unreadable(error) from error
@@ -121,6 +122,11 @@ class DelimitedInput(FileInput):
                     f"the line; a value with {self._header.separator!r} in it needs a double quote at each end."
                 )
         return None
+
+
+def _unspaced(text: pa.Array) -> pa.Array:
+    text = pc.utf8_ltrim(text, " ")
+    return pc.if_else(pc.is_in(text, value_set=pa.array(NULL_MARKS)), None, text)
 
 
 def _without_blank_rows(batch: pa.RecordBatch) -> pa.RecordBatch:

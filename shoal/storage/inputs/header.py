@@ -20,6 +20,7 @@ class Header(NamedTuple):
     names: list[str]  # one for each field; empty for a column without a name
     line_count: int  # up to and including the header
     skipped_count: int  # of the lines above it, those that said something
+    is_spaced: bool  # a space follows each separator, and is no part of a value
 
 
 class _Record(NamedTuple):
@@ -106,7 +107,9 @@ def find_header(lines: Sequence[str], expected_columns: Sequence[str], file_name
             f"{next(filter(_VALUE.fullmatch, header.filled))!r}. Add a first line that names the columns."
         )
     skipped_count = sum(bool(each.filled) for each in records[separator] if each.last_line < header.last_line)
-    return Header(separator, header.fields, header.last_line, skipped_count)
+    line = lines[header.last_line - 1]
+    is_spaced = 0 < line.count(separator) == line.count(f"{separator} ")
+    return Header(separator, header.fields, header.last_line, skipped_count, is_spaced)
 
 
 def _splits_first(records: list[_Record]) -> bool:
