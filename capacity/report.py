@@ -113,6 +113,7 @@ def make_report(home: Home, top_count: int = 20) -> dict[str, Any]:
         for name, values in ({"tables": np.ones(len(owners))} | figures).items()
     }
     risks = list(_table_risks(snapshot, table_ids, figures))
+    largest = int(figures["tablets"].max(initial=0))
     image_bytes = recovered.image.size_bytes if recovered.image else 0
     if status["checkpoint_error"] or recovered.tail.size_bytes > 4 * CheckpointPolicy().due_bytes(image_bytes):
         problem = f"Checkpoints are behind by {recovered.tail.record_count:,} commits, which a restart has to replay."
@@ -124,10 +125,12 @@ def make_report(home: Home, top_count: int = 20) -> dict[str, Any]:
         "files": status["rowsets"],
         "data_bytes": int(figures["data_bytes"].sum()),
         "catalog_bytes": status["array_bytes"],
-        "expected_resident_bytes": round(shoal_model.resident_bytes(status["array_bytes"])),
+        "expected_resident_bytes": round(shoal_model.resident_bytes(status["array_bytes"], largest)),
         "image_bytes": image_bytes,
         "log_bytes": status["log_bytes"],
-        "expected_restart_seconds": round(shoal_model.restart_seconds(image_bytes, recovered.tail.size_bytes), 3),
+        "expected_restart_seconds": round(
+            shoal_model.restart_seconds(image_bytes, recovered.tail.size_bytes, largest), 3
+        ),
         "by_kind": [
             {
                 "kind": kind,

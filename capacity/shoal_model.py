@@ -4,14 +4,17 @@ from typing import NamedTuple
 
 from catalog import state
 from catalog.relation import Layout
+from catalog.snapshot import TABLET
 
 BASE_BYTES = 2_000_000  # beyond the interpreter and its imports
 PAGE_OVERHEAD = 1.02  # headers, fences and the allocator's rounding
 CHECKPOINT_FACTOR = 1.05  # the pages that commits replace while the image's snapshot holds the old ones
+_MAX_KEPT_BYTES = 64 << 20  # glibc hands back more than this
 # On the machine of docs/benchmarks.md.
 _OPEN_SECONDS = 0.005
 _IMAGE_BYTES_PER_SECOND = 1.7e9
 _LOG_BYTES_PER_SECOND = 3.5e6
+_TABLETS_LISTED_PER_SECOND = 5e6
 
 
 def _width(*layouts: Layout) -> int:
@@ -49,9 +52,12 @@ class Shape(NamedTuple):
         )
 
 
-def resident_bytes(array_bytes: float) -> float:
-    return BASE_BYTES + array_bytes * PAGE_OVERHEAD
+def resident_bytes(array_bytes: float, largest_table_tablets: float = 0) -> float:
+    """Listing a table's tablets takes an array of them, whose memory the allocator keeps for the next."""
+    return BASE_BYTES + array_bytes * PAGE_OVERHEAD + min(largest_table_tablets * TABLET.itemsize, _MAX_KEPT_BYTES)
 
 
-def restart_seconds(image_bytes: float, log_tail_bytes: float = 0) -> float:
-    return _OPEN_SECONDS + image_bytes / _IMAGE_BYTES_PER_SECOND + log_tail_bytes / _LOG_BYTES_PER_SECOND
+def restart_seconds(image_bytes: float, log_tail_bytes: float = 0, largest_table_tablets: float = 0) -> float:
+    """Until the largest table's tablets have been listed."""
+    loading = image_bytes / _IMAGE_BYTES_PER_SECOND + log_tail_bytes / _LOG_BYTES_PER_SECOND
+    return _OPEN_SECONDS + loading + largest_table_tablets / _TABLETS_LISTED_PER_SECOND

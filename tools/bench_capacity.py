@@ -100,7 +100,9 @@ def bench_model(folder: Path) -> None:
         )
         (resident, _), _ = in_new_process(measure_memory, folder / name, *parts)
         restart, _ = fresh_median(time_restart, folder / name, parts[0].table_name(0))
-        memory, seconds = shoal_model.resident_bytes(array_bytes), shoal_model.restart_seconds(array_bytes)
+        largest = max(part.partitions * part.buckets for part in parts)
+        memory = shoal_model.resident_bytes(array_bytes, largest)
+        seconds = shoal_model.restart_seconds(array_bytes, 0, largest)
         rows.append(
             (
                 name,

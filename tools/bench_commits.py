@@ -143,34 +143,35 @@ def bench_checkpoint(folder: Path, scale: float) -> None:
     report("A checkpoint of catalog-wide under constant commits", ("measure", "value"), rows)
 
 
-def time_small_loads(folder: Path, load_count: int, group: str | None) -> tuple[float, int, float]:
-    """Shoal's rate, closing included, with its rowsets at the end; and PyIceberg's rate on a new table."""
+def time_small_loads(folder: Path, load_count: int, group: str | None) -> tuple[float, float, float, int]:
+    """Rates: by Shoal's median call, over its whole run with closing, and by PyIceberg's median. Also rowsets left."""
     import pyarrow as pa
     from pyiceberg.catalog.sql import SqlCatalog
 
     rng = np.random.default_rng(0)
-    frames = [pa.table({"uid": rng.integers(0, 2**40, 3), "amount": rng.random(3)}) for _ in range(load_count + 1)]
+    frames = [pa.table({"uid": rng.integers(0, 2**40, 3), "amount": rng.random(3)}) for _ in range(load_count + 2)]
     with tempfile.TemporaryDirectory(dir=folder) as scratch:
         with shoal.open(Path(scratch) / "home") as db:
             db.load("t", frames.pop(), bucket_by="uid", colocate_with=group)
             started = time.perf_counter()
-            for frame in frames:
-                db.load("t", frame)
+            typical = median_seconds(lambda: db.load("t", frames.pop()), load_count)
         rate = load_count / (time.perf_counter() - started)
         iceberg = SqlCatalog("bench", uri=f"sqlite:///{scratch}/iceberg.db", warehouse=f"file://{scratch}/iceberg")
         iceberg.create_namespace("main")
         table = iceberg.create_table("main.t", frames[0].schema)
         table.append(frames[0])
-        return rate, db.catalog.snapshot().counts().rowsets, 1 / median_seconds(lambda: table.append(frames[0]), 50)
+        theirs = 1 / median_seconds(lambda: table.append(frames[0]), 50)
+        return 1 / typical, rate, theirs, db.catalog.snapshot().counts().rowsets
 
 
 def bench_small_loads(folder: Path, scale: float) -> None:
     load_count, rows = round(5000 * scale), []
     for table, group in (("bucketed", None), ("colocated, with three new users each time", "users")):
         runs = [in_new_process(time_small_loads, folder, load_count, group)[0] for _ in range(3)]
-        ours, rowsets, theirs = map(statistics.median, zip(*runs, strict=True))
-        rows.append((table, f"{ours:.0f}", f"{theirs:.1f}", f"{ours / theirs:.1f}x", rowsets))
-    report(f"{load_count:,} loads of three rows", ("table", "a second", "PyIceberg", "ratio", "rowsets left"), rows)
+        *ours, theirs, rowsets = map(statistics.median, zip(*runs, strict=True))
+        rows.append((table, *(f"{rate:.0f} ({rate / theirs:.1f}x)" for rate in ours), f"{theirs:.1f}", rowsets))
+    header = ("table", "median call", "whole run", "PyIceberg's median call", "rowsets left")
+    report(f"{load_count:,} loads of three rows, in loads a second", header, rows)
 
 
 def measure_churn(folder: Path, kind: str, step_count: int) -> list[tuple[int, int, int]]:
