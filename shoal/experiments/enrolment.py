@@ -104,9 +104,9 @@ def _read_assignments(fragment: Fragment, tally: Counter[str]) -> pa.Table:
             return rows
         indexes, values = labels.dictionary_form(rows[plan.experiment.name])
         is_wanted = types.as_mask(pc.is_in(labels.as_text(values), value_set=pa.array(plan.experiments)))
-        [kept] = np.nonzero(np.append(is_wanted, False)[indexes])
-        tally["other_experiment"] += len(rows) - len(kept)
-        return rows if len(kept) == len(rows) else rows.take(kept)
+        is_kept = np.append(is_wanted, False).take(indexes)
+        tally["other_experiment"] += len(rows) - int(np.count_nonzero(is_kept))
+        return rows.filter(is_kept)
 
     batches = scan(_prune(fragment.assignments, plan, tally), columns, _text_columns(label_columns, plan.where))
     return _read(map(chosen, batches), columns)
@@ -141,7 +141,7 @@ def _fold_groups(spelled: Coded) -> Coded:
     folded = [fold(name or "") or None for name in spelled.names]
     names = [*sorted(set(filter(None, folded))), None]
     codes = {name: code for code, name in enumerate(names)}
-    return Coded(np.array([codes[name] for name in folded], np.int32)[spelled.codes], names)
+    return Coded(np.array([codes[name] for name in folded], np.int32).take(spelled.codes), names)
 
 
 def _is_null(coded: Coded) -> NDArray[np.bool_]:
@@ -153,7 +153,7 @@ def enrol_users(fragment: Fragment, tally: Counter[str], users_tally: Counter[st
     rows = _read_assignments(fragment, tally)
     slots, sieve = _slots(rows), _Sieve(len(rows), tally)
     is_assigned = np.zeros(fragment.slot_count + 1, np.bool_)  # the extra entry takes the -1 of NULL ids
-    is_assigned[slots] = True
+    is_assigned[slots.astype(np.intp)] = True
     spelled = labels.encode(rows[plan.group.name], plan.group.name)
     groups = _fold_groups(spelled)
     experiments = Coded(np.zeros(len(rows), np.int32), [None])

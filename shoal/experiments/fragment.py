@@ -1,7 +1,7 @@
 """Step 3: the whole template on one bucket. What comes back is small, however many rows the bucket has."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -17,7 +17,6 @@ from shoal.experiments.plan import Fragment
 from shoal.experiments.totals import total_events
 
 TOTALS_BUDGET_BYTES = 256 << 20  # for one bucket's per-user totals; more metrics than fit take another scan
-_NO_DENOMINATOR = np.zeros(0)
 
 
 class Cell(NamedTuple):
@@ -71,10 +70,11 @@ def run_fragment(fragment: Fragment) -> Partial:
     groupings = list(_cells(enrolments))
     rows: list[list[Moments]] = [[] for _ in groupings]
 
-    def measure(x: NDArray[np.float64], y: NDArray[np.float64] = _NO_DENOMINATOR) -> None:
-        x, y = np.require(x, requirements="W"), np.require(y, requirements="W")
+    def measure(*values: NDArray[np.float64]) -> None:
+        kernel: Callable[..., Moments] = kernels.cell_moments_of_one if len(values) == 1 else kernels.cell_moments
+        writable = [np.require(each, requirements="W") for each in values]  # one compiled variant serves all
         for (codes, cells), measured in zip(groupings, rows, strict=True):
-            measured.append(kernels.cell_moments(x, y, codes, len(cells)))
+            measured.append(kernel(*writable, codes, len(cells)))
 
     for metrics, aggregates in _batches(fragment.plan.metrics, len(enrolments.slots)):
         totals, fates = total_events(fragment, enrolments, aggregates)

@@ -122,15 +122,36 @@ def keep_extremes(values: NDArray[np.number], rows: Ints, enrolments: Ints, tota
 
 
 @njit(nogil=True, cache=True)
+def cell_moments_of_one(x: Floats, cells: Ints, cell_count: int) -> Floats:
+    """`cell_moments` without a denominator, which is most metrics and half the work."""
+    moments = np.zeros((cell_count, 6))
+    counts, first, sums = np.zeros(cell_count, np.int64), np.zeros(cell_count), np.zeros(cell_count)
+    for user in range(len(x)):
+        cell, value = np.uint32(cells[user]), x[user]
+        if not np.isnan(value):
+            if counts[cell] == 0:
+                first[cell] = value
+            counts[cell] += 1
+            sums[cell] += value - first[cell]
+    for at in range(cell_count):
+        moments[at, COUNT], moments[at, MEAN_X] = counts[at], first[at] + sums[at] / max(counts[at], 1)
+    for user in range(len(x)):
+        cell = np.uint32(cells[user])
+        if not np.isnan(x[user]):
+            moments[cell, SQUARES_X] += (x[user] - moments[cell, MEAN_X]) ** 2
+    return moments
+
+
+@njit(nogil=True, cache=True)
 def cell_moments(x: Floats, y: Floats, cells: Ints, cell_count: int) -> Floats:
-    """The count, means and centred sums of squares and products of each cell. `y` is empty unless for a ratio.
+    """The count, means and centred sums of squares and products of each cell, for a ratio of x to y.
 
     Values are taken relative to their cell's first, so a constant has a variance of exactly zero.
     """
     moments = np.zeros((cell_count, 6))
     first = np.zeros((cell_count, 2))
     for user in range(len(x)):
-        cell, u, v = np.uint32(cells[user]), x[user], y[user] if len(y) else 0.0
+        cell, u, v = np.uint32(cells[user]), x[user], y[user]
         if not (np.isnan(u) or np.isnan(v)):
             if moments[cell, COUNT] == 0:
                 first[cell, 0], first[cell, 1] = u, v
@@ -142,7 +163,7 @@ def cell_moments(x: Floats, y: Floats, cells: Ints, cell_count: int) -> Floats:
         moments[at, MEAN_Y] = first[at, 1] + moments[at, MEAN_Y] / max(moments[at, COUNT], 1)
     for user in range(len(x)):
         cell = np.uint32(cells[user])
-        u, v = x[user] - moments[cell, MEAN_X], y[user] - moments[cell, MEAN_Y] if len(y) else 0.0
+        u, v = x[user] - moments[cell, MEAN_X], y[user] - moments[cell, MEAN_Y]
         if not (np.isnan(u) or np.isnan(v)):
             moments[cell, SQUARES_X] += u * u
             moments[cell, SQUARES_Y] += v * v

@@ -56,4 +56,4 @@ def densify(codes: NDArray[np.int64], code_count: int) -> tuple[NDArray[np.int32
         used, dense = np.unique(codes, return_inverse=True)
         return dense.astype(np.int32), used
     is_used = np.bincount(codes, minlength=code_count) > 0
-    return (is_used.cumsum(dtype=np.int32) - 1)[codes], np.flatnonzero(is_used)
+    return (is_used.cumsum(dtype=np.int32) - 1).take(codes), np.flatnonzero(is_used)

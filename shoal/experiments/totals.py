@@ -81,11 +81,9 @@ class _Matcher:
 def _check_finite(column: pa.Array, what: str) -> None:
     if not pa.types.is_floating(column.type):
         return
-    # numpy's test is the quicker, but it also sees whatever lies under the NULLs.
-    if (
-        not np.isfinite(types.raw_values(column, f"f{column.type.byte_width}")).all()
-        and pc.is_finite(column).false_count
-    ):
+    with np.errstate(all="ignore"):  # a sum is the quickest test, but it may overflow, or see what lies under NULLs
+        is_suspect = not np.isfinite(types.raw_values(column, f"f{column.type.byte_width}").sum())
+    if is_suspect and pc.is_finite(column).false_count:
         raise not_finite(what)
 
 
