@@ -1,6 +1,7 @@
 """The files under data/: which the catalog needs, whether they are whole, and deleting the rest."""
 
 import os
+import shutil
 import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
@@ -82,9 +83,12 @@ def orphan_files(paths: HomePaths, snapshot: Snapshot) -> set[FileId]:
 def delete_files(paths: HomePaths, files: Iterable[FileId]) -> None:
     folders = set()
     for path in map(paths.data_file, files):
+        shutil.rmtree(paths.cache / path.relative_to(paths.data), ignore_errors=True)
         path.unlink(missing_ok=True)
         failpoints.reach("upkeep.file_deleted", path)
         folders.add(path.parent)
     for folder in folders:
         with suppress(FileNotFoundError):
             disk.sync(folder)
+            if not any(folder.iterdir()):  # nothing that was computed from a dropped table outlives it
+                shutil.rmtree(paths.cache / folder.name, ignore_errors=True)

@@ -33,6 +33,7 @@ class HomePaths:
         self.checkpoint_error = self.meta / "checkpoint-error"
         self.salvaged_meta = self.root / "meta.salvaged"  # about to take the place of meta/
         self.data = self.root / "data"
+        self.cache = self.root / "cache"  # laid out as data/ is, with a folder for each file
 
     def data_file(self, file: FileId) -> Path:
         return Path(self.data_file_name(file))

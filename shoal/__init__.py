@@ -29,9 +29,10 @@ from recovery.checkpointer import CheckpointPolicy
 from recovery.home import Home as Catalog
 
 if TYPE_CHECKING:
+    from shoal.analysis import ab
     from shoal.database import Database
+    from shoal.experiments.design import assign
     from shoal.experiments.result import ABResult
-    from shoal.experiments.run import ab
     from shoal.storage.load_options import LoadReceipt
 
 __all__ = [
@@ -68,6 +69,7 @@ __all__ = [
     "TransactionAbortedError",
     "TransactionExpiredError",
     "ab",
+    "assign",
     "open",
     "open_catalog",
 ]
@@ -77,7 +79,8 @@ _ENGINE_MODULES = {
     "ABResult": "shoal.experiments.result",
     "Database": "shoal.database",
     "LoadReceipt": "shoal.storage.load_options",
-    "ab": "shoal.experiments.run",
+    "ab": "shoal.analysis",
+    "assign": "shoal.experiments.design",
 }
 
 
@@ -95,6 +98,7 @@ def open(
     *,
     read_only: bool = False,
     threads: int | None = None,
+    cache_bytes: int | None = None,
     retention: Retention | None = None,
     checkpoints: CheckpointPolicy | None = None,
 ) -> "Database":
@@ -102,4 +106,4 @@ def open(
     from shoal.database import Database
 
     catalog = Catalog(home, read_only=read_only, retention=retention, checkpoints=checkpoints)
-    return Database(catalog, threads=threads)
+    return Database(catalog, threads=threads, cache_bytes=cache_bytes)

@@ -8,13 +8,12 @@ import pyarrow as pa
 
 from recovery.home import Home
 from recovery.progress import Progress, silent
-from shoal.backends.threads import core_count, run_fragments
+from shoal.backends.threads import run_fragments
+from shoal.engine import Engine
 from shoal.sql.expressions import require_column
-from shoal.storage.compaction import Compactor
 from shoal.storage.inputs.base import ReadOptions
 from shoal.storage.inputs.sources import Source, open_inputs
 from shoal.storage.load_options import LoadOptions, LoadReceipt
-from shoal.storage.loader import Loader
 from shoal.storage.scan import empty_rows, plan_scan, scan
 
 if TYPE_CHECKING:
@@ -24,11 +23,11 @@ if TYPE_CHECKING:
 class Database:
     """Safe from many threads. Each call sees one snapshot, which includes every load acknowledged before it."""
 
-    def __init__(self, catalog: Home, *, threads: int | None = None, background: bool = True) -> None:
+    def __init__(
+        self, catalog: Home, *, threads: int | None = None, cache_bytes: int | None = None, background: bool = True
+    ) -> None:
         self.catalog = catalog
-        self._threads = threads or core_count()
-        self._compactor = Compactor(catalog, background=background and not catalog.read_only)
-        self._loader = Loader(catalog, self._threads, self._compactor.note)
+        self._engine = Engine(catalog, threads, cache_bytes, background=background)
         atexit.register(self.close)
 
     def __enter__(self) -> Self:
@@ -64,7 +63,7 @@ class Database:
         existing = self.catalog.snapshot().find_table(table)
         expected = tuple(column.name for column in existing.schema.columns) if existing else key
         inputs = open_inputs(source, ReadOptions(decimal, date_order, expected, progress))
-        return self._loader.load(table, inputs, options, progress)
+        return self._engine.loader.load(table, inputs, options, progress)
 
     def read(self, table: str, columns: Sequence[str] | None = None) -> pa.Table:
         """A table's rows, in no promised order."""
@@ -74,28 +73,21 @@ class Database:
         names = dict.fromkeys(require_column(name, list(by_name), found.name) for name in columns or by_name)
         chosen = [by_name[name] for name in names]
         plan = plan_scan(self.catalog.paths, snapshot, snapshot.rowsets(found))
-        tablets = run_fragments(lambda pieces: list(scan(pieces, chosen)), plan.values(), self._threads)
+        tablets = run_fragments(lambda pieces: list(scan(pieces, chosen)), plan.values(), self._engine.threads)
         return pa.concat_tables([batch for batches in tablets for batch in batches] or [empty_rows(chosen)])
 
     def tables(self) -> list[str]:
         return self.catalog.snapshot().tables()
 
     def ab(
-        self, assignments: Source, events: Source = None, *, progress: Progress = silent, **options: Any
+        self, assignments: Source = None, events: Source = None, *, progress: Progress = silent, **options: Any
     ) -> "ABResult":
         """Experiment results from tables, files or frames. The keywords mirror the options of `shoal ab`."""
-        from shoal.experiments.into import find_result_table, write_into
-        from shoal.experiments.options import ABOptions
-        from shoal.experiments.run import run_ab
+        from shoal.analysis import analyse
+        from shoal.experiments.config import with_config
 
-        asked = ABOptions(**options)
-        if asked.into is not None:
-            self.catalog.require_writable()
-            find_result_table(self.catalog.snapshot(), asked.into)
-        result = run_ab(assignments, events, asked, self.catalog, self._threads, progress)
-        if asked.into is not None:
-            write_into(self.catalog, self._loader, asked.into, result)
-        return result
+        keywords = with_config({"assignments": assignments, "events": events} | options)
+        return analyse(keywords, self._engine, self._engine.threads, progress)
 
     def checkpoint(self) -> int:
         """Write an image of the catalog now, and return its log position."""
@@ -103,14 +95,9 @@ class Database:
 
     def maintain(self) -> None:
         """Do now the compaction, expiry, checkpointing and deleting that would otherwise happen in the background."""
-        self._compactor.run()
+        self._engine.compactor.run()
         self.catalog.maintain()
 
     def close(self) -> None:
         atexit.unregister(self.close)
-        if self.catalog.is_inherited:
-            return
-        try:
-            self._compactor.close()
-        finally:
-            self.catalog.close()
+        self._engine.close()

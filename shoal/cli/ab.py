@@ -1,34 +1,39 @@
 """`shoal ab`."""
 
-from contextlib import ExitStack
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
 import shoal
-from editlog.errors import InputError
-from recovery.paths import HomePaths
-from recovery.startup import is_home
 from shoal.cli import common
 from shoal.cli.output import Format, note, print_csv, print_json
 from shoal.cli.readout import print_readout
 
 Texts = list[str] | None
-_COLUMNS, _USERS, _TIME = "Columns", "Who counts", "What counts"
+Flag = bool | None  # None leaves it to the config file
+_COLUMNS, _USERS, _TIME, _TESTS, _OUT = "Columns", "Who counts", "What counts", "Statistics", "Output"
 
 
 def _option(name: str, metavar: str | None, text: str, panel: str | None = None) -> Any:
     return typer.Option(name, metavar=metavar, help=text, rich_help_panel=panel, show_default=False)
 
 
+def _by_metric(option: str, texts: Texts, example: str) -> dict[str, str]:
+    """A value without a name is for every metric."""
+    return common.parse_pairs(option, [text if "=" in text else f"*={text}" for text in texts or ()], example)
+
+
 def ab(
-    assignments: Annotated[str | None, typer.Argument(help="Who is in which group: a file, glob or table.")] = None,
+    assignments: Annotated[
+        str | None, typer.Argument(help="Who is in which group: a file, glob, table or experiment file.")
+    ] = None,
     events: Annotated[str | None, typer.Argument(help="What users did. Default: the same rows.")] = None,
     metric: Annotated[Texts, _option("--metric", "NAME=EXPR", "SQL over one user's events. Repeatable.")] = None,
     control: Annotated[str | None, _option("--control", "VALUE", "The group to compare the others with.")] = None,
     split: Annotated[str | None, _option("--split", "A=20,B=80", "The planned shares. Default: equal.")] = None,
     by: Annotated[Texts, _option("--by", "COL", "Also split the results by this column. Repeatable.")] = None,
-    into: Annotated[str | None, _option("--into", "TABLE", "Store the results, replacing an earlier run's.")] = None,
+    config: Annotated[Path | None, _option("--config", "FILE", "Inputs, options and metrics, in TOML.")] = None,
     name: Annotated[str | None, _option("--name", "NAME", "What to call an only experiment.")] = None,
     more_assignments: Annotated[Texts, _option("--assignments", "FILE", "For several files. Repeatable.")] = None,
     more_events: Annotated[Texts, _option("--events", "FILE", "For several files. Repeatable.")] = None,
@@ -47,8 +52,29 @@ def ab(
     to: Annotated[str | None, _option("--to", "DATE", "The last day of events and assignments.", _TIME)] = None,
     window: Annotated[str | None, _option("--window", "7d", "Only events this soon after assignment.", _TIME)] = None,
     keep_incomplete: Annotated[
-        bool, _option("--keep-incomplete", None, "Keep users still in their window.", _TIME)
-    ] = False,
+        Flag, _option("--keep-incomplete", None, "Keep users still in their window.", _TIME)
+    ] = None,
+    primary: Annotated[Texts, _option("--primary", "METRIC", "It decides the verdict.", _TESTS)] = None,
+    guardrail: Annotated[Texts, _option("--guardrail", "METRIC", "It must not get worse. Repeatable.", _TESTS)] = None,
+    lower: Annotated[Texts, _option("--lower-is-better", "METRIC", "Repeatable. Default: higher is.", _TESTS)] = None,
+    cuped: Annotated[
+        str | None, _option("--cuped", "14d", "Adjust by events this long before assignment.", _TESTS)
+    ] = None,
+    covariate: Annotated[
+        Texts, _option("--covariate", "[METRIC=]COL", "Adjust by a column. Repeatable.", _TESTS)
+    ] = None,
+    cap: Annotated[
+        Texts, _option("--cap", "[METRIC=]99.9%", "Cap users' values at a percentile or a value.", _TESTS)
+    ] = None,
+    sequential: Annotated[Flag, _option("--sequential", None, "Intervals that allow daily looks.", _TESTS)] = None,
+    planned_users: Annotated[int | None, _option("--planned-users", "N", "Where those are narrowest.", _TESTS)] = None,
+    by_day: Annotated[Flag, _option("--by-day", None, "Also the effect on each day, and up to it.", _OUT)] = None,
+    html: Annotated[Path | None, _option("--html", "FILE", "Write a report as one page.", _OUT)] = None,
+    into: Annotated[
+        str | None, _option("--into", "TABLE", "Store the results, replacing an earlier run's.", _OUT)
+    ] = None,
+    per_bucket: Annotated[Flag, _option("--per-bucket", None, "Also a row for each bucket of users.", _OUT)] = None,
+    incremental: Annotated[Flag, _option("--incremental", None, "Save totals; read only new events next time.")] = None,
     types: common.TypesOption = None,
     decimal: common.DecimalOption = None,
     date_order: common.DateOrderOption = None,
@@ -61,42 +87,51 @@ def ab(
     sources = [
         [*filter(None, [one]), *(more or ())] for one, more in ((assignments, more_assignments), (events, more_events))
     ]
-    if not sources[0]:
-        raise InputError("Name the assignments: shoal ab ASSIGNMENTS [EVENTS] --unit COL --group COL.")
-    metrics = common.parse_pairs("--metric", metric, "spent=sum(spent)")
-    column_types = common.parse_pairs("--type", types, "zip=text")
-    folder = common.find_home(home)
-    with ExitStack() as stack:
-        run: Any = shoal.ab
-        if folder is not None and (into is not None or is_home(HomePaths(folder))):
-            run = stack.enter_context(shoal.open(folder, read_only=into is None)).ab
-        result = run(
-            sources[0],
-            sources[1] or None,
-            unit=unit,
-            group=group,
-            control=control,
-            metrics=metrics,
-            assigned_at=assigned_at,
-            event_time=event_time,
-            experiment_column=experiment_column,
-            experiment=experiment,
-            name=name,
-            from_=from_,
-            to=to,
-            window=window,
-            keep_incomplete=keep_incomplete,
-            by=by or (),
-            users=users or None,
-            users_unit=users_unit,
-            where=where,
-            split=split,
-            into=into,
-            types=column_types,
-            decimal=decimal,
-            date_order=date_order,
-            progress=stack.enter_context(common.progress_on_stderr()),
-        )
+    from shoal.experiments.config import with_config
+
+    given = {
+        "config": config,
+        "assignments": sources[0] or None,
+        "events": sources[1] or None,
+        "home": home,
+        "unit": unit,
+        "group": group,
+        "control": control,
+        "metrics": common.parse_pairs("--metric", metric, "spent=sum(spent)"),
+        "assigned_at": assigned_at,
+        "event_time": event_time,
+        "experiment_column": experiment_column,
+        "experiment": experiment or None,
+        "name": name,
+        "from_": from_,
+        "to": to,
+        "window": window,
+        "keep_incomplete": keep_incomplete,
+        "by": by or None,
+        "users": users or None,
+        "users_unit": users_unit,
+        "where": where,
+        "split": split,
+        "primary": primary or None,
+        "guardrails": guardrail or None,
+        "lower_is_better": lower or None,
+        "cuped": cuped,
+        "covariates": _by_metric("--covariate", covariate, "spent=spent_last_month"),
+        "caps": _by_metric("--cap", cap, "spent=99.9%"),
+        "sequential": sequential,
+        "planned_users": planned_users,
+        "by_day": by_day,
+        "html": html,
+        "into": into,
+        "per_bucket": per_bucket,
+        "incremental": incremental,
+        "types": common.parse_pairs("--type", types, "zip=text"),
+        "decimal": decimal,
+        "date_order": date_order,
+    }
+    keywords: dict[str, Any] = {"home": common.find_home(None)} | with_config(given)
+    with common.progress_on_stderr() as progress:
+        result = shoal.ab(**keywords, progress=progress)
     if result.guesses:
         note(f"Guessed {'; '.join(result.guesses)}.")
     if output is Format.TABLE:

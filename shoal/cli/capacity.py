@@ -22,6 +22,7 @@ from recovery.daily import measure_day, read_days
 from recovery.home import Home
 from shoal.cli import common
 from shoal.cli.output import Format, note, print_csv, print_json, print_record, print_table, printable
+from shoal.storage import export
 
 app = typer.Typer(no_args_is_help=True, help="The size of the metadata, now and later: for Shoal, Doris and StarRocks.")
 
@@ -188,7 +189,7 @@ def forecast(
     result = make_forecast(history, profile, limit_bytes, today, new_tables, change)
     summary = result.summary
     if html is not None:
-        common.write_file(html, render_page(result, source.resolve().name))
+        export.write_text(html, render_page(result, source.resolve().name))
     if output is Format.TABLE:
         _print_forecast(result)
     else:

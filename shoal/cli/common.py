@@ -11,7 +11,6 @@ from typing import Annotated
 
 import typer
 
-from editlog import disk
 from editlog.errors import InputError
 from recovery.progress import Progress
 from shoal.cli.output import Format, note, printable
@@ -59,19 +58,6 @@ def parse_time(option: str, text: str) -> datetime:
     except ValueError:
         raise InputError(f"{option} {text} is not a time. Write it as 2024-01-31T14:30:00Z.") from None
     return moment.replace(tzinfo=moment.tzinfo or UTC).astimezone(UTC)
-
-
-def write_file(path: Path, text: str) -> None:
-    """Whole or not at all, since a web server may be showing it."""
-    if path.is_dir() or not path.parent.is_dir():
-        raise InputError(f"Cannot write {path}. Name a file in a folder that exists.")
-    temporary = path.with_name(f".{path.name}.{os.getpid()}{disk.TEMPORARY_SUFFIX}")
-    try:
-        with disk.writing(path):
-            temporary.write_text(text, "utf-8", "replace")
-            disk.publish(temporary, path)
-    finally:
-        temporary.unlink(missing_ok=True)
 
 
 @contextmanager

@@ -8,12 +8,12 @@ import pyarrow.compute as pc
 
 from catalog.values import Table
 from editlog.errors import InputError
+from shoal.experiments.cells import Partial
 from shoal.experiments.colocation import Colocated
-from shoal.experiments.fragment import Partial
-from shoal.experiments.labels import as_text
+from shoal.experiments.groups import natural_order
 from shoal.experiments.plan import Plan
 from shoal.experiments.roles import Roles
-from shoal.experiments.summary import natural_order
+from shoal.experiments.rows import as_text
 from shoal.storage import types
 from shoal.storage.file_format import NO_SLOT, SLOT
 from shoal.storage.scan import plan_scan, scan, scan_table
@@ -65,13 +65,16 @@ def check_outcome(merged: Partial, tables: Colocated, roles: Roles, plan: Plan) 
             raise InputError(f"{roles.assignments.name} has no rows, so nobody is assigned. Export it again.")
         if tables.users and roles.users:
             _require_common_ids(tables, roles, tables.users, roles.users.name)
+        if roles.design and not assignments["window_incomplete"]:
+            raise InputError(f"Nobody is in any experiment ({_reasons(assignments)}). Check their dates and traffic.")
         remedy = (
             "Shorten --window, or say --keep-incomplete." if assignments["window_incomplete"] else "Check the options."
         )
         raise InputError(f"Every assignment was dropped ({_reasons(assignments)}), so no user is left. {remedy}")
     seen = {*plan.experiments, *(experiment for experiment, _ in merged.spellings)}
     for name in sorted(seen - {cell.experiment for cell in merged.cells}, key=natural_order):
-        roles.warnings.append(f"Experiment {name} is not shown, since all its users were left out.")
+        reason = "nobody is in it" if roles.design else "all its users were left out"
+        roles.warnings.append(f"Experiment {name} is not shown, since {reason}.")
     if not events.total():
         roles.warnings.append("There are no events, so every sum and count is 0.")
     elif not events["used"]:

@@ -25,7 +25,7 @@ _COMPARISONS: dict[type[exp.Expr], np.ufunc] = {
     exp.LT: np.less,
     exp.LTE: np.less_equal,
 }
-_NATIVE = (*_ARITHMETIC, *_COMPARISONS, exp.Div, exp.Neg, exp.Paren, exp.Column, exp.Identifier)
+_NATIVE = (*_ARITHMETIC, *_COMPARISONS, exp.Div, exp.Neg, exp.Sign, exp.Paren, exp.Column, exp.Identifier)
 
 
 def not_finite(what: str) -> InputError:
@@ -49,6 +49,8 @@ def _is_truth_as_number(node: exp.Expr) -> bool:
 
 
 def evaluate(formula: exp.Expr, totals: Sequence[Totals], what: str) -> Floats:
+    if isinstance(formula, exp.Column) and isinstance(bare := totals[int(formula.name[1:])], np.ndarray):
+        return bare
     is_native = all(isinstance(node, _NATIVE) or node.is_number or _is_truth_as_number(node) for node in formula.walk())
     if is_native and all(isinstance(each, np.ndarray) for each in totals):
         with np.errstate(all="ignore"):
@@ -67,6 +69,8 @@ def _evaluate(node: exp.Expr, totals: Sequence[Floats]) -> Any:
     if isinstance(node, exp.Literal):
         return np.float64(node.name)
     left = _evaluate(node.this, totals)
+    if isinstance(node, exp.Sign):
+        return np.sign(left)
     if isinstance(node, exp.Paren | exp.Neg | exp.Cast):
         return -left if isinstance(node, exp.Neg) else left
     right = _evaluate(node.expression, totals)

@@ -34,7 +34,7 @@ def _is_superseded(rows: pa.Table, result: ABResult) -> pa.ChunkedArray:
     def among(column: str, values: list[str | None] | list[date | None]) -> pa.ChunkedArray:
         return pc.is_in(rows[column], value_set=pa.array(values, rows[column].type))
 
-    same_dates = pc.and_(among("date_from", [result.date_from]), among("date_to", [result.date_to]))
+    same_dates = pc.and_(*(among(column, [day]) for column, day in result.dates.items()))
     return pc.and_(same_dates, among("experiment", [experiment["name"] for experiment in result.experiments]))
 
 

@@ -1,171 +1,222 @@
-"""The loops over rows. A slot is a dense index, so the join is an array look-up. None of them holds the GIL."""
+"""The loops over events. A slot is a dense index, so the join is an array look-up. None of them holds the GIL.
+
+A *span* is a user and a stretch of time, the end excluded. Its totals go to a place of its own, its *target*.
+"""
+
+from typing import Any
 
 import numpy as np
-from numba import njit
+from numba import njit, types
+from numba.extending import intrinsic
+from numba.np.numpy_support import carray as untyped_carray
 from numpy.typing import NDArray
 
 Ints = NDArray[np.int32]
-Times = NDArray[np.int64]
+Longs = NDArray[np.int64]
 Floats = NDArray[np.float64]
-Flags = NDArray[np.bool_]
 
-TWO_GROUPS = -1
-EVENT_FATES = ("used", "null_id", "unassigned_user", "user_left_out", "before_assignment", "after_window")
-USED, NULL_ID, UNASSIGNED, LEFT_OUT, BEFORE, AFTER = range(len(EVENT_FATES))
-COUNT, MEAN_X, MEAN_Y, SQUARES_X, SQUARES_Y, PRODUCTS = range(6)
+SUM, COUNT, MIN, MAX = range(4)
+# One compiled kernel takes any number of columns of any type, as a table with these fields for each. The width is
+# in bytes; a column without values, as for count(*), has 0, and floats have FLOAT.
+ADDRESS, WIDTH, IS_VALID = range(3)
+FLOAT = -8
+_BLOCK_BITS = 13  # a block's running totals, 64 KB, stay in the core's nearest caches
+_BLOCK = 1 << _BLOCK_BITS
+_MASK = np.uint32(_BLOCK - 1)
+_GUIDE = 1024
 
 
-@njit(nogil=True, cache=True)
-def enrol(
-    order: Ints, slots: Ints, experiments: Ints, groups: Ints, times: Times, experiment_count: int
-) -> tuple[Ints, Ints, Ints]:
-    """Reduce assignment rows, visited in slot order, to one enrolment for each user and experiment.
+def _type_pointer(context: Any, address: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return builder.inttoptr(arguments[0], context.get_value_type(types.voidptr))
 
-    Returns each row's enrolment, and each enrolment's earliest row and its group, or TWO_GROUPS.
-    """
-    enrolment_of_row = np.empty(len(order), np.int32)
-    earliest_rows = np.empty(len(order), np.int32)
-    enrolled_groups = np.empty(len(order), np.int32)
-    latest = np.full(experiment_count, -1, np.int32)
-    count, first_of_slot, slot = 0, 0, -1
-    for row in order:
-        if slots[row] != slot:
-            slot, first_of_slot = slots[row], count
-        at = latest[experiments[row]]
-        if at < first_of_slot:
-            at = latest[experiments[row]] = count
-            earliest_rows[at], enrolled_groups[at] = row, groups[row]
-            count += 1
-        else:
-            if groups[row] != enrolled_groups[at]:
-                enrolled_groups[at] = TWO_GROUPS
-            if times[row] < times[earliest_rows[at]]:
-                earliest_rows[at] = row
-        enrolment_of_row[row] = at
-    return enrolment_of_row, earliest_rows[:count], enrolled_groups[:count]
+    return types.voidptr(types.int64), generate
+
+
+_pointer: Any = intrinsic(_type_pointer)
+carray: Any = untyped_carray
+
+
+@njit(inline="always")
+def _combined(total: float, value: float, kind: int) -> float:
+    """A minimum or maximum of nothing is NaN."""
+    if kind == MIN:
+        return value if value < total or np.isnan(total) else total
+    if kind == MAX:
+        return value if value > total or np.isnan(total) else total
+    return total + value
 
 
 @njit(nogil=True, cache=True)
-def match_single(
-    slots: Ints, times: NDArray[np.integer], window: int, enrolment_of: Ints, start_of: Times, pairs: Ints, tally: Times
-) -> int:
-    """List each event row that counts, with its enrolment, where no user has more than one. Returns their number.
+def _fold(totals: Floats, places: Ints, mask: Any, values: Any, rows: Any, is_valid: Any, kind: int) -> None:
+    """With `rows` None, the values lie beside the places. Numba compiles away the branches on None."""
+    if kind <= COUNT and not len(is_valid):
+        for at in range(len(places)):
+            value = 1.0 if values is None else values[at if rows is None else np.uint32(rows[at])]
+            totals[np.uint32(places[at]) & mask] += value
+        return
+    for at in range(len(places)):
+        row, place = at if rows is None else rows[at], np.uint32(places[at]) & mask
+        if not len(is_valid) or is_valid[row]:
+            totals[place] = _combined(totals[place], 1.0 if values is None else values[row], kind)
 
-    The tables are indexed by slot + 1. Without an enrolment, one holds minus the event's fate, and the other a start
-    after every event. Whether a row counts cannot be predicted, so the loop has no branch on it.
+
+@njit(nogil=True, cache=True)
+def _fold_column(
+    totals: Floats, places: Ints, mask: Any, column: Longs, first: int, count: int, rows: Any, kind: int
+) -> None:
+    """Of `count` rows from `first` on."""
+    width = column[WIDTH]
+    values = _pointer(column[ADDRESS] + first * abs(width))
+    is_valid = carray(_pointer(column[IS_VALID] + first), count if column[IS_VALID] else 0, np.bool_)
+    if width == 0:
+        _fold(totals, places, mask, None, rows, is_valid, kind)
+    elif width == 1:
+        _fold(totals, places, mask, carray(values, count, np.int8), rows, is_valid, kind)
+    elif width == 2:
+        _fold(totals, places, mask, carray(values, count, np.int16), rows, is_valid, kind)
+    elif width == 4:
+        _fold(totals, places, mask, carray(values, count, np.int32), rows, is_valid, kind)
+    elif width == 8:
+        _fold(totals, places, mask, carray(values, count, np.int64), rows, is_valid, kind)
+    else:
+        _fold(totals, places, mask, carray(values, count, np.float64), rows, is_valid, kind)
+
+
+@njit(nogil=True, cache=True)
+def schedule(
+    slots: Ints, starts: Longs, targets: Ints, floors: Longs, slot_count: int, keys: Ints, stops: Ints
+) -> Longs:
+    """Order spans for `sweep`: by block of slots, then by how many batches lie wholly after their start.
+
+    `floors` are the batches' first times, ascending. `stops` gets each span's place in its block, and its target.
+    Returns where the spans of each block and number of batches begin. `keys` is working space.
     """
-    pair_rows, pair_enrolments = pairs[0], pairs[1]
-    count = null_ids = unassigned = left_out = started = 0
+    count, shift = len(floors), 0
+    while (floors[-1] - floors[0] + 1) >> shift >= _GUIDE:
+        shift += 1
+    guide = np.searchsorted(floors, floors[0] + (np.arange(_GUIDE) << shift))  # spares a search for each span
+    padded = np.append(floors, floors[-1] + 1)
+    edges = np.zeros(((slot_count >> _BLOCK_BITS) + 1) * (count + 1) + 2, np.int64)
+    for span in range(len(slots)):
+        start = min(max(starts[span], floors[0]), padded[count])
+        earlier = guide[np.uint64(start - floors[0]) >> np.uint64(shift)]
+        while padded[np.uint64(earlier)] < start:
+            earlier += 1
+        key = keys[span] = (slots[span] >> _BLOCK_BITS) * (count + 1) + count - earlier
+        edges[np.uint64(key + 2)] += 1
+    edges = edges.cumsum()
+    for span in range(len(slots)):
+        key = np.uint32(keys[span] + 1)
+        at = np.uint64(edges[key])
+        edges[key] += 1
+        stops[at, 0], stops[at, 1] = slots[span] & (_BLOCK - 1), targets[span]
+    return edges[:-1]
+
+
+@njit(nogil=True, cache=True)
+def sweep(
+    batches: Longs, columns: Longs, kinds: Longs, edges: Longs, stops: Ints, totals: Floats, slot_rows: Longs
+) -> None:
+    """Add to each span the batches that lie wholly after its start, touching an event once however many spans it has.
+
+    Going back in time, a batch is added to a running total for each user, which a span takes when its start is
+    reached. `batches`, the newest first, has the address and the length of each one's slots, which ascend. If
+    `slot_rows` is not empty, the first aggregate counts rows, and is added to it by slot + 1.
+    """
+    count, running = len(batches), np.empty(_BLOCK)
+    firsts, ends = np.zeros(count, np.int64), np.zeros(count, np.int64)
+    for block in range(-1, (len(edges) - 1) // (count + 1)):
+        for batch in range(count):
+            slots = carray(_pointer(batches[batch, 0]), batches[batch, 1], np.int32)
+            firsts[batch], ends[batch] = ends[batch], np.searchsorted(slots, (block + 1) << _BLOCK_BITS)
+        if block < 0:  # the rows without an id
+            slot_rows[:1] += ends.sum()
+            continue
+        for aggregate in range(len(kinds) if (ends > firsts).any() else 0):
+            kind, own = kinds[aggregate], totals[aggregate]
+            running[:] = 0.0 if kind <= COUNT else np.nan
+            for batch in range(count):
+                first, row_count = firsts[batch], ends[batch] - firsts[batch]
+                slots = carray(_pointer(batches[batch, 0] + 4 * first), row_count, np.int32)
+                _fold_column(running, slots, _MASK, columns[batch, aggregate], first, row_count, None, kind)
+                key = block * (count + 1) + batch + 1
+                reached = stops[edges[key] : edges[key + 1]]
+                for at in range(len(reached)):
+                    place, target = np.uint32(reached[at, 0]), np.uint32(reached[at, 1])
+                    own[target] = _combined(own[target], running[place], kind)
+            if aggregate == 0:
+                counted = slot_rows[(block << _BLOCK_BITS) + 1 :][:_BLOCK]
+                for at in range(len(counted)):
+                    counted[at] += np.int64(running[at])
+
+
+@njit(nogil=True, cache=True)
+def match(slots: Ints, times: Longs, floor: int, first_of: Ints, spans: Longs, pairs: Ints) -> int:
+    """List each row with the target of every span that holds it and starts after `floor`. Returns how many.
+
+    A slot's spans, each a start, an end and a target, begin at first_of[slot + 1]. Whether a row counts cannot be
+    predicted, so the loop has no branch on it.
+    """
+    rows, targets, count = pairs[0], pairs[1], 0
     for row in range(len(slots)):
-        at = np.uint32(slots[row] + 1)
-        enrolment, elapsed = enrolment_of[at], times[row] - start_of[at]
-        pair_rows[np.uint32(count)], pair_enrolments[np.uint32(count)] = row, enrolment
-        count += bool(np.uint64(elapsed) < np.uint64(window))
-        started += elapsed >= 0
-        unassigned += enrolment == -UNASSIGNED
-        left_out += enrolment == -LEFT_OUT
-        null_ids += at == 0
-    tally[USED] += count
-    tally[NULL_ID] += null_ids
-    tally[UNASSIGNED] += unassigned
-    tally[LEFT_OUT] += left_out
-    tally[BEFORE] += len(slots) - null_ids - unassigned - left_out - started
-    tally[AFTER] += started - count
+        at, time = np.uint32(slots[row] + 1), times[row]
+        for span in range(np.uint32(first_of[at]), np.uint32(first_of[at + 1])):
+            rows[np.uint32(count)], targets[np.uint32(count)] = row, spans[span, 2]
+            count += (floor < spans[span, 0]) & (spans[span, 0] <= time) & (time < spans[span, 1])
     return count
 
 
 @njit(nogil=True, cache=True)
-def match_several(
-    slots: Ints,
-    times: NDArray[np.integer],
-    window: int,
-    first_of: Ints,
-    fate_of: Ints,
-    starts: Times,
-    pairs: Ints,
-    tally: Times,
-) -> int:
-    """As `match_single`, for users in several experiments. A user's enrolments start at first_of[slot + 1]."""
-    pair_rows, pair_enrolments = pairs[0], pairs[1]
-    count = 0
-    for row in range(len(slots)):
-        at = np.uint32(slots[row] + 1)
-        fate, count_before = fate_of[at], count
-        for enrolment in range(first_of[at], first_of[at + 1]):
-            elapsed = times[row] - starts[np.uint32(enrolment)]
-            pair_rows[np.uint32(count)], pair_enrolments[np.uint32(count)] = row, enrolment
-            count += bool(np.uint64(elapsed) < np.uint64(window))
-            fate = max(fate, BEFORE + (elapsed >= 0))
-        tally[USED if count > count_before else fate] += 1
-    return count
+def add_pairs(rows: Ints, targets: Ints, columns: Longs, first: int, count: int, kinds: Longs, totals: Floats) -> None:
+    """The rows are numbered from `first`, and there are `count` to choose from."""
+    for aggregate in range(len(kinds)):
+        whole = np.uint32(0xFFFFFFFF)
+        _fold_column(totals[aggregate], targets, whole, columns[aggregate], first, count, rows, kinds[aggregate])
 
 
 @njit(nogil=True, cache=True)
-def add_ones(enrolments: Ints, totals: Floats) -> None:
-    for enrolment in enrolments:
-        totals[np.uint32(enrolment)] += 1
+def count_fates(slots: Ints, targets: Ints, counts: Floats, slot_rows: Longs, is_assigned: Any) -> tuple[int, ...]:
+    """The rows of users who are unassigned, left out and enrolled; and the sum of each user's largest count."""
+    most = np.full(len(slot_rows) - 1, -1, np.int32)
+    for span in range(len(slots)):
+        at = np.uint32(slots[span])
+        most[at] = max(most[at], np.int32(counts[np.uint32(targets[span])]))
+    total = assigned = enrolled = largest = 0
+    for slot in range(len(most)):
+        rows = slot_rows[slot + 1]
+        total += rows
+        assigned += rows * is_assigned[slot + 1]
+        enrolled += rows * (most[slot] >= 0)
+        largest += max(most[slot], 0)
+    return total - assigned, assigned - enrolled, enrolled, largest
 
 
 @njit(nogil=True, cache=True)
-def add_values(values: NDArray[np.number], rows: Ints, enrolments: Ints, totals: Floats) -> None:
-    for pair in range(len(rows)):
-        totals[np.uint32(enrolments[pair])] += values[np.uint32(rows[pair])]
+def find_spans(
+    slots: Ints, starts: Longs, ends: Longs, targets: Ints, first_of: Ints, known: Longs, into: Ints
+) -> None:
+    """By target: that of the known span that is the same, or -1. `known` is laid out as for `match`."""
+    for span in range(len(slots)):
+        found, slot = -1, np.uint32(slots[span] + 1)
+        for at in range(np.uint32(first_of[slot]), np.uint32(first_of[slot + 1])):
+            found = known[at, 2] if (known[at, 0] == starts[span]) & (known[at, 1] == ends[span]) else found
+        into[np.uint32(targets[span])] = found
 
 
 @njit(nogil=True, cache=True)
-def keep_extremes(values: NDArray[np.number], rows: Ints, enrolments: Ints, totals: Floats, sign: float) -> None:
-    """The largest value if the sign is 1, the smallest if it is -1. Totals start as NaN."""
-    for pair in range(len(rows)):
-        value = values[rows[pair]]
-        if not sign * value <= sign * totals[enrolments[pair]]:
-            totals[enrolments[pair]] = value
+def copy_known(known: NDArray[Any], sources: Ints, totals: Floats) -> None:
+    for target in range(len(sources)):
+        if sources[target] >= 0:
+            totals[target] = known[np.uint32(sources[target])]
 
 
 @njit(nogil=True, cache=True)
-def cell_moments_of_one(x: Floats, cells: Ints, cell_count: int) -> Floats:
-    """`cell_moments` without a denominator, which is most metrics and half the work."""
-    moments = np.zeros((cell_count, 6))
-    counts, first, sums = np.zeros(cell_count, np.int64), np.zeros(cell_count), np.zeros(cell_count)
-    for user in range(len(x)):
-        cell, value = np.uint32(cells[user]), x[user]
-        if not np.isnan(value):
-            if counts[cell] == 0:
-                first[cell] = value
-            counts[cell] += 1
-            sums[cell] += value - first[cell]
-    for at in range(cell_count):
-        moments[at, COUNT], moments[at, MEAN_X] = counts[at], first[at] + sums[at] / max(counts[at], 1)
-    for user in range(len(x)):
-        cell = np.uint32(cells[user])
-        if not np.isnan(x[user]):
-            moments[cell, SQUARES_X] += (x[user] - moments[cell, MEAN_X]) ** 2
-    return moments
-
-
-@njit(nogil=True, cache=True)
-def cell_moments(x: Floats, y: Floats, cells: Ints, cell_count: int) -> Floats:
-    """The count, means and centred sums of squares and products of each cell, for a ratio of x to y.
-
-    Values are taken relative to their cell's first, so a constant has a variance of exactly zero.
-    """
-    moments = np.zeros((cell_count, 6))
-    first = np.zeros((cell_count, 2))
-    for user in range(len(x)):
-        cell, u, v = np.uint32(cells[user]), x[user], y[user]
-        if not (np.isnan(u) or np.isnan(v)):
-            if moments[cell, COUNT] == 0:
-                first[cell, 0], first[cell, 1] = u, v
-            moments[cell, COUNT] += 1
-            moments[cell, MEAN_X] += u - first[cell, 0]
-            moments[cell, MEAN_Y] += v - first[cell, 1]
-    for at in range(cell_count):
-        moments[at, MEAN_X] = first[at, 0] + moments[at, MEAN_X] / max(moments[at, COUNT], 1)
-        moments[at, MEAN_Y] = first[at, 1] + moments[at, MEAN_Y] / max(moments[at, COUNT], 1)
-    for user in range(len(x)):
-        cell = np.uint32(cells[user])
-        u, v = x[user] - moments[cell, MEAN_X], y[user] - moments[cell, MEAN_Y]
-        if not (np.isnan(u) or np.isnan(v)):
-            moments[cell, SQUARES_X] += u * u
-            moments[cell, SQUARES_Y] += v * v
-            moments[cell, PRODUCTS] += u * v
-    return moments
+def cut_overlaps(slots: Ints, starts: Longs, ends: Longs) -> Longs:
+    """For spans in order of slot and start: starts that leave out what the user's earlier spans cover."""
+    cut, covered = starts.copy(), 0
+    for span in range(len(slots)):
+        if span and slots[span] == slots[span - 1]:
+            cut[span] = max(starts[span], covered)
+        covered = max(cut[span], ends[span])
+    return cut

@@ -1,16 +1,19 @@
 """A metric is taken apart into aggregates over one user's events, and a formula over those aggregates."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from enum import Enum
 from typing import NamedTuple
 
 import pyarrow as pa
 from sqlglot import exp
 
+from catalog.schema import Column
 from editlog.errors import InputError
 from shoal.sql import duck
 from shoal.sql.expressions import column_names, parse_expression, to_duckdb
 from shoal.storage import types
+from shoal.storage.file_format import SLOT
+from shoal.storage.vectors import as_table
 
 MAX_METRIC_COUNT = 2000
 _COMPARISONS = (exp.EQ, exp.NEQ, exp.GT, exp.GTE, exp.LT, exp.LTE)
@@ -28,16 +31,27 @@ class Kind(Enum):
 class Aggregate(NamedTuple):
     kind: Kind
     sql: str | None = None  # of each row's value, or for OTHER of the whole call; None for a bare column or *
-    columns: tuple[str, ...] = ()
+    columns: tuple[Column, ...] = ()
     is_zero_if_empty: bool = True
 
     @property
     def value_name(self) -> str | None:
         """The column of a batch that holds this aggregate's input, once the row expressions have been added."""
-        return self.sql or next(iter(self.columns), None)
+        return self.sql or next((column.name for column in self.columns), None)
 
 
 EVENT_COUNT = Aggregate(Kind.COUNT)
+
+
+def inputs_of(aggregates: Iterable[Aggregate]) -> list[Column]:
+    return list(dict.fromkeys([SLOT, *(column for aggregate in aggregates for column in aggregate.columns)]))
+
+
+class Attribute(NamedTuple):
+    """A column that describes users: of the assignments, or of the list of users."""
+
+    column: Column
+    is_of_users: bool
 
 
 class Metric(NamedTuple):
@@ -45,8 +59,26 @@ class Metric(NamedTuple):
 
     name: str
     aggregates: tuple[Aggregate, ...]
-    numerator: exp.Expr
-    denominator: exp.Expr | None  # for a ratio of group totals
+    formulas: tuple[exp.Expr, ...]  # one, or two for a ratio of group totals
+    quantile: float | None = None  # over users, in place of the mean
+    covariate: tuple[Attribute, ...] = ()  # one, or two for a ratio
+    looks_back: bool = False  # its covariate is its own value before assignment
+    caps: Mapping[str | None, tuple[float, ...]] | None = None  # by experiment, or None for all; one for each formula
+
+    @property
+    def is_ratio(self) -> bool:
+        return len(self.formulas) == 2
+
+    def caps_in(self, experiment: str | None) -> tuple[float, ...]:
+        assert self.caps is not None
+        return self.caps[experiment if experiment in self.caps else None]
+
+    @property
+    def is_adjusted(self) -> bool:
+        return self.looks_back or bool(self.covariate)
+
+
+ANY_EVENT = Metric("", (EVENT_COUNT,), (exp.Sign(this=exp.column("a0")),))
 
 
 def parse_metrics(texts: Mapping[str, str], columns: Sequence[str] | None, where: str) -> dict[str, exp.Expr]:
@@ -69,14 +101,9 @@ def numeric_columns(tree: exp.Expr) -> set[str]:
     return {column.name for column in tree.find_all(exp.Column) if is_number(column)}
 
 
-def widened(rows: pa.Table) -> pa.Table:
-    """DuckDB keeps to its operands' width, and would overflow on the product of two small integers."""
-    return rows.cast(pa.schema([(f.name, pa.int64() if pa.types.is_integer(f.type) else f.type) for f in rows.schema]))
-
-
 class _Planner:
-    def __init__(self, name: str, no_events: pa.Table) -> None:
-        self._what, self._no_events = f"metric {name}", no_events
+    def __init__(self, name: str, columns: Mapping[str, Column]) -> None:
+        self._what, self._columns = f"metric {name}", columns
         self.aggregates: list[Aggregate] = []
 
     def formula(self, tree: exp.Expr) -> exp.Expr:
@@ -117,22 +144,27 @@ class _Planner:
                     f"In {self._what}, {call.this.sql('doris')} is not a number, so it cannot be added up."
                 )
         sql = to_duckdb(node)
-        duck.query(f"SELECT {sql} FROM input", self._no_events, self._what)
+        self._try(node)
         return self._refer(
-            Aggregate(Kind.OTHER, sql, tuple(column_names(node)), is_count or isinstance(call, exp.Sum | exp.LogicalOr))
+            Aggregate(Kind.OTHER, sql, self._inputs(node), is_count or isinstance(call, exp.Sum | exp.LogicalOr))
         )
 
+    def _inputs(self, tree: exp.Expr) -> tuple[Column, ...]:
+        return tuple(self._columns[name] for name in column_names(tree))
+
+    def _try(self, tree: exp.Expr) -> pa.DataType:
+        """On no rows, which finds its faults and its type."""
+        no_events = as_table([], [SLOT, *self._inputs(tree)])
+        return duck.query(f"SELECT {to_duckdb(tree)} FROM input", no_events, self._what).schema.types[0]
+
     def _type_of(self, value: exp.Expr) -> str | None:
-        if isinstance(value, exp.Column):
-            return types.type_name(self._no_events.schema.field(value.name).type)
-        result = duck.query(f"SELECT {to_duckdb(value)} FROM input", self._no_events, self._what)
-        return types.type_name(result.schema.types[0])
+        return self._columns[value.name].type if isinstance(value, exp.Column) else types.type_name(self._try(value))
 
     def _add(self, kind: Kind, value: exp.Expr | None) -> exp.Expr:
         if value is None and kind is not Kind.COUNT:
             raise InputError(f"In {self._what}, {kind.value}() needs a column.")
         sql = None if value is None or isinstance(value, exp.Column) else f"({to_duckdb(value)})"
-        columns = () if value is None else tuple(column_names(value))
+        columns = () if value is None else self._inputs(value)
         return self._refer(Aggregate(kind, sql, columns, kind in (Kind.SUM, Kind.COUNT)))
 
     def _refer(self, aggregate: Aggregate) -> exp.Expr:
@@ -141,13 +173,13 @@ class _Planner:
         return exp.column(f"a{self.aggregates.index(aggregate)}")
 
 
-def _with_numeric_truth(tree: exp.Expr, schema: pa.Schema) -> exp.Expr:
+def _with_numeric_truth(tree: exp.Expr, columns: Mapping[str, Column]) -> exp.Expr:
     """As in Doris, a condition is 1 or 0 in arithmetic. DuckDB needs that said."""
     tree = tree.copy()
     for operation in list(tree.find_all(exp.Add, exp.Sub, exp.Mul, exp.Div)):
         for operand in (operation.left, operation.right):
             inner = operand.unnest()
-            is_flag = isinstance(inner, exp.Column) and schema.field(inner.name).type == pa.bool_()
+            is_flag = isinstance(inner, exp.Column) and columns[inner.name].type == types.BOOLEAN
             if is_flag or isinstance(inner, exp.Predicate | exp.Connector | exp.Not):
                 cast = exp.Cast(to=exp.DataType.build("BIGINT"))
                 operand.replace(cast)
@@ -155,14 +187,23 @@ def _with_numeric_truth(tree: exp.Expr, schema: pa.Schema) -> exp.Expr:
     return tree
 
 
-def plan_metric(name: str, tree: exp.Expr, no_events: pa.Table) -> Metric:
-    """`no_events` is an empty table with the events' columns, from which expressions get their types."""
-    planner, tree = _Planner(name, widened(no_events)), tree.unnest()
-    tree = _with_numeric_truth(tree, no_events.schema)
-    parts = tree.expressions if isinstance(tree, exp.Anonymous) else [tree]
+def _quantile_level(name: str, tree: exp.Expr) -> float | None:
+    """A quantile of an aggregate is over users. A quantile of a column is an aggregate, over one user's events."""
+    if not isinstance(tree, exp.Median | exp.Quantile | exp.PercentileCont) or not tree.this.find(exp.AggFunc):
+        return None
+    level = exp.Literal.number(0.5) if isinstance(tree, exp.Median) else tree.args.get("quantile") or tree.expression
+    if not (isinstance(level, exp.Literal) and level.is_number and 0 < float(level.name) < 1):
+        raise InputError(f"In metric {name}, a quantile's level is between 0 and 1, as in quantile(sum(spent), 0.9).")
+    return float(level.name)
+
+
+def plan_metric(name: str, tree: exp.Expr, columns: Mapping[str, Column]) -> Metric:
+    planner, tree = _Planner(name, columns), _with_numeric_truth(tree.unnest(), columns)
+    level = _quantile_level(name, tree)
+    parts = tree.expressions if isinstance(tree, exp.Anonymous) else [tree if level is None else tree.this.pop()]
     if isinstance(tree, exp.Anonymous) and len(parts) != 2:
         raise InputError(f"In metric {name}, ratio() takes two aggregates, as in ratio(sum(clicks), sum(views)).")
-    numerator, *denominator = map(planner.formula, parts)
+    formulas = tuple(map(planner.formula, parts))
     if not planner.aggregates:
         raise InputError(f"Metric {name} does not look at a user's events. Use an aggregate, such as count(*).")
-    return Metric(name, tuple(planner.aggregates), numerator, next(iter(denominator), None))
+    return Metric(name, tuple(planner.aggregates), formulas, level)

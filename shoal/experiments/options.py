@@ -1,10 +1,12 @@
 """What an A/B run is asked to do. The fields mirror the options of `shoal ab`."""
 
 import math
+import os
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import date, datetime, timedelta
+from typing import NamedTuple
 
 import pyarrow as pa
 
@@ -14,6 +16,10 @@ from shoal.storage.inputs.sources import Source
 from shoal.storage.types import integer_values
 
 NO_COLUMN = "none"  # for `assigned_at` and `event_time`: do not use, or look for, a time column
+EARLIEST, LATEST = -(2**61), 2**61  # times far enough from the integers' ends that a window can be added
+DEFAULT_LOOKBACK = "14d"
+DEFAULT_PLANNED_USERS = 20_000
+EVERY_METRIC = "*"  # as a key of `covariates` and `caps`
 _WINDOW_UNITS = {"s": "seconds", "m": "minutes", "h": "hours", "d": "days", "w": "weeks"}
 
 
@@ -37,14 +43,26 @@ class ABOptions:
     users_unit: str | None = None
     where: str | None = None
     split: str | Mapping[object, float] | None = None
+    cuped: bool | str | int | timedelta | None = None
+    covariates: str | Mapping[str, str] | None = None
+    caps: str | float | Mapping[str, str | float] | None = None
+    primary: str | Sequence[str] = ()
+    guardrails: str | Sequence[str] = ()
+    lower_is_better: str | Sequence[str] = ()
+    sequential: bool = False
+    planned_users: int | None = None
+    by_day: bool | None = None  # by default, only for `html`
+    incremental: bool = False
     into: str | None = None
+    per_bucket: bool = False
+    html: str | os.PathLike[str] | None = None
     types: Mapping[str, str] = field(default_factory=dict)
     decimal: str | None = None
     date_order: str | None = None
 
     @property
     def by_columns(self) -> tuple[str, ...]:
-        return (self.by,) if isinstance(self.by, str) else tuple(self.by or ())
+        return as_names(self.by)
 
     @property
     def experiments(self) -> tuple[str, ...]:
@@ -53,24 +71,30 @@ class ABOptions:
 
     @property
     def first_day(self) -> int | None:
-        return _parse_day("--from", self.from_, self.date_order)
+        return None if self.from_ is None else parse_day("--from", self.from_, self.date_order)
 
     @property
     def last_day(self) -> int | None:
-        return _parse_day("--to", self.to, self.date_order)
+        return None if self.to is None else parse_day("--to", self.to, self.date_order)
 
     @property
     def window_microseconds(self) -> int | None:
-        if self.window is None:
+        return None if self.window is None else _parse_length("--window", self.window)
+
+    @property
+    def lookback_microseconds(self) -> int | None:
+        if self.cuped is None or self.cuped is False:
             return None
-        window = self.window
-        if not isinstance(window, timedelta):
-            form = r"(\d{1,6}(?:\.\d+)?) ?(s|sec|seconds?|m|min|minutes?|h|hours?|d|days?|w|weeks?|)"
-            match = re.fullmatch(form, str(window).strip().lower())
-            window = timedelta(**{_WINDOW_UNITS[match[2][:1] or "d"]: float(match[1])}) if match else timedelta()
-        if not timedelta() < window <= timedelta(days=36_500):
-            raise InputError(f"--window is a length of time such as 7d, 36h or 90m, not {self.window!r}.")
-        return window // timedelta(microseconds=1)
+        return _parse_length("--cuped", DEFAULT_LOOKBACK if self.cuped is True else self.cuped)
+
+    @property
+    def covariate_texts(self) -> Mapping[str, str]:
+        return {EVERY_METRIC: self.covariates} if isinstance(self.covariates, str) else self.covariates or {}
+
+    @property
+    def cap_rules(self) -> dict[str, "Cap"]:
+        given = self.caps if isinstance(self.caps, Mapping) else {} if self.caps is None else {EVERY_METRIC: self.caps}
+        return {name: _parse_cap(text) for name, text in given.items()}
 
     @property
     def planned_shares(self) -> dict[str, float] | None:
@@ -91,17 +115,54 @@ class ABOptions:
             raise wrong
         return shares
 
+    @property
+    def tuning_users(self) -> int | None:
+        return (self.planned_users or DEFAULT_PLANNED_USERS) if self.sequential else None
+
     def check(self) -> None:
         """Refuse malformed options before any file is read."""
         first, last, _, _ = self.first_day, self.last_day, self.window_microseconds, self.planned_shares
         if first is not None and last is not None and first > last:
             raise InputError(f"--from {self.from_} is after --to {self.to}. Swap them.")
+        _ = self.lookback_microseconds, self.cap_rules
+        if self.planned_users is not None and not (self.sequential and self.planned_users >= 2):
+            raise InputError("--planned-users is the number of users, 2 or more, that --sequential is tuned for.")
 
 
-def _parse_day(option: str, value: str | date | None, date_order: str | None) -> int | None:
+class Cap(NamedTuple):
+    value: float
+    is_percentile: bool
+
+
+def as_names(given: str | Sequence[str] | None) -> tuple[str, ...]:
+    return (given,) if isinstance(given, str) else tuple(given or ())
+
+
+def _parse_cap(given: str | float) -> Cap:
+    text = str(given).strip().lower()
+    try:
+        cap = Cap(float(text.removeprefix("p").removesuffix("%")), text.startswith("p") or text.endswith("%"))
+    except ValueError:
+        cap = Cap(math.nan, False)
+    if not (50 <= cap.value < 100 if cap.is_percentile else math.isfinite(cap.value)):
+        raise InputError(f"--cap takes a value, such as 500, or a percentile from 50, such as 99.9%; not {given!r}.")
+    return cap
+
+
+def _parse_length(option: str, given: str | int | timedelta) -> int:
+    """In microseconds."""
+    length = given
+    if not isinstance(length, timedelta):
+        form = r"(\d{1,6}(?:\.\d+)?) ?(s|sec|seconds?|m|min|minutes?|h|hours?|d|days?|w|weeks?|)"
+        match = re.fullmatch(form, str(length).strip().lower())
+        length = timedelta(**{_WINDOW_UNITS[match[2][:1] or "d"]: float(match[1])}) if match else timedelta()
+    if not timedelta() < length <= timedelta(days=36_500):
+        raise InputError(f"{option} is a length of time such as 7d, 36h or 90m, not {given!r}.")
+    return length // timedelta(microseconds=1)
+
+
+def parse_day(option: str, value: str | date, date_order: str | None) -> int:
     """In days since 1970."""
-    if value is None:
-        return None
     text = pa.array([str(value.date() if isinstance(value, datetime) else value).strip()])
     allowed = [each for each in spellings.TIMES if date_order is None or each.convention in (None, date_order)]
     readings = [each.try_parse(text) for each in allowed if each.type == "DATE"]

@@ -1,6 +1,8 @@
 """A run as plain data: one plan, and for each bucket the pieces of files that it reads."""
 
+import hashlib
 from collections import Counter
+from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
 import numpy as np
@@ -9,15 +11,19 @@ from catalog.relation import Rows
 from catalog.schema import Column
 from catalog.state import MIN_BOUND
 from catalog.values import Table
+from editlog.errors import InputError
 from shoal.experiments.colocation import Colocated
-from shoal.experiments.metrics import Metric, plan_metric
-from shoal.experiments.options import ABOptions
-from shoal.experiments.roles import Roles
-from shoal.experiments.timeline import EARLIEST, LATEST, Timeline, plan_timeline
+from shoal.experiments.design import Experiment
+from shoal.experiments.metrics import Attribute, Metric, plan_metric
+from shoal.experiments.options import EARLIEST, EVERY_METRIC, LATEST, ABOptions
+from shoal.experiments.roles import Roles, Side
+from shoal.experiments.timeline import Timeline, plan_timeline
 from shoal.sql.expressions import column_names, to_duckdb
 from shoal.storage import types
+from shoal.storage.cache import Cache
 from shoal.storage.dictionary import bucket_lengths
-from shoal.storage.scan import Piece, empty_rows, plan_scan
+from shoal.storage.scan import Piece, plan_scan
+from shoal.storage.vectors import cache_folder
 
 
 class Condition(NamedTuple):
@@ -25,56 +31,101 @@ class Condition(NamedTuple):
     columns: tuple[Column, ...]
 
 
-class Split(NamedTuple):
-    column: Column
-    is_of_users: bool
-
-
 class Plan(NamedTuple):
-    group: Column
+    group: Column | None  # None with a design
     experiment: Column | None
     experiments: tuple[str, ...]  # those asked for; none means all
-    splits: tuple[Split, ...]
+    design: tuple[Experiment, ...]
+    key: Column | None  # the user id, if a design hashes it
+    lists_users: bool  # a design's users come from a list, and not from the events
+    splits: tuple[Attribute, ...]
     where: Condition | None
     has_users: bool
     users_where: Condition | None
     timeline: Timeline
     metrics: tuple[Metric, ...]
-    event_columns: dict[str, Column]
+    per_bucket: bool
+    saved_folder: str | None  # in the cache, for an incremental run's totals
+
+    @property
+    def covariates(self) -> list[Attribute]:
+        return list(dict.fromkeys(each for metric in self.metrics for each in metric.covariate))
 
 
 class Fragment(NamedTuple):
     plan: Plan
+    bucket: int
     slot_count: int
     assignments: list[Piece]
     events: list[Piece]
     users: list[Piece]
+    cache: Cache | None
 
 
 def _columns(table: Table | None) -> dict[str, Column]:
     return {column.name: column for column in table.schema.columns} if table else {}
 
 
+def require_metrics(option: str, names: Iterable[str], metrics: Collection[str]) -> None:
+    if unknown := [name for name in names if name not in metrics]:
+        raise InputError(f"{option} names {unknown[0]!r}, which is not a metric. They are: {', '.join(metrics)}.")
+
+
+def _with_covariate(metric: Metric, covariates: dict[str, tuple[Attribute, ...]], timeline: Timeline) -> Metric:
+    if metric.quantile is not None:
+        if metric.name in covariates:
+            raise InputError(
+                f"Metric {metric.name} is a quantile, which no covariate can adjust. Remove its covariate."
+            )
+        return metric
+    covariate = covariates.get(metric.name, covariates.get(EVERY_METRIC, ()))
+    if wrong := [each.column.name for each in covariate if not types.is_number(each.column.type)]:
+        raise InputError(f"The covariate {wrong[0]} does not hold numbers. Name a column that does.")
+    return metric._replace(covariate=covariate, looks_back=not covariate and timeline.lookback is not None)
+
+
 def make_plan(tables: Colocated, roles: Roles, options: ABOptions) -> Plan:
-    assigned, users = _columns(tables.assignments), _columns(tables.users)
+    assigned, events, users = map(_columns, (tables.assignments, tables.events, tables.users))
     where, users_where = (
         None if tree is None else Condition(to_duckdb(tree), tuple(columns[name] for name in column_names(tree)))
         for tree, columns in ((roles.where, assigned), (roles.users_where, users))
     )
-    no_events = empty_rows(tables.events.schema.columns)
+
+    def attributes(named: list[tuple[Side, str]]) -> tuple[Attribute, ...]:
+        return tuple(
+            Attribute((users if side is roles.users else assigned)[n], side is roles.users) for side, n in named
+        )
+
+    for option, names in (("--covariate", roles.covariates), ("--cap", options.cap_rules)):
+        require_metrics(option, names.keys() - {EVERY_METRIC}, roles.metrics)
+    covariates = {metric: attributes(named) for metric, named in roles.covariates.items()}
+    timeline = plan_timeline(tables, roles, options)
+    metrics = [plan_metric(name, tree, events) for name, tree in roles.metrics.items()]
+    question: tuple[object, ...] = (
+        tables.assignments.id,
+        options.experiments,
+        where,
+        users_where,
+        timeline.window,
+        timeline.events_from,
+    )
+    question += (tuple(metric.aggregates for metric in metrics),)
+    saved_folder = f"{tables.events.id}/totals-{hashlib.sha256(repr(question).encode()).hexdigest()[:16]}"
     return Plan(
-        group=assigned[roles.group],
+        group=assigned[roles.group] if roles.group else None,
         experiment=assigned[roles.experiment] if roles.experiment else None,
-        experiments=options.experiments,
-        splits=tuple(
-            Split(users[name], True) if side is roles.users else Split(assigned[name], False) for side, name in roles.by
-        ),
+        experiments=options.experiments or tuple(each.name for each in roles.design),
+        design=roles.design,
+        key=tables.assignments.schema.key_columns[0] if roles.design else None,
+        lists_users=bool(roles.design) and roles.assignments is not roles.events,
+        splits=attributes(roles.by),
         where=where,
         has_users=tables.users is not None,
         users_where=users_where,
-        timeline=plan_timeline(tables, roles, options),
-        metrics=tuple(plan_metric(name, tree, no_events) for name, tree in roles.metrics.items()),
-        event_columns=_columns(tables.events),
+        timeline=timeline,
+        metrics=tuple(_with_covariate(metric, covariates, timeline) for metric in metrics),
+        per_bucket=options.per_bucket,
+        saved_folder=saved_folder if options.incremental else None,
     )
 
 
@@ -87,13 +138,13 @@ def _event_partitions(tables: Colocated, timeline: Timeline) -> Rows | None:
         return None
     lower, upper = (
         bound if abs(bound) == LATEST else bound * timeline.tick_microseconds // int(time.scale.microseconds)
-        for bound in (timeline.events_from, timeline.events_until)
+        for bound in (timeline.events_from if timeline.lookback is None else EARLIEST, timeline.events_until)
     )
     parts = [tables.snapshot.partitions(table, *each) for each in ((MIN_BOUND, MIN_BOUND + 1), (lower, upper))]
     return np.concatenate(parts)
 
 
-def make_fragments(tables: Colocated, plan: Plan) -> tuple[list[Fragment], Counter[str]]:
+def make_fragments(tables: Colocated, plan: Plan, cache: Cache | None) -> tuple[list[Fragment], Counter[str]]:
     """Also tallies the events that pruning passes over unread."""
     snapshot = tables.snapshot
     event_rowsets = snapshot.rowsets(tables.events, _event_partitions(tables, plan.timeline))
@@ -102,8 +153,15 @@ def make_fragments(tables: Colocated, plan: Plan) -> tuple[list[Fragment], Count
     events = plan_scan(tables.paths, snapshot, event_rowsets)
     users = plan_scan(tables.paths, snapshot, snapshot.rowsets(tables.users)) if tables.users else {}
     slot_counts = bucket_lengths(snapshot, snapshot.group_by_id(tables.assignments.group_id)).tolist()
+    sides = (assignments, events, users)
+    if cache is not None:
+        folders = {
+            cache_folder(file) for file in {piece.file for side in sides for own in side.values() for piece in own}
+        }
+        table_ids = [table.id for table in (tables.assignments, tables.events, tables.users) if table]
+        cache.begin(table_ids, [*folders, *filter(None, [plan.saved_folder])])
     fragments = [
-        Fragment(plan, slot_counts[bucket], assignments.get(bucket, []), events.get(bucket, []), users.get(bucket, []))
-        for bucket in sorted({*assignments, *events, *users})
+        Fragment(plan, at, slot_counts[at], assignments.get(at, []), events.get(at, []), users.get(at, []), cache)
+        for at in sorted({*assignments, *events, *users})
     ]
     return fragments, Counter(outside_dates=pruned_count)

@@ -1,15 +1,16 @@
 """Finds out which column plays which part. What is guessed is said, and what is unclear is asked."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import pyarrow as pa
 from sqlglot import exp
 
 from editlog.errors import InputError
+from shoal.experiments.design import Experiment
 from shoal.experiments.metrics import numeric_columns, parse_metrics
-from shoal.experiments.options import NO_COLUMN, ABOptions
+from shoal.experiments.options import EARLIEST, LATEST, NO_COLUMN, ABOptions
 from shoal.sql.expressions import column_names, find_column, fold, parse_expression, require_column
 from shoal.storage import types
 from shoal.storage.inputs import spellings
@@ -64,14 +65,17 @@ class Roles:
     assignments: Side
     events: Side  # the same object as `assignments` if one input holds both
     users: Side | None
-    group: str = ""
+    design: tuple[Experiment, ...] = ()  # from an experiment file; `assignments` then only says who is there
+    group: str | None = None
     experiment: str | None = None
     assigned_at: str | None = None
     event_time: str | None = None
     by: list[tuple[Side, str]] = field(default_factory=list)
+    covariates: dict[str, list[tuple[Side, str]]] = field(default_factory=dict)  # by metric, as the option has it
     where: exp.Expr | None = None
     users_where: exp.Expr | None = None
     metrics: dict[str, exp.Expr] = field(default_factory=dict)
+    metric_texts: Mapping[str, str] = field(default_factory=dict)
     guesses: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
 
@@ -82,18 +86,26 @@ class Roles:
 
 
 def find_roles(
-    assignments: list[Input], events: list[Input] | None, users: list[Input] | None, options: ABOptions
+    assignments: list[Input],
+    events: list[Input] | None,
+    users: list[Input] | None,
+    options: ABOptions,
+    design: tuple[Experiment, ...] = (),
 ) -> Roles:
+    """With a design, give the events as `assignments`."""
     assigned = Side(assignments)
-    roles = Roles(assigned, assigned if events is None else Side(events), (users and Side(users)) or None)
+    roles = Roles(assigned, assigned if events is None else Side(events), (users and Side(users)) or None, design)
     if events is not None:
         _pass_over_empty_files(roles, options)
     _find_units(roles, options)
+    if design and roles.users:
+        roles.assignments, roles.users = (assigned := roles.users), None
     for name, text in options.types.items():
         holders = [side for side in roles.sides if find_column(name, side.columns)] or [assigned]
         for side in holders:
             side.wants[side.need(name)] = types.parse_type(text)
-    roles.metrics = parse_metrics(options.metrics or {}, roles.events.columns, roles.events.name)
+    roles.metric_texts = options.metrics or {}
+    roles.metrics = parse_metrics(roles.metric_texts, roles.events.columns, roles.events.name)
     if options.where is not None:
         _place_where(roles, options.where)
     for side, given in ((assigned, options.assigned_at), (roles.events, options.event_time)):
@@ -101,10 +113,11 @@ def find_roles(
             side.need(given, Want.TIME)
     for tree in roles.metrics.values():
         roles.events.need_expression(tree)
+    _find_covariates(roles, options)
     _find_labels(roles, options)
     for side in roles.sides:
         # Columns without a part are looked at only if one may yet be chosen as a time or a metric.
-        is_searched = (side is assigned and options.assigned_at is None) or (
+        is_searched = (side is assigned and options.assigned_at is None and not design) or (
             side is roles.events and (options.event_time is None or not options.metrics)
         )
         for each in side.inputs:
@@ -135,7 +148,7 @@ def _pass_over_empty_files(roles: Roles, options: ABOptions) -> None:
 def _find_units(roles: Roles, options: ABOptions) -> None:
     assigned, events, users = roles.assignments, roles.events, roles.users
     if options.unit is None:
-        if len(roles.sides) > 1:
+        if len(roles.sides) > 1 or roles.design:
             raise InputError(
                 "Say which column holds the user id: --unit COL, or --unit COL=EVENT_COL if the names differ. "
                 f"{assigned.name} has: {', '.join(assigned.columns)}."
@@ -183,6 +196,27 @@ def _place_where(roles: Roles, text: str) -> None:
             raise InputError("In --where, keep conditions on assignments and on --users apart, joined by AND.")
 
 
+def _describing(roles: Roles, name: str) -> Side:
+    """Which side a column that describes users is of."""
+    if roles.users and not find_column(name, roles.assignments.columns) and find_column(name, roles.users.columns):
+        return roles.users
+    return roles.assignments
+
+
+def _find_covariates(roles: Roles, options: ABOptions) -> None:
+    sides = [side for side in (roles.assignments, roles.users) if side]
+    columns, where = [column for side in sides for column in side.columns], " or ".join(side.name for side in sides)
+    for metric, text in options.covariate_texts.items():
+        names = [text]
+        if text.strip().lower().startswith("ratio(") and not find_column(text, columns):
+            parts = parse_expression(text, columns, "--covariate", where, ["ratio"]).expressions
+            if len(parts) != 2 or not all(isinstance(part, exp.Column) for part in parts):
+                raise InputError(f"--covariate is a column, or ratio(COLUMN, COLUMN); not {text}.")
+            names = [part.name for part in parts]
+        found = [require_column(name, columns, where) for name in names]
+        roles.covariates[metric] = [(side := _describing(roles, name), side.need(name, Want.NUMBER)) for name in found]
+
+
 def _find_labels(roles: Roles, options: ABOptions) -> None:
     assigned = roles.assignments
     in_expressions = set(assigned.wants)
@@ -192,19 +226,21 @@ def _find_labels(roles: Roles, options: ABOptions) -> None:
         return side.need(name, Want.ANY if is_computed_on else want)
 
     group = options.group or _only(assigned, _GROUP_NAMES)
-    if group is None:
-        raise InputError(
-            f"Say which column holds the group: --group COL. {assigned.name} has: {', '.join(assigned.columns)}."
-        )
-    roles.group = label(assigned, group, Want.LABEL if not assigned.inputs[0].is_text else types.STRING)
-    roles.guesses += [] if options.group else [f"group: {roles.group}"]
+    if not roles.design:
+        if group is None:
+            columns = ", ".join(assigned.columns)
+            raise InputError(f"Say which column holds the group: --group COL. {assigned.name} has: {columns}.")
+        roles.group = label(assigned, group, Want.LABEL if not assigned.inputs[0].is_text else types.STRING)
+        roles.guesses += [] if options.group else [f"group: {roles.group}"]
     for name in dict.fromkeys(map(fold, options.by_columns)):
-        is_of_users = roles.users and not find_column(name, assigned.columns) and find_column(name, roles.users.columns)
-        side = roles.users if roles.users and is_of_users else assigned
-        roles.by.append((side, label(side, name, Want.LABEL)))
+        roles.by.append((side := _describing(roles, name), label(side, name, Want.LABEL)))
+    if roles.design:
+        return
     experiment = options.experiment_column
     if experiment is None:
-        experiment = _only(assigned, _EXPERIMENT_NAMES, taken=[roles.group] if options.experiments else assigned.wants)
+        experiment = _only(
+            assigned, _EXPERIMENT_NAMES, taken=[str(roles.group)] if options.experiments else assigned.wants
+        )
         roles.guesses += [f"experiment: {experiment}"] if experiment else []
         if experiment is None and options.experiments:
             raise InputError("--experiment needs --experiment-column. To name an only experiment, use --name.")
@@ -246,8 +282,18 @@ def _find_times(roles: Roles, options: ABOptions) -> None:
     def suspects(side: Side) -> list[str]:
         return [column for column in side.columns if _TIME_NAME.fullmatch(fold(column)) and column not in side.wants]
 
-    roles.assigned_at = find(assigned, options.assigned_at, "--assigned-at", "assigned at")
+    assigned_at = options.assigned_at or (NO_COLUMN if roles.design else None)
+    roles.assigned_at = find(assigned, assigned_at, "--assigned-at", "assigned at")
     roles.event_time = find(events, options.event_time, "--event-time", "event time")
+    if roles.design:
+        roles.assigned_at = roles.assigned_at or (roles.event_time if assigned is events else None)
+        is_dated = any((each.start, each.end) != (EARLIEST, LATEST) for each in roles.design)
+        if is_dated and options.event_time is None and roles.event_time is None:
+            raise InputError(
+                f"The experiments have dates and {events.name} has no times. Name the column with --event-time COL, "
+                f"or count every event with --event-time {NO_COLUMN}."
+            )
+        return
     if NO_COLUMN in (fold(options.assigned_at or ""), fold(options.event_time or "")):
         return
     if roles.event_time and not roles.assigned_at and assigned.has_rows():
@@ -281,12 +327,13 @@ def _choose_default_metrics(roles: Roles) -> None:
     if events is roles.assignments:  # everyone has a row, so everyone would have converted
         texts = {"events": "count(*)"} if events.unit else {}
         taken |= {roles.group, roles.experiment, roles.assigned_at, *(column for _, column in roles.by)}
+        taken |= {column for columns in roles.covariates.values() for _, column in columns}
     for column in events.columns:
         if column not in taken and any(map(types.is_number, events.likely_types(column))):
             texts[f"{column}_sum" if column in texts else column] = f"sum(`{column.replace('`', '``')}`)"
     if not texts:
         raise InputError(f"{events.name} has no numeric column to compare. Define one: --metric NAME=EXPR.")
-    roles.metrics = parse_metrics(texts, events.columns, events.name)
+    roles.metric_texts, roles.metrics = texts, parse_metrics(texts, events.columns, events.name)
     for tree in roles.metrics.values():
         events.need_expression(tree)
     roles.guesses.append(f"metrics: {', '.join(texts)}")

@@ -10,33 +10,25 @@ from typing import Any
 from catalog.snapshot import Snapshot
 from editlog.errors import InputError
 from recovery.home import Home
-from recovery.progress import Progress, silent
-from shoal.backends.threads import core_count, run_fragments
+from recovery.progress import Progress
+from shoal.backends.threads import run_fragments
+from shoal.experiments.capping import with_caps
+from shoal.experiments.cells import Partial
 from shoal.experiments.checks import check_outcome
-from shoal.experiments.colocation import colocated
-from shoal.experiments.fragment import Partial, run_fragment
-from shoal.experiments.options import ABOptions
-from shoal.experiments.plan import make_fragments, make_plan
+from shoal.experiments.colocation import Colocated, colocated
+from shoal.experiments.design import Experiment, is_experiment_file, read_design
+from shoal.experiments.fragment import run_fragment
+from shoal.experiments.goals import Goal, find_goals
+from shoal.experiments.merging import merge_partials
+from shoal.experiments.options import DEFAULT_LOOKBACK, ABOptions
+from shoal.experiments.plan import Plan, make_fragments, make_plan
 from shoal.experiments.result import ABResult
-from shoal.experiments.roles import find_roles
-from shoal.experiments.summary import Summariser, merge_partials
+from shoal.experiments.roles import Roles, find_roles
+from shoal.experiments.summary import Summariser
+from shoal.storage.cache import Cache
 from shoal.storage.inputs.base import Input, ReadOptions
 from shoal.storage.inputs.sources import Source, as_list, find_files, open_inputs
 from shoal.storage.inputs.typed import TableInput
-
-
-def ab(
-    assignments: Source,
-    events: Source = None,
-    *,
-    threads: int | None = None,
-    progress: Progress = silent,
-    **options: Any,
-) -> ABResult:
-    """Experiment results from files or frames, without a home. The options are those of `Database.ab`."""
-    if options.get("into") is not None:
-        raise InputError("--into needs a home to keep the table in. Give one with --home or SHOAL_HOME.")
-    return run_ab(assignments, events, ABOptions(**options), None, threads or core_count(), progress)
 
 
 def _open(source: Source, options: ReadOptions, home: Home | None, snapshot: Snapshot | None) -> list[Input]:
@@ -58,6 +50,41 @@ def _open(source: Source, options: ReadOptions, home: Home | None, snapshot: Sna
     return [*tables.values(), *(open_inputs(others, options) if others or not tables else ())]
 
 
+def _design(assignments: Source, events: Source, options: ABOptions) -> tuple[Experiment, ...]:
+    """The experiments asked for, if the assignments are an experiment file."""
+    sources = as_list(assignments)
+    if not any(map(is_experiment_file, sources)):
+        return ()
+    if len(sources) > 1 or events is None:
+        raise InputError("Give one experiment file in place of the assignments, and then the events.")
+    for name in ("group", "experiment_column", "split"):
+        if getattr(options, name) is not None:
+            raise InputError(f"{sources[0]} already says what --{name.replace('_', '-')} would. Remove that option.")
+    design = {each.name: each for each in read_design(sources[0])}
+    if unknown := [name for name in options.experiments if name not in design]:
+        raise InputError(f"There is no experiment {unknown[0]!r} in {sources[0]}. It has: {', '.join(design)}.")
+    return tuple(design[name] for name in options.experiments or design)
+
+
+def _find_roles(
+    assignments: Source, events: Source, options: ABOptions, home: Home | None, progress: Progress
+) -> Roles:
+    snapshot = home.snapshot() if home else None
+    reading = ReadOptions(options.decimal, options.date_order, progress=progress)
+    units, design = (options.unit or "").split("="), _design(assignments, events, options)
+
+    def inputs(source: Source, *expected: str | None) -> list[Input]:
+        return _open(source, replace(reading, expected_columns=tuple(filter(None, expected))), home, snapshot)
+
+    first = inputs(events if design else assignments, units[0], options.group)
+    second = None if design or events is None else inputs(events, units[-1])
+    users = None if options.users is None else inputs(options.users, options.users_unit, *units)
+    roles = find_roles(first, second, users, options, design)
+    if design and users is None:
+        roles.guesses.append("users: those with an event, from their first; --users would count the others too")
+    return roles
+
+
 def _row_account(tally: Counter[str]) -> dict[str, Any]:
     dropped = {reason: count for reason, count in sorted(tally.items()) if count and reason != "used"}
     return {"read": tally.total(), "used": tally["used"], "dropped": dropped}
@@ -67,36 +94,75 @@ def _date(day: int | None) -> date | None:
     return None if day is None else date(1970, 1, 1) + timedelta(days=day)
 
 
+def _settings(plan: Plan, goals: list[Goal], roles: Roles, options: ABOptions) -> dict[str, Any]:
+    lookback = DEFAULT_LOOKBACK if options.cuped is True else options.cuped
+    metrics = {
+        metric.name: {
+            "sql": roles.metric_texts[metric.name],
+            "kind": "quantile" if metric.quantile else "ratio" if metric.is_ratio else "mean",
+            "role": goal.role,
+            "better": "lower" if goal.is_lower_better else "higher",
+            "covariate": f"itself, in the {lookback} before assignment"
+            if metric.looks_back
+            else " / ".join(each.column.name for each in metric.covariate) or None,
+        }
+        for metric, goal in zip(plan.metrics, goals, strict=True)
+    }
+    first, last = _date(options.first_day), _date(options.last_day)
+    return {
+        "assignments": "an experiment file" if roles.design else roles.assignments.name,
+        "events": roles.events.name,
+        "unit": roles.assignments.unit,
+        "assigned_at": roles.assigned_at,
+        "event_time": roles.event_time,
+        "from": first and first.isoformat(),
+        "to": last and last.isoformat(),
+        "window": None if options.window is None else str(options.window),
+        "where": options.where,
+        "by_day": bool(options.by_day),
+        "sequential": options.sequential,
+        "planned_users": options.tuning_users,
+        "metrics": metrics,
+    }
+
+
+def _compute(
+    tables: Colocated, plan: Plan, cache: Cache | None, threads: int, progress: Progress, step: str
+) -> Partial:
+    fragments, pruned = make_fragments(tables, plan, cache)
+
+    def partials() -> Iterator[Partial]:
+        for done, partial in enumerate(run_fragments(run_fragment, fragments, threads), 1):
+            progress(step, done, len(fragments))
+            yield partial
+
+    merged = merge_partials(partials(), plan)
+    merged.tallies["events"].update(pruned)
+    return merged
+
+
 def run_ab(
-    assignments: Source, events: Source, options: ABOptions, home: Home | None, threads: int, progress: Progress
+    assignments: Source,
+    events: Source,
+    options: ABOptions,
+    home: Home | None,
+    cache: Cache | None,
+    threads: int,
+    progress: Progress,
 ) -> ABResult:
-    options.check()
-    snapshot = home.snapshot() if home else None
-    reading = ReadOptions(options.decimal, options.date_order, progress=progress)
-    units = (options.unit or "").split("=")
-
-    def inputs(source: Source, *expected: str | None) -> list[Input]:
-        return _open(source, replace(reading, expected_columns=tuple(filter(None, expected))), home, snapshot)
-
-    roles = find_roles(
-        inputs(assignments, units[0], options.group),
-        None if events is None else inputs(events, units[-1]),
-        None if options.users is None else inputs(options.users, options.users_unit, *units),
-        options,
-    )
+    roles = _find_roles(assignments, events, options, home, progress)
+    goals = find_goals(list(roles.metrics), options)
     with colocated(roles, home, threads, progress) as tables:
+        cache = cache if home and tables.paths is home.paths else None  # a scratch copy is read only once
+        if options.incremental and cache is None:
+            roles.warnings.append("--incremental saves nothing here. It needs colocated tables in a home with a cache.")
         plan = make_plan(tables, roles, options)
-        fragments, pruned = make_fragments(tables, plan)
-
-        def partials() -> Iterator[Partial]:
-            for done, partial in enumerate(run_fragments(run_fragment, fragments, threads), 1):
-                progress("Computing metrics", done, len(fragments))
-                yield partial
-
-        merged = merge_partials(partials(), plan)
-        merged.tallies["events"].update(pruned)
+        plan = with_caps(
+            plan, options.cap_rules, lambda own: _compute(tables, own, cache, threads, progress, "Finding caps")
+        )
+        merged = _compute(tables, plan, cache, threads, progress, "Computing metrics")
         check_outcome(merged, tables, roles, plan)
-    experiments = Summariser(merged, plan, options, roles.guesses, roles.warnings).experiments()
+    experiments = Summariser(merged, plan, goals, roles, options).experiments()
     sides = ["events", "assignments", *(["users"] if plan.has_users else [])]
     rows = {side: _row_account(merged.tallies[side]) for side in sides}
-    return ABResult(experiments, rows, roles.guesses, roles.warnings, _date(options.first_day), _date(options.last_day))
+    return ABResult(experiments, rows, roles.guesses, roles.warnings, _settings(plan, goals, roles, options))

@@ -1,179 +1,147 @@
-"""Step 4: merges the buckets' partial results, and compares each group with the control."""
+"""Step 4: arranges the merged cells into each experiment's blocks of results."""
 
-import re
+import math
 from collections import Counter, defaultdict
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from editlog.errors import InputError
-from shoal.experiments import moments, statistics
-from shoal.experiments.formula import not_finite
-from shoal.experiments.fragment import Cell, Partial
-from shoal.experiments.kernels import COUNT, MEAN_X
-from shoal.experiments.labels import check_label_count
-from shoal.experiments.moments import Moments
+from shoal.experiments import moments
+from shoal.experiments.cells import BUCKET, SO_FAR, THAT_DAY, WHOLE, Partial
+from shoal.experiments.figures import NO_FAMILY, Arms, Figures
+from shoal.experiments.goals import Goal, decide
+from shoal.experiments.groups import GroupFinder, Groups, natural_order
+from shoal.experiments.health import check_health, is_mismatched
+from shoal.experiments.moments import MEANS, USERS
 from shoal.experiments.options import ABOptions
 from shoal.experiments.plan import Plan
+from shoal.experiments.quantiles import Distribution, Quantile, pooled
+from shoal.experiments.roles import Roles
+from shoal.experiments.statistics import Looks, sample_ratio_p
 from shoal.sql.expressions import fold
 
-_CONTROL_NAMES = ("control", "ctrl", "baseline", "control group", "control_group")
+View = tuple[int, str | int | None]  # as in a cell, with a split's value folded
 
 
-def natural_order(name: str | None) -> tuple[bool, list[Any]]:
-    """9 before 10, and NULL last."""
-    parts = re.split(r"([0-9]{1,18})", name or "")
-    return name is None, [int(part) if index % 2 else part for index, part in enumerate(parts)]
-
-
-def merge_partials(partials: Iterable[Partial], plan: Plan) -> Partial:
-    merged = Partial(tallies=defaultdict(Counter))
-    parts = defaultdict(list)
-    for partial in partials:
-        for cell, measured in partial.cells.items():
-            parts[cell].append(measured)
-        for name, tally in partial.tallies.items():
-            merged.tallies[name].update(tally)
-        merged.spellings.update(partial.spellings)
-        check_label_count(len({cell.group for cell in parts}), plan.group.name)
-        for index, split in enumerate(plan.splits):
-            check_label_count(len({cell.value for cell in parts if cell.split == index}), split.column.name)
-    with np.errstate(all="ignore"):
-        merged.cells = {cell: moments.merge(np.stack(each)) for cell, each in parts.items()}
-    for measured in merged.cells.values():
-        for metric, row in zip(plan.metrics, measured[1:], strict=True):
-            if not np.isfinite(row).all():
-                raise not_finite(f"the variance of metric {metric.name}")
-    return merged
+class _Block(NamedTuple):
+    first_arm: int  # its groups' arms follow, in their order
+    cells: list[int]
 
 
 class Summariser:
-    """Builds the `experiments` part of a result, and adds to its guesses and warnings."""
+    """Builds the `experiments` part of a result, and adds to the run's guesses and warnings."""
 
-    def __init__(
-        self, merged: Partial, plan: Plan, options: ABOptions, guesses: list[str], warnings: list[str]
-    ) -> None:
-        self._plan, self._options, self._guesses, self._warnings = plan, options, guesses, warnings
-        self._shares = options.planned_shares
-        self._cells: dict[str | None, dict[Cell, Moments]] = defaultdict(dict)
-        for cell, measured in merged.cells.items():
-            self._cells[cell.experiment][cell] = measured
-        self._spellings: dict[str | None, dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
-        for (experiment, spelled), _ in sorted(merged.spellings.items(), key=lambda item: (-item[1], item[0][1])):
-            self._spellings[experiment][fold(spelled)].append(spelled.strip())
+    def __init__(self, merged: Partial, plan: Plan, goals: Sequence[Goal], roles: Roles, options: ABOptions) -> None:
+        self._merged, self._plan, self._goals, self._roles, self._options = merged, plan, goals, roles, options
+        views: dict[str | None, dict[View, list[int]]] = defaultdict(lambda: defaultdict(list))
+        for at, (experiment, _, view, value) in enumerate(merged.cells):
+            views[experiment][view, fold(value) if isinstance(value, str) else value].append(at)
+            if view == 0:
+                views[experiment][WHOLE, None].append(at)
+        finder = GroupFinder(merged.spellings, roles, options)
+        self._groups = {name: finder.find(name) for name in sorted(views, key=natural_order)}
+        self._blocks: dict[str | None, dict[View, _Block]] = defaultdict(dict)
+        arm_count = 0
+        for name, groups in self._groups.items():
+            for key in sorted(views[name], key=lambda key: (key[0], natural_order(key[1]))):
+                self._blocks[name][key] = _Block(arm_count, views[name][key])
+                arm_count += len(groups.names)
+        self._moments = np.zeros((arm_count, *merged.moments.shape[1:]))
+        self._figures = Figures(self._pool(), plan.metrics, goals, Looks(options.tuning_users))
+        self._users = self._moments[:, 0, USERS].astype(np.int64).tolist()
+        self._active = np.rint(self._moments[:, 0, USERS] * self._moments[:, 0, MEANS]).astype(np.int64).tolist()
+
+    def _pool(self) -> Arms:
+        """An experiment's overall comparisons are one family, and those of all its splits another."""
+        merged, sources, targets = self._merged, list[int](), list[int]()
+        controls, families = np.full(len(self._moments), -1), np.full(len(self._moments), NO_FAMILY)
+        levels = {at: each.quantile for at, each in enumerate(self._plan.metrics) if each.quantile is not None}
+        parts: dict[tuple[int, int], list[Distribution]] = {}
+        for number, (name, groups) in enumerate(self._groups.items()):
+            places = {group: at for at, group in enumerate(groups.names)}
+            for (view, _), (first, cells) in self._blocks[name].items():
+                sources += cells
+                targets += [first + places[merged.cells[cell].group] for cell in cells]
+                if groups.control is not None and view != BUCKET:
+                    controls[first + 1 : first + len(places)] = first
+                if view >= WHOLE:
+                    families[first : first + len(places)] = 2 * number + (view != WHOLE)
+                if view not in (SO_FAR, THAT_DAY):
+                    parts |= {(first + at, metric): [] for at in places.values() for metric in levels}
+        moments.pool(merged.moments, np.array(sources), np.array(targets), self._moments)
+        for metric in levels:
+            for cell, arm in zip(sources, targets, strict=True):
+                parts.get((arm, metric), []).extend(merged.distributions.get((cell, metric + 1), ()))
+        quantiles = {key: Quantile(pooled(own), levels[key[1]]) for key, own in parts.items()}
+        return Arms(self._moments[:, 1:], quantiles, controls, families)
 
     def experiments(self) -> list[dict[str, Any]]:
-        control = self._options.control
-        known = {group for each in self._spellings.values() for group in each}
-        if control is not None and fold(str(control)) not in known:
-            names = sorted({spelled[0] for each in self._spellings.values() for spelled in each.values()})
-            raise InputError(f"There is no group {str(control)!r} to be the control. The groups are: {_listed(names)}.")
-        return [self._experiment(name) for name in sorted(self._cells, key=natural_order)]
+        return [self._experiment(name, groups) for name, groups in self._groups.items()]
 
-    def _experiment(self, name: str | None) -> dict[str, Any]:
-        cells, of = self._cells[name], f" of experiment {name}" if name is not None else ""
-        names = {group: spelled[0] for group, spelled in self._spellings[name].items()}
-        self._guesses += [
-            f"one group{of}: {', '.join(dict.fromkeys(each))}"
-            for each in self._spellings[name].values()
-            if len(set(each)) > 1
-        ]
-        shares = self._planned(names, of)
-        control = self._control(names, of)
-        groups = sorted(names, key=lambda group: (group != control, natural_order(names[group])))
-        overall = {cell: each for cell, each in cells.items() if not cell.split}  # any one split has every user once
-        by_value: dict[tuple[int, str | None], dict[Cell, Moments]] = defaultdict(dict)
-        for cell, measured in cells.items():
-            if cell.split is not None:
-                by_value[cell.split, cell.value and fold(cell.value)][cell] = measured
-
-        def block(chosen: dict[Cell, Moments]) -> dict[str, Any]:
-            nobody = np.zeros_like(next(iter(chosen.values())))
-            parts = {group: [nobody] for group in groups}
-            for cell, measured in chosen.items():
-                parts[cell.group].append(measured)
-            pooled = {names[group]: moments.merge(np.stack(each)) for group, each in parts.items()}
-            return self._block(pooled, shares, names.get(control))
-
-        result: dict[str, Any] = {
-            "name": name if name is not None else self._options.name,
-            "control": names.get(control),
-        } | block(overall)
-        result["planned_shares"] = {group: share / sum(shares.values()) for group, share in shares.items()}
-        result["equal_shares_assumed"] = self._shares is None
+    def _experiment(self, name: str | None, groups: Groups) -> dict[str, Any]:
+        plan, blocks = self._plan, self._blocks[name]
+        result: dict[str, Any] = {"name": self._options.name if name is None else name, "control": groups.control}
+        result |= self._block(blocks[WHOLE, None], groups)
+        result |= {"planned_shares": groups.shares, "equal_shares_assumed": groups.are_shares_assumed}
         result["splits"] = [
-            {"by": self._plan.splits[split].column.name, "value": self._spelling(by_value[split, value])}
-            | block(by_value[split, value])
-            for split, value in sorted(by_value, key=lambda key: (key[0], natural_order(key[1])))
+            {"by": plan.splits[view].column.name, "value": self._spelling(block)} | self._block(block, groups)
+            for (view, _), block in blocks.items()
+            if view >= 0
         ]
-        if len(groups) < 2:
-            self._warnings.append(f"There is only one group{of}, so there is nothing to compare.")
-        if result["srm_p"] is not None and result["srm_p"] < statistics.SRM_THRESHOLD:
-            plan = (
-                "the planned split" if self._shares else "an equal split, which was assumed; give another with --split"
+        first = blocks[WHOLE, None].first_arm
+        result["health"] = check_health(result, self._moments[first : first + len(groups.names), 1:], plan.metrics)
+        self._roles.warnings += [finding for findings in result["health"].values() for finding in findings]
+        result["verdicts"] = {
+            group: decide(
+                {metric: figures[group]["verdict"] for metric, figures in result["metrics"].items()},
+                self._goals,
+                is_mismatched=is_mismatched(result),
             )
-            self._warnings.append(
-                f"Sample ratio mismatch{of.replace(' of ', ' in ', 1)} (p = {result['srm_p']:.2g}): the groups' sizes "
-                f"do not fit {plan}. Find the cause before trusting the results."
-            )
+            for group in list(groups.names.values())[1:]
+            if groups.control is not None
+        }
+        if caps := {each.name: each.caps_in(name) for each in plan.metrics if each.caps}:
+            result["caps"] = {metric: [cap if cap < math.inf else None for cap in own] for metric, own in caps.items()}
+        if plan.timeline.days:
+            result["days"] = [
+                {"date": plan.timeline.name_day(day)}
+                | {
+                    key: self._block(blocks[view, day], groups)
+                    for key, view in (("so_far", SO_FAR), ("that_day", THAT_DAY))
+                }
+                for day in plan.timeline.days
+                if any(self._users[blocks[SO_FAR, day].first_arm :][: len(groups.names)])
+            ]
+        if plan.per_bucket:
+            result["buckets"] = [
+                {"bucket": bucket} | self._block(block, groups, has_totals=True)
+                for (view, bucket), block in blocks.items()
+                if view == BUCKET
+            ]
         return result
 
-    def _spelling(self, cells: dict[Cell, Moments]) -> str | None:
+    def _spelling(self, block: _Block) -> str | int | None:
         """How most users' rows spell a split's value."""
-        users: Counter[str | None] = Counter()
-        for cell, measured in cells.items():
-            users[cell.value] += int(measured[0, COUNT])
+        users: Counter[str | int | None] = Counter()
+        for cell in block.cells:
+            users[self._merged.cells[cell].value] += int(self._merged.moments[cell, 0, USERS])
         values = sorted(users, key=lambda value: (-users[value], value or ""))
         if len(values) > 1:
-            self._guesses.append(f"one value: {', '.join(map(str, values))}")
+            self._roles.guesses.append(f"one value: {', '.join(map(str, values))}")
         return values[0]
 
-    def _planned(self, names: dict[str, str], of: str) -> dict[str, float]:
-        """A group that was planned but got nobody is added to `names`: that is a mismatch too."""
-        if self._shares is None:
-            return dict.fromkeys(sorted(names.values(), key=natural_order), 1.0)
-        planned = {fold(name): name for name in self._shares}
-        if unplanned := [name for group, name in names.items() if group not in planned]:
-            raise InputError(f"--split has no share for {_listed(unplanned)}{of}. List every group.")
-        return {names.setdefault(group, name): self._shares[name] for group, name in planned.items()}
-
-    def _control(self, names: dict[str, str], of: str) -> str:
-        if self._options.control is not None:
-            control = fold(str(self._options.control))
-            if control not in names:
-                self._warnings.append(f"No group{of} is {self._options.control}, so there are no comparisons.")
-            return control
-        obvious = [group for group in names if group in _CONTROL_NAMES or len(names) == 1]
-        if len(obvious) != 1:
-            groups = _listed(sorted(names.values(), key=natural_order))
-            raise InputError(f"Say which group{of} is the control: --control VALUE. The groups are: {groups}.")
-        if (guess := f"control: {names[obvious[0]]}") not in self._guesses:
-            self._guesses.append(guess)
-        return obvious[0]
-
-    def _block(self, measured: dict[str, Moments], shares: dict[str, float], control: str | None) -> dict[str, Any]:
-        users = {group: int(each[0, COUNT]) for group, each in measured.items()}
-        metrics: dict[str, dict[str, Any]] = {}
-        for row, metric in enumerate(self._plan.metrics, 1):
-            is_ratio = metric.denominator is not None
-            estimates = {group: statistics.estimate(each[row], is_ratio=is_ratio) for group, each in measured.items()}
-            metrics[metric.name] = {group: each._asdict() for group, each in estimates.items()}
-            for group in estimates.keys() - {control} if control is not None else ():
-                comparison = statistics.compare(estimates[group], estimates[control or ""], is_ratio=is_ratio)
-                metrics[metric.name][group] |= {
-                    key: list(value) if isinstance(value, tuple) else value
-                    for key, value in comparison._asdict().items()
-                }
-        with_events = {group: round(each[0, COUNT] * each[0, MEAN_X]) for group, each in measured.items()}
+    def _block(self, block: _Block, groups: Groups, *, has_totals: bool = False) -> dict[str, Any]:
+        arms = {group: arm for arm, group in enumerate(groups.names.values(), block.first_arm)}
+        users, active = ({group: each[arm] for group, arm in arms.items()} for each in (self._users, self._active))
+        by_metric = zip(*map(self._figures.totals_of if has_totals else self._figures.of, arms.values()), strict=True)
         return {
             "users": users,
-            "users_with_events": with_events,
-            "share_with_events": sum(with_events.values()) / sum(users.values()),
-            "srm_p": statistics.sample_ratio_p(list(users.values()), [shares[group] for group in users]),
-            "metrics": metrics,
+            "users_with_events": active,
+            "share_with_events": sum(active.values()) / sum(users.values()),
+            "srm_p": sample_ratio_p(list(users.values()), [groups.shares[group] for group in users]),
+            "metrics": {
+                metric.name: dict(zip(arms, figures, strict=True))
+                for metric, figures in zip(self._plan.metrics, by_metric, strict=True)
+            },
         }
-
-
-def _listed(names: list[str]) -> str:
-    return ", ".join(names[:20]) + (", ..." if len(names) > 20 else "")

@@ -1,163 +1,163 @@
-"""Step 2, for one bucket: each enrolled user's aggregates over the events that count for them."""
+"""Step 2, for one bucket: aggregates over the events of each span.
 
-from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+Batches that lie wholly after a span's start are swept, at a cost that does not depend on the number of experiments.
+Only those that a span starts or ends within are matched row by row.
+"""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
-from numpy.typing import NDArray
 
 from shoal.experiments import kernels
-from shoal.experiments.enrolment import Enrolments
-from shoal.experiments.formula import Floats, Totals, as_floats, not_finite
-from shoal.experiments.metrics import Aggregate, Kind, widened
-from shoal.experiments.plan import Fragment
-from shoal.experiments.timeline import EARLIEST, LATEST
+from shoal.experiments.events import Batch, Part
+from shoal.experiments.formula import Totals, as_floats
+from shoal.experiments.kernels import Floats, Ints, Longs
+from shoal.experiments.memory import scratch
+from shoal.experiments.metrics import Aggregate, Kind, inputs_of
+from shoal.experiments.options import EARLIEST, LATEST
 from shoal.sql import duck
 from shoal.storage import types
-from shoal.storage.file_format import SLOT
-from shoal.storage.scan import empty_rows, scan
+from shoal.storage.sorting import counting_sort
+from shoal.storage.vectors import as_table
 
-_MAX_PAIR_COUNT = 1 << 22
-_ENROLMENT = "__enrolment"
-
-Pairs = tuple[NDArray[np.int32], NDArray[np.int32]]  # event rows, and the enrolments that they count for
-
-
-class _Matcher:
-    """Joins batches of events to enrolments by slot and time."""
-
-    def __init__(self, fragment: Fragment, enrolments: Enrolments) -> None:
-        self._timeline = timeline = fragment.plan.timeline
-        is_timed = timeline.assigned_at and timeline.event_time
-        starts = enrolments.starts if is_timed else np.full(len(enrolments.slots), EARLIEST)
-        fate_of = np.full(fragment.slot_count + 1, kernels.NULL_ID, np.int32)
-        fate_of[1:] = kernels.UNASSIGNED + enrolments.is_assigned[:-1]
-        self._most_per_slot = 1
-        self._kernel: Callable[..., int]
-        if (enrolments.slots[1:] == enrolments.slots[:-1]).any():
-            per_slot = np.bincount(enrolments.slots + 2, minlength=fragment.slot_count + 2)
-            self._most_per_slot = int(per_slot.max())
-            self._kernel, self._tables = kernels.match_several, [per_slot.cumsum(dtype=np.int32), fate_of, starts]
-        else:
-            enrolment_of, start_of = -fate_of, np.full(len(fate_of), LATEST)
-            at = enrolments.slots.astype(np.intp) + 1
-            enrolment_of[at], start_of[at] = np.arange(len(at), dtype=np.int32), starts
-            self._kernel, self._tables = kernels.match_single, [enrolment_of, start_of]
-        self._pairs = np.empty((2, 0), np.int32)
-        self._fates = np.zeros(len(kernels.EVENT_FATES), np.int64)
-        self._untimely: Counter[str] = Counter()
-        self.batch_rows = max(_MAX_PAIR_COUNT // self._most_per_slot, 1)
-
-    @property
-    def tally(self) -> Counter[str]:
-        return self._untimely + Counter(dict(zip(kernels.EVENT_FATES, self._fates.tolist(), strict=True)))
-
-    def match(self, rows: pa.Table) -> tuple[pa.Table, Pairs]:
-        """The rows within the dates asked for, and pairs that index them. The next call overwrites the pairs."""
-        rows, times = self._within_dates(rows)
-        times.flags.writeable = False
-        if self._pairs.shape[1] < len(rows) * self._most_per_slot:
-            self._pairs = np.empty((2, len(rows) * self._most_per_slot * 5 // 4 + 1), np.int32)
-        slots = types.raw_values(types.one_array(rows[SLOT.name]), np.int32)
-        count = self._kernel(slots, times, self._timeline.window or 2 * LATEST, *self._tables, self._pairs, self._fates)
-        return rows, (self._pairs[0, :count], self._pairs[1, :count])
-
-    def _within_dates(self, rows: pa.Table) -> tuple[pa.Table, NDArray[np.integer]]:
-        timeline = self._timeline
-        if timeline.event_time is None:
-            return rows, np.zeros(len(rows), np.int32)
-        column = types.one_array(rows[timeline.event_time.column.name])
-        times = timeline.event_time.read(column, timeline.tick_microseconds)
-        if not column.null_count and (timeline.events_from, timeline.events_until) == (EARLIEST, LATEST):
-            return rows, times
-        is_kept = (times >= timeline.events_from) & (times < timeline.events_until) & types.as_mask(column.is_valid())
-        dropped_count = len(rows) - int(np.count_nonzero(is_kept))
-        self._untimely.update(null_time=column.null_count, outside_dates=dropped_count - column.null_count)
-        return (rows.filter(is_kept), times[is_kept]) if dropped_count else (rows, times)
+_MAX_PAIR_COUNT = 1 << 18
+_TARGET = "__target"
+_KINDS = {Kind.SUM: kernels.SUM, Kind.COUNT: kernels.COUNT, Kind.MIN: kernels.MIN, Kind.MAX: kernels.MAX}
+_NO_ROWS = np.zeros(0, np.int64)
 
 
-def _check_finite(column: pa.Array, what: str) -> None:
-    if not pa.types.is_floating(column.type):
-        return
-    with np.errstate(all="ignore"):  # a sum is the quickest test, but it may overflow, or see what lies under NULLs
-        is_suspect = not np.isfinite(types.raw_values(column, f"f{column.type.byte_width}").sum())
-    if is_suspect and pc.is_finite(column).false_count:
-        raise not_finite(what)
+class BySlot(NamedTuple):
+    """Spans as `kernels.match` takes them."""
+
+    first_of: Ints
+    spans: Longs
+    most_per_slot: int
 
 
-def _numbers(column: pa.Array) -> NDArray[np.number]:
-    if pa.types.is_signed_integer(column.type):
-        return types.raw_values(column, f"i{column.type.byte_width}")
-    return types.raw_values(
-        column if column.type == pa.float64() else column.cast(pa.float64(), safe=False), np.float64
-    )
+class Spans:
+    """Without `ends`, they have none."""
+
+    def __init__(self, slots: Ints, starts: Longs, ends: Longs | None, targets: Ints, slot_count: int) -> None:
+        self.slots, self.starts, self.ends, self.targets, self.slot_count = slots, starts, ends, targets, slot_count
+        self.first_start, self.last_start = int(starts.min(initial=LATEST)), int(starts.max(initial=EARLIEST))
+        self.first_end = LATEST if ends is None else int(ends.min(initial=LATEST))
+        self.last_end = LATEST if ends is None else int(ends.max(initial=EARLIEST))
+        self._by_slot: BySlot | None = None
+
+    def __len__(self) -> int:
+        return len(self.slots)
+
+    def take(self, chosen: Longs) -> "Spans":
+        ends = None if self.ends is None else self.ends[chosen]
+        return Spans(self.slots[chosen], self.starts[chosen], ends, self.targets[chosen], self.slot_count)
+
+    def overlap(self, events: Part | Batch) -> bool:
+        return self.first_start <= events.last and events.first < self.last_end
+
+    def by_slot(self) -> BySlot:
+        if self._by_slot is None:
+            order, first_of = counting_sort(self.slots + 1, self.slot_count + 1)
+            spans = scratch((len(self), 3), np.int64)
+            for field, values in enumerate((self.starts, self.ends, self.targets)):
+                spans[:, field] = LATEST if values is None else values.take(order)
+            self._by_slot = BySlot(first_of.astype(np.int32), spans, int(np.diff(first_of).max(initial=1)))
+        return self._by_slot
 
 
-def _accumulate(aggregate: Aggregate, column: pa.Array | None, pairs: Pairs, totals: Floats) -> None:
-    rows, enrolments = pairs
-    if column is not None and column.null_count:
-        has_value = types.as_mask(column.is_valid())[rows]
-        rows, enrolments = rows[has_value], enrolments[has_value]
-    if column is None or aggregate.kind is Kind.COUNT:
-        kernels.add_ones(enrolments, totals)
-    elif aggregate.kind is Kind.SUM:
-        kernels.add_values(_numbers(column), rows, enrolments, totals)
-    else:
-        kernels.keep_extremes(_numbers(column), rows, enrolments, totals, 1.0 if aggregate.kind is Kind.MAX else -1.0)
+class Totaller:
+    """Give it waves of events in any order. With `counts_slots`, the first aggregate must be count(*)."""
+
+    def __init__(self, spans: Spans, aggregates: Sequence[Aggregate], *, counts_slots: bool = False) -> None:
+        self.spans, self.aggregates = spans, list(aggregates)
+        self.native = [each for each in aggregates if each.kind is not Kind.OTHER]
+        self.totals: Floats = scratch((len(self.native), len(spans)), np.float64)
+        for aggregate, totals in zip(self.native, self.totals, strict=True):
+            totals.fill(0.0 if aggregate.is_zero_if_empty else np.nan)
+        self.slot_rows: Longs = scratch(spans.slot_count + 1, np.int64, 0) if counts_slots else _NO_ROWS
+        self._kinds = np.array([_KINDS[each.kind] for each in self.native], np.int64)
+        self._others = [each for each in aggregates if each.kind is Kind.OTHER]
+        self._matched: list[pa.Table] = []
+
+    def needs(self, part: Part) -> bool:
+        return bool(len(self.slot_rows)) or self.spans.overlap(part)
+
+    def add(self, wave: Sequence[Batch], only: Spans | None = None) -> None:
+        """`only` limits it to some of the spans, for events that the others, and the slots' counts, have had."""
+        if not wave:
+            return
+        spans, slot_rows = (self.spans, self.slot_rows) if only is None else (only, _NO_ROWS)
+        batches = sorted(wave, key=lambda batch: -batch.first)
+        swept = [batch for batch in batches if batch.last < spans.first_end]
+        masks: list[object] = []  # the kernels are given addresses, which hold nothing alive
+        columns = np.array([[_describe(each, batch, masks) for each in self.native] for batch in batches], np.int64)
+        columns = columns.reshape(len(batches), len(self.native), 3)
+        if self.native and swept and (len(slot_rows) or spans.first_start <= swept[0].first):
+            is_swept = [batch.last < spans.first_end for batch in batches]
+            self._sweep(spans, swept, columns[is_swept], slot_rows)
+        for batch, own in zip(batches, columns, strict=True):
+            floor = batch.first if batch.last < spans.first_end else EARLIEST - 1
+            if floor < min(spans.last_start, batch.last) and self.native and spans.overlap(batch):
+                for first, count, rows, targets in _pairs(batch, spans, floor):
+                    kernels.add_pairs(rows, targets, own, first, count, self._kinds, self.totals)
+            if self._others and spans.overlap(batch):
+                self._keep_matched(batch, spans)
+
+    def _sweep(self, spans: Spans, batches: list[Batch], columns: Longs, slot_rows: Longs) -> None:
+        floors = np.array([batch.first for batch in reversed(batches)], np.int64)
+        keys, stops = scratch(len(spans), np.int32), scratch((len(spans), 2), np.int32)
+        edges = kernels.schedule(spans.slots, spans.starts, spans.targets, floors, spans.slot_count, keys, stops)
+        slots = np.array([(batch.slots.address, len(batch.slots.array)) for batch in batches], np.int64)
+        kernels.sweep(slots, columns, self._kinds, edges, stops, self.totals, slot_rows)
+
+    def _keep_matched(self, batch: Batch, spans: Spans) -> None:
+        needed = as_table([batch.columns], inputs_of(self._others))
+        for first, _, rows, targets in _pairs(batch, spans, EARLIEST - 1):
+            self._matched.append(needed.slice(first).take(rows).append_column(_TARGET, pa.array(targets.copy())))
+
+    def results(self) -> dict[Aggregate, Totals]:
+        """By target. More may be added afterwards, which changes the arrays."""
+        results: dict[Aggregate, Totals] = dict(zip(self.native, self.totals, strict=True))
+        return results | dict(zip(self._others, self._other_totals(), strict=True)) if self._others else results
+
+    def _other_totals(self) -> Iterator[Totals]:
+        """What the kernels do not do, such as count(distinct day): DuckDB groups the events that they matched."""
+        nothing = as_table([], inputs_of(self._others)).append_column(_TARGET, pa.array([], pa.int32()))
+        sql = f"SELECT {_TARGET}, {', '.join(str(each.sql) for each in self._others)} FROM input GROUP BY 1"
+        grouped = duck.query(sql, pa.concat_tables(self._matched or [nothing]), "the metrics")
+        positions = np.full(len(self.spans), -1)
+        positions[types.integer_values(types.one_array(grouped[0]))] = np.arange(len(grouped))
+        for aggregate, column in zip(self._others, grouped.columns[1:], strict=True):
+            values = types.one_array(column).take(pa.array(positions, mask=positions < 0))
+            if types.is_number(types.type_name(values.type)):
+                floats = as_floats(values, str(aggregate.sql))
+                yield np.nan_to_num(floats) if aggregate.is_zero_if_empty else floats
+            else:
+                yield values
 
 
-def _other_totals(aggregates: list[Aggregate], counted: pa.Table, enrolment_count: int) -> Iterator[Totals]:
-    """What the kernels do not do, such as count(distinct day): DuckDB groups the events that the kernels matched."""
-    sql = f"SELECT {_ENROLMENT}, {', '.join(str(each.sql) for each in aggregates)} FROM input GROUP BY 1"
-    grouped = duck.query(sql, widened(counted), "the metrics")
-    positions = np.full(enrolment_count, -1)
-    positions[types.integer_values(types.one_array(grouped[0]))] = np.arange(len(grouped))
-    for aggregate, column in zip(aggregates, grouped.columns[1:], strict=True):
-        values = types.one_array(column).take(pa.array(positions, mask=positions < 0))
-        if types.is_number(types.type_name(values.type)):
-            floats = as_floats(values, str(aggregate.sql))
-            yield np.nan_to_num(floats) if aggregate.is_zero_if_empty else floats
-        else:
-            yield values
+def _describe(aggregate: Aggregate, batch: Batch, masks: list[object]) -> tuple[int, int, int]:
+    """A line of the kernels' table of columns."""
+    if aggregate.value_name is None:
+        return 0, 0, 0
+    vector, is_valid = batch.values[aggregate.value_name], 0
+    if vector.null_count:
+        masks.append(mask := vector.is_valid())
+        is_valid = mask.ctypes.data
+    if aggregate.kind is Kind.COUNT:
+        return 0, 0, is_valid
+    return vector.address, kernels.FLOAT if vector.numbers.dtype.kind == "f" else vector.numbers.itemsize, is_valid
 
 
-def total_events(
-    fragment: Fragment, enrolments: Enrolments, aggregates: Sequence[Aggregate]
-) -> tuple[dict[Aggregate, Totals], Counter[str]]:
-    """One scan serves all these aggregates in all experiments. Also returns the fates of the event rows."""
-    plan, count = fragment.plan, len(enrolments.slots)
-    native = {
-        each: np.full(count, 0.0 if each.is_zero_if_empty else np.nan)
-        for each in aggregates
-        if each.kind is not Kind.OTHER
-    }
-    others = [each for each in aggregates if each.kind is Kind.OTHER]
-    value_names = list(dict.fromkeys(name for each in aggregates for name in each.columns))
-    other_names = list(dict.fromkeys(name for each in others for name in each.columns))
-    expressions = list(dict.fromkeys(each.sql for each in native if each.sql))
-    time_columns = [plan.timeline.event_time.column] if plan.timeline.event_time else []
-    columns = list(dict.fromkeys([SLOT, *time_columns, *(plan.event_columns[name] for name in value_names)]))
-
-    matcher, counted = _Matcher(fragment, enrolments), []
-    for batch in scan(fragment.events, columns):
-        for start in range(0, len(batch), matcher.batch_rows):
-            rows, pairs = matcher.match(batch.slice(start, matcher.batch_rows))
-            values = {name: types.one_array(rows[name]) for name in value_names}
-            if expressions:
-                computed = duck.query(f"SELECT {', '.join(expressions)} FROM input", widened(rows), "the metrics")
-                values |= zip(expressions, map(types.one_array, computed.columns), strict=True)
-            for name, column in values.items():
-                _check_finite(column, f"{name} of the events")
-            for aggregate, totals in native.items():
-                _accumulate(aggregate, values.get(aggregate.value_name or ""), pairs, totals)
-            if others:
-                matched = rows.select([SLOT.name, *other_names]).take(pairs[0])
-                counted.append(matched.append_column(_ENROLMENT, pa.array(pairs[1].copy())))
-
-    results: dict[Aggregate, Totals] = dict(native)
-    if others:
-        nothing = empty_rows(columns).append_column(_ENROLMENT, pa.array([], pa.int32()))
-        results |= zip(others, _other_totals(others, pa.concat_tables(counted or [nothing]), count), strict=True)
-    return results, matcher.tally
+def _pairs(batch: Batch, spans: Spans, floor: int) -> Iterator[tuple[int, int, Ints, Ints]]:
+    """A few rows at a time: the first, their number, and the matches. The next overwrites these."""
+    first_of, table, most_per_slot = spans.by_slot()
+    slots, step = batch.slots.numbers, max(_MAX_PAIR_COUNT // most_per_slot, 1)
+    times = np.full(len(slots), batch.first) if batch.times is None else batch.times
+    times.flags.writeable = False  # one compiled variant serves all
+    pairs = scratch((2, min(step, len(slots)) * most_per_slot + 1), np.int32)
+    for first in range(0, len(slots), step):
+        chosen = slice(first, first + step)
+        count = kernels.match(slots[chosen], times[chosen], floor, first_of, table, pairs)
+        yield first, len(slots[chosen]), pairs[0, :count], pairs[1, :count]

@@ -71,6 +71,25 @@ def read_footer(file: DataFile) -> Footer:
     return Footer(metadata, positions, np.frombuffer(chunks, CHUNK).reshape(-1, len(column_ids)))
 
 
+class ValueRange(NamedTuple):
+    low: Any  # None if there are only NULLs, or the values are too long for statistics
+    high: Any
+    null_count: int
+    row_count: int
+
+
+@lru_cache(maxsize=4096)
+def column_ranges(file: DataFile, column: Column) -> list[ValueRange]:
+    """Of every row group."""
+    footer = read_footer(file)
+    chunks = (footer.metadata.row_group(at).column(footer.positions[column.id]) for at in range(len(footer.chunks)))
+    ranges = []
+    for at, chunk in enumerate(chunks):
+        low, high = footer.value_range(at, column) or (None, None)
+        ranges.append(ValueRange(low, high, chunk.statistics.null_count, chunk.num_values))
+    return ranges
+
+
 def read_row_groups(
     file: DataFile, row_groups: Sequence[int], columns: Sequence[Column], encoded: Collection[Column] = ()
 ) -> Iterator[pa.Table]:

@@ -1,6 +1,7 @@
 """Column types: Doris's names in the catalog, Arrow's types in memory. Times are UTC, in microseconds."""
 
 import re
+from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any
 
@@ -102,6 +103,13 @@ def text_buffers(array: pa.Array) -> tuple[NDArray[np.int32], NDArray[np.uint8]]
     """A string array's offsets, one more than it has rows, and the bytes that they point into."""
     _, offsets, content = array.buffers()
     return np.frombuffer(offsets, np.int32, len(array) + 1, array.offset * 4), np.frombuffer(content or b"", np.uint8)
+
+
+def text_array(texts: Sequence[str]) -> pa.Array:
+    """As `pa.array`, which would first import pandas, if it is installed, to see whether it was handed a series."""
+    encoded = [text.encode(errors="replace") for text in texts]
+    offsets = np.cumsum([0, *map(len, encoded)], dtype=np.int32)
+    return pa.StringArray.from_buffers(len(encoded), pa.py_buffer(offsets), pa.py_buffer(b"".join(encoded)))
 
 
 def as_mask(booleans: pa.Array) -> NDArray[np.bool_]:

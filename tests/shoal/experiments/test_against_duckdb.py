@@ -8,8 +8,8 @@ import pyarrow as pa
 import pytest
 from scipy import stats
 
+from shoal.experiments import events as event_batches
 from shoal.experiments import fragment, totals
-from shoal.storage import scan
 
 START = datetime(2024, 3, 1)
 # Shoal's expression, then DuckDB's over a left join, in which `hit` is NULL for a user without events.
@@ -153,7 +153,7 @@ def test_kernels_match_plain_duckdb(db, monkeypatch, seed):
     if seed % 3 == 0:  # as on a table too large for one batch of rows or of metrics
         monkeypatch.setattr(fragment, "TOTALS_BUDGET_BYTES", 4000)
         monkeypatch.setattr(totals, "_MAX_PAIR_COUNT", 200)
-        monkeypatch.setattr(scan, "_SMALL_BATCH_ROWS", 50)
+        monkeypatch.setattr(event_batches, "WAVE_VALUES", 500)
     sources = [assignments, events]
     if seed % 5:
         layout = {"bucket_by": "uid", "buckets": rng.choice([1, 2, 3, 7]), "colocate_with": "users"}

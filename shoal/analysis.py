@@ -1,0 +1,65 @@
+"""`shoal.ab` and `Database.ab`: from keywords and a config file to a result, and to where it is stored."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import fields
+from typing import Any
+
+from editlog.errors import InputError
+from recovery.home import Home
+from recovery.paths import HomePaths
+from recovery.progress import Progress, silent
+from recovery.startup import is_home
+from shoal.backends.threads import core_count
+from shoal.engine import Engine
+from shoal.experiments.config import with_config
+from shoal.experiments.into import find_result_table, write_into
+from shoal.experiments.options import ABOptions
+from shoal.experiments.result import ABResult
+from shoal.experiments.run import run_ab
+from shoal.storage import export
+from shoal.storage.inputs.sources import Source
+
+_KEYWORDS = {"assignments", "events", "home", *(each.name for each in fields(ABOptions))}
+
+
+def analyse(keywords: Mapping[str, Any], engine: Engine | None, threads: int, progress: Progress) -> ABResult:
+    if unknown := sorted(keywords.keys() - _KEYWORDS):
+        raise InputError(f"There is no option {unknown[0]}. docs/ab.md lists them.")
+    if "assignments" not in keywords:
+        raise InputError("Name the assignments: shoal ab ASSIGNMENTS [EVENTS] --unit COL --group COL.")
+    options = ABOptions(
+        **{key: value for key, value in keywords.items() if key not in ("assignments", "events", "home")}
+    )
+    options.check()
+    if options.html is not None:
+        export.check_destination(options.html)
+    if options.into is not None:
+        if engine is None:
+            raise InputError("--into needs a home to keep the table in. Give one with --home or SHOAL_HOME.")
+        engine.home.require_writable()
+        find_result_table(engine.home.snapshot(), options.into)
+    home, cache = (engine.home, engine.cache()) if engine else (None, None)
+    result = run_ab(keywords["assignments"], keywords.get("events"), options, home, cache, threads, progress)
+    if engine and options.into is not None:
+        write_into(engine.home, engine.loader, options.into, result)
+    if options.html is not None:
+        export.write_text(options.html, result.to_html())
+    return result
+
+
+def ab(
+    assignments: Source = None,
+    events: Source = None,
+    *,
+    home: str | os.PathLike[str] | None = None,
+    threads: int | None = None,
+    progress: Progress = silent,
+    **options: Any,
+) -> ABResult:
+    """Experiment results from files or frames, or the tables of a `home`. The options are those of `Database.ab`."""
+    keywords = with_config({"assignments": assignments, "events": events, "home": home} | options)
+    if "home" not in keywords or not ("into" in keywords or is_home(HomePaths(keywords["home"]))):
+        return analyse(keywords, None, threads or core_count(), progress)
+    with Engine(Home(keywords["home"], read_only="into" not in keywords), threads) as engine:
+        return analyse(keywords, engine, engine.threads, progress)

@@ -1,0 +1,100 @@
+"""A run's inputs, options and metrics in a TOML file, for jobs that run every night."""
+
+import glob
+import os
+from collections.abc import Mapping
+from datetime import date
+from pathlib import Path
+from typing import Any
+
+from editlog.errors import InputError
+from shoal.experiments.options import EVERY_METRIC, as_names
+from shoal.experiments.toml_files import checked, read_toml
+
+_SOURCES, _PATHS = ("assignments", "events", "users"), ("home", "html")
+_TEXTS = "unit group assigned_at event_time experiment_column name users_unit where into decimal date_order"
+_KEYS: dict[str, tuple[type, ...]] = {
+    **dict.fromkeys([*_SOURCES, "by", "primary", "guardrails", "lower_is_better"], (str, list)),
+    **dict.fromkeys([*_PATHS, *_TEXTS.split()], (str,)),
+    **dict.fromkeys(["keep_incomplete", "sequential", "by_day", "incremental", "per_bucket"], (bool,)),
+    **dict.fromkeys(["from", "to"], (date, str)),
+    **dict.fromkeys(["metrics", "types"], (dict,)),
+    **dict.fromkeys(["split", "covariates"], (str, dict)),
+    **dict.fromkeys(["control", "window"], (str, int)),
+    "experiment": (str, int, list),
+    "cuped": (bool, str, int),
+    "caps": (str, float, dict),
+    "planned_users": (int,),
+}
+_METRIC: dict[str, tuple[type, ...]] = {
+    "sql": (str,),
+    "role": (str,),
+    "better": (str,),
+    "cap": (str, float),
+    "covariate": (str,),
+}
+_CHOICES = {
+    "role": {"primary": "primary", "guardrail": "guardrails", "secondary": None},
+    "better": {"higher": None, "lower": "lower_is_better"},
+}
+_FILE_ENDINGS = (".csv", ".tsv", ".txt", ".json", ".jsonl", ".ndjson", ".gz", ".parquet", ".toml")
+
+
+def _beside(folder: Path, source: str) -> str:
+    """A path is relative to the file's folder. What could be a table's name is left as it is."""
+    is_pattern = glob.has_magic(source) and not (folder / source).exists()
+    if os.sep in source or is_pattern or source.lower().endswith(_FILE_ENDINGS) or (folder / source).is_file():
+        return str(Path(glob.escape(str(folder)) if is_pattern else folder) / Path(source).expanduser())
+    return source
+
+
+def _spread_metric(name: str, table: object, options: dict[str, Any], path: Path) -> str:
+    """Moves what a metric's table says into the options, and returns its SQL."""
+    where = f"metric {name} of {path}"
+    fields = {"sql": table} if isinstance(table, str) else checked(table, _METRIC, where)
+    if "sql" not in fields:
+        raise InputError(f'In {where}, say what it is, as in sql = "sum(spent)".')
+    for key, choices in _CHOICES.items():
+        if key in fields and fields[key].lower() not in choices:
+            raise InputError(f"In {where}, {key} is one of: {', '.join(choices)}.")
+        if key in fields and (option := choices[fields[key].lower()]):
+            options[option] = (*as_names(options.get(option)), name)
+    for key in fields.keys() & {"cap", "covariate"}:
+        options[f"{key}s"] = {**options.get(f"{key}s", {}), name: fields[key]}
+    return str(fields["sql"])
+
+
+def read_config(file: str | os.PathLike[str]) -> dict[str, Any]:
+    """As the keywords of `shoal.ab`."""
+    path = Path(file)
+    options = checked(read_toml(path), _KEYS, str(path))
+    for key, value in options.items():
+        items = (
+            value
+            if isinstance(value, list)
+            else value.values()
+            if key in ("types", "covariates") and isinstance(value, dict)
+            else ()
+        )
+        if key != "experiment" and not all(isinstance(each, str) for each in items):
+            raise InputError(f"In {path}, each entry of {key} must be text in quotes.")
+    folder = path.absolute().parent
+    options |= {key: [_beside(folder, each) for each in as_names(options[key])] for key in _SOURCES if key in options}
+    options |= {key: folder / Path(options[key]).expanduser() for key in _PATHS if key in options}
+    for key in ("caps", "covariates"):
+        if not isinstance(options.get(key, {}), dict):
+            options[key] = {EVERY_METRIC: options[key]}
+    options["metrics"] = {
+        name: _spread_metric(name, each, options, path) for name, each in options.get("metrics", {}).items()
+    }
+    return {"from_" if key == "from" else key: value for key, value in options.items()}
+
+
+def with_config(given: Mapping[str, Any]) -> dict[str, Any]:
+    """Keywords win over the file that `config` names, and their metrics, caps and covariates add to its."""
+    keywords = {key: value for key, value in given.items() if value is not None}
+    stored = read_config(keywords.pop("config")) if "config" in keywords else {}
+    for key in ("metrics", "caps", "covariates", "types"):
+        if isinstance(keywords.get(key), Mapping):
+            keywords[key] = {**stored.get(key, {}), **keywords[key]}
+    return stored | keywords
