@@ -1,126 +1,195 @@
-"""`ab-large` on Shoal and its peers: python -m tools.bench_ab [--scale 0.1] [--peers DuckDB Polars]."""
+"""The A/B workloads on Shoal and its peers: python -m tools.bench_ab [--only one] [--scale 0.1] [--peers DuckDB]."""
 
 import argparse
 import shutil
 import statistics
 import tempfile
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
 
 import shoal
-from tools import ab_workload
+from shoal.backends.threads import core_count
+from tools import ab_workload, bench_daily, bench_startup
 from tools.ab_peers import PEERS
-from tools.ab_workload import EXPERIMENTS, FIRST_DAY, TOTALS, Answer
+from tools.ab_workload import FIRST_DAY, LAYOUT, Answer, Workload, clear_cache, require_same, warm_up
 from tools.measure import folder_bytes, in_new_process, median_seconds, report, say, timed
 
 RUN_COUNT = 3
+WARM_RUN_COUNT = 9
 
 
-def _warm_up(folder: Path) -> None:
-    """Imports and compiles, on other data."""
-    with tempfile.TemporaryDirectory(dir=folder) as home, shoal.open(home) as db:
-        ab_workload.load(db, folder / "tiny")
-        ab_workload.query(db, EXPERIMENTS[:1])
+def time_load(work: Workload) -> tuple[float, int]:
+    warm_up(work)
+    shutil.rmtree(work.home, ignore_errors=True)
+    with shoal.open(work.home) as db:
+        return timed(lambda: ab_workload.load(db, work))
 
 
-def time_load(folder: Path) -> tuple[float, int]:
-    _warm_up(folder)
-    shutil.rmtree(folder / "home", ignore_errors=True)
-    with shoal.open(folder / "home") as db:
-        return timed(lambda: ab_workload.load(db, folder))
+def time_rewrite(work: Workload) -> float:
+    import duckdb
+
+    def rewrite() -> None:
+        for pattern in ("events/*.parquet", "assignments.parquet"):
+            connection.read_parquet(str(work.folder / pattern)).write_parquet(
+                f"{folder}/copy.parquet", compression="zstd"
+            )
+
+    with tempfile.TemporaryDirectory(dir=work.folder) as folder, duckdb.connect() as connection:
+        connection.execute("SET enable_progress_bar = false")
+        return median_seconds(rewrite, RUN_COUNT)
 
 
-def time_cold_query(folder: Path, experiments: tuple[str, ...]) -> tuple[float, Answer]:
-    _warm_up(folder)
-    with shoal.open(folder / "home", read_only=True) as db:
-        return timed(lambda: ab_workload.query(db, experiments))
+def time_queries(work: Workload, count: int) -> tuple[list[float], Answer]:
+    """From an empty cache: the first run is cold, the second fills the cache, and the third maps and checks it."""
+    warm_up(work)
+    clear_cache(work.home)
+    with shoal.open(work.home, read_only=True) as db:
+        runs = [timed(lambda: ab_workload.query(db, work)) for _ in range(count)]
+    for _, answer in runs:
+        require_same(answer, runs[0][1], "A later run")
+    return [seconds for seconds, _ in runs], runs[0][1]
 
 
-def time_three_rows(folder: Path, home: Path, seed: int) -> float:
+def time_three_rows(work: Workload, home: Path, seed: int) -> float:
     """From opening the home to closing it. The three users are new, so the dictionary is searched and grows."""
-    _warm_up(folder)
-    columns = {name: pa.array([1] * 3, pa.float64() if name == "revenue" else pa.int32()) for name in TOTALS}
+    warm_up(work)
+    columns = {name: pa.array([1] * 3, pa.float64() if name == "revenue" else pa.int32()) for name in work.totals}
     rows = pa.table({"uid": np.random.default_rng(seed).integers(0, 2**40, 3), "day": np.full(3, FIRST_DAY)} | columns)
 
     def load(source: pa.Table) -> None:
         with shoal.open(home) as db:
-            db.load("events", source, bucket_by="uid", colocate_with="users", partition_by="day")
+            db.load("events", source, partition_by="day", **LAYOUT)
 
     if not home.exists():
         load(rows[:0])
     return timed(lambda: load(rows))[0]
 
 
-def require_same(answer: Answer, expected: Answer, who: str) -> None:
-    if answer.keys() != expected.keys() or not all(np.allclose(answer[k], expected[k], 1e-9, 0) for k in expected):
-        raise SystemExit(f"{who} and Shoal disagree.")
-
-
-def time_peer(name: str, folder: Path, experiments: tuple[str, ...], expected: Answer) -> tuple[float, str]:
-    """Each plan's first run warms it, and its answer is checked. Plans far behind are not run again."""
+def time_peer(name: str, work: Workload, expected: Answer) -> tuple[float, str]:
+    """Each plan's first run warms it, and its answer is checked. A plan that is then well behind is not run again."""
     results: list[tuple[float, str]] = []
-    for plan, run in PEERS[name](folder, experiments):
+    best_first = float("inf")
+    for plan, run in PEERS[name](work):
         seconds, answer = timed(run)
         require_same(answer, expected, f"{name} ({plan})")
-        if not results or seconds < 2 * min(results)[0]:
+        best_first = min(best_first, seconds)
+        if seconds < 1.15 * best_first:
             seconds = median_seconds(run, RUN_COUNT)
         say(f"  {name}, {plan}: {seconds:.2f} s")
         results.append((seconds, plan))
     return min(results)
 
 
-def bench_load(folder: Path) -> None:
-    say("Loading")
-    runs = [in_new_process(time_load, folder) for _ in range(RUN_COUNT)]
+def bytes_per_second() -> float:
+    """Of reading memory on all cores."""
+    arrays = [np.ones(1 << 26, np.int64) for _ in range(core_count())]
+    with ThreadPoolExecutor(len(arrays)) as pool:
+        return sum(each.nbytes for each in arrays) / median_seconds(lambda: list(pool.map(np.sum, arrays)), 5)
+
+
+def prepare(work: Workload) -> Workload:
+    say(f"Preparing {work.folder.name}")
+    in_new_process(ab_workload.generate, work)
+    if not work.home.exists():
+        in_new_process(time_load, work)
+    return work
+
+
+def _cold(work: Workload) -> tuple[float, int]:
+    runs = [in_new_process(time_queries, work, 1) for _ in range(RUN_COUNT)]
+    return statistics.median(seconds[0] for (seconds, _), _ in runs), max(peak for _, peak in runs)
+
+
+def _one(work: Workload) -> Workload:
+    return work._replace(experiments=work.experiments[:1])
+
+
+def bench_load(work: Workload) -> None:
+    runs = [in_new_process(time_load, work) for _ in range(RUN_COUNT)]
     seconds, row_count = statistics.median_low(result for result, _ in runs)
+    rewrite, _ = in_new_process(time_rewrite, work)
     rows = [
         ("rows", f"{row_count:,}"),
         ("seconds", f"{seconds:.2f}"),
         ("million rows a second", f"{row_count / seconds / 1e6:.2f}"),
+        ("DuckDB's rewrite as ZSTD Parquet, seconds", f"{rewrite:.2f} (Shoal takes {seconds / rewrite:.1f}x)"),
         ("peak memory, MB", f"{max(peak for _, peak in runs) / 1e6:,.0f}"),
-        ("on disk, MB", f"{folder_bytes(folder / 'home') / 1e6:,.0f}"),
+        ("on disk, MB", f"{folder_bytes(work.home) / 1e6:,.0f}"),
     ]
-    report("Loading ab-large from Parquet", ("measure", "value"), rows)
+    with tempfile.TemporaryDirectory(dir=work.folder) as folder:
+        shutil.copytree(work.home, f"{folder}/loaded")
+        for name, words in (
+            ("loaded", "three more rows from a new process"),
+            ("empty", "the same, into an empty table"),
+        ):
+            times = []
+            for seed in range(5):
+                shutil.rmtree(f"{folder}/empty", ignore_errors=True)
+                times.append(in_new_process(time_three_rows, work, Path(folder, name), seed)[0])
+            rows.append((f"{words}, ms", f"{statistics.median(times) * 1000:.1f}"))
+    report(f"Loading {work.folder.name} from Parquet", ("measure", "value"), rows)
 
 
-def bench_query(folder: Path, experiments: tuple[str, ...], peers: list[str]) -> None:
-    say(f"Querying {len(experiments)} of the experiments")
-    runs = [in_new_process(time_cold_query, folder, experiments) for _ in range(RUN_COUNT)]
-    cold, expected = statistics.median(seconds for (seconds, _), _ in runs), runs[0][0][1]
-    rows = [("Shoal, cold", f"{cold:.3f}", "", f"{max(peak for _, peak in runs) / 1e6:,.0f}")]
+def bench_query(work: Workload, peers: list[str]) -> None:
+    cold, cold_peak = _cold(work)
+    (seconds, expected), peak = in_new_process(time_queries, work, 3 + WARM_RUN_COUNT)
+    warm, cache_bytes = statistics.median(seconds[3:]), folder_bytes(work.home / "cache")
+    limit = cache_bytes / in_new_process(bytes_per_second)[0]
+    rows = [
+        ("Shoal, cold", f"{cold:.3f}", "", "", f"{cold_peak / 1e6:,.0f}"),
+        (f"Shoal, filling a cache of {cache_bytes / 1e6:,.0f} MB", f"{seconds[1]:.3f}", "", "", ""),
+        ("Shoal, mapping and checking it", f"{seconds[2]:.3f}", "", "", ""),
+        ("Shoal, warm", f"{warm:.3f}", "", "", f"{peak / 1e6:,.0f}"),
+        ("reading that much memory once", f"{limit:.3f}", f"1/{cold / limit:.0f}", f"1/{warm / limit:.1f}", ""),
+    ]
     for name in peers:
-        (seconds, plan), peak_bytes = in_new_process(time_peer, name, folder, experiments, expected)
-        memory = "" if name.startswith("Spark") else f"{peak_bytes / 1e6:,.0f}"  # Spark's is in its JVM
-        rows.append((f"{name}: {plan}", f"{seconds:.3f}", f"{seconds / cold:.1f}x", memory))
-    report(f"ab-large, {len(experiments)} of 8 experiments", ("engine", "seconds", "Shoal's lead", "peak MB"), rows)
+        (theirs, plan), peak = in_new_process(time_peer, name, work, expected)
+        memory = "" if name.startswith("Spark") else f"{peak / 1e6:,.0f}"  # Spark's is in its JVM
+        rows.append((f"{name}: {plan}", f"{theirs:.3f}", f"{theirs / cold:.1f}x", f"{theirs / warm:.1f}x", memory))
+    title = f"{work.folder.name}, {len(work.experiments)} of its experiments"
+    report(title, ("engine", "seconds", "of cold", "of warm", "peak MB"), rows)
 
 
-def bench_three_rows(folder: Path) -> None:
+def bench_growth(small: Workload, tenfold: Workload) -> None:
     rows = []
-    for name in ("home", "empty"):
-        seconds = []
-        for seed in range(5):
-            shutil.rmtree(folder / "empty", ignore_errors=True)
-            seconds.append(in_new_process(time_three_rows, folder, folder / name, seed)[0])
-        rows.append(("ab-large" if name == "home" else "an empty table", f"{statistics.median(seconds) * 1000:.1f}"))
-    report("Three more rows, from a new process", ("into", "milliseconds"), rows)
+    for work in (small, tenfold):
+        in_new_process(ab_workload.generate, work)
+        (load_seconds, row_count), load_peak = in_new_process(time_load, work)
+        cold, peak = _cold(work)
+        with shoal.open_catalog(work.home, read_only=True) as catalog:
+            buckets = catalog.snapshot().table("events").buckets
+        figures = f"{load_seconds:.1f}", f"{load_peak / 1e6:,.0f}", f"{cold:.3f}", f"{peak / 1e6:,.0f}"
+        rows.append((f"{row_count:,}", buckets, *figures))
+    report("Ten times the rows", ("rows", "buckets", "load, s", "peak MB", "one experiment cold, s", "peak MB"), rows)
 
 
 def main() -> None:
+    def large(factor: float = 1) -> Workload:
+        return ab_workload.large(options.folder.resolve(), options.scale * factor)
+
+    parts: dict[str, Callable[[], None]] = {
+        "load": lambda: bench_load(prepare(large())),
+        "one": lambda: bench_query(_one(prepare(large())), options.peers),
+        "all": lambda: bench_query(prepare(large()), options.peers),
+        "wide": lambda: bench_query(prepare(ab_workload.wide(options.folder.resolve(), options.scale)), options.peers),
+        "growth": lambda: bench_growth(_one(large()), _one(large(10))),
+        "daily": lambda: bench_daily.bench_daily(_one(prepare(large()))),
+        "assign": lambda: bench_startup.bench_assign(options.scale),
+        "command": lambda: bench_startup.bench_command(options.command_on),
+    }
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", nargs="+", choices=list(parts), default=["load", "one"])
     parser.add_argument("--scale", type=float, default=1.0)
     parser.add_argument("--peers", nargs="*", choices=list(PEERS), default=list(PEERS))
     parser.add_argument("--folder", type=Path, default=Path("build/bench"), help="where the data is kept between runs")
+    parser.add_argument("--command-on", type=Path, help="a folder with the GloBox files; default: generated ones")
     options = parser.parse_args()
-    folder = options.folder.resolve() / f"ab-large-{options.scale:g}"
-    say("Generating")
-    in_new_process(ab_workload.generate, folder, options.scale)
-    ab_workload.generate(folder / "tiny", 0.002)
-    bench_load(folder)
-    bench_query(folder, EXPERIMENTS[:1], options.peers)
-    bench_three_rows(folder)
+    for name in options.only:
+        parts[name]()
 
 
 if __name__ == "__main__":

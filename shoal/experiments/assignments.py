@@ -109,9 +109,11 @@ def read_assignments(fragment: Fragment, tally: Counter[str]) -> Assignments:
         return _assign(fragment, rows, tally)
     slots, sieve = rows.numbers(SLOT, np.int32), Sieve(len(rows), tally)
     sieve.drop("null_id", slots < 0)
-    experiments = rows.labels(plan.experiment) if plan.experiment else Coded(scratch(len(rows), np.int32, 0), [None])
-    if plan.experiment:
+    if plan.experiment and len(plan.experiments) != 1:
+        experiments = rows.labels(plan.experiment)
         sieve.drop("null_experiment", np.equal(experiments.codes, len(experiments.names) - 1))
+    else:
+        experiments = Coded(scratch(len(rows), np.int32, 0), [*plan.experiments, None])
     groups = rows.labels(plan.group)
     for code, name in enumerate(groups.names):
         if not fold(name or ""):

@@ -13,7 +13,6 @@ from shoal.experiments.colocation import Colocated
 from shoal.experiments.groups import natural_order
 from shoal.experiments.plan import Plan
 from shoal.experiments.roles import Roles
-from shoal.experiments.rows import as_text
 from shoal.storage import types
 from shoal.storage.file_format import NO_SLOT, SLOT
 from shoal.storage.scan import plan_scan, scan, scan_table
@@ -56,7 +55,7 @@ def check_outcome(merged: Partial, tables: Colocated, roles: Roles, plan: Plan) 
     events, assignments = merged.tallies["events"], merged.tallies["assignments"]
     if plan.experiment and (empty := set(plan.experiments) - {cell.experiment for cell in merged.cells}):
         batches = scan_table(tables.paths, tables.snapshot, tables.assignments, [plan.experiment])
-        known = {name for rows in batches for name in as_text(pc.unique(rows[0]).drop_null()).to_pylist()}
+        known = {name for rows in batches for name in types.as_text(pc.unique(rows[0]).drop_null()).to_pylist()}
         if unknown := sorted(empty - known):
             names = ", ".join(sorted(known, key=natural_order)[:20])
             raise InputError(f"There is no experiment {unknown[0]!r} in {roles.assignments.name}. It has: {names}.")

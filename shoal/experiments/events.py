@@ -1,6 +1,5 @@
 """A bucket's events as batches: what the statistics say of each row group, and reading those that matter."""
 
-import math
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
@@ -21,6 +20,7 @@ from shoal.storage.file_reader import DataFile, column_ranges
 from shoal.storage.vectors import Vector, as_table, read_vectors
 
 WAVE_VALUES = 1 << 24  # how many values are held at once
+_WAVE_ROWS_PER_SLOT = 2
 
 
 class Part(NamedTuple):
@@ -83,7 +83,10 @@ class Events:
         """With what these aggregates need, in helpings of bounded size."""
         columns = inputs_of(aggregates)
         expressions = list(dict.fromkeys(each.sql for each in aggregates if each.sql and each.kind is not Kind.OTHER))
-        most_rows = math.ceil(WAVE_VALUES / (len(columns) + len(expressions)))
+        # Each wave also costs a step for every user, which its rows must outweigh.
+        most_rows = max(
+            WAVE_VALUES // (len(columns) + len(expressions)), _WAVE_ROWS_PER_SLOT * self.fragment.slot_count
+        )
         wave: list[Batch] = []
         row_count = 0
         for part in parts:

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from sqlglot import exp
 
 from editlog.errors import InputError
+from shoal.experiments.memory import scratch
 from shoal.sql import duck
 from shoal.sql.expressions import to_duckdb
 from shoal.storage import types
@@ -25,7 +26,8 @@ _COMPARISONS: dict[type[exp.Expr], np.ufunc] = {
     exp.LT: np.less,
     exp.LTE: np.less_equal,
 }
-_NATIVE = (*_ARITHMETIC, *_COMPARISONS, exp.Div, exp.Neg, exp.Sign, exp.Paren, exp.Column, exp.Identifier)
+_OPERATORS = _ARITHMETIC | _COMPARISONS | {exp.Div: np.divide}
+_NATIVE = (*_OPERATORS, exp.Neg, exp.Paren, exp.Column, exp.Identifier)
 
 
 def not_finite(what: str) -> InputError:
@@ -55,7 +57,7 @@ def evaluate(formula: exp.Expr, totals: Sequence[Totals], what: str) -> Floats:
     if is_native and all(isinstance(each, np.ndarray) for each in totals):
         with np.errstate(all="ignore"):
             values = np.asarray(_evaluate(formula, totals), np.float64)
-        if np.isinf(values).any():
+        if type(formula) not in _COMPARISONS and np.isinf(values).any():
             raise not_finite(what)
         return np.full(len(totals[0]), values) if values.ndim == 0 else values
     columns = {f"a{index}": pa.array(each, from_pandas=True) for index, each in enumerate(totals)}
@@ -69,13 +71,12 @@ def _evaluate(node: exp.Expr, totals: Sequence[Floats]) -> Any:
     if isinstance(node, exp.Literal):
         return np.float64(node.name)
     left = _evaluate(node.this, totals)
-    if isinstance(node, exp.Sign):
-        return np.sign(left)
     if isinstance(node, exp.Paren | exp.Neg | exp.Cast):
         return -left if isinstance(node, exp.Neg) else left
-    right = _evaluate(node.expression, totals)
-    if isinstance(node, exp.Div):
-        return np.where(right == 0, np.nan, left / right)
-    if type(node) in _ARITHMETIC:
-        return _ARITHMETIC[type(node)](left, right)
-    return np.where(np.isnan(left) | np.isnan(right), np.nan, _COMPARISONS[type(node)](left, right))
+    right, result = _evaluate(node.expression, totals), scratch(len(totals[0]), np.float64)
+    _OPERATORS[type(node)](left, right, out=result)
+    if type(node) not in _ARITHMETIC:
+        is_null = right == 0 if isinstance(node, exp.Div) else np.isnan(left) | np.isnan(right)
+        if is_null.any():
+            np.copyto(result, np.nan, where=is_null)
+    return result

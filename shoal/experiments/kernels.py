@@ -6,10 +6,10 @@ A *span* is a user and a stretch of time, the end excluded. Its totals go to a p
 from typing import Any
 
 import numpy as np
-from numba import njit, types
-from numba.extending import intrinsic
-from numba.np.numpy_support import carray as untyped_carray
+from numba import njit
 from numpy.typing import NDArray
+
+from shoal.experiments.addresses import array_at, pointer, prefetch
 
 Ints = NDArray[np.int32]
 Longs = NDArray[np.int64]
@@ -20,21 +20,11 @@ SUM, COUNT, MIN, MAX = range(4)
 # in bytes; a column without values, as for count(*), has 0, and floats have FLOAT.
 ADDRESS, WIDTH, IS_VALID = range(3)
 FLOAT = -8
-_BLOCK_BITS = 13  # a block's running totals, 64 KB, stay in the core's nearest caches
+_BLOCK_BITS = 12  # a block's running totals, 32 KB, stay in the core's nearest cache
 _BLOCK = 1 << _BLOCK_BITS
 _MASK = np.uint32(_BLOCK - 1)
 _GUIDE = 1024
-
-
-def _type_pointer(context: Any, address: Any) -> Any:
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        return builder.inttoptr(arguments[0], context.get_value_type(types.voidptr))
-
-    return types.voidptr(types.int64), generate
-
-
-_pointer: Any = intrinsic(_type_pointer)
-carray: Any = untyped_carray
+_STRIP = 8
 
 
 @njit(inline="always")
@@ -51,9 +41,20 @@ def _combined(total: float, value: float, kind: int) -> float:
 def _fold(totals: Floats, places: Ints, mask: Any, values: Any, rows: Any, is_valid: Any, kind: int) -> None:
     """With `rows` None, the values lie beside the places. Numba compiles away the branches on None."""
     if kind <= COUNT and not len(is_valid):
-        for at in range(len(places)):
-            value = 1.0 if values is None else values[at if rows is None else np.uint32(rows[at])]
-            totals[np.uint32(places[at]) & mask] += value
+        done = 0
+        if rows is None:  # what follows these rows is wanted in the next block, and memory is slow to start on it
+            coming, width = places.ctypes.data + places.nbytes, 4
+            if values is not None:
+                coming, width = values.ctypes.data + values.nbytes, values.itemsize
+            done = len(places) & -_STRIP
+            for strip in range(0, done, _STRIP):
+                prefetch(coming + strip * width)
+                for step in range(_STRIP):
+                    own = np.uint64(strip + step)
+                    totals[np.uint32(places[own]) & mask] += 1.0 if values is None else values[own]
+        for at in range(done, len(places)):
+            value = 1.0 if values is None else values[np.uint32(at if rows is None else rows[at])]
+            totals[np.uint32(places[np.uint32(at)]) & mask] += value
         return
     for at in range(len(places)):
         row, place = at if rows is None else rows[at], np.uint32(places[at]) & mask
@@ -67,20 +68,20 @@ def _fold_column(
 ) -> None:
     """Of `count` rows from `first` on."""
     width = column[WIDTH]
-    values = _pointer(column[ADDRESS] + first * abs(width))
-    is_valid = carray(_pointer(column[IS_VALID] + first), count if column[IS_VALID] else 0, np.bool_)
+    values = pointer(column[ADDRESS] + first * abs(width))
+    is_valid = array_at(pointer(column[IS_VALID] + first), count if column[IS_VALID] else 0, np.bool_)
     if width == 0:
         _fold(totals, places, mask, None, rows, is_valid, kind)
     elif width == 1:
-        _fold(totals, places, mask, carray(values, count, np.int8), rows, is_valid, kind)
+        _fold(totals, places, mask, array_at(values, count, np.int8), rows, is_valid, kind)
     elif width == 2:
-        _fold(totals, places, mask, carray(values, count, np.int16), rows, is_valid, kind)
+        _fold(totals, places, mask, array_at(values, count, np.int16), rows, is_valid, kind)
     elif width == 4:
-        _fold(totals, places, mask, carray(values, count, np.int32), rows, is_valid, kind)
+        _fold(totals, places, mask, array_at(values, count, np.int32), rows, is_valid, kind)
     elif width == 8:
-        _fold(totals, places, mask, carray(values, count, np.int64), rows, is_valid, kind)
+        _fold(totals, places, mask, array_at(values, count, np.int64), rows, is_valid, kind)
     else:
-        _fold(totals, places, mask, carray(values, count, np.float64), rows, is_valid, kind)
+        _fold(totals, places, mask, array_at(values, count, np.float64), rows, is_valid, kind)
 
 
 @njit(nogil=True, cache=True)
@@ -115,6 +116,31 @@ def schedule(
 
 
 @njit(nogil=True, cache=True)
+def _first_from(slots: Ints, at: int, slot: int) -> int:
+    """Where the slots reach this one. Walking on from `at` reads only what is wanted next anyway."""
+    for step in (256, 16, 1):
+        while at + step <= len(slots) and slots[np.uint64(at + step - 1)] < slot:
+            at += step
+    return at
+
+
+@njit(nogil=True, cache=True)
+def _hand_over(running: Floats, stops: Ints, totals: Floats, kind: int) -> None:
+    if kind <= COUNT:
+        for at in range(len(stops)):
+            totals[np.uint32(stops[at, 1])] += running[np.uint32(stops[at, 0])]
+    else:
+        for place, target in stops:
+            totals[target] = _combined(totals[target], running[place], kind)
+
+
+@njit(nogil=True, cache=True)
+def _add_counts(counts: Longs, running: Floats) -> None:
+    for at in range(len(counts)):
+        counts[at] += np.int64(running[at])
+
+
+@njit(nogil=True, cache=True)
 def sweep(
     batches: Longs, columns: Longs, kinds: Longs, edges: Longs, stops: Ints, totals: Floats, slot_rows: Longs
 ) -> None:
@@ -128,8 +154,8 @@ def sweep(
     firsts, ends = np.zeros(count, np.int64), np.zeros(count, np.int64)
     for block in range(-1, (len(edges) - 1) // (count + 1)):
         for batch in range(count):
-            slots = carray(_pointer(batches[batch, 0]), batches[batch, 1], np.int32)
-            firsts[batch], ends[batch] = ends[batch], np.searchsorted(slots, (block + 1) << _BLOCK_BITS)
+            slots = array_at(pointer(batches[batch, 0]), batches[batch, 1], np.int32)
+            firsts[batch], ends[batch] = ends[batch], _first_from(slots, ends[batch], (block + 1) << _BLOCK_BITS)
         if block < 0:  # the rows without an id
             slot_rows[:1] += ends.sum()
             continue
@@ -138,17 +164,13 @@ def sweep(
             running[:] = 0.0 if kind <= COUNT else np.nan
             for batch in range(count):
                 first, row_count = firsts[batch], ends[batch] - firsts[batch]
-                slots = carray(_pointer(batches[batch, 0] + 4 * first), row_count, np.int32)
+                slots = array_at(pointer(batches[batch, 0] + 4 * first), row_count, np.int32)
                 _fold_column(running, slots, _MASK, columns[batch, aggregate], first, row_count, None, kind)
                 key = block * (count + 1) + batch + 1
-                reached = stops[edges[key] : edges[key + 1]]
-                for at in range(len(reached)):
-                    place, target = np.uint32(reached[at, 0]), np.uint32(reached[at, 1])
-                    own[target] = _combined(own[target], running[place], kind)
+                _hand_over(running, stops[edges[key] : edges[key + 1]], own, kind)
             if aggregate == 0:
                 counted = slot_rows[(block << _BLOCK_BITS) + 1 :][:_BLOCK]
-                for at in range(len(counted)):
-                    counted[at] += np.int64(running[at])
+                _add_counts(counted, running)
 
 
 @njit(nogil=True, cache=True)
@@ -183,12 +205,13 @@ def count_fates(slots: Ints, targets: Ints, counts: Floats, slot_rows: Longs, is
         at = np.uint32(slots[span])
         most[at] = max(most[at], np.int32(counts[np.uint32(targets[span])]))
     total = assigned = enrolled = largest = 0
+    own_rows, own_assigned = slot_rows[1:], is_assigned[1:]
     for slot in range(len(most)):
-        rows = slot_rows[slot + 1]
+        rows = own_rows[slot]
         total += rows
-        assigned += rows * is_assigned[slot + 1]
-        enrolled += rows * (most[slot] >= 0)
-        largest += max(most[slot], 0)
+        assigned += rows if own_assigned[slot] else 0
+        enrolled += rows if most[slot] >= 0 else 0
+        largest += int(max(most[slot], 0))
     return total - assigned, assigned - enrolled, enrolled, largest
 
 

@@ -78,7 +78,7 @@ class Metric(NamedTuple):
         return self.looks_back or bool(self.covariate)
 
 
-ANY_EVENT = Metric("", (EVENT_COUNT,), (exp.Sign(this=exp.column("a0")),))
+ANY_EVENT = Metric("", (EVENT_COUNT,), (exp.column("a0") > 0,))
 
 
 def parse_metrics(texts: Mapping[str, str], columns: Sequence[str] | None, where: str) -> dict[str, exp.Expr]:

@@ -1,11 +1,11 @@
 """Chosen rows of some row groups, read out one column at a time as an array for all of them."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import compress
 from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from catalog.schema import Column
@@ -17,7 +17,7 @@ from shoal.experiments.memory import scratch
 from shoal.storage import types
 from shoal.storage.file_format import SLOT
 from shoal.storage.file_writer import ROW_GROUP_ROWS
-from shoal.storage.vectors import Vector, as_table
+from shoal.storage.vectors import Label, Vector, as_table
 
 MAX_LABEL_COUNT = 10_000
 _FEW_LABELS = 256  # up to here, carrying unused ones along is cheaper than finding them
@@ -39,18 +39,11 @@ def check_label_count(count: int, column: str) -> None:
         raise InputError(f"Column {column} has over {MAX_LABEL_COUNT:,} different values. Is it the right column?")
 
 
-def as_text(values: pa.Array) -> pa.Array:
-    text = values.cast(pa.string())
-    return (
-        pc.replace_substring_regex(text, r"( 00:00:00)?\.000000$", "") if pa.types.is_timestamp(values.type) else text
-    )
-
-
-def _dictionary_form(vector: Vector) -> tuple[NDArray[Any], pa.Array]:
-    """Indexes into distinct values. A NULL's index is one past them."""
-    encoded = vector.array if pa.types.is_dictionary(vector.array.type) else vector.array.dictionary_encode()
+def _indexes(vector: Vector) -> NDArray[Any]:
+    """Into the vector's labels. A NULL's index is one past them."""
+    encoded = vector.encoded
     indexes = encoded.indices.fill_null(len(encoded.dictionary)) if vector.null_count else encoded.indices
-    return types.raw_values(indexes, f"i{indexes.type.byte_width}"), encoded.dictionary
+    return types.raw_values(indexes, f"i{indexes.type.byte_width}")
 
 
 def every_row(columns: dict[Column, Vector]) -> Share:
@@ -58,8 +51,8 @@ def every_row(columns: dict[Column, Vector]) -> Share:
 
 
 def rows_among(columns: dict[Column, Vector], column: Column, names: Sequence[str]) -> Share:
-    indexes, values = _dictionary_form(columns[column])
-    is_wanted = np.append(types.as_mask(pc.is_in(as_text(values), value_set=types.text_array(names))), False)
+    indexes, wanted = _indexes(columns[column]), set(names)
+    is_wanted = np.array([*(text in wanted for _, text in columns[column].labels), False])
     chosen = scratch(len(indexes) + 1, np.int32)
     return columns, chosen[: row_kernels.choose(indexes, is_wanted, chosen)]
 
@@ -108,26 +101,17 @@ class Rows:
 
     def labels(self, column: Column) -> Coded:
         codes = scratch(len(self), np.int32)
-        forms = [(*_dictionary_form(vector), chosen, into) for vector, chosen, into in self._each(column, codes)]
-        used = [
-            np.flatnonzero(np.bincount(indexes[chosen], minlength=len(values) + 1)[:-1])
-            if len(values) > _FEW_LABELS
-            else slice(len(values))
-            for indexes, values, chosen, _ in forms
-        ]
-        kind = types.arrow_type(column.type)
-        seen = [form[1] if isinstance(at, slice) else form[1].take(at) for form, at in zip(forms, used, strict=True)]
-        all_seen = pa.concat_arrays([each.cast(kind) for each in seen] or [pa.nulls(0, kind)])
-        distinct = all_seen.unique()
-        check_label_count(len(distinct), column.name)
-        distinct = distinct.take(pc.array_sort_indices(distinct))
-        ranks, first = types.raw_values(pc.index_in(all_seen, value_set=distinct), np.int32), 0
-        for (indexes, values, chosen, into), at, own in zip(forms, used, seen, strict=True):
-            by_index = np.full(len(values) + 1, len(distinct), np.int32)
-            by_index[at] = ranks[first : first + len(own)]
-            first += len(own)
+        parts = [(_indexes(vector), vector.labels, rows, into) for vector, rows, into in self._each(column, codes)]
+        used: set[Label] = set()
+        for indexes, labels, chosen, _ in parts:
+            is_many = len(labels) > _FEW_LABELS
+            used.update(compress(labels, np.bincount(indexes[chosen]).tolist()) if is_many else labels)
+            check_label_count(len(used), column.name)
+        ranks = {label: rank for rank, label in enumerate(sorted(used))}
+        for indexes, labels, chosen, into in parts:
+            by_index = np.array([*(ranks.get(label, 0) for label in labels), len(ranks)], np.int32)
             row_kernels.recode(indexes, chosen, by_index, into)
-        return Coded(codes, [*as_text(distinct).to_pylist(), None])
+        return Coded(codes, [*(text for _, text in ranks), None])
 
 
 class Paired(NamedTuple):

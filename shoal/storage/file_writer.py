@@ -54,14 +54,19 @@ def row_groups(pieces: Iterable[pa.Table]) -> Iterator[pa.Table]:
     yield from finish(gathered) if gathered else ()
 
 
+def _repeats(values: pa.ChunkedArray) -> bool:
+    """Amounts that are mostly zero have few values too, but keep bringing new ones."""
+    is_float = pa.types.is_floating(values.type)
+    return len(pc.unique(values)) < (1.5 * len(pc.unique(values[::2])) if is_float else 0.9 * len(values))
+
+
 def _encodings(sample: pa.Table) -> dict[str, Any]:
     """A dictionary decodes fastest, but building one for values that never repeat is most of the cost of a write."""
     if len(sample) < _TINY_ROWS:
         return {"use_dictionary": False}
     repeating, deltas = [], {}
     for field in sample.schema:
-        is_large = len(sample) >= _SAMPLE_ROWS
-        if field.name != SLOT.name and (not is_large or len(pc.unique(sample[field.name])) < 0.9 * len(sample)):
+        if field.name != SLOT.name and (len(sample) < _SAMPLE_ROWS or _repeats(sample[field.name])):
             repeating.append(field.name)
         elif pa.types.is_integer(field.type) or pa.types.is_temporal(field.type):
             deltas[field.name] = "DELTA_BINARY_PACKED"

@@ -1,12 +1,12 @@
 """Column types: Doris's names in the catalog, Arrow's types in memory. Times are UTC, in microseconds."""
 
 import re
-from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from editlog.errors import InputError
@@ -105,11 +105,11 @@ def text_buffers(array: pa.Array) -> tuple[NDArray[np.int32], NDArray[np.uint8]]
     return np.frombuffer(offsets, np.int32, len(array) + 1, array.offset * 4), np.frombuffer(content or b"", np.uint8)
 
 
-def text_array(texts: Sequence[str]) -> pa.Array:
-    """As `pa.array`, which would first import pandas, if it is installed, to see whether it was handed a series."""
-    encoded = [text.encode(errors="replace") for text in texts]
-    offsets = np.cumsum([0, *map(len, encoded)], dtype=np.int32)
-    return pa.StringArray.from_buffers(len(encoded), pa.py_buffer(offsets), pa.py_buffer(b"".join(encoded)))
+def as_text(values: pa.Array) -> pa.Array:
+    text = values.cast(pa.string())
+    return (
+        pc.replace_substring_regex(text, r"( 00:00:00)?\.000000$", "") if pa.types.is_timestamp(values.type) else text
+    )
 
 
 def as_mask(booleans: pa.Array) -> NDArray[np.bool_]:

@@ -20,6 +20,8 @@ MIN_CACHED_ROWS = 1024  # fewer decode as fast as a file can be mapped
 _MAX_MAPPED_COUNT = 30_000  # Linux allows a process 65,530 mappings
 _WIDTHS = ((pa.int8(), 2**7), (pa.int16(), 2**15), (pa.int32(), 2**31))
 
+Label = tuple[Any, str]  # a value: something that sorts as it does, and its text
+
 
 class Vector:
     """An array, and what has been found out about it. A cached one is shared between runs."""
@@ -28,6 +30,7 @@ class Vector:
         self.array = array
         self.null_count: int = array.null_count
         self._is_finite: bool | None = None
+        self._labels: list[Label] | None = None
         self._address: int | None = None
         self._numbers: NDArray[Any] | None = None
 
@@ -51,6 +54,23 @@ class Vector:
         if self._address is None:
             self._address = self.numbers.ctypes.data
         return self._address
+
+    @property
+    def encoded(self) -> pa.DictionaryArray:
+        return self.array if pa.types.is_dictionary(self.array.type) else self.array.dictionary_encode()
+
+    @property
+    def labels(self) -> list[Label]:
+        """The values of the dictionary of `encoded`."""
+        if self._labels is None:
+            values = self.encoded.dictionary
+            if pa.types.is_string(values.type):
+                keys = texts = values.to_pylist()
+            else:
+                numbers, texts = Vector(values).numbers, types.as_text(values).to_pylist()
+                keys = (np.nan_to_num(numbers, nan=np.inf) if numbers.dtype.kind == "f" else numbers).tolist()
+            self._labels = list(zip(keys, texts, strict=True))
+        return self._labels
 
     def is_valid(self) -> NDArray[np.bool_]:
         return types.as_mask(self.array.is_valid())

@@ -48,6 +48,7 @@ class Input(ABC):
     """One file or frame. It can be read several times, in bounded memory."""
 
     is_text = False  # its values are all text, and their types have to be worked out
+    compression = 1  # about how many times larger its rows would be as text
     is_sparse = False  # a column that it does not mention is NULL, rather than a mistake
     presumed_conventions: tuple[str, ...] = (".",)
 

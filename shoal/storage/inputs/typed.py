@@ -22,6 +22,7 @@ from shoal.storage.inputs.base import Input, ReadOptions
 from shoal.storage.inputs.files import FileInput
 from shoal.storage.scan import empty_rows, scan_table
 
+_PARQUET_COMPRESSION = 8
 _BATCH_BYTES = 8 << 20
 _MAX_BATCH_ROWS = 1 << 17
 
@@ -35,6 +36,8 @@ def _trimmed(schema: pa.Schema) -> pa.Schema:
 
 
 class ParquetInput(FileInput):
+    compression = _PARQUET_COMPRESSION
+
     def __init__(self, path: Path, options: ReadOptions) -> None:
         super().__init__(path, options)
         try:
@@ -105,6 +108,8 @@ class FrameInput(Input):
 
 
 class TableInput(Input):
+    compression = _PARQUET_COMPRESSION
+
     def __init__(self, paths: HomePaths, snapshot: Snapshot, table: Table, options: ReadOptions) -> None:
         self.paths, self.snapshot, self.table = paths, snapshot, table
         super().__init__(f"table {table.name}", int(snapshot.rowsets(table)["file_bytes"].sum()), options)
