@@ -1,3 +1,3 @@
-from shoal.cli.main import main
+from shoal.cli.main import run_as_program
 
-main()
+run_as_program()

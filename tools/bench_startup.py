@@ -1,5 +1,6 @@
 """Two small figures: assigning users from their ids, and the whole `shoal ab` command."""
 
+import os
 import subprocess
 import sys
 import tempfile
@@ -15,7 +16,7 @@ from tools.measure import median_seconds, report
 
 _SDK_COUNT = 50_000
 _LIBRARIES = (
-    "duckdb, lmdb, msgpack, numba, numpy, pyarrow.parquet, rich.cells, scipy.special, sqlglot, structlog, typer"
+    "lmdb, msgpack, numba, numpy, pyarrow.parquet, rich.cells, scipy.special, sqlglot, structlog, typer"
 )
 
 
@@ -45,8 +46,10 @@ def bench_assign(scale: float) -> None:
 
 
 def bench_command(globox: Path | None) -> None:
+    environment = os.environ | {"PYTHONDONTWRITEBYTECODE": ""}  # pip compiles what it installs
+
     def seconds(*arguments: str | Path) -> float:
-        run = partial(subprocess.run, [sys.executable, *arguments], check=True, capture_output=True)
+        run = partial(subprocess.run, [sys.executable, *arguments], check=True, capture_output=True, env=environment)
         run()
         return median_seconds(run, 7)
 

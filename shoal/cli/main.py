@@ -1,5 +1,6 @@
 """The entry point, and the one place where errors become messages and exit statuses."""
 
+import gc
 import logging
 import os
 import sys
@@ -36,6 +37,24 @@ def shoal(
     """A/B metrics on a crash-safe catalog. Add --debug to any command for logs and tracebacks."""
     if home is not None:
         os.environ[common.HOME_VARIABLE] = str(home)
+
+
+class _WithoutPandas:
+    """No command is handed a frame, but pyarrow would import pandas just to look for one."""
+
+    def find_spec(self, name: str, *_: object) -> None:
+        if name == "pandas":
+            raise ModuleNotFoundError(name=name)
+
+
+def run_as_program() -> None:
+    """What only a process of its own may do. These take a third off a short command."""
+    gc.set_threshold(100_000)  # importing makes a million objects, none of them garbage
+    sys.meta_path.insert(0, _WithoutPandas())
+    try:
+        main()
+    finally:
+        gc.freeze()
 
 
 def main() -> None:

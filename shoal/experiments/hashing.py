@@ -12,7 +12,8 @@ from shoal.storage import types
 POSITION_COUNTS = {1: 1000, 2: 10_000}  # by version
 NO_POSITION = -1  # of an id that is NULL or empty
 _BASIS, _PRIME = np.uint32(0x811C9DC5), np.uint32(0x01000193)
-_TEN = np.uint64(10)
+_FOUR_DIGITS, _BITS = np.uint64(10_000), np.uint64(16)
+_WRITTEN = (np.arange(10_000)[:, None] // [1000, 100, 10, 1] % 10 + ord("0")).astype(np.uint8)
 
 
 class Hash(NamedTuple):
@@ -27,17 +28,18 @@ def _step(state: Any, unit: Any) -> Any:
 
 @njit(inline="always")
 def _digits(state: Any, number: Any) -> Any:
-    """The digits are stacked four bits each in a register, and 64 bits hold all but the first four of them."""
-    low, high, count = np.uint64(0), np.uint64(0), 0
-    while True:
-        rest = number // _TEN
-        high, low = high << np.uint64(4) | low >> np.uint64(60), low << np.uint64(4) | number - rest * _TEN
+    """Of a number as it is written. Four digits at a time are stacked, last first, in one register."""
+    stack, count = np.uint64(0), 0
+    while number >= _FOUR_DIGITS:
+        rest = number // _FOUR_DIGITS
+        stack = stack << _BITS | number - rest * _FOUR_DIGITS
         number, count = rest, count + 1
-        if not number:
-            break
+    for at in range(3 - (number >= 10) - (number >= 100) - (number >= 1000), 4):
+        state = _step(state, _WRITTEN[number, at])
     for _ in range(count):
-        state = _step(state, low & np.uint64(15) | np.uint64(48))
-        high, low = high >> np.uint64(4), low >> np.uint64(4) | high << np.uint64(60)
+        for at in range(4):
+            state = _step(state, _WRITTEN[stack & np.uint64(0xFFFF), at])
+        stack = stack >> _BITS
     return state
 
 

@@ -93,6 +93,7 @@ def write_rowset(
                 compression="zstd",
                 compression_level=1,
                 write_page_checksum=True,
+                max_rows_per_page=ROW_GROUP_ROWS,  # nothing skips by page, and each costs time to open
                 store_schema=False,
                 metadata_collector=collected,
                 **_encodings(first[1].slice(0, _SAMPLE_ROWS)),
