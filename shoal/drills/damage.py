@@ -8,14 +8,18 @@ from contextlib import closing
 from pathlib import Path
 
 import numpy as np
+import pyarrow as pa
 
 from editlog.errors import DamageError
 from recovery.files import needed_files
 from recovery.home import Home
 from recovery.paths import HomePaths
+from shoal.database import Database
 from shoal.drills import workload
 from shoal.drills.harness import Child, Stage, Trial
+from shoal.storage.vectors import MIN_CACHED_ROWS
 
+_SCORES = f"{workload.DATABASE}.scores"
 _MAX_FILE_COUNT = 60  # of meta/, and of data/; a larger home is sampled
 
 
@@ -85,3 +89,31 @@ def damage_files(stage: Stage, rng: random.Random) -> Iterator[Trial]:
         if remaining:
             file, harm, _ = remaining.popleft()
             yield Trial(f"{harm} {file}", failures=[f"the process died with status {exit_code}"])
+
+
+def damage_cache(stage: Stage, rng: random.Random) -> Iterator[Trial]:
+    """No refusal will do here: a run must give the answer that it gave without a cache."""
+    users = np.arange(2 * MIN_CACHED_ROWS)
+    rows = pa.table({"uid": users, "grp": np.where(users % 2, "A", "B"), "x": users % 200, "y": users / 4})
+
+    def answers(db: Database) -> list[object]:
+        return [db.ab(_SCORES, unit="uid", control="A", incremental=each).experiments for each in (True, False)]
+
+    with stage.copy_of(stage.running) as path, closing(workload.open_home(path)) as db:
+        db.load(_SCORES, rows, bucket_by="uid", colocate_with="scored", buckets=1)
+        expected = [db.ab(_SCORES, unit="uid", control="A").experiments] * 2
+        answers(db)
+        for file in sorted(each for each in db.catalog.paths.cache.rglob("*") if each.is_file()):
+            whole = file.read_bytes()
+            for harm, damaged in _HARMS.items():
+                trial = Trial(f"{harm} {file.relative_to(path)}")
+                file.unlink(missing_ok=True)
+                if (content := damaged(whole, rng)) is not None:
+                    file.write_bytes(content)
+                try:
+                    started = time.perf_counter()
+                    trial.failures += [] if answers(db) == expected else ["the answer is a different one"]
+                    trial.seconds = 0.0, 0.0, time.perf_counter() - started
+                except Exception as error:
+                    trial.failures.append(f"a traceback: {error!r}")
+                yield trial

@@ -23,6 +23,7 @@ DRILLS: dict[str, Callable[[Stage, random.Random], Iterable[Trial]]] = {
     "random-kills": kills.kill_at_random,
     "power-loss": power.lose_power,
     "damage": damage.damage_files,
+    "damaged-cache": damage.damage_cache,
     "full-disk": mishaps.fill_disk,
     "failed-sync": mishaps.fail_syncs,
     "clock-step": mishaps.step_clock,

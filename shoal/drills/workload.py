@@ -47,7 +47,12 @@ def rows_for(step: int) -> pa.Table:
 
 def open_home(path: Path, clock: Clock = time.time) -> Database:
     """Without background threads, so that a seed fixes the order of everything."""
-    return Database(Home(path, retention=_NO_WAITING, clock=clock, background=False), threads=1, background=False)
+    return Database(
+        Home(path, retention=_NO_WAITING, clock=clock, background=False),
+        threads=1,
+        cache_bytes=1 << 30,
+        background=False,
+    )
 
 
 class Workload:

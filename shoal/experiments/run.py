@@ -11,6 +11,7 @@ from catalog.snapshot import Snapshot
 from editlog.errors import InputError
 from recovery.home import Home
 from recovery.progress import Progress
+from shoal.backends.compiling import reporting_compilation
 from shoal.backends.threads import run_fragments
 from shoal.experiments.capping import with_caps
 from shoal.experiments.cells import Partial
@@ -136,7 +137,8 @@ def _compute(
             progress(step, done, len(fragments))
             yield partial
 
-    merged = merge_partials(partials(), plan)
+    with reporting_compilation(progress):
+        merged = merge_partials(partials(), plan)
     merged.tallies["events"].update(pruned)
     return merged
 

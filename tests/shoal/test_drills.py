@@ -27,7 +27,7 @@ def drill(*arguments, sabotage=""):
 def test_a_seeded_round_of_every_drill_loses_nothing():
     status, report = drill()
     assert [failure for each in report["drills"] for failure in each["failures"]] == []
-    assert (status, report["lost"], len(report["drills"])) == (0, 0, 9)
+    assert (status, report["lost"], len(report["drills"])) == (0, 0, 10)
     assert all(each["faults"] >= 2 and each["open_ms"] > 0 for each in report["drills"])
 
 
@@ -66,13 +66,22 @@ disk.sync = lambda path: None if {condition} else real_sync(path)
         ("power-loss", SKIP_SYNCS.format(condition="path.name == 'log'")),
         ("power-loss", SKIP_SYNCS.format(condition="'-0' in path.name and 'images' in path.parts")),
         ("damage", "from recovery import image\nimage.zlib = type('Z', (), {'crc32': lambda *given: 0})"),
+        ("damaged-cache", "from shoal.storage import cache\ncache.zlib = type('Z', (), {'crc32': lambda *given: 0})"),
         (
             "clock-step",
             "from catalog import apply_loads, snapshot\n"
             "apply_loads.earlier_receipt = snapshot.earlier_receipt = lambda *given: None",
         ),
     ],
-    ids=["file sync", "data folder sync", "log folder sync", "shard sync", "image checksum", "label check"],
+    ids=[
+        "file sync",
+        "data folder sync",
+        "log folder sync",
+        "shard sync",
+        "image checksum",
+        "cache checksum",
+        "label check",
+    ],
 )
 def test_a_drill_reports_the_loss_when_a_safeguard_is_taken_out(name, sabotage):
     status, report = drill("--only", name, sabotage=sabotage)

@@ -1,0 +1,57 @@
+"""2,000 seeded A/A experiments, each on users of its own, looked at once and on every day."""
+
+import numpy as np
+import pyarrow as pa
+import pytest
+from scipy import stats
+
+import shoal
+
+RUN_COUNT, USER_COUNT, DAY_COUNT = 2000, 300, 8
+LOW, HIGH = stats.binom.interval(0.999, RUN_COUNT, 0.05)
+METRICS = {"sum": "sum(x)", "any": "count(*) > 1", "ratio": "ratio(sum(x), count(*))"}
+QUANTILES = {"smooth": "quantile(sum(x), 0.75)", "tied": "median(count(*))"}
+
+
+@pytest.fixture(scope="module")
+def run(tmp_path_factory):
+    rng, count = np.random.default_rng(5), RUN_COUNT * USER_COUNT
+    habit, ids = rng.gamma(3, 1, count), np.arange(count)
+    joined = rng.integers(0, DAY_COUNT // 2, count)
+    who = np.repeat(ids, rng.poisson(habit * 1.5))
+    users = {"uid": ids, "exp": ids // USER_COUNT, "grp": rng.integers(0, 2, count), "joined": joined.astype("M8[D]")}
+    days = rng.integers(-4, DAY_COUNT, len(who)).astype("M8[D]")
+    with shoal.open(tmp_path_factory.mktemp("home")) as db:
+        db.load("users", pa.table(users), bucket_by="uid", colocate_with="users", buckets=1)
+        db.load("events", pa.table({"uid": who, "day": days, "x": rng.gamma(habit[who])}), colocate_with="users")
+        yield lambda **options: db.ab("users", "events", unit="uid", control=0, **options).experiments
+
+
+def positives(experiments, metric):
+    assert len(experiments) == RUN_COUNT
+    return sum(each["metrics"][metric]["1"]["p"] < 0.05 for each in experiments)
+
+
+@pytest.mark.parametrize("options", [{}, {"cuped": "4d"}, {"caps": "95%"}], ids=["plain", "cuped", "capped"])
+def test_one_look_is_wrong_one_time_in_twenty(run, options):
+    experiments = run(metrics=METRICS, **options)
+    for metric in METRICS:
+        assert LOW <= positives(experiments, metric) <= HIGH, metric
+    assert sum(each["verdicts"]["1"]["verdict"] != "unclear" for each in experiments) <= HIGH
+
+
+def test_quantiles_are_safe_even_with_ties(run):
+    experiments = run(metrics=QUANTILES)
+    assert LOW / 2 <= positives(experiments, "smooth") <= HIGH
+    assert positives(experiments, "tied") <= HIGH
+
+
+def test_daily_looks_need_and_are_safe_with_sequential_intervals(run):
+    def ever_positive(metric, experiments):
+        looks = ([day["so_far"]["metrics"][metric]["1"]["interval"] for day in each["days"]] for each in experiments)
+        return sum(any(each and (each[0] > 0 or each[1] < 0) for each in intervals) for intervals in looks)
+
+    assert ever_positive("sum", run(metrics={"sum": "sum(x)"}, by_day=True)) > HIGH
+    experiments = run(metrics=METRICS, by_day=True, sequential=True, planned_users=USER_COUNT)
+    for metric in METRICS:
+        assert 0 < ever_positive(metric, experiments) <= 0.05 * RUN_COUNT, metric
