@@ -17,7 +17,7 @@ from editlog.errors import InputError
 from shoal.experiments.hashing import POSITION_COUNTS, Hash, Positions
 from shoal.experiments.options import EARLIEST, LATEST, parse_day
 from shoal.experiments.toml_files import checked, read_toml
-from shoal.sql.expressions import fold
+from shoal.sql.expressions import find_column, fold
 from shoal.storage import types
 
 MAX_EXPERIMENT_COUNT = 2000
@@ -107,7 +107,8 @@ def _weights(groups: dict[str, Any] | list[Any], where: str) -> tuple[list[str],
 def _traffic(fields: dict[str, Any], layers: dict[str, Hash], where: str) -> Ranges | None:
     if "layer" not in fields and "traffic" not in fields:
         return None
-    if fields.get("layer") not in layers:
+    layer = find_column(fields.get("layer", ""), list(layers))
+    if layer is None:
         known = ", ".join(layers) or "none; add one as [layers.NAME]"
         raise InputError(f"In {where}, layer must name the layer that its traffic is part of. The layers are: {known}.")
     given = fields.get("traffic", [0, 1])
@@ -117,7 +118,7 @@ def _traffic(fields: dict[str, Any], layers: dict[str, Hash], where: str) -> Ran
             isinstance(each, list) and len(each) == 2 and all(map(_is_number, each)) and 0 <= each[0] < each[1] <= 1
         ):
             raise InputError(f"In {where}, traffic is a range within 0 to 1, such as [0.0, 0.5], or a list of them.")
-    return _expand(layers[fields["layer"]], bounds)
+    return _expand(layers[layer], bounds)
 
 
 def _moment(value: date | str | None, key: str, where: str) -> int:

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
 from datetime import date, timedelta
+from pathlib import Path
 from typing import Any
 
 from catalog.snapshot import Snapshot
@@ -24,7 +25,7 @@ from shoal.experiments.merging import merge_partials
 from shoal.experiments.options import DEFAULT_LOOKBACK, ABOptions
 from shoal.experiments.plan import Plan, make_fragments, make_plan
 from shoal.experiments.result import ABResult
-from shoal.experiments.roles import Roles, find_roles
+from shoal.experiments.roles import Roles, Side, find_roles
 from shoal.experiments.summary import Summariser
 from shoal.storage.cache import Cache
 from shoal.storage.inputs.base import Input, ReadOptions
@@ -95,6 +96,11 @@ def _date(day: int | None) -> date | None:
     return None if day is None else date(1970, 1, 1) + timedelta(days=day)
 
 
+def _describe(side: Side) -> str:
+    """Without its folder, since a page is passed around."""
+    return Path(side.name).name + f" and {len(side.inputs) - 1:,} more" * (len(side.inputs) > 1)
+
+
 def _settings(plan: Plan, goals: list[Goal], roles: Roles, options: ABOptions) -> dict[str, Any]:
     lookback = DEFAULT_LOOKBACK if options.cuped is True else options.cuped
     metrics = {
@@ -111,8 +117,8 @@ def _settings(plan: Plan, goals: list[Goal], roles: Roles, options: ABOptions) -
     }
     first, last = _date(options.first_day), _date(options.last_day)
     return {
-        "assignments": "an experiment file" if roles.design else roles.assignments.name,
-        "events": roles.events.name,
+        "assignments": "an experiment file" if roles.design else _describe(roles.assignments),
+        "events": _describe(roles.events),
         "unit": roles.assignments.unit,
         "assigned_at": roles.assigned_at,
         "event_time": roles.event_time,
