@@ -47,7 +47,7 @@ def _queries(work: Workload, hint: str = "") -> dict[str, str]:
             {rollup}""",
         "totals, then outer join": f"""
             WITH totals AS (
-                SELECT {hint} a.uid, experiment AS own, {sums} FROM events e JOIN {chosen} a ON {on} GROUP BY 1, 2
+                SELECT {hint} a.uid AS uid, experiment AS own, {sums} FROM events e JOIN {chosen} a ON {on} GROUP BY 1, 2
             ), users AS (
                 SELECT experiment, grp, platform, {", ".join(f"coalesce({name}, 0) AS {name}" for name in work.totals)}
                 FROM {chosen} a LEFT JOIN totals t ON a.uid = t.uid AND a.experiment = t.own)

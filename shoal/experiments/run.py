@@ -1,8 +1,10 @@
 """One A/B run, from what the user names to a result."""
 
+import gc
 import os
 from collections import Counter
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from datetime import date, timedelta
 from pathlib import Path
@@ -149,6 +151,18 @@ def _compute(
     return merged
 
 
+@contextmanager
+def _without_collection() -> Iterator[None]:
+    """A large result is a hundred thousand containers and no garbage. Searching them would take most of its time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
 def run_ab(
     assignments: Source,
     events: Source,
@@ -170,7 +184,8 @@ def run_ab(
         )
         merged = _compute(tables, plan, cache, threads, progress, "Computing metrics")
         check_outcome(merged, tables, roles, plan)
-    experiments = Summariser(merged, plan, goals, roles, options).experiments()
+    with _without_collection():
+        experiments = Summariser(merged, plan, goals, roles, options).experiments()
     sides = ["events", "assignments", *(["users"] if plan.has_users else [])]
     rows = {side: _row_account(merged.tallies[side]) for side in sides}
     return ABResult(experiments, rows, roles.guesses, roles.warnings, _settings(plan, goals, roles, options))
