@@ -6,7 +6,7 @@ Each edit checks all that it assumed before it changes anything, so a refused ed
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from catalog import apply_loads, apply_objects, apply_upkeep, edits
+from catalog import apply_changes, apply_loads, apply_objects, apply_upkeep, edits
 from catalog.state import State
 from catalog.values import Receipt
 
@@ -26,6 +26,12 @@ _HANDLERS: dict[type[edits.Edit], Callable[[State, Any], Receipt | None]] = {
     edits.RecoverPartition: apply_objects.recover_partition,
     edits.Purge: apply_upkeep.purge,
     edits.Place: apply_objects.place,
+    edits.AlterTable: apply_changes.alter_table,
+    edits.RenameGroup: apply_changes.rename_group,
+    edits.DescribePartition: apply_changes.describe_partition,
+    edits.ClearPartition: apply_changes.clear_partition,
+    edits.ExpectPartitions: apply_changes.expect_partitions,
+    edits.SetCounter: apply_changes.set_counter,
     edits.CommitLoad: apply_loads.commit_load,
     edits.PrepareLoad: apply_loads.prepare_load,
     edits.CommitPrepared: apply_loads.commit_prepared,

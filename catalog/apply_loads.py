@@ -9,6 +9,7 @@ from catalog.state import (
     DICTIONARY_PARTITION,
     ENTRIES,
     NOT_COMMITTED,
+    TEMPORARY,
     State,
     id_key,
     name_key,
@@ -101,7 +102,10 @@ def _check_rowset(state: State, table_id: int, rowset: edits.Rowset, buckets: in
 def _partition_for(state: State, table_id: int, rowset: edits.Rowset) -> tuple[Any, ...]:
     row = state.partitions.get(partition_key(table_id, rowset.partition_upper))
     if row is None or row[0] != rowset.partition_id:
-        raise ConflictError(f"Partition {rowset.partition_id} was dropped while rows were being written to it.")
+        held = state.dropped.get(pair_key(table_id, rowset.partition_id))
+        if held is None or held[0] != TEMPORARY:
+            raise ConflictError(f"Partition {rowset.partition_id} was dropped while rows were being written to it.")
+        row = (rowset.partition_id, *held[1:])
     _check_rowset(state, table_id, rowset, buckets=row[3])
     return row
 
@@ -162,7 +166,10 @@ def _publish(
     for ref in replaces:
         retire_rowsets(state, triple_key(table_id, ref.partition_id, ref.last_version))
     for rowset, (partition_id, lower, upper, buckets, version) in zip(rowsets, partitions, strict=True):
-        state.partitions.put(partition_key(table_id, upper), partition_id, lower, upper, buckets, version + 1)
+        if state.dropped.count and state.dropped.get(pair_key(table_id, partition_id)):
+            state.dropped.put(pair_key(table_id, partition_id), TEMPORARY, lower, upper, buckets, version + 1)
+        else:
+            state.partitions.put(partition_key(table_id, upper), partition_id, lower, upper, buckets, version + 1)
         _link_rowset(state, table_id, rowset, (version + 1, version + 1), schema_version, incarnation)
     for key, (_, content, rows) in zip(label_keys, labels, strict=True):
         state.labels.put(key, table_id, transaction_id, content, rows, state.time_ms)
@@ -253,15 +260,17 @@ def append_dictionary(state: State, edit: edits.AppendDictionary) -> None:
 
 
 def compact(state: State, edit: edits.Compact) -> None:
-    table_id, refs, output = edit
+    table_id, refs, output, merged_rows = edit
+    is_emptied = merged_rows > 0 and not output.buckets
     if group := state.group_row(table_id):
         _check_rowset(state, table_id, output, group.buckets)
         schema_version = 1
     else:
         schema_version = live_table(state, table_id).schema_version
-        _partition_for(state, table_id, output)
+        if not is_emptied:
+            _partition_for(state, table_id, output)
     inputs = _check_current(state, table_id, refs)
-    if not inputs or sum(row[5] for row in inputs) != output.rows:
+    if not inputs or sum(row[5] for row in inputs) != output.rows + merged_rows:
         raise InputError("A compaction's output must have as many rows as its inputs.")
     versions = inputs[0][1], refs[-1].last_version
     covered = state.rowsets.scan(
@@ -272,7 +281,8 @@ def compact(state: State, edit: edits.Compact) -> None:
         raise InputError("A compaction's inputs must be neighbours in one partition, oldest first.")
     for ref in refs:
         retire_rowsets(state, triple_key(table_id, ref.partition_id, ref.last_version))
-    _link_rowset(state, table_id, output, versions, schema_version, state.incarnation)
+    if not is_emptied:
+        _link_rowset(state, table_id, output, versions, schema_version, state.incarnation)
 
 
 def discard_rowsets(state: State, edit: edits.DiscardRowsets) -> None:

@@ -1,17 +1,17 @@
 """Edits to databases, colocate groups, tables, partitions and placement."""
 
-import hashlib
-
 import numpy as np
 
 from catalog import edits
 from catalog.relation import Relation, successor
-from catalog.schema import check_bucket_count, check_name, decode_schema
+from catalog.schema import check_bucket_count, check_name, decode_schema, schema_id
 from catalog.state import (
+    GLOBAL_PREFIX,
     MAX_BOUND,
     MIN_BOUND,
     NO_GROUP,
     PLACEMENTS,
+    TEMPORARY,
     State,
     TableRow,
     id_key,
@@ -71,7 +71,7 @@ def count_table(relation: Relation, owner_id: int, change: int) -> int:
     return count
 
 
-def _check_free(state: State, kind: str, parent_id: int, name: str) -> bytes:
+def check_free(state: State, kind: str, parent_id: int, name: str) -> bytes:
     check_name(kind, name)
     key = name_key(kind, parent_id, name)
     if state.names.get(key) is not None:
@@ -88,14 +88,14 @@ def _database_table_count(state: State, database_id: int) -> int:
 
 
 def _rename(state: State, kind: str, parent_id: int, object_id: int, name: str) -> None:
-    key = _check_free(state, kind, parent_id, name)
+    key = check_free(state, kind, parent_id, name)
     state.names.delete(name_key(kind, parent_id, state.blob(object_id).decode()))
     state.names.put(key, object_id)
     state.replace_blob(object_id, name.encode())
 
 
 def create_database(state: State, edit: edits.CreateDatabase) -> None:
-    state.names.put(_check_free(state, "database", 0, edit.name), edit.id)
+    state.names.put(check_free(state, "database", 0, edit.name), edit.id)
     state.databases.put(id_key(edit.id), 0)
     state.put_blob(edit.id, edit.name.encode())
 
@@ -109,6 +109,9 @@ def drop_database(state: State, edit: edits.DropDatabase) -> None:
     name = state.blob(edit.id).decode()
     if count := _database_table_count(state, edit.id):
         raise InputError(f"Database {name} still has {count:,} tables. Drop them first.")
+    tables = state.tables.scan()
+    for table_id in tables["id"][tables["database_id"] == edit.id].tolist():  # dropped ones keep its name in theirs
+        state.replace_blob(table_id, name.encode() + b"." + state.blob(table_id).rpartition(b".")[2])
     state.names.delete(name_key("database", 0, name))
     state.databases.delete(id_key(edit.id))
     state.blobs.delete(id_key(edit.id))
@@ -119,32 +122,37 @@ def create_group(state: State, edit: edits.CreateGroup) -> None:
     check_bucket_count(edit.buckets)
     if not edit.key_types:
         raise InputError(f"A table in colocate group {edit.name} needs a column to bucket by.")
-    state.names.put(_check_free(state, "colocate group", edit.database_id, edit.name), edit.id)
-    state.groups.put(id_key(edit.id), edit.database_id, edit.buckets, 0, EMPTY_VERSION, 0)
+    parent_id = 0 if edit.name.startswith(GLOBAL_PREFIX) else edit.database_id
+    state.names.put(check_free(state, "colocate group", parent_id, edit.name), edit.id)
+    state.groups.put(id_key(edit.id), parent_id, edit.buckets, 0, EMPTY_VERSION, 0)
     state.put_blob(edit.id, record.encode((edit.name, edit.key_types)))
+
+
+def hold_schema_and_group(state: State, table: str, schema: bytes, buckets: int, group_id: int) -> int:
+    """Count one more table for each, and return the schema's id."""
+    own_id = schema_id(schema)
+    stored_schema = state.blob(own_id)
+    if stored_schema not in (b"", schema):
+        raise InputError(f"The schema of {table} has the same hash as another. Rename or reorder a column.")
+    if group_id != NO_GROUP:
+        check_fits_group(read_group(state, group_id), table, decode_schema(schema).key_types, buckets)
+        row = state.group_row(group_id)
+        assert row is not None
+        state.groups.put(id_key(group_id), *row._replace(table_count=row.table_count + 1))
+    if not stored_schema:
+        state.put_blob(own_id, schema)
+    count_table(state.schemas, own_id, +1)
+    return own_id
 
 
 def create_table(state: State, edit: edits.CreateTable) -> None:
     _database_table_count(state, edit.database_id)
     check_bucket_count(edit.buckets)
-    key = _check_free(state, "table", edit.database_id, edit.name)
-    # Equal schemas share an id, and so a blob. The top bit keeps these ids apart from the reserved ones.
-    schema_id = int.from_bytes(hashlib.blake2b(edit.schema, digest_size=8).digest(), "big") | 1 << 63
-    stored_schema = state.blob(schema_id)
-    if stored_schema not in (b"", edit.schema):
-        raise InputError(f"The schema of {edit.name} has the same hash as another. Rename or reorder a column.")
-    if edit.group_id != NO_GROUP:
-        group = read_group(state, edit.group_id)
-        check_fits_group(group, edit.name, decode_schema(edit.schema).key_types, edit.buckets)
-        row = state.group_row(group.id)
-        assert row is not None
-        state.groups.put(id_key(group.id), *row._replace(table_count=row.table_count + 1))
-    if not stored_schema:
-        state.put_blob(schema_id, edit.schema)
-    count_table(state.schemas, schema_id, +1)
+    key = check_free(state, "table", edit.database_id, edit.name)
+    own_schema_id = hold_schema_and_group(state, edit.name, edit.schema, edit.buckets, edit.group_id)
     count_table(state.databases, edit.database_id, +1)
     state.names.put(key, edit.id)
-    state.tables.put(id_key(edit.id), *TableRow(edit.database_id, schema_id, 1, edit.group_id, edit.buckets, True))
+    state.tables.put(id_key(edit.id), *TableRow(edit.database_id, own_schema_id, 1, edit.group_id, edit.buckets, True))
     state.put_blob(edit.id, edit.name.encode())
 
 
@@ -165,7 +173,7 @@ def recover_table(state: State, edit: edits.RecoverTable) -> None:
     if row is None or row.live:
         raise NotFoundError(f"Table {edit.id} is not among the dropped tables that can be recovered.")
     _database_table_count(state, edit.database_id)
-    state.names.put(_check_free(state, "table", edit.database_id, edit.name), edit.id)
+    state.names.put(check_free(state, "table", edit.database_id, edit.name), edit.id)
     state.replace_blob(edit.id, edit.name.encode())
     state.tables.put(id_key(edit.id), *row._replace(database_id=edit.database_id, live=True))
     state.dropped.delete(pair_key(edit.id, edit.id))
@@ -198,11 +206,19 @@ def add_partitions(state: State, edit: edits.AddPartitions) -> None:
     for lower, upper in edit.ranges:
         if not floor <= lower < upper <= MAX_BOUND:
             raise InputError(f"The range [{lower}, {upper}) is empty, out of order, or beyond 64-bit integers.")
-        _check_vacant(state, edit.table_id, lower, upper)
+        if not edit.is_temporary:
+            _check_vacant(state, edit.table_id, lower, upper)
         floor = upper
     for index, (lower, upper) in enumerate(edit.ranges):
         partition_id = edit.first_id + index * (edit.buckets + 1)
-        _link_partition(state, edit.table_id, partition_id, lower, upper, edit.buckets, EMPTY_VERSION)
+        if edit.is_temporary:
+            state.dropped.put(
+                pair_key(edit.table_id, partition_id), TEMPORARY, lower, upper, edit.buckets, EMPTY_VERSION
+            )
+        else:
+            _link_partition(state, edit.table_id, partition_id, lower, upper, edit.buckets, EMPTY_VERSION)
+        if edit.details and edit.details[index]:
+            state.put_blob(partition_id, edit.details[index])
 
 
 def drop_partition(state: State, edit: edits.DropPartition) -> None:

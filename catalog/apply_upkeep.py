@@ -3,7 +3,7 @@
 from catalog import edits
 from catalog.apply_loads import retire_rowsets
 from catalog.apply_objects import count_table, read_group
-from catalog.state import LABELS, NOT_COMMITTED, State, id_key, name_key, pair_key, rows_of
+from catalog.state import COUNTER_BIT, LABELS, NOT_COMMITTED, State, TableRow, id_key, name_key, pair_key, rows_of
 from catalog.values import Status
 from editlog.errors import ConflictError
 
@@ -24,6 +24,7 @@ def purge(state: State, edit: edits.Purge) -> None:
     else:
         retire_rowsets(state, pair_key(edit.table_id, edit.id))
         state.dropped.delete(pair_key(edit.table_id, edit.id))
+        state.blobs.delete(id_key(edit.id))
 
 
 def _purge_table(state: State, table_id: int) -> None:
@@ -32,9 +33,16 @@ def _purge_table(state: State, table_id: int) -> None:
     key = id_key(table_id)
     for partition_id, buckets in rows_of(state.partitions, table_id)[["id", "buckets"]].tolist():
         state.tablet_ranges.delete(id_key(partition_id + buckets))
+        state.blobs.delete(id_key(partition_id))
+    for owner_id in (*rows_of(state.dropped, table_id)["id"].tolist(), table_id | COUNTER_BIT):
+        state.blobs.delete(id_key(owner_id))
     retire_rowsets(state, key)
     for relation in (state.partitions, state.placements, state.dropped, state.tables, state.blobs):
         relation.delete(key)
+    release_schema_and_group(state, table)
+
+
+def release_schema_and_group(state: State, table: TableRow) -> None:
     if count_table(state.schemas, table.schema_id, -1) == 0:
         state.schemas.delete(id_key(table.schema_id))
         state.blobs.delete(id_key(table.schema_id))

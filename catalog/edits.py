@@ -72,6 +72,8 @@ class AddPartitions(NamedTuple):
     first_id: int
     buckets: int
     ranges: tuple[tuple[int, int], ...]  # (lower, upper), ascending; the upper bound is excluded
+    details: tuple[bytes, ...] = ()  # for each, if any: what an engine wants kept, such as a name
+    is_temporary: bool = False  # they take loads but no part in the table, until `RecoverPartition`
 
 
 class DropPartition(NamedTuple):
@@ -90,6 +92,48 @@ class Purge(NamedTuple):
 
     table_id: int
     id: int
+
+
+class AlterTable(NamedTuple):
+    id: int
+    old_schema_id: int
+    schema: bytes
+    buckets: int  # of partitions to come
+    group_id: int
+    stops_loads: bool  # those that were planned before would be wrong now
+
+
+class RenameGroup(NamedTuple):
+    id: int
+    name: str
+
+
+class DescribePartition(NamedTuple):
+    id: int
+    detail: bytes
+
+
+class ClearPartition(NamedTuple):
+    """Removes whatever rows it has by then."""
+
+    table_id: int
+    id: int
+    upper: int
+
+
+class ExpectPartitions(NamedTuple):
+    """Changes nothing, and refuses its commit if loads or other edits have come in between."""
+
+    table_id: int
+    versions: tuple[tuple[int, int, int], ...]  # of some: each one's upper bound, id and version
+    id_sum: int | None  # of all, if none may have come or gone
+
+
+class SetCounter(NamedTuple):
+    """The next value of a table's AUTO_INCREMENT column."""
+
+    table_id: int
+    value: int
 
 
 class Place(NamedTuple):
@@ -159,7 +203,8 @@ class Compact(NamedTuple):
 
     table_id: int  # or a group's id
     inputs: tuple[RowsetRef, ...]
-    output: Rowset
+    output: Rowset  # without entries if no row is left
+    merged_rows: int = 0  # that were folded into others with the same key, or were deletions
 
 
 class DiscardRowsets(NamedTuple):
@@ -202,6 +247,12 @@ ObjectEdit = (
     | RecoverPartition
     | Purge
     | Place
+    | AlterTable
+    | RenameGroup
+    | DescribePartition
+    | ClearPartition
+    | ExpectPartitions
+    | SetCounter
 )
 LoadEdit = CommitLoad | PrepareLoad | CommitPrepared | AbortPrepared | AppendDictionary | Compact | DiscardRowsets
 UpkeepEdit = StartIncarnation | ReserveIds | ForgetLabels | ForgetTransactions | ForgetGarbage
@@ -234,6 +285,12 @@ TAGS: dict[type[Edit], int] = {
     ForgetTransactions: 23,
     ForgetGarbage: 24,
     DiscardRowsets: 25,
+    AlterTable: 26,
+    RenameGroup: 27,
+    DescribePartition: 28,
+    ClearPartition: 29,
+    ExpectPartitions: 30,
+    SetCounter: 31,
 }
 
 
@@ -254,7 +311,10 @@ _DECODERS: dict[int, Callable[[Any], Edit]] = {tag: kind._make for kind, tag in 
     TAGS[DiscardRowsets]: lambda fields: DiscardRowsets(fields[0], tuple(map(RowsetRef._make, fields[1]))),
     TAGS[PrepareLoad]: lambda fields: PrepareLoad(load_from_fields(fields[0]), fields[1]),
     TAGS[AppendDictionary]: lambda fields: AppendDictionary(fields[0], fields[1], Rowset._make(fields[2])),
-    TAGS[Compact]: lambda fields: Compact(fields[0], tuple(map(RowsetRef._make, fields[1])), Rowset._make(fields[2])),
+    TAGS[Compact]: lambda fields: Compact(
+        fields[0], tuple(map(RowsetRef._make, fields[1])), Rowset._make(fields[2]), *fields[3:]
+    ),
+    TAGS[AddPartitions]: lambda fields: AddPartitions(*fields),
 }
 
 

@@ -1,5 +1,6 @@
 """What a table is made of. The catalog stores type names, and leaves their meaning to an engine."""
 
+import hashlib
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -16,13 +17,40 @@ class Column(NamedTuple):
     id: int  # permanent: files refer to a column by this, not by its name
     name: str
     type: str
+    declared: str | None = None  # the type as it was written, where that says more, such as VARCHAR(20)
+    is_nullable: bool = True
+    default: str | None = None
+    fill: str | None = None  # its value in files from before it was added
+    aggregate: str | None = None  # how rows with equal keys combine
+    generated: str | None = None  # an expression over other columns
+    counts_from: int | None = None  # for AUTO_INCREMENT
+    is_hidden: bool = False
+    comment: str = ""
 
 
 class Schema(NamedTuple):
     columns: tuple[Column, ...]
     bucket_by: tuple[int, ...] = ()  # column ids; none means that any bucket will do for a row
-    partition_by: int | None = None  # a column id
+    partition_by: int | None = None  # a column id, whose values the partitions' ranges are of
     partition_unit: str | None = None  # the width of partitions that an engine creates as data arrives
+    listed_by: tuple[int, ...] = ()  # in place of `partition_by`: each partition's detail says which values it holds
+    is_list: bool = False  # the details are lists of values, and not ranges over several columns
+    model: str = "DUPLICATE"
+    sort_by: tuple[int, ...] = ()  # the key; under a model other than DUPLICATE, rows with equal keys merge
+    properties: tuple[tuple[str, str], ...] = ()
+    indexes: tuple[tuple[str, str, tuple[int, ...]], ...] = ()  # names, kinds and column ids
+    views: tuple[tuple[str, str], ...] = ()  # names and queries
+    comment: str = ""
+    last_column_id: int = 0  # once a column has been added or dropped
+    epoch: int = 0  # how often the table has been emptied
+
+    @property
+    def visible_columns(self) -> tuple[Column, ...]:
+        return tuple(column for column in self.columns if not column.is_hidden)
+
+    @property
+    def partition_columns(self) -> tuple[Column, ...]:
+        return tuple(map(self.column, self.listed_by if self.partition_by is None else (self.partition_by,)))
 
     def column(self, column_id: int) -> Column:
         return next(column for column in self.columns if column.id == column_id)
@@ -65,7 +93,18 @@ def make_schema(
 @lru_cache(maxsize=256)
 def decode_schema(encoded: bytes) -> Schema:
     columns, *rest = record.decode(encoded)
-    return Schema(tuple(map(Column._make, columns)), *rest)
+    return Schema(tuple(Column(*fields) for fields in columns), *rest)
+
+
+def encode_schema(schema: Schema) -> bytes:
+    """A column's last fields are left out if they are all as by default."""
+    columns = [column[:3] if column == Column(*column[:3]) else column for column in schema.columns]
+    return record.encode((columns, *schema[1:]))
+
+
+def schema_id(encoded: bytes) -> int:
+    """Equal schemas share an id, and so a blob. The top bit keeps these ids apart from the reserved ones."""
+    return int.from_bytes(hashlib.blake2b(encoded, digest_size=8).digest(), "big") | 1 << 63
 
 
 def split_table_name(name: str) -> tuple[str, str]:

@@ -11,12 +11,11 @@ from numpy.typing import ArrayLike
 from catalog import edits
 from catalog.apply_objects import check_fits_group, check_tablet_count
 from catalog.rowsets import pack_rowset
-from catalog.schema import Schema, check_bucket_count, make_schema, split_table_name
+from catalog.schema import Schema, check_bucket_count, encode_schema, make_schema, split_table_name
 from catalog.sequencer import Outcome
 from catalog.snapshot import Snapshot
 from catalog.state import MAX_BOUND, MIN_BOUND, NO_GROUP
 from catalog.values import Group, Partition, Receipt, Table, Transaction
-from editlog import record
 from editlog.errors import AlreadyExistsError, ConflictError, InputError, NotFoundError
 
 DEFAULT_BUCKET_COUNT = 16
@@ -114,7 +113,7 @@ class Catalog:
         database, short_name = split_table_name(name)
         if snapshot.find_table(name) is not None:
             raise AlreadyExistsError(f"There is already a table named {name}. Choose another name.")
-        database_id, commit = self._plan_database(snapshot, database)
+        database_id, commit = self.plan_database(snapshot, database)
         group = None if colocate_with is None else snapshot.find_group(colocate_with, database)
         if buckets is None:
             buckets = group.buckets if group else DEFAULT_BUCKET_COUNT
@@ -126,7 +125,7 @@ class Catalog:
             check_fits_group(group, name, schema.key_types, buckets)
         group_id = group.id if group else NO_GROUP
         table = Table(self.reserve_ids(), database_id, f"{database}.{short_name}", schema, 1, buckets, group_id)
-        commit.append(edits.CreateTable(table.id, database_id, short_name, record.encode(schema), buckets, group_id))
+        commit.append(edits.CreateTable(table.id, database_id, short_name, encode_schema(schema), buckets, group_id))
         return table, group, commit
 
     def rename_table(self, table: Table, new_name: str) -> Table:
@@ -141,7 +140,7 @@ class Catalog:
         """Bring back a table that `Snapshot.dropped` lists, under its old name or another."""
         snapshot = self.snapshot()
         database, short_name = split_table_name(name or snapshot.table_by_id(table_id).name)
-        database_id, commit = self._plan_database(snapshot, database)
+        database_id, commit = self.plan_database(snapshot, database)
         self.commit_edits(*commit, edits.RecoverTable(table_id, database_id, short_name))
         return self.snapshot().table_by_id(table_id)
 
@@ -220,7 +219,7 @@ class Catalog:
     def _submit(self, commits: Sequence[Sequence[edits.Edit]]) -> list[Outcome]:
         return self._source.submit(self.now_ms(), commits)
 
-    def _plan_database(self, snapshot: Snapshot, name: str) -> tuple[int, list[edits.Edit]]:
+    def plan_database(self, snapshot: Snapshot, name: str) -> tuple[int, list[edits.Edit]]:
         database_id = snapshot.find_database_id(name)
         if database_id is not None:
             return database_id, []

@@ -11,10 +11,14 @@ from catalog.apply_objects import read_group
 from catalog.relation import Rows, successor
 from catalog.schema import DEFAULT_DATABASE, decode_schema, split_table_name
 from catalog.state import (
+    COUNTER_BIT,
+    GLOBAL_PREFIX,
     MAX_BOUND,
     MIN_BOUND,
     NO_BACKEND,
     NOT_COMMITTED,
+    PARTITIONS,
+    TEMPORARY,
     State,
     id_key,
     name_key,
@@ -82,7 +86,8 @@ class Snapshot:
         return self._table(int(table_id), None)
 
     def find_group(self, name: str, database: str = DEFAULT_DATABASE) -> Group | None:
-        group_id = self.state.find_id("colocate group", self.find_database_id(database) or 0, name)
+        parent_id = 0 if name.startswith(GLOBAL_PREFIX) else self.find_database_id(database) or 0
+        group_id = self.state.find_id("colocate group", parent_id, name)
         return None if group_id is None else self.group_by_id(group_id)
 
     def group_by_id(self, group_id: int) -> Group:
@@ -102,6 +107,22 @@ class Snapshot:
         """The partition that holds a value. An unpartitioned table's only one holds them all."""
         partition = self._partition_above(table, value)
         return partition if partition is not None and partition.lower <= value else None
+
+    def set_aside(self, table: Table, *, are_temporary: bool) -> Rows:
+        """Its temporary partitions, or its dropped ones, the oldest first. Fields are as in `Partition`."""
+        held = rows_of(self.state.dropped, table.id)
+        held = held[(held["id"] != table.id) & ((held["dropped_ms"] == TEMPORARY) == are_temporary)]
+        held, partitions = held[held["dropped_ms"].argsort(kind="stable")], np.zeros(len(held), PARTITIONS.dtype)
+        for field in Partition._fields:
+            partitions[field] = held[field]
+        return partitions[list(Partition._fields)]
+
+    def detail(self, partition_id: int) -> bytes:
+        return self.state.blob(partition_id)
+
+    def counter(self, table: Table) -> int | None:
+        stored = self.state.blob(table.id | COUNTER_BIT)
+        return int.from_bytes(stored, "little") if stored else None
 
     def rowsets(self, table: Table, partitions: Rows | None = None) -> Rows:
         """The rowsets of these partitions, or of all: by partition id, and oldest first."""
@@ -201,6 +222,7 @@ class Snapshot:
         return [
             Dropped(own_id, table_id, self.table_by_id(table_id).name, None if own_id == table_id else (low, high), at)
             for table_id, own_id, at, low, high, *_ in self.state.dropped.scan().tolist()
+            if at != TEMPORARY
         ]
 
     def counts(self) -> Counts:
@@ -215,7 +237,7 @@ class Snapshot:
             rowsets=state.rowsets.count,
             labels=state.labels.count,
             prepared_loads=int((state.transactions.scan()["status"] == Status.PREPARED).sum()),
-            dropped=state.dropped.count,
+            dropped=int((state.dropped.scan()["dropped_ms"] != TEMPORARY).sum()),
             garbage_files=state.garbage.count,
             array_bytes=state.size_bytes,
         )
@@ -233,7 +255,8 @@ class Snapshot:
         row = self.state.table_row(table_id)
         if row is None:
             raise NotFoundError(f"There is no table with id {table_id}.")
-        name = name or f"{self._name(row.database_id) or DEFAULT_DATABASE}.{self._name(table_id)}"
+        name = name or self._name(table_id)
+        name = name if "." in name else f"{self._name(row.database_id)}.{name}"
         schema = decode_schema(self.state.blob(row.schema_id))
         return Table(table_id, row.database_id, name, schema, row.schema_version, row.buckets, row.group_id)
 

@@ -1,6 +1,7 @@
 """A home with the engine attached: what `shoal.open` returns."""
 
 import atexit
+import threading
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Self
 
@@ -10,14 +11,17 @@ from recovery.home import Home
 from recovery.progress import Progress, silent
 from shoal.backends.threads import run_fragments
 from shoal.engine import Engine
-from shoal.sql.expressions import require_column
+from shoal.expressions.checked import require_column
+from shoal.storage.chunks import plan_chunks, read_rows
+from shoal.storage.completion import is_optional
 from shoal.storage.inputs.base import ReadOptions
 from shoal.storage.inputs.sources import Source, open_inputs
 from shoal.storage.load_options import LoadOptions, LoadReceipt
-from shoal.storage.scan import empty_rows, plan_scan, scan
+from shoal.storage.scan import empty_rows
 
 if TYPE_CHECKING:
     from shoal.experiments.result import ABResult
+    from shoal.sql.session import Session
 
 
 class Database:
@@ -28,6 +32,7 @@ class Database:
     ) -> None:
         self.catalog = catalog
         self._engine = Engine(catalog, threads, cache_bytes, background=background)
+        self._sessions = threading.local()
         atexit.register(self.close)
 
     def __enter__(self) -> Self:
@@ -61,7 +66,11 @@ class Database:
         key = (bucket_by,) if isinstance(bucket_by, str) else tuple(bucket_by or ())
         options = LoadOptions(label, again, key, buckets, colocate_with, partition_by, partition_unit, types or {})
         existing = self.catalog.snapshot().find_table(table)
-        expected = tuple(column.name for column in existing.schema.columns) if existing else key
+        expected = (
+            tuple(column.name for column in existing.schema.visible_columns if not is_optional(column))
+            if existing
+            else key
+        )
         inputs = open_inputs(source, ReadOptions(decimal, date_order, expected, progress))
         return self._engine.loader.load(table, inputs, options, progress)
 
@@ -69,11 +78,11 @@ class Database:
         """A table's rows, in no promised order."""
         snapshot = self.catalog.snapshot()
         found = snapshot.table(table)
-        by_name = {column.name: column for column in found.schema.columns}
+        by_name = {column.name: column for column in found.schema.visible_columns}
         names = dict.fromkeys(require_column(name, list(by_name), found.name) for name in columns or by_name)
         chosen = [by_name[name] for name in names]
-        plan = plan_scan(self.catalog.paths, snapshot, snapshot.rowsets(found))
-        tablets = run_fragments(lambda pieces: list(scan(pieces, chosen)), plan.values(), self._engine.threads)
+        plan = plan_chunks(self.catalog.paths, snapshot, found, snapshot.rowsets(found))
+        tablets = run_fragments(lambda chunks: list(read_rows(chunks, chosen)), plan.values(), self._engine.threads)
         return pa.concat_tables([batch for batches in tablets for batch in batches] or [empty_rows(chosen)])
 
     def tables(self) -> list[str]:
@@ -89,6 +98,20 @@ class Database:
         keywords = with_config({"assignments": assignments, "events": events} | options)
         return analyse(keywords, self._engine, self._engine.threads, progress)
 
+    def sql(self, statements: str, parameters: Sequence[Any] = (), *, progress: Progress = silent) -> pa.Table:
+        """Run Doris SQL, and return the last statement's result. Each `?` stands for the next parameter.
+
+        Each thread has a session of its own, which remembers USE and SET.
+        """
+        if not hasattr(self._sessions, "own"):
+            self._sessions.own = self.session()
+        return self._sessions.own.sql(statements, parameters, progress=progress)
+
+    def session(self) -> "Session":
+        from shoal.sql.session import Session
+
+        return Session(self._engine)
+
     def checkpoint(self) -> int:
         """Write an image of the catalog now, and return its log position."""
         return self.catalog.checkpoint()
@@ -96,6 +119,7 @@ class Database:
     def maintain(self) -> None:
         """Do now the compaction, expiry, checkpointing and deleting that would otherwise happen in the background."""
         self._engine.compactor.run()
+        self._engine.refresh_dynamic_partitions()
         self.catalog.maintain()
 
     def close(self) -> None:

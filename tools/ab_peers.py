@@ -31,7 +31,7 @@ def _literal(text: str) -> str:
     return "'" + text.replace("'", "''") + "'"
 
 
-def _queries(work: Workload, hint: str = "") -> dict[str, str]:
+def queries(work: Workload, hint: str = "") -> dict[str, str]:
     chosen = f"(SELECT * FROM assignments WHERE experiment IN ({', '.join(map(_literal, work.experiments))}))"
     figures = ", ".join(f"avg({name}), var_samp({name})" for name in work.totals)
     rollup = (
@@ -47,7 +47,8 @@ def _queries(work: Workload, hint: str = "") -> dict[str, str]:
             {rollup}""",
         "totals, then outer join": f"""
             WITH totals AS (
-                SELECT {hint} a.uid AS uid, experiment AS own, {sums} FROM events e JOIN {chosen} a ON {on} GROUP BY 1, 2
+                SELECT {hint} a.uid AS uid, experiment AS own, {sums} FROM events e JOIN {chosen} a ON {on}
+                GROUP BY 1, 2
             ), users AS (
                 SELECT experiment, grp, platform, {", ".join(f"coalesce({name}, 0) AS {name}" for name in work.totals)}
                 FROM {chosen} a LEFT JOIN totals t ON a.uid = t.uid AND a.experiment = t.own)
@@ -64,7 +65,7 @@ def duckdb_plans(work: Workload) -> Plans:
             connection.execute("SET enable_progress_bar = false")
             for name, pattern in patterns.items():
                 connection.execute(f"CREATE TABLE {name} AS SELECT * FROM read_parquet({_literal(pattern)})")
-            for plan, sql in _queries(work).items():
+            for plan, sql in queries(work).items():
                 yield (
                     f"own tables from {source}, {plan}",
                     partial(lambda q: _answer(connection.execute(q).fetchall()), sql),
@@ -99,7 +100,7 @@ def chdb_plans(work: Workload) -> Plans:
             rows = f"SELECT * FROM file({_literal(pattern)}, Parquet)"
             connection.query(f"CREATE TABLE {name} ENGINE = MergeTree ORDER BY {order} AS {rows}")
             connection.query(f"OPTIMIZE TABLE {name} FINAL")
-        yield from ((f"MergeTree, {plan}", partial(run, sql)) for plan, sql in _queries(work).items())
+        yield from ((f"MergeTree, {plan}", partial(run, sql)) for plan, sql in queries(work).items())
 
 
 def spark_plans(work: Workload, *, is_bucketed: bool = False) -> Plans:
@@ -138,7 +139,7 @@ def spark_plans(work: Workload, *, is_bucketed: bool = False) -> Plans:
             else:
                 frame.createOrReplaceTempView(name)
         hint = "/*+ BROADCAST(a) */" if len(work.experiments) == 1 and not is_bucketed else ""
-        for plan, sql in _queries(work, hint).items():
+        for plan, sql in queries(work, hint).items():
             yield plan, partial(run, sql)
     finally:
         spark.stop()

@@ -10,12 +10,13 @@ from typing import Annotated
 import typer
 
 from editlog.errors import ConflictError, InputError, ShoalError
-from shoal.cli import ab, capacity, common, drill, load, meta
-from shoal.cli.output import printable
+from shoal.cli import ab, capacity, common, drill, load, meta, sql
+from shoal.cli.output import print_error
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 app.command("ab")(ab.ab)
 app.command("load")(load.load)
+app.command("sql", context_settings={"ignore_unknown_options": True})(sql.sql)  # SQL may start with a -- comment
 app.command("drill")(drill.drill)
 app.add_typer(capacity.app, name="capacity")
 app.add_typer(meta.app, name="meta")
@@ -71,5 +72,5 @@ def main() -> None:
         message = (
             str(error) if isinstance(error, ShoalError | OSError) else f"{error!r}. Add --debug for the traceback."
         )
-        print(f"Error: {printable(message)}", file=sys.stderr)
+        print_error(message)
         sys.exit(2 if isinstance(error, InputError | ConflictError) else 3)

@@ -14,12 +14,10 @@ from shoal.experiments.memory import scratch
 from shoal.experiments.options import EARLIEST, LATEST
 from shoal.experiments.plan import Condition, Fragment, Plan
 from shoal.experiments.rows import Coded, Rows, Share, every_row, rows_among
-from shoal.sql import duck
-from shoal.sql.expressions import fold
-from shoal.storage import types
+from shoal.expressions import duck, types
+from shoal.expressions.checked import fold
 from shoal.storage.file_format import SLOT
-from shoal.storage.file_reader import ValueRange, column_ranges
-from shoal.storage.vectors import read_vectors
+from shoal.storage.file_reader import ValueRange
 
 
 class Sieve:
@@ -81,17 +79,16 @@ def _shares(fragment: Fragment, tally: Counter[str]) -> Iterator[Share]:
         [plan.key, time and time.column, *(each.column for each in plan.covariates if not each.is_of_users)],
         plan.where,
     )
-    for file, row_groups in fragment.assignments:
-        for row_group in row_groups:
-            if plan.experiment is None or not plan.experiments:
-                yield every_row(read_vectors(file, row_group, columns, encoded, fragment.cache))
-                continue
-            bounds = column_ranges(file, plan.experiment)[row_group]
-            tally["other_experiment"] += bounds.row_count
-            if _may_hold(plan.experiment, bounds, plan.experiments):
-                vectors = read_vectors(file, row_group, columns, encoded, fragment.cache)
-                yield (share := rows_among(vectors, plan.experiment, plan.experiments))
-                tally["other_experiment"] -= len(share[1])
+    for chunk in fragment.assignments:
+        if plan.experiment is None or not plan.experiments:
+            yield every_row(chunk.read(columns, encoded, fragment.cache))
+            continue
+        bounds = chunk.range(plan.experiment, fragment.cache)
+        tally["other_experiment"] += bounds.row_count
+        if _may_hold(plan.experiment, bounds, plan.experiments):
+            share = rows_among(chunk.read(columns, encoded, fragment.cache), plan.experiment, plan.experiments)
+            tally["other_experiment"] -= len(share[1])
+            yield share
 
 
 def _times(rows: Rows, plan: Plan, sieve: Sieve) -> Longs:

@@ -13,9 +13,9 @@ from shoal.experiments.colocation import Colocated
 from shoal.experiments.groups import natural_order
 from shoal.experiments.plan import Plan
 from shoal.experiments.roles import Roles
-from shoal.storage import types
+from shoal.expressions import types
+from shoal.storage.chunks import scan_table
 from shoal.storage.file_format import NO_SLOT, SLOT
-from shoal.storage.scan import plan_scan, scan, scan_table
 
 _MATCHED_FATES = ("used", "user_left_out", "before_assignment", "after_window")
 
@@ -27,10 +27,10 @@ def _sample_ids(tables: Colocated, table: Table) -> str:
 
 
 def _share_a_user(tables: Colocated, first: Table, second: Table) -> bool:
-    plans = [plan_scan(tables.paths, tables.snapshot, tables.snapshot.rowsets(table)) for table in (first, second)]
+    plans = [tables.chunks(table) for table in (first, second)]
     for bucket in plans[0].keys() & plans[1].keys():
         ours, theirs = (
-            np.concatenate([types.integer_values(pc.unique(rows[0])) for rows in scan(plan[bucket], [SLOT])])
+            np.concatenate([np.unique(chunk.read([SLOT], (), None)[SLOT].numbers) for chunk in plan[bucket]])
             for plan in plans
         )
         if np.isin(ours[ours != NO_SLOT], theirs).any():

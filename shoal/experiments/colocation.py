@@ -13,6 +13,7 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
+from catalog.relation import Rows
 from catalog.snapshot import Snapshot
 from catalog.values import Table
 from editlog import disk
@@ -21,7 +22,8 @@ from recovery.locks import try_lock
 from recovery.paths import HomePaths
 from recovery.progress import Progress
 from shoal.experiments.roles import Roles, Side
-from shoal.storage import types
+from shoal.expressions import types
+from shoal.storage.chunks import Chunk, plan_chunks
 from shoal.storage.file_format import has_slots
 from shoal.storage.inputs.base import Input, Target, settle_types
 from shoal.storage.inputs.spellings import Want
@@ -41,6 +43,9 @@ class Colocated(NamedTuple):
     assignments: Table
     events: Table
     users: Table | None
+
+    def chunks(self, table: Table, partitions: Rows | None = None) -> dict[int, list[Chunk]]:
+        return plan_chunks(self.paths, self.snapshot, table, self.snapshot.rowsets(table, partitions))
 
 
 class _Projection(Input):

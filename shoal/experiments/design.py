@@ -17,8 +17,8 @@ from editlog.errors import InputError
 from shoal.experiments.hashing import POSITION_COUNTS, Hash, Positions
 from shoal.experiments.options import EARLIEST, LATEST, parse_day
 from shoal.experiments.toml_files import checked, read_toml
-from shoal.sql.expressions import find_column, fold
-from shoal.storage import types
+from shoal.expressions import types
+from shoal.expressions.checked import find_column, fold
 
 MAX_EXPERIMENT_COUNT = 2000
 _MAX_GROUP_COUNT = 1000
@@ -131,8 +131,7 @@ def _moment(value: date | str | None, key: str, where: str) -> int:
     return (parse_day(f"In {where}, {key}", value, None) + (key == "end")) * types.DAY_MICROSECONDS
 
 
-def _experiment(name: str, table: object, layers: dict[str, Hash], path: Path) -> Experiment:
-    where = f"experiment {name} of {path}"
+def make_experiment(name: str, table: object, layers: dict[str, Hash], where: str) -> Experiment:
     fields = checked(table, _EXPERIMENT, where)
     groups, weights = _weights(fields.get("groups", []), where)
     coverage = fields.get("coverage", 1)
@@ -164,7 +163,10 @@ def read_design(path: str | os.PathLike[str]) -> tuple[Experiment, ...]:
     }
     if not 1 <= len(fields.get("experiments", ())) <= MAX_EXPERIMENT_COUNT:
         raise InputError(f"{path} must have 1 to {MAX_EXPERIMENT_COUNT:,} experiments, each as [experiments.NAME].")
-    design = tuple(_experiment(name, table, layers, path) for name, table in fields["experiments"].items())
+    design = tuple(
+        make_experiment(name, table, layers, f"experiment {name} of {path}")
+        for name, table in fields["experiments"].items()
+    )
     by_layer = defaultdict(list)
     for experiment in design:
         if experiment.traffic is not None:

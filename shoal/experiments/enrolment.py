@@ -14,10 +14,9 @@ from shoal.experiments.metrics import Attribute
 from shoal.experiments.options import EARLIEST, LATEST
 from shoal.experiments.plan import Fragment
 from shoal.experiments.rows import Coded, Rows, every_row, pair_up
-from shoal.sql.expressions import fold
+from shoal.expressions.checked import fold
 from shoal.storage.file_format import SLOT
 from shoal.storage.sorting import counting_sort
-from shoal.storage.vectors import read_vectors
 
 Arm = tuple[str | None, str]  # an experiment and one of its groups
 
@@ -49,11 +48,7 @@ def _read_users(fragment: Fragment, is_assigned: NDArray[np.bool_], tally: Count
     plan = fragment.plan
     splits, covariates = ([each for each in given if each.is_of_users] for given in (plan.splits, plan.covariates))
     columns = columns_for((each.column for each in splits), (each.column for each in covariates), plan.users_where)
-    rows = Rows(
-        every_row(read_vectors(file, row_group, *columns, fragment.cache))
-        for file, row_groups in fragment.users
-        for row_group in row_groups
-    )
+    rows = Rows(every_row(chunk.read(*columns, fragment.cache)) for chunk in fragment.users)
     slots, sieve = rows.numbers(SLOT, np.int32), Sieve(len(rows), tally)
     sieve.drop("null_id", slots < 0)
     sieve.require(rows, plan.users_where)

@@ -13,22 +13,20 @@ from shoal.experiments.kernels import Longs
 from shoal.experiments.metrics import Aggregate, Kind, inputs_of
 from shoal.experiments.options import EARLIEST, LATEST
 from shoal.experiments.plan import Fragment
-from shoal.sql import duck
-from shoal.storage import types
+from shoal.expressions import duck, types
+from shoal.storage.chunks import Chunk
 from shoal.storage.file_format import SLOT
-from shoal.storage.file_reader import DataFile, column_ranges
-from shoal.storage.vectors import Vector, as_table, read_vectors
+from shoal.storage.vectors import Vector, as_table
 
 WAVE_VALUES = 1 << 24  # how many values are held at once
 _WAVE_ROWS_PER_SLOT = 2
 
 
 class Part(NamedTuple):
-    """The rows of a row group that lie within the dates asked for. Their times are from `first` to `last`."""
+    """The rows of a chunk that lie within the dates asked for. Their times are from `first` to `last`."""
 
-    file: DataFile
-    row_group: int
-    row_count: int  # of the whole group
+    chunk: Chunk
+    row_count: int  # of the whole chunk
     first: int
     last: int
     is_whole: bool  # the statistics show that every row is in
@@ -61,20 +59,16 @@ class Events:
         timeline = fragment.plan.timeline
         time = timeline.event_time
         may_be_nan = time is not None and time.column.type in types.FLOATS  # which statistics leave out
-        for file, row_groups in fragment.events:
-            ranges = column_ranges(file, time.column if time else SLOT)
-            for row_group in row_groups:
-                low, high, null_count, row_count = ranges[row_group]
-                self.row_count += row_count
-                self.untimed_count += null_count
-                if null_count == row_count:
-                    continue
-                first, last = (0, 0) if time is None else time.bounds(low, high, timeline.tick_microseconds)
-                if first < until and last >= since:
-                    is_whole = not (null_count or may_be_nan) and since <= first and last < until
-                    self.parts.append(
-                        Part(file, row_group, row_count, max(first, since), min(last, until - 1), is_whole)
-                    )
+        for chunk in fragment.events:
+            low, high, null_count, row_count = chunk.range(time.column if time else SLOT, fragment.cache)
+            self.row_count += row_count
+            self.untimed_count += null_count
+            if null_count == row_count:
+                continue
+            first, last = (0, 0) if time is None else time.bounds(low, high, timeline.tick_microseconds)
+            if first < until and last >= since:
+                is_whole = not (null_count or may_be_nan) and since <= first and last < until
+                self.parts.append(Part(chunk, row_count, max(first, since), min(last, until - 1), is_whole))
 
     def tally(self, dated_count: int) -> Counter[str]:
         return Counter(null_time=self.untimed_count, outside_dates=self.row_count - self.untimed_count - dated_count)
@@ -102,7 +96,7 @@ class Events:
         timeline = self.fragment.plan.timeline
         time = None if part.is_whole and part.first == part.last else timeline.event_time
         needed = columns if time is None or time.column in columns else [*columns, time.column]
-        vectors = read_vectors(part.file, part.row_group, needed, (), self.fragment.cache)
+        vectors = part.chunk.read(needed, (), self.fragment.cache, by_slot=True)
         if time is not None and not vectors[time.column].is_finite:
             raise not_finite(f"{time.column.name} of the events")
         times = time and time.scale.ticks(vectors[time.column].numbers, timeline.tick_microseconds)

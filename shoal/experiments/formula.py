@@ -10,9 +10,8 @@ from sqlglot import exp
 
 from editlog.errors import InputError
 from shoal.experiments.memory import scratch
-from shoal.sql import duck
-from shoal.sql.expressions import to_duckdb
-from shoal.storage import types
+from shoal.expressions import duck, types
+from shoal.expressions.checked import to_duckdb
 
 Floats = NDArray[np.float64]
 Totals: TypeAlias = "Floats | pa.Array"  # a value for each user; Arrow where DuckDB computed other than numbers

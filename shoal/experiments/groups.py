@@ -8,7 +8,7 @@ from editlog.errors import InputError
 from shoal.experiments.design import Experiment
 from shoal.experiments.options import ABOptions
 from shoal.experiments.roles import Roles
-from shoal.sql.expressions import fold
+from shoal.expressions.checked import fold
 
 _CONTROL_NAMES = ("control", "ctrl", "baseline", "control group", "control_group")
 

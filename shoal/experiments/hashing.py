@@ -7,7 +7,7 @@ import pyarrow as pa
 from numba import njit
 from numpy.typing import NDArray
 
-from shoal.storage import types
+from shoal.expressions import types
 
 POSITION_COUNTS = {1: 1000, 2: 10_000}  # by version
 NO_POSITION = -1  # of an id that is NULL or empty

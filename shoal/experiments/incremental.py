@@ -16,9 +16,9 @@ from shoal.experiments.events import Events, Part
 from shoal.experiments.kernels import Floats, Longs
 from shoal.experiments.options import LATEST
 from shoal.experiments.totals import Spans, Totaller
-from shoal.storage import types
+from shoal.expressions import types
 from shoal.storage.cache import read_entry
-from shoal.storage.vectors import cache_folder, narrowest
+from shoal.storage.vectors import narrowest
 
 
 class _Saved(NamedTuple):
@@ -29,7 +29,7 @@ class _Saved(NamedTuple):
 
 
 def _identity(part: Part) -> str:
-    return f"{cache_folder(part.file)} {part.file.tail_checksum} {part.row_group} {part.first} {part.last}"
+    return f"{part.chunk.identity} {part.first} {part.last}"
 
 
 def _entry_name(events: Events, totaller: Totaller, purpose: str) -> str:

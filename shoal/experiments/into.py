@@ -18,6 +18,7 @@ from shoal.storage.inputs.base import ReadOptions
 from shoal.storage.inputs.typed import FrameInput
 from shoal.storage.load_options import LoadOptions
 from shoal.storage.loader import Loader
+from shoal.storage.merging import DUPLICATE
 from shoal.storage.scan import empty_rows, plan_scan, scan
 
 _RETRY_COUNT = 20
@@ -25,7 +26,7 @@ _RETRY_COUNT = 20
 
 def find_result_table(snapshot: Snapshot, name: str) -> Table | None:
     table = snapshot.find_table(name)
-    if table is not None and empty_rows(table.schema.columns).schema != ROW_SCHEMA:
+    if table is not None and (empty_rows(table.schema.columns).schema != ROW_SCHEMA or table.schema.model != DUPLICATE):
         raise InputError(f"Table {table.name} exists and does not hold A/B results. Give --into another name.")
     return table
 

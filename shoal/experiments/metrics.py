@@ -9,9 +9,8 @@ from sqlglot import exp
 
 from catalog.schema import Column
 from editlog.errors import InputError
-from shoal.sql import duck
-from shoal.sql.expressions import column_names, parse_expression, to_duckdb
-from shoal.storage import types
+from shoal.expressions import duck, types
+from shoal.expressions.checked import column_names, parse_expression, to_duckdb
 from shoal.storage.file_format import SLOT
 from shoal.storage.vectors import as_table
 

@@ -11,9 +11,9 @@ from typing import NamedTuple
 import pyarrow as pa
 
 from editlog.errors import InputError
+from shoal.expressions.types import integer_values
 from shoal.storage.inputs import spellings
 from shoal.storage.inputs.sources import Source
-from shoal.storage.types import integer_values
 
 NO_COLUMN = "none"  # for `assigned_at` and `event_time`: do not use, or look for, a time column
 EARLIEST, LATEST = -(2**61), 2**61  # times far enough from the integers' ends that a window can be added

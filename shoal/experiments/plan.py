@@ -18,12 +18,12 @@ from shoal.experiments.metrics import Attribute, Metric, plan_metric
 from shoal.experiments.options import EARLIEST, EVERY_METRIC, LATEST, ABOptions
 from shoal.experiments.roles import Roles, Side
 from shoal.experiments.timeline import Timeline, plan_timeline
-from shoal.sql.expressions import column_names, to_duckdb
-from shoal.storage import types
+from shoal.expressions import types
+from shoal.expressions.checked import column_names, to_duckdb
 from shoal.storage.cache import Cache
+from shoal.storage.chunks import Chunk, cache_folders, plan_chunks
 from shoal.storage.dictionary import bucket_lengths
-from shoal.storage.scan import Piece, plan_scan
-from shoal.storage.vectors import cache_folder
+from shoal.storage.merging import DUPLICATE
 
 
 class Condition(NamedTuple):
@@ -56,14 +56,14 @@ class Fragment(NamedTuple):
     plan: Plan
     bucket: int
     slot_count: int
-    assignments: list[Piece]
-    events: list[Piece]
-    users: list[Piece]
+    assignments: list[Chunk]
+    events: list[Chunk]
+    users: list[Chunk]
     cache: Cache | None
 
 
 def _columns(table: Table | None) -> dict[str, Column]:
-    return {column.name: column for column in table.schema.columns} if table else {}
+    return {column.name: column for column in table.schema.visible_columns} if table else {}
 
 
 def require_metrics(option: str, names: Iterable[str], metrics: Collection[str]) -> None:
@@ -132,6 +132,8 @@ def make_plan(tables: Colocated, roles: Roles, options: ABOptions) -> Plan:
 def _event_partitions(tables: Colocated, timeline: Timeline) -> Rows | None:
     """Those that overlap the dates asked for, with the one that holds NULL times. None if all must be read."""
     time, table = timeline.event_time, tables.events
+    if table.schema.model != DUPLICATE:  # how many rows a partition has is known only once they are merged
+        return None
     if time is None or time.column.id != table.schema.partition_by or time.column.type not in types.TIMES:
         return None
     if (timeline.events_from, timeline.events_until) == (EARLIEST, LATEST):
@@ -149,15 +151,11 @@ def make_fragments(tables: Colocated, plan: Plan, cache: Cache | None) -> tuple[
     snapshot = tables.snapshot
     event_rowsets = snapshot.rowsets(tables.events, _event_partitions(tables, plan.timeline))
     pruned_count = int(snapshot.rowsets(tables.events)["rows"].sum()) - int(event_rowsets["rows"].sum())
-    assignments = plan_scan(tables.paths, snapshot, snapshot.rowsets(tables.assignments))
-    events = plan_scan(tables.paths, snapshot, event_rowsets)
-    users = plan_scan(tables.paths, snapshot, snapshot.rowsets(tables.users)) if tables.users else {}
+    events = plan_chunks(tables.paths, snapshot, tables.events, event_rowsets)
+    assignments, users = (tables.chunks(table) if table else {} for table in (tables.assignments, tables.users))
     slot_counts = bucket_lengths(snapshot, snapshot.group_by_id(tables.assignments.group_id)).tolist()
-    sides = (assignments, events, users)
     if cache is not None:
-        folders = {
-            cache_folder(file) for file in {piece.file for side in sides for own in side.values() for piece in own}
-        }
+        folders = cache_folders(chunks for side in (assignments, events, users) for chunks in side.values())
         table_ids = [table.id for table in (tables.assignments, tables.events, tables.users) if table]
         cache.begin(table_ids, [*folders, *filter(None, [plan.saved_folder])])
     fragments = [

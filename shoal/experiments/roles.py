@@ -11,8 +11,8 @@ from editlog.errors import InputError
 from shoal.experiments.design import Experiment
 from shoal.experiments.metrics import numeric_columns, parse_metrics
 from shoal.experiments.options import EARLIEST, LATEST, NO_COLUMN, ABOptions
-from shoal.sql.expressions import column_names, find_column, fold, parse_expression, require_column
-from shoal.storage import types
+from shoal.expressions import types
+from shoal.expressions.checked import column_names, find_column, fold, parse_expression, require_column
 from shoal.storage.inputs import spellings
 from shoal.storage.inputs.base import Input, all_columns
 from shoal.storage.inputs.spellings import Want

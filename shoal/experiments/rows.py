@@ -14,7 +14,7 @@ from shoal.experiments import row_kernels
 from shoal.experiments.formula import not_finite
 from shoal.experiments.kernels import Floats, Ints
 from shoal.experiments.memory import scratch
-from shoal.storage import types
+from shoal.expressions import types
 from shoal.storage.file_format import SLOT
 from shoal.storage.file_writer import ROW_GROUP_ROWS
 from shoal.storage.vectors import Label, Vector, as_table
@@ -47,7 +47,8 @@ def _indexes(vector: Vector) -> NDArray[Any]:
 
 
 def every_row(columns: dict[Column, Vector]) -> Share:
-    return columns, _EVERY_ROW[: len(columns[SLOT].array)]
+    count = len(columns[SLOT].array)
+    return columns, _EVERY_ROW[:count] if count <= len(_EVERY_ROW) else np.arange(count, dtype=np.int32)
 
 
 def rows_among(columns: dict[Column, Vector], column: Column, names: Sequence[str]) -> Share:

@@ -19,7 +19,7 @@ from shoal.experiments.plan import Plan
 from shoal.experiments.quantiles import Distribution, Quantile, pooled
 from shoal.experiments.roles import Roles
 from shoal.experiments.statistics import Looks, sample_ratio_p
-from shoal.sql.expressions import fold
+from shoal.expressions.checked import fold
 
 View = tuple[int, str | int | None]  # as in a cell, with a split's value folded
 

@@ -1,6 +1,7 @@
 """Puts assignment times, event times, the dates asked for and the window on one integer axis."""
 
 from collections.abc import Iterator
+from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
@@ -13,11 +14,10 @@ from shoal.experiments.colocation import Colocated
 from shoal.experiments.design import Experiment
 from shoal.experiments.options import EARLIEST, LATEST, ABOptions
 from shoal.experiments.roles import Roles
-from shoal.storage import types
-from shoal.storage.file_reader import read_footer
-from shoal.storage.scan import Piece, plan_scan, scan
+from shoal.expressions import types
+from shoal.expressions.types import DAY_MICROSECONDS
+from shoal.storage.chunks import Chunk, read_rows
 from shoal.storage.time_scales import DAY_NUMBERS, DAYS, MICROSECONDS, Scale, scale_for
-from shoal.storage.types import DAY_MICROSECONDS
 
 MAX_DAY_COUNT = 366
 
@@ -63,23 +63,18 @@ class Timeline(NamedTuple):
         return str(day if is_numbered else np.datetime64(day, "D"))
 
 
-def _row_groups(tables: Colocated, table: Table, partitions: Rows | None = None) -> Iterator[Piece]:
-    """Newest first, and opening no file before it is needed."""
-    for rowset in tables.snapshot.rowsets(table, partitions)[::-1].reshape(-1, 1):
-        for [(file, row_groups)] in plan_scan(tables.paths, tables.snapshot, rowset).values():
-            yield from (Piece(file, [row_group]) for row_group in row_groups)
-
-
-def _bounds(piece: Piece, column: Column) -> tuple[float, float] | None:
-    return read_footer(piece.file).value_range(piece.row_groups[0], column)
+def _chunks(tables: Colocated, table: Table, partitions: Rows) -> Iterator[Chunk]:
+    """Opening no file before it is needed."""
+    for partition in partitions.reshape(-1, 1):
+        yield from chain.from_iterable(tables.chunks(table, partition).values())
 
 
 def _extreme(tables: Colocated, table: Table, column: Column, *, is_largest: bool = True) -> float | None:
     """From the files' statistics; if the table is partitioned by the column, from one partition's alone."""
     partitions = tables.snapshot.partitions(table)[:: -1 if is_largest else 1]
     for candidates in partitions.reshape(-1, 1) if column.id == table.schema.partition_by else [partitions]:
-        pieces = _row_groups(tables, table, candidates)
-        if found := [bounds[is_largest] for piece in pieces if (bounds := _bounds(piece, column))]:
+        ends = (chunk.range(column)[is_largest] for chunk in _chunks(tables, table, candidates))
+        if found := [float(end) if isinstance(end, float) else int(end) for end in ends if end is not None]:
             return max(found) if is_largest else min(found)
     return None
 
@@ -91,11 +86,11 @@ def _extreme_day(tables: Colocated, table: Table, time: TimeColumn | None, *, is
 
 def _is_always_midnight(tables: Colocated, table: Table, column: Column) -> bool:
     """As when pandas holds dates. With real times, the first row group's statistics settle it."""
-    for piece in _row_groups(tables, table):
-        first, last = _bounds(piece, column) or (0, 0)
+    for chunk in _chunks(tables, table, tables.snapshot.partitions(table)[::-1]):
+        first, last = (end or 0 for end in chunk.range(column)[:2])
         if first % DAY_MICROSECONDS or last % DAY_MICROSECONDS:
             return False
-        for rows in scan([piece], [column]) if first != last else ():
+        for rows in read_rows([chunk], [column]) if first != last else ():
             if (types.integer_values(types.one_array(rows[0].drop_null())) % DAY_MICROSECONDS).any():
                 return False
     return True

@@ -17,8 +17,7 @@ from shoal.experiments.kernels import Floats, Ints, Longs
 from shoal.experiments.memory import scratch
 from shoal.experiments.metrics import Aggregate, Kind, inputs_of
 from shoal.experiments.options import EARLIEST, LATEST
-from shoal.sql import duck
-from shoal.storage import types
+from shoal.expressions import duck, types
 from shoal.storage.sorting import counting_sort
 from shoal.storage.vectors import as_table
 

@@ -1,1 +1,1 @@
-"""SQL as users write it, checked before any of it reaches DuckDB."""
+"""Doris SQL: statements, the planner and its rules, and running a plan on DuckDB."""

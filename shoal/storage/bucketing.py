@@ -7,7 +7,7 @@ import pyarrow as pa
 from numba import njit
 from numpy.typing import NDArray
 
-from shoal.storage.types import DAY_MICROSECONDS, as_mask, integer_values, raw_values, text_buffers
+from shoal.expressions.types import DAY_MICROSECONDS, as_mask, integer_values, raw_values, text_buffers
 
 _CRC_TABLE = np.array([zlib.crc32(bytes([byte]), 0xFFFFFFFF) ^ 0xFFFFFFFF for byte in range(256)], np.uint32)
 _NO_NULLS = np.zeros(0, np.bool_)
@@ -54,7 +54,7 @@ def _fixed_width(column: pa.Array) -> NDArray[np.generic]:
     return values
 
 
-def buckets_of(keys: list[pa.Array], bucket_count: int) -> NDArray[np.int32]:
+def hashes_of(keys: list[pa.Array]) -> NDArray[np.uint32]:
     crcs = np.full(len(keys[0]), 0xFFFFFFFF, np.uint32)
     for column in keys:
         if pa.types.is_string(column.type):
@@ -65,4 +65,8 @@ def buckets_of(keys: list[pa.Array], bucket_count: int) -> NDArray[np.int32]:
             content, offsets = values.view(np.uint8), np.arange(0, values.nbytes + 1, values.itemsize)
         content.flags.writeable = False
         _advance(crcs, content, offsets, as_mask(column.is_null()) if column.null_count else _NO_NULLS)
-    return (~crcs % np.uint32(bucket_count)).view(np.int32)
+    return ~crcs
+
+
+def buckets_of(keys: list[pa.Array], bucket_count: int) -> NDArray[np.int32]:
+    return (hashes_of(keys) % np.uint32(bucket_count)).view(np.int32)

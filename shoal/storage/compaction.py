@@ -16,10 +16,12 @@ from editlog import failpoints
 from editlog.errors import ConflictError, NotFoundError
 from recovery.chore import Chore
 from recovery.home import Home
+from shoal.storage import bloom
 from shoal.storage.dictionary import segment_columns, segment_groups
 from shoal.storage.file_format import stored_columns
 from shoal.storage.file_reader import DataFile, read_footer, read_small_file
 from shoal.storage.file_writer import row_groups
+from shoal.storage.merging import DUPLICATE, SEQUENCE, hidden_column
 from shoal.storage.scan import plan_scan, scan
 from shoal.storage.stager import stage_file, sync_folder
 
@@ -60,6 +62,36 @@ def _rows_by_bucket(
             parts.append(rows.slice(0, count))
             unread[file] = rows.slice(count)
         yield bucket, [pa.concat_tables(parts).combine_chunks()]
+
+
+def merge_rowsets(home: Home, snapshot: Snapshot, inputs: Rows, upper: int, *, is_from_first: bool) -> None:
+    """Neighbours of one partition or dictionary. A deletion is forgotten once nothing older can show through it."""
+    owner_id = int(inputs["table_id"][0])
+    table = snapshot.table_by_id(owner_id) if snapshot.state.table_row(owner_id) else None
+    columns = stored_columns(table) if table else segment_columns(snapshot.group_by_id(owner_id))
+
+    def regroup(rows: Iterable[pa.Table]) -> Iterator[pa.Table]:
+        if table is None:
+            return segment_groups(pa.concat_tables(rows).sort_by("key"))
+        # With a sequence, an older row may still arrive.
+        return row_groups(rows, table, keeps_deletions=not is_from_first or bool(hidden_column(table.schema, SEQUENCE)))
+
+    groups = (
+        (bucket, each) for bucket, rows in _rows_by_bucket(home, snapshot, inputs, columns) for each in regroup(rows)
+    )
+    with home.staging() as staged:
+        filtered = bloom.filtered_columns(table.schema) if table else ()
+        output = stage_file(home, owner_id, columns, groups, staged, filtered) or edits.Rowset(0, 0, 0, 0, b"", b"")
+        sync_folder(staged)
+        failpoints.reach("compaction.staged")
+        output = output._replace(
+            partition_id=int(inputs["partition_id"][0]),
+            partition_upper=upper,
+            dictionary_length=int(inputs["dictionary_length"].max()),
+        )
+        merged_rows = int(inputs["rows"].sum()) - output.rows if table and table.schema.model != DUPLICATE else 0
+        home.commit_edits(edits.Compact(owner_id, rowset_refs(list(inputs)), output, merged_rows))
+        staged.clear()
 
 
 class Compactor:
@@ -103,31 +135,8 @@ class Compactor:
 
     def _merge(self, owner_id: int, lower: int, upper: int) -> int:
         snapshot = self._home.snapshot()
-        inputs = choose_inputs(self._rowsets(snapshot, owner_id, lower, upper))
-        if not len(inputs):
-            return 0
-        is_dictionary = snapshot.state.table_row(owner_id) is None
-        columns = (
-            segment_columns(snapshot.group_by_id(owner_id))
-            if is_dictionary
-            else stored_columns(snapshot.table_by_id(owner_id))
-        )
-
-        def groups() -> Iterator[tuple[int, pa.Table]]:
-            for bucket, rows in _rows_by_bucket(self._home, snapshot, inputs, columns):
-                merged = segment_groups(pa.concat_tables(rows).sort_by("key")) if is_dictionary else row_groups(rows)
-                yield from ((bucket, group) for group in merged)
-
-        with self._home.staging() as staged:
-            output = stage_file(self._home, owner_id, columns, groups(), staged)
-            assert output is not None
-            sync_folder(staged)
-            failpoints.reach("compaction.staged")
-            output = output._replace(
-                partition_id=int(inputs["partition_id"][0]),
-                partition_upper=upper,
-                dictionary_length=int(inputs["dictionary_length"].max()),
-            )
-            self._home.commit_edits(edits.Compact(owner_id, rowset_refs(list(inputs)), output))
-            staged.clear()
+        rowsets = self._rowsets(snapshot, owner_id, lower, upper)
+        inputs = choose_inputs(rowsets)
+        if len(inputs):
+            merge_rowsets(self._home, snapshot, inputs, upper, is_from_first=bool(inputs[0] == rowsets[0]))
         return int(inputs["file_bytes"].sum())

@@ -20,10 +20,10 @@ from catalog.state import rows_of
 from catalog.values import Group
 from editlog.errors import InputError
 from recovery.paths import HomePaths
+from shoal.expressions.types import as_mask, one_array, raw_values
 from shoal.storage.file_format import NO_SLOT, SLOT
 from shoal.storage.file_reader import DataFile, read_footer, read_row_groups
 from shoal.storage.scan import plan_scan
-from shoal.storage.types import as_mask, one_array, raw_values
 
 SEGMENT_GROUP_ROWS = 8192
 _MAX_RECENT_COUNT = 100_000

@@ -8,7 +8,7 @@ import pyarrow.fs
 
 from catalog.schema import Column
 from catalog.values import Table
-from shoal.storage import types
+from shoal.expressions import types
 
 FORMAT_VERSION = 1
 FILESYSTEM = pyarrow.fs.LocalFileSystem()

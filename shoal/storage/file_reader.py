@@ -8,13 +8,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
 from catalog.schema import Column
 from editlog import record
 from editlog.errors import DamageError
+from shoal.expressions import types
 from shoal.storage.file_format import CHUNK, FILESYSTEM, FORMAT_VERSION
+from shoal.storage.merging import VERSION
 
 
 class DataFile(NamedTuple):
@@ -24,19 +27,21 @@ class DataFile(NamedTuple):
     size_bytes: int
     tail_bytes: int
     tail_checksum: int
+    version: int = 0  # the last that its rowset covers
 
 
 class Footer(NamedTuple):
     metadata: pq.FileMetaData
     positions: dict[int, int]  # of each column in the file, by its id
     chunks: NDArray[np.void]  # by row group and position
+    filters: dict[int, NDArray[np.void]]  # by column id and row group: where Bloom filters are
 
     def value_range(self, row_group: int, column: Column) -> tuple[Any, Any] | None:
         """The least and greatest value as stored, if the file records them. Dates and times are integers."""
         statistics = self.metadata.row_group(row_group).column(self.positions[column.id]).statistics
         if statistics is None or not statistics.has_min_max:
             return None
-        is_text = statistics.physical_type == "BYTE_ARRAY"
+        is_text = statistics.physical_type.endswith("BYTE_ARRAY")  # or a decimal
         return (statistics.min, statistics.max) if is_text else (statistics.min_raw, statistics.max_raw)
 
 
@@ -65,10 +70,11 @@ def read_footer(file: DataFile) -> Footer:
         raise _damaged(file, "has a damaged footer")
     version, *index = record.decode(tail[4 : 4 + int.from_bytes(tail[:4], "little")])
     record.require_version(version, FORMAT_VERSION, file.path)
-    column_ids, chunks = index
+    column_ids, chunks, *more = index
+    filters = {column_id: np.frombuffer(spans, CHUNK) for column_id, spans in (more[0] if more else ())}
     positions = {column_id: position for position, column_id in enumerate(column_ids)}
     metadata = pq.read_metadata(pa.BufferReader(tail))
-    return Footer(metadata, positions, np.frombuffer(chunks, CHUNK).reshape(-1, len(column_ids)))
+    return Footer(metadata, positions, np.frombuffer(chunks, CHUNK).reshape(-1, len(column_ids)), filters)
 
 
 class ValueRange(NamedTuple):
@@ -78,10 +84,41 @@ class ValueRange(NamedTuple):
     row_count: int
 
 
+def range_of(values: pa.Array) -> ValueRange:
+    low, high = types.stored_values(pa.array(list(pc.min_max(values).values()), values.type))
+    return ValueRange(low, high, values.null_count, len(values))
+
+
+def _absent(file: DataFile, column: Column, row_count: int) -> pa.Array:
+    """A column that was added after the file was written."""
+    return types.constant(str(file.version) if column == VERSION else column.fill, column.type, row_count)
+
+
+def _with_absent(file: DataFile, stored: pa.Table, columns: Sequence[Column], row_count: int) -> pa.Table:
+    arrays, positions = iter(stored.columns), read_footer(file).positions
+    whole = [next(arrays) if column.id in positions else _absent(file, column, row_count) for column in columns]
+    return pa.table(whole, [column.name for column in columns])
+
+
+def read_filter(file: DataFile, row_group: int, column: Column) -> bytes | None:
+    if (spans := read_footer(file).filters.get(column.id)) is None:
+        return None
+    offset, size_bytes, checksum = spans[row_group].tolist()
+    with _opened(file) as source:
+        content: bytes = source.read_at(size_bytes, offset)
+    if zlib.crc32(content) != checksum:
+        raise _damaged(file, f"is damaged in the Bloom filter of column {column.name} of row group {row_group}")
+    return content
+
+
 @lru_cache(maxsize=4096)
 def column_ranges(file: DataFile, column: Column) -> list[ValueRange]:
     """Of every row group."""
     footer = read_footer(file)
+    if column.id not in footer.positions:
+        low, high, null_count, _ = range_of(_absent(file, column, 1))
+        counts = (footer.metadata.row_group(at).num_rows for at in range(len(footer.chunks)))
+        return [ValueRange(low, high, null_count * count, count) for count in counts]
     chunks = (footer.metadata.row_group(at).column(footer.positions[column.id]) for at in range(len(footer.chunks)))
     ranges = []
     for at, chunk in enumerate(chunks):
@@ -95,11 +132,11 @@ def read_row_groups(
 ) -> Iterator[pa.Table]:
     """Text columns in `encoded` come as dictionary arrays, which spares making a string for every row."""
     footer = read_footer(file)
-    positions = [footer.positions[column.id] for column in columns]
-    names = [column.name for column in columns]
+    stored = [column for column in columns if column.id in footer.positions]
+    positions, names = [footer.positions[column.id] for column in stored], [column.name for column in stored]
     with _opened(file) as source:
         reader = pq.ParquetReader()
-        as_dictionary = [footer.positions[column.id] for column in encoded]
+        as_dictionary = [footer.positions[column.id] for column in encoded if column.id in footer.positions]
         reader.open(source, metadata=footer.metadata, read_dictionary=as_dictionary, pre_buffer=False)
         for row_group in row_groups:
             for name, (offset, size_bytes, checksum) in zip(
@@ -107,13 +144,14 @@ def read_row_groups(
             ):
                 if zlib.crc32(source.read_at(size_bytes, offset)) != checksum:
                     raise _damaged(file, f"is damaged in column {name} of row group {row_group}")
-            yield pa.table(reader.read_row_group(row_group, positions, use_threads=False).columns, names)
+            rows = reader.read_row_group(row_group, positions, use_threads=False)
+            yield _with_absent(file, rows, columns, footer.metadata.row_group(row_group).num_rows)
 
 
 def read_small_file(file: DataFile, columns: Sequence[Column]) -> pa.Table:
     """All row groups in one read and one decode, for a file so small that each call costs more than its bytes."""
     footer = read_footer(file)
-    positions = [footer.positions[column.id] for column in columns]
+    positions = [footer.positions[column.id] for column in columns if column.id in footer.positions]
     with _opened(file) as source:
         content = source.read()
     for offset, size_bytes, checksum in footer.chunks[:, positions].ravel().tolist():
@@ -121,4 +159,4 @@ def read_small_file(file: DataFile, columns: Sequence[Column]) -> pa.Table:
             raise _damaged(file, f"is damaged at byte {offset:,}")
     reader = pq.ParquetReader()
     reader.open(pa.BufferReader(content), metadata=footer.metadata, pre_buffer=False)
-    return pa.table(reader.read_all(positions, use_threads=False).columns, [column.name for column in columns])
+    return _with_absent(file, reader.read_all(positions, use_threads=False), columns, footer.metadata.num_rows)

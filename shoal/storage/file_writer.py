@@ -4,6 +4,7 @@ Parquet's own page checksums leave out the page headers and the footer. So an in
 the last row group and the footer, where other readers do not look, and the catalog keeps a checksum of both.
 """
 
+import math
 import os
 import zlib
 from collections import Counter
@@ -20,38 +21,57 @@ import pyarrow.parquet as pq
 from catalog.edits import Rowset
 from catalog.rowsets import pack_rowset
 from catalog.schema import Column
+from catalog.values import Table
 from editlog import disk, failpoints, record
-from shoal.storage.file_format import CHUNK, FILESYSTEM, FORMAT_VERSION, SLOT, arrow_schema
+from shoal.expressions.types import one_array, raw_values
+from shoal.storage import bloom
+from shoal.storage.file_format import CHUNK, FILESYSTEM, FORMAT_VERSION, SLOT, arrow_schema, stored_columns
+from shoal.storage.merging import DUPLICATE, merge_rows
 from shoal.storage.sorting import slot_order
-from shoal.storage.types import one_array, raw_values
 
 ROW_GROUP_ROWS = 1 << 18  # small enough to keep the order of the input, so that statistics can skip most groups
 ROW_GROUP_BYTES = 64 << 20
+_KEYED_GROUP_ROWS = 1 << 16  # the least that a look-up by key reads
+_SORT_BYTES = 512 << 20  # a tablet's share of a load that is larger is sorted in stretches
 _SAMPLE_ROWS = 4096
 _TINY_ROWS = 16
 
 
-def row_groups(pieces: Iterable[pa.Table]) -> Iterator[pa.Table]:
-    """Regroup one tablet's rows. Each group is sorted by slot, so that a scan walks per-user arrays in order."""
-
-    def finish(gathered: list[pa.Table]) -> Iterator[pa.Table]:
-        rows = pa.concat_tables(gathered)
-        for start in range(0, len(rows), ROW_GROUP_ROWS):
-            group = rows.slice(start, ROW_GROUP_ROWS)
-            if SLOT.name in group.schema.names and len(group) > 1:
-                group = group.take(slot_order(raw_values(one_array(group[SLOT.name]), np.int32)))
-            yield group
-
+def _gathered(pieces: Iterable[pa.Table], most_rows: float, most_bytes: float) -> Iterator[pa.Table]:
     gathered: list[pa.Table] = []
     row_count = size_bytes = 0
     for piece in pieces:
-        if row_count + len(piece) > ROW_GROUP_ROWS or size_bytes > ROW_GROUP_BYTES:
-            yield from finish(gathered) if gathered else ()
+        if gathered and (row_count + len(piece) > most_rows or size_bytes > most_bytes):
+            yield pa.concat_tables(gathered)
             gathered, row_count, size_bytes = [], 0, 0
         gathered.append(piece)
         row_count += len(piece)
         size_bytes += piece.nbytes if len(piece) >= _TINY_ROWS else 0
-    yield from finish(gathered) if gathered else ()
+    if gathered:
+        yield pa.concat_tables(gathered)
+
+
+def row_groups(pieces: Iterable[pa.Table], table: Table, *, keeps_deletions: bool = True) -> Iterator[pa.Table]:
+    """Regroup one tablet's rows, which are given oldest first.
+
+    With a key they are merged and sorted by it. Without, each group is sorted by slot, so that a scan walks
+    per-user arrays in order.
+    """
+    schema = table.schema
+    if not schema.sort_by:
+        for rows in _gathered(pieces, ROW_GROUP_ROWS, ROW_GROUP_BYTES):
+            for start in range(0, len(rows), ROW_GROUP_ROWS):
+                group = rows.slice(start, ROW_GROUP_ROWS)
+                if SLOT.name in group.schema.names and len(group) > 1:
+                    group = group.take(slot_order(raw_values(one_array(group[SLOT.name]), np.int32)))
+                yield group
+        return
+    order = [(pc.field(schema.columns.index(schema.column(each))), "ascending", "at_start") for each in schema.sort_by]
+    for rows in _gathered(pieces, math.inf, _SORT_BYTES if schema.model == DUPLICATE else math.inf):
+        if schema.model != DUPLICATE:
+            rows = merge_rows(rows, schema, stored_columns(table), keeps_deletions=keeps_deletions)
+        rows = rows.take(pc.sort_indices(rows, order)) if len(rows) > 1 else rows
+        yield from (rows.slice(start, _KEYED_GROUP_ROWS) for start in range(0, len(rows), _KEYED_GROUP_ROWS))
 
 
 def _repeats(values: pa.ChunkedArray) -> bool:
@@ -74,7 +94,11 @@ def _encodings(sample: pa.Table) -> dict[str, Any]:
 
 
 def write_rowset(
-    path: Path, rowset_id: int, columns: Sequence[Column], groups: Iterable[tuple[int, pa.Table]]
+    path: Path,
+    rowset_id: int,
+    columns: Sequence[Column],
+    groups: Iterable[tuple[int, pa.Table]],
+    filtered: Sequence[Column],
 ) -> Rowset | None:
     """Write and sync row groups, given with their buckets in ascending order. Without any, write nothing."""
     remaining = iter(groups)
@@ -82,6 +106,7 @@ def write_rowset(
     if first is None:
         return None
     buckets: list[int] = []
+    filters: dict[int, list[tuple[int, int, int]]] = {column.id: [] for column in filtered}
     collected: list[pq.FileMetaData] = []
     with disk.writing(path):
         failpoints.reach("disk.before_write", path)
@@ -100,16 +125,25 @@ def write_rowset(
             ) as writer,
         ):
             for bucket, group in chain([first], remaining):
+                for column in filtered:  # before the row group, where other readers do not look
+                    content = bloom.build(one_array(group[column.name]))
+                    filters[column.id].append((sink.tell(), len(content), zlib.crc32(content)))
+                    sink.write(content)
                 writer.write_table(group, len(group))
                 buckets.append(bucket)
-        rowset = _add_checksums(path, rowset_id, columns, buckets, collected[0])
+        rowset = _add_checksums(path, rowset_id, columns, buckets, collected[0], filters)
         disk.sync(path)
     failpoints.reach("load.file_written", path)
     return rowset
 
 
 def _add_checksums(
-    path: Path, rowset_id: int, columns: Sequence[Column], buckets: list[int], metadata: pq.FileMetaData
+    path: Path,
+    rowset_id: int,
+    columns: Sequence[Column],
+    buckets: list[int],
+    metadata: pq.FileMetaData,
+    filters: dict[int, list[tuple[int, int, int]]],
 ) -> Rowset:
     chunks = []
     rows: Counter[int] = Counter()
@@ -126,7 +160,10 @@ def _add_checksums(
             sizes[bucket] += len(content)
             checksums[bucket] = zlib.crc32(content, checksums.get(bucket, 0))
         footer = file.read()
-        index_bytes = record.encode((FORMAT_VERSION, [c.id for c in columns], np.array(chunks, CHUNK).tobytes()))
+        places = [(column_id, np.array(each, CHUNK).tobytes()) for column_id, each in filters.items()]
+        index_bytes = record.encode(
+            (FORMAT_VERSION, [c.id for c in columns], np.array(chunks, CHUNK).tobytes(), places)
+        )
         tail = len(index_bytes).to_bytes(4, "little") + index_bytes + footer
         file.seek(-len(footer), os.SEEK_END)
         file.write(tail)

@@ -4,7 +4,7 @@ import hashlib
 import threading
 import uuid
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
@@ -12,17 +12,21 @@ import pyarrow as pa
 
 from catalog import edits
 from catalog.apply_loads import check_label
+from catalog.draft import Draft
 from catalog.schema import check_name, split_table_name
 from catalog.values import Group, Receipt, Table
 from editlog import failpoints
 from editlog.errors import AlreadyExistsError, ConflictError, InputError
 from recovery.home import Home
 from recovery.progress import Progress, silent
+from shoal.storage import dynamic_partitions
+from shoal.storage.completion import Completer, needs_completing
 from shoal.storage.dictionary import RecentKeys
 from shoal.storage.file_format import has_slots
-from shoal.storage.inputs.base import Input
+from shoal.storage.inputs.base import Input, Target
 from shoal.storage.load_options import LoadOptions, LoadReceipt
-from shoal.storage.partitioning import WHOLE_TABLE, Range
+from shoal.storage.partition_details import WHOLE_TABLE, Range
+from shoal.storage.partitioning import Router
 from shoal.storage.stager import Stager
 from shoal.storage.table_design import check_options, default_bucket_count, design_schema, match_columns
 
@@ -37,7 +41,8 @@ def _content(inputs: Sequence[Input]) -> bytes:
 def _label(table: Table, inputs: Sequence[Input], name: str | None = None) -> edits.Label:
     """The default name has the table's id in it, so the same rows can go to another table, or to its successor."""
     content = _content(inputs)
-    name = name or f"auto-{table.id}-{content[:16].hex()}"
+    epoch = f"{table.schema.epoch}-" if table.schema.epoch else ""  # so do they after a TRUNCATE
+    name = name or f"auto-{table.id}-{epoch}{content[:16].hex()}"
     return edits.Label(name, int.from_bytes(content[-8:], "little"), sum(each.rows_read for each in inputs))
 
 
@@ -96,14 +101,10 @@ class Loader:
         label_name = f"again-{uuid.uuid4().hex}" if options.again else options.label
         receipt, fresh = (None, list(inputs)) if options.again else self._look_back(table, inputs, label_name)
         if receipt is None:
-            targets = match_columns(table, group, fresh)
-
-            def batches() -> Iterator[pa.RecordBatch]:
-                for each in fresh:
-                    yield from each.read(targets)
-
-            stager = Stager(self._home, table, self._threads, progress)
-            stager.read(batches())
+            dynamic_partitions.refresh(self._home, table)
+            targets = [match_columns(table, group, each) for each in fresh]
+            stager = Stager(self._home, Router(table, self._home.snapshot()), self._threads, progress)
+            stager.read(batch for pair in zip(fresh, targets, strict=True) for batch in self._read(table, *pair))
             own = _label(table, inputs, label_name)._replace(rows=stager.row_count)
             # With labels of their own, files are recognised when a later glob takes them in again.
             parts = {_label(table, [each]) for each in fresh} if label_name is None and len(inputs) > 1 else set()
@@ -114,6 +115,51 @@ class Loader:
         return LoadReceipt(
             table.name, receipt.label, receipt.transaction_id, receipt.rows, receipt.duplicate, skipped, guesses
         )
+
+    def _read(self, table: Table, source: Input, targets: list[Target]) -> Iterator[pa.RecordBatch]:
+        if not needs_completing(table.schema):
+            return source.read(targets)
+        completer = self.completer(table)
+
+        def complete(batch: pa.RecordBatch) -> pa.RecordBatch:
+            first = source.rows_read - len(batch)
+            return completer.complete(batch, lambda row: f"{source.name}, {source.locate(first + row)}")
+
+        return map(complete, source.read(targets))
+
+    def completer(self, table: Table) -> Completer:
+        def count_off(count: int) -> int:
+            [start] = [column.counts_from for column in table.schema.columns if column.counts_from is not None]
+            with self.locked("counter", table.id):
+                first = self._home.snapshot().counter(table) or start
+                self._home.commit_edits(edits.SetCounter(table.id, first + count))
+            return first
+
+        return Completer(table.schema, self._home.now_ms(), count_off)
+
+    def stage(self, draft: Draft, stager: Stager, label: edits.Label, staged: list[Path]) -> edits.CommitLoad:
+        """Write rows that have been read. The caller commits what this returns with the draft."""
+        table, length = stager.router.table, 0
+        if has_slots(table):
+            is_shared = draft.base.state.group_row(table.group_id) is not None  # else only this draft has the group
+            with self.locked("dictionary", table.group_id):
+                view = self._home.snapshot() if is_shared else draft.snapshot
+                group = view.group_by_id(table.group_id)
+                append = stager.assign_slots(view, group, None, staged)
+                length = group.dictionary_length + (append.segment.rows if append else 0)
+                if append and is_shared:
+                    self._home.commit_edits(append)
+                    staged.pop()
+                elif append:
+                    draft.add(append)
+        written = stager.write(staged)
+        ids, additions = stager.router.bind(self._home, draft.snapshot, written)
+        draft.add(*additions)
+        rowsets = [
+            r._replace(partition_id=ids[at], partition_upper=at[1], dictionary_length=length)
+            for at, r in written.items()
+        ]
+        return edits.CommitLoad(self._home.reserve_ids(), table.id, table.schema_version, (label,), tuple(rowsets))
 
     def _find_or_plan(
         self, name: str, inputs: Sequence[Input], options: LoadOptions, creating: ExitStack
@@ -172,16 +218,31 @@ class Loader:
             written = stager.write(staged)
             failpoints.reach("load.staged")
             rowsets = {each: rowset._replace(dictionary_length=dictionary_length) for each, rowset in written.items()}
-            receipt = self._commit(table, creation, load._replace(transaction_id=self._home.reserve_ids()), rowsets)
+            receipt = self._commit(
+                stager.router, creation, load._replace(transaction_id=self._home.reserve_ids()), rowsets
+            )
             if not receipt.duplicate:
                 staged.clear()
         failpoints.reach("load.committed")
-        if self._on_rowset is not None:
-            for lower, upper in rowsets:
-                self._on_rowset(table.id, lower, upper)
-            if dictionary_length:
-                self._on_rowset(table.group_id, *WHOLE_TABLE)
+        self._announce(table, rowsets, has_new_keys=bool(dictionary_length))
         return receipt
+
+    def announce(self, loads: Iterable[edits.CommitLoad]) -> None:
+        """Of those from `stage`, once they are committed."""
+        for load in loads:
+            ranges = [(each.partition_upper - 1, each.partition_upper) for each in load.rowsets]
+            self._announce(
+                self._home.snapshot().table_by_id(load.table_id),
+                ranges,
+                has_new_keys=any(r.dictionary_length for r in load.rowsets),
+            )
+
+    def _announce(self, table: Table, ranges: Iterable[Range], *, has_new_keys: bool) -> None:
+        if self._on_rowset is not None:
+            for lower, upper in ranges:
+                self._on_rowset(table.id, lower, upper)
+            if has_new_keys:
+                self._on_rowset(table.group_id, *WHOLE_TABLE)
 
     def _assign_slots(self, stager: Stager, group: Group, staged: list[Path]) -> edits.AppendDictionary | None:
         """The caller holds the dictionary's lock."""
@@ -191,30 +252,24 @@ class Loader:
                 self._recent_keys[group.id] = recent
                 if len(self._recent_keys) > _MAX_RECENT_GROUP_COUNT:
                     del self._recent_keys[next(iter(self._recent_keys))]
-        return stager.assign_slots(group, recent, staged)
+        return stager.assign_slots(self._home.snapshot(), group, recent, staged)
 
     def _commit(
-        self, table: Table, creation: list[edits.Edit], load: edits.CommitLoad, rowsets: dict[Range, edits.Rowset]
+        self, router: Router, creation: list[edits.Edit], load: edits.CommitLoad, rowsets: dict[Range, edits.Rowset]
     ) -> Receipt:
         """Files are not named by partition, so losing a race to create one costs only another look."""
-        ranges = [WHOLE_TABLE] if table.schema.partition_by is None else list(rowsets)
+        ranges = list(rowsets) if router.table.schema.partition_columns else [WHOLE_TABLE]
+        ids, additions = router.bind(self._home, self._home.snapshot(), ranges)
         while True:
-            snapshot = self._home.snapshot()
-            existing = {each: snapshot.partition_at(table, each[0]) for each in ranges}
-            ids = {each: found.id for each, found in existing.items() if found and found[1:3] == each}
-            commit = list(creation)
-            if missing := [each for each in ranges if each not in ids]:
-                partitions, addition = self._home.plan_partitions(table, missing)
-                ids |= {(each.lower, each.upper): each.id for each in partitions}
-                commit.append(addition)
             bound = tuple(
                 rowset._replace(partition_id=ids[at], partition_upper=at[1]) for at, rowset in rowsets.items()
             )
             try:
-                receipt = self._home.commit_edits(*commit, load._replace(rowsets=bound))
+                receipt = self._home.commit_edits(*creation, *additions, load._replace(rowsets=bound))
             except AlreadyExistsError:
-                latest = self._home.snapshot()
-                if all(latest.partition_at(table, each[0]) == existing[each] for each in missing):
+                planned = additions
+                ids, additions = router.bind(self._home, self._home.snapshot(), ranges)
+                if [each.ranges for each in additions] == [each.ranges for each in planned]:
                     raise
             else:
                 assert receipt is not None

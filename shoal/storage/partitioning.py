@@ -1,23 +1,28 @@
-"""Which range partition a row belongs to. Ranges are over integers: days for a DATE, microseconds for a DATETIME."""
+"""Which partition a row belongs to. Ranges are over integers: days for a DATE, microseconds for a DATETIME."""
+
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from catalog.schema import Column
+from catalog import edits
+from catalog.relation import Rows
+from catalog.service import Catalog
 from catalog.snapshot import Snapshot
 from catalog.state import MAX_BOUND, MIN_BOUND
-from catalog.values import Table
-from editlog.errors import InputError
-from shoal.storage import types
+from catalog.values import Partition, Table
+from editlog.errors import ConflictError, InputError
+from shoal.expressions import types
+from shoal.storage import calendar
+from shoal.storage.merging import number_rows
+from shoal.storage.partition_details import NULL_RANGE, WHOLE_TABLE, Detail, Range, Values, listing_of, value_text
 
-Range = tuple[int, int]
-
-WHOLE_TABLE = (MIN_BOUND, MAX_BOUND)
-NULL_RANGE = (MIN_BOUND, MIN_BOUND + 1)  # as in Doris, NULL belongs to the range that starts at the minimum
 MAX_PARTITIONS_PER_LOAD = 10_000
-_CALENDAR_UNITS = {"hour": "M8[h]", "day": "M8[D]", "month": "M8[M]", "year": "M8[Y]"}
+EACH_VALUE = "value"  # the partition unit of an AUTO LIST table
+
+Routes = tuple[list[Range], NDArray[np.int32] | None]  # each row's index among the ranges, if there are several
 
 
 def settle_unit(column: str, type_name: str, unit: str | int | None) -> str:
@@ -30,7 +35,7 @@ def settle_unit(column: str, type_name: str, unit: str | int | None) -> str:
         )
     if type_name not in types.TIMES:
         raise InputError(f"Cannot partition by {column}, which is {type_name}. Choose a date, time or integer column.")
-    units = [name for name in _CALENDAR_UNITS if name != "hour" or type_name == types.DATETIME]
+    units = calendar.units_for(type_name)
     if text is not None and text not in units:
         raise InputError(f"The partition unit of {column} is one of {', '.join(units)}; not {unit!r}.")
     return text or "day"
@@ -48,50 +53,135 @@ def _distinct(values: NDArray[np.int64]) -> NDArray[np.int64]:
     return np.sort(types.integer_values(pc.unique(pa.array(values))))
 
 
-def _new_ranges(values: NDArray[np.int64], column: Column, table: Table) -> list[Range]:
-    unit = table.schema.partition_unit
-    if unit is None:
-        raise InputError(f"Table {table.name} has no partition for {column.name} = {values[0]}. Add one first.")
-    if column.type in types.INTEGERS:
-        steps = _distinct(values // int(unit))
-        check_partition_count(len(steps), table)
-        return [(max(n * int(unit), NULL_RANGE[1]), min((n + 1) * int(unit), MAX_BOUND)) for n in steps.tolist()]
-    stored = "M8[D]" if column.type == types.DATE else "M8[us]"
-    if column.type == types.DATE:
-        values = _distinct(values)
-    periods = _distinct(values.view(stored).astype(_CALENDAR_UNITS[unit]).view(np.int64))
-    check_partition_count(len(periods), table)
-    bounds = np.stack([periods, periods + 1], axis=1).view(_CALENDAR_UNITS[unit]).astype(stored).view(np.int64)
-    return [(lower, upper) for lower, upper in bounds.tolist()]
-
-
-def ranges_of(rows: pa.RecordBatch, table: Table, snapshot: Snapshot) -> tuple[list[Range], NDArray[np.int32] | None]:
-    """The ranges that may hold these rows, existing or to be created, and each row's index among them if several."""
-    if table.schema.partition_by is None:
-        return [WHOLE_TABLE], None
-    column = table.schema.column(table.schema.partition_by)
-    array = rows.column(column.name)
+def _ordinals(array: pa.Array) -> NDArray[np.int64]:
     values = types.integer_values(array)
-    nulls = types.as_mask(array.is_null()) if array.null_count else None
-    present = values if nulls is None else values[~nulls]
-    ranges: list[Range] = []
-    if len(present):
-        lowest, highest = int(present.min()), int(present.max())
-        if lowest == MIN_BOUND or highest == MAX_BOUND:
-            raise InputError(f"Column {column.name} holds the lowest or highest BIGINT, which no partition can take.")
-        existing = snapshot.partitions(table, lowest, highest + 1)
+    return np.where(types.as_mask(array.is_null()), MIN_BOUND, values) if array.null_count else values
+
+
+def _sortable(columns: Sequence[NDArray[np.int64]]) -> NDArray[np.bytes_]:
+    """Bytes that compare as the rows of these columns do."""
+    biased = np.stack(columns, axis=1).view(np.uint64) ^ np.uint64(1 << 63)
+    return biased.astype(">u8").view(f"S{8 * len(columns)}")[:, 0]
+
+
+class Router:
+    """Finds the partitions of one load's rows, and which of them have yet to be created. Threads may share it."""
+
+    def __init__(self, table: Table, snapshot: Snapshot, only: Rows | None = None) -> None:
+        """With `only`, a row for any other partition is an error."""
+        self.table, self._snapshot = table, snapshot
+        self._only = None if only is None else np.sort(only, order="upper")
+        self._found: dict[Range, Partition] = {}
+        self._details: dict[Range, Detail] = {}
+
+    def buckets(self, within: Range) -> int:
+        return self._found[within].buckets if within in self._found else self.table.buckets
+
+    def route(self, rows: pa.RecordBatch) -> Routes:
+        arrays = [rows.column(column.name) for column in self.table.schema.partition_columns]
+        if not arrays:
+            found = self._snapshot.partition_at(self.table) if self._only is None else self._only[0].tolist()
+            self._found |= {WHOLE_TABLE: Partition._make(found)} if found else {}
+            return [WHOLE_TABLE], None
+        if not self.table.schema.listed_by:
+            return self._by_range(arrays[0])
+        partitions = self._snapshot.partitions(self.table) if self._only is None else self._only
+        return self._by_list(arrays, partitions) if self.table.schema.is_list else self._by_bounds(arrays, partitions)
+
+    def bind(
+        self, catalog: Catalog, snapshot: Snapshot, ranges: Iterable[Range]
+    ) -> tuple[dict[Range, int], list[edits.AddPartitions]]:
+        """Each range's partition id, and the edits that create those that are still missing in this snapshot."""
+        ids, missing = {}, []
+        for each in sorted(ranges):
+            found = self._found.get(each) or snapshot.partition_at(self.table, each[0])
+            if found is None or found[1:3] != each:
+                missing.append(each)
+            elif found.buckets != self.buckets(each):
+                raise ConflictError("A partition was created meanwhile, with another number of buckets.")
+            else:
+                ids[each] = found.id
+        if not missing:
+            return ids, []
+        partitions, addition = catalog.plan_partitions(self.table, missing)
+        details = tuple(self._details[each].encode() for each in missing) if self._details else ()
+        return ids | {(each.lower, each.upper): each.id for each in partitions}, [addition._replace(details=details)]
+
+    def _note(self, partitions: Rows) -> list[Range]:
+        found = {(each[1], each[2]): Partition._make(each) for each in partitions.tolist()}
+        self._found |= found
+        return list(found)
+
+    def _require_automatic(self, values: Values) -> str:
+        unit, columns = self.table.schema.partition_unit, self.table.schema.partition_columns
+        if unit is None or self._only is not None:
+            row = ", ".join(f"{c.name} = {value_text(v, c)}" for c, v in zip(columns, values, strict=True))
+            remedy = "Add one with ALTER TABLE ... ADD PARTITION" if self._only is None else "Name its partition too"
+            among = "" if self._only is None else " among those named"
+            raise InputError(
+                f"Table {self.table.name} has no partition for {row}{among}. {remedy}, or leave the row out."
+            )
+        return unit
+
+    def _new_ranges(self, values: NDArray[np.int64]) -> list[Range]:
+        unit = self._require_automatic((None if values[0] == MIN_BOUND else int(values[0]),))
+        type_name, present = self.table.schema.partition_columns[0].type, values[values != MIN_BOUND]
+        ranges = [NULL_RANGE] * (len(present) < len(values))
+        if type_name in types.INTEGERS:
+            steps, width = _distinct(present // int(unit)), int(unit)
+            check_partition_count(len(steps), self.table)
+            return ranges + [(max(n * width, NULL_RANGE[1]), min((n + 1) * width, MAX_BOUND)) for n in steps.tolist()]
+        periods = _distinct(
+            calendar.period_of(_distinct(present) if type_name == types.DATE else present, type_name, unit)
+        )
+        check_partition_count(len(periods), self.table)
+        bounds = calendar.start_of(np.stack([periods, periods + 1], axis=1), type_name, unit)
+        return ranges + [(lower, upper) for lower, upper in bounds.tolist()]
+
+    def _by_range(self, array: pa.Array) -> Routes:
+        values = uncovered = _ordinals(array)
+        lowest, highest = int(values.min()), int(values.max())
+        if highest == MAX_BOUND or (lowest == MIN_BOUND and np.count_nonzero(values == lowest) > array.null_count):
+            name = self.table.schema.partition_columns[0].name
+            raise InputError(f"Column {name} holds the lowest or highest BIGINT, which no partition can take.")
+        existing = self._snapshot.partitions(self.table, lowest, highest + 1) if self._only is None else self._only
+        ranges: list[Range] = []
         if len(existing):
-            at = np.minimum(existing["upper"].searchsorted(present, "right"), len(existing) - 1)
-            is_covered = (existing["lower"][at] <= present) & (present < existing["upper"][at])
-            ranges = existing[np.bincount(at[is_covered], minlength=len(existing)) > 0][["lower", "upper"]].tolist()
-            present = present[~is_covered]
-        if len(present):
-            ranges += _new_ranges(present, column, table)
-    if nulls is not None:
-        values = np.where(nulls, MIN_BOUND, values)
-        first = snapshot.partition_at(table, MIN_BOUND)
-        ranges.append((first.lower, first.upper) if first else NULL_RANGE)
-    ranges = sorted(set(ranges))
-    if len(ranges) == 1:
-        return ranges, None
-    return ranges, np.array([upper for _, upper in ranges]).searchsorted(values, "right").astype(np.int32)
+            at = np.minimum(existing["upper"].searchsorted(values, "right"), len(existing) - 1)
+            is_covered = (existing["lower"][at] <= values) & (values < existing["upper"][at])
+            ranges = self._note(existing[np.bincount(at[is_covered], minlength=len(existing)) > 0])
+            uncovered = values[~is_covered]
+        ranges = sorted(ranges + (self._new_ranges(uncovered) if len(uncovered) else []))
+        if len(ranges) == 1:
+            return ranges, None
+        return ranges, np.array([upper for _, upper in ranges]).searchsorted(values, "right").astype(np.int32)
+
+    def _by_list(self, arrays: list[pa.Array], partitions: Rows) -> Routes:
+        """The default partition takes only values that no other lists, whether that one was named or not."""
+        listing, (numbers, examples) = listing_of(self._snapshot, partitions), number_rows(arrays)
+        listed = listing if self._only is None else listing_of(self._snapshot, self._snapshot.partitions(self.table))
+        ranges: dict[Range, int] = {}
+        by_place: dict[int, Range] = {}
+        codes = []
+        for values in zip(*(types.stored_values(array.take(examples)) for array in arrays), strict=True):
+            place = listing.places.get(values, None if values in listed.places else listing.default)
+            if place is None:
+                self._require_automatic(values)
+                self._details[within := Detail(None, (values,)).range] = Detail(None, (values,))
+                check_partition_count(len(self._details), self.table)
+            else:
+                within = by_place[place] = by_place.get(place) or self._note(partitions[place : place + 1])[0]
+            codes.append(ranges.setdefault(within, len(ranges)))
+        return list(ranges), np.array(codes, np.int32).take(numbers)
+
+    def _by_bounds(self, arrays: list[pa.Array], partitions: Rows) -> Routes:
+        bounds, keys = listing_of(self._snapshot, partitions).bounds, _sortable(list(map(_ordinals, arrays)))
+        is_covered, at = np.zeros(len(keys), np.bool_), np.zeros(len(keys), np.intp)
+        if bounds:
+            lowers, uppers = (_sortable(list(np.array([each[side] for each in bounds]).T)) for side in (0, 1))
+            at = np.minimum(uppers.searchsorted(keys, "right"), len(bounds) - 1)
+            is_covered = (lowers[at] <= keys) & (keys < uppers[at])
+        if not is_covered.all():
+            self._require_automatic(tuple(types.stored_values(each.take([is_covered.argmin()]))[0] for each in arrays))
+        used, codes = np.unique(at, return_inverse=True)
+        return self._note(partitions[[bounds[each][2] for each in used.tolist()]]), codes.astype(np.int32)

@@ -12,11 +12,11 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from catalog.snapshot import Snapshot
-from catalog.values import Table
 from editlog import disk
-from shoal.storage.bucketing import buckets_of
-from shoal.storage.partitioning import Range, ranges_of
+from shoal.storage.bucketing import hashes_of
+from shoal.storage.merging import DUPLICATE
+from shoal.storage.partition_details import Range
+from shoal.storage.partitioning import Router
 from shoal.storage.sorting import counting_sort
 
 RUN_BYTES = 48 << 20
@@ -31,16 +31,21 @@ class Run:
     slots: NDArray[np.int32]  # beside the rows; filled in once the dictionary has been consulted
 
 
-def sort_run(rows: pa.RecordBatch, sequence: int, table: Table, snapshot: Snapshot) -> Run:
-    ranges, range_codes = ranges_of(rows, table, snapshot)
-    keys = [rows.column(column.name) for column in table.schema.key_columns]
-    codes = buckets_of(keys, table.buckets) if keys else np.full(len(rows), sequence % table.buckets, np.int32)
+def sort_run(rows: pa.RecordBatch, sequence: int, router: Router) -> Run:
+    schema = router.table.schema
+    ranges, range_codes = router.route(rows)
+    counts = np.array([router.buckets(each) for each in ranges], np.uint32)
+    firsts = np.append(0, counts.cumsum()).astype(np.int32)
+    # Rows that merge must meet in one tablet, even if any would do.
+    hashed = schema.bucket_by or (() if schema.model == DUPLICATE else schema.sort_by)
+    keys = [rows.column(schema.column(each).name) for each in hashed]
+    hashes = hashes_of(keys) if keys else np.full(len(rows), sequence, np.uint32)
+    is_even = range_codes is None or counts.min() == counts.max()
+    codes = (hashes % (counts[0] if is_even else counts[range_codes])).view(np.int32)
     if range_codes is not None:
-        codes += range_codes * np.int32(table.buckets)
-    order, starts = counting_sort(codes, len(ranges) * table.buckets)
-    by_range = {
-        each: starts[at * table.buckets : (at + 1) * table.buckets + 1].tolist() for at, each in enumerate(ranges)
-    }
+        codes += firsts.take(range_codes)
+    order, starts = counting_sort(codes, int(firsts[-1]))
+    by_range = {each: starts[firsts[at] : firsts[at + 1] + 1].tolist() for at, each in enumerate(ranges)}
     return Run(rows.take(order), by_range, np.zeros(len(rows), np.int32))
 
 

@@ -1,18 +1,18 @@
-"""The one way to a tablet's rows. A plan is plain data, so whoever can see the files can run it."""
+"""Rowsets as they are stored, before rows with equal keys merge. For a table's rows, see chunks.py."""
 
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
+import numpy as np
 import pyarrow as pa
 
 from catalog.relation import Rows
 from catalog.schema import Column
 from catalog.snapshot import Snapshot
-from catalog.values import Table
 from editlog.errors import InputError
 from recovery.paths import FileId, HomePaths
-from shoal.storage import types
+from shoal.expressions import types
 from shoal.storage.file_reader import DataFile, read_row_groups
 
 _SMALL_BATCH_ROWS = 1 << 15
@@ -25,18 +25,23 @@ class Piece(NamedTuple):
     row_groups: Sequence[int]
 
 
-def plan_scan(paths: HomePaths, snapshot: Snapshot, rowsets: Rows) -> dict[int, list[Piece]]:
+def plan_scan(
+    paths: HomePaths, snapshot: Snapshot, rowsets: Rows, buckets: Collection[int] | None = None
+) -> dict[int, list[Piece]]:
     """The pieces of these rowsets by bucket, both in order. Keep the snapshot until they have been read."""
     plan = defaultdict(list)
-    fields = ["table_id", "incarnation", "id", "file_bytes", "tail_bytes", "tail_checksum"]
-    for table_id, incarnation, rowset_id, size_bytes, tail_bytes, tail_checksum in rowsets[fields].tolist():
+    fields = ["table_id", "incarnation", "id", "file_bytes", "tail_bytes", "tail_checksum", "last_version"]
+    for table_id, incarnation, rowset_id, size_bytes, *rest in rowsets[fields].tolist():
         if not size_bytes:
             raise InputError(f"Rowset {rowset_id} was committed through the catalog alone, so it has no file to read.")
-        path = paths.data_file_name(FileId(table_id, incarnation, rowset_id))
-        file, first = DataFile(path, size_bytes, tail_bytes, tail_checksum), 0
-        for bucket, count in snapshot.entries(table_id, rowset_id)[["bucket", "row_groups"]].tolist():
-            plan[bucket].append(Piece(file, range(first, first + count)))
-            first += count
+        file = DataFile(paths.data_file_name(FileId(table_id, incarnation, rowset_id)), size_bytes, *rest)
+        entries = snapshot.entries(table_id, rowset_id)
+        ends = entries["row_groups"].cumsum()
+        if buckets is not None:
+            is_wanted = np.isin(entries["bucket"], list(buckets))
+            entries, ends = entries[is_wanted], ends[is_wanted]
+        for (bucket, count), end in zip(entries[["bucket", "row_groups"]].tolist(), ends.tolist(), strict=True):
+            plan[bucket].append(Piece(file, range(end - count, end)))
     return dict(sorted(plan.items()))
 
 
@@ -53,11 +58,6 @@ def scan(pieces: Iterable[Piece], columns: Sequence[Column], encoded: Collection
                 gathered, row_count = [], 0
     if gathered:
         yield pa.concat_tables(gathered)
-
-
-def scan_table(paths: HomePaths, snapshot: Snapshot, table: Table, columns: Sequence[Column]) -> Iterator[pa.Table]:
-    for pieces in plan_scan(paths, snapshot, snapshot.rowsets(table)).values():
-        yield from scan(pieces, columns)
 
 
 def empty_rows(columns: Sequence[Column]) -> pa.Table:

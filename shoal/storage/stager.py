@@ -1,6 +1,7 @@
 """Turns a stream of rows into staged files: sort into runs, give users their slots, write a file per partition."""
 
-from collections.abc import Iterable, Iterator
+import random
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -9,31 +10,38 @@ import pyarrow.compute as pc
 
 from catalog.edits import AppendDictionary, Rowset
 from catalog.schema import Column
-from catalog.values import Group, Table
+from catalog.snapshot import Snapshot
+from catalog.values import Group
 from editlog import disk
 from recovery.home import Home
 from recovery.progress import Progress
 from shoal.backends.threads import run_fragments
-from shoal.storage import runs
+from shoal.expressions.types import raw_values
+from shoal.storage import bloom, runs
 from shoal.storage.dictionary import Dictionary, RecentKeys, segment_columns, segment_groups
 from shoal.storage.file_format import NO_SLOT, SLOT, stored_columns
 from shoal.storage.file_writer import row_groups, write_rowset
-from shoal.storage.partitioning import Range, check_partition_count
-from shoal.storage.types import raw_values
+from shoal.storage.partition_details import Range
+from shoal.storage.partitioning import Router, check_partition_count
 
 _SMALL_ROWS = 256
 _PARALLEL_ROWS = 20_000  # below this, starting threads costs more than they save
 
 
 def stage_file(
-    home: Home, owner_id: int, columns: tuple[Column, ...], groups: Iterable[tuple[int, pa.Table]], staged: list[Path]
+    home: Home,
+    owner_id: int,
+    columns: tuple[Column, ...],
+    groups: Iterable[tuple[int, pa.Table]],
+    staged: list[Path],
+    filtered: Sequence[Column] = (),
 ) -> Rowset | None:
     """Write a file under a new id and add it to `staged`. Its folder has yet to be synced."""
     rowset_id = home.reserve_ids()
     with disk.writing(home.paths.data):
         path = home.new_file_path(owner_id, rowset_id)
     staged.append(path)
-    return write_rowset(path, rowset_id, columns, groups)
+    return write_rowset(path, rowset_id, columns, groups, filtered)
 
 
 def sync_folder(staged: list[Path]) -> None:
@@ -59,8 +67,14 @@ def _chunks(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
 class Stager:
     """Call `read`, then `assign_slots` if the table has slots, then `write`."""
 
-    def __init__(self, home: Home, table: Table, threads: int, progress: Progress) -> None:
-        self._home, self._table, self._threads, self._progress = home, table, threads, progress
+    def __init__(self, home: Home, router: Router, threads: int, progress: Progress) -> None:
+        self._home, self.router, self._table, self._threads, self._progress = (
+            home,
+            router,
+            router.table,
+            threads,
+            progress,
+        )
         self._store = runs.RunStore(home.paths.root)
 
     @property
@@ -68,16 +82,20 @@ class Stager:
         return self._store.row_count
 
     @property
+    def ranges(self) -> list[Range]:
+        return self._store.ranges
+
+    @property
     def is_small(self) -> bool:
         return self.row_count <= _SMALL_ROWS
 
     def read(self, batches: Iterable[pa.RecordBatch]) -> None:
-        snapshot = self._home.snapshot()
+        first = 0 if self._table.schema.bucket_by else random.randrange(self._table.buckets)  # spreads small loads
 
         def sort(numbered: tuple[int, pa.RecordBatch]) -> runs.Run:
-            return runs.sort_run(numbered[1], numbered[0], self._table, snapshot)
+            return runs.sort_run(numbered[1], numbered[0], self.router)
 
-        for run in run_fragments(sort, enumerate(_chunks(batches)), self._threads):
+        for run in run_fragments(sort, enumerate(_chunks(batches), first), self._threads):
             self._store.add(run)
             check_partition_count(len(self._store.ranges), self._table)
             self._progress("Reading rows", self.row_count, None)
@@ -85,9 +103,11 @@ class Stager:
         if self.row_count < _PARALLEL_ROWS:
             self._threads = 1
 
-    def assign_slots(self, group: Group, recent: RecentKeys, staged: list[Path]) -> AppendDictionary | None:
+    def assign_slots(
+        self, snapshot: Snapshot, group: Group, recent: RecentKeys | None, staged: list[Path]
+    ) -> AppendDictionary | None:
         """The slots hold only if the edit that this returns is committed."""
-        dictionary = Dictionary(self._home.paths, self._home.snapshot(), group, recent if self.is_small else None)
+        dictionary = Dictionary(self._home.paths, snapshot, group, recent if self.is_small else None)
         key = self._table.schema.key_columns[0].name
 
         def assign(bucket: int) -> pa.Table:
@@ -115,7 +135,7 @@ class Stager:
 
     def write(self, staged: list[Path]) -> dict[Range, Rowset]:
         ranges, columns = self._store.ranges, stored_columns(self._table)
-        written_rows = 0
+        filtered, written_rows = bloom.filtered_columns(self._table.schema), 0
 
         def tablet_groups(bucket: int, within: Range) -> Iterator[tuple[int, pa.Table]]:
             nonlocal written_rows
@@ -124,7 +144,7 @@ class Stager:
                 pa.table(run.rows[span].columns + ([run.slots[span]] if SLOT in columns else []), names)
                 for run, span in self._store.cells(bucket, within)
             )
-            for group in row_groups(pieces):
+            for group in row_groups(pieces, self._table):
                 yield bucket, group
                 self._store.release(len(group))
                 written_rows += len(group)
@@ -132,7 +152,7 @@ class Stager:
 
         def write_partition(within: Range) -> Rowset | None:
             groups = (each for bucket in self._store.buckets(within) for each in tablet_groups(bucket, within))
-            return stage_file(self._home, self._table.id, columns, groups, staged)
+            return stage_file(self._home, self._table.id, columns, groups, staged, filtered)
 
         rowsets = list(run_fragments(write_partition, ranges, self._threads))
         if rowsets:

@@ -7,8 +7,9 @@ from catalog.service import DEFAULT_BUCKET_COUNT
 from catalog.snapshot import Snapshot
 from catalog.values import Group, Table
 from editlog.errors import InputError
-from shoal.sql.expressions import find_column, fold, require_column
-from shoal.storage import types
+from shoal.expressions import types
+from shoal.expressions.checked import find_column, fold, require_column
+from shoal.storage.completion import is_optional
 from shoal.storage.file_format import SLOT
 from shoal.storage.inputs.base import Input, Target, all_columns, settle_types
 from shoal.storage.inputs.spellings import Want
@@ -82,21 +83,19 @@ def check_options(table: Table, group: Group | None, options: LoadOptions) -> No
             )
 
 
-def match_columns(table: Table, group: Group | None, inputs: Sequence[Input]) -> list[Target]:
-    """What each input must deliver. Columns are matched by name, in any order and letter case."""
-    names = [column.name for column in table.schema.columns]
-    for each in inputs:
-        all_columns([each])  # an empty file is what a failed export leaves
-        extra = [column for column in each.columns if not find_column(column, names)]
-        missing = [] if each.is_sparse else [name for name in names if not find_column(name, each.columns)]
-        if extra or missing:
-            differences = [
-                f"{verb} {', '.join(found)}" for verb, found in (("lacks", missing), ("adds", extra)) if found
-            ]
-            raise InputError(
-                f"{each.name} does not have the columns of {table.name}: it {' and '.join(differences)}. "
-                "Correct its columns, or load it into another table."
-            )
+def match_columns(table: Table, group: Group | None, source: Input) -> list[Target]:
+    """What an input must deliver. Columns are matched by name, in any order and letter case."""
+    all_columns([source])  # an empty file is what a failed export leaves
+    wanted = [c for c in table.schema.columns if not is_optional(c) or (source.own_name(c.name) and not c.generated)]
+    known = {fold(column.name) for column in table.schema.columns}
+    extra = [column for column in source.columns if fold(column) not in known]
+    missing = [] if source.is_sparse else [column.name for column in wanted if not source.own_name(column.name)]
+    if extra or missing:
+        differences = [f"{verb} {', '.join(found)}" for verb, found in (("lacks", missing), ("adds", extra)) if found]
+        raise InputError(
+            f"{source.name} does not have the columns of {table.name}: it {' and '.join(differences)}. "
+            "Correct its columns, or load it into another table."
+        )
     key_remedy = (
         f"The key of colocate group {group.name} is {', '.join(group.key_types)}, so these rows do not fit it. "
         "Correct the id, or use a new group whose first table has --type COLUMN=text."
@@ -107,5 +106,5 @@ def match_columns(table: Table, group: Group | None, inputs: Sequence[Input]) ->
         Target(column.name, column.type, is_key=True, remedy=key_remedy)
         if column.id in table.schema.bucket_by
         else Target(column.name, column.type)
-        for column in table.schema.columns
+        for column in wanted
     ]

@@ -11,10 +11,11 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from catalog.schema import Column
-from shoal.storage import types
+from shoal.expressions import types
 from shoal.storage.cache import Cache, read_entry
 from shoal.storage.file_format import SLOT
 from shoal.storage.file_reader import DataFile, column_ranges, read_row_groups
+from shoal.storage.sorting import slot_order
 
 MIN_CACHED_ROWS = 1024  # fewer decode as fast as a file can be mapped
 _MAX_MAPPED_COUNT = 30_000  # Linux allows a process 65,530 mappings
@@ -150,20 +151,28 @@ def cache_folder(file: DataFile) -> str:
 
 
 def read_vectors(
-    file: DataFile, row_group: int, columns: Sequence[Column], encoded: Collection[Column], cache: Cache | None
+    file: DataFile,
+    row_group: int,
+    columns: Sequence[Column],
+    encoded: Collection[Column],
+    cache: Cache | None,
+    sorts_by_slot: bool = False,
 ) -> dict[Column, Vector]:
     """Columns in `encoded` come as dictionary arrays."""
     vectors, names = {}, {}
     if cache is not None:
-        prefix = f"{cache_folder(file)}/{file.tail_checksum:08x}-{row_group}"
+        prefix = f"{cache_folder(file)}/{file.tail_checksum:08x}-{row_group}{'s' * sorts_by_slot}"
         names = {column: f"{prefix}-{column.id}{'d' * (column in encoded)}" for column in columns}
         vectors = {column: found for column, name in names.items() if (found := MAPPED.get(f"{cache.root}/{name}"))}
     if missing := [column for column in columns if column not in vectors]:
         texts = [column for column in missing if column in encoded and column.type == types.STRING]
-        [rows] = read_row_groups(file, [row_group], missing, texts)
-        for column, chunks in zip(missing, rows.columns, strict=True):
+        [rows] = read_row_groups(file, [row_group], list(dict.fromkeys(missing + [SLOT] * sorts_by_slot)), texts)
+        if sorts_by_slot:
+            rows = rows.take(slot_order(types.raw_values(types.one_array(rows[SLOT.name]), np.int32)))
+        for column, chunks in zip(missing, rows.columns, strict=False):
             array = types.one_array(chunks)
-            array = array.dictionary_encode() if column in encoded and column not in texts else array
+            if column in encoded and not pa.types.is_dictionary(array.type):
+                array = array.dictionary_encode()
             vectors[column] = Vector(array)
             if cache is not None and len(array) >= MIN_CACHED_ROWS and cache.admits(names[column]):
                 cache.write(names[column], pa.table([_narrowed(array, file, row_group, column)], ["values"]))

@@ -11,8 +11,8 @@ import pyarrow.compute as pc
 
 from editlog.errors import InputError
 from recovery.progress import Progress, silent
-from shoal.sql.expressions import fold
-from shoal.storage import types
+from shoal.expressions import types
+from shoal.expressions.checked import fold
 from shoal.storage.inputs import spellings
 from shoal.storage.inputs.spellings import Want
 from shoal.storage.inputs.survey import ColumnSurvey, Problem, describe_type, first_failure

@@ -8,7 +8,7 @@ from itertools import dropwhile, islice
 from typing import NamedTuple
 
 from editlog.errors import InputError
-from shoal.sql.expressions import fold
+from shoal.expressions.checked import fold
 
 SEPARATORS = "\t;,|"  # in order of preference, since commas are also decimal marks
 _SAMPLE_RECORDS = 200

@@ -11,8 +11,9 @@ import pyarrow as pa
 from capacity.history import Floats, History, ask_for_replicas, read_prometheus
 from capacity.units import parse_quantities
 from editlog.errors import InputError
-from shoal.sql.expressions import fold
-from shoal.storage import time_scales, types
+from shoal.expressions import types
+from shoal.expressions.checked import fold
+from shoal.storage import time_scales
 from shoal.storage.inputs.base import Input, ReadOptions, Target, all_columns, merge_types
 from shoal.storage.inputs.sources import open_file
 from shoal.storage.inputs.spellings import Want, tidy

@@ -11,10 +11,10 @@ import pyarrow.compute as pc
 
 from catalog.schema import MAX_COLUMN_COUNT
 from editlog.errors import InputError
-from shoal.sql import duck
-from shoal.sql.expressions import fold
+from shoal.expressions import duck
+from shoal.expressions.checked import fold
+from shoal.expressions.types import one_array
 from shoal.storage.inputs.files import MAX_LINE_BYTES, FileInput, open_text
-from shoal.storage.types import one_array
 
 
 class JsonLinesInput(FileInput):

@@ -9,7 +9,7 @@ from functools import partial
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from shoal.storage import types
+from shoal.expressions import types
 from shoal.storage.inputs import dates
 
 _MISSING = ("", "NA", "N/A", "n/a", "#N/A", "<NA>", "NaT", "None", "Null")

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from shoal.storage import types
+from shoal.expressions import types
 from shoal.storage.inputs import dates, spellings
 from shoal.storage.inputs.spellings import Spelling, Want
 

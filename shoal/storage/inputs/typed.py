@@ -17,10 +17,11 @@ from catalog.values import Table
 from editlog import disk
 from editlog.errors import InputError
 from recovery.paths import HomePaths
-from shoal.storage import types
+from shoal.expressions import types
+from shoal.storage.chunks import scan_table
 from shoal.storage.inputs.base import Input, ReadOptions
 from shoal.storage.inputs.files import FileInput
-from shoal.storage.scan import empty_rows, scan_table
+from shoal.storage.scan import empty_rows
 
 _PARQUET_COMPRESSION = 8
 _BATCH_BYTES = 8 << 20
@@ -116,7 +117,7 @@ class TableInput(Input):
 
     @cached_property
     def schema(self) -> pa.Schema:
-        return empty_rows(self.table.schema.columns).schema
+        return empty_rows(self.table.schema.visible_columns).schema
 
     @property
     def digest(self) -> bytes:

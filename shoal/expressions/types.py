@@ -1,6 +1,7 @@
 """Column types: Doris's names in the catalog, Arrow's types in memory. Times are UTC, in microseconds."""
 
 import re
+from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any
 
@@ -103,6 +104,31 @@ def text_buffers(array: pa.Array) -> tuple[NDArray[np.int32], NDArray[np.uint8]]
     """A string array's offsets, one more than it has rows, and the bytes that they point into."""
     _, offsets, content = array.buffers()
     return np.frombuffer(offsets, np.int32, len(array) + 1, array.offset * 4), np.frombuffer(content or b"", np.uint8)
+
+
+def stored_values(array: pa.Array) -> list[Any]:
+    """As Python's values, with dates, times and booleans as integers."""
+    if pa.types.is_temporal(array.type) or pa.types.is_boolean(array.type):
+        array = array.cast(pa.int64() if pa.types.is_timestamp(array.type) else pa.int32())
+    values: list[Any] = array.to_pylist()
+    return values
+
+
+def from_stored(values: Sequence[Any], name: str) -> pa.Array:
+    return pa.array(values, pa.int8()).cast(pa.bool_()) if name == BOOLEAN else pa.array(values, arrow_type(name))
+
+
+def from_text(texts: Sequence[str | None], name: str) -> pa.Array:
+    """Of values that are spelled as Arrow spells them."""
+    return pa.array(texts, pa.string()).cast(arrow_type(name))
+
+
+def constant(text: str | None, name: str, count: int) -> pa.Array:
+    return pa.nulls(count, arrow_type(name)) if text is None else pa.repeat(from_text([text], name)[0], count)
+
+
+def as_type(array: pa.Array, name: str) -> pa.Array:
+    return array if array.type == arrow_type(name) else array.cast(arrow_type(name))
 
 
 def as_text(values: pa.Array) -> pa.Array:

@@ -1,0 +1,62 @@
+"""Edits that change a table in place, and the one that only states what its commit assumed."""
+
+from catalog import edits
+from catalog.apply_loads import retire_rowsets
+from catalog.apply_objects import check_free, hold_schema_and_group, live_table, read_group
+from catalog.apply_upkeep import release_schema_and_group
+from catalog.schema import check_bucket_count
+from catalog.state import COUNTER_BIT, NO_GROUP, State, id_key, name_key, pair_key, partition_key, rows_of
+from editlog import record
+from editlog.errors import ConflictError
+
+
+def alter_table(state: State, edit: edits.AlterTable) -> None:
+    old = live_table(state, edit.id)
+    check_bucket_count(edit.buckets)
+    if old.schema_id != edit.old_schema_id:
+        raise ConflictError("The table has been altered meanwhile.")
+    if edit.group_id not in (old.group_id, NO_GROUP) and len(rows_of(state.rowsets, edit.id)):
+        raise ConflictError("A table cannot take rows along into a colocate group, where their slots mean nothing.")
+    schema_id = hold_schema_and_group(state, state.blob(edit.id).decode(), edit.schema, edit.buckets, edit.group_id)
+    release_schema_and_group(state, old)
+    if (edit.buckets, edit.group_id) != (old.buckets, old.group_id):
+        state.placements.delete(id_key(edit.id))
+    version = old.schema_version + edit.stops_loads
+    new = old._replace(schema_id=schema_id, schema_version=version, group_id=edit.group_id, buckets=edit.buckets)
+    state.tables.put(id_key(edit.id), *new)
+
+
+def rename_group(state: State, edit: edits.RenameGroup) -> None:
+    group, row = read_group(state, edit.id), state.group_row(edit.id)
+    assert row is not None
+    state.names.put(check_free(state, "colocate group", row.database_id, edit.name), edit.id)
+    state.names.delete(name_key("colocate group", row.database_id, group.name))
+    state.replace_blob(edit.id, record.encode((edit.name, group.key_types)))
+
+
+def describe_partition(state: State, edit: edits.DescribePartition) -> None:
+    state.replace_blob(edit.id, edit.detail)
+
+
+def clear_partition(state: State, edit: edits.ClearPartition) -> None:
+    live_table(state, edit.table_id)
+    key = partition_key(edit.table_id, edit.upper)
+    row = state.partitions.get(key)
+    if row is None or row[0] != edit.id:
+        raise ConflictError(f"Partition {edit.id} has been dropped meanwhile.")
+    retire_rowsets(state, pair_key(edit.table_id, edit.id))
+    state.partitions.put(key, *row[:-1], row[-1] + 1)
+
+
+def expect_partitions(state: State, edit: edits.ExpectPartitions) -> None:
+    for upper, partition_id, version in edit.versions:
+        row = state.partitions.get(partition_key(edit.table_id, upper))
+        if row is None or (row[0], row[-1]) != (partition_id, version):
+            raise ConflictError("Rows that this change read have changed meanwhile. Try it again.")
+    if edit.id_sum is not None and edit.id_sum != int(rows_of(state.partitions, edit.table_id)["id"].sum()):
+        raise ConflictError("The table's partitions have changed meanwhile. Try it again.")
+
+
+def set_counter(state: State, edit: edits.SetCounter) -> None:
+    live_table(state, edit.table_id)
+    state.replace_blob(edit.table_id | COUNTER_BIT, edit.value.to_bytes(8, "little"))

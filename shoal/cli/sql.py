@@ -1,0 +1,71 @@
+"""`shoal sql`."""
+
+import sys
+import tempfile
+from contextlib import ExitStack
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from editlog.errors import InputError
+from recovery.home import Home
+from recovery.paths import HomePaths
+from recovery.startup import is_home
+from shoal.cli import common
+from shoal.cli.output import Format, note
+
+if TYPE_CHECKING:
+    from shoal.sql.session import Session
+
+
+class Runner:
+    """It has the home open for writing only while its statements write, so that an idle prompt blocks nobody."""
+
+    def __init__(self, folder: Path, output: Format) -> None:
+        self._folder, self._output = folder, output
+        self._session: Session | None = None
+
+    @property
+    def database(self) -> str:
+        return self._session.database if self._session else "main"
+
+    def run(self, text: str) -> None:
+        from shoal.cli.results import print_result
+        from shoal.engine import Engine
+        from shoal.sql import statements
+        from shoal.sql.parsing import parse
+        from shoal.sql.session import Session
+
+        parsed = parse(text)
+        only_reads = all(isinstance(each.statement, statements.Reading) for each in parsed) and is_home(
+            HomePaths(self._folder)
+        )
+        with Engine(Home(self._folder, read_only=only_reads)) as engine:
+            self._session = session = self._session or Session(engine)
+            session.engine = engine
+            for each in parsed:
+                with common.progress_on_stderr() as progress, session.run(each, progress) as reader:
+                    print_result(reader, self._output, is_receipt=not isinstance(each.statement, statements.Reading))
+
+
+def sql(
+    statements: Annotated[str | None, typer.Argument(help="Default: standard input, or a prompt.")] = None,
+    home: common.HomeOption = None,
+    output: common.FormatOption = Format.TABLE,
+) -> None:
+    """Run Doris SQL."""
+    with ExitStack() as stack:
+        if (folder := common.find_home(home)) is None:
+            note(f"Without --home or {common.HOME_VARIABLE}, tables last only as long as this command.")
+            folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="shoal-")))
+        runner = Runner(folder, output)
+        if statements is None and sys.stdin.isatty():
+            from shoal.cli.prompt import converse
+
+            converse(runner.run, lambda: runner.database)
+            return
+        try:
+            runner.run(sys.stdin.buffer.read().decode("utf-8-sig") if statements is None else statements)
+        except UnicodeDecodeError:
+            raise InputError("The SQL on standard input is not UTF-8. Save it as UTF-8.") from None

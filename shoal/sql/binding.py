@@ -1,0 +1,227 @@
+"""From a parsed query to a plan. Here its tables are found in the catalog; DuckDB is given no other way to data."""
+
+import difflib
+import re
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+import numpy as np
+import pyarrow as pa
+from sqlglot import exp
+from sqlglot.errors import SqlglotError
+from sqlglot.optimizer.normalize_identifiers import normalize_identifiers
+from sqlglot.optimizer.qualify import qualify
+from sqlglot.schema import MappingSchema
+
+from catalog.snapshot import Snapshot
+from editlog.errors import InputError, NotFoundError
+from shoal.expressions import casts, kinds
+from shoal.expressions.dialect import DIALECT, TITLE, blaming, folded
+from shoal.sql import system_tables
+from shoal.sql.clauses import Clauses, Columns
+from shoal.sql.plan import Plan, Scan, Virtual, grouping_sets
+from shoal.sql.statements import PARTITIONS, Name, Query
+from shoal.storage.merging import DELETE_SIGN, UNIQUE, VERSION
+from shoal.storage.partition_details import find_partitions
+
+if TYPE_CHECKING:
+    from shoal.sql.context import Context
+
+MAX_TABLE_COUNT = 1000
+_MAX_INLINED_NODES = 20_000
+_NUMBERS_BATCH_ROWS = 1 << 20
+_UNRESOLVED = re.compile(r"Column '(?:.*\.)?\W?(.*?)\W?' could not be resolved|Unknown column: (.*)")
+
+
+def _mentions(scope: exp.Expr, name: str) -> list[exp.Table]:
+    return [each for each in scope.find_all(exp.Table) if not each.db and folded(each.name) == folded(name)]
+
+
+def _is_cheap_to_repeat(query: exp.Expr) -> bool:
+    is_random = any(each.name in ("rand", "random", "uuid") for each in query.find_all(exp.Anonymous))
+    is_plain = isinstance(query, exp.Select) and grouping_sets(query) is None and not query.args.get("distinct")
+    return is_plain and not is_random and not query.find(exp.Join, exp.Limit, exp.Window, exp.Subquery)
+
+
+def _inline_ctes(tree: exp.Expr) -> None:
+    """As subqueries, the rules can see through them. Those with work in them that is used twice stay as they are."""
+    budget = _MAX_INLINED_NODES
+    names = [folded(cte.alias) for cte in tree.find_all(exp.CTE)]
+    for ctes in list(tree.find_all(exp.With))[::-1] if len(set(names)) == len(names) else ():
+        query = ctes.parent
+        assert query is not None
+        for cte in [] if ctes.args.get("recursive") else list(ctes.expressions):
+            uses = _mentions(query, cte.alias)
+            # Within its own text, or an earlier one, its name is a table's.
+            is_shadowing = any(_mentions(each, cte.alias) for each in ctes.expressions[: cte.index + 1])
+            budget -= len(uses) * sum(1 for _ in cte.walk())
+            if not is_shadowing and budget > 0 and (len(uses) <= 1 or _is_cheap_to_repeat(cte.this)):
+                cte.pop()
+                for use in uses:
+                    alias = use.args.get("alias") or exp.TableAlias(this=use.this)
+                    alias.set("columns", alias.columns or [each.copy() for each in cte.args["alias"].columns])
+                    use.replace(exp.Subquery(this=cte.this.copy(), alias=alias, joins=use.args.get("joins")))
+        if not ctes.expressions:
+            ctes.pop()
+
+
+def _is_cte(table: exp.Table) -> bool:
+    node: exp.Expr = table
+    while not table.db and (parent := node.parent):
+        ctes = parent if isinstance(parent, exp.With) else parent.args.get("with_")
+        if ctes is not None and ctes is not node:
+            is_inside = ctes is parent and not ctes.args.get("recursive")
+            if any(
+                folded(cte.alias) == folded(table.name) for cte in ctes.expressions[: node.index if is_inside else None]
+            ):
+                return True
+        node = parent
+    return False
+
+
+def _turn_right_semi_joins(tree: exp.Expr) -> None:
+    for join in list(tree.find_all(exp.Join)):
+        if join.side == "RIGHT" and join.kind in ("SEMI", "ANTI"):
+            if join.index or not isinstance(join.parent, exp.Select):
+                raise InputError(
+                    f"A RIGHT {join.kind} JOIN must be its query's first join. Put the others in a subquery."
+                )
+            first, second = join.parent.args["from_"].this, join.this
+            join.parent.args["from_"].set("this", second)
+            join.set("this", first)
+            join.set("side", "LEFT")
+
+
+def _simplify_using(tree: exp.Expr) -> None:
+    """A column of USING has become a COALESCE of both sides. Unless the left can be padded, it is the left's."""
+    for node in list(tree.find_all(exp.Coalesce)):
+        select, sides = node.parent_select, [node.this, *node.expressions]
+        is_padded = select is None or any(join.side in ("RIGHT", "FULL") for join in select.args.get("joins") or ())
+        node.replace(exp.Anonymous(this="coalesce", expressions=sides) if is_padded else node.this)
+
+
+def _numbers(call: exp.Expr) -> Virtual:
+    given = {each.this.name: each.expression.name for each in call.expressions if isinstance(each, exp.EQ)}
+    if list(given) != ["number"] or not given["number"].isdecimal():
+        raise InputError('numbers() takes one property, as in numbers("number" = "10").')
+    count = int(given["number"])
+
+    def produce() -> Iterator[pa.Table]:
+        for first in range(0, count, _NUMBERS_BATCH_ROWS):
+            yield pa.table({"number": np.arange(first, min(first + _NUMBERS_BATCH_ROWS, count))})
+
+    return Virtual(pa.schema({"number": pa.int64()}), count, produce)
+
+
+class _Binder:
+    def __init__(self, context: "Context", snapshot: Snapshot, sql: str, given: dict[str, Virtual]) -> None:
+        self._context, self._snapshot, self._sql, self._given = context, snapshot, sql, given
+        self.scans: dict[str, Scan] = {}
+        self.virtuals: dict[str, Virtual] = {}
+        self.columns: dict[str, Columns] = {}
+        self.visible: dict[str, set[str]] = {}
+        self.spellings: dict[str, str] = {}
+
+    def add(self, node: exp.Table, name: str) -> None:
+        written = Name(node.db or None, node.name)
+        if isinstance(node.this, exp.Anonymous) and node.this.name == "numbers":
+            self._add_virtual(name, _numbers(node.this))
+        elif node.catalog not in ("", "internal"):
+            raise InputError(f"There is no catalog {node.catalog}. Load its rows into a table.")
+        elif (
+            written.table in self._given
+            or (written.database or self._context.database).lower() == system_tables.DATABASE
+        ):
+            self._add_virtual(
+                name, self._given.get(written.table) or system_tables.find(self._context, self._snapshot, written.table)
+            )
+        else:
+            self._add_stored(node, name, written)
+        node.set(
+            "alias", node.args.get("alias") or exp.TableAlias(this=exp.to_identifier(node.name or "numbers", True))
+        )
+        for key in ("db", "catalog", "hints"):
+            node.set(key, None)
+        node.set("this", exp.to_identifier(name, quoted=True))
+
+    def _add_virtual(self, name: str, virtual: Virtual) -> None:
+        self.virtuals[name] = virtual
+        self.columns[name] = [(folded(field.name), kinds.kind_of(field.type)) for field in virtual.schema]
+        self.visible[name] = {own for own, _ in self.columns[name]}
+        self.spellings = {folded(each): each for each in virtual.schema.names} | self.spellings
+
+    def _add_stored(self, node: exp.Table, name: str, written: Name) -> None:
+        table = self._context.table(self._snapshot, written)
+        shows_all = self._context.variables.is_on("show_hidden_columns")
+        listed = list(table.schema.columns)
+        if table.schema.model == UNIQUE:
+            listed.insert([each.name for each in listed].index(DELETE_SIGN) + 1, VERSION)
+        columns, chosen = {folded(column.name): column for column in listed}, None
+        if (named := node.meta.get(PARTITIONS)) and named.names:
+            chosen = find_partitions(self._snapshot, table, named.names, are_temporary=named.are_temporary)
+        paths = self._context.engine.home.paths
+        self.scans[name] = Scan(name, paths, self._snapshot, table, columns, shows_all, chosen)
+        self.columns[name] = [(own, casts.kind_for(column.type, column.declared)) for own, column in columns.items()]
+        self.visible[name] = {own for own, column in columns.items() if shows_all or not column.is_hidden}
+        self.spellings = {own: column.name for own, column in columns.items()} | self.spellings
+
+    def explain(self, error: SqlglotError, tree: exp.Expr) -> InputError | None:
+        if not (match := _UNRESOLVED.search(str(error))):
+            return None
+        name, known = match[1] or match[2], [own for columns in self.columns.values() for own, _ in columns]
+        close = difflib.get_close_matches(name, known, 1)
+        message = f"There is no column {name} here." + (f" Did you mean {self.spellings[close[0]]}?" if close else "")
+        if known.count(name) > 1:
+            message = f"Column {name} is in several tables, or not in this one. Put its table's name in front."
+        return blaming(
+            next((each for each in tree.find_all(exp.Column) if folded(each.name) == name), None), self._sql, message
+        )
+
+
+def _titles(tree: exp.Expr, spellings: dict[str, str]) -> list[str] | None:
+    assert isinstance(tree, exp.Query)
+    if any(each.is_star for each in tree.selects):
+        return None
+    return [
+        e.meta.get(TITLE) or e.unalias().meta.get(TITLE) or spellings.get(e.alias_or_name, e.alias_or_name)
+        for e in tree.selects
+    ]
+
+
+def bind(query: Query, context: "Context", snapshot: Snapshot, given: dict[str, Virtual] | None = None) -> Plan:
+    tree, binder = query.tree.copy(), _Binder(context, snapshot, query.sql, given or {})
+    _inline_ctes(tree)
+    _turn_right_semi_joins(tree)
+    tables = [
+        each
+        for each in tree.find_all(exp.Table)
+        if isinstance(each.this, exp.Identifier) or each.this.name == "numbers"
+    ]
+    if len(tables) > MAX_TABLE_COUNT:
+        raise InputError(f"A query may name tables up to {MAX_TABLE_COUNT:,} times. Split this one up.")
+    for at, table in enumerate([each for each in tables if not _is_cte(each)]):
+        try:
+            binder.add(table, f"__table{at}")
+        except InputError as error:
+            placed = blaming(table, query.sql, str(error))
+            raise (NotFoundError if isinstance(error, NotFoundError) else InputError)(str(placed)) from None
+    for column in tree.find_all(exp.Column):
+        if column.db and (
+            column.catalog or snapshot.find_database_id(column.db) or column.db.lower() == system_tables.DATABASE
+        ):
+            column.set("db", None)
+            column.set("catalog", None)
+    spellings = {folded(title): title for each in tree.walk() if (title := each.meta.get(TITLE))} | binder.spellings
+    shapes = {name: dict.fromkeys(dict(columns), "UNKNOWN") for name, columns in binder.columns.items()}
+    schema = MappingSchema(dict(shapes), dict(binder.visible), DIALECT, normalize=False)
+    try:
+        resolved, doubt = qualify(tree.copy(), dialect=DIALECT, schema=schema), None
+    except SqlglotError as error:  # DuckDB may know better
+        resolved, doubt = normalize_identifiers(tree.copy(), DIALECT), binder.explain(error, tree)
+        is_resolved = False
+    else:
+        is_resolved = not any(each.is_star for select in resolved.find_all(exp.Select) for each in select.expressions)
+    titles = _titles(resolved, spellings)
+    _simplify_using(resolved)
+    Clauses(context.calls, query.sql, context.variables.all()).rewrite(resolved, binder.columns)
+    return Plan(resolved, titles, binder.scans, binder.virtuals, is_resolved, doubt)

@@ -1,0 +1,166 @@
+"""Gives every expression of a query its meaning, clause by clause, and finds the kinds of the query's columns."""
+
+from collections import ChainMap
+from collections.abc import Mapping
+from itertools import chain, combinations, product
+
+from sqlglot import exp
+
+from editlog.errors import InputError
+from shoal.expressions import kinds
+from shoal.expressions.calls import Calls
+from shoal.expressions.dialect import DIALECT, blaming
+from shoal.expressions.kinds import Kind
+from shoal.expressions.meaning import Meaning
+
+MAX_GROUPING_SET_COUNT = 1024
+Columns = list[tuple[str, Kind]]
+Visible = ChainMap[str, dict[str, Kind]]  # by alias, the innermost query's first
+_CLAUSES = {
+    "expressions", "from_", "joins", "where", "group", "having", "qualify", "windows", "order", "limit", "offset",
+    "distinct", "with_", "hint", "operation_modifiers", "this", "expression", "by_name", "alias",
+}  # fmt: skip
+
+
+def _alternatives(node: exp.Expr) -> list[list[exp.Expr]]:
+    """The grouping sets that one item of GROUP BY stands for."""
+    if isinstance(node, exp.Tuple | exp.Paren):
+        return [list(node.expressions) if isinstance(node, exp.Tuple) else [node.this]]
+    if isinstance(node, exp.GroupingSets):
+        return [each for item in node.expressions for each in _alternatives(item)]
+    if not isinstance(node, exp.Rollup | exp.Cube):
+        return [[node]]
+    units = [_alternatives(each)[0] for each in node.expressions]
+    if isinstance(node, exp.Rollup):
+        return [list(chain(*units[:count])) for count in range(len(units), -1, -1)]
+    if 2 ** len(units) > MAX_GROUPING_SET_COUNT:
+        raise InputError(f"That CUBE has more than {MAX_GROUPING_SET_COUNT:,} grouping sets. Name those that you need.")
+    return [list(chain(*chosen)) for count in range(len(units), -1, -1) for chosen in combinations(units, count)]
+
+
+def _rewrite_group(group: exp.Group, meaning: Meaning) -> exp.Group:
+    """As a plain list, or as one GROUPING SETS with every set spelled out."""
+    items = [each for key in ("expressions", "grouping_sets", "rollup", "cube") for each in group.args.get(key) or ()]
+    if group.args.get("all"):
+        raise InputError("GROUP BY ALL is not supported. List the columns.")
+    if isinstance(items[-1], exp.Rollup | exp.Cube) and not items[-1].expressions:  # WITH ROLLUP
+        items = [type(items[-1])(expressions=items[:-1])]
+    sets: list[list[exp.Expr]] = [[]]
+    for item in items:
+        sets = [first + second for first, second in product(sets, _alternatives(item))]
+        if len(sets) > MAX_GROUPING_SET_COUNT:
+            raise InputError(f"That is more than {MAX_GROUPING_SET_COUNT:,} grouping sets. Name those that you need.")
+    sets = [[meaning(each.copy()).node for each in own] for own in sets]
+    if len(sets) == 1 and sets[0]:
+        return exp.Group(expressions=sets[0])
+    return exp.Group(expressions=[exp.GroupingSets(expressions=[exp.Tuple(expressions=own) for own in sets])])
+
+
+class Clauses:
+    def __init__(self, calls: Calls, sql: str, variables: Mapping[str, str]) -> None:
+        self._calls, self._sql, self._variables = calls, sql, variables
+
+    def rewrite(self, query: exp.Expr, tables: Mapping[str, Columns], outer: Visible | None = None) -> Columns:
+        """In place. `tables` has the scans, and the common table expressions so far."""
+        if unknown := [key for key, value in query.args.items() if value and key not in _CLAUSES]:
+            raise InputError(f"A query with {unknown[0].strip('_').upper()} is not supported. See docs/sql.md.")
+        outer, tables = outer or ChainMap(), dict(tables)
+        for cte in ctes.expressions if (ctes := query.args.get("with_")) else ():
+            tables[cte.alias] = _renamed(cte, self.rewrite(cte.this, tables, outer))
+        visible: Visible = outer.new_child()
+        results: dict[str, Kind] = {}
+        meaning = self._meaning(tables, visible, results)
+        if isinstance(query, exp.Select):
+            columns = self._select(query, tables, visible, meaning, results)
+        else:
+            sides = [self.rewrite(side, tables, outer) for side in (query.this, query.args.get("expression")) if side]
+            columns = [(alike[0][0], kinds.common(kind for _, kind in alike)) for alike in zip(*sides, strict=False)]
+        results.update(columns)
+        if order := query.args.get("order"):
+            meaning(order)
+        for each in filter(None, (query.args.get("limit"), query.args.get("offset"))):
+            if not each.expression or not (each.expression.is_int and each.expression.name.isdecimal()):
+                raise blaming(each, self._sql, "LIMIT and OFFSET take whole numbers.")
+        return columns
+
+    def _meaning(self, tables: Mapping[str, Columns], visible: Visible, results: dict[str, Kind]) -> Meaning:
+        def kind_of(column: exp.Column) -> Kind:
+            if column.table:
+                return visible.get(column.table, {}).get(column.name, kinds.OTHER)
+            found = (own[column.name] for level in visible.maps for own in level.values() if column.name in own)
+            return results.get(column.name) or next(found, kinds.OTHER)
+
+        def query_kinds(query: exp.Expr) -> list[Kind]:
+            return [kind for _, kind in self.rewrite(query, tables, visible)]
+
+        return Meaning(self._calls, self._sql, kind_of, query_kinds, self._variables)
+
+    def _select(
+        self,
+        select: exp.Select,
+        tables: Mapping[str, Columns],
+        visible: Visible,
+        meaning: Meaning,
+        results: dict[str, Kind],
+    ) -> Columns:
+        select.set("operation_modifiers", None)
+        if first := select.args.get("from_"):
+            self._source(first.this, tables, visible, meaning)
+        self._joins(select, tables, visible, meaning)
+        typed = [meaning(each) for each in select.expressions]
+        select.set("expressions", [each.node for each in typed])
+        columns = [(each.node.alias_or_name, each.kind) for each in typed]
+        if any(each.node.is_star for each in typed):  # unresolved, so positions mean nothing
+            columns = [pair for own in visible.maps[0].values() for pair in own.items()] + columns
+        if where := select.args.get("where"):
+            where.set("this", meaning.condition(where.this))
+        if group := select.args.get("group"):
+            select.set("group", _rewrite_group(group, meaning))
+        results.update(columns)
+        for clause in filter(None, (select.args.get("having"), select.args.get("qualify"))):
+            clause.set("this", meaning.condition(clause.this))
+        for window in select.args.get("windows") or ():
+            meaning.rewrite_parts(window, but="this")
+        if distinct := select.args.get("distinct"):
+            meaning(distinct)
+        return columns
+
+    def _joins(self, node: exp.Expr, tables: Mapping[str, Columns], visible: Visible, meaning: Meaning) -> None:
+        for join in node.args.get("joins") or ():
+            self._source(join.this, tables, visible, meaning)
+            if on := join.args.get("on"):
+                join.set("on", meaning.condition(on))
+            if join.kind == "STRAIGHT_JOIN" or (join.kind == "CROSS" and on):
+                join.set("kind", None)
+            elif not (on or join.args.get("using") or join.method or join.side) and join.kind == "INNER":
+                join.set("kind", "CROSS")
+
+    def _source(self, source: exp.Expr, tables: Mapping[str, Columns], visible: Visible, meaning: Meaning) -> None:
+        columns: Columns = []
+        if any(source.args.get(key) for key in ("pivots", "sample", "laterals", "when", "version")):
+            raise blaming(source, self._sql, "That way of reading a table is not supported. See docs/sql.md.")
+        if isinstance(source, exp.Table) and isinstance(source.this, exp.Identifier):
+            columns = tables.get(source.name, [])
+        elif isinstance(source, exp.Subquery | exp.Lateral) and isinstance(source.this, exp.Query):
+            columns = self.rewrite(source.this, tables, visible)
+        elif isinstance(source, exp.Subquery | exp.Table) and isinstance(source.this, exp.Table | exp.Values):
+            self._source(source.this, tables, visible, meaning)
+        elif isinstance(source, exp.Lateral) and source.args.get("view"):
+            name = source.this.name + "_outer" * bool(source.args.get("outer"))
+            if not name.startswith("explode"):
+                raise blaming(source, self._sql, "A lateral view takes explode, explode_split or explode_numbers.")
+            source.this.set("this", name)
+            node, kind = meaning(source.this)
+            source.set("this", node)
+            columns = [("", kind)]
+        elif isinstance(source, exp.Values | exp.Unnest):
+            source.set("expressions", [meaning(each).node for each in source.expressions])
+        else:
+            raise blaming(source, self._sql, f"{source.sql(DIALECT)[:60]} is not a table. To read a file, load it.")
+        visible[source.alias_or_name] = dict(_renamed(source, columns))
+        self._joins(source, tables, visible, meaning)
+
+
+def _renamed(source: exp.Expr, columns: Columns) -> Columns:
+    names = source.alias_column_names
+    return [(names[at] if at < len(names) else name, kind) for at, (name, kind) in enumerate(columns)]

@@ -1,0 +1,121 @@
+"""Changes to a table's columns. Files name columns by id, so none of these rewrites a row."""
+
+from sqlglot import exp
+
+from catalog.schema import Column, Schema
+from editlog.errors import AlreadyExistsError, InputError
+from shoal.expressions import types
+from shoal.expressions.checked import find_column, fold
+from shoal.expressions.dialect import parse_expression
+from shoal.sql import properties
+from shoal.sql.create_text import identifier
+from shoal.sql.definitions import find, make_column
+from shoal.sql.statements import ColumnSpec, ModifyColumn
+from shoal.storage import bloom, merging
+from shoal.storage.completion import default_text
+
+
+def _require_new(schema: Schema, name: str) -> None:
+    if find_column(name, [column.name for column in schema.columns]):
+        raise AlreadyExistsError(f"There is already a column named {name}. Choose another name.")
+
+
+def _last_id(schema: Schema) -> int:
+    return max(schema.last_column_id, *(column.id for column in schema.columns))
+
+
+def add_column(schema: Schema, spec: ColumnSpec, after: str | None, now_ms: int) -> Schema:
+    """`after` is empty for the first place. Rows that are there already read as the default."""
+    _require_new(schema, spec.name)
+    column = make_column(spec, _last_id(schema) + 1)
+    if column.generated or column.counts_from is not None:
+        raise InputError(f"Adding {spec.name} would need a value for every row. Use CREATE TABLE ... AS SELECT.")
+    if not column.is_nullable and column.default is None:
+        raise InputError(f"Column {spec.name} is NOT NULL, so it needs a DEFAULT for the rows that are there.")
+    if column.aggregate == merging.SUM and float(column.default or 0):
+        raise InputError(f"The default of a new SUM column, {spec.name}, must be 0 or NULL.")
+    fill = default_text(column, now_ms)
+    is_key = spec.is_key or (schema.model == merging.AGGREGATE and not column.aggregate)
+    columns = list(schema.columns)
+    if after is None:
+        keys = [at for at, each in enumerate(columns) if each.id in schema.sort_by]
+        place = max(keys, default=-1) + 1 if is_key else len(schema.visible_columns)
+    else:
+        place = columns.index(find(schema, after)) + 1 if after else 0
+    columns.insert(place, column._replace(fill=fill))
+    # A table without a key has its files in slot order, which giving it one would forget.
+    sort_by = schema.sort_by + (column.id,) * (is_key and bool(schema.sort_by))
+    return schema._replace(columns=tuple(columns), sort_by=sort_by, last_column_id=column.id)
+
+
+def _users(schema: Schema, column: Column) -> list[Column]:
+    def mentions(expression: str) -> bool:
+        return any(fold(each.name) == fold(column.name) for each in parse_expression(expression).find_all(exp.Column))
+
+    return [each for each in schema.columns if each.generated and mentions(each.generated)]
+
+
+def _with_filtered(schema: Schema, column: Column, new_name: str | None) -> tuple[tuple[str, str], ...]:
+    def renamed(listed: str) -> str:
+        names = (new_name if fold(name) == fold(column.name) else name.strip() for name in listed.split(","))
+        return ",".join(filter(None, names))
+
+    named = (bloom.PROPERTY, properties.SEQUENCE_COLUMN)
+    return tuple((key, renamed(value) if key in named else value) for key, value in schema.properties)
+
+
+def drop_column(schema: Schema, name: str) -> Schema:
+    column = find(schema, name)
+    if column.id in schema.bucket_by or column in schema.partition_columns:
+        raise InputError(f"Column {column.name} partitions or buckets the table, so it cannot be dropped.")
+    if column.id in schema.sort_by and (schema.model != merging.DUPLICATE or len(schema.sort_by) == 1):
+        raise InputError(
+            f"Column {column.name} is needed in the key. To do without it, use CREATE TABLE ... AS SELECT."
+        )
+    if users := _users(schema, column):
+        raise InputError(f"Column {users[0].name} is generated from {column.name}, which therefore cannot be dropped.")
+    return schema._replace(
+        columns=tuple(each for each in schema.columns if each != column),
+        sort_by=tuple(each for each in schema.sort_by if each != column.id),
+        indexes=tuple(index for index in schema.indexes if column.id not in index[2]),
+        properties=_with_filtered(schema, column, None),
+        last_column_id=_last_id(schema),
+    )
+
+
+def _replaced(schema: Schema, *changed: Column) -> Schema:
+    by_id = {column.id: column for column in changed}
+    return schema._replace(columns=tuple(by_id.get(column.id, column) for column in schema.columns))
+
+
+def rename_column(schema: Schema, name: str, new_name: str) -> Schema:
+    column = find(schema, name)
+    make_column(ColumnSpec(new_name, column.type, column.type), column.id)
+    users = _users(schema, column)
+    if visible := [each for each in users if not each.is_hidden]:
+        raise InputError(f"Column {visible[0].name} is generated from {column.name}, which therefore keeps its name.")
+    mirrors = (each._replace(generated=identifier(new_name)) for each in users)
+    renamed = _replaced(schema, column._replace(name=new_name), *mirrors)
+    return renamed._replace(properties=_with_filtered(schema, column, new_name))
+
+
+def _room(column: Column) -> float:
+    digits = (column.declared or "").partition("(")[2].rstrip(")")
+    return int(digits) if digits.isdecimal() else float("inf")
+
+
+def modify_column(schema: Schema, change: ModifyColumn) -> Schema:
+    old = find(schema, change.name)
+    if change.spec is None:
+        return _replaced(schema, old._replace(comment=change.comment or ""))
+    new = make_column(change.spec, old.id)._replace(name=old.name, fill=old.fill)
+    is_wider = new.type == old.type and (
+        new.declared == old.declared or (new.type in (types.STRING, types.DATETIME) and _room(new) >= _room(old))
+    )
+    is_same = (new.aggregate, new.generated, new.counts_from) == (old.aggregate, old.generated, old.counts_from)
+    if not (is_wider and is_same and new.is_nullable >= old.is_nullable):
+        raise InputError(
+            f"Changing {old.name} like that is not supported: MODIFY COLUMN can lengthen text, allow NULL, and set the "
+            "default or the comment. For anything else, use CREATE TABLE ... AS SELECT."
+        )
+    return _replaced(schema, new)

@@ -1,0 +1,73 @@
+"""What one statement runs in: the engine, its session's database and variables, and one moment."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from datetime import UTC, datetime
+from functools import cached_property
+from typing import TypeVar
+
+import pyarrow as pa
+
+from catalog.draft import Draft
+from catalog.schema import check_name
+from catalog.snapshot import Snapshot
+from catalog.values import Table
+from editlog.errors import AlreadyExistsError, ConflictError
+from recovery.progress import Progress
+from shoal.engine import Engine
+from shoal.expressions.calls import Calls
+from shoal.sql import binding, rules
+from shoal.sql.execution import Run
+from shoal.sql.plan import Plan, Virtual
+from shoal.sql.statements import Name, Query
+from shoal.sql.variables import Variables
+
+Result = TypeVar("Result")
+_MAX_ATTEMPTS = 20
+
+
+@dataclass
+class Context:
+    engine: Engine
+    database: str
+    variables: Variables
+    progress: Progress
+    runs: list[Run] = field(default_factory=list)
+
+    @cached_property
+    def calls(self) -> Calls:
+        return Calls(datetime.fromtimestamp(self.engine.home.now_ms() / 1000, UTC), self.variables.zone, self.database)
+
+    def full_name(self, name: Name) -> str:
+        check_name("table", name.table)
+        return f"{name.database or self.database}.{name.table}"
+
+    def table(self, snapshot: Snapshot, name: Name) -> Table:
+        return snapshot.table(self.full_name(name))
+
+    def plan(self, query: Query, snapshot: Snapshot, given: dict[str, Virtual] | None = None) -> Plan:
+        return rules.optimise(binding.bind(query, self, snapshot, given), self.variables.rules)
+
+    def start(self, plan: Plan) -> Run:
+        self.runs.append(Run(self.engine, plan, self.progress))
+        return self.runs[-1]
+
+    @contextmanager
+    def rows(
+        self, query: Query, snapshot: Snapshot, given: dict[str, Virtual] | None = None
+    ) -> Iterator[pa.RecordBatchReader]:
+        with self.start(self.plan(query, snapshot, given)).results() as reader:
+            yield reader
+
+    def retrying(self, attempt: Callable[[Draft], Result]) -> Result:
+        """`attempt` commits the draft. It gets a new one if another commit has come in its way."""
+        home, attempts_left = self.engine.home, _MAX_ATTEMPTS
+        home.require_writable()
+        while True:
+            draft, attempts_left = Draft(home), attempts_left - 1
+            try:
+                return attempt(draft)
+            except (ConflictError, AlreadyExistsError):
+                if not attempts_left or home.snapshot().position == draft.base.position:
+                    raise

@@ -1,0 +1,109 @@
+"""A table as the CREATE TABLE that would make it again."""
+
+from collections.abc import Iterable, Iterator
+
+from catalog.relation import Rows
+from catalog.schema import Column, Schema
+from catalog.snapshot import Snapshot
+from catalog.state import MAX_BOUND
+from catalog.values import Partition, Table
+from shoal.expressions import types
+from shoal.storage.completion import NOW, TODAY
+from shoal.storage.partition_details import NULL_RANGE, Detail, Values, described, value_text
+
+WIDTH_PROPERTY = "shoal.partition_width"  # for integer partitions that are made as rows arrive, which Doris lacks
+
+
+def identifier(name: str) -> str:
+    return "`" + name.replace("`", "``") + "`"
+
+
+def literal(text: str) -> str:
+    return '"' + text.replace("\\", "\\\\").replace('"', '\\"').replace("\n", "\\n") + '"'
+
+
+def type_text(column: Column) -> str:
+    declared = column.declared or ("DATETIME(6)" if column.type == types.DATETIME else column.type)
+    return {"STRING": "text", "DATETIME(0)": "datetime"}.get(declared, declared.lower())
+
+
+def _names(columns: Iterable[Column]) -> str:
+    return ", ".join(identifier(column.name) for column in columns)
+
+
+def _column_text(column: Column) -> str:
+    is_clock = column.type in types.TIMES and column.default in (NOW, TODAY)
+    parts = [
+        identifier(column.name),
+        type_text(column),
+        column.aggregate,
+        column.generated and f"AS ({column.generated})",
+        "NULL" if column.is_nullable else "NOT NULL",
+        column.counts_from is not None and f"AUTO_INCREMENT({column.counts_from})",
+        column.default is not None and f"DEFAULT {column.default if is_clock else literal(column.default)}",
+        column.comment and f"COMMENT {literal(column.comment)}",
+    ]
+    return " ".join(part for part in parts if isinstance(part, str) and part)
+
+
+def bounds_of(partition: Partition, detail: Detail) -> tuple[Values, Values]:
+    return detail.bounds or ((partition.lower,), (partition.upper,))
+
+
+def _values_text(values: Values, schema: Schema) -> str:
+    words = {} if schema.is_list else {MAX_BOUND: "MAXVALUE"} | dict.fromkeys(NULL_RANGE, "NULL")
+    pairs = zip(values, schema.partition_columns, strict=True)
+    return ", ".join("NULL" if v is None else words.get(v) or literal(value_text(v, column)) for v, column in pairs)
+
+
+def _partition_lines(snapshot: Snapshot, table: Table) -> Iterator[str]:
+    schema = table.schema
+    for name, partition, detail in ordered(snapshot, table):
+        if detail.values is None:
+            lower, upper = (_values_text(each, schema) for each in bounds_of(partition, detail))
+            values = f" VALUES [({lower}), ({upper}))"
+        else:
+            form = "{}" if len(schema.listed_by) == 1 else "({})"
+            listed = ", ".join(form.format(_values_text(each, schema)) for each in detail.values)
+            values = listed and f" VALUES IN ({listed})"
+        yield f"PARTITION {identifier(name)}{values}"
+
+
+def ordered(snapshot: Snapshot, table: Table, partitions: Rows | None = None) -> list[tuple[str, Partition, Detail]]:
+    """Ranges in their order, and lists as they were added."""
+    found = described(snapshot, table, snapshot.partitions(table) if partitions is None else partitions)
+    return sorted(found, key=lambda each: (each[1].id,) if table.schema.is_list else bounds_of(*each[1:])[0])
+
+
+def create_text(snapshot: Snapshot, table: Table) -> str:
+    schema, properties = table.schema, dict(table.schema.properties)
+    members = [*map(_column_text, schema.visible_columns)]
+    members += [
+        f"INDEX {identifier(name)} ({_names(map(schema.column, ids))}) USING {kind}"
+        for name, kind, ids in schema.indexes
+    ]
+    lines = [
+        f"CREATE TABLE {identifier(table.name.partition('.')[2])} (",
+        ",\n".join(f"  {each}" for each in members),
+        ") ENGINE=OLAP",
+    ]
+    lines += [f"{schema.model} KEY({_names(map(schema.column, schema.sort_by))})"] * bool(schema.sort_by)
+    lines += [f"COMMENT {literal(schema.comment)}"] * bool(schema.comment)
+    if columns := _names(schema.partition_columns):
+        unit = schema.partition_unit
+        if unit and unit.isdecimal():
+            properties[WIDTH_PROPERTY], unit = unit, None
+        columns = f"date_trunc({columns}, '{unit}')" if unit and not schema.is_list else columns
+        lines.append(f"{'AUTO ' * bool(unit)}PARTITION BY {'LIST' if schema.is_list else 'RANGE'} ({columns})")
+        lines.append("(" + ",\n".join(_partition_lines(snapshot, table)) + ")")
+    how = f"HASH({_names(schema.key_columns)})" if schema.bucket_by else "RANDOM"
+    lines.append(f"DISTRIBUTED BY {how} BUCKETS {table.buckets}")
+    if table.group_id:
+        properties["colocate_with"] = snapshot.group_by_id(table.group_id).name
+    if properties:
+        lines += [
+            "PROPERTIES (",
+            ",\n".join(f"{literal(key)} = {literal(value)}" for key, value in properties.items()),
+            ")",
+        ]
+    return "\n".join(lines) + ";"

@@ -1,0 +1,120 @@
+"""Three rules that pass over what a scan's domains rule out: partitions, buckets and row groups."""
+
+import math
+from itertools import product
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from catalog.relation import Rows
+from catalog.schema import Column
+from catalog.state import MAX_BOUND, MIN_BOUND
+from shoal.expressions import types
+from shoal.sql.domains import Domain
+from shoal.sql.plan import Plan, Scan
+from shoal.storage import bloom
+from shoal.storage.bucketing import hashes_of
+from shoal.storage.chunks import RowGroup
+from shoal.storage.file_reader import read_filter
+from shoal.storage.merging import DUPLICATE
+from shoal.storage.partition_details import listing_of
+
+_MAX_SEARCH_COUNT = 64  # more intervals are cheaper to look for all at once
+_MAX_KEY_COUNT = 10_000
+
+
+def _ranges(domain: Domain) -> list[tuple[int, int]]:
+    """Both ends are included."""
+    ranges = [
+        (MIN_BOUND if low is None else low, MAX_BOUND if high is None else high) for low, high in domain.intervals
+    ]
+    return [(MIN_BOUND, MIN_BOUND)] * domain.has_null + ranges
+
+
+def _by_range(scan: Scan, domain: Domain) -> Rows:
+    ranges = _ranges(domain)
+    if scan.chosen is None and len(ranges) <= _MAX_SEARCH_COUNT:
+        found = [
+            scan.snapshot.partitions(scan.table, low, min(high + 1, MAX_BOUND)) for low, high in ranges or [(0, -1)]
+        ]
+        partitions = found[0] if len(found) == 1 else np.concatenate(found)
+        return partitions.compress(np.append(True, partitions["id"][1:] != partitions["id"][:-1])[: len(partitions)])
+    partitions = scan.snapshot.partitions(scan.table) if scan.chosen is None else scan.chosen
+    lows, highs = np.array([*ranges, (MAX_BOUND, MAX_BOUND)], np.int64).T
+    return partitions.compress(lows[highs.searchsorted(partitions["lower"])] < partitions["upper"])
+
+
+def _by_listing(scan: Scan, domains: list[Domain | None]) -> Rows:
+    partitions = scan.snapshot.partitions(scan.table) if scan.chosen is None else scan.chosen
+    listing, first = listing_of(scan.snapshot, partitions), domains[0] or Domain([(None, None)], True)
+    if not scan.table.schema.is_list:
+        return partitions[sorted({at for low, high in _ranges(first) for at in listing.ranges_between(low, high)})]
+    candidates = [each for low, high in first.intervals for each in listing.values_between(low, high)]
+    places = {
+        listing.places[values]
+        for values in candidates + listing.with_null
+        if all(domain is None or domain.holds(value) for domain, value in zip(domains, values, strict=True))
+    }
+    return partitions[sorted(places if listing.default is None else places | {listing.default})]
+
+
+def prune_partitions(plan: Plan) -> None:
+    for scan in plan.scans.values():
+        domains = [scan.domains.get(column) for column in scan.table.schema.partition_columns]
+        if scan.table.schema.listed_by and any(domains):
+            scan.chosen = _by_listing(scan, domains)
+        elif domains and domains[0] is not None:
+            scan.chosen = _by_range(scan, domains[0])
+
+
+def _as_array(values: list[Any], column: Column) -> pa.Array | None:
+    try:
+        return types.from_stored(values, column.type)
+    except (pa.ArrowException, OverflowError, UnicodeError):  # such as a decimal with too many digits
+        return None
+
+
+def prune_buckets(plan: Plan) -> None:
+    for scan in plan.scans.values():
+        columns = scan.table.schema.key_columns
+        lists = [points for c in columns if c in scan.domains and (points := scan.domains[c].points) is not None]
+        if columns and len(lists) == len(columns) and 0 < math.prod(map(len, lists)) <= _MAX_KEY_COUNT:
+            keys = [
+                _as_array(list(each), c) for each, c in zip(zip(*product(*lists), strict=True), columns, strict=True)
+            ]
+            if all(each is not None for each in keys):
+                hashes, counts = hashes_of(keys), set(scan.partitions["buckets"].tolist())
+                scan.buckets = {count: set((hashes % count).tolist()) for count in counts}
+
+
+def _skip_row_groups(scan: Scan) -> None:
+    schema = scan.table.schema
+    # A row that fails on another column may be the one that hides an older row that would pass.
+    domains = {c: each for c, each in scan.domains.items() if schema.model == DUPLICATE or c.id in schema.sort_by}
+    probes = {
+        column: values
+        for column in bloom.filtered_columns(schema)
+        if column in domains and (points := domains[column].points) and (values := _as_array(points, column))
+    }
+
+    def may_hold(group: RowGroup, column: Column, domain: Domain) -> bool:
+        low, high, null_count, row_count = group.range(column)
+        if null_count and domain.has_null:
+            return True
+        if null_count == row_count or not (bool(domain.intervals) if low is None else domain.overlaps(low, high)):
+            return False
+        content = read_filter(group.file, group.number, column) if column in probes else None
+        return content is None or bloom.may_hold(content, probes[column])
+
+    def may_match(group: RowGroup) -> bool:
+        is_possible = all(may_hold(group, *each) for each in domains.items())
+        scan.skipped_count += not is_possible
+        return is_possible
+
+    scan.may_match = may_match if domains else None
+
+
+def prune_row_groups(plan: Plan) -> None:
+    for scan in plan.scans.values():
+        _skip_row_groups(scan)

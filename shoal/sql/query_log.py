@@ -1,0 +1,53 @@
+"""A home's latest statements, in two files of bounded size. Any process may add to it, and none depends on it."""
+
+import json
+import os
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+
+FORMAT_VERSION = 1
+MAX_FILE_BYTES = 8 << 20
+MAX_STATEMENT_CHARACTERS = 10_000
+SCHEMA = pa.schema(
+    {
+        "time": pa.timestamp("us"),
+        "db": pa.string(),
+        "kind": pa.string(),
+        "stmt": pa.string(),
+        "query_time_ms": pa.float64(),
+        "scan_rows": pa.int64(),
+        "return_rows": pa.int64(),
+        "error": pa.string(),
+    }
+)
+
+
+def _files(root: Path) -> tuple[Path, Path]:
+    return root / "queries.old.jsonl", root / "queries.jsonl"
+
+
+def append(root: Path, entry: dict[str, Any]) -> None:
+    """One write to a file that is open for appending, so that lines of different processes do not mix."""
+    older, newer = _files(root)
+    line = json.dumps({"format": FORMAT_VERSION} | entry | {"stmt": entry["stmt"][:MAX_STATEMENT_CHARACTERS]})
+    with suppress(OSError):
+        descriptor = os.open(newer, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o666)
+        try:
+            os.write(descriptor, f"\n{line}".encode())  # the break comes first, to end a line that was torn
+            if newer.stat().st_size > MAX_FILE_BYTES:
+                newer.replace(older)
+        finally:
+            os.close(descriptor)
+
+
+def read(root: Path) -> pa.Table:
+    entries = []
+    for path in _files(root):
+        with suppress(OSError):
+            for line in path.read_bytes().splitlines():
+                with suppress(ValueError):
+                    entries.append(json.loads(line))
+    return pa.Table.from_pylist([each for each in entries if each.get("format") == FORMAT_VERSION], SCHEMA)

@@ -1,0 +1,229 @@
+"""SHOW and DESC."""
+
+from collections.abc import Iterator
+from datetime import UTC, datetime
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from sqlglot import exp
+
+from catalog.schema import DEFAULT_DATABASE, split_table_name
+from catalog.snapshot import Snapshot
+from catalog.state import NOT_COMMITTED, name_key
+from catalog.values import Status, Table
+from editlog.errors import InputError, NotFoundError
+from shoal.sql import show_layout, system_tables
+from shoal.sql.context import Context
+from shoal.sql.create_text import create_text, type_text
+from shoal.sql.plan import Virtual
+from shoal.sql.show_layout import ALLOCATION, result
+from shoal.sql.statements import Query, Show
+from shoal.storage.partition_details import described, find_partitions
+
+_LAYOUTS = {"PARTITIONS": show_layout.partitions, "TABLETS": show_layout.tablets, "DATA SKEW": show_layout.data_skew}
+_TRANSACTION = """
+    TransactionId# Label Coordinator TransactionStatus LoadJobSourceType PrepareTime PreCommitTime CommitTime
+    PublishTime
+    FinishTime Reason ErrorReplicasCount# ListenerId# TimeoutMs# ErrMsg
+"""
+_STATUSES = {
+    Status.PREPARED: "PRECOMMITTED",
+    Status.COMMITTED: "VISIBLE",
+    Status.ABORTED: "ABORTED",
+    Status.EXPIRED: "ABORTED",
+}
+_PROCS = ("/statistic", "/colocation_group")
+Row = dict[str, Any]
+
+
+def _time(ms: int) -> str:
+    return datetime.fromtimestamp(ms / 1000, UTC).strftime("%Y-%m-%d %H:%M:%S")
+
+
+def _columns(context: Context, table: Table, *, is_full: bool) -> pa.Table:
+    schema = table.schema
+    rows = [
+        {"Field": column.name, "Type": type_text(column), "Null": "Yes" if column.is_nullable else "No"}
+        | {"Key": str(column.id in schema.sort_by).lower(), "Default": column.default, "Comment": column.comment}
+        | {"Extra": "" if column.id in schema.sort_by else column.aggregate or "NONE"}
+        for column in (schema.columns if context.variables.is_on("show_hidden_columns") else schema.visible_columns)
+    ]
+    return result(
+        "Field Type Collation Null Key Default Extra Privileges Comment"
+        if is_full
+        else "Field Type Null Key Default Extra",
+        rows,
+    )
+
+
+def _of_table(context: Context, snapshot: Snapshot, table: Table, statement: Show) -> pa.Table:
+    what, name = statement.what, split_table_name(table.name)[1]
+    if what == "CREATE TABLE":
+        return pa.table({"Table": [name], "Create Table": [create_text(snapshot, table)]})
+    if what.endswith("COLUMNS"):
+        return _columns(context, table, is_full=what.startswith("FULL"))
+    if what.startswith("INDEX"):
+        rows = [
+            {"Table": name, "Key_name": index, "Column_name": table.schema.column(each).name, "Index_type": kind}
+            for index, kind, ids in table.schema.indexes
+            for each in ids
+        ]
+        return result(
+            "Table Non_unique Key_name Seq_in_index Column_name Collation Cardinality Sub_part Packed Null "
+            "Index_type Comment Properties",
+            rows,
+        )
+    chosen = (
+        snapshot.set_aside(table, are_temporary=True) if what.startswith("TEMPORARY") else snapshot.partitions(table)
+    )
+    if statement.partitions and statement.partitions.names:
+        chosen = find_partitions(snapshot, table, statement.partitions.names)
+    return _LAYOUTS[what.removeprefix("TEMPORARY ")](snapshot, table, chosen)
+
+
+def _transactions(snapshot: Snapshot, database: str, narrowing: Query | None) -> Iterator[Row]:
+    """Labels are kept as hashes, so a load of one phase that is found by its id has none to show."""
+    where = narrowing and narrowing.tree.args.get("where")
+    test = where.this if where else None
+    if (
+        not isinstance(test, exp.EQ)
+        or test.this.name.lower() not in ("id", "label")
+        or not isinstance(test.expression, exp.Literal)
+    ):
+        raise InputError("SHOW TRANSACTION takes WHERE id = N, or WHERE label = 'L'.")
+    label, wanted = (test.expression.name, None) if test.this.name.lower() == "label" else (None, test.expression.name)
+    phased = [
+        snapshot.transaction(each)
+        for each in snapshot.state.transactions.scan()["id"].tolist()
+        if wanted in (None, str(each))
+    ]
+    if label is None:
+        labels = snapshot.state.labels.scan()
+        found = labels[labels["transaction_id"].astype(str) == wanted][["transaction_id", "committed_ms"]].tolist()[:1]
+    else:
+        row = snapshot.state.labels.get(name_key("label", snapshot.find_database_id(database) or 0, label))
+        found, phased = [(row[1], row[-1])] if row else [], [each for each in phased if each.label == label]
+    states = {each: (label, Status.COMMITTED, at) for each, at in found if at != NOT_COMMITTED}
+    states |= {each.id: (each.label, each.status, each.until_ms) for each in phased}
+    if not states:
+        raise NotFoundError(f"There is no transaction {label or wanted}. Labels are kept for a limited time.")
+    for transaction_id, (own, status, at) in states.items():
+        times = {Status.COMMITTED: ("CommitTime", "PublishTime", "FinishTime"), Status.PREPARED: ()}.get(
+            status, ("FinishTime",)
+        )
+        reason = {Status.ABORTED: "User Abort", Status.EXPIRED: "timeout by txn manager"}.get(status, "")
+        row_values = {
+            "TransactionId": transaction_id,
+            "Label": own,
+            "TransactionStatus": _STATUSES[status],
+            "Reason": reason,
+        }
+        yield row_values | dict.fromkeys(times, _time(at))
+
+
+def _recycle_bin(snapshot: Snapshot) -> Iterator[Row]:
+    names: dict[int, str] = {}
+    for each in snapshot.dropped():
+        table = snapshot.table_by_id(each.table_id)
+        row = {"DbId": table.database_id, "TableId": table.id, "DropTime": _time(each.dropped_ms)}
+        if each.bounds is None:
+            yield row | {"Type": "Table", "Name": split_table_name(each.table)[1]}
+            continue
+        if each.id not in names:
+            names |= {
+                own.id: name
+                for name, own, _ in described(snapshot, table, snapshot.set_aside(table, are_temporary=False))
+            }
+        yield row | {"Type": "Partition", "Name": names[each.id], "PartitionId": each.id}
+
+
+def _statistic(snapshot: Snapshot) -> Iterator[Row]:
+    table_ids, tablets = snapshot.tablets_by_table()
+    owners = snapshot.state.partitions.scan()["table_id"].astype(np.int64)
+    totals = np.zeros(3, np.int64)
+
+    def row(database_id: object, name: object, counts: Any) -> Row:
+        tables, partitions, tablet_count = counts.tolist()
+        return {"DbId": str(database_id), "DbName": str(name), "TableNum": tables, "PartitionNum": partitions} | {
+            "IndexNum": partitions,
+            "TabletNum": tablet_count,
+            "ReplicaNum": tablet_count,
+        }
+
+    for name in (databases := snapshot.databases()):
+        own = snapshot.table_ids(name)
+        counts = np.array([len(own), np.isin(owners, own).sum(), tablets[np.isin(table_ids, own)].sum()])
+        totals += counts
+        yield row(snapshot.database_id(name), name, counts)
+    yield row("Total", len(databases), totals)
+
+
+def _groups(snapshot: Snapshot) -> Iterator[Row]:
+    tables = snapshot.state.tables.scan()
+    for group_id, database_id in snapshot.state.groups.scan()[["id", "database_id"]].tolist():
+        group, members = snapshot.group_by_id(group_id), tables["id"][tables["group_id"] == group_id].tolist()
+        yield {
+            "GroupId": f"{database_id}.{group_id}",
+            "GroupName": f"{database_id}_{group.name}" if database_id else group.name,
+            "TableIds": ", ".join(map(str, members)),
+            "BucketsNum": group.buckets,
+            "ReplicaAllocation": ALLOCATION,
+            "DistCols": ", ".join(group.key_types).lower(),
+            "IsStable": "true",
+            "ErrorMsg": "",
+        }
+
+
+def _proc(snapshot: Snapshot, path: str) -> pa.Table:
+    if not path:
+        return pa.table({"name": [each.lstrip("/") for each in _PROCS]})
+    if path == "/statistic":
+        return result("DbId DbName TableNum# PartitionNum# IndexNum# TabletNum# ReplicaNum#", _statistic(snapshot))
+    if path == "/colocation_group":
+        return result(
+            "GroupId GroupName TableIds BucketsNum# ReplicaAllocation DistCols IsStable ErrorMsg", _groups(snapshot)
+        )
+    for group in _groups(snapshot):
+        if path == f"/colocation_group/{group['GroupId']}":
+            backends = snapshot.placement(snapshot.table_by_id(int(group["TableIds"].partition(",")[0])))
+            return pa.table({"BucketIndex": np.arange(len(backends)), "BackendIds": backends.astype(str).tolist()})
+    raise NotFoundError(f"There is no PROC {path}. They are: {', '.join(_PROCS)}, and that with a GroupId after it.")
+
+
+def _rows(context: Context, snapshot: Snapshot, statement: Show) -> pa.Table:
+    what, database = statement.what, statement.database or context.database
+    if statement.table is not None:
+        return _of_table(context, snapshot, context.table(snapshot, statement.table), statement)
+    if what in ("DATABASES", "SCHEMAS"):
+        return pa.table({"Database": sorted({system_tables.DATABASE, DEFAULT_DATABASE, *snapshot.databases()})})
+    if what.endswith("TABLES"):
+        is_empty = database == DEFAULT_DATABASE and snapshot.find_database_id(database) is None
+        names = pa.array(
+            [split_table_name(each)[1] for each in ([] if is_empty else snapshot.tables(database))], pa.string()
+        )
+        kinds = {"Table_type": pa.repeat("BASE TABLE", len(names))} if what.startswith("FULL") else {}
+        return pa.table({f"Tables_in_{database}": names} | kinds)
+    if what == "PROC":
+        return _proc(snapshot, (statement.text or "").rstrip("/"))
+    if what == "TRANSACTION":
+        return result(_TRANSACTION, _transactions(snapshot, database, statement.narrowing))
+    if what == "CATALOG RECYCLE BIN":
+        return result("Type Name DbId# TableId# PartitionId# DropTime", _recycle_bin(snapshot))
+    return result(
+        "Variable_name Value", [{"Variable_name": k, "Value": v} for k, v in sorted(context.variables.all().items())]
+    )
+
+
+def show(context: Context, statement: Show) -> pa.Table:
+    snapshot = context.engine.home.snapshot()
+    rows = _rows(context, snapshot, statement)
+    if statement.text is not None and statement.what != "PROC":
+        rows = rows.filter(pc.match_like(rows[0].cast(pa.string()), statement.text))
+    if statement.narrowing is None or statement.what == "TRANSACTION":
+        return rows
+    select = statement.narrowing.tree.copy()
+    select.set("from_", exp.From(this=exp.to_table("shown")))
+    with context.rows(statement.narrowing._replace(tree=select), snapshot, {"shown": Virtual.of(rows)}) as reader:
+        return reader.read_all()

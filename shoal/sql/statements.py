@@ -1,0 +1,273 @@
+"""Statements as the parser hands them on: what was written, with nothing looked up yet."""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from sqlglot import exp
+
+Properties = dict[str, str]
+Constants = tuple[str | None, ...]  # as written, without quotes
+MAXVALUE = "\0max"
+PARTITIONS = "partitions"  # in the meta of a table in a query: those that it names
+
+
+class Name(NamedTuple):
+    database: str | None
+    table: str
+
+
+class PartitionNames(NamedTuple):
+    names: tuple[str, ...]  # none stands for *
+    are_temporary: bool = False
+
+
+@dataclass
+class ColumnSpec:
+    name: str
+    type: str
+    declared: str
+    is_key: bool = False
+    aggregate: str | None = None
+    is_nullable: bool = True
+    default: str | None = None
+    generated: str | None = None
+    counts_from: int | None = None
+    comment: str = ""
+
+
+class IndexSpec(NamedTuple):
+    name: str
+    kind: str
+    columns: tuple[str, ...]
+
+
+class PartitionSpec(NamedTuple):
+    """A LIST partition without values is the default one."""
+
+    name: str
+    lower: Constants | None = None  # None for LESS THAN
+    upper: Constants | None = None
+    values: tuple[Constants, ...] = ()
+    if_not_exists: bool = False
+
+
+class PartitionSeries(NamedTuple):
+    start: Constants
+    stop: Constants
+    step: int
+    unit: str | None
+
+
+class Partitioning(NamedTuple):
+    is_list: bool
+    is_auto: bool
+    columns: tuple[str, ...]
+    unit: str | None  # of date_trunc
+    partitions: list[PartitionSpec | PartitionSeries]
+
+
+class Distribution(NamedTuple):
+    columns: tuple[str, ...]  # none for RANDOM
+    buckets: int | None
+    is_auto: bool = False
+
+
+class Query(NamedTuple):
+    tree: exp.Expr
+    sql: str  # all the text that it is part of, for pointing at errors
+
+
+@dataclass
+class CreateTable:
+    name: Name
+    if_not_exists: bool
+    columns: list[ColumnSpec] = field(default_factory=list)
+    column_names: tuple[str, ...] = ()  # for AS SELECT
+    indexes: list[IndexSpec] = field(default_factory=list)
+    model: str | None = None
+    key: tuple[str, ...] = ()
+    comment: str = ""
+    partitioning: Partitioning | None = None
+    distribution: Distribution | None = None
+    properties: Properties = field(default_factory=dict)
+    like: Name | None = None
+    query: Query | None = None
+
+
+class CreateDatabase(NamedTuple):
+    name: str
+    if_not_exists: bool
+
+
+class DropDatabase(NamedTuple):
+    name: str
+    if_exists: bool
+    is_forced: bool
+
+
+class RenameDatabase(NamedTuple):
+    name: str
+    new_name: str
+
+
+class DropTable(NamedTuple):
+    name: Name
+    if_exists: bool
+    is_forced: bool
+
+
+class Truncate(NamedTuple):
+    table: Name
+    partitions: PartitionNames | None
+
+
+class Recover(NamedTuple):
+    kind: str  # DATABASE, TABLE or PARTITION
+    name: Name
+    id: int | None
+    new_name: str | None
+    table: Name | None  # of a partition
+
+
+class Rebucket(NamedTuple):
+    group: Name
+    properties: Properties
+
+
+class Compact(NamedTuple):
+    table: Name
+    partitions: PartitionNames | None
+
+
+class AddColumns(NamedTuple):
+    columns: list[ColumnSpec]
+    after: str | None  # empty for FIRST
+
+
+class ModifyColumn(NamedTuple):
+    name: str
+    spec: ColumnSpec | None
+    comment: str | None
+
+
+class Drop(NamedTuple):
+    kind: str  # COLUMN, INDEX, VIEW, PARTITION or TEMPORARY PARTITION
+    name: str
+    if_exists: bool = False
+    is_forced: bool = False
+
+
+class Rename(NamedTuple):
+    kind: str  # TABLE, COLUMN or PARTITION
+    name: str
+    new_name: str
+
+
+class AddPartitions(NamedTuple):
+    spec: PartitionSpec | PartitionSeries
+    is_temporary: bool
+    distribution: Distribution | None
+
+
+class ReplacePartitions(NamedTuple):
+    old: tuple[str, ...]
+    new: tuple[str, ...]
+    properties: Properties
+
+
+class SetProperties(NamedTuple):
+    properties: Properties
+    partitions: PartitionNames | None = None
+
+
+class SetComment(NamedTuple):
+    comment: str
+
+
+class AddIndex(NamedTuple):
+    spec: IndexSpec
+    if_not_exists: bool
+
+
+class AddView(NamedTuple):
+    name: str
+    query: Query
+    text: str
+
+
+Clause = (
+    AddColumns
+    | ModifyColumn
+    | Drop
+    | Rename
+    | AddPartitions
+    | ReplacePartitions
+    | SetProperties
+    | SetComment
+    | AddIndex
+    | AddView
+    | Distribution
+)
+
+
+class Alter(NamedTuple):
+    table: Name
+    clauses: list[Clause]
+
+
+class Default(NamedTuple):
+    """The word DEFAULT among VALUES."""
+
+
+Cell = str | exp.Expr | Default | None
+
+
+class Insert(NamedTuple):
+    table: Name
+    is_overwrite: bool
+    partitions: PartitionNames | None
+    label: str | None
+    columns: tuple[str, ...] | None
+    source: Query | list[list[Cell]]
+    digest: bytes  # of the statement, which tells a retry under a label from another load
+
+
+class Change(NamedTuple):
+    """A DELETE, or with assignments an UPDATE. The query has its FROM and WHERE, and selects nothing yet."""
+
+    table: exp.Table
+    query: Query
+    assignments: dict[str, exp.Expr] | None
+
+
+class Export(NamedTuple):
+    query: Query
+    path: str
+    properties: Properties
+
+
+class Explain(NamedTuple):
+    query: Query
+    is_analysed: bool
+
+
+class Show(NamedTuple):
+    what: str
+    database: str | None = None
+    table: Name | None = None
+    partitions: PartitionNames | None = None
+    text: str | None = None  # a pattern for LIKE, or the path of a PROC
+    narrowing: Query | None = None  # a SELECT with its WHERE, ORDER BY and LIMIT
+
+
+class Use(NamedTuple):
+    database: str
+
+
+class SetVariables(NamedTuple):
+    values: dict[str, str | None]  # None for DEFAULT
+
+
+Reading = Query | Export | Explain | Show | Use | SetVariables
+Defining = CreateDatabase | DropDatabase | RenameDatabase | DropTable | Truncate | Recover | Alter | Rebucket | Compact
+Statement = Reading | Defining | CreateTable | Insert | Change

@@ -1,0 +1,90 @@
+"""The three table models: how rows with equal keys become one. Loads, reads and compaction all come through here."""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from catalog.schema import Column, Schema
+from shoal.expressions import types
+
+DUPLICATE, UNIQUE, AGGREGATE = "DUPLICATE", "UNIQUE", "AGGREGATE"
+SUM, MIN, MAX, REPLACE, REPLACE_IF_NOT_NULL = AGGREGATES = ("SUM", "MIN", "MAX", "REPLACE", "REPLACE_IF_NOT_NULL")
+DELETE_SIGN, SEQUENCE = "__DORIS_DELETE_SIGN__", "__DORIS_SEQUENCE_COL__"
+VERSION = Column(-1, "__DORIS_VERSION_COL__", types.BIGINT, is_hidden=True)  # in no file: it is the rowset's
+
+Indexes = NDArray[np.integer]
+
+
+def hidden_column(schema: Schema, name: str) -> Column | None:
+    return (
+        next((column for column in schema.columns[::-1] if column.name == name), None)
+        if schema.model == UNIQUE
+        else None
+    )
+
+
+def deciding_columns(schema: Schema) -> list[Column]:
+    """What a merge needs, whichever columns are wanted of it."""
+    hidden = (hidden_column(schema, name) for name in (SEQUENCE, DELETE_SIGN))
+    return [*map(schema.column, schema.sort_by), *filter(None, hidden)]
+
+
+def _encode(array: pa.Array) -> tuple[Indexes, int]:
+    encoded = pc.dictionary_encode(array, null_encoding="encode")
+    return types.raw_values(encoded.indices, np.int32), len(encoded.dictionary)
+
+
+def number_rows(arrays: Sequence[pa.Array]) -> tuple[Indexes, Indexes]:
+    """A number for each row, equal for equal rows and without gaps; and the last row with each number."""
+    numbers, count = _encode(arrays[0])
+    for array in arrays[1:]:
+        if count == len(numbers):
+            break
+        codes, code_count = _encode(array)
+        if code_count > 1:
+            numbers, count = _encode(pa.array(numbers.astype(np.int64) * code_count + codes))
+    return numbers, _last_rows(numbers, count, np.arange(len(numbers)))
+
+
+def _last_rows(numbers: Indexes, count: int, rows: Indexes) -> Indexes:
+    """Of these rows, in this order, the last with each number, or -1."""
+    lasts = np.full(count, -1)
+    np.maximum.at(lasts, numbers[rows], np.arange(len(rows)))
+    return np.append(rows, -1).take(lasts)
+
+
+class Merge:
+    """Of rows that are given oldest first. `column_of` need only give the deciding columns."""
+
+    def __init__(self, schema: Schema, column_of: Callable[[Column], pa.Array], *, keeps_deletions: bool) -> None:
+        self._numbers, self._winners = number_rows([column_of(schema.column(each)) for each in schema.sort_by])
+        self._is_aggregated = schema.model == AGGREGATE and len(self._winners) < len(self._numbers)
+        if (sequence := hidden_column(schema, SEQUENCE)) and len(self._winners) < len(self._numbers):
+            order = pc.array_sort_indices(
+                column_of(sequence), null_placement="at_start"
+            )  # stable: a tie goes to the later
+            self._winners = _last_rows(self._numbers, len(self._winners), types.raw_values(order, np.int64))
+        if (sign := hidden_column(schema, DELETE_SIGN)) and not keeps_deletions:
+            self._winners = self._winners[types.integer_values(column_of(sign))[self._winners] == 0]
+
+    def apply(self, column: Column, values: pa.Array) -> pa.Array:
+        if not self._is_aggregated or column.aggregate in (None, REPLACE):
+            return values.take(self._winners)
+        if column.aggregate == REPLACE_IF_NOT_NULL:
+            lasts = _last_rows(self._numbers, len(self._winners), np.flatnonzero(types.as_mask(values.is_valid())))
+            return values.take(pa.array(lasts, mask=lasts < 0))
+        grouped = pa.table([self._numbers, values], ["number", "value"]).group_by("number", use_threads=False)
+        numbers, totals = grouped.aggregate([("value", str(column.aggregate).lower())]).columns
+        places = np.empty(len(numbers), np.int64)
+        places[numbers.to_numpy()] = np.arange(len(numbers))
+        return types.one_array(totals).take(places).cast(values.type, safe=False)
+
+
+def merge_rows(rows: pa.Table, schema: Schema, columns: Sequence[Column], *, keeps_deletions: bool) -> pa.Table:
+    """`rows` has these columns, in this order."""
+    arrays = dict(zip(columns, map(types.one_array, rows.columns), strict=True))
+    merge = Merge(schema, arrays.__getitem__, keeps_deletions=keeps_deletions)
+    return pa.table([merge.apply(*each) for each in arrays.items()], rows.column_names)

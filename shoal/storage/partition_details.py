@@ -1,0 +1,145 @@
+"""What the catalog's integer ranges do not say of a partition: its name, and its values where those are not a range.
+
+Values are as stored: integers, days or microseconds since 1970, text, or None. A partition of a listed table has a
+range one wide, at a hash of its values, so that two loads that create the same one collide.
+"""
+
+import hashlib
+from bisect import bisect_left, bisect_right
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from catalog.relation import Rows
+from catalog.schema import Column
+from catalog.snapshot import Snapshot
+from catalog.state import MAX_BOUND, MIN_BOUND
+from catalog.values import Partition, Table
+from editlog import record
+from editlog.errors import NotFoundError
+from shoal.expressions import types
+
+Range = tuple[int, int]
+Values = tuple[Any, ...]  # one for each partition column
+
+WHOLE_TABLE = (MIN_BOUND, MAX_BOUND)
+NULL_RANGE = (MIN_BOUND, MIN_BOUND + 1)  # as in Doris, NULL belongs to the range that starts at the minimum
+_MAX_NAME_CHARACTERS = 50
+_MAX_LISTING_COUNT = 64
+
+
+class Detail(NamedTuple):
+    name: str | None = None  # None if it follows from the range or the values
+    values: tuple[Values, ...] | None = None  # of a LIST partition; the default one has none
+    bounds: tuple[Values, Values] | None = None  # of a range over several columns
+
+    @property
+    def range(self) -> Range:
+        content = record.encode((self.values and sorted(self.values, key=repr), self.bounds))
+        place = int.from_bytes(hashlib.blake2b(content, digest_size=7).digest())
+        return place, place + 1
+
+    def encode(self) -> bytes:
+        return b"" if self == Detail() else record.encode(self)
+
+
+def detail_of(snapshot: Snapshot, partition_id: int) -> Detail:
+    stored = snapshot.detail(partition_id)
+    return Detail(*record.decode(stored)) if stored else Detail()
+
+
+def value_text(value: Any, column: Column) -> str:
+    if value is None or column.type not in types.TIMES:
+        return "NULL" if value is None else str(int(value) if isinstance(value, bool) else value)
+    moment = np.datetime64(value, "D" if column.type == types.DATE else "us")
+    return str(moment).replace("T", " ").removesuffix(".000000")
+
+
+def _listed_name(values: Values, columns: Iterable[Column]) -> str:
+    texts = [
+        None if value is None else value_text(value, column) for value, column in zip(values, columns, strict=True)
+    ]
+    spelled = "".join(
+        "X"
+        if text is None
+        else "".join(c if c.isascii() and c.isalnum() else f"{ord(c):x}" for c in text) + str(len(text))
+        for text in texts
+    )
+    name = f"p{'_' * (texts[0] or '').startswith('-')}{spelled}"
+    return (
+        name
+        if len(name) <= _MAX_NAME_CHARACTERS
+        else f"{name[:_MAX_NAME_CHARACTERS]}_{Detail(None, (values,)).range[0]:x}"
+    )
+
+
+def name_of(table: Table, partition: Partition, detail: Detail) -> str:
+    columns = table.schema.partition_columns
+    if detail.name is not None or not columns:
+        return detail.name or table.name.partition(".")[2]
+    if detail.values:
+        return _listed_name(detail.values[0], columns)
+    if partition.lower == MIN_BOUND:
+        return "pX"
+    if columns[0].type not in types.TIMES:
+        return f"p_{partition.lower}_{partition.upper}".replace("-", "_")
+    return "p" + "".join(filter(str.isdigit, value_text(partition.lower, columns[0]))).ljust(14, "0")
+
+
+def described(snapshot: Snapshot, table: Table, partitions: Rows) -> Iterator[tuple[str, Partition, Detail]]:
+    for partition in map(Partition._make, partitions.tolist()):
+        detail = detail_of(snapshot, partition.id)
+        yield name_of(table, partition, detail), partition, detail
+
+
+def find_partitions(snapshot: Snapshot, table: Table, names: Iterable[str], *, are_temporary: bool = False) -> Rows:
+    """In the order of the names, which match in any letter case unless that is what tells two apart."""
+    partitions = snapshot.set_aside(table, are_temporary=True) if are_temporary else snapshot.partitions(table)
+    places = {name: at for at, (name, *_) in enumerate(described(snapshot, table, partitions))}
+    folded, found = {name.casefold(): at for name, at in places.items()}, []
+    for name in names:
+        if name.casefold() not in folded:
+            kind, known = "temporary " * are_temporary, ", ".join(list(places)[:20]) or "none"
+            raise NotFoundError(f"There is no {kind}partition {name} in {table.name}. It has: {known}.")
+        found.append(places.get(name, folded[name.casefold()]))
+    return partitions[list(dict.fromkeys(found))]
+
+
+class Listing:
+    """The partitions of a listed table, by their values. Places are indexes into the partitions given."""
+
+    def __init__(self, snapshot: Snapshot, partitions: Rows) -> None:
+        details = list(enumerate(detail_of(snapshot, each) for each in partitions["id"].tolist()))
+        self.places = {values: at for at, detail in details for values in detail.values or ()}
+        self.default = next((at for at, detail in details if detail.values == ()), None)
+        self.bounds = sorted((*detail.bounds, at) for at, detail in details if detail.bounds)
+        self.with_null = [values for values in self.places if values[0] is None]
+        self._ascending = sorted(self.places.keys() - self.with_null, key=lambda values: values[0])
+
+    def values_between(self, low: Any, high: Any) -> list[Values]:
+        """By their first value. Both ends are included, and None is no end."""
+        start = 0 if low is None else bisect_left(self._ascending, low, key=lambda values: values[0])
+        stop = None if high is None else bisect_right(self._ascending, high, key=lambda values: values[0])
+        return self._ascending[start:stop]
+
+    def ranges_between(self, low: int, high: int) -> list[int]:
+        start = (
+            bisect_right(self.bounds, (low, *[MIN_BOUND] * (len(self.bounds[0][0]) - 1)), key=lambda each: each[1])
+            if self.bounds
+            else 0
+        )
+        stop = bisect_right(self.bounds, high, key=lambda each: each[0][0])
+        return [at for *_, at in self.bounds[start:stop]]
+
+
+_listings: dict[tuple[int, bytes], Listing] = {}
+
+
+def listing_of(snapshot: Snapshot, partitions: Rows) -> Listing:
+    """A partition's values never change, and its range is their hash."""
+    key = snapshot.state.incarnation, np.ascontiguousarray(partitions["lower"]).tobytes()
+    listing = _listings.get(key) or Listing(snapshot, partitions)
+    if len(_listings) >= _MAX_LISTING_COUNT:
+        _listings.clear()
+    return _listings.setdefault(key, listing)
