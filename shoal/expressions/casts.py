@@ -25,14 +25,17 @@ def kind_for(type_name: str, declared: str | None = None) -> Kind:
     return _KINDS.get(type_name) or kinds.decimal(types.arrow_type(type_name).scale)
 
 
+def duck_type(type_name: str) -> str:
+    return {types.STRING: "VARCHAR", types.DATETIME: "TIMESTAMP"}.get(type_name, type_name)
+
+
 def _within(outer: str, inner: str) -> str:
     return outer.replace("{0}", f"({inner})")
 
 
 def cast_sql(source: Kind, type_name: str, *, is_whole: bool = False) -> str:
     """`is_whole` is for LARGEINT, which is stored as a decimal but cuts a fraction off as integers do."""
-    duck_type = {types.STRING: "VARCHAR", types.DATETIME: "TIMESTAMP"}.get(type_name, type_name)
-    plain = f"TRY_CAST({{0}} AS {duck_type})"
+    plain = f"TRY_CAST({{0}} AS {duck_type(type_name)})"
     if source == kinds.NULL:
         return plain
     if type_name == types.STRING:

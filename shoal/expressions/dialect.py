@@ -101,6 +101,13 @@ class ExpressionParser(DorisParser):
             return exp.Join(this=self._parse_lateral(), kind="CROSS")
         return super()._parse_join(*arguments, **keywords)
 
+    def _parse_cube_or_rollup(self, with_prefix: bool = False) -> exp.Cube | exp.Rollup | None:
+        """sqlglot takes no comparison here."""
+        if with_prefix or not self._match_set((TokenType.CUBE, TokenType.ROLLUP)):
+            return super()._parse_cube_or_rollup(with_prefix)
+        kind = exp.Cube if self._prev.token_type == TokenType.CUBE else exp.Rollup
+        return kind(expressions=self._parse_wrapped_csv(self._parse_disjunction))
+
     def _parse_into(self) -> exp.Into | None:
         return None  # INTO OUTFILE follows the whole query
 

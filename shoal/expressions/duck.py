@@ -1,4 +1,4 @@
-"""Pools of DuckDB instances that can see nothing but the Arrow data that they are handed."""
+"""Pools of DuckDB instances that can see nothing but a home's table files, and the Arrow data that they are handed."""
 
 import os
 import re
@@ -28,7 +28,8 @@ _SETTINGS: dict[str, str | bool | int | float | list[str]] = {
     "python_enable_replacements": False,
 }
 _LATER_SETTINGS = """
-    SET TimeZone = 'UTC'; SET error_on_division_by_zero = false; SET enable_progress_bar = false;
+    SET TimeZone = 'UTC'; SET error_on_division_by_zero = false; SET enable_external_file_cache = false;
+    SET enable_progress_bar = true; SET enable_progress_bar_print = false;
     SET enable_external_access = false; SET lock_configuration = true
 """
 
@@ -70,6 +71,8 @@ class Pool:
         limit_bytes = max(machine_bytes * _MEMORY_SHARE * min(threads / (os.cpu_count() or 1), 1), 1e9)
         own = {"threads": threads, "memory_limit": f"{limit_bytes:.0f}B", "temp_directory": spill}
         connection = duckdb.connect(config=_SETTINGS | own)  # type: ignore[arg-type]
+        if self._folder is not None:
+            connection.execute(f"SET allowed_directories = [{literal(f'{self._folder}/data/')}]")
         connection.execute(_LATER_SETTINGS)
         return connection
 
@@ -109,6 +112,10 @@ def pure_functions() -> dict[str, bool]:
     shunned = re.compile(r"current_|get_?(env|var|block)|duckdb|pg_|__|json_(de)?serialize|sleep|write_|stats|\W")
     names, flags = query(sql, None, "the list of functions").to_pydict().values()
     return {name: flag for name, flag in zip(names, flags, strict=True) if not shunned.match(name)}
+
+
+def literal(text: str | None) -> str:
+    return "NULL" if text is None else "'" + text.replace("'", "''") + "'"
 
 
 def quote(name: str) -> str:

@@ -60,7 +60,7 @@ def _distribute_select(plan: Plan, select: exp.Select, locality: Locality, rules
     if len({bucket for scan in local.scans for bucket in scan.chunks}) <= 1:
         plan.notes += [*notes, "at most one bucket has rows, so nothing fans out"]
     else:
-        plan.exchanges.append(Exchange(name, splitter.finish(), local.scans, notes))
+        plan.exchanges.append(Exchange(name, splitter.finish(), local.scans, notes, splitter.is_partial))
     return True
 
 

@@ -3,7 +3,7 @@
 import threading
 import time
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -12,19 +12,21 @@ import duckdb
 import pyarrow as pa
 
 from editlog.errors import InputError
-from recovery.progress import Progress
+from recovery.progress import Progress, silent
 from shoal.backends.threads import run_fragments
 from shoal.engine import Engine
 from shoal.expressions import duck
 from shoal.expressions.dialect import folded, for_duckdb
-from shoal.sql import assignment
+from shoal.sql import assignment, direct
 from shoal.sql.feeds import Feed, ScanReader
 from shoal.sql.plan import Exchange, Plan, Scan, Virtual
 from shoal.storage.chunks import Chunk, cache_folders
+from shoal.storage.file_reader import DataFile, check_column
 
 _ROWS_PER_THREAD = 100_000  # fewer do not pay for starting one
 _MIN_CACHED_ROWS = 500_000  # a look-up of a few rows should not fill the cache, or wait for it
 _BATCH_ROWS = 1 << 17
+_REPORT_SECONDS = 0.25
 
 
 @dataclass
@@ -43,11 +45,12 @@ class Run:
         self._row_count = sum(scan.row_count() for scan in plan.scans.values())
         other_count = sum(each.row_count or 0 for each in plan.virtuals.values())
         self.threads = min(engine.threads, (self._row_count + other_count) // _ROWS_PER_THREAD + 1)
-        cache = engine.cache() if self._row_count >= _MIN_CACHED_ROWS else None
+        fed = [scan for scan in plan.scans.values() if not scan.direct_columns]
+        cache = engine.cache() if fed and self._row_count >= _MIN_CACHED_ROWS else None
         if cache is not None:
-            tablets = (chunks for scan in plan.scans.values() for chunks in scan.chunks.values())
-            cache.begin((scan.table.id for scan in plan.scans.values()), cache_folders(tablets))
-        self._readers = {scan: ScanReader(scan, cache) for scan in plan.scans.values()}
+            tablets = (chunks for scan in fed for chunks in scan.chunks.values())
+            cache.begin((scan.table.id for scan in fed), cache_folders(tablets))
+        self._readers = {scan: ScanReader(scan, cache) for scan in fed}
 
     @property
     def scanned_count(self) -> int:
@@ -65,12 +68,14 @@ class Run:
     def results(self) -> Iterator[pa.RecordBatchReader]:
         plan = self._plan
         in_buckets = {scan for exchange in plan.exchanges for scan in exchange.scans}
-        feeds = {name: self._virtual_feed(each) for name, each in plan.virtuals.items()}
-        feeds |= {name: self._scan_feed(scan, None) for name, scan in plan.scans.items() if scan not in in_buckets}
+        feeds: dict[str, Feed | str] = {name: self._virtual_feed(each) for name, each in plan.virtuals.items()}
+        for scan in plan.scans.values():
+            if scan not in in_buckets:
+                feeds[scan.name] = self._checked_view(scan) if scan.direct_columns else self._scan_feed(scan, None)
         sql = for_duckdb(plan.query)
         try:
             feeds |= {exchange.name: self._exchange_feed(exchange) for exchange in plan.exchanges}
-            with self._connected(sql, feeds, self.threads) as connection:
+            with self._connected(sql, feeds, self.threads) as connection, self._reporting(connection):
                 reader = connection.sql(sql).to_arrow_reader(_BATCH_ROWS)
                 schema = pa.schema(zip(plan.titles or reader.schema.names, reader.schema.types, strict=True))
                 try:
@@ -99,7 +104,9 @@ class Run:
         return InputError(f"The query failed: {duck.reason(error)}")
 
     @contextmanager
-    def _connected(self, sql: str, feeds: dict[str, Feed], threads: int) -> Iterator[duckdb.DuckDBPyConnection]:
+    def _connected(
+        self, sql: str, feeds: Mapping[str, Feed | str], threads: int
+    ) -> Iterator[duckdb.DuckDBPyConnection]:
         with self._engine.instances.connection(threads) as connection:
             with self._lock:
                 self._require_running()
@@ -107,13 +114,39 @@ class Run:
             try:
                 assignment.provide(connection, sql)
                 for name, feed in feeds.items():
-                    connection._register_arrow_source(name, feed)
+                    if isinstance(feed, str):
+                        connection.execute(f"CREATE TEMP VIEW {name} AS {feed}")
+                    else:
+                        connection._register_arrow_source(name, feed)
                 yield connection
             finally:
                 with self._lock:
                     self._connections.remove(connection)
-                for name in feeds:
-                    connection.unregister(name)
+                for name, feed in feeds.items():
+                    if isinstance(feed, str):
+                        connection.execute(f"DROP VIEW IF EXISTS {name}")
+                    else:
+                        connection.unregister(name)
+
+    @contextmanager
+    def _reporting(self, connection: duckdb.DuckDBPyConnection) -> Iterator[None]:
+        """Feeds report their own progress. Of files that DuckDB reads itself, it has to be asked."""
+        if self._progress is silent or not any(scan.direct_columns for scan in self._plan.scans.values()):
+            yield
+            return
+        is_done = threading.Event()
+
+        def report() -> None:
+            while not is_done.wait(_REPORT_SECONDS):
+                if (percent := connection.query_progress()) >= 0:
+                    self._progress("Reading rows", int(self._row_count * percent / 100), self._row_count)
+
+        (reporter := threading.Thread(target=report)).start()
+        try:
+            yield
+        finally:
+            is_done.set()
+            reporter.join()
 
     def _require_running(self) -> None:
         if self._is_over:
@@ -126,6 +159,18 @@ class Run:
         read_count = self.scanned_count
         self._progress("Reading rows", read_count, max(self._row_count, read_count))
         return rows
+
+    def _checked_view(self, scan: Scan) -> str:
+        def check(file: DataFile) -> None:
+            self._require_running()
+            for column in scan.direct_columns.values():
+                check_column(file, column)
+
+        started, files = time.perf_counter(), direct.files_of(scan)
+        for done, _ in enumerate(run_fragments(check, files, self.threads), 1):
+            self._progress("Checking files", done, len(files))
+        self.steps[scan.name] = Step(scan.row_count(), time.perf_counter() - started)
+        return direct.view_sql(scan)
 
     def _virtual_feed(self, virtual: Virtual) -> Feed:
         schema = pa.schema(zip(map(folded, virtual.schema.names), virtual.schema.types, strict=True))

@@ -34,6 +34,8 @@ def _scan_lines(scan: Scan, run: Run | None) -> Iterator[str]:
     yield f"  row groups={group_count}/{group_count + scan.skipped_count}, with {scan.row_count():,} rows"
     if merged_count:
         yield f"  rows with equal keys merge in {merged_count} tablets"
+    if scan.direct_columns:
+        yield "  DuckDB reads the files itself"
     if scan.has_slot_as_key:
         yield f"  {table.schema.key_columns[0].name} is read as its slot"
 

@@ -12,6 +12,7 @@ from duckdb._sources import ArrowScanSource
 
 from catalog.schema import Column
 from shoal.expressions import types
+from shoal.sql.narrowing import narrow_type
 from shoal.sql.plan import Scan
 from shoal.storage.cache import Cache
 from shoal.storage.chunks import Chunk, RowGroup
@@ -76,7 +77,10 @@ class ScanReader:
         sample = next((chunk for chunks in scan.chunks.values() for chunk in chunks), None)
         self._encoded = {column for column in self._columns if _is_encoded(column, sample)}
         kinds = (_ENCODED if column in self._encoded else types.arrow_type(column.type) for column in self._columns)
-        self.schema = pa.schema(zip(scan.columns, kinds, strict=True))
+        narrow = (
+            narrow_type(scan, c) if c in scan.summed else kind for c, kind in zip(self._columns, kinds, strict=True)
+        )
+        self.schema = pa.schema(zip(scan.columns, narrow, strict=True))
 
     def read(self, chunk: Chunk, places: Sequence[int]) -> pa.Table:
         if not places:

@@ -35,6 +35,8 @@ class Scan:
     may_match: Callable[[RowGroup], bool] | None = None
     skipped_count: int = 0  # of row groups
     has_slot_as_key: bool = False
+    summed: set[Column] = field(default_factory=set)  # integers that are only ever added up, and so may be narrow
+    direct_columns: dict[str, Column] = field(default_factory=dict)  # if DuckDB reads the files itself
 
     @cached_property
     def partitions(self) -> Rows:
@@ -77,6 +79,7 @@ class Exchange:
     query: exp.Select
     scans: list[Scan]
     notes: list[str]
+    is_partial: bool  # its results are aggregates that have yet to be merged
 
     @property
     def buckets(self) -> list[int]:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection
 
 from sqlglot import exp
 
-from shoal.sql import conditions, distribution, pruning, slots
+from shoal.sql import conditions, direct, distribution, narrowing, pruning, slot_bitmaps, slots
 from shoal.sql.plan import Plan
 
 _PRUNING: dict[str, Callable[[Plan], None]] = {
@@ -12,7 +12,13 @@ _PRUNING: dict[str, Callable[[Plan], None]] = {
     "bucket_pruning": pruning.prune_buckets,
     "row_group_pruning": pruning.prune_row_groups,
 }
-RULES = (*_PRUNING, distribution.COLOCATE_JOIN, distribution.LOCAL_AGGREGATE, distribution.LOCAL_DISTINCT, "slots")
+_READING: dict[str, Callable[[Plan], None]] = {
+    "slots": slots.use_slots,
+    "slot_bitmaps": slot_bitmaps.use_bitmaps,
+    "narrow_sums": narrowing.find_summed,
+    "direct_read": direct.read_directly,
+}
+RULES = (*_PRUNING, distribution.COLOCATE_JOIN, distribution.LOCAL_AGGREGATE, distribution.LOCAL_DISTINCT, *_READING)
 
 
 def optimise(plan: Plan, rules: Collection[str]) -> Plan:
@@ -22,8 +28,9 @@ def optimise(plan: Plan, rules: Collection[str]) -> Plan:
             if name in rules:
                 rule(plan)
         distribution.distribute(plan, rules)
-        if "slots" in rules:
-            slots.use_slots(plan)
+        for name, rule in _READING.items():
+            if name in rules:
+                rule(plan)
     for hint in list(plan.query.find_all(exp.Hint)) + [h for e in plan.exchanges for h in e.query.find_all(exp.Hint)]:
         hint.pop()
     return plan

@@ -1,4 +1,4 @@
-"""The last rule: where a bucket's query only ever asks whether two ids are the same, it reads their slots instead.
+"""Where a bucket's query only ever asks whether two ids are the same, it reads their slots instead.
 
 Slots are small dense integers, so DuckDB joins and groups by position, and no text is decoded.
 """

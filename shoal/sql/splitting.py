@@ -10,7 +10,7 @@ from shoal.sql.plan import is_aggregation, reference_to
 
 _ABOVE = ("expressions", "having", "qualify", "windows", "order", "distinct")
 _BELOW = ("from_", "joins", "where")
-_REPEATABLE = ("min", "max", "any_value", "bool_and", "bool_or", "bit_and", "bit_or", "bit_xor", "sum")
+REPEATABLE = ("min", "max", "any_value", "bool_and", "bool_or", "bit_and", "bit_or", "bit_xor", "sum")
 _TOTAL = "CAST(coalesce(sum({0}), 0) AS BIGINT)"
 # Of counts {0}, means {1} and variances {2}. Raw squares would lose the variance of large values to rounding.
 _SQUARES = (
@@ -42,6 +42,7 @@ class Splitter:
         self._items: dict[exp.Expr, exp.Column] = {}
         self._above: dict[str, object] = {}
         self._group: exp.Group | None = None
+        self.is_partial = False
 
     def _passed(self, node: exp.Expr) -> exp.Column:
         """Makes a value one of the buckets' results."""
@@ -95,6 +96,7 @@ class Splitter:
                 if is_plain
                 else self._select.args["group"]
             )
+        self.is_partial = not is_final
         having = self._above.get("having")
         if is_final and isinstance(having, exp.Having):
             self._above |= {"having": None, "where": exp.Where(this=having.this)}
@@ -120,7 +122,7 @@ class Splitter:
         )
         if is_plain and call.name in ("count", "count_if"):
             return template(_TOTAL, part(call.name))
-        if is_plain and call.name in _REPEATABLE:
+        if is_plain and call.name in REPEATABLE:
             return template(f"{call.name}({{0}})", part(call.name))
         if is_plain and call.name == "avg":
             return template("CAST(sum({0}) AS DOUBLE) / nullif(sum({1}), 0)", part("sum"), part("count"))

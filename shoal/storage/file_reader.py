@@ -4,6 +4,7 @@ import zlib
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from functools import lru_cache
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -146,6 +147,23 @@ def read_row_groups(
                     raise _damaged(file, f"is damaged in column {name} of row group {row_group}")
             rows = reader.read_row_group(row_group, positions, use_threads=False)
             yield _with_absent(file, rows, columns, footer.metadata.row_group(row_group).num_rows)
+
+
+def check_column(file: DataFile, column: Column) -> None:
+    """For a reader that checks nothing itself. It is done once, and again if the file has been touched."""
+    with _opened(file):
+        changed_ns = Path(file.path).stat().st_ctime_ns
+    _check_column(file, column, changed_ns)
+
+
+@lru_cache(maxsize=1 << 16)
+def _check_column(file: DataFile, column: Column, changed_ns: int) -> None:
+    footer = read_footer(file)
+    spans = footer.chunks[:, footer.positions[column.id]].tolist() if column.id in footer.positions else []
+    with _opened(file) as source:
+        for row_group, (offset, size_bytes, checksum) in enumerate(spans):
+            if zlib.crc32(source.read_at(size_bytes, offset)) != checksum:
+                raise _damaged(file, f"is damaged in column {column.name} of row group {row_group}")
 
 
 def read_small_file(file: DataFile, columns: Sequence[Column]) -> pa.Table:

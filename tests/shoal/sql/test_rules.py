@@ -8,8 +8,8 @@ import duckdb
 import pyarrow as pa
 import pytest
 
-from shoal import InputError
-from shoal.sql import execution
+from shoal import DamageError, InputError
+from shoal.sql import direct, execution
 from shoal.storage import file_writer
 
 COLUMNS = ("k1", "k2", "d", "g", "v", "s")
@@ -243,6 +243,7 @@ def test_rules_change_no_answer(db, rows, explain, monkeypatch, seed):
     rng = random.Random(seed)
     monkeypatch.setattr(file_writer, "_KEYED_GROUP_ROWS", 3)
     monkeypatch.setattr(execution, "_ROWS_PER_THREAD", 50 if seed % 2 else 10**6)
+    monkeypatch.setattr(direct, "MIN_ROWS", 1)
     hashed, key_type = rng.choice(["k1", "k1", "k1, k2"]), rng.choice(["INT", "VARCHAR(9)"])
     plain = duckdb.connect()
     for name in "abc":
@@ -320,3 +321,30 @@ def test_variance_from_buckets_survives_large_offsets(pair, rows, explain):
     sql = "SELECT var_samp(1e9 + a.g) FROM a JOIN b USING (uid)"
     assert "aggregate: partial" in explain(sql)
     assert rows(sql)[0][0] == pytest.approx(rows("SELECT var_samp(a.g) FROM a JOIN b USING (uid)")[0][0], rel=1e-7)
+
+
+@pytest.mark.parametrize("where", ["true", "g > 5", "(g = 1 OR uid IS NULL)"])
+@pytest.mark.parametrize("grouping", ["", "GROUP BY g", "GROUP BY ROLLUP(g, day)", "GROUP BY CUBE(g + 1, note > '8')"])
+def test_bitmaps_of_slots_count_as_duckdb_does(db, pair, rows, explain, where, grouping):
+    db.sql(
+        "INSERT INTO a SELECT nullif(number DIV 2, 7), '2024-01-08', number % 3, md5(number) "
+        "FROM numbers('number' = '20000')"
+    )
+    sql = f"""SELECT count(DISTINCT uid), count(DISTINCT uid) FILTER (WHERE g = 1), count(*), max(note), avg(g)
+        FROM a WHERE {where} AND note < 'e' {grouping}"""
+    db.sql("SET disable_rules = 'row_group_pruning'")
+    assert "by bitmaps of slots" in explain(sql)
+    assert bag(rows(sql)) == bag(duckdb.from_arrow(db.read("a")).query("a", sql).fetchall())
+
+
+def test_files_are_checked_before_duckdb_reads_them(db, pair, rows, explain, monkeypatch):
+    monkeypatch.setattr(direct, "MIN_ROWS", 1)
+    db.sql("ALTER TABLE other ADD COLUMN `it's` DATE DEFAULT '2024-01-31', RENAME COLUMN note text")
+    sql = "SELECT max(`it's`), count(DISTINCT text) FROM other"
+    assert "reads the files itself" in explain(sql) and rows(sql) == [(date(2024, 1, 31), 3500)]
+    [file] = (db.catalog.paths.data / str(db.catalog.snapshot().table("other").id)).iterdir()
+    content = bytearray(file.read_bytes())
+    content[8000] ^= 1
+    file.write_bytes(content)
+    with pytest.raises(DamageError, match="damaged in column text"):
+        rows(sql)

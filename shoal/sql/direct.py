@@ -1,0 +1,51 @@
+"""The rule for large scans that no other rule has helped: DuckDB reads their files itself, which it does fastest."""
+
+import re
+
+from sqlglot import exp
+
+from shoal.expressions import casts, duck
+from shoal.sql.plan import Plan, Scan, grouping_sets
+from shoal.storage.chunks import RowGroup
+from shoal.storage.file_reader import DataFile
+from shoal.storage.merging import VERSION
+
+MIN_ROWS = 200_000
+
+
+def _may_stop_early(query: exp.Expr) -> bool:
+    """A file is checked whole before DuckDB sees it, which a look at its first rows should not wait for."""
+    return any(
+        each.args.get("limit")
+        and not (each.args.get("order") or (isinstance(each, exp.Select) and grouping_sets(each)))
+        for each in query.find_all(exp.Query)
+    )
+
+
+def read_directly(plan: Plan) -> None:
+    in_buckets = {scan for exchange in plan.exchanges for scan in exchange.scans}
+    for scan in plan.scans.values():
+        if scan in in_buckets or scan.buckets is not None or scan.row_count() < MIN_ROWS:
+            continue
+        mentioned = {column.name for column in plan.query.find_all(exp.Column)}
+        columns = {name: column for name, column in scan.columns.items() if name in mentioned}
+        chunks = [chunk for own in scan.chunks.values() for chunk in own]
+        is_as_stored = all(isinstance(each, RowGroup) for each in chunks) and VERSION not in columns.values()
+        is_pattern = re.search(r"[*?\[]", str(scan.paths.data))  # to DuckDB
+        if is_as_stored and scan.skipped_count <= len(chunks) and not is_pattern and not _may_stop_early(plan.query):
+            scan.direct_columns = columns
+
+
+def files_of(scan: Scan) -> list[DataFile]:
+    return sorted({each.file for own in scan.chunks.values() for chunk in own for each in chunk.row_groups})
+
+
+def view_sql(scan: Scan) -> str:
+    """It has only the columns that have been checked. Files know them by id, and may lack those added later."""
+    columns = ", ".join(
+        f"{column.id}: {{name: {duck.literal(name)}, type: '{casts.duck_type(column.type)}', "
+        f"default_value: {duck.literal(column.fill)}}}"
+        for name, column in scan.direct_columns.items()
+    )
+    files = ", ".join(duck.literal(file.path) for file in files_of(scan))
+    return f"SELECT * FROM read_parquet([{files}], schema = MAP {{{columns}}}, hive_partitioning = false)"
