@@ -34,8 +34,8 @@ def _within(outer: str, inner: str) -> str:
 
 
 def cast_sql(source: Kind, type_name: str, *, is_whole: bool = False) -> str:
-    """`is_whole` is for LARGEINT, which is stored as a decimal but cuts a fraction off as integers do."""
-    plain = f"TRY_CAST({{0}} AS {duck_type(type_name)})"
+    """`is_whole` is for LARGEINT, which is stored as a decimal with all 128 bits in use."""
+    plain = f"TRY_CAST({{0}} AS {'HUGEINT' if is_whole else duck_type(type_name)})"
     if source == kinds.NULL:
         return plain
     if type_name == types.STRING:

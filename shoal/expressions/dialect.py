@@ -43,7 +43,9 @@ def pointing_at(sql: str, start: int, end: int, message: str) -> InputError:
     skipped = max(column - 60, 0)
     marks = " " * (column - skipped) + "^" * max(min(end - start + 1, len(line) - column, 40), 1)
     place = f"Line {sql.count(chr(10), 0, start) + 1}, column {column + 1}"
-    return InputError(f"{message.rstrip('.')}. {place}:\n{line[skipped : column + 60]}\n{marks}")
+    return InputError(
+        f"{message.rstrip('.')}{'.' * (message[-1] != '?')} {place}:\n{line[skipped : column + 60]}\n{marks}"
+    )
 
 
 def blaming(node: exp.Expr | None, sql: str, message: str) -> InputError:
@@ -101,6 +103,12 @@ class ExpressionParser(DorisParser):
             return exp.Join(this=self._parse_lateral(), kind="CROSS")
         return super()._parse_join(*arguments, **keywords)
 
+    def _parse_table(self, *arguments: Any, **keywords: Any) -> exp.Expr | None:
+        """JOIN [shuffle] says how Doris should move rows."""
+        if self._prev.token_type == TokenType.JOIN and self._curr.token_type == TokenType.L_BRACKET:
+            self._advance(3)
+        return super()._parse_table(*arguments, **keywords)
+
     def _parse_cube_or_rollup(self, with_prefix: bool = False) -> exp.Cube | exp.Rollup | None:
         """sqlglot takes no comparison here."""
         if with_prefix or not self._match_set((TokenType.CUBE, TokenType.ROLLUP)):
@@ -123,6 +131,7 @@ class Shoal(Doris):
 
     class Tokenizer(Doris.Tokenizer):
         COMMANDS: ClassVar = set()
+        KEYWORDS: ClassVar = Doris.Tokenizer.KEYWORDS | {"MINUS": TokenType.EXCEPT}
 
     Parser = ExpressionParser
 

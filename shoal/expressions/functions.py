@@ -82,6 +82,8 @@ regexp_extract | tti | text | regexp_extract({{0}}, {{1}}, {{2}}::INT)
 regexp_replace | ttt | text | regexp_replace({{0}}, {{1}}, {{2}}, 'g')
 regexp_replace_one | ttt | text | regexp_replace({{0}}, {{1}}, {{2}})
 hex | a | text |
+field | u* | integer | coalesce(list_position([{{*}}][2:], {{0}}), 0)
+money_format | f | text | printf('%,.2f', {{0}})
 to_base64 | t | text | to_base64(encode({{0}}))
 from_base64 | t | text | TRY(decode(from_base64({{0}})))
 get_json_string json_extract_string jsonb_extract_string | tt | text | {_JSON_VALUE}
@@ -98,6 +100,9 @@ array_sort | a | other | list_sort({{0}}, 'ASC', 'NULLS FIRST')
 element_at | ai | other | {{0}}[{{1}}]
 
 date to_date datev2 to_datev2 | d | date | CAST({{0}} AS DATE)
+day_floor | s | datetime | CAST(date_trunc('day', {{0}}) AS TIMESTAMP)
+hour_floor | s | datetime | date_trunc('hour', {{0}})
+minute_floor | s | datetime | date_trunc('minute', {{0}})
 timestamp | s | datetime | {{0}}
 year quarter month day dayofmonth dayofyear | d | integer |
 hour minute second | s | integer |
@@ -143,6 +148,7 @@ stddev_samp median | f | float |
 covar covar_pop | ff | float | covar_pop
 covar_samp corr | ff | float |
 percentile percentile_approx | ff | float | quantile_cont
+percentile_array | fa | other | quantile_cont
 avg_weighted | ff | float | weighted_avg
 group_concat | tt | text | string_agg
 group_bit_and | i | integer | bit_and
@@ -166,7 +172,12 @@ _SPECIAL_NAMES = """
     curdate current_date week yearweek database schema version
 """
 SPECIAL = {*_SPECIAL_NAMES.split(), *(f"{unit}s_{verb}" for unit in UNITS for verb in ("add", "sub", "diff"))}
-SPECIAL_AGGREGATES = {"ndv", "approx_count_distinct", "multi_distinct_count", "collect_list", "collect_set"}
+SPECIAL_AGGREGATES = {  # each is another aggregate, perhaps with DISTINCT
+    **dict.fromkeys(("ndv", "approx_count_distinct", "multi_distinct_count"), ("count", True)),
+    "multi_distinct_sum": ("sum", True),
+    "collect_list": ("array_agg", False),
+    "collect_set": ("array_agg", True),
+}
 
 
 class Signature(NamedTuple):
@@ -190,7 +201,7 @@ def _read(table: str) -> dict[str, list[Signature]]:
 
 
 SCALARS, AGGREGATE_SIGNATURES, WINDOWED = map(_read, (_TABLE, _AGGREGATE_TABLE, _WINDOW_TABLE))
-AGGREGATES = AGGREGATE_SIGNATURES.keys() | SPECIAL_AGGREGATES
+AGGREGATES = AGGREGATE_SIGNATURES.keys() | SPECIAL_AGGREGATES.keys()
 
 
 def is_known(name: str) -> bool:

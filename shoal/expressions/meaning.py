@@ -232,7 +232,7 @@ class Meaning:
             name, given = "group_concat", [node.this, *filter(None, [node.args.get("separator")])]
         elif not isinstance(node, exp.Anonymous | exp.AnonymousAggFunc):
             raise InputError("OVER and FILTER go with an aggregate or a window function.")
-        order, is_distinct = None, name in functions.SPECIAL_AGGREGATES - {"collect_list"}
+        order, is_distinct = None, functions.SPECIAL_AGGREGATES.get(name, ("", False))[1]
         for at, each in enumerate(given):
             if isinstance(each, exp.IgnoreNulls | exp.RespectNulls):
                 clothes.append(type(each)(this=exp.Null()))
@@ -259,7 +259,7 @@ class Meaning:
                 call = _with(each.copy(), this=call)
             return call
 
-        name = "array_agg" if is_collection else "count" if name in functions.SPECIAL_AGGREGATES else name
+        name = functions.SPECIAL_AGGREGATES.get(name, (name,))[0]
         return self._calls.over_rows(name, list(map(self, given)), dress, is_distinct=is_distinct)
 
 
@@ -282,6 +282,8 @@ def _as_call(node: exp.Expr) -> tuple[str, list[exp.Expr | None]] | None:
     """Also for the functions that have a syntax of their own."""
     if isinstance(node, exp.Anonymous):
         return node.name.lower(), list(node.expressions)
+    if isinstance(node, exp.Concat):  # of texts that are written side by side
+        return "concat", list(node.expressions)
     if isinstance(node, exp.Substring):
         return "substring", [node.this, node.args.get("start"), node.args.get("length")]
     if isinstance(node, exp.Trim):

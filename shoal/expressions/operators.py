@@ -15,7 +15,7 @@ from shoal.expressions.kinds import Kind
 
 DIVISION_DIGITS = 4  # that a decimal quotient has beyond its dividend's
 _MAX_SCALE = 30
-_NUMBER = re.compile(r"\s*([-+]?)(\d{1,18}(?:\.\d{1,18})?)\s*")
+_NUMBER = re.compile(r"\s*([-+]?)(\d{1,18}\.\d{1,18}|\d{1,39})\s*")
 _TIME = re.compile(r"(\d{4})[-/](\d\d?)[-/](\d\d?)(?:[ T](\d\d?):(\d\d?)(?::(\d\d?)(?:\.(\d{1,6}))?)?)?")
 _PACKED_TIME = re.compile(r"(\d{4})(\d\d)(\d\d)(?:(\d\d)(\d\d)(\d\d)())?")
 _STEPS = {"microsecond": "microseconds", "millisecond": "milliseconds", "second": "seconds", "minute": "minutes"}
@@ -33,7 +33,7 @@ def applied(sql: str, kind: Kind, *arguments: Typed) -> Typed:
 
 def number_literal(text: str) -> Typed:
     digits = text.lstrip("0")
-    if "e" in text.lower() or len(digits) > 38:
+    if "e" in text.lower() or len(digits) > 39:
         return Typed(exp.Literal.number(text), kinds.FLOAT)
     whole = kinds.INTEGER if "." in text or int(text) < 2**63 else kinds.LARGE
     return Typed(exp.Literal.number(text), kinds.decimal(len(text.partition(".")[2])) if "." in text else whole)
@@ -124,7 +124,10 @@ def comparable(values: Sequence[Typed]) -> list[Typed]:
     if found & set(kinds.TIMES):
         return [to_time(each) if each.kind == kinds.TEXT or kinds.is_number(each.kind) else each for each in values]
     is_mixed = any(map(kinds.is_number, found)) and len(found - {kinds.NULL, kinds.OTHER}) > 1
-    return list(map(as_number, values)) if is_mixed else list(values)
+    values = list(map(as_number, values)) if is_mixed else list(values)
+    if any(len(literal.name) > 38 for each in values if each.kind == kinds.LARGE for literal in each.node.find_all(exp.Literal)):
+        return [applied("CAST({0} AS HUGEINT)", e.kind, e) if e.kind == kinds.LARGE else e for e in values]
+    return values
 
 
 def interval(amount: Typed, unit: str) -> Typed:
@@ -170,6 +173,8 @@ def arithmetic(sign: str, left: Typed, right: Typed) -> Typed:
         return applied("{0} // nullif({1}, 0)", kind, left, right) if kind == kinds.INTEGER else to_integer(quotient)
     if kind.name == "decimal" and sign == "*":
         kind = kinds.decimal(left.kind.scale + right.kind.scale)
-    wide = {"integer": "BIGINT", "float": "DOUBLE"}.get(kind.name, f"DECIMAL(38, {left.kind.scale})")
+    wide = {"integer": "BIGINT", "large": "HUGEINT", "float": "DOUBLE"}.get(
+        kind.name, f"DECIMAL(38, {left.kind.scale})"
+    )
     first = "{0}" if kind == kinds.OTHER else f"CAST({{0}} AS {wide})"
     return applied(f"{first} {sign} {'nullif({1}, 0)' if sign == '%' else '{1}'}", kind, left, right)

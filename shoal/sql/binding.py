@@ -92,6 +92,19 @@ def _turn_right_semi_joins(tree: exp.Expr) -> None:
             join.set("side", "LEFT")
 
 
+def _drop_dual(tree: exp.Expr) -> None:
+    for first in list(tree.find_all(exp.From)):
+        if isinstance(first.this, exp.Table) and first.this.name.lower() == "dual" and not first.this.this.quoted:
+            first.pop()
+
+
+def _filter_early(tree: exp.Expr) -> None:
+    """Without aggregates, MySQL's HAVING is one more WHERE. By now, the aliases in it have been spelled out."""
+    for select in tree.find_all(exp.Select):
+        if (having := select.args.get("having")) and grouping_sets(select) is None:
+            select.where(having.pop().this, copy=False)
+
+
 def _simplify_using(tree: exp.Expr) -> None:
     """A column of USING has become a COALESCE of both sides. Unless the left can be padded, it is the left's."""
     for node in list(tree.find_all(exp.Coalesce)):
@@ -192,6 +205,7 @@ def bind(query: Query, context: "Context", snapshot: Snapshot, given: dict[str, 
     tree, binder = query.tree.copy(), _Binder(context, snapshot, query.sql, given or {})
     _inline_ctes(tree)
     _turn_right_semi_joins(tree)
+    _drop_dual(tree)
     tables = [
         each
         for each in tree.find_all(exp.Table)
@@ -223,5 +237,6 @@ def bind(query: Query, context: "Context", snapshot: Snapshot, given: dict[str, 
         is_resolved = not any(each.is_star for select in resolved.find_all(exp.Select) for each in select.expressions)
     titles = _titles(resolved, spellings)
     _simplify_using(resolved)
+    _filter_early(resolved)
     Clauses(context.calls, query.sql, context.variables.all()).rewrite(resolved, binder.columns)
     return Plan(resolved, titles, binder.scans, binder.virtuals, is_resolved, doubt)

@@ -121,7 +121,9 @@ def _sequence_column(schema: Schema, given: dict[str, str], column_id: int) -> C
 def _with_partitioning(schema: Schema, given: Partitioning, width: str | None) -> Schema:
     ids = ids_of(schema, given.columns)
     allowed = (*types.INTEGERS, *types.TIMES, *(types.BOOLEAN, types.STRING) * given.is_list)
-    if wrong := [column for column in map(schema.column, ids) if column.type not in allowed]:
+    if wrong := [
+        column for column in map(schema.column, ids) if column.type not in allowed and column.declared != "LARGEINT"
+    ]:
         kind = "LIST" if given.is_list else "RANGE"
         raise InputError(
             f"{kind} partitions on {wrong[0].name}, a {wrong[0].declared or wrong[0].type}, are not supported."

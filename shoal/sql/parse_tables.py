@@ -180,6 +180,9 @@ class TableParser(WordParser):
 
     def alter_clause(self) -> s.Clause:
         verb = self.expect("ADD", "DROP", "RENAME", "REPLACE", "MODIFY", "SET")
+        if verb in ("ADD", "DROP") and self.take("ROLLUP"):  # as in CREATE TABLE, it would change no answer
+            self.listed(lambda: (self.name(), self.sees("(") and self.names(), self.optional_properties()))
+            return s.SetProperties({})
         if word := self.take_any("ROLLUP", "CONSTRAINT", "WITH TABLE", "ENGINE"):
             self.refuse(f"ALTER TABLE {verb} {word}")
         if verb == "SET":
@@ -201,6 +204,8 @@ class TableParser(WordParser):
             clause: s.Clause = s.Drop(kind, self.name(), if_exists, self.take("FORCE"))
         else:
             clause = self._addition() if verb == "ADD" else self._modification()
+        if self.take_any("TO", "FROM"):  # the base table, as against a rollup
+            self.name()
         self.optional_properties()
         return clause
 

@@ -68,6 +68,7 @@ class StatementParser(TableParser):
             "USE": lambda: s.Use(self.table_name().table),
             "SYNC": lambda: s.SetVariables({}),  # every statement already sees all that was committed before it
             "TRUNCATE": lambda: s.Truncate(*self._table_and_partitions("TABLE")),
+            "ANALYZE": self._analyze,
             "ADMIN": self._compact,
             **dict.fromkeys(("EXPLAIN", "DESC", "DESCRIBE"), self._describe),
         }
@@ -80,6 +81,12 @@ class StatementParser(TableParser):
         found = self.table_name(), self.partition_names()
         self.take("FORCE")
         return found
+
+    def _analyze(self) -> s.SetVariables:
+        """Every load keeps its own statistics."""
+        self.expect("TABLE", "DATABASE")
+        self._advance(len(self._tokens) - self._index)
+        return s.SetVariables({})
 
     def _compact(self) -> s.Compact:
         compaction = s.Compact(*self._table_and_partitions("COMPACT TABLE"))

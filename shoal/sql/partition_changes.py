@@ -17,7 +17,16 @@ from shoal.sql.create_text import bounds_of
 from shoal.sql.statements import MAXVALUE, Constants, PartitionSeries, PartitionSpec
 from shoal.storage import calendar
 from shoal.storage.merging import DUPLICATE
-from shoal.storage.partition_details import NULL_RANGE, Detail, Range, Values, described, find_partitions
+from shoal.storage.partition_details import (
+    LARGEINT_RANGE,
+    NULL_RANGE,
+    Detail,
+    Range,
+    Values,
+    described,
+    find_partitions,
+    placing_values,
+)
 
 MAX_SERIES_COUNT = 100_000
 _FIRST_DAY = -719_528  # 0000-01-01, which is how Doris shows a range without a lower end
@@ -42,7 +51,9 @@ def _stored(rows: Sequence[Constants], schema: Schema) -> list[Values]:
         converted = conversion.convert_texts(
             [None if each == MAXVALUE else each for each in texts], column, "A partition"
         )
-        values = types.stored_values(converted)
+        values = types.stored_values(converted := placing_values(converted))
+        if column.declared == "LARGEINT" and set(values) & set(LARGEINT_RANGE):
+            raise InputError("A partition's values and bounds must fit in 64 bits. For the rest, use MAXVALUE.")
         if not schema.is_list:
             lowest = {types.DATE: _FIRST_DAY, types.DATETIME: _FIRST_DAY * types.DAY_MICROSECONDS}.get(column.type)
             lowest = lowest or -(2 ** (converted.type.bit_width - 1))

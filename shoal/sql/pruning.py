@@ -18,7 +18,7 @@ from shoal.storage.bucketing import hashes_of
 from shoal.storage.chunks import RowGroup
 from shoal.storage.file_reader import read_filter
 from shoal.storage.merging import DUPLICATE
-from shoal.storage.partition_details import listing_of
+from shoal.storage.partition_details import LARGEINT_RANGE, listing_of
 
 _MAX_SEARCH_COUNT = 64  # more intervals are cheaper to look for all at once
 _MAX_KEY_COUNT = 10_000
@@ -59,9 +59,18 @@ def _by_listing(scan: Scan, domains: list[Domain | None]) -> Rows:
     return partitions[sorted(places if listing.default is None else places | {listing.default})]
 
 
+def _placing_domain(domain: Domain | None, column: Column) -> Domain | None:
+    def placed(end: Any) -> int | None:
+        return end and min(max(int(end), LARGEINT_RANGE[0]), LARGEINT_RANGE[1])
+
+    if domain is None or column.declared != "LARGEINT":
+        return domain
+    return domain._replace(intervals=[(placed(low), placed(high)) for low, high in domain.intervals])
+
+
 def prune_partitions(plan: Plan) -> None:
     for scan in plan.scans.values():
-        domains = [scan.domains.get(column) for column in scan.table.schema.partition_columns]
+        domains = [_placing_domain(scan.domains.get(column), column) for column in scan.table.schema.partition_columns]
         if scan.table.schema.listed_by and any(domains):
             scan.chosen = _by_listing(scan, domains)
         elif domains and domains[0] is not None:

@@ -7,9 +7,12 @@ range one wide, at a hash of its values, so that two loads that create the same 
 import hashlib
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Iterator
+from decimal import Decimal
 from typing import Any, NamedTuple
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 
 from catalog.relation import Rows
 from catalog.schema import Column
@@ -25,6 +28,7 @@ Values = tuple[Any, ...]  # one for each partition column
 
 WHOLE_TABLE = (MIN_BOUND, MAX_BOUND)
 NULL_RANGE = (MIN_BOUND, MIN_BOUND + 1)  # as in Doris, NULL belongs to the range that starts at the minimum
+LARGEINT_RANGE = (MIN_BOUND + 2, MAX_BOUND - 1)
 _MAX_NAME_CHARACTERS = 50
 _MAX_LISTING_COUNT = 64
 
@@ -47,6 +51,15 @@ class Detail(NamedTuple):
 def detail_of(snapshot: Snapshot, partition_id: int) -> Detail:
     stored = snapshot.detail(partition_id)
     return Detail(*record.decode(stored)) if stored else Detail()
+
+
+def placing_values(array: pa.Array) -> pa.Array:
+    """Partitions go by 64 bits, so LARGEINT values beyond them count as the lowest or the highest."""
+    if not pa.types.is_decimal(array.type):
+        return array
+    low, high = (pa.scalar(Decimal(each), array.type) for each in LARGEINT_RANGE)
+    within = pc.max_element_wise(pc.min_element_wise(array, high, skip_nulls=False), low, skip_nulls=False)
+    return within.cast(pa.int64())
 
 
 def value_text(value: Any, column: Column) -> str:

@@ -17,7 +17,16 @@ from editlog.errors import ConflictError, InputError
 from shoal.expressions import types
 from shoal.storage import calendar
 from shoal.storage.merging import number_rows
-from shoal.storage.partition_details import NULL_RANGE, WHOLE_TABLE, Detail, Range, Values, listing_of, value_text
+from shoal.storage.partition_details import (
+    NULL_RANGE,
+    WHOLE_TABLE,
+    Detail,
+    Range,
+    Values,
+    listing_of,
+    placing_values,
+    value_text,
+)
 
 MAX_PARTITIONS_PER_LOAD = 10_000
 EACH_VALUE = "value"  # the partition unit of an AUTO LIST table
@@ -78,7 +87,7 @@ class Router:
         return self._found[within].buckets if within in self._found else self.table.buckets
 
     def route(self, rows: pa.RecordBatch) -> Routes:
-        arrays = [rows.column(column.name) for column in self.table.schema.partition_columns]
+        arrays = [placing_values(rows.column(column.name)) for column in self.table.schema.partition_columns]
         if not arrays:
             found = self._snapshot.partition_at(self.table) if self._only is None else self._only[0].tolist()
             self._found |= {WHOLE_TABLE: Partition._make(found)} if found else {}

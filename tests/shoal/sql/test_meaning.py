@@ -131,6 +131,12 @@ curdate() = date(now()) AND current_date = date(current_timestamp) | 1
 size(split_by_string('a,b', ',')) | 2
 list_sum([1, 2]) | 3
 database() | main
+1e10, 12345678901.5e0, 1e16 | 10000000000,12345678901.5,1e+16
+[1, NULL], array('é') | [1, null],["é"]
+'a' 'b', field('b', 'a', 'b'), money_format(1234.5) FROM dual | ab,2,1,234.50
+cast('170141183460469231731687303715884105727' as largeint) - 1 | 170141183460469231731687303715884105726
+number + 1 AS n FROM numbers('number' = '3') HAVING n > 2 AND number > 0 | 3
+1 FROM (SELECT 1) a JOIN [shuffle] (SELECT 1) b MINUS SELECT 2 | 1
 @@time_zone | UTC
 """
 

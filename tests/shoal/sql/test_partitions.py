@@ -72,8 +72,15 @@ def names(db, what="PARTITIONS"):
             "yes other",
         ),
         ("INT", "", "1", "t"),
+        (
+            "LARGEINT",
+            "PARTITION BY RANGE(k) (PARTITION a VALUES LESS THAN ('10'), PARTITION b VALUES LESS THAN MAXVALUE)",
+            f"{-(2**127) + 1}, NULL, 10, {2**127 - 1}",
+            "a b",
+        ),
+        ("LARGEINT", "PARTITION BY LIST(k) (PARTITION a VALUES IN (1, 2))", "2", "a"),
     ],
-    ids=range(9),
+    ids=range(11),
 )
 def test_forms_are_named_as_in_doris_and_shown_so_that_they_can_be_made_again(
     db, texts, kind, partitioning, values, expected
