@@ -6,7 +6,7 @@ Each edit checks all that it assumed before it changes anything, so a refused ed
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from catalog import apply_changes, apply_loads, apply_objects, apply_upkeep, edits
+from catalog import apply_changes, apply_loads, apply_objects, apply_rowsets, apply_upkeep, edits
 from catalog.state import State
 from catalog.values import Receipt
 
@@ -32,13 +32,15 @@ _HANDLERS: dict[type[edits.Edit], Callable[[State, Any], Receipt | None]] = {
     edits.ClearPartition: apply_changes.clear_partition,
     edits.ExpectPartitions: apply_changes.expect_partitions,
     edits.SetCounter: apply_changes.set_counter,
+    edits.ReplaceRegister: apply_changes.replace_register,
+    edits.BuildView: apply_rowsets.build_view,
     edits.CommitLoad: apply_loads.commit_load,
     edits.PrepareLoad: apply_loads.prepare_load,
     edits.CommitPrepared: apply_loads.commit_prepared,
     edits.AbortPrepared: apply_loads.abort_prepared,
-    edits.AppendDictionary: apply_loads.append_dictionary,
-    edits.Compact: apply_loads.compact,
-    edits.DiscardRowsets: apply_loads.discard_rowsets,
+    edits.AppendDictionary: apply_rowsets.append_dictionary,
+    edits.Compact: apply_rowsets.compact,
+    edits.DiscardRowsets: apply_rowsets.discard_rowsets,
     edits.ForgetLabels: apply_upkeep.forget_labels,
     edits.ForgetTransactions: apply_upkeep.forget_transactions,
     edits.ForgetGarbage: apply_upkeep.forget_garbage,

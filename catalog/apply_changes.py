@@ -1,11 +1,13 @@
 """Edits that change a table in place, and the one that only states what its commit assumed."""
 
+import zlib
+
 from catalog import edits
-from catalog.apply_loads import retire_rowsets
 from catalog.apply_objects import check_free, hold_schema_and_group, live_table, read_group
-from catalog.apply_upkeep import release_schema_and_group
+from catalog.apply_rowsets import retire_rowsets, retire_views, view_ids
+from catalog.apply_upkeep import forget_view, release_schema_and_group
 from catalog.schema import check_bucket_count
-from catalog.state import COUNTER_BIT, NO_GROUP, State, id_key, name_key, pair_key, partition_key, rows_of
+from catalog.state import COUNTER_BIT, NO_GROUP, REGISTER_BIT, State, id_key, name_key, pair_key, partition_key, rows_of
 from editlog import record
 from editlog.errors import ConflictError
 
@@ -18,12 +20,18 @@ def alter_table(state: State, edit: edits.AlterTable) -> None:
     if edit.group_id not in (old.group_id, NO_GROUP) and len(rows_of(state.rowsets, edit.id)):
         raise ConflictError("A table cannot take rows along into a colocate group, where their slots mean nothing.")
     schema_id = hold_schema_and_group(state, state.blob(edit.id).decode(), edit.schema, edit.buckets, edit.group_id)
+    old_views = view_ids(state, edit.id)
     release_schema_and_group(state, old)
     if (edit.buckets, edit.group_id) != (old.buckets, old.group_id):
         state.placements.delete(id_key(edit.id))
     version = old.schema_version + edit.stops_loads
     new = old._replace(schema_id=schema_id, schema_version=version, group_id=edit.group_id, buckets=edit.buckets)
     state.tables.put(id_key(edit.id), *new)
+    for view_id in sorted(set(old_views) ^ set(view_ids(state, edit.id))):
+        if view_id in old_views:
+            forget_view(state, view_id)
+        else:
+            state.put_blob(view_id, id_key(edit.id))
 
 
 def rename_group(state: State, edit: edits.RenameGroup) -> None:
@@ -45,6 +53,7 @@ def clear_partition(state: State, edit: edits.ClearPartition) -> None:
     if row is None or row[0] != edit.id:
         raise ConflictError(f"Partition {edit.id} has been dropped meanwhile.")
     retire_rowsets(state, pair_key(edit.table_id, edit.id))
+    retire_views(state, edit.table_id, edit.id)
     state.partitions.put(key, *row[:-1], row[-1] + 1)
 
 
@@ -60,3 +69,9 @@ def expect_partitions(state: State, edit: edits.ExpectPartitions) -> None:
 def set_counter(state: State, edit: edits.SetCounter) -> None:
     live_table(state, edit.table_id)
     state.replace_blob(edit.table_id | COUNTER_BIT, edit.value.to_bytes(8, "little"))
+
+
+def replace_register(state: State, edit: edits.ReplaceRegister) -> None:
+    if zlib.crc32(state.blob(REGISTER_BIT | edit.register)) != edit.old_checksum:
+        raise ConflictError("The register has changed meanwhile.")
+    state.replace_blob(REGISTER_BIT | edit.register, edit.content)

@@ -134,11 +134,14 @@ def hold_schema_and_group(state: State, table: str, schema: bytes, buckets: int,
     stored_schema = state.blob(own_id)
     if stored_schema not in (b"", schema):
         raise InputError(f"The schema of {table} has the same hash as another. Rename or reorder a column.")
+    decoded = decode_schema(schema)
+    groups = [read_group(state, each) for each in (group_id, *decoded.dictionary_ids) if each != NO_GROUP]
     if group_id != NO_GROUP:
-        check_fits_group(read_group(state, group_id), table, decode_schema(schema).key_types, buckets)
-        row = state.group_row(group_id)
+        check_fits_group(groups[0], table, decoded.key_types, buckets)
+    for group in groups:
+        row = state.group_row(group.id)
         assert row is not None
-        state.groups.put(id_key(group_id), *row._replace(table_count=row.table_count + 1))
+        state.groups.put(id_key(group.id), *row._replace(table_count=row.table_count + 1))
     if not stored_schema:
         state.put_blob(own_id, schema)
     count_table(state.schemas, own_id, +1)

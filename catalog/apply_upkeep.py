@@ -1,8 +1,9 @@
 """Edits that keep the catalog itself in order: ids, incarnations, and forgetting what is no longer needed."""
 
 from catalog import edits
-from catalog.apply_loads import retire_rowsets
 from catalog.apply_objects import count_table, read_group
+from catalog.apply_rowsets import retire_rowsets, retire_views, view_ids
+from catalog.schema import decode_schema
 from catalog.state import COUNTER_BIT, LABELS, NOT_COMMITTED, State, TableRow, id_key, name_key, pair_key, rows_of
 from catalog.values import Status
 from editlog.errors import ConflictError
@@ -23,6 +24,7 @@ def purge(state: State, edit: edits.Purge) -> None:
         _purge_table(state, edit.table_id)
     else:
         retire_rowsets(state, pair_key(edit.table_id, edit.id))
+        retire_views(state, edit.table_id, edit.id)
         state.dropped.delete(pair_key(edit.table_id, edit.id))
         state.blobs.delete(id_key(edit.id))
 
@@ -37,23 +39,31 @@ def _purge_table(state: State, table_id: int) -> None:
     for owner_id in (*rows_of(state.dropped, table_id)["id"].tolist(), table_id | COUNTER_BIT):
         state.blobs.delete(id_key(owner_id))
     retire_rowsets(state, key)
+    for view_id in view_ids(state, table_id):
+        forget_view(state, view_id)
     for relation in (state.partitions, state.placements, state.dropped, state.tables, state.blobs):
         relation.delete(key)
     release_schema_and_group(state, table)
 
 
+def forget_view(state: State, view_id: int) -> None:
+    retire_rowsets(state, id_key(view_id))
+    state.blobs.delete(id_key(view_id))
+
+
 def release_schema_and_group(state: State, table: TableRow) -> None:
+    held = decode_schema(state.blob(table.schema_id)).dictionary_ids
     if count_table(state.schemas, table.schema_id, -1) == 0:
         state.schemas.delete(id_key(table.schema_id))
         state.blobs.delete(id_key(table.schema_id))
-    if group := state.group_row(table.group_id):
-        group_key = id_key(table.group_id)
-        state.groups.put(group_key, *group._replace(table_count=group.table_count - 1))
-        if group.table_count == 1:  # a group ends with its last table
-            state.names.delete(name_key("colocate group", group.database_id, read_group(state, table.group_id).name))
-            retire_rowsets(state, group_key)
+    for group_id in (table.group_id, *held):
+        if group := state.group_row(group_id):
+            state.groups.put(id_key(group_id), *group._replace(table_count=group.table_count - 1))
+        if group and group.table_count == 1:  # a group ends with its last table
+            state.names.delete(name_key("colocate group", group.database_id, read_group(state, group_id).name))
+            retire_rowsets(state, id_key(group_id))
             for relation in (state.groups, state.placements, state.blobs):
-                relation.delete(group_key)
+                relation.delete(id_key(group_id))
 
 
 def forget_labels(state: State, edit: edits.ForgetLabels) -> None:

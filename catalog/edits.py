@@ -177,6 +177,13 @@ class CommitLoad(NamedTuple):
     labels: tuple[Label, ...]  # the load's own, then any that stand for parts of it
     rowsets: tuple[Rowset, ...]
     replaces: tuple[RowsetRef, ...] = ()
+    task_key: str = ""  # shared by rival attempts at one piece of work, of which one commits
+    view_rowsets: tuple[tuple[int, Rowset], ...] = ()  # by view id; one without entries says that no row was for it
+
+    @property
+    def files(self) -> list[tuple[int, Rowset]]:
+        """Each with its owner's id."""
+        return [*((self.table_id, each) for each in self.rowsets), *self.view_rowsets]
 
 
 class PrepareLoad(NamedTuple):
@@ -205,6 +212,23 @@ class Compact(NamedTuple):
     inputs: tuple[RowsetRef, ...]
     output: Rowset  # without entries if no row is left
     merged_rows: int = 0  # that were folded into others with the same key, or were deletions
+
+
+class BuildView(NamedTuple):
+    """Gives a view one rowset for these versions of a partition, in place of any that it has."""
+
+    table_id: int
+    view_id: int
+    output: Rowset
+    versions: tuple[int, int]  # both are included
+    source_id: int  # the table, or for a compaction the view itself
+    sources: tuple[RowsetRef, ...]
+
+
+class ReplaceRegister(NamedTuple):
+    register: int
+    old_checksum: int
+    content: bytes
 
 
 class DiscardRowsets(NamedTuple):
@@ -253,8 +277,11 @@ ObjectEdit = (
     | ClearPartition
     | ExpectPartitions
     | SetCounter
+    | ReplaceRegister
 )
-LoadEdit = CommitLoad | PrepareLoad | CommitPrepared | AbortPrepared | AppendDictionary | Compact | DiscardRowsets
+LoadEdit = (
+    CommitLoad | PrepareLoad | CommitPrepared | AbortPrepared | AppendDictionary | Compact | DiscardRowsets | BuildView
+)
 UpkeepEdit = StartIncarnation | ReserveIds | ForgetLabels | ForgetTransactions | ForgetGarbage
 Edit = ObjectEdit | LoadEdit | UpkeepEdit
 
@@ -291,11 +318,14 @@ TAGS: dict[type[Edit], int] = {
     ClearPartition: 29,
     ExpectPartitions: 30,
     SetCounter: 31,
+    ReplaceRegister: 32,
+    BuildView: 33,
 }
 
 
 def load_from_fields(fields: Sequence[Any]) -> CommitLoad:
-    transaction_id, table_id, schema_version, labels, rowsets, replaces = fields
+    transaction_id, table_id, schema_version, labels, rowsets, replaces, *more = fields
+    task_key, view_rowsets = more or ("", ())
     return CommitLoad(
         transaction_id,
         table_id,
@@ -303,6 +333,8 @@ def load_from_fields(fields: Sequence[Any]) -> CommitLoad:
         tuple(map(Label._make, labels)),
         tuple(map(Rowset._make, rowsets)),
         replaces and tuple(map(RowsetRef._make, replaces)),
+        task_key,
+        view_rowsets and tuple((view_id, Rowset._make(each)) for view_id, each in view_rowsets),
     )
 
 
@@ -313,6 +345,9 @@ _DECODERS: dict[int, Callable[[Any], Edit]] = {tag: kind._make for kind, tag in 
     TAGS[AppendDictionary]: lambda fields: AppendDictionary(fields[0], fields[1], Rowset._make(fields[2])),
     TAGS[Compact]: lambda fields: Compact(
         fields[0], tuple(map(RowsetRef._make, fields[1])), Rowset._make(fields[2]), *fields[3:]
+    ),
+    TAGS[BuildView]: lambda fields: BuildView(
+        fields[0], fields[1], Rowset._make(fields[2]), fields[3], fields[4], tuple(map(RowsetRef._make, fields[5]))
     ),
     TAGS[AddPartitions]: lambda fields: AddPartitions(*fields),
 }

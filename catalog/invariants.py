@@ -6,6 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from catalog.relation import Relation, Rows
+from catalog.schema import decode_schema
 from catalog.state import NO_GROUP, NOT_COMMITTED, State
 from catalog.values import Status
 
@@ -46,6 +47,9 @@ def broken_invariants(state: State) -> Iterator[str]:
     partitions, rowsets, dropped = state.partitions.scan(), state.rowsets.scan(), state.dropped.scan()
     ranges, transactions, labels = state.tablet_ranges.scan(), state.transactions.scan(), state.labels.scan()
     live, grouped = tables[tables["live"] == 1], tables[tables["group_id"] != NO_GROUP]
+    schemas = {each: decode_schema(state.blob(each)) for each in state.schemas.scan()["id"].tolist()}
+    views = np.array([view.id for each in schemas.values() for view in each.views], np.uint64)
+    held = np.array([each for schema in schemas.values() for each in schema.dictionary_ids], np.uint64)
     is_segment = np.isin(rowsets["table_id"], groups["id"])
     segments, loaded = rowsets[is_segment], rowsets[~is_segment]
     last_tablets = np.sort(partitions["id"] + partitions["buckets"])
@@ -58,13 +62,14 @@ def broken_invariants(state: State) -> Iterator[str]:
         "ids are unique and were reserved": len(np.unique(ids)) == len(ids) and (ids < state.next_id).all(),
         "each database, group and table has one name": state.names.count == len(databases) + len(groups) + len(live),
         "databases count their tables": _sums_match(databases, "table_count", live["database_id"], 1),
-        "groups count their tables": _sums_match(groups, "table_count", grouped["group_id"], 1),
+        "groups count their tables": _sums_match(groups, "table_count", np.append(grouped["group_id"], held), 1),
         "schemas count their tables": _sums_match(state.schemas.scan(), "table_count", tables["schema_id"], 1),
         "dropped tables are listed": np.isin(tables["id"][tables["live"] == 0], dropped["id"]).all(),
         "partitions belong to tables": np.isin(partitions["table_id"], tables["id"]).all(),
         "partitions do not overlap": (partitions["upper"][:-1] <= partitions["lower"][1:])[follows].all(),
         "each partition has its tablets": np.array_equal(last_tablets, ranges["last_tablet_id"]),
         "tablet ids do not overlap": (ranges["last_tablet_id"][:-1] < ranges["partition_id"][1:]).all(),
+        "rowsets belong to tables or views": np.isin(loaded["table_id"], np.append(tables["id"], views)).all(),
         "rowsets belong to partitions": np.isin(
             loaded["partition_id"], np.append(partitions["id"], dropped["id"])
         ).all(),

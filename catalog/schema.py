@@ -28,6 +28,16 @@ class Column(NamedTuple):
     comment: str = ""
 
 
+class View(NamedTuple):
+    """Its rowsets are stored under its own id, in its table's partitions."""
+
+    id: int
+    name: str
+    text: str  # the query, as it was written
+    recipe: bytes  # how an engine makes its rows
+    dictionary_ids: tuple[int, ...] = ()  # groups without tables, which last as long as a view needs them
+
+
 class Schema(NamedTuple):
     columns: tuple[Column, ...]
     bucket_by: tuple[int, ...] = ()  # column ids; none means that any bucket will do for a row
@@ -39,7 +49,7 @@ class Schema(NamedTuple):
     sort_by: tuple[int, ...] = ()  # the key; under a model other than DUPLICATE, rows with equal keys merge
     properties: tuple[tuple[str, str], ...] = ()
     indexes: tuple[tuple[str, str, tuple[int, ...]], ...] = ()  # names, kinds and column ids
-    views: tuple[tuple[str, str], ...] = ()  # names and queries
+    views: tuple[View, ...] = ()
     comment: str = ""
     last_column_id: int = 0  # once a column has been added or dropped
     epoch: int = 0  # how often the table has been emptied
@@ -51,6 +61,10 @@ class Schema(NamedTuple):
     @property
     def partition_columns(self) -> tuple[Column, ...]:
         return tuple(map(self.column, self.listed_by if self.partition_by is None else (self.partition_by,)))
+
+    @property
+    def dictionary_ids(self) -> list[int]:
+        return sorted({each for view in self.views for each in view.dictionary_ids})
 
     def column(self, column_id: int) -> Column:
         return next(column for column in self.columns if column.id == column_id)
@@ -93,7 +107,8 @@ def make_schema(
 @lru_cache(maxsize=256)
 def decode_schema(encoded: bytes) -> Schema:
     columns, *rest = record.decode(encoded)
-    return Schema(tuple(Column(*fields) for fields in columns), *rest)
+    schema = Schema(tuple(Column(*fields) for fields in columns), *rest)
+    return schema._replace(views=tuple(map(View._make, schema.views))) if schema.views else schema
 
 
 def encode_schema(schema: Schema) -> bytes:

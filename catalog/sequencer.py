@@ -8,7 +8,7 @@ from catalog.snapshot import OpenSnapshots, Snapshot
 from catalog.state import State
 from catalog.values import AlreadyCommitted, Receipt
 from editlog import failpoints
-from editlog.errors import DiskError, InputError, OutcomeUnknownError, ShoalError
+from editlog.errors import DiskError, InputError, OutcomeUnknownError, ShoalError, UnavailableError
 from editlog.group_commit import GroupCommit
 from editlog.log import EditLog
 
@@ -63,7 +63,7 @@ class Sequencer:
         try:
             if failure is None:
                 self._commit(group)
-        except DiskError as error:
+        except (DiskError, UnavailableError) as error:
             self._head = self._published.state.draft()
             failure = error
         except BaseException as error:  # an interrupt included: the log may now be ahead of memory

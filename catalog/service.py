@@ -15,6 +15,8 @@ from catalog.schema import Schema, check_bucket_count, encode_schema, make_schem
 from catalog.sequencer import Outcome
 from catalog.snapshot import Snapshot
 from catalog.state import MAX_BOUND, MIN_BOUND, NO_GROUP
+from catalog.task_locks import Locks
+from catalog.tasks import commit_attempt
 from catalog.values import Group, Partition, Receipt, Table, Transaction
 from editlog.errors import AlreadyExistsError, ConflictError, InputError, NotFoundError
 
@@ -39,6 +41,7 @@ class Catalog:
     def __init__(self, source: Source, clock: Clock = time.time) -> None:
         self._source = source
         self._clock = clock
+        self.locks = Locks()
         self._ids_lock = threading.Lock()
         self._next_id = self._reserved_id = source.snapshot().state.next_id
 
@@ -185,15 +188,21 @@ class Catalog:
         rowset = pack_rowset(self.reserve_ids(), buckets, rows, sizes, checksums)
         return rowset._replace(partition_id=partition.id, partition_upper=partition.upper)
 
-    def new_load(self, table: Table, label: str, rowsets: Sequence[edits.Rowset], content: int = 0) -> edits.CommitLoad:
+    def new_load(
+        self, table: Table, label: str, rowsets: Sequence[edits.Rowset], content: int = 0, task_key: str = ""
+    ) -> edits.CommitLoad:
         """Describe a load, to commit or to prepare. `content` is a 64-bit digest of what it holds."""
         if not 0 <= content < 2**64:
             raise InputError("A load's content digest must be an unsigned 64-bit integer.")
         labels = (edits.Label(label, content, sum([rowset.rows for rowset in rowsets])),)
-        return edits.CommitLoad(self.reserve_ids(), table.id, table.schema_version, labels, tuple(rowsets))
+        return edits.CommitLoad(
+            self.reserve_ids(), table.id, table.schema_version, labels, tuple(rowsets), (), task_key
+        )
 
     def commit(self, load: edits.CommitLoad | Transaction) -> Receipt:
         """Publish a load, new or prepared. Repeating it returns the first receipt and adds nothing."""
+        if isinstance(load, Transaction) and load.task_key:
+            return commit_attempt(self, load)
         receipt = self.commit_edits(edits.CommitPrepared(load.id) if isinstance(load, Transaction) else load)
         assert receipt is not None
         return receipt

@@ -6,7 +6,7 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from catalog.apply_loads import earlier_receipt, read_transaction
+from catalog.apply_loads import earlier_receipt, read_transaction, task_receipt
 from catalog.apply_objects import read_group
 from catalog.relation import Rows, successor
 from catalog.schema import DEFAULT_DATABASE, decode_schema, split_table_name
@@ -55,7 +55,7 @@ class Snapshot:
     def database_id(self, name: str) -> int:
         database_id = self.find_database_id(name)
         if database_id is None:
-            raise NotFoundError(f"There is no database {name}. The databases are: {_some(self.databases())}.")
+            raise NotFoundError(f"There is no database {name}. SHOW DATABASES lists them.")
         return database_id
 
     def table_ids(self, database: str | None = None) -> NDArray[np.int64]:
@@ -77,8 +77,10 @@ class Snapshot:
     def table(self, name: str) -> Table:
         table = self.find_table(name)
         if table is None:
-            known = [self.table_by_id(table_id).name for table_id in self.table_ids()[:21].tolist()]
-            raise NotFoundError(f"There is no table {name}. The tables are: {_some(sorted(known))}.")
+            database = split_table_name(name)[0]  # the asker may have no business in the others
+            table_ids = self.table_ids(database)[:21].tolist() if self.find_database_id(database) else []
+            known = [self.table_by_id(table_id).name for table_id in table_ids]
+            raise NotFoundError(f"There is no table {name}. The tables of {database} are: {_some(sorted(known))}.")
         return table
 
     def table_by_id(self, table_id: int) -> Table:
@@ -204,6 +206,20 @@ class Snapshot:
         if row is None or row[-1] == NOT_COMMITTED:
             return None
         return earlier_receipt(self.state, row, label, table.id, content)
+
+    def task_receipt(self, table: Table, task_key: str) -> Receipt | None:
+        """The receipt of the attempt that did a task, if one has."""
+        return task_receipt(self.state, table.id, task_key)
+
+    def find_label(self, label: str, database: str = DEFAULT_DATABASE) -> Transaction | None:
+        """The load that holds a label: a committed one, or a prepared one, which may be past its deadline."""
+        row = self.state.labels.get(name_key("label", self.find_database_id(database) or 0, label))
+        if row is None or not ((owner := self.state.table_row(row[0])) and owner.live):
+            return None
+        table_id, transaction_id, _, rows, at = row
+        if at == NOT_COMMITTED:
+            return self.transaction(transaction_id)
+        return Transaction(transaction_id, label, table_id, Status.COMMITTED, rows, at)
 
     def transaction(self, transaction_id: int) -> Transaction:
         return read_transaction(self.state, transaction_id)

@@ -14,6 +14,7 @@ DICTIONARY_PARTITION = 0  # a group's dictionary is stored like a table with thi
 NOT_COMMITTED = -1
 TEMPORARY = MAX_BOUND  # as a time of dropping: a temporary partition is kept like a dropped one that never expires
 COUNTER_BIT = 1 << 62  # with a table's id, the owner of its counter's blob
+REGISTER_BIT = 1 << 61  # with a register's number, the owner of its blob
 GLOBAL_PREFIX = "__global__"  # of a colocate group that belongs to no database
 _BLOB_PIECE_BYTES = 52
 

@@ -58,6 +58,7 @@ class Transaction(NamedTuple):
     status: Status
     rows: int
     until_ms: int  # the deadline while prepared; afterwards, when it ended
+    task_key: str = ""
 
 
 class Dropped(NamedTuple):

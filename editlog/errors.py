@@ -17,6 +17,14 @@ class AlreadyExistsError(InputError):
     """The request would create something whose name is taken."""
 
 
+class AccessError(InputError):
+    """The user lacks a grant, or could not log in."""
+
+
+class CancelledError(InputError):
+    """The work was stopped on request, or by its time limit."""
+
+
 class LabelError(InputError):
     """The label belongs to other content, or to a load that is still prepared."""
 
@@ -35,6 +43,22 @@ class ConflictError(ShoalError):
 
 class DiskError(ShoalError):
     """The disk refused a write. Nothing was committed; the same request may succeed later."""
+
+
+class UnavailableError(ShoalError):
+    """Something that the request needs is away. Nothing was committed; the same request may succeed later."""
+
+
+class NotLeaderError(UnavailableError):
+    """Another frontend writes now."""
+
+
+class BusyError(UnavailableError):
+    """There is too much other work."""
+
+    def __init__(self, message: str, retry_seconds: float = 1.0) -> None:
+        super().__init__(message)
+        self.retry_seconds = retry_seconds
 
 
 class OutcomeUnknownError(ShoalError):

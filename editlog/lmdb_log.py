@@ -37,6 +37,16 @@ class LogReader:
     def segments(self) -> list[Segment]:
         return segment.list_segments(self._folder)
 
+    def first_position(self) -> int:
+        return next((each.first_position for each in self.segments()), 1)
+
+    def size_bytes(self) -> int:
+        total = 0
+        for each in self.segments():
+            with suppress(FileNotFoundError):  # trimmed meanwhile
+                total += each.path.stat().st_size
+        return total
+
     def may_have_records(self, after: int) -> bool:
         head = read_head(self._head_path)
         return not head.is_live or head.position > after

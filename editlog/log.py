@@ -1,7 +1,9 @@
 """What the layers above need from a log, wherever it is kept."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Protocol
+
+from editlog.record import Record
 
 
 class EditLog(Protocol):
@@ -12,8 +14,30 @@ class EditLog(Protocol):
     def append(self, payloads: Sequence[bytes]) -> None:
         """Make all of the records durable at the next positions, or none of them.
 
-        `DiskError` means none, and the log stays usable. After `OutcomeUnknownError` it refuses every append.
+        `DiskError` or `UnavailableError` means none, and the log stays usable.
+        After `OutcomeUnknownError` it refuses every append.
         """
 
     def trim(self, through: int) -> None:
         """Allow the records up to and including this position to be dropped."""
+
+    def roll(self) -> None:
+        """Let everything logged so far be trimmed later."""
+
+    def close(self) -> None: ...
+
+
+class Reader(Protocol):
+    """Works while another process appends."""
+
+    home_id: bytes
+
+    def first_position(self) -> int:
+        """Of the oldest record that is kept, or of the next if there is none."""
+
+    def size_bytes(self) -> int: ...
+
+    def may_have_records(self, after: int) -> bool: ...
+
+    def read(self, after: int) -> Iterator[Record]:
+        """Every record past `after`, checked, up to at least the last one acknowledged before the call."""

@@ -17,8 +17,13 @@ class Record(NamedTuple):
     payload: bytes
 
 
-def encode(value: object) -> bytes:
+def encode_any(value: object) -> bytes:
     payload: bytes = msgpack.packb(value)
+    return payload
+
+
+def encode(value: object) -> bytes:
+    payload = encode_any(value)
     if len(payload) > MAX_RECORD_BYTES:
         raise InputError(f"One commit may hold {MAX_RECORD_BYTES >> 20} MB of metadata. Split it into smaller ones.")
     return payload

@@ -13,13 +13,14 @@ from catalog.snapshot import Snapshot
 from catalog.state import State
 from editlog import disk, failpoints
 from editlog.errors import DamageError, InputError
-from editlog.lmdb_log import LmdbLog, LogReader, create_log
+from editlog.lmdb_log import LmdbLog, create_log
 from editlog.record import Record
 from recovery.files import check_file, stored_files
 from recovery.image import list_images, read_manifest, verify_image, write_image
 from recovery.locks import Pin
 from recovery.paths import FileId, HomePaths
 from recovery.progress import Progress, silent
+from recovery.replication import open_reader
 from recovery.startup import Tail, beside_checkpoints, load_newest_image, recover, replay, require_home
 from recovery.status import earliest_restorable, format_time
 from recovery.writer import new_incarnation
@@ -95,7 +96,7 @@ def _sync_data_folders(paths: HomePaths) -> None:
         disk.sync(folder)
 
 
-def _write_log(meta: Path, home_id: bytes, after: int, payloads: Iterable[bytes]) -> None:
+def write_log(meta: Path, home_id: bytes, after: int, payloads: Iterable[bytes]) -> None:
     create_log(meta, home_id, after)
     log, remaining = LmdbLog(meta, after), iter(payloads)
     try:
@@ -112,7 +113,7 @@ def write_incarnation(meta: Path, state: State, now_ms: int, repairs: Sequence[e
     disk.make_folder(meta / "images")
     write_image(meta / "images", state.freeze(), home_id, now_ms)
     commit = [new_incarnation(), edits.ReserveIds(state.next_id + _ABANDONED_ID_COUNT), *repairs]
-    _write_log(meta, home_id, state.position, [edits.encode_commit(now_ms, commit)])
+    write_log(meta, home_id, state.position, [edits.encode_commit(now_ms, commit)])
 
 
 def back_up(source: HomePaths, target: HomePaths, progress: Progress = silent) -> Copied:
@@ -126,8 +127,8 @@ def back_up(source: HomePaths, target: HomePaths, progress: Progress = silent) -
             shutil.rmtree(copy.meta, ignore_errors=True)
             disk.make_folder(copy.images)
             copy_history(source, copy.meta)
-            reader = LogReader(source.meta)
-            first_position = reader.segments()[0].first_position if reader.segments() else 1
+            reader = open_reader(source)
+            first_position = reader.first_position()
             for path in list_images(source.images):
                 try:
                     for file in path.iterdir():
@@ -137,7 +138,7 @@ def back_up(source: HomePaths, target: HomePaths, progress: Progress = silent) -
                 except (DamageError, FileNotFoundError):
                     verify_image(read_manifest(path))
                     raise
-            _write_log(copy.meta, reader.home_id, first_position - 1, (p for _, p in reader.read(first_position - 1)))
+            write_log(copy.meta, reader.home_id, first_position - 1, (p for _, p in reader.read(first_position - 1)))
             snapshot = Snapshot(recover(copy)[0].freeze())
             count = _copy_data(source, copy, snapshot, progress)
             garbage = snapshot.state.garbage.scan()
@@ -173,7 +174,7 @@ def _state_at(source: HomePaths, position: int | None, time_ms: int | None) -> S
     def is_wanted(record: Record) -> bool:
         return time_ms is None or edits.decode_commit(record.payload)[0] <= time_ms
 
-    reader = LogReader(source.meta)
+    reader = open_reader(source)
     state, _ = load_newest_image(list(filter(is_early_enough, list_images(source.images))), reader.home_id)
     records = islice(reader.read(state.position), None if position is None else position - state.position)
     replay(state, takewhile(is_wanted, records), Tail())

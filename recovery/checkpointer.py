@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from catalog.snapshot import Snapshot
 from editlog import disk, failpoints
 from editlog.errors import ShoalError
-from editlog.lmdb_log import LmdbLog
+from editlog.log import EditLog
 from editlog.logs import get_logger
 from recovery.image import Image, delete_image, list_images, write_image
 from recovery.paths import HomePaths
@@ -36,7 +36,7 @@ class Checkpointer:
     def __init__(
         self,
         paths: HomePaths,
-        log: LmdbLog,
+        log: EditLog,
         home_id: bytes,
         recovered: Recovered,
         policy: CheckpointPolicy,
@@ -44,6 +44,7 @@ class Checkpointer:
     ) -> None:
         self._paths, self._log, self._home_id, self._policy, self._now_ms = paths, log, home_id, policy, now_ms
         self._lock = threading.Lock()
+        self.written_count = self.failed_count = 0
         self._newest = recovered.image  # loaded or verified by this process, so fit to fall back on
         # The committing thread alone adds to the first, and a checkpoint alone sets the second.
         self._logged_bytes, self._imaged_bytes = recovered.tail.size_bytes, 0
@@ -51,7 +52,7 @@ class Checkpointer:
         self._tail_since_ms = recovered.tail.first_ms
         self._is_requested = bool(recovered.damaged_images)
         for leftover in paths.images.glob(f"*{disk.TEMPORARY_SUFFIX}"):
-            shutil.rmtree(leftover)
+            shutil.rmtree(leftover, ignore_errors=True)  # a deposed leader may still be at it
         for path, damage in recovered.damaged_images.items():
             _log.warning("recovered from the log instead of a damaged image", damage=damage)
             path.rename(path.with_name(f"{path.name}.damaged-{now_ms()}"))
@@ -62,6 +63,10 @@ class Checkpointer:
         if self._tail_since_ms is None:
             self._tail_since_ms = self._now_ms()
         return self._logged_bytes - self._imaged_bytes >= self._due_bytes
+
+    @property
+    def position(self) -> int:
+        return self._newest.position if self._newest else 0
 
     @property
     def is_idle(self) -> bool:
@@ -89,6 +94,7 @@ class Checkpointer:
                 with disk.writing(f"an image in {self._paths.images}"):
                     image = self._checkpoint(take_snapshot)
             except ShoalError as error:
+                self.failed_count += 1
                 with suppress(OSError):  # for `status` in another process
                     self._paths.checkpoint_error.write_text(str(error), "utf-8", "replace")
                 raise
@@ -104,7 +110,7 @@ class Checkpointer:
             return older
         try:
             for unverified in list_images(self._paths.images):  # left by a checkpoint that failed after its rename
-                if int(unverified.name) > (older.position if older else -1):
+                if (older.position if older else -1) < int(unverified.name) <= snapshot.position:  # not a successor's
                     delete_image(unverified)
             image = write_image(self._paths.images, snapshot.state, self._home_id, self._now_ms())
         except BaseException:
@@ -112,6 +118,7 @@ class Checkpointer:
             raise
         self._newest, self._imaged_bytes, self._is_requested = image, logged_bytes, False
         self._due_bytes = self._policy.due_bytes(image.size_bytes)
+        self.written_count += 1
         failpoints.reach("checkpoint.published", image.path)
         if older is not None:
             for path in list_images(self._paths.images):

@@ -43,9 +43,9 @@ def stored_files(snapshot: Snapshot) -> Iterator[StoredFile]:
             yield StoredFile(file, [*spans, tail], int(row["rows"]), rowset_refs([row])[0])
     for transaction in snapshot.prepared():
         _, load, incarnation = prepared_load(snapshot.state, transaction.id)
-        for rowset in filter(lambda each: each.file_bytes, load.rowsets):
+        for owner_id, rowset in filter(lambda each: each[1].file_bytes, load.files):
             spans = np.frombuffer(rowset.entries, ENTRIES.value_dtype)[["bytes", "checksum"]].tolist()
-            file, tail = FileId(load.table_id, incarnation, rowset.id), (rowset.tail_bytes, rowset.tail_checksum)
+            file, tail = FileId(owner_id, incarnation, rowset.id), (rowset.tail_bytes, rowset.tail_checksum)
             yield StoredFile(file, [*spans, tail], rowset.rows, None, transaction.id)
 
 

@@ -7,7 +7,7 @@ import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Self
+from typing import TYPE_CHECKING, Self
 
 import numpy as np
 
@@ -22,8 +22,12 @@ from recovery.checkpointer import CheckpointPolicy
 from recovery.chore import Chore
 from recovery.follower import Follower
 from recovery.paths import FileId, HomePaths
+from recovery.replication import session_for
 from recovery.upkeep import Upkeep
 from recovery.writer import Writer
+
+if TYPE_CHECKING:
+    from editlog.zookeeper_log import Term
 
 _UPKEEP_PERIOD_SECONDS = 5.0
 _STEPS_AT_CLOSE = 2000
@@ -40,11 +44,12 @@ class Home(Catalog):
         clock: Clock = time.time,
         background: bool = True,
         threads: int | None = None,
+        term: "Term | None" = None,
     ) -> None:
         """Open a home, and create it if there is none.
 
         With `background=False` no thread is started, and upkeep runs only in `maintain` and `close`.
-        `threads` load the image; the default is one for each core.
+        `threads` load the image; the default is one for each core. An elected frontend gives its `term`.
         """
         self.paths = HomePaths(path)
         self.read_only = read_only
@@ -57,8 +62,12 @@ class Home(Catalog):
             self._side = Follower(self.paths, threads)
             super().__init__(self._side, clock)
         else:
-            self._side = Writer(self.paths, checkpoints or CheckpointPolicy(), lambda: int(clock() * 1000), threads)
+            self._side = Writer(
+                self.paths, checkpoints or CheckpointPolicy(), lambda: int(clock() * 1000), threads, term
+            )
             super().__init__(self._side.sequencer, clock)
+            if self._side.term is not None:
+                self.lock_in(self._side.term.reader.zookeeper.hosts)
             self._upkeep = Upkeep(self, self._side, self.paths, retention or Retention())
             self._chore = Chore("upkeep", self._run_upkeep, _UPKEEP_PERIOD_SECONDS)
             self._side.on_checkpoint_due = self._chore.wake
@@ -77,6 +86,33 @@ class Home(Catalog):
     def is_inherited(self) -> bool:
         """A forked child shares the lock and the reserved ids, so anything that it wrote would collide."""
         return os.getpid() != self._process
+
+    @property
+    def is_in_doubt(self) -> bool:
+        """A commit's outcome is unknown, and only reopening the home can settle it."""
+        return isinstance(self._side, Writer) and self._side.sequencer.is_in_doubt
+
+    @property
+    def is_replicated(self) -> bool:
+        return isinstance(self._side, Writer) and self._side.term is not None
+
+    def lock_in(self, zookeeper_hosts: str) -> None:
+        """Take tasks' locks in ZooKeeper from now on."""
+        try:
+            session = session_for(self.paths, zookeeper_hosts)
+        except BaseException:
+            self.close()
+            raise
+        from catalog.zookeeper_locks import ZooKeeperLocks
+
+        self.locks = ZooKeeperLocks(session)
+
+    def checkpoint_lag(self) -> tuple[int, int, int]:
+        """Records since the newest image, and how many images this process has written and failed to write."""
+        if isinstance(self._side, Follower):
+            return 0, 0, 0
+        checkpointer = self._side.checkpointer
+        return self.snapshot().position - checkpointer.position, checkpointer.written_count, checkpointer.failed_count
 
     def snapshot(self) -> Snapshot:
         self._require_own()
@@ -153,7 +189,7 @@ class Home(Catalog):
             return
         try:
             self._chore.stop()
-            if not self._side.sequencer.is_in_doubt:
+            if not self.is_in_doubt and not self.is_replicated:  # there, the next leader is waiting
                 self._chore.run_once()
         finally:
             self._side.close(has_staged_files=bool(self._stagings))

@@ -30,17 +30,27 @@ def describe_writer(paths: HomePaths) -> str | None:
     return None
 
 
+def describe_process() -> str:
+    text = f"process {os.getpid()} ({Path(sys.argv[0]).name}) on {socket.gethostname()}"
+    return "".join(filter(str.isprintable, text))
+
+
+def announce_writer(paths: HomePaths) -> None:
+    """Name this process to rivals. If it dies, the file also tells the next writer to clean up."""
+    disk.write_synced(paths.writer, describe_process().encode())
+    disk.sync(paths.meta)
+
+
 class WriterLock:
     """The lock is on the home's folder itself, so there is no lock file for anyone to delete."""
 
     def __init__(self, paths: HomePaths) -> None:
-        self._paths = paths
         self._descriptor = os.open(paths.root, os.O_RDONLY)
         if not try_lock(self._descriptor):
             os.close(self._descriptor)
             raise LockedError(
                 f"{paths.root} is being written by {describe_writer(paths) or 'a process that is still starting'}. "
-                "Wait for it to end, or open the home read-only."
+                "Wait for it to end, open the home read-only, or if that is a server, use --server."
             )
 
     def __enter__(self) -> None:
@@ -48,15 +58,6 @@ class WriterLock:
 
     def __exit__(self, *exception: object) -> None:
         self.release()
-
-    def announce(self) -> None:
-        """Name this process to rivals. If it dies, the file also tells the next writer to clean up."""
-        text = f"process {os.getpid()} ({Path(sys.argv[0]).name}) on {socket.gethostname()}"
-        disk.write_synced(self._paths.writer, text.encode(errors="replace"))
-        disk.sync(self._paths.meta)
-
-    def withdraw(self) -> None:
-        self._paths.writer.unlink(missing_ok=True)
 
     def release(self) -> None:
         fcntl.flock(self._descriptor, fcntl.LOCK_UN)  # closing is not enough while a forked child has it open

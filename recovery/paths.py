@@ -29,6 +29,8 @@ class HomePaths:
         self.images = self.meta / "images"
         self.pins = self.meta / "pins"
         self.writer = self.meta / "writer"
+        self.replicated = self.meta / "replicated"
+        self.secret = self.root / "cluster-secret"
         self.history = self.meta / "history"
         self.checkpoint_error = self.meta / "checkpoint-error"
         self.salvaged_meta = self.root / "meta.salvaged"  # about to take the place of meta/

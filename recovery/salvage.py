@@ -103,8 +103,9 @@ def _plan_repairs(
                 plan.dictionaries_to_rebuild = sorted({*plan.dictionaries_to_rebuild, file.id.table_id})
             elif file.ref is not None:
                 discarded[file.id.table_id].append(file.ref)
-                table = snapshot.table_by_id(file.id.table_id).name
-                plan.losses.append(f"{file.rows:,} rows of {table}, in {paths.data_file(file.id).name}.")
+                if state.table_row(file.id.table_id):  # a view's rows are made again
+                    table = snapshot.table_by_id(file.id.table_id).name
+                    plan.losses.append(f"{file.rows:,} rows of {table}, in {paths.data_file(file.id).name}.")
             elif file.transaction_id is not None and file.transaction_id not in aborted:
                 aborted.add(file.transaction_id)
                 plan.losses.append(f"The prepared load {snapshot.transaction(file.transaction_id).label}.")
@@ -142,6 +143,10 @@ def salvage(
             disk.publish(paths.salvaged_meta, paths.meta)
         if not is_home(paths):
             raise InputError(f"{paths.root} is not a Shoal home. Check the path.")
+        if paths.replicated.exists():
+            raise InputError(
+                f"The log of {paths.root} is in ZooKeeper. Run `shoal meta localise`, or restore a backup."
+            )
         if pinned_positions(paths):
             raise LockedError(f"Another process is reading {paths.root}. End it, then salvage again.")
         plan = SalvagePlan(verify_home(paths, read_data=False).problems)

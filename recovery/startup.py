@@ -14,11 +14,13 @@ from catalog.state import State
 from catalog.values import AlreadyCommitted
 from editlog import disk, failpoints
 from editlog.errors import DamageError, InputError, LogGapError, ShoalError
-from editlog.lmdb_log import LOG_FOLDER, LogReader, create_log
+from editlog.lmdb_log import LOG_FOLDER, create_log
+from editlog.log import Reader
 from editlog.record import Record
 from editlog.segment import Segment, list_segments
 from recovery.image import Image, list_images, load_image, read_manifest
 from recovery.paths import HomePaths
+from recovery.replication import open_reader
 
 Result = TypeVar("Result")
 
@@ -116,16 +118,16 @@ def beside_checkpoints(paths: HomePaths, read: Callable[[], Result]) -> Result:
                 raise
 
 
-def recover(paths: HomePaths, threads: int | None = None) -> tuple[State, Recovered, LogReader]:
+def recover(paths: HomePaths, threads: int | None = None) -> tuple[State, Recovered, Reader]:
     """Changes nothing on disk."""
     try:
-        reader = LogReader(paths.meta)
+        reader = open_reader(paths)
         return *beside_checkpoints(paths, lambda: _recover(paths, reader, threads)), reader
     except DamageError as error:
         raise DamageError(f"{error} {REMEDY}") from error
 
 
-def _recover(paths: HomePaths, reader: LogReader, threads: int | None) -> tuple[State, Recovered]:
+def _recover(paths: HomePaths, reader: Reader, threads: int | None) -> tuple[State, Recovered]:
     started, images = time.perf_counter(), list_images(paths.images)
     state, recovered = load_newest_image(images, reader.home_id, threads)
     recovered.image_seconds = time.perf_counter() - started

@@ -8,11 +8,11 @@ from typing import Any
 from catalog import edits
 from catalog.schema import decode_schema
 from editlog.errors import DamageError
-from editlog.lmdb_log import LogReader
 from recovery.home import Home
 from recovery.image import Image, list_images, read_manifest
 from recovery.locks import describe_writer
 from recovery.paths import HomePaths
+from recovery.replication import open_reader, read_marker
 from recovery.startup import require_home
 
 
@@ -30,8 +30,8 @@ def _readable_images(paths: HomePaths) -> list[Image]:
 
 def earliest_restorable(paths: HomePaths) -> tuple[int, int]:
     """The first position that a restore can stop at, and its time: the log's start, or an image that it follows."""
-    reader, images = LogReader(paths.meta), _readable_images(paths)
-    first_position = next((segment.first_position for segment in reader.segments()), 1)
+    reader, images = open_reader(paths), _readable_images(paths)
+    first_position = reader.first_position()
     if first_position == 1 and len(images) < 2:  # with two, files from before the older may have been deleted
         with suppress(DamageError, StopIteration):
             return 1, edits.decode_commit(next(reader.read(0)).payload)[0]
@@ -43,11 +43,8 @@ def earliest_restorable(paths: HomePaths) -> tuple[int, int]:
 def read_status(home: Home) -> dict[str, Any]:
     """Sizes and times are as of opening the home, so open it just before."""
     snapshot, recovered, paths = home.snapshot(), home.recovered, home.paths
-    images, segments, earliest = _readable_images(paths), LogReader(paths.meta).segments(), earliest_restorable(paths)
-    log_bytes, checkpoint_error = 0, None
-    for segment in segments:
-        with suppress(FileNotFoundError):  # trimmed meanwhile
-            log_bytes += segment.path.stat().st_size
+    images, reader, earliest = _readable_images(paths), open_reader(paths), earliest_restorable(paths)
+    checkpoint_error, marker = None, read_marker(paths)
     with suppress(FileNotFoundError):
         checkpoint_error = paths.checkpoint_error.read_text("utf-8", "replace")
     return {
@@ -61,8 +58,9 @@ def read_status(home: Home) -> dict[str, Any]:
             for each in images
         ],
         "damaged_images": list(recovered.damaged_images.values()),
-        "log_first_position": segments[0].first_position,
-        "log_bytes": log_bytes,
+        "log_first_position": reader.first_position(),
+        "log_bytes": reader.size_bytes(),
+        "zookeeper": marker and marker.hosts,
         "checkpoint_lag_records": recovered.tail.record_count,
         "checkpoint_lag_since": recovered.tail.first_ms and format_time(recovered.tail.first_ms),
         "checkpoint_error": checkpoint_error,
@@ -80,8 +78,8 @@ def read_status(home: Home) -> dict[str, Any]:
 def read_log(paths: HomePaths, first_position: int | None = None) -> Iterator[dict[str, Any]]:
     """One entry for each edit that the log still holds. Needs no image, so it works on a home that will not open."""
     require_home(paths)
-    reader = LogReader(paths.meta)
-    oldest = next((segment.first_position for segment in reader.segments()), 1)
+    reader = open_reader(paths)
+    oldest = reader.first_position()
     for position, payload in reader.read(max(first_position or 0, oldest) - 1):
         time_ms, commit = edits.decode_commit(payload)
         for edit in commit:
@@ -99,4 +97,4 @@ def _plain(value: Any) -> Any:
         return value._asdict() | {"schema": _plain(decode_schema(value.schema))}
     if hasattr(value, "_asdict"):
         return {name: _plain(field) for name, field in value._asdict().items() if not isinstance(field, bytes)}
-    return list(map(_plain, value)) if isinstance(value, tuple) else value
+    return [_plain(each) for each in value if not isinstance(each, bytes)] if isinstance(value, tuple) else value

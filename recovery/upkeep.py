@@ -18,7 +18,7 @@ from recovery.locks import pinned_positions
 from recovery.paths import FileId, HomePaths
 from recovery.writer import Writer
 
-_EXPIRY_PERIOD_MS = 30_000
+_EXPIRY_PERIOD_MS, _CLEAN_UP_PERIOD_MS = 30_000, 60_000
 # The grace period is a courtesy to programs that read files by path. Safety rests on pins, so a flood of small
 # loads need not keep more than this many files waiting.
 MAX_WAITING_FILE_COUNT = 256
@@ -28,7 +28,7 @@ class Upkeep:
     def __init__(self, catalog: Catalog, writer: Writer, paths: HomePaths, retention: Retention) -> None:
         self._catalog, self._writer, self._paths, self._retention = catalog, writer, paths, retention
         self._lock = threading.Lock()
-        self._expired_ms = self._recorded_day = 0
+        self._expired_ms = self._cleaned_ms = self._recorded_day = 0
 
     def checkpoint(self) -> Image:
         return self._writer.checkpointer.checkpoint(self._catalog.snapshot)
@@ -50,9 +50,13 @@ class Upkeep:
             if now_ms // DAY_MS != self._recorded_day:
                 record_day(self._paths, self._catalog.snapshot(), now_ms)
                 self._recorded_day = now_ms // DAY_MS
+            if step_count is None and (not is_periodic or abs(now_ms - self._cleaned_ms) >= _CLEAN_UP_PERIOD_MS):
+                self._cleaned_ms = now_ms
+                self._catalog.locks.clean_up(now_ms / 1000)
 
     def _collect_garbage(self, now_ms: int, step_count: int | None) -> None:
         checkpointer = self._writer.checkpointer
+        self._writer.move_pin()
         garbage = self._catalog.snapshot().state.garbage.scan()
         if not len(garbage):
             return
@@ -71,7 +75,6 @@ class Upkeep:
             delete_files(self._paths, map(FileId.of, doomed))
             self._catalog.commit_edits(edits.ForgetGarbage(int(doomed[-1]["position"]), int(doomed[-1]["id"])))
             for table_id in np.unique(doomed["table_id"]).tolist():
-                state = self._catalog.snapshot().state
-                if state.table_row(table_id) is None and state.group_row(table_id) is None:
+                if not self._catalog.snapshot().state.blob(table_id):  # every table, group and view has one
                     with suppress(OSError):  # not empty yet
                         (self._paths.data / str(table_id)).rmdir()

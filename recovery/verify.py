@@ -12,13 +12,13 @@ from catalog.snapshot import Snapshot
 from catalog.state import State
 from editlog import disk
 from editlog.errors import DamageError
-from editlog.lmdb_log import LogReader
 from recovery.daily import read_days
 from recovery.files import check_file, orphan_files, stored_files
 from recovery.image import list_images, load_image, read_manifest, verify_image
 from recovery.locks import Pin
 from recovery.paths import HomePaths
 from recovery.progress import Progress, silent
+from recovery.replication import open_reader
 from recovery.startup import REMEDY, Tail, beside_checkpoints, recover, replay, require_home
 
 
@@ -39,16 +39,16 @@ def _check_image(path: Path) -> None:
 
 
 def _check_log(paths: HomePaths, findings: Findings) -> None:
-    reader = LogReader(paths.meta)
-    first = next((segment.first_position for segment in reader.segments()), 1)
+    reader = open_reader(paths)
+    first = reader.first_position()
     last = deque(reader.read(first - 1), maxlen=1)
     findings.log_records = last[0].position - first + 1 if last else 0
 
 
 def _check_fallback(paths: HomePaths) -> None:
     """If the newest image were lost, would the one before it and the log give the same catalog?"""
-    reader, images = LogReader(paths.meta), list(map(read_manifest, list_images(paths.images)[-2:]))
-    if len(images) == 2 or (images and reader.segments()[0].first_position == 1):
+    reader, images = open_reader(paths), list(map(read_manifest, list_images(paths.images)[-2:]))
+    if len(images) == 2 or (images and reader.first_position() == 1):
         state = load_image(images[0]) if len(images) == 2 else State.empty()
         replay(state, islice(reader.read(state.position), images[-1].position - state.position), Tail())
         if state.digest() != load_image(images[-1]).digest():

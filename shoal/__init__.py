@@ -11,7 +11,10 @@ from catalog.schema import Column, Schema
 from catalog.snapshot import Snapshot
 from catalog.values import Counts, Dropped, Group, Partition, Receipt, Status, Table, Transaction
 from editlog.errors import (
+    AccessError,
     AlreadyExistsError,
+    BusyError,
+    CancelledError,
     ConflictError,
     DamageError,
     DiskError,
@@ -24,12 +27,14 @@ from editlog.errors import (
     ShoalError,
     TransactionAbortedError,
     TransactionExpiredError,
+    UnavailableError,
 )
 from recovery.checkpointer import CheckpointPolicy
 from recovery.home import Home as Catalog
 
 if TYPE_CHECKING:
     from shoal.analysis import ab
+    from shoal.client import Connection, connect
     from shoal.database import Database
     from shoal.experiments.design import assign
     from shoal.experiments.result import ABResult
@@ -37,11 +42,15 @@ if TYPE_CHECKING:
 
 __all__ = [
     "ABResult",
+    "AccessError",
     "AlreadyExistsError",
+    "BusyError",
+    "CancelledError",
     "Catalog",
     "CheckpointPolicy",
     "Column",
     "ConflictError",
+    "Connection",
     "Counts",
     "DamageError",
     "Database",
@@ -68,8 +77,10 @@ __all__ = [
     "Transaction",
     "TransactionAbortedError",
     "TransactionExpiredError",
+    "UnavailableError",
     "ab",
     "assign",
+    "connect",
     "open",
     "open_catalog",
 ]
@@ -77,6 +88,8 @@ __all__ = [
 # The engine is imported on first use, so that the catalog alone needs no pyarrow, numba or DuckDB.
 _ENGINE_MODULES = {
     "ABResult": "shoal.experiments.result",
+    "Connection": "shoal.client",
+    "connect": "shoal.client",
     "Database": "shoal.database",
     "LoadReceipt": "shoal.storage.load_options",
     "ab": "shoal.analysis",
@@ -101,9 +114,16 @@ def open(
     cache_bytes: int | None = None,
     retention: Retention | None = None,
     checkpoints: CheckpointPolicy | None = None,
+    scheduler: str | os.PathLike[str] | None = None,
+    zookeeper: str | None = None,
 ) -> "Database":
-    """Open a home, and create it if there is none. One process may write; any number may read beside it."""
+    """Open a home, and create it if there is none. One process may write; any number may read beside it.
+
+    With `scheduler`, work runs on that Dask cluster. With `zookeeper`, tasks take their locks there.
+    """
     from shoal.database import Database
 
     catalog = Catalog(home, read_only=read_only, retention=retention, checkpoints=checkpoints)
-    return Database(catalog, threads=threads, cache_bytes=cache_bytes)
+    if zookeeper is not None:
+        catalog.lock_in(zookeeper)
+    return Database(catalog, threads=threads, cache_bytes=cache_bytes, scheduler=scheduler)

@@ -1,7 +1,9 @@
 """`shoal.ab` and `Database.ab`: from keywords and a config file to a result, and to where it is stored."""
 
 import os
+import tempfile
 from collections.abc import Mapping
+from contextlib import ExitStack
 from dataclasses import fields
 from typing import Any
 
@@ -10,6 +12,8 @@ from recovery.home import Home
 from recovery.paths import HomePaths
 from recovery.progress import Progress, silent
 from recovery.startup import is_home
+from shoal.access import OWNER, make_demand
+from shoal.backends.job import Job
 from shoal.backends.threads import core_count
 from shoal.engine import Engine
 from shoal.experiments.config import with_config
@@ -23,7 +27,7 @@ from shoal.storage.inputs.sources import Source
 _KEYWORDS = {"assignments", "events", "home", *(each.name for each in fields(ABOptions))}
 
 
-def analyse(keywords: Mapping[str, Any], engine: Engine | None, threads: int, progress: Progress) -> ABResult:
+def analyse(keywords: Mapping[str, Any], engine: Engine | None, job: Job, progress: Progress) -> ABResult:
     if unknown := sorted(keywords.keys() - _KEYWORDS):
         raise InputError(f"There is no option {unknown[0]}. docs/ab.md lists them.")
     if "assignments" not in keywords:
@@ -40,7 +44,7 @@ def analyse(keywords: Mapping[str, Any], engine: Engine | None, threads: int, pr
         engine.home.require_writable()
         find_result_table(engine.home.snapshot(), options.into)
     home, cache = (engine.home, engine.cache()) if engine else (None, None)
-    result = run_ab(keywords["assignments"], keywords.get("events"), options, home, cache, threads, progress)
+    result = run_ab(keywords["assignments"], keywords.get("events"), options, home, cache, job, job.watching(progress))
     if engine and options.into is not None:
         write_into(engine.home, engine.loader, options.into, result)
     if options.html is not None:
@@ -54,12 +58,23 @@ def ab(
     *,
     home: str | os.PathLike[str] | None = None,
     threads: int | None = None,
+    scheduler: str | os.PathLike[str] | None = None,
+    compute_group: str | None = None,
+    priority: str | int | None = None,
+    timeout: float | None = None,
     progress: Progress = silent,
     **options: Any,
 ) -> ABResult:
     """Experiment results from files or frames, or the tables of a `home`. The options are those of `Database.ab`."""
     keywords = with_config({"assignments": assignments, "events": events, "home": home} | options)
-    if "home" not in keywords or not ("into" in keywords or is_home(HomePaths(keywords["home"]))):
-        return analyse(keywords, None, threads or core_count(), progress)
-    with Engine(Home(keywords["home"], read_only="into" not in keywords), threads) as engine:
-        return analyse(keywords, engine, engine.threads, progress)
+    demand = make_demand(OWNER, compute_group, priority, timeout)
+    with ExitStack() as stack:
+        if "home" in keywords and ("into" in keywords or is_home(HomePaths(keywords["home"]))):
+            catalog = Home(keywords["home"], read_only="into" not in keywords)
+        elif scheduler is None or "into" in keywords:
+            with (job := Job(threads or core_count(), demand=demand)).running():
+                return analyse(keywords, None, job, progress)
+        else:  # backends have to see it, which on other machines takes a home
+            catalog = Home(keywords.get("home") or stack.enter_context(tempfile.TemporaryDirectory(prefix="shoal-")))
+        engine = stack.enter_context(Engine(catalog, threads, scheduler=scheduler))
+        return analyse(keywords, engine, stack.enter_context(engine.admitted(engine.new_job(demand))), progress)

@@ -1,21 +1,24 @@
 """A home with the engine attached: what `shoal.open` returns."""
 
 import atexit
+import os
 import threading
 from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any, Self
 
 import pyarrow as pa
 
 from recovery.home import Home
 from recovery.progress import Progress, silent
+from shoal.access import OWNER, make_demand
+from shoal.backends.job import Job
 from shoal.backends.threads import run_fragments
 from shoal.engine import Engine
 from shoal.expressions.checked import require_column
 from shoal.storage.chunks import plan_chunks, read_rows
-from shoal.storage.completion import is_optional
 from shoal.storage.inputs.base import ReadOptions
-from shoal.storage.inputs.sources import Source, open_inputs
+from shoal.storage.inputs.sources import Source
 from shoal.storage.load_options import LoadOptions, LoadReceipt
 from shoal.storage.scan import empty_rows
 
@@ -28,10 +31,16 @@ class Database:
     """Safe from many threads. Each call sees one snapshot, which includes every load acknowledged before it."""
 
     def __init__(
-        self, catalog: Home, *, threads: int | None = None, cache_bytes: int | None = None, background: bool = True
+        self,
+        catalog: Home,
+        *,
+        threads: int | None = None,
+        cache_bytes: int | None = None,
+        background: bool = True,
+        scheduler: str | os.PathLike[str] | None = None,
     ) -> None:
         self.catalog = catalog
-        self._engine = Engine(catalog, threads, cache_bytes, background=background)
+        self._engine = Engine(catalog, threads, cache_bytes, background=background, scheduler=scheduler)
         self._sessions = threading.local()
         atexit.register(self.close)
 
@@ -47,6 +56,7 @@ class Database:
         source: Source,
         *,
         label: str | None = None,
+        task_key: str | None = None,
         again: bool = False,
         bucket_by: str | Sequence[str] | None = None,
         buckets: int | None = None,
@@ -56,23 +66,26 @@ class Database:
         types: Mapping[str, str] | None = None,
         decimal: str | None = None,
         date_order: str | None = None,
+        compute_group: str | None = None,
+        priority: str | int | None = None,
+        timeout: float | None = None,
         progress: Progress = silent,
     ) -> LoadReceipt:
         """Add rows to a table, all or none and only once, and create the table if it is new.
 
         `source` is a path, a glob, an Arrow table or stream, a pandas or Polars frame, or a list of those.
+        Of loads into a table with the same `task_key`, one commits, and the others get its receipt.
         """
-        self.catalog.require_writable()
         key = (bucket_by,) if isinstance(bucket_by, str) else tuple(bucket_by or ())
-        options = LoadOptions(label, again, key, buckets, colocate_with, partition_by, partition_unit, types or {})
-        existing = self.catalog.snapshot().find_table(table)
-        expected = (
-            tuple(column.name for column in existing.schema.visible_columns if not is_optional(column))
-            if existing
-            else key
-        )
-        inputs = open_inputs(source, ReadOptions(decimal, date_order, expected, progress))
-        return self._engine.loader.load(table, inputs, options, progress)
+        layout = (key, buckets, colocate_with, partition_by, partition_unit, types or {})
+        with self._admitted(compute_group, priority, timeout) as job:
+            reading = ReadOptions(decimal, date_order, progress=job.watching(progress))
+            return self._engine.load(table, source, LoadOptions(label, again, *layout, task_key), reading, job)
+
+    def _admitted(
+        self, compute_group: str | None, priority: object, timeout: float | None
+    ) -> AbstractContextManager[Job]:
+        return self._engine.admitted(self._engine.new_job(make_demand(OWNER, compute_group, priority, timeout)))
 
     def read(self, table: str, columns: Sequence[str] | None = None) -> pa.Table:
         """A table's rows, in no promised order."""
@@ -89,23 +102,43 @@ class Database:
         return self.catalog.snapshot().tables()
 
     def ab(
-        self, assignments: Source = None, events: Source = None, *, progress: Progress = silent, **options: Any
+        self,
+        assignments: Source = None,
+        events: Source = None,
+        *,
+        compute_group: str | None = None,
+        priority: str | int | None = None,
+        timeout: float | None = None,
+        progress: Progress = silent,
+        **options: Any,
     ) -> "ABResult":
         """Experiment results from tables, files or frames. The keywords mirror the options of `shoal ab`."""
         from shoal.analysis import analyse
         from shoal.experiments.config import with_config
 
         keywords = with_config({"assignments": assignments, "events": events} | options)
-        return analyse(keywords, self._engine, self._engine.threads, progress)
+        with self._admitted(compute_group, priority, timeout) as job:
+            return analyse(keywords, self._engine, job, progress)
 
-    def sql(self, statements: str, parameters: Sequence[Any] = (), *, progress: Progress = silent) -> pa.Table:
+    def sql(
+        self,
+        statements: str,
+        parameters: Sequence[Any] = (),
+        *,
+        compute_group: str | None = None,
+        priority: str | int | None = None,
+        timeout: float | None = None,
+        progress: Progress = silent,
+    ) -> pa.Table:
         """Run Doris SQL, and return the last statement's result. Each `?` stands for the next parameter.
 
         Each thread has a session of its own, which remembers USE and SET.
         """
         if not hasattr(self._sessions, "own"):
             self._sessions.own = self.session()
-        return self._sessions.own.sql(statements, parameters, progress=progress)
+        return self._sessions.own.sql(
+            statements, parameters, compute_group=compute_group, priority=priority, timeout=timeout, progress=progress
+        )
 
     def session(self) -> "Session":
         from shoal.sql.session import Session
@@ -118,6 +151,7 @@ class Database:
 
     def maintain(self) -> None:
         """Do now the compaction, expiry, checkpointing and deleting that would otherwise happen in the background."""
+        self._engine.views.catch_up_all()
         self._engine.compactor.run()
         self._engine.refresh_dynamic_partitions()
         self.catalog.maintain()

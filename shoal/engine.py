@@ -1,18 +1,36 @@
-"""What runs on an open home: its threads, loader, compactor and cache."""
+"""What runs on an open home: its scheduling, loader, compactor and cache."""
 
 import os
-from typing import Self
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import TYPE_CHECKING, Self
 
 from capacity.units import parse_quantity
+from editlog import disk
 from recovery.chore import Chore
 from recovery.home import Home
+from shoal.backends.admission import Admission
+from shoal.backends.compute_groups import DEFAULT_GROUP, find_group
+from shoal.backends.gate import Gate
+from shoal.backends.job import Demand, Job
+from shoal.backends.queues import LOWEST
 from shoal.backends.threads import core_count
 from shoal.expressions import duck
 from shoal.storage import dynamic_partitions
 from shoal.storage.cache import DEFAULT_LIMIT_BYTES, Cache
 from shoal.storage.compaction import Compactor
+from shoal.storage.completion import is_optional
+from shoal.storage.inputs.base import ReadOptions
+from shoal.storage.inputs.sources import Source, open_inputs
+from shoal.storage.load_options import LoadOptions, LoadReceipt
 from shoal.storage.loader import Loader
 from shoal.storage.vectors import MAPPED
+from shoal.storage.views.keeper import ViewKeeper
+
+if TYPE_CHECKING:
+    from shoal.backends.cluster import Cluster
+    from shoal.backends.dispatch import Roster
 
 CACHE_VARIABLE = "SHOAL_CACHE_SIZE"
 _DYNAMIC_PERIOD_SECONDS = 600
@@ -24,24 +42,78 @@ def default_cache_bytes() -> int:
 
 
 class Engine:
-    """Closing it closes the home."""
+    """Closing it closes the home, and a cluster's connection if it was given as an address."""
 
     def __init__(
-        self, home: Home, threads: int | None = None, cache_bytes: int | None = None, *, background: bool = True
+        self,
+        home: Home,
+        threads: int | None = None,
+        cache_bytes: int | None = None,
+        *,
+        background: bool = True,
+        scheduler: "str | os.PathLike[str] | Cluster | None" = None,
+        memory_bytes: int | None = None,
     ) -> None:
+        """`memory_bytes` is for one DuckDB."""
         self.home, self.threads, self._cache_bytes = home, threads or core_count(), cache_bytes
-        self.compactor = Compactor(home, background=background and not home.read_only)
-        self.loader = Loader(home, self.threads, self.compactor.note)
-        self.instances = duck.Pool(home.paths.root)
+        self.admission, self._gate = Admission(), Gate(self.threads)
+        self._owns_cluster = isinstance(scheduler, str | os.PathLike)
+        try:
+            self.roster = None if scheduler is None else self._join(scheduler)
+        except BaseException:
+            home.close()
+            raise
+        is_kept = background and not home.read_only
+        self.views = ViewKeeper(home, self.threads, background=is_kept)
+        self.compactor = Compactor(home, self.views, self._upkeep_job, background=is_kept)
+        self.loader = Loader(home, self.threads, self.compactor.note, self.views)
+        self.instances = duck.Pool(home.paths.root, home.paths.data, memory_bytes)
         self._calendar = Chore("dynamic partitions", self.refresh_dynamic_partitions, _DYNAMIC_PERIOD_SECONDS)
-        if background and not home.read_only:
+        if is_kept:
             self._calendar.start()
+
+    def _join(self, scheduler: "str | os.PathLike[str] | Cluster") -> "Roster":
+        from shoal.backends.cluster import Cluster
+        from shoal.backends.dispatch import Roster
+
+        with disk.writing(self.home.paths.data):  # what a backend is asked to see
+            if not self.home.paths.data.is_dir():
+                disk.make_folder(self.home.paths.data)
+        return Roster(
+            scheduler if isinstance(scheduler, Cluster) else Cluster(scheduler, self.home.paths.root), self.home
+        )
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+    def new_job(self, demand: Demand, job_id: str | None = None) -> Job:
+        job = Job(self.threads, self._gate, demand, job_id)
+        if self.roster is not None:
+            from shoal.backends.dispatch import Dispatcher
+
+            job.dispatcher = Dispatcher(self.roster, demand.compute_group or DEFAULT_GROUP, self.home.paths.data)
+        return job
+
+    @contextmanager
+    def admitted(self, job: Job) -> Iterator[Job]:
+        """Waits for the job's turn."""
+        name = job.demand.compute_group or DEFAULT_GROUP
+        with job.running(), self.admission.admitting(job, name, find_group(self.home.snapshot(), name)):
+            yield job
+
+    def load(self, name: str, source: Source, options: LoadOptions, reading: ReadOptions, job: Job) -> LoadReceipt:
+        self.home.require_writable()
+        existing, expected = self.home.snapshot().find_table(name), options.bucket_by
+        if existing:
+            expected = tuple(column.name for column in existing.schema.visible_columns if not is_optional(column))
+        inputs = open_inputs(source, replace(reading, expected_columns=expected))
+        return self.loader.load(name, inputs, options, reading.progress, job=job)
+
+    def _upkeep_job(self) -> Job:
+        return self.new_job(Demand(priority=LOWEST))
 
     def cache(self) -> Cache | None:
         """For one run."""
@@ -60,5 +132,8 @@ class Engine:
             self._calendar.stop()
             self.instances.close()
             self.compactor.close()
+            self.views.close()
         finally:
             self.home.close()
+            if self.roster is not None and self._owns_cluster:
+                self.roster.cluster.close()

@@ -1,4 +1,6 @@
 import json
+import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -7,7 +9,10 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 import shoal
+from recovery.replication import end_sessions
 from shoal.cli.main import main
+from shoal.drills.zookeeper import HOW_TO_INSTALL, find_classpath
+from tools import zookeeper as zookeeper_script
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
@@ -15,6 +20,28 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 PUBLIC_DATA = Path(__file__).parents[2] / "shared" / "data"
+
+
+def lacking(reason):
+    (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
+
+
+@pytest.fixture(scope="session")
+def program():
+    """The path of a program, given the Debian package that has it."""
+    return lambda name, package: shutil.which(name) or lacking(f"No {name}. Install it with `apt install {package}`.")
+
+
+@pytest.fixture(scope="session")
+def has_zookeeper():
+    return find_classpath() or lacking(f"No ZooKeeper. {HOW_TO_INSTALL}")
+
+
+@pytest.fixture(scope="session")
+def zookeeper(has_zookeeper):
+    with zookeeper_script.running() as ensemble:
+        yield ensemble
+        end_sessions()
 
 
 @pytest.fixture

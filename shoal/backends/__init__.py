@@ -1,1 +1,1 @@
-"""Where fragments run."""
+"""When work may start, and where its fragments run: on threads here, or on the workers of a Dask cluster."""

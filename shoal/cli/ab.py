@@ -79,6 +79,10 @@ def ab(
     decimal: common.DecimalOption = None,
     date_order: common.DateOrderOption = None,
     home: common.HomeOption = None,
+    server: common.ServerOption = None,
+    scheduler: common.SchedulerOption = None,
+    compute_group: common.GroupOption = None,
+    priority: common.PriorityOption = None,
     output: common.FormatOption = Format.TABLE,
 ) -> None:
     """Compute experiment results from files, globs or tables."""
@@ -131,7 +135,12 @@ def ab(
     }
     keywords: dict[str, Any] = {"home": common.find_home(None)} | with_config(given)
     with common.progress_on_stderr() as progress:
-        result = shoal.ab(**keywords, progress=progress)
+        keywords |= {"compute_group": compute_group, "priority": priority}
+        result = (
+            common.connect(server, home).ab(**keywords)
+            if server
+            else shoal.ab(**keywords, scheduler=scheduler, progress=progress)
+        )
     if result.guesses:
         note(f"Guessed {'; '.join(result.guesses)}.")
     if output is Format.TABLE:

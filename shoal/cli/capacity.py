@@ -11,14 +11,14 @@ import typer
 from capacity import frontend, readout
 from capacity.forecast import Forecast, make_forecast
 from capacity.history import History
+from capacity.home_history import home_history
 from capacity.page import render_page
-from capacity.profiles import Profile, find_profile, shoal_profile
+from capacity.profiles import Profile, find_profile
 from capacity.report import make_report
 from capacity.sample import append_sample, make_sample, parse_statistic
 from capacity.units import format_bytes, parse_days, parse_quantity
 from capacity.what_if import NewTables, RetentionChange
 from editlog.errors import InputError
-from recovery.daily import measure_day, read_days
 from recovery.home import Home
 from shoal.cli import common
 from shoal.cli.output import Format, note, print_csv, print_json, print_record, print_table, printable
@@ -113,10 +113,7 @@ def sample(
 
 def _home_history(home: Path) -> tuple[History, Profile]:
     with Home(home, read_only=True) as catalog:
-        now = measure_day(catalog.snapshot(), catalog.now_ms())
-        days = [day for day in read_days(catalog.paths) if day.time_ms < now.time_ms]
-    profile = shoal_profile(now.array_bytes, max(now.tablets, 1), "this home's arrays, in their present proportions")
-    return History.of_days(f"The daily history of {home}", [*days, now]), profile
+        return home_history(catalog)
 
 
 def _print_forecast(result: Forecast) -> None:

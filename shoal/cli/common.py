@@ -4,16 +4,20 @@ import os
 import sys
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
+from urllib.parse import urlsplit
 
 import typer
 
 from editlog.errors import InputError
 from recovery.progress import Progress
 from shoal.cli.output import Format, note, printable
+
+if TYPE_CHECKING:
+    from shoal.client import Connection
 
 HOME_VARIABLE = "SHOAL_HOME"
 _QUIET_SECONDS = 1.0
@@ -26,6 +30,29 @@ TypesOption = Annotated[
 ]
 DecimalOption = Annotated[str | None, typer.Option(metavar=".|,", help="The decimal mark, where a file is ambiguous.")]
 DateOrderOption = Annotated[str | None, typer.Option(metavar="dmy|mdy", help="What 01/02/2024 starts with.")]
+
+
+ServerOption = Annotated[
+    str | None,
+    typer.Option("--server", metavar="URL", help="Have this server do it. The password is in $SHOAL_PASSWORD."),
+]
+SchedulerOption = Annotated[
+    str | None, typer.Option("--scheduler", metavar="ADDRESS", help="Run on this Dask cluster.")
+]
+GroupOption = Annotated[str | None, typer.Option("--compute-group", help="Whose backends and queues to use.")]
+PriorityOption = Annotated[str | None, typer.Option("--priority", metavar="P1..P4", help="Default: P3.")]
+
+
+def connect(server: str, home: Path | None) -> "Connection":
+    """Root's password may also be where a server on this machine took it from, or put it."""
+    from shoal.client import PASSWORD_VARIABLE, Connection
+
+    password = os.environ.get(PASSWORD_VARIABLE) or os.environ.get("SHOAL_ROOT_PASSWORD")
+    is_local = urlsplit(server if "://" in server else f"//{server}").hostname in ("127.0.0.1", "localhost", "::1")
+    if not password and is_local and (folder := find_home(home)):
+        with suppress(OSError):
+            password = (folder / "root-password").read_text().strip()
+    return Connection(server, password=password)
 
 
 def find_home(given: Path | None) -> Path | None:

@@ -1,7 +1,7 @@
 """`shoal load`."""
 
 from dataclasses import asdict
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -15,6 +15,7 @@ def load(
     files: Annotated[list[str], typer.Argument(help="CSV, TSV, JSON Lines (also gzipped) or Parquet; globs too.")],
     label: Annotated[str | None, typer.Option(help="Names this load. Default: a digest of table and content.")] = None,
     again: Annotated[bool, typer.Option("--again", help="Load even if this content was loaded before.")] = False,
+    task_key: Annotated[str | None, typer.Option(help="Of loads with the same key, only one commits.")] = None,
     bucket_by: Annotated[list[str] | None, typer.Option(metavar="COL", help="The column to hash: the user id.")] = None,
     buckets: Annotated[
         int | None, typer.Option(metavar="N", help="Default: the group's, or 16 and up by size.")
@@ -26,12 +27,21 @@ def load(
     decimal: common.DecimalOption = None,
     date_order: common.DateOrderOption = None,
     home: common.HomeOption = None,
+    server: common.ServerOption = None,
+    scheduler: common.SchedulerOption = None,
+    compute_group: common.GroupOption = None,
+    priority: common.PriorityOption = None,
     output: common.FormatOption = Format.TABLE,
 ) -> None:
     """Load files into a table: all or nothing, and only once."""
     column_types = common.parse_pairs("--type", types, "zip=text")
-    with shoal.open(common.require_home(home)) as database:
+    with (
+        common.connect(server, home)
+        if server
+        else shoal.open(common.require_home(home), scheduler=scheduler) as database
+    ):
         with common.progress_on_stderr() as progress:
+            shown: dict[str, Any] = {} if server else {"progress": progress}
             receipt = database.load(
                 table,
                 files,
@@ -45,14 +55,17 @@ def load(
                 types=column_types,
                 decimal=decimal,
                 date_order=date_order,
-                progress=progress,
+                task_key=task_key,
+                compute_group=compute_group,
+                priority=priority,
+                **shown,
             )
         for line in (*receipt.guesses, *(f"Skipped {name}, which was loaded before." for name in receipt.skipped)):
             note(line)
         if output is not Format.TABLE:
             print_record(asdict(receipt), output)
         elif receipt.duplicate:
-            remedy = "give another --label" if label else "say --again"
+            remedy = "give another --task-key" if task_key else "give another --label" if label else "say --again"
             print(
                 printable(
                     f"Nothing added: {receipt.table} has these {receipt.rows:,} rows already (label {receipt.label})."

@@ -10,13 +10,16 @@ from typing import Annotated
 import typer
 
 from editlog.errors import ConflictError, InputError, ShoalError
-from shoal.cli import ab, capacity, common, drill, load, meta, sql
+from shoal.cli import ab, advise, capacity, cluster, common, drill, load, meta, serve, sql
 from shoal.cli.output import print_error
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 app.command("ab")(ab.ab)
 app.command("load")(load.load)
 app.command("sql", context_settings={"ignore_unknown_options": True})(sql.sql)  # SQL may start with a -- comment
+app.command("advise")(advise.advise)
+app.command("serve")(serve.serve)
+app.add_typer(cluster.app, name="cluster")
 app.command("drill")(drill.drill)
 app.add_typer(capacity.app, name="capacity")
 app.add_typer(meta.app, name="meta")
@@ -51,7 +54,8 @@ class _WithoutPandas:
 def run_as_program() -> None:
     """What only a process of its own may do. These take a third off a short command."""
     gc.set_threshold(100_000)  # importing makes a million objects, none of them garbage
-    sys.meta_path.insert(0, _WithoutPandas())
+    if not {"serve", "cluster", "--scheduler"} & {each.partition("=")[0] for each in sys.argv}:
+        sys.meta_path.insert(0, _WithoutPandas())
     try:
         main()
     finally:

@@ -11,6 +11,7 @@ from typing import Annotated
 import typer
 
 from editlog.errors import InputError
+from recovery import moving
 from recovery.backup import back_up, restore
 from recovery.home import Home
 from recovery.paths import HomePaths
@@ -32,8 +33,29 @@ def status(home: common.HomeOption = None, output: common.FormatOption = Format.
 
 
 @app.command()
-def checkpoint(home: common.HomeOption = None, output: common.FormatOption = Format.TABLE) -> None:
+def replicate(
+    zookeeper: Annotated[str, typer.Option(metavar="HOSTS", help="As in host1:2181,host2:2181,host3:2181.")],
+    home: common.HomeOption = None,
+    output: common.FormatOption = Format.TABLE,
+) -> None:
+    """Move the log into ZooKeeper, so that several frontends can serve the home."""
+    print_record({"position": moving.replicate(HomePaths(common.require_home(home)), zookeeper)}, output)
+
+
+@app.command()
+def localise(home: common.HomeOption = None, output: common.FormatOption = Format.TABLE) -> None:
+    """Move the log back from ZooKeeper to this machine."""
+    print_record({"position": moving.localise(HomePaths(common.require_home(home)))}, output)
+
+
+@app.command()
+def checkpoint(
+    home: common.HomeOption = None, server: common.ServerOption = None, output: common.FormatOption = Format.TABLE
+) -> None:
     """Write an image now, and trim the log."""
+    if server:
+        print_record({"position": common.connect(server, home).checkpoint()}, output)
+        return
     paths = HomePaths(common.require_home(home))
     require_home(paths)
     with Home(paths.root) as catalog:

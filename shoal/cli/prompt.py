@@ -1,6 +1,7 @@
 """The prompt of `shoal sql`: statements over several lines, a history, and Ctrl-C that ends only the statement."""
 
 import os
+import re
 import readline
 from collections.abc import Callable
 from contextlib import suppress
@@ -13,6 +14,7 @@ from shoal.cli.output import note, print_error
 from shoal.expressions.dialect import tokenize
 
 _HISTORY_LENGTH = 1000
+_SECRET = re.compile("identified|password", re.IGNORECASE)
 
 
 def _is_complete(text: str) -> bool:
@@ -46,7 +48,7 @@ def converse(run: Callable[[str], None], database: Callable[[], str]) -> None:
             if (text := _read_statement(database())).strip():
                 readline.add_history(text if "--" in text or "#" in text else text.replace("\n", " "))
                 with suppress(OSError):
-                    readline.append_history_file(1, history)
+                    readline.append_history_file(not _SECRET.search(text), history)
                 run(text)
         except KeyboardInterrupt:
             print()

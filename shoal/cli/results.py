@@ -19,7 +19,7 @@ def _texts(batch: pa.RecordBatch) -> Iterator[tuple[str | None, ...]]:
 
 def _json_values(column: pa.Array) -> list[Any]:
     """Decimals and times are text, as are floats that JSON has no number for."""
-    if pa.types.is_temporal(column.type) or pa.types.is_decimal(column.type):
+    if pa.types.is_temporal(column.type) or pa.types.is_decimal(column.type) or pa.types.is_binary(column.type):
         column = mysql_text(column)
     return [str(each) if isinstance(each, float) and not math.isfinite(each) else each for each in column.to_pylist()]
 

@@ -16,14 +16,18 @@ from shoal.cli import common
 from shoal.cli.output import Format, note
 
 if TYPE_CHECKING:
+    from shoal.client import Connection
     from shoal.sql.session import Session
+
+
+Choices = tuple[str | None, str | None]  # a compute group and a priority
 
 
 class Runner:
     """It has the home open for writing only while its statements write, so that an idle prompt blocks nobody."""
 
-    def __init__(self, folder: Path, output: Format) -> None:
-        self._folder, self._output = folder, output
+    def __init__(self, folder: Path, output: Format, scheduler: str | None, choices: Choices) -> None:
+        self._folder, self._output, self._scheduler, self._choices = folder, output, scheduler, choices
         self._session: Session | None = None
 
     @property
@@ -41,25 +45,55 @@ class Runner:
         only_reads = all(isinstance(each.statement, statements.Reading) for each in parsed) and is_home(
             HomePaths(self._folder)
         )
-        with Engine(Home(self._folder, read_only=only_reads)) as engine:
+        with Engine(Home(self._folder, read_only=only_reads), scheduler=self._scheduler) as engine:
             self._session = session = self._session or Session(engine)
             session.engine = engine
             for each in parsed:
-                with common.progress_on_stderr() as progress, session.run(each, progress) as reader:
+                with (
+                    common.progress_on_stderr() as progress,
+                    session.run(each, progress, (*self._choices, None)) as reader,
+                ):
                     print_result(reader, self._output, is_receipt=not isinstance(each.statement, statements.Reading))
+
+
+class RemoteRunner:
+    def __init__(self, connection: "Connection", output: Format, choices: Choices) -> None:
+        self._connection, self._output, self._choices = connection, output, choices
+
+    @property
+    def database(self) -> str:
+        return self._connection.database
+
+    def run(self, text: str) -> None:
+        from shoal.cli.results import print_result
+        from shoal.sql import statements
+        from shoal.sql.parsing import parse
+
+        for each in parse(text):
+            rows = self._connection.sql(each.text, compute_group=self._choices[0], priority=self._choices[1])
+            print_result(rows.to_reader(), self._output, is_receipt=not isinstance(each.statement, statements.Reading))
 
 
 def sql(
     statements: Annotated[str | None, typer.Argument(help="Default: standard input, or a prompt.")] = None,
     home: common.HomeOption = None,
+    server: common.ServerOption = None,
+    scheduler: common.SchedulerOption = None,
+    compute_group: common.GroupOption = None,
+    priority: common.PriorityOption = None,
     output: common.FormatOption = Format.TABLE,
 ) -> None:
     """Run Doris SQL."""
     with ExitStack() as stack:
-        if (folder := common.find_home(home)) is None:
+        if (folder := common.find_home(home)) is None and not server:
             note(f"Without --home or {common.HOME_VARIABLE}, tables last only as long as this command.")
             folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="shoal-")))
-        runner = Runner(folder, output)
+        choices = compute_group, priority
+        runner = (
+            Runner(folder, output, scheduler, choices)
+            if folder and not server
+            else RemoteRunner(common.connect(server or "", home), output, choices)
+        )
         if statements is None and sys.stdin.isatty():
             from shoal.cli.prompt import converse
 

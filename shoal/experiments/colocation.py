@@ -21,6 +21,7 @@ from recovery.home import Home
 from recovery.locks import try_lock
 from recovery.paths import HomePaths
 from recovery.progress import Progress
+from shoal.backends.job import Job
 from shoal.experiments.roles import Roles, Side
 from shoal.expressions import types
 from shoal.storage.chunks import Chunk, plan_chunks
@@ -126,7 +127,7 @@ def _scratch_home(parent: Path | None) -> Iterator[Home]:
 
 
 @contextmanager
-def colocated(roles: Roles, home: Home | None, threads: int, progress: Progress) -> Iterator[Colocated]:
+def colocated(roles: Roles, home: Home | None, job: Job, progress: Progress) -> Iterator[Colocated]:
     """Copies go inside the user's home if there is one, since its disk is the one that has room for their data."""
     targets = _targets(roles)
 
@@ -142,8 +143,8 @@ def colocated(roles: Roles, home: Home | None, threads: int, progress: Progress)
             yield located(stored[0].paths, stored[0].snapshot, [each.table for each in stored])
             return
         roles.warnings.append(f"{obstacle} to make this much faster; as it is, every run first copies the rows.")
-    with _scratch_home(home.paths.root if home else None) as scratch:
-        loader, names = Loader(scratch, threads), [f"input{index}" for index in range(len(targets))]
+    with _scratch_home(job.dispatcher.data if job.dispatcher else home.paths.root if home else None) as scratch:
+        loader, names = Loader(scratch, job.threads), [f"input{index}" for index in range(len(targets))]
         for name, side, wanted in zip(names, roles.sides, targets, strict=True):
             key = (side.unit or _ROW_NUMBER,)
             options = LoadOptions(bucket_by=key, buckets=default_bucket_count(inputs), colocate_with="users")

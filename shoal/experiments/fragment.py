@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from shoal.backends.job import Job
 from shoal.experiments import moments
 from shoal.experiments.account import Account
 from shoal.experiments.cells import BUCKET, SO_FAR, THAT_DAY, Grouping, Partial, divide
@@ -114,7 +115,8 @@ class _Measurer:
         self._measure(at, grouping, first_cell, [np.where(is_assigned, value, np.nan), *others])
 
 
-def run_fragment(fragment: Fragment) -> Partial:
+def run_fragment(fragment: Fragment, job: Job) -> Partial:
+    fragment = fragment._replace(cache=fragment.cache and fragment.cache.on(job))
     plan, timeline = fragment.plan, fragment.plan.timeline
     tallies: dict[str, Counter[str]] = {"assignments": Counter(), "users": Counter()}
     enrolments = enrol_users(fragment, tallies["assignments"], tallies["users"])

@@ -7,15 +7,17 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from datetime import date, timedelta
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from catalog.snapshot import Snapshot
+from catalog.values import Table
 from editlog.errors import InputError
 from recovery.home import Home
 from recovery.progress import Progress
 from shoal.backends.compiling import reporting_compilation
-from shoal.backends.threads import run_fragments
+from shoal.backends.job import Job, Owner
 from shoal.experiments.capping import with_caps
 from shoal.experiments.cells import Partial
 from shoal.experiments.checks import check_outcome
@@ -40,8 +42,15 @@ def _open(source: Source, options: ReadOptions, home: Home | None, snapshot: Sna
     tables: dict[int, Input] = {}
     others = []
     for each in as_list(source):
-        if home and snapshot and isinstance(each, str) and (table := snapshot.find_table(each)):
-            tables[table.id] = TableInput(home.paths, snapshot, table, options)
+        table = (
+            snapshot.find_table(each)
+            if snapshot and isinstance(each, str)
+            else each
+            if isinstance(each, Table)
+            else None
+        )
+        if home and snapshot and table:
+            tables[table.id] = TableInput(home.paths, snapshot, snapshot.table_by_id(table.id), options)
         elif isinstance(each, str) and os.sep not in each and not find_files(each):
             known = (
                 f"The tables are: {', '.join(snapshot.tables()[:20]) or 'none'}."
@@ -135,18 +144,14 @@ def _settings(plan: Plan, goals: list[Goal], roles: Roles, options: ABOptions) -
     }
 
 
-def _compute(
-    tables: Colocated, plan: Plan, cache: Cache | None, threads: int, progress: Progress, step: str
-) -> Partial:
+def _compute(tables: Colocated, plan: Plan, cache: Cache | None, job: Job, progress: Progress, step: str) -> Partial:
     fragments, pruned = make_fragments(tables, plan, cache)
-
-    def partials() -> Iterator[Partial]:
-        for done, partial in enumerate(run_fragments(run_fragment, fragments, threads), 1):
-            progress(step, done, len(fragments))
-            yield partial
-
+    owner, merge = Owner(tables.assignments.group_id, tables.assignments.buckets), partial(merge_partials, plan=plan)
+    by_bucket = {each.bucket: each for each in fragments}
     with reporting_compilation(progress):
-        merged = merge_partials(partials(), plan)
+        merged = merge(
+            job.by_bucket(run_fragment, by_bucket, owner, lambda done: progress(step, done, len(fragments)), merge)
+        )
     merged.tallies["events"].update(pruned)
     return merged
 
@@ -169,20 +174,20 @@ def run_ab(
     options: ABOptions,
     home: Home | None,
     cache: Cache | None,
-    threads: int,
+    job: Job,
     progress: Progress,
 ) -> ABResult:
     roles = _find_roles(assignments, events, options, home, progress)
     goals = find_goals(list(roles.metrics), options)
-    with colocated(roles, home, threads, progress) as tables:
+    with colocated(roles, home, job, progress) as tables:
         cache = cache if home and tables.paths is home.paths else None  # a scratch copy is read only once
         if options.incremental and cache is None:
             roles.warnings.append("--incremental saves nothing here. It needs colocated tables in a home with a cache.")
         plan = make_plan(tables, roles, options)
         plan = with_caps(
-            plan, options.cap_rules, lambda own: _compute(tables, own, cache, threads, progress, "Finding caps")
+            plan, options.cap_rules, lambda own: _compute(tables, own, cache, job, progress, "Finding caps")
         )
-        merged = _compute(tables, plan, cache, threads, progress, "Computing metrics")
+        merged = _compute(tables, plan, cache, job, progress, "Computing metrics")
         check_outcome(merged, tables, roles, plan)
     with _without_collection():
         experiments = Summariser(merged, plan, goals, roles, options).experiments()

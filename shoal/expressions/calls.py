@@ -10,14 +10,13 @@ from importlib.metadata import version
 from sqlglot import exp
 
 from editlog.errors import InputError
-from shoal.expressions import duck, functions, kinds, operators
+from shoal.expressions import bitmap_calls, duck, functions, kinds, operators
+from shoal.expressions.bitmap_calls import Dress
 from shoal.expressions.dialect import template
 from shoal.expressions.functions import Signature
 from shoal.expressions.kinds import Kind
 from shoal.expressions.operators import Typed, applied, unified
 from shoal.expressions.times import constant_text, time_functions
-
-Dress = Callable[[str, list[exp.Expr]], exp.Expr]  # makes a call with the DISTINCT, ORDER BY, FILTER and OVER given
 
 _CONVERSIONS: dict[str, Callable[[Typed], Typed]] = {
     "t": operators.to_text,
@@ -49,10 +48,12 @@ def _miscounted(name: str, count: int) -> InputError:
 
 
 def _require_duckdbs(name: str) -> None:
-    if "bitmap" in name or name.startswith("hll_"):
-        raise InputError(f"{name}() is not supported, as there is no BITMAP or HLL type. Use count(distinct ...).")
+    if name.startswith("hll_"):
+        raise InputError(f"{name}() is not supported, as there is no HLL type. Use a bitmap, or count(distinct ...).")
     if name not in duck.pure_functions():
-        close = difflib.get_close_matches(name, [*functions.SCALARS, *functions.AGGREGATES, *functions.SPECIAL], 1)
+        close = difflib.get_close_matches(
+            name, [*functions.SCALARS, *functions.AGGREGATES, *functions.SPECIAL, *bitmap_calls.SCALARS], 1
+        )
         raise InputError(
             f"There is no function {name}. " + (f"Did you mean {close[0]}?" if close else "See docs/sql.md.")
         )
@@ -84,27 +85,35 @@ def _rounded(name: str, value: Typed, digits: Typed | None = None) -> Typed:
 class Calls:
     """What a statement's calls depend on besides their arguments."""
 
-    def __init__(self, now: datetime, zone: str = "UTC", database: str = "") -> None:
-        self._now, self._zone, self._database = now, zone, database
+    def __init__(
+        self, now: datetime, zone: str = "UTC", database: str = "", user: str = "", session_id: int = 0
+    ) -> None:
+        self._now, self._zone, self._database, self._user, self._session_id = now, zone, database, user, session_id
 
     @cached_property
     def _special(self) -> dict[str, Callable[..., Typed]]:
         def text(value: str) -> Typed:
             return Typed(exp.Literal.string(value), kinds.TEXT)
 
-        return time_functions(self._zone, self._now) | {
-            "concat": _concatenated,
-            "greatest": partial(_extreme, "greatest"),
-            "least": partial(_extreme, "least"),
-            "round": partial(_rounded, "round"),
-            "truncate": partial(_rounded, "trunc"),
-            "mod": partial(operators.arithmetic, "%"),
-            "version": lambda: text(f"5.7.99 (Shoal {version('shoal')})"),
-            **dict.fromkeys(("database", "schema"), lambda: text(self._database)),
-        }
+        return (
+            time_functions(self._zone, self._now)
+            | bitmap_calls.SCALARS
+            | {
+                "concat": _concatenated,
+                "greatest": partial(_extreme, "greatest"),
+                "least": partial(_extreme, "least"),
+                "round": partial(_rounded, "round"),
+                "truncate": partial(_rounded, "trunc"),
+                "mod": partial(operators.arithmetic, "%"),
+                "version": lambda: text(f"5.7.99-Shoal-{version('shoal')}"),
+                **dict.fromkeys(("user", "current_user"), lambda: text(f"'{self._user}'@'%'")),
+                "connection_id": lambda: operators.number_literal(str(self._session_id)),
+                **dict.fromkeys(("database", "schema"), lambda: text(self._database)),
+            }
+        )
 
     def scalar(self, name: str, given: Sequence[Typed]) -> Typed:
-        if name in functions.SPECIAL:
+        if name in functions.SPECIAL or name in bitmap_calls.SCALARS:
             try:
                 inspect.signature(self._special[name]).bind(*given)
             except TypeError:
@@ -120,6 +129,10 @@ class Calls:
 
     def over_rows(self, name: str, given: Sequence[Typed], dress: Dress, *, is_distinct: bool) -> Typed:
         """An aggregate or a window function."""
+        if name == "count" and is_distinct and [each.kind for each in given] == [kinds.BITMAP]:
+            name = "bitmap_union_count"
+        if name in functions.BITMAP_AGGREGATES:
+            return bitmap_calls.aggregate(name, given, dress)
         signatures = functions.AGGREGATE_SIGNATURES.get(name) or functions.WINDOWED.get(name)
         if signatures is None:
             _require_duckdbs(name)

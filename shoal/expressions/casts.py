@@ -2,6 +2,7 @@
 
 import re
 
+from editlog.errors import InputError
 from shoal.expressions import kinds, types
 from shoal.expressions.kinds import Kind
 
@@ -14,6 +15,7 @@ _KINDS = {
     types.BOOLEAN: kinds.BOOLEAN,
     types.STRING: kinds.TEXT,
     types.DATE: kinds.DATE,
+    types.BITMAP: kinds.BITMAP,
     types.DATETIME: kinds.DATETIME,
 }
 _KINDS |= dict.fromkeys(types.INTEGERS, kinds.INTEGER) | dict.fromkeys(types.FLOATS, kinds.FLOAT)
@@ -26,7 +28,7 @@ def kind_for(type_name: str, declared: str | None = None) -> Kind:
 
 
 def duck_type(type_name: str) -> str:
-    return {types.STRING: "VARCHAR", types.DATETIME: "TIMESTAMP"}.get(type_name, type_name)
+    return {types.STRING: "VARCHAR", types.DATETIME: "TIMESTAMP", types.BITMAP: "BLOB"}.get(type_name, type_name)
 
 
 def _within(outer: str, inner: str) -> str:
@@ -38,6 +40,10 @@ def cast_sql(source: Kind, type_name: str, *, is_whole: bool = False) -> str:
     plain = f"TRY_CAST({{0}} AS {'HUGEINT' if is_whole else duck_type(type_name)})"
     if source == kinds.NULL:
         return plain
+    if (source == kinds.BITMAP) != (type_name == types.BITMAP):
+        raise InputError(
+            "A bitmap and other values do not convert. Use to_bitmap(), bitmap_count() or bitmap_to_string()."
+        )
     if type_name == types.STRING:
         if source == kinds.FLOAT:
             return "regexp_replace(CAST({0} AS VARCHAR), '\\.0$', '')"

@@ -1,6 +1,7 @@
 """Values on their way into a column. Unlike in a query, one that cannot be converted is an error."""
 
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from datetime import UTC, datetime
 
 import pyarrow as pa
@@ -14,29 +15,55 @@ from shoal.expressions.calls import Calls
 from shoal.expressions.dialect import folded, for_duckdb, parse_expression
 from shoal.expressions.meaning import Meaning
 
-_UNSTEADY = {"now", "current_timestamp", "curdate", "current_date", "utc_timestamp", "rand", "random", "uuid"}
+UNSTEADY_FUNCTIONS = {"now", "current_timestamp", "curdate", "current_date", "utc_timestamp", "rand", "random", "uuid"}
+
+
+def _quickly(values: pa.Array, column: Column) -> pa.Array | None:
+    """Arrow reads plain spellings several times faster than DuckDB's SQL for all of Doris's, and refuses the others."""
+    wanted = types.arrow_type(column.type)
+    if values.type == wanted or values.null_count == len(values):
+        return values if values.type == wanted else pa.nulls(len(values), wanted)
+    is_plain = pa.types.is_string(values.type) and column.type != types.BITMAP
+    with suppress(pa.ArrowInvalid):
+        if is_plain or (pa.types.is_integer(values.type) and column.type in types.INTEGERS):
+            return values.cast(wanted)
+    return None
+
+
+def try_convert(given: Mapping[Column, pa.Array]) -> dict[Column, pa.Array]:
+    """What cannot be converted becomes NULL."""
+    results = {column: _quickly(values, column) for column, values in given.items()}
+    if pending := [column for column, result in results.items() if result is None]:
+        items = [
+            casts.cast_sql(kinds.kind_of(given[each].type), each.type, is_whole=each.declared == "LARGEINT").replace(
+                "{0}", f"c{at}"
+            )
+            for at, each in enumerate(pending)
+        ]
+        rows = pa.table([given[each] for each in pending], [f"c{at}" for at in range(len(pending))])
+        converted = duck.query(f"SELECT {', '.join(items)} FROM input", rows, "the values")
+        results |= {
+            c: types.as_type(types.one_array(each), c.type) for c, each in zip(pending, converted.columns, strict=True)
+        }
+    for column, values in results.items():
+        if column.type == types.BITMAP:
+            from shoal.expressions import bitmaps
+
+            bitmaps.count(values)  # raises for other bytes
+    return results
+
+
+def describe_misfit(column: Column, value: object) -> str:
+    return f"column {column.name}: {str(value)[:80]!r} does not fit {column.declared or column.type}"
 
 
 def convert(given: Mapping[Column, pa.Array], place: Callable[[int], str]) -> dict[Column, pa.Array]:
     """`place` says where a row is."""
-    results = {column: pa.nulls(len(values), types.arrow_type(column.type)) for column, values in given.items()}
-    results |= {column: values for column, values in given.items() if values.type == results[column].type}
-    pending = {c: values for c, values in given.items() if values is not results[c] and values.null_count < len(values)}
-    if pending:
-        items = [
-            casts.cast_sql(kinds.kind_of(values.type), column.type, is_whole=column.declared == "LARGEINT").replace(
-                "{0}", f"c{at}"
-            )
-            for at, (column, values) in enumerate(pending.items())
-        ]
-        rows = pa.table(list(pending.values()), [f"c{at}" for at in range(len(pending))])
-        converted = duck.query(f"SELECT {', '.join(items)} FROM input", rows, "the values")
-        for (column, values), chunks in zip(pending.items(), converted.columns, strict=True):
-            results[column] = types.as_type(types.one_array(chunks), column.type)
-            if results[column].null_count > values.null_count:
-                row = pc.index(pc.and_(results[column].is_null(), values.is_valid()), True).as_py()
-                value, wanted = str(values[row].as_py())[:80], column.declared or column.type
-                raise InputError(f"{place(row)}, column {column.name}: {value!r} does not fit {wanted}. Correct it.")
+    results = try_convert(given)
+    for column, values in given.items():
+        if results[column].null_count > values.null_count:
+            row = pc.index(pc.and_(results[column].is_null(), values.is_valid()), True).as_py()
+            raise InputError(f"{place(row)}, {describe_misfit(column, values[row].as_py())}. Correct it.")
     return results
 
 
@@ -48,7 +75,9 @@ def compute(expression: str, rows: pa.Table, column: Column, place: Callable[[in
     """A generated column's values."""
     tree, known = parse_expression(expression), {folded(field.name): field for field in rows.schema}
     calls = [each.name for each in tree.find_all(exp.Anonymous)]
-    if tree.find(exp.AggFunc, exp.Window, exp.CurrentTimestamp, exp.CurrentDate) or _UNSTEADY.intersection(calls):
+    if tree.find(exp.AggFunc, exp.Window, exp.CurrentTimestamp, exp.CurrentDate) or UNSTEADY_FUNCTIONS.intersection(
+        calls
+    ):
         raise InputError(f"Column {column.name} must be generated from the values of its own row alone.")
 
     def kind_of(reference: exp.Column) -> kinds.Kind:

@@ -4,7 +4,9 @@ sqlglot supplies the grammar. Calls are left as they were written, by name, sinc
 """
 
 import re
+import sys
 from collections.abc import Sequence
+from itertools import accumulate
 from typing import Any, ClassVar
 
 from sqlglot import TokenType, exp
@@ -137,13 +139,22 @@ class Shoal(Doris):
 
 
 DIALECT = Shoal()
+MAX_DEPTH = 100
+_FRAMES_PER_LEVEL = 60  # that sqlglot may need
+_DEPTH_STEPS = {TokenType.L_PAREN: 1, TokenType.L_BRACKET: 1, TokenType.R_PAREN: -1, TokenType.R_BRACKET: -1}
 
 
 def tokenize(sql: str) -> list[Token]:
     try:
-        return DIALECT.tokenize(sql)
+        tokens = DIALECT.tokenize(sql)
     except SqlglotError as error:
         raise InputError(f"A quote or a comment is not closed, near: {sql[-60:]}") from error
+    depth = max(accumulate(_DEPTH_STEPS.get(each.token_type, 0) for each in tokens), default=0)
+    if depth > MAX_DEPTH:
+        raise InputError(f"The SQL is nested too deeply: brackets may go {MAX_DEPTH} deep. Split it up with WITH.")
+    if (frame_count := depth * _FRAMES_PER_LEVEL) > sys.getrecursionlimit():
+        sys.setrecursionlimit(frame_count)
+    return tokens
 
 
 def parse_expression(sql: str) -> exp.Expr:

@@ -5,10 +5,11 @@ import re
 import shutil
 import threading
 import uuid
+import weakref
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import cache
+from functools import cache, lru_cache
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -20,6 +21,8 @@ if TYPE_CHECKING:
     from duckdb import DuckDBPyConnection
 
 _SPILL_PREFIX = "shoal-spill-"
+_MAX_IDLE_COUNT = 32
+_SPILL_FACTOR = 10  # how many times a stated memory limit may spill to disk
 _MEMORY_SHARE = 0.5  # of the machine's, for an instance with all its cores
 # The checked tree is the boundary. These settings are a second fence.
 _SETTINGS: dict[str, str | bool | int | float | list[str]] = {
@@ -37,9 +40,12 @@ _LATER_SETTINGS = """
 class Pool:
     """Starting an instance takes longer than a small query. What does not fit in memory spills under `folder`."""
 
-    def __init__(self, folder: Path | None = None) -> None:
-        self._folder, self._lock = folder, threading.Lock()
+    def __init__(self, folder: Path | None = None, data: Path | None = None, memory_bytes: int | None = None) -> None:
+        self._folder, self.data, self.memory_bytes, self._lock = folder, data, memory_bytes, threading.Lock()
         self._idle: dict[int, list[DuckDBPyConnection]] = defaultdict(list)
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return Pool, (None, self.data, self.memory_bytes)
 
     @contextmanager
     def connection(self, threads: int = 1) -> Iterator["DuckDBPyConnection"]:
@@ -51,6 +57,9 @@ class Pool:
         finally:
             with self._lock:
                 self._idle[threads].append(connection)
+                spare = self._idle[threads].pop(0) if len(self._idle[threads]) > _MAX_IDLE_COUNT else None
+            if spare is not None:
+                spare.close()
 
     def close(self) -> None:
         with self._lock:
@@ -68,20 +77,34 @@ class Pool:
                     shutil.rmtree(stale, ignore_errors=True)
             spill = str(self._folder / f"{_SPILL_PREFIX}{os.getpid()}-{uuid.uuid4().hex[:8]}")
         machine_bytes = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-        limit_bytes = max(machine_bytes * _MEMORY_SHARE * min(threads / (os.cpu_count() or 1), 1), 1e9)
+        limit_bytes = self.memory_bytes or max(
+            machine_bytes * _MEMORY_SHARE * min(threads / (os.cpu_count() or 1), 1), 1e9
+        )
         own = {"threads": threads, "memory_limit": f"{limit_bytes:.0f}B", "temp_directory": spill}
         connection = duckdb.connect(config=_SETTINGS | own)  # type: ignore[arg-type]
-        if self._folder is not None:
-            connection.execute(f"SET allowed_directories = [{literal(f'{self._folder}/data/')}]")
+        if self.data is not None:
+            connection.execute(f"SET allowed_directories = [{literal(f'{self.data}/')}]")
+        if self.memory_bytes:
+            connection.execute(f"SET max_temp_directory_size = '{self.memory_bytes * _SPILL_FACTOR}B'")
         connection.execute(_LATER_SETTINGS)
         return connection
 
 
 _SHARED = Pool()
+pool_in = lru_cache(maxsize=4)(Pool)  # on a backend, which may work for several homes
+_provided: "weakref.WeakKeyDictionary[DuckDBPyConnection, set[str]]" = weakref.WeakKeyDictionary()
 
 
 def reason(error: Exception) -> str:
-    return re.sub(r"^([\w ]+ Error: )+", "", str(error).splitlines()[0])
+    return re.sub(r"^([\w ]+ Error: |Python exception [\w ]+: (InputError: )?)+", "", str(error).splitlines()[0])
+
+
+def provide(connection: "DuckDBPyConnection", sql: str) -> None:
+    """Gives an instance the bitmap functions that this SQL calls."""
+    if "shoal_bitmap_" in sql:
+        from shoal.expressions import bitmap_functions
+
+        bitmap_functions.provide(connection, sql, _provided.setdefault(connection, set()))
 
 
 def query(sql: str, rows: pa.Table | None, what: str) -> pa.Table:
@@ -92,6 +115,7 @@ def query(sql: str, rows: pa.Table | None, what: str) -> pa.Table:
         if rows is not None:
             connection.register("input", rows)
         try:
+            provide(connection, sql)
             return connection.sql(sql).to_arrow_table()
         except duckdb.Error as error:
             raise InputError(f"Cannot evaluate {what}: {reason(error)}") from error

@@ -10,6 +10,7 @@ from collections import defaultdict
 from typing import NamedTuple
 
 _SUBSTRING = "CASE WHEN {1} = 0 OR -{1} > length({0}) THEN left({0}, 0) ELSE substring({0}, {1}%s) END"
+_BOUNDED = "CASE WHEN %s > 16777216 THEN error('A function may make text of up to 16 MB.') ELSE %s END"
 _JSON_VALUE = "CASE WHEN json_valid({0}) THEN json_extract_string({0}, {1}) END"
 _TABLE = f"""
 abs | n | 0 |
@@ -63,10 +64,10 @@ substring substr mid | ti | text | {_SUBSTRING % ""}
 substring substr mid | tii | text | {_SUBSTRING % ", ({2} + abs({2})) // 2"}
 left strleft | ti | text | left({{0}}, ({{1}} + abs({{1}})) // 2)
 right strright | ti | text | CASE WHEN {{1}} < 0 THEN substring({{0}}, -{{1}}) ELSE right({{0}}, {{1}}) END
-lpad | tit | text | CASE WHEN {{1}} >= 0 AND ({{2}} <> '' OR length({{0}}) >= {{1}}) THEN lpad({{0}}, {{1}}::INT, {{2}}) END
-rpad | tit | text | CASE WHEN {{1}} >= 0 AND ({{2}} <> '' OR length({{0}}) >= {{1}}) THEN rpad({{0}}, {{1}}::INT, {{2}}) END
-repeat | ti | text |
-space | i | text | repeat(' ', {{0}})
+lpad | tit | text | CASE WHEN {{1}} >= 0 AND ({{2}} <> '' OR length({{0}}) >= {{1}}) THEN lpad({{0}}, {_BOUNDED % ("{1}", "{1}")}::INT, {{2}}) END
+rpad | tit | text | CASE WHEN {{1}} >= 0 AND ({{2}} <> '' OR length({{0}}) >= {{1}}) THEN rpad({{0}}, {_BOUNDED % ("{1}", "{1}")}::INT, {{2}}) END
+repeat | ti | text | repeat({{0}}, {_BOUNDED % ("{1} * strlen({0})", "{1}")})
+space | i | text | repeat(' ', {_BOUNDED % ("{0}", "{0}")})
 replace translate | ttt | text |
 instr | tt | integer |
 locate | tt | integer | instr({{1}}, {{0}})
@@ -169,9 +170,12 @@ UNITS = ("microsecond", "millisecond", "second", "minute", "hour", "day", "week"
 _SPECIAL_NAMES = """
     concat greatest least round truncate mod date_add date_sub adddate subdate add_months date_trunc date_format
     str_to_date unix_timestamp from_unixtime convert_tz now current_timestamp localtime localtimestamp utc_timestamp
-    curdate current_date week yearweek database schema version
+    curdate current_date week yearweek database schema version user current_user connection_id
 """
 SPECIAL = {*_SPECIAL_NAMES.split(), *(f"{unit}s_{verb}" for unit in UNITS for verb in ("add", "sub", "diff"))}
+BITMAP_AGGREGATES = set(
+    "bitmap_union bitmap_union_count bitmap_union_int bitmap_agg bitmap_intersect intersect_count".split()
+)
 SPECIAL_AGGREGATES = {  # each is another aggregate, perhaps with DISTINCT
     **dict.fromkeys(("ndv", "approx_count_distinct", "multi_distinct_count"), ("count", True)),
     "multi_distinct_sum": ("sum", True),
@@ -201,10 +205,10 @@ def _read(table: str) -> dict[str, list[Signature]]:
 
 
 SCALARS, AGGREGATE_SIGNATURES, WINDOWED = map(_read, (_TABLE, _AGGREGATE_TABLE, _WINDOW_TABLE))
-AGGREGATES = AGGREGATE_SIGNATURES.keys() | SPECIAL_AGGREGATES.keys()
+AGGREGATES = AGGREGATE_SIGNATURES.keys() | SPECIAL_AGGREGATES.keys() | BITMAP_AGGREGATES
 
 
 def is_known(name: str) -> bool:
-    """Bitmap and HLL functions count, so that they get a message of their own."""
+    """HLL's functions count, so that they get a message of their own."""
     is_own = name in SCALARS or name in AGGREGATES or name in WINDOWED or name in SPECIAL
-    return is_own or name == "numbers" or "bitmap" in name or name.startswith("hll_")
+    return is_own or name in ("numbers", "dictionary") or "bitmap" in name or name.startswith("hll_")

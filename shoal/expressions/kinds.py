@@ -14,6 +14,7 @@ class Kind(NamedTuple):
 BOOLEAN, INTEGER, LARGE, FLOAT, TEXT, DATE, DATETIME, NULL, OTHER = map(
     Kind, ("boolean", "integer", "large", "float", "text", "date", "datetime", "null", "other")
 )
+BITMAP = Kind("bitmap")
 DAYS, MOMENTS = Kind("days"), Kind("moments")  # intervals: those that keep a date a date, and the others
 TIMES = (DATE, DATETIME)
 _NUMBERS = ("boolean", "integer", "large", "decimal", "float")
@@ -40,6 +41,7 @@ def kind_of(arrow: pa.DataType) -> Kind:
         DATE: pa.types.is_date,
         DATETIME: pa.types.is_timestamp,
         NULL: pa.types.is_null,
+        BITMAP: pa.types.is_binary,
     }
     return next((kind for kind, test in tests.items() if test(arrow)), OTHER)
 

@@ -246,7 +246,7 @@ class Meaning:
 
         def dress(duck_name: str, arguments: list[exp.Expr]) -> exp.Expr:
             first = arguments[0].copy() if is_collection and arguments else None
-            if is_distinct and arguments:
+            if is_distinct and arguments and not isinstance(arguments[0], exp.Distinct):
                 arguments[0] = exp.Distinct(expressions=[arguments[0]])
             if order and arguments:
                 arguments[-1] = exp.Order(this=arguments[-1], expressions=[each.copy() for each in order])
@@ -299,4 +299,6 @@ def _as_call(node: exp.Expr) -> tuple[str, list[exp.Expr | None]] | None:
         return "timestamp", [node.this]
     if isinstance(node, exp.CurrentTimestamp | exp.Localtimestamp | exp.Localtime):
         return "now", [node.args.get("this")]
+    if isinstance(node, exp.CurrentUser):
+        return "user", []
     return ("curdate", []) if isinstance(node, exp.CurrentDate) else None

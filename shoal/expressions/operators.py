@@ -125,7 +125,12 @@ def comparable(values: Sequence[Typed]) -> list[Typed]:
         return [to_time(each) if each.kind == kinds.TEXT or kinds.is_number(each.kind) else each for each in values]
     is_mixed = any(map(kinds.is_number, found)) and len(found - {kinds.NULL, kinds.OTHER}) > 1
     values = list(map(as_number, values)) if is_mixed else list(values)
-    if any(len(literal.name) > 38 for each in values if each.kind == kinds.LARGE for literal in each.node.find_all(exp.Literal)):
+    if any(
+        len(literal.name) > 38
+        for each in values
+        if each.kind == kinds.LARGE
+        for literal in each.node.find_all(exp.Literal)
+    ):
         return [applied("CAST({0} AS HUGEINT)", e.kind, e) if e.kind == kinds.LARGE else e for e in values]
     return values
 

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from editlog.errors import InputError
 
 BOOLEAN, BIGINT, DOUBLE, DATE, DATETIME, STRING = "BOOLEAN", "BIGINT", "DOUBLE", "DATE", "DATETIME", "STRING"
+BITMAP = "BITMAP"
 INTEGERS = ("TINYINT", "SMALLINT", "INT", BIGINT)
 FLOATS = ("FLOAT", DOUBLE)
 TIMES = (DATE, DATETIME)
@@ -48,6 +49,8 @@ _DECIMAL = re.compile(r"DECIMAL\((\d{1,2}),(\d{1,2})\)")
 def arrow_type(name: str) -> pa.DataType:
     if (decimal := _DECIMAL.fullmatch(name)) and max(1, int(decimal[2])) <= int(decimal[1]) <= 38:
         return pa.decimal128(int(decimal[1]), int(decimal[2]))
+    if name == BITMAP:  # bytes from elsewhere are never taken for one
+        return pa.binary()
     if name not in _ARROW_TYPES:
         raise InputError(f"{name} is not a column type. Use one of: {', '.join(_ARROW_TYPES)}, DECIMAL(p,s).")
     return _ARROW_TYPES[name]
@@ -55,7 +58,7 @@ def arrow_type(name: str) -> pa.DataType:
 
 def parse_type(text: str) -> str:
     name = text.upper().replace(" ", "")
-    name = _SYNONYMS.get(name, name)
+    name = _SYNONYMS.get(name, name.replace(BITMAP, BITMAP.lower()))
     arrow_type(name)
     return name
 
@@ -73,7 +76,7 @@ def type_name(arrow: pa.DataType) -> str | None:
 
 def is_number(name: str | None) -> bool:
     """Booleans count, as 0 and 1."""
-    return name is not None and name != STRING and name not in TIMES
+    return name is not None and name not in (STRING, BITMAP, *TIMES)
 
 
 def common_type(first: str, second: str) -> str | None:

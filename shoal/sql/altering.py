@@ -3,20 +3,18 @@
 from collections.abc import Iterable
 from contextlib import suppress
 
-from sqlglot import exp
-
 from catalog import edits
 from catalog.draft import Draft
-from catalog.schema import Schema, check_name
+from catalog.schema import Schema
 from catalog.values import Table
-from editlog.errors import AlreadyExistsError, InputError, NotFoundError
+from editlog.errors import InputError, NotFoundError
 from shoal.sql import column_changes, definitions, moving, partition_changes, properties
 from shoal.sql import statements as s
 from shoal.sql.context import Context
 from shoal.sql.create_text import WIDTH_PROPERTY
+from shoal.sql.view_definitions import add_view
 from shoal.sql.writing import Writer, writing
 from shoal.storage import dynamic_partitions
-from shoal.storage.merging import UNIQUE
 from shoal.storage.partition_details import find_partitions
 
 _AT_CREATION = (properties.SEQUENCE_COLUMN, properties.SEQUENCE_TYPE, properties.UNSORTED, WIDTH_PROPERTY)
@@ -38,20 +36,9 @@ def _without(kind: str, entries: Iterable[tuple[str, ...]], clause: s.Drop) -> N
         raise NotFoundError(f"There is no {kind} {clause.name} on this table.")
 
 
-def _checked_view(context: Context, draft: Draft, schema: Schema, clause: s.AddView) -> tuple[str, str]:
-    check_name("materialized view", clause.name)
-    tree = clause.query.tree
-    if not isinstance(tree, exp.Select) or tree.find(exp.Having, exp.Limit, exp.Window, exp.Subquery):
-        raise InputError("A materialized view is one SELECT, without HAVING, LIMIT, windows or subqueries.")
-    if schema.model == UNIQUE and tree.args.get("group"):
-        raise InputError("A materialized view on a UNIQUE KEY table cannot aggregate.")
-    if clause.name in dict(schema.views):
-        raise AlreadyExistsError(f"There is already a materialized view named {clause.name}. Choose another name.")
-    return clause.name, clause.text
-
-
-def _changed_schema(context: Context, draft: Draft, schema: Schema, clause: s.Clause) -> Schema | None:
+def _changed_schema(context: Context, draft: Draft, table: Table, clause: s.Clause) -> Schema | None:
     """None for a clause that is not about the schema alone."""
+    schema = table.schema
     match clause:
         case s.AddColumns(columns, after):
             for spec in columns:
@@ -77,10 +64,10 @@ def _changed_schema(context: Context, draft: Draft, schema: Schema, clause: s.Cl
             _without("index", [(each[0],) for each in schema.indexes], clause)
             return schema._replace(indexes=tuple(each for each in schema.indexes if each[0] != name))
         case s.AddView():
-            return schema._replace(views=(*schema.views, _checked_view(context, draft, schema, clause)))
+            return add_view(context, draft, table, clause)
         case s.Drop("VIEW", name):
-            _without("materialized view", schema.views, clause)
-            return schema._replace(views=tuple(each for each in schema.views if each[0] != name))
+            _without("materialized view", [(each.name,) for each in schema.views], clause)
+            return schema._replace(views=tuple(each for each in schema.views if each.name != name))
     return None
 
 
@@ -113,7 +100,7 @@ def _drop_partition(draft: Draft, table: Table, clause: s.Drop) -> None:
 
 
 def _apply(context: Context, draft: Draft, writer: Writer, table: Table, clause: s.Clause) -> None:
-    if (schema := _changed_schema(context, draft, table.schema, clause)) is not None:
+    if (schema := _changed_schema(context, draft, table, clause)) is not None:
         definitions.check_schema(schema, draft.catalog.now_ms())
         draft.alter(table, schema)
         return
@@ -145,5 +132,18 @@ def alter(context: Context, statement: s.Alter) -> None:
                 _apply(context, draft, writer, draft.snapshot.table_by_id(table.id), clause)
             writer.commit()
 
+    context.engine.home.require_writable()
     with context.engine.loader.locked("alter", context.full_name(statement.table)):
+        before = context.table(context.engine.home.snapshot(), statement.table)
         context.retrying(attempt)
+    try:
+        context.engine.views.catch_up(before.id, context.job.watching(context.progress))
+    except (InputError, KeyboardInterrupt):  # a view that its rows cannot fill would fail every load
+        known = [view.name for view in before.schema.views]
+        new = [
+            s.Drop("VIEW", c.name, True) for c in statement.clauses if isinstance(c, s.AddView) and c.name not in known
+        ]
+        if new:
+            statement = s.Alter(statement.table, list(new))
+            context.retrying(attempt)
+        raise

@@ -14,15 +14,19 @@ from sqlglot.optimizer.qualify import qualify
 from sqlglot.schema import MappingSchema
 
 from catalog.snapshot import Snapshot
+from catalog.values import Table
 from editlog.errors import InputError, NotFoundError
-from shoal.expressions import casts, kinds
+from shoal.access import READ
+from shoal.expressions import casts, duck, kinds
 from shoal.expressions.dialect import DIALECT, TITLE, blaming, folded
 from shoal.sql import system_tables
 from shoal.sql.clauses import Clauses, Columns
 from shoal.sql.plan import Plan, Scan, Virtual, grouping_sets
 from shoal.sql.statements import PARTITIONS, Name, Query
+from shoal.storage import column_dictionary
 from shoal.storage.merging import DELETE_SIGN, UNIQUE, VERSION
 from shoal.storage.partition_details import find_partitions
+from shoal.storage.views.recipe import recipe_of
 
 if TYPE_CHECKING:
     from shoal.sql.context import Context
@@ -137,8 +141,8 @@ class _Binder:
 
     def add(self, node: exp.Table, name: str) -> None:
         written = Name(node.db or None, node.name)
-        if isinstance(node.this, exp.Anonymous) and node.this.name == "numbers":
-            self._add_virtual(name, _numbers(node.this))
+        if isinstance(node.this, exp.Anonymous):
+            self._add_virtual(name, _numbers(node.this) if node.this.name == "numbers" else self._dictionary(node.this))
         elif node.catalog not in ("", "internal"):
             raise InputError(f"There is no catalog {node.catalog}. Load its rows into a table.")
         elif (
@@ -151,11 +155,32 @@ class _Binder:
         else:
             self._add_stored(node, name, written)
         node.set(
-            "alias", node.args.get("alias") or exp.TableAlias(this=exp.to_identifier(node.name or "numbers", True))
+            "alias", node.args.get("alias") or exp.TableAlias(this=exp.to_identifier(node.name or node.this.name, True))
         )
         for key in ("db", "catalog", "hints"):
             node.set(key, None)
         node.set("this", exp.to_identifier(name, quoted=True))
+
+    def _readable(self, name: Name) -> Table:
+        self._context.user.require(READ, name.database or self._context.database)
+        return self._context.table(self._snapshot, name)
+
+    def _dictionary(self, call: exp.Expr) -> Virtual:
+        if len(call.expressions) != 2 or not all(each.is_string for each in call.expressions):
+            raise InputError("dictionary() takes a table's name and a column's, as in dictionary('events', 'user_id').")
+        (database, _, name), column = call.expressions[0].name.rpartition("."), call.expressions[1].name
+        table, paths, snapshot = (
+            self._readable(Name(database or None, name)),
+            self._context.engine.home.paths,
+            self._snapshot,
+        )
+        for each in (measure for view in table.schema.views for measure in recipe_of(view).measures):
+            if each.dictionary_id and each.of == duck.quote(folded(column)):
+                count = snapshot.group_by_id(each.dictionary_id).dictionary_length
+                return Virtual(
+                    column_dictionary.SCHEMA, count, column_dictionary.Entries(paths, snapshot, each.dictionary_id)
+                )
+        raise NotFoundError(f"Column {column} has no dictionary. Make one with CREATE DICTIONARY ON {name} ({column}).")
 
     def _add_virtual(self, name: str, virtual: Virtual) -> None:
         self.virtuals[name] = virtual
@@ -164,7 +189,7 @@ class _Binder:
         self.spellings = {folded(each): each for each in virtual.schema.names} | self.spellings
 
     def _add_stored(self, node: exp.Table, name: str, written: Name) -> None:
-        table = self._context.table(self._snapshot, written)
+        table = self._readable(written)
         shows_all = self._context.variables.is_on("show_hidden_columns")
         listed = list(table.schema.columns)
         if table.schema.model == UNIQUE:
@@ -209,7 +234,7 @@ def bind(query: Query, context: "Context", snapshot: Snapshot, given: dict[str, 
     tables = [
         each
         for each in tree.find_all(exp.Table)
-        if isinstance(each.this, exp.Identifier) or each.this.name == "numbers"
+        if isinstance(each.this, exp.Identifier) or each.this.name in ("numbers", "dictionary")
     ]
     if len(tables) > MAX_TABLE_COUNT:
         raise InputError(f"A query may name tables up to {MAX_TABLE_COUNT:,} times. Split this one up.")
@@ -218,7 +243,7 @@ def bind(query: Query, context: "Context", snapshot: Snapshot, given: dict[str, 
             binder.add(table, f"__table{at}")
         except InputError as error:
             placed = blaming(table, query.sql, str(error))
-            raise (NotFoundError if isinstance(error, NotFoundError) else InputError)(str(placed)) from None
+            raise type(error)(str(placed)) from None
     for column in tree.find_all(exp.Column):
         if column.db and (
             column.catalog or snapshot.find_database_id(column.db) or column.db.lower() == system_tables.DATABASE

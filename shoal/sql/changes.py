@@ -25,6 +25,11 @@ def _target_node(select: exp.Expr, statement: Change) -> exp.Table:
     return next(each for each in select.find_all(exp.Table) if each.alias_or_name == statement.table.alias_or_name)
 
 
+def target_name(statement: Change) -> Name:
+    node = _target_node(statement.query.tree, statement)
+    return Name(node.db or None, node.name)
+
+
 def _planned(context: Context, draft: Draft, select: exp.Expr, sql: str, table: Table) -> tuple[Plan, Rows]:
     """Also the table's partitions that it reads, on which the commit comes to depend."""
     plan = context.plan(Query(select, sql), draft.base)
@@ -102,8 +107,7 @@ def _rewrite(context: Context, draft: Draft, writer: Writer, table: Table, state
 
 
 def change(context: Context, statement: Change) -> Receipt:
-    node = _target_node(statement.query.tree, statement)
-    name = Name(node.db or None, node.name)
+    node, name = _target_node(statement.query.tree, statement), target_name(statement)
     if (named := node.meta.get(PARTITIONS)) and named.are_temporary:
         raise InputError("DELETE and UPDATE do not reach temporary partitions. Drop the partition, and fill it again.")
 

@@ -13,11 +13,18 @@ from shoal.sql.definitions import find, make_column
 from shoal.sql.statements import ColumnSpec, ModifyColumn
 from shoal.storage import bloom, merging
 from shoal.storage.completion import default_text
+from shoal.storage.views.recipe import recipe_of
 
 
 def _require_new(schema: Schema, name: str) -> None:
     if find_column(name, [column.name for column in schema.columns]):
         raise AlreadyExistsError(f"There is already a column named {name}. Choose another name.")
+
+
+def _require_unviewed(schema: Schema, column: Column) -> None:
+    for view in schema.views:
+        if column.id in dict(recipe_of(view).sources).values():
+            raise InputError(f"The materialized view {view.name} uses column {column.name}. Drop the view first.")
 
 
 def _last_id(schema: Schema) -> int:
@@ -36,6 +43,8 @@ def add_column(schema: Schema, spec: ColumnSpec, after: str | None, now_ms: int)
         raise InputError(f"The default of a new SUM column, {spec.name}, must be 0 or NULL.")
     fill = default_text(column, now_ms)
     is_key = spec.is_key or (schema.model == merging.AGGREGATE and not column.aggregate)
+    if is_key and schema.model != merging.DUPLICATE and any(not recipe_of(view).is_grouped for view in schema.views):
+        raise InputError("A materialized view merges its rows by the table's key. Drop it before adding to the key.")
     columns = list(schema.columns)
     if after is None:
         keys = [at for at, each in enumerate(columns) if each.id in schema.sort_by]
@@ -65,7 +74,7 @@ def _with_filtered(schema: Schema, column: Column, new_name: str | None) -> tupl
 
 
 def drop_column(schema: Schema, name: str) -> Schema:
-    column = find(schema, name)
+    _require_unviewed(schema, column := find(schema, name))
     if column.id in schema.bucket_by or column in schema.partition_columns:
         raise InputError(f"Column {column.name} partitions or buckets the table, so it cannot be dropped.")
     if column.id in schema.sort_by and (schema.model != merging.DUPLICATE or len(schema.sort_by) == 1):
@@ -89,7 +98,7 @@ def _replaced(schema: Schema, *changed: Column) -> Schema:
 
 
 def rename_column(schema: Schema, name: str, new_name: str) -> Schema:
-    column = find(schema, name)
+    _require_unviewed(schema, column := find(schema, name))
     make_column(ColumnSpec(new_name, column.type, column.type), column.id)
     users = _users(schema, column)
     if visible := [each for each in users if not each.is_hidden]:
@@ -108,6 +117,8 @@ def modify_column(schema: Schema, change: ModifyColumn) -> Schema:
     old = find(schema, change.name)
     if change.spec is None:
         return _replaced(schema, old._replace(comment=change.comment or ""))
+    if change.spec.is_nullable > old.is_nullable:
+        _require_unviewed(schema, old)
     new = make_column(change.spec, old.id)._replace(name=old.name, fill=old.fill)
     is_wider = new.type == old.type and (
         new.declared == old.declared or (new.type in (types.STRING, types.DATETIME) and _room(new) >= _room(old))

@@ -8,11 +8,12 @@ from typing import Any
 
 from sqlglot import exp
 
+from catalog.schema import Column
 from editlog.errors import InputError
 from shoal.expressions import duck
 from shoal.expressions.dialect import Template, conjuncts, for_duckdb
-from shoal.sql.domains import AND, IS_NULL, OR, Test, domain_of
-from shoal.sql.plan import Plan, Reference, grouping_sets, own_nodes, reference_to, sources_of
+from shoal.sql.domains import AND, IS_NULL, OR, Domain, Test, domain_of
+from shoal.sql.plan import Plan, Reference, Scan, grouping_sets, own_nodes, reference_to, sources_of
 
 _OPERATORS: dict[type, str] = {
     exp.EQ: "==",
@@ -51,12 +52,16 @@ def _written(node: exp.Expr) -> Any:
     return _UNKNOWN
 
 
-def _constant(node: exp.Expr) -> Any:
+def is_unsteady(node: exp.Expr) -> bool:
+    return isinstance(node, Template) and ("random(" in node.this or "uuid(" in node.this)
+
+
+def constant(node: exp.Expr) -> Any:
     if (value := _written(node)) is not _UNKNOWN:
         return value
     for each in node.walk():
-        is_unsteady = isinstance(each, Template) and any(word in each.this for word in ("random(", "uuid(", "shoal_"))
-        if is_unsteady or isinstance(each, exp.Column | exp.Query | exp.Any | exp.All):
+        is_foreign = isinstance(each, Template) and "shoal_" in each.this
+        if is_foreign or is_unsteady(each) or isinstance(each, exp.Column | exp.Query | exp.Any | exp.All):
             return _UNKNOWN
     with suppress(InputError, OverflowError, ValueError):
         return duck.query(f"SELECT {for_duckdb(node)}", None, "a constant")[0][0].as_py()
@@ -75,15 +80,15 @@ def _combined(operator: str, parts: list[Tests]) -> Tests:
 def _comparison(operator: str, column: exp.Expr, other: exp.Expr) -> Tests:
     if not reference_to(column):
         column, other, operator = other, column, operator if operator == "<>" else operator.translate(_MIRRORED)
-    if not (reference := reference_to(column)) or (value := _constant(other)) is _UNKNOWN:
+    if not (reference := reference_to(column)) or (value := constant(other)) is _UNKNOWN:
         return {}
     return {reference: Test(operator, value)}
 
 
-def _tests(node: exp.Expr) -> Tests:
+def tests_of(node: exp.Expr) -> Tests:
     node = node.unnest()
     if isinstance(node, exp.And | exp.Or):
-        return _combined(AND if isinstance(node, exp.And) else OR, [_tests(each) for each in node.flatten()])
+        return _combined(AND if isinstance(node, exp.And) else OR, [tests_of(each) for each in node.flatten()])
     if type(node) in _OPERATORS:
         found = _comparison(_OPERATORS[type(node)], node.this, node.expression)
         is_null_safe = isinstance(node, exp.NullSafeEQ)
@@ -133,11 +138,11 @@ def _select_tests(select: exp.Select, wanted: dict[int, Test]) -> Tests:
         ):
             everywhere += conjuncts(join.args.get("on"))
         elif join.side == "LEFT" and (on := join.args.get("on")):
-            parts.append({key: test for key, test in _tests(on).items() if key[0] == join.this.alias_or_name})
-    tests = _combined(AND, [*parts, *map(_tests, everywhere)])
+            parts.append({key: test for key, test in tests_of(on).items() if key[0] == join.this.alias_or_name})
+    tests = _combined(AND, [*parts, *map(tests_of, everywhere)])
     if any(join.side for join in joins):
         tests = {key: test for key, test in tests.items() if not test.accepts_null}
-    certain = _combined(AND, [parts[0], *map(_tests, everywhere)]) if (pairs := equalities(everywhere)) else {}
+    certain = _combined(AND, [parts[0], *map(tests_of, everywhere)]) if (pairs := equalities(everywhere)) else {}
     implied = [{other: certain[own]} for own, other in pairs if own in certain and not certain[own].accepts_null]
     return _combined(AND, [tests, *implied])
 
@@ -159,6 +164,11 @@ def _narrow(plan: Plan, query: exp.Expr, wanted: dict[int, Test]) -> None:
         elif isinstance(source, exp.Subquery) and isinstance(source.this, exp.Query):
             names = source.alias_column_names or source.this.named_selects
             _narrow(plan, source.this, {names.index(name): test for name, test in own.items() if name in names})
+
+
+def domains_within(where: exp.Where, scan: Scan) -> dict[Column, Domain]:
+    """For a condition on one table alone."""
+    return {scan.columns[name]: domain_of(test, scan.columns[name]) for (_, name), test in tests_of(where.this).items()}
 
 
 def find_domains(plan: Plan) -> None:

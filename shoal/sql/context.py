@@ -15,6 +15,8 @@ from catalog.snapshot import Snapshot
 from catalog.values import Table
 from editlog.errors import AlreadyExistsError, ConflictError
 from recovery.progress import Progress
+from shoal.access import OWNER, ROOT, User
+from shoal.backends.job import Job
 from shoal.engine import Engine
 from shoal.expressions.calls import Calls
 from shoal.sql import binding, rules
@@ -33,24 +35,36 @@ class Context:
     database: str
     variables: Variables
     progress: Progress
+    job: Job
+    user: User = OWNER
+    session_id: int = 0
+    snapshots: list[Snapshot] = field(default_factory=list)  # that keep the files which it reads
     runs: list[Run] = field(default_factory=list)
 
     @cached_property
     def calls(self) -> Calls:
-        return Calls(datetime.fromtimestamp(self.engine.home.now_ms() / 1000, UTC), self.variables.zone, self.database)
+        return Calls(
+            datetime.fromtimestamp(self.engine.home.now_ms() / 1000, UTC),
+            self.variables.zone,
+            self.database,
+            self.user.name or ROOT,
+            self.session_id,
+        )
 
     def full_name(self, name: Name) -> str:
         check_name("table", name.table)
+        check_name("database", name.database or self.database)
         return f"{name.database or self.database}.{name.table}"
 
     def table(self, snapshot: Snapshot, name: Name) -> Table:
         return snapshot.table(self.full_name(name))
 
     def plan(self, query: Query, snapshot: Snapshot, given: dict[str, Virtual] | None = None) -> Plan:
+        self.snapshots.append(snapshot)
         return rules.optimise(binding.bind(query, self, snapshot, given), self.variables.rules)
 
     def start(self, plan: Plan) -> Run:
-        self.runs.append(Run(self.engine, plan, self.progress))
+        self.runs.append(Run(self.engine, plan, self.job, self.progress))
         return self.runs[-1]
 
     @contextmanager

@@ -11,6 +11,7 @@ from shoal.expressions import types
 from shoal.storage.completion import NOW, TODAY
 from shoal.storage.partition_details import NULL_RANGE, Detail, Values, described, value_text
 
+SINGLE = "'"  # in a column's line, for clients that read it as MySQL's
 WIDTH_PROPERTY = "shoal.partition_width"  # for integer partitions that are made as rows arrive, which Doris lacks
 
 
@@ -18,8 +19,8 @@ def identifier(name: str) -> str:
     return "`" + name.replace("`", "``") + "`"
 
 
-def literal(text: str) -> str:
-    return '"' + text.replace("\\", "\\\\").replace('"', '\\"').replace("\n", "\\n") + '"'
+def literal(text: str, quote: str = '"') -> str:
+    return quote + text.replace("\\", "\\\\").replace(quote, quote * 2).replace("\n", "\\n") + quote
 
 
 def type_text(column: Column) -> str:
@@ -33,6 +34,7 @@ def _names(columns: Iterable[Column]) -> str:
 
 def _column_text(column: Column) -> str:
     is_clock = column.type in types.TIMES and column.default in (NOW, TODAY)
+    word = column.default if is_clock else column.type == types.BITMAP and "BITMAP_EMPTY"
     parts = [
         identifier(column.name),
         type_text(column),
@@ -40,8 +42,8 @@ def _column_text(column: Column) -> str:
         column.generated and f"AS ({column.generated})",
         "NULL" if column.is_nullable else "NOT NULL",
         column.counts_from is not None and f"AUTO_INCREMENT({column.counts_from})",
-        column.default is not None and f"DEFAULT {column.default if is_clock else literal(column.default)}",
-        column.comment and f"COMMENT {literal(column.comment)}",
+        column.default is not None and f"DEFAULT {word or literal(column.default, SINGLE)}",
+        column.comment and f"COMMENT {literal(column.comment, SINGLE)}",
     ]
     return " ".join(part for part in parts if isinstance(part, str) and part)
 

@@ -45,6 +45,28 @@ def make_column(spec: ColumnSpec, column_id: int) -> Column:
         stored = types.BIGINT if stored in types.INTEGERS else types.DOUBLE if stored in types.FLOATS else stored
         stored = f"DECIMAL(38,{types.arrow_type(stored).scale})" if stored.startswith("DECIMAL") else stored
     declared = None if spec.declared == stored else spec.declared
+    if (spec.aggregate == merging.BITMAP_UNION) != (stored == types.BITMAP) and spec.aggregate not in (
+        None,
+        merging.REPLACE,
+        merging.REPLACE_IF_NOT_NULL,
+    ):
+        raise InputError(
+            f"Column {spec.name} cannot be {spec.declared} {spec.aggregate}. BITMAP goes with BITMAP_UNION."
+        )
+    if stored == types.BITMAP:  # a row that has none has the empty one
+        is_nullable = spec.aggregate == merging.REPLACE_IF_NOT_NULL
+        return Column(
+            column_id,
+            spec.name,
+            stored,
+            None,
+            is_nullable,
+            None if is_nullable else "",
+            None,
+            spec.aggregate,
+            spec.generated,
+            comment=spec.comment,
+        )
     is_nullable = spec.is_nullable and spec.counts_from is None
     column = Column(
         column_id,
@@ -76,7 +98,9 @@ def _key_prefix(columns: Sequence[Column]) -> tuple[int, ...]:
     key, size_bytes = list[int](), 0
     for column in columns[:_PREFIX_COLUMNS]:
         size_bytes += 20 if column.type == types.STRING else max(types.arrow_type(column.type).bit_width // 8, 1)
-        if column.type in types.FLOATS or (key and size_bytes > _PREFIX_BYTES and column.type != types.STRING):
+        if column.type in (*types.FLOATS, types.BITMAP) or (
+            key and size_bytes > _PREFIX_BYTES and column.type != types.STRING
+        ):
             break
         key.append(column.id)
         if column.type == types.STRING:
@@ -156,6 +180,8 @@ def check_schema(schema: Schema, now_ms: int) -> None:
         is_key = column.id in schema.sort_by
         if column.type in types.FLOATS and (is_key or column.id in placing):
             raise InputError(f"Column {column.name} is a float, so it cannot be a key or hashed. Use DECIMAL.")
+        if column.type == types.BITMAP and (is_key or column.id in placing):
+            raise InputError(f"Column {column.name} is a BITMAP, so it cannot be a key or hashed.")
         if bool(column.aggregate) != (schema.model == AGGREGATE and not is_key):
             wanted = (
                 "needs an aggregate, such as SUM or REPLACE" if not column.aggregate else "cannot have an aggregate"

@@ -1,9 +1,11 @@
 """The rule for large scans that no other rule has helped: DuckDB reads their files itself, which it does fastest."""
 
 import re
+from typing import NamedTuple
 
 from sqlglot import exp
 
+from catalog.schema import Column
 from shoal.expressions import casts, duck
 from shoal.sql.plan import Plan, Scan, grouping_sets
 from shoal.storage.chunks import RowGroup
@@ -11,6 +13,13 @@ from shoal.storage.file_reader import DataFile
 from shoal.storage.merging import VERSION
 
 MIN_ROWS = 200_000
+
+
+class DirectScan(NamedTuple):
+    sql: str
+    files: list[DataFile]
+    columns: list[Column]
+    row_count: int
 
 
 def _may_stop_early(query: exp.Expr) -> bool:
@@ -25,7 +34,7 @@ def _may_stop_early(query: exp.Expr) -> bool:
 def read_directly(plan: Plan) -> None:
     in_buckets = {scan for exchange in plan.exchanges for scan in exchange.scans}
     for scan in plan.scans.values():
-        if scan in in_buckets or scan.buckets is not None or scan.row_count() < MIN_ROWS:
+        if scan in in_buckets or scan.base or scan.buckets is not None or scan.row_count() < MIN_ROWS:
             continue
         mentioned = {column.name for column in plan.query.find_all(exp.Column)}
         columns = {name: column for name, column in scan.columns.items() if name in mentioned}
@@ -36,16 +45,14 @@ def read_directly(plan: Plan) -> None:
             scan.direct_columns = columns
 
 
-def files_of(scan: Scan) -> list[DataFile]:
-    return sorted({each.file for own in scan.chunks.values() for chunk in own for each in chunk.row_groups})
-
-
-def view_sql(scan: Scan) -> str:
+def direct_scan(scan: Scan) -> DirectScan:
     """It has only the columns that have been checked. Files know them by id, and may lack those added later."""
     columns = ", ".join(
         f"{column.id}: {{name: {duck.literal(name)}, type: '{casts.duck_type(column.type)}', "
         f"default_value: {duck.literal(column.fill)}}}"
         for name, column in scan.direct_columns.items()
     )
-    files = ", ".join(duck.literal(file.path) for file in files_of(scan))
-    return f"SELECT * FROM read_parquet([{files}], schema = MAP {{{columns}}}, hive_partitioning = false)"
+    files = sorted({each.file for own in scan.chunks.values() for chunk in own for each in chunk.row_groups})
+    paths = ", ".join(duck.literal(file.path) for file in files)
+    sql = f"SELECT * FROM read_parquet([{paths}], schema = MAP {{{columns}}}, hive_partitioning = false)"
+    return DirectScan(sql, files, list(scan.direct_columns.values()), scan.row_count())

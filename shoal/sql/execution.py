@@ -1,207 +1,116 @@
 """Runs a plan. Rows stream from the scans, through the buckets' queries if there are any, into one last DuckDB."""
 
-import threading
+import shutil
 import time
+import uuid
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
+from pathlib import Path
 
-import duckdb
 import pyarrow as pa
 
-from editlog.errors import InputError
-from recovery.progress import Progress, silent
-from shoal.backends.threads import run_fragments
+from recovery.progress import Progress
+from shoal.backends.job import Job, Owner
 from shoal.engine import Engine
-from shoal.expressions import duck
-from shoal.expressions.dialect import folded, for_duckdb
-from shoal.sql import assignment, direct
-from shoal.sql.feeds import Feed, ScanReader
+from shoal.expressions.dialect import for_duckdb
+from shoal.sql import direct
+from shoal.sql.feeds import ScanReader
+from shoal.sql.fragment import Execution, FedScan, Fragment, Outcome, Source, Step, UnresolvedError, run_fragment
 from shoal.sql.plan import Exchange, Plan, Scan, Virtual
-from shoal.storage.chunks import Chunk, cache_folders
-from shoal.storage.file_reader import DataFile, check_column
+from shoal.storage.chunks import cache_folders
 
 _ROWS_PER_THREAD = 100_000  # fewer do not pay for starting one
 _MIN_CACHED_ROWS = 500_000  # a look-up of a few rows should not fill the cache, or wait for it
-_BATCH_ROWS = 1 << 17
-_REPORT_SECONDS = 0.25
-
-
-@dataclass
-class Step:
-    rows: int = 0
-    seconds: float = 0  # over all threads
+_STALE_SECONDS = 86_400
 
 
 class Run:
-    def __init__(self, engine: Engine, plan: Plan, progress: Progress) -> None:
-        self._engine, self._plan, self._progress = engine, plan, progress
+    def __init__(self, engine: Engine, plan: Plan, job: Job, progress: Progress) -> None:
+        self._pool, self.plan, self._job, self._progress = engine.instances, plan, job, progress
         self.steps: dict[str, Step] = defaultdict(Step)  # by the name of a scan or an exchange
-        self._lock, self._errors = threading.Lock(), list[BaseException]()
-        self._connections: set[duckdb.DuckDBPyConnection] = set()
-        self._is_over = False
-        self._row_count = sum(scan.row_count() for scan in plan.scans.values())
+        row_count = sum(scan.row_count() for scan in plan.scans.values())
         other_count = sum(each.row_count or 0 for each in plan.virtuals.values())
-        self.threads = min(engine.threads, (self._row_count + other_count) // _ROWS_PER_THREAD + 1)
+        self.threads = min(engine.threads, (row_count + other_count) // _ROWS_PER_THREAD + 1)
         fed = [scan for scan in plan.scans.values() if not scan.direct_columns]
-        cache = engine.cache() if fed and self._row_count >= _MIN_CACHED_ROWS else None
+        cache = engine.cache() if fed and row_count >= _MIN_CACHED_ROWS else None
         if cache is not None:
             tablets = (chunks for scan in fed for chunks in scan.chunks.values())
             cache.begin((scan.table.id for scan in fed), cache_folders(tablets))
         self._readers = {scan: ScanReader(scan, cache) for scan in fed}
+        self._folder = job.dispatcher.data / "results" / uuid.uuid4().hex if job.dispatcher else None
 
     @property
     def scanned_count(self) -> int:
-        with self._lock:
-            return sum(step.rows for name, step in self.steps.items() if name in self._plan.scans)
-
-    def stop(self) -> None:
-        """From any thread."""
-        with self._lock:
-            self._is_over = True
-            for connection in self._connections:
-                connection.interrupt()
+        return sum(step.rows for name, step in self.steps.copy().items() if name in self.plan.scans)
 
     @contextmanager
     def results(self) -> Iterator[pa.RecordBatchReader]:
-        plan = self._plan
-        in_buckets = {scan for exchange in plan.exchanges for scan in exchange.scans}
-        feeds: dict[str, Feed | str] = {name: self._virtual_feed(each) for name, each in plan.virtuals.items()}
-        for scan in plan.scans.values():
-            if scan not in in_buckets:
-                feeds[scan.name] = self._checked_view(scan) if scan.direct_columns else self._scan_feed(scan, None)
-        sql = for_duckdb(plan.query)
+        plan, in_buckets = self.plan, {scan for exchange in self.plan.exchanges for scan in exchange.scans}
+        scans = {name: self._source(scan, None) for name, scan in plan.scans.items() if scan not in in_buckets}
         try:
-            feeds |= {exchange.name: self._exchange_feed(exchange) for exchange in plan.exchanges}
-            with self._connected(sql, feeds, self.threads) as connection, self._reporting(connection):
-                reader = connection.sql(sql).to_arrow_reader(_BATCH_ROWS)
+            with ExitStack() as stack:
+                stack.callback(self._remove_results)
+                sources = plan.virtuals | scans | {each.name: self._exchanged(each) for each in plan.exchanges}
+                fragment = Fragment(for_duckdb(plan.query), sources, self.threads, self._pool)
+                if self._job.dispatcher and scans:
+                    sent = fragment._replace(
+                        threads=self.threads if self.threads == 1 else 1 << 10, result_folder=self._folder
+                    )
+                    outcome = self._job.dispatcher.anywhere(self._job, run_fragment, lambda: sent)
+                    self._count(outcome.steps)
+                    reader = outcome.open()
+                else:
+                    execution = Execution(fragment, self._job, self._progress)
+                    stack.callback(self._count, execution.steps)
+                    reader = stack.enter_context(execution.results())
                 schema = pa.schema(zip(plan.titles or reader.schema.names, reader.schema.types, strict=True))
-                try:
-                    yield pa.RecordBatchReader.from_batches(schema, self._batches(reader, schema))
-                finally:
-                    self.stop()
-                    reader.close()
-        except duckdb.Error as error:
-            raise self._explained(error) from error
+                yield pa.RecordBatchReader.from_batches(schema, (each.rename_columns(schema.names) for each in reader))
+        except UnresolvedError as error:
+            raise plan.doubt or error from None
 
-    def _batches(self, reader: pa.RecordBatchReader, schema: pa.Schema) -> Iterator[pa.RecordBatch]:
-        try:
-            for batch in reader:
-                yield batch.rename_columns(schema.names)
-        except (duckdb.Error, OSError, pa.ArrowException) as error:
-            raise self._explained(error) from error
+    def _remove_results(self) -> None:
+        for folder in self._folder.parent.glob("*") if self._folder else ():
+            with suppress(OSError):
+                if folder == self._folder or folder.stat().st_mtime < time.time() - _STALE_SECONDS:
+                    shutil.rmtree(folder)
 
-    def _explained(self, error: Exception) -> BaseException:
-        if self._errors and not isinstance(self._errors[0], duckdb.Error):
-            return self._errors[0]
-        error = self._errors[0] if self._errors and isinstance(self._errors[0], Exception) else error
-        if isinstance(error, duckdb.InterruptException) or "INTERRUPT" in str(error)[:30].upper():
-            return InputError("The statement was cancelled.") if self._is_over else KeyboardInterrupt()
-        if isinstance(error, duckdb.BinderException) and self._plan.doubt:
-            return self._plan.doubt
-        return InputError(f"The query failed: {duck.reason(error)}")
+    def _count(self, steps: dict[str, Step]) -> None:
+        for name, step in steps.copy().items():
+            self.steps[name].rows += step.rows
+            self.steps[name].seconds += step.seconds
 
-    @contextmanager
-    def _connected(
-        self, sql: str, feeds: Mapping[str, Feed | str], threads: int
-    ) -> Iterator[duckdb.DuckDBPyConnection]:
-        with self._engine.instances.connection(threads) as connection:
-            with self._lock:
-                self._require_running()
-                self._connections.add(connection)
-            try:
-                assignment.provide(connection, sql)
-                for name, feed in feeds.items():
-                    if isinstance(feed, str):
-                        connection.execute(f"CREATE TEMP VIEW {name} AS {feed}")
-                    else:
-                        connection._register_arrow_source(name, feed)
-                yield connection
-            finally:
-                with self._lock:
-                    self._connections.remove(connection)
-                for name, feed in feeds.items():
-                    if isinstance(feed, str):
-                        connection.execute(f"DROP VIEW IF EXISTS {name}")
-                    else:
-                        connection.unregister(name)
-
-    @contextmanager
-    def _reporting(self, connection: duckdb.DuckDBPyConnection) -> Iterator[None]:
-        """Feeds report their own progress. Of files that DuckDB reads itself, it has to be asked."""
-        if self._progress is silent or not any(scan.direct_columns for scan in self._plan.scans.values()):
-            yield
-            return
-        is_done = threading.Event()
-
-        def report() -> None:
-            while not is_done.wait(_REPORT_SECONDS):
-                if (percent := connection.query_progress()) >= 0:
-                    self._progress("Reading rows", int(self._row_count * percent / 100), self._row_count)
-
-        (reporter := threading.Thread(target=report)).start()
-        try:
-            yield
-        finally:
-            is_done.set()
-            reporter.join()
-
-    def _require_running(self) -> None:
-        if self._is_over:
-            raise InputError("The statement was cancelled.")
-
-    def _count(self, name: str, rows: pa.Table, started: float) -> pa.Table:
-        with self._lock:
-            self.steps[name].rows += len(rows)
-            self.steps[name].seconds += time.perf_counter() - started
-        read_count = self.scanned_count
-        self._progress("Reading rows", read_count, max(self._row_count, read_count))
-        return rows
-
-    def _checked_view(self, scan: Scan) -> str:
-        def check(file: DataFile) -> None:
-            self._require_running()
-            for column in scan.direct_columns.values():
-                check_column(file, column)
-
-        started, files = time.perf_counter(), direct.files_of(scan)
-        for done, _ in enumerate(run_fragments(check, files, self.threads), 1):
-            self._progress("Checking files", done, len(files))
-        self.steps[scan.name] = Step(scan.row_count(), time.perf_counter() - started)
-        return direct.view_sql(scan)
-
-    def _virtual_feed(self, virtual: Virtual) -> Feed:
-        schema = pa.schema(zip(map(folded, virtual.schema.names), virtual.schema.types, strict=True))
-        return Feed(
-            schema, virtual.row_count, lambda at: (each.select(at) for each in virtual.produce()), self._errors.append
-        )
-
-    def _scan_feed(self, scan: Scan, bucket: int | None) -> Feed:
-        reader = self._readers[scan]
+    def _source(self, scan: Scan, bucket: int | None) -> Source:
+        if scan.direct_columns:
+            return direct.direct_scan(scan)
         chunks = [c for own in scan.chunks.values() for c in own] if bucket is None else scan.chunks.get(bucket, [])
+        return FedScan(self._readers[scan], chunks, scan.row_count(bucket))
 
-        def read(places: Sequence[int], chunk: Chunk) -> pa.Table:
-            self._require_running()
-            started = time.perf_counter()
-            return self._count(scan.name, reader.read(chunk, places), started)
+    def _exchanged(self, exchange: Exchange) -> Virtual:
+        sql, table = for_duckdb(exchange.query), exchange.scans[0].table
 
-        def produce(places: Sequence[int]) -> Iterator[pa.Table]:
-            return run_fragments(partial(read, places), chunks, self.threads if bucket is None else 1)
+        def fragment(bucket: int, folder: Path | None) -> Fragment:
+            return Fragment(
+                sql, {scan.name: self._source(scan, bucket) for scan in exchange.scans}, 1, self._pool, folder
+            )
 
-        return Feed(reader.schema, scan.row_count(bucket), produce, self._errors.append)
+        def outcomes() -> Iterator[Outcome]:
+            fragments = {bucket: fragment(bucket, self._folder) for bucket in exchange.buckets}
+            owner = Owner(table.group_id or table.id, table.buckets)
+            report = partial(lambda done: self._progress("Reading buckets", done, len(fragments)))
+            for outcome in self._job.by_bucket(run_fragment, fragments, owner, report, threads=self.threads):
+                row_count = (
+                    len(outcome.content) if isinstance(outcome.content, pa.Table) else sum(map(len, outcome.open()))
+                )
+                self._count(outcome.steps | {exchange.name: Step(row_count, outcome.seconds)})
+                yield outcome
 
-    def _exchange_feed(self, exchange: Exchange) -> Feed:
-        sql = for_duckdb(exchange.query)
+        schema = Execution(fragment(-1, None), self._job).table().schema  # no bucket has that number, or any rows
+        if self._job.dispatcher:
+            return Virtual(schema, None, partial(_tables, list(outcomes())))
+        return Virtual(schema, None, lambda: _tables(outcomes()))
 
-        def run(bucket: int) -> pa.Table:
-            started, feeds = time.perf_counter(), {scan.name: self._scan_feed(scan, bucket) for scan in exchange.scans}
-            with self._connected(sql, feeds, 1) as connection:
-                rows = connection.sql(sql).to_arrow_table()
-            return self._count(exchange.name, rows, started) if bucket >= 0 else rows
 
-        def produce(places: Sequence[int]) -> Iterator[pa.Table]:
-            return (rows.select(places) for rows in run_fragments(run, exchange.buckets, self.threads))
-
-        return Feed(run(-1).schema, None, produce, self._errors.append)  # no bucket has that number, or any rows
+def _tables(outcomes: Iterator[Outcome] | list[Outcome]) -> Iterator[pa.Table]:
+    return (pa.Table.from_batches([batch]) for outcome in outcomes for batch in outcome.open())

@@ -21,14 +21,17 @@ def _sql(text: str) -> str:
 
 
 def _scan_lines(scan: Scan, run: Run | None) -> Iterator[str]:
-    partitions, table = scan.partitions, scan.table
+    partitions, table = scan.partitions, (scan.base or scan).table
     names = [name for name, *_ in described(scan.snapshot, table, partitions[:_MAX_NAME_COUNT])]
     listed = ",".join(names + ["..."] * (len(partitions) > _MAX_NAME_COUNT))
     counts = partitions["buckets"].tolist()
     chosen = sum(counts) if scan.buckets is None else sum(len(scan.buckets[count]) for count in counts)
     chunks = [chunk for own in scan.chunks.values() for chunk in own]
     group_count, merged_count = sum(len(c.row_groups) for c in chunks), sum(isinstance(c, MergedTablet) for c in chunks)
-    yield f"SCAN {scan.name}: TABLE: {table.name}({table.name.partition('.')[2]}){_measured(run, scan.name)}"
+    yield (
+        f"SCAN {scan.name}: TABLE: "
+        f"{table.name}({scan.view_name or table.name.partition('.')[2]}){_measured(run, scan.name)}"
+    )
     yield f"  partitions={len(partitions)}/{len(scan.snapshot.partitions(table))} ({listed})"
     yield f"  tablets={chosen}/{sum(counts)}"
     yield f"  row groups={group_count}/{group_count + scan.skipped_count}, with {scan.row_count():,} rows"

@@ -11,6 +11,7 @@ import pyarrow.compute as pc
 from duckdb._sources import ArrowScanSource
 
 from catalog.schema import Column
+from shoal.backends.job import Job
 from shoal.expressions import types
 from shoal.sql.narrowing import narrow_type
 from shoal.sql.plan import Scan
@@ -82,14 +83,13 @@ class ScanReader:
         )
         self.schema = pa.schema(zip(scan.columns, narrow, strict=True))
 
-    def read(self, chunk: Chunk, places: Sequence[int]) -> pa.Table:
+    def read(self, chunk: Chunk, places: Sequence[int], job: Job) -> pa.Table:
+        cache = self._cache and self._cache.on(job)
         if not places:
-            count = (
-                chunk.row_count if isinstance(chunk, RowGroup) else chunk.range(self._columns[0], self._cache).row_count
-            )
+            count = chunk.row_count if isinstance(chunk, RowGroup) else chunk.range(self._columns[0], cache).row_count
             return pa.table([pa.nulls(count)], ["none"]).select([])
         columns = [self._columns[at] for at in places]
-        vectors, arrays = chunk.read(columns, self._encoded, self._cache), []
+        vectors, arrays = chunk.read(columns, self._encoded, cache), []
         for at, column in zip(places, columns, strict=True):
             array, kind = vectors[column].array, self.schema.field(at).type
             if column == SLOT and len(array) and vectors[column].numbers.min() == NO_SLOT:

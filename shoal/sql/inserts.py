@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -14,6 +15,7 @@ from catalog.schema import Column
 from catalog.snapshot import Snapshot
 from catalog.values import Receipt, Table
 from editlog.errors import InputError
+from shoal.expressions import types
 from shoal.expressions.checked import require_column
 from shoal.sql.context import Context
 from shoal.sql.statements import Cell, Default, Insert, Query
@@ -50,6 +52,12 @@ def _simple_text(node: exp.Expr) -> str | None:
     return str(int(node.this)) if isinstance(node, exp.Boolean) else None
 
 
+def _as_array(cells: list[Any], column: Column) -> pa.Array:
+    if column.type == types.BITMAP and not all(isinstance(each, bytes) or each in (None, "") for each in cells):
+        raise InputError(f"Column {column.name} takes bitmaps. Make them with to_bitmap() or bitmap_from_string().")
+    return pa.array(cells, pa.binary() if column.type == types.BITMAP else pa.string())
+
+
 def _values(context: Context, snapshot: Snapshot, rows: list[list[Cell]], columns: Sequence[Column]) -> pa.RecordBatch:
     """As text, which every type can be read from."""
     if odd := [at for at, row in enumerate(rows, 1) if len(row) != len(columns)]:
@@ -66,14 +74,15 @@ def _values(context: Context, snapshot: Snapshot, rows: list[list[Cell]], column
                 )
             elif isinstance(cell, exp.Expr):
                 cells[at] = _simple_text(cell)
-                pending += [(cells, at, cell)] * (cells[at] is None)
+                if cells[at] is None:
+                    as_text = exp.Cast(this=cell.copy(), to=exp.DataType.build("TEXT"))
+                    pending.append((cells, at, cell.copy() if column.type == types.BITMAP else as_text))
     for start in range(0, len(pending), _CELLS_PER_QUERY):
         own = pending[start : start + _CELLS_PER_QUERY]
-        select = exp.Select(expressions=[exp.Cast(this=cell.copy(), to=exp.DataType.build("TEXT")) for *_, cell in own])
-        with context.rows(Query(select, ""), snapshot) as reader:
+        with context.rows(Query(exp.Select(expressions=[cell for *_, cell in own]), ""), snapshot) as reader:
             for (cells, at, _), computed in zip(own, reader.read_all().columns, strict=True):
                 cells[at] = computed[0].as_py()
-    arrays = [pa.array(cells, pa.string()) for cells in texts] or [pa.nulls(len(rows))]
+    arrays = [_as_array(cells, column) for cells, column in zip(texts, columns, strict=True)] or [pa.nulls(len(rows))]
     return pa.record_batch(arrays, list(map(str, range(len(arrays)))))
 
 

@@ -103,7 +103,10 @@ def compact(context: Context, draft: Draft, statement: s.Compact) -> None:
     partitions = find_partitions(snapshot, table, names) if names else snapshot.partitions(table)
     for done, partition in enumerate(partitions.reshape(-1, 1), 1):
         if len(rowsets := snapshot.rowsets(table, partition)) > 1:
-            merge_rowsets(context.engine.home, snapshot, rowsets, int(partition["upper"][0]), is_from_first=True)
+            merge_rowsets(
+                context.engine.home, snapshot, rowsets, int(partition["upper"][0]), context.job, is_from_first=True
+            )
+        context.engine.views.tend(table.id, *partition[["lower", "upper"]][0].tolist())
         context.progress("Compacting partitions", done, len(partitions))
 
 
@@ -148,7 +151,7 @@ def _columns_for(results: pa.Schema, names: tuple[str, ...]) -> list[s.ColumnSpe
         raise InputError(f"The query has {len(results)} columns, and {len(names)} names were given for them.")
     specs = []
     for name, arrow in zip(names or results.names, results.types, strict=True):
-        if (stored := "TINYINT" if pa.types.is_null(arrow) else types.type_name(arrow)) is None:
+        if (stored := {pa.null(): "TINYINT", pa.binary(): types.BITMAP}.get(arrow) or types.type_name(arrow)) is None:
             raise InputError(f"Column {name} has the type {arrow}, which a table cannot hold. Cast it to text.")
         specs.append(s.ColumnSpec(name, stored, stored))
     return specs

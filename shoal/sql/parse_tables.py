@@ -97,6 +97,8 @@ class TableParser(WordParser):
             if self.sees("("):
                 self.bracketed(self.integer)
             return word if column.type.startswith("DATE") else self.refuse(f"{word} for a {column.declared}")
+        if column.type == "BITMAP" and self.take("BITMAP_EMPTY"):
+            return ""
         if self._curr.token_type == TokenType.VAR:
             self.refuse(f"DEFAULT {self.name()}", "Give a constant")
         return self.constant()
@@ -123,7 +125,7 @@ class TableParser(WordParser):
                 self._default(column)
             elif self.take("COMMENT"):
                 column.comment = self.text()
-            elif word := self.take_any("BITMAP_UNION", "HLL_UNION", "QUANTILE_UNION", "UNSIGNED", "COLLATE"):
+            elif word := self.take_any("HLL_UNION", "QUANTILE_UNION", "UNSIGNED", "COLLATE"):
                 self.refuse(word)
             else:
                 return column

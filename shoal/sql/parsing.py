@@ -2,10 +2,10 @@
 
 import hashlib
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from datetime import UTC, date, datetime
 from decimal import Decimal
-from itertools import groupby
+from itertools import groupby, islice
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,29 +16,23 @@ from sqlglot.tokenizer_core import Token
 from editlog.errors import InputError
 from shoal.expressions.dialect import DIALECT, tokenize
 from shoal.sql import statements as s
+from shoal.sql.create_text import identifier
+from shoal.sql.parse_service import ServiceParser
 from shoal.sql.parse_tables import TableParser
 
 MAX_CHARACTERS = 16 << 20
-_OF_TABLE = (
-    "TEMPORARY PARTITIONS",
-    "PARTITIONS",
-    "TABLETS",
-    "DATA SKEW",
-    "FULL COLUMNS",
-    "COLUMNS",
-    "INDEXES",
-    "INDEX",
-)
-_OF_DATABASE = ("FULL TABLES", "TABLES", "TRANSACTION")
-_OF_HOME = ("DATABASES", "SCHEMAS", "CATALOG RECYCLE BIN", "VARIABLES", "GLOBAL VARIABLES", "SESSION VARIABLES")
+_OF_TABLE = "TEMPORARY PARTITIONS,PARTITIONS,TABLETS,DATA SKEW,FULL COLUMNS,COLUMNS,INDEXES,INDEX".split(",")
+_OF_HOME = "DATABASES,SCHEMAS,CATALOG RECYCLE BIN,VARIABLES,GLOBAL VARIABLES,SESSION VARIABLES,WARNINGS".split(",")
+_OF_SERVICE = "BACKENDS,FRONTENDS,COMPUTE GROUPS,FULL PROCESSLIST,PROCESSLIST,ALL GRANTS,GRANTS".split(",")
 
 
 class Parsed(NamedTuple):
     statement: s.Statement
     text: str
+    parameters: Sequence[Any] = ()
 
 
-class StatementParser(TableParser):
+class StatementParser(TableParser, ServiceParser):
     def read(self, tokens: list[Token], sql: str) -> s.Statement:
         found: list[s.Statement] = []
 
@@ -54,7 +48,7 @@ class StatementParser(TableParser):
             query = self.query()
             return self._outfile(query) if self.take("INTO OUTFILE") else query
         verb = self.name("a statement").upper()
-        readers = {
+        readers: dict[str, Callable[[], s.Statement]] = {
             "CREATE": self._create,
             "DROP": self._drop,
             "ALTER": self._alter,
@@ -69,11 +63,16 @@ class StatementParser(TableParser):
             "SYNC": lambda: s.SetVariables({}),  # every statement already sees all that was committed before it
             "TRUNCATE": lambda: s.Truncate(*self._table_and_partitions("TABLE")),
             "ANALYZE": self._analyze,
+            "GRANT": lambda: self.grant(is_revoked=False),
+            "REVOKE": lambda: self.grant(is_revoked=True),
+            "KILL": self.kill,
             "ADMIN": self._compact,
             **dict.fromkeys(("EXPLAIN", "DESC", "DESCRIBE"), self._describe),
         }
         if verb in ("BEGIN", "START", "COMMIT", "ROLLBACK"):
-            self.refuse(verb, "Each statement is one atomic commit")
+            return self.transaction(verb)
+        if verb in ("CREATE", "ALTER", "DROP") and (kind := self.take_any("USER", "COMPUTE GROUP")):
+            return self.user(verb) if kind == "USER" else self.compute_group(verb)
         return readers[verb]() if verb in readers else self.refuse(f"The statement {verb}")
 
     def _table_and_partitions(self, phrase: str) -> tuple[s.Name, s.PartitionNames | None]:
@@ -94,7 +93,24 @@ class StatementParser(TableParser):
             self.value()
         return compaction
 
+    def _dictionary(self) -> tuple[s.Name, str, str]:
+        """It is the dictionary of a view that counts the column's values."""
+        self.expect("ON")
+        table, [column, *others] = self.table_name(), self.names()
+        if others:
+            self.refuse("A dictionary of several columns")
+        return table, column, f"dictionary_{column.lower()}"
+
     def _create(self) -> s.Statement:
+        if self.take("DICTIONARY"):
+            if_not_exists, (table, column, name) = self.take("IF NOT EXISTS"), self._dictionary()
+            text = (
+                f"SELECT count(DISTINCT CAST({identifier(column)} AS STRING)) "
+                f"FROM {'.'.join(map(identifier, filter(None, table)))}"
+            )
+            [(query, *_)] = parse(text)
+            assert isinstance(query, s.Query)
+            return s.Alter(table, [s.AddView(name, query, text, if_not_exists)])
         kind = self.take_any("TABLE", "DATABASE", "SCHEMA", "INDEX", "MATERIALIZED VIEW")
         if kind == "TABLE":
             return self.create_table()
@@ -111,11 +127,14 @@ class StatementParser(TableParser):
             self.optional_properties()
             if len(tables) != 1:
                 self.refuse("A materialized view that is not over one table")
-            return s.Alter(s.Name(tables[0].db or None, tables[0].name), [s.AddView(name, query, text)])
+            return s.Alter(s.Name(tables[0].db or None, tables[0].name), [s.AddView(name, query, text, if_not_exists)])
         self.optional_properties()
         return s.CreateDatabase(name, if_not_exists)
 
     def _drop(self) -> s.Statement:
+        if self.take("DICTIONARY"):
+            if_exists, (table, _, view) = self.take("IF EXISTS"), self._dictionary()
+            return s.Alter(table, [s.Drop("VIEW", view, if_exists)])
         kind = self.take_any("TABLE", "DATABASE", "SCHEMA", "INDEX", "MATERIALIZED VIEW")
         if kind is None:
             self.refuse(f"DROP {self.name().upper()}")
@@ -238,9 +257,19 @@ class StatementParser(TableParser):
     def _show(self) -> s.Show:
         if self.take("CREATE TABLE"):
             return s.Show("CREATE TABLE", table=self.table_name())
+        if self.take("CREATE MATERIALIZED VIEW"):
+            name, _ = self.name(), self.expect("ON")
+            return s.Show("MATERIALIZED VIEWS", table=self.table_name(), subject=name)
+        if self.take_any("MATERIALIZED VIEWS ON", "MATERIALIZED VIEW ON"):
+            return s.Show("MATERIALIZED VIEWS", table=self.table_name())
+        if self.take("GRANTS FOR"):
+            return s.Show("GRANTS", subject=self.user_name())
         if self.take("PROC"):
             return s.Show("PROC", text=self.text())
-        show = s.Show(self.take_any(*_OF_TABLE, *_OF_DATABASE, *_OF_HOME) or self.refuse(f"SHOW {self.name().upper()}"))
+        show = s.Show(
+            self.take_any(*_OF_TABLE, *s.SHOWN_OF_DATABASE, *_OF_HOME, *_OF_SERVICE)
+            or self.refuse(f"SHOW {self.name().upper()}")
+        )
         if show.what in _OF_TABLE:
             self.expect("FROM", "IN")
             table = self.table_name()
@@ -255,19 +284,25 @@ class StatementParser(TableParser):
             show = show._replace(narrowing=s.Query(select, self.sql))
         return show
 
-    def _set(self) -> s.SetVariables:
+    def _set(self) -> s.Statement:
+        if word := self.take_any("PASSWORD", "PROPERTY"):
+            return self.set_password() if word == "PASSWORD" else self.set_property()
+        if self.take_any("TRANSACTION", "SESSION TRANSACTION"):  # every statement has one snapshot, whatever is asked
+            self._advance(len(self._tokens) - self._index)
+            return s.SetVariables({})
+
         def assignment() -> tuple[str, str | None]:
-            if self.take("NAMES"):
-                name = "names"
-            else:
-                if self.take("@"):
-                    self.refuse("A user variable", "Pass the value as a parameter")
-                self.take("@@")
-                if self.take_any("GLOBAL", "SESSION", "LOCAL"):
-                    self.take(".")
-                name = self.name("a variable's name").lower()
-                self.expect("=", ":=")
-            if self.take("DEFAULT"):
+            if self.take_any("NAMES", "CHARACTER SET"):
+                found = self.name_or_text().lower(), self.take("COLLATE") and self.name_or_text()
+                return "names", found[0]
+            if self.take("@"):
+                self.refuse("A user variable", "Pass the value as a parameter")
+            self.take("@@")
+            if self.take_any("GLOBAL", "SESSION", "LOCAL"):
+                self.take(".")
+            name = self.name("a variable's name").lower()
+            self.expect("=", ":=")
+            if self.take_any("DEFAULT", "NULL"):
                 return name, None
             is_word = self._curr.token_type not in (TokenType.STRING, TokenType.NUMBER, TokenType.DASH)
             return name, self.name("a value").lower() if is_word else self.constant()
@@ -297,26 +332,47 @@ def _tokens_for(value: Any, at: Token) -> Iterator[Token]:
     return (Token(kind, text, at.line, at.col, at.start, at.end) for kind, text in kinds)
 
 
-def parse(sql: str, parameters: Sequence[Any] = ()) -> list[Parsed]:
+def _checked_tokens(sql: str) -> list[Token]:
     if len(sql) > MAX_CHARACTERS:
         raise InputError(f"The SQL is longer than {MAX_CHARACTERS:,} characters. For many rows, use `shoal load`.")
-    tokens, values = tokenize(sql), list(reversed(parameters))
-    if (count := sum(token.token_type == TokenType.PLACEHOLDER for token in tokens)) != len(values):
-        raise InputError(f"The SQL has {count} places for parameters (?), and {len(values)} were given.")
-    if values:
-        tokens = [
-            e for t in tokens for e in (_tokens_for(values.pop(), t) if t.token_type == TokenType.PLACEHOLDER else [t])
-        ]
+    return tokenize(sql)
+
+
+def _place_count(tokens: list[Token]) -> int:
+    return sum(token.token_type == TokenType.PLACEHOLDER for token in tokens)
+
+
+def count_parameters(sql: str) -> int:
+    return _place_count(_checked_tokens(sql))
+
+
+def split_statements(sql: str) -> list[str]:
     runs = [
         list(run)
-        for is_end, run in groupby(tokens, lambda token: token.token_type == TokenType.SEMICOLON)
+        for is_end, run in groupby(tokenize(sql), lambda token: token.token_type == TokenType.SEMICOLON)
         if not is_end
     ]
+    return [sql[run[0].start : run[-1].end + 1] for run in runs]
+
+
+def parse(sql: str, parameters: Sequence[Any] = ()) -> list[Parsed]:
+    tokens, values = _checked_tokens(sql), iter(parameters)
+    if (count := _place_count(tokens)) != len(parameters):
+        raise InputError(f"The SQL has {count} places for parameters (?), and {len(parameters)} were given.")
+
+    def parsed(run: list[Token]) -> Parsed:
+        own = list(islice(values, _place_count(run))) if parameters else []
+        text, unused = sql[run[0].start : run[-1].end + 1], iter(own)
+        if own:
+            run = [
+                e for t in run for e in (_tokens_for(next(unused), t) if t.token_type == TokenType.PLACEHOLDER else [t])
+            ]
+        return Parsed(StatementParser(dialect=DIALECT).read(run, sql), text, own)
+
     try:
-        return [
-            Parsed(StatementParser(dialect=DIALECT).read(run, sql), sql[run[0].start : run[-1].end + 1]) for run in runs
-        ]
-    except ParseError as error:
-        raise InputError(str(error)) from None
-    except RecursionError:
+        runs = groupby(tokens, lambda token: token.token_type == TokenType.SEMICOLON)
+        return [parsed(list(run)) for is_end, run in runs if not is_end]
+    except (ParseError, RecursionError) as error:
+        if isinstance(error, ParseError) and not isinstance(error.__context__, RecursionError):
+            raise InputError(str(error)) from None
         raise InputError("The statement is nested too deeply. Split it up with WITH, or use IN for many ORs.") from None

@@ -1,7 +1,7 @@
 """A query on its way to DuckDB. The rules each change it a little; what they leave is what runs."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import NamedTuple
 
@@ -35,6 +35,8 @@ class Scan:
     may_match: Callable[[RowGroup], bool] | None = None
     skipped_count: int = 0  # of row groups
     has_slot_as_key: bool = False
+    base: "Scan | None" = None  # that this scan of a view stands in for
+    view_name: str = ""
     summed: set[Column] = field(default_factory=set)  # integers that are only ever added up, and so may be narrow
     direct_columns: dict[str, Column] = field(default_factory=dict)  # if DuckDB reads the files itself
 
@@ -49,6 +51,7 @@ class Scan:
         if self.buckets is not None:
             wanted = {each: self.buckets[count] for each, count in partitions[["id", "buckets"]].tolist()}
         rowsets = self.snapshot.rowsets(self.table, partitions)
+        rowsets = rowsets[rowsets["rows"] > 0] if self.base else rowsets
         return plan_chunks(
             self.paths, self.snapshot, self.table, rowsets, wanted, self.may_match, keeps_deletions=self.shows_deleted
         )
@@ -96,6 +99,10 @@ class Plan:
     doubt: Exception | None = None  # why not, which says more than DuckDB if that fails too
     exchanges: list[Exchange] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+
+    def without_rows(self) -> "Plan":
+        scans = {name: replace(scan, chosen=scan.partitions[:0]) for name, scan in self.scans.items()}
+        return replace(self, scans=scans)
 
     def scan_of(self, source: exp.Expr) -> Scan | None:
         return self.scans.get(source.name) if isinstance(source, exp.Table) else None

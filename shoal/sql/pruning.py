@@ -12,7 +12,7 @@ from catalog.schema import Column
 from catalog.state import MAX_BOUND, MIN_BOUND
 from shoal.expressions import types
 from shoal.sql.domains import Domain
-from shoal.sql.plan import Plan, Scan
+from shoal.sql.plan import Scan
 from shoal.storage import bloom
 from shoal.storage.bucketing import hashes_of
 from shoal.storage.chunks import RowGroup
@@ -68,13 +68,12 @@ def _placing_domain(domain: Domain | None, column: Column) -> Domain | None:
     return domain._replace(intervals=[(placed(low), placed(high)) for low, high in domain.intervals])
 
 
-def prune_partitions(plan: Plan) -> None:
-    for scan in plan.scans.values():
-        domains = [_placing_domain(scan.domains.get(column), column) for column in scan.table.schema.partition_columns]
-        if scan.table.schema.listed_by and any(domains):
-            scan.chosen = _by_listing(scan, domains)
-        elif domains and domains[0] is not None:
-            scan.chosen = _by_range(scan, domains[0])
+def prune_partitions(scan: Scan) -> None:
+    domains = [_placing_domain(scan.domains.get(column), column) for column in scan.table.schema.partition_columns]
+    if scan.table.schema.listed_by and any(domains):
+        scan.chosen = _by_listing(scan, domains)
+    elif domains and domains[0] is not None:
+        scan.chosen = _by_range(scan, domains[0])
 
 
 def _as_array(values: list[Any], column: Column) -> pa.Array | None:
@@ -84,23 +83,21 @@ def _as_array(values: list[Any], column: Column) -> pa.Array | None:
         return None
 
 
-def prune_buckets(plan: Plan) -> None:
-    for scan in plan.scans.values():
-        columns = scan.table.schema.key_columns
-        lists = [points for c in columns if c in scan.domains and (points := scan.domains[c].points) is not None]
-        if columns and len(lists) == len(columns) and 0 < math.prod(map(len, lists)) <= _MAX_KEY_COUNT:
-            keys = [
-                _as_array(list(each), c) for each, c in zip(zip(*product(*lists), strict=True), columns, strict=True)
-            ]
-            if all(each is not None for each in keys):
-                hashes, counts = hashes_of(keys), set(scan.partitions["buckets"].tolist())
-                scan.buckets = {count: set((hashes % count).tolist()) for count in counts}
+def prune_buckets(scan: Scan) -> None:
+    columns = scan.table.schema.key_columns
+    lists = [points for c in columns if c in scan.domains and (points := scan.domains[c].points) is not None]
+    if columns and len(lists) == len(columns) and 0 < math.prod(map(len, lists)) <= _MAX_KEY_COUNT:
+        keys = [_as_array(list(each), c) for each, c in zip(zip(*product(*lists), strict=True), columns, strict=True)]
+        if all(each is not None for each in keys):
+            hashes, counts = hashes_of(keys), set(scan.partitions["buckets"].tolist())
+            scan.buckets = {count: set((hashes % count).tolist()) for count in counts}
 
 
-def _skip_row_groups(scan: Scan) -> None:
+def prune_row_groups(scan: Scan) -> None:
     schema = scan.table.schema
+    known = {column: each for column, each in scan.domains.items() if column.type != types.BITMAP}
     # A row that fails on another column may be the one that hides an older row that would pass.
-    domains = {c: each for c, each in scan.domains.items() if schema.model == DUPLICATE or c.id in schema.sort_by}
+    domains = {c: each for c, each in known.items() if schema.model == DUPLICATE or c.id in schema.sort_by}
     probes = {
         column: values
         for column in bloom.filtered_columns(schema)
@@ -122,8 +119,3 @@ def _skip_row_groups(scan: Scan) -> None:
         return is_possible
 
     scan.may_match = may_match if domains else None
-
-
-def prune_row_groups(plan: Plan) -> None:
-    for scan in plan.scans.values():
-        _skip_row_groups(scan)

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
+import pyarrow.compute as pc
 
 FORMAT_VERSION = 1
 MAX_FILE_BYTES = 8 << 20
@@ -14,6 +15,8 @@ MAX_STATEMENT_CHARACTERS = 10_000
 SCHEMA = pa.schema(
     {
         "time": pa.timestamp("us"),
+        "id": pa.string(),
+        "user": pa.string(),
         "db": pa.string(),
         "kind": pa.string(),
         "stmt": pa.string(),
@@ -51,3 +54,9 @@ def read(root: Path) -> pa.Table:
                 with suppress(ValueError):
                     entries.append(json.loads(line))
     return pa.Table.from_pylist([each for each in entries if each.get("format") == FORMAT_VERSION], SCHEMA)
+
+
+def queries(root: Path) -> list[tuple[str, str]]:
+    """Those that succeeded, each with its default database."""
+    entries = read(root).filter((pc.field("kind") == "Query") & pc.field("error").is_null())
+    return list(zip(entries["db"].to_pylist(), entries["stmt"].to_pylist(), strict=True))

@@ -4,11 +4,10 @@ from collections.abc import Callable, Collection
 
 from sqlglot import exp
 
-from shoal.sql import conditions, direct, distribution, narrowing, pruning, slot_bitmaps, slots
-from shoal.sql.plan import Plan
+from shoal.sql import conditions, direct, distribution, narrowing, pruning, routing, slot_bitmaps, slots
+from shoal.sql.plan import Plan, Scan
 
-_PRUNING: dict[str, Callable[[Plan], None]] = {
-    "partition_pruning": pruning.prune_partitions,
+_PRUNING: dict[str, Callable[[Scan], None]] = {
     "bucket_pruning": pruning.prune_buckets,
     "row_group_pruning": pruning.prune_row_groups,
 }
@@ -18,15 +17,32 @@ _READING: dict[str, Callable[[Plan], None]] = {
     "narrow_sums": narrowing.find_summed,
     "direct_read": direct.read_directly,
 }
-RULES = (*_PRUNING, distribution.COLOCATE_JOIN, distribution.LOCAL_AGGREGATE, distribution.LOCAL_DISTINCT, *_READING)
+RULES = (
+    "partition_pruning",
+    "routing",
+    *_PRUNING,
+    distribution.COLOCATE_JOIN,
+    distribution.LOCAL_AGGREGATE,
+    distribution.LOCAL_DISTINCT,
+    *_READING,
+)
 
 
 def optimise(plan: Plan, rules: Collection[str]) -> Plan:
-    if plan.is_resolved:
-        conditions.find_domains(plan)
+    def prune(scan: Scan) -> None:
         for name, rule in _PRUNING.items():
             if name in rules:
-                rule(plan)
+                rule(scan)
+
+    if plan.is_resolved:
+        conditions.find_domains(plan)
+        for scan in plan.scans.values() if "partition_pruning" in rules else ():
+            pruning.prune_partitions(scan)
+        if "routing" in rules:
+            routing.route(plan, prune)
+        for scan in plan.scans.values():
+            if scan.base is None:
+                prune(scan)
         distribution.distribute(plan, rules)
         for name, rule in _READING.items():
             if name in rules:

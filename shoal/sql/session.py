@@ -2,26 +2,34 @@
 
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any, assert_never
 
 import pyarrow as pa
+from sqlglot import exp
 
 from catalog import edits
 from catalog.draft import Draft
 from catalog.schema import DEFAULT_DATABASE
 from catalog.values import Receipt
-from editlog.errors import InputError
+from editlog.errors import AccessError, InputError
 from recovery.progress import Progress, silent
+from shoal.access import OWNER, find_user, make_demand
+from shoal.backends.compute_groups import find_group
+from shoal.backends.job import Job
 from shoal.engine import Engine
-from shoal.sql import altering, changes, export, inserts, moving, objects, query_log, show, system_tables
+from shoal.sql import accounts, altering, changes, export, inserts, moving, objects, query_log, show, system_tables
 from shoal.sql import statements as s
 from shoal.sql.context import Context
 from shoal.sql.explain import explain
+from shoal.sql.host import Host
 from shoal.sql.parsing import Parsed, parse
+from shoal.sql.permissions import require_permission
 from shoal.sql.variables import Variables
 
 _NOTHING = pa.table({})
+
+Asked = tuple[str | None, str | int | None, float | None]  # by a call: a compute group, a priority and a time limit
 
 
 def _receipt_rows(receipt: Receipt | None) -> pa.Table:
@@ -70,46 +78,98 @@ def _define(context: Context, statement: s.Defining) -> None:
             moving.rebucket(context, statement)
         case _:
             assert_never(statement)
+    if isinstance(statement, s.Recover | s.Rebucket):
+        context.engine.views.catch_up_all(context.job.watching(context.progress))
+
+
+def _is_work(statement: s.Statement) -> bool:
+    """What is not needs no turn in a queue, so that a busy server can still be looked at and steered."""
+    if isinstance(statement, s.Query):
+        return any(each.db.lower() != system_tables.DATABASE for each in statement.tree.find_all(exp.Table))
+    is_filled = isinstance(statement, s.CreateTable) and statement.query is not None
+    return is_filled or isinstance(
+        statement, s.Insert | s.Change | s.Export | s.Explain | s.Alter | s.Rebucket | s.Compact
+    )
+
+
+def loggable_text(parsed: Parsed) -> str:
+    """The rows of an INSERT are in their table, and should not outlive it elsewhere. Nor should a password."""
+    match parsed.statement:
+        case s.Insert(table=table, source=list()):
+            return f"INSERT INTO {table.table} VALUES ..."
+        case s.ChangeUser(verb, name):
+            return f"{verb} USER {name or ''} ..."
+    return parsed.text
 
 
 class Session:
     """For one thread at a time, except that any may call `cancel`."""
 
-    def __init__(self, engine: Engine) -> None:
-        self.engine, self.database, self._variables = engine, DEFAULT_DATABASE, Variables()
-        self._context: Context | None = None
+    def __init__(
+        self,
+        engine: Engine,
+        host: Host | None = None,
+        user_name: str | None = None,
+        session_id: int = 0,
+        *,
+        is_logged: bool = True,
+    ) -> None:
+        """Without a user's name, it is the owner's."""
+        self.engine, self.database, self.variables = engine, DEFAULT_DATABASE, Variables()
+        self._host, self.user_name, self._id = host or Host(), user_name, session_id
+        self._job: Job | None = None
+        self._is_logged = is_logged
+        self._is_in_transaction = self._has_written = False
 
-    def sql(self, statements: str, parameters: Sequence[Any] = (), *, progress: Progress = silent) -> pa.Table:
+    def sql(
+        self,
+        statements: str,
+        parameters: Sequence[Any] = (),
+        *,
+        compute_group: str | None = None,
+        priority: str | int | None = None,
+        timeout: float | None = None,
+        progress: Progress = silent,
+    ) -> pa.Table:
         """The last statement's result. Each is a commit of its own, and the first that fails stops the rest."""
         rows = _NOTHING
         for each in parse(statements, parameters):
-            with self.run(each, progress) as reader:
+            with self.run(each, progress, (compute_group, priority, timeout)) as reader:
                 rows = reader.read_all()
         return rows
 
     def cancel(self) -> None:
-        for run in self._context.runs if self._context else ():
-            run.stop()
+        if job := self._job:
+            job.cancel()
+
+    def context(
+        self, progress: Progress = silent, asked: Asked = (None, None, None), job_id: str | None = None
+    ) -> Context:
+        """A user is looked up each time, so that a revoked grant is gone at once."""
+        user = OWNER if self.user_name is None else find_user(self.engine.home.snapshot(), self.user_name)
+        if user is None:
+            raise AccessError(f"Access denied: user {self.user_name} has been dropped.")
+        group, priority, seconds = asked
+        limits = filter(None, (seconds or float(self.variables.get("query_timeout")), self._host.max_seconds))
+        group, priority = group or self.variables.get("compute_group"), priority or self.variables.get("priority")
+        job = self.engine.new_job(make_demand(user, group, priority, min(limits, default=None)), job_id)
+        return Context(self.engine, self.database, self.variables, progress, job, user, self._id)
 
     @contextmanager
-    def run(self, parsed: Parsed, progress: Progress = silent) -> Iterator[pa.RecordBatchReader]:
+    def run(
+        self, parsed: Parsed, progress: Progress = silent, asked: Asked = (None, None, None), job_id: str | None = None
+    ) -> Iterator[pa.RecordBatchReader]:
         """A query's rows stream."""
         statement, home, started = parsed.statement, self.engine.home, time.perf_counter()
-        self._context = context = Context(self.engine, self.database, self._variables, progress)
-        # The rows of an INSERT are in their table, and should not outlive it here.
-        is_data = isinstance(statement, s.Insert) and not isinstance(statement.source, s.Query)
-        text = (
-            f"INSERT INTO {statement.table.table} VALUES ..."
-            if isinstance(statement, s.Insert) and is_data
-            else parsed.text
-        )
+        context = self.context(progress, asked, job_id)
+        self._job = context.job
         entry: dict[str, Any] = {
             "time": home.now_ms() * 1000,
+            "id": context.job.id,
+            "user": self.user_name,
             "db": self.database,
-            "kind": type(statement).__name__,
-            "stmt": text,
         }
-        entry["return_rows"] = 0
+        entry |= {"kind": type(statement).__name__, "stmt": loggable_text(parsed), "return_rows": 0}
 
         def counted(reader: pa.RecordBatchReader) -> Iterator[pa.RecordBatch]:
             for batch in reader:
@@ -117,21 +177,46 @@ class Session:
                 yield batch
 
         try:
-            if isinstance(statement, s.Query):
-                with context.rows(statement, home.snapshot()) as reader:
-                    yield pa.RecordBatchReader.from_batches(reader.schema, counted(reader))
-            else:
-                yield self._execute(context, statement).to_reader()
+            require_permission(context, statement)
+            is_writing = not isinstance(statement, s.Reading)
+            if is_writing and home.read_only and (rows := self._host.forward(context, parsed)) is not None:
+                self._note_write(statement)
+                yield rows.to_reader()
+                return
+            with self.engine.admitted(context.job) if _is_work(statement) else nullcontext():
+                if isinstance(statement, s.Query):
+                    with context.rows(statement, home.snapshot()) as reader:
+                        yield pa.RecordBatchReader.from_batches(reader.schema, counted(reader))
+                    return
+                rows = self._execute(context, statement)
+            if is_writing:
+                self._note_write(statement)
+            yield rows.to_reader()
         except BaseException as error:
             entry["error"] = str(error).partition("\n")[0][:500] or type(error).__name__
             if isinstance(error, RecursionError):
                 raise InputError("The statement is nested too deeply. Split it up.") from None
             raise
         finally:
-            self._context = None
+            self._job = None
             entry["scan_rows"] = sum(run.scanned_count for run in context.runs)
-            query_log.append(
-                home.paths.root, entry | {"query_time_ms": round((time.perf_counter() - started) * 1000, 3)}
+            entry["query_time_ms"] = round((time.perf_counter() - started) * 1000, 3)
+            if self._is_logged:
+                query_log.append(home.paths.root, entry)
+            self._host.note_finished(entry, context.runs)
+
+    def _note_write(self, statement: s.Statement) -> None:
+        """As in MySQL, a change to anything but rows ends a transaction."""
+        is_open = self._is_in_transaction or not self.variables.is_on("autocommit")
+        self._has_written = is_open and isinstance(statement, s.Insert | s.Change)
+        self._is_in_transaction &= self._has_written
+
+    def _transact(self, verb: str) -> None:
+        had_written, self._has_written, self._is_in_transaction = self._has_written, False, verb in ("BEGIN", "START")
+        if verb == "ROLLBACK" and had_written:
+            raise InputError(
+                "ROLLBACK cannot undo those writes: each statement was committed as it ran. "
+                "Delete or overwrite the rows."
             )
 
     def _execute(self, context: Context, statement: s.Statement) -> pa.Table:
@@ -143,11 +228,21 @@ class Session:
                     self.engine.home.snapshot().database_id(database)
                 self.database = database
             case s.SetVariables(values):
-                self._variables.update(values)
+                if group := values.get("compute_group"):
+                    find_group(
+                        self.engine.home.snapshot(), context.user.demand(group, None, None).compute_group or group
+                    )
+                self.variables.update(values)
             case s.Explain():
                 return _explain(context, statement)
             case s.Show():
-                return show.show(context, statement)
+                return show.show(context, self._host, statement)
+            case s.Transact(verb):
+                self._transact(verb)
+            case s.Kill(connection_id, is_query):
+                self._host.kill(context.user, connection_id, is_query=is_query)
+            case s.ChangeUser() | s.Grant() | s.SetUserProperties() | s.ChangeComputeGroup():
+                accounts.administer(context, statement)
             case s.Export():
                 return export.export(context, statement)
             case s.Insert():

@@ -14,13 +14,15 @@ from catalog.snapshot import Snapshot
 from catalog.state import NOT_COMMITTED, name_key
 from catalog.values import Status, Table
 from editlog.errors import InputError, NotFoundError
-from shoal.sql import show_layout, system_tables
+from shoal.sql import accounts, show_layout, show_service, system_tables
 from shoal.sql.context import Context
 from shoal.sql.create_text import create_text, type_text
+from shoal.sql.host import Host
 from shoal.sql.plan import Virtual
 from shoal.sql.show_layout import ALLOCATION, result
 from shoal.sql.statements import Query, Show
 from shoal.storage.partition_details import described, find_partitions
+from shoal.storage.views.keeper import tables_with_views
 
 _LAYOUTS = {"PARTITIONS": show_layout.partitions, "TABLETS": show_layout.tablets, "DATA SKEW": show_layout.data_skew}
 _TRANSACTION = """
@@ -99,9 +101,16 @@ def _transactions(snapshot: Snapshot, database: str, narrowing: Query | None) ->
         for each in snapshot.state.transactions.scan()["id"].tolist()
         if wanted in (None, str(each))
     ]
+    own_tables: list[int] = snapshot.table_ids(database).tolist() if snapshot.find_database_id(database) else []
+    phased = [each for each in phased if each.table_id in own_tables]
     if label is None:
         labels = snapshot.state.labels.scan()
-        found = labels[labels["transaction_id"].astype(str) == wanted][["transaction_id", "committed_ms"]].tolist()[:1]
+        is_wanted = labels["transaction_id"] == (
+            int(wanted) if wanted and wanted.isdecimal() and len(wanted) < 19 else 0
+        )
+        found = labels[is_wanted & np.isin(labels["table_id"], own_tables)][
+            ["transaction_id", "committed_ms"]
+        ].tolist()[:1]
     else:
         row = snapshot.state.labels.get(name_key("label", snapshot.find_database_id(database) or 0, label))
         found, phased = [(row[1], row[-1])] if row else [], [each for each in phased if each.label == label]
@@ -164,6 +173,8 @@ def _groups(snapshot: Snapshot) -> Iterator[Row]:
     tables = snapshot.state.tables.scan()
     for group_id, database_id in snapshot.state.groups.scan()[["id", "database_id"]].tolist():
         group, members = snapshot.group_by_id(group_id), tables["id"][tables["group_id"] == group_id].tolist()
+        if not members:  # a column's dictionary
+            continue
         yield {
             "GroupId": f"{database_id}.{group_id}",
             "GroupName": f"{database_id}_{group.name}" if database_id else group.name,
@@ -192,14 +203,32 @@ def _proc(snapshot: Snapshot, path: str) -> pa.Table:
     raise NotFoundError(f"There is no PROC {path}. They are: {', '.join(_PROCS)}, and that with a GroupId after it.")
 
 
-def _rows(context: Context, snapshot: Snapshot, statement: Show) -> pa.Table:
+def _rows(context: Context, host: Host, snapshot: Snapshot, statement: Show) -> pa.Table:
     what, database = statement.what, statement.database or context.database
+    if "MATERIALIZED VIEW" in what:
+        named = [context.table(snapshot, statement.table)] if statement.table else None
+        views = show_service.views(
+            snapshot, named or (t for t in tables_with_views(snapshot) if split_table_name(t.name)[0] == database)
+        )
+        return views.filter(pc.field("ViewName") == statement.subject) if statement.subject else views
+    if what.endswith("GRANTS"):
+        return accounts.show_grants(context, statement)
+    if what in ("BACKENDS", "COMPUTE GROUPS"):
+        return (show_service.backends if what == "BACKENDS" else show_service.compute_groups)(context.engine)
+    if what == "WARNINGS":
+        return result("Level Code# Message", [])
+    if what == "FRONTENDS":
+        return result(show_service.FRONTENDS, host.frontends())
+    if what.endswith("PROCESSLIST"):
+        return result(show_service.PROCESSLIST, host.processes(context.user))
     if statement.table is not None:
         return _of_table(context, snapshot, context.table(snapshot, statement.table), statement)
     if what in ("DATABASES", "SCHEMAS"):
-        return pa.table({"Database": sorted({system_tables.DATABASE, DEFAULT_DATABASE, *snapshot.databases()})})
+        return pa.table({"Database": system_tables.databases(context, snapshot)})
     if what.endswith("TABLES"):
-        is_empty = database == DEFAULT_DATABASE and snapshot.find_database_id(database) is None
+        is_empty = (
+            database in (DEFAULT_DATABASE, system_tables.DATABASE) and snapshot.find_database_id(database) is None
+        )
         names = pa.array(
             [split_table_name(each)[1] for each in ([] if is_empty else snapshot.tables(database))], pa.string()
         )
@@ -216,9 +245,9 @@ def _rows(context: Context, snapshot: Snapshot, statement: Show) -> pa.Table:
     )
 
 
-def show(context: Context, statement: Show) -> pa.Table:
+def show(context: Context, host: Host, statement: Show) -> pa.Table:
     snapshot = context.engine.home.snapshot()
-    rows = _rows(context, snapshot, statement)
+    rows = _rows(context, host, snapshot, statement)
     if statement.text is not None and statement.what != "PROC":
         rows = rows.filter(pc.match_like(rows[0].cast(pa.string()), statement.text))
     if statement.narrowing is None or statement.what == "TRANSACTION":

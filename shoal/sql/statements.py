@@ -8,6 +8,7 @@ from sqlglot import exp
 Properties = dict[str, str]
 Constants = tuple[str | None, ...]  # as written, without quotes
 MAXVALUE = "\0max"
+SHOWN_OF_DATABASE = ("FULL TABLES", "TABLES", "TRANSACTION", "MATERIALIZED VIEWS", "ALTER TABLE MATERIALIZED VIEW")
 PARTITIONS = "partitions"  # in the meta of a table in a query: those that it names
 
 
@@ -193,6 +194,7 @@ class AddView(NamedTuple):
     name: str
     query: Query
     text: str
+    if_not_exists: bool = False
 
 
 Clause = (
@@ -258,6 +260,7 @@ class Show(NamedTuple):
     partitions: PartitionNames | None = None
     text: str | None = None  # a pattern for LIKE, or the path of a PROC
     narrowing: Query | None = None  # a SELECT with its WHERE, ORDER BY and LIMIT
+    subject: str | None = None  # a user, or a view
 
 
 class Use(NamedTuple):
@@ -268,6 +271,42 @@ class SetVariables(NamedTuple):
     values: dict[str, str | None]  # None for DEFAULT
 
 
-Reading = Query | Export | Explain | Show | Use | SetVariables
+class Transact(NamedTuple):
+    verb: str  # BEGIN, START, COMMIT or ROLLBACK
+
+
+class Kill(NamedTuple):
+    connection_id: int
+    is_query: bool
+
+
+class ChangeUser(NamedTuple):
+    verb: str  # CREATE, ALTER or DROP
+    name: str | None  # None for oneself
+    is_lenient: bool
+    password: str | None
+
+
+class Grant(NamedTuple):
+    name: str
+    database: str
+    privileges: tuple[str, ...]
+    is_revoked: bool
+
+
+class SetUserProperties(NamedTuple):
+    name: str
+    properties: Properties
+
+
+class ChangeComputeGroup(NamedTuple):
+    verb: str
+    name: str
+    is_lenient: bool
+    properties: Properties
+
+
+Reading = Query | Export | Explain | Show | Use | SetVariables | Transact | Kill
 Defining = CreateDatabase | DropDatabase | RenameDatabase | DropTable | Truncate | Recover | Alter | Rebucket | Compact
-Statement = Reading | Defining | CreateTable | Insert | Change
+Administering = ChangeUser | Grant | SetUserProperties | ChangeComputeGroup
+Statement = Reading | Defining | Administering | CreateTable | Insert | Change

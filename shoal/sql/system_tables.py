@@ -1,12 +1,16 @@
 """The tables of information_schema."""
 
+import re
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 import pyarrow as pa
+import pyarrow.compute as pc
 
+from catalog.schema import DEFAULT_DATABASE
 from catalog.snapshot import Snapshot
 from editlog.errors import NotFoundError
+from shoal.access import ADMIN
 from shoal.sql import query_log
 from shoal.sql.create_text import type_text
 from shoal.sql.plan import Virtual
@@ -15,22 +19,28 @@ if TYPE_CHECKING:
     from shoal.sql.context import Context
 
 DATABASE = "information_schema"
-_NUMBERS = ("TABLE_ROWS", "DATA_LENGTH", "ORDINAL_POSITION")
+_NUMBERS = ("TABLE_ROWS", "DATA_LENGTH", "ORDINAL_POSITION", "COLUMN_SIZE", "DECIMAL_DIGITS")
 _COLUMNS = {
     "schemata": "CATALOG_NAME SCHEMA_NAME",
     "tables": "TABLE_CATALOG TABLE_SCHEMA TABLE_NAME TABLE_TYPE ENGINE TABLE_ROWS DATA_LENGTH TABLE_COMMENT",
     "columns": "TABLE_CATALOG TABLE_SCHEMA TABLE_NAME COLUMN_NAME ORDINAL_POSITION COLUMN_DEFAULT IS_NULLABLE "
     "DATA_TYPE "
-    "COLUMN_TYPE COLUMN_KEY COLUMN_COMMENT",
+    "COLUMN_TYPE COLUMN_KEY COLUMN_COMMENT COLUMN_SIZE DECIMAL_DIGITS",
 }
 
 
-def _rows(snapshot: Snapshot, name: str) -> Iterator[tuple[Any, ...]]:
+def databases(context: "Context", snapshot: Snapshot) -> list[str]:
+    return sorted({DATABASE, *filter(context.user.sees, {DEFAULT_DATABASE, *snapshot.databases()})})
+
+
+def _rows(context: "Context", snapshot: Snapshot, name: str) -> Iterator[tuple[Any, ...]]:
     if name == "schemata":
-        yield from (("internal", each) for each in (DATABASE, *snapshot.databases()))
+        yield from (("internal", each) for each in databases(context, snapshot))
         return
     for table in map(snapshot.table_by_id, snapshot.table_ids().tolist()):
         place, schema = ("internal", *table.name.split(".")), table.schema
+        if not context.user.sees(place[1]):
+            continue
         if name == "tables":
             rowsets = snapshot.rowsets(table)
             yield (
@@ -45,16 +55,31 @@ def _rows(snapshot: Snapshot, name: str) -> Iterator[tuple[Any, ...]]:
         for at, column in enumerate(schema.visible_columns, 1):
             kind, key = type_text(column), schema.model[:3] * (column.id in schema.sort_by)
             nullable = "YES" if column.is_nullable else "NO"
-            yield *place, column.name, at, column.default, nullable, kind.partition("(")[0], kind, key, column.comment
+            sizes = [*map(int, re.findall(r"\d+", kind)), None, None][:2]
+            yield (
+                *place,
+                column.name,
+                at,
+                column.default,
+                nullable,
+                kind.partition("(")[0],
+                kind,
+                key,
+                column.comment,
+                *sizes,
+            )
 
 
 def find(context: "Context", snapshot: Snapshot, name: str) -> Virtual:
     name = name.lower()
     if name == "query_log":
-        return Virtual.of(query_log.read(context.engine.home.paths.root))
+        entries = query_log.read(context.engine.home.paths.root)
+        return Virtual.of(entries if context.user.may(ADMIN) else entries.filter(pc.field("user") == context.user.name))
     if name not in _COLUMNS:
         raise NotFoundError(f"There is no table {DATABASE}.{name}. It has: {', '.join(_COLUMNS)}, query_log.")
     schema = pa.schema({each: pa.int64() if each in _NUMBERS else pa.string() for each in _COLUMNS[name].split()})
     return Virtual.of(
-        pa.Table.from_pylist([dict(zip(schema.names, row, strict=True)) for row in _rows(snapshot, name)], schema)
+        pa.Table.from_pylist(
+            [dict(zip(schema.names, row, strict=True)) for row in _rows(context, snapshot, name)], schema
+        )
     )

@@ -14,7 +14,9 @@ def mysql_text(values: pa.Array) -> pa.Array:
     if pa.types.is_nested(kind):
         spell = partial(json.dumps, ensure_ascii=False, default=str)
         return pa.array([None if each is None else spell(each) for each in values.to_pylist()], pa.string())
-    if pa.types.is_interval(kind) or pa.types.is_binary(kind):
+    if pa.types.is_binary(kind):  # as in Doris, a bitmap has no text
+        return pa.nulls(len(values), pa.string())
+    if pa.types.is_interval(kind):
         return pa.array([None if each is None else str(each) for each in values.to_pylist()], pa.string())
     if pa.types.is_decimal(kind) and kind.scale > 6:  # Arrow would write small ones with an exponent
         return pa.array([None if each is None else f"{each:f}" for each in values.to_pylist()], pa.string())

@@ -47,13 +47,18 @@ class Writer:
     def read(self, table: Table, batches: Iterable[pa.RecordBatch], only: Rows | None = None) -> Stager:
         """The batches have all the table's columns."""
         engine = self._context.engine
-        stager = Stager(engine.home, Router(table, self._draft.snapshot, only), engine.threads, self._context.progress)
+        stager = Stager(
+            engine.home,
+            Router(table, self._draft.snapshot, only),
+            engine.threads,
+            self._context.job.watching(self._context.progress),
+        )
         stager.read(batches)
         return stager
 
     def write(self, stager: Stager, label: Label) -> None:
         named = edits.Label(*label, stager.row_count)
-        self._loads.append(self._context.engine.loader.stage(self._draft, stager, named, self._staged))
+        self._loads.append(self._context.engine.loader.stage(self._draft, stager, (named,), self._staged))
 
     def commit(self) -> Receipt | None:
         """The loads come last, so that a label that was used before undoes the whole commit."""

@@ -16,7 +16,11 @@ def filtered_columns(schema: Schema) -> list[Column]:
     """Those that the property or an index names. Floats are left out, since 0.0 and -0.0 are equal."""
     names = {name.strip().casefold() for name in dict(schema.properties).get(PROPERTY, "").split(",")}
     indexed = {each for *_, ids in schema.indexes for each in ids}
-    return [c for c in schema.columns if (c.id in indexed or c.name.casefold() in names) and c.type not in types.FLOATS]
+    return [
+        c
+        for c in schema.columns
+        if (c.id in indexed or c.name.casefold() in names) and c.type not in (*types.FLOATS, types.BITMAP)
+    ]
 
 
 def _places(hashes: NDArray[np.uint32], word_count: int) -> tuple[NDArray[np.uint64], NDArray[np.uint64]]:

@@ -15,6 +15,7 @@ from pathlib import Path
 import pyarrow as pa
 
 from editlog import disk
+from shoal.backends.job import Job
 
 DEFAULT_LIMIT_BYTES = 4_000_000_000
 FORMAT_VERSION = 1
@@ -59,12 +60,22 @@ class Cache:
         self._lock = threading.Lock()
         self._admitted_tables: set[str] = set()
         self._in_use: set[str] = set()
+        self._run: tuple[list[int], list[str]] = [], []
         self._room_bytes: int | None = None  # found on the first write, which most runs never make
         self._evictable: list[tuple[float, str, int]] = []  # the least recently used last
 
+    def __reduce__(self) -> tuple[object, ...]:
+        """A backend has a cache of its own, and needs only to know what the run reads."""
+        return _Visit, (self._limit_bytes, *self._run)
+
+    def on(self, job: Job) -> "Cache":
+        return self
+
     def begin(self, table_ids: Iterable[int], folders: Iterable[str]) -> None:
         """Say what the run will read. A table is admitted from its second run, so that one look costs no writing."""
-        for table_id in set(map(str, table_ids)):
+        self._run = sorted(set(table_ids)), sorted(folders)
+        table_ids, folders = self._run
+        for table_id in map(str, table_ids):
             with suppress(OSError):
                 if Path(self.root, table_id).is_dir():
                     self._admitted_tables.add(table_id)
@@ -122,6 +133,19 @@ class Cache:
         except OSError:
             return 0
         return min(self._limit_bytes - sum(size for *_, size in self._evictable), free_bytes - _SPARE_DISK_BYTES)
+
+
+class _Visit(Cache):
+    def __init__(self, limit_bytes: int, table_ids: list[int], folders: list[str]) -> None:
+        super().__init__("", limit_bytes)
+        self._run = table_ids, folders
+
+    def on(self, job: Job) -> Cache:
+        with self._lock:
+            if not self.root:
+                self.root = f"{job.local_folder}/shoal-cache"
+                self.begin(*self._run)
+        return self
 
 
 def _file_bytes(path: str) -> int:

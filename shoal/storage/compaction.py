@@ -1,29 +1,40 @@
 """Merges small rowsets, and small dictionary segments, so that many small loads leave few files."""
 
 import threading
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 import pyarrow as pa
 
 from catalog import edits
+from catalog.excerpt import Excerpt
 from catalog.relation import Rows
 from catalog.schema import Column
 from catalog.service import rowset_refs
 from catalog.snapshot import Snapshot
+from catalog.values import Table
 from editlog import failpoints
 from editlog.errors import ConflictError, NotFoundError
 from recovery.chore import Chore
 from recovery.home import Home
+from shoal.backends.job import Job
 from shoal.storage import bloom
 from shoal.storage.dictionary import segment_columns, segment_groups
 from shoal.storage.file_format import stored_columns
 from shoal.storage.file_reader import DataFile, read_footer, read_small_file
 from shoal.storage.file_writer import row_groups
 from shoal.storage.merging import DUPLICATE, SEQUENCE, hidden_column
+from shoal.storage.partition_details import WHOLE_TABLE
+from shoal.storage.remote import Allotment, Files, Workshop, stage_remotely
 from shoal.storage.scan import plan_scan, scan
 from shoal.storage.stager import stage_file, sync_folder
+
+if TYPE_CHECKING:
+    from shoal.storage.views.keeper import ViewKeeper
 
 MIN_INPUT_COUNT = 8
 EAGER_COUNT = 64  # new rowsets of one partition that are not left until the next period
@@ -47,7 +58,7 @@ def choose_inputs(rowsets: Rows) -> Rows:
 
 
 def _rows_by_bucket(
-    home: Home, snapshot: Snapshot, rowsets: Rows, columns: Sequence[Column]
+    home: Workshop, snapshot: Snapshot, rowsets: Rows, columns: Sequence[Column]
 ) -> Iterator[tuple[int, Iterable[pa.Table]]]:
     plan = plan_scan(home.paths, snapshot, rowsets)
     if rowsets["rows"].sum() > _IN_MEMORY_ROWS:
@@ -64,10 +75,10 @@ def _rows_by_bucket(
         yield bucket, [pa.concat_tables(parts).combine_chunks()]
 
 
-def merge_rowsets(home: Home, snapshot: Snapshot, inputs: Rows, upper: int, *, is_from_first: bool) -> None:
-    """Neighbours of one partition or dictionary. A deletion is forgotten once nothing older can show through it."""
+def _write_merged(
+    home: Workshop, snapshot: Snapshot, inputs: Rows, table: Table | None, is_from_first: bool, staged: list[Path]
+) -> edits.Rowset:
     owner_id = int(inputs["table_id"][0])
-    table = snapshot.table_by_id(owner_id) if snapshot.state.table_row(owner_id) else None
     columns = stored_columns(table) if table else segment_columns(snapshot.group_by_id(owner_id))
 
     def regroup(rows: Iterable[pa.Table]) -> Iterator[pa.Table]:
@@ -79,10 +90,31 @@ def merge_rowsets(home: Home, snapshot: Snapshot, inputs: Rows, upper: int, *, i
     groups = (
         (bucket, each) for bucket, rows in _rows_by_bucket(home, snapshot, inputs, columns) for each in regroup(rows)
     )
+    filtered = bloom.filtered_columns(table.schema) if table else ()
+    output = stage_file(home, owner_id, columns, groups, staged, filtered) or edits.Rowset(0, 0, 0, 0, b"", b"")
+    sync_folder(staged)
+    return output
+
+
+def _write_on_backend(
+    excerpt: Excerpt, inputs: Rows, table: Table, is_from_first: bool, allotment: Allotment, job: Job
+) -> tuple[Files, edits.Rowset]:
+    output = _write_merged(allotment, excerpt.snapshot(), inputs, table, is_from_first, [])
+    return [(table.id, output)] * bool(output.file_bytes), output
+
+
+def merge_rowsets(home: Home, snapshot: Snapshot, inputs: Rows, upper: int, job: Job, *, is_from_first: bool) -> None:
+    """Neighbours of one partition or dictionary. A deletion is forgotten once nothing older can show through it."""
+    owner_id = int(inputs["table_id"][0])
+    table = snapshot.table_by_id(owner_id) if snapshot.state.table_row(owner_id) else None
     with home.staging() as staged:
-        filtered = bloom.filtered_columns(table.schema) if table else ()
-        output = stage_file(home, owner_id, columns, groups, staged, filtered) or edits.Rowset(0, 0, 0, 0, b"", b"")
-        sync_folder(staged)
+        if table and job.dispatcher:
+            write = partial(
+                _write_on_backend, Excerpt(snapshot, table, inputs["id"].tolist()), inputs, table, is_from_first
+            )
+            output = stage_remotely(home, job, write, [owner_id], staged)
+        else:
+            output = _write_merged(home, snapshot, inputs, table, is_from_first, staged)
         failpoints.reach("compaction.staged")
         output = output._replace(
             partition_id=int(inputs["partition_id"][0]),
@@ -97,8 +129,9 @@ def merge_rowsets(home: Home, snapshot: Snapshot, inputs: Rows, upper: int, *, i
 class Compactor:
     """Works in the background, on what loads have touched. A load never waits for it, and it yields in any conflict."""
 
-    def __init__(self, home: Home, *, background: bool = True) -> None:
-        self._home = home
+    def __init__(self, home: Home, views: "ViewKeeper", new_job: Callable[[], Job], *, background: bool = True) -> None:
+        self._home, self._views, self._new_job = home, views, new_job
+        views.on_dictionary_grown = lambda group_id: self.note(group_id, *WHOLE_TABLE)
         self._touched: dict[tuple[int, int, int], int] = {}  # new rowsets since the last look
         self._lock = threading.Lock()
         self._chore = Chore("compaction", self.run, _PERIOD_SECONDS)
@@ -108,7 +141,7 @@ class Compactor:
     def note(self, owner_id: int, lower: int, upper: int) -> None:
         """A partition of this table, or this group's dictionary, has a new rowset."""
         self._touched[owner_id, lower, upper] = count = self._touched.get((owner_id, lower, upper), 0) + 1
-        if count >= EAGER_COUNT:
+        if count % EAGER_COUNT == 0:
             self._chore.wake()
 
     def run(self) -> None:
@@ -124,7 +157,8 @@ class Compactor:
 
     def close(self) -> None:
         self._chore.stop()
-        self._chore.run_once()
+        if not self._home.is_replicated:  # there, the next leader is waiting
+            self._chore.run_once()
 
     @staticmethod
     def _rowsets(snapshot: Snapshot, owner_id: int, lower: int, upper: int) -> Rows:
@@ -137,6 +171,13 @@ class Compactor:
         snapshot = self._home.snapshot()
         rowsets = self._rowsets(snapshot, owner_id, lower, upper)
         inputs = choose_inputs(rowsets)
+        if owner_id in self._views.busy_table_ids:  # a view is being built from these very rowsets
+            self.note(owner_id, lower, upper)
+            return 0
         if len(inputs):
-            merge_rowsets(self._home, snapshot, inputs, upper, is_from_first=bool(inputs[0] == rowsets[0]))
+            merge_rowsets(
+                self._home, snapshot, inputs, upper, self._new_job(), is_from_first=bool(inputs[0] == rowsets[0])
+            )
+        if snapshot.state.table_row(owner_id):
+            self._views.tend(owner_id, lower, upper)
         return int(inputs["file_bytes"].sum())

@@ -3,10 +3,12 @@
 import re
 from collections.abc import Callable
 from datetime import UTC, datetime
+from functools import partial
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+from numpy.typing import NDArray
 
 from catalog.schema import Column, Schema
 from editlog.errors import InputError
@@ -37,31 +39,42 @@ def default_text(column: Column, now_ms: int) -> str | None:
     return now.isoformat(" ", "seconds" if column.declared == "DATETIME(0)" else "milliseconds")
 
 
+Reject = Callable[[NDArray[np.bool_], Callable[[int], str]], None]  # is told which rows are bad, and how to say why
+
+
+def _raising(place: Callable[[int], str]) -> Reject:
+    def reject(is_bad: NDArray[np.bool_], why: Callable[[int], str]) -> None:
+        raise InputError(f"{place(row := int(is_bad.argmax()))}, {why(row)}.")
+
+    return reject
+
+
 class Completer:
     def __init__(self, schema: Schema, now_ms: int, count_off: Callable[[int], int]) -> None:
         """`count_off` reserves that many AUTO_INCREMENT values, and returns the first."""
         self._schema, self._now_ms, self._count_off = schema, now_ms, count_off
 
-    def complete(self, given: pa.RecordBatch, place: Callable[[int], str]) -> pa.RecordBatch:
+    def complete(
+        self, given: pa.RecordBatch, place: Callable[[int], str], reject: Reject | None = None
+    ) -> pa.RecordBatch:
         """`given` has some of the columns, under their names and with their types. `place` locates one of its rows."""
+        reject = reject or _raising(place)
         columns, arrays = self._schema.columns, dict(zip(given.schema.names, given.columns, strict=True))
         for column in columns:
             if column.generated is None:
                 values = arrays.get(column.name)
                 if values is None:
                     values = types.constant(default_text(column, self._now_ms), column.type, len(given))
-                arrays[column.name] = self._fitted(column, self._counted(column, values), place)
+                arrays[column.name] = self._fitted(column, self._counted(column, values), reject)
         for column in columns:
             if column.generated is not None:
-                arrays[column.name] = self._fitted(column, self._generate(column, arrays, place), place)
+                arrays[column.name] = self._fitted(column, self._generate(column, arrays, place), reject)
         is_deleted = types.integer_values(arrays[DELETE_SIGN]) != 0 if DELETE_SIGN in arrays else False
         for column in columns:
             if not column.is_nullable and arrays[column.name].null_count:
                 is_excused = is_deleted & (column.id not in self._schema.sort_by)
-                if len(
-                    rows := np.flatnonzero(types.as_mask(arrays[column.name].is_null()) & np.logical_not(is_excused))
-                ):
-                    raise InputError(f"{place(int(rows[0]))}: column {column.name} is NOT NULL. Give it a value.")
+                if (is_bad := types.as_mask(arrays[column.name].is_null()) & np.logical_not(is_excused)).any():
+                    reject(is_bad, partial("column {} is NOT NULL. Give it a value".format, column.name))
         return pa.record_batch([arrays[column.name] for column in columns], [column.name for column in columns])
 
     def _counted(self, column: Column, values: pa.Array) -> pa.Array:
@@ -79,13 +92,11 @@ class Completer:
             return arrays[source]
         return compute(column.generated, pa.table(arrays), column, place)
 
-    def _fitted(self, column: Column, values: pa.Array, place: Callable[[int], str]) -> pa.Array:
+    def _fitted(self, column: Column, values: pa.Array, reject: Reject) -> pa.Array:
         def require(is_wrong: pa.Array, problem: str) -> None:
             if is_wrong.true_count:
-                row = pc.index(is_wrong, True).as_py()
-                raise InputError(
-                    f"{place(row)}, column {column.name}: {str(values[row].cast(pa.string()))[:80]!r} {problem}."
-                )
+                texts = values.cast(pa.string())
+                reject(types.as_mask(is_wrong), lambda row: f"column {column.name}: {str(texts[row])[:80]!r} {problem}")
 
         sized = _SIZED.fullmatch(column.declared or "")
         if sized and column.type == types.STRING:

@@ -4,8 +4,11 @@ It is a list of immutable segments, each sorted by key within a bucket and cut i
 only the groups whose key range it needs, so a few new rows cost little however many users there are.
 """
 
+import threading
+import weakref
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from functools import lru_cache
 from typing import Any
 
@@ -19,6 +22,7 @@ from catalog.snapshot import Snapshot
 from catalog.state import rows_of
 from catalog.values import Group
 from editlog.errors import InputError
+from recovery.home import Home
 from recovery.paths import HomePaths
 from shoal.expressions.types import as_mask, one_array, raw_values
 from shoal.storage.file_format import NO_SLOT, SLOT
@@ -28,6 +32,18 @@ from shoal.storage.scan import plan_scan
 SEGMENT_GROUP_ROWS = 8192
 _MAX_RECENT_COUNT = 100_000
 _MAX_SLOT_COUNT = 2**31 - 2
+
+_guard = threading.Lock()
+_locks: "weakref.WeakValueDictionary[tuple[int, int], threading.Lock]" = weakref.WeakValueDictionary()
+
+
+@contextmanager
+def appending(home: Home, group_id: int) -> Iterator[None]:
+    """Each dictionary has a lock, which only saves work: an append is a compare-and-set on its length."""
+    with _guard:
+        lock = _locks.setdefault((id(home), group_id), threading.Lock())
+    with lock, home.locks.hold(f"dictionary {group_id}") if home.is_replicated else nullcontext():
+        yield
 
 
 def segment_columns(group: Group) -> tuple[Column, Column]:

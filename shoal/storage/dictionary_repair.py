@@ -7,6 +7,7 @@ import pyarrow as pa
 
 from catalog import edits
 from catalog.service import rowset_refs
+from catalog.snapshot import Snapshot
 from catalog.state import rows_of
 from recovery.home import Home
 from shoal.storage.dictionary import bucket_lengths, segment_columns, segment_groups
@@ -15,10 +16,21 @@ from shoal.storage.scan import empty_rows, plan_scan, scan
 from shoal.storage.stager import stage_file, sync_folder
 
 
+def _views_given_up(snapshot: Snapshot, group_id: int) -> Iterator[edits.DiscardRowsets]:
+    """No row has the values of a column's dictionary beside their ids. Its views are built again, with new ids."""
+    for table in map(snapshot.table_by_id, snapshot.state.tables.scan()["id"].tolist()):
+        for view in table.schema.views:
+            if group_id in view.dictionary_ids:
+                yield edits.DiscardRowsets(view.id, rowset_refs(list(rows_of(snapshot.state.rowsets, view.id))))
+
+
 def rebuild_dictionary(home: Home, group_id: int) -> None:
     """A slot that no row uses gets a NULL key, so that every other slot stays what it was."""
     for transaction in home.snapshot().prepared():  # its rows cannot be scanned, and their slots would be orphaned
-        if (row := home.snapshot().state.table_row(transaction.table_id)) and row.group_id == group_id:
+        table = home.snapshot().state.table_row(transaction.table_id) and home.snapshot().table_by_id(
+            transaction.table_id
+        )
+        if table and group_id in (table.group_id, *table.schema.dictionary_ids):
             home.abort(transaction)
     snapshot = home.snapshot()
     group, tables = snapshot.group_by_id(group_id), snapshot.state.tables.scan()
@@ -47,5 +59,6 @@ def rebuild_dictionary(home: Home, group_id: int) -> None:
         output = stage_file(home, group_id, columns, groups(), staged)
         assert output is not None
         sync_folder(staged)
-        home.commit_edits(edits.Compact(group_id, rowset_refs(list(snapshot.dictionary_segments(group_id))), output))
+        segments = rowset_refs(list(snapshot.dictionary_segments(group_id)))
+        home.commit_edits(*_views_given_up(snapshot, group_id), edits.Compact(group_id, segments, output))
         staged.clear()

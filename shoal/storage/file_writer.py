@@ -82,15 +82,20 @@ def _repeats(values: pa.ChunkedArray) -> bool:
 
 def _encodings(sample: pa.Table) -> dict[str, Any]:
     """A dictionary decodes fastest, but building one for values that never repeat is most of the cost of a write."""
+    comparable = [field for field in sample.schema if field.type != pa.binary()]  # bitmaps are not
+    statistics = (
+        {"write_statistics": [field.name for field in comparable]} if len(comparable) < len(sample.schema) else {}
+    )
     if len(sample) < _TINY_ROWS:
-        return {"use_dictionary": False}
+        return {"use_dictionary": False} | statistics
     repeating, deltas = [], {}
-    for field in sample.schema:
-        if field.name != SLOT.name and (len(sample) < _SAMPLE_ROWS or _repeats(sample[field.name])):
+    for field in comparable:
+        is_encoded = pa.types.is_dictionary(field.type)
+        if field.name != SLOT.name and (is_encoded or len(sample) < _SAMPLE_ROWS or _repeats(sample[field.name])):
             repeating.append(field.name)
         elif pa.types.is_integer(field.type) or pa.types.is_temporal(field.type):
             deltas[field.name] = "DELTA_BINARY_PACKED"
-    return {"use_dictionary": repeating, "column_encoding": deltas or None}
+    return {"use_dictionary": repeating, "column_encoding": deltas or None} | statistics
 
 
 def write_rowset(
@@ -108,13 +113,16 @@ def write_rowset(
     buckets: list[int] = []
     filters: dict[int, list[tuple[int, int, int]]] = {column.id: [] for column in filtered}
     collected: list[pq.FileMetaData] = []
+    schema = arrow_schema(tuple(columns))
+    for at, kind in enumerate(first[1].schema.types):
+        schema = schema.set(at, schema.field(at).with_type(kind)) if pa.types.is_dictionary(kind) else schema
     with disk.writing(path):
         failpoints.reach("disk.before_write", path)
         with (
             FILESYSTEM.open_output_stream(str(path), compression=None, buffer_size=1 << 18) as sink,
             pq.ParquetWriter(
                 sink,
-                arrow_schema(tuple(columns)),
+                schema,
                 compression="zstd",
                 compression_level=1,
                 write_page_checksum=True,

@@ -14,6 +14,7 @@ class LoadOptions:
     partition_by: str | None = None
     partition_unit: str | int | None = None
     types: Mapping[str, str] = field(default_factory=dict)
+    task_key: str | None = None
 
 
 @dataclass(frozen=True)

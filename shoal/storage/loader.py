@@ -5,32 +5,40 @@ import threading
 import uuid
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 from pathlib import Path
-
-import pyarrow as pa
+from typing import TYPE_CHECKING
 
 from catalog import edits
-from catalog.apply_loads import check_label
+from catalog.apply_loads import check_label, check_task_key
 from catalog.draft import Draft
+from catalog.excerpt import Excerpt
 from catalog.schema import check_name, split_table_name
-from catalog.values import Group, Receipt, Table
+from catalog.values import Group, Receipt, Table, Transaction
 from editlog import failpoints
-from editlog.errors import AlreadyExistsError, ConflictError, InputError
+from editlog.errors import AlreadyExistsError, ConflictError, InputError, ShoalError, UnavailableError
 from recovery.home import Home
 from recovery.progress import Progress, silent
+from shoal.backends.job import Job
 from shoal.storage import dynamic_partitions
-from shoal.storage.completion import Completer, needs_completing
-from shoal.storage.dictionary import RecentKeys
+from shoal.storage.completion import Completer
+from shoal.storage.dictionary import RecentKeys, appending
 from shoal.storage.file_format import has_slots
-from shoal.storage.inputs.base import Input, Target
+from shoal.storage.inputs.base import Input
 from shoal.storage.load_options import LoadOptions, LoadReceipt
+from shoal.storage.load_task import LoadTask, Sources, Written, is_portable, read_sources, stage_load
 from shoal.storage.partition_details import WHOLE_TABLE, Range
 from shoal.storage.partitioning import Router
+from shoal.storage.remote import stage_remotely
 from shoal.storage.stager import Stager
 from shoal.storage.table_design import check_options, default_bucket_count, design_schema, match_columns
 
+if TYPE_CHECKING:
+    from shoal.storage.views.keeper import ViewKeeper
+
 _MAX_ATTEMPTS = 20
+_ATTEMPT_MS = 120_000  # within which a task's attempt gets its lock
 _MAX_RECENT_GROUP_COUNT = 8
 
 
@@ -46,11 +54,31 @@ def _label(table: Table, inputs: Sequence[Input], name: str | None = None) -> ed
     return edits.Label(name, int.from_bytes(content[-8:], "little"), sum(each.rows_read for each in inputs))
 
 
+def _bound(
+    load: edits.CommitLoad,
+    rowsets: dict[Range, edits.Rowset],
+    views: list[tuple[int, Range, edits.Rowset]],
+    ids: dict[Range, int],
+    dictionary_length: int,
+) -> edits.CommitLoad:
+    def placed(within: Range, rowset: edits.Rowset) -> edits.Rowset:
+        return rowset._replace(partition_id=ids[within], partition_upper=within[1], dictionary_length=dictionary_length)
+
+    own = tuple(placed(*each) for each in rowsets.items())
+    return load._replace(rowsets=own, view_rowsets=tuple((view_id, placed(at, each)) for view_id, at, each in views))
+
+
 class Loader:
     """Safe from many threads. `on_rowset` hears of each partition or dictionary that has gained a rowset."""
 
-    def __init__(self, home: Home, threads: int, on_rowset: Callable[[int, int, int], None] | None = None) -> None:
-        self._home, self._threads, self._on_rowset = home, threads, on_rowset
+    def __init__(
+        self,
+        home: Home,
+        threads: int,
+        on_rowset: Callable[[int, int, int], None] | None = None,
+        views: "ViewKeeper | None" = None,
+    ) -> None:
+        self._home, self._threads, self._on_rowset, self._views = home, threads, on_rowset, views
         self._locks: weakref.WeakValueDictionary[object, threading.Lock] = weakref.WeakValueDictionary()
         self._locks_guard = threading.Lock()
         self._recent_keys: dict[int, RecentKeys] = {}  # by group, the least recently used first
@@ -70,10 +98,15 @@ class Loader:
         options: LoadOptions,
         progress: Progress = silent,
         replaces: tuple[edits.RowsetRef, ...] = (),
+        job: Job | None = None,
     ) -> LoadReceipt:
         self._home.require_writable()
         for kind, part in zip(("database", "table"), split_table_name(name), strict=True):
             check_name(kind, part)
+        if options.task_key is not None:
+            check_task_key(options.task_key)
+            if options.again:
+                raise InputError("A task is done once, so --again cannot go with --task-key. Give one of them.")
         if options.label is not None:
             check_label(options.label)
             if options.again:
@@ -83,7 +116,7 @@ class Loader:
             position, attempts_left = self._home.snapshot().position, attempts_left - 1
             try:
                 with ExitStack() as creating:
-                    return self._attempt(name, inputs, options, progress, replaces, creating)
+                    return self._attempt(name, inputs, options, progress, replaces, creating, job)
             except (ConflictError, AlreadyExistsError):
                 if not attempts_left or self._home.snapshot().position == position:
                     raise
@@ -96,36 +129,40 @@ class Loader:
         progress: Progress,
         replaces: tuple[edits.RowsetRef, ...],
         creating: ExitStack,
+        job: Job | None,
     ) -> LoadReceipt:
         table, group, creation = self._find_or_plan(name, inputs, options, creating)
-        label_name = f"again-{uuid.uuid4().hex}" if options.again else options.label
-        receipt, fresh = (None, list(inputs)) if options.again else self._look_back(table, inputs, label_name)
+        task_key = options.task_key or ""
+        # Two tasks may have the same rows, so an attempt's label is not its content's.
+        label_name = options.label or (
+            f"{'attempt' if task_key else 'again'}-{uuid.uuid4().hex}" if task_key or options.again else None
+        )
+        receipt, fresh = self._home.snapshot().task_receipt(table, task_key), list(inputs)
+        if receipt is None and not options.again:
+            receipt, fresh = self._look_back(table, inputs, label_name)
         if receipt is None:
             dynamic_partitions.refresh(self._home, table)
-            targets = [match_columns(table, group, each) for each in fresh]
-            stager = Stager(self._home, Router(table, self._home.snapshot()), self._threads, progress)
-            stager.read(batch for pair in zip(fresh, targets, strict=True) for batch in self._read(table, *pair))
-            own = _label(table, inputs, label_name)._replace(rows=stager.row_count)
-            # With labels of their own, files are recognised when a later glob takes them in again.
-            parts = {_label(table, [each]) for each in fresh} if label_name is None and len(inputs) > 1 else set()
-            load = edits.CommitLoad(0, table.id, table.schema_version, (own, *sorted(parts)), (), replaces)
-            receipt = self._write_and_commit(stager, table, group, creation, load)
+            sources = [(each, match_columns(table, group, each)) for each in fresh]
+            with self._home.staging() as staged, ExitStack() as dictionary_lock:
+                if job and job.dispatcher and is_portable(table, fresh):
+                    written = self._write_remotely(table, group, sources, job, staged, dictionary_lock)
+                else:
+                    stager = Stager(self._home, Router(table, self._home.snapshot()), self._threads, progress)
+                    stager.read(read_sources(table, sources, self.completer(table)))
+                    written = self._write(stager, group, creation, staged, dictionary_lock)
+                own = _label(table, inputs, label_name)._replace(rows=sum(each.rows_read for each in fresh))
+                # With labels of their own, files are recognised when a later glob takes them in again.
+                parts = {_label(table, [each]) for each in fresh} if label_name is None and len(inputs) > 1 else set()
+                labels = (own, *sorted(parts))
+                load = edits.CommitLoad(
+                    self._home.reserve_ids(), table.id, table.schema_version, labels, (), replaces, task_key
+                )
+                receipt = self._commit(written, creation, load, staged, progress)
         skipped = () if receipt.duplicate else tuple(each.name for each in inputs if each not in fresh)
         guesses = tuple(guess for each in inputs for guess in each.guesses)
         return LoadReceipt(
             table.name, receipt.label, receipt.transaction_id, receipt.rows, receipt.duplicate, skipped, guesses
         )
-
-    def _read(self, table: Table, source: Input, targets: list[Target]) -> Iterator[pa.RecordBatch]:
-        if not needs_completing(table.schema):
-            return source.read(targets)
-        completer = self.completer(table)
-
-        def complete(batch: pa.RecordBatch) -> pa.RecordBatch:
-            first = source.rows_read - len(batch)
-            return completer.complete(batch, lambda row: f"{source.name}, {source.locate(first + row)}")
-
-        return map(complete, source.read(targets))
 
     def completer(self, table: Table) -> Completer:
         def count_off(count: int) -> int:
@@ -137,12 +174,14 @@ class Loader:
 
         return Completer(table.schema, self._home.now_ms(), count_off)
 
-    def stage(self, draft: Draft, stager: Stager, label: edits.Label, staged: list[Path]) -> edits.CommitLoad:
+    def stage(
+        self, draft: Draft, stager: Stager, labels: tuple[edits.Label, ...], staged: list[Path]
+    ) -> edits.CommitLoad:
         """Write rows that have been read. The caller commits what this returns with the draft."""
         table, length = stager.router.table, 0
         if has_slots(table):
             is_shared = draft.base.state.group_row(table.group_id) is not None  # else only this draft has the group
-            with self.locked("dictionary", table.group_id):
+            with appending(self._home, table.group_id):
                 view = self._home.snapshot() if is_shared else draft.snapshot
                 group = view.group_by_id(table.group_id)
                 append = stager.assign_slots(view, group, None, staged)
@@ -155,11 +194,8 @@ class Loader:
         written = stager.write(staged)
         ids, additions = stager.router.bind(self._home, draft.snapshot, written)
         draft.add(*additions)
-        rowsets = [
-            r._replace(partition_id=ids[at], partition_upper=at[1], dictionary_length=length)
-            for at, r in written.items()
-        ]
-        return edits.CommitLoad(self._home.reserve_ids(), table.id, table.schema_version, (label,), tuple(rowsets))
+        load = edits.CommitLoad(self._home.reserve_ids(), table.id, table.schema_version, labels, ())
+        return _bound(load, written, self._stage_views(table, written, staged, stager.progress), ids, length)
 
     def _find_or_plan(
         self, name: str, inputs: Sequence[Input], options: LoadOptions, creating: ExitStack
@@ -194,38 +230,39 @@ class Loader:
         earlier = [each for each in receipts if each is not None]
         return None if fresh else earlier[-1]._replace(rows=sum(each.rows for each in earlier)), fresh
 
-    def _write_and_commit(
-        self, stager: Stager, table: Table, group: Group | None, creation: list[edits.Edit], load: edits.CommitLoad
-    ) -> Receipt:
-        with self._home.staging() as staged, ExitStack() as dictionary_lock:
-            dictionary_length = 0
-            if group is not None and has_slots(table):
-                dictionary_lock.enter_context(self.locked("dictionary", group.id))
-                append = self._assign_slots(stager, group, staged)
-                dictionary_length = append.expected_length + append.segment.rows if append else 0
-                # New keys are committed first, so that rivals need not wait for the rows to be written. That is
-                # not worth a second commit to a small load, and a group that is new has no rivals.
-                if append and (stager.is_small or any(isinstance(edit, edits.CreateGroup) for edit in creation)):
-                    creation = [*creation, append]
-                else:
-                    if append:
-                        self._home.commit_edits(append)
-                        staged.clear()
-                        failpoints.reach("load.dictionary_committed")
-                    row = self._home.snapshot().state.group_row(group.id)
-                    dictionary_length = row.dictionary_length if row else 0
-                    dictionary_lock.close()
-            written = stager.write(staged)
-            failpoints.reach("load.staged")
-            rowsets = {each: rowset._replace(dictionary_length=dictionary_length) for each, rowset in written.items()}
-            receipt = self._commit(
-                stager.router, creation, load._replace(transaction_id=self._home.reserve_ids()), rowsets
-            )
-            if not receipt.duplicate:
-                staged.clear()
-        failpoints.reach("load.committed")
-        self._announce(table, rowsets, has_new_keys=bool(dictionary_length))
-        return receipt
+    def _write(
+        self, stager: Stager, group: Group | None, creation: list[edits.Edit], staged: list[Path], lock: ExitStack
+    ) -> Written:
+        append, length = None, 0
+        if group is not None and has_slots(stager.router.table):
+            lock.enter_context(appending(self._home, group.id))
+            append = self._assign_slots(stager, group, staged)
+            length = append.expected_length + append.segment.rows if append else 0
+            # New keys are committed first, so that rivals need not wait for the rows to be written. That is
+            # not worth a second commit to a small load, and a group that is new has no rivals.
+            if not (append and (stager.is_small or any(isinstance(edit, edits.CreateGroup) for edit in creation))):
+                if append:
+                    self._home.commit_edits(append)
+                    staged.clear()
+                    failpoints.reach("load.dictionary_committed")
+                row = self._home.snapshot().state.group_row(group.id)
+                append, length = None, row.dictionary_length if row else 0
+                lock.close()
+        return Written(stager.router, stager.write(staged), append, length)
+
+    def _write_remotely(
+        self, table: Table, group: Group | None, sources: Sources, job: Job, staged: list[Path], lock: ExitStack
+    ) -> Written:
+        if group is not None and has_slots(table):
+            lock.enter_context(appending(self._home, group.id))
+        snapshot = self._home.snapshot()  # it keeps the dictionary's files
+        task = LoadTask(Excerpt(snapshot, table, []), table, group, sources, self._home.now_ms())
+        written, accounts = stage_remotely(
+            self._home, job, partial(stage_load, task), [table.id, table.group_id], staged
+        )
+        for (source, _), account in zip(sources, accounts, strict=True):
+            source.rows_read, source.guesses = account
+        return written
 
     def announce(self, loads: Iterable[edits.CommitLoad]) -> None:
         """Of those from `stage`, once they are committed."""
@@ -255,22 +292,47 @@ class Loader:
         return stager.assign_slots(self._home.snapshot(), group, recent, staged)
 
     def _commit(
-        self, router: Router, creation: list[edits.Edit], load: edits.CommitLoad, rowsets: dict[Range, edits.Rowset]
+        self,
+        written: Written,
+        creation: list[edits.Edit],
+        load: edits.CommitLoad,
+        staged: list[Path],
+        progress: Progress,
     ) -> Receipt:
         """Files are not named by partition, so losing a race to create one costs only another look."""
-        ranges = list(rowsets) if router.table.schema.partition_columns else [WHOLE_TABLE]
+        router, table = written.router, written.router.table
+        views = self._stage_views(table, written.rowsets, staged, progress)
+        failpoints.reach("load.staged")
+        ranges = list(written.rowsets) if table.schema.partition_columns else [WHOLE_TABLE]
         ids, additions = router.bind(self._home, self._home.snapshot(), ranges)
         while True:
-            bound = tuple(
-                rowset._replace(partition_id=ids[at], partition_upper=at[1]) for at, rowset in rowsets.items()
-            )
+            load = _bound(load, written.rowsets, views, ids, written.dictionary_length)
+            last = edits.PrepareLoad(load, self._home.now_ms() + _ATTEMPT_MS) if load.task_key else load
             try:
-                receipt = self._home.commit_edits(*creation, *additions, load._replace(rowsets=bound))
+                receipt = self._home.commit_edits(*creation, *filter(None, [written.append]), *additions, last)
+                break
             except AlreadyExistsError:
                 planned = additions
                 ids, additions = router.bind(self._home, self._home.snapshot(), ranges)
                 if [each.ranges for each in additions] == [each.ranges for each in planned]:
                     raise
-            else:
-                assert receipt is not None
-                return receipt
+        if receipt is None or not receipt.duplicate:
+            staged.clear()
+        receipt = receipt or self.finish(self._home.snapshot().transaction(load.transaction_id))
+        failpoints.reach("load.committed")
+        self._announce(table, written.rowsets, has_new_keys=bool(written.dictionary_length))
+        return receipt
+
+    def finish(self, attempt: Transaction) -> Receipt:
+        """Commits a load that was prepared only to take its task's lock. Nobody would come back for it."""
+        try:
+            return self._home.commit(attempt)
+        except (UnavailableError, ConflictError):
+            with suppress(ShoalError):
+                self._home.abort(attempt)
+            raise
+
+    def _stage_views(
+        self, table: Table, rowsets: dict[Range, edits.Rowset], staged: list[Path], progress: Progress
+    ) -> list[tuple[int, Range, edits.Rowset]]:
+        return self._views.stage(table, rowsets, staged, progress) if self._views else []

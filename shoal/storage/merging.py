@@ -9,9 +9,17 @@ from numpy.typing import NDArray
 
 from catalog.schema import Column, Schema
 from shoal.expressions import types
+from shoal.storage.sorting import counting_sort
 
 DUPLICATE, UNIQUE, AGGREGATE = "DUPLICATE", "UNIQUE", "AGGREGATE"
-SUM, MIN, MAX, REPLACE, REPLACE_IF_NOT_NULL = AGGREGATES = ("SUM", "MIN", "MAX", "REPLACE", "REPLACE_IF_NOT_NULL")
+SUM, MIN, MAX, REPLACE, REPLACE_IF_NOT_NULL, BITMAP_UNION = AGGREGATES = (
+    "SUM",
+    "MIN",
+    "MAX",
+    "REPLACE",
+    "REPLACE_IF_NOT_NULL",
+    "BITMAP_UNION",
+)
 DELETE_SIGN, SEQUENCE = "__DORIS_DELETE_SIGN__", "__DORIS_SEQUENCE_COL__"
 VERSION = Column(-1, "__DORIS_VERSION_COL__", types.BIGINT, is_hidden=True)  # in no file: it is the rowset's
 
@@ -56,6 +64,24 @@ def _last_rows(numbers: Indexes, count: int, rows: Indexes) -> Indexes:
     return np.append(rows, -1).take(lasts)
 
 
+def fold_values(values: pa.Array, numbers: Indexes, count: int, aggregate: str) -> pa.Array:
+    """One value for each number below `count`, all of which occur."""
+    if aggregate == BITMAP_UNION:
+        from shoal.expressions import bitmaps
+
+        order, starts = counting_sort(numbers.astype(np.int32), count)
+        return bitmaps.union(values.take(order), starts)
+    grouped = pa.table([numbers, values], ["number", "value"]).group_by("number", use_threads=False)
+    found, totals = grouped.aggregate([("value", aggregate.lower())]).columns
+    places = np.empty(count, np.int64)
+    places[found.to_numpy()] = np.arange(count)
+    totals = types.one_array(totals).take(places).cast(values.type, safe=False)
+    if aggregate == MAX and pa.types.is_floating(values.type):  # to SQL, NaN is the greatest
+        has_nan = np.bincount(numbers, types.as_mask(values.is_nan()), count) > 0
+        return pc.if_else(has_nan, pa.scalar(np.nan, values.type), totals)
+    return totals
+
+
 class Merge:
     """Of rows that are given oldest first. `column_of` need only give the deciding columns."""
 
@@ -76,11 +102,7 @@ class Merge:
         if column.aggregate == REPLACE_IF_NOT_NULL:
             lasts = _last_rows(self._numbers, len(self._winners), np.flatnonzero(types.as_mask(values.is_valid())))
             return values.take(pa.array(lasts, mask=lasts < 0))
-        grouped = pa.table([self._numbers, values], ["number", "value"]).group_by("number", use_threads=False)
-        numbers, totals = grouped.aggregate([("value", str(column.aggregate).lower())]).columns
-        places = np.empty(len(numbers), np.int64)
-        places[numbers.to_numpy()] = np.arange(len(numbers))
-        return types.one_array(totals).take(places).cast(values.type, safe=False)
+        return fold_values(values, self._numbers, len(self._winners), str(column.aggregate))
 
 
 def merge_rows(rows: pa.Table, schema: Schema, columns: Sequence[Column], *, keeps_deletions: bool) -> pa.Table:

@@ -73,6 +73,12 @@ def _sortable(columns: Sequence[NDArray[np.int64]]) -> NDArray[np.bytes_]:
     return biased.astype(">u8").view(f"S{8 * len(columns)}")[:, 0]
 
 
+class NoPartitionError(InputError):
+    """`rows` says which of a batch's rows have none."""
+
+    rows: NDArray[np.bool_]
+
+
 class Router:
     """Finds the partitions of one load's rows, and which of them have yet to be created. Threads may share it."""
 
@@ -82,6 +88,10 @@ class Router:
         self._only = None if only is None else np.sort(only, order="upper")
         self._found: dict[Range, Partition] = {}
         self._details: dict[Range, Detail] = {}
+
+    def __getstate__(self) -> dict[str, object]:
+        """One that has routed its rows on a backend comes back only to `bind`."""
+        return {name: value for name, value in vars(self).items() if name != "_snapshot"}
 
     def buckets(self, within: Range) -> int:
         return self._found[within].buckets if within in self._found else self.table.buckets
@@ -121,19 +131,21 @@ class Router:
         self._found |= found
         return list(found)
 
-    def _require_automatic(self, values: Values) -> str:
+    def _require_automatic(self, values: Values, rows: NDArray[np.bool_]) -> str:
         unit, columns = self.table.schema.partition_unit, self.table.schema.partition_columns
         if unit is None or self._only is not None:
             row = ", ".join(f"{c.name} = {value_text(v, c)}" for c, v in zip(columns, values, strict=True))
             remedy = "Add one with ALTER TABLE ... ADD PARTITION" if self._only is None else "Name its partition too"
             among = "" if self._only is None else " among those named"
-            raise InputError(
+            error = NoPartitionError(
                 f"Table {self.table.name} has no partition for {row}{among}. {remedy}, or leave the row out."
             )
+            error.rows = rows
+            raise error
         return unit
 
-    def _new_ranges(self, values: NDArray[np.int64]) -> list[Range]:
-        unit = self._require_automatic((None if values[0] == MIN_BOUND else int(values[0]),))
+    def _new_ranges(self, values: NDArray[np.int64], rows: NDArray[np.bool_]) -> list[Range]:
+        unit = self._require_automatic((None if values[0] == MIN_BOUND else int(values[0]),), rows)
         type_name, present = self.table.schema.partition_columns[0].type, values[values != MIN_BOUND]
         ranges = [NULL_RANGE] * (len(present) < len(values))
         if type_name in types.INTEGERS:
@@ -154,13 +166,13 @@ class Router:
             name = self.table.schema.partition_columns[0].name
             raise InputError(f"Column {name} holds the lowest or highest BIGINT, which no partition can take.")
         existing = self._snapshot.partitions(self.table, lowest, highest + 1) if self._only is None else self._only
-        ranges: list[Range] = []
+        ranges, is_covered = list[Range](), np.zeros(len(values), np.bool_)
         if len(existing):
             at = np.minimum(existing["upper"].searchsorted(values, "right"), len(existing) - 1)
             is_covered = (existing["lower"][at] <= values) & (values < existing["upper"][at])
             ranges = self._note(existing[np.bincount(at[is_covered], minlength=len(existing)) > 0])
             uncovered = values[~is_covered]
-        ranges = sorted(ranges + (self._new_ranges(uncovered) if len(uncovered) else []))
+        ranges = sorted(ranges + (self._new_ranges(uncovered, ~is_covered) if len(uncovered) else []))
         if len(ranges) == 1:
             return ranges, None
         return ranges, np.array([upper for _, upper in ranges]).searchsorted(values, "right").astype(np.int32)
@@ -172,10 +184,12 @@ class Router:
         ranges: dict[Range, int] = {}
         by_place: dict[int, Range] = {}
         codes = []
-        for values in zip(*(types.stored_values(array.take(examples)) for array in arrays), strict=True):
-            place = listing.places.get(values, None if values in listed.places else listing.default)
+        distinct = list(zip(*(types.stored_values(array.take(examples)) for array in arrays), strict=True))
+        places = [listing.places.get(each, None if each in listed.places else listing.default) for each in distinct]
+        if None in places:
+            self._require_automatic(distinct[places.index(None)], np.array([each is None for each in places])[numbers])
+        for values, place in zip(distinct, places, strict=True):
             if place is None:
-                self._require_automatic(values)
                 self._details[within := Detail(None, (values,)).range] = Detail(None, (values,))
                 check_partition_count(len(self._details), self.table)
             else:
@@ -191,6 +205,7 @@ class Router:
             at = np.minimum(uppers.searchsorted(keys, "right"), len(bounds) - 1)
             is_covered = (lowers[at] <= keys) & (keys < uppers[at])
         if not is_covered.all():
-            self._require_automatic(tuple(types.stored_values(each.take([is_covered.argmin()]))[0] for each in arrays))
+            first = tuple(types.stored_values(each.take([is_covered.argmin()]))[0] for each in arrays)
+            self._require_automatic(first, ~is_covered)
         used, codes = np.unique(at, return_inverse=True)
         return self._note(partitions[[bounds[each][2] for each in used.tolist()]]), codes.astype(np.int32)

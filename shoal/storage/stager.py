@@ -13,7 +13,6 @@ from catalog.schema import Column
 from catalog.snapshot import Snapshot
 from catalog.values import Group
 from editlog import disk
-from recovery.home import Home
 from recovery.progress import Progress
 from shoal.backends.threads import run_fragments
 from shoal.expressions.types import raw_values
@@ -23,13 +22,14 @@ from shoal.storage.file_format import NO_SLOT, SLOT, stored_columns
 from shoal.storage.file_writer import row_groups, write_rowset
 from shoal.storage.partition_details import Range
 from shoal.storage.partitioning import Router, check_partition_count
+from shoal.storage.remote import Workshop
 
 _SMALL_ROWS = 256
 _PARALLEL_ROWS = 20_000  # below this, starting threads costs more than they save
 
 
 def stage_file(
-    home: Home,
+    home: Workshop,
     owner_id: int,
     columns: tuple[Column, ...],
     groups: Iterable[tuple[int, pa.Table]],
@@ -67,15 +67,12 @@ def _chunks(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
 class Stager:
     """Call `read`, then `assign_slots` if the table has slots, then `write`."""
 
-    def __init__(self, home: Home, router: Router, threads: int, progress: Progress) -> None:
-        self._home, self.router, self._table, self._threads, self._progress = (
-            home,
-            router,
-            router.table,
-            threads,
-            progress,
-        )
-        self._store = runs.RunStore(home.paths.root)
+    def __init__(
+        self, home: Workshop, router: Router, threads: int, progress: Progress, spill_folder: Path | None = None
+    ) -> None:
+        self._home, self._threads, self.progress = home, threads, progress
+        self.router, self._table = router, router.table
+        self._store = runs.RunStore(spill_folder or home.paths.root)
 
     @property
     def row_count(self) -> int:
@@ -98,7 +95,7 @@ class Stager:
         for run in run_fragments(sort, enumerate(_chunks(batches), first), self._threads):
             self._store.add(run)
             check_partition_count(len(self._store.ranges), self._table)
-            self._progress("Reading rows", self.row_count, None)
+            self.progress("Reading rows", self.row_count, None)
         self._store.finish()
         if self.row_count < _PARALLEL_ROWS:
             self._threads = 1
@@ -125,7 +122,7 @@ class Stager:
             buckets = self._store.buckets()
             for done, entries in enumerate(run_fragments(assign, buckets, self._threads)):
                 yield from ((buckets[done], each) for each in segment_groups(entries))
-                self._progress("Giving users their slots", done + 1, len(buckets))
+                self.progress("Giving users their slots", done + 1, len(buckets))
 
         segment = stage_file(self._home, group.id, segment_columns(group), new_groups(), staged)
         if segment is None:
@@ -148,7 +145,7 @@ class Stager:
                 yield bucket, group
                 self._store.release(len(group))
                 written_rows += len(group)
-                self._progress("Writing rows", written_rows, self.row_count)
+                self.progress("Writing rows", written_rows, self.row_count)
 
         def write_partition(within: Range) -> Rowset | None:
             groups = (each for bucket in self._store.buckets(within) for each in tablet_groups(bucket, within))

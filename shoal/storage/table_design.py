@@ -87,6 +87,11 @@ def match_columns(table: Table, group: Group | None, source: Input) -> list[Targ
     """What an input must deliver. Columns are matched by name, in any order and letter case."""
     all_columns([source])  # an empty file is what a failed export leaves
     wanted = [c for c in table.schema.columns if not is_optional(c) or (source.own_name(c.name) and not c.generated)]
+    if bitmaps := [column.name for column in wanted if column.type == types.BITMAP]:
+        raise InputError(
+            f"Column {bitmaps[0]} is a BITMAP, which no file holds. Use INSERT ... SELECT to_bitmap(...), "
+            f"or Stream Load."
+        )
     known = {fold(column.name) for column in table.schema.columns}
     extra = [column for column in source.columns if fold(column) not in known]
     missing = [] if source.is_sparse else [column.name for column in wanted if not source.own_name(column.name)]

@@ -36,7 +36,10 @@ def test_the_kills_reach_every_failpoint_of_the_write_path(tmp_path):
     named = {name for path in sources for name in re.findall(r'failpoints\.reach\("([\w.]+)"', path.read_text())}
     stage = Stage(tmp_path, None, random.Random(1))
     reached = {name for start in (stage.running, stage.first) for name, _ in stage.trace(start)}
-    assert named - reached == {"salvage.set_aside"}  # which has a test of its own
+    elsewhere = (
+        "salvage.set_aside move.copied view.staged server.before_reply task.before_commit task.before_commit_node"
+    )
+    assert named - reached == set(elsewhere.split())  # which have tests and drills of their own
 
 
 def test_a_users_home_is_drilled_on_a_copy(tmp_path):

@@ -27,6 +27,10 @@ class ReadOptions:
     expected_columns: tuple[str, ...] = ()  # names that help to find a header below title rows
     progress: Progress = silent
 
+    def __reduce__(self) -> tuple[object, ...]:
+        """Progress stays with the process that shows it."""
+        return ReadOptions, (self.decimal, self.date_order, self.expected_columns)
+
     def __post_init__(self) -> None:
         if self.decimal not in (None, ".", ","):
             raise InputError(f"The decimal mark is . or , and not {self.decimal!r}.")

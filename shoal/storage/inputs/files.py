@@ -24,7 +24,7 @@ def open_text(path: Path) -> pa.NativeFile:
 
 class FileInput(Input):
     def __init__(self, path: Path, options: ReadOptions) -> None:
-        self.path = path
+        self.path = path.absolute()  # a backend has another working directory
         self._stamp = self._read_stamp()
         super().__init__(str(path), self._stamp[0], options)
 

@@ -69,7 +69,7 @@ class ParquetInput(FileInput):
 
 class FrameInput(Input):
     def __init__(self, frame: object, options: ReadOptions, name: str = "the frame") -> None:
-        rows = _as_arrow(frame)
+        rows = as_arrow(frame)
         self._rows = rows.rename_columns(_trimmed(rows.schema).names)
         super().__init__(name, rows.get_total_buffer_size(), options)
 
@@ -129,7 +129,7 @@ class TableInput(Input):
             yield from rows.to_batches()
 
 
-def _as_arrow(frame: Any) -> pa.Table:
+def as_arrow(frame: Any) -> pa.Table:
     pandas, polars = sys.modules.get("pandas"), sys.modules.get("polars")
     try:
         if isinstance(frame, pa.Table | pa.RecordBatch):

@@ -258,7 +258,7 @@ def test_the_assignment_function_is_that_of_experiment_files(rows, write):
         ("SELECT id FROM Sales WHERE id = = 1", "not valid SQL", "="),
         ("CREATE TABLE t (a INT, b ARRAY<INT>)", "type ARRAY is not supported", "ARRAY"),
         ("CREATE TABLE t (a INT) DISTRIBUTED BY HASH(a) BUCKET 3", "Expected a KEY", "BUCKET"),
-        ("GRANT ALL", "GRANT is not supported", "GRANT"),
+        ("BACKUP SNAPSHOT s", "BACKUP is not supported", "BACKUP"),
     ],
 )
 def test_errors_point_at_the_place(db, sales, sql, message, marked):

@@ -1,0 +1,13 @@
+"""A home's own history and memory profile, for a forecast."""
+
+from capacity.history import History
+from capacity.profiles import Profile, shoal_profile
+from recovery.daily import measure_day, read_days
+from recovery.home import Home
+
+
+def home_history(home: Home) -> tuple[History, Profile]:
+    now = measure_day(home.snapshot(), home.now_ms())
+    days = [day for day in read_days(home.paths) if day.time_ms < now.time_ms]
+    profile = shoal_profile(now.array_bytes, max(now.tablets, 1), "this home's arrays, in their present proportions")
+    return History.of_days(f"The daily history of {home.paths.root}", [*days, now]), profile

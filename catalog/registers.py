@@ -1,0 +1,48 @@
+"""Small maps that belong to the home as a whole. The catalog keeps them, and leaves their meaning to an engine."""
+
+import zlib
+from collections.abc import Callable
+from contextlib import suppress
+from enum import IntEnum
+from functools import lru_cache
+from typing import Any
+
+from catalog import edits
+from catalog.service import Catalog
+from catalog.snapshot import Snapshot
+from catalog.state import REGISTER_BIT
+from editlog import record
+from editlog.errors import ConflictError, InputError
+
+MAX_ENTRY_COUNT = 10_000
+
+Entries = dict[str, Any]
+
+
+class Register(IntEnum):
+    USERS = 1
+    BACKENDS = 2
+    COMPUTE_GROUPS = 3
+
+
+@lru_cache(maxsize=16)
+def _decoded(content: bytes) -> Entries:
+    return dict(record.decode(content)) if content else {}
+
+
+def read_register(snapshot: Snapshot, register: Register) -> Entries:
+    """Not to be changed."""
+    return _decoded(snapshot.state.blob(REGISTER_BIT | register))
+
+
+def change_register(catalog: Catalog, register: Register, change: Callable[[Entries], object]) -> None:
+    """`change` alters a copy, and is called again if another change came first."""
+    while True:
+        before = catalog.snapshot().state.blob(REGISTER_BIT | register)
+        change(entries := dict(record.decode(before)) if before else {})
+        if len(entries) > MAX_ENTRY_COUNT:
+            raise InputError(f"A home holds up to {MAX_ENTRY_COUNT:,} {register.name.lower().replace('_', ' ')}.")
+        with suppress(ConflictError):
+            if (after := record.encode(entries)) != before:
+                catalog.commit_edits(edits.ReplaceRegister(register, zlib.crc32(before), after))
+            return

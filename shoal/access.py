@@ -1,0 +1,108 @@
+"""Users, as the catalog keeps them, and what each may do. Whoever opens a home's folder may do anything."""
+
+import hashlib
+import hmac
+from collections.abc import Callable
+from typing import NamedTuple
+
+from catalog.registers import Entries, Register, change_register, read_register
+from catalog.service import Catalog
+from catalog.snapshot import Snapshot
+from editlog.errors import AccessError, AlreadyExistsError, InputError, NotFoundError
+from shoal.backends.job import Demand
+from shoal.backends.queues import DEFAULT_PRIORITY, parse_priority
+
+ROOT, EVERY_DATABASE = "root", "*"
+PRIVILEGES = READ, LOAD, ADMIN = "read", "load", "admin"  # admin includes the others
+
+
+class User(NamedTuple):
+    name: str
+    password_hash: bytes  # what MySQL's native login needs: SHA-1, twice
+    grants: tuple[tuple[str, str], ...] = ()  # a database's name, and a privilege
+    compute_group: str | None = None
+    priority: int | None = None  # the default, and the highest that it may ask for
+    max_per_second: float | None = None
+
+    def may(self, privilege: str, database: str = EVERY_DATABASE) -> bool:
+        return any(on in (database, EVERY_DATABASE) and held in (privilege, ADMIN) for on, held in self.grants)
+
+    def sees(self, database: str) -> bool:
+        return any(on in (database, EVERY_DATABASE) for on, _ in self.grants)
+
+    def require(self, privilege: str | None, database: str = EVERY_DATABASE) -> None:
+        """None is any."""
+        if not (self.sees(database) if privilege is None else self.may(privilege, database)):
+            raise AccessError(
+                f"Access denied: user {self.name} needs a grant. "
+                f"Ask for GRANT {(privilege or READ).upper()} ON {database}.* TO {self.name}."
+            )
+
+    def has_password(self, password: bytes) -> bool:
+        return hmac.compare_digest(hash_password(password), self.password_hash)
+
+    def demand(self, compute_group: str | None, priority: int | None, timeout_seconds: float | None) -> Demand:
+        """What has been set for a user binds that user."""
+        if self.compute_group and compute_group not in (None, self.compute_group) and not self.may(ADMIN):
+            raise AccessError(
+                f"User {self.name} works in compute group {self.compute_group}, and may not choose another."
+            )
+        level = priority if priority is not None else DEFAULT_PRIORITY if self.priority is None else self.priority
+        level = level if self.may(ADMIN) else max(level, self.priority or 0)
+        return Demand(compute_group or self.compute_group, level, timeout_seconds, self.name, self.max_per_second)
+
+
+OWNER = User("", b"", ((EVERY_DATABASE, ADMIN),))
+
+
+def make_demand(user: User, compute_group: str | None, priority: object, timeout_seconds: float | None) -> Demand:
+    """From a call's keywords."""
+    if timeout_seconds is not None and not 0 < timeout_seconds < 1e9:
+        raise InputError(f"A timeout is a number of seconds above 0, not {timeout_seconds!r}.")
+    return user.demand(compute_group or None, parse_priority(priority) if priority else None, timeout_seconds)
+
+
+def hash_password(password: bytes) -> bytes:
+    return hashlib.sha1(hashlib.sha1(password).digest()).digest()
+
+
+def all_users(snapshot: Snapshot) -> list[User]:
+    return [User(name, *fields) for name, fields in sorted(read_register(snapshot, Register.USERS).items())]
+
+
+def find_user(snapshot: Snapshot, name: str) -> User | None:
+    fields = read_register(snapshot, Register.USERS).get(name)
+    return None if fields is None else User(name, *fields)
+
+
+def checked_hash(password: str) -> bytes:
+    if not password:
+        raise InputError("A user needs a password, as in IDENTIFIED BY 'secret'.")
+    return hash_password(password.encode())
+
+
+def create_user(catalog: Catalog, name: str, password: str) -> None:
+    if not 0 < len(name) <= 64 or not name.isprintable() or ":" in name:
+        raise InputError("A user's name has 1 to 64 printable characters, without a colon.")
+    user = User(name, checked_hash(password), OWNER.grants if name == ROOT else ())
+
+    def add(entries: Entries) -> None:
+        if name in entries:
+            raise AlreadyExistsError(f"There is already a user named {name}. To change the password, use ALTER USER.")
+        entries[name] = user[1:]
+
+    change_register(catalog, Register.USERS, add)
+
+
+def change_user(catalog: Catalog, name: str, change: Callable[[User], User | None]) -> None:
+    """None drops the user."""
+
+    def apply(entries: Entries) -> None:
+        if name not in entries:
+            raise NotFoundError(f"There is no user {name}. SHOW ALL GRANTS lists them.")
+        changed = change(User(name, *entries.pop(name)))
+        if name == ROOT and not (changed and changed.may(ADMIN)):
+            raise InputError("The user root cannot be dropped, or lose its grants.")
+        entries.update({name: changed[1:]} if changed else {})
+
+    change_register(catalog, Register.USERS, apply)

@@ -1,0 +1,68 @@
+"""Holds a job back until its user's rate and its compute group's queues let it start."""
+
+import math
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from editlog.errors import BusyError
+from shoal.backends.compute_groups import ComputeGroup
+from shoal.backends.job import Job
+from shoal.backends.queues import Queues
+
+
+class Admission:
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._queues: dict[str, Queues[threading.Event]] = {}
+        self._allowances: dict[str | None, tuple[float, float]] = {}  # by user: jobs that may start, and as of when
+
+    def load(self, name: str) -> tuple[int, list[int]]:
+        """How many of a group's jobs run, and how many wait at each priority."""
+        queues = self._queues.get(name) or Queues(1, 0)
+        return sum(queues.running), list(map(len, queues.waiting))
+
+    def _count_against_rate(self, user: str | None, per_second: float) -> None:
+        now = time.monotonic()
+        allowance, then = self._allowances.get(user, (math.inf, now))
+        allowance = min(allowance + (now - then) * per_second, max(per_second, 1))
+        if allowance < 1:
+            seconds = math.ceil(100 * (1 - allowance) / per_second) / 100
+            raise BusyError(
+                f"User {user} is over the limit of {per_second:g} requests a second. Try again in {seconds} s.", seconds
+            )
+        self._allowances[user] = allowance - 1, now
+
+    @staticmethod
+    def _start_next(queues: Queues[threading.Event]) -> None:
+        while turn := queues.take(time.monotonic()):
+            turn.set()
+
+    @contextmanager
+    def admitting(self, job: Job, name: str, group: ComputeGroup) -> Iterator[None]:
+        level, turn = job.demand.priority, threading.Event()
+        with self._lock:
+            if job.demand.max_per_second:
+                self._count_against_rate(job.demand.user, job.demand.max_per_second)
+            queues = self._queues.get(name) or self._queues.setdefault(name, Queues(1, 0))
+            queues.max_running, queues.max_queued = group.max_concurrency, group.max_queue_size
+            delay_seconds = queues.delay_seconds(level)
+        if delay_seconds:
+            time.sleep(delay_seconds)
+        with self._lock:
+            queues.offer(turn, level, time.monotonic())
+            self._start_next(queues)
+        started = time.monotonic()
+        try:
+            while not turn.wait(0.05):
+                job.check()
+            started = time.monotonic()
+            yield
+        finally:
+            with self._lock:
+                if turn.is_set():
+                    queues.finish(level, time.monotonic() - started)
+                else:
+                    queues.waiting[level].remove(turn)
+                self._start_next(queues)

@@ -1,0 +1,150 @@
+"""A Dask cluster as backends: who is there, whether each is fit for this home, and sending a task to one."""
+
+import json
+import os
+import threading
+import time
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from editlog.errors import InputError, UnavailableError
+from shoal.backends import worker
+from shoal.backends.breaker import Breaker
+
+ADDRESS_FILE, CERTIFICATE_FILE, KEY_FILE = "scheduler.json", "certificate.pem", "key.pem"
+TRIAL_FOLDER = "cluster"  # in a home
+_LIST_SECONDS = 0.5
+_CONNECT_SECONDS = 15
+
+
+class Backend(NamedTuple):
+    name: str
+    address: str
+    threads: int
+
+
+def security_in(folder: Path) -> Any:
+    """Mutual TLS, in which every party shows the one certificate."""
+    from distributed import Security
+
+    certificate, key = str(folder / CERTIFICATE_FILE), str(folder / KEY_FILE)
+    roles = {
+        f"tls_{role}_{kind}": file
+        for role in ("client", "scheduler", "worker")
+        for kind, file in (("cert", certificate), ("key", key))
+    }
+    return Security(require_encryption=True, tls_ca_file=certificate, **roles)
+
+
+def _locate(given: str, home: Path | None) -> tuple[str, Any]:
+    """A trial cluster is known by its folder, or by its address if the folder is in the home."""
+    for folder in filter(None, (Path(given), home and home / TRIAL_FOLDER)):
+        with suppress(OSError, ValueError, KeyError):
+            address = json.loads((folder / ADDRESS_FILE).read_bytes())["address"]
+            if folder == Path(given) or address == given:
+                return address, security_in(folder)
+    return given, None  # Dask's own configuration says how to secure it
+
+
+def _make_probe() -> Callable[[str], tuple[str | None, bool]]:
+    def probe(folder: str) -> tuple[str | None, bool]:  # local, so that it is sent whole, and runs without Shoal
+        import importlib.metadata
+        import os.path
+
+        try:
+            return importlib.metadata.version("shoal"), os.path.isdir(folder)  # noqa: PTH112
+        except ImportError:
+            return None, False
+
+    return probe
+
+
+class Cluster:
+    """Safe from many threads."""
+
+    def __init__(self, scheduler: str | os.PathLike[str], home: Path | None) -> None:
+        try:
+            from distributed import Client
+        except ModuleNotFoundError:
+            raise InputError("--scheduler needs the extra `cluster`. Install Shoal as shoal[cluster].") from None
+        self.address, security = _locate(os.fspath(scheduler), home)
+        try:
+            self._client: Any = Client(self.address, security=security, set_as_default=False, timeout=_CONNECT_SECONDS)
+        except (OSError, ValueError, TypeError, RuntimeError) as error:
+            raise InputError(
+                f"Cannot reach a Dask scheduler at {self.address}: {str(error).splitlines()[0][:200]}. "
+                f"Check the address, "
+                "and its TLS settings; for `shoal cluster up`, give its folder in place of the address."
+            ) from None
+        self.breakers: dict[str, Breaker] = defaultdict(Breaker)  # by name
+        self.received_bytes = 0
+        self._lock = threading.Lock()
+        self._listed: tuple[float, list[Backend]] = -_LIST_SECONDS, []
+        self._fit: set[tuple[str, Path]] = set()
+
+    def close(self) -> None:
+        self._client.close()
+
+    def _lost(self, error: Exception) -> UnavailableError:
+        return UnavailableError(f"The Dask scheduler at {self.address} does not answer ({error!r}). Try again shortly.")
+
+    def backends(self, *, is_fresh: bool = False) -> list[Backend]:
+        with self._lock:
+            if is_fresh or time.monotonic() - self._listed[0] > _LIST_SECONDS:
+                try:
+                    workers = self._client.sync(self._client.scheduler.identity, n_workers=-1)["workers"]
+                except (OSError, AttributeError, RuntimeError) as error:
+                    raise self._lost(error) from None
+                found = [Backend(str(each["name"]), address, each["nthreads"]) for address, each in workers.items()]
+                self._listed = time.monotonic(), sorted(found)
+                self._fit = {each for each in self._fit if each[0] in workers}
+            return self._listed[1]
+
+    def complaints(self, backends: Sequence[Backend], data: Path) -> dict[Backend, str]:
+        """Of those that cannot work on this folder. One that does not answer is left to fail at its task."""
+        unknown = {each.address: each for each in backends if (each.address, data) not in self._fit}
+        if not unknown:
+            return {}
+        complaints, ours = {}, version("shoal")
+        answers = self._client.run(_make_probe(), str(data), workers=list(unknown), on_error="ignore")
+        for address, (theirs, sees_data) in answers.items():
+            if theirs != ours:
+                has = f"runs Shoal {theirs}" if theirs else "does not have Shoal"
+                complaints[unknown[address]] = f"{has}. Install version {ours} there"
+            elif not sees_data:
+                complaints[unknown[address]] = f"cannot see {data}. Mount it there, under the same path"
+            else:
+                self._fit.add((address, data))
+        return complaints
+
+    def send(self, backend: Backend, task: worker.Task, on_done: Callable[[Any], object]) -> Any:
+        import cloudpickle
+
+        try:
+            future = self._client.submit(
+                worker.run_task,
+                cloudpickle.dumps(task),
+                key=task.key,
+                workers=[backend.address],
+                priority=-task.demand.priority,
+            )
+        except (OSError, RuntimeError) as error:
+            raise self._lost(error) from None
+        future.add_done_callback(on_done)
+        return future
+
+    def cancel(self, sent: dict[Any, Backend]) -> None:
+        """Dask forgets a task but cannot stop it, so the workers are told as well. Nobody waits for that."""
+
+        def tell() -> None:
+            with suppress(Exception):
+                keys, addresses = [each.key for each in sent], [each.address for each in sent.values()]
+                self._client.run(worker.cancel_tasks, keys, workers=addresses, on_error="ignore")
+                self._client.cancel(list(sent))
+
+        (telling := threading.Thread(target=tell, name="shoal-cancel", daemon=True)).start()
+        telling.join(1)

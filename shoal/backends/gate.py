@@ -1,0 +1,57 @@
+"""Shares one machine's cores among running jobs, a fragment at a time, so urgent work waits for no whole query."""
+
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from shoal.backends.queues import PRIORITIES, in_turn
+
+_PATIENCE_SECONDS = 1.0  # also how long a fragment counts as holding a core, so that a slow one holds up nobody
+_PAUSE_SECONDS = 0.02  # a job between two of its fragments is still at work
+
+
+class Gate:
+    def __init__(self, cores: int) -> None:
+        self._cores, self._changed = cores, threading.Condition()
+        self._waiting: list[deque[object]] = [deque() for _ in PRIORITIES]
+        self._started_at: dict[object, float] = {}
+        self._served_at = [0.0] * len(PRIORITIES)
+        self._active_at = [-_PAUSE_SECONDS] * len(PRIORITIES)
+
+    def announce(self, level: int) -> None:
+        self._active_at[level] = time.monotonic()
+
+    def _is_next(self, ticket: object, level: int) -> bool:
+        now = time.monotonic()
+        long_ago = now - _PATIENCE_SECONDS
+        if self._waiting[level][0] is not ticket or in_turn(self._waiting, self._served_at, long_ago)[0] != level:
+            return False
+        must_yield = any(now - each < _PAUSE_SECONDS for each in self._active_at[:level])
+        is_free = sum(each > long_ago for each in self._started_at.values()) < self._cores
+        return is_free and (not must_yield or self._served_at[level] < long_ago)
+
+    @contextmanager
+    def turn(self, level: int, check: Callable[[], None]) -> Iterator[None]:
+        """`check` raises if the job has been cancelled."""
+        ticket, queue = object(), self._waiting[level]
+        with self._changed:
+            if not queue:
+                self._served_at[level] = time.monotonic()
+            queue.append(ticket)
+            try:
+                while not self._is_next(ticket, level):
+                    check()
+                    self._changed.wait(_PAUSE_SECONDS if queue[0] is ticket else 0.25)
+            finally:
+                queue.remove(ticket)
+                self._changed.notify_all()
+            self._started_at[ticket] = self._served_at[level] = time.monotonic()
+        try:
+            yield
+        finally:
+            with self._changed:
+                del self._started_at[ticket]
+                self.announce(level)
+                self._changed.notify_all()

@@ -1,0 +1,134 @@
+"""One query, A/B run, load or compaction while it runs: its priority, its time limit, and where its fragments go."""
+
+import threading
+import uuid
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple, TypeVar
+
+from editlog.errors import CancelledError
+from recovery.progress import Progress
+from shoal.backends.gate import Gate
+from shoal.backends.queues import DEFAULT_PRIORITY
+from shoal.backends.threads import run_fragments
+
+if TYPE_CHECKING:
+    from shoal.backends.dispatch import Dispatcher
+
+Fragment = TypeVar("Fragment")
+Result = TypeVar("Result")
+
+
+class Demand(NamedTuple):
+    """What a caller asks for."""
+
+    compute_group: str | None = None
+    priority: int = DEFAULT_PRIORITY
+    timeout_seconds: float | None = None  # waiting in a queue counts
+    user: str | None = None
+    max_per_second: float | None = None  # jobs of this user
+
+
+class Owner(NamedTuple):
+    """Whose buckets fragments are for: a colocate group, or a table outside any."""
+
+    id: int
+    buckets: int
+
+
+class Job:
+    def __init__(
+        self,
+        threads: int,
+        gate: Gate | None = None,
+        demand: Demand | None = None,
+        job_id: str | None = None,
+        local_folder: Path | None = None,
+    ) -> None:
+        """`local_folder` is a backend's own, for its cache and for what spills."""
+        self.id, self.threads, self.demand = job_id or uuid.uuid4().hex[:16], threads, demand or Demand()
+        self.local_folder, self._gate = local_folder, gate or Gate(threads)
+        self.dispatcher: Dispatcher | None = None  # with one, fragments run on backends
+        self._reason: str | None = None
+        self._callbacks: list[Callable[[], object]] = []
+        self._lock = threading.Lock()
+
+    def cancel(self, reason: str = "The statement was cancelled.") -> None:
+        """From any thread."""
+        with self._lock:
+            self._reason = self._reason or reason
+            for callback in self._callbacks:
+                callback()
+
+    def check(self) -> None:
+        if self._reason is not None:
+            raise CancelledError(self._reason)
+
+    @contextmanager
+    def on_cancel(self, callback: Callable[[], object]) -> Iterator[None]:
+        with self._lock:
+            self.check()
+            self._callbacks.append(callback)
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._callbacks.remove(callback)
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        """Keeps the time limit. A cancellation is repeated, as DuckDB overlooks one that comes before its query."""
+        is_over, seconds = threading.Event(), self.demand.timeout_seconds
+
+        def watch() -> None:
+            if not is_over.wait(seconds):
+                self.cancel(
+                    f"The work was cancelled at its time limit of {seconds:g} s. Narrow it, or allow it longer."
+                )
+            while not is_over.wait(0.1):
+                self.cancel()
+
+        if seconds is not None:
+            threading.Thread(target=watch, name="shoal-time-limit", daemon=True).start()
+        self._gate.announce(self.demand.priority)
+        try:
+            yield
+        finally:
+            is_over.set()
+
+    def watching(self, progress: Progress) -> Progress:
+        """Work that reports its progress can be cancelled each time that it does."""
+
+        def report(step: str, done: int, total: int | None) -> None:
+            self.check()
+            progress(step, done, total)
+
+        return report
+
+    def here(
+        self, run: Callable[[Fragment, "Job"], Result], fragments: Iterable[Fragment], threads: int
+    ) -> Iterator[Result]:
+        def gated(fragment: Fragment) -> Result:
+            self.check()
+            with self._gate.turn(self.demand.priority, self.check):
+                return run(fragment, self)
+
+        return run_fragments(gated, fragments, threads)
+
+    def by_bucket(
+        self,
+        run: Callable[[Fragment, "Job"], Result],
+        fragments: Mapping[int, Fragment],
+        owner: Owner,
+        progress: Callable[[int], None],
+        combine: Callable[[list[Result]], Result] | None = None,
+        threads: int | None = None,
+    ) -> Iterator[Result]:
+        """`combine` lets a backend send one result for all its buckets."""
+        if self.dispatcher is not None:
+            yield from self.dispatcher.by_bucket(self, run, fragments, owner, progress, combine)
+            return
+        for done, result in enumerate(self.here(run, fragments.values(), threads or self.threads), 1):
+            progress(done)
+            yield result

@@ -1,0 +1,56 @@
+"""`shoal cluster`."""
+
+import json
+import logging
+import signal
+import threading
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from editlog import disk
+from editlog.errors import InputError
+from recovery.replication import write_private
+from shoal.cli import common
+from shoal.cli.output import note
+
+app = typer.Typer(no_args_is_help=True, help="Try backends out on this machine.")
+
+
+@app.command()
+def up(
+    workers: Annotated[int, typer.Option(min=1, max=256, help="Processes, named backend-1 and so on.")] = 2,
+    threads: Annotated[int, typer.Option(min=1, help="For each.")] = 1,
+    port: Annotated[int, typer.Option(help="The scheduler's. Default: a free one.")] = 0,
+    folder: Annotated[
+        Path | None, typer.Option(help="For its address and keys. Default: cluster/ in the home.")
+    ] = None,
+    home: common.HomeOption = None,
+) -> None:
+    """Run a Dask cluster on loopback, with mutual TLS, until Ctrl-C. It prints the address to give to --scheduler."""
+    try:
+        from distributed import Nanny, Scheduler, Security, SpecCluster
+    except ModuleNotFoundError:
+        raise InputError("`shoal cluster` needs the extra `cluster`. Install Shoal as shoal[cluster].") from None
+    from shoal.backends import cluster
+
+    folder = (folder or common.require_home(home) / cluster.TRIAL_FOLDER).resolve()
+    with disk.writing(folder):
+        folder.mkdir(parents=True, exist_ok=True)
+    made, is_stopping = Security.temporary(), threading.Event()
+    write_private(folder / cluster.KEY_FILE, made.tls_client_key)
+    write_private(folder / cluster.CERTIFICATE_FILE, made.tls_client_cert)
+    security = cluster.security_in(folder)
+    shared = {"host": "127.0.0.1", "protocol": "tls://", "security": security, "dashboard_address": "127.0.0.1:0"}
+    scheduler = {"cls": Scheduler, "options": shared | {"port": port, "dashboard": False}}
+    nanny = {"cls": Nanny, "options": shared | {"nthreads": threads, "memory_limit": 0, "silence_logs": logging.ERROR}}
+    specs = {f"backend-{number}": nanny for number in range(1, workers + 1)}
+    for number in (signal.SIGTERM, signal.SIGINT):
+        signal.signal(number, lambda *_: is_stopping.set())
+    with SpecCluster(specs, scheduler, security=security, silence_logs=logging.ERROR) as running:
+        write_private(folder / cluster.ADDRESS_FILE, json.dumps({"format": 1, "address": running.scheduler_address}))
+        print(running.scheduler_address, flush=True)
+        note(f"{workers} backends are up. Give --scheduler this address with this --home, or give it {folder}.")
+        is_stopping.wait()
+        (folder / cluster.ADDRESS_FILE).unlink(missing_ok=True)

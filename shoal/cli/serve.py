@@ -1,0 +1,73 @@
+"""`shoal serve`."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from capacity.units import parse_quantity
+from editlog.errors import InputError, LockedError
+from shoal.cli import common
+
+
+def _option(text: str, panel: str, **more: Any) -> Any:
+    return typer.Option(help=text, rich_help_panel=panel, **more)
+
+
+def serve(
+    home: common.HomeOption = None,
+    mysql_port: Annotated[int, typer.Option(help="0 takes a free one.")] = 9030,
+    http_port: Annotated[int, typer.Option(help="For Stream Load, metrics and the console.")] = 8030,
+    host: Annotated[str, _option("The address to listen on. Any but loopback needs TLS.", "Network")] = "127.0.0.1",
+    advertise: Annotated[str | None, _option("The name by which other frontends reach this one.", "Network")] = None,
+    tls_cert: Annotated[Path | None, _option("A certificate for both ports, as PEM.", "Network")] = None,
+    tls_key: Annotated[Path | None, _option("Its key.", "Network")] = None,
+    tls_ca: Annotated[
+        Path | None, _option("Who signed other frontends' certificates. Default: --tls-cert.", "Network")
+    ] = None,
+    is_waived: Annotated[
+        bool, typer.Option("--allow-plaintext", help="Do without TLS.", rich_help_panel="Network")
+    ] = False,
+    zookeeper: Annotated[
+        str | None, _option("For tasks' locks, and a replicated log.", "Cluster", metavar="HOSTS")
+    ] = None,
+    session_timeout: Annotated[float, _option("Seconds until a silent leader is replaced.", "Cluster", min=0.5)] = 6.0,
+    scheduler: common.SchedulerOption = None,
+    max_connections: Annotated[int, _option("On each port.", "Limits", min=1)] = 256,
+    query_timeout: Annotated[float, _option("Seconds for a statement.", "Limits", min=0.001)] = 900.0,
+    query_memory: Annotated[str, _option("For each DuckDB of a query; the rest spills.", "Limits")] = "2GB",
+    max_body: Annotated[str, _option("Of a load, when inflated.", "Limits")] = "10GB",
+) -> None:
+    """Serve a home to the clients of Doris: the MySQL protocol, Stream Load, metrics and a console."""
+    try:
+        from shoal.server.run import serve as run
+    except ModuleNotFoundError as error:
+        raise InputError(
+            f"`shoal serve` needs the extra `server`, for {error.name}. Install Shoal as shoal[server]."
+        ) from None
+    from shoal.server.settings import Settings
+
+    settings = Settings(
+        home=common.require_home(home),
+        host=host,
+        advertised_host=advertise,
+        mysql_port=mysql_port,
+        http_port=http_port,
+        certificate=tls_cert,
+        key=tls_key,
+        authority=tls_ca,
+        allows_plaintext=is_waived,
+        zookeeper=zookeeper,
+        session_seconds=session_timeout,
+        scheduler=scheduler,
+        max_connections=max_connections,
+        query_seconds=query_timeout,
+        query_memory_bytes=int(parse_quantity("--query-memory", query_memory, "8GB")),
+        max_body_bytes=int(parse_quantity("--max-body", max_body, "10GB")),
+    )
+    try:
+        run(settings)
+    except LockedError as error:
+        raise LockedError(
+            f"{error} For several frontends, first run `shoal meta replicate --zookeeper HOSTS`."
+        ) from None

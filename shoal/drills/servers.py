@@ -1,0 +1,130 @@
+"""`shoal serve` as a process that can be killed, paused and restarted, and a plain HTTP client for it."""
+
+import base64
+import http.client
+import json
+import os
+import secrets
+import signal
+import subprocess
+import sys
+import time
+from collections.abc import Mapping
+from contextlib import closing, suppress
+from pathlib import Path
+from typing import Any, NamedTuple, Self
+from urllib.parse import urlsplit
+
+from editlog import failpoints
+from editlog.errors import UnavailableError
+from shoal.client import Connection
+from shoal.drills.zookeeper import LOOPBACK, free_ports
+
+NO_REPLY = (OSError, http.client.HTTPException, json.JSONDecodeError)
+_START_SECONDS = 120
+_PASSWORD = secrets.token_urlsafe(12)
+
+
+def serve_until_told(orders: str) -> None:
+    """In the server's process. It is killed at the failpoint whose name appears as a file in `orders`."""
+    from shoal.cli.main import run_as_program
+
+    def handler(name: str, file: Path | None) -> None:
+        if name.startswith(("task.", "server.", "view.", "log.append")) and Path(orders, name).exists():
+            Path(orders, name).unlink(missing_ok=True)
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    with failpoints.intercept(handler):
+        run_as_program()
+
+
+class Reply(NamedTuple):
+    status: int
+    content: Any  # JSON, or where a redirect leads
+
+
+class Endpoint(NamedTuple):
+    url: str
+    password: str
+
+    def send(
+        self, method: str, path: str, headers: Mapping[str, str], body: bytes = b"", seconds: float = 60
+    ) -> http.client.HTTPConnection:
+        connection = http.client.HTTPConnection(urlsplit(self.url).netloc, timeout=seconds)
+        login = base64.b64encode(f"root:{self.password}".encode()).decode()
+        connection.request(method, path, body, {**headers, "Authorization": f"Basic {login}"})
+        return connection
+
+    def ask(
+        self, method: str, path: str, headers: Mapping[str, str] = {}, body: bytes = b"", seconds: float = 60
+    ) -> Reply:
+        with closing(self.send(method, path, headers, body, seconds)) as connection:
+            response = connection.getresponse()
+            return Reply(response.status, response.headers["Location"] or json.loads(response.read()))
+
+
+class Server:
+    """It keeps its ports over restarts."""
+
+    def __init__(self, home: Path, *options: object, preamble: str = "") -> None:
+        """`preamble` is Python to run first, with which a test can break the server on purpose."""
+        self.home, self._options, self._preamble = home, list(map(str, options)), preamble
+        self.mysql_port, self.http_port = free_ports(2)
+        self.endpoint = Endpoint(f"http://{LOOPBACK}:{self.http_port}", _PASSWORD)
+        self._folder = home.with_name(f"{home.name}-server-{self.http_port}")
+        self._folder.mkdir(parents=True)
+        self.log = self._folder / "log.jsonl"
+
+    def __enter__(self) -> Self:
+        try:
+            self.start()
+        except BaseException:
+            self.kill()
+            raise
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.kill()
+
+    def launch(self) -> None:
+        code = f"{self._preamble}\nfrom {__name__} import serve_until_told\nserve_until_told({str(self._folder)!r})"
+        ports = "--mysql-port", str(self.mysql_port), "--http-port", str(self.http_port)
+        with self.log.open("ab") as log:
+            self._log_start = log.tell()
+            self.process = subprocess.Popen(
+                [sys.executable, "-P", "-c", code, "serve", "--home", str(self.home), *ports, *self._options],
+                stdin=subprocess.DEVNULL,
+                stderr=log,
+                env=os.environ | {"SHOAL_ROOT_PASSWORD": _PASSWORD},
+            )
+
+    def wait_until_ready(self) -> None:
+        deadline = time.monotonic() + _START_SECONDS
+        with self.log.open("rb") as log:
+            while b'"event": "ready"' not in (text := os.pread(log.fileno(), 1 << 20, self._log_start)):
+                if self.process.poll() is not None or time.monotonic() > deadline:
+                    raise UnavailableError(f"A server did not start: {text[-1000:].decode(errors='replace')}")
+                time.sleep(0.02)
+
+    def start(self) -> None:
+        self.launch()
+        self.wait_until_ready()
+
+    def kill(self) -> None:
+        self.process.kill()
+        self.process.wait()
+
+    def stop(self) -> int:
+        self.process.terminate()
+        return self.process.wait()
+
+    def kill_at(self, failpoint: str) -> None:
+        (self._folder / failpoint).touch()
+
+    def role(self, seconds: float = 2) -> str | None:
+        with suppress(*NO_REPLY, KeyError):
+            return str(self.endpoint.ask("GET", "/api/health", seconds=seconds).content["data"]["role"])
+        return None
+
+    def connect(self) -> Connection:
+        return Connection(self.endpoint.url, password=_PASSWORD)

@@ -1,0 +1,143 @@
+"""What DuckDB calls for bitmaps. Python has no aggregates there, so those take a list of each group's values."""
+
+import base64
+import operator
+import re
+from collections.abc import Callable
+from functools import partial, reduce
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from pyroaring import BitMap64
+
+from editlog.errors import InputError
+from shoal.expressions import bitmap_hashes, bitmap_wire, bitmaps, types
+from shoal.expressions.bitmaps import Offsets, as_roaring
+
+
+def _runs(lists: pa.Array) -> tuple[pa.Array, Offsets]:
+    """Without NULLs."""
+    members, lengths = lists.flatten(), pc.list_value_length(lists).fill_null(0)
+    offsets = np.append(0, lengths.to_numpy().cumsum(dtype=np.int64))
+    if members.null_count:
+        offsets = np.append(0, types.as_mask(members.is_valid()).cumsum())[offsets]
+    return members.drop_null(), offsets
+
+
+def _of_lists(lists: pa.Array) -> pa.Array:
+    ids, offsets = _runs(lists)
+    return bitmaps.from_ids(ids.to_numpy(), offsets)
+
+
+def _of_each(ids: pa.Array) -> pa.Array:
+    return bitmaps.from_ids(ids.drop_null().to_numpy(), np.append(0, types.as_mask(ids.is_valid()).cumsum()))
+
+
+def _hashed(kernel: Any, texts: pa.Array) -> pa.Array:
+    return pa.array(kernel(*types.text_buffers(texts)), mask=types.as_mask(texts.is_null()))
+
+
+def _each(compute: Callable[..., Any], *sets: pa.Array) -> list[Any]:
+    rows = zip(*(each.to_pylist() for each in sets), strict=True)
+    return [None if None in row else compute(*map(as_roaring, row)) for row in rows]
+
+
+def _intersections(lists: pa.Array) -> pa.Array:
+    runs = ([as_roaring(each) for each in run or () if each is not None] for run in lists.to_pylist())
+    return bitmaps.from_roaring(reduce(operator.and_, run) if run else BitMap64() for run in runs)
+
+
+def _common_counts(lists: pa.Array) -> pa.Array:
+    """Each list has a bitmap, or NULL, for each wanted value, for each row."""
+
+    def common(rows: list[list[bytes | None]]) -> int:
+        unions = [BitMap64.union(BitMap64(), *map(as_roaring, filter(None, own))) for own in zip(*rows, strict=True)]
+        return len(reduce(operator.and_, unions)) if unions else 0
+
+    return pa.array([common(rows or []) for rows in lists.to_pylist()], pa.int64())
+
+
+def _from_texts(texts: pa.Array) -> pa.Array:
+    is_wrong = pc.invert(pc.match_substring_regex(texts, r"^\s*(\d{1,20}\s*(,\s*\d{1,20}\s*)*)?$"))
+    try:
+        if not is_wrong.true_count:
+            digits = pc.replace_substring_regex(texts, r"\s", "")
+            ids, offsets = _runs(pc.split_pattern(pc.if_else(pc.equal(digits, ""), None, digits), ","))
+            return pc.if_else(texts.is_null(), None, bitmaps.from_ids(ids.cast(pa.uint64()).to_numpy(), offsets))
+    except pa.ArrowInvalid:
+        pass
+    raise InputError("bitmap_from_string() takes whole numbers from 0 to 2^64 - 1, with commas between them.")
+
+
+def _from_base64(texts: pa.Array) -> pa.Array:
+    try:
+        return bitmaps.from_roaring(
+            None if each is None else bitmap_wire.from_doris(base64.b64decode(each, validate=True))
+            for each in texts.to_pylist()
+        )
+    except ValueError:
+        raise InputError("bitmap_from_base64() was given something other than a bitmap as Doris writes it.") from None
+
+
+def _contains(sets: pa.Array, ids: pa.Array) -> pa.Array:
+    """Often one bitmap is asked about a whole column of ids."""
+    encoded, found = sets.dictionary_encode(), np.zeros(len(ids), np.bool_)
+    codes, wanted = encoded.indices.fill_null(-1).to_numpy(), ids.fill_null(0).to_numpy()
+    for code, content in enumerate(encoded.dictionary.to_pylist()):
+        rows = np.flatnonzero(codes == code)
+        common = as_roaring(content) & BitMap64(wanted[rows].tolist())
+        found[rows] = np.isin(wanted[rows], np.array(common.to_array(), np.uint64))
+    return pa.array(found, mask=(codes < 0) | types.as_mask(ids.is_null()))
+
+
+def _pairwise(combine: Callable[[Any, Any], Any]) -> Callable[..., pa.Array]:
+    return lambda first, second: bitmaps.from_roaring(_each(combine, first, second))
+
+
+# By name: the arguments, the result and the function.
+_FUNCTIONS: dict[str, tuple[list[str], str, Callable[..., Any]]] = {
+    "of": (["UBIGINT"], "BLOB", _of_each),
+    "from": (["UBIGINT[]"], "BLOB", _of_lists),
+    "union": (["BLOB[]"], "BLOB", lambda lists: bitmaps.union(*_runs(lists))),
+    "union_count": (["BLOB[]"], "BIGINT", lambda lists: pa.array(bitmaps.union_count(*_runs(lists)))),
+    "intersect": (["BLOB[]"], "BLOB", _intersections),
+    "common_count": (["BLOB[][]"], "BIGINT", _common_counts),
+    "count": (["BLOB"], "BIGINT", lambda sets: pa.array(bitmaps.count(sets))),
+    "hash": (["VARCHAR"], "UBIGINT", partial(_hashed, bitmap_hashes.hash_32)),
+    "hash64": (["VARCHAR"], "UBIGINT", partial(_hashed, bitmap_hashes.hash_64)),
+    "parse": (["VARCHAR"], "BLOB", _from_texts),
+    "ids": (["BLOB"], "UBIGINT[]", lambda sets: pa.array(_each(list, sets), pa.list_(pa.uint64()))),
+    "contains": (["BLOB", "UBIGINT"], "BOOLEAN", _contains),
+    "and": (["BLOB"] * 2, "BLOB", _pairwise(operator.and_)),
+    "xor": (["BLOB"] * 2, "BLOB", _pairwise(operator.xor)),
+    "and_not": (["BLOB"] * 2, "BLOB", _pairwise(operator.sub)),
+    "from_base64": (["VARCHAR"], "BLOB", _from_base64),
+    "to_base64": (
+        ["BLOB"],
+        "VARCHAR",
+        lambda sets: pa.array(
+            _each(lambda each: base64.b64encode(bitmap_wire.to_doris(each)).decode(), sets), pa.string()
+        ),
+    ),
+}
+
+
+def _taking_arrays(compute: Callable[..., Any], count: int) -> Callable[..., Any]:
+    """DuckDB counts a function's parameters."""
+
+    def call(*given: Any) -> Any:
+        return compute(*(types.one_array(pa.chunked_array(each)) for each in given))
+
+    return (lambda only: call(only)) if count == 1 else lambda first, second: call(first, second)
+
+
+def provide(connection: Any, sql: str, provided: set[str]) -> None:
+    for name in set(re.findall(r"shoal_bitmap_(\w+)\(", sql)) & _FUNCTIONS.keys() - provided:
+        takes, gives, compute = _FUNCTIONS[name]
+        function = _taking_arrays(compute, len(takes))
+        connection.create_function(
+            f"shoal_bitmap_{name}", function, takes, gives, type="arrow", null_handling="special"
+        )
+        provided.add(name)

@@ -1,0 +1,202 @@
+"""Sets of 64-bit ids as bytes, whole arrays of them at a time. docs/formats.md has the layout.
+
+A small set is a sorted array, which kernels read where it lies, so that Python is called only for each large one.
+"""
+
+import array
+from collections import defaultdict
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numba import njit
+from numpy.typing import NDArray
+from pyroaring import BitMap, BitMap64
+
+from editlog.errors import InputError
+from shoal.expressions.types import text_buffers
+
+NARROW, ROARING, WIDE, ROARING_64 = 1, 2, 3, 4  # the first byte; the empty set has none
+MAX_SMALL_COUNT = 1024
+
+Ids = NDArray[np.uint64]
+Offsets = NDArray[np.int64]  # one more than there are sets
+
+
+@njit(nogil=True, cache=True)
+def _settle(ids: Ids, offsets: Offsets) -> Offsets:
+    """Sorts each run and drops its repeats, in place. Returns the new offsets."""
+    settled, kept = np.zeros(len(offsets), np.int64), 0
+    for run in range(len(offsets) - 1):
+        own = ids[offsets[run] : offsets[run + 1]]
+        if len(own) > 64 and own.max() - own.min() < np.uint64(512 * len(own)):  # dense enough for a bit each
+            low = own.min()
+            words = np.zeros(np.int64((own.max() - low) >> np.uint64(6)) + 1, np.uint64)
+            for each in own:
+                words[(each - low) >> np.uint64(6)] |= np.uint64(1) << ((each - low) & np.uint64(63))
+            for at in range(len(words)):
+                word = words[at]
+                while word:
+                    lowest = word & (~word + np.uint64(1))
+                    ids[kept] = low + np.uint64(64 * at) + np.uint64(np.log2(np.float64(lowest)) + 0.5)
+                    word, kept = word ^ lowest, kept + 1
+        else:
+            if len(own) > 24:
+                own.sort()
+            else:
+                for at in range(1, len(own)):
+                    while at and own[at - 1] > own[at]:
+                        own[at - 1], own[at], at = own[at], own[at - 1], at - 1
+            for each in own:
+                if kept == settled[run] or ids[kept - 1] != each:
+                    ids[kept], kept = each, kept + 1
+        settled[run + 1] = kept
+    return settled
+
+
+@njit(nogil=True, cache=True)
+def _pack(ids: Ids, offsets: Offsets) -> tuple[Offsets, NDArray[np.uint8]]:
+    """Large sets are left empty."""
+    ends, content, at = np.zeros(len(offsets), np.int64), np.empty(8 * len(ids) + len(offsets), np.uint8), 0
+    for run in range(len(offsets) - 1):
+        start, stop = offsets[run], offsets[run + 1]
+        if 0 < stop - start <= MAX_SMALL_COUNT:
+            width = 8 if ids[stop - 1] >> np.uint64(32) else 4
+            content[at], at = WIDE if width == 8 else NARROW, at + 1
+            for each in ids[start:stop]:
+                for byte in range(width):
+                    content[at + byte] = np.uint8(each >> np.uint64(8 * byte))
+                at += width
+        ends[run + 1] = at
+    return ends, content[:at].copy()
+
+
+@njit(nogil=True, cache=True)
+def _unpack(ends: NDArray[np.int32], content: NDArray[np.uint8], offsets: Offsets) -> Ids:
+    ids = np.empty(offsets[-1], np.uint64)
+    for run in range(len(offsets) - 1):
+        at = ends[run] + 1
+        for place in range(offsets[run], offsets[run + 1]):
+            width, value = 8 if content[ends[run]] == WIDE else 4, np.uint64(0)
+            for byte in range(width):
+                value |= np.uint64(content[at + byte]) << np.uint64(8 * byte)
+            ids[place], at = value, at + width
+    return ids
+
+
+def _malformed() -> InputError:
+    return InputError("A value is not a bitmap. Make one with to_bitmap() or bitmap_from_string().")
+
+
+def _survey(sets: pa.Array) -> tuple[NDArray[np.int64], NDArray[np.intp]]:
+    """The size of each small set, and where the large ones are. NULL is empty."""
+    ends, content = text_buffers(sets)
+    sizes = np.diff(ends).astype(np.int64)
+    tags = np.where(sizes > 0, content[np.minimum(ends[:-1], len(content) - 1)] if len(content) else 0, 0)
+    counts, rest = np.divmod(sizes - 1, np.where(tags == WIDE, 8, 4))
+    is_small, is_large = (tags == NARROW) | (tags == WIDE), (tags == ROARING) | (tags == ROARING_64)
+    if ((sizes > 0) & ~is_large & ~(is_small & (rest == 0))).any():
+        raise _malformed()
+    return counts * is_small, np.flatnonzero(is_large)
+
+
+def _roaring(ids: Ids) -> Any:
+    """Of ascending ids."""
+    if len(ids) and ids[-1] >> np.uint64(32):
+        return BitMap64(array.array("Q", ids.tobytes()))
+    return BitMap(array.array("I", ids.astype(np.uint32).tobytes()))
+
+
+def _opened(content: bytes) -> Any:
+    try:
+        return (BitMap if content[0] == ROARING else BitMap64).deserialize(content[1:])
+    except ValueError:
+        raise _malformed() from None
+
+
+def _widened(bitmap: Any) -> Any:
+    return (
+        bitmap
+        if isinstance(bitmap, BitMap64)
+        else BitMap64(array.array("Q", np.array(bitmap.to_array(), np.uint64).tobytes()))
+    )
+
+
+def _closed(bitmap: Any) -> bytes:
+    bitmap.run_optimize()
+    return bytes([ROARING if isinstance(bitmap, BitMap) else ROARING_64]) + bytes(bitmap.serialize())
+
+
+def _assembled(ids: Ids, offsets: Offsets, large: dict[int, Any]) -> pa.Array:
+    ends, content = _pack(ids, offsets)
+    buffers = [None, pa.py_buffer(ends), pa.py_buffer(content)]
+    sets = pa.Array.from_buffers(pa.large_binary(), len(ends) - 1, buffers).cast(pa.binary())
+    for at in np.flatnonzero(np.diff(offsets) > MAX_SMALL_COUNT).tolist():
+        large[at] = large.get(at) or _roaring(ids[offsets[at] : offsets[at + 1]])
+    if not large:
+        return sets
+    is_large = np.zeros(len(sets), np.bool_)
+    is_large[list(large)] = True
+    return pc.replace_with_mask(sets, is_large, pa.array([_closed(large[at]) for at in sorted(large)], pa.binary()))
+
+
+def from_ids(ids: Ids, offsets: Offsets) -> pa.Array:
+    """A set of each run of ids."""
+    ids = ids.astype(np.uint64)
+    return _assembled(ids, _settle(ids, offsets.astype(np.int64)), {})
+
+
+def _united(sets: pa.Array, offsets: Offsets) -> tuple[Ids, Offsets, dict[int, Any]]:
+    """Each run's small sets as ids, and the whole union of each run that has a large one."""
+    counts, large_at = _survey(sets)
+    starts = np.append(0, counts.cumsum())
+    ids = _unpack(*text_buffers(sets), starts)
+    settled, members = _settle(ids, starts[offsets]), defaultdict(list)
+    for run, content in zip(
+        (offsets.searchsorted(large_at, "right") - 1).tolist(), sets.take(large_at).to_pylist(), strict=True
+    ):
+        members[run].append(_opened(content))
+    large = {}
+    for run, own in members.items():
+        own.append(_roaring(ids[settled[run] : settled[run + 1]]))
+        own = own if len(set(map(type, own))) == 1 else list(map(_widened, own))
+        large[run] = type(own[0]).union(*own)
+    return ids, settled, large
+
+
+def union(sets: pa.Array, offsets: Offsets) -> pa.Array:
+    """Of each run of sets."""
+    return _assembled(*_united(sets, offsets))
+
+
+def union_count(sets: pa.Array, offsets: Offsets) -> NDArray[np.int64]:
+    _, settled, large = _united(sets, offsets)
+    counts = np.diff(settled)
+    counts[list(large)] = list(map(len, large.values()))
+    return counts
+
+
+def count(sets: pa.Array) -> NDArray[np.int64]:
+    counts, large_at = _survey(sets)
+    counts[large_at] = [len(_opened(each)) for each in sets.take(large_at).to_pylist()]
+    return counts
+
+
+def as_roaring(content: bytes | None) -> Any:
+    if content and content[0] in (ROARING, ROARING_64):
+        return _widened(_opened(content))
+    return _widened(
+        _roaring(
+            np.frombuffer((content or b"\0")[1:], "<u8" if content and content[0] == WIDE else "<u4").astype(np.uint64)
+        )
+    )
+
+
+def from_roaring(bitmaps: Iterable[Any]) -> pa.Array:
+    """None is NULL."""
+    given = list(bitmaps)
+    runs = [np.array(each.to_array() if each else [], np.uint64) for each in given]
+    sets = from_ids(np.concatenate([np.zeros(0, np.uint64), *runs]), np.cumsum([0, *map(len, runs)]))
+    return pc.if_else(pa.array([each is None for each in given], pa.bool_()), None, sets)

@@ -1,0 +1,1 @@
+"""`shoal serve`: a home as a service that the clients of Doris talk to."""

@@ -1,0 +1,209 @@
+"""The engine that a server has at the moment: the one writer's, or with a replicated log, a leader's or a standby's."""
+
+import json
+import os
+import secrets
+import threading
+import time
+import uuid
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from importlib.metadata import version
+from typing import TYPE_CHECKING, Any
+
+from editlog.errors import NotLeaderError, UnavailableError
+from editlog.logs import get_logger
+from recovery.home import Home
+from recovery.paths import HomePaths
+from recovery.replication import read_marker, replicated_reader, session_for, write_marker, write_private
+from recovery.status import format_time
+from shoal import access
+from shoal.engine import Engine
+from shoal.server.settings import Settings
+
+if TYPE_CHECKING:
+    from editlog.zookeeper_log import Term
+
+PASSWORD_VARIABLE, PASSWORD_FILE = "SHOAL_ROOT_PASSWORD", "root-password"
+_STEP_SECONDS, _REPORT_SECONDS = 0.2, 2.0
+_log = get_logger("frontend")
+
+
+def _give_root_a_password(home: Home) -> None:
+    if access.find_user(home.snapshot(), access.ROOT) is None:
+        if not (password := os.environ.get(PASSWORD_VARIABLE)):
+            write_private(path := home.paths.root / PASSWORD_FILE, (password := secrets.token_urlsafe(18)) + "\n")
+            _log.warning("made a password for root", file=str(path))
+        access.create_user(home, access.ROOT, password)
+
+
+class Frontend:
+    def __init__(self, settings: Settings, mysql_port: int, http_port: int) -> None:
+        self._settings, self.paths, self.url = settings, HomePaths(settings.home), settings.url(http_port)
+        self._changed, self._woken, self._is_stopping = threading.Condition(), threading.Event(), False
+        self._engine: Engine | None = None
+        self._term: Term | None = None
+        self._leases: Counter[Engine] = Counter()
+        self._closers: list[threading.Thread] = []
+        self._name, self._reported_at = uuid.uuid4().hex[:12], 0.0
+        self._card = {
+            "Name": f"fe_{self._name}",
+            "Host": settings.public_host,
+            "HttpPort": http_port,
+            "QueryPort": mysql_port,
+        }
+        self._card |= {"LastStartTime": format_time(time.time_ns() // 10**6), "Version": version("shoal")}
+        self._cluster = self._reader = None
+        if settings.scheduler:
+            from shoal.backends.cluster import Cluster
+
+            self._cluster = Cluster(settings.scheduler, self.paths.root)
+        if marker := read_marker(self.paths):
+            session_for(self.paths, settings.zookeeper or marker.hosts, settings.session_seconds)
+            self._reader = replicated_reader(
+                self.paths, moved := marker._replace(hosts=settings.zookeeper or marker.hosts)
+            )
+            if self._reader.head() and moved != marker:  # the same ensemble, under other names
+                write_marker(self.paths, moved)
+        self._step()
+        self._thread = threading.Thread(target=self._loop, name="shoal-frontend", daemon=True)
+        self._thread.start()
+
+    @property
+    def is_replicated(self) -> bool:
+        return self._reader is not None
+
+    @contextmanager
+    def engine(self) -> Iterator[Engine]:
+        """Its snapshots have every commit that any frontend acknowledged before this call."""
+        deadline = time.monotonic() + self._settings.session_seconds
+        while True:
+            with self._changed:
+                if not self._changed.wait_for(lambda: self._engine, deadline - time.monotonic()) or not self._engine:
+                    raise UnavailableError("The frontend is opening its catalog. Try again shortly.")
+                engine, term = self._engine, self._term
+                self._leases[engine] += 1
+            try:
+                if not engine.home.is_in_doubt and (term is None or term.is_current()):
+                    yield engine
+                    return
+                self._retire(engine)
+            finally:
+                with self._changed:
+                    self._leases -= Counter([engine])
+                    self._changed.notify_all()
+
+    def leader_url(self) -> str:
+        """Of another frontend."""
+        assert self._reader is not None
+        url = (self._reader.zookeeper.read(f"{self._reader.folder}/leader", is_current=True) or b"").decode()
+        if not url.startswith("http") or url == self.url:
+            raise NotLeaderError("The frontends are electing a leader. Nothing was committed; try again shortly.")
+        return url
+
+    def rows(self) -> list[dict[str, Any]]:
+        """For SHOW FRONTENDS."""
+        cards = [self._own_card()]
+        if self._reader is not None:
+            zookeeper, folder = self._reader.zookeeper, f"{self._reader.folder}/frontends"
+            others = [f"{folder}/{each}" for each in zookeeper.children(folder) if each != self._name]
+            cards += [json.loads(found[0]) for found in zookeeper.get_many(others) if found and found[0]]
+        leader = self._reader and self._reader.zookeeper.read(f"{self._reader.folder}/leader", is_current=True)
+        shared = {"Role": "FOLLOWER", "Join": "true", "Alive": "true", "IsHelper": "false", "ErrMsg": ""}
+        return [
+            shared | card | {"CurrentConnected": "No" if at else "Yes"}
+            | {"IsMaster": str(self._reader is None or leader == card["url"].encode()).lower()}
+            for at, card in enumerate(cards)
+        ]  # fmt: skip
+
+    def close(self) -> None:
+        self._is_stopping = True
+        self._woken.set()
+        self._thread.join()
+        if self._engine is not None:
+            self._retire(self._engine)
+        for closer in self._closers:
+            closer.join()
+        if self._cluster is not None:
+            self._cluster.close()
+
+    def _own_card(self) -> dict[str, Any]:
+        position = engine.home.snapshot().position if (engine := self._engine) else None
+        return self._card | {
+            "url": self.url,
+            "ReplayedJournalId": position,
+            "LastHeartbeat": format_time(time.time_ns() // 10**6),
+        }
+
+    def _open(self, term: "Term | None", *, read_only: bool = False) -> None:
+        home = Home(self.paths.root, read_only=read_only, term=term)
+        try:
+            if self._settings.zookeeper and self._reader is None:
+                session_for(self.paths, self._settings.zookeeper, self._settings.session_seconds)
+                home.lock_in(self._settings.zookeeper)
+            if not read_only:
+                _give_root_a_password(home)
+        except BaseException:
+            home.close()
+            raise
+        engine = Engine(home, scheduler=self._cluster, memory_bytes=self._settings.query_memory_bytes)
+        if self._engine is not None:
+            self._retire(self._engine)
+        with self._changed:
+            self._engine, self._term = engine, term
+            self._changed.notify_all()
+        _log.info("standby" if read_only else "leader", replayed=home.recovered.tail.record_count)
+
+    def _retire(self, engine: Engine) -> None:
+        def close() -> None:
+            with self._changed:  # a lock on the folder cannot wait for slow readers, as the next writer needs it
+                self._changed.wait_for(lambda: not self._leases[engine], None if self._reader else 1)
+            engine.close()
+            self._woken.set()
+
+        with self._changed:
+            if self._engine is engine:
+                self._engine = self._term = None
+                self._closers = [*filter(threading.Thread.is_alive, self._closers), threading.Thread(target=close)]
+                self._closers[-1].start()
+        self._woken.set()
+
+    def _wake(self, event: object) -> None:
+        self._woken.set()
+
+    def _step(self) -> None:
+        engine, term = self._engine, self._term
+        if engine is not None and (engine.home.is_in_doubt or (term is not None and not term.holds_office())):
+            self._retire(engine)
+        if self._reader is None:
+            if self._engine is None and not any(each.is_alive() for each in self._closers):
+                self._open(None)
+            return
+        from editlog.zookeeper_log import Term
+
+        if self._term is None and (term := Term.begin(self._reader, self.url, self._wake)):
+            self._open(term)
+        elif self._engine is None:
+            self._open(None, read_only=True)
+        elif self._term is None:
+            self._engine.home.snapshot()
+        if time.monotonic() - self._reported_at > _REPORT_SECONDS:
+            self._reader.zookeeper.publish(
+                f"{self._reader.folder}/frontends/{self._name}", json.dumps(self._own_card()).encode()
+            )
+            self._reported_at = time.monotonic()
+
+    def _loop(self) -> None:
+        complaint = ""
+        while True:
+            self._woken.wait(_STEP_SECONDS)
+            self._woken.clear()
+            if self._is_stopping:
+                return
+            try:
+                self._step()
+                complaint = ""
+            except Exception as error:
+                if str(error) != complaint:
+                    _log.warning("cannot take up a role yet", error=(complaint := str(error)))

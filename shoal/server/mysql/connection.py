@@ -1,0 +1,243 @@
+"""One client, on a thread of its own. A slow one blocks only itself, and its rows are made as it takes them.
+
+mysql-mimic makes and reads the packets. Its own loop is not used: that goes on serving after a refused login.
+"""
+
+import itertools
+import socket
+import ssl
+import struct
+import time
+import uuid
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any
+
+import pyarrow as pa
+from mysql_mimic import packets
+from mysql_mimic.types import Capabilities, Commands, ServerStatus, uint_len
+
+from editlog import errors
+from editlog.errors import InputError
+from shoal.server.mysql import login, rows
+from shoal.server.mysql.prepared import Prepared
+from shoal.server.mysql.wire import TooLargeError, Wire
+from shoal.server.service import Service, explain_failure
+from shoal.sql import statements
+from shoal.sql.create_text import identifier
+from shoal.sql.parsing import MAX_CHARACTERS, Parsed, count_parameters, parse
+from shoal.sql.session import Session, loggable_text
+
+_LOGIN_SECONDS, _IDLE_SECONDS, _SEND_SECONDS = 10, 28_800, 300
+_MAX_PREPARED_COUNT, _MAX_PREPARED_BYTES = 4096, 4 * MAX_CHARACTERS
+_MORE_RESULTS = 8
+_CODES = (
+    (errors.AccessError, 1045, "28000"),
+    (errors.CancelledError, 1317, "70100"),
+    (errors.BusyError, 1226, "42000"),
+    (TooLargeError, 1153, "08S01"),
+)
+_MISSING = {"There is no table": (1146, "42S02"), "There is no database": (1049, "42000")}  # drivers go by these codes
+
+
+def error_packet(code: int, state: str, message: str) -> bytes:
+    return b"\xff" + code.to_bytes(2, "little") + f"#{state}{message}".encode(errors="replace")
+
+
+class Connection:
+    def __init__(self, connection: socket.socket, address: str, service: Service, tls: ssl.SSLContext | None) -> None:
+        self._wire, self._address, self._service, self._tls = Wire(connection), address, service, tls
+        self.user_name: str | None = None
+        self._session: Session | None = None
+        self._capabilities, self._id = login.CAPABILITIES, 0
+        self._prepared: dict[int, Prepared] = {}
+        self._prepared_ids = itertools.count(1)
+        self._doing: tuple[str | None, str, float] = None, "", time.monotonic()  # a statement, its id, and since when
+        self.is_busy = True
+
+    def describe(self) -> dict[str, Any]:
+        text, work_id, since = self._doing
+        state = {
+            "Command": "Query" if text else "Sleep",
+            "State": "executing" if text else "",
+            "Info": text,
+            "QueryId": work_id,
+        }
+        return state | {
+            "Host": self._address,
+            "db": self._session and self._session.database,
+            "Time": int(time.monotonic() - since),
+        }
+
+    def fileno(self) -> int:
+        return self._wire.socket.fileno()
+
+    def kill(self, *, is_query: bool) -> None:
+        if self._session:
+            self._session.cancel()
+        if not is_query:
+            with suppress(OSError):
+                socket.socket.shutdown(self._wire.socket, socket.SHUT_RDWR)
+
+    def serve(self) -> None:
+        with self._service.listed(self) as self._id, suppress(OSError, EOFError):
+            try:
+                self._wire.socket.settimeout(_LOGIN_SECONDS)
+                if self._attempt(self._log_in):
+                    while not self._service.is_draining and self._attempt(self._take_command) is not None:
+                        pass
+            finally:
+                self._wire.socket.close()
+
+    def _attempt(self, step: Any) -> bool | None:
+        """Whether it went well, or None if the connection is to end."""
+        try:
+            is_over = step()
+            self._wire.flush()
+            return None if is_over else True
+        except (ConnectionError, TimeoutError, ssl.SSLError, EOFError):
+            return None
+        except Exception as error:
+            message = (
+                explain_failure(error, self._doing[1])
+                if self.user_name or isinstance(error, errors.ShoalError)
+                else "Bad handshake."
+            )
+            known = [(code, state) for kind, code, state in _CODES if isinstance(error, kind)]
+            known += [each for start, each in _MISSING.items() if message.startswith(start)]
+            self._wire.write(
+                error_packet(*known[0], message)
+                if known
+                else error_packet(1105, "HY000", f"errCode = 2, detailMessage = {message}")
+            )
+            self._wire.flush()
+            return None if isinstance(error, TooLargeError) else False
+        finally:
+            self._doing = None, "", time.monotonic()
+
+    def _log_in(self) -> None:
+        self.user_name, database, self._capabilities = login.log_in(self._wire, self._service, self._id, self._tls)
+        self._reset()
+        self._run(f"USE {identifier(database)}" if database else "")
+
+    def _reset(self) -> None:
+        with self._service.frontend.engine() as engine:
+            self._session, self._prepared = Session(engine, self._service, self.user_name, self._id), {}
+
+    def _status(self) -> Any:
+        return (
+            ServerStatus.SERVER_STATUS_AUTOCOMMIT
+            if not self._session or self._session.variables.is_on("autocommit")
+            else ServerStatus(0)
+        )
+
+    def _ok(self, row_count: int = 0, flags: int = 0) -> None:
+        self._wire.write(packets.make_ok(self._capabilities, self._status(), affected_rows=row_count, flags=flags))
+
+    def _end(self, flags: int = 0, *, is_last: bool) -> None:
+        """Of a list of columns, or of rows."""
+        if Capabilities.CLIENT_DEPRECATE_EOF not in self._capabilities:
+            self._wire.write(packets.make_eof(self._capabilities, self._status(), flags=flags))
+        elif is_last:
+            self._wire.write(packets.make_ok(self._capabilities, self._status(), eof=True, flags=flags))
+
+    def _take_command(self) -> bool:
+        self.is_busy = False
+        self._wire.socket.settimeout(_IDLE_SECONDS)
+        payload = self._wire.read(MAX_CHARACTERS + 1024)
+        self.is_busy, (command, rest) = True, (payload[0] if payload else 0, payload[1:])
+        self._wire.socket.settimeout(_SEND_SECONDS)
+        if command in (Commands.COM_QUERY, Commands.COM_INIT_DB, Commands.COM_STMT_PREPARE):
+            try:
+                text = rest.decode()
+            except UnicodeDecodeError:
+                raise InputError("The statement is not UTF-8. Set your client's character set to utf8mb4.") from None
+            if command == Commands.COM_STMT_PREPARE:
+                self._prepare(text)
+            else:
+                self._run(text if command == Commands.COM_QUERY else f"USE {identifier(text)}")
+        elif command in (
+            Commands.COM_STMT_EXECUTE,
+            Commands.COM_STMT_RESET,
+            Commands.COM_STMT_CLOSE,
+            Commands.COM_STMT_SEND_LONG_DATA,
+        ):
+            self._use_prepared(command, int.from_bytes(rest[:4], "little"), rest[4:])
+        elif command == Commands.COM_FIELD_LIST:  # for completion, which does without
+            self._end(is_last=True)
+        elif command in (Commands.COM_PING, Commands.COM_RESET_CONNECTION, Commands.COM_SET_OPTION):
+            if command == Commands.COM_RESET_CONNECTION:
+                self._reset()
+            self._ok()
+        elif command != Commands.COM_QUIT:
+            raise InputError(f"The MySQL command {command} is not supported.")
+        return bool(command == Commands.COM_QUIT)
+
+    def _require_room(self, more_bytes: int) -> None:
+        held_bytes = sum(each.size_bytes for each in self._prepared.values())
+        if len(self._prepared) > _MAX_PREPARED_COUNT or held_bytes + more_bytes > _MAX_PREPARED_BYTES:
+            raise TooLargeError(
+                f"A connection holds up to {_MAX_PREPARED_COUNT:,} prepared statements, of 64 MB in all. Close some."
+            )
+
+    def _prepare(self, sql: str) -> None:
+        """Its columns are told when it is executed, since they depend on the values."""
+        self._require_room(len(sql))
+        if (count := count_parameters(sql)) >= 2**16:
+            raise InputError("A statement takes up to 65,535 parameters. For many rows, use Stream Load.")
+        self._prepared[own_id := next(self._prepared_ids)] = Prepared(sql, count)
+        self._wire.write(struct.pack("<BIHHBH", 0, own_id, 0, count, 0, 0))
+        for _ in range(count):
+            self._wire.write(rows.column_definition(pa.field("?", pa.string())))
+        if count:
+            self._end(is_last=False)
+
+    def _use_prepared(self, command: int, own_id: int, rest: bytes) -> None:
+        prepared = self._prepared.get(own_id)
+        if command == Commands.COM_STMT_CLOSE:  # neither this nor the next gets a reply
+            self._prepared.pop(own_id, None)
+        elif command == Commands.COM_STMT_SEND_LONG_DATA:
+            self._require_room(len(rest))
+            if prepared:
+                prepared.long_values.setdefault(int.from_bytes(rest[:2], "little"), bytearray()).extend(rest[2:])
+        elif prepared is None:
+            raise InputError(f"There is no prepared statement {own_id}. Prepare it again.")
+        elif command == Commands.COM_STMT_RESET:
+            prepared.long_values = {}
+            self._ok()
+        else:
+            self._run(prepared.sql, prepared.read_parameters(rest[5:]), is_binary=True)
+
+    def _run(self, sql: str, parameters: Sequence[Any] = (), *, is_binary: bool = False) -> None:
+        parsed = parse(sql, parameters)
+        if len(parsed) > 1 and (is_binary or Capabilities.CLIENT_MULTI_STATEMENTS not in self._capabilities):
+            raise InputError(
+                "This connection takes one statement at a time. Send them apart, or turn on multi-statements."
+            )
+        for at, each in enumerate(parsed, 1):
+            self._answer(each, _MORE_RESULTS * (at < len(parsed)), is_binary=is_binary)
+        if not parsed:
+            self._ok()
+
+    def _answer(self, parsed: Parsed, flags: int, *, is_binary: bool) -> None:
+        assert self._session is not None
+        self._doing = loggable_text(parsed)[:1000], uuid.uuid4().hex[:16], time.monotonic()
+        with (
+            self._service.frontend.engine() as self._session.engine,
+            self._session.run(parsed, job_id=self._doing[1]) as reader,
+        ):
+            if not reader.schema.names or not isinstance(parsed.statement, statements.Reading):
+                receipts = reader.read_all().to_pylist()
+                self._ok(sum(each["rows"] for each in receipts if not each["duplicate"]), flags)
+                return
+            batches = iter(reader)
+            first = list(
+                itertools.islice(batches, 1)
+            )  # most errors come now, and clients take them best before any column
+            self._wire.write(uint_len(len(reader.schema)))
+            for field in reader.schema:
+                self._wire.write(rows.column_definition(field))
+            self._end(is_last=False)
+            for batch in itertools.chain(first, batches):
+                rows.write_rows(self._wire, batch, is_binary=is_binary)
+        self._end(flags, is_last=True)

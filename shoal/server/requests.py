@@ -1,0 +1,186 @@
+"""What every HTTP route does: log in, receive a body, send a write to the leader, and answer with an error."""
+
+import asyncio
+import base64
+import math
+import re
+import tempfile
+import time
+import uuid
+from collections.abc import Awaitable, Callable
+from pathlib import Path
+from typing import IO, Any, TypeVar
+
+from anyio import CapacityLimiter, to_thread
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import JSONResponse, RedirectResponse, Response
+
+from editlog import disk, errors
+from editlog.errors import AccessError, ShoalError
+from shoal.access import User
+from shoal.engine import Engine
+from shoal.server.service import Service, explain_failure
+from shoal.server.stream.formats import too_large
+
+Result = TypeVar("Result")
+
+_IN_MEMORY_BYTES = 1 << 20
+_SILENCE_SECONDS = 3600  # a connector keeps a load open until its next checkpoint
+_STATUSES = (
+    (AccessError, 403),
+    (errors.NotFoundError, 404),
+    (errors.BusyError, 429),
+    (errors.UnavailableError, 503),
+    (errors.InputError, 400),
+    (errors.ConflictError, 409),
+)
+
+
+class LoginError(AccessError):
+    pass
+
+
+class Redirect(Exception):  # noqa: N818
+    def __init__(self, url: str) -> None:
+        self.url = url
+
+
+def spooled_file(folder: Path) -> IO[bytes]:
+    return tempfile.SpooledTemporaryFile(_IN_MEMORY_BYTES, dir=str(folder))
+
+
+class Call:
+    """One request. While it is listed as a process, KILL reaches it."""
+
+    def __init__(self, service: Service, request: Request, threads: CapacityLimiter) -> None:
+        self.service, self.request, self._threads, self.started = service, request, threads, time.monotonic()
+        given = request.headers.get("x-request-id", "")
+        self.id = given if re.fullmatch(r"[\w-]{8,64}", given, re.ASCII) else uuid.uuid4().hex[:16]
+        # Starlette reads headers as Latin-1, and clients send names and expressions as UTF-8.
+        self.headers = {key.decode("latin-1"): value.decode(errors="replace") for key, value in request.headers.raw}
+        self.user_name: str | None = None
+        self.doing = ""
+        self.cancel: Callable[[], None] = lambda: None
+
+    def describe(self) -> dict[str, Any]:
+        host = f"{client.host}:{client.port}" if (client := self.request.client) else ""
+        return {
+            "Host": host,
+            "Command": "HTTP",
+            "Time": int(time.monotonic() - self.started),
+            "Info": self.doing,
+            "QueryId": self.id,
+        }
+
+    def kill(self, *, is_query: bool) -> None:
+        self.cancel()
+
+    def _log_in(self, engine: Engine) -> User:
+        scheme, _, encoded = self.headers.get("authorization", "").partition(" ")
+        try:
+            name, _, password = base64.b64decode(encoded).partition(b":")
+            if scheme.lower() != "basic":
+                raise LoginError("Log in with a user's name and password, by HTTP Basic authentication.")
+            user = self.service.log_in(engine, name.decode(), password)
+        except (ValueError, AccessError) as error:
+            raise LoginError(
+                str(error) if isinstance(error, AccessError) else "The header Authorization is not valid."
+            ) from None
+        self.user_name = user.name
+        return user
+
+    def require_leader(self, engine: Engine) -> None:
+        if engine.home.read_only:
+            raise Redirect(
+                self.service.frontend.leader_url()
+                + self.request.scope["raw_path"].decode()
+                + f"?{self.request.url.query}"
+            )
+
+    async def run(self, work: Callable[[Engine, User], Result], *, writes: bool = False) -> Result:
+        """On a thread, as the user who asks."""
+
+        def whole() -> Result:
+            with self.service.frontend.engine() as engine, self.service.listed(self):
+                user = self._log_in(engine)
+                if writes:
+                    self.require_leader(engine)
+                return work(engine, user)
+
+        return await to_thread.run_sync(whole, limiter=self._threads)
+
+    async def run_while_wanted(self, work: Callable[[Engine, User], Result], *, writes: bool = False) -> Result:
+        """Once the body has been read: a client that hangs up cancels its work."""
+
+        async def watch() -> None:
+            while (await self.request.receive())["type"] != "http.disconnect":
+                pass
+            while True:
+                self.cancel()
+                await asyncio.sleep(0.1)
+
+        watcher = asyncio.create_task(watch())
+        try:
+            return await self.run(work, writes=writes)
+        finally:
+            watcher.cancel()
+
+    async def receive(self, most_bytes: int, check: Callable[[], None] = lambda: None) -> IO[bytes]:
+        """To the home's disk if it is large, so that a slow sender holds no thread and no turn in a queue."""
+        if self.headers.get("content-length", "").isdecimal() and int(self.headers["content-length"]) > most_bytes:
+            raise too_large(most_bytes)
+        file, parts = spooled_file(self.service.frontend.paths.root), self.request.stream()
+        try:
+            while part := await asyncio.wait_for(anext(parts, b""), _SILENCE_SECONDS):
+                check()
+                if file.tell() + len(part) > most_bytes:
+                    raise too_large(most_bytes)
+                with disk.writing("the request's body"):
+                    file.write(part)
+        except BaseException as error:
+            file.close()
+            if isinstance(error, ClientDisconnect | TimeoutError):
+                raise errors.CancelledError("The client went away before it had sent the whole body.") from None
+            raise
+        return file
+
+
+def retry_header(error: Exception) -> dict[str, str]:
+    seconds = getattr(error, "retry_seconds", 1)
+    return {"Retry-After": str(math.ceil(seconds))} if isinstance(error, errors.UnavailableError) else {}
+
+
+def error_response(call: Call, error: Exception) -> Response:
+    message = explain_failure(error, call.id)
+    status = (
+        401
+        if isinstance(error, LoginError)
+        else next((code for kind, code in _STATUSES if isinstance(error, kind)), 500)
+    )
+    kind = next(
+        each.__name__ for each in (*type(error).__mro__, ShoalError) if getattr(errors, each.__name__, None) is each
+    )
+    content = {"status": "FAILED", "Status": "Fail", "msg": message, "Message": message, "code": status, "error": kind}
+    headers = retry_header(error) | (
+        {"WWW-Authenticate": 'Basic realm="Shoal", charset="UTF-8"'} if status == 401 else {}
+    )
+    return JSONResponse(content | {"retry_seconds": getattr(error, "retry_seconds", None)}, status, headers)
+
+
+def endpoint(
+    service: Service, threads: CapacityLimiter, handle: Callable[[Call], Awaitable[Response]]
+) -> Callable[[Request], Awaitable[Response]]:
+    async def respond(request: Request) -> Response:
+        call = Call(service, request, threads)
+        try:
+            response = await handle(call)
+        except Redirect as redirect:
+            response = RedirectResponse(redirect.url, 307)
+        except Exception as error:
+            response = error_response(call, error)
+        response.headers.update(
+            {"X-Request-Id": call.id, "X-Content-Type-Options": "nosniff", "Cache-Control": "no-store"}
+        )
+        return response
+
+    return respond

@@ -1,0 +1,144 @@
+"""What both ports share: logins, the list of connections, recent work, and a standby's way to the leader."""
+
+import hmac
+import itertools
+import threading
+import time
+from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, Protocol
+
+import pyarrow as pa
+
+from editlog.errors import AccessError, NotFoundError, ShoalError
+from editlog.logs import get_logger
+from recovery.replication import cluster_secret
+from shoal import access
+from shoal.access import User
+from shoal.client import Connection
+from shoal.engine import Engine
+from shoal.server.frontend import Frontend
+from shoal.server.metrics import Metrics
+from shoal.server.settings import Settings
+from shoal.sql.context import Context
+from shoal.sql.execution import Run
+from shoal.sql.explain import explain
+from shoal.sql.host import Host
+from shoal.sql.parsing import Parsed
+
+_RECENT_COUNT = 200
+_MAX_SHOWN_CHARACTERS = 2000
+_log = get_logger("server")
+
+
+class Process(Protocol):
+    """A line of SHOW PROCESSLIST."""
+
+    user_name: str | None
+
+    def describe(self) -> dict[str, Any]: ...
+
+    def kill(self, *, is_query: bool) -> None: ...
+
+
+def refused_login(name: str) -> AccessError:
+    """The same whether or not there is such a user."""
+    _log.warning("login refused")
+    return AccessError(f"Access denied for user {name[:64]!r}. Check the name and the password.")
+
+
+def explain_failure(error: Exception, work_id: str) -> str:
+    """Only what is raised on purpose is fit to be shown."""
+    if isinstance(error, ShoalError):
+        return str(error)
+    _log.error("unexpected error", id=work_id, exc_info=error)
+    return f"The server failed unexpectedly. Its log has the cause, under the id {work_id}."
+
+
+class Service(Host):
+    def __init__(self, settings: Settings, frontend: Frontend) -> None:
+        self.settings, self.frontend, self.max_seconds = settings, frontend, settings.query_seconds
+        self.metrics, self.is_draining = Metrics(frontend), False
+        self.queries: deque[dict[str, Any]] = deque(maxlen=_RECENT_COUNT)
+        self.loads: deque[dict[str, Any]] = deque(maxlen=_RECENT_COUNT)
+        self._processes: dict[int, Process] = {}
+        self._ids, self._lock = itertools.count(1), threading.Lock()
+
+    def _forwarding_password(self, name: str) -> str:
+        return hmac.digest(cluster_secret(self.frontend.paths).encode(), name.encode(), "sha256").hex()
+
+    def log_in(self, engine: Engine, name: str, password: bytes) -> User:
+        user = access.find_user(engine.home.snapshot(), name)
+        if user is not None and user.has_password(password):
+            return user
+        if (
+            user
+            and self.frontend.is_replicated
+            and hmac.compare_digest(password, self._forwarding_password(name).encode())
+        ):
+            return user
+        raise refused_login(name)
+
+    @contextmanager
+    def listed(self, process: Process) -> Iterator[int]:
+        with self._lock:
+            self._processes[own_id := next(self._ids) % 2**32] = process
+        try:
+            yield own_id
+        finally:
+            del self._processes[own_id]
+
+    def all_processes(self) -> dict[int, Process]:
+        return self._processes.copy()
+
+    def _visible(self, user: User) -> dict[int, Process]:
+        return {
+            at: each
+            for at, each in self.all_processes().items()
+            if user.may(access.ADMIN) or each.user_name == user.name
+        }
+
+    def processes(self, user: User) -> list[dict[str, Any]]:
+        return [{"Id": at, "User": each.user_name} | each.describe() for at, each in self._visible(user).items()]
+
+    def kill(self, user: User, connection_id: int, *, is_query: bool) -> None:
+        if (process := self._visible(user).get(connection_id)) is None:
+            raise NotFoundError(
+                f"You have no connection {connection_id}. SHOW PROCESSLIST lists those that you may end."
+            )
+        process.kill(is_query=is_query)
+
+    def frontends(self) -> list[dict[str, Any]]:
+        return self.frontend.rows()
+
+    def forward(self, context: Context, parsed: Parsed) -> pa.Table:
+        name, demand, settings = context.user.name, context.job.demand, self.settings
+        leader = Connection(
+            self.frontend.leader_url(),
+            name,
+            self._forwarding_password(name),
+            settings.authority or settings.certificate,
+        )
+        leader.database, leader.variables, leader.work_id = (
+            context.database,
+            context.variables.changed(),
+            context.job.id,
+        )
+        with context.job.on_cancel(leader.hang_up):
+            return leader.sql(
+                parsed.text, parsed.parameters, compute_group=demand.compute_group, timeout=demand.timeout_seconds
+            )
+
+    def note_finished(self, entry: dict[str, Any], runs: list[Run]) -> None:
+        self.metrics.note_query(entry["kind"], entry["query_time_ms"] / 1000, has_failed="error" in entry)
+        fields = {key: value for key, value in entry.items() if key not in ("time", "stmt")}
+        _log.info("statement finished", **fields)
+        if runs or "error" in entry:
+            profile = [line for run in runs[:4] for line in explain(run.plan, run.threads, run)]
+            self.queries.append(entry | {"stmt": entry["stmt"][:_MAX_SHOWN_CHARACTERS], "profile": profile[:200]})
+
+    def note_load(self, entry: dict[str, Any]) -> None:
+        self.metrics.note_load(entry["status"], entry["rows"], entry["seconds"])
+        _log.info("load finished", **entry)
+        self.loads.append(entry | {"time": time.time()})

@@ -1,0 +1,1 @@
+"""Stream Load: its headers, its formats, and committing what they hold."""

@@ -1,0 +1,162 @@
+"""What a Stream Load's headers ask for. One that would change the result and is not supported is refused by name."""
+
+import json
+import re
+import uuid
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from catalog.apply_loads import check_task_key
+from catalog.service import PREPARE_TIMEOUT_SECONDS
+from editlog.errors import InputError
+from shoal.expressions import zones
+
+PRIORITY_LANE_SECONDS = 300
+DEFAULT_TIMEOUT_SECONDS = 259_200
+SKIPPED_LINES = {"csv": 0, "csv_with_names": 1, "csv_with_names_and_types": 2}
+_FORMATS = (*SKIPPED_LINES, "json", "parquet", "arrow")
+_CODECS = {
+    "gz": "gzip",
+    "gzip": "gzip",
+    "deflate": "gzip",
+    "bz2": "bz2",
+    "lz4": "lz4",
+    "lz4frame": "lz4",
+    "zstd": "zstd",
+}
+_PLAIN = ("", "plain", "none", "identity")
+
+
+@dataclass(frozen=True, kw_only=True)
+class LoadHeaders:
+    label: str
+    task_key: str
+    comment: str
+    is_two_phase: bool
+    timeout_seconds: int
+    prepared_seconds: float
+    format: str
+    codec: str | None
+    separator: bytes
+    delimiter: bytes
+    enclose: int  # a byte, or -1
+    escape: int
+    trims_quotes: bool
+    skip_lines: int
+    is_by_line: bool
+    strips_array: bool
+    json_paths: list[str] | None
+    json_root: str | None
+    columns: str | None
+    hidden_columns: list[str]
+    where: str | None
+    delete: str | None  # the condition under which a row deletes its key
+    sequence: str | None
+    partitions: list[str]
+    are_temporary: bool
+    is_strict: bool
+    max_filter_ratio: float
+    zone: str
+
+
+def _wrong(name: str, wanted: str, text: str) -> InputError:
+    return InputError(f"The header {name} is {wanted}, not {text[:80]!r}.")
+
+
+def _as_bytes(name: str, text: str) -> bytes:
+    """As in \\x01, \\x0102 or \\t."""
+    spelled = re.sub(
+        r"(?i)\\x((?:[0-9a-f]{2})+)", lambda match: bytes.fromhex(match[1]).decode(errors="surrogateescape"), text
+    )
+    content = re.sub(r"\\([tnr])", lambda match: {"t": "\t", "n": "\n", "r": "\r"}[match[1]], spelled).encode(
+        errors="surrogateescape"
+    )
+    if not 0 < len(content) <= 64:
+        raise _wrong(name, "1 to 64 bytes", text)
+    return content
+
+
+def _json_paths(text: str) -> list[str]:
+    try:
+        paths = json.loads(text)
+    except (ValueError, RecursionError):
+        paths = None
+    if not (
+        isinstance(paths, list) and paths and all(isinstance(each, str) and each.startswith("$") for each in paths)
+    ):
+        raise _wrong("jsonpaths", 'a list such as ["$.a", "$.b"]', text)
+    return [each.removesuffix(".") for each in paths]
+
+
+def read_headers(given: Mapping[str, str]) -> LoadHeaders:
+    def choice(name: str, allowed: tuple[str, ...]) -> str:
+        if (text := given.get(name, "").strip().lower() or allowed[0]) not in allowed:
+            raise InputError(
+                f"The header {name}: {text[:80]} is not supported. Use {' or '.join(filter(None, allowed))}."
+            )
+        return text
+
+    def flag(name: str, *, default: bool = False) -> bool:
+        return choice(name, ("true", "false") if default else ("false", "true")) == "true"
+
+    def number(name: str, default: float, low: float, high: float) -> float:
+        text = given.get(name, "").strip() or str(default)
+        if not re.fullmatch(r"\d*\.?\d+([eE]-\d+)?", text) or not low <= float(text) <= high:
+            raise _wrong(name, f"a number from {low:g} to {high:,.0f}", text)
+        return float(text)
+
+    def byte(name: str) -> int:
+        if name in given and len(_as_bytes(name, given[name])) != 1:
+            raise _wrong(name, "one byte", given[name])
+        return _as_bytes(name, given[name])[0] if name in given else -1
+
+    def names(name: str) -> list[str]:
+        return [each.strip(" `") for each in given.get(name, "").split(",") if each.strip()]
+
+    label, task_key = given.get("label") or str(uuid.uuid4()), given.get("task_key", "")
+    if not re.fullmatch(r"[-_A-Za-z0-9:]{1,128}", label):
+        raise _wrong("label", "1 to 128 letters, digits, - _ or :", label)
+    if "task_key" in given:
+        check_task_key(task_key)
+    choice("partial_columns", ("false",))
+    choice("unique_key_update_mode", ("upsert",))
+    merge_type, kind = choice("merge_type", ("append", "delete", "merge")), choice("format", _FORMATS)
+    if (merge_type == "merge") != ("delete" in given):
+        raise InputError("The headers merge_type: MERGE and delete go together. Give both, or neither.")
+    if "partitions" in given and "temporary_partitions" in given:
+        raise InputError("Give the header partitions or temporary_partitions, not both.")
+    zones.find_zone(zone := given.get("timezone", "UTC"))
+    codec = _CODECS.get(choice("compress_type", (*_PLAIN, *_CODECS))) or _CODECS.get(
+        choice("content-encoding", (*_PLAIN, *_CODECS))
+    )
+    is_json = kind == "json"  # some clients send a separator with it all the same
+    return LoadHeaders(
+        label=label,
+        task_key=task_key,
+        comment=given.get("comment", ""),
+        is_two_phase=flag("two_phase_commit"),
+        timeout_seconds=int(number("timeout", DEFAULT_TIMEOUT_SECONDS, 1, DEFAULT_TIMEOUT_SECONDS)),
+        prepared_seconds=max(PREPARE_TIMEOUT_SECONDS, number("timeout", 1, 1, DEFAULT_TIMEOUT_SECONDS)),
+        format=kind,
+        codec=codec,
+        separator=b"\t" if is_json else _as_bytes("column_separator", given.get("column_separator") or "\t"),
+        delimiter=_as_bytes("line_delimiter", given.get("line_delimiter") or "\n"),
+        enclose=byte("enclose"),
+        escape=byte("escape"),
+        trims_quotes=flag("trim_double_quotes"),
+        skip_lines=SKIPPED_LINES.get(kind) or int(number("skip_lines", 0, 0, 1e9)),
+        is_by_line=flag("read_json_by_line"),
+        strips_array=flag("strip_outer_array"),
+        json_paths=_json_paths(given["jsonpaths"]) if given.get("jsonpaths") else None,
+        json_root=given.get("json_root", "").removesuffix(".") or None,
+        columns=given.get("columns") or None,
+        hidden_columns=names("hidden_columns"),
+        where=given.get("where") or None,
+        delete="true" if merge_type == "delete" else given.get("delete"),
+        sequence=given.get("function_column.sequence_col") or None,
+        partitions=names("partitions") or names("temporary_partitions"),
+        are_temporary="temporary_partitions" in given,
+        is_strict=flag("strict_mode", default=True),
+        max_filter_ratio=number("max_filter_ratio", 0, 0, 1),
+        zone=zone,
+    )

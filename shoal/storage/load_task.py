@@ -1,0 +1,75 @@
+"""Reading a load's inputs, and for a load on a backend, all that comes before its commit."""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import pyarrow as pa
+
+from catalog.edits import AppendDictionary, Rowset
+from catalog.excerpt import Excerpt
+from catalog.values import Group, Table
+from editlog.errors import InputError
+from recovery.progress import silent
+from shoal.backends.job import Job
+from shoal.storage.completion import Completer, needs_completing
+from shoal.storage.file_format import has_slots
+from shoal.storage.inputs.base import Input, Target
+from shoal.storage.inputs.files import FileInput
+from shoal.storage.partition_details import Range
+from shoal.storage.partitioning import Router
+from shoal.storage.remote import Allotment, Files
+from shoal.storage.stager import Stager
+
+Sources = list[tuple[Input, list[Target]]]
+
+
+class Written(NamedTuple):
+    router: Router
+    rowsets: dict[Range, Rowset]
+    append: AppendDictionary | None  # that has to be committed with them
+    dictionary_length: int
+
+
+class LoadTask(NamedTuple):
+    excerpt: Excerpt
+    table: Table
+    group: Group | None
+    sources: Sources
+    now_ms: int
+
+
+def is_portable(table: Table, inputs: Sequence[Input]) -> bool:
+    """A frame is here already, and AUTO_INCREMENT has to ask the catalog."""
+    counts = any(column.counts_from is not None for column in table.schema.columns)
+    return not counts and all(isinstance(each, FileInput) for each in inputs)
+
+
+def read_sources(table: Table, sources: Sources, completer: Completer) -> Iterator[pa.RecordBatch]:
+    for source, targets in sources:
+        for batch in source.read(targets):
+            first = source.rows_read - len(batch)
+            if needs_completing(table.schema):
+                batch = completer.complete(batch, lambda row: f"{source.name}, {source.locate(first + row)}")  # noqa: B023
+            yield batch
+
+
+def stage_load(
+    task: LoadTask, allotment: Allotment, job: Job
+) -> tuple[Files, tuple[Written, list[tuple[int, list[str]]]]]:
+    """Also returns each input's row count and guesses."""
+    for source, _ in task.sources:
+        if isinstance(source, FileInput) and not source.path.is_file():
+            raise InputError(
+                f"A backend cannot see {source.path}. Put it where they all can, or load without --scheduler."
+            )
+    snapshot, table, append = task.excerpt.snapshot(), task.table, None
+    stager = Stager(allotment, Router(table, snapshot), job.threads, job.watching(silent), job.local_folder)
+    stager.read(read_sources(table, task.sources, Completer(table.schema, task.now_ms, int)))
+    length = row.dictionary_length if (row := snapshot.state.group_row(table.group_id)) else 0
+    if task.group is not None and has_slots(table):
+        append = stager.assign_slots(snapshot, task.group, None, [])
+    written = Written(stager.router, stager.write([]), append, length + (append.segment.rows if append else 0))
+    files = [(table.id, each) for each in written.rowsets.values()] + (
+        [(table.group_id, append.segment)] if append else []
+    )
+    return files, (written, [(source.rows_read, source.guesses) for source, _ in task.sources])

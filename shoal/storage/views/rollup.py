@@ -1,0 +1,110 @@
+"""Groups a slice of rows, in the order of their keys. A list is exploded only into row numbers, never into rows."""
+
+from collections.abc import Iterator, Sequence
+from itertools import pairwise
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numba import njit
+from numpy.typing import NDArray
+
+from catalog.schema import Column
+from shoal.expressions import bitmaps, types
+from shoal.storage.merging import fold_values
+from shoal.storage.sorting import counting_sort
+
+_WINDOW_ROWS = 1 << 20  # a group that straddles two windows is stored as two, which queries add up anyway
+_MIN_GROUP_ROWS, _MAX_GROUP_ROWS = 1 << 11, 1 << 17  # of a row group
+
+
+def _ranks(values: pa.DictionaryArray) -> NDArray[np.int32]:
+    """0 for NULL, and from 1 in the values' order."""
+    ranks: NDArray[np.int32] = np.append(pc.rank(values.dictionary).to_numpy(), np.uint64(0)).astype(np.int32)
+    return ranks.take(values.indices.fill_null(len(ranks) - 1).to_numpy())
+
+
+def _key_numbers(keys: Sequence[pa.DictionaryArray], row_count: int) -> NDArray[np.int64]:
+    """They sort as the rows of keys do."""
+    numbers, limit = np.zeros(row_count, np.int64), 1
+    for key in keys:
+        if limit * (count := len(key.dictionary) + 1) >= 2**62:
+            distinct, numbers = np.unique(numbers, return_inverse=True)
+            limit = len(distinct)
+        numbers *= count
+        numbers += _ranks(key)
+        limit *= count
+    return numbers
+
+
+@njit(nogil=True, cache=True)
+def _mark_repeats(codes: NDArray[np.int32], lengths: NDArray[np.int32], code_count: int) -> NDArray[np.int32]:
+    """Doubles each code, and adds 1 where its list had it before. Returns each item's list."""
+    lists, last_lists, at = np.empty(len(codes), np.int32), np.full(code_count, -1, np.int32), 0
+    for row in range(len(lengths)):
+        for _ in range(lengths[row]):
+            code = codes[at]
+            codes[at], lists[at], last_lists[code] = 2 * code + (last_lists[code] == row), row, row
+            at += 1
+    return lists
+
+
+def _explode(texts: pa.Array, separator: str) -> tuple[pa.Array, NDArray[np.int32], NDArray[np.int64]]:
+    """The distinct items in order; the rows that have each, first times before repeats; and where those runs start."""
+    lists = pc.split_pattern(texts, separator)
+    items, lengths = lists.flatten().dictionary_encode(), pc.list_value_length(lists).fill_null(0).to_numpy()
+    del lists
+    codes = _ranks(items) - 1
+    rows = _mark_repeats(codes, lengths, len(items.dictionary))
+    order, starts = counting_sort(codes, 2 * len(items.dictionary))
+    return items.dictionary.sort(), rows.take(order), starts
+
+
+def _measure(values: pa.Array, column: Column, starts: NDArray[np.int64], numbers: NDArray[np.int32]) -> pa.Array:
+    if pa.types.is_uint64(values.type):
+        kept = np.append(0, types.as_mask(values.is_valid()).cumsum())[starts] if values.null_count else starts
+        return bitmaps.from_ids(values.drop_null().to_numpy(), kept)
+    if len(starts) > len(values):
+        return values
+    if column.aggregate == "SUM" and values.type == pa.int64() and not values.null_count:
+        return pa.array(np.add.reduceat(values.to_numpy(), starts[:-1]))
+    return fold_values(values, numbers, len(starts) - 1, str(column.aggregate))
+
+
+def _row_groups(rows: pa.Table, leading: NDArray[np.integer]) -> Iterator[pa.Table]:
+    """Cut where the first key changes, so that a query for one value reads little else."""
+    changes, start = np.append(np.flatnonzero(np.diff(leading)) + 1, len(rows)), 0
+    while start < len(rows):
+        stop = min(
+            int(changes[min(int(changes.searchsorted(start + _MIN_GROUP_ROWS)), len(changes) - 1)]),
+            start + _MAX_GROUP_ROWS,
+        )
+        yield rows.slice(start, stop - start)
+        start = stop
+
+
+def roll_up(
+    keys: Sequence[pa.DictionaryArray],
+    measures: Sequence[pa.Array],
+    columns: Sequence[Column],
+    exploded: tuple[pa.Array, str] | None = None,
+) -> Iterator[pa.Table]:
+    """`columns` are the result's: an exploded item's two, the keys' and the measures'. Ids become bitmaps."""
+    numbers = _key_numbers(keys, len([*keys, *measures, *(exploded or ())][0]))
+    order = numbers.argsort() if keys else np.arange(len(numbers))
+    tags, places, tag_starts = _explode(exploded[0].take(order), exploded[1]) if exploded else (None, None, None)
+    total = len(order) if places is None else len(places)
+    for start, stop in pairwise([*range(0, total, _WINDOW_ROWS), total]):
+        rows = order[start:stop] if places is None else order.take(places[start:stop])
+        is_first = np.append(True, np.diff(numbers.take(rows)) != 0)
+        if tag_starts is not None:
+            is_first[tag_starts[(start <= tag_starts) & (tag_starts < stop)] - start] = True
+        starts, groups = np.flatnonzero(is_first), is_first.cumsum(dtype=np.int32) - 1
+        arrays = [key.take(rows.take(starts)) for key in keys]
+        if tags is not None and tag_starts is not None:
+            codes = tag_starts.searchsorted(start + starts, "right") - 1
+            arrays[:0] = pa.DictionaryArray.from_arrays((codes // 2).astype(np.int32), tags), pa.array(codes % 2 == 1)
+        leading = arrays[0].indices.fill_null(-1).to_numpy() if arrays else np.zeros(len(starts), np.int32)
+        for values, column in zip(measures, columns[len(arrays) :], strict=True):
+            arrays.append(_measure(values.take(rows), column, np.append(starts, len(rows)), groups))
+        yield from _row_groups(pa.table(arrays, [column.name for column in columns]), leading)
