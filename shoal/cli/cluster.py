@@ -30,6 +30,7 @@ def up(
 ) -> None:
     """Run a Dask cluster on loopback, with mutual TLS, until Ctrl-C. It prints the address to give to --scheduler."""
     try:
+        import dask.config
         from distributed import Nanny, Scheduler, Security, SpecCluster
     except ModuleNotFoundError:
         raise InputError("`shoal cluster` needs the extra `cluster`. Install Shoal as shoal[cluster].") from None
@@ -38,6 +39,9 @@ def up(
     folder = (folder or common.require_home(home) / cluster.TRIAL_FOLDER).resolve()
     with disk.writing(folder):
         folder.mkdir(parents=True, exist_ok=True)
+    logging.getLogger("distributed").setLevel(logging.ERROR)
+    # Dask's HTTP ports ask for no certificate, so they get nothing to serve.
+    dask.config.set({f"distributed.{role}.http.routes": [] for role in ("scheduler", "worker")})
     made, is_stopping = Security.temporary(), threading.Event()
     write_private(folder / cluster.KEY_FILE, made.tls_client_key)
     write_private(folder / cluster.CERTIFICATE_FILE, made.tls_client_cert)

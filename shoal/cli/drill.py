@@ -6,8 +6,11 @@ from typing import Annotated
 
 import typer
 
+from editlog.errors import InputError
 from shoal.cli import common
 from shoal.cli.output import Format, note, print_csv, print_json, print_table
+
+_FOOTNOTE = "Recovery times are medians: the image, the log, and all of opening."
 
 
 def drill(
@@ -17,15 +20,29 @@ def drill(
     seed: Annotated[int | None, typer.Option(help="Repeat an earlier run. Default: a new seed.")] = None,
     only: Annotated[list[str] | None, typer.Option(metavar="DRILL", help="Run only this drill. Repeatable.")] = None,
     faults: Annotated[int, typer.Option(min=0, help="Go on until this many faults have been injected.")] = 0,
+    tasks: Annotated[int, typer.Option(min=0, help="Instead, have rival clients race for this many tasks.")] = 0,
+    is_cluster: Annotated[
+        bool, typer.Option("--cluster", help="Instead, fail three frontends and three ZooKeeper servers.")
+    ] = False,
+    failovers: Annotated[int, typer.Option(min=1, help="How many, with --cluster.")] = 10,
     output: common.FormatOption = Format.TABLE,
 ) -> None:
     """Rehearse crashes and recovery on a copy. Exits 1 if anything is lost."""
-    from shoal.drills.run import run_drills
+    from shoal.drills import failover, rivals, run
 
+    seed, footnote = secrets.randbelow(10**6) if seed is None else seed, _FOOTNOTE
+    if is_cluster + bool(tasks) + bool(home or only or faults) > 1:
+        raise InputError("--cluster and --tasks each run alone, on a home of their own. Leave the other options out.")
     with common.progress_on_stderr() as progress:
-        reports = run_drills(home, secrets.randbelow(10**6) if seed is None else seed, only or (), faults, progress)
-    rows = [report.to_dict() for report in reports]
-    failures = [failure for report in reports for failure in report.failures]
+        if is_cluster:
+            rows = run.summarise_by_fault(run.run_on_servers(failover.fail_over, failovers, seed, progress))
+            footnote = f"Writes resume after the median and the slowest time. A session lasts {failover.SESSION_SECONDS:g} s."
+        elif tasks:
+            rows = run.summarise_by_fault(run.run_on_servers(rivals.race_for_tasks, tasks, seed, progress))
+            footnote = f"Each fault meets {rivals.TASKS_PER_FAULT} tasks, and some replies are lost throughout."
+        else:
+            rows = [report.to_dict() for report in run.run_drills(home, seed, only or (), faults, progress)]
+    failures = [failure for row in rows for failure in row["failures"]]
     if output is Format.JSON:
         totals = {key: sum(row[key] for row in rows) for key in ("faults", "lost")}
         print_json({"ok": not failures, **totals, "drills": rows})
@@ -34,7 +51,7 @@ def drill(
     else:
         header = [name.replace("_", " ") for name in rows[0]]
         print_table(header, [list((row | {"failures": len(row["failures"])}).values()) for row in rows])
-        print("\nLost counts acknowledged commits. Recovery times are medians: the image, the log, and all of opening.")
+        print(f"\nLost counts acknowledged commits. {footnote}")
     for failure in failures[:20]:
         note(f"Failed: {failure}")
     if failures:

@@ -31,6 +31,7 @@ class Trial:
     lost: int = 0
     failures: list[str] = field(default_factory=list)
     seconds: tuple[float, float, float] | None = None  # to load the image, to replay the log, and to open in all
+    resume_seconds: float | None = None  # until a cluster took writes again
 
 
 class Start(NamedTuple):

@@ -4,14 +4,14 @@ import logging
 import random
 import statistics
 import tempfile
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from contextlib import closing, contextmanager
 from dataclasses import dataclass, field
 from itertools import count
 from pathlib import Path
 from typing import Any
 
-from editlog.errors import InputError, ShoalError
+from editlog.errors import InputError, ShoalError, UnavailableError
 from recovery.backup import back_up
 from recovery.paths import HomePaths
 from recovery.progress import Progress, silent
@@ -79,6 +79,36 @@ def _run_round(folder: Path, original: Path | None, seed: int, reports: list[Dri
                 yield trial
         except ShoalError as error:
             report.failures.append(f"the drill could not go on: {error} ({repeat})")
+
+
+def summarise_by_fault(trials: Sequence[Trial]) -> list[dict[str, Any]]:
+    rows = []
+    for fault in dict.fromkeys(each.fault for each in trials):
+        own = [each for each in trials if each.fault == fault]
+        row: dict[str, Any] = {"drill": fault, "faults": len(own), "lost": sum(each.lost for each in own)}
+        row["failures"] = [f"{fault}: {text}" for each in own for text in each.failures]
+        if seconds := [each.resume_seconds or 0 for each in own if trials[0].resume_seconds]:
+            row |= {"resume_s": round(statistics.median(seconds), 2), "slowest_resume_s": round(max(seconds), 2)}
+        rows.append(row)
+    return rows
+
+
+def run_on_servers(
+    drill: Callable[[Path, int, random.Random], Generator[Trial]], size: int, seed: int, progress: Progress = silent
+) -> list[Trial]:
+    """Up to the first failure. The seed fixes the faults, but not where they find the servers."""
+    trials: list[Trial] = []
+    with tempfile.TemporaryDirectory(prefix="shoal-drill-") as name, _without_warnings():
+        try:
+            with closing(drill(Path(name).resolve(), size, random.Random(seed))) as running:
+                for trial in running:
+                    trials.append(trial)
+                    progress("Injecting faults", len(trials), None)
+                    if trial.failures:
+                        break
+        except UnavailableError as error:
+            trials.append(Trial("the drill could not go on", failures=[str(error)]))
+    return trials
 
 
 def run_drills(

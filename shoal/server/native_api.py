@@ -218,6 +218,16 @@ async def checkpoint(call: Call) -> Response:
     return JSONResponse({"position": await call.run(work, writes=True)})
 
 
+async def digest(call: Call) -> Response:
+    """Of this frontend's own catalog. Frontends at one position must agree on it."""
+
+    def work(engine: Engine, user: User) -> dict[str, object]:
+        user.require(access.ADMIN)
+        return {"position": (snapshot := engine.home.snapshot()).position, "digest": snapshot.digest()}
+
+    return JSONResponse(await call.run(work))
+
+
 def remove_leftovers(root: Path) -> None:
     """Of a server that was killed. Another frontend's uploads are younger."""
     for folder in (*root.glob("shoal-scratch-upload-*"), *root.glob("data/shoal-scratch-upload-*")):

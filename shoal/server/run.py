@@ -74,6 +74,7 @@ def _application(service: Service) -> Starlette:
     reads = {
         "/api/health": _health,
         "/metrics": _metrics,
+        "/shoal/digest": native_api.digest,
         "/api/backends": doris.backends,
         "/api/_load_error_log": doris.error_log,
         "/api/{db}/get_load_state": doris.load_state,

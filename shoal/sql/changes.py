@@ -34,7 +34,7 @@ def _planned(context: Context, draft: Draft, select: exp.Expr, sql: str, table: 
     """Also the table's partitions that it reads, on which the commit comes to depend."""
     plan = context.plan(Query(select, sql), draft.base)
     partitions = np.unique(
-        np.concatenate([scan.partitions for scan in plan.scans.values() if scan.table.id == table.id])
+        np.concatenate([scan.partitions for scan in plan.scans.values() if (scan.base or scan).table.id == table.id])
     )
     return plan, partitions
 

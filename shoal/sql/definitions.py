@@ -97,10 +97,10 @@ def _key_prefix(columns: Sequence[Column]) -> tuple[int, ...]:
     """As Doris chooses one: up to a float, or through the first text."""
     key, size_bytes = list[int](), 0
     for column in columns[:_PREFIX_COLUMNS]:
-        size_bytes += 20 if column.type == types.STRING else max(types.arrow_type(column.type).bit_width // 8, 1)
-        if column.type in (*types.FLOATS, types.BITMAP) or (
-            key and size_bytes > _PREFIX_BYTES and column.type != types.STRING
-        ):
+        if column.type in (*types.FLOATS, types.BITMAP):
+            break
+        size_bytes += 0 if column.type == types.STRING else max(types.arrow_type(column.type).bit_width // 8, 1)
+        if key and size_bytes > _PREFIX_BYTES:
             break
         key.append(column.id)
         if column.type == types.STRING:

@@ -91,3 +91,20 @@ def test_a_drill_reports_the_loss_when_a_safeguard_is_taken_out(name, sabotage):
     assert (status, report["ok"]) == (1, False)
     assert report["lost"] > 0 or name != "power-loss"
     assert f"--seed 1 --only {name}" in report["drills"][0]["failures"][0]
+
+
+def test_rival_attempts_load_each_task_once_under_every_fault(has_zookeeper):
+    status, report = drill("--tasks", 160)
+    assert (status, report["lost"], len(report["drills"])) == (0, 0, 8), report
+
+
+def test_they_do_not_without_the_key_check(has_zookeeper):
+    unchecked = "import catalog.apply_loads as a, catalog.snapshot as s; a.task_receipt = s.task_receipt = lambda *_: None"
+    sabotage = f"from shoal.drills.servers import Server; Server.__init__.__kwdefaults__['preamble'] = {unchecked!r}"
+    status, report = drill("--tasks", 20, sabotage=sabotage)
+    assert status == 1 and "there twice" in str(report)
+
+
+def test_failovers_lose_nothing(has_zookeeper):
+    status, report = drill("--cluster", "--failovers", 2)
+    assert (status, report["lost"], len(report["drills"])) == (0, 0, 4), report

@@ -20,8 +20,8 @@ _MIN_GROUP_ROWS, _MAX_GROUP_ROWS = 1 << 11, 1 << 17  # of a row group
 
 def _ranks(values: pa.DictionaryArray) -> NDArray[np.int32]:
     """0 for NULL, and from 1 in the values' order."""
-    ranks: NDArray[np.int32] = np.append(pc.rank(values.dictionary).to_numpy(), np.uint64(0)).astype(np.int32)
-    return ranks.take(values.indices.fill_null(len(ranks) - 1).to_numpy())
+    ranks = np.append(pc.rank(values.dictionary).to_numpy(), np.uint64(0))
+    return np.asarray(ranks.astype(np.int32).take(values.indices.fill_null(len(ranks) - 1).to_numpy()), np.int32)
 
 
 def _key_numbers(keys: Sequence[pa.DictionaryArray], row_count: int) -> NDArray[np.int64]:

@@ -50,7 +50,7 @@ def test_a_new_home_has_a_private_random_password_and_listens_on_loopback(tmp_pa
 
 def test_a_wrong_login_gets_nothing(client):
     for user, password in (("root", "wrong"), ("root", ""), ("nobody", "x"), ("", "")):
-        with pytest.raises(pymysql.OperationalError, match="1045.*Access denied"):
+        with pytest.raises(pymysql.OperationalError, match=r"1045.*Access denied"):
             client.mysql(user=user or "''", password=password)
         client.http.auth = (user, password) if user else None
         assert client.put("t/_stream_load", "3\tC").status_code == client.put("_stream_load_2pc").status_code == 401
@@ -166,7 +166,7 @@ def test_limits_on_connections_time_and_memory_and_then_a_clean_stop(tmp_path, c
         client = client_of(server)
         with ExitStack() as stack:
             [first, second, third] = (stack.enter_context(client.mysql()) for _ in range(3))
-            with pytest.raises(pymysql.OperationalError, match="1040.*the limit is 3"):
+            with pytest.raises(pymysql.OperationalError, match=r"1040.*the limit is 3"):
                 client.mysql()
             with pytest.raises(pymysql.OperationalError, match="memory limit"):
                 first.query("SELECT length(group_concat(md5(number))) FROM numbers('number' = '100000000')")

@@ -286,3 +286,20 @@ def test_fields_are_cut_as_pythons_modules_wrote_them_wherever_a_block_ends(monk
         arguments = formats.Body(io.BytesIO(body.encode()), None, 10**6), read_headers(given), ["x", "y"]
         blocks = formats.read_json(*arguments, set()) if "format" in given else formats.read_csv(*arguments)
         assert [row for read in blocks for row in pa.table(read().fields).to_pylist()] == rows
+
+
+def test_a_load_prepared_before_a_view_is_covered_before_the_view_answers(client, eventually):
+    sql = "SELECT count(*), count(DISTINCT s) FROM t"
+    client.load("t", CSV)
+    prepared = client.load("t", "3\tb\t\\N", two_phase_commit="true")["TxnId"]
+    client.sql("CREATE MATERIALIZED VIEW v AS SELECT d, count(DISTINCT s) FROM t GROUP BY d")
+    assert client.second_phase("commit", txn_id=prepared)["status"] == "Success" and client.sql(sql) == [(3, 2)]
+    eventually(lambda: "view v: chosen" in str(client.sql(f"EXPLAIN {sql}")))
+    assert client.sql(sql) == [(3, 2)]
+
+
+def test_a_bitmap_column_is_loaded_by_an_expression(client):
+    client.sql("CREATE TABLE b (k INT, users BITMAP BITMAP_UNION) AGGREGATE KEY(k)")
+    assert client.load("b", "1\t5\n1\t7\n1\t5", columns="k, id, users = to_bitmap(id)")["Message"] == "OK"
+    assert "takes whole numbers" in client.load("b", "1\t-5", columns="k, id, users = to_bitmap(id)")["Message"]
+    assert client.sql("SELECT k, users, bitmap_to_string(users) FROM b") == [(1, None, "5,7")]

@@ -1,0 +1,207 @@
+"""Real worker processes, started by `shoal cluster up`. Their answers must be the embedded ones."""
+
+import os
+import signal
+import subprocess
+import sys
+import time
+from collections import Counter
+from contextlib import contextmanager
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from distributed import Client, Security
+
+import shoal
+from recovery.verify import verify_home
+from shoal.backends import cluster, worker
+from tools import example_data
+
+OPTIONS = {"unit": "user_id", "group": "variant", "metrics": {"m": "sum(amount)", "n": "count(distinct amount)"}}
+QUERIES = [
+    "SELECT variant, count(DISTINCT user_id), count(*) FROM assignments JOIN purchases USING (user_id) GROUP BY 1",
+    "SELECT user_id, rank() OVER (ORDER BY amount, user_id) FROM purchases",
+    "SELECT a.user_id, md5(number) FROM assignments a, numbers('number' = '3')",
+    "SELECT count(*) FROM purchases WHERE user_id = -1",
+]
+
+
+@pytest.fixture(scope="module")
+def trial(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("cluster")
+    example_data.write_example(folder)
+    command = [sys.executable, "-m", "shoal", "cluster", "up", "--workers", "2", "--folder", folder]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
+        try:
+            with Client(process.stdout.readline().strip(), security=cluster.security_in(folder)) as dask:
+                yield folder, dask
+        finally:
+            process.terminate()
+    assert process.returncode == 0
+
+
+@pytest.fixture
+def dask(trial):
+    trial[1].wait_for_workers(2)
+    return trial[1]
+
+
+@pytest.fixture
+def both(trial, dask, db, tmp_path):
+    with shoal.open(tmp_path / "shared", scheduler=trial[0]) as remote:
+        for each in (db, remote):
+            for name in ("assignments", "purchases"):
+                each.load(name, trial[0] / f"{name}.csv", bucket_by="user_id", colocate_with="users", buckets=8)
+        yield db, remote
+
+
+def rows(db, sql, **options):
+    return Counter(map(str, db.sql(sql, **options).to_pylist()))
+
+
+def figures(db):
+    [experiment] = db.ab("assignments", "purchases", **OPTIONS).experiments
+    return [group[key] for metric in experiment["metrics"].values() for group in metric.values() for key in ("users", "mean", "variance")]
+
+
+def on_one(dask, name, work):
+    [address] = [address for address, each in dask.scheduler_info()["workers"].items() if each["name"] == name]
+    return dask.run(work, workers=[address])[address]
+
+
+@contextmanager
+def dying(dask, module, name, call):
+    """The first backend to make that call so many times is killed. Its nanny starts another."""
+
+    def arm(marker):
+        import functools
+        import importlib
+
+        *path, last = name.split(".")
+        owner, calls = functools.reduce(getattr, path, importlib.import_module(module)), []
+        real = getattr(owner, last)
+
+        def fatal(*arguments, **keywords):
+            calls.append(None)
+            if len(calls) == call and not os.path.exists(marker):  # noqa: PTH110
+                os.close(os.open(marker, os.O_CREAT | os.O_EXCL))
+                os.kill(os.getpid(), signal.SIGKILL)
+            return real(*arguments, **keywords)
+
+        setattr(owner, last, fatal)
+        return os.getpid()
+
+    marker = os.path.join(dask.run(lambda dask_worker: dask_worker.local_directory).popitem()[1], "..", os.urandom(8).hex())  # noqa: PTH118
+    before = set(dask.run(arm, marker := os.path.normpath(marker)).values())
+    yield
+    assert len(before - set(dask.run(os.getpid, on_error="ignore").values())) == 1
+
+
+def test_a_stranger_cannot_reach_the_trial_cluster(trial, dask):
+    assert dask.scheduler.address.startswith("tls://127.0.0.1:")
+    (stranger := Security.temporary()).tls_ca_file = str(trial[0] / "certificate.pem")
+    with pytest.raises(OSError):
+        Client(dask.scheduler.address, security=stranger, timeout=1)
+
+
+def test_the_same_answers_with_nothing_read_here(both, monkeypatch, trial):
+    expected = figures(both[0]), [rows(both[0], sql) for sql in QUERIES]
+    monkeypatch.setattr(pq, "ParquetFile", None)
+    assert figures(both[1]) == pytest.approx(expected[0]) and [rows(both[1], sql) for sql in QUERIES] == expected[1]
+    monkeypatch.undo()
+    assert not list((both[1].catalog.paths.data / "results").iterdir())
+    files = trial[0] / "assignments.csv", trial[0] / "purchases.csv"
+    assert shoal.ab(*files, scheduler=trial[0], **OPTIONS).rows == shoal.ab(*files, **OPTIONS).rows
+    with pytest.raises(shoal.InputError, match="to_bitmap"):
+        both[1].sql("SELECT bitmap_count(to_bitmap(-user_id)) FROM purchases")
+
+
+def test_one_task_goes_to_each_backend_and_the_catalog_knows_where(both, dask, monkeypatch):
+    sent, send = [], cluster.Cluster.send
+    monkeypatch.setattr(cluster.Cluster, "send", lambda *given: sent.append((given[1].name, len(given[2].fragments))) or send(*given))
+    figures(both[1])
+    assert sorted(sent) == [("backend-1", 4), ("backend-2", 4)]
+    backends = both[1].sql("SHOW BACKENDS").to_pylist()
+    placed = Counter(both[1].sql("SHOW TABLETS FROM assignments")["BackendId"].to_pylist())
+    assert placed == {each["BackendId"]: 4 for each in backends} and {each["Alive"] for each in backends} == {"true"}
+    sent.clear()
+    both[1].sql("CREATE COMPUTE GROUP own PROPERTIES ('backends' = 'backend-2')")
+    assert rows(both[1], QUERIES[0], compute_group="own") == rows(both[1], QUERIES[0])
+    assert sent == [("backend-2", 8), ("backend-1", 8)]
+    with pytest.raises(shoal.InputError, match="is in compute group own"):
+        both[1].sql("CREATE COMPUTE GROUP other PROPERTIES ('backends' = 'backend-2')")
+
+
+def test_loads_and_compaction_run_on_backends(both, write, monkeypatch):
+    for each in both:
+        each.sql("CREATE TABLE u (k INT, v INT) UNIQUE KEY(k) DISTRIBUTED BY HASH(k) BUCKETS 2")
+    files = [write(f"{n}.csv", f"k,v\n1,{n}\n{n + 2},{n}\n") for n in range(3)]
+    for each in both:
+        [each.load("u", file) for file in files]
+        each.sql("ADMIN COMPACT TABLE u")
+        monkeypatch.setattr(pq, "ParquetWriter", None)
+    assert rows(both[1], "SELECT * FROM u") == rows(both[0], "SELECT * FROM u")
+    assert len((snapshot := both[1].catalog.snapshot()).rowsets(snapshot.table("u"))) == 1
+    with pytest.raises(shoal.InputError, match="line 3"):
+        both[1].load("u", write("bad.csv", "k,v\n1,1\n2,x\n"))
+
+
+def test_a_worker_killed_in_a_query(both, dask):
+    with dying(dask, "shoal.backends.gate", "Gate.turn", 3):
+        assert figures(both[1]) == pytest.approx(figures(both[0]))
+    dask.wait_for_workers(2)
+    with dying(dask, "shoal.backends.gate", "Gate.turn", 2):
+        assert rows(both[1], QUERIES[0]) == rows(both[0], QUERIES[0])
+
+
+def test_a_worker_killed_in_a_load(both, dask, tmp_path):
+    more = both[0].read("purchases")
+    pq.write_table(more.set_column(0, "user_id", pa.array(more["user_id"].to_numpy() + 7)), file := tmp_path / "more.parquet")
+    with dying(dask, "editlog.disk", "sync", 2):
+        assert both[1].load("purchases", file).rows == both[0].load("purchases", file).rows
+    assert rows(both[1], QUERIES[0]) == rows(both[0], QUERIES[0])
+    findings = verify_home(both[1].catalog.paths)
+    assert (findings.problems, findings.orphans) == ([], [])
+
+
+def test_a_time_limit_reaches_the_workers(both, dask):
+    with pytest.raises(shoal.CancelledError):
+        both[1].sql("SELECT sum(number * amount) FROM purchases, numbers('number' = '100000000000')", timeout=1)
+    deadline = time.monotonic() + 30
+    while any(dask.run(worker.running_count).values()):
+        assert time.monotonic() < deadline
+
+
+@pytest.mark.parametrize(
+    ("module", "name", "answer", "wanted"),
+    [("importlib.metadata", "version", "0.0.1", "runs Shoal 0.0.1"), ("os.path", "isdir", False, "cannot see")],
+)
+def test_an_unfit_worker_is_named(trial, dask, tmp_path, module, name, answer, wanted):
+    def swap():
+        own = sys.modules[module]
+        real = own.__dict__.pop("kept", None) or (lambda *_: answer)
+        own.__dict__.update({name: real} | ({"kept": getattr(own, name)} if real.__name__ == "<lambda>" else {}))
+
+    on_one(dask, "backend-2", swap)
+    try:
+        with shoal.open(tmp_path, scheduler=trial[0]) as db, pytest.raises(shoal.InputError, match=f"backend-2 .* {wanted}"):
+            db.load("t", trial[0] / "purchases.csv")
+    finally:
+        on_one(dask, "backend-2", swap)
+
+
+def test_a_failing_backend_is_rested_and_tried_again(both, dask, monkeypatch):
+    sent, send = Counter(), cluster.Cluster.send
+
+    def faulty(self, backend, task, on_done):
+        sent[backend.name] += 1
+        return send(self, backend, task._replace(run=divmod) if backend.name == "backend-2" else task, on_done)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(cluster.Cluster, "send", faulty)
+        assert all(rows(both[1], QUERIES[0]) == rows(both[0], QUERIES[0]) for _ in range(5)) and sent["backend-2"] == 3
+    assert "TypeError" in both[1].sql("SHOW BACKENDS")["ErrMsg"].to_pylist()[1]
+    both[1]._engine.roster.cluster.breakers["backend-2"]._rests_until = 0
+    rows(both[1], QUERIES[0])
+    assert both[1].sql("SHOW BACKENDS")["ErrMsg"].to_pylist() == ["", ""]

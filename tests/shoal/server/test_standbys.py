@@ -1,0 +1,71 @@
+"""A home with its log in ZooKeeper. The failover drill has the faults."""
+
+import signal
+from contextlib import ExitStack
+
+import pyarrow as pa
+import pymysql
+import pytest
+
+import shoal
+from editlog import failpoints
+from recovery.replication import replicated_reader, read_marker
+from shoal.drills.servers import Server
+
+
+def test_a_home_moves_to_zookeeper_and_back_even_if_a_move_is_cut_short(tmp_path, zookeeper, cli):
+    def digest_after_a_load():
+        with shoal.open(tmp_path) as db:
+            db.load("t", pa.table({"k": [1]}), again=True)
+            return db.catalog.snapshot().digest(), len(db.read("t"))
+
+    def stop(name, path):
+        if name == "move.copied":
+            raise OSError(28, "injected")
+
+    for count, move in enumerate((["replicate", "--zookeeper", zookeeper.hosts], ["localise"]) * 2):
+        digest_after_a_load()
+        with failpoints.intercept(stop):
+            assert cli("meta", *move, "--home", tmp_path).returncode != 0
+        digest, row_count = digest_after_a_load()
+        assert row_count == 2 * count + 2 and cli("meta", *move, "--home", tmp_path).returncode == 0
+        with shoal.open_catalog(tmp_path, read_only=True) as catalog:
+            assert catalog.snapshot().digest() == digest and (tmp_path / "meta/log").exists() == bool(count % 2)
+        assert cli("meta", "verify", "--home", tmp_path).returncode == cli("meta", "status", "--home", tmp_path).returncode == 0
+        assert cli("meta", "backup", tmp_path.with_name(f"{tmp_path.name}-{count}"), "--home", tmp_path).returncode == 0
+        with shoal.open(tmp_path.with_name(f"{tmp_path.name}-{count}"), read_only=True) as backup:
+            assert len(backup.read("t")) == row_count
+
+
+def test_a_standby_reads_everything_passes_writes_on_and_takes_over(tmp_path, zookeeper, cli, client_of, eventually):
+    assert cli("meta", "replicate", "--zookeeper", zookeeper.hosts, "--home", home := tmp_path / "home").returncode == 0
+    with ExitStack() as stack:
+        leader, standby = (stack.enter_context(Server(home, "--session-timeout", 4)) for _ in range(2))
+        assert (leader.role(), standby.role()) == ("leader", "standby")
+        client = client_of(standby)
+        client.sql("CREATE TABLE t (k INT)")
+        for count in range(1, 6):
+            leader.connect().sql(f"INSERT INTO {client.database}.t VALUES (1)")
+            assert client.sql("SELECT count(*) FROM t") == [(count,)]
+        assert client.sql("INSERT INTO t VALUES (2)", "SELECT max(k) FROM t") == [(2,)]
+        assert standby.connect().load(f"{client.database}.t", pa.table({"k": [3]})).rows == 1
+        redirect = standby.endpoint.ask("PUT", f"/api/{client.database}/t/_stream_load")
+        assert redirect.status == 307 and redirect.content.startswith(leader.endpoint.url)
+        with pytest.raises(pymysql.OperationalError, match="Access denied"):
+            client.as_new_user("READ").sql("INSERT INTO t VALUES (4)")
+        frontends = standby.connect().sql("SHOW FRONTENDS").select(["HttpPort", "IsMaster"]).to_pylist()
+        assert [tuple(each.values()) for each in frontends] == [(standby.http_port, "false"), (leader.http_port, "true")]
+        with pytest.raises(shoal.LockedError, match=str(leader.http_port)):
+            shoal.open(home)
+
+        behind = standby.endpoint.ask("GET", "/shoal/digest").content["position"]
+        standby.process.send_signal(signal.SIGSTOP)
+        for _ in range(3):
+            leader.connect().sql(f"INSERT INTO {client.database}.t VALUES (1)")
+            leader.connect().checkpoint()
+        paths = shoal.open_catalog(home, read_only=True).paths
+        assert replicated_reader(paths, read_marker(paths)).first_position() > behind + 1
+        standby.process.send_signal(signal.SIGCONT)
+        assert client.sql("SELECT count(*) FROM t") == [(10,)] and leader.stop() == 0
+        eventually(lambda: standby.role() == "leader")
+        assert client.load("t", "5")["Status"] == "Success" and client.sql("SELECT count(*) FROM t") == [(11,)]
