@@ -21,7 +21,11 @@ from tools.measure import folder_bytes, in_new_process, median_seconds, report, 
 from tools.report_workload import TABLE, Report, draw_reports, write_detail
 
 # No id is part of another, so DuckDB may take the quickest of these, although only the last two are always right.
-_TESTS = ("contains(exp_id, '{}')", "contains(',' || exp_id || ',', ',{},')", "list_contains(string_split(exp_id, ','), '{}')")
+_TESTS = (
+    "contains(exp_id, '{}')",
+    "contains(',' || exp_id || ',', ',{},')",
+    "list_contains(string_split(exp_id, ','), '{}')",
+)
 
 
 def _bag(rows: pa.Table) -> Counter[tuple[object, ...]]:
@@ -90,8 +94,12 @@ def bench_views(folder: Path, scale: float) -> None:
 def _write_ids(file: Path, numbers: range) -> Path:
     with pq.ParquetWriter(file, pa.schema({"id": pa.string()})) as writer:
         for first in numbers[:: 10**6]:
-            scattered = np.arange(first, min(first + 10**6, numbers.stop), dtype=np.uint64) * np.uint64(0x9E3779B97F4A7C15)
-            writer.write_table(pa.table({"id": pc.binary_join_element_wise("user-", pa.array(scattered).cast("string"), "")}))
+            scattered = np.arange(first, min(first + 10**6, numbers.stop), dtype=np.uint64) * np.uint64(
+                0x9E3779B97F4A7C15
+            )
+            writer.write_table(
+                pa.table({"id": pc.binary_join_element_wise("user-", pa.array(scattered).cast("string"), "")})
+            )
     return file
 
 
@@ -108,7 +116,10 @@ def _grow_dictionary(home: Path, file: Path) -> tuple[float, int]:
 def bench_dictionary(folder: Path, scale: float) -> None:
     count, rows = int(50e6 * scale), []
     with tempfile.TemporaryDirectory(dir=folder) as name:
-        steps = {"build": range(count), "extend by a load, half of it new": range(count - count // 20, count + count // 20)}
+        steps = {
+            "build": range(count),
+            "extend by a load, half of it new": range(count - count // 20, count + count // 20),
+        }
         for step, numbers in steps.items():
             say(step)
             file = _write_ids(Path(name, f"{numbers.start}.parquet"), numbers)

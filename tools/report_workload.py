@@ -47,7 +47,9 @@ def write_detail(folder: Path, scale: float) -> list[Path]:
             weights = 1 / np.arange(1, count + 1) ** (2 if name in TIERS[0] else 1)
             drawn = rng.choice(count, row_count, p=weights / weights.sum())
             columns[name] = pa.array([f"v{n}" for n in range(count)]).take(drawn)
-        columns |= {m: rng.poisson(mean, row_count).astype(np.int32) for m, mean in zip(METRICS, (8, 0.7, 300), strict=True)}
+        columns |= {
+            m: rng.poisson(mean, row_count).astype(np.int32) for m, mean in zip(METRICS, (8, 0.7, 300), strict=True)
+        }
         pq.write_table(pa.table(columns), file, compression="zstd")
     return files
 

@@ -36,7 +36,9 @@ def drill(
     with common.progress_on_stderr() as progress:
         if is_cluster:
             rows = run.summarise_by_fault(run.run_on_servers(failover.fail_over, failovers, seed, progress))
-            footnote = f"Writes resume after the median and the slowest time. A session lasts {failover.SESSION_SECONDS:g} s."
+            footnote = (
+                f"Writes resume after the median and the slowest time. A session lasts {failover.SESSION_SECONDS:g} s."
+            )
         elif tasks:
             rows = run.summarise_by_fault(run.run_on_servers(rivals.race_for_tasks, tasks, seed, progress))
             footnote = f"Each fault meets {rivals.TASKS_PER_FAULT} tasks, and some replies are lost throughout."

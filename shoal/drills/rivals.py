@@ -122,7 +122,9 @@ class _Drill:
         rows = self._server.connect().sql("SELECT task, count(*), count(DISTINCT attempt) FROM tasks GROUP BY task")
         found = {task: counts for task, *counts in map(dict.values, rows.to_pylist())}
         complaints = {
-            "are lost": [task for task in range(tasks.stop) if task not in found and (task in told or task not in tasks)],
+            "are lost": [
+                task for task in range(tasks.stop) if task not in found and (task in told or task not in tasks)
+            ],
             "are there twice or in part": [task for task, counts in found.items() if counts != [_ROWS_PER_TASK, 1]],
             "gave their rivals different receipts": [task for task, own in told.items() if len(set(own)) > 1],
             "were not finished by every rival": [task for task in tasks if len(told[task]) < _RIVAL_COUNT],

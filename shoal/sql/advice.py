@@ -4,7 +4,7 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
 from sqlglot import exp
@@ -27,7 +27,7 @@ from shoal.storage.partition_details import described
 DEFAULT_COVERAGE, DEFAULT_MAX_VALUES = 0.8, 500
 BUDGET_FACTOR = 8  # the default budget, in the table's rows
 _SAMPLE_ROWS = 1_000_000
-_MAX_TIER_COUNT, _TIER_RATIO = 3, 3
+_MAX_TIER_COUNT, _MIN_SAVING = 3, 0.3
 _MAX_DIMENSION_COUNT, _MAX_MEASURE_COUNT = 40, 100
 _TAG = "item"
 
@@ -110,17 +110,19 @@ def _choose_tiers(curve: list[Point], query_count: int, target: float, budget: i
         return []
     tiers = [next(filter(is_enough, possible), None) or max(possible, key=lambda each: each.coverage)]
 
-    def saving(point: Point) -> float:
-        wider = min(each for each in tiers if each > point)
-        narrower = max((each.coverage for each in tiers if each < point), default=0)
-        is_apart = all(max(point.rows, each.rows) >= _TIER_RATIO * min(point.rows, each.rows) for each in tiers)
-        fits = point.rows + sum(each.rows for each in tiers) <= budget
-        return (point.coverage - narrower) * math.log(wider.rows / point.rows) * (is_apart and fits)
+    def rows_read(chosen: list[Point]) -> float:
+        """By the average query, which takes the narrowest view that covers it."""
+        return sum(
+            (wide.coverage - narrow.coverage) * wide.rows
+            for narrow, wide in pairwise([Point(0, 0, 0), *sorted(chosen)])
+        )
 
-    while len(tiers) < _MAX_TIER_COUNT and (narrower := [each for each in possible if each < max(tiers)]):
-        if saving(best := max(narrower, key=saving)) < 0.1:
+    while len(tiers) < _MAX_TIER_COUNT:
+        room = budget - sum(each.rows for each in tiers)
+        options = [[*tiers, each] for each in possible if each < max(tiers) and each.rows <= room]
+        if rows_read(best := min(options, key=rows_read, default=tiers)) > (1 - _MIN_SAVING) * rows_read(tiers):
             break
-        tiers.append(best)
+        tiers = best
     return sorted(tiers)
 
 

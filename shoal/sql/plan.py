@@ -14,7 +14,7 @@ from catalog.snapshot import Snapshot
 from catalog.values import Table
 from recovery.paths import HomePaths
 from shoal.sql.domains import Domain
-from shoal.storage.chunks import Chunk, RowGroup, plan_chunks
+from shoal.storage.chunks import Chunk, Matching, plan_chunks
 
 Reference = tuple[str, str]  # a source's alias, and a column
 
@@ -32,7 +32,7 @@ class Scan:
     chosen: Rows | None  # its partitions, unless it has them all
     domains: dict[Column, Domain] = field(default_factory=dict)  # outside which no row matters
     buckets: dict[int, set[int]] | None = None  # those wanted, by how many a partition has
-    may_match: Callable[[RowGroup], bool] | None = None
+    matching: Matching | None = None
     skipped_count: int = 0  # of row groups
     has_slot_as_key: bool = False
     base: "Scan | None" = None  # that this scan of a view stands in for
@@ -53,7 +53,7 @@ class Scan:
         rowsets = self.snapshot.rowsets(self.table, partitions)
         rowsets = rowsets[rowsets["rows"] > 0] if self.base else rowsets
         return plan_chunks(
-            self.paths, self.snapshot, self.table, rowsets, wanted, self.may_match, keeps_deletions=self.shows_deleted
+            self.paths, self.snapshot, self.table, rowsets, wanted, self.matching, keeps_deletions=self.shows_deleted
         )
 
     def row_count(self, bucket: int | None = None) -> int:

@@ -1,7 +1,10 @@
 """Three rules that pass over what a scan's domains rule out: partitions, buckets and row groups."""
 
 import math
-from itertools import product
+from bisect import bisect_left, bisect_right
+from collections.abc import Sequence
+from functools import lru_cache
+from itertools import accumulate, product
 from typing import Any
 
 import numpy as np
@@ -16,12 +19,13 @@ from shoal.sql.plan import Scan
 from shoal.storage import bloom
 from shoal.storage.bucketing import hashes_of
 from shoal.storage.chunks import RowGroup
-from shoal.storage.file_reader import read_filter
+from shoal.storage.file_reader import DataFile, column_ranges, read_filter
 from shoal.storage.merging import DUPLICATE
 from shoal.storage.partition_details import LARGEINT_RANGE, listing_of
 
 _MAX_SEARCH_COUNT = 64  # more intervals are cheaper to look for all at once
 _MAX_KEY_COUNT = 10_000
+_MAX_TESTED_COUNT = 2  # of row groups; among more, a search comes first
 
 
 def _ranges(domain: Domain) -> list[tuple[int, int]]:
@@ -93,6 +97,22 @@ def prune_buckets(scan: Scan) -> None:
             scan.buckets = {count: set((hashes % count).tolist()) for count in counts}
 
 
+@lru_cache(maxsize=4096)
+def _envelope(file: DataFile, column: Column) -> tuple[list[Any], list[Any]] | None:
+    """By row group: the least value from there on, and the greatest up to there. Both ascend."""
+    lows, highs, *_ = zip(*column_ranges(file, column), strict=True)
+    return None if None in lows else (list(accumulate(lows[::-1], min))[::-1], list(accumulate(highs, max)))
+
+
+def _within_envelope(groups: Sequence[int], file: DataFile, column: Column, domain: Domain) -> Sequence[int]:
+    """Of a file that is sorted by the column, two binary searches leave only the row groups that match."""
+    if domain.has_null or not domain.intervals or (envelope := _envelope(file, column)) is None:
+        return groups
+    low, high = domain.intervals[0][0], domain.intervals[-1][1]
+    start = 0 if low is None else bisect_left(groups, bisect_left(envelope[1], low))
+    return groups[start : None if high is None else bisect_left(groups, bisect_right(envelope[0], high))]
+
+
 def prune_row_groups(scan: Scan) -> None:
     schema = scan.table.schema
     known = {column: each for column, each in scan.domains.items() if column.type != types.BITMAP}
@@ -113,9 +133,12 @@ def prune_row_groups(scan: Scan) -> None:
         content = read_filter(group.file, group.number, column) if column in probes else None
         return content is None or bloom.may_hold(content, probes[column])
 
-    def may_match(group: RowGroup) -> bool:
-        is_possible = all(may_hold(group, *each) for each in domains.items())
-        scan.skipped_count += not is_possible
-        return is_possible
+    def matching(groups: Sequence[int], file: DataFile) -> list[int]:
+        near = groups
+        for column, domain in domains.items() if len(groups) > _MAX_TESTED_COUNT else ():
+            near = _within_envelope(near, file, column, domain)
+        found = [at for at in near if all(may_hold(RowGroup(file, at, False), *each) for each in domains.items())]
+        scan.skipped_count += len(groups) - len(found)
+        return found
 
-    scan.may_match = may_match if domains else None
+    scan.matching = matching if domains else None

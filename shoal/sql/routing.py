@@ -24,10 +24,6 @@ class _Candidate(NamedTuple):
     clauses: dict[str, object]
     weight: int
 
-    @property
-    def stored_rows(self) -> int:
-        return int(self.scan.snapshot.rowsets(self.scan.table, self.scan.chosen)["rows"].sum())
-
 
 def match(select: exp.Select, scan: Scan, view: View) -> _Candidate:
     """Raises `MismatchError`."""
@@ -44,24 +40,26 @@ def match(select: exp.Select, scan: Scan, view: View) -> _Candidate:
 
 
 def _choose(select: exp.Select, scan: Scan, prune: Callable[[Scan], None], notes: list[str]) -> _Candidate | None:
-    matched, costs = [], dict[str, tuple[int, _Candidate]]()
-    for view in scan.table.schema.views:
+    def stored_rows(view: View) -> int:
+        return int(scan.snapshot.rowsets(scan.table._replace(id=view.id), scan.chosen)["rows"].sum())
+
+    costs: dict[str, tuple[int, _Candidate]] = {}
+    for view in sorted(scan.table.schema.views, key=stored_rows):
+        recipe = recipe_of(view)
+        leading = recipe.exploded or "".join(key.sql for key in recipe.keys[:1])
         try:
-            matched.append(match(select, scan, view))
+            if leading in costs:  # sorted alike, so the smaller reads less
+                raise MismatchError(f"{costs[leading][1].view.name} is smaller")
+            each = match(select, scan, view)
+            if len(uncovered(scan.snapshot, scan.table, view.id, scan.partitions)):
+                raise MismatchError("it is still being built")
         except MismatchError as reason:
             notes.append(f"view {view.name}: passed over, as {reason}")
-    for each in sorted(matched, key=lambda each: each.stored_rows):
-        recipe = recipe_of(each.view)
-        leading = recipe.exploded or "".join(key.sql for key in recipe.keys[:1])
-        if leading in costs:  # sorted alike, so the smaller reads less
-            notes.append(f"view {each.view.name}: passed over, as {costs[leading][1].view.name} is smaller")
-        elif len(uncovered(scan.snapshot, scan.table, each.view.id, scan.partitions)):
-            notes.append(f"view {each.view.name}: passed over, as it is still being built")
-        else:
-            where = each.clauses["where"]
-            each.scan.domains = domains_within(where, each.scan) if isinstance(where, exp.Where) else {}
-            prune(each.scan)
-            costs[leading] = each.scan.row_count() * each.weight, each
+            continue
+        where = each.clauses["where"]
+        each.scan.domains = domains_within(where, each.scan) if isinstance(where, exp.Where) else {}
+        prune(each.scan)
+        costs[leading] = each.scan.row_count() * each.weight, each
     if not costs:
         return None
     cost, best = min(costs.values(), key=lambda pair: pair[0])

@@ -83,6 +83,7 @@ class MergedTablet(NamedTuple):
 
 
 Chunk = RowGroup | MergedTablet
+Matching = Callable[[Sequence[int], DataFile], Sequence[int]]  # those of a file's row groups that may be wanted
 
 
 def plan_chunks(
@@ -91,13 +92,13 @@ def plan_chunks(
     table: Table,
     rowsets: Rows,
     buckets: Mapping[int, Collection[int]] | None = None,
-    may_match: Callable[[RowGroup], bool] | None = None,
+    matching: Matching | None = None,
     *,
     keeps_deletions: bool = False,
 ) -> dict[int, list[Chunk]]:
     """By bucket. Keep the snapshot until they have been read.
 
-    `buckets` says, by partition id, which are wanted. Where rows merge, `may_match` must go by key columns alone.
+    `buckets` says, by partition id, which are wanted. Where rows merge, `matching` must go by key columns alone.
     """
     schema, sign = table.schema, hidden_column(table.schema, DELETE_SIGN)
     chunks: dict[int, list[Chunk]] = defaultdict(list)
@@ -105,8 +106,11 @@ def plan_chunks(
     for own in [rowsets] if is_together else np.split(rowsets, np.flatnonzero(np.diff(rowsets["partition_id"])) + 1):
         wanted = buckets[int(own["partition_id"][0])] if buckets is not None and len(own) else None
         for bucket, pieces in plan_scan(paths, snapshot, own, wanted).items():
-            groups = [RowGroup(file, at, bool(schema.sort_by)) for file, numbers in pieces for at in numbers]
-            groups = groups if may_match is None else list(filter(may_match, groups))
+            groups = [
+                RowGroup(file, at, bool(schema.sort_by))
+                for file, numbers in pieces
+                for at in (numbers if matching is None else matching(numbers, file))
+            ]
             # Within a file, a tablet's keys are already distinct.
             is_merged = schema.model == DUPLICATE or len(list(groupby(each.file for each in groups))) <= 1
             if not is_merged or (sign and not keeps_deletions and any(each.range(sign).high for each in groups)):

@@ -102,7 +102,11 @@ def test_a_leader_whose_session_ended_cannot_write(sessions):
 
 @pytest.mark.parametrize(("is_stored", "times"), [(True, 1), (False, 1), (True, 10**6), (False, 10**6)])
 def test_an_append_without_a_reply_happens_once_or_is_in_doubt(sessions, monkeypatch, is_stored, times):
-    log, send, losses = ZooKeeperLog(Term.begin(sessions[0], "a"), 0), TransactionRequest.commit_async, iter(range(times))
+    log, send, losses = (
+        ZooKeeperLog(Term.begin(sessions[0], "a"), 0),
+        TransactionRequest.commit_async,
+        iter(range(times)),
+    )
 
     def lose(multi):
         if next(losses, None) is None:

@@ -99,7 +99,9 @@ def test_rival_attempts_load_each_task_once_under_every_fault(has_zookeeper):
 
 
 def test_they_do_not_without_the_key_check(has_zookeeper):
-    unchecked = "import catalog.apply_loads as a, catalog.snapshot as s; a.task_receipt = s.task_receipt = lambda *_: None"
+    unchecked = (
+        "import catalog.apply_loads as a, catalog.snapshot as s; a.task_receipt = s.task_receipt = lambda *_: None"
+    )
     sabotage = f"from shoal.drills.servers import Server; Server.__init__.__kwdefaults__['preamble'] = {unchecked!r}"
     status, report = drill("--tasks", 20, sabotage=sabotage)
     assert status == 1 and "there twice" in str(report)

@@ -11,6 +11,7 @@ from catalog.values import Table
 from recovery.home import Home
 from shoal.expressions import casts, duck, types
 from shoal.storage import column_dictionary
+from shoal.storage.allocators import give_back_memory
 from shoal.storage.chunks import Chunk, read_rows
 from shoal.storage.file_writer import row_groups
 from shoal.storage.stager import stage_file, sync_folder
@@ -18,6 +19,7 @@ from shoal.storage.views.recipe import COUNT, DISTINCT, IDS, SUM, Measure, Recip
 from shoal.storage.views.rollup import roll_up
 
 _SLICE_ROWS, _SLICE_BYTES = 6_000_000, 1 << 30  # that are grouped together
+_LARGE_ROWS = 500_000
 _MAX_KEPT_DICTIONARY = 1024  # Parquet repeats the whole of one in each row group
 
 Tablets = dict[int, list[Chunk]]
@@ -25,10 +27,11 @@ Tablets = dict[int, list[Chunk]]
 
 def _input_sql(measure: Measure) -> str:
     if measure.function == COUNT:
-        return f"CAST(({measure.sql or 1}) IS NOT NULL AS BIGINT)"
+        return f"({measure.sql or 1}) IS NOT NULL"
     if measure.function == DISTINCT:
         return f"CAST(({measure.sql}) AS {'VARCHAR' if measure.dictionary_id else 'BIGINT'})"
-    return f"CAST(({measure.sql}) AS {casts.duck_type(measure.type)})" if measure.function == SUM else measure.sql
+    is_wide = measure.function == SUM and measure.type != types.BIGINT  # small integers are widened as they are added
+    return f"CAST(({measure.sql}) AS {casts.duck_type(measure.type)})" if is_wide else measure.sql
 
 
 def _projected(table: Table, view: View, chunks: Iterable[Chunk], on_rows: Callable[[int], None]) -> Iterator[pa.Table]:
@@ -42,13 +45,26 @@ def _projected(table: Table, view: View, chunks: Iterable[Chunk], on_rows: Calla
         on_rows(len(rows))
 
 
+def _narrowed(values: pa.Array) -> pa.Array:
+    """Rows are gathered in an order of their own, which is quick while a column fits the processor's cache."""
+    if not pa.types.is_dictionary(values.type) or len(values.dictionary) >= 2**15 - 1:
+        return values
+    indices = values.indices.cast(pa.int8() if len(values.dictionary) < 2**7 - 1 else pa.int16())
+    return pa.DictionaryArray.from_arrays(indices, values.dictionary, safe=False)
+
+
 def _slices(parts: Iterable[pa.Table], key_count: int) -> Iterator[list[pa.Array]]:
     """Keys are dictionary arrays."""
 
-    def joined() -> list[pa.Array]:
+    def joined() -> Iterator[list[pa.Array]]:
+        release = give_back_memory if row_count >= _LARGE_ROWS else lambda: None
         columns = pa.concat_tables(gathered).columns
         gathered.clear()
-        return [columns.pop(0).combine_chunks() for _ in range(len(columns))]
+        arrays = [_narrowed(columns.pop(0).combine_chunks()) for _ in range(len(columns))]
+        release()
+        yield arrays
+        arrays.clear()
+        release()
 
     gathered: list[pa.Table] = []
     row_count = size_bytes = 0
@@ -58,10 +74,10 @@ def _slices(parts: Iterable[pa.Table], key_count: int) -> Iterator[list[pa.Array
         gathered.append(pa.table(arrays, part.column_names))
         row_count, size_bytes = row_count + len(part), size_bytes + gathered[-1].nbytes
         if row_count >= _SLICE_ROWS or size_bytes >= _SLICE_BYTES:
-            yield joined()
+            yield from joined()
             row_count = size_bytes = 0
     if gathered:
-        yield joined()
+        yield from joined()
 
 
 def _as_stored(groups: Iterable[pa.Table]) -> Iterator[pa.Table]:
@@ -72,6 +88,8 @@ def _as_stored(groups: Iterable[pa.Table]) -> Iterator[pa.Table]:
             field.with_type(field.type.value_type)
             if pa.types.is_dictionary(field.type)
             and (field.type.value_type != pa.string() or len(column.chunk(0).dictionary) > _MAX_KEPT_DICTIONARY)
+            else field.with_type(pa.dictionary(pa.int32(), pa.string()))
+            if pa.types.is_dictionary(field.type)
             else field
             for field, column in zip(group.schema, group.columns, strict=True)
         )
@@ -108,7 +126,6 @@ class Builder:
             for at, measure in enumerate(recipe.measures, key_count):
                 arrays[at] = self._ids(measure, arrays[at]) if measure.function in (IDS, DISTINCT) else arrays[at]
             yield from roll_up(arrays[:key_count], arrays[key_count:], self.own.schema.columns, exploded)
-            arrays.clear()
 
     def _ids(self, measure: Measure, values: pa.Array) -> pa.Array:
         if not measure.dictionary_id:

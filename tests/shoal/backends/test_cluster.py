@@ -4,9 +4,10 @@ import os
 import signal
 import subprocess
 import sys
+import tempfile
 import time
 from collections import Counter
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -62,7 +63,12 @@ def rows(db, sql, **options):
 
 def figures(db):
     [experiment] = db.ab("assignments", "purchases", **OPTIONS).experiments
-    return [group[key] for metric in experiment["metrics"].values() for group in metric.values() for key in ("users", "mean", "variance")]
+    return [
+        group[key]
+        for metric in experiment["metrics"].values()
+        for group in metric.values()
+        for key in ("users", "mean", "variance")
+    ]
 
 
 def on_one(dask, name, work):
@@ -84,17 +90,17 @@ def dying(dask, module, name, call):
 
         def fatal(*arguments, **keywords):
             calls.append(None)
-            if len(calls) == call and not os.path.exists(marker):  # noqa: PTH110
-                os.close(os.open(marker, os.O_CREAT | os.O_EXCL))
-                os.kill(os.getpid(), signal.SIGKILL)
+            with suppress(OSError):
+                if len(calls) == call and os.open(marker, os.O_CREAT | os.O_EXCL):
+                    os.kill(os.getpid(), signal.SIGKILL)
             return real(*arguments, **keywords)
 
         setattr(owner, last, fatal)
         return os.getpid()
 
-    marker = os.path.join(dask.run(lambda dask_worker: dask_worker.local_directory).popitem()[1], "..", os.urandom(8).hex())  # noqa: PTH118
-    before = set(dask.run(arm, marker := os.path.normpath(marker)).values())
-    yield
+    with tempfile.TemporaryDirectory() as folder:
+        before = set(dask.run(arm, f"{folder}/killed").values())
+        yield
     assert len(before - set(dask.run(os.getpid, on_error="ignore").values())) == 1
 
 
@@ -119,7 +125,9 @@ def test_the_same_answers_with_nothing_read_here(both, monkeypatch, trial):
 
 def test_one_task_goes_to_each_backend_and_the_catalog_knows_where(both, dask, monkeypatch):
     sent, send = [], cluster.Cluster.send
-    monkeypatch.setattr(cluster.Cluster, "send", lambda *given: sent.append((given[1].name, len(given[2].fragments))) or send(*given))
+    monkeypatch.setattr(
+        cluster.Cluster, "send", lambda *given: sent.append((given[1].name, len(given[2].fragments))) or send(*given)
+    )
     figures(both[1])
     assert sorted(sent) == [("backend-1", 4), ("backend-2", 4)]
     backends = both[1].sql("SHOW BACKENDS").to_pylist()
@@ -157,7 +165,9 @@ def test_a_worker_killed_in_a_query(both, dask):
 
 def test_a_worker_killed_in_a_load(both, dask, tmp_path):
     more = both[0].read("purchases")
-    pq.write_table(more.set_column(0, "user_id", pa.array(more["user_id"].to_numpy() + 7)), file := tmp_path / "more.parquet")
+    pq.write_table(
+        more.set_column(0, "user_id", pa.array(more["user_id"].to_numpy() + 7)), file := tmp_path / "more.parquet"
+    )
     with dying(dask, "editlog.disk", "sync", 2):
         assert both[1].load("purchases", file).rows == both[0].load("purchases", file).rows
     assert rows(both[1], QUERIES[0]) == rows(both[0], QUERIES[0])
@@ -185,7 +195,10 @@ def test_an_unfit_worker_is_named(trial, dask, tmp_path, module, name, answer, w
 
     on_one(dask, "backend-2", swap)
     try:
-        with shoal.open(tmp_path, scheduler=trial[0]) as db, pytest.raises(shoal.InputError, match=f"backend-2 .* {wanted}"):
+        with (
+            shoal.open(tmp_path, scheduler=trial[0]) as db,
+            pytest.raises(shoal.InputError, match=f"backend-2 .* {wanted}"),
+        ):
             db.load("t", trial[0] / "purchases.csv")
     finally:
         on_one(dask, "backend-2", swap)

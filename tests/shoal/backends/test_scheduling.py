@@ -85,7 +85,9 @@ def test_an_urgent_fragment_overtakes_those_that_wait(monkeypatch):
 
 def test_a_breaker_rests_longer_each_time_and_closes_on_success():
     breaker = Breaker()
-    states = [(breaker.note_failure("x", now), breaker.is_open(now + 9), breaker.is_open(now + 11))[1:] for now in range(4)]
+    states = [
+        (breaker.note_failure("x", now), breaker.is_open(now + 9), breaker.is_open(now + 11))[1:] for now in range(4)
+    ]
     assert states == [(False, False), (False, False), (True, False), (True, True)]
     breaker.note_success()
     assert not breaker.is_open(4)
@@ -101,7 +103,9 @@ def test_placement_is_even_and_moves_only_the_share_of_who_comes_or_goes(buckets
 
 
 def test_an_embedded_compute_group_has_its_own_quota(db):
-    db.sql("CREATE COMPUTE GROUP etl PROPERTIES ('max_concurrency' = '1', 'max_queue_size' = '1'); CREATE TABLE t (k INT)")
+    db.sql(
+        "CREATE COMPUTE GROUP etl PROPERTIES ('max_concurrency' = '1', 'max_queue_size' = '1'); CREATE TABLE t (k INT)"
+    )
     sessions = [db.session() for _ in range(2)]
     with ThreadPoolExecutor() as pool, ExitStack() as stack:
         running = []

@@ -19,12 +19,16 @@ def test_advice_from_a_file_serves_queries_that_it_has_not_seen(home, cli, write
     table = advice["tables"][0]
     assert {each["dimension"].strip("`") for each in table["dimensions"][:8]} == {"day", *TIERS[0]}
     assert {each["dimension"].strip("`") for each in table["dimensions"] if each["left_out"]} == TIERS[2].keys()
-    assert advice["coverage"] >= 0.8 and "find_in_set" in str(advice["notes"]) and "not be parsed" in str(advice["notes"])
+    assert (
+        advice["coverage"] >= 0.8 and "find_in_set" in str(advice["notes"]) and "not be parsed" in str(advice["notes"])
+    )
     with shoal.open(home) as db:
         stored = sorted(db.sql("SHOW MATERIALIZED VIEWS")["RowCount"].to_pylist())
         assert stored == pytest.approx([each["rows"] for each in table["views"]], rel=0.15)
         assert sum(stored) <= table["row_budget"]
-        assert sum(": chosen" in str(db.sql(f"EXPLAIN {each.sql}")[0].to_pylist()) for each in draw_reports(2, 100)) >= 80
+        assert (
+            sum(": chosen" in str(db.sql(f"EXPLAIN {each.sql}")[0].to_pylist()) for each in draw_reports(2, 100)) >= 80
+        )
     again = cli("advise", file, "--home", home, "--apply")
     assert again.stdout.count("It exists already") == len(stored) and "Done" not in again.stderr
 

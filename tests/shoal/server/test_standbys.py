@@ -9,7 +9,7 @@ import pytest
 
 import shoal
 from editlog import failpoints
-from recovery.replication import replicated_reader, read_marker
+from recovery.replication import read_marker, replicated_reader
 from shoal.drills.servers import Server
 
 
@@ -31,14 +31,19 @@ def test_a_home_moves_to_zookeeper_and_back_even_if_a_move_is_cut_short(tmp_path
         assert row_count == 2 * count + 2 and cli("meta", *move, "--home", tmp_path).returncode == 0
         with shoal.open_catalog(tmp_path, read_only=True) as catalog:
             assert catalog.snapshot().digest() == digest and (tmp_path / "meta/log").exists() == bool(count % 2)
-        assert cli("meta", "verify", "--home", tmp_path).returncode == cli("meta", "status", "--home", tmp_path).returncode == 0
+        assert (
+            cli("meta", "verify", "--home", tmp_path).returncode
+            == cli("meta", "status", "--home", tmp_path).returncode
+            == 0
+        )
         assert cli("meta", "backup", tmp_path.with_name(f"{tmp_path.name}-{count}"), "--home", tmp_path).returncode == 0
         with shoal.open(tmp_path.with_name(f"{tmp_path.name}-{count}"), read_only=True) as backup:
             assert len(backup.read("t")) == row_count
 
 
 def test_a_standby_reads_everything_passes_writes_on_and_takes_over(tmp_path, zookeeper, cli, client_of, eventually):
-    assert cli("meta", "replicate", "--zookeeper", zookeeper.hosts, "--home", home := tmp_path / "home").returncode == 0
+    home = tmp_path / "home"
+    assert cli("meta", "replicate", "--zookeeper", zookeeper.hosts, "--home", home).returncode == 0
     with ExitStack() as stack:
         leader, standby = (stack.enter_context(Server(home, "--session-timeout", 4)) for _ in range(2))
         assert (leader.role(), standby.role()) == ("leader", "standby")
@@ -54,7 +59,10 @@ def test_a_standby_reads_everything_passes_writes_on_and_takes_over(tmp_path, zo
         with pytest.raises(pymysql.OperationalError, match="Access denied"):
             client.as_new_user("READ").sql("INSERT INTO t VALUES (4)")
         frontends = standby.connect().sql("SHOW FRONTENDS").select(["HttpPort", "IsMaster"]).to_pylist()
-        assert [tuple(each.values()) for each in frontends] == [(standby.http_port, "false"), (leader.http_port, "true")]
+        assert [tuple(each.values()) for each in frontends] == [
+            (standby.http_port, "false"),
+            (leader.http_port, "true"),
+        ]
         with pytest.raises(shoal.LockedError, match=str(leader.http_port)):
             shoal.open(home)
 

@@ -46,7 +46,9 @@ def test_functions_agree_with_sets(db, rows):
 
 
 def test_the_hash_and_the_serialised_forms_are_those_of_doris(rows):
-    assert rows("SELECT bitmap_to_string(bitmap_hash('hello')), bitmap_count(bitmap_hash64('a'))") == [("1321743225", 1)]
+    assert rows("SELECT bitmap_to_string(bitmap_hash('hello')), bitmap_count(bitmap_hash64('a'))") == [
+        ("1321743225", 1)
+    ]
     roaring = BitMap([1, 9]).serialize()
     for stored, ids in {
         b"\0": "",

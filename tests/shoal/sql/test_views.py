@@ -22,14 +22,29 @@ EXPLODED = "t LATERAL VIEW explode_split(ids, ',') e AS id"
 VIEWS = {
     "plain": "SELECT g, h, sum(x), min(x), max(p), avg(p), count(DISTINCT uid) FROM t GROUP BY g, h",
     "hourly": "SELECT date_trunc(at, 'hour'), g, sum(x), count(x), count(DISTINCT n) FROM t GROUP BY 1, 2",
-    "daily": "SELECT date(at), sum(x * 2), sum(x), bitmap_union(to_bitmap(abs(n))), count(DISTINCT uid) FROM t GROUP BY 1",
+    "daily": "SELECT date(at), sum(x * 2), sum(x), bitmap_union(to_bitmap(abs(n))), count(DISTINCT uid) FROM t "
+    "GROUP BY 1",
     "filtered": "SELECT h % 2, sum(p), max(uid) FROM t WHERE g = 'a' GROUP BY 1",
     "exploded": f"SELECT id, date(at), g, h, sum(x), max(p), count(DISTINCT uid) FROM {EXPLODED} GROUP BY 1, 2, 3, 4",
     "sorted": "SELECT h, g, x FROM t WHERE x > 3",
 }
-KEYS = ["g", "g", "h", "h", "h % 2", "upper(g)", "date(at)", "month(at)", "hour(at)", "date_trunc(at, 'week')", "minute(at)"]
-AGGREGATES = """sum(x); sum(x); count(*); count(*); count(x); min(x); avg(x); max(p); avg(p); sum(p); count(DISTINCT uid);
-    count(DISTINCT uid); count(DISTINCT n); count(DISTINCT abs(n)); count(DISTINCT h); sum(h); avg(h); count(h); max(uid);
+KEYS = [
+    "g",
+    "g",
+    "h",
+    "h",
+    "h % 2",
+    "upper(g)",
+    "date(at)",
+    "month(at)",
+    "hour(at)",
+    "date_trunc(at, 'week')",
+    "minute(at)",
+]
+AGGREGATES = """sum(x); sum(x); count(*); count(*); count(x); min(x); avg(x); max(p); avg(p); sum(p);
+count(DISTINCT uid);
+    count(DISTINCT uid); count(DISTINCT n); count(DISTINCT abs(n)); count(DISTINCT h); sum(h); avg(h); count(h);
+    max(uid);
     sum(DISTINCT x); sum(x * 2); sum(x) FILTER (WHERE h > 1); count(DISTINCT uid) FILTER (WHERE g = 'b'); median(h);
     sum(if(g = 'a', h, 0)); count(DISTINCT x); max(g); sum(x) / count(*); count(DISTINCT g, h); stddev(h)""".split(";")
 CONDITIONS = """g = 'a'; g = 'a'; g IS NULL; h IN (0, 2); x > 3; at >= '2024-01-31'; at < '2024-02-01 05:00:00';
@@ -52,7 +67,11 @@ def some_rows(rng, days=6):
     return pa.table(
         {"at": [datetime(2024, 1, 29) + each for each in hours]}
         | {"uid": column([f"u{n}" for n in range(15)]), "n": column([-2, 2, 0, 7, 2**40])}
-        | {"ids": column(["1", "1,2", "11,2", "1,1,11", "", "2,", "21", ",1"]), "g": column("abc"), "h": column(range(4))}
+        | {
+            "ids": column(["1", "1,2", "11,2", "1,1,11", "", "2,", "21", ",1"]),
+            "g": column("abc"),
+            "h": column(range(4)),
+        }
         | {"x": column(range(-2, 9)), "p": column(["0.10", "2.55", "-7.00"])}
     )
 
@@ -65,7 +84,10 @@ def some_query(rng):
     if rng.random() < 0.12:
         return f"SELECT {rng.choice(['', 'DISTINCT'])} {', '.join(keys or ['h', 'x'])} {rest}"
     grouping = rng.choice(["GROUP BY {}"] * 3 + ["GROUP BY ROLLUP({})", "GROUP BY {} HAVING count(*) > 2"]) * bool(keys)
-    return f"SELECT {', '.join(keys + rng.sample(AGGREGATES, rng.choice([1, 1, 2])))} {rest} {grouping.format(', '.join(keys))}"
+    return (
+        f"SELECT {', '.join(keys + rng.sample(AGGREGATES, rng.choice([1, 1, 2])))} {rest} "
+        f"{grouping.format(', '.join(keys))}"
+    )
 
 
 def some_change(rng, db):
@@ -86,11 +108,16 @@ def some_change(rng, db):
         "ALTER TABLE t RENAME COLUMN x y; ALTER TABLE t RENAME COLUMN y x",
     ]
     with suppress(InputError):  # such as a row for a dropped partition
-        rng.choice([lambda: db.load("t", some_rows(rng))] * 4 + [lambda: db.sql(rng.choice(statements))] * 5 + [db.maintain])()
+        rng.choice(
+            [lambda: db.load("t", some_rows(rng))] * 4 + [lambda: db.sql(rng.choice(statements))] * 5 + [db.maintain]
+        )()
 
 
 def bag(table):
-    return Counter(tuple(round(v, 9) if isinstance(v, float) else v for v in row) for row in zip(*(c.to_pylist() for c in table.columns), strict=True))
+    return Counter(
+        tuple(round(v, 9) if isinstance(v, float) else v for v in row)
+        for row in zip(*(c.to_pylist() for c in table.columns), strict=True)
+    )
 
 
 def chosen_view(db, sql):
@@ -167,7 +194,8 @@ def test_an_exploded_view_agrees_with_plain_duckdb(filled):
 
 
 def test_a_view_that_reads_more_than_the_table_is_passed_over(db, explain):
-    db.sql("""CREATE TABLE t DISTRIBUTED BY HASH(k) BUCKETS 1 AS SELECT number k, number v FROM numbers('number' = '30000');
+    db.sql("""CREATE TABLE t DISTRIBUTED BY HASH(k) BUCKETS 1 AS SELECT number k, number v
+    FROM numbers('number' = '30000');
         CREATE MATERIALIZED VIEW fine AS SELECT k, count(DISTINCT v) FROM t GROUP BY k""")
     assert "passed over, as the table has only 30,000" in explain("SELECT count(DISTINCT v) FROM t")
 
@@ -176,7 +204,9 @@ def test_a_load_and_its_views_are_one_commit(filled):
     filled.load("t", some_rows(random.Random(1)), again=True)  # so that no dictionary grows
     with closing(shoal.open(filled.catalog.paths.root, read_only=True)) as reader:
         seen = []
-        with failpoints.intercept(lambda name, _: "disk" not in name and seen.append(check(reader, "SELECT g, sum(x) FROM t GROUP BY g"))):
+        with failpoints.intercept(
+            lambda name, _: "disk" not in name and seen.append(check(reader, "SELECT g, sum(x) FROM t GROUP BY g"))
+        ):
             filled.load("t", some_rows(random.Random(1)), again=True)
     assert len(seen) > 2 and None not in seen
 
@@ -198,7 +228,9 @@ def test_loads_go_on_while_a_view_is_built(tmp_path):
 
 
 def test_what_a_view_cannot_be(filled):
-    filled.sql("CREATE TABLE u (k INT, v INT) UNIQUE KEY(k); CREATE TABLE a (k INT, j INT, v INT SUM) AGGREGATE KEY(k, j)")
+    filled.sql(
+        "CREATE TABLE u (k INT, v INT) UNIQUE KEY(k); CREATE TABLE a (k INT, j INT, v INT SUM) AGGREGATE KEY(k, j)"
+    )
     for sql, wanted in {
         "SELECT k, sum(v) FROM u GROUP BY k": "UNIQUE KEY table cannot aggregate",
         "SELECT k, max(v) FROM a GROUP BY k": "as the table does",
@@ -217,11 +249,17 @@ def test_what_a_view_cannot_be(filled):
 
 def test_views_of_tables_that_merge(db):
     db.sql("""CREATE TABLE u (k INT, v INT) UNIQUE KEY(k); CREATE TABLE a (k INT, j INT, v INT SUM) AGGREGATE KEY(k, j);
-        CREATE MATERIALIZED VIEW few AS SELECT v FROM u; CREATE MATERIALIZED VIEW by_j AS SELECT j, sum(v) FROM a GROUP BY j""")
+        CREATE MATERIALIZED VIEW few AS SELECT v FROM u; CREATE MATERIALIZED VIEW by_j AS SELECT j, sum(v) FROM a
+        GROUP BY j""")
     for step in range(1, 4):
-        db.sql(f"INSERT INTO u VALUES (1, {step}), ({step + 1}, 1); INSERT INTO a VALUES (1, 1, {step}), ({step}, 2, 5)")
+        db.sql(
+            f"INSERT INTO u VALUES (1, {step}), ({step + 1}, 1); INSERT INTO a VALUES (1, 1, {step}), ({step}, 2, 5)"
+        )
         db.sql(f"DELETE FROM u WHERE k = {step}")
-        assert check(db, "SELECT v FROM u WHERE v = 1") == "few" and check(db, "SELECT j, sum(v) FROM a GROUP BY j") == "by_j"
+        assert (
+            check(db, "SELECT v FROM u WHERE v = 1") == "few"
+            and check(db, "SELECT j, sum(v) FROM a GROUP BY j") == "by_j"
+        )
         assert check(db, "SELECT j, count(*) FROM a GROUP BY j") is None
 
 
