@@ -26,7 +26,7 @@ THREAD_COUNT = 16
 _NEVER = shoal.CheckpointPolicy(log_bytes=2**60, age_seconds=1e9)
 
 
-def _load_maker(catalog: shoal.Catalog, name: str = "t") -> Callable[[], shoal.Load]:
+def load_maker(catalog: shoal.Catalog, name: str = "t") -> Callable[[], shoal.Load]:
     """Each load has its own label, and one rowset with entries for three tablets."""
     table = catalog.snapshot().find_table(name) or catalog.create_table(name, {"k": "BIGINT"}, bucket_by="k")
     partition, numbers = catalog.snapshot().partitions(table)[0], count()
@@ -38,7 +38,7 @@ def time_commits(folder: Path, commit_count: int, way: str) -> tuple[float, floa
     """Seconds to commit and to replay, and a record's size. The loads are described beforehand."""
     with tempfile.TemporaryDirectory(dir=folder) as home:
         with shoal.open_catalog(home, checkpoints=_NEVER) as catalog:
-            make = _load_maker(catalog)
+            make = load_maker(catalog)
             loads = [make() for _ in range(commit_count)]
 
             def commit_each(some: list[shoal.Load]) -> None:
@@ -105,7 +105,7 @@ def time_checkpoint(home: Path, shape: workloads.Shape) -> tuple[float, float, f
     """The p99 of commits without and with a checkpoint, its share of extra memory, and its seconds."""
     baseline_bytes = memory_bytes("VmRSS")
     with shoal.open_catalog(home, checkpoints=_NEVER, retention=shoal.Retention(label_seconds=1e9)) as catalog:
-        makers = [_load_maker(catalog, shape.table_name(n)) for n in range(0, shape.tables, max(shape.tables // 50, 1))]
+        makers = [load_maker(catalog, shape.table_name(n)) for n in range(0, shape.tables, max(shape.tables // 50, 1))]
         numbers = count()
 
         def commit_while(is_going: Callable[[], bool]) -> tuple[float, int]:
@@ -179,7 +179,7 @@ def measure_churn(folder: Path, kind: str, step_count: int) -> list[tuple[int, i
     now = [time.time()]
     step_seconds = 10 * shoal.Retention().label_seconds / step_count
     with tempfile.TemporaryDirectory(dir=folder) as home, shoal.open_catalog(home, clock=lambda: now[0]) as catalog:
-        make, table = _load_maker(catalog), catalog.snapshot().table("t")
+        make, table = load_maker(catalog), catalog.snapshot().table("t")
         partition = catalog.snapshot().partition_at(table)
         assert partition is not None
         before, samples = memory_bytes("VmRSS"), []

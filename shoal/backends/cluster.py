@@ -40,7 +40,7 @@ def security_in(folder: Path) -> Any:
     return Security(require_encryption=True, tls_ca_file=certificate, **roles)
 
 
-def _locate(given: str, home: Path | None) -> tuple[str, Any]:
+def locate(given: str, home: Path | None) -> tuple[str, Any]:
     """A trial cluster is known by its folder, or by its address if the folder is in the home."""
     for folder in filter(None, (Path(given), home and home / TRIAL_FOLDER)):
         with suppress(OSError, ValueError, KeyError):
@@ -71,7 +71,7 @@ class Cluster:
             from distributed import Client
         except ModuleNotFoundError:
             raise InputError("--scheduler needs the extra `cluster`. Install Shoal as shoal[cluster].") from None
-        self.address, security = _locate(os.fspath(scheduler), home)
+        self.address, security = locate(os.fspath(scheduler), home)
         try:
             self._client: Any = Client(self.address, security=security, set_as_default=False, timeout=_CONNECT_SECONDS)
         except (OSError, ValueError, TypeError, RuntimeError) as error:

@@ -38,6 +38,8 @@ class Run:
         if cache is not None:
             tablets = (chunks for scan in fed for chunks in scan.chunks.values())
             cache.begin((scan.table.id for scan in fed), cache_folders(tablets))
+        if plan.scans:
+            engine.compactor.note_query()
         self._readers = {scan: ScanReader(scan, cache) for scan in fed}
         self._folder = job.dispatcher.data / "results" / uuid.uuid4().hex if job.dispatcher else None
 

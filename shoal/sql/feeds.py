@@ -1,6 +1,7 @@
 """Hands rows to DuckDB as it asks for them, and only the columns that it asks for."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import groupby, islice
 from typing import Any
 
 import pyarrow as pa
@@ -18,8 +19,10 @@ from shoal.sql.plan import Scan
 from shoal.storage.cache import Cache
 from shoal.storage.chunks import Chunk, RowGroup
 from shoal.storage.file_format import NO_SLOT, SLOT
-from shoal.storage.file_reader import read_footer
+from shoal.storage.file_reader import is_tiny, read_footer, read_tiny_row_groups
+from shoal.storage.vectors import Vector
 
+_TINY_PER_BATCH = 128
 _ENCODED = pa.dictionary(pa.int32(), pa.string())
 
 Producer = Callable[[Sequence[int]], Iterator[pa.Table]]  # of the columns at these places
@@ -68,6 +71,13 @@ def _is_encoded(column: Column, sample: Chunk | None) -> bool:
     )
 
 
+def batched(chunks: Iterable[Chunk]) -> Iterator[list[Chunk]]:
+    """The row groups of tiny files go together, as each batch has a fixed cost."""
+    for are_tiny, run in groupby(chunks, lambda each: isinstance(each, RowGroup) and is_tiny(each.file)):
+        while batch := list(islice(run, _TINY_PER_BATCH if are_tiny else 1)):
+            yield batch
+
+
 class ScanReader:
     """Text that its files hold as a dictionary stays one, so that DuckDB works on each value once."""
 
@@ -83,13 +93,19 @@ class ScanReader:
         )
         self.schema = pa.schema(zip(scan.columns, narrow, strict=True))
 
-    def read(self, chunk: Chunk, places: Sequence[int], job: Job) -> pa.Table:
+    def read(self, chunks: Sequence[Chunk], places: Sequence[int], job: Job) -> pa.Table:
         cache = self._cache and self._cache.on(job)
         if not places:
-            count = chunk.row_count if isinstance(chunk, RowGroup) else chunk.range(self._columns[0], cache).row_count
-            return pa.table([pa.nulls(count)], ["none"]).select([])
-        columns = [self._columns[at] for at in places]
-        vectors, arrays = chunk.read(columns, self._encoded, cache), []
+            counts = (
+                c.row_count if isinstance(c, RowGroup) else c.range(self._columns[0], cache).row_count for c in chunks
+            )
+            return pa.table([pa.nulls(sum(counts))], ["none"]).select([])
+        columns, arrays = [self._columns[at] for at in places], []
+        if len(chunks) > 1:
+            groups = [(each.file, each.number) for chunk in chunks for each in chunk.row_groups]
+            vectors = {column: Vector(read_tiny_row_groups(groups, column)) for column in columns}
+        else:
+            vectors = chunks[0].read(columns, self._encoded, cache)
         for at, column in zip(places, columns, strict=True):
             array, kind = vectors[column].array, self.schema.field(at).type
             if column == SLOT and len(array) and vectors[column].numbers.min() == NO_SLOT:

@@ -24,7 +24,7 @@ from shoal.expressions import duck
 from shoal.expressions.dialect import folded
 from shoal.sql import assignment
 from shoal.sql.direct import DirectScan
-from shoal.sql.feeds import Feed, ScanReader
+from shoal.sql.feeds import Feed, ScanReader, batched
 from shoal.sql.plan import Virtual
 from shoal.storage.chunks import Chunk
 from shoal.storage.file_reader import DataFile, check_column
@@ -174,9 +174,9 @@ class Execution:
             schema = pa.schema(zip(map(folded, source.schema.names), source.schema.types, strict=True))
             return Feed(schema, source.row_count, select, self._errors.append)
 
-        def read(places: Sequence[int], chunk: Chunk) -> pa.Table:
+        def read(places: Sequence[int], chunks: list[Chunk]) -> pa.Table:
             self._require_running()
-            started, rows = time.perf_counter(), source.reader.read(chunk, places, self._job)
+            started, rows = time.perf_counter(), source.reader.read(chunks, places, self._job)
             with self._lock:
                 self.steps[name].rows += len(rows)
                 self.steps[name].seconds += time.perf_counter() - started
@@ -185,7 +185,7 @@ class Execution:
             return rows
 
         def produce(places: Sequence[int]) -> Iterator[pa.Table]:
-            return run_fragments(partial(read, places), source.chunks, self._threads)
+            return run_fragments(partial(read, places), batched(source.chunks), self._threads)
 
         return Feed(source.reader.schema, source.row_count, produce, self._errors.append)
 

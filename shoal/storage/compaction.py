@@ -1,6 +1,7 @@
 """Merges small rowsets, and small dictionary segments, so that many small loads leave few files."""
 
 import threading
+import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import partial
@@ -133,7 +134,7 @@ class Compactor:
         self._home, self._views, self._new_job = home, views, new_job
         views.on_dictionary_grown = lambda group_id: self.note(group_id, *WHOLE_TABLE)
         self._touched: dict[tuple[int, int, int], int] = {}  # new rowsets since the last look
-        self._lock = threading.Lock()
+        self._lock, self._read_until = threading.Lock(), 0.0
         self._chore = Chore("compaction", self.run, _PERIOD_SECONDS)
         if background:
             self._chore.start()
@@ -141,8 +142,12 @@ class Compactor:
     def note(self, owner_id: int, lower: int, upper: int) -> None:
         """A partition of this table, or this group's dictionary, has a new rowset."""
         self._touched[owner_id, lower, upper] = count = self._touched.get((owner_id, lower, upper), 0) + 1
-        if count % EAGER_COUNT == 0:
+        if count % (MIN_INPUT_COUNT if time.monotonic() < self._read_until else EAGER_COUNT) == 0:
             self._chore.wake()
+
+    def note_query(self) -> None:
+        """Every query pays for every small file, so while there are queries, files are merged sooner."""
+        self._read_until = time.monotonic() + _PERIOD_SECONDS
 
     def run(self) -> None:
         with self._lock:

@@ -4,6 +4,7 @@ import zlib
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from functools import lru_cache
+from itertools import accumulate, pairwise
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -19,6 +20,8 @@ from editlog.errors import DamageError
 from shoal.expressions import types
 from shoal.storage.file_format import CHUNK, FILESYSTEM, FORMAT_VERSION
 from shoal.storage.merging import VERSION
+
+_TINY_BYTES, _TINY_ROWS = 1 << 16, 2048
 
 
 class DataFile(NamedTuple):
@@ -178,3 +181,19 @@ def read_small_file(file: DataFile, columns: Sequence[Column]) -> pa.Table:
     reader = pq.ParquetReader()
     reader.open(pa.BufferReader(content), metadata=footer.metadata, pre_buffer=False)
     return _with_absent(file, reader.read_all(positions, use_threads=False), columns, footer.metadata.num_rows)
+
+
+def is_tiny(file: DataFile) -> bool:
+    return file.size_bytes - file.tail_bytes <= _TINY_BYTES and read_footer(file).metadata.num_rows <= _TINY_ROWS
+
+
+@lru_cache(maxsize=2048)
+def _tiny_column(file: DataFile, column: Column) -> list[pa.Array]:
+    """By row group. Such files come from a stream of small loads, and each query would decode all of them again."""
+    values, metadata = types.one_array(read_small_file(file, [column])[0]), read_footer(file).metadata
+    starts = accumulate((metadata.row_group(at).num_rows for at in range(metadata.num_row_groups)), initial=0)
+    return [values[start:stop] for start, stop in pairwise(starts)]
+
+
+def read_tiny_row_groups(groups: Sequence[tuple[DataFile, int]], column: Column) -> pa.Array:
+    return pa.concat_arrays([_tiny_column(file, column)[number] for file, number in groups])
