@@ -1,17 +1,21 @@
 PYTHON ?= python3
 BIN := .venv/bin
+PIP := $(BIN)/python -m pip install -q -c constraints.txt
 
-.PHONY: demo test lint bench bench-ab bench-catalog bench-capacity drill
+.PHONY: demo test lint programs bench drill simulate
 
 demo: .venv/installed
 	$(BIN)/python -m tools.example_data build/example
 	$(BIN)/shoal ab build/example/assignments.csv build/example/purchases.csv --unit user_id --group variant \
 	    --metric 'revenue=sum(amount)' --metric 'bought=count(*) > 0' --metric 'basket=ratio(sum(amount), count(*))'
 
-test: .venv/installed
-	$(BIN)/pytest -q -n auto --maxprocesses 4
+test: .venv/dev-installed programs
+	$(BIN)/pytest -q -n auto --maxprocesses 4 --dist worksteal $(OPTIONS)
 
-lint: .venv/installed
+programs:
+	tools/install_programs.sh
+
+lint: .venv/dev-installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
@@ -19,24 +23,30 @@ lint: .venv/installed
 
 bench: bench-ab
 
-bench-catalog: .venv/bench-installed
-	$(BIN)/python -m tools.bench_catalog $(OPTIONS)
+# ab, sql, catalog, capacity, server, cluster or report
+bench-%: .venv/bench-installed
+	$(BIN)/python -m tools.bench_$* $(OPTIONS)
 
-bench-capacity: .venv/installed
-	$(BIN)/python -m tools.bench_capacity $(OPTIONS)
+simulate: .venv/dev-installed
+	$(BIN)/python -m tools.simulate_cluster
 
-drill: .venv/installed
-	$(BIN)/shoal drill --faults 10000 $(OPTIONS)
-
-bench-ab: .venv/bench-installed
-	$(BIN)/python -m tools.bench_ab $(OPTIONS)
+drill: .venv/dev-installed programs
+	$(BIN)/shoal drill --faults 10000
+	$(BIN)/shoal drill --tasks 1000
+	$(BIN)/shoal drill --cluster --failovers 100
 
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install -q -c constraints.txt pip
-	$(BIN)/python -m pip install -q -c constraints.txt -e . --group dev
+	$(PIP) pip
+	$(PIP) -e .
 	touch $@
 
-.venv/bench-installed: .venv/installed
-	$(BIN)/python -m pip install -q -c constraints.txt --group bench
+# pydoris's Stream Load client needs only requests; the rest of it needs a compiler and MySQL's headers.
+.venv/dev-installed: .venv/installed
+	$(PIP) -e '.[server,cluster]' --group dev
+	$(PIP) --no-deps pydoris
+	touch $@
+
+.venv/bench-installed: .venv/dev-installed
+	$(PIP) --group bench
 	touch $@

@@ -36,7 +36,10 @@ def _read_statements(file: Path, database: str) -> list[tuple[str, str]]:
 def _print_advice(advice: dict[str, Any]) -> None:
     for each in advice["tables"]:
         by_item = f", by the items of {each['exploded']}" if each["exploded"] else ""
-        print(printable(f"{each['table']}{by_item}: {each['queries']:,} queries on {each['table_rows']:,} rows\n"))
+        print(
+            printable(f"{each['table']}{by_item}: {each['queries']:,} queries on {each['table_rows']:,} rows"),
+            end="\n\n",
+        )
         rows = [
             (d["dimension"], f"{d['uses']:,}", f"{d['values']:,}", "left out" * d["left_out"])
             for d in each["dimensions"]

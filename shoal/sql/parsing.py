@@ -15,14 +15,15 @@ from sqlglot.tokenizer_core import Token
 
 from editlog.errors import InputError
 from shoal.expressions.dialect import DIALECT, tokenize
+from shoal.sql import show_fixed
 from shoal.sql import statements as s
 from shoal.sql.create_text import identifier
 from shoal.sql.parse_service import ServiceParser
 from shoal.sql.parse_tables import TableParser
 
 MAX_CHARACTERS = 16 << 20
-_OF_TABLE = "TEMPORARY PARTITIONS,PARTITIONS,TABLETS,DATA SKEW,FULL COLUMNS,COLUMNS,INDEXES,INDEX".split(",")
-_OF_HOME = "DATABASES,SCHEMAS,CATALOG RECYCLE BIN,VARIABLES,GLOBAL VARIABLES,SESSION VARIABLES,WARNINGS".split(",")
+_OF_TABLE = "TEMPORARY PARTITIONS,PARTITIONS,TABLETS,DATA SKEW,FULL COLUMNS,COLUMNS,INDEXES,INDEX,KEYS".split(",")
+_OF_HOME = "DATABASES,SCHEMAS,CATALOG RECYCLE BIN,VARIABLES,GLOBAL VARIABLES,SESSION VARIABLES".split(",")
 _OF_SERVICE = "BACKENDS,FRONTENDS,COMPUTE GROUPS,FULL PROCESSLIST,PROCESSLIST,ALL GRANTS,GRANTS".split(",")
 
 
@@ -257,6 +258,8 @@ class StatementParser(TableParser, ServiceParser):
     def _show(self) -> s.Show:
         if self.take("CREATE TABLE"):
             return s.Show("CREATE TABLE", table=self.table_name())
+        if self.take_any("CREATE DATABASE", "CREATE SCHEMA"):
+            return s.Show("CREATE DATABASE", database=self.name())
         if self.take("CREATE MATERIALIZED VIEW"):
             name, _ = self.name(), self.expect("ON")
             return s.Show("MATERIALIZED VIEWS", table=self.table_name(), subject=name)
@@ -267,7 +270,7 @@ class StatementParser(TableParser, ServiceParser):
         if self.take("PROC"):
             return s.Show("PROC", text=self.text())
         show = s.Show(
-            self.take_any(*_OF_TABLE, *s.SHOWN_OF_DATABASE, *_OF_HOME, *_OF_SERVICE)
+            self.take_any(*_OF_TABLE, *s.SHOWN_OF_DATABASE, *_OF_HOME, *_OF_SERVICE, *show_fixed.ANSWERS)
             or self.refuse(f"SHOW {self.name().upper()}")
         )
         if show.what in _OF_TABLE:

@@ -9,14 +9,15 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from sqlglot import exp
 
+from capacity.units import format_bytes
 from catalog.schema import DEFAULT_DATABASE, split_table_name
 from catalog.snapshot import Snapshot
 from catalog.state import NOT_COMMITTED, name_key
 from catalog.values import Status, Table
 from editlog.errors import InputError, NotFoundError
-from shoal.sql import accounts, show_layout, show_service, system_tables
+from shoal.sql import accounts, show_fixed, show_layout, show_service, system_tables
 from shoal.sql.context import Context
-from shoal.sql.create_text import create_text, type_text
+from shoal.sql.create_text import create_text, identifier, type_text
 from shoal.sql.host import Host
 from shoal.sql.plan import Virtual
 from shoal.sql.show_layout import ALLOCATION, result
@@ -66,7 +67,7 @@ def _of_table(context: Context, snapshot: Snapshot, table: Table, statement: Sho
         return pa.table({"Table": [name], "Create Table": [create_text(snapshot, table)]})
     if what.endswith("COLUMNS"):
         return _columns(context, table, is_full=what.startswith("FULL"))
-    if what.startswith("INDEX"):
+    if what.startswith(("INDEX", "KEYS")):
         rows = [
             {"Table": name, "Key_name": index, "Column_name": table.schema.column(each).name, "Index_type": kind}
             for index, kind, ids in table.schema.indexes
@@ -203,6 +204,20 @@ def _proc(snapshot: Snapshot, path: str) -> pa.Table:
     raise NotFoundError(f"There is no PROC {path}. They are: {', '.join(_PROCS)}, and that with a GroupId after it.")
 
 
+def _sizes(snapshot: Snapshot, database: str) -> Iterator[Row]:
+    is_unmade = database == DEFAULT_DATABASE and snapshot.find_database_id(database) is None
+    for table in map(snapshot.table, [] if is_unmade else snapshot.tables(database)):
+        name, rowsets = split_table_name(table.name)[1], snapshot.rowsets(table)
+        row_count, size_bytes = int(rowsets["rows"].sum()), int(rowsets["file_bytes"].sum())
+        status = {"Name": name, "Engine": "OLAP", "Rows": row_count, "Data_length": size_bytes}
+        data = {"TableName": name, "Size": format_bytes(size_bytes), "RowCount": row_count}
+        yield (
+            status
+            | data
+            | {"Comment": table.schema.comment, "ReplicaCount": int(snapshot.partitions(table)["buckets"].sum())}
+        )
+
+
 def _rows(context: Context, host: Host, snapshot: Snapshot, statement: Show) -> pa.Table:
     what, database = statement.what, statement.database or context.database
     if "MATERIALIZED VIEW" in what:
@@ -215,8 +230,17 @@ def _rows(context: Context, host: Host, snapshot: Snapshot, statement: Show) -> 
         return accounts.show_grants(context, statement)
     if what in ("BACKENDS", "COMPUTE GROUPS"):
         return (show_service.backends if what == "BACKENDS" else show_service.compute_groups)(context.engine)
-    if what == "WARNINGS":
-        return result("Level Code# Message", [])
+    if what in show_fixed.ANSWERS:
+        return show_fixed.answer(what)
+    if what == "CREATE DATABASE":
+        if database != DEFAULT_DATABASE:
+            snapshot.database_id(database)
+        return pa.table({"Database": [database], "Create Database": [f"CREATE DATABASE {identifier(database)}"]})
+    if what in ("TABLE STATUS", "DATA"):
+        titles = (
+            "Name Engine Rows# Data_length# Comment" if what != "DATA" else "TableName Size ReplicaCount# RowCount#"
+        )
+        return result(titles, _sizes(snapshot, database))
     if what == "FRONTENDS":
         return result(show_service.FRONTENDS, host.frontends())
     if what.endswith("PROCESSLIST"):

@@ -8,7 +8,16 @@ from sqlglot import exp
 Properties = dict[str, str]
 Constants = tuple[str | None, ...]  # as written, without quotes
 MAXVALUE = "\0max"
-SHOWN_OF_DATABASE = ("FULL TABLES", "TABLES", "TRANSACTION", "MATERIALIZED VIEWS", "ALTER TABLE MATERIALIZED VIEW")
+SHOWN_OF_DATABASE = (
+    "FULL TABLES",
+    "TABLES",
+    "TRANSACTION",
+    "MATERIALIZED VIEWS",
+    "ALTER TABLE MATERIALIZED VIEW",
+    "TABLE STATUS",
+    "DATA",
+    "CREATE DATABASE",
+)
 PARTITIONS = "partitions"  # in the meta of a table in a query: those that it names
 
 

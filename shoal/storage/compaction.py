@@ -19,7 +19,7 @@ from catalog.service import rowset_refs
 from catalog.snapshot import Snapshot
 from catalog.values import Table
 from editlog import failpoints
-from editlog.errors import ConflictError, NotFoundError
+from editlog.errors import ConflictError, NotFoundError, UnavailableError
 from recovery.chore import Chore
 from recovery.home import Home
 from shoal.backends.job import Job
@@ -109,12 +109,14 @@ def merge_rowsets(home: Home, snapshot: Snapshot, inputs: Rows, upper: int, job:
     owner_id = int(inputs["table_id"][0])
     table = snapshot.table_by_id(owner_id) if snapshot.state.table_row(owner_id) else None
     with home.staging() as staged:
+        output = None
         if table and job.dispatcher:
             write = partial(
                 _write_on_backend, Excerpt(snapshot, table, inputs["id"].tolist()), inputs, table, is_from_first
             )
-            output = stage_remotely(home, job, write, [owner_id], staged)
-        else:
+            with suppress(UnavailableError):  # files must not pile up while the default group has no backend
+                output = stage_remotely(home, job, write, [owner_id], staged)
+        if output is None:
             output = _write_merged(home, snapshot, inputs, table, is_from_first, staged)
         failpoints.reach("compaction.staged")
         output = output._replace(

@@ -155,6 +155,14 @@ def test_loads_and_compaction_run_on_backends(both, write, monkeypatch):
         both[1].load("u", write("bad.csv", "k,v\n1,1\n2,x\n"))
 
 
+def test_compaction_goes_on_without_a_backend(both):
+    both[1].sql("""INSERT INTO purchases SELECT * FROM purchases LIMIT 1;
+        CREATE COMPUTE GROUP own PROPERTIES ('backends' = 'backend-1,backend-2'); ADMIN COMPACT TABLE purchases""")
+    assert len((snapshot := both[1].catalog.snapshot()).rowsets(snapshot.table("purchases"))) == 1
+    with pytest.raises(shoal.UnavailableError, match="no working backend"):
+        both[1].sql(QUERIES[0])
+
+
 def test_a_worker_killed_in_a_query(both, dask):
     with dying(dask, "shoal.backends.gate", "Gate.turn", 3):
         assert figures(both[1]) == pytest.approx(figures(both[0]))

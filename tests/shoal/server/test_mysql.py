@@ -117,6 +117,22 @@ def test_information_schema_and_what_connectors_ask(client, typed):
     ]
 
 
+def test_what_database_browsers_ask(client, typed):
+    assert client.sql("SHOW TABLE STATUS LIKE 't'")[0][:3] == ("t", "OLAP", 2) and client.sql("SHOW DATA")[0][2:] == (
+        2,
+        2,
+    )
+    assert client.sql(f"SHOW CREATE DATABASE {client.database}")[0][1] == f"CREATE DATABASE `{client.database}`"
+    counts = {
+        "COLLATION": 1,
+        "CHARSET WHERE Charset = 'utf8mb4'": 1,
+        "ENGINES": 1,
+        "GLOBAL STATUS": 0,
+        "KEYS FROM t": 0,
+    }
+    assert {what: len(client.sql(f"SHOW {what}")) for what in counts} == counts
+
+
 def test_a_result_streams_and_long_values_arrive_whole(client):
     with closing(client.mysql(cursorclass=pymysql.cursors.SSCursor)) as connection:
         (cursor := connection.cursor()).execute("SELECT number FROM numbers('number' = '1000000000000')")

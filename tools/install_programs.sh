@@ -1,0 +1,16 @@
+#!/bin/sh
+# Installs the programs that the tests run, where that needs no password. Otherwise it says how.
+set -eu
+missing=""
+[ -f /usr/share/java/zookeeper.jar ] || [ -n "${SHOAL_ZOOKEEPER_CLASSPATH:-}" ] || missing=" zookeeper"
+for pair in java:default-jre-headless mariadb:mariadb-client curl:curl chromium:chromium; do
+    command -v "${pair%:*}" >/dev/null || missing="$missing ${pair#*:}"
+done
+[ -n "$missing" ] || exit 0
+
+apt="env DEBIAN_FRONTEND=noninteractive apt-get -qq"
+[ "$(id -u)" = 0 ] || apt="sudo -n $apt"
+echo "Installing$missing"
+if ! { $apt update && $apt install -y --no-install-recommends $missing; } >/dev/null; then
+    echo "Tests that need these will be skipped. To run them: sudo apt install$missing" >&2
+fi
