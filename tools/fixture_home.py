@@ -53,6 +53,36 @@ def _cover_remaining_edits(catalog: shoal.Catalog, suffix: str) -> None:
     catalog.drop_database(f"gone_{suffix}")
 
 
+_SQL = """
+    CREATE DATABASE {0}; USE {0};
+    CREATE TABLE latest (k LARGEINT, city VARCHAR(9), at INT, note STRING DEFAULT 'none',
+    n BIGINT NOT NULL AUTO_INCREMENT)
+        UNIQUE KEY(k, city) AUTO PARTITION BY LIST (city) () DISTRIBUTED BY HASH(k) BUCKETS 2
+        PROPERTIES ('function_column.sequence_col' = 'at', 'bloom_filter_columns' = 'note', 'colocate_with' = 'g');
+    INSERT INTO latest (k, city, at) VALUES (1, 'a', 5), (2, 'b', 5), (3, NULL, 5), (4, 'c', 5);
+    INSERT INTO latest (k, city, at, note) VALUES (1, 'a', 6, 'new'), (2, 'b', 4, 'late');
+    DELETE FROM latest WHERE k = 3; TRUNCATE TABLE latest PARTITION (pc1);
+    ALTER TABLE latest ADD COLUMN added INT DEFAULT '7'; ALTER TABLE latest RENAME PARTITION pa1 first;
+    ALTER COLOCATE GROUP g SET ('buckets' = '3');
+    ALTER TABLE latest ADD TEMPORARY PARTITION aside VALUES IN ('a');
+    CREATE TABLE sets (k INT, ids BITMAP BITMAP_UNION, total INT SUM) AGGREGATE KEY(k) DISTRIBUTED BY HASH(k) BUCKETS 1;
+    INSERT INTO sets SELECT k, to_bitmap(number + k % 2 * 4294967296), 1
+        FROM numbers('number' = '2000'), (SELECT number k FROM numbers('number' = '4')) t WHERE k > 1 OR number < 3;
+    CREATE TABLE detail (who STRING, ids STRING) DISTRIBUTED BY HASH(who) BUCKETS 2;
+    INSERT INTO detail VALUES ('x', '1,2'), ('y', '2');
+    CREATE MATERIALIZED VIEW v AS SELECT id, count(DISTINCT who) FROM detail LATERAL VIEW explode_split(ids,
+    ',') e AS id
+        GROUP BY id;
+    CREATE USER {0} IDENTIFIED BY 'fixture'; GRANT READ ON {0}.* TO {0};
+    CREATE COMPUTE GROUP {0} PROPERTIES ('backends' = '{0}')
+"""
+
+
+def _cover_sql(db: shoal.Database, suffix: str) -> None:
+    db.session().sql(_SQL.format(f"sql_{suffix}"))
+    db.load(f"sql_{suffix}.detail", pa.table({"who": ["x", "z"], "ids": ["2", "2"]}), task_key="task")
+
+
 def write_home(path: Path) -> None:
     with shoal.Database(shoal.open_catalog(path, clock=lambda: WRITTEN_SECONDS), background=False) as db:
         groups = pa.table(
@@ -71,10 +101,12 @@ def write_home(path: Path) -> None:
             )
             if number == 3:
                 _cover_remaining_edits(db.catalog, "in_image")
+                _cover_sql(db, "in_image")
             if number in (3, 5):
                 db.checkpoint()
         db.load("groups", groups, colocate_with="users")
         _cover_remaining_edits(db.catalog, "in_log")
+        _cover_sql(db, "in_log")
 
 
 def _anonymous(member: tarfile.TarInfo) -> tarfile.TarInfo | None:

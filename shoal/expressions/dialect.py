@@ -133,7 +133,7 @@ class Shoal(Doris):
 
     class Tokenizer(Doris.Tokenizer):
         COMMANDS: ClassVar = set()
-        KEYWORDS: ClassVar = Doris.Tokenizer.KEYWORDS | {"MINUS": TokenType.EXCEPT}
+        KEYWORDS: ClassVar = Doris.Tokenizer.KEYWORDS | {"MINUS": TokenType.EXCEPT, "CHARSET": TokenType.VAR}
 
     Parser = ExpressionParser
 

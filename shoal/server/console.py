@@ -35,7 +35,8 @@ body { font: 15px/1.5 system-ui, sans-serif; max-width: 1100px; margin: 2rem aut
 h1 { font-size: 1.4rem } h2 { font-size: 1.05rem; margin: 1.8rem 0 .4rem } a { color: var(--line) }
 table { border-collapse: collapse; width: 100% } th, p { color: var(--soft); font-weight: normal }
 th, td { text-align: left; padding: .3rem 1rem .3rem 0; border-top: 1px solid var(--rule); vertical-align: top }
-td { overflow-wrap: anywhere } .number { text-align: right; white-space: nowrap } pre { white-space: pre-wrap }
+td { overflow-wrap: break-word; max-width: 32rem } td:first-child { white-space: nowrap }
+ .number { text-align: right; white-space: nowrap } pre { white-space: pre-wrap }
 .bar { background: var(--line); height: .8em; display: inline-block }
 </style></head><body>$navigation<h1>$title</h1>$content</body></html>
 """)
@@ -106,6 +107,7 @@ def _one_table(call: Call, engine: Engine, user: User) -> tuple[str, str]:
         most = max(each["LocalDataSize"] for each in tablets) or 1
         for bucket, each in enumerate(tablets):
             each |= {
+                "TabletId": str(each["TabletId"]),
                 "Bucket": bucket,
                 "Skew": _Html(f'<span class=bar style="width:{240 * each["LocalDataSize"] // most}px"></span>'),
             }

@@ -273,3 +273,22 @@ def test_a_dropped_view_leaves_no_file(tmp_path):
             db.maintain()
             db.checkpoint()
         assert set(db.catalog.paths.data.rglob("*.parquet")) == before
+
+
+@pytest.mark.parametrize("victim", ["table", "view", "dictionary"])
+def test_views_are_backed_up_and_after_a_salvage_agree_with_what_is_left(filled, cli, tmp_path, victim):
+    sql, paths = "SELECT g, sum(x), count(DISTINCT uid) FROM t GROUP BY g", filled.catalog.paths
+    table, expected = filled.catalog.snapshot().table("t"), bag(filled.sql(sql))
+    filled.close()
+    assert cli("meta", "backup", tmp_path / "backup", "--home", paths.root).returncode == 0
+    owner = {"table": table.id, "view": table.schema.views[0].id, "dictionary": table.schema.dictionary_ids[0]}[victim]
+    max((paths.data / str(owner)).iterdir(), key=lambda file: file.stat().st_size).unlink()
+    assert cli("meta", "verify", "--home", paths.root).returncode == 1
+    assert cli("meta", "salvage", "--yes", "--home", paths.root).returncode == 0
+    with open_home(paths.root) as db, shoal.open(tmp_path / "backup") as backup:
+        assert check(backup, sql) == "plain" and bag(backup.sql(sql)) == expected
+        check(db, sql)
+        assert (bag(db.sql(sql)) == expected) == (victim != "table")
+        db.load("t", some_rows(random.Random(9)))
+        db.maintain()
+        assert check(db, sql) == "plain" and verify_home(paths).problems == []
