@@ -2,13 +2,18 @@
 
 import re
 
+from sqlglot import exp
+
 from editlog.errors import InputError
-from shoal.expressions import kinds, types
+from shoal.expressions import kinds, types, zones
+from shoal.expressions.dialect import Template
 from shoal.expressions.kinds import Kind
 
 LARGEINT = "DECIMAL(38,0)"
+_IN_UTC = "timezone('UTC', TRY_CAST({0} AS TIMESTAMPTZ))"
 _FROM_TEXT = (  # a count is written {8,8}, since {8} would be an argument
     "CASE WHEN regexp_full_match({0}, '\\d{8,8}|\\d{14,14}') THEN try_strptime(rpad({0}, 14, '0'), '%Y%m%d%H%M%S') "
+    f"WHEN regexp_matches({{0}}, ':[0-9.]+ ?[-+A-Za-z]') THEN {_IN_UTC} "  # a plain cast would drop the offset
     "WHEN regexp_matches({0}, '^\\s*\\d') THEN TRY_CAST({0} AS TIMESTAMP) END"
 )
 _KINDS = {
@@ -33,6 +38,16 @@ def duck_type(type_name: str) -> str:
 
 def _within(outer: str, inner: str) -> str:
     return outer.replace("{0}", f"({inner})")
+
+
+def in_zone(sql: str, zone: str) -> str:
+    """A time that is written with an offset is cast to UTC. This takes it on to the zone of a session or a load."""
+    return sql if zone == "UTC" else sql.replace(_IN_UTC, f"({_within(zones.conversions(zone)[0], _IN_UTC)})")
+
+
+def localise(tree: exp.Expr, zone: str) -> None:
+    for node in tree.find_all(Template) if zone != "UTC" else ():
+        node.set("this", in_zone(node.this, zone))
 
 
 def cast_sql(source: Kind, type_name: str, *, is_whole: bool = False) -> str:

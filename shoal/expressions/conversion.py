@@ -30,16 +30,14 @@ def _quickly(values: pa.Array, column: Column) -> pa.Array | None:
     return None
 
 
-def try_convert(given: Mapping[Column, pa.Array]) -> dict[Column, pa.Array]:
+def try_convert(given: Mapping[Column, pa.Array], zone: str = "UTC") -> dict[Column, pa.Array]:
     """What cannot be converted becomes NULL."""
     results = {column: _quickly(values, column) for column, values in given.items()}
     if pending := [column for column, result in results.items() if result is None]:
-        items = [
-            casts.cast_sql(kinds.kind_of(given[each].type), each.type, is_whole=each.declared == "LARGEINT").replace(
-                "{0}", f"c{at}"
-            )
-            for at, each in enumerate(pending)
+        sqls = [
+            casts.cast_sql(kinds.kind_of(given[c].type), c.type, is_whole=c.declared == "LARGEINT") for c in pending
         ]
+        items = [casts.in_zone(sql, zone).replace("{0}", f"c{at}") for at, sql in enumerate(sqls)]
         rows = pa.table([given[each] for each in pending], [f"c{at}" for at in range(len(pending))])
         converted = duck.query(f"SELECT {', '.join(items)} FROM input", rows, "the values")
         results |= {
@@ -57,9 +55,9 @@ def describe_misfit(column: Column, value: object) -> str:
     return f"column {column.name}: {str(value)[:80]!r} does not fit {column.declared or column.type}"
 
 
-def convert(given: Mapping[Column, pa.Array], place: Callable[[int], str]) -> dict[Column, pa.Array]:
+def convert(given: Mapping[Column, pa.Array], place: Callable[[int], str], zone: str = "UTC") -> dict[Column, pa.Array]:
     """`place` says where a row is."""
-    results = try_convert(given)
+    results = try_convert(given, zone)
     for column, values in given.items():
         if results[column].null_count > values.null_count:
             row = pc.index(pc.and_(results[column].is_null(), values.is_valid()), True).as_py()

@@ -264,4 +264,5 @@ def bind(query: Query, context: "Context", snapshot: Snapshot, given: dict[str, 
     _simplify_using(resolved)
     _filter_early(resolved)
     Clauses(context.calls, query.sql, context.variables.all()).rewrite(resolved, binder.columns)
+    casts.localise(resolved, context.variables.zone)
     return Plan(resolved, titles, binder.scans, binder.virtuals, is_resolved, doubt)

@@ -294,7 +294,7 @@ class StatementParser(TableParser, ServiceParser):
             self._advance(len(self._tokens) - self._index)
             return s.SetVariables({})
 
-        def assignment() -> tuple[str, str | None]:
+        def assignment() -> tuple[str, str | s.Query | None]:
             if self.take_any("NAMES", "CHARACTER SET"):
                 found = self.name_or_text().lower(), self.take("COLLATE") and self.name_or_text()
                 return "names", found[0]
@@ -307,6 +307,8 @@ class StatementParser(TableParser, ServiceParser):
             self.expect("=", ":=")
             if self.take_any("DEFAULT", "NULL"):
                 return name, None
+            if self.sees("@@") or self.sees("(") or self._next.token_type == TokenType.L_PAREN:
+                return name, s.Query(exp.Select(expressions=[self.value()]), self.sql)
             is_word = self._curr.token_type not in (TokenType.STRING, TokenType.NUMBER, TokenType.DASH)
             return name, self.name("a value").lower() if is_word else self.constant()
 

@@ -25,6 +25,7 @@ from shoal.sql.explain import explain
 from shoal.sql.host import Host
 from shoal.sql.parsing import Parsed, parse
 from shoal.sql.permissions import require_permission
+from shoal.sql.text import mysql_text
 from shoal.sql.variables import Variables
 
 _NOTHING = pa.table({})
@@ -51,6 +52,14 @@ def _explain(context: Context, statement: s.Explain) -> pa.Table:
     return pa.table(
         {"Explain String": list(explain(plan, run.threads, run if statement.is_analysed else None, heading))}
     )
+
+
+def _value_of(context: Context, given: str | s.Query | None) -> str | None:
+    if not isinstance(given, s.Query):
+        return given
+    with context.rows(given, context.engine.home.snapshot()) as reader:
+        text: str | None = mysql_text(reader.read_all()[0].combine_chunks())[0].as_py()
+    return text
 
 
 def _define(context: Context, statement: s.Defining) -> None:
@@ -227,7 +236,8 @@ class Session:
                 if database not in (DEFAULT_DATABASE, system_tables.DATABASE):
                     self.engine.home.snapshot().database_id(database)
                 self.database = database
-            case s.SetVariables(values):
+            case s.SetVariables(given):
+                values = {name: _value_of(context, each) for name, each in given.items()}
                 if group := values.get("compute_group"):
                     find_group(
                         self.engine.home.snapshot(), context.user.demand(group, None, None).compute_group or group

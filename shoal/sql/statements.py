@@ -277,7 +277,7 @@ class Use(NamedTuple):
 
 
 class SetVariables(NamedTuple):
-    values: dict[str, str | None]  # None for DEFAULT
+    values: dict[str, "str | Query | None"]  # None for DEFAULT
 
 
 class Transact(NamedTuple):

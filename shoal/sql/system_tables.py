@@ -11,6 +11,7 @@ from catalog.schema import DEFAULT_DATABASE
 from catalog.snapshot import Snapshot
 from editlog.errors import NotFoundError
 from shoal.access import ADMIN
+from shoal.expressions import types
 from shoal.sql import query_log
 from shoal.sql.create_text import type_text
 from shoal.sql.plan import Virtual
@@ -19,13 +20,15 @@ if TYPE_CHECKING:
     from shoal.sql.context import Context
 
 DATABASE = "information_schema"
-_NUMBERS = ("TABLE_ROWS", "DATA_LENGTH", "ORDINAL_POSITION", "COLUMN_SIZE", "DECIMAL_DIGITS")
+# A # marks a number.
 _COLUMNS = {
     "schemata": "CATALOG_NAME SCHEMA_NAME",
-    "tables": "TABLE_CATALOG TABLE_SCHEMA TABLE_NAME TABLE_TYPE ENGINE TABLE_ROWS DATA_LENGTH TABLE_COMMENT",
-    "columns": "TABLE_CATALOG TABLE_SCHEMA TABLE_NAME COLUMN_NAME ORDINAL_POSITION COLUMN_DEFAULT IS_NULLABLE "
-    "DATA_TYPE "
-    "COLUMN_TYPE COLUMN_KEY COLUMN_COMMENT COLUMN_SIZE DECIMAL_DIGITS",
+    "tables": "TABLE_CATALOG TABLE_SCHEMA TABLE_NAME TABLE_TYPE ENGINE TABLE_ROWS# DATA_LENGTH# TABLE_COMMENT",
+    "columns": """
+        TABLE_CATALOG TABLE_SCHEMA TABLE_NAME COLUMN_NAME ORDINAL_POSITION# COLUMN_DEFAULT IS_NULLABLE DATA_TYPE
+        COLUMN_TYPE COLUMN_KEY COLUMN_COMMENT EXTRA COLUMN_SIZE# DECIMAL_DIGITS# CHARACTER_MAXIMUM_LENGTH#
+        CHARACTER_OCTET_LENGTH# CHARACTER_SET_NAME COLLATION_NAME NUMERIC_PRECISION# NUMERIC_SCALE# DATETIME_PRECISION#
+    """,
 }
 
 
@@ -66,7 +69,11 @@ def _rows(context: "Context", snapshot: Snapshot, name: str) -> Iterator[tuple[A
                 kind,
                 key,
                 column.comment,
+                "auto_increment" * (column.counts_from is not None),
                 *sizes,
+                *((sizes[0], sizes[0], "utf8mb4", "utf8mb4_bin") if column.type == types.STRING else [None] * 4),
+                *(sizes if kind.startswith("decimal") else [None] * 2),
+                (sizes[0] or 0) if column.type == types.DATETIME else None,
             )
 
 
@@ -77,7 +84,9 @@ def find(context: "Context", snapshot: Snapshot, name: str) -> Virtual:
         return Virtual.of(entries if context.user.may(ADMIN) else entries.filter(pc.field("user") == context.user.name))
     if name not in _COLUMNS:
         raise NotFoundError(f"There is no table {DATABASE}.{name}. It has: {', '.join(_COLUMNS)}, query_log.")
-    schema = pa.schema({each: pa.int64() if each in _NUMBERS else pa.string() for each in _COLUMNS[name].split()})
+    schema = pa.schema(
+        {each.rstrip("#"): pa.int64() if "#" in each else pa.string() for each in _COLUMNS[name].split()}
+    )
     return Virtual.of(
         pa.Table.from_pylist(
             [dict(zip(schema.names, row, strict=True)) for row in _rows(context, snapshot, name)], schema

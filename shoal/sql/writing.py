@@ -39,7 +39,7 @@ class Writer:
             return f"Row {first + row:,}"
 
         for batch in batches:
-            converted = convert(dict(zip(columns, batch.columns, strict=False)), place)
+            converted = convert(dict(zip(columns, batch.columns, strict=False)), place, self._context.variables.zone)
             arrays = {column.name: converted[column] for column in columns} or {"": pa.nulls(len(batch))}
             yield completer.complete(pa.record_batch(arrays), place)
             first += len(batch)

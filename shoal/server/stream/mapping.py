@@ -14,7 +14,7 @@ from sqlglot.errors import ParseError
 
 from catalog.schema import Column
 from editlog.errors import InputError
-from shoal.expressions import conversion, duck, kinds, types
+from shoal.expressions import casts, conversion, duck, kinds, types
 from shoal.expressions.calls import Calls
 from shoal.expressions.checked import fold
 from shoal.expressions.dialect import DIALECT, for_duckdb, parse_expression, quoted_column, tokenize
@@ -138,6 +138,7 @@ class Mapping:
             raise InputError("A load's expressions take one row at a time, and no aggregates.")
         meaning = Meaning(self._calls, "", kind_of)
         node = meaning.condition(tree.copy()) if is_condition else meaning(tree.copy()).node
+        casts.localise(node, self._headers.zone)
         return types.one_array(
             duck.query(f"SELECT {for_duckdb(node)} FROM input", pa.table(used), "the load's headers")[0]
         )
@@ -205,7 +206,7 @@ class Mapping:
                 and pc.min(pc.binary_length(values)).as_py() == 0
             ):
                 given[column] = pc.if_else(pc.equal(values, ""), None, values)
-        converted = conversion.try_convert(given)
+        converted = conversion.try_convert(given, self._headers.zone)
         for column, values in given.items():
             if self._headers.is_strict and converted[column].null_count > values.null_count:
                 is_bad = types.as_mask(pc.and_(converted[column].is_null(), values.is_valid()))

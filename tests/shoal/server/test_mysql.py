@@ -110,6 +110,8 @@ def test_information_schema_and_what_connectors_ask(client, typed):
         f"SELECT column_name, data_type FROM information_schema.columns {own} ORDER BY ordinal_position"
     )
     assert columns[:2] == [("k", "int"), ("big", "bigint")]
+    sizes = "max(character_maximum_length), max(numeric_precision), max(numeric_scale), max(datetime_precision)"
+    assert client.sql(f"SELECT {sizes} FROM information_schema.columns {own}") == [(40, 9, 2, 3)]
     assert "Doris version doris-2." in client.sql('show variables like "version_comment"')[0][1]
     assert client.sql("SHOW FULL TABLES FROM " + client.database)[0][:2] == ("t", "BASE TABLE")
     assert client.sql("SET NAMES utf8mb4", "SELECT @@session.auto_increment_increment, @@max_allowed_packet > 0") == [

@@ -174,10 +174,13 @@ def test_json_keeps_digits_and_takes_defaults(client):
     client.sql("CREATE TABLE j (id BIGINT, x DECIMAL(30, 10), n INT DEFAULT '5', doc STRING, at DATETIME, yes BOOLEAN)")
     body = '{"id": 9007199254740993, "x": 12345678901234567890.0123456789, "doc": {"a": [1]}, "yes": true}'
     assert (
-        client.load("j", body + '{"id": 1, "n": null, "at": "2024-01-02T03:04:05"}', format="json")["Message"] == "OK"
+        client.load("j", body + '{"id": 1, "n": null, "at": "2024-01-02T03:04:05Z"}', format="json", timezone="+01:00")[
+            "Message"
+        ]
+        == "OK"
     )
     assert client.sql("SELECT * FROM j ORDER BY id") == [
-        (1, None, None, None, datetime(2024, 1, 2, 3, 4, 5), None),
+        (1, None, None, None, datetime(2024, 1, 2, 4, 4, 5), None),
         (9007199254740993, Decimal("12345678901234567890.0123456789"), 5, '{"a":[1]}', None, 1),
     ]
 

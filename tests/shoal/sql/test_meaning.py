@@ -298,3 +298,18 @@ def test_a_query_reaches_only_tables_and_stays_within_limits(db, sales, write, s
 def test_long_chains_are_not_deep(sales, texts):
     assert texts("SELECT id FROM Sales WHERE " + " OR ".join(f"id = {n}" for n in range(3, 2000))) == ["3"]
     assert texts("SELECT " + " + ".join(["id"] * 60) + " FROM Sales WHERE id = 1") == ["60"]
+
+
+@pytest.mark.parametrize(("zone", "hour"), [("UTC", "02"), ("+08:00", "10"), ("America/Sao_Paulo", "23")])
+def test_a_time_with_an_offset_is_taken_to_the_sessions_zone(db, texts, zone, hour):
+    db.sql(
+        f"SET time_zone = '{zone}'; CREATE TABLE z (at DATETIME) AUTO PARTITION BY RANGE (date_trunc(at, 'hour')) ()"
+    )
+    db.sql("INSERT INTO z VALUES ('2024-01-01T03:00:00+01:00'), ('2024-01-01 02:00:00.0Z'), ('2024-01-01 05:00:00')")
+    assert texts("SELECT date_format(at, '%H') FROM z WHERE at = '2023-12-31 21:00:00-05:00'") == [hour] * 2
+    assert texts("SELECT count(*) FROM z WHERE hour(at) = 5") == ["1"]
+
+
+def test_a_variable_can_be_set_to_an_expression(db, texts):
+    db.sql("SET autocommit = 1, sql_mode = concat(@@sql_mode, ',STRICT_TRANS_TABLES'), query_timeout = (2 * 30)")
+    assert texts("SELECT @@query_timeout") == ["60"]
