@@ -1,5 +1,6 @@
 """From a load's body to blocks of named fields, in bounded memory. A bad row is reported, not raised."""
 
+import re
 from codecs import BOM_UTF8
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
@@ -145,6 +146,12 @@ def read_csv(body: Body, headers: LoadHeaders, names: list[str]) -> Iterator[Rea
             names = (
                 list(map(str, titles)) if sorted(map(str, titles)) == sorted(names) else names
             )  # the same, in another order
+        if (
+            skipped
+            and b"\r" not in headers.delimiter
+            and re.search(rb"\r[^\n]", text[: abs(starts[skipped])].tobytes())
+        ):  # it would all pass as a header
+            raise InputError("The body's lines end in \\r. Say so with the header line_delimiter: \\r.")
         skipped_count += skipped
         return partial(block, text, values, firsts[skipped:].copy(), starts[skipped:].copy(), names), int(starts[-1])
 

@@ -154,6 +154,8 @@ def test_bad_rows_fail_a_load_unless_they_are_allowed(client):
         (CSV, {"columns": "k, s, d,,"}, "Expected"),
         (CSV, {"compress_type": "gz"}, "cannot be read"),
         (gzip.compress(CSV.encode() * 99)[:-12], {"compress_type": "gz"}, "cannot be read"),
+        ("k\ts\td\r" + CSV.replace("\n", "\r"), {"format": "csv_with_names"}, "line_delimiter"),
+        ("1\ta\t01/02/24", {}, "does not fit DATE"),
         (CSV, {"format": "parquet"}, "cannot be read"),
         (CSV.replace("\t", ","), {}, "check column_separator"),
         (json.dumps(DOCUMENTS), {"format": "json"}, "strip_outer_array"),
@@ -162,7 +164,7 @@ def test_bad_rows_fail_a_load_unless_they_are_allowed(client):
         (gzip.compress(b"\n" * 70_000_000), {"compress_type": "gz"}, "larger than 60"),
         (gzip.compress(b"x" * 50_000_000), {"compress_type": "gz"}, "longer than 32 MB"),
     ],
-    ids=range(17),
+    ids=range(19),
 )
 def test_a_refusal_names_its_cause_and_stores_nothing(client, body, headers, wanted):
     reply = client.load("t", body, **headers)
