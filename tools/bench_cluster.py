@@ -1,6 +1,5 @@
 """Backends, priorities and the replicated log, all on loopback: python -m tools.bench_cluster"""
 
-import argparse
 import statistics
 import subprocess
 import sys
@@ -22,7 +21,7 @@ from tools import ab_workload, zookeeper
 from tools.ab_workload import Workload, require_same
 from tools.bench_ab import prepare
 from tools.bench_commits import BATCH_SIZE, load_maker
-from tools.measure import report, say, timed
+from tools.measure import report, run_benchmarks, say, timed
 
 _FLOOD_COUNT = 8
 
@@ -139,17 +138,7 @@ def bench_replication(folder: Path, scale: float) -> None:
     report("The log in ZooKeeper", header, rows)
 
 
-def main() -> None:
-    benchmarks = {"workers": bench_workers, "priorities": bench_priorities, "replication": bench_replication}
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--scale", type=float, default=1.0)
-    parser.add_argument("--folder", type=Path, default=Path("build/bench"))
-    parser.add_argument("--only", nargs="+", choices=benchmarks, default=list(benchmarks))
-    options = parser.parse_args()
-    options.folder.mkdir(parents=True, exist_ok=True)
-    for name in options.only:
-        benchmarks[name](options.folder.resolve(), options.scale)
-
-
 if __name__ == "__main__":
-    main()
+    run_benchmarks(
+        __doc__, {"workers": bench_workers, "priorities": bench_priorities, "replication": bench_replication}
+    )

@@ -1,6 +1,5 @@
 """The advisor's views on `report`, beside DuckDB on the detail; and a dictionary of 50 million ids."""
 
-import argparse
 import json
 import re
 import statistics
@@ -17,7 +16,7 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 import shoal
-from tools.measure import folder_bytes, in_new_process, median_seconds, report, say, timed
+from tools.measure import folder_bytes, in_new_process, median_seconds, report, run_benchmarks, say, timed
 from tools.report_workload import TABLE, Report, draw_reports, write_detail
 
 # No id is part of another, so DuckDB may take the quickest of these, although only the last two are always right.
@@ -48,7 +47,7 @@ def _advise(home: Path, reports: list[Report]) -> list[dict[str, object]]:
 
 def compare_queries(home: Path, files: list[Path]) -> None:
     plain, reports = duckdb.connect(), draw_reports(seed=2)
-    plain.sql(f"CREATE VIEW detail AS FROM read_parquet({list(map(str, files))})")
+    plain.read_parquet(list(map(str, files))).create("detail")  # its own table is about twice as quick as Parquet
 
     def theirs(each: Report, test: str) -> pa.Table:
         return plain.sql(each.template.format(test.format(each.id))).to_arrow_table()
@@ -130,17 +129,5 @@ def bench_dictionary(folder: Path, scale: float) -> None:
     report("A dictionary of text ids", ("step", "entries", "seconds", "peak MB"), rows)
 
 
-def main() -> None:
-    benchmarks = {"views": bench_views, "dictionary": bench_dictionary}
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--scale", type=float, default=1.0)
-    parser.add_argument("--folder", type=Path, default=Path("build/bench"))
-    parser.add_argument("--only", nargs="+", choices=benchmarks, default=list(benchmarks))
-    options = parser.parse_args()
-    options.folder.mkdir(parents=True, exist_ok=True)
-    for name in options.only:
-        benchmarks[name](options.folder, options.scale)
-
-
 if __name__ == "__main__":
-    main()
+    run_benchmarks(__doc__, {"views": bench_views, "dictionary": bench_dictionary})

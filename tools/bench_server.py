@@ -1,11 +1,11 @@
 """A real server: the rate of Stream Load, and 64 clients for a minute. python -m tools.bench_server"""
 
-import argparse
 import json
 import random
 import statistics
 import tempfile
 import time
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
@@ -17,7 +17,7 @@ import pymysql
 
 import shoal
 from shoal.drills.servers import Server
-from tools.measure import median_seconds, memory_bytes, report, say, timed
+from tools.measure import median_seconds, memory_bytes, report, run_benchmarks, say, timed
 
 CLIENT_COUNT = 64
 _TABLE = """CREATE TABLE {} (uid BIGINT, day DATE, platform VARCHAR(16), views INT, revenue DOUBLE)
@@ -114,18 +114,12 @@ def bench_clients(folder: Path, scale: float) -> None:
     )
 
 
-def main() -> None:
-    benchmarks = {"stream": bench_stream_load, "clients": bench_clients}
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--scale", type=float, default=1.0)
-    parser.add_argument("--folder", type=Path, default=Path("build/bench"))
-    parser.add_argument("--only", nargs="+", choices=benchmarks, default=list(benchmarks))
-    options = parser.parse_args()
-    options.folder.mkdir(parents=True, exist_ok=True)
-    for name in options.only:
-        with tempfile.TemporaryDirectory(dir=options.folder) as folder:
-            benchmarks[name](Path(folder), options.scale)
+def _in_scratch(benchmark: Callable[[Path, float], None], folder: Path, scale: float) -> None:
+    with tempfile.TemporaryDirectory(dir=folder) as scratch:
+        benchmark(Path(scratch), scale)
 
 
 if __name__ == "__main__":
-    main()
+    run_benchmarks(
+        __doc__, {"stream": partial(_in_scratch, bench_stream_load), "clients": partial(_in_scratch, bench_clients)}
+    )

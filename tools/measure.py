@@ -1,12 +1,13 @@
 """What the benchmarks share: timing, memory, fresh processes and the report. Memory figures need Linux."""
 
+import argparse
 import multiprocessing
 import os
 import platform
 import statistics
 import sys
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import ProcessPoolExecutor, wait
 from pathlib import Path
 from typing import Any, TypeVar
@@ -54,3 +55,15 @@ def report(title: str, header: Sequence[str], rows: Iterable[Sequence[object]]) 
     print(f"\n{title} ({os.cpu_count()} {platform.machine()} cores, Python {platform.python_version()})\n")
     print_table(header, rows)
     sys.stdout.flush()
+
+
+def run_benchmarks(description: str | None, benchmarks: Mapping[str, Callable[[Path, float], None]]) -> None:
+    """Each gets a folder for its data, and a scale."""
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("--scale", type=float, default=1.0)
+    parser.add_argument("--folder", type=Path, default=Path("build/bench"))
+    parser.add_argument("--only", nargs="+", choices=benchmarks, default=list(benchmarks))
+    options = parser.parse_args()
+    options.folder.mkdir(parents=True, exist_ok=True)
+    for name in options.only:
+        benchmarks[name](options.folder.resolve(), options.scale)

@@ -10,10 +10,10 @@ from shoal.expressions.dialect import Template
 from shoal.expressions.kinds import Kind
 
 LARGEINT = "DECIMAL(38,0)"
-_IN_UTC = "timezone('UTC', TRY_CAST({0} AS TIMESTAMPTZ))"
+_IN_UTC = "timezone('UTC', TRY_CAST({0} AS TIMESTAMPTZ))"  # a plain cast would drop an offset
 _FROM_TEXT = (  # a count is written {8,8}, since {8} would be an argument
     "CASE WHEN regexp_full_match({0}, '\\d{8,8}|\\d{14,14}') THEN try_strptime(rpad({0}, 14, '0'), '%Y%m%d%H%M%S') "
-    f"WHEN regexp_matches({{0}}, '^ *[0-9]{{4,4}}.*:[0-9.]+ ?[-+A-Za-z]') THEN {_IN_UTC} "  # a plain cast would drop the offset
+    f"WHEN regexp_matches({{0}}, '^ *[0-9]{{4,4}}.*:[0-9.]+ ?[-+A-Za-z]') THEN {_IN_UTC} "
     "WHEN regexp_matches({0}, '^\\s*\\d{4,4}') THEN TRY_CAST({0} AS TIMESTAMP) END"
 )
 _KINDS = {
