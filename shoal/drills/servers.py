@@ -4,6 +4,7 @@ import base64
 import http.client
 import json
 import os
+import runpy
 import secrets
 import signal
 import subprocess
@@ -27,7 +28,6 @@ _PASSWORD = secrets.token_urlsafe(12)
 
 def serve_until_told(orders: str) -> None:
     """In the server's process. It is killed at the failpoint whose name appears as a file in `orders`."""
-    from shoal.cli.main import run_as_program
 
     def handler(name: str, file: Path | None) -> None:
         if name.startswith(("task.", "server.", "view.", "log.append")) and Path(orders, name).exists():
@@ -35,7 +35,7 @@ def serve_until_told(orders: str) -> None:
             os.kill(os.getpid(), signal.SIGKILL)
 
     with failpoints.intercept(handler):
-        run_as_program()
+        runpy.run_module("shoal", run_name="__main__")
 
 
 class Reply(NamedTuple):
