@@ -48,7 +48,7 @@ def _written(node: exp.Expr) -> Any:
     if isinstance(node, exp.Neg) and isinstance(node.this, exp.Literal):
         return value.copy_negate() if isinstance(value := _written(node.this), Decimal) else -value
     if isinstance(node, exp.Cast) and node.this.is_string:  # only a time is cast like this
-        return (date if node.is_type("date") else datetime).fromisoformat(node.this.name)
+        return (date if node.to.this is exp.DType.DATE else datetime).fromisoformat(node.this.name)
     return _UNKNOWN
 
 
