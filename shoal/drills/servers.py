@@ -30,7 +30,7 @@ def serve_until_told(orders: str) -> None:
     """In the server's process. It is killed at the failpoint whose name appears as a file in `orders`."""
 
     def handler(name: str, file: Path | None) -> None:
-        if name.startswith(("task.", "server.", "view.", "log.append")) and Path(orders, name).exists():
+        if Path(orders, name).exists():
             Path(orders, name).unlink(missing_ok=True)
             os.kill(os.getpid(), signal.SIGKILL)
 
