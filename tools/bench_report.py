@@ -54,7 +54,7 @@ def compare_queries(home: Path, files: list[Path]) -> None:
 
     best = min(_TESTS, key=lambda test: timed(lambda: [theirs(each, test) for each in reports[:6]])[0])
     figures: dict[str, list[tuple[float, ...]]] = {}
-    with shoal.open(home, read_only=True) as db:
+    with shoal.open(home, read_only=True) as db, shoal.open(home, read_only=True, cache_bytes=0) as uncached:
         for number, each in enumerate(reports):
             if number % 20 == 0:
                 say(f"Query {number + 1} of {len(reports)}")
@@ -62,14 +62,17 @@ def compare_queries(home: Path, files: list[Path]) -> None:
             if _bag(db.sql(each.sql)) != _bag(theirs(each, best)):
                 raise SystemExit(f"The answers differ: {each.sql}")
             own, other = median_seconds(lambda: db.sql(each.sql)), median_seconds(lambda: theirs(each, best))  # noqa: B023
+            cold = median_seconds(lambda: uncached.sql(each.sql))  # noqa: B023
             planning = float(re.findall(r"planning=([\d.]+)", plan)[0])
             kind = f"{each.kind}, {'routed' if ': chosen' in plan else 'on the detail'}"
-            figures.setdefault(kind, []).append((own * 1000, planning, other * 1000, other / own))
+            figures.setdefault(kind, []).append(
+                (other * 1000, cold * 1000, other / cold, own * 1000, other / own, planning)
+            )
     rows = [
         (kind, len(own), *(round(statistics.median(each), 1) for each in zip(*own, strict=True)))
         for kind, own in sorted(figures.items())
     ]
-    header = "queries", "count", "Shoal ms", "of which planning", "DuckDB ms", "ratio"
+    header = "queries", "count", "DuckDB ms", "cold ms", "ratio", "warm ms", "ratio", "of which planning"
     report(f"Medians, with DuckDB testing {best.format('id')}", header, rows)
 
 

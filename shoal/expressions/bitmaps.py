@@ -12,6 +12,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 from numba import njit
+from numba.cpython.unsafe import numbers
 from numpy.typing import NDArray
 from pyroaring import BitMap, BitMap64
 
@@ -20,28 +21,44 @@ from shoal.expressions.types import text_buffers
 
 NARROW, ROARING, WIDE, ROARING_64 = 1, 2, 3, 4  # the first byte; the empty set has none
 MAX_SMALL_COUNT = 1024
+_MAX_BITS_PER_ID = 256
+_ONE, _SIX, _LOW_SIX = map(np.uint64, (1, 6, 63))  # numba would make a float of a signed and an unsigned integer
+_trailing_zeros: Any = numbers.trailing_zeros
 
 Ids = NDArray[np.uint64]
 Offsets = NDArray[np.int64]  # one more than there are sets
 
 
 @njit(nogil=True, cache=True)
+def _sort_by_bits(own: Ids, low: np.uint64, words: Ids, used: Ids, into: Ids) -> int:
+    """Returns how many are distinct. `used` has a bit for each word, and both are left clear."""
+    for each in own:
+        word = (each - low) >> _SIX
+        words[word] |= _ONE << ((each - low) & _LOW_SIX)
+        used[word >> _SIX] |= _ONE << (word & _LOW_SIX)
+    count = 0
+    for at in range(len(used)):
+        while used[at]:
+            word = np.uint64(64 * at) + _trailing_zeros(used[at])
+            bits, words[word], used[at] = words[word], 0, used[at] & (used[at] - _ONE)
+            while bits:
+                into[np.uint64(count)] = low + (word << _SIX) + _trailing_zeros(bits)
+                bits, count = bits & (bits - _ONE), count + 1
+    return count
+
+
+@njit(nogil=True, cache=True)
 def _settle(ids: Ids, offsets: Offsets) -> Offsets:
     """Sorts each run and drops its repeats, in place. Returns the new offsets."""
     settled, kept = np.zeros(len(offsets), np.int64), 0
+    low, high = (ids.min(), ids.max()) if len(ids) else (_ONE, _ONE)
+    is_dense = high - low < np.uint64(_MAX_BITS_PER_ID * len(ids))  # as a dictionary's ids are
+    used = np.zeros(np.int64((high - low) >> np.uint64(12)) + 1 if is_dense else 0, np.uint64)
+    words = np.zeros(64 * len(used), np.uint64)
     for run in range(len(offsets) - 1):
         own = ids[offsets[run] : offsets[run + 1]]
-        if len(own) > 64 and own.max() - own.min() < np.uint64(512 * len(own)):  # dense enough for a bit each
-            low = own.min()
-            words = np.zeros(np.int64((own.max() - low) >> np.uint64(6)) + 1, np.uint64)
-            for each in own:
-                words[(each - low) >> np.uint64(6)] |= np.uint64(1) << ((each - low) & np.uint64(63))
-            for at in range(len(words)):
-                word = words[at]
-                while word:
-                    lowest = word & (~word + np.uint64(1))
-                    ids[kept] = low + np.uint64(64 * at) + np.uint64(np.log2(np.float64(lowest)) + 0.5)
-                    word, kept = word ^ lowest, kept + 1
+        if is_dense and len(own) > max(24, len(used) // 16):
+            kept += _sort_by_bits(own, low, words, used, ids[kept:])
         else:
             if len(own) > 24:
                 own.sort()
@@ -73,16 +90,24 @@ def _pack(ids: Ids, offsets: Offsets) -> tuple[Offsets, NDArray[np.uint8]]:
     return ends, content[:at].copy()
 
 
+@njit(inline="always")
+def _word(content: NDArray[np.uint8], at: int) -> Any:
+    value = np.uint64(0)
+    for byte in range(4):
+        value |= np.uint64(content[np.uint64(at + byte)]) << np.uint64(8 * byte)
+    return value
+
+
 @njit(nogil=True, cache=True)
 def _unpack(ends: NDArray[np.int32], content: NDArray[np.uint8], offsets: Offsets) -> Ids:
     ids = np.empty(offsets[-1], np.uint64)
     for run in range(len(offsets) - 1):
-        at = ends[run] + 1
-        for place in range(offsets[run], offsets[run + 1]):
-            width, value = 8 if content[ends[run]] == WIDE else 4, np.uint64(0)
-            for byte in range(width):
-                value |= np.uint64(content[at + byte]) << np.uint64(8 * byte)
-            ids[place], at = value, at + width
+        own, stored = ids[offsets[run] : offsets[run + 1]], content[ends[run] + 1 :]
+        is_wide = len(own) and content[ends[run]] == WIDE
+        for at in range(len(own)):
+            own[at] = (
+                _word(stored, 8 * at) | _word(stored, 8 * at + 4) << np.uint64(32) if is_wide else _word(stored, 4 * at)
+            )
     return ids
 
 

@@ -15,7 +15,7 @@ from shoal.expressions.dialect import Template, conjuncts, for_duckdb
 from shoal.sql.domains import AND, IS_NULL, OR, Domain, Test, domain_of
 from shoal.sql.plan import Plan, Reference, Scan, grouping_sets, own_nodes, reference_to, sources_of
 
-_OPERATORS: dict[type, str] = {
+OPERATORS: dict[type, str] = {
     exp.EQ: "==",
     exp.NEQ: "<>",
     exp.LT: "<",
@@ -31,7 +31,7 @@ _MAX_COMPUTED_COUNT = 8  # of one list's constants, since each takes a query
 Tests = dict[Reference, Test]
 
 
-def _written(node: exp.Expr) -> Any:
+def written(node: exp.Expr) -> Any:
     if isinstance(node, exp.Null | exp.Boolean):
         return node.this if isinstance(node, exp.Boolean) else None
     if isinstance(node, exp.Literal):
@@ -46,7 +46,7 @@ def _written(node: exp.Expr) -> Any:
             else int(text)
         )
     if isinstance(node, exp.Neg) and isinstance(node.this, exp.Literal):
-        return value.copy_negate() if isinstance(value := _written(node.this), Decimal) else -value
+        return value.copy_negate() if isinstance(value := written(node.this), Decimal) else -value
     if isinstance(node, exp.Cast) and node.this.is_string:  # only a time is cast like this
         return (date if node.to.this is exp.DType.DATE else datetime).fromisoformat(node.this.name)
     return _UNKNOWN
@@ -57,7 +57,7 @@ def is_unsteady(node: exp.Expr) -> bool:
 
 
 def constant(node: exp.Expr) -> Any:
-    if (value := _written(node)) is not _UNKNOWN:
+    if (value := written(node)) is not _UNKNOWN:
         return value
     for each in node.walk():
         is_foreign = isinstance(each, Template) and "shoal_" in each.this
@@ -89,8 +89,8 @@ def tests_of(node: exp.Expr) -> Tests:
     node = node.unnest()
     if isinstance(node, exp.And | exp.Or):
         return _combined(AND if isinstance(node, exp.And) else OR, [tests_of(each) for each in node.flatten()])
-    if type(node) in _OPERATORS:
-        found = _comparison(_OPERATORS[type(node)], node.this, node.expression)
+    if type(node) in OPERATORS:
+        found = _comparison(OPERATORS[type(node)], node.this, node.expression)
         is_null_safe = isinstance(node, exp.NullSafeEQ)
         return {key: Test(IS_NULL) if is_null_safe and test.operand is None else test for key, test in found.items()}
     if isinstance(node, exp.Predicate) and reference_to(node.this) and not node.args.get("negate"):
@@ -99,7 +99,7 @@ def tests_of(node: exp.Expr) -> Tests:
             return _combined(AND, [_comparison(operator, node.this, end) for operator, end in ends])
         if (
             isinstance(node, exp.In)
-            and sum(_written(each) is _UNKNOWN for each in node.expressions) <= _MAX_COMPUTED_COUNT
+            and sum(written(each) is _UNKNOWN for each in node.expressions) <= _MAX_COMPUTED_COUNT
         ):
             return _combined(OR, [_comparison("==", node.this, each) for each in node.expressions])
         if isinstance(node, exp.Is) and isinstance(node.expression, exp.Null):

@@ -34,7 +34,8 @@ class Run:
         other_count = sum(each.row_count or 0 for each in plan.virtuals.values())
         self.threads = min(engine.threads, (row_count + other_count) // _ROWS_PER_THREAD + 1)
         fed = [scan for scan in plan.scans.values() if not scan.direct_columns]
-        cache = engine.cache() if fed and row_count >= _MIN_CACHED_ROWS else None
+        is_repeated = any(scan.base for scan in fed)  # a view is made for reports that run again and again
+        cache = engine.cache() if fed and (is_repeated or row_count >= _MIN_CACHED_ROWS) else None
         if cache is not None:
             tablets = (chunks for scan in fed for chunks in scan.chunks.values())
             cache.begin((scan.table.id for scan in fed), cache_folders(tablets))

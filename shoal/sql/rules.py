@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection
 
 from sqlglot import exp
 
-from shoal.sql import conditions, direct, distribution, narrowing, pruning, routing, slot_bitmaps, slots
+from shoal.sql import conditions, direct, distribution, narrowing, proven, pruning, routing, slot_bitmaps, slots
 from shoal.sql.plan import Plan, Scan
 
 _PRUNING: dict[str, Callable[[Scan], None]] = {
@@ -16,6 +16,7 @@ _READING: dict[str, Callable[[Plan], None]] = {
     "slot_bitmaps": slot_bitmaps.use_bitmaps,
     "narrow_sums": narrowing.find_summed,
     "direct_read": direct.read_directly,
+    "proven_conditions": proven.drop_conditions,
 }
 RULES = (
     "partition_pruning",

@@ -45,6 +45,15 @@ def test_functions_agree_with_sets(db, rows):
     assert rows("SELECT bitmap_union_count(b), bitmap_count(bitmap_empty()) FROM t WHERE n < 0") == [(0, 0)]
 
 
+@pytest.mark.parametrize(("base", "width"), [(0, 300), (5, 70_000), (2**64 - 10**6, 10**6), (0, 2**63)])
+def test_each_group_gets_its_own_ids_however_dense_they_are(db, rows, base, width):
+    rng = random.Random(width)
+    runs = [[base + rng.randrange(width) for _ in range(size)] for size in (3000, 1, 25, 200, 24, 1500)]
+    db.load("given", pa.table({"ids": [",".join(map(str, run)) for run in runs]}), types={"ids": "text"})
+    found = rows("SELECT bitmap_to_string(bitmap_from_string(ids)) FROM given")
+    assert sorted(found) == sorted((text(set(run)),) for run in runs)
+
+
 def test_the_hash_and_the_serialised_forms_are_those_of_doris(rows):
     assert rows("SELECT bitmap_to_string(bitmap_hash('hello')), bitmap_count(bitmap_hash64('a'))") == [
         ("1321743225", 1)

@@ -243,7 +243,7 @@ def test_rules_change_no_answer(db, rows, explain, monkeypatch, seed):
     rng = random.Random(seed)
     monkeypatch.setattr(file_writer, "_KEYED_GROUP_ROWS", 3)
     monkeypatch.setattr(execution, "_ROWS_PER_THREAD", 50 if seed % 2 else 10**6)
-    monkeypatch.setattr(direct, "MIN_ROWS", 1)
+    monkeypatch.setattr(direct, "MIN_ROWS", 1 if seed % 3 else 10**6)
     hashed, key_type = rng.choice(["k1", "k1", "k1, k2"]), rng.choice(["INT", "VARCHAR(9)"])
     plain = duckdb.connect()
     for name in "abc":
@@ -307,6 +307,36 @@ def pair(db):
 def test_explain_says_what_was_chosen(pair, explain, sql, wanted):
     assert wanted in (plan := explain(sql))
     assert ("COLOCATE" in plan) == ("reason" not in plan and plan.count("SCAN") > 1) and "threads=1" in plan
+
+
+@pytest.mark.parametrize(
+    ("condition", "is_dropped"),
+    [
+        ("day BETWEEN '2024-01-02' AND '2024-01-03'", True),
+        ("day < '2024-01-03'", True),
+        ("n >= 0", True),
+        ("n > 0", False),
+        ("n <> 3", False),
+        ("n < 8.5", False),
+        ("gappy >= 0", False),
+        ("word = 'a'", True),
+        ("word < 'b'", False),
+        ("n >= 0 OR n = 1", False),
+    ],
+)
+def test_a_condition_is_dropped_only_if_every_row_read_meets_it(db, rows, explain, condition, is_dropped):
+    given = pa.Table.from_pylist(
+        [
+            {"day": date(2024, 1, day), "n": n, "gappy": n or None, "word": "b" if day == 4 else "a"}
+            for day in range(1, 5)
+            for n in range(10)
+        ]
+    )
+    db.load("t", given, partition_by="day", buckets=1, bucket_by="n")
+    sql, plain = f"SELECT day, n FROM t WHERE {condition}", duckdb.connect()
+    plain.register("t", given)
+    assert bag(rows(sql)) == bag(plain.sql(sql).fetchall())
+    assert ("WHERE" not in explain(sql)) == is_dropped
 
 
 def test_local_distinct_can_be_forced_only_where_it_is_right(db, pair, rows, explain):
