@@ -9,7 +9,7 @@ from catalog.schema import Column
 from shoal.expressions import casts, duck
 from shoal.sql.plan import Plan, Scan, grouping_sets
 from shoal.storage.chunks import RowGroup
-from shoal.storage.file_reader import DataFile
+from shoal.storage.file_reader import DataFile, read_footer
 from shoal.storage.merging import VERSION
 
 MIN_ROWS = 200_000
@@ -45,14 +45,27 @@ def read_directly(plan: Plan) -> None:
             scan.direct_columns = columns
 
 
-def direct_scan(scan: Scan) -> DirectScan:
-    """It has only the columns that have been checked. Files know them by id, and may lack those added later."""
-    columns = ", ".join(
+def _select(columns: dict[str, Column], files: list[DataFile]) -> str:
+    """Files know columns by id, and may lack those added later. But where they are all alike, DuckDB plans better
+    if it is left to read them as they are."""
+    source = f"[{', '.join(duck.literal(file.path) for file in files)}], hive_partitioning = false"
+    layouts = {(tuple(each.positions), tuple(each.metadata.schema.names)) for each in map(read_footer, files)}
+    stored = dict(zip(*layouts.pop(), strict=True)) if len(layouts) == 1 else {}
+    if all(column.id in stored for column in columns.values()):
+        named = ", ".join(
+            f"CAST({duck.quote(stored[column.id])} AS {casts.duck_type(column.type)}) AS {duck.quote(name)}"
+            for name, column in columns.items()
+        )
+        return f"SELECT {named} FROM read_parquet({source})"
+    by_id = ", ".join(
         f"{column.id}: {{name: {duck.literal(name)}, type: '{casts.duck_type(column.type)}', "
         f"default_value: {duck.literal(column.fill)}}}"
-        for name, column in scan.direct_columns.items()
+        for name, column in columns.items()
     )
+    return f"SELECT * FROM read_parquet({source}, schema = MAP {{{by_id}}})"
+
+
+def direct_scan(scan: Scan) -> DirectScan:
+    """It has only the columns that have been checked."""
     files = sorted({each.file for own in scan.chunks.values() for chunk in own for each in chunk.row_groups})
-    paths = ", ".join(duck.literal(file.path) for file in files)
-    sql = f"SELECT * FROM read_parquet([{paths}], schema = MAP {{{columns}}}, hive_partitioning = false)"
-    return DirectScan(sql, files, list(scan.direct_columns.values()), scan.row_count())
+    return DirectScan(_select(scan.direct_columns, files), files, list(scan.direct_columns.values()), scan.row_count())

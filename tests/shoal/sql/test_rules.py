@@ -339,6 +339,25 @@ def test_a_condition_is_dropped_only_if_every_row_read_meets_it(db, rows, explai
     assert ("WHERE" not in explain(sql)) == is_dropped
 
 
+def test_files_read_directly_keep_their_columns_through_renames_and_additions(db, rows, explain, monkeypatch):
+    monkeypatch.setattr(direct, "MIN_ROWS", 1)
+    db.sql("CREATE TABLE t (k INT, a INT, b INT) DUPLICATE KEY(k); INSERT INTO t VALUES (0, 1, 2)")
+    for change, expected in (
+        ("ALTER TABLE t RENAME COLUMN a x; ALTER TABLE t RENAME COLUMN b a; ALTER TABLE t RENAME COLUMN x b", [(2, 1)]),
+        ("ALTER TABLE t DROP COLUMN b; ALTER TABLE t ADD COLUMN b INT DEFAULT '7'", [(2, 7)]),
+        ("INSERT INTO t (k, a, b) VALUES (0, 3, 4)", [(2, 7), (3, 4)]),
+        ("TRUNCATE TABLE t; INSERT INTO t VALUES (0, 5, 6); ALTER TABLE t RENAME COLUMN a x", None),
+        (
+            "ALTER TABLE t RENAME COLUMN b a; ALTER TABLE t RENAME COLUMN x b; INSERT INTO t VALUES (0, 8, 9)",
+            [(6, 5), (9, 8)],
+        ),
+    ):
+        db.sql(change)
+        if expected:
+            assert rows("SELECT a, b FROM t ORDER BY a") == expected
+            assert "DuckDB reads the files itself" in explain("SELECT a, b FROM t ORDER BY a")
+
+
 def test_local_distinct_can_be_forced_only_where_it_is_right(db, pair, rows, explain):
     db.sql("SET disable_rules = 'local_distinct'")
     forced = "SELECT /*+ LOCAL_DISTINCT */ count(DISTINCT {}) FROM a"
