@@ -59,7 +59,7 @@ def time_query(work: Workload, sql: str, engine: str) -> tuple[float, int, list[
         idle_bytes = memory_bytes("RssAnon")
         for _ in range(3 if engine == "warm" else 1):
             answer = run(sql)
-        return median_seconds(lambda: run(sql)), idle_bytes, _sorted(answer)
+        return median_seconds(lambda: run(sql), 7), idle_bytes, _sorted(answer)
 
 
 def _agree(ours: list[tuple[Any, ...]], theirs: list[tuple[Any, ...]]) -> bool:
