@@ -13,6 +13,7 @@ from shoal.expressions import types
 from shoal.storage.inputs import dates
 
 _MISSING = ("", "NA", "N/A", "n/a", "#N/A", "<NA>", "NaT", "None", "Null")
+OPPOSITES = {".": ",", ",": ".", "dmy": "mdy", "mdy": "dmy"}
 
 
 class Want(Enum):
@@ -100,17 +101,18 @@ def _iso_or(text: pa.Array, pattern: str, arrow_types: tuple[pa.DataType, ...]) 
     return dates.parse_times(text, pattern)
 
 
-def _number_pattern(point: str, thousands: str | None = None) -> str:
+def _number_pattern(point: str | None, thousands: str | None = None) -> str:
     whole = r"\d+" if thousands is None else rf"(?:\d+|[1-9]\d{{0,2}}(?:[{thousands}]\d{{3}})+)"
     sign = "[-+]?" if thousands is None else "[-+\N{MINUS SIGN}]?"
+    if point is None:
+        return sign + whole
     return rf"{sign}(?:(?:{whole}(?:[{point}]\d*)?|[{point}]\d+)(?:e[-+]?\d{{1,3}})?|nan|inf|infinity)"
 
 
-def _grouped(point: str, other: str) -> Spelling:
-    thousands = other + " '\N{NO-BREAK SPACE}\N{NARROW NO-BREAK SPACE}"
-    return Spelling(
-        types.DOUBLE, _number_pattern(point, thousands), partial(_without_marks, thousands=thousands), point
-    )
+def _grouped(point: str, type_name: str = types.DOUBLE) -> Spelling:
+    thousands = OPPOSITES[point] + " '\N{NO-BREAK SPACE}\N{NARROW NO-BREAK SPACE}"
+    pattern = _number_pattern(point if type_name == types.DOUBLE else None, thousands)
+    return Spelling(type_name, pattern, partial(_without_marks, thousands=thousands), point)
 
 
 def _time_spellings(type_name: str) -> list[Spelling]:
@@ -130,11 +132,11 @@ def _time_spellings(type_name: str) -> list[Spelling]:
 EXACT_INTEGER = Spelling(types.BIGINT, r"0|-?[1-9]\d*", _unchanged)
 INTEGER = Spelling(types.BIGINT, r"[-+]?\d+", _unchanged)
 POINT = Spelling(types.DOUBLE, _number_pattern("."), _unchanged, ".")
-NUMBERS = [INTEGER, POINT, _grouped(".", ","), _grouped(",", ".")]
+NUMBERS = [INTEGER, POINT, _grouped("."), _grouped(",")]
+GROUPED_INTEGERS = [_grouped(point, types.BIGINT) for point in ".,"]
 TRUE_FALSE = Spelling(types.BOOLEAN, "true|false", _truth)
 YES_NO = Spelling(types.BOOLEAN, "true|false|t|f|yes|no|y|n|1|0", _truth)
 TIMES = _time_spellings(types.DATE) + _time_spellings(types.DATETIME)
-OPPOSITES = {".": ",", ",": ".", "dmy": "mdy", "mdy": "dmy"}
 
 _CANDIDATES = {
     Want.ANY: [*NUMBERS, TRUE_FALSE, *TIMES],

@@ -12,7 +12,7 @@ from shoal.storage.inputs.spellings import Spelling, Want
 
 # Digits that name something, and would lose a part of themselves as a number: 007, a phone number, a long id.
 _CODE = r"^-?0\d+$|^\+\d{8,}$|^\d{20,}$|^\d{5,}[eE]\d+$|" + dates.VERSION_NUMBER
-_LONG_INTEGER = r"^-?\d{16,}$"
+_LONG_INTEGER = r"^-?\d{16,}$|^-?\d{1,3}(\D\d{3}){5,}$"
 _FLOAT_ID = r"^-?\d+\.0+$|^-?\d([.,]\d+)?[eE]\+\d+$"
 _DECIMAL_QUESTION = "could have a decimal mark or a thousands mark. Say which: --decimal . or --decimal ,"
 _DATE_QUESTION = "could have the day or the month first. Say which: --date-order dmy or --date-order mdy"
@@ -63,6 +63,8 @@ class ColumnSurvey:
         self.likely_type: str | None = None  # of most values, where some are bad
         self._doubt: Problem | None = None
         self._fitting_count = 0
+        # Those that fit so far, by convention. Whether 1.234 is whole is known only once that has been settled.
+        self._whole = {each.convention: each for each in spellings.GROUPED_INTEGERS}
 
     @property
     def is_finished(self) -> bool:
@@ -76,7 +78,9 @@ class ColumnSurvey:
         family = [each for each in self._candidates[start:] if self._may_follow(each)]
         for candidate in family:
             if (values := candidate.try_parse(text)) is not None:
-                if self.want is Want.ANY and self._has_codes(text, candidate):
+                if candidate is not spellings.INTEGER:
+                    self._whole = {at: each for at, each in self._whole.items() if each.try_parse(text) is not None}
+                if self.want is Want.ANY and self._has_codes(text, self._narrowest(candidate)):
                     break
                 self.spelling = candidate
                 self._fitting_count += len(text) - text.null_count
@@ -88,7 +92,14 @@ class ColumnSurvey:
             self.spelling, self.is_text, self._doubt = None, True, None
 
     def settle(self, proven: Collection[str], presumed: Collection[str]) -> None:
-        """Resolve a doubt by what the file's other columns prove, else by what its format presumes."""
+        self._resolve_doubt(proven, presumed)
+        self.spelling = self.spelling and self._narrowest(self.spelling)
+
+    def _narrowest(self, spelling: Spelling) -> Spelling:
+        return self._whole.get(spelling.convention, spelling)
+
+    def _resolve_doubt(self, proven: Collection[str], presumed: Collection[str]) -> None:
+        """By what the file's other columns prove, else by what its format presumes."""
         if self._doubt is None or self.proven or self.problem or self.spelling is None:
             return
         ours = self.spelling.convention or ""

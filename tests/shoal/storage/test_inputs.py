@@ -116,6 +116,23 @@ def test_text_that_only_looks_like_numbers_stays_text(db, write):
     assert rows_of(db) == [columns]
 
 
+@pytest.mark.parametrize("mark", [",", ".", "'", "\u00a0"])
+def test_whole_numbers_with_thousands_marks_stay_whole(db, write, mark):
+    rows = [{"n": -1_234_567, "long": 2**53}, {"n": 12, "long": 2**53 + 1}]
+    lines = "".join(f"{row['n']:,};{row['long']:,};{2**64:,}\n" for row in rows).replace(",", mark)
+    db.load("t", write("a.csv", "n;long;huge\n" + lines))
+    assert db.read("t").schema.types == [pa.int64(), pa.int64(), pa.string()]
+    assert rows_of(db) == [row | {"huge": f"{2**64:,}".replace(",", mark)} for row in rows]
+
+
+@pytest.mark.parametrize("at", [0, 200])
+def test_one_fraction_among_thousands_marks_makes_a_float(db, write, monkeypatch, at):
+    monkeypatch.setattr(delimited, "MAX_LINE_BYTES", 256)
+    lines = "".join(f"{n};{'0.5' if n == at else '1,000,000'}\n" for n in range(201))
+    db.load("t", write("a.csv", "k;n\n" + lines))
+    assert [row["n"] for row in rows_of(db)] == [0.5 if n == at else 1e6 for n in range(201)]
+
+
 def test_the_deciding_row_may_be_the_last(db, write, monkeypatch):
     monkeypatch.setattr(delimited, "MAX_LINE_BYTES", 256)
     text = "uid,n,day\n" + "".join(f"{n},1,01/02/2024\n" for n in range(200)) + "007,1.5,01/13/2024\n"
@@ -127,7 +144,7 @@ def test_the_deciding_row_may_be_the_last(db, write, monkeypatch):
 
 
 def test_doubt_is_settled_by_an_option_or_by_another_column(db, write):
-    db.load("t", write("a.csv", "a;b\n01/02/2024;1.234\n"), date_order="mdy", decimal=",")
+    db.load("t", write("a.csv", "a;b\n01/02/2024;1.234\n"), date_order="mdy", decimal=",", types={"b": "double"})
     db.load("t", write("b.csv", "a;b\n03/02/2024;1,500\n"), date_order="dmy", decimal=",")
     assert rows_of(db) == [{"a": date(2024, 1, 2), "b": 1234}, {"a": date(2024, 2, 3), "b": 1.5}]
     db.load("u", write("c.csv", "a;b;c;d\n01/02/2024;12/31/2024;1.234;0,5\n"))
