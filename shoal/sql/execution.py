@@ -101,12 +101,12 @@ class Run:
         def outcomes() -> Iterator[Outcome]:
             fragments = {bucket: fragment(bucket, self._folder) for bucket in exchange.buckets}
             owner = Owner(table.group_id or table.id, table.buckets)
-            report = partial(lambda done: self._progress("Reading buckets", done, len(fragments)))
+
+            def report(done: int) -> None:
+                self._progress("Reading buckets", done, len(fragments))
+
             for outcome in self._job.by_bucket(run_fragment, fragments, owner, report, threads=self.threads):
-                row_count = (
-                    len(outcome.content) if isinstance(outcome.content, pa.Table) else sum(map(len, outcome.open()))
-                )
-                self._count(outcome.steps | {exchange.name: Step(row_count, outcome.seconds)})
+                self._count(outcome.steps | {exchange.name: outcome.whole})
                 yield outcome
 
         schema = Execution(fragment(-1, None), self._job).table().schema  # no bucket has that number, or any rows

@@ -105,12 +105,9 @@ class Execution:
 
     @contextmanager
     def _connected(self) -> Iterator[duckdb.DuckDBPyConnection]:
-        sql, sources, pool, *_ = self._fragment.sql, self._fragment.sources, self._fragment.pool
-        pool = (
-            pool
-            if self._job.local_folder is None
-            else duck.pool_in(self._job.local_folder, pool.data, pool.memory_bytes)
-        )
+        sql, sources, pool = self._fragment.sql, self._fragment.sources, self._fragment.pool
+        if self._job.local_folder is not None:
+            pool = duck.pool_in(self._job.local_folder, pool.data, pool.memory_bytes)
         try:
             with pool.connection(self._threads) as connection, ExitStack() as stack:
                 assignment.provide(connection, sql)
@@ -193,7 +190,7 @@ class Execution:
 class Outcome(NamedTuple):
     content: pa.Table | Path
     steps: dict[str, Step]
-    seconds: float
+    whole: Step
 
     def open(self) -> pa.RecordBatchReader:
         return (
@@ -203,8 +200,9 @@ class Outcome(NamedTuple):
         )
 
 
-def _parcel(reader: pa.RecordBatchReader, folder: Path) -> pa.Table | Path:
-    batches, size_bytes = [], 0
+def _parcel(reader: pa.RecordBatchReader, folder: Path) -> tuple[pa.Table | Path, int]:
+    """With its row count."""
+    batches, size_bytes, row_count = [], 0, 0
     for batch in reader:
         batches.append(batch)
         if (size_bytes := size_bytes + batch.nbytes) > _MAX_SENT_BYTES:
@@ -213,15 +211,17 @@ def _parcel(reader: pa.RecordBatchReader, folder: Path) -> pa.Table | Path:
                 with pa.ipc.new_stream(str(path), reader.schema) as writer:
                     for each in chain(batches, reader):
                         writer.write_batch(each)
-            return path
-    return pa.Table.from_batches(batches, reader.schema)
+                        row_count += len(each)
+            return path, row_count
+    return pa.Table.from_batches(batches, reader.schema), sum(map(len, batches))
 
 
 def run_fragment(fragment: Fragment, job: Job) -> Outcome:
     started, execution = time.perf_counter(), Execution(fragment, job)
     if fragment.result_folder is None:
         content = execution.table()
+        row_count = len(content)
     else:
         with execution.results() as reader:
-            content = _parcel(reader, fragment.result_folder)
-    return Outcome(content, dict(execution.steps), time.perf_counter() - started)
+            content, row_count = _parcel(reader, fragment.result_folder)
+    return Outcome(content, dict(execution.steps), Step(row_count, time.perf_counter() - started))
