@@ -56,7 +56,3 @@ def cancel_tasks(keys: list[str]) -> None:
         _cancelled.extend(keys)
         for job in filter(None, map(_jobs.get, keys)):
             job.cancel()
-
-
-def running_count() -> int:
-    return len(_jobs)

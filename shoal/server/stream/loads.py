@@ -21,6 +21,7 @@ from editlog.errors import (
     NotFoundError,
     TransactionAbortedError,
 )
+from recovery.progress import silent
 from shoal.backends.job import Job
 from shoal.backends.threads import run_fragments
 from shoal.engine import Engine
@@ -161,7 +162,7 @@ class StreamLoads:
             else:
                 if seconds is None and only is None and not headers.task_key:
                     return self._shared.commit(load, first)
-            return commit_rows(load, chain(first, batches), attempt.job.watching(lambda *_: None))
+            return commit_rows(load, chain(first, batches), attempt.job.watching(silent))
         finally:
             attempt.write_seconds = time.perf_counter() - started
 

@@ -187,7 +187,7 @@ def test_a_time_limit_reaches_the_workers(both, dask):
     with pytest.raises(shoal.CancelledError):
         both[1].sql("SELECT sum(number * amount) FROM purchases, numbers('number' = '100000000000')", timeout=1)
     deadline = time.monotonic() + 30
-    while any(dask.run(worker.running_count).values()):
+    while any(dask.run(lambda: len(worker._jobs)).values()):
         assert time.monotonic() < deadline
 
 
