@@ -16,6 +16,7 @@ from editlog.logs import get_logger
 from recovery.replication import cluster_secret
 from shoal import access
 from shoal.access import User
+from shoal.backends.queues import PRIORITIES
 from shoal.client import Connection
 from shoal.engine import Engine
 from shoal.server.frontend import Frontend
@@ -127,7 +128,11 @@ class Service(Host):
         )
         with context.job.on_cancel(leader.hang_up):
             return leader.sql(
-                parsed.text, parsed.parameters, compute_group=demand.compute_group, timeout=demand.timeout_seconds
+                parsed.text,
+                parsed.parameters,
+                compute_group=demand.compute_group,
+                priority=PRIORITIES[demand.priority],
+                timeout=demand.timeout_seconds,
             )
 
     def note_finished(self, entry: dict[str, Any], runs: list[Run]) -> None:

@@ -2,6 +2,7 @@
 
 import signal
 from contextlib import ExitStack
+from types import SimpleNamespace
 
 import pyarrow as pa
 import pymysql
@@ -11,6 +12,9 @@ import shoal
 from editlog import failpoints
 from recovery.replication import read_marker, replicated_reader
 from shoal.drills.servers import Server
+from shoal.server.service import Service
+from shoal.server.settings import Settings
+from shoal.sql.parsing import parse
 
 
 def test_a_home_moves_to_zookeeper_and_back_even_if_a_move_is_cut_short(tmp_path, zookeeper, cli):
@@ -77,3 +81,12 @@ def test_a_standby_reads_everything_passes_writes_on_and_takes_over(tmp_path, zo
         assert client.sql("SELECT count(*) FROM t") == [(10,)] and leader.stop() == 0
         eventually(lambda: standby.role() == "leader")
         assert client.load("t", "5")["Status"] == "Success" and client.sql("SELECT count(*) FROM t") == [(11,)]
+
+
+def test_a_forwarded_write_keeps_its_group_priority_and_time_limit(db, monkeypatch):
+    sent = []
+    monkeypatch.setattr(shoal.Connection, "sql", lambda self, text, parameters, **choices: sent.append(choices))
+    frontend = SimpleNamespace(paths=db.catalog.paths, leader_url=lambda: "http://127.0.0.1:8030")
+    [parsed] = parse("INSERT INTO t VALUES (1)")
+    Service(Settings(home=frontend.paths.root), frontend).forward(db.session().context(asked=("etl", "P1", 5)), parsed)
+    assert sent == [{"compute_group": "etl", "priority": "P1", "timeout": 5}]
