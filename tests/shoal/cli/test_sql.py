@@ -6,6 +6,7 @@ import select
 import subprocess
 import sys
 import threading
+from pathlib import Path
 
 import pytest
 
@@ -79,6 +80,9 @@ def test_the_prompt_has_several_lines_history_and_ctrl_c(tmp_path):
                     while not all(each in shown for each in awaited.split("|")):
                         assert select.select([ours], [], [], 90)[0], shown
                         shown += os.read(ours, 9999).decode()
+                    # Python's readline overlooks a Ctrl-C between printing a prompt and waiting for a key.
+                    while shown.endswith("> ") and "State:\tR" in Path(f"/proc/{process.pid}/status").read_text():
+                        os.sched_yield()
                 os.write(ours, b"exit\n")
                 assert process.wait(60) == 0
             finally:
