@@ -11,7 +11,6 @@ from typing import IO, NamedTuple
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
 from capacity.units import format_bytes
@@ -20,6 +19,7 @@ from shoal.expressions import duck, types
 from shoal.expressions.checked import find_column, fold
 from shoal.server.stream import kernels
 from shoal.server.stream.headers import SKIPPED_LINES, LoadHeaders
+from shoal.storage.inputs.typed import open_parquet
 
 MAX_ROW_BYTES = 32 << 20
 MAX_LISTED_COUNT = 50  # of bad rows
@@ -227,9 +227,7 @@ def read_typed(body: Body, headers: LoadHeaders, names: list[str]) -> Iterator[R
     if headers.format == "arrow":
         batches = pa.ipc.open_stream(body.stream)
     else:
-        file = pq.ParquetFile(
-            _KeptOpen(body.file), page_checksum_verification=True, buffer_size=1 << 20, pre_buffer=False
-        )
+        file = open_parquet(_KeptOpen(body.file))
         groups = [file.metadata.row_group(at) for at in range(file.num_row_groups)]
         if (size_bytes := sum(each.total_byte_size for each in groups)) > body.most_bytes:
             raise too_large(body.most_bytes)

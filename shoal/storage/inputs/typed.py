@@ -36,6 +36,13 @@ def _trimmed(schema: pa.Schema) -> pa.Schema:
     return pa.schema([(field.name.strip() or f"column{at + 1}", field.type) for at, field in enumerate(schema)])
 
 
+def open_parquet(file: Any) -> pq.ParquetFile:
+    """Spark's INT96 times are read in microseconds. In nanoseconds, a date such as 9999-12-31 would wrap around."""
+    return pq.ParquetFile(
+        file, buffer_size=1 << 20, pre_buffer=False, page_checksum_verification=True, coerce_int96_timestamp_unit="us"
+    )
+
+
 class ParquetInput(FileInput):
     compression = _PARQUET_COMPRESSION
 
@@ -53,9 +60,7 @@ class ParquetInput(FileInput):
         return pa.schema([each for each in _trimmed(self._stored_schema) if not each.name.startswith("__index_level_")])
 
     def _open(self) -> pq.ParquetFile:
-        return pq.ParquetFile(
-            pa.OSFile(str(self.path)), buffer_size=1 << 20, pre_buffer=False, page_checksum_verification=True
-        )
+        return open_parquet(pa.OSFile(str(self.path)))
 
     def _file_batches(self, columns: Sequence[str]) -> Iterator[pa.RecordBatch]:
         stored_names = dict(zip(_trimmed(self._stored_schema).names, self._stored_schema.names, strict=True))

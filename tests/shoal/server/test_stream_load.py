@@ -308,3 +308,13 @@ def test_a_bitmap_column_is_loaded_by_an_expression(client):
     assert client.load("b", "1\t5\n1\t7\n1\t5", columns="k, id, users = to_bitmap(id)")["Message"] == "OK"
     assert "takes whole numbers" in client.load("b", "1\t-5", columns="k, id, users = to_bitmap(id)")["Message"]
     assert client.sql("SELECT k, users, bitmap_to_string(users) FROM b") == [(1, None, "5,7")]
+
+
+def test_the_int96_times_of_spark_keep_their_far_dates(client, db, write):
+    times = [datetime(1, 1, 1), datetime(2024, 1, 2, 3, 4, 5, 678901), datetime(9999, 12, 31)]
+    body = written(lambda sink: pq.write_table(pa.table({"at": times}), sink, use_deprecated_int96_timestamps=True))
+    client.sql("CREATE TABLE times (at DATETIME(6))")
+    assert client.load("times", body, format="parquet")["Status"] == "Success"
+    assert client.sql("SELECT * FROM times ORDER BY 1") == [(each,) for each in times]
+    db.load("times", write("times.parquet", body))
+    assert sorted(db.read("times")["at"].to_pylist()) == times
