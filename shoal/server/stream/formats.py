@@ -1,5 +1,6 @@
 """From a load's body to blocks of named fields, in bounded memory. A bad row is reported, not raised."""
 
+import io
 import re
 from codecs import BOM_UTF8
 from collections.abc import Callable, Iterator, Sequence
@@ -221,11 +222,18 @@ def read_json(body: Body, headers: LoadHeaders, names: list[str], defaulted: set
         raise InputError("The JSON array is not closed, so the body may have been cut short. Send it again.")
 
 
+def _arrow_batches(body: Body) -> Iterator[pa.RecordBatch]:
+    """Spark's and Flink's connectors send one stream for each batch of rows, end to end in one body."""
+    stream = io.BufferedReader(body.stream)
+    while stream.peek(1):
+        yield from pa.ipc.open_stream(_KeptOpen(stream))
+
+
 def read_typed(body: Body, headers: LoadHeaders, names: list[str]) -> Iterator[Reading]:
     if body.is_empty:
         return
     if headers.format == "arrow":
-        batches = pa.ipc.open_stream(body.stream)
+        batches = _arrow_batches(body)
     else:
         file = open_parquet(_KeptOpen(body.file))
         groups = [file.metadata.row_group(at) for at in range(file.num_row_groups)]

@@ -318,3 +318,20 @@ def test_the_int96_times_of_spark_keep_their_far_dates(client, db, write):
     assert client.sql("SELECT * FROM times ORDER BY 1") == [(each,) for each in times]
     db.load("times", write("times.parquet", body))
     assert sorted(db.read("times")["at"].to_pylist()) == times
+
+
+@pytest.mark.parametrize("codec", [None, "gz"])
+def test_every_arrow_stream_of_a_body_is_loaded(client, codec):
+    def write_streams(sink):
+        for batch in pa.table({"k": range(2500)}).to_batches(1000):
+            with pa.ipc.new_stream(sink, batch.schema) as writer:
+                writer.write_batch(batch)
+
+    def load(body):
+        if codec:
+            return client.load("t", gzip.compress(body), format="arrow", compress_type=codec)
+        return client.load("t", body, format="arrow")
+
+    assert load(written(write_streams) + b"not a stream")["Status"] == "Fail"
+    assert load(written(write_streams))["NumberLoadedRows"] == 2500
+    assert client.sql("SELECT count(*), count(DISTINCT k) FROM t") == [(2500, 2500)]
