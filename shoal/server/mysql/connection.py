@@ -121,8 +121,12 @@ class Connection:
         self._run(f"USE {identifier(database)}" if database else "")
 
     def _reset(self) -> None:
+        """As in MySQL, variables and prepared statements go, and the current database stays."""
         with self._service.frontend.engine() as engine:
-            self._session, self._prepared = Session(engine, self._service, self.user_name, self._id), {}
+            session = Session(engine, self._service, self.user_name, self._id)
+        if self._session:
+            session.database = self._session.database
+        self._session, self._prepared = session, {}
 
     def _status(self) -> Any:
         return (

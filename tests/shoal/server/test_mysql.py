@@ -12,6 +12,7 @@ import pandas as pd
 import pymysql
 import pytest
 import sqlalchemy
+from mysql.connector.pooling import MySQLConnectionPool
 
 ENDLESS = "SELECT count(*) FROM numbers('number' = '1000000000000') WHERE md5(number) = 'x'"
 ROW = (1, 2**40, 1.5, Decimal("12.30"), "O'Brien é😀", date(2024, 2, 29), datetime(2024, 1, 2, 3, 4, 5, 678000), 1, 7)
@@ -195,3 +196,12 @@ def test_several_statements_only_if_the_client_asked_for_that(client):
             True,
             ((2,),),
         )
+
+
+def test_a_pool_that_resets_its_connections_keeps_their_database(client):
+    client.sql("CREATE TABLE t (k INT)")
+    pool = MySQLConnectionPool(pool_size=1, database=client.database, autocommit=True, **client.address)
+    for key in (1, 2):
+        with pool.get_connection() as connection, connection.cursor() as cursor:
+            cursor.execute(f"INSERT INTO t VALUES ({key})")
+    assert client.sql("SELECT k FROM t ORDER BY k") == [(1,), (2,)]
