@@ -180,7 +180,7 @@ class TableParser(WordParser):
             self.properties()
         return spec
 
-    def alter_clause(self) -> s.Clause:
+    def alter_clause(self, table: str) -> s.Clause:
         verb = self.expect("ADD", "DROP", "RENAME", "REPLACE", "MODIFY", "SET")
         if verb in ("ADD", "DROP") and self.take("ROLLUP"):  # as in CREATE TABLE, it would change no answer
             self.listed(lambda: (self.name(), self.sees("(") and self.names(), self.optional_properties()))
@@ -206,7 +206,10 @@ class TableParser(WordParser):
             clause: s.Clause = s.Drop(kind, self.name(), if_exists, self.take("FORCE"))
         else:
             clause = self._addition() if verb == "ADD" else self._modification()
-        if self.take_any("TO", "FROM"):  # the base table, as against a rollup
+        if self.take("FROM"):
+            if self.name() != table:  # the base table has the table's own name
+                self.refuse(f"{verb} ... FROM a rollup", "To change the table itself, leave out FROM and the name")
+        elif verb == "ADD" and self.take("TO"):  # in Doris too, a rollup's new column is also the table's
             self.name()
         self.optional_properties()
         return clause

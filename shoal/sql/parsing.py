@@ -153,7 +153,7 @@ class StatementParser(TableParser, ServiceParser):
     def _alter(self) -> s.Statement:
         kind, name = self.expect("TABLE", "DATABASE", "COLOCATE GROUP"), self.table_name()
         if kind == "TABLE":
-            return s.Alter(name, self.listed(self.alter_clause))
+            return s.Alter(name, self.listed(lambda: self.alter_clause(name.table)))
         self.expect("RENAME" if kind == "DATABASE" else "SET")
         return s.RenameDatabase(name.table, self.name()) if kind == "DATABASE" else s.Rebucket(name, self.properties())
 

@@ -356,3 +356,14 @@ def test_exports(db, tmp_path):
         f"'columns' = 'k, v')"
     )
     assert (tmp_path / "people.csv").read_text() == "4\t\\N\n"
+
+
+@pytest.mark.parametrize("clause", ["DROP COLUMN v FROM r1", "DROP COLUMN v FROM absent", "DROP COLUMN v TO r1"])
+def test_dropping_a_column_from_a_rollup_leaves_the_table_its_own(db, rows, clause):
+    db.sql("CREATE TABLE r (k INT, v INT, w INT) DUPLICATE KEY(k); ALTER TABLE r ADD ROLLUP r1 (k, v)")
+    db.sql("INSERT INTO r VALUES (1, 2, 3)")
+    with pytest.raises(InputError, match="rollup" if "FROM" in clause else "TO"):
+        db.sql(f"ALTER TABLE r {clause}")
+    assert rows("SELECT * FROM r") == [(1, 2, 3)]
+    db.sql("ALTER TABLE r DROP COLUMN v FROM r")
+    assert rows("SELECT * FROM r") == [(1, 3)]
