@@ -67,7 +67,7 @@ class Engine:
         self.views = ViewKeeper(home, self.threads, background=is_kept)
         self.compactor = Compactor(home, self.views, self._upkeep_job, background=is_kept)
         self.loader = Loader(home, self.threads, self.compactor.note, self.views)
-        self.instances = duck.Pool(home.paths.root, home.paths.data, memory_bytes)
+        self.instances = duck.Pool(home.paths.root, memory_bytes)
         self._calendar = Chore("dynamic partitions", self.refresh_dynamic_partitions, _DYNAMIC_PERIOD_SECONDS)
         if is_kept:
             self._calendar.start()

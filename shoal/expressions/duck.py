@@ -1,4 +1,4 @@
-"""Pools of DuckDB instances that can see nothing but a home's table files, and the Arrow data that they are handed."""
+"""Pools of DuckDB instances that see only one query's table files, and the Arrow data that they are handed."""
 
 import os
 import re
@@ -6,12 +6,11 @@ import shutil
 import threading
 import uuid
 import weakref
-from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache, lru_cache
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import pyarrow as pa
 
@@ -22,6 +21,7 @@ if TYPE_CHECKING:
 
 _SPILL_PREFIX = "shoal-spill-"
 _MAX_IDLE_COUNT = 32
+_MAX_IDLE_WITH_FILES = 8  # these serve only queries of the very same files
 _SPILL_FACTOR = 10  # how many times a stated memory limit may spill to disk
 _MEMORY_SHARE = 0.5  # of the machine's, for an instance with all its cores
 # The checked tree is the boundary. These settings are a second fence.
@@ -37,37 +37,47 @@ _LATER_SETTINGS = """
 """
 
 
+class _Idle(NamedTuple):
+    threads: int
+    files: frozenset[str]
+    connection: "DuckDBPyConnection"
+
+
 class Pool:
     """Starting an instance takes longer than a small query. What does not fit in memory spills under `folder`."""
 
-    def __init__(self, folder: Path | None = None, data: Path | None = None, memory_bytes: int | None = None) -> None:
-        self._folder, self.data, self.memory_bytes, self._lock = folder, data, memory_bytes, threading.Lock()
-        self._idle: dict[int, list[DuckDBPyConnection]] = defaultdict(list)
+    def __init__(self, folder: Path | None = None, memory_bytes: int | None = None) -> None:
+        self._folder, self.memory_bytes, self._lock = folder, memory_bytes, threading.Lock()
+        self._idle: list[_Idle] = []  # the least recently used first
 
     def __reduce__(self) -> tuple[object, ...]:
-        return Pool, (None, self.data, self.memory_bytes)
+        return Pool, (None, self.memory_bytes)
 
     @contextmanager
-    def connection(self, threads: int = 1) -> Iterator["DuckDBPyConnection"]:
+    def connection(self, threads: int = 1, files: frozenset[str] = frozenset()) -> Iterator["DuckDBPyConnection"]:
+        """An instance can open these files and no others, for as long as it lives."""
         with self._lock:
-            connection = self._idle[threads].pop() if self._idle[threads] else None
-        connection = connection or self._connect(threads)
+            fitting = [at for at, each in enumerate(self._idle) if (each.threads, each.files) == (threads, files)]
+            connection = self._idle.pop(fitting[-1]).connection if fitting else None
+        connection = connection or self._connect(threads, files)
         try:
             yield connection
         finally:
             with self._lock:
-                self._idle[threads].append(connection)
-                spare = self._idle[threads].pop(0) if len(self._idle[threads]) > _MAX_IDLE_COUNT else None
+                self._idle.append(_Idle(threads, files, connection))
+                alike = [at for at, each in enumerate(self._idle) if bool(each.files) == bool(files)]
+                is_full = len(alike) > (_MAX_IDLE_WITH_FILES if files else _MAX_IDLE_COUNT)
+                spare = self._idle.pop(alike[0]) if is_full else None
             if spare is not None:
-                spare.close()
+                spare.connection.close()
 
     def close(self) -> None:
         with self._lock:
-            idle, self._idle = self._idle, defaultdict(list)
-        for connection in (each for connections in idle.values() for each in connections):
-            connection.close()
+            idle, self._idle = self._idle, []
+        for each in idle:
+            each.connection.close()
 
-    def _connect(self, threads: int) -> "DuckDBPyConnection":
+    def _connect(self, threads: int, files: frozenset[str]) -> "DuckDBPyConnection":
         import duckdb
 
         spill = ""
@@ -82,8 +92,8 @@ class Pool:
         )
         own = {"threads": threads, "memory_limit": f"{limit_bytes:.0f}B", "temp_directory": spill}
         connection = duckdb.connect(config=_SETTINGS | own)  # type: ignore[arg-type]
-        if self.data is not None:
-            connection.execute(f"SET allowed_directories = [{literal(f'{self.data}/')}]")
+        if files:
+            connection.execute(f"SET allowed_paths = [{', '.join(map(literal, files))}]")
         if self.memory_bytes:
             connection.execute(f"SET max_temp_directory_size = '{self.memory_bytes * _SPILL_FACTOR}B'")
         connection.execute(_LATER_SETTINGS)

@@ -69,18 +69,45 @@ def _inline_ctes(tree: exp.Expr) -> None:
             ctes.pop()
 
 
-def _is_cte(table: exp.Table) -> bool:
+def _may_recur(ctes: exp.With, cte: exp.Expr, table: exp.Table) -> bool:
+    """A recursive expression can name itself only in the last branch of its UNION."""
+    body = cte.this.unnest()
+    if not ctes.args.get("recursive") or not isinstance(body, exp.Union):
+        return False
+    return any(each is table for each in body.expression.find_all(exp.Table))
+
+
+def _find_cte(table: exp.Table) -> exp.Expr | None:
+    """The common table expression that a name stands for: the nearest that is defined before it."""
     node: exp.Expr = table
     while not table.db and (parent := node.parent):
-        ctes = parent if isinstance(parent, exp.With) else parent.args.get("with_")
-        if ctes is not None and ctes is not node:
-            is_inside = ctes is parent and not ctes.args.get("recursive")
-            if any(
-                folded(cte.alias) == folded(table.name) for cte in ctes.expressions[: node.index if is_inside else None]
-            ):
-                return True
+        visible: list[exp.Expr] = []
+        if isinstance(parent, exp.With):
+            visible = parent.expressions[: node.index]
+            if _may_recur(parent, node, table):
+                visible.append(node)
+        elif (ctes := parent.args.get("with_")) and ctes is not node:
+            visible = ctes.expressions
+        for cte in reversed(visible):
+            if folded(cte.alias) == folded(table.name):
+                return cte
         node = parent
-    return False
+    return None
+
+
+def _rename_ctes(tree: exp.Expr, tables: list[exp.Table]) -> list[exp.Table]:
+    """Returns the tables that are not common table expressions.
+
+    DuckDB takes a name that it cannot place for a file or a table of its own, so it is given none that a user chose.
+    """
+    found = [(table, _find_cte(table)) for table in tables]
+    for number, cte in enumerate(tree.find_all(exp.CTE)):
+        cte.args["alias"].set("this", exp.to_identifier(f"__cte{number}", quoted=True))
+    for table, own in found:
+        if own is not None:
+            table.set("alias", table.args.get("alias") or exp.TableAlias(this=table.this))
+            table.set("this", exp.to_identifier(own.alias, quoted=True))
+    return [table for table, own in found if own is None]
 
 
 def _turn_right_semi_joins(tree: exp.Expr) -> None:
@@ -238,7 +265,7 @@ def bind(query: Query, context: "Context", snapshot: Snapshot, given: dict[str, 
     ]
     if len(tables) > MAX_TABLE_COUNT:
         raise InputError(f"A query may name tables up to {MAX_TABLE_COUNT:,} times. Split this one up.")
-    for at, table in enumerate([each for each in tables if not _is_cte(each)]):
+    for at, table in enumerate(_rename_ctes(tree, tables)):
         try:
             binder.add(table, f"__table{at}")
         except InputError as error:

@@ -107,9 +107,10 @@ class Execution:
     def _connected(self) -> Iterator[duckdb.DuckDBPyConnection]:
         sql, sources, pool = self._fragment.sql, self._fragment.sources, self._fragment.pool
         if self._job.local_folder is not None:
-            pool = duck.pool_in(self._job.local_folder, pool.data, pool.memory_bytes)
+            pool = duck.pool_in(self._job.local_folder, pool.memory_bytes)
+        files = frozenset(file.path for each in sources.values() if isinstance(each, DirectScan) for file in each.files)
         try:
-            with pool.connection(self._threads) as connection, ExitStack() as stack:
+            with pool.connection(self._threads, files) as connection, ExitStack() as stack:
                 assignment.provide(connection, sql)
                 duck.provide(connection, sql)
                 for name, source in sources.items():

@@ -9,6 +9,7 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 
+import duckdb
 import pyarrow as pa
 import pymysql
 import pytest
@@ -17,6 +18,7 @@ import trustme
 
 import shoal
 from shoal.drills.servers import Server
+from shoal.expressions import duck
 
 
 @pytest.fixture
@@ -219,3 +221,31 @@ def test_both_ports_do_tls_and_then_nothing_else(tmp_path):
         assert reply.json()["Status"] == "Success" and re.match(
             "https://127.0.0.1", reply.history[0].headers["Location"]
         )
+
+
+@pytest.mark.parametrize(
+    "shape",
+    [
+        "WITH RECURSIVE `{0}` AS (SELECT * FROM `{0}`) SELECT * FROM `{0}`",
+        "WITH RECURSIVE a AS (SELECT * FROM `{0}`), `{0}` AS (SELECT 1) SELECT * FROM a",
+        "WITH RECURSIVE `{0}` AS (SELECT * FROM `{0}` UNION ALL SELECT * FROM `{0}` WHERE false) SELECT * FROM `{0}`",
+        "WITH RECURSIVE `{0}` AS (SELECT * FROM `{0}` EXCEPT SELECT * FROM `{0}` WHERE false) SELECT * FROM `{0}`",
+    ],
+)
+def test_the_name_of_a_common_table_expression_never_stands_for_a_file_or_a_setting(db, shape):
+    db.sql("CREATE DATABASE other; CREATE TABLE other.t (s STRING); INSERT INTO other.t VALUES ('secret')")
+    for name in ("pg_settings", f"{db.catalog.paths.data}/*/*.parquet"):
+        with pytest.raises(shoal.InputError, match=r"no table|cannot name a table"):
+            db.sql(shape.format(name))
+
+
+def test_an_instance_of_duckdb_opens_only_the_files_of_its_query(db):
+    db.sql("CREATE TABLE a (k INT); CREATE TABLE b (k INT); INSERT INTO a VALUES (1); INSERT INTO b VALUES (2)")
+    own, other = map(str, db.catalog.paths.data.glob("*/*.parquet"))
+    with closing(duck.Pool()) as pool:
+        with pool.connection(files=frozenset([own])) as connection:
+            assert len(connection.read_parquet(own).fetchall()) == 1
+            with pytest.raises(duckdb.PermissionException):
+                connection.read_parquet(other)
+        with pool.connection() as connection, pytest.raises(duckdb.PermissionException):
+            connection.read_parquet(own)
