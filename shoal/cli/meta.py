@@ -88,11 +88,19 @@ def log(
 @app.command()
 def verify(home: common.HomeOption = None, output: common.FormatOption = Format.TABLE) -> None:
     """Check images, log, invariants and every data file, and list orphans. Exits 1 if anything is damaged."""
+    from shoal.storage.dictionary_check import find_wrong_slots
+
+    paths = HomePaths(common.require_home(home))
     with common.progress_on_stderr() as progress:
-        findings = verify_home(HomePaths(common.require_home(home)), progress)
+        findings = verify_home(paths, progress)
+        is_damaged = bool(findings.problems)
+        if not is_damaged:
+            with Home(paths.root, read_only=True) as catalog:
+                findings.problems += find_wrong_slots(paths, catalog.snapshot(), progress)
     print_record({"ok": not findings.problems} | asdict(findings), output)
-    if findings.problems:
+    if is_damaged:
         note("Copy the files back from a backup, restore one, or see what `shoal meta salvage` can keep.")
+    if findings.problems:
         raise typer.Exit(1)
 
 

@@ -99,7 +99,8 @@ class RecentKeys:
     def __init__(self) -> None:
         self.slots: dict[object, int] = {}
         self.first_version = 0
-        self.length = -1  # of the dictionary, when it last agreed with this
+        # Keys go in before they are committed, so they hold only while this segment is the dictionary's newest.
+        self.newest_segment_id: int | None = None
 
 
 class Dictionary:
@@ -113,9 +114,9 @@ class Dictionary:
         self.length = int(self._lengths.sum())
         segments = snapshot.dictionary_segments(group.id)
         if recent is not None:
-            # New keys go in as they are assigned. If they were never committed, the lengths differ.
-            if recent.length != self.length or len(recent.slots) > _MAX_RECENT_COUNT:
-                recent.slots, recent.length = {}, self.length
+            newest_segment_id = int(segments["id"][-1]) if len(segments) else 0
+            if recent.newest_segment_id != newest_segment_id or len(recent.slots) > _MAX_RECENT_COUNT:
+                recent.slots, recent.newest_segment_id = {}, newest_segment_id
                 recent.first_version = int(segments["last_version"].max(initial=0)) + 1
             segments = segments[segments["first_version"] < recent.first_version]
         self._pieces = plan_scan(paths, snapshot, segments)
@@ -131,12 +132,17 @@ class Dictionary:
             raise InputError("A bucket cannot hold more than 2 billion users. Use a colocate group with more buckets.")
         found[new_at] = new_slots = np.arange(first, first + len(new_at), dtype=np.int32)
         new_keys = ascending if len(new_at) == len(keys) else ascending.take(new_at)
-        if self._recent is not None:
-            self._recent.length += len(new_at)
+        if self._recent is not None and len(new_at):
+            self._recent.newest_segment_id = None  # until `note_staged`
             self._recent.slots.update(zip(new_keys.to_pylist(), new_slots.tolist(), strict=True))
         slots = np.empty_like(found)
         slots[slice(None) if order is None else raw_values(order, np.int64)] = found
         return slots, pa.table([new_keys, new_slots], [self._key.name, SLOT.name])
+
+    def note_staged(self, segment_id: int) -> None:
+        """This segment holds all the new keys."""
+        if self._recent is not None:
+            self._recent.newest_segment_id = segment_id
 
     def _look_up(self, bucket: int, ascending: pa.Array) -> NDArray[np.int32]:
         found = np.full(len(ascending), NO_SLOT, np.int32)

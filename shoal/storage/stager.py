@@ -128,6 +128,7 @@ class Stager:
         if segment is None:
             return None
         sync_folder(staged)
+        dictionary.note_staged(segment.id)
         return AppendDictionary(group.id, dictionary.length, segment)
 
     def write(self, staged: list[Path]) -> dict[Range, Rowset]:
