@@ -1,5 +1,6 @@
 """Parses one SQL expression in Doris's dialect, and admits only what computes a value from a row's own columns."""
 
+import re
 import unicodedata
 from collections.abc import Sequence
 
@@ -42,8 +43,21 @@ def find_column(name: str, columns: Sequence[str]) -> str | None:
     return next((column for column in columns if fold(column) == fold(name)), None)
 
 
-def require_column(name: str, columns: Sequence[str], where: str) -> str:
-    column = find_column(name, columns)
+def squash(name: str) -> str:
+    """Only the letters and digits, which `User Id`, `userId` and `user_id` have in common."""
+    return re.sub(r"[\W_]", "", fold(name))
+
+
+def match_column(name: str, columns: Sequence[str]) -> str | None:
+    """For a name that was typed as an option. Spaces and punctuation may differ, if only one column can be meant."""
+    if exact := find_column(name, columns):
+        return exact
+    alike = [column for column in columns if squash(column) == squash(name)] if squash(name) else []
+    return alike[0] if len(alike) == 1 else None
+
+
+def require_column(name: str, columns: Sequence[str], where: str, *, loosely: bool = False) -> str:
+    column = match_column(name, columns) if loosely else find_column(name, columns)
     if column is None:
         shown = ", ".join(columns[:40]) + (", ..." if len(columns) > 40 else "")
         raise InputError(f"There is no column {name!r} in {where}. Its columns are: {shown}.")
@@ -84,7 +98,7 @@ def parse_expression(
             raise InputError(f"{what} uses * outside count(*). Name a column.")
     for column in list(trees[0].find_all(exp.Column)):
         name = ".".join(part.name for part in column.parts)
-        name = name if columns is None else require_column(name, columns, where)
+        name = name if columns is None else require_column(name, columns, where, loosely=True)
         column.args = {}
         column.set("this", exp.to_identifier(name, quoted=True))
     return trees[0]
