@@ -3,14 +3,16 @@
 import os
 import sys
 import time
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 from urllib.parse import urlsplit
 
 import typer
+from typer.core import TyperCommand
 
 from editlog.errors import InputError
 from recovery.progress import Progress
@@ -112,3 +114,14 @@ def progress_on_stderr() -> Iterator[Progress]:
     finally:
         if has_drawn:
             print("\r\x1b[K", end="", file=sys.stderr, flush=True)
+
+
+class Command(TyperCommand):
+    """Refuses an option that takes one value and is given two. The parser alone would keep the last, in silence."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        _, _, given = self.make_parser(ctx).parse_args(list(args))
+        for option, count in Counter(given).items():
+            if count > 1 and not option.multiple and not getattr(option, "is_flag", False):
+                raise InputError(f"{option.opts[0]} is given {count} times, but takes one value. Keep one.")
+        return super().parse_args(ctx, args)

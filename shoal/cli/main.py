@@ -23,6 +23,9 @@ app.add_typer(cluster.app, name="cluster")
 app.command("drill")(drill.drill)
 app.add_typer(capacity.app, name="capacity")
 app.add_typer(meta.app, name="meta")
+for _group in (app, cluster.app, capacity.app, meta.app):
+    for _command in _group.registered_commands:
+        _command.cls = common.Command
 
 
 def _print_version(is_asked: bool) -> None:
