@@ -59,3 +59,10 @@ def parse_times(text: pa.Array, pattern: str) -> pa.Array:
     seconds = (hour * 60 + minute - zone_minutes) * 60 + second
     microseconds = dates.astype(np.int64) * DAY_MICROSECONDS + seconds * 1_000_000 + number("fraction")
     return pa.array(microseconds, pa.timestamp("us")).take(encoded.indices)
+
+
+def crosses_midnight(text: pa.Array) -> NDArray[np.bool_]:
+    """Which of these times, each with an offset, are on another day in UTC than the one that is written."""
+    clocks = pc.extract_regex(text, r"(?i)(?P<clock>[t, ]+\d{1,2}:\d\d.*?)\s*$").field("clock")
+    on_one_day = pc.binary_join_element_wise("1970-01-01", clocks, "")
+    return np.not_equal(integer_values(parse_times(on_one_day, YEAR_FIRST + CLOCK)) // DAY_MICROSECONDS, 0)

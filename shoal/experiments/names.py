@@ -1,0 +1,124 @@
+"""What the names of columns and metrics suggest. A name may save typing, or cause a question; it decides no more."""
+
+import re
+from enum import Enum, auto
+from itertools import pairwise
+
+from shoal.expressions.checked import squash
+
+
+def _set(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
+# Whole names, as `squash` spells them.
+_GROUPS = _set("""
+    group grp variant variation arm abgroup testgroup experimentgroup experimentvariant variantid variantname
+    variantkey variationid variationname variationkey featureflagresponse expvariantstring
+""")
+_EXPERIMENTS = _set("""
+    experiment experimentid experimentname experimentkey exp expid expname flagkey featureflag featureflagkey
+    experimentflagkey
+""")
+_EVENT_NAMES = _set("event eventname eventtype")
+_EVENT_IDS = _set("eventid messageid insertid uuid orderid transactionid purchaseid paymentid")
+_EXPOSURES = _set("""
+    exposure exposed experimentexposure experimentviewed viewedexperiment featureflagcalled experienceimpression
+""")
+_USER_ID = re.compile(
+    r"(user|visitor|customer|client|member|account|player|person|student|device|anonymous|distinct|amplitude)"
+    r"(pseudo)?(id|key|uuid)|u?id|user|visitor|customer"
+)
+
+# Words within a name.
+_CODES = _set("id ids uid uuid guid userid key index idx unnamed no nr zip zipcode postcode phone code")
+_TIMES = _set("dt date datetime time timestamp ts ds day at on when")
+_NEUTRAL = _TIMES | _set("event created utc local hour ms micros millis unix epoch")
+_ASSIGNING = re.compile(r"(assign|expos|enrol|join|enter|entry|alloc|bucket|randomi|trigger).*")
+_OF_A_PERSON = re.compile(r"last|latest|sign(ed)?(up)?|regist.*|birth.*|dob|born|updated?|modified|expir.*|install.*")
+_OF_AN_ACT = re.compile(
+    r"(purchas|order|pa(id|y)|bought|conver|churn|cancel|subscri|click|log(ged)?in|clos|refund).*|end(ed)?"
+)
+_OF_DELIVERY = _set("""
+    received sent upload processed loaded inserted ingested original client server uuid previous touch creation created
+""")
+_HARM = re.compile(
+    r"(error|crash|refund|latenc|churn|fail|bounce|unsubscri|cancel|complain|timeout|chargeback|fraud|abandon|uninstall"
+    r"|exception|defect|spam).*|costs?|bugs?|delays?|lag|ttfb|lcp|downtime|(load|response|wait)time"
+)
+_BENEFIT = _set("revenue profit margin net gmv sales income roi roas")
+
+
+class TimeKind(Enum):
+    NEUTRAL = auto()  # date, event_time
+    ASSIGNMENT = auto()  # exposed_at
+    PERSON = auto()  # signup_date, last_seen: neither of assignment nor of an event
+    ACT = auto()  # purchase_date: of an event, but not of assignment
+    UNKNOWN = auto()
+
+
+def words(name: str) -> list[str]:
+    """`userId`, `user_id` and `User ID` have the same."""
+    return re.findall(r"[^\W_]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).casefold())
+
+
+def is_group(name: str) -> bool:
+    return squash(name) in _GROUPS
+
+
+def is_experiment(name: str) -> bool:
+    return squash(name) in _EXPERIMENTS
+
+
+def is_event_name(name: str) -> bool:
+    return squash(name) in _EVENT_NAMES
+
+
+def is_event_id(name: str) -> bool:
+    return squash(name) in _EVENT_IDS
+
+
+def is_exposure(event: str) -> bool:
+    return squash(event) in _EXPOSURES
+
+
+def is_user_id(name: str) -> bool:
+    return bool(_USER_ID.fullmatch(squash(name)))
+
+
+def is_code(name: str) -> bool:
+    """Its numbers name things, so their sum means nothing. `column1` is an index that was saved without a name."""
+    own = words(name)
+    return is_user_id(name) or name == "column1" or bool(own and (own[-1] in _CODES or own[0] in ("id", "unnamed")))
+
+
+def is_time(name: str) -> bool:
+    own = words(name)
+    return bool(own) and (own[-1] in _TIMES or "timestamp" in own)
+
+
+def is_of_delivery(name: str) -> bool:
+    """Trackers note, beside when a thing happened, when they heard of it."""
+    return not _OF_DELIVERY.isdisjoint(words(name))
+
+
+def time_kind(name: str) -> TimeKind:
+    own = words(name)
+    for kind, pattern in (
+        (TimeKind.PERSON, _OF_A_PERSON),
+        (TimeKind.ASSIGNMENT, _ASSIGNING),
+        (TimeKind.ACT, _OF_AN_ACT),
+    ):
+        if any(map(pattern.fullmatch, own)):
+            return kind
+    return TimeKind.NEUTRAL if _NEUTRAL.issuperset(own) else TimeKind.UNKNOWN
+
+
+def harmful_word(text: str) -> str | None:
+    own = words(text)
+    pairs = map("".join, pairwise(own))
+    return next(filter(_HARM.fullmatch, (*own, *pairs)), None)
+
+
+def means_benefit(name: str) -> bool:
+    return not _BENEFIT.isdisjoint(words(name))
