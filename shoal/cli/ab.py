@@ -31,13 +31,15 @@ def ab(
     events: Annotated[str | None, typer.Argument(help="What users did. Default: the same rows.")] = None,
     metric: Annotated[Texts, _option("--metric", "NAME=EXPR", "SQL over one user's events. Repeatable.")] = None,
     control: Annotated[str | None, _option("--control", "VALUE", "The group to compare the others with.")] = None,
-    split: Annotated[str | None, _option("--split", "A=20,B=80", "The planned shares. Default: equal.")] = None,
+    split: Annotated[
+        Texts, _option("--split", "A=20,B=80", "The planned shares; again for each step of a ramp.")
+    ] = None,
     by: Annotated[Texts, _option("--by", "COL", "Also split the results by this column. Repeatable.")] = None,
     config: Annotated[Path | None, _option("--config", "FILE", "Inputs, options and metrics, in TOML.")] = None,
     name: Annotated[str | None, _option("--name", "NAME", "What to call an only experiment.")] = None,
     more_assignments: Annotated[Texts, _option("--assignments", "FILE", "For several files. Repeatable.")] = None,
     more_events: Annotated[Texts, _option("--events", "FILE", "For several files. Repeatable.")] = None,
-    unit: Annotated[str | None, _option("--unit", "COL[=EVENT_COL]", "The user id.", _COLUMNS)] = None,
+    unit: Annotated[Texts, _option("--unit", "COL[=EVENT_COL]", "The user id. Repeatable.", _COLUMNS)] = None,
     group: Annotated[str | None, _option("--group", "COL", "The user's group.", _COLUMNS)] = None,
     assigned_at: Annotated[str | None, _option("--assigned-at", "COL", "When assigned, or none.", _COLUMNS)] = None,
     event_time: Annotated[str | None, _option("--event-time", "COL", "When it happened, or none.", _COLUMNS)] = None,
@@ -46,8 +48,15 @@ def ab(
     ] = None,
     experiment: Annotated[Texts, _option("--experiment", "NAME", "Only this one. Repeatable.", _USERS)] = None,
     users: Annotated[Texts, _option("--users", "FILE", "Only these users. --by may use its columns.", _USERS)] = None,
-    users_unit: Annotated[str | None, _option("--users-unit", "COL", "The user id in --users.", _USERS)] = None,
+    users_unit: Annotated[Texts, _option("--users-unit", "COL", "The user id in --users.", _USERS)] = None,
     where: Annotated[str | None, _option("--where", "EXPR", "Only matching assignments.", _USERS)] = None,
+    repeats: Annotated[
+        str | None, _option("--repeats", "keep|drop", "Rows that are the same in every column.", _TIME)
+    ] = None,
+    blank_rows: Annotated[
+        str | None, _option("--blank-rows", "zero|missing", "Rows without any figure.", _USERS)
+    ] = None,
+    timezone: Annotated[str | None, _option("--timezone", "ZONE", "Where days begin. Default: UTC.", _TIME)] = None,
     from_: Annotated[str | None, _option("--from", "DATE", "The first day of events.", _TIME)] = None,
     to: Annotated[str | None, _option("--to", "DATE", "The last day of events and assignments.", _TIME)] = None,
     window: Annotated[str | None, _option("--window", "7d", "Only events this soon after assignment.", _TIME)] = None,
@@ -56,7 +65,11 @@ def ab(
     ] = None,
     primary: Annotated[Texts, _option("--primary", "METRIC", "It decides the verdict.", _TESTS)] = None,
     guardrail: Annotated[Texts, _option("--guardrail", "METRIC", "It must not get worse. Repeatable.", _TESTS)] = None,
-    lower: Annotated[Texts, _option("--lower-is-better", "METRIC", "Repeatable. Default: higher is.", _TESTS)] = None,
+    lower: Annotated[Texts, _option("--lower-is-better", "METRIC", "Repeatable.", _TESTS)] = None,
+    higher: Annotated[Texts, _option("--higher-is-better", "METRIC", "Repeatable.", _TESTS)] = None,
+    accepted: Annotated[
+        Texts, _option("--accept-check", "CHECK", "Give verdicts though it fails. Repeatable.", _TESTS)
+    ] = None,
     cuped: Annotated[
         str | None, _option("--cuped", "14d", "Adjust by events this long before assignment.", _TESTS)
     ] = None,
@@ -66,7 +79,12 @@ def ab(
     cap: Annotated[
         Texts, _option("--cap", "[METRIC=]99.9%", "Cap users' values at a percentile or a value.", _TESTS)
     ] = None,
-    sequential: Annotated[Flag, _option("--sequential", None, "Intervals that allow daily looks.", _TESTS)] = None,
+    sequential: Annotated[
+        Flag,
+        _option(
+            "--sequential/--no-sequential", None, "Allow daily looks. Default: with --config or --incremental.", _TESTS
+        ),
+    ] = None,
     planned_users: Annotated[int | None, _option("--planned-users", "N", "Where those are narrowest.", _TESTS)] = None,
     by_day: Annotated[Flag, _option("--by-day", None, "Also the effect on each day, and up to it.", _OUT)] = None,
     html: Annotated[Path | None, _option("--html", "FILE", "Write a report as one page.", _OUT)] = None,
@@ -98,7 +116,7 @@ def ab(
         "assignments": sources[0] or None,
         "events": sources[1] or None,
         "home": home,
-        "unit": unit,
+        "unit": unit or None,
         "group": group,
         "control": control,
         "metrics": common.parse_pairs("--metric", metric, "spent=sum(spent)"),
@@ -113,9 +131,14 @@ def ab(
         "keep_incomplete": keep_incomplete,
         "by": by or None,
         "users": users or None,
-        "users_unit": users_unit,
+        "users_unit": users_unit or None,
         "where": where,
-        "split": split,
+        "split": split or None,
+        "timezone": timezone,
+        "repeats": repeats,
+        "blank_rows": blank_rows,
+        "higher_is_better": higher or None,
+        "accept_checks": accepted or None,
         "primary": primary or None,
         "guardrails": guardrail or None,
         "lower_is_better": lower or None,

@@ -9,36 +9,44 @@ from shoal.experiments import phrases
 if TYPE_CHECKING:
     from shoal.experiments.result import ABResult
 
+_TITLES = (
+    "metric", "group", "users", "mean", "adjusted", "difference", "lift", "95% interval of lift", "variance saved", "p",
+    "Holm's p", "verdict",
+)  # fmt: skip
+
 
 def _say(*lines: str) -> None:
     print("\n".join(map(printable, lines)), end="\n\n")
 
 
-def _effect(figures: dict[str, Any], is_adjusted: bool) -> list[str]:
-    saved = "" if figures.get("variance_saved") is None else f"{figures['variance_saved']:.0%}"
-    return [
-        phrases.number(figures["difference"], "+"),
-        phrases.percent(figures["lift"]),
-        phrases.span(figures["lift_interval"], figures["interval"]),
-        *[saved] * is_adjusted,
-        phrases.p_value(figures["p"]),
-        phrases.p_value(figures["p_holm"]),
-        figures["verdict"],
-    ]
+def _cells(figures: dict[str, Any]) -> dict[str, str]:
+    """By the title of their column."""
+    cells = {"users": f"{figures['users']:,}", "mean": phrases.number(figures["mean"])}
+    if "p" not in figures:
+        return cells
+    if means := phrases.compared_means(figures):
+        cells["adjusted"] = means
+    if figures.get("variance_saved") is not None:
+        cells["variance saved"] = f"{figures['variance_saved']:.0%}"
+    return cells | {
+        "difference": phrases.number(figures["difference"], "+"),
+        "lift": phrases.percent(figures["lift"]),
+        "95% interval of lift": phrases.span(figures["lift_interval"], figures["interval"]),
+        "p": phrases.p_value(figures["p"]),
+        "Holm's p": phrases.p_value(figures["p_holm"]),
+        "verdict": figures["verdict"],
+    }
 
 
 def _print_effects(block: dict[str, Any], definitions: dict[str, Any]) -> None:
-    is_adjusted = any(each["covariate"] for each in definitions.values())
-    header = ["metric", "group", "users", "mean", "difference", "lift", "95% interval of lift"]
-    header += [*["variance saved"] * is_adjusted, "p", "Holm's p", "verdict"]
     rows = []
     for metric, groups in block["metrics"].items():
         notes = ", ".join(phrases.metric_notes(definitions[metric]))
+        title = f"{metric} ({notes})" if notes else metric
         for index, (group, figures) in enumerate(groups.items()):
-            row = ["" if index else metric + f" ({notes})" * bool(notes), group, f"{figures['users']:,}"]
-            row += [phrases.number(figures["mean"]), *(_effect(figures, is_adjusted) if "p" in figures else ())]
-            rows.append(row + [""] * (len(header) - len(row)))
-    print_table(header, rows, left_count=2)
+            rows.append({"metric": "" if index else title, "group": group} | _cells(figures))
+    header = [title for title in _TITLES if any(title in row for row in rows)]
+    print_table(header, [[row.get(title, "") for title in header] for row in rows], left_count=2)
     print()
 
 
@@ -57,11 +65,12 @@ def _conclusions(experiment: dict[str, Any]) -> Iterator[str]:
     for group, line in zip(experiment["verdicts"], phrases.verdicts(experiment), strict=True):
         yield line
         for metric, groups in experiment["metrics"].items():
-            if groups[group]["possible_difference"] is not None:
+            if groups[group]["possible_difference"] or groups[group]["more_users_needed"]:
                 detectable = groups[group]["detectable_lift"]
                 power = "" if detectable is None else f"; the smallest detectable lift is {detectable:.2%}"
                 yield f"  {metric} is {phrases.metric_verdict(groups[group])}{power}."
     yield from phrases.caps(experiment)
+    yield from phrases.other_tests(experiment)
 
 
 def _print_days(experiment: dict[str, Any]) -> None:
@@ -89,6 +98,7 @@ def print_readout(result: "ABResult") -> None:
                 *([] if block is experiment else [phrases.split_title(block)]),
                 _sample_ratio(block, experiment),
                 f"{block['share_with_events']:.1%} of these users have an event.{control}",
+                *(phrases.not_checked(experiment) if block is experiment else ()),
             )
             _print_effects(block, result.settings["metrics"])
             if block is experiment and experiment["verdicts"]:

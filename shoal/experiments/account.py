@@ -3,10 +3,11 @@
 from collections import Counter
 
 import numpy as np
-from numpy.typing import NDArray
 
 from shoal.experiments import kernels
+from shoal.experiments.enrolment import Enrolments
 from shoal.experiments.events import Events
+from shoal.experiments.evidence import Evidence
 from shoal.experiments.metrics import EVENT_COUNT, Aggregate
 from shoal.experiments.totals import Spans, Totaller
 
@@ -33,11 +34,18 @@ class Account:
                 self._used = Totaller(_without_overlap(spans), [EVENT_COUNT])
                 self.totallers.append(self._used)
 
-    def tally(self, events: Events, is_assigned: NDArray[np.bool_]) -> Counter[str]:
+    def tally(self, events: Events, enrolments: Enrolments, evidence: Evidence) -> Counter[str]:
         spans, slot_rows = self._started.spans, self._started.slot_rows
         unassigned, left_out, enrolled, started = kernels.count_fates(
-            spans.slots, spans.targets, self._started.totals[0], slot_rows, is_assigned
+            spans.slots, spans.targets, self._started.totals[0], slot_rows, enrolments.is_assigned
         )
+        if started < enrolled:
+            early = np.zeros(max(enrolments.arms) + 1, np.int64)
+            kernels.count_early(
+                spans.slots, spans.targets, self._started.totals[0], slot_rows, enrolments.arm_codes, early
+            )
+            for code, arm in enrolments.arms.items():
+                evidence.early_users[arm] += int(early[code])
         used = started if self._used is self._started else int(self._used.totals[0].sum())
         return events.tally(int(slot_rows[0]) + unassigned + left_out + enrolled) + Counter(
             used=used,

@@ -25,6 +25,7 @@ class Sieve:
 
     def __init__(self, row_count: int, tally: Counter[str]) -> None:
         self.kept = np.ones(row_count, np.bool_)
+        self.dropped: dict[str, NDArray[np.bool_]] = {}  # by reason
         self._tally = tally
 
     def selection(self) -> slice | NDArray[np.intp]:
@@ -33,7 +34,7 @@ class Sieve:
 
     def drop(self, reason: str, is_dropped: NDArray[np.bool_], weights: Longs | None = None) -> None:
         if is_dropped.any():
-            is_dropped = is_dropped & self.kept
+            is_dropped = self.dropped[reason] = is_dropped & self.kept
             self._tally[reason] += int(np.count_nonzero(is_dropped) if weights is None else weights[is_dropped].sum())
             self.kept &= ~is_dropped
 
@@ -97,7 +98,7 @@ def _times(rows: Rows, plan: Plan, sieve: Sieve) -> Longs:
         return scratch(len(rows), np.int64, EARLIEST)
     sieve.drop("null_time", rows.nulls(time.column))
     numbers = rows.numbers(time.column, np.float64 if time.column.type in types.FLOATS else np.int64)
-    return time.scale.ticks(numbers, plan.timeline.tick_microseconds)
+    return time.ticks(numbers, plan.timeline.tick_microseconds)
 
 
 def read_assignments(fragment: Fragment, tally: Counter[str]) -> Assignments:

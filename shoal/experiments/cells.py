@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from shoal.experiments import moments, row_kernels
 from shoal.experiments.enrolment import Enrolments
+from shoal.experiments.evidence import Evidence
 from shoal.experiments.kernels import Floats, Ints, Longs
 from shoal.experiments.memory import scratch
 from shoal.experiments.quantiles import Distribution
@@ -21,6 +22,7 @@ WHOLE, SO_FAR, THAT_DAY, BUCKET = -1, -2, -3, -4
 class Cell(NamedTuple):
     experiment: str | None
     group: str  # folded
+    period: int  # of assignment; 0 unless the split changed
     view: int
     value: str | int | None  # of the split; a day, as days since 1970; or a bucket
 
@@ -30,10 +32,11 @@ class Partial:
     """What one bucket, or all of them, found. A cell may be listed more than once, for different users."""
 
     cells: list[Cell]
-    moments: moments.Moments  # by cell, then metric. Before the plan's metrics comes one for having any event.
+    moments: moments.Moments  # by cell, then as `Plan.moments_shape` says
     distributions: dict[tuple[int, int], list[Distribution]] = field(default_factory=dict)  # by the same two
     tallies: dict[str, Counter[str]] = field(default_factory=dict)
     spellings: Counter[tuple[str | None, str]] = field(default_factory=Counter)
+    evidence: Evidence = field(default_factory=Evidence)
 
 
 class Grouping(NamedTuple):

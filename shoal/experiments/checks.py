@@ -12,7 +12,7 @@ from shoal.experiments.cells import Partial
 from shoal.experiments.colocation import Colocated
 from shoal.experiments.groups import natural_order
 from shoal.experiments.plan import Plan
-from shoal.experiments.roles import Roles
+from shoal.experiments.sides import Roles
 from shoal.expressions import types
 from shoal.storage.chunks import scan_table
 from shoal.storage.file_format import NO_SLOT, SLOT

@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from catalog.relation import Rows
 from catalog.snapshot import Snapshot
@@ -22,7 +23,7 @@ from recovery.locks import try_lock
 from recovery.paths import HomePaths
 from recovery.progress import Progress
 from shoal.backends.job import Job
-from shoal.experiments.roles import Roles, Side
+from shoal.experiments.sides import Roles, Side
 from shoal.expressions import types
 from shoal.storage.chunks import Chunk, plan_chunks
 from shoal.storage.file_format import has_slots
@@ -33,7 +34,7 @@ from shoal.storage.load_options import LoadOptions
 from shoal.storage.loader import Loader
 from shoal.storage.table_design import default_bucket_count
 
-_ROW_NUMBER = "__row"
+_MADE_KEY = "__unit"  # where no one column is the user id: the number of the row, or the parts of the unit joined
 _SCRATCH_PREFIX = "shoal-scratch-"
 _STALE_SECONDS = 60
 
@@ -61,20 +62,31 @@ class _Projection(Input):
     @cached_property
     def schema(self) -> pa.Schema:
         fields = [(target.name, types.arrow_type(target.type)) for target in self._targets]
-        return pa.schema(fields if self._side.unit else [*fields, (_ROW_NUMBER, pa.int64())])
+        if len(self._side.unit) != 1:
+            fields.append((_MADE_KEY, pa.string() if self._side.unit else pa.int64()))
+        return pa.schema(fields)
 
     def raw_batches(self, columns: Sequence[str]) -> Iterator[pa.RecordBatch]:
-        row_count = 0
-        for batch in (batch for each in self._side.inputs for batch in each.read(self._targets)):
-            if self._side.unit is None:
-                batch = batch.append_column(_ROW_NUMBER, pa.array(np.arange(row_count, row_count + len(batch))))
-            row_count += len(batch)
-            yield batch.select(columns)
+        side, end = self._side, 0
+        for batch in (batch for each in side.inputs for batch in each.read(self._targets)):
+            start, end = end, end + len(batch)
+            if len(side.unit) != 1:
+                keys = _joined(batch.select(side.unit).columns) if side.unit else pa.array(np.arange(start, end))
+                batch = batch.append_column(_MADE_KEY, keys)
+            yield (batch if side.kept is None else batch.filter(side.kept[start:end])).select(columns)
+
+
+def _joined(parts: list[pa.Array]) -> pa.Array:
+    """Bars within a part are escaped, so that different parts never give one key. It is NULL if any part is."""
+    escaped = (pc.replace_substring_regex(types.as_text(part), r"([|\\])", r"\\\1") for part in parts)
+    return pc.binary_join_element_wise(*escaped, "|")
 
 
 def _targets(roles: Roles) -> list[list[Target]]:
     """By side. All sides get one key type: integers if every id is one, otherwise text, in which 7 is "7"."""
-    keys = [each.checked_type(side.unit, Want.KEY) for side in roles.sides if side.unit for each in side.inputs]
+    keys = [
+        each.checked_type(side.unit[0], Want.KEY) for side in roles.sides if len(side.unit) == 1 for each in side.inputs
+    ]
     key_type = types.BIGINT if all(each is None or each in types.INTEGERS for each in keys) else types.STRING
     by_side = []
     for side in roles.sides:
@@ -85,7 +97,7 @@ def _targets(roles: Roles) -> list[list[Target]]:
         by_side.append(
             [
                 Target(column, key_type, is_key=True, remedy="Export the ids as integers or as text.")
-                if column == side.unit
+                if [column] == side.unit
                 else Target(column, type_name, is_strict=True)
                 for column, type_name in settled.items()
             ]
@@ -100,9 +112,9 @@ def _obstacle(roles: Roles, targets: list[list[Target]]) -> str | None:
         key = [column.name for column in table.schema.key_columns]
         if len(side.inputs) > 1:
             return "Several tables were given for one input. Load their rows into one table"
-        if key != [side.unit] or not has_slots(table) or table.group_id != tables[0].group_id:
+        if key != side.unit or not has_slots(table) or table.group_id != tables[0].group_id:
             names = " and ".join(each.name for each in tables)
-            options = f"--bucket-by {side.unit} --colocate-with users"
+            options = f"--bucket-by {side.unit[0]} --colocate-with users"
             return f"{names} {'are' if len(tables) > 1 else 'is'} not colocated on the user id. Load with {options}"
         stored = {column.name: column.type for column in table.schema.columns}
         for target in wanted:
@@ -137,7 +149,7 @@ def colocated(roles: Roles, home: Home | None, job: Job, progress: Progress) -> 
 
     inputs = [each for side in roles.sides for each in side.inputs]
     stored = [each for each in inputs if isinstance(each, TableInput)]
-    if len(stored) == len(inputs) and roles.assignments.unit:
+    if len(stored) == len(inputs) and len(roles.assignments.unit) == 1 and roles.events.kept is None:
         obstacle = _obstacle(roles, targets)
         if obstacle is None:
             yield located(stored[0].paths, stored[0].snapshot, [each.table for each in stored])
@@ -146,7 +158,7 @@ def colocated(roles: Roles, home: Home | None, job: Job, progress: Progress) -> 
     with _scratch_home(job.dispatcher.data if job.dispatcher else home.paths.root if home else None) as scratch:
         loader, names = Loader(scratch, job.threads), [f"input{index}" for index in range(len(targets))]
         for name, side, wanted in zip(names, roles.sides, targets, strict=True):
-            key = (side.unit or _ROW_NUMBER,)
+            key = (side.unit[0] if len(side.unit) == 1 else _MADE_KEY,)
             options = LoadOptions(bucket_by=key, buckets=default_bucket_count(inputs), colocate_with="users")
             loader.load(name, [_Projection(side, wanted)], options, progress)
         snapshot = scratch.snapshot()

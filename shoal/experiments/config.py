@@ -12,14 +12,20 @@ from shoal.experiments.options import EVERY_METRIC, as_names
 from shoal.experiments.toml_files import checked, read_toml
 
 _SOURCES, _PATHS = ("assignments", "events", "users"), ("home", "html")
-_TEXTS = "unit group assigned_at event_time experiment_column name users_unit where into decimal date_order"
+_TEXTS = """
+    group assigned_at event_time experiment_column name where into decimal date_order timezone repeats blank_rows
+"""
+_DIRECTIONS = ("lower_is_better", "higher_is_better")
 _KEYS: dict[str, tuple[type, ...]] = {
-    **dict.fromkeys([*_SOURCES, "by", "primary", "guardrails", "lower_is_better"], (str, list)),
+    **dict.fromkeys(
+        [*_SOURCES, *_DIRECTIONS, "unit", "users_unit", "by", "primary", "guardrails", "accept_checks"], (str, list)
+    ),
     **dict.fromkeys([*_PATHS, *_TEXTS.split()], (str,)),
     **dict.fromkeys(["keep_incomplete", "sequential", "by_day", "incremental", "per_bucket"], (bool,)),
     **dict.fromkeys(["from", "to"], (date, str)),
     **dict.fromkeys(["metrics", "types"], (dict,)),
-    **dict.fromkeys(["split", "covariates"], (str, dict)),
+    "split": (str, dict, list),
+    "covariates": (str, dict),
     **dict.fromkeys(["control", "window"], (str, int)),
     "experiment": (str, int, list),
     "cuped": (bool, str, int),
@@ -33,9 +39,9 @@ _METRIC: dict[str, tuple[type, ...]] = {
     "cap": (str, float),
     "covariate": (str,),
 }
-_CHOICES = {
+_CHOICES: dict[str, dict[str, str | None]] = {
     "role": {"primary": "primary", "guardrail": "guardrails", "secondary": None},
-    "better": {"higher": None, "lower": "lower_is_better"},
+    "better": {"higher": "higher_is_better", "lower": "lower_is_better"},
 }
 _FILE_ENDINGS = (".csv", ".tsv", ".txt", ".json", ".jsonl", ".ndjson", ".gz", ".parquet", ".toml")
 
@@ -76,7 +82,7 @@ def read_config(file: str | os.PathLike[str]) -> dict[str, Any]:
             if key in ("types", "covariates") and isinstance(value, dict)
             else ()
         )
-        if key != "experiment" and not all(isinstance(each, str) for each in items):
+        if key not in ("experiment", "split") and not all(isinstance(each, str) for each in items):
             raise InputError(f"In {path}, each entry of {key} must be text in quotes.")
     folder = path.absolute().parent
     options |= {key: [_beside(folder, each) for each in as_names(options[key])] for key in _SOURCES if key in options}
@@ -87,14 +93,23 @@ def read_config(file: str | os.PathLike[str]) -> dict[str, Any]:
     options["metrics"] = {
         name: _spread_metric(name, each, options, path) for name, each in options.get("metrics", {}).items()
     }
+    options.setdefault("sequential", True)  # a run is kept in a file in order to be repeated
     return {"from_" if key == "from" else key: value for key, value in options.items()}
 
 
 def with_config(given: Mapping[str, Any]) -> dict[str, Any]:
-    """Keywords win over the file that `config` names, and their metrics, caps and covariates add to its."""
+    """Keywords win over the file that `config` names, and add to its metrics and to what it says of them."""
     keywords = {key: value for key, value in given.items() if value is not None}
     stored = read_config(keywords.pop("config")) if "config" in keywords else {}
     for key in ("metrics", "caps", "covariates", "types"):
         if isinstance(keywords.get(key), Mapping):
             keywords[key] = {**stored.get(key, {}), **keywords[key]}
+    if "guardrails" in keywords:
+        keywords["guardrails"] = (*as_names(stored.get("guardrails")), *as_names(keywords["guardrails"]))
+    redirected = {name for key in _DIRECTIONS for name in as_names(keywords.get(key))}
+    for key in stored.keys() & _DIRECTIONS:
+        keywords[key] = (
+            *(name for name in as_names(stored[key]) if name not in redirected),
+            *as_names(keywords.get(key)),
+        )
     return stored | keywords

@@ -14,6 +14,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from editlog.errors import InputError
+from shoal.experiments.days import day_start
 from shoal.experiments.hashing import POSITION_COUNTS, Hash, Positions
 from shoal.experiments.options import EARLIEST, LATEST, parse_day
 from shoal.experiments.toml_files import checked, read_toml
@@ -121,17 +122,19 @@ def _traffic(fields: dict[str, Any], layers: dict[str, Hash], where: str) -> Ran
     return _expand(layers[layer], bounds)
 
 
-def _moment(value: date | str | None, key: str, where: str) -> int:
+def _moment(value: date | str | None, key: str, where: str, zone: str | None) -> int:
     """An end that is a date includes that day."""
     if value is None:
         return EARLIEST if key == "start" else LATEST
     if isinstance(value, datetime):
         since_1970 = value.replace(tzinfo=value.tzinfo or UTC) - datetime(1970, 1, 1, tzinfo=UTC)
         return since_1970 // timedelta(microseconds=1)
-    return (parse_day(f"In {where}, {key}", value, None) + (key == "end")) * types.DAY_MICROSECONDS
+    return day_start(parse_day(f"In {where}, {key}", value, None) + (key == "end"), zone)
 
 
-def make_experiment(name: str, table: object, layers: dict[str, Hash], where: str) -> Experiment:
+def make_experiment(
+    name: str, table: object, layers: dict[str, Hash], where: str, zone: str | None = None
+) -> Experiment:
     fields = checked(table, _EXPERIMENT, where)
     groups, weights = _weights(fields.get("groups", []), where)
     coverage = fields.get("coverage", 1)
@@ -142,7 +145,7 @@ def make_experiment(name: str, table: object, layers: dict[str, Hash], where: st
     named = [group for group in groups if fold(group) == fold(str(fields.get("control", "control")))]
     if "control" in fields and not named:
         raise InputError(f"In {where}, control must be one of the groups: {', '.join(groups)}.")
-    start, end = (_moment(fields.get(key), key, where) for key in ("start", "end"))
+    start, end = (_moment(fields.get(key), key, where, zone) for key in ("start", "end"))
     if start >= end:
         raise InputError(f"In {where}, the end is before the start. Swap them.")
     ranges, traffic = _expand(_hash(fields, name, where), bounds), _traffic(fields, layers, where)
@@ -154,7 +157,7 @@ def make_experiment(name: str, table: object, layers: dict[str, Hash], where: st
     return experiment
 
 
-def read_design(path: str | os.PathLike[str]) -> tuple[Experiment, ...]:
+def read_design(path: str | os.PathLike[str], zone: str | None = None) -> tuple[Experiment, ...]:
     path = Path(path)
     fields = checked(read_toml(path), _FILE, f"the experiment file {path}")
     layers = {
@@ -164,7 +167,7 @@ def read_design(path: str | os.PathLike[str]) -> tuple[Experiment, ...]:
     if not 1 <= len(fields.get("experiments", ())) <= MAX_EXPERIMENT_COUNT:
         raise InputError(f"{path} must have 1 to {MAX_EXPERIMENT_COUNT:,} experiments, each as [experiments.NAME].")
     design = tuple(
-        make_experiment(name, table, layers, f"experiment {name} of {path}")
+        make_experiment(name, table, layers, f"experiment {name} of {path}", zone)
         for name, table in fields["experiments"].items()
     )
     by_layer = defaultdict(list)

@@ -9,16 +9,19 @@ from numpy.typing import NDArray
 
 from shoal.experiments import row_kernels
 from shoal.experiments.assignments import Sieve, columns_for, read_assignments
+from shoal.experiments.evidence import SAMPLE_COUNT, Evidence
 from shoal.experiments.kernels import Floats, Ints, Longs
+from shoal.experiments.memory import scratch
 from shoal.experiments.metrics import Attribute
 from shoal.experiments.options import EARLIEST, LATEST
-from shoal.experiments.plan import Fragment
+from shoal.experiments.periods import Arrival
+from shoal.experiments.plan import Fragment, Plan
 from shoal.experiments.rows import Coded, Rows, every_row, pair_up
 from shoal.expressions.checked import fold
 from shoal.storage.file_format import SLOT
 from shoal.storage.sorting import counting_sort
 
-Arm = tuple[str | None, str]  # an experiment and one of its groups
+Arm = tuple[str | None, str, int]  # an experiment, one of its groups, and the period of assignment
 
 
 @dataclass
@@ -33,7 +36,7 @@ class Enrolments:
     splits: list[Coded]
     covariates: dict[Attribute, Floats]
     is_assigned: NDArray[np.bool_]  # by slot + 1: has a row in the experiments asked for, whether it counts or not
-    spellings: Counter[Arm]  # how many rows spell a group of an experiment in each way
+    spellings: Counter[tuple[str | None, str]]  # how many rows spell a group of an experiment in each way
 
 
 class _Users(NamedTuple):
@@ -93,7 +96,47 @@ class _Repeats:
         return chosen
 
 
-def enrol_users(fragment: Fragment, tally: Counter[str], users_tally: Counter[str]) -> Enrolments:
+def _note_lost_rows(sieve: Sieve, experiments: Coded, groups: Coded, evidence: Evidence) -> None:
+    for reason in sieve.dropped.keys() & {"null_id", "null_time"}:
+        [rows] = np.nonzero(sieve.dropped[reason])
+        paired = pair_up(experiments.codes[rows], len(experiments.names), groups.codes[rows], len(groups.names))
+        for (experiment, group), count in zip(paired.pairs, paired.counts[paired.counts > 0].tolist(), strict=True):
+            evidence.lost_rows[experiments.names[experiment], fold(groups.names[group] or ""), reason] += count
+
+
+def _note_two_groups(slots: Ints, experiments: Coded, bucket: int, evidence: Evidence) -> None:
+    for code in np.unique(experiments.codes).tolist():
+        own, name = slots[experiments.codes == code], experiments.names[code]
+        evidence.in_two_groups[name] = len(own)
+        evidence.samples[name] = [(bucket, slot) for slot in own[:SAMPLE_COUNT].tolist()]
+
+
+def _count_arrivals(arm_codes: Ints, arms: dict[int, Arm], days: Longs, evidence: Evidence) -> None:
+    first_day = int(days.min())
+    offsets = np.subtract(days, first_day, out=scratch(len(days), np.int32), casting="unsafe")
+    paired = pair_up(arm_codes, max(arms) + 1, offsets, int(offsets.max()) + 1)
+    for (code, offset), count in zip(paired.pairs, paired.counts[paired.counts > 0].tolist(), strict=True):
+        evidence.arrivals[Arrival(*arms[code][:2], first_day + offset)] += count
+
+
+def _by_period(arm_codes: Ints, arms: dict[int, Arm], days: Longs, plan: Plan) -> tuple[Ints, dict[int, Arm]]:
+    """Cuts each arm of an experiment whose split changed into one for each period."""
+    most = max(map(len, plan.periods.values()))
+    firsts = np.full((most, max(arms) + 1), LATEST)  # by period and arm
+    for code, (experiment, _, _) in arms.items():
+        own = [period.first_day for period in plan.periods.get(experiment, ())]
+        firsts[: len(own), code] = own
+    periods = np.zeros(len(days), np.int32)
+    for by_arm in firsts[1:]:
+        periods += days >= by_arm[arm_codes]
+    paired = pair_up(arm_codes, max(arms) + 1, periods, most)
+    codes = np.flatnonzero(paired.counts).tolist()
+    return paired.codes, {
+        code: (*arms[old][:2], period) for code, (old, period) in zip(codes, paired.pairs, strict=True)
+    }
+
+
+def enrol_users(fragment: Fragment, tally: Counter[str], users_tally: Counter[str], evidence: Evidence) -> Enrolments:
     plan, timeline = fragment.plan, fragment.plan.timeline
     rows, sieve, slots, experiments, groups, times = read_assignments(fragment, tally)
     is_assigned = np.zeros(fragment.slot_count + 1, np.bool_)
@@ -103,10 +146,11 @@ def enrol_users(fragment: Fragment, tally: Counter[str], users_tally: Counter[st
         users = _read_users(fragment, is_assigned, users_tally)
         sieve.drop("not_in_users", ~users.is_listed[slots])
 
+    _note_lost_rows(sieve, experiments, groups, evidence)
     kept = sieve.selection()
     slots, times, experiments, groups = slots[kept], times[kept], experiments.take(kept), groups.take(kept)
     paired = pair_up(experiments.codes, len(experiments.names), groups.codes, len(groups.names))
-    [arm_codes] = np.nonzero(paired.counts)
+    [used_codes] = np.nonzero(paired.counts)
     spelled = [(experiments.names[experiment], groups.names[group] or "") for experiment, group in paired.pairs]
 
     repeats = _Repeats(slots, experiments, groups, times, fragment.slot_count)
@@ -114,6 +158,9 @@ def enrol_users(fragment: Fragment, tally: Counter[str], users_tally: Counter[st
     ends = None if timeline.window is None else starts + timeline.window
     counted = Sieve(len(starts), tally)
     counted.drop("in_two_groups", repeats.is_in_two_groups, repeats.row_counts)
+    if repeats.is_in_two_groups.any():
+        torn = np.arange(len(slots))[repeats.earliest][repeats.is_in_two_groups]
+        _note_two_groups(slots[torn], experiments.take(torn), fragment.bucket, evidence)
     if timeline.events_until < LATEST:
         counted.drop("assigned_after_to", starts >= timeline.events_until, repeats.row_counts)
     if timeline.last_complete_start < LATEST:
@@ -127,6 +174,13 @@ def enrol_users(fragment: Fragment, tally: Counter[str], users_tally: Counter[st
     slots, starts = slots[repeats.earliest][staying], starts[staying]
     row_count = len(slots) if repeats.row_counts is None else int(repeats.row_counts[staying].sum())
     tally.update(used=len(slots), repeated=row_count - len(slots))
+
+    arm_codes = paired.codes[repeats.earliest][staying]
+    arms = {code: (name, fold(group), 0) for code, (name, group) in zip(used_codes.tolist(), spelled, strict=True)}
+    if len(slots) and plan.periods:
+        arm_codes, arms = _by_period(arm_codes, arms, timeline.days_of(starts), plan)
+    elif len(slots) and timeline.assigned_at:
+        _count_arrivals(arm_codes, arms, timeline.days_of(starts), evidence)
 
     def split_values(split: Attribute) -> Coded:
         if split.is_of_users:
@@ -143,10 +197,10 @@ def enrol_users(fragment: Fragment, tally: Counter[str], users_tally: Counter[st
         slots,
         starts if timeline.event_time else np.full(len(slots), EARLIEST),
         None if ends is None or timeline.event_time is None else ends[staying],
-        paired.codes[repeats.earliest][staying],
-        {code: (name, fold(group)) for code, (name, group) in zip(arm_codes.tolist(), spelled, strict=True)},
+        arm_codes,
+        arms,
         [split_values(split) for split in plan.splits],
         {covariate: covariate_values(covariate) for covariate in plan.covariates},
         is_assigned,
-        Counter(dict(zip(spelled, paired.counts[arm_codes].tolist(), strict=True))),
+        Counter(dict(zip(spelled, paired.counts[used_codes].tolist(), strict=True))),
     )

@@ -4,133 +4,188 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
-from shoal.experiments import statistics
-from shoal.experiments.goals import BETTER, ROLES, UNCLEAR, WORSE, Goal
+from shoal.experiments import estimates, moments, statistics
+from shoal.experiments.contrasts import Contrast
+from shoal.experiments.goals import ROLES, UNCLEAR, Goal
 from shoal.experiments.kernels import Floats, Longs
 from shoal.experiments.metrics import Metric
-from shoal.experiments.moments import COVARIATE, DENOMINATOR, MEANS, VALUE, Moments
-from shoal.experiments.quantiles import Quantile, QuantileComparison
-from shoal.experiments.statistics import ALPHA, Comparisons, Looks
+from shoal.experiments.moments import COVARIATE, USERS, Moments
+from shoal.experiments.quantiles import Distribution, Quantile, QuantileComparison, pooled, standardised
+from shoal.experiments.significance import Comparisons
+from shoal.experiments.statistics import ALPHA, Looks
 
 NO_FAMILY = -1
-_ADJUSTED = ("adjusted_mean", "adjusted_control_mean", "unadjusted_difference", "variance_saved", "covariate_p")
+_UNJUDGED = ("difference", "interval", "lift", "lift_interval", "p")  # all that an arm of NO_FAMILY gets
+_ADJUSTED = ("adjusted_mean", "adjusted_control_mean", "unadjusted_difference")
+_CUPED = ("variance_saved", "covariate_p")
 
 
 class Arms(NamedTuple):
-    moments: Moments  # by arm and metric
-    quantiles: dict[tuple[int, int], Quantile]  # by the same two
+    """A stratum is the users of one arm who were assigned in one period. An arm's strata follow each other."""
+
+    moments: Moments  # by stratum and metric
+    distributions: dict[tuple[int, int], list[Distribution]]  # by arm and metric, and then by period
+    period_counts: Longs  # by arm
     controls: Longs  # the arm that each is compared with, or -1
     families: Longs  # arms whose p are adjusted together share a number; those of NO_FAMILY get no verdict
 
 
-def _plain(values: Floats) -> list[list[Any]]:
+def _plain(values: NDArray[Any]) -> list[list[Any]]:
     """For JSON. A last axis of two is an interval, which needs both its ends."""
-    is_known = np.isfinite(values) if values.ndim == 2 else np.isfinite(values).all(axis=-1)
     plain: list[list[Any]] = values.tolist()
-    for arm, metric in zip(*np.nonzero(~is_known), strict=True):
-        plain[arm][metric] = None
+    if values.dtype != object:
+        is_known = np.isfinite(values) if values.ndim == 2 else np.isfinite(values).all(axis=-1)
+        for arm, metric in zip(*np.nonzero(~is_known), strict=True):
+            plain[arm][metric] = None
     return plain
+
+
+def _whole_numbers(values: Floats) -> NDArray[np.object_]:
+    numbers = np.full(values.shape, None)
+    numbers[np.isfinite(values)] = values[np.isfinite(values)].astype(np.int64)
+    return numbers
 
 
 class Figures:
     def __init__(self, arms: Arms, metrics: Sequence[Metric], goals: Sequence[Goal], looks: Looks) -> None:
-        self._arms, self._metrics, self._looks = arms, metrics, looks
+        self._arms, self._metrics, self._goals, self._looks = arms, metrics, goals, looks
         self._is_ratio = np.array([metric.is_ratio for metric in metrics])
+        self._is_quantile = np.array([metric.quantile is not None for metric in metrics])
         [self._treated] = np.nonzero(arms.controls >= 0)
+        self.moments = np.zeros((len(arms.controls), *arms.moments.shape[1:]))  # by arm and metric
+        owners = np.arange(len(arms.controls)).repeat(arms.period_counts)
+        moments.pool(arms.moments, np.arange(len(owners)), owners, self.moments)
+        self._quantiles = {at: self._quantile(pooled(own), at[1]) for at, own in arms.distributions.items()}
         with np.errstate(all="ignore"):
-            estimates = self._estimate()
-            self._users = estimates.users.astype(np.int64).tolist()
-            self._means, self._variances = _plain(estimates.mean), _plain(estimates.variance)
-            compared = self._compare(estimates, goals)
+            means, variances = self._estimate()
+            compared = self._compare(means) if len(self._treated) else {}
+        self._users = self.moments[..., USERS].astype(np.int64).tolist()
+        self._means, self._variances = _plain(means), _plain(variances)
         self._rows = dict(zip(self._treated.tolist(), range(len(self._treated)), strict=True))
-        self._compared = {
-            name: each.tolist() if each.dtype == object else _plain(each) for name, each in compared.items()
+        self._compared = {name: _plain(each) for name, each in compared.items()}
+
+    def _quantile(self, distribution: Distribution, metric: int) -> Quantile:
+        level = self._metrics[metric].quantile
+        assert level is not None
+        return Quantile(distribution, level)
+
+    def _estimate(self) -> tuple[Floats, Floats]:
+        _, means, variances, *_ = estimates.estimate(self.moments, self._is_ratio)
+        means[:, self._is_quantile] = variances[:, self._is_quantile] = np.nan
+        for at, quantile in self._quantiles.items():
+            means[at], variances[at] = quantile.value, quantile.variance
+        return means, variances
+
+    def _contrast(self) -> tuple[Contrast, dict[str, Floats]]:
+        """By treated arm and metric. Also the figures about covariates."""
+        arms, is_ratio = self._arms, self._is_ratio
+        counts, first_strata = arms.period_counts[self._treated], arms.period_counts.cumsum() - arms.period_counts
+        firsts = counts.cumsum() - counts
+        periods = np.arange(counts.sum()) - firsts.repeat(counts)
+        ours, theirs = (
+            arms.moments[first_strata[side].repeat(counts) + periods]
+            for side in (self._treated, arms.controls[self._treated])
+        )
+        plain = Contrast(estimates.estimate(ours, is_ratio), estimates.estimate(theirs, is_ratio), firsts)
+        if not any(metric.is_adjusted for metric in self._metrics):
+            return plain, {}
+        treatment, control, is_adjusted = estimates.adjust(ours, theirs, is_ratio)
+        adjusted = Contrast(treatment, control, firsts)
+        before = [estimates.estimate(each, is_ratio, COVARIATE) for each in (ours, theirs)]
+        balance = Comparisons(Contrast(before[0], before[1], firsts), is_ratio, Looks()).p()
+        return adjusted, {
+            "variance_saved": 1 - adjusted.variance / plain.variance,
+            "covariate_p": np.where(np.logical_or.reduceat(is_adjusted, firsts), balance, np.nan),
         }
 
-    def _estimate(self) -> statistics.Estimates:
-        estimates = statistics.estimate(self._arms.moments, self._is_ratio)
-        is_quantile = np.array([metric.quantile is not None for metric in self._metrics])
-        estimates.mean[:, is_quantile] = estimates.variance[:, is_quantile] = np.nan
-        for at, quantile in self._arms.quantiles.items():
-            estimates.mean[at], estimates.variance[at] = quantile.value, quantile.variance
-        return estimates
+    def _compare_quantiles(self) -> dict[tuple[int, int], QuantileComparison]:
+        arms, comparisons = self._arms, {}
+        for metric in np.flatnonzero(self._is_quantile).tolist():
+            for row, arm in enumerate(self._treated.tolist()):
+                keys = (arm, metric), (int(arms.controls[arm]), metric)
+                if keys[0] not in self._quantiles:
+                    continue
+                ours, theirs = (self._quantiles[key] for key in keys)
+                if arms.period_counts[arm] > 1:
+                    weighted = standardised(arms.distributions[keys[0]], arms.distributions[keys[1]])
+                    ours, theirs = (self._quantile(each, metric) for each in weighted)
+                comparisons[row, metric] = QuantileComparison(ours, theirs, self._looks)
+        return comparisons
 
-    def _compare(self, raw: statistics.Estimates, goals: Sequence[Goal]) -> dict[str, Floats]:
+    def _compare(self, means: Floats) -> dict[str, NDArray[Any]]:
         """By treated arm and metric."""
-        arms, is_ratio, sides = self._arms, self._is_ratio, (self._treated, self._arms.controls[self._treated])
-        ours, theirs = (statistics.Estimates(*(field[side] for field in raw)) for side in sides)
-        test, adjusted = Comparisons(ours, theirs, is_ratio, self._looks), {}
-        if any(metric.is_adjusted for metric in self._metrics):
-            plain, pair = test, [arms.moments[side] for side in sides]
-            ours, theirs = statistics.adjust(pair[0], pair[1], is_ratio)
-            test = Comparisons(ours, theirs, is_ratio, self._looks)
-            before = [statistics.estimate(each, is_ratio, COVARIATE) for each in pair]
-            balance = Comparisons(before[0], before[1], is_ratio, Looks())
-            figures = (ours.mean, theirs.mean, plain.difference, 1 - (test.error / plain.error) ** 2, balance.p())
-            adjusted = dict(zip(_ADJUSTED, figures, strict=True))
-        of_quantiles = {
-            (row, metric): QuantileComparison(arms.quantiles[arm, metric], arms.quantiles[control, metric], self._looks)
-            for metric in {metric for _, metric in arms.quantiles}
-            for row, (arm, control) in enumerate(np.transpose(sides).tolist())
-            if (arm, metric) in arms.quantiles
-        }
+        (contrast, of_covariates), of_quantiles = self._contrast(), self._compare_quantiles()
+        test = Comparisons(contrast, self._is_ratio, self._looks)
 
-        def overlaid(values: Floats, figure: Callable[[QuantileComparison], Any]) -> Floats:
+        def overlaid(values: NDArray[Any], figure: Callable[[QuantileComparison], Any]) -> NDArray[Any]:
+            values = values.copy()
+            values[:, self._is_quantile] = None if values.dtype == object else np.nan
             for at, comparison in of_quantiles.items():
                 values[at] = figure(comparison)
             return values
 
-        def intervals(alpha: Floats) -> tuple[Floats, Floats]:
-            reach = test.reach(alpha)[..., None] * [-1, 1]
-            absolute = difference[..., None] + reach * test.error[..., None]
-            relative = lift[..., None] + reach * test.lift_error[..., None]
+        def intervals(levels: Floats) -> tuple[Floats, Floats]:
+            absolute, relative = test.intervals(levels)
+            absolute[:, self._is_quantile] = relative[:, self._is_quantile] = np.nan
             for at, comparison in of_quantiles.items():
-                level = float(np.broadcast_to(alpha, difference.shape)[at])
-                absolute[at], relative[at] = comparison.interval(level), comparison.lift_interval(level)
+                absolute[at], relative[at] = comparison.interval(levels[at]), comparison.lift_interval(levels[at])
             return absolute, relative
 
-        difference = overlaid(test.difference.copy(), lambda each: each.difference)
-        baseline = overlaid(test.baseline.copy(), lambda each: each.baseline)
-        lift, p = difference / baseline, overlaid(test.p(), QuantileComparison.p)
-        detectable = overlaid(test.detectable(), QuantileComparison.detectable)
-        roles = np.array([ROLES.index(goal.role) for goal in goals], np.int64)
-        families = arms.families[self._treated, None] * len(ROLES) + roles
+        difference = overlaid(test.difference, lambda each: each.difference)
+        baseline = overlaid(test.baseline, lambda each: each.baseline)
+        p, detectable = (
+            overlaid(test.p(), QuantileComparison.p),
+            overlaid(test.detectable(), QuantileComparison.detectable),
+        )
+        roles = np.array([ROLES.index(goal.role) for goal in self._goals], np.int64)
+        families = self._arms.families[self._treated, None] * len(ROLES) + roles
         p_holm, levels = (each.reshape(p.shape) for each in statistics.holm(p.ravel(), families.ravel()))
-        is_good = (difference < 0) == [goal.is_lower_better for goal in goals]
-        verdicts = np.array([UNCLEAR, WORSE, BETTER], object)[(p_holm < ALPHA) * (1 + is_good)]
-        interval, lift_interval = intervals(np.asarray(ALPHA))
+        rises, falls = (
+            np.array([goal.verdict(has_risen=each) for goal in self._goals], object) for each in (True, False)
+        )
+        interval, lift_interval = intervals(np.full(p.shape, ALPHA))
         possible = [np.where(p_holm[..., None] < ALPHA, np.nan, each) for each in intervals(levels)]
         return {
             "difference": difference,
             "interval": interval,
-            "lift": lift,
+            "lift": difference / baseline,
             "lift_interval": lift_interval,
             "p": p,
             "p_holm": p_holm,
-            "verdict": verdicts,
+            "test": np.where(np.isnan(p), np.array(None), overlaid(test.tests, lambda _: "order statistics")),
+            "more_users_needed": _whole_numbers(overlaid(test.more_users_needed, lambda each: each.more_users_needed)),
+            "verdict": np.where(p_holm < ALPHA, np.where(difference > 0, rises, falls), UNCLEAR),
             "possible_difference": possible[0],
             "possible_lift": possible[1],
             "detectable_difference": detectable,
             "detectable_lift": detectable / baseline,
-        } | adjusted
+            "adjusted_mean": overlaid(contrast.treatment.mean, lambda each: each.values[0]),
+            "adjusted_control_mean": overlaid(contrast.control.mean, lambda each: each.values[1]),
+            "unadjusted_difference": means[self._treated] - means[self._arms.controls[self._treated]],
+        } | of_covariates
 
     def of(self, arm: int) -> list[dict[str, Any]]:
         """By metric."""
         columns = {"users": self._users[arm], "mean": self._means[arm], "variance": self._variances[arm]}
-        if (row := self._rows.get(arm)) is not None:
-            names = list(self._compared)[: 5 if self._arms.families[arm] == NO_FAMILY else None]
-            columns |= {name: self._compared[name][row] for name in names}
+        row, is_judged = self._rows.get(arm), self._arms.families[arm] != NO_FAMILY
+        if row is not None:
+            columns |= {name: self._compared[name][row] for name in (self._compared if is_judged else _UNJUDGED)}
         figures = [dict(zip(columns, values, strict=True)) for values in zip(*columns.values(), strict=True)]
-        for own, metric in zip(figures, self._metrics, strict=True) if _ADJUSTED[0] in columns else ():
-            for name in () if metric.is_adjusted else _ADJUSTED:
-                del own[name]
+        if row is not None and is_judged:
+            unwanted = _CUPED if self._arms.period_counts[arm] > 1 else _CUPED + _ADJUSTED
+            for own, metric in zip(figures, self._metrics, strict=True):
+                for name in () if metric.is_adjusted else unwanted:
+                    own.pop(name, None)
         return figures
 
     def totals_of(self, arm: int) -> list[dict[str, Any]]:
         """As `of`, with the sums from which any set of buckets can be rolled up."""
-        figures = self.of(arm)
-        for own, metric, means in zip(figures, self._metrics, self._arms.moments[arm, :, MEANS:].tolist(), strict=True):
-            own["total"] = None if metric.quantile else means[VALUE] * own["users"]
-            own["denominator_total"] = means[DENOMINATOR] * own["users"] if metric.is_ratio else None
+        figures, (totals, denominators) = self.of(arm), estimates.totals(self.moments[arm])
+        for own, metric, total, denominator in zip(
+            figures, self._metrics, totals.tolist(), denominators.tolist(), strict=True
+        ):
+            own["total"] = None if metric.quantile else total
+            own["denominator_total"] = denominator if metric.is_ratio else None
         return figures

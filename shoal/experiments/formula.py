@@ -26,7 +26,6 @@ _COMPARISONS: dict[type[exp.Expr], np.ufunc] = {
     exp.LTE: np.less_equal,
 }
 _OPERATORS = _ARITHMETIC | _COMPARISONS | {exp.Div: np.divide}
-_NATIVE = (*_OPERATORS, exp.Neg, exp.Paren, exp.Column, exp.Identifier)
 
 
 def not_finite(what: str) -> InputError:
@@ -44,19 +43,29 @@ def as_floats(values: pa.Array, what: str) -> Floats:
     return floats
 
 
-def _is_truth_as_number(node: exp.Expr) -> bool:
-    cast = node.parent if isinstance(node, exp.DataType) else node
-    return isinstance(cast, exp.Cast) and cast.is_type("BIGINT") and type(cast.this.unnest()) in _COMPARISONS
+def _is_comparison(node: exp.Expr) -> bool:
+    """As the planner writes it: false where a side is NULL."""
+    node = node.unnest()
+    return isinstance(node, exp.Coalesce) and type(node.this) in _COMPARISONS and node.expressions == [exp.false()]
+
+
+def _is_native(node: exp.Expr) -> bool:
+    if _is_comparison(node):
+        return all(map(_is_native, node.unnest().this.iter_expressions()))
+    if isinstance(node, exp.Cast):
+        return node.is_type("BIGINT") and _is_comparison(node.this) and _is_native(node.this)
+    if isinstance(node, (*_ARITHMETIC, exp.Div, exp.Neg, exp.Paren)):
+        return all(map(_is_native, node.iter_expressions()))
+    return isinstance(node, exp.Column) or (isinstance(node, exp.Literal) and node.is_number)
 
 
 def evaluate(formula: exp.Expr, totals: Sequence[Totals], what: str) -> Floats:
     if isinstance(formula, exp.Column) and isinstance(bare := totals[int(formula.name[1:])], np.ndarray):
         return bare
-    is_native = all(isinstance(node, _NATIVE) or node.is_number or _is_truth_as_number(node) for node in formula.walk())
-    if is_native and all(isinstance(each, np.ndarray) for each in totals):
+    if _is_native(formula) and all(isinstance(each, np.ndarray) for each in totals):
         with np.errstate(all="ignore"):
             values = np.asarray(_evaluate(formula, totals), np.float64)
-        if type(formula) not in _COMPARISONS and np.isinf(values).any():
+        if not _is_comparison(formula) and np.isinf(values).any():
             raise not_finite(what)
         return np.full(len(totals[0]), values) if values.ndim == 0 else values
     columns = {f"a{index}": pa.array(each, from_pandas=True) for index, each in enumerate(totals)}
@@ -70,12 +79,12 @@ def _evaluate(node: exp.Expr, totals: Sequence[Floats]) -> Any:
     if isinstance(node, exp.Literal):
         return np.float64(node.name)
     left = _evaluate(node.this, totals)
-    if isinstance(node, exp.Paren | exp.Neg | exp.Cast):
+    if isinstance(node, exp.Paren | exp.Neg | exp.Cast | exp.Coalesce):
         return -left if isinstance(node, exp.Neg) else left
     right, result = _evaluate(node.expression, totals), scratch(len(totals[0]), np.float64)
     _OPERATORS[type(node)](left, right, out=result)
-    if type(node) not in _ARITHMETIC:
-        is_null = right == 0 if isinstance(node, exp.Div) else np.isnan(left) | np.isnan(right)
-        if is_null.any():
-            np.copyto(result, np.nan, where=is_null)
+    if isinstance(node, exp.Div):
+        np.copyto(result, np.nan, where=right == 0)
+    elif isinstance(node, exp.NEQ):  # the only comparison that holds for NaN
+        np.copyto(result, 0, where=np.isnan(left) | np.isnan(right))
     return result

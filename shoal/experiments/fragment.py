@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,7 @@ from shoal.experiments.cells import BUCKET, SO_FAR, THAT_DAY, Grouping, Partial,
 from shoal.experiments.daily import total_by_day
 from shoal.experiments.enrolment import Enrolments, enrol_users
 from shoal.experiments.events import Events
+from shoal.experiments.evidence import Evidence
 from shoal.experiments.formula import Totals, evaluate
 from shoal.experiments.incremental import feed
 from shoal.experiments.kernels import Floats
@@ -63,7 +65,7 @@ class _Measurer:
             cells += [cell._replace(view=view, value=day) for view in (SO_FAR, THAT_DAY) for cell in first]
         self._first_bucket_cell = len(cells)
         cells += [cell._replace(view=BUCKET, value=fragment.bucket) for cell in first if self._plan.per_bucket]
-        self.partial = Partial(cells, np.zeros((len(cells), 1 + len(self._plan.metrics), moments.WIDTH)))
+        self.partial = Partial(cells, np.zeros((len(cells), *self._plan.moments_shape)))
 
     def in_order(self, by_enrolment: NDArray[Any]) -> NDArray[Any]:
         ordered = np.empty_like(by_enrolment)
@@ -119,7 +121,8 @@ def run_fragment(fragment: Fragment, job: Job) -> Partial:
     fragment = fragment._replace(cache=fragment.cache and fragment.cache.on(job))
     plan, timeline = fragment.plan, fragment.plan.timeline
     tallies: dict[str, Counter[str]] = {"assignments": Counter(), "users": Counter()}
-    enrolments = enrol_users(fragment, tallies["assignments"], tallies["users"])
+    evidence = Evidence()
+    enrolments = enrol_users(fragment, tallies["assignments"], tallies["users"], evidence)
     measurer = _Measurer(fragment, enrolments)
     spans = Spans(enrolments.slots, enrolments.starts, enrolments.ends, measurer.targets, fragment.slot_count)
     events = Events(fragment, timeline.events_from, timeline.events_until)
@@ -137,7 +140,7 @@ def run_fragment(fragment: Fragment, job: Job) -> Partial:
         totallers = account.totallers if account else [Totaller(spans, aggregates)]
         feed(events, totallers, f"counted {bool(account)} {spans.ends is None}")
         if account:
-            tallies["events"] = account.tally(events, enrolments.is_assigned)
+            tallies["events"] = account.tally(events, enrolments, evidence)
         return totallers[0].results()
 
     for metrics in _scans(plan, len(spans)):
@@ -150,9 +153,8 @@ def run_fragment(fragment: Fragment, job: Job) -> Partial:
         if timeline.days and daily:
             starts = measurer.in_order(spans.starts)
             for index, both in enumerate(total_by_day(events, spans, _aggregates(daily))):
-                is_assigned = starts < (timeline.days[index] + 1) * timeline.day_ticks
+                is_assigned = starts < timeline.start_of(timeline.days[index] + 1)
                 for step, totals in enumerate(both, 2 * index):
                     for at, metric in daily.items():
                         measurer.measure_day(at, step, is_assigned, (*measurer.values(metric, totals), *covariates[at]))
-    measurer.partial.tallies, measurer.partial.spellings = tallies, enrolments.spellings
-    return measurer.partial
+    return replace(measurer.partial, tallies=tallies, spellings=enrolments.spellings, evidence=evidence)

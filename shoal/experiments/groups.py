@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from editlog.errors import InputError
 from shoal.experiments.design import Experiment
 from shoal.experiments.options import ABOptions
-from shoal.experiments.roles import Roles
+from shoal.experiments.sides import Roles
 from shoal.expressions.checked import fold
 
 _CONTROL_NAMES = ("control", "ctrl", "baseline", "control group", "control_group")
@@ -16,7 +16,7 @@ _CONTROL_NAMES = ("control", "ctrl", "baseline", "control group", "control_group
 class Groups(NamedTuple):
     names: dict[str, str]  # by folded name, the control first
     control: str | None  # as spelled
-    shares: dict[str, float]
+    plans: list[dict[str, float]]  # the shares by group; one for each phase of a ramp
     are_shares_assumed: bool
 
 
@@ -34,6 +34,13 @@ def of_experiment(name: str | None, word: str = "of") -> str:
 
 def _listed(names: list[str]) -> str:
     return ", ".join(names[:20]) + (", ..." if len(names) > 20 else "")
+
+
+def _planned(names: dict[str, str], shares: dict[str, float], of: str) -> dict[str, float]:
+    """As fractions, under the groups' own spellings."""
+    if unplanned := [name for group, name in names.items() if group not in map(fold, shares)]:
+        raise InputError(f"--split has no share for {_listed(unplanned)}{of}. List every group.")
+    return {names[fold(name)]: share / sum(shares.values()) for name, share in shares.items()}
 
 
 class GroupFinder:
@@ -63,24 +70,18 @@ class GroupFinder:
         self._roles.guesses += [
             f"one group{of}: {', '.join(dict.fromkeys(each))}" for each in spellings.values() if len(set(each)) > 1
         ]
-        given = design.shares if design else self._shares
-        shares = self._planned(names, given, of)
+        given = [design.shares] if design else self._shares
+        for shares in given:  # a group that was planned but got nobody is a mismatch too
+            names |= {fold(name): name for name in shares if fold(name) not in names}
+        plans = [
+            _planned(names, shares, of)
+            for shares in given or [dict.fromkeys(sorted(names.values(), key=natural_order), 1)]
+        ]
         control = self._find_control(names, design, of)
         if len(names) < 2:
             self._roles.warnings.append(f"There is only one group{of}, so there is nothing to compare.")
         order = sorted(names, key=lambda group: (group != control, natural_order(names[group])))
-        total = sum(shares.values())
-        shares = {group: share / total for group, share in shares.items()}
-        return Groups({group: names[group] for group in order}, names.get(control), shares, given is None)
-
-    def _planned(self, names: dict[str, str], shares: dict[str, float] | None, of: str) -> dict[str, float]:
-        """A group that was planned but got nobody is added to `names`: that is a mismatch too."""
-        if shares is None:
-            return dict.fromkeys(sorted(names.values(), key=natural_order), 1.0)
-        planned = {fold(name): name for name in shares}
-        if unplanned := [name for group, name in names.items() if group not in planned]:
-            raise InputError(f"--split has no share for {_listed(unplanned)}{of}. List every group.")
-        return {names.setdefault(group, name): shares[name] for group, name in planned.items()}
+        return Groups({group: names[group] for group in order}, names.get(control), plans, not given)
 
     def _find_control(self, names: dict[str, str], design: Experiment | None, of: str) -> str:
         if self._control is not None:

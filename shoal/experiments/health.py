@@ -1,26 +1,57 @@
-"""Reasons to distrust an experiment's results. Each finding is a sentence, under the name of its check."""
+"""Reasons to distrust an experiment's results. Each finding is a sentence, under the name of its check.
 
-from collections.abc import Iterator, Sequence
-from typing import Any
+A check that fails withholds the verdicts. One that could not run says so, and is never counted as passed.
+"""
+
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from shoal.experiments import phrases
+from shoal.experiments.evidence import Evidence
+from shoal.experiments.fisher import fisher_p
 from shoal.experiments.groups import of_experiment
-from shoal.experiments.metrics import Metric
-from shoal.experiments.moments import LEAST, MEANS, MOST, USERS, VALUE, Moments, product
-from shoal.experiments.statistics import SRM_THRESHOLD
+from shoal.experiments.ids import Misspelling
+from shoal.experiments.moments import LEAST, MEAN, MOST, PAIR, USERS, VALUE, Moments
+from shoal.experiments.plan import Plan
+from shoal.experiments.sample_ratio import rounded_split
+from shoal.experiments.statistics import CHECK_LEVEL, sample_ratio_p
+from shoal.expressions.checked import fold
 
 _DOMINANT_SHARE = 0.2  # of a group's variance: five users like that one would be all of it
 _MIN_USERS = 200  # among fewer, such a share is nothing unusual
+_LARGE_SHARE = 0.1  # of users or rows, lost without having been asked for
+_NOTABLE_SHARE = 0.01  # of users, where the loss falls on one group or comes from the spelling of ids
+_MIN_LOPSIDED_ROWS = 10
+_LACKING = {"null_id": "a user id", "null_time": "a time"}
 
 
-def is_mismatched(block: dict[str, Any], check_count: int = 1) -> bool:
-    return bool(block["srm_p"] is not None and block["srm_p"] < SRM_THRESHOLD / check_count)
+class Circumstances(NamedTuple):
+    """What the checks need to know of the whole run."""
+
+    plan: Plan
+    evidence: Evidence
+    events: Counter[str]  # the tally
+    has_one_input: bool
+    ids_in_two_groups: Callable[[str | None], list[str]]  # by experiment
+    misspelled_count: int
+    misspellings: list[Misspelling]
+    accepted: Sequence[str]  # checks that do not withhold the verdicts
+
+
+def is_mismatched(block: Mapping[str, Any], check_count: int = 1) -> bool:
+    return bool(block["srm_p"] is not None and block["srm_p"] < CHECK_LEVEL / check_count)
 
 
 def _sample_ratio(experiment: dict[str, Any], where: str) -> Iterator[str]:
     is_assumed = experiment["equal_shares_assumed"]
     plan = "an equal split, which was assumed; give another with --split" if is_assumed else "the planned split"
+    if is_mismatched(experiment) and "periods" in experiment:
+        seen = dict.fromkeys(f"--split {rounded_split(period['users'])}" for period in experiment["periods"])
+        plan = f"{'an equal split' if is_assumed else 'what was planned'}. If it was ramped, give each split that "
+        plan += f"was planned; those seen are {' '.join(seen)}"
     splits = [split for split in experiment["splits"] if is_mismatched(split, len(experiment["splits"]))]
     for block in [experiment] if is_mismatched(experiment) else splits:
         among = f" where {block['by']} is {block['value'] or 'missing'}" if "by" in block else ""
@@ -30,43 +61,147 @@ def _sample_ratio(experiment: dict[str, Any], where: str) -> Iterator[str]:
         )
 
 
-def _outliers(groups: list[str], measured: Moments, metrics: Sequence[Metric], where: str) -> Iterator[str]:
-    mean, least, most = measured[..., MEANS + VALUE], measured[..., LEAST], measured[..., MOST]
-    extremes, squares = np.where(most - mean >= mean - least, most, least), product(measured, VALUE, VALUE)
+def _split_by_day(experiment: dict[str, Any], where: str) -> Iterator[str]:
+    if periods := experiment.get("periods"):
+        yield (
+            f"The split changed{where}: {'; '.join(map(phrases.period, periods))}. Groups are compared within these "
+            "periods, so a difference is not that of the groups' plain means."
+        )
+
+
+def _dropped_rows(experiment: dict[str, Any], key: str | None, run: Circumstances, where: str) -> Iterator[str]:
+    users, user_count = experiment["users"], sum(experiment["users"].values())
+    torn_count = run.evidence.in_two_groups[key]
+    if torn_count > _LARGE_SHARE * (user_count + torn_count):
+        yield (
+            f"{torn_count:,} of {user_count + torn_count:,} users{where} are in two groups and were left out, such as "
+            f"{', '.join(map(repr, run.ids_in_two_groups(key)))}. Check that assignment sticks to --unit, and that "
+            "the rows are of one experiment."
+        )
+    for reason, lacking in _LACKING.items():
+        lost = {group: run.evidence.lost_rows[key, fold(group), reason] for group in users}
+        total, p = sum(lost.values()), sample_ratio_p(list(lost.values()), list(users.values()))
+        is_lopsided = (
+            total >= max(_MIN_LOPSIDED_ROWS, _NOTABLE_SHARE * user_count) and p is not None and p < CHECK_LEVEL
+        )
+        is_large = total > _LARGE_SHARE * (user_count + total) and not run.has_one_input
+        if is_lopsided or is_large:
+            sizes = phrases.sizes({"users": lost})
+            yield f"{total:,} assignments{where} lack {lacking} and were left out: {sizes}. Find out whose they are."
+        if run.events[reason] > _LARGE_SHARE * run.events.total() and not (run.has_one_input and reason == "null_time"):
+            yield (
+                f"{run.events[reason]:,} of {run.events.total():,} events lack {lacking} and do not count. "
+                "Check that the right column is used."
+            )
+
+
+def _early_events(experiment: dict[str, Any], key: str | None, run: Circumstances, where: str) -> Iterator[str]:
+    """No treatment acts before assignment, so the groups must be alike in how many users had events by then."""
+    control, *others = experiment["users"]
+    periods = [period["users"] for period in experiment.get("periods", [experiment])]
+    for group in others:
+        counts = [
+            [count for each in (group, control) for count in (run.evidence.early_users[key, fold(each), at], own[each])]
+            for at, own in enumerate(periods)
+        ]
+        ours, our_users, theirs, their_users = columns = np.array(counts, np.float64).T.copy()
+        if (ours + theirs).any() and fisher_p(*columns).min() < CHECK_LEVEL / (len(others) * len(periods)):
+            yield (
+                f"Events before assignment were dropped for {ours.sum() / our_users.sum():.1%} of {group}'s users"
+                f"{where}, and for {theirs.sum() / their_users.sum():.1%} of {control}'s. Check that every group's "
+                "assignment is logged at the same step."
+            )
+
+
+def _ids(experiment: dict[str, Any], run: Circumstances) -> Iterator[str]:
+    if run.misspelled_count > _NOTABLE_SHARE * sum(experiment["users_with_events"].values()):
+        samples = ", ".join(f"{each.in_events!r} for {each.assigned!r}" for each in run.misspellings)
+        yield (
+            f"The events spell {run.misspelled_count:,} ids differently from the assignments, such as {samples}. "
+            "Those events do not count. Spell the ids alike."
+        )
+
+
+def _outliers(groups: list[str], measured: Moments, plan: Plan, where: str) -> Iterator[str]:
+    mean, least, most = measured[..., MEAN[VALUE]], measured[..., LEAST], measured[..., MOST]
+    extremes, squares = np.where(most - mean >= mean - least, most, least), measured[..., PAIR[VALUE, VALUE]]
     shares = (extremes - mean) ** 2 / np.where((measured[..., USERS] >= _MIN_USERS) & (squares > 0), squares, np.inf)
     for at in np.flatnonzero(shares.max(axis=0) >= _DOMINANT_SHARE).tolist():
-        metric, group = metrics[at], int(shares[:, at].argmax())
+        metric, group = plan.metrics[at], int(shares[:, at].argmax())
         can_cap = metric.caps is None and extremes[group, at] > max(mean[group, at], 1)
         if metric.quantile is None:
             yield (
                 f"A few users drive {metric.name}{where}: in group {groups[group]}, one with "
                 f"{extremes[group, at]:,.6g} makes up {shares[group, at]:.0%} of the variance. "
-                + (f"Consider --cap {metric.name}=99%." if can_cap else "Read its interval with care.")
+                + (f"--cap {metric.name}=99% would narrow its interval." if can_cap else "That widens its interval.")
             )
 
 
-def _balance(experiment: dict[str, Any], where: str) -> Iterator[str]:
-    tests = [
+def _covariate_tests(experiment: dict[str, Any]) -> list[tuple[float, str, str]]:
+    return [
         (figures["covariate_p"], metric, group)
         for metric, groups in experiment["metrics"].items()
         for group, figures in groups.items()
         if figures.get("covariate_p") is not None
     ]
+
+
+def _balance(experiment: dict[str, Any], where: str) -> Iterator[str]:
+    tests = _covariate_tests(experiment)
     for p, metric, group in tests:
-        if p < SRM_THRESHOLD / len(tests):
+        if p < CHECK_LEVEL / len(tests):
             yield (
                 f"The covariate of {metric}{where} differs between {group} and the control (p = {p:.2g}). If it was "
                 "measured after assignment, adjusting by it hides the effect; otherwise the groups were not random."
             )
 
 
-def check_health(experiment: dict[str, Any], measured: Moments, metrics: Sequence[Metric]) -> dict[str, list[str]]:
-    """`measured` is by group and metric."""
+def unadjusted_metrics(experiment: dict[str, Any], plan: Plan) -> Iterator[str]:
+    """A sentence for those that were to be adjusted, and could not be."""
+    adjusted = {metric for _, metric, _ in _covariate_tests(experiment)}
+    missed = [metric for metric in plan.metrics if metric.is_adjusted and metric.name not in adjusted]
+    if missed and experiment["verdicts"]:
+        cause = "no user has such events before assignment" if missed[0].looks_back else "the covariate does not vary"
+        yield (
+            f"Nothing was adjusted in {', '.join(metric.name for metric in missed)}"
+            f"{of_experiment(experiment['name'])}: {cause}, or there are too few users."
+        )
+
+
+def _obstacles(experiment: dict[str, Any], measured: Moments, plan: Plan) -> dict[str, str]:
+    """Why checks cannot run."""
+    reasons = {}
+    if plan.timeline.assigned_at is None:
+        reasons["split_by_day"] = "the assignments have no times"
+    if plan.timeline.assigned_at is None or plan.timeline.event_time is None:
+        reasons["early_events"] = "it takes times of both assignments and events"
+    if len(experiment["users"]) < 2:
+        reasons |= dict.fromkeys(("sample_ratio", "split_by_day", "early_events"), "there is only one group")
+    if measured[..., USERS].max() < _MIN_USERS:
+        reasons["outliers"] = f"no group has {_MIN_USERS} users"
+    if not _covariate_tests(experiment):
+        reasons["covariate_balance"] = "nothing was adjusted"
+    return reasons
+
+
+def check_health(experiment: dict[str, Any], key: str | None, measured: Moments, run: Circumstances) -> dict[str, Any]:
+    """The fields to add to an experiment. `key` is its name in the data, and `measured` is by group and metric."""
     where = of_experiment(experiment["name"], "in")
-    findings = {
-        "sample_ratio": list(_sample_ratio(experiment, where)),
-        "outliers": list(_outliers(list(experiment["users"]), measured, metrics, where)),
+    checks = {
+        "sample_ratio": _sample_ratio(experiment, where),
+        "split_by_day": _split_by_day(experiment, where),
+        "dropped_rows": _dropped_rows(experiment, key, run, where),
+        "early_events": _early_events(experiment, key, run, where),
+        "ids": _ids(experiment, run),
+        "outliers": _outliers(list(experiment["users"]), measured, run.plan, where),
     }
-    if any(metric.is_adjusted for metric in metrics):
-        findings["covariate_balance"] = list(_balance(experiment, where))
-    return findings
+    if run.plan.design:  # the ids that have events are the ones that are assigned
+        del checks["ids"]
+    if any(metric.is_adjusted for metric in run.plan.metrics):
+        checks["covariate_balance"] = _balance(experiment, where)
+    obstacles = _obstacles(experiment, measured, run.plan)
+    findings = {check: list(found) for check, found in checks.items() if check not in obstacles}
+    failed = ["sample_ratio"] if is_mismatched(experiment) else []
+    failed += [check for check in phrases.ACCEPTABLE_CHECKS if findings.get(check) and check not in run.accepted]
+    not_checked = {check: obstacles[check] for check in checks if check in obstacles}
+    return {"health": findings, "failed_checks": failed, "not_checked": not_checked}

@@ -1,4 +1,4 @@
-"""Stores a result in a table, in one commit that also removes an earlier run's rows for the same question."""
+"""Stores a result in a table, in one commit that removes earlier rows of the same experiments, dates and metrics."""
 
 from contextlib import suppress
 from datetime import date
@@ -7,13 +7,15 @@ from itertools import chain
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from catalog.schema import split_table_name
+from catalog.draft import Draft
+from catalog.schema import Column, split_table_name
 from catalog.service import rowset_refs
 from catalog.snapshot import Snapshot
 from catalog.values import Table
 from editlog.errors import ConflictError, InputError
 from recovery.home import Home
 from shoal.experiments.result import ROW_SCHEMA, ABResult
+from shoal.expressions import types
 from shoal.storage.inputs.base import ReadOptions
 from shoal.storage.inputs.typed import FrameInput
 from shoal.storage.load_options import LoadOptions
@@ -22,13 +24,30 @@ from shoal.storage.merging import DUPLICATE
 from shoal.storage.scan import empty_rows, plan_scan, scan
 
 _RETRY_COUNT = 20
+_FIRST_COLUMN_COUNT = 30  # in the first release. Later columns are added at the end.
 
 
 def find_result_table(snapshot: Snapshot, name: str) -> Table | None:
     table = snapshot.find_table(name)
-    if table is not None and (empty_rows(table.schema.columns).schema != ROW_SCHEMA or table.schema.model != DUPLICATE):
+    if table is None:
+        return None
+    stored = list(empty_rows(table.schema.columns).schema)
+    is_alike = len(stored) >= _FIRST_COLUMN_COUNT and stored == list(ROW_SCHEMA)[: len(stored)]
+    if not is_alike or table.schema.model != DUPLICATE:
         raise InputError(f"Table {table.name} exists and does not hold A/B results. Give --into another name.")
     return table
+
+
+def _add_newer_columns(home: Home, name: str) -> None:
+    """To a table that an earlier release made. Its rows read as NULL in them."""
+    draft = Draft(home)
+    table = find_result_table(draft.base, name)
+    if table is not None and (missing := list(ROW_SCHEMA)[len(table.schema.columns) :]):
+        schema = table.schema
+        first_id = max(schema.last_column_id, *(column.id for column in schema.columns)) + 1
+        added = [Column(at, each.name, str(types.type_name(each.type))) for at, each in enumerate(missing, first_id)]
+        draft.alter(table, schema._replace(columns=(*schema.columns, *added), last_column_id=added[-1].id))
+        draft.commit()
 
 
 def _is_superseded(rows: pa.Table, result: ABResult) -> pa.ChunkedArray:
@@ -36,7 +55,8 @@ def _is_superseded(rows: pa.Table, result: ABResult) -> pa.ChunkedArray:
         return pc.is_in(rows[column], value_set=pa.array(values, rows[column].type))
 
     same_dates = pc.and_(*(among(column, [day]) for column, day in result.dates.items()))
-    return pc.and_(same_dates, among("experiment", [experiment["name"] for experiment in result.experiments]))
+    same_experiment = among("experiment", [experiment["name"] for experiment in result.experiments])
+    return pc.and_(pc.and_(same_dates, same_experiment), among("metric", list(result.settings["metrics"])))
 
 
 def _replace_rows(home: Home, loader: Loader, name: str, result: ABResult) -> None:
@@ -55,6 +75,7 @@ def _replace_rows(home: Home, loader: Loader, name: str, result: ABResult) -> No
 
 def write_into(home: Home, loader: Loader, name: str, result: ABResult) -> None:
     with loader.locked("into", *split_table_name(name)):
+        _add_newer_columns(home, name)
         for _ in range(_RETRY_COUNT):
             with suppress(ConflictError):  # a compaction merged a rowset that was to be replaced
                 return _replace_rows(home, loader, name, result)

@@ -216,6 +216,13 @@ def count_fates(slots: Ints, targets: Ints, counts: Floats, slot_rows: Longs, is
 
 
 @njit(nogil=True, cache=True)
+def count_early(slots: Ints, targets: Ints, counts: Floats, slot_rows: Longs, arms: Ints, into: Longs) -> None:
+    """By arm: the spans, without ends, whose user has more rows than they hold, and so has earlier ones."""
+    for span in range(len(slots)):
+        into[np.uint32(arms[span])] += slot_rows[np.uint32(slots[span] + 1)] > counts[np.uint32(targets[span])]
+
+
+@njit(nogil=True, cache=True)
 def find_spans(
     slots: Ints, starts: Longs, ends: Longs, targets: Ints, first_of: Ints, known: Longs, into: Ints
 ) -> None:

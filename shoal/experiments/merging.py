@@ -25,7 +25,7 @@ def _check_label_counts(cells: Iterable[Cell], plan: Plan) -> None:
 
 def merge_partials(partials: Iterable[Partial], plan: Plan) -> Partial:
     """In what comes back, each cell is listed once."""
-    merged = Partial([], np.zeros((0, 1 + len(plan.metrics), moments.WIDTH)), tallies=defaultdict(Counter))
+    merged = Partial([], np.zeros((0, *plan.moments_shape)), tallies=defaultdict(Counter))
     places: dict[Cell, int] = {}
     for partial in partials:
         targets = np.array([places.setdefault(cell, len(places)) for cell in partial.cells], np.int64)
@@ -43,6 +43,7 @@ def merge_partials(partials: Iterable[Partial], plan: Plan) -> Partial:
         for name, tally in partial.tallies.items():
             merged.tallies[name].update(tally)
         merged.spellings.update(partial.spellings)
+        merged.evidence.add(partial.evidence)
     _check_label_counts(places, plan)
     merged.cells, merged.moments = list(places), merged.moments[: len(places)]
     for at, planned in enumerate(plan.metrics, 1):

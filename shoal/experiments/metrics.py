@@ -16,6 +16,7 @@ from shoal.storage.vectors import as_table
 
 MAX_METRIC_COUNT = 2000
 _COMPARISONS = (exp.EQ, exp.NEQ, exp.GT, exp.GTE, exp.LT, exp.LTE)
+_QUANTILES = (exp.Median, exp.Quantile, exp.PercentileCont)
 _NUMERIC_USES = (exp.Sum, exp.Avg, exp.Mul, exp.Div, exp.Neg, exp.Abs, exp.Median, exp.Stddev, exp.Variance)
 
 
@@ -77,7 +78,7 @@ class Metric(NamedTuple):
         return self.looks_back or bool(self.covariate)
 
 
-ANY_EVENT = Metric("", (EVENT_COUNT,), (exp.column("a0") > 0,))
+ANY_EVENT = Metric("", (EVENT_COUNT,), (exp.Coalesce(this=exp.column("a0") > 0, expressions=[exp.false()]),))
 
 
 def parse_metrics(texts: Mapping[str, str], columns: Sequence[str] | None, where: str) -> dict[str, exp.Expr]:
@@ -186,9 +187,22 @@ def _with_numeric_truth(tree: exp.Expr, columns: Mapping[str, Column]) -> exp.Ex
     return tree
 
 
+def _with_false_for_missing(formula: exp.Expr) -> exp.Expr:
+    """A condition on a value that a user lacks is false. As NULL it would leave out those who did not do the thing."""
+
+    def settle(node: exp.Expr) -> exp.Expr:
+        if isinstance(node, exp.Filter | exp.WithinGroup | exp.AggFunc) and not isinstance(node, exp.LogicalAnd):
+            return node.copy()  # conditions within it are on events
+        if isinstance(node, exp.Predicate | exp.Connector | exp.Not | exp.Escape | exp.LogicalAnd):
+            return exp.Coalesce(this=node.copy(), expressions=[exp.false()])
+        return node
+
+    return formula.transform(settle)
+
+
 def _quantile_level(name: str, tree: exp.Expr) -> float | None:
     """A quantile of an aggregate is over users. A quantile of a column is an aggregate, over one user's events."""
-    if not isinstance(tree, exp.Median | exp.Quantile | exp.PercentileCont) or not tree.this.find(exp.AggFunc):
+    if not isinstance(tree, _QUANTILES) or not tree.this.find(exp.AggFunc):
         return None
     level = exp.Literal.number(0.5) if isinstance(tree, exp.Median) else tree.args.get("quantile") or tree.expression
     if not (isinstance(level, exp.Literal) and level.is_number and 0 < float(level.name) < 1):
@@ -196,13 +210,32 @@ def _quantile_level(name: str, tree: exp.Expr) -> float | None:
     return float(level.name)
 
 
-def plan_metric(name: str, tree: exp.Expr, columns: Mapping[str, Column]) -> Metric:
+def _refuse_bare_quantile(name: str, tree: exp.Expr) -> None:
+    """Most who write one mean that of all events, which the mean of users' own may be far from."""
+    for call in tree.find_all(*_QUANTILES, exp.PercentileDisc):
+        if not call.find_ancestor(exp.Predicate, exp.AggFunc) and not call.this.find(exp.AggFunc):
+            own, value = tree.sql("doris"), call.this.sql("doris")
+            raise InputError(
+                f"In metric {name}, {call.sql('doris')} could be over all events, or the mean of each user's own. For "
+                f"the second, write avg({own}). The first has no test here, since a user's events are not independent; "
+                f"compare the share of events past a limit, as in ratio(count(*) filter (where {value} > 1000), "
+                f"count({value})), or a quantile over users, as in quantile(avg({value}), 0.95)."
+            )
+
+
+def plan_metric(name: str, tree: exp.Expr, columns: Mapping[str, Column], *, are_rows_users: bool) -> Metric:
     planner, tree = _Planner(name, columns), _with_numeric_truth(tree.unnest(), columns)
+    if not are_rows_users:
+        _refuse_bare_quantile(name, tree)
+    elif isinstance(tree, _QUANTILES) and not tree.this.find(exp.AggFunc):
+        tree.set("this", exp.Max(this=tree.this.copy()))  # of one row, which makes the quantile one over users
+    if isinstance(tree, exp.Avg) and tree.this.find(exp.AggFunc):  # over users, as every metric is by default
+        tree = tree.this.pop()
     level = _quantile_level(name, tree)
     parts = tree.expressions if isinstance(tree, exp.Anonymous) else [tree if level is None else tree.this.pop()]
     if isinstance(tree, exp.Anonymous) and len(parts) != 2:
         raise InputError(f"In metric {name}, ratio() takes two aggregates, as in ratio(sum(clicks), sum(views)).")
-    formulas = tuple(map(planner.formula, parts))
+    formulas = tuple(planner.formula(_with_false_for_missing(part)) for part in parts)
     if not planner.aggregates:
         raise InputError(f"Metric {name} does not look at a user's events. Use an aggregate, such as count(*).")
     return Metric(name, tuple(planner.aggregates), formulas, level)

@@ -11,21 +11,26 @@ from typing import NamedTuple
 import pyarrow as pa
 
 from editlog.errors import InputError
+from shoal.experiments.phrases import ACCEPTABLE_CHECKS
+from shoal.expressions import zones
 from shoal.expressions.types import integer_values
 from shoal.storage.inputs import spellings
 from shoal.storage.inputs.sources import Source
 
-NO_COLUMN = "none"  # for `assigned_at` and `event_time`: do not use, or look for, a time column
+NO_COLUMN = "none"  # in place of a column: do not use one, or look for one
 EARLIEST, LATEST = -(2**61), 2**61  # times far enough from the integers' ends that a window can be added
 DEFAULT_LOOKBACK = "14d"
 DEFAULT_PLANNED_USERS = 20_000
 EVERY_METRIC = "*"  # as a key of `covariates` and `caps`
 _WINDOW_UNITS = {"s": "seconds", "m": "minutes", "h": "hours", "d": "days", "w": "weeks"}
+_CHOICES = {"repeats": ("keep", "drop"), "blank_rows": ("zero", "missing")}
+
+Split = str | Mapping[object, float]
 
 
 @dataclass(frozen=True, kw_only=True)
 class ABOptions:
-    unit: str | None = None
+    unit: str | Sequence[str] | None = None
     group: str | None = None
     control: object = None
     metrics: Mapping[str, str] | None = None
@@ -38,18 +43,23 @@ class ABOptions:
     to: str | date | None = None
     window: str | int | timedelta | None = None
     keep_incomplete: bool = False
+    timezone: str | None = None
+    repeats: str | None = None
+    blank_rows: str | None = None
     by: str | Sequence[str] = ()
     users: Source = None
-    users_unit: str | None = None
+    users_unit: str | Sequence[str] | None = None
     where: str | None = None
-    split: str | Mapping[object, float] | None = None
+    split: Split | Sequence[Split] | None = None
     cuped: bool | str | int | timedelta | None = None
     covariates: str | Mapping[str, str] | None = None
     caps: str | float | Mapping[str, str | float] | None = None
     primary: str | Sequence[str] = ()
     guardrails: str | Sequence[str] = ()
     lower_is_better: str | Sequence[str] = ()
-    sequential: bool = False
+    higher_is_better: str | Sequence[str] = ()
+    accept_checks: str | Sequence[str] = ()
+    sequential: bool | None = None  # by default, only for a run that is made to be repeated
     planned_users: int | None = None
     by_day: bool | None = None  # by default, only for `html`
     incremental: bool = False
@@ -59,6 +69,11 @@ class ABOptions:
     types: Mapping[str, str] = field(default_factory=dict)
     decimal: str | None = None
     date_order: str | None = None
+
+    @property
+    def unit_columns(self) -> tuple[str, ...]:
+        """Each is COL or COL=EVENT_COL. There are none if each row is a user."""
+        return () if as_names(self.unit) == (NO_COLUMN,) else tuple(dict.fromkeys(as_names(self.unit)))
 
     @property
     def by_columns(self) -> tuple[str, ...]:
@@ -97,27 +112,19 @@ class ABOptions:
         return {name: _parse_cap(text) for name, text in given.items()}
 
     @property
-    def planned_shares(self) -> dict[str, float] | None:
+    def planned_shares(self) -> list[dict[str, float]]:
+        """One for each phase of a ramp."""
         if self.split is None:
-            return None
-        wrong = InputError(f"--split gives each group a positive share, as in A=20,B=80; not {self.split!r}.")
-        pairs: Iterable[tuple[object, object]] = (
-            [part.rpartition("=")[::2] for part in self.split.split(",")]
-            if isinstance(self.split, str)
-            else self.split.items()
-        )
-        try:
-            listed = [(str(name).strip(), float(str(share).rstrip("% "))) for name, share in pairs]
-        except ValueError:
-            raise wrong from None
-        shares = dict(listed)
-        if len(shares) < max(len(listed), 2) or not all(name and 0 < share < math.inf for name, share in listed):
-            raise wrong
-        return shares
+            return []
+        return list(map(_parse_split, [self.split] if isinstance(self.split, str | Mapping) else self.split))
+
+    @property
+    def is_sequential(self) -> bool:
+        return self.incremental if self.sequential is None else self.sequential
 
     @property
     def tuning_users(self) -> int | None:
-        return (self.planned_users or DEFAULT_PLANNED_USERS) if self.sequential else None
+        return (self.planned_users or DEFAULT_PLANNED_USERS) if self.is_sequential else None
 
     def check(self) -> None:
         """Refuse malformed options before any file is read."""
@@ -125,8 +132,17 @@ class ABOptions:
         if first is not None and last is not None and first > last:
             raise InputError(f"--from {self.from_} is after --to {self.to}. Swap them.")
         _ = self.lookback_microseconds, self.cap_rules
-        if self.planned_users is not None and not (self.sequential and self.planned_users >= 2):
+        if self.planned_users is not None and not (self.is_sequential and self.planned_users >= 2):
             raise InputError("--planned-users is the number of users, 2 or more, that --sequential is tuned for.")
+        if self.timezone is not None:
+            zones.find_zone(self.timezone)
+        for name, choices in _CHOICES.items():
+            if getattr(self, name) not in (None, *choices):
+                raise InputError(f"--{name.replace('_', '-')} is {' or '.join(choices)}, not {getattr(self, name)!r}.")
+        if unknown := [name for name in as_names(self.accept_checks) if name not in ACCEPTABLE_CHECKS]:
+            raise InputError(f"--accept-check takes one of {', '.join(ACCEPTABLE_CHECKS)}; not {unknown[0]!r}.")
+        if self.users_unit and self.users is None:
+            raise InputError("--users-unit names a column of --users. Give that file too.")
 
 
 class Cap(NamedTuple):
@@ -136,6 +152,23 @@ class Cap(NamedTuple):
 
 def as_names(given: str | Sequence[str] | None) -> tuple[str, ...]:
     return (given,) if isinstance(given, str) else tuple(given or ())
+
+
+def _parse_split(given: Split) -> dict[str, float]:
+    wrong = InputError(f"--split gives each group a positive share, as in A=20,B=80; not {given!r}.")
+    if not isinstance(given, str | Mapping):
+        raise wrong
+    pairs: Iterable[tuple[object, object]] = (
+        [part.rpartition("=")[::2] for part in given.split(",")] if isinstance(given, str) else given.items()
+    )
+    try:
+        listed = [(str(name).strip(), float(str(share).rstrip("% "))) for name, share in pairs]
+    except ValueError:
+        raise wrong from None
+    shares = dict(listed)
+    if len(shares) < max(len(listed), 2) or not all(name and 0 < share < math.inf for name, share in listed):
+        raise wrong
+    return shares
 
 
 def _parse_cap(given: str | float) -> Cap:

@@ -7,7 +7,6 @@ from typing import Any
 from shoal.experiments import charts, phrases
 
 _OPEN_EXPERIMENTS = 3  # more are folded, under their verdicts
-_CHECKS = {"sample_ratio": "Sample ratio", "outliers": "Extreme users", "covariate_balance": "Covariate balance"}
 # Scoped to one element, since a notebook shows it among other things.
 _STYLE = """
 .shoal { --ink: #1c2430; --soft: #5b6675; --rule: #dde2e8; --paper: #fff; --line: #1f6fc5; --better: #12793f;
@@ -60,7 +59,7 @@ def _effect_cells(figures: dict[str, Any], reach: float) -> list[_Html]:
     if "difference" not in figures:
         return [_tag("td")] * 6
     saved = figures.get("variance_saved")
-    adjusted = [] if saved is None else [_tag("small", f"CUPED saves {saved:.0%}")]
+    adjusted = [] if figures.get("covariate_p") is None else [_tag("small", f"CUPED saves {saved:.0%}")]
     possible = phrases.metric_verdict(figures).partition(": ")[2]
     return [
         _tag(
@@ -93,8 +92,10 @@ def _scorecard(block: dict[str, Any], definitions: Mapping[str, Any]) -> _Html:
             name = (
                 [] if at else [_tag("b", metric), _tag("small", ", ".join(phrases.metric_notes(definitions[metric])))]
             )
+            compared = [_tag("small", f"adjusted: {means}")] if (means := phrases.compared_means(figures)) else []
             numbers = (
-                _tag("td", each, kind="number") for each in (f"{figures['users']:,}", phrases.number(figures["mean"]))
+                _tag("td", f"{figures['users']:,}", kind="number"),
+                _tag("td", phrases.number(figures["mean"]), *compared, kind="number"),
             )
             cells = [_tag("td", *name), _tag("td", group), *numbers, *_effect_cells(figures, reach)]
             rows.append(_tag("tr", *cells, kind="" if at else "first"))
@@ -106,14 +107,17 @@ def _sample_ratio(block: dict[str, Any], experiment: dict[str, Any]) -> str:
 
 
 def _health(experiment: dict[str, Any]) -> Iterator[tuple[str, ...]]:
-    passed = {
-        "sample_ratio": _sample_ratio(experiment, experiment),
-        "outliers": "No one user makes up a fifth of the variance in a group of 200 or more.",
-        "covariate_balance": "The groups were alike before assignment.",
-    }
-    for check, findings in experiment["health"].items():
-        status = _tag("b", "look into this", kind="worse") if findings else _tag("b", "ok", kind="better")
-        yield _CHECKS[check], status, _tag("div", *(_tag("div", each) for each in findings or [passed[check]]))
+    for check, (title, passed, _) in phrases.CHECKS.items():
+        if reason := experiment["not_checked"].get(check):
+            yield title, _tag("b", "not checked", kind="unclear"), f"{reason.capitalize()}."
+        elif (findings := experiment["health"].get(check)) is not None:
+            status = _tag("b", "ok", kind="better")
+            if findings:
+                status = _tag("b", "failed" if check in experiment["failed_checks"] else "look into this", kind="worse")
+            lines = (
+                [*findings, _sample_ratio(experiment, experiment)] if check == "sample_ratio" else findings or [passed]
+            )
+            yield title, status, _tag("div", *(_tag("div", each) for each in lines))
     yield "Activity", "", f"{experiment['share_with_events']:.1%} of the users have an event that counts."
 
 
@@ -126,7 +130,7 @@ def _experiment(experiment: dict[str, Any], settings: dict[str, Any]) -> Iterato
     yield _tag("div", *cards, kind="cards")
     yield from (_tag("h3", "Health checks"), _facts(_health(experiment)))
     yield from (_tag("h3", "Scorecard"), _scorecard(experiment, settings["metrics"]))
-    yield from (_tag("p", each, kind="soft") for each in phrases.caps(experiment))
+    yield from (_tag("p", each, kind="soft") for each in (*phrases.caps(experiment), *phrases.other_tests(experiment)))
     days, compared = experiment.get("days", ()), experiment["verdicts"]
     drawn = "".join(
         charts.effect_over_time(days, metric, each) for metric in experiment["metrics"] for each in compared
@@ -140,6 +144,8 @@ def _experiment(experiment: dict[str, Any], settings: dict[str, Any]) -> Iterato
     for split in experiment["splits"]:
         verdicts = [each.get("verdict") for groups in split["metrics"].values() for each in groups.values()]
         moved = [_tag("span", f" {verdicts.count(v)} {v}.", kind=v) for v in ("better", "worse") if v in verdicts]
+        if "sample_ratio" in split["failed_checks"]:
+            moved.append(_tag("span", " Sample ratio mismatch.", kind="worse"))
         title = _tag("summary", _tag("b", phrases.split_title(split)), f" {_sample_ratio(split, experiment)}", *moved)
         yield _tag("details", title, _scorecard(split, settings["metrics"]))
 

@@ -2,13 +2,15 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 REASONS = {
     "after_window": "after the user's window, or the experiment's end",
     "assigned_after_to": "assigned after --to",
     "before_assignment": "before the user was assigned",
+    "exact_repeat": "the same as an earlier row in every column",
     "in_two_groups": "of users in two groups",
+    "no_figures": "without any figure (--blank-rows zero keeps them)",
     "not_in_traffic": "of users outside the experiment's traffic",
     "not_in_users": "of users not in --users",
     "null_experiment": "without an experiment",
@@ -23,6 +25,35 @@ REASONS = {
     "user_left_out": "of users who were left out",
     "where": "not matching --where",
     "window_incomplete": "of users whose window has not ended (--keep-incomplete keeps them)",
+}
+
+
+class Check(NamedTuple):
+    title: str
+    passed: str
+    failure: str = ""  # for one that withholds verdicts
+
+
+CHECKS = {
+    "sample_ratio": Check("Sample ratio", "The groups' sizes fit the plan.", "the sample ratio is off"),
+    "split_by_day": Check("Split by day", "The groups had the same shares on every day of assignment."),
+    "dropped_rows": Check("Dropped rows", "No large or one-sided share was lost.", "too many rows were dropped"),
+    "early_events": Check(
+        "Events before assignment",
+        "No group has more of them than chance explains.",
+        "the groups differed before assignment",
+    ),
+    "ids": Check("Ids", "Assignments and events spell them alike.", "ids are spelled in two ways"),
+    "outliers": Check("Extreme users", "No one user makes up a fifth of the variance in a group of 200 or more."),
+    "covariate_balance": Check(
+        "Covariate balance", "The groups were alike before assignment.", "a covariate differs between groups"
+    ),
+}
+# These may have an innocent cause, which only the user knows. For the sample ratio, that is another --split.
+ACCEPTABLE_CHECKS = ("dropped_rows", "early_events", "ids", "covariate_balance")
+_TESTS = {
+    "fisher": "Fisher's exact test",
+    "pooled": "the stricter of Welch's test and one on the pooled variance",
 }
 
 
@@ -44,13 +75,17 @@ def p_value(value: float | None) -> str:
 
 
 def span(lifts: Sequence[float] | None, differences: Sequence[float] | None = None) -> str:
-    """Where the control's mean is 0 there is no lift, and the differences stand in."""
+    """Where the control's mean could be 0 a lift has no bounds, and the differences stand in."""
     if lifts:
         return " to ".join(map(percent, lifts))
-    return " to ".join(number(each, "+") for each in differences) if differences else "-"
+    return f"difference {' to '.join(number(each, '+') for each in differences)}" if differences else "-"
 
 
 def metric_verdict(figures: dict[str, Any]) -> str:
+    if count := figures["more_users_needed"]:
+        return (
+            f"{figures['verdict']}: a test needs at least {count:,} more {'user' if count == 1 else 'users'} in a group"
+        )
     if figures["possible_difference"] is None:
         return str(figures["verdict"])
     return f"{figures['verdict']}: {span(figures['possible_lift'], figures['possible_difference'])} possible"
@@ -75,6 +110,44 @@ def planned(experiment: dict[str, Any]) -> str:
     return "equal shares assumed" if experiment["equal_shares_assumed"] else f"planned {shares}"
 
 
+def period(each: dict[str, Any]) -> str:
+    days = each["from"] if each["from"] == each["to"] else f"{each['from']} to {each['to']}"
+    total = sum(each["users"].values())
+    return f"{days}, " + " and ".join(f"{group} {count / total:.0%}" for group, count in each["users"].items())
+
+
+def compared_means(figures: dict[str, Any]) -> str | None:
+    """Where the difference is not that of the plain means."""
+    if "adjusted_mean" not in figures:
+        return None
+    return f"{number(figures['adjusted_mean'])} against {number(figures['adjusted_control_mean'])}"
+
+
+def health_status(block: dict[str, Any], experiment: dict[str, Any]) -> str:
+    """In a word, for a table of results."""
+    if block.get("failed_checks", experiment["failed_checks"]):
+        return "failed"
+    if any(experiment["health"].values()):
+        return "warning"
+    return "ok" if "sample_ratio" in experiment["health"] else "not checked"
+
+
+def not_checked(experiment: dict[str, Any]) -> Iterator[str]:
+    if reasons := experiment["not_checked"]:
+        yield f"Not checked: {'; '.join(f'{CHECKS[check].title.lower()} ({why})' for check, why in reasons.items())}."
+
+
+def other_tests(block: dict[str, Any]) -> Iterator[str]:
+    for test, words in _TESTS.items():
+        used = [
+            metric
+            for metric, groups in block["metrics"].items()
+            if any(each.get("test") == test for each in groups.values())
+        ]
+        if used:
+            yield f"For {', '.join(used)}, users or events are too few for the usual test, so p is from {words}."
+
+
 def split_title(split: dict[str, Any]) -> str:
     return f"{split['by']} = {'(missing)' if split['value'] is None else split['value']}"
 
@@ -91,4 +164,5 @@ def method(settings: dict[str, Any]) -> str:
         if settings["sequential"]
         else "Intervals and p assume one look, at a time fixed in advance; to check daily, use --sequential."
     )
-    return f"{looks} Verdicts use Holm's p at 5%, and take higher as better unless marked."
+    is_judged = any(each["better"] for each in settings["metrics"].values())
+    return f"{looks} Verdicts use Holm's p at 5%{', and take higher as better unless marked' if is_judged else ''}."

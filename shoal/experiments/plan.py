@@ -2,7 +2,7 @@
 
 import hashlib
 from collections import Counter
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -12,11 +12,13 @@ from catalog.schema import Column
 from catalog.state import MIN_BOUND
 from catalog.values import Table
 from editlog.errors import InputError
+from shoal.experiments import moments
 from shoal.experiments.colocation import Colocated
 from shoal.experiments.design import Experiment
 from shoal.experiments.metrics import Attribute, Metric, plan_metric
 from shoal.experiments.options import EARLIEST, EVERY_METRIC, LATEST, ABOptions
-from shoal.experiments.roles import Roles, Side
+from shoal.experiments.periods import Period
+from shoal.experiments.sides import Roles, Side
 from shoal.experiments.timeline import Timeline, plan_timeline
 from shoal.expressions import types
 from shoal.expressions.checked import column_names, to_duckdb
@@ -46,6 +48,12 @@ class Plan(NamedTuple):
     metrics: tuple[Metric, ...]
     per_bucket: bool
     saved_folder: str | None  # in the cache, for an incremental run's totals
+    periods: Mapping[str | None, list[Period]]  # of the experiments whose split changed, which a first pass finds
+
+    @property
+    def moments_shape(self) -> tuple[int, int]:
+        """Of one cell's. Before the plan's metrics comes one for having any event."""
+        return 1 + len(self.metrics), moments.row_width(has_covariates=any(each.is_adjusted for each in self.metrics))
 
     @property
     def covariates(self) -> list[Attribute]:
@@ -100,7 +108,9 @@ def make_plan(tables: Colocated, roles: Roles, options: ABOptions) -> Plan:
         require_metrics(option, names.keys() - {EVERY_METRIC}, roles.metrics)
     covariates = {metric: attributes(named) for metric, named in roles.covariates.items()}
     timeline = plan_timeline(tables, roles, options)
-    metrics = [plan_metric(name, tree, events) for name, tree in roles.metrics.items()]
+    metrics = [
+        plan_metric(name, tree, events, are_rows_users=not roles.events.unit) for name, tree in roles.metrics.items()
+    ]
     question: tuple[object, ...] = (
         tables.assignments.id,
         options.experiments,
@@ -126,6 +136,7 @@ def make_plan(tables: Colocated, roles: Roles, options: ABOptions) -> Plan:
         metrics=tuple(_with_covariate(metric, covariates, timeline) for metric in metrics),
         per_bucket=options.per_bucket,
         saved_folder=saved_folder if options.incremental else None,
+        periods={},
     )
 
 
@@ -139,7 +150,7 @@ def _event_partitions(tables: Colocated, timeline: Timeline) -> Rows | None:
     if (timeline.events_from, timeline.events_until) == (EARLIEST, LATEST):
         return None
     lower, upper = (
-        bound if abs(bound) == LATEST else bound * timeline.tick_microseconds // int(time.scale.microseconds)
+        bound if abs(bound) == LATEST else time.first_value(bound, timeline.tick_microseconds)
         for bound in (timeline.events_from if timeline.lookback is None else EARLIEST, timeline.events_until)
     )
     parts = [tables.snapshot.partitions(table, *each) for each in ((MIN_BOUND, MIN_BOUND + 1), (lower, upper))]

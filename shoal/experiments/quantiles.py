@@ -2,25 +2,25 @@
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, NDArray
 from scipy import special
 
-from shoal.experiments.kernels import Floats, Longs
-from shoal.experiments.statistics import ALPHA, POWER, Looks
+from shoal.experiments.kernels import Floats
+from shoal.experiments.statistics import ALPHA, POWER, Looks, fieller
 
 _Z_GRID = np.append(np.arange(0, 6, 0.002), np.arange(6, 38, 0.1))
 
 
 class Distribution(NamedTuple):
     values: Floats  # distinct and ascending
-    counts: Longs
+    counts: NDArray[Any]  # of users; fractions once they have been weighted
 
     @property
     def users(self) -> int:
-        return int(self.counts.sum())
+        return round(float(self.counts.sum()))
 
 
 def distribution_of(values: Floats) -> Distribution:
@@ -34,6 +34,25 @@ def pooled(parts: Sequence[Distribution]) -> Distribution:
     values, counts = values[order], np.concatenate([np.zeros(0, np.int64), *(part.counts for part in parts)])[order]
     [firsts] = np.nonzero(np.diff(values, prepend=-np.inf))
     return Distribution(values[firsts], np.add.reduceat(counts, firsts) if len(firsts) else counts)
+
+
+def standardised(treatment: Sequence[Distribution], control: Sequence[Distribution]) -> list[Distribution]:
+    """Each group's distributions by period as one, in which a period has the same weight for both groups.
+
+    The counts add up to Kish's effective number of users.
+    """
+    shared = [pair for pair in zip(treatment, control, strict=True) if pair[0].users and pair[1].users]
+    weights = np.array([ours.users * theirs.users / (ours.users + theirs.users) for ours, theirs in shared])
+    weights /= weights.sum()
+    result = []
+    for parts in ([pair[side] for pair in shared] for side in (0, 1)):
+        per_user = weights / [part.users for part in parts]
+        effective_count = round(1 / (weights @ per_user)) if parts else 0
+        scales = per_user * effective_count * (1 + 1e-12)  # so that rounding leaves no rank out of reach
+        result.append(
+            pooled([Distribution(each.values, each.counts * by) for each, by in zip(parts, scales, strict=True)])
+        )
+    return result
 
 
 class Quantile:
@@ -76,11 +95,13 @@ class QuantileComparison:
         self._users = treatment.users + control.users
         self.difference = treatment.value - control.value
         self.baseline = abs(control.value) or math.nan
+        self.values = treatment.value, control.value
+        self.more_users_needed = max(2 - min(treatment.users, control.users), 0) or math.nan
 
-    def _reach(self, z: Floats, weight: float = 1) -> tuple[Floats, Floats]:
-        """Below and above treatment - weight x control."""
-        ours, theirs = self._treatment.reach(z), self._control.reach(z)[:: -1 if weight >= 0 else 1]
-        return np.hypot(ours[0], weight * theirs[0]), np.hypot(ours[1], weight * theirs[1])
+    def _reach(self, z: Floats) -> tuple[Floats, Floats]:
+        """Below and above the difference."""
+        ours, theirs = self._treatment.reach(z), self._control.reach(z)
+        return np.hypot(ours[0], theirs[1]), np.hypot(ours[1], theirs[0])
 
     def _z(self, alpha: float) -> Floats:
         return np.asarray(-special.ndtri(self._looks.tail(alpha, self._users)))
@@ -89,16 +110,17 @@ class QuantileComparison:
         """The least level at which the interval leaves out zero."""
         if min(self._treatment.users, self._control.users) < 2:
             return math.nan
-        is_clear = self._reach(_Z_GRID)[self.difference < 0] < abs(self.difference)
-        return float(self._looks.p(2 * special.ndtr(-_Z_GRID[is_clear].max(initial=0)), self._users))
+        grid = np.append(_Z_GRID, self._z(ALPHA) + 1e-9)  # p falls on the same side of 5% as the interval shown
+        is_clear = self._reach(grid)[self.difference < 0] < abs(self.difference)
+        return float(self._looks.p(2 * special.ndtr(-grid[is_clear].max(initial=0)), self._users))
 
     def interval(self, alpha: float) -> tuple[float, float]:
         below, above = self._reach(self._z(alpha))
         return self.difference - float(below), self.difference + float(above)
 
-    def lift_interval(self, alpha: float) -> tuple[float, float]:
-        below, above = self._reach(self._z(alpha), self._treatment.value / (self._control.value or math.nan))
-        return (self.difference - float(below)) / self.baseline, (self.difference + float(above)) / self.baseline
+    def lift_interval(self, alpha: float) -> Floats:
+        ours, theirs, z = self._treatment, self._control, self._z(alpha)
+        return fieller(np.asarray(ours.value), ours.reach(z), np.asarray(theirs.value), theirs.reach(z))
 
     def detectable(self) -> float:
         (low, high), z = self.interval(ALPHA), self._z(ALPHA)

@@ -30,7 +30,11 @@ ROW_SCHEMA = pa.schema(
         *((name, _FLOAT) for name in ("lift", "lift_low", "lift_high", "p", "p_holm", "srm_p")),
         ("verdict", _TEXT),
         *((name, _FLOAT) for name in ("possible_lift_low", "possible_lift_high", "detectable_lift", "variance_saved")),
-        *((name, _FLOAT) for name in ("total", "denominator_total")),
+        *((name, _FLOAT) for name in ("total", "denominator_total", "adjusted_mean", "adjusted_control_mean")),
+        *(
+            (name, _TEXT)
+            for name in ("test", "overall_verdict", "overall_reason", "health", "failed_checks", "not_checked")
+        ),
     ]
 )
 
@@ -88,10 +92,15 @@ class ABResult:
         for experiment in self.experiments:
             for shared, block in self._blocks(experiment):
                 shared |= {"experiment": experiment["name"], "srm_p": block["srm_p"]} | self.dates
+                shared["health"] = phrases.health_status(block, experiment)
+                shared["failed_checks"] = ", ".join(block.get("failed_checks", experiment["failed_checks"])) or None
+                shared["not_checked"] = ", ".join(experiment["not_checked"]) or None
                 for metric, groups in block["metrics"].items():
                     for group, figures in groups.items():
                         row = shared | figures | {"metric": metric, "group": group}
                         row["is_control"] = group == experiment["control"]
+                        if overall := experiment["verdicts"].get(group):
+                            row["overall_verdict"], row["overall_reason"] = overall["verdict"], overall["reason"]
                         for name, prefix in _INTERVALS.items():
                             row[f"{prefix}_low"], row[f"{prefix}_high"] = figures.get(name) or (None, None)
                         yield row

@@ -18,6 +18,7 @@ from recovery.home import Home
 from recovery.progress import Progress
 from shoal.backends.compiling import reporting_compilation
 from shoal.backends.job import Job, Owner
+from shoal.experiments import ids
 from shoal.experiments.capping import with_caps
 from shoal.experiments.cells import Partial
 from shoal.experiments.checks import check_outcome
@@ -25,12 +26,17 @@ from shoal.experiments.colocation import Colocated, colocated
 from shoal.experiments.design import Experiment, is_experiment_file, read_design
 from shoal.experiments.fragment import run_fragment
 from shoal.experiments.goals import Goal, find_goals
+from shoal.experiments.health import Circumstances
 from shoal.experiments.merging import merge_partials
-from shoal.experiments.options import DEFAULT_LOOKBACK, ABOptions
+from shoal.experiments.options import DEFAULT_LOOKBACK, ABOptions, as_names
+from shoal.experiments.periods import find_periods
 from shoal.experiments.plan import Plan, make_fragments, make_plan
 from shoal.experiments.result import ABResult
-from shoal.experiments.roles import Roles, Side, find_roles
+from shoal.experiments.roles import find_roles
+from shoal.experiments.sides import Roles, Side
 from shoal.experiments.summary import Summariser
+from shoal.experiments.time_columns import confirm_times
+from shoal.experiments.zone_check import confirm_zone
 from shoal.storage.cache import Cache
 from shoal.storage.inputs.base import Input, ReadOptions
 from shoal.storage.inputs.sources import Source, as_list, find_files, open_inputs
@@ -73,7 +79,7 @@ def _design(assignments: Source, events: Source, options: ABOptions) -> tuple[Ex
     for name in ("group", "experiment_column", "split"):
         if getattr(options, name) is not None:
             raise InputError(f"{sources[0]} already says what --{name.replace('_', '-')} would. Remove that option.")
-    design = {each.name: each for each in read_design(sources[0])}
+    design = {each.name: each for each in read_design(sources[0], options.timezone)}
     if unknown := [name for name in options.experiments if name not in design]:
         raise InputError(f"There is no experiment {unknown[0]!r} in {sources[0]}. It has: {', '.join(design)}.")
     return tuple(design[name] for name in options.experiments or design)
@@ -84,14 +90,17 @@ def _find_roles(
 ) -> Roles:
     snapshot = home.snapshot() if home else None
     reading = ReadOptions(options.decimal, options.date_order, progress=progress)
-    units, design = (options.unit or "").split("="), _design(assignments, events, options)
+    design = _design(assignments, events, options)
+    units, event_units = ([unit.split("=")[side] for unit in options.unit_columns] for side in (0, -1))
 
     def inputs(source: Source, *expected: str | None) -> list[Input]:
         return _open(source, replace(reading, expected_columns=tuple(filter(None, expected))), home, snapshot)
 
-    first = inputs(events if design else assignments, units[0], options.group)
-    second = None if design or events is None else inputs(events, units[-1])
-    users = None if options.users is None else inputs(options.users, options.users_unit, *units)
+    first = inputs(events if design else assignments, *units, options.group)
+    second = None if design or events is None else inputs(events, *event_units)
+    users = (
+        None if options.users is None else inputs(options.users, *as_names(options.users_unit), *units, *event_units)
+    )
     roles = find_roles(first, second, users, options, design)
     if design and users is None:
         roles.guesses.append("users: those with an event, from their first; --users would count the others too")
@@ -119,7 +128,7 @@ def _settings(plan: Plan, goals: list[Goal], roles: Roles, options: ABOptions) -
             "sql": roles.metric_texts[metric.name],
             "kind": "quantile" if metric.quantile else "ratio" if metric.is_ratio else "mean",
             "role": goal.role,
-            "better": "lower" if goal.is_lower_better else "higher",
+            "better": goal.better,
             "covariate": f"itself, in the {lookback} before assignment"
             if metric.looks_back
             else " / ".join(each.column.name for each in metric.covariate) or None,
@@ -130,7 +139,7 @@ def _settings(plan: Plan, goals: list[Goal], roles: Roles, options: ABOptions) -
     return {
         "assignments": "an experiment file" if roles.design else _describe(roles.assignments),
         "events": _describe(roles.events),
-        "unit": roles.assignments.unit,
+        "unit": ", ".join(roles.assignments.unit) or None,
         "assigned_at": roles.assigned_at,
         "event_time": roles.event_time,
         "from": first and first.isoformat(),
@@ -138,13 +147,14 @@ def _settings(plan: Plan, goals: list[Goal], roles: Roles, options: ABOptions) -
         "window": None if options.window is None else str(options.window),
         "where": options.where,
         "by_day": bool(options.by_day),
-        "sequential": options.sequential,
+        "timezone": options.timezone,
+        "sequential": options.is_sequential,
         "planned_users": options.tuning_users,
         "metrics": metrics,
     }
 
 
-def _compute(tables: Colocated, plan: Plan, cache: Cache | None, job: Job, progress: Progress, step: str) -> Partial:
+def _compute(tables: Colocated, cache: Cache | None, job: Job, progress: Progress, step: str, plan: Plan) -> Partial:
     fragments, pruned = make_fragments(tables, plan, cache)
     owner, merge = Owner(tables.assignments.group_id, tables.assignments.buckets), partial(merge_partials, plan=plan)
     by_bucket = {each.bucket: each for each in fragments}
@@ -154,6 +164,21 @@ def _compute(tables: Colocated, plan: Plan, cache: Cache | None, job: Job, progr
         )
     merged.tallies["events"].update(pruned)
     return merged
+
+
+def _circumstances(tables: Colocated, plan: Plan, merged: Partial, roles: Roles, options: ABOptions) -> Circumstances:
+    events, samples = merged.tallies["events"], merged.evidence.samples
+    has_strangers = events["user_left_out" if roles.has_one_input else "unassigned_user"]
+    misspelled = ids.find_misspellings(tables, plan.group) if plan.group and has_strangers else (0, [])
+    return Circumstances(
+        plan,
+        merged.evidence,
+        events,
+        roles.has_one_input,
+        lambda experiment: list(ids.ids_at(tables, samples[experiment])),
+        *misspelled,
+        as_names(options.accept_checks),
+    )
 
 
 @contextmanager
@@ -178,19 +203,27 @@ def run_ab(
     progress: Progress,
 ) -> ABResult:
     roles = _find_roles(assignments, events, options, home, progress)
-    goals = find_goals(list(roles.metrics), options)
+    goals = find_goals(roles.metrics, options)
     with colocated(roles, home, job, progress) as tables:
         cache = cache if home and tables.paths is home.paths else None  # a scratch copy is read only once
         if options.incremental and cache is None:
             roles.warnings.append("--incremental saves nothing here. It needs colocated tables in a home with a cache.")
         plan = make_plan(tables, roles, options)
-        plan = with_caps(
-            plan, options.cap_rules, lambda own: _compute(tables, own, cache, job, progress, "Finding caps")
+        compute = partial(_compute, tables, cache, job, progress)
+        plan = with_caps(plan, options.cap_rules, partial(compute, "Finding caps"))
+        merged = compute("Computing metrics", plan)
+        periods = {name: own for name, own in find_periods(merged.evidence.arrivals).items() if len(own) > 1}
+        confirm_times(roles, options, merged.tallies, bool(periods))
+        confirm_zone(
+            roles, options, plan, merged.tallies["events"]["before_assignment"], partial(compute, "Checking dates")
         )
-        merged = _compute(tables, plan, cache, job, progress, "Computing metrics")
         check_outcome(merged, tables, roles, plan)
-    with _without_collection():
-        experiments = Summariser(merged, plan, goals, roles, options).experiments()
-    sides = ["events", "assignments", *(["users"] if plan.has_users else [])]
-    rows = {side: _row_account(merged.tallies[side]) for side in sides}
+        if periods:
+            plan = plan._replace(periods=periods)
+            merged = compute("Computing metrics by period", plan)
+        circumstances = _circumstances(tables, plan, merged, roles, options)
+        with _without_collection():
+            experiments = Summariser(merged, circumstances, goals, roles, options).experiments()
+    sides = {"events": roles.events, "assignments": roles.assignments, "users": roles.users}
+    rows = {name: _row_account(merged.tallies[name] + side.screened_out) for name, side in sides.items() if side}
     return ABResult(experiments, rows, roles.guesses, roles.warnings, _settings(plan, goals, roles, options))

@@ -2,22 +2,21 @@
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from shoal.experiments import moments
+from shoal.experiments import health, moments, sample_ratio
 from shoal.experiments.cells import BUCKET, SO_FAR, THAT_DAY, WHOLE, Partial
 from shoal.experiments.figures import NO_FAMILY, Arms, Figures
-from shoal.experiments.goals import Goal, decide
+from shoal.experiments.goals import Goal, decide, withhold_verdicts
 from shoal.experiments.groups import GroupFinder, Groups, natural_order
-from shoal.experiments.health import check_health, is_mismatched
-from shoal.experiments.moments import MEANS, USERS
+from shoal.experiments.moments import MEAN, USERS, VALUE
 from shoal.experiments.options import ABOptions
-from shoal.experiments.plan import Plan
-from shoal.experiments.quantiles import Distribution, Quantile, pooled
-from shoal.experiments.roles import Roles
+from shoal.experiments.periods import Period
+from shoal.experiments.quantiles import Distribution, pooled
+from shoal.experiments.sides import Roles
 from shoal.experiments.statistics import Looks, sample_ratio_p
 from shoal.expressions.checked import fold
 
@@ -26,55 +25,68 @@ View = tuple[int, str | int | None]  # as in a cell, with a split's value folded
 
 class _Block(NamedTuple):
     first_arm: int  # its groups' arms follow, in their order
+    first_stratum: int  # and so do their strata, one for each period
     cells: list[int]
 
 
 class Summariser:
     """Builds the `experiments` part of a result, and adds to the run's guesses and warnings."""
 
-    def __init__(self, merged: Partial, plan: Plan, goals: Sequence[Goal], roles: Roles, options: ABOptions) -> None:
-        self._merged, self._plan, self._goals, self._roles, self._options = merged, plan, goals, roles, options
+    def __init__(
+        self, merged: Partial, run: health.Circumstances, goals: Sequence[Goal], roles: Roles, options: ABOptions
+    ) -> None:
+        self._merged, self._run, self._plan = merged, run, run.plan
+        self._goals, self._roles, self._options = goals, roles, options
         views: dict[str | None, dict[View, list[int]]] = defaultdict(lambda: defaultdict(list))
-        for at, (experiment, _, view, value) in enumerate(merged.cells):
+        for at, (experiment, _, _, view, value) in enumerate(merged.cells):
             views[experiment][view, fold(value) if isinstance(value, str) else value].append(at)
             if view == 0:
                 views[experiment][WHOLE, None].append(at)
         finder = GroupFinder(merged.spellings, roles, options)
         self._groups = {name: finder.find(name) for name in sorted(views, key=natural_order)}
         self._blocks: dict[str | None, dict[View, _Block]] = defaultdict(dict)
-        arm_count = 0
+        period_counts: list[int] = []  # by arm
+        stratum_count = 0
         for name, groups in self._groups.items():
             for key in sorted(views[name], key=lambda key: (key[0], natural_order(key[1]))):
-                self._blocks[name][key] = _Block(arm_count, views[name][key])
-                arm_count += len(groups.names)
-        self._moments = np.zeros((arm_count, *merged.moments.shape[1:]))
-        self._figures = Figures(self._pool(), plan.metrics, goals, Looks(options.tuning_users))
-        self._users = self._moments[:, 0, USERS].astype(np.int64).tolist()
-        self._active = np.rint(self._moments[:, 0, USERS] * self._moments[:, 0, MEANS]).astype(np.int64).tolist()
+                self._blocks[name][key] = _Block(len(period_counts), stratum_count, views[name][key])
+                period_counts += [self._period_count(name)] * len(groups.names)
+                stratum_count += self._period_count(name) * len(groups.names)
+        self._strata = np.zeros((stratum_count, *merged.moments.shape[1:]))
+        arms = self._pool(np.array(period_counts))
+        self._figures = Figures(arms, self._plan.metrics, goals, Looks(options.tuning_users))
+        users, firsts = self._strata[:, 0, USERS], arms.period_counts.cumsum() - arms.period_counts
+        self._users = np.add.reduceat(users, firsts).astype(np.int64).tolist()
+        self._active = (
+            np.rint(np.add.reduceat(users * self._strata[:, 0, MEAN[VALUE]], firsts)).astype(np.int64).tolist()
+        )
 
-    def _pool(self) -> Arms:
+    def _period_count(self, name: str | None) -> int:
+        return len(self._plan.periods.get(name, ())) or 1
+
+    def _pool(self, period_counts: np.ndarray) -> Arms:
         """An experiment's overall comparisons are one family, and those of all its splits another."""
         merged, sources, targets = self._merged, list[int](), list[int]()
-        controls, families = np.full(len(self._moments), -1), np.full(len(self._moments), NO_FAMILY)
-        levels = {at: each.quantile for at, each in enumerate(self._plan.metrics) if each.quantile is not None}
-        parts: dict[tuple[int, int], list[Distribution]] = {}
+        controls, families = np.full(len(period_counts), -1), np.full(len(period_counts), NO_FAMILY)
+        quantiles = [at for at, each in enumerate(self._plan.metrics) if each.quantile is not None]
+        parts: dict[tuple[int, int], list[list[Distribution]]] = {}
         for number, (name, groups) in enumerate(self._groups.items()):
-            places = {group: at for at, group in enumerate(groups.names)}
-            for (view, _), (first, cells) in self._blocks[name].items():
+            places, period_count = {group: at for at, group in enumerate(groups.names)}, self._period_count(name)
+            for (view, _), (first, first_stratum, cells) in self._blocks[name].items():
+                own = [merged.cells[cell] for cell in cells]
                 sources += cells
-                targets += [first + places[merged.cells[cell].group] for cell in cells]
+                targets += [first_stratum + places[cell.group] * period_count + cell.period for cell in own]
                 if groups.control is not None and view != BUCKET:
                     controls[first + 1 : first + len(places)] = first
                 if view >= WHOLE:
                     families[first : first + len(places)] = 2 * number + (view != WHOLE)
-                if view not in (SO_FAR, THAT_DAY):
-                    parts |= {(first + at, metric): [] for at in places.values() for metric in levels}
-        moments.pool(merged.moments, np.array(sources), np.array(targets), self._moments)
-        for metric in levels:
-            for cell, arm in zip(sources, targets, strict=True):
-                parts.get((arm, metric), []).extend(merged.distributions.get((cell, metric + 1), ()))
-        quantiles = {key: Quantile(pooled(own), levels[key[1]]) for key, own in parts.items()}
-        return Arms(self._moments[:, 1:], quantiles, controls, families)
+                for metric in quantiles if view not in (SO_FAR, THAT_DAY) else ():
+                    parts |= {(first + at, metric): [[] for _ in range(period_count)] for at in places.values()}
+                    for at, cell in zip(cells, own, strict=True):
+                        parts[first + places[cell.group], metric][cell.period] += merged.distributions[at, metric + 1]
+        moments.pool(merged.moments, np.array(sources), np.array(targets), self._strata)
+        distributions = {key: list(map(pooled, by_period)) for key, by_period in parts.items()}
+        return Arms(np.ascontiguousarray(self._strata[:, 1:]), distributions, period_counts, controls, families)
 
     def experiments(self) -> list[dict[str, Any]]:
         return [self._experiment(name, groups) for name, groups in self._groups.items()]
@@ -82,32 +94,24 @@ class Summariser:
     def _experiment(self, name: str | None, groups: Groups) -> dict[str, Any]:
         plan, blocks = self._plan, self._blocks[name]
         result: dict[str, Any] = {"name": self._options.name if name is None else name, "control": groups.control}
-        result |= self._block(blocks[WHOLE, None], groups)
-        result |= {"planned_shares": groups.shares, "equal_shares_assumed": groups.are_shares_assumed}
+        result |= self._block(name, blocks[WHOLE, None])
+        result |= {"planned_shares": self._planned_shares(name), "equal_shares_assumed": groups.are_shares_assumed}
+        if periods := plan.periods.get(name):
+            by_period = zip(periods, self._users_by_period(name, blocks[WHOLE, None]), strict=True)
+            result["periods"] = [self._period(period, groups, sizes) for period, sizes in by_period]
         result["splits"] = [
-            {"by": plan.splits[view].column.name, "value": self._spelling(block)} | self._block(block, groups)
+            {"by": plan.splits[view].column.name, "value": self._spelling(block)} | self._block(name, block)
             for (view, _), block in blocks.items()
             if view >= 0
         ]
-        first = blocks[WHOLE, None].first_arm
-        result["health"] = check_health(result, self._moments[first : first + len(groups.names), 1:], plan.metrics)
-        self._roles.warnings += [finding for findings in result["health"].values() for finding in findings]
-        result["verdicts"] = {
-            group: decide(
-                {metric: figures[group]["verdict"] for metric, figures in result["metrics"].items()},
-                self._goals,
-                is_mismatched=is_mismatched(result),
-            )
-            for group in list(groups.names.values())[1:]
-            if groups.control is not None
-        }
+        self._judge(name, result)
         if caps := {each.name: each.caps_in(name) for each in plan.metrics if each.caps}:
             result["caps"] = {metric: [cap if cap < math.inf else None for cap in own] for metric, own in caps.items()}
         if plan.timeline.days:
             result["days"] = [
                 {"date": plan.timeline.name_day(day)}
                 | {
-                    key: self._block(blocks[view, day], groups)
+                    key: self._block(name, blocks[view, day])
                     for key, view in (("so_far", SO_FAR), ("that_day", THAT_DAY))
                 }
                 for day in plan.timeline.days
@@ -115,11 +119,64 @@ class Summariser:
             ]
         if plan.per_bucket:
             result["buckets"] = [
-                {"bucket": bucket} | self._block(block, groups, has_totals=True)
+                {"bucket": bucket} | self._block(name, block, has_totals=True)
                 for (view, bucket), block in blocks.items()
                 if view == BUCKET
             ]
         return result
+
+    def _judge(self, name: str | None, result: dict[str, Any]) -> None:
+        """Adds the health checks and the verdicts."""
+        groups, first = self._groups[name], self._blocks[name][WHOLE, None].first_arm
+        result |= health.check_health(result, name, self._figures.moments[first : first + len(groups.names)], self._run)
+        failed = result["failed_checks"]
+        for split in result["splits"]:
+            is_mismatched = health.is_mismatched(split, len(result["splits"]))
+            split["failed_checks"] = list(dict.fromkeys(["sample_ratio", *failed] if is_mismatched else failed))
+        for block in (result, *result["splits"]):
+            if block["failed_checks"]:
+                withhold_verdicts(block, self._goals)
+        result["verdicts"] = {
+            group: decide(
+                {metric: each[group]["verdict"] for metric, each in result["metrics"].items()}, self._goals, failed
+            )
+            for group in list(groups.names.values())[1:]
+            if groups.control is not None
+        }
+        findings = [finding for own in result["health"].values() for finding in own]
+        findings += health.unadjusted_metrics(result, self._plan)
+        self._roles.warnings += [finding for finding in findings if finding not in self._roles.warnings]
+
+    def _period(self, period: Period, groups: Groups, sizes: Sequence[int]) -> dict[str, Any]:
+        first, last = map(self._plan.timeline.name_day, period)
+        return {"from": first, "to": last, "users": dict(zip(groups.names.values(), sizes, strict=True))}
+
+    def _users_by_period(self, name: str | None, block: _Block) -> list[list[int]]:
+        """And then by group."""
+        shape = len(self._groups[name].names), self._period_count(name)
+        users = self._strata[block.first_stratum :][: math.prod(shape), 0, USERS]
+        return list(users.astype(np.int64).reshape(shape).T.tolist())
+
+    def _plans(self, name: str | None) -> list[list[float]]:
+        groups = self._groups[name]
+        return [[shares[group] for group in groups.names.values()] for shares in groups.plans]
+
+    def _planned_shares(self, name: str | None) -> Mapping[str, float]:
+        """Of several plans, the one for the latest users."""
+        if len(plans := self._groups[name].plans) == 1:
+            return plans[0]
+        latest = self._users_by_period(name, self._blocks[name][WHOLE, None])[-1]
+        return plans[sample_ratio.nearest_plan(latest, self._plans(name))]
+
+    def _srm_p(self, name: str | None, block: _Block, users: Mapping[str, int]) -> float | None:
+        whole = self._blocks[name][WHOLE, None]
+        if name not in self._plan.periods:
+            shares = self._planned_shares(name)
+            return sample_ratio_p(list(users.values()), [shares[group] for group in users])
+        by_period = self._users_by_period(name, block)
+        if block is whole:
+            return sample_ratio.planned_ratio_p(by_period, self._plan.periods[name], self._plans(name))
+        return sample_ratio.part_ratio_p(by_period, self._users_by_period(name, whole))
 
     def _spelling(self, block: _Block) -> str | int | None:
         """How most users' rows spell a split's value."""
@@ -131,15 +188,15 @@ class Summariser:
             self._roles.guesses.append(f"one value: {', '.join(map(str, values))}")
         return values[0]
 
-    def _block(self, block: _Block, groups: Groups, *, has_totals: bool = False) -> dict[str, Any]:
-        arms = {group: arm for arm, group in enumerate(groups.names.values(), block.first_arm)}
+    def _block(self, name: str | None, block: _Block, *, has_totals: bool = False) -> dict[str, Any]:
+        arms = {group: arm for arm, group in enumerate(self._groups[name].names.values(), block.first_arm)}
         users, active = ({group: each[arm] for group, arm in arms.items()} for each in (self._users, self._active))
         by_metric = zip(*map(self._figures.totals_of if has_totals else self._figures.of, arms.values()), strict=True)
         return {
             "users": users,
             "users_with_events": active,
             "share_with_events": sum(active.values()) / sum(users.values()),
-            "srm_p": sample_ratio_p(list(users.values()), [groups.shares[group] for group in users]),
+            "srm_p": self._srm_p(name, block, users),
             "metrics": {
                 metric.name: dict(zip(arms, figures, strict=True))
                 for metric, figures in zip(self._plan.metrics, by_metric, strict=True)

@@ -1,40 +1,60 @@
 """Puts assignment times, event times, the dates asked for and the window on one integer axis."""
 
+from collections import Counter
 from collections.abc import Iterator
 from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from catalog.relation import Rows
 from catalog.schema import Column
 from catalog.values import Table
 from editlog.errors import InputError
 from shoal.experiments.colocation import Colocated
+from shoal.experiments.days import day_start, local_day, local_days
 from shoal.experiments.design import Experiment
+from shoal.experiments.kernels import Longs
 from shoal.experiments.options import EARLIEST, LATEST, ABOptions
-from shoal.experiments.roles import Roles
+from shoal.experiments.reach import last_recorded_day
+from shoal.experiments.sides import Roles
 from shoal.expressions import types
 from shoal.expressions.types import DAY_MICROSECONDS
 from shoal.storage.chunks import Chunk, read_rows
 from shoal.storage.time_scales import DAY_NUMBERS, DAYS, MICROSECONDS, Scale, scale_for
+from shoal.storage.vectors import Vector
 
 MAX_DAY_COUNT = 366
+_REACH_PARTITION_COUNT = 400  # the newest, which show where the events end
+_REACH_ROWS = 1_000_000  # buckets are fair samples of the users, so no more are read once there are this many rows
 
 
 class TimeColumn(NamedTuple):
     column: Column
     scale: Scale
+    zone: str | None = None  # in which its times fall on days; None for dates, and for UTC
+    is_always_midnight: bool = False  # its times stand for dates
 
     @property
     def has_only_dates(self) -> bool:
-        return self.scale.microseconds == DAY_MICROSECONDS and self.column.type not in types.FLOATS
+        is_in_days = self.scale.microseconds == DAY_MICROSECONDS and self.column.type not in types.FLOATS
+        return is_in_days or self.is_always_midnight
+
+    def ticks(self, values: NDArray[np.generic], tick_microseconds: int) -> Longs:
+        if self.zone is None or tick_microseconds == 1:
+            return self.scale.ticks(values, tick_microseconds)
+        return local_days(self.scale.ticks(values, 1), self.zone)
+
+    def first_value(self, tick: int, tick_microseconds: int) -> int:
+        """Of a DATE or DATETIME column, in this tick."""
+        return (tick if tick_microseconds == 1 else day_start(tick, self.zone)) // int(self.scale.microseconds)
 
     def bounds(self, low: float | None, high: float | None, tick_microseconds: int) -> tuple[int, int]:
         """A least and a greatest value, in ticks."""
         if low is None:
             return EARLIEST, LATEST - 1
-        first, last = self.scale.ticks(np.array([low, high]), tick_microseconds).tolist()
+        first, last = self.ticks(np.array([low, high]), tick_microseconds).tolist()
         return first, last
 
 
@@ -48,18 +68,30 @@ class Timeline(NamedTuple):
     last_complete_start: int  # users assigned later have not had their whole window
     lookback: int | None  # how long before assignment events make a covariate
     days: range  # for results by day, in days since 1970
+    zone: str | None  # where days begin; None for UTC
 
     @property
-    def day_ticks(self) -> int:
-        return DAY_MICROSECONDS // self.tick_microseconds
+    def is_by_date(self) -> bool:
+        return self.tick_microseconds == DAY_MICROSECONDS
+
+    def days_of(self, ticks: Longs) -> Longs:
+        return ticks if self.is_by_date else local_days(ticks, self.zone)
+
+    def day_of(self, tick: int) -> int:
+        return tick if self.is_by_date else local_day(tick, self.zone)
+
+    def start_of(self, day: int) -> int:
+        return day if self.is_by_date else day_start(day, self.zone)
 
     def dates_of(self, experiment: Experiment) -> tuple[int, int]:
         """Its start and end in ticks. Where dates are compared, a day that it ran for part of is in."""
-        start = EARLIEST if experiment.start == EARLIEST else experiment.start // self.tick_microseconds
-        return start, LATEST if experiment.end == LATEST else -(-experiment.end // self.tick_microseconds)
+        if not self.is_by_date:
+            return experiment.start, experiment.end
+        start = EARLIEST if experiment.start == EARLIEST else local_day(experiment.start, self.zone)
+        return start, LATEST if experiment.end == LATEST else local_day(experiment.end - 1, self.zone) + 1
 
     def name_day(self, day: int) -> str:
-        is_numbered = self.event_time is not None and self.event_time.scale == DAY_NUMBERS
+        is_numbered = any(each and each.scale == DAY_NUMBERS for each in (self.assigned_at, self.event_time))
         return str(day if is_numbered else np.datetime64(day, "D"))
 
 
@@ -79,9 +111,40 @@ def _extreme(tables: Colocated, table: Table, column: Column, *, is_largest: boo
     return None
 
 
-def _extreme_day(tables: Colocated, table: Table, time: TimeColumn | None, *, is_largest: bool) -> int | None:
-    value = None if time is None else _extreme(tables, table, time.column, is_largest=is_largest)
+def _first_day(tables: Colocated, table: Table, time: TimeColumn | None) -> int | None:
+    value = None if time is None else _extreme(tables, table, time.column, is_largest=False)
     return None if time is None or value is None else time.bounds(value, value, DAY_MICROSECONDS)[0]
+
+
+def _rows_by_day(tables: Colocated, time: TimeColumn) -> Counter[int]:
+    """Of the events. A row group that is all of one day is not read."""
+    partitions, counts = tables.snapshot.partitions(tables.events), Counter[int]()
+    if time.column.id == tables.events.schema.partition_by:
+        partitions = partitions[-_REACH_PARTITION_COUNT:]
+    for chunks in tables.chunks(tables.events, partitions).values():
+        for chunk in chunks:
+            low, high, null_count, row_count = chunk.range(time.column)
+            first, last = time.bounds(low, high, DAY_MICROSECONDS)
+            if first == last:
+                counts[first] += row_count - null_count
+                continue
+            values = Vector(chunk.read([time.column], (), None)[time.column].array.drop_null()).numbers
+            days, own = np.unique(time.ticks(values[np.isfinite(values)], DAY_MICROSECONDS), return_counts=True)
+            counts.update(dict(zip(days.tolist(), own.tolist(), strict=True)))
+        if counts.total() >= _REACH_ROWS:
+            break
+    return +counts
+
+
+def _last_day(tables: Colocated, timeline: Timeline, guesses: list[str]) -> int | None:
+    """On which events were recorded."""
+    if timeline.event_time is None or not (rows_by_day := _rows_by_day(tables, timeline.event_time)):
+        return None
+    last = last_recorded_day(rows_by_day)
+    if last < max(rows_by_day):
+        strays = f"not on {timeline.name_day(max(rows_by_day))}, as the later ones are few and stand apart"
+        guesses.append(f"the events end on {timeline.name_day(last)}, {strays}")
+    return last
 
 
 def _is_always_midnight(tables: Colocated, table: Table, column: Column) -> bool:
@@ -96,18 +159,28 @@ def _is_always_midnight(tables: Colocated, table: Table, column: Column) -> bool
     return True
 
 
-def _time_column(tables: Colocated, table: Table, name: str | None, guesses: list[str]) -> TimeColumn | None:
+def _with_midnights(tables: Colocated, table: Table, time: TimeColumn, guesses: list[str]) -> TimeColumn:
+    if time.column.type != types.DATETIME or not _is_always_midnight(tables, table, time.column):
+        return time
+    guesses.append(f"{time.column.name}: dates only, as every time is midnight")
+    return time._replace(zone=None, is_always_midnight=True)
+
+
+def _time_column(
+    tables: Colocated, table: Table, name: str | None, zone: str | None, guesses: list[str]
+) -> TimeColumn | None:
     if name is None:
         return None
     column = next(column for column in table.schema.columns if column.name == name)
     if column.type in types.TIMES:
-        return TimeColumn(column, DAYS if column.type == types.DATE else MICROSECONDS)
+        return TimeColumn(column, DAYS) if column.type == types.DATE else TimeColumn(column, MICROSECONDS, zone)
     if column.type in (*types.INTEGERS, *types.FLOATS):
         if (largest := _extreme(tables, table, column)) is None:
             return TimeColumn(column, DAYS)
         if scale := scale_for(largest):
             guesses.append(f"{name}: {scale.description}")
-            return TimeColumn(column, scale)
+            found = TimeColumn(column, scale)
+            return found if found.has_only_dates else found._replace(zone=zone)
     raise InputError(f"Column {name} holds neither dates, times nor numbers that stand for them. Name another.")
 
 
@@ -130,47 +203,53 @@ def _check_needs(columns: list[TimeColumn], has_event_time: bool, roles: Roles, 
         raise InputError(f"Column {name} holds small numbers, which cannot be compared with dates. Turn it into dates.")
 
 
-def _days(tables: Colocated, timeline: Timeline, roles: Roles) -> range:
-    """From the first on which an event can count to the last with an event."""
-    first, last = (_extreme_day(tables, tables.events, timeline.event_time, is_largest=each) for each in (False, True))
-    if first is None or last is None:
-        return range(0)
-    first_assigned = _extreme_day(tables, tables.assignments, timeline.assigned_at, is_largest=False)
+def _days(tables: Colocated, timeline: Timeline, roles: Roles, last: int) -> range:
+    """From the first on which an event can count to the last on which events were recorded."""
     starts, ends = zip(*map(timeline.dates_of, roles.design), strict=True) if roles.design else ([EARLIEST], [LATEST])
-    first = max(first, first_assigned or first, max(timeline.events_from, min(starts)) // timeline.day_ticks)
-    last = min(last, (min(timeline.events_until, max(ends)) - 1) // timeline.day_ticks)
-    return range(first, last + 1)[-MAX_DAY_COUNT:]
+    firsts = [
+        _first_day(tables, tables.events, timeline.event_time),
+        _first_day(tables, tables.assignments, timeline.assigned_at),
+        timeline.day_of(max(timeline.events_from, min(starts))),
+    ]
+    last = min(last, timeline.day_of(min(timeline.events_until, max(ends)) - 1))
+    return range(max(each for each in firsts if each is not None), last + 1)[-MAX_DAY_COUNT:]
 
 
 def plan_timeline(tables: Colocated, roles: Roles, options: ABOptions) -> Timeline:
-    assigned_at = _time_column(tables, tables.assignments, roles.assigned_at, roles.guesses)
+    zone = options.timezone
+    assigned_at = _time_column(tables, tables.assignments, roles.assigned_at, zone, roles.guesses)
     is_same = roles.events is roles.assignments and roles.assigned_at == roles.event_time
-    event_time = assigned_at if is_same else _time_column(tables, tables.events, roles.event_time, roles.guesses)
+    event_time = assigned_at if is_same else _time_column(tables, tables.events, roles.event_time, zone, roles.guesses)
     columns = [each for each in (assigned_at, event_time) if each]
-    first_day, last_day = options.first_day, options.last_day
     has_events = bool(tables.snapshot.rowsets(tables.events)["rows"].any())
     if has_events:
         _check_needs(columns, event_time is not None, roles, options)
 
-    by_date = any(each.has_only_dates for each in columns)
-    if not by_date and not is_same and assigned_at and event_time and event_time.column.type == types.DATETIME:
-        by_date = has_events and _is_always_midnight(tables, tables.events, event_time.column)
-        roles.guesses += [f"{event_time.column.name}: dates only, as every time is midnight"] if by_date else []
+    # A side that pandas has saved may have dates as midnights. That matters beside times, or in another zone.
+    if event_time and has_events and (zone or (assigned_at and not is_same)):
+        event_time = _with_midnights(tables, tables.events, event_time, roles.guesses)
+    if is_same:
+        assigned_at = event_time
+    elif assigned_at and (zone or (event_time and event_time.has_only_dates)):
+        assigned_at = _with_midnights(tables, tables.assignments, assigned_at, roles.guesses)
+    by_date = any(each and each.has_only_dates for each in (assigned_at, event_time))
     tick = DAY_MICROSECONDS if by_date else 1
-    day = DAY_MICROSECONDS // tick
     window, lookback = options.window_microseconds, options.lookback_microseconds
     for option, length, given in (("--window", window, options.window), ("--cuped", lookback, options.cuped)):
         if length is not None and length % tick:
             raise InputError(f"One side has only dates, so {option} must be a whole number of days, not {given}.")
-    until = LATEST if last_day is None else (last_day + 1) * day
-
-    last_complete_start = LATEST
-    if window is not None and not options.keep_incomplete:
-        last_event_day = _extreme_day(tables, tables.events, event_time, is_largest=True)
-        if last_event_day is not None:
-            last_complete_start = min((last_event_day + 1) * day, until) - window // tick
-    start = EARLIEST if first_day is None else first_day * day
     window, lookback = window and window // tick, lookback and lookback // tick
-    timeline = Timeline(assigned_at, event_time, tick, start, until, window, last_complete_start, lookback, range(0))
+    timeline = Timeline(assigned_at, event_time, tick, EARLIEST, LATEST, window, LATEST, lookback, range(0), zone)
+    if options.first_day is not None:
+        timeline = timeline._replace(events_from=timeline.start_of(options.first_day))
+    if options.last_day is not None:
+        timeline = timeline._replace(events_until=timeline.start_of(options.last_day + 1))
+
     wants_days = options.by_day or (options.by_day is None and options.html is not None)
-    return timeline._replace(days=_days(tables, timeline, roles)) if wants_days else timeline
+    must_end = window is not None and not options.keep_incomplete
+    if not (wants_days or must_end) or (last_day := _last_day(tables, timeline, roles.guesses)) is None:
+        return timeline
+    if window is not None and must_end:
+        end = min(timeline.start_of(last_day + 1), timeline.events_until)
+        timeline = timeline._replace(last_complete_start=end - window)
+    return timeline._replace(days=_days(tables, timeline, roles, last_day)) if wants_days else timeline

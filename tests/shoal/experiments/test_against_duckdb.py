@@ -21,7 +21,12 @@ METRICS = {
     "mean": ("avg(n)", "avg(n)"),
     "least": ("min(x)", "min(x)"),
     "spread": ("max(n) - min(n)", "max(n) - min(n)"),
-    "high": ("max(x) > 3", "(max(x) > 3)::int"),
+    "high": ("max(x) > 3", "coalesce(max(x) > 3, false)::int"),
+    "not_low": ("min(n) <> 0", "coalesce(min(n) <> 0, false)::int"),
+    "in_order": (
+        "min(n) filter (where kind = 'view') < max(n) filter (where kind = 'buy')",
+        "coalesce(min(n) filter (where kind = 'view') < max(n) filter (where kind = 'buy'), false)::int",
+    ),
     "clicks": ("count(*) filter (where kind = 'click')", "count(hit) filter (where kind = 'click')"),
     "weighted": ("sum(x * n) filter (where flag)", "coalesce(sum(x * n) filter (where flag), 0)"),
     "flags": ("sum(flag)", "coalesce(sum(flag::int), 0)"),
@@ -30,9 +35,9 @@ METRICS = {
     "percent": ("100 * (count(*) > 2)", "100 * (count(hit) > 2)::int"),
     "ever": ("bool_or(kind = 'buy')", "coalesce(bool_or(kind = 'buy'), false)::int"),
     "kinds": ("count(distinct kind)", "count(distinct kind)"),
-    "middle": ("median(x)", "median(x)"),
+    "middle": ("avg(median(x))", "median(x)"),
     "capped": ("least(sum(n), 4)", "least(coalesce(sum(n), 0), 4)"),
-    "last_kind": ("max(kind) = 'view'", "(max(kind) = 'view')::int"),
+    "last_kind": ("max(kind) = 'view'", "coalesce(max(kind) = 'view', false)::int"),
     "both": ("count(*) > 1 and sum(n) > 2", "(count(hit) > 1 and coalesce(sum(n), 0) > 2)::int"),
 }
 REFERENCE = """
@@ -116,6 +121,25 @@ def reference(assignments, events, options):
     return connection.sql(sql).to_arrow_table().to_pylist()
 
 
+def assert_tested(got, ours, control):
+    values, fewest = set(ours + control), min(len(ours), len(control))
+    if got["test"] is None:
+        assert fewest < 4 or len(values) == 1
+        assert (got["p"], got["interval"]) == (None, None)
+        return
+    assert (got["p"] < 0.05) == (got["interval"][0] > 0 or got["interval"][1] < 0)
+    if got["test"] == "fisher":
+        table = [[each.count(value) for value in values] for each in (ours, control)]
+        assert got["p"] == pytest.approx(stats.fisher_exact(table).pvalue)
+        return
+    welch = stats.ttest_ind(ours, control, equal_var=False)
+    if got["test"] == "welch":
+        assert [got["p"], *got["interval"]] == pytest.approx([welch.pvalue, *welch.confidence_interval()])
+    else:
+        stricter = max(welch.pvalue, stats.ttest_ind(ours, control).pvalue)
+        assert got["p"] == pytest.approx(welch.pvalue if welch.pvalue > 0.2 else stricter)
+
+
 def assert_block(block, users):
     assert {group: n for group, n in block["users"].items() if n} == {
         group: sum(user["grp"] == group for user in users) for group in {user["grp"] for user in users}
@@ -130,9 +154,8 @@ def assert_block(block, users):
             assert got["variance"] == (
                 pytest.approx(stats.tvar(ours), rel=1e-9, abs=1e-12) if len(ours) > 1 else None
             ), name
-            if group != "A" and min(len(ours), len(control)) > 1 and len(set(ours)) + len(set(control)) > 2:
-                welch = stats.ttest_ind(ours, control, equal_var=False)
-                assert [got["p"], *got["interval"]] == pytest.approx([welch.pvalue, *welch.confidence_interval()])
+            if group != "A":
+                assert_tested(got, ours, control)
 
 
 @pytest.mark.filterwarnings("ignore:Precision loss")

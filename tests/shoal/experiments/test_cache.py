@@ -60,7 +60,9 @@ def add_day(db, day, is_timed=False):
 
 def run(db, **options):
     result = db.ab(
-        "assignments", "events", **{"unit": "uid", "control": "A", "by": "tier", "metrics": METRICS} | options
+        "assignments",
+        "events",
+        **{"unit": "uid", "control": "A", "by": "tier", "metrics": METRICS, "sequential": False} | options,
     )
     return [result.experiments, result.rows]
 

@@ -80,7 +80,9 @@ def test_a_useless_covariate_changes_nothing_and_a_tainted_one_is_pointed_out(tr
 
 def test_holm_within_each_role_and_across_all_splits(trial):
     metrics = METRICS | {"clicks": "sum(clicks)", "any": "count(*) > 0"}
-    [experiment] = run(trial(), metrics=metrics, primary="spent", guardrails=["ctr"], by="os").experiments
+    [experiment] = run(
+        trial(), metrics=metrics, primary="spent", guardrails=["ctr"], higher_is_better="ctr", by="os"
+    ).experiments
     for blocks in ([experiment], experiment["splits"]):
         for family in (["spent"], ["ctr"], ["views", "clicks", "any"]):
             tests = [block["metrics"][name][group] for block in blocks for name in family for group in "BC"]
@@ -98,7 +100,11 @@ def test_holm_within_each_role_and_across_all_splits(trial):
         ({}, "better", "spent is better"),
         ({"lower_is_better": "spent"}, "worse", "spent is worse"),
         ({"primary": "views"}, "unclear", "no primary metric has clearly moved"),
-        ({"primary": "views", "guardrails": "spent"}, "unclear", "no primary metric has clearly moved"),
+        (
+            {"primary": "views", "guardrails": "spent", "higher_is_better": "spent"},
+            "unclear",
+            "no primary metric has clearly moved",
+        ),
         ({"guardrails": "spent", "lower_is_better": "spent"}, "worse", "guardrail spent is worse"),
         ({"metrics": {"up": "sum(spent)", "down": "-sum(spent)"}}, "unclear", "up is better; down is worse"),
         ({"split": "A=1,B=1,C=2"}, "unclear", "the sample ratio is off, so no result can be trusted"),
@@ -125,7 +131,7 @@ def test_the_smallest_detectable_effect_has_the_stated_power(trial):
 @pytest.mark.parametrize("tail", [0.2, 0.025, 1e-4, 1e-9])
 def test_t_quantiles_match_scipy_at_any_size(tail):
     freedom = np.append(np.geomspace(1, 1e8, 300), np.inf)
-    assert statistics._t_quantile(freedom, tail) == pytest.approx(stats.t.isf(tail, freedom), rel=1e-9)
+    assert statistics.t_quantile(freedom, tail) == pytest.approx(stats.t.isf(tail, freedom), rel=1e-9)
 
 
 def test_sequential_intervals_end_where_the_mixture_likelihood_ratio_is_20(trial):
