@@ -70,7 +70,7 @@ def main() -> None:
     is_debug = len(arguments) < len(sys.argv) - 1
     logging.basicConfig(format="%(levelname)s %(message)s")
     logging.getLogger("shoal").setLevel(logging.DEBUG if is_debug else logging.WARNING)
-    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
+    sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")  # type: ignore[union-attr]
     try:
         app(arguments, prog_name="shoal")
     except Exception as error:
