@@ -11,9 +11,10 @@ from catalog.values import Group, Table
 from editlog.errors import InputError
 from recovery.progress import silent
 from shoal.backends.job import Job
+from shoal.expressions import types
 from shoal.storage.completion import Completer, needs_completing
 from shoal.storage.file_format import has_slots
-from shoal.storage.inputs.base import Input, Target
+from shoal.storage.inputs.base import Input, Target, unit_conflict
 from shoal.storage.inputs.files import FileInput
 from shoal.storage.partition_details import Range
 from shoal.storage.partitioning import Router
@@ -44,7 +45,18 @@ def is_portable(table: Table, inputs: Sequence[Input]) -> bool:
     return not counts and all(isinstance(each, FileInput) for each in inputs)
 
 
+def _check_units(table: Table, sources: Sources) -> None:
+    for source, targets in sources:
+        source.survey_for(targets)
+    inputs = [source for source, _ in sources]
+    for column in table.schema.columns:
+        if types.is_number(column.type) and (conflict := unit_conflict(inputs, column.name)):
+            raise InputError(f"{conflict}. Convert them to one.")
+
+
 def read_sources(table: Table, sources: Sources, completer: Completer) -> Iterator[pa.RecordBatch]:
+    if len(sources) > 1:
+        _check_units(table, sources)
     for source, targets in sources:
         for batch in source.read(targets):
             first = source.rows_read - len(batch)

@@ -159,7 +159,7 @@ class Loader:
                 )
                 receipt = self._commit(written, creation, load, staged, progress)
         skipped = () if receipt.duplicate else tuple(each.name for each in inputs if each not in fresh)
-        guesses = tuple(guess for each in inputs for guess in each.guesses)
+        guesses = tuple(dict.fromkeys(guess for each in inputs for guess in each.guesses))
         return LoadReceipt(
             table.name, receipt.label, receipt.transaction_id, receipt.rows, receipt.duplicate, skipped, guesses
         )

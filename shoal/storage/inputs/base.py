@@ -13,8 +13,8 @@ from editlog.errors import InputError
 from recovery.progress import Progress, silent
 from shoal.expressions import types
 from shoal.expressions.checked import fold
-from shoal.storage.inputs import spellings
-from shoal.storage.inputs.spellings import Want
+from shoal.storage.inputs import amounts, spellings
+from shoal.storage.inputs.spellings import Spelling, Want
 from shoal.storage.inputs.survey import ColumnSurvey, Problem, describe_type, first_failure
 
 Converter = Callable[[pa.Array], pa.Array]
@@ -24,12 +24,13 @@ Converter = Callable[[pa.Array], pa.Array]
 class ReadOptions:
     decimal: str | None = None
     date_order: str | None = None
-    expected_columns: tuple[str, ...] = ()  # names that help to find a header below title rows
+    expected_columns: tuple[str, ...] = ()  # names to look for: in a header below title rows, and in folders' names
+    excluded_columns: tuple[str, ...] = ()
     progress: Progress = silent
 
     def __reduce__(self) -> tuple[object, ...]:
         """Progress stays with the process that shows it."""
-        return ReadOptions, (self.decimal, self.date_order, self.expected_columns)
+        return ReadOptions, (self.decimal, self.date_order, self.expected_columns, self.excluded_columns)
 
     def __post_init__(self) -> None:
         if self.decimal not in (None, ".", ","):
@@ -55,6 +56,7 @@ class Input(ABC):
     compression = 1  # about how many times larger its rows would be as text
     is_sparse = False  # a column that it does not mention is NULL, rather than a mistake
     presumed_conventions: tuple[str, ...] = (".",)
+    partition_columns: tuple[str, ...] = ()  # those whose one value comes from the name of a folder
 
     def __init__(self, name: str, size_bytes: int, options: ReadOptions) -> None:
         self.name, self.size_bytes, self.options = name, size_bytes, options
@@ -72,6 +74,11 @@ class Input(ABC):
     def digest(self) -> bytes:
         """Of the content, whatever its name or place."""
 
+    @property
+    def known_digests(self) -> list[bytes]:
+        """Every digest under which an earlier load may have added these rows. The first is that of the bare file."""
+        return [self.digest]
+
     @abstractmethod
     def raw_batches(self, columns: Sequence[str]) -> Iterator[pa.RecordBatch]: ...
 
@@ -86,7 +93,10 @@ class Input(ABC):
     @cached_property
     def _names(self) -> dict[str, str]:
         names: dict[str, str] = {}
+        excluded = set(map(fold, self.options.excluded_columns))
         for name in self.schema.names:
+            if fold(name) in excluded:
+                continue
             if fold(name) in names:
                 raise InputError(f"{self.name} has two columns named {name!r}. Rename one of them.")
             names[fold(name)] = name
@@ -99,14 +109,28 @@ class Input(ABC):
         own = self.own_name(name)
         return own is not None and types.type_name(self.schema.field(own).type) == types.STRING
 
+    def unit(self, name: str) -> str | None:
+        """After `survey`: the currency or percent sign that a column's numbers carry."""
+        survey = self._surveys.get(self.own_name(name) or "")
+        return survey.unit if survey else None
+
+    def note(self, guess: str) -> None:
+        if guess not in self.guesses:
+            self.guesses.append(guess)
+
+    def _is_untyped(self, own: str) -> bool:
+        """A partition column has been given its type already, from the values of all the files."""
+        return self.is_text and own not in self.partition_columns
+
     def survey(self, wants: Mapping[str, Want | str]) -> None:
         """Read the text columns among these to their end, or until each is known to be just text."""
         given = [each for each in (self.options.decimal, self.options.date_order) if each]
         surveys = {}
         for name, want in wants.items():
+            if (own := self.own_name(name)) is None or not self.holds_text(own):
+                continue
             # Where the source has types, its text is text unless something else is asked of it.
-            is_open = self.is_text or want not in (Want.ANY, Want.KEY, Want.LABEL)
-            if (own := self.own_name(name)) and self.holds_text(own) and is_open:
+            if self._is_untyped(own) or want not in (Want.ANY, Want.KEY, Want.LABEL, types.STRING):
                 surveys[own] = ColumnSurvey(own, want, given)
         self._surveys |= surveys
         names = [name for name, survey in surveys.items() if not survey.is_finished]
@@ -123,40 +147,45 @@ class Input(ABC):
         for survey in surveys.values():
             survey.settle(proven, self.presumed_conventions)
             if survey.surprise:
-                self.guesses.append(f"{self.name}: {survey.surprise.value!r} {survey.surprise.complaint}")
+                self.note(f"{self.name}: {survey.surprise.value!r} {survey.surprise.complaint}")
+            if survey.reading:
+                self.note(survey.reading)
 
     def likely_type(self, name: str) -> str | None:
-        """After `survey`, and overlooking bad values. None for a column that has no values, or no type in Shoal."""
+        """After `survey`, and overlooking bad values. None for a column that has no values."""
         own = self.own_name(name)
         if own is None:
             return None
         if (survey := self._surveys.get(own)) is None:
             return types.type_name(self.schema.field(own).type)
-        if survey.is_text:
-            return types.STRING
-        return survey.spelling.type if survey.spelling else survey.likely_type
+        return survey.type
 
     def checked_type(self, name: str, want: Want | str) -> str | None:
         """As `likely_type`, but raises for a column that cannot be loaded."""
         own = self.own_name(name)
         if own is None:
             return None
-        if (survey := self._surveys.get(own)) and survey.problem:
-            raise self._bad_value(own, survey.problem)
-        arrow_type, type_name = self.schema.field(own).type, self.likely_type(own)
-        if types.type_name(arrow_type) is None and not pa.types.is_null(arrow_type):
-            raise InputError(
-                f"Column {own} of {self.name} has the type {arrow_type}, which Shoal cannot store. "
-                "Leave it out, or turn it into text, numbers or times."
-            )
-        if want is Want.KEY and arrow_type == pa.uint64():
+        self._check_column(own)
+        type_name = self.likely_type(own)
+        if want in (Want.ANY, Want.KEY, Want.LABEL) and self.schema.field(own).type == pa.uint64():
             is_signed = all((pc.max(batch[0]).as_py() or 0) < 2**63 for batch in self.raw_batches([own]))
             return types.BIGINT if is_signed else types.STRING
         return types.BIGINT if want is Want.KEY and type_name in types.FLOATS else type_name
 
+    def _check_column(self, own: str) -> None:
+        if (survey := self._surveys.get(own)) and survey.problem:
+            raise self._bad_value(own, survey.problem)
+        arrow_type = self.schema.field(own).type
+        if types.type_name(arrow_type) is None and not pa.types.is_null(arrow_type):  # a table's BITMAP
+            raise InputError(f"Column {own} of {self.name} has the type {arrow_type}, which cannot be read here.")
+
+    def survey_for(self, targets: Sequence[Target]) -> None:
+        """Those of the targets' columns that have not been surveyed yet."""
+        self.survey({each.name: _want(each) for each in targets if self.own_name(each.name) not in self._surveys})
+
     def read(self, targets: Sequence[Target]) -> Iterator[pa.RecordBatch]:
+        self.survey_for(targets)
         present = {target: own for target in targets if (own := self.own_name(target.name))}
-        self.survey({own: _want(target) for target, own in present.items() if own not in self._surveys})
         converters = {target: self._converter(own, target) for target, own in present.items()}
         self.rows_read = 0
         for batch in self.raw_batches(list(dict.fromkeys(present.values())) or self.columns[:1]):
@@ -170,7 +199,8 @@ class Input(ABC):
             yield pa.record_batch(arrays, [target.name for target in targets])
 
     def _converter(self, own: str, target: Target) -> Converter:
-        source_type = self.checked_type(own, Want.ANY)
+        self._check_column(own)
+        source_type = self.likely_type(own)
         if not self.holds_text(own):
             is_same_kind = source_type is None or types.common_type(source_type, target.type) is not None
             if not is_same_kind and target.type != types.STRING:
@@ -179,15 +209,19 @@ class Input(ABC):
                     + (target.remedy or "Convert the column first.")
                 )
             return partial(_cast_key if target.is_key else spellings.cast_exactly, type_name=target.type)
-        if target.type == types.STRING:
-            return _trimmed if self.is_text and (target.is_key or target.is_strict) else lambda text: text
-        if _want(target) is Want.KEY:
-            clean: Converter = partial(spellings.tidy, is_key=True) if self.is_text else lambda text: text
-            return lambda text: spellings.EXACT_INTEGER.parse(clean(text), target.type)
-        allowed = spellings.candidates(target.type)
         surveyed = self._surveys[own].spelling if own in self._surveys else None
+        if target.type == types.STRING:
+            return _text_converter(surveyed, target) if self._is_untyped(own) else lambda text: text
+        if _want(target) is Want.KEY:
+            if not self._is_untyped(own):
+                return partial(spellings.EXACT_INTEGER.parse, type_name=target.type)
+            # Ids that are text as a whole are tried as floats too, so that the error names one that is truly odd.
+            integers = spellings.EXACT_INTEGER if surveyed is spellings.EXACT_INTEGER else spellings.FLOAT_ID
+            return lambda text: integers.parse(spellings.tidy(text), target.type)
         is_usable = surveyed is not None and (surveyed.type in types.TIMES) == (target.type in types.TIMES)
-        spelling = surveyed if surveyed and is_usable else allowed[0]
+        spelling = surveyed if surveyed and is_usable else spellings.candidates(target.type)[0]
+        if is_usable and (unit := self.unit(own)):
+            return lambda text: spellings.parse_amounts(spellings.tidy(text), spelling, unit, target.type)
         return lambda text: spelling.parse(spellings.tidy(text), target.type)
 
     def _convert(self, raw: pa.Array, convert: Converter, target: Target) -> pa.Array:
@@ -231,9 +265,32 @@ def settle_types(inputs: Sequence[Input], columns: Sequence[str], wants: Mapping
     settled = {}
     for column in columns:
         want = wants.get(column, Want.ANY)
-        found = [each for source in inputs if (each := source.checked_type(column, want))]
-        settled[column] = merge_types(found, want)
+        found = {source: each for source in inputs if (each := source.checked_type(column, want))}
+        settled[column] = merge_types(list(found.values()), want)
+        if any(each == types.STRING and not source.holds_text(column) for source, each in found.items()):
+            settled[column] = types.STRING  # unsigned integers that are too large for BIGINT
+        if want != types.STRING and (conflict := unit_conflict(inputs, column)):
+            if want is not Want.ANY:
+                raise InputError(f"{conflict}. Convert them to one.")
+            settled[column] = types.STRING
+            for source in inputs:
+                source.guesses[:] = [each for each in source.guesses if not each.startswith(f"column {column}: ")]
+            inputs[0].note(f"{conflict}, so it is text")
     return settled
+
+
+def unit_conflict(inputs: Sequence[Input], column: str) -> str | None:
+    """Says so if these surveyed inputs have a column's numbers in different units."""
+    firsts: dict[str | None, Input] = {}
+    for source in inputs:
+        if types.is_number(source.likely_type(column)):
+            firsts.setdefault(source.unit(column), source)
+    if amounts.PERCENT not in firsts:  # bare numbers may go with a currency
+        firsts.pop(None, None)
+    if len(firsts) < 2:
+        return None
+    first, second, *_ = (f"{unit or 'no unit'} in {source.name}" for unit, source in firsts.items())
+    return f"Column {column} has {first} and {second}"
 
 
 def merge_types(found: Sequence[str], want: Want | str) -> str:
@@ -251,7 +308,18 @@ def merge_types(found: Sequence[str], want: Want | str) -> str:
 
 
 def _want(target: Target) -> Want | str:
-    return Want.KEY if target.is_key and target.type in types.INTEGERS else target.type
+    return Want.KEY if target.is_key and target.type in (*types.INTEGERS, types.STRING) else target.type
+
+
+def _text_converter(surveyed: Spelling | None, target: Target) -> Converter:
+    """From a text file's column to a text column."""
+    if surveyed is spellings.FLOAT_ID:  # 1000.0 has to meet the 1000 of another input
+        return lambda text: spellings.FLOAT_ID.plain(spellings.tidy(text))
+    if surveyed is spellings.TIME_OF_DAY:
+        return spellings.tidy
+    if target.is_key or target.is_strict:
+        return lambda text: spellings.tidy_words(_trimmed(text))
+    return spellings.tidy_words
 
 
 def _plain_text(array: pa.Array) -> pa.Array:

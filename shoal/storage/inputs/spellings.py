@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum, auto
 from functools import partial
 
@@ -10,9 +10,13 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from shoal.expressions import types
-from shoal.storage.inputs import dates
+from shoal.storage.inputs import amounts, dates
 
-_MISSING = ("", "NA", "N/A", "n/a", "#N/A", "<NA>", "NaT", "None", "Null")
+# Programs write these for a missing value, and nobody writes them as a word. Letter case matters: Nan is a name.
+_MISSING_ANYWHERE = ("nan", "NaN", "NaT", "<NA>", "#N/A")
+# These may be words, such as Namibia's code, so they are missing only in a column that has no words.
+_MISSING = (*_MISSING_ANYWHERE, "", "NA", "N/A", "n/a", "None", "Null", "NAN", "-nan")
+_EXACT_FLOAT_LIMIT = 2**53  # from here on, neighbouring integers share a float
 OPPOSITES = {".": ",", ",": ".", "dmy": "mdy", "mdy": "dmy"}
 
 
@@ -48,10 +52,21 @@ class Spelling:
         return None
 
 
-def tidy(text: pa.Array, *, is_key: bool = False) -> pa.Array:
+def tidy(text: pa.Array) -> pa.Array:
     """For a column that is not text: spaces go, and the usual marks for a missing value become NULL."""
-    text = pc.utf8_trim_whitespace(text)
-    is_missing = pc.is_in(text, value_set=pa.array((*_MISSING, "NaN", "nan") if is_key else _MISSING))
+    return _nulled(pc.utf8_trim_whitespace(text), _MISSING)
+
+
+def tidy_words(text: pa.Array) -> pa.Array:
+    """For a column that is text: only the marks that cannot be words become NULL."""
+    lengths = pc.min_max(pc.binary_length(text)).as_py()  # far cheaper than looking each value up
+    if lengths["min"] is None or not any(lengths["min"] <= len(mark) <= lengths["max"] for mark in _MISSING_ANYWHERE):
+        return text
+    return _nulled(text, _MISSING_ANYWHERE)
+
+
+def _nulled(text: pa.Array, marks: tuple[str, ...]) -> pa.Array:
+    is_missing = pc.is_in(text, value_set=pa.array(marks))
     return pc.if_else(is_missing, None, text) if is_missing.true_count else text
 
 
@@ -88,6 +103,14 @@ def _without_marks(text: pa.Array, thousands: str) -> pa.Array:
     return pc.replace_substring(text, ",", ".")
 
 
+def _without_zero_fraction(text: pa.Array) -> pa.Array:
+    digits = pc.replace_substring_regex(text, "[.,]0+$", "")
+    were_floats = digits.filter(pc.not_equal(digits, text)).cast(pa.float64())
+    if pc.any(pc.greater_equal(pc.abs(were_floats), float(_EXACT_FLOAT_LIMIT))).as_py():
+        raise pa.ArrowInvalid("the float may have lost digits")
+    return digits
+
+
 def _truth(text: pa.Array) -> pa.Array:
     first_letters = pc.utf8_lower(pc.utf8_slice_codeunits(text, 0, 1))
     return pc.match_substring_regex(first_letters, "[ty1]")
@@ -106,7 +129,7 @@ def _number_pattern(point: str | None, thousands: str | None = None) -> str:
     sign = "[-+]?" if thousands is None else "[-+\N{MINUS SIGN}]?"
     if point is None:
         return sign + whole
-    return rf"{sign}(?:(?:{whole}(?:[{point}]\d*)?|[{point}]\d+)(?:e[-+]?\d{{1,3}})?|nan|inf|infinity)"
+    return rf"{sign}(?:(?:{whole}(?:[{point}]\d*)?|[{point}]\d+)(?:e[-+]?\d{{1,3}})?|inf|infinity)"
 
 
 def _grouped(point: str, type_name: str = types.DOUBLE) -> Spelling:
@@ -130,6 +153,8 @@ def _time_spellings(type_name: str) -> list[Spelling]:
 
 
 EXACT_INTEGER = Spelling(types.BIGINT, r"0|-?[1-9]\d*", _unchanged)
+# As pandas writes integers that have a gap among them. Three zeros are left out, since 1.000 may be a thousand.
+FLOAT_ID = Spelling(types.BIGINT, r"(?:0|-?[1-9]\d*)(?:[.,](?:0{1,2}|0{4,}))?", _without_zero_fraction)
 INTEGER = Spelling(types.BIGINT, r"[-+]?\d+", _unchanged)
 POINT = Spelling(types.DOUBLE, _number_pattern("."), _unchanged, ".")
 NUMBERS = [INTEGER, POINT, _grouped("."), _grouped(",")]
@@ -137,10 +162,12 @@ GROUPED_INTEGERS = [_grouped(point, types.BIGINT) for point in ".,"]
 TRUE_FALSE = Spelling(types.BOOLEAN, "true|false", _truth)
 YES_NO = Spelling(types.BOOLEAN, "true|false|t|f|yes|no|y|n|1|0", _truth)
 TIMES = _time_spellings(types.DATE) + _time_spellings(types.DATETIME)
+# Stored as text, for want of a type. Knowing it apart from words tells that an NA among its values is missing.
+TIME_OF_DAY = Spelling(types.STRING, r"\d{1,3}:\d\d(?::\d\d)?(?:\.\d+)?(?: ?[ap]m)?", _unchanged)
 
 _CANDIDATES = {
-    Want.ANY: [*NUMBERS, TRUE_FALSE, *TIMES],
-    Want.KEY: [EXACT_INTEGER],
+    Want.ANY: [*NUMBERS, TRUE_FALSE, *TIMES, TIME_OF_DAY],
+    Want.KEY: [EXACT_INTEGER, FLOAT_ID],
     Want.LABEL: [EXACT_INTEGER, TRUE_FALSE, *TIMES],
     Want.NUMBER: [*NUMBERS, YES_NO],
     Want.TIME: [*TIMES, INTEGER, POINT],
@@ -148,12 +175,23 @@ _CANDIDATES = {
 
 
 def candidates(want: Want | str) -> list[Spelling]:
-    """The spellings to try, narrowest first, for a purpose or for a given type. Text needs none."""
+    """The spellings to try, narrowest first, for a purpose or for a given type."""
     if isinstance(want, Want):
         return _CANDIDATES[want]
     if want in types.TIMES:
         return TIMES
-    return [] if want == types.STRING else [YES_NO] if want == types.BOOLEAN else [*NUMBERS, TRUE_FALSE]
+    if want == types.STRING:
+        return [TIME_OF_DAY]
+    return [YES_NO] if want == types.BOOLEAN else [*NUMBERS, TRUE_FALSE]
+
+
+def parse_amounts(text: pa.Array, spelling: Spelling, unit: str, type_name: str) -> pa.Array:
+    """As `Spelling.parse`, for numbers of that spelling that carry a unit. 4.5% is 0.045, as in a workbook's cell."""
+    numbers = amounts.without_units(text)
+    if unit != amounts.PERCENT:
+        return spelling.parse(numbers, type_name)
+    scaled = replace(spelling, plain=lambda digits: amounts.hundredths(spelling.plain(digits)))
+    return scaled.parse(numbers, type_name)
 
 
 def opposite(spelling: Spelling) -> Spelling | None:

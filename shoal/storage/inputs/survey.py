@@ -7,15 +7,16 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from shoal.expressions import types
-from shoal.storage.inputs import dates, spellings
+from shoal.storage.inputs import amounts, dates, spellings
 from shoal.storage.inputs.spellings import Spelling, Want
 
 # Digits that name something, and would lose a part of themselves as a number: 007, a phone number, a long id.
 _CODE = r"^-?0\d+$|^\+\d{8,}$|^\d{20,}$|^\d{5,}[eE]\d+$|" + dates.VERSION_NUMBER
 _LONG_INTEGER = r"^-?\d{16,}$|^-?\d{1,3}(\D\d{3}){5,}$"
-_FLOAT_ID = r"^-?\d+\.0+$|^-?\d([.,]\d+)?[eE]\+\d+$"
+_FLOAT_ID = r"^-?\d+\.0+$|^-?\d{16,},0$|^-?\d([.,]\d+)?[eE]\+\d+$"
 _DECIMAL_QUESTION = "could have a decimal mark or a thousands mark. Say which: --decimal . or --decimal ,"
 _DATE_QUESTION = "could have the day or the month first. Say which: --date-order dmy or --date-order mdy"
+_NO_UNIT = ""
 
 
 class Problem(NamedTuple):
@@ -47,6 +48,26 @@ def _first_match(text: pa.Array, pattern: str) -> int | None:
     return None if index < 0 else index
 
 
+def _first_fit(text: pa.Array, family: list[Spelling]) -> tuple[Spelling, pa.Array] | None:
+    for candidate in family:
+        if (values := candidate.try_parse(text)) is not None:
+            return candidate, values
+    return None
+
+
+def _kind(spelling: Spelling) -> str:
+    """A column may move on from one spelling to a wider one only within a kind."""
+    if spelling.type in types.TIMES:
+        return "time"
+    return "text" if spelling.type == types.STRING else "number"
+
+
+def _may_have_units(want: Want | str) -> bool:
+    if isinstance(want, Want):
+        return want in (Want.ANY, Want.NUMBER)
+    return types.is_number(want) and want != types.BOOLEAN
+
+
 class ColumnSurvey:
     """Holds the narrowest spelling that fits so far. Conversion checks every row against the final one."""
 
@@ -56,13 +77,15 @@ class ColumnSurvey:
         self._candidates = [each for each in spellings.candidates(want) if each.convention not in ruled_out]
         self._given = conventions
         self.spelling: Spelling | None = None  # None for text, and for a column without values
-        self.is_text = not self._candidates
+        self.is_text = False
+        self.unit: str | None = None  # the currency or percent sign that its numbers carry
         self.proven: str | None = None  # a convention that some value leaves no doubt about
         self.problem: Problem | None = None
         self.surprise: Problem | None = None  # no error, but worth saying
-        self.likely_type: str | None = None  # of most values, where some are bad
+        self._likely_type: str | None = None  # of most values, where some are bad
         self._doubt: Problem | None = None
         self._fitting_count = 0
+        self._first_by_unit: dict[str, tuple[int, str]] = {}  # the row and the value
         # Those that fit so far, by convention. Whether 1.234 is whole is known only once that has been settled.
         self._whole = {each.convention: each for each in spellings.GROUPED_INTEGERS}
 
@@ -71,29 +94,81 @@ class ColumnSurvey:
         return self.is_text or self.problem is not None
 
     def observe(self, raw: pa.Array, first_row: int) -> None:
-        text = spellings.tidy(raw, is_key=self.want is Want.KEY)
+        text = spellings.tidy(raw)
         if text.null_count == len(text):
             return
         start = self._candidates.index(self.spelling) if self.spelling else 0
         family = [each for each in self._candidates[start:] if self._may_follow(each)]
-        for candidate in family:
-            if (values := candidate.try_parse(text)) is not None:
-                if candidate is not spellings.INTEGER:
-                    self._whole = {at: each for at, each in self._whole.items() if each.try_parse(text) is not None}
-                if self.want is Want.ANY and self._has_codes(text, self._narrowest(candidate)):
-                    break
-                self.spelling = candidate
-                self._fitting_count += len(text) - text.null_count
-                self._weigh_opposite(text, values, first_row)
-                return
-        else:
-            self.problem = self._find_problem(text, family, first_row)
-        if self.problem is None:
-            self.spelling, self.is_text, self._doubt = None, True, None
+        fit, bare, units = _first_fit(text, family), text, None
+        if fit is None and _may_have_units(self.want) and (self.unit or amounts.is_amount(text).true_count):
+            bare, units = amounts.without_units(text), amounts.units(text)
+            family = [each for each in family if each in spellings.NUMBERS] or family
+            fit = _first_fit(bare, family)
+        if fit is None:
+            self.problem = self._find_problem(bare, family, first_row)
+            if self.problem is None:
+                self._become_text()
+            else:  # as it stands in the file
+                self.problem = self.problem._replace(value=text[self.problem.row - first_row].as_py())
+            return
+        candidate, values = fit
+        if candidate is not spellings.INTEGER:
+            self._whole = {at: each for at, each in self._whole.items() if each.try_parse(bare) is not None}
+        if self.want is Want.ANY and self._has_codes(bare, self._narrowest(candidate)):
+            self._become_text()
+            return
+        self.spelling = candidate
+        self._fitting_count += len(text) - text.null_count
+        self._weigh_opposite(bare, text, values, first_row)
+        if candidate in spellings.NUMBERS:
+            self._weigh_units(text, units, values, first_row)
 
     def settle(self, proven: Collection[str], presumed: Collection[str]) -> None:
         self._resolve_doubt(proven, presumed)
         self.spelling = self.spelling and self._narrowest(self.spelling)
+
+    @property
+    def type(self) -> str | None:
+        """Overlooking bad values. None for a column that has no values."""
+        if self.is_text:
+            return types.STRING
+        if self.unit:  # the next file may have the cents that this one lacks
+            return types.DOUBLE
+        return self.spelling.type if self.spelling else self._likely_type
+
+    @property
+    def reading(self) -> str | None:
+        """What was made of the unit, for the user to check."""
+        if self.unit is None or self.problem:
+            return None
+        if self.unit == amounts.PERCENT:
+            return f"column {self.name}: percentages are read as fractions, so 5% is 0.05"
+        return f"column {self.name}: amounts in {self.unit} are read as numbers"
+
+    def _become_text(self) -> None:
+        self.spelling, self.is_text, self.unit, self._doubt = None, True, None, None
+
+    def _weigh_units(self, text: pa.Array, units: pa.Array | None, values: pa.Array, first_row: int) -> None:
+        """A bare number may stand among amounts of a currency. Among percentages it could be 5 or 0.05, unless 0."""
+        firsts = {}
+        if _NO_UNIT not in self._first_by_unit:
+            is_bare = pc.not_equal(values, 0) if units is None else pc.and_(pc.not_equal(values, 0), units.is_null())
+            firsts[_NO_UNIT] = pc.index(is_bare, True).as_py()
+        if units is not None:
+            firsts |= {unit: pc.index(units, unit).as_py() for unit in pc.unique(units.drop_null())[:2].to_pylist()}
+        for unit, index in firsts.items():
+            if index >= 0:
+                self._first_by_unit.setdefault(unit, (first_row + index, text[index].as_py()))
+        self.unit = next(filter(None, self._first_by_unit), None)
+        rivals = sorted(first for unit, first in self._first_by_unit.items() if unit or self.unit == amounts.PERCENT)
+        if len(rivals) < 2:
+            return
+        (_, earlier), (row, later) = rivals[:2]
+        if self.want is Want.ANY:
+            self._become_text()
+            self.surprise = Problem(row, later, f"and {earlier!r} differ in their unit, so {self.name} is text")
+        else:
+            self.problem = Problem(row, later, f"and {earlier!r} differ in their unit. Convert them to one")
 
     def _narrowest(self, spelling: Spelling) -> Spelling:
         return self._whole.get(spelling.convention, spelling)
@@ -113,51 +188,55 @@ class ColumnSurvey:
     def _may_follow(self, candidate: Spelling) -> bool:
         if self.proven and candidate.convention == spellings.OPPOSITES[self.proven]:
             return False
-        return self.spelling is None or (candidate.type in types.TIMES) == (self.spelling.type in types.TIMES)
+        return self.spelling is None or _kind(candidate) == _kind(self.spelling)
 
     @staticmethod
     def _has_codes(text: pa.Array, candidate: Spelling) -> bool:
-        if candidate.type == types.BOOLEAN or (candidate.type in types.TIMES and candidate.convention is None):
+        if candidate.type in (types.BOOLEAN, types.STRING):
+            return False
+        if candidate.type in types.TIMES and candidate.convention is None:
             return False
         return _first_match(text, f"{_CODE}|{_LONG_INTEGER}" if candidate.type == types.DOUBLE else _CODE) is not None
 
-    def _weigh_opposite(self, text: pa.Array, values: pa.Array, first_row: int) -> None:
+    def _weigh_opposite(self, bare: pa.Array, text: pa.Array, values: pa.Array, first_row: int) -> None:
         assert self.spelling is not None
         rival = spellings.opposite(self.spelling)
         if rival is None or self.proven or self.spelling.convention in self._given:
             return
-        if (other := rival.try_parse(text)) is None:
+        if (other := rival.try_parse(bare)) is None:
             self.proven = self.spelling.convention
-        elif self._doubt is None:
-            differs = pc.and_(pc.not_equal(values, other), pc.equal(values, values))  # NaN differs from itself
-            if (index := pc.index(differs, True).as_py()) >= 0:
-                question = _DATE_QUESTION if self.spelling.type in types.TIMES else _DECIMAL_QUESTION
-                self._doubt = Problem(first_row + index, text[index].as_py(), question)
+        elif self._doubt is None and (index := pc.index(pc.not_equal(values, other), True).as_py()) >= 0:
+            question = _DATE_QUESTION if self.spelling.type in types.TIMES else _DECIMAL_QUESTION
+            self._doubt = Problem(first_row + index, text[index].as_py(), question)
 
     def _find_problem(self, text: pa.Array, family: list[Spelling], first_row: int) -> Problem | None:
         """No spelling fits every value. Either the column is text, or some of its values are bad."""
-        if self.want is Want.LABEL:
+        if self.want in (Want.LABEL, types.STRING):
             return None
         if self.want is Want.KEY:
-            if 2 * (self._fitting_count + family[0].matches(text).true_count) > self._fitting_count + len(text):
-                odd = first_failure(text, family[0].parse)
-                self.surprise = Problem(first_row + odd, text[odd].as_py(), "makes the ids text")
-            index = _first_match(text, _FLOAT_ID)
-            if index is None or pc.all(pc.match_substring_regex(text, rf"{_FLOAT_ID}|^-?\d+$")).as_py() is False:
-                return None
-            complaint = "is an id saved as a float, which may have lost digits. Export the ids as integers or as text"
-            return Problem(first_row + index, text[index].as_py(), complaint)
+            return self._find_id_problem(text, first_row)
         counts = [each.matches(text).true_count for each in family]
         tied = [each for each, count in zip(family, counts, strict=True) if count == max(counts)]
         index, best = max(((first_failure(text, each.parse), each) for each in tied), key=lambda pair: pair[0])
         if self.want is Want.ANY:
             is_minority = 2 * (self._fitting_count + max(counts)) <= self._fitting_count + len(text) - text.null_count
-            if is_minority or self._has_codes(text, best):
+            if is_minority or best.type == types.STRING or self._has_codes(text, best):
                 return None
-        self.likely_type = best.type
+        self._likely_type = best.type
         kind = describe_type(types.DOUBLE if best.type == types.BIGINT else best.type)
         if self.want is Want.ANY:
             remedy = f", as most of the column's values are. Correct it, or keep them as text: --type {self.name}=text"
         else:
             remedy = ". Correct it, or leave the field empty"
         return Problem(first_row + index, text[index].as_py(), f"is not {kind}{remedy}")
+
+    def _find_id_problem(self, text: pa.Array, first_row: int) -> Problem | None:
+        """Ids that are not all integers are text, unless they are numbers that have been through a float."""
+        odd = first_failure(text, spellings.FLOAT_ID.parse)
+        if 2 * (self._fitting_count + spellings.FLOAT_ID.matches(text).true_count) > self._fitting_count + len(text):
+            self.surprise = Problem(first_row + odd, text[odd].as_py(), "makes the ids text")
+        index = _first_match(text[odd:], _FLOAT_ID)
+        if index is None or pc.all(pc.match_substring_regex(text, rf"{_FLOAT_ID}|^-?\d+(,0)?$")).as_py() is False:
+            return None
+        complaint = "is an id saved as a float, which may have lost digits. Export the ids as integers or as text"
+        return Problem(first_row + odd + index, text[odd + index].as_py(), complaint)
