@@ -11,7 +11,6 @@ from contextlib import suppress
 from dataclasses import fields
 from datetime import UTC, datetime, timedelta
 from decimal import Decimal
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self, TypeAlias
 from urllib.parse import unquote, urlsplit
 
@@ -21,7 +20,8 @@ import pyarrow as pa
 from catalog.schema import DEFAULT_DATABASE
 from editlog import errors
 from editlog.errors import InputError, OutcomeUnknownError, UnavailableError
-from shoal.storage.inputs.sources import Source, as_list, find_files
+from shoal.storage.inputs.finding import FoundFile, without_markers
+from shoal.storage.inputs.sources import Source, as_list, find_files, find_sources
 from shoal.storage.inputs.typed import as_arrow
 from shoal.storage.load_options import LoadOptions, LoadReceipt
 
@@ -34,7 +34,7 @@ _MAX_REDIRECT_COUNT = 3
 _PIECE_BYTES = 1 << 20
 _CHOICES = ("compute_group", "priority", "timeout")
 
-Upload: TypeAlias = Path | pa.Buffer
+Upload: TypeAlias = FoundFile | pa.Buffer
 
 
 def _plain(value: object) -> object:
@@ -52,27 +52,41 @@ def _plain(value: object) -> object:
     return str(value)
 
 
-def _uploads(source: Source) -> list[Upload]:
-    if not isinstance(source, str | os.PathLike):
-        rows, sink = as_arrow(source), pa.BufferOutputStream()
-        with pa.ipc.new_stream(sink, rows.schema) as writer:
-            writer.write_table(rows)
-        return [sink.getvalue()]
-    if not (paths := find_files(source)):
-        raise InputError(f"There is no file {os.fspath(source)}. Check the path.")
-    return list(paths)
+def _uploads(source: Source, excluded_columns: Sequence[str] = ()) -> list[Upload]:
+    return [each if isinstance(each, FoundFile) else _packed(each, excluded_columns) for each in find_sources(source)]
+
+
+def _packed(frame: object, excluded_columns: Sequence[str]) -> pa.Buffer:
+    rows, sink = as_arrow(frame, excluded_columns), pa.BufferOutputStream()
+    with pa.ipc.new_stream(sink, rows.schema) as writer:
+        writer.write_table(rows)
+    return sink.getvalue()
+
+
+def _listing(upload: Upload) -> dict[str, Any]:
+    """What the server has to know of an upload, since it does not see its path."""
+    if not isinstance(upload, FoundFile):
+        return {"name": "frame", "bytes": upload.size, "is_frame": True}
+    return {
+        "name": upload.path.name,
+        "bytes": upload.path.stat().st_size,
+        "is_frame": False,
+        "sheet": upload.sheet,
+        "folders": upload.folders,
+        "above_count": upload.above_count,
+    }
 
 
 def _pieces(line: bytes, uploads: Sequence[Upload], sizes: Sequence[int]) -> Iterator[bytes | memoryview]:
     yield line
     for upload, size_bytes in zip(uploads, sizes, strict=True):
-        if not isinstance(upload, Path):
+        if not isinstance(upload, FoundFile):
             yield memoryview(upload)
             continue
-        with upload.open("rb") as file:
+        with upload.path.open("rb") as file:
             for done in range(0, size_bytes, _PIECE_BYTES):
                 piece = file.read(wanted := min(_PIECE_BYTES, size_bytes - done))
-                if len(piece) < wanted or upload.stat().st_size != size_bytes:
+                if len(piece) < wanted or upload.path.stat().st_size != size_bytes:
                     raise InputError(
                         f"{upload} changed while it was being read. Wait until it is complete, then try again."
                     )
@@ -139,7 +153,14 @@ class Connection:
         return pa.ipc.open_stream(content).read_all()
 
     def load(
-        self, table: str, source: Source, *, decimal: str | None = None, date_order: str | None = None, **keywords: Any
+        self,
+        table: str,
+        source: Source,
+        *,
+        exclude: str | Sequence[str] | None = None,
+        decimal: str | None = None,
+        date_order: str | None = None,
+        **keywords: Any,
     ) -> LoadReceipt:
         """The keywords are those of `Database.load`. Files are sent from this machine."""
         if unknown := keywords.keys() - {*_CHOICES, *(each.name for each in fields(LoadOptions))}:
@@ -149,11 +170,9 @@ class Connection:
             "bucket_by": [key] if isinstance(key, str) else list(key),
             "types": dict(keywords.get("types") or {}),
         }
-        found = [upload for each in as_list(source) for upload in _uploads(each)]
-        uploads = list(
-            {each.resolve() if isinstance(each, Path) else at: each for at, each in enumerate(found)}.values()
-        )
-        asked = {"table": table, "options": options, "decimal": decimal, "date_order": date_order}
+        excluded = [exclude] if isinstance(exclude, str) else list(exclude or ())
+        uploads = _uploads(source, excluded)
+        asked = {"table": table, "options": options, "exclude": excluded, "decimal": decimal, "date_order": date_order}
         receipt = json.loads(self._call("load", asked | choices, uploads)[0])
         return LoadReceipt(**receipt | {name: tuple(receipt[name]) for name in ("skipped", "guesses")})
 
@@ -167,7 +186,7 @@ class Connection:
         uploads: list[Upload] = []
         sources: dict[str, list[str | int]] = {key: [] for key in ("assignments", "events", "users") if key in options}
         for key, own in sources.items():
-            for each in as_list(options.pop(key)):
+            for each in without_markers(as_list(options.pop(key))):
                 if isinstance(each, str) and os.sep not in each and not find_files(each):
                     own.append(each)
                 else:
@@ -213,11 +232,8 @@ class Connection:
         return connection
 
     def _call(self, name: str, asked: Mapping[str, Any], uploads: Sequence[Upload] = ()) -> tuple[bytes, Any]:
-        sizes = [each.stat().st_size if isinstance(each, Path) else each.size for each in uploads]
-        files = [
-            {"name": getattr(u, "name", "frame"), "bytes": n, "is_frame": not isinstance(u, Path)}
-            for u, n in zip(uploads, sizes, strict=True)
-        ]
+        files = list(map(_listing, uploads))
+        sizes = [each["bytes"] for each in files]
         line, url = json.dumps({**asked, "files": files}, default=_plain).encode() + b"\n", self.url
         headers = {
             "Authorization": self._login,

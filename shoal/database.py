@@ -64,6 +64,7 @@ class Database:
         partition_by: str | None = None,
         partition_unit: str | int | None = None,
         types: Mapping[str, str] | None = None,
+        exclude: str | Sequence[str] | None = None,
         decimal: str | None = None,
         date_order: str | None = None,
         compute_group: str | None = None,
@@ -73,13 +74,15 @@ class Database:
     ) -> LoadReceipt:
         """Add rows to a table, all or none and only once, and create the table if it is new.
 
-        `source` is a path, a glob, an Arrow table or stream, a pandas or Polars frame, or a list of those.
+        `source` is a file, a folder, a glob, an Arrow table or stream, a pandas or Polars frame, or a list of those.
+        The columns in `exclude` are not read.
         Of loads into a table with the same `task_key`, one commits, and the others get its receipt.
         """
         key = (bucket_by,) if isinstance(bucket_by, str) else tuple(bucket_by or ())
+        excluded = (exclude,) if isinstance(exclude, str) else tuple(exclude or ())
         layout = (key, buckets, colocate_with, partition_by, partition_unit, types or {})
         with self._admitted(compute_group, priority, timeout) as job:
-            reading = ReadOptions(decimal, date_order, progress=job.watching(progress))
+            reading = ReadOptions(decimal, date_order, excluded_columns=excluded, progress=job.watching(progress))
             return self._engine.load(table, source, LoadOptions(label, again, *layout, task_key), reading, job)
 
     def _admitted(

@@ -106,7 +106,8 @@ class Engine:
 
     def load(self, name: str, source: Source, options: LoadOptions, reading: ReadOptions, job: Job) -> LoadReceipt:
         self.home.require_writable()
-        existing, expected = self.home.snapshot().find_table(name), options.bucket_by
+        existing = self.home.snapshot().find_table(name)
+        expected = tuple(filter(None, (*options.bucket_by, options.partition_by)))
         if existing:
             expected = tuple(column.name for column in existing.schema.visible_columns if not is_optional(column))
         inputs = open_inputs(source, replace(reading, expected_columns=expected))

@@ -12,7 +12,7 @@ from shoal.cli.output import Format, note, print_record, printable
 
 def load(
     table: Annotated[str, typer.Argument(help="TABLE or DB.TABLE. It is created if it is new.")],
-    files: Annotated[list[str], typer.Argument(help="CSV, TSV, JSON Lines (also gzipped) or Parquet; globs too.")],
+    files: Annotated[list[str], typer.Argument(help="CSV, JSON, Parquet, BOOK.xlsx[#SHEET], zips, folders, globs.")],
     label: Annotated[str | None, typer.Option(help="Names this load. Default: a digest of table and content.")] = None,
     again: Annotated[bool, typer.Option("--again", help="Load even if this content was loaded before.")] = False,
     task_key: Annotated[str | None, typer.Option(help="Of loads with the same key, only one commits.")] = None,
@@ -24,6 +24,7 @@ def load(
     partition_by: Annotated[str | None, typer.Option(metavar="COL", help="A date, time or integer column.")] = None,
     partition_unit: Annotated[str | None, typer.Option(help="hour, day, month, year, or a width for integers.")] = None,
     types: common.TypesOption = None,
+    exclude: Annotated[list[str] | None, typer.Option(metavar="COL", help="A column to leave out. Repeatable.")] = None,
     decimal: common.DecimalOption = None,
     date_order: common.DateOrderOption = None,
     home: common.HomeOption = None,
@@ -53,6 +54,7 @@ def load(
                 partition_by=partition_by,
                 partition_unit=partition_unit,
                 types=column_types,
+                exclude=exclude,
                 decimal=decimal,
                 date_order=date_order,
                 task_key=task_key,

@@ -5,8 +5,9 @@ import json
 import shutil
 import tempfile
 import time
+import zlib
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import asdict
 from decimal import Decimal
 from pathlib import Path
@@ -29,8 +30,10 @@ from shoal.server.requests import Call, spooled_file
 from shoal.server.stream.formats import too_large
 from shoal.sql.parsing import MAX_CHARACTERS, parse
 from shoal.sql.session import Session, loggable_text
+from shoal.storage.inputs.archives import ZIP_MAGIC, open_archive
 from shoal.storage.inputs.base import ReadOptions
 from shoal.storage.inputs.files import GZIP_MAGIC
+from shoal.storage.inputs.finding import FoundFile
 from shoal.storage.load_options import LoadOptions
 
 _MAX_LINE_BYTES = 8 * MAX_CHARACTERS  # JSON may take six bytes for a character
@@ -53,24 +56,46 @@ def _read_line(body: IO[bytes]) -> dict[str, Any]:
         ) from None
 
 
-def _check_inflated(path: Path, most_bytes: int, job: Job) -> None:
-    with path.open("rb") as file:
+def _check_inflated(upload: FoundFile, most_bytes: int, job: Job) -> None:
+    size_bytes = 0
+
+    def count(more_bytes: int) -> None:
+        nonlocal size_bytes
+        job.check()
+        if (size_bytes := size_bytes + more_bytes) > most_bytes:
+            raise too_large(most_bytes)
+
+    def count_gzipped(file: IO[bytes]) -> None:
         is_gzipped = file.read(len(GZIP_MAGIC)) == GZIP_MAGIC
-    try:
-        with gzip.open(path) as inflated:
-            while is_gzipped and inflated.read(_PIECE_BYTES):
-                job.check()
-                if inflated.tell() > most_bytes:
-                    raise too_large(most_bytes)
-    except (OSError, EOFError):
-        pass  # the reader says what is wrong with it
+        file.seek(0)
+        with suppress(OSError, EOFError, zlib.error), gzip.open(file) as inflated:  # the reader says what is wrong
+            while is_gzipped and (piece := inflated.read(_PIECE_BYTES)):
+                count(len(piece))
+
+    with upload.path.open("rb") as file:
+        if file.read(len(ZIP_MAGIC)) != ZIP_MAGIC:
+            file.seek(0)
+            count_gzipped(file)
+            return
+    with open_archive(upload) as archive:
+        for member in archive.infolist():
+            count(member.file_size)
+            with archive.open(member) as inner:
+                count_gzipped(inner)
+
+
+def _as_found(path: Path, listed: dict[str, Any]) -> FoundFile:
+    """The client's folders give the partition columns and the name. They are never part of a path here."""
+    folders, above_count = tuple(map(str, listed.get("folders", ()))), int(listed.get("above_count", 0))
+    sheet = listed.get("sheet") and "".join(filter(str.isprintable, listed["sheet"]))[:100]
+    return FoundFile(path, "/".join((*folders[above_count:], path.name)), sheet, folders, above_count)
 
 
 @contextmanager
 def _unpacked(
     call: Call, engine: Engine, job: Job, body: IO[bytes], listed: list[dict[str, Any]]
 ) -> Iterator[list[Any]]:
-    """Each file as a path, and each frame as a table. Errors name them as the client does."""
+    """Each file as a `FoundFile`, and each frame as a table. Errors name them as the client does."""
     parent = job.dispatcher.data if job.dispatcher else engine.home.paths.root
     with disk.writing(parent), tempfile.TemporaryDirectory(prefix="shoal-scratch-upload-", dir=parent) as folder:
         sources: list[Any] = []
@@ -84,8 +109,8 @@ def _unpacked(
                     if not (piece := body.read(min(_PIECE_BYTES, each["bytes"] - done))):
                         raise InputError("The request ends before its files do. Send it again.")
                     file.write(piece)
-            _check_inflated(path, call.service.settings.max_body_bytes, job)
-            sources.append(pa.ipc.open_stream(pa.memory_map(str(path))).read_all() if each["is_frame"] else path)
+            _check_inflated(upload := _as_found(path, each), call.service.settings.max_body_bytes, job)
+            sources.append(pa.ipc.open_stream(pa.memory_map(str(path))).read_all() if each["is_frame"] else upload)
             if each["is_frame"]:
                 sources[-1].validate(full=True)
         try:
@@ -174,10 +199,12 @@ async def load(call: Call) -> Response:
         call.doing, job, receipt = f"load into {asked['table']}", _new_job(call, engine, user, asked, None), None
         try:
             with engine.admitted(job), _unpacked(call, engine, job, body, asked["files"]) as sources:
-                reading = ReadOptions(asked["decimal"], asked["date_order"], progress=job.watching(silent))
+                excluded, progress = tuple(asked.get("exclude", ())), job.watching(silent)
+                reading = ReadOptions(
+                    asked["decimal"], asked["date_order"], excluded_columns=excluded, progress=progress
+                )
                 receipt = engine.load(asked["table"], sources, options, reading, job)
-                folder = next((each.parents[1] for each in sources if isinstance(each, Path)), "")
-            return Response(_as_the_client_names(json.dumps(asdict(receipt)), folder, len(sources) * bool(folder)))
+            return Response(json.dumps(asdict(receipt)))
         finally:
             entry = {"id": call.id, "user": user.name, "table": asked["table"], "label": receipt and receipt.label}
             outcome = {"status": "Success" if receipt else "Fail", "rows": receipt.rows if receipt else 0}

@@ -40,9 +40,9 @@ class LoadTask(NamedTuple):
 
 
 def is_portable(table: Table, inputs: Sequence[Input]) -> bool:
-    """A frame is here already, and AUTO_INCREMENT has to ask the catalog."""
+    """Frames, sheets and unzipped files are on this machine only, and AUTO_INCREMENT has to ask the catalog."""
     counts = any(column.counts_from is not None for column in table.schema.columns)
-    return not counts and all(isinstance(each, FileInput) for each in inputs)
+    return not counts and all(isinstance(each, FileInput) and each.file.scratch is None for each in inputs)
 
 
 def _check_units(table: Table, sources: Sources) -> None:

@@ -17,7 +17,7 @@ from catalog.excerpt import Excerpt
 from catalog.schema import check_name, split_table_name
 from catalog.values import Group, Receipt, Table, Transaction
 from editlog import failpoints
-from editlog.errors import AlreadyExistsError, ConflictError, InputError, ShoalError, UnavailableError
+from editlog.errors import AlreadyExistsError, ConflictError, InputError, LabelError, ShoalError, UnavailableError
 from recovery.home import Home
 from recovery.progress import Progress, silent
 from shoal.backends.job import Job
@@ -42,16 +42,12 @@ _ATTEMPT_MS = 120_000  # within which a task's attempt gets its lock
 _MAX_RECENT_GROUP_COUNT = 8
 
 
-def _content(inputs: Sequence[Input]) -> bytes:
-    return hashlib.sha256(b"".join(sorted(each.digest for each in inputs))).digest()
-
-
-def _label(table: Table, inputs: Sequence[Input], name: str | None = None) -> edits.Label:
+def _label(table: Table, digests: Iterable[bytes], name: str | None = None, rows: int = 0) -> edits.Label:
     """The default name has the table's id in it, so the same rows can go to another table, or to its successor."""
-    content = _content(inputs)
+    content = hashlib.sha256(b"".join(sorted(digests))).digest()
     epoch = f"{table.schema.epoch}-" if table.schema.epoch else ""  # so do they after a TRUNCATE
     name = name or f"auto-{table.id}-{epoch}{content[:16].hex()}"
-    return edits.Label(name, int.from_bytes(content[-8:], "little"), sum(each.rows_read for each in inputs))
+    return edits.Label(name, int.from_bytes(content[-8:], "little"), rows)
 
 
 def _bound(
@@ -150,9 +146,11 @@ class Loader:
                     stager = Stager(self._home, Router(table, self._home.snapshot()), self._threads, progress)
                     stager.read(read_sources(table, sources, self.completer(table)))
                     written = self._write(stager, group, creation, staged, dictionary_lock)
-                own = _label(table, inputs, label_name)._replace(rows=sum(each.rows_read for each in fresh))
+                own = _label(table, [each.digest for each in inputs], label_name, sum(each.rows_read for each in fresh))
                 # With labels of their own, files are recognised when a later glob takes them in again.
-                parts = {_label(table, [each]) for each in fresh} if label_name is None and len(inputs) > 1 else set()
+                parts = set()
+                if label_name is None and len(inputs) > 1:
+                    parts = {_label(table, [each.digest], rows=each.rows_read) for each in fresh}
                 labels = (own, *sorted(parts))
                 load = edits.CommitLoad(
                     self._home.reserve_ids(), table.id, table.schema_version, labels, (), replaces, task_key
@@ -222,10 +220,17 @@ class Loader:
     def _look_back(self, table: Table, inputs: Sequence[Input], name: str | None) -> tuple[Receipt | None, list[Input]]:
         """The receipt if all of this was loaded before, and the inputs that were not."""
         snapshot = self._home.snapshot()
-        receipt = snapshot.receipt(table, *_label(table, inputs, name)[:2])
-        if receipt is not None or name is not None or len(inputs) == 1:
+
+        def receipt_of(digests: Iterable[bytes]) -> Receipt | None:
+            return snapshot.receipt(table, *_label(table, digests, name)[:2])
+
+        if name is not None:
+            with suppress(LabelError):  # release 0.1 took no account of the folders that files are in
+                return receipt_of(each.known_digests[0] for each in inputs), list(inputs)
+        receipt = receipt_of(each.digest for each in inputs)
+        if receipt is not None or name is not None:
             return receipt, list(inputs)
-        receipts = [snapshot.receipt(table, *_label(table, [each])[:2]) for each in inputs]
+        receipts = [next(filter(None, (receipt_of([one]) for one in each.known_digests)), None) for each in inputs]
         fresh = [each for each, earlier in zip(inputs, receipts, strict=True) if earlier is None]
         earlier = [each for each in receipts if each is not None]
         return None if fresh else earlier[-1]._replace(rows=sum(each.rows for each in earlier)), fresh

@@ -37,6 +37,10 @@ def design_schema(
     name: str, inputs: Sequence[Input], options: LoadOptions, snapshot: Snapshot, group: Group | None
 ) -> Schema:
     columns, where = all_columns(inputs), inputs[0].name
+    if not any(each.is_sparse for each in inputs):  # JSON may happen to lack a key
+        present = list(dict.fromkeys(name for each in inputs for name in each.schema.names))
+        for excluded in inputs[0].options.excluded_columns:
+            require_column(excluded, present, where)
     if find_column(SLOT.name, columns):
         raise InputError(f"The column name {SLOT.name} in {where} is reserved. Rename that column.")
     key = [require_column(each, columns, where) for each in options.bucket_by]
@@ -94,12 +98,17 @@ def match_columns(table: Table, group: Group | None, source: Input) -> list[Targ
         )
     known = {fold(column.name) for column in table.schema.columns}
     extra = [column for column in source.columns if fold(column) not in known]
+    for column in source.partition_columns:
+        if column in extra:
+            extra.remove(column)
+            source.note(f"{table.name} has no column {column}, so the value in the folders' names is left out")
     missing = [] if source.is_sparse else [column.name for column in wanted if not source.own_name(column.name)]
     if extra or missing:
         differences = [f"{verb} {', '.join(found)}" for verb, found in (("lacks", missing), ("adds", extra)) if found]
+        remedy = "Correct its columns" if missing else f"Say --exclude {extra[0]}"
         raise InputError(
             f"{source.name} does not have the columns of {table.name}: it {' and '.join(differences)}. "
-            "Correct its columns, or load it into another table."
+            f"{remedy}, or load it into another table."
         )
     key_remedy = (
         f"The key of colocate group {group.name} is {', '.join(group.key_types)}, so these rows do not fit it. "

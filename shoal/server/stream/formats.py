@@ -18,8 +18,8 @@ from capacity.units import format_bytes
 from editlog.errors import InputError
 from shoal.expressions import duck, types
 from shoal.expressions.checked import find_column, fold
-from shoal.server.stream import kernels
 from shoal.server.stream.headers import SKIPPED_LINES, LoadHeaders
+from shoal.storage.inputs import kernels
 from shoal.storage.inputs.typed import open_parquet
 
 MAX_ROW_BYTES = 32 << 20

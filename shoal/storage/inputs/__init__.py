@@ -1,1 +1,1 @@
-"""Reading what users have: delimited text, JSON Lines, Parquet, frames, and tables of a home."""
+"""Reading what users have: delimited text, JSON, workbooks, Parquet, frames, and tables of a home."""

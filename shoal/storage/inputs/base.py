@@ -56,7 +56,6 @@ class Input(ABC):
     compression = 1  # about how many times larger its rows would be as text
     is_sparse = False  # a column that it does not mention is NULL, rather than a mistake
     presumed_conventions: tuple[str, ...] = (".",)
-    partition_columns: tuple[str, ...] = ()  # those whose one value comes from the name of a folder
 
     def __init__(self, name: str, size_bytes: int, options: ReadOptions) -> None:
         self.name, self.size_bytes, self.options = name, size_bytes, options
@@ -78,6 +77,11 @@ class Input(ABC):
     def known_digests(self) -> list[bytes]:
         """Every digest under which an earlier load may have added these rows. The first is that of the bare file."""
         return [self.digest]
+
+    @property
+    def partition_columns(self) -> Sequence[str]:
+        """Those whose one value comes from the name of a folder."""
+        return ()
 
     @abstractmethod
     def raw_batches(self, columns: Sequence[str]) -> Iterator[pa.RecordBatch]: ...
@@ -255,6 +259,8 @@ def all_columns(inputs: Sequence[Input]) -> list[str]:
     for each in inputs:
         for name in each.columns:
             names.setdefault(fold(name), name)
+    if not names and inputs[0].schema.names:
+        raise InputError(f"Every column of {inputs[0].name} is excluded. Leave at least one in.")
     if not names:
         raise InputError(f"{inputs[0].name} is empty: it does not even name its columns. Export it again.")
     return list(names.values())

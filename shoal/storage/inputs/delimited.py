@@ -1,64 +1,109 @@
 """CSV and TSV. Every field is read as text; the survey decides what it means."""
 
 import csv
-import io
 from codecs import BOM_UTF8
 from collections.abc import Iterator, Sequence
 from functools import cached_property, reduce
 from itertools import islice
-from pathlib import Path
 
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 
+from catalog.schema import MAX_COLUMN_COUNT
 from editlog.errors import InputError
+from shoal.storage.inputs import totals
 from shoal.storage.inputs.base import ReadOptions
 from shoal.storage.inputs.files import MAX_LINE_BYTES, FileInput, open_text
-from shoal.storage.inputs.header import find_header
+from shoal.storage.inputs.finding import FoundFile
+from shoal.storage.inputs.header import SEPARATORS, find_header
 
 NULL_MARKS = ["", "\\N", "null", "NULL"]
 _HEAD_CHARACTERS = 1 << 20
+_HEAD_LINE_COUNT = 10_000
 
 
 class DelimitedInput(FileInput):
     is_text = True
 
-    def __init__(self, path: Path, options: ReadOptions) -> None:
-        super().__init__(path, options)
-        try:
-            with self._lines() as file:
-                head = file.read(_HEAD_CHARACTERS)
-        except (OSError, UnicodeError) as error:
-            raise self.unreadable(error) from error
-        lines = io.StringIO(head, newline="").readlines()
-        if len(head) == _HEAD_CHARACTERS and len(lines) > 1:
-            lines.pop()
-        self._header = find_header(lines, options.expected_columns, self.name)
+    def __init__(self, file: FoundFile, options: ReadOptions, separators: str = SEPARATORS) -> None:
+        super().__init__(file, options)
+        lines = self._head()
+        self._header = find_header(lines, separators, options.expected_columns, self.name, self._place)
+        if len(self._header.names) > MAX_COLUMN_COUNT:
+            raise InputError(f"{self.name} has over {MAX_COLUMN_COUNT:,} columns. Check its line ends.")
         self._header_bytes = len("".join(lines[: self._header.line_count]).encode())
         if self._header.skipped_count:
-            self.guesses.append(f"{self.name}: the header is on line {self._header.line_count}")
+            self.note(f"{self.name}: the header is on {self._place(self._header.line_count)}")
         # In a file with semicolons, 1.234 is as likely to be a thousand as a one.
         self.presumed_conventions = () if self._header.separator == ";" else (".",)
         self._field_names = [name or f"column{index + 1}" for index, name in enumerate(self._header.names)]
 
     @cached_property
-    def schema(self) -> pa.Schema:
+    def _file_schema(self) -> pa.Schema:
         """A column with neither a name nor values is what a separator at the end of each line leaves."""
         unused = {name for name, given in zip(self._field_names, self._header.names, strict=True) if not given}
-        for batch in self.raw_batches(sorted(unused)) if unused else ():
+        for batch in self._checked(self._file_batches(sorted(unused))) if unused else ():
             unused = {name for name in unused if batch.column(name).null_count == len(batch)}
             if not unused:
                 break
         return pa.schema([(name, pa.string()) for name in self._field_names if name not in unused])
 
     def locate(self, row: int) -> str:
-        return f"line {next(islice(self._numbered_records(), row, None), ('unknown',))[0]}"
+        record = next(islice(self._numbered_records(), row, None), None)
+        return self._place(record[0]) if record else "an unknown line"
+
+    def _place(self, line: int) -> str:
+        return f"line {line}"
+
+    def _head(self) -> list[str]:
+        lines, size = [], 0
+        for line in islice(self._lines(), _HEAD_LINE_COUNT):
+            lines.append(line)
+            if (size := size + len(line)) >= _HEAD_CHARACTERS:
+                break
+        return lines
 
     def _file_batches(self, columns: Sequence[str]) -> Iterator[pa.RecordBatch]:
-        """Blank rows, and rows of bare separators, are not rows."""
-        positions = [str(index) for index in range(len(self._field_names))]
         chosen = [self._field_names.index(name) for name in columns]
+        for batch in self._without_total(self._rows()):
+            arrays = batch.select(chosen).columns
+            yield pa.record_batch(list(map(_unspaced, arrays)) if self._header.is_spaced else arrays, list(columns))
+
+    def _without_total(self, batches: Iterator[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
+        last, first_row = None, 0
+        for batch in filter(len, batches):
+            if last is not None and len(batch) <= totals.MAX_FOOTER_ROWS:  # it may be the end of a footer
+                last = pa.concat_batches([last, batch])
+                continue
+            if last is not None:
+                yield last
+                first_row += len(last)
+            last = batch
+        if last is not None:
+            yield last[: self._data_count(last, first_row)]
+
+    def _data_count(self, last: pa.RecordBatch, first_row: int) -> int:
+        """How many of the file's last rows come before its totals."""
+        if (found := totals.find_total(last)) is None:
+            return len(last)
+        row, column = found
+        labels = last.column(column)
+        label = labels[row].as_py()
+        if pc.index(labels[:row], label).as_py() >= 0:
+            self.note(f"{self.name}: several rows are labelled {label!r}, so they are read as data")
+            return len(last)
+        if (subtotal := totals.first_subtotal(labels[:row])) is not None:
+            raise InputError(
+                f"{self.name}, {self.locate(first_row + subtotal)}: {labels[subtotal].as_py()[:80]!r} is a subtotal, "
+                "which would be counted as data. Remove the rows of subtotals and totals."
+            )
+        self.note(f"{self.name}: the row {label!r} at the end is left out, as it holds totals")
+        return row
+
+    def _rows(self) -> Iterator[pa.RecordBatch]:
+        """With every field. Blank rows, and rows of bare separators, are not rows."""
+        positions = [str(index) for index in range(len(self._field_names))]
         separator = self._header.separator
 
         def judge(row: pyarrow.csv.InvalidRow) -> str:
@@ -79,8 +124,7 @@ class DelimitedInput(FileInput):
                 ),
             ):
                 last_value = batch.columns[-1][-1].as_py() if len(batch) else last_value
-                arrays = _without_blank_rows(batch).select(chosen).columns
-                yield pa.record_batch(list(map(_unspaced, arrays)) if self._header.is_spaced else arrays, list(columns))
+                yield _without_blank_rows(batch)
         except pa.ArrowInvalid as error:
             if "Empty CSV file" not in str(error):
                 raise self._find_malformed(is_strict=False) or self.unreadable(error) from error
@@ -88,25 +132,26 @@ class DelimitedInput(FileInput):
         if {"\r", "\n"} & set(last_value or "") and (malformed := self._find_malformed(is_strict=True)):
             raise malformed
 
-    def _lines(self) -> io.TextIOWrapper:
-        return io.TextIOWrapper(open_text(self.path), "utf-8-sig", newline="")
-
     def _numbered_records(self, *, is_strict: bool = False) -> Iterator[tuple[int, list[str]]]:
         """Each row with the line that it starts on; no fields if it cannot be parsed. Slow: only for errors."""
-        with self._lines() as file:
-            csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE_BYTES))
-            body = islice(file, self._header.line_count, None)
-            reader = csv.reader(body, delimiter=self._header.separator, strict=is_strict)
-            line = self._header.line_count + 1
-            try:
-                for fields in reader:
-                    if any(field.strip() and field not in NULL_MARKS for field in fields):
-                        yield line, fields
-                    line = self._header.line_count + reader.line_num + 1
-            except csv.Error:
-                yield line, []
-            except UnicodeError as error:
-                raise self.unreadable(error) from error
+        line, row_size = self._header.line_count + 1, 0
+
+        def body() -> Iterator[str]:
+            nonlocal row_size
+            for text in islice(self._lines(), self._header.line_count, None):
+                if (row_size := row_size + len(text)) > MAX_LINE_BYTES:  # quoted line ends let a row span lines
+                    raise csv.Error
+                yield text
+
+        csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE_BYTES))
+        reader = csv.reader(body(), delimiter=self._header.separator, strict=is_strict)
+        try:
+            for fields in reader:
+                if any(field.strip() and field not in NULL_MARKS for field in fields):
+                    yield line, fields
+                line, row_size = self._header.line_count + reader.line_num + 1, 0
+        except csv.Error:
+            yield line, []
 
     def _find_malformed(self, *, is_strict: bool) -> InputError | None:
         width = len(self._field_names)

@@ -1,6 +1,8 @@
 """What all inputs from files share."""
 
 import hashlib
+import io
+import os
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
 from functools import cached_property
@@ -9,7 +11,10 @@ from pathlib import Path
 import pyarrow as pa
 
 from editlog.errors import InputError
+from shoal.expressions.checked import fold
 from shoal.storage.inputs.base import Input, ReadOptions
+from shoal.storage.inputs.finding import FoundFile
+from shoal.storage.inputs.hive import Partition
 
 MAX_LINE_BYTES = 4 << 20
 GZIP_MAGIC = b"\x1f\x8b"
@@ -23,29 +28,90 @@ def open_text(path: Path) -> pa.NativeFile:
 
 
 class FileInput(Input):
-    def __init__(self, path: Path, options: ReadOptions) -> None:
-        self.path = path.absolute()  # a backend has another working directory
+    """The file's own columns, and then those of its partition."""
+
+    def __init__(self, file: FoundFile, options: ReadOptions) -> None:
+        self.file = file
+        self.path = file.path.absolute()  # a backend has another working directory
+        self.partition = Partition({}, ())  # set before the first read, once all the files of the source are known
         self._stamp = self._read_stamp()
-        super().__init__(str(path), self._stamp[0], options)
+        super().__init__(file.name, self._stamp[0], options)
 
     @cached_property
+    def schema(self) -> pa.Schema:
+        added = [(name, self.partition.values[name].type) for name in self.partition_columns]
+        return pa.schema([*self._file_schema, *added])
+
+    @cached_property
+    def partition_columns(self) -> Sequence[str]:
+        """A column that is in the file too is read from the file. An empty file stays empty."""
+        own = set(map(fold, self._file_schema.names))
+        return [name for name in self.partition.values if own and fold(name) not in own]
+
+    @property
     def digest(self) -> bytes:
+        """Two days with the same bytes are different rows."""
+        return self._digest_within(self.partition.folders)
+
+    @property
+    def known_digests(self) -> list[bytes]:
+        """How many of its folders counted in an earlier load depends on how the file was named then."""
+        folders = self.file.folders
+        return [self._digest_within(folders[depth:]) for depth in range(len(folders), -1, -1)]
+
+    def _digest_within(self, folders: Sequence[str]) -> bytes:
+        if not folders:
+            return self._content_digest
+        return hashlib.sha256(self._content_digest + os.fsencode("/".join(folders))).digest()
+
+    @cached_property
+    def _content_digest(self) -> bytes:
         with self.path.open("rb") as file:
             return hashlib.file_digest(file, "sha256").digest()
 
     def raw_batches(self, columns: Sequence[str]) -> Iterator[pa.RecordBatch]:
+        batches = self._partitioned_batches(columns) if self.partition_columns else self._file_batches(columns)
+        return self._checked(batches)
+
+    def _checked(self, batches: Iterator[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
         try:
-            yield from self._file_batches(columns)
+            yield from batches
             has_changed = self._read_stamp() != self._stamp
         except (OSError, pa.ArrowException) as error:
             raise self.unreadable(error) from error
         if has_changed:  # its label would stand for other content than was loaded
             raise InputError(f"{self.name} changed while it was being read. Wait until it is complete, then try again.")
 
+    def _partitioned_batches(self, columns: Sequence[str]) -> Iterator[pa.RecordBatch]:
+        own = [name for name in columns if name not in self.partition_columns]
+        for batch in self._file_batches(own or self._file_schema.names[:1]):  # one column, to count the rows
+            arrays = [
+                batch.column(name) if name in own else pa.repeat(self.partition.values[name], len(batch))
+                for name in columns
+            ]
+            yield pa.record_batch(arrays, list(columns))
+
+    def _lines(self) -> Iterator[str]:
+        """With their line ends. A line that is over the limit is refused before the rest of it is read."""
+        try:
+            with io.TextIOWrapper(open_text(self.path), "utf-8-sig", newline="") as file:
+                for number, line in enumerate(iter(lambda: file.readline(MAX_LINE_BYTES + 1), ""), 1):
+                    if len(line) > MAX_LINE_BYTES:
+                        raise InputError(
+                            f"{self.name}, line {number}: the line is over {MAX_LINE_BYTES >> 20} MB. Correct it."
+                        )
+                    yield line
+        except (OSError, UnicodeError) as error:
+            raise self.unreadable(error) from error
+
     def unreadable(self, error: Exception) -> InputError:
-        if isinstance(error, UnicodeError) or "invalid UTF8" in str(error):
+        if isinstance(error, UnicodeError) or "invalid utf8" in str(error).lower():
             return InputError(f"{self.name} is not UTF-8 text. Save it as CSV UTF-8, JSON Lines or Parquet.")
         return InputError(f"Cannot read {self.name}: {str(error).splitlines()[0][:300]}. Export the file again.")
+
+    @property
+    @abstractmethod
+    def _file_schema(self) -> pa.Schema: ...
 
     @abstractmethod
     def _file_batches(self, columns: Sequence[str]) -> Iterator[pa.RecordBatch]: ...
@@ -58,7 +124,7 @@ class FileInput(Input):
 class EmptyFile(FileInput):
     """Has not even a header."""
 
-    schema = pa.schema([])
+    _file_schema = pa.schema([])
 
     def _file_batches(self, columns: Sequence[str]) -> Iterator[pa.RecordBatch]:
         return iter(())

@@ -3,7 +3,7 @@
 import csv
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import dropwhile, islice
 from typing import NamedTuple
 
@@ -84,13 +84,15 @@ def _find(records: list[_Record], expected: set[str]) -> tuple[tuple[int, ...], 
     return (0, widths[width] * (width > 1), width), header
 
 
-def find_header(lines: Sequence[str], expected_columns: Sequence[str], file_name: str) -> Header:
-    """`lines` are the first of the file, with their line ends."""
+def find_header(
+    lines: Sequence[str], separators: str, expected_columns: Sequence[str], file_name: str, place: Callable[[int], str]
+) -> Header:
+    """`lines` are the first of the file, with their line ends. `place` words a line's number for the user."""
     declared = re.fullmatch(r'"?sep=(.)"?\s*', lines[0], re.IGNORECASE | re.ASCII) if lines else None
     if declared:
         lines = ["\n", *lines[1:]]
     expected = set(map(fold, expected_columns))
-    records = {separator: _records(lines, separator) for separator in (declared[1] if declared else SEPARATORS)}
+    records = {separator: _records(lines, separator) for separator in (declared[1] if declared else separators)}
     found = {separator: best for separator, each in records.items() if (best := _find(each, expected))}
     if not found:
         raise InputError(f"{file_name} is empty: it has no header row. Export it again.")
@@ -103,7 +105,7 @@ def find_header(lines: Sequence[str], expected_columns: Sequence[str], file_name
     )
     if value_count and not score[0] and not is_years:
         raise InputError(
-            f"{file_name} has no header row: line {header.last_line} holds values, such as "
+            f"{file_name} has no header row: {place(header.last_line)} holds values, such as "
             f"{next(filter(_VALUE.fullmatch, header.filled))!r}. Add a first line that names the columns."
         )
     skipped_count = sum(bool(each.filled) for each in records[separator] if each.last_line < header.last_line)

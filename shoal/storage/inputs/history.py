@@ -15,6 +15,7 @@ from shoal.expressions import types
 from shoal.expressions.checked import fold
 from shoal.storage import time_scales
 from shoal.storage.inputs.base import Input, ReadOptions, Target, all_columns, merge_types
+from shoal.storage.inputs.finding import FoundFile
 from shoal.storage.inputs.sources import open_file
 from shoal.storage.inputs.spellings import Want, tidy
 
@@ -110,4 +111,5 @@ def read_history(path: Path, replicas: float | None = None, date_order: str | No
         start = file.read(4096)
     if re.search(rb'"(resultType|status)"\s*:', start):
         return read_prometheus(str(path), path.read_bytes(), replicas)
-    return _read_table(open_file(path, ReadOptions(None, date_order, ("date", "time", "tablets"))), replicas)
+    options = ReadOptions(None, date_order, ("date", "time", "tablets"))
+    return _read_table(open_file(FoundFile(path, str(path)), options), replicas)

@@ -1,11 +1,12 @@
 """Inputs that bring their own types: Parquet files, frames and streams, and the tables of a home."""
 
 import hashlib
+import json
 import sys
 import tempfile
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -18,9 +19,12 @@ from editlog import disk
 from editlog.errors import InputError
 from recovery.paths import HomePaths
 from shoal.expressions import types
+from shoal.expressions.checked import fold
 from shoal.storage.chunks import scan_table
 from shoal.storage.inputs.base import Input, ReadOptions
 from shoal.storage.inputs.files import FileInput
+from shoal.storage.inputs.finding import FoundFile
+from shoal.storage.inputs.rendering import storable, storable_type
 from shoal.storage.scan import empty_rows
 
 _PARQUET_COMPRESSION = 8
@@ -32,8 +36,11 @@ def _batch_rows(row_count: int, size_bytes: int) -> int:
     return max(1, min(_MAX_BATCH_ROWS, row_count * _BATCH_BYTES // max(size_bytes, 1)))
 
 
-def _trimmed(schema: pa.Schema) -> pa.Schema:
-    return pa.schema([(field.name.strip() or f"column{at + 1}", field.type) for at, field in enumerate(schema)])
+def _delivered(schema: pa.Schema) -> pa.Schema:
+    """With trimmed names, and text in place of the types that Shoal lacks."""
+    return pa.schema(
+        [(field.name.strip() or f"column{at + 1}", storable_type(field.type)) for at, field in enumerate(schema)]
+    )
 
 
 def open_parquet(file: Any) -> pq.ParquetFile:
@@ -46,41 +53,50 @@ def open_parquet(file: Any) -> pq.ParquetFile:
 class ParquetInput(FileInput):
     compression = _PARQUET_COMPRESSION
 
-    def __init__(self, path: Path, options: ReadOptions) -> None:
-        super().__init__(path, options)
+    def __init__(self, file: FoundFile, options: ReadOptions) -> None:
+        super().__init__(file, options)
         try:
-            with self._open() as file:
-                self._stored_schema = file.schema_arrow
+            with self._open() as opened:
+                self._stored_schema = opened.schema_arrow
+                self._interval_paths = [each.path for each in opened.schema if each.converted_type == "INTERVAL"]
         except (OSError, pa.ArrowException) as error:
             raise self.unreadable(error) from error
 
     @cached_property
-    def schema(self) -> pa.Schema:
+    def _file_schema(self) -> pa.Schema:
         # An unnamed pandas index is not a column of the frame that was saved.
-        return pa.schema([each for each in _trimmed(self._stored_schema) if not each.name.startswith("__index_level_")])
+        fields = _delivered(self._stored_schema)
+        return pa.schema([each for each in fields if not each.name.startswith("__index_level_")])
 
     def _open(self) -> pq.ParquetFile:
         return open_parquet(pa.OSFile(str(self.path)))
 
     def _file_batches(self, columns: Sequence[str]) -> Iterator[pa.RecordBatch]:
-        stored_names = dict(zip(_trimmed(self._stored_schema).names, self._stored_schema.names, strict=True))
+        stored_names = dict(zip(_delivered(self._stored_schema).names, self._stored_schema.names, strict=True))
         chosen = [stored_names[column] for column in columns]
         with self._open() as file:
             for index in range(file.num_row_groups):
                 group = file.metadata.row_group(index)
                 for batch in file.iter_batches(_batch_rows(group.num_rows, group.total_byte_size), [index], chosen):
-                    yield batch.select(chosen).rename_columns(columns)
+                    arrays = [
+                        storable(batch.column(name), has_parquet_intervals=self._has_intervals(name)) for name in chosen
+                    ]
+                    yield pa.record_batch(arrays, list(columns))
+
+    def _has_intervals(self, name: str) -> bool:
+        return any(path == name or path.startswith(f"{name}.") for path in self._interval_paths)
 
 
 class FrameInput(Input):
     def __init__(self, frame: object, options: ReadOptions, name: str = "the frame") -> None:
-        rows = as_arrow(frame)
-        self._rows = rows.rename_columns(_trimmed(rows.schema).names)
+        rows = as_arrow(frame, options.excluded_columns)
+        self._schema = _delivered(rows.schema)
+        self._rows = rows.rename_columns(self._schema.names)
         super().__init__(name, rows.get_total_buffer_size(), options)
 
     @property
     def schema(self) -> pa.Schema:
-        return self._rows.schema
+        return self._schema
 
     @cached_property
     def digest(self) -> bytes:
@@ -110,7 +126,8 @@ class FrameInput(Input):
         return total.digest()
 
     def raw_batches(self, columns: Sequence[str]) -> Iterator[pa.RecordBatch]:
-        yield from self._rows.select(columns).to_batches(_batch_rows(len(self._rows), self.size_bytes))
+        for batch in self._rows.select(columns).to_batches(_batch_rows(len(self._rows), self.size_bytes)):
+            yield pa.record_batch(list(map(storable, batch.columns)), list(columns))
 
 
 class TableInput(Input):
@@ -134,15 +151,23 @@ class TableInput(Input):
             yield from rows.to_batches()
 
 
-def as_arrow(frame: Any) -> pa.Table:
+def as_arrow(frame: Any, excluded_columns: Sequence[str] = ()) -> pa.Table:
+    """An excluded column keeps its name, and has no values."""
+    excluded = set(map(fold, excluded_columns))
+    rows = _converted(frame, excluded)
+    for at, name in enumerate(rows.column_names):
+        if fold(name) in excluded:
+            rows = rows.set_column(at, name, pa.nulls(len(rows)))
+    return rows
+
+
+def _converted(frame: Any, excluded: set[str]) -> pa.Table:
     pandas, polars = sys.modules.get("pandas"), sys.modules.get("polars")
     try:
         if isinstance(frame, pa.Table | pa.RecordBatch):
             return frame if isinstance(frame, pa.Table) else pa.Table.from_batches([frame])
         if pandas and isinstance(frame, pandas.DataFrame):
-            mixed = [name for name, column in frame.items() if pandas.api.types.infer_dtype(column) == "mixed-integer"]
-            frame = frame.astype(dict.fromkeys(mixed, "string")) if mixed else frame  # 7 beside "7"
-            return pa.Table.from_pandas(frame, preserve_index=all(frame.index.names))
+            return _from_pandas(frame, excluded)
         if polars and isinstance(frame, polars.DataFrame):
             return frame.to_arrow()
         if hasattr(frame, "__arrow_c_stream__"):
@@ -154,6 +179,28 @@ def as_arrow(frame: Any) -> pa.Table:
         f"Cannot read a {type(frame).__name__}. Give a path, a glob, an Arrow table or stream, or a pandas or Polars "
         "DataFrame, or a list of those."
     )
+
+
+def _from_pandas(frame: Any, excluded: set[str]) -> pa.Table:
+    if all(frame.index.names):
+        levels = [name for name in frame.index.names if name not in frame.columns]
+        frame = frame.assign(**{str(name): frame.index.get_level_values(name) for name in levels})
+    arrays = [
+        pa.nulls(len(frame)) if fold(str(name)) in excluded else _from_series(series) for name, series in frame.items()
+    ]
+    return pa.table(arrays, list(map(str, frame.columns)))
+
+
+def _from_series(series: Any) -> pa.Array:
+    """Python objects that have no Arrow type in common, such as 7 beside "7", become text."""
+
+    def as_text(value: object) -> str:
+        return json.dumps(value, default=str, ensure_ascii=False) if isinstance(value, dict | list) else str(value)
+
+    if sys.modules["pandas"].api.types.infer_dtype(series) != "mixed-integer":  # Arrow reads 7 beside a date as one
+        with suppress(pa.ArrowException, OverflowError, TypeError):
+            return pa.array(series, from_pandas=True)
+    return pa.array(series.astype(object).map(as_text, na_action="ignore"), pa.string(), from_pandas=True)
 
 
 def _spooled(stream: pa.RecordBatchReader) -> pa.Table:

@@ -80,7 +80,7 @@ def test_meta_status_checkpoint_and_log(cli, home):
         (["ab", "groups", "--metric", "sum(x)"], "takes a name and a value"),
         (["ab"], "Name the assignments"),
         (["load", "t", "absent.csv"], "There is no file absent.csv"),
-        (["load", "t", "."], "is a folder"),
+        (["load", "t", "absent/*.csv"], "There is no file absent/*.csv"),
         (["meta", "status", "--home", "absent"], "not a Shoal home"),
     ],
 )

@@ -178,7 +178,7 @@ def test_details_above_a_table_of_two_columns(db, write):
         (b"PAR1\0 cut short", "Cannot read"),
         ('{"a": 1}\n\n{"a": 2\n', "line 3: this is not a JSON object"),
         ('{"a": 1}\n{"a": 2}\n{"a": "x"}\n', "line 3, column a: 'x' is not a number"),
-        ('[{"a": 1},\n{"a": 2}]', "one whole object on each line"),
+        ('[{"a": 1},\n2]', "object 2: this is not a JSON object"),
     ],
 )
 def test_a_bad_file_is_refused_by_its_cause_and_leaves_nothing(db, write, content, message):
@@ -199,7 +199,7 @@ def test_a_bad_file_is_refused_by_its_cause_and_leaves_nothing(db, write, conten
         ({"k": [2.0**60], "n": [1], "day": [None]}, "row 1, column k"),
         ({"k": [1], "n": [1], "day": [datetime(2024, 1, 1, 10)]}, "row 1, column day"),
         ({"k": [1], "n": [1], "day": [20240101]}, "is BIGINT, but the table's is DATE"),
-        ({"k": [1], "n": [[1]], "day": [None]}, "cannot store"),
+        ({"k": [1], "n": [[1]], "day": [None]}, r"row 1, column n: '\[1\]' is not a number"),
     ],
 )
 def test_a_value_is_never_changed_to_fit_its_table(db, write, source, message):

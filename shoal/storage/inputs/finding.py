@@ -1,0 +1,177 @@
+"""From a name to the files that it stands for: a file, a sheet of a workbook, a folder or a glob."""
+
+import glob
+import os
+import re
+import shutil
+import tempfile
+import weakref
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import takewhile
+from pathlib import Path
+
+from editlog import disk
+from editlog.errors import InputError
+
+_PARTITION_FOLDER = re.compile(r"[^=]+=.*", re.DOTALL)
+# What Spark, Hive and file managers leave beside the data.
+_MARKER = re.compile(
+    r"_SUCCESS|_temporary|_(common_)?metadata|_(started|committed)_\w+|\..*\.crc|~\$.*|.*_\$folder\$"
+    r"|Thumbs\.db|desktop\.ini"
+)
+_TABLE_FORMATS = {"_delta_log": "a Delta Lake", ".hoodie": "a Hudi", "metadata/*.metadata.json": "an Iceberg"}
+
+
+class Scratch:
+    """A temporary folder that lasts as long as this object does. A pickled copy does not own it."""
+
+    def __init__(self) -> None:
+        with disk.writing(tempfile.gettempdir()):
+            self.path = Path(tempfile.mkdtemp(prefix="shoal-"))
+        weakref.finalize(self, shutil.rmtree, self.path, ignore_errors=True)
+
+
+@dataclass(frozen=True)
+class FoundFile:
+    path: Path
+    name: str  # for messages
+    sheet: str | None = None
+    folders: tuple[str, ...] = ()  # the folders on its path that are named key=value, the outermost first
+    above_count: int = 0  # how many of those lie above what the user named
+    scratch: Scratch | None = None  # holds the file, if it was taken out of an archive or a workbook
+
+    def __fspath__(self) -> str:
+        return str(self.path)
+
+    def __str__(self) -> str:
+        return self.name
+
+    @property
+    def identity(self) -> tuple[Path, str | None]:
+        return self.path.resolve(), self.sheet
+
+
+def find(pattern: str | os.PathLike[str]) -> list[FoundFile]:
+    """A name that exists is taken literally, whatever characters it has. Otherwise `#` may set off a sheet's name."""
+    if isinstance(pattern, FoundFile):
+        return [pattern]
+    text = os.path.expanduser(pattern)  # noqa: PTH111 (Path.expanduser raises for an unknown user)
+    if found := _find_path(Path(text)):
+        return found
+    for mark in re.finditer(r"(?<=[^/])#(?=[^/]+$)", text):
+        if found := _find_path(Path(text[: mark.start()])):
+            return [replace(each, sheet=text[mark.end() :]) for each in found]
+    return []
+
+
+def require_files(pattern: str | os.PathLike[str]) -> list[FoundFile]:
+    if not (found := find(pattern)):
+        raise InputError(f"There is no file {os.fspath(pattern)}. Check the path.")
+    return found
+
+
+def without_markers(sources: Sequence[object]) -> list[object]:
+    """The shell makes `ev/*` a list of names, with `ev/_SUCCESS` among them."""
+    kept = [each for each in sources if not (isinstance(each, str | Path) and _MARKER.fullmatch(Path(each).name))]
+    return kept or list(sources)
+
+
+def files_in(folder: Path, name: str) -> list[FoundFile]:
+    """At any depth. `name` is what messages call the folder."""
+    named = _absolute(folder)
+    _refuse_enclosing_table(named)
+    # A folder that is itself a partition, such as one day's, brings its own key and those just above it.
+    top = next(each for each in (named, *named.parents) if not _PARTITION_FOLDER.fullmatch(each.name))
+    paths = _without_empty_parts(sorted(_walk(folder, name, set())))
+    if not paths:
+        raise InputError(f"{name} has no data files in it. Check the path.")
+    return [_found(each, top, str(name / each.relative_to(folder))) for each in paths]
+
+
+def _find_path(path: Path) -> list[FoundFile]:
+    if os.path.isdir(path):  # noqa: PTH112 (Path.is_dir raises for an overlong name)
+        return files_in(path, str(path))
+    if os.path.isfile(path):  # noqa: PTH113
+        return [_found(path, path.parent, str(path))]
+    if os.path.exists(path):  # noqa: PTH110
+        raise InputError(f"{path} is a pipe or a device, and Shoal reads its input twice. Save it to a file first.")
+    return _matches(path)
+
+
+def _matches(pattern: Path) -> list[FoundFile]:
+    top = Path(*takewhile(lambda part: not glob.has_magic(part), pattern.parts))
+    wildcards = pattern.parts[len(top.parts) :]
+    wants_hidden = any(part.startswith(("_", ".")) for part in wildcards)
+    paths: set[Path] = set()
+    walked: set[Path] = set()
+    for match in map(Path, glob.glob(str(pattern), recursive=True)):  # noqa: PTH207
+        inner = match.relative_to(top)
+        if not wants_hidden and any(map(_is_hidden, inner.parent.parts)):
+            continue
+        # With an ending, as in *.csv, the pattern has said which files are data: _old.csv is one of them.
+        is_asked_for = wants_hidden or (pattern.suffix.lstrip(".").isalnum() and not _MARKER.fullmatch(match.name))
+        if match.is_dir() and _PARTITION_FOLDER.fullmatch(match.name):
+            paths.update(_walk(match, str(match), walked))
+        elif match.is_file() and (is_asked_for or not _is_hidden(match.name)):
+            paths.add(match)
+    if paths:
+        _refuse_enclosing_table(_absolute(top))
+    for inner in sorted({parent for each in paths for parent in each.relative_to(top).parents}):
+        _refuse_table(top / inner, str(top / inner))
+    return [_found(each, top, str(each)) for each in _without_empty_parts(sorted(paths, key=str))]
+
+
+def _walk(folder: Path, name: str, walked: set[Path]) -> Iterator[Path]:
+    """Links are followed, but a folder is read only once."""
+    if folder.resolve() in walked:
+        return
+    walked.add(folder.resolve())
+    try:
+        _refuse_table(folder, name)
+        entries = sorted(each for each in folder.iterdir() if not _is_hidden(each.name))
+    except OSError as error:
+        raise InputError(f"Cannot read {name}: {error.strerror}. Check the folder's permissions.") from error
+    for entry in entries:
+        if entry.is_dir():
+            yield from _walk(entry, f"{name}/{entry.name}", walked)
+        elif entry.is_file():
+            yield entry
+
+
+def _is_hidden(name: str) -> bool:
+    is_reserved = name.startswith("_") and not _PARTITION_FOLDER.fullmatch(name)
+    return is_reserved or name.startswith(".") or _MARKER.fullmatch(name) is not None
+
+
+def _without_empty_parts(paths: list[Path]) -> list[Path]:
+    """Spark writes an empty file for a task without rows. Any other empty file is a failed export, and is kept."""
+    return [each for each in paths if not each.name.startswith("part-") or each.stat().st_size] or paths
+
+
+def _refuse_table(folder: Path, name: str) -> None:
+    for marker, table_format in _TABLE_FORMATS.items():
+        if any(folder.glob(marker)):
+            raise InputError(
+                f"{name} is {table_format} table. Its files also hold rows that were deleted or replaced, so they "
+                "cannot be read as they are. Export the table to Parquet, or pass it from Python as an Arrow stream."
+            )
+
+
+def _refuse_enclosing_table(folder: Path) -> None:
+    """The folder may be a table's partition, or the one in which Iceberg keeps its data."""
+    while _PARTITION_FOLDER.fullmatch(folder.name) or folder.name == "data":
+        folder = folder.parent
+        _refuse_table(folder, str(folder))
+
+
+def _absolute(path: Path) -> Path:
+    return Path(os.path.abspath(path))  # noqa: PTH100 (resolve would follow a link out of its partition's folder)
+
+
+def _partition_folders(folder: Path) -> tuple[str, ...]:
+    return tuple(filter(_PARTITION_FOLDER.fullmatch, _absolute(folder).parts))
+
+
+def _found(path: Path, top: Path, name: str) -> FoundFile:
+    return FoundFile(path, name, folders=_partition_folders(path.parent), above_count=len(_partition_folders(top)))

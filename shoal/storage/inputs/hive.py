@@ -1,0 +1,75 @@
+"""Partition columns: those that Spark, Hive and Arrow write in folders' names, as in day=2024-01-31."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+from urllib.parse import unquote
+
+import pyarrow as pa
+
+from shoal.expressions.checked import fold
+from shoal.storage.inputs import spellings
+from shoal.storage.inputs.finding import FoundFile
+from shoal.storage.inputs.spellings import Want
+
+_NULL_MARKS = ("__HIVE_DEFAULT_PARTITION__", "NULL", "")
+# Only spellings that keep every digit and leave no doubt: 007, 1.10 and 01-02-2024 stay text.
+_SPELLINGS = [each for each in spellings.candidates(Want.LABEL) if each.convention is None]
+
+
+class Partition(NamedTuple):
+    """What one file's path adds to its rows."""
+
+    values: dict[str, pa.Scalar]
+    folders: tuple[str, ...]  # from the outermost that gives it a value
+
+
+class _Folder(NamedTuple):
+    key: str
+    value: str | None
+    depth: int
+
+
+def find_partitions(files: Sequence[FoundFile], expected_columns: Sequence[str]) -> list[Partition]:
+    """For each file. All get the same columns, of the same types.
+
+    A folder above what the user named gives a column only if that column is expected, or if the folder tells the
+    files apart, as it does when the shell has expanded the glob.
+    """
+    paths = [_parse(each.folders) for each in files]
+    expected = set(map(fold, expected_columns))
+    names: dict[str, str] = {}
+    for file, path in zip(files, paths, strict=True):
+        for key, folder in path.items():
+            if folder.depth >= file.above_count or key in expected:
+                names.setdefault(key, folder.key)
+    for key, folder in paths[0].items() if paths else ():
+        if all(key in path for path in paths) and any(path[key].value != folder.value for path in paths):
+            names.setdefault(key, folder.key)
+    columns = {
+        name: _typed([path[key].value if key in path else None for path in paths]) for key, name in names.items()
+    }
+    partitions = []
+    for at, (file, path) in enumerate(zip(files, paths, strict=True)):
+        depth = min((path[key].depth for key in names if key in path), default=len(file.folders))
+        partitions.append(Partition({name: column[at] for name, column in columns.items()}, file.folders[depth:]))
+    return partitions
+
+
+def _parse(folders: Sequence[str]) -> dict[str, _Folder]:
+    """By folded key. Of two folders with one key, the inner one counts."""
+    parsed = {}
+    for depth, name in enumerate(folders):
+        key, _, value = name.partition("=")
+        key = unquote(key).strip()
+        parsed[fold(key)] = _Folder(key, None if value in _NULL_MARKS else unquote(value), depth)
+    return parsed
+
+
+def _typed(values: list[str | None]) -> pa.Array:
+    text = pa.array(values, pa.string())
+    if text.null_count == len(text):
+        return pa.nulls(len(text))
+    for spelling in _SPELLINGS:
+        if (parsed := spelling.try_parse(text)) is not None:
+            return parsed
+    return text

@@ -1,0 +1,69 @@
+"""Workbooks. A sheet is saved as CSV and then read as any CSV file is, so both get the same tolerance."""
+
+import csv
+import json
+import re
+import subprocess
+import sys
+from dataclasses import replace
+from itertools import takewhile
+from pathlib import Path
+
+from editlog.errors import InputError
+from shoal.storage.inputs.base import ReadOptions
+from shoal.storage.inputs.delimited import DelimitedInput
+from shoal.storage.inputs.finding import FoundFile, Scratch
+
+XLS_MAGIC = b"\xd0\xcf\x11\xe0"  # a workbook with a password starts so too
+MAX_SHEET_MEMORY_BYTES = 2 << 30
+_EXPORTER = Path(__file__).with_name("sheet_export.py")
+
+
+class SheetInput(DelimitedInput):
+    """Its digest is that of its cells, so a change to another sheet does not make it new content."""
+
+    def __init__(self, workbook: FoundFile, options: ReadOptions) -> None:
+        scratch = Scratch()
+        path = scratch.path / "sheet.csv"
+        sheet, self._first_row, self._content_digest = _export(workbook, path, options.decimal or ".")
+        saved = replace(workbook, path=path, name=f"{workbook.name}#{sheet}", scratch=scratch)
+        super().__init__(saved, options, separators=",")
+
+    def _place(self, line: int) -> str:
+        """A cell with a line break in it makes the lines outnumber the rows."""
+        reader = csv.reader(self._lines())
+        rows_above = sum(1 for _ in takewhile(lambda _: reader.line_num < line, reader))
+        return f"row {self._first_row + rows_above}"
+
+
+def _unreadable(workbook: FoundFile, reason: str) -> InputError:
+    if re.search("memory|cell limit", reason, re.IGNORECASE):
+        return InputError(
+            f"A sheet of {workbook.name} takes over {MAX_SHEET_MEMORY_BYTES >> 30} GB to read. Delete any stray cells "
+            "far from its table, or save it as CSV UTF-8."
+        )
+    last_line = reason.rpartition("\n")[2][:200]
+    return InputError(f"Cannot read the workbook {workbook.name}: {last_line}. Save it again, without a password.")
+
+
+def _export(workbook: FoundFile, destination: Path, decimal_mark: str) -> tuple[str, int, bytes]:
+    """The sheet's name, the number of the row that the CSV file starts with, and the digest of its cells."""
+    arguments = [str(workbook.path), str(destination), decimal_mark, str(MAX_SHEET_MEMORY_BYTES)]
+    if workbook.sheet is not None:
+        arguments.append(workbook.sheet)
+    # -P keeps the modules beside the exporter from hiding those of the standard library.
+    process = subprocess.run(
+        [sys.executable, "-P", _EXPORTER, *arguments], stdin=subprocess.DEVNULL, capture_output=True, check=False
+    )
+    if process.returncode:
+        raise _unreadable(workbook, process.stderr.decode(errors="replace").strip())
+    outcome = json.loads(process.stdout)
+    if choices := outcome.get("choices"):
+        fault = "has several sheets with data" if workbook.sheet is None else f"has no sheet {workbook.sheet!r}"
+        raise InputError(
+            f"{workbook.name} {fault}. Name one, as in '{workbook.name}#{choices[0]}'. "
+            f"The sheets are: {', '.join(choices[:40])}."
+        )
+    if "sheet" not in outcome:
+        raise InputError(f"{workbook.name} is empty: it has no sheets. Export it again.")
+    return outcome["sheet"], outcome["first_row"], bytes.fromhex(outcome["digest"])
