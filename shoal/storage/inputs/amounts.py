@@ -1,4 +1,4 @@
-"""Numbers that are written with a unit: a currency or a percent sign."""
+"""Numbers as accounts have them: with a currency or a percent sign, and a loss as (5.00) or 5.00-."""
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -14,7 +14,8 @@ _WORD = rf"{_CURRENCY_CODES}|kr\.?|zł|Kč|Rs\.?"
 _SPACE = r"\p{Zs}"
 _SIGN = "[-+\N{MINUS SIGN}]"
 _DIGITS = rf"[.,]?\d(?:[\d.,'{_SPACE}]*\d)?"
-_SIGNED = rf"(?:{_SIGN}?{_DIGITS}|\({_DIGITS}\)|-)"  # accountants write a loss in brackets, and zero as a dash
+_LOSS = rf"\(({_DIGITS})\)|({_DIGITS})-"
+_SIGNED = rf"(?:{_SIGN}?{_DIGITS}|{_LOSS}|-)"  # a dash beside a unit is zero
 _WITH_UNIT = rf"{_SIGN}?(?:{_SYMBOL}|(?:{_WORD}){_SPACE}){_SPACE}*{_SIGNED}|{_SIGNED}{_SPACE}*(?:{_SYMBOL}|{_WORD}|%)"
 _AMOUNT = rf"^(?:{_WITH_UNIT}|\((?:{_WITH_UNIT})\))$"
 _UNIT = rf"{_SPACE}*(?:{_WORD}|{_SYMBOL}|%){_SPACE}*"
@@ -22,6 +23,11 @@ _UNIT = rf"{_SPACE}*(?:{_WORD}|{_SYMBOL}|%){_SPACE}*"
 
 def is_amount(text: pa.Array) -> pa.Array:
     return pc.match_substring_regex(text, _AMOUNT)
+
+
+def is_loss(text: pa.Array) -> pa.Array:
+    """Of numbers without a unit."""
+    return pc.match_substring_regex(text, f"^(?:{_LOSS})$")
 
 
 def units(text: pa.Array) -> pa.Array:
@@ -34,7 +40,7 @@ def without_units(text: pa.Array) -> pa.Array:
     numbers = pc.replace_substring_regex(text, _UNIT, "")
     numbers = pc.if_else(pc.equal(numbers, "-"), "0", numbers)
     numbers = pc.if_else(is_amount(text), numbers, text)
-    return pc.replace_substring_regex(numbers, rf"^\(({_DIGITS})\)$", r"-\1")
+    return pc.replace_substring_regex(numbers, f"^(?:{_LOSS})$", r"-\1\2")
 
 
 def hundredths(digits: pa.Array) -> pa.Array:

@@ -224,7 +224,8 @@ class Input(ABC):
             return lambda text: integers.parse(spellings.tidy(text), target.type)
         is_usable = surveyed is not None and (surveyed.type in types.TIMES) == (target.type in types.TIMES)
         spelling = surveyed if surveyed and is_usable else spellings.candidates(target.type)[0]
-        if is_usable and (unit := self.unit(own)):
+        if is_usable and self._surveys[own].has_amounts:
+            unit = self.unit(own)
             return lambda text: spellings.parse_amounts(spellings.tidy(text), spelling, unit, target.type)
         return lambda text: spelling.parse(spellings.tidy(text), target.type)
 

@@ -74,6 +74,7 @@ def _candidates(workbook: calamine.CalamineWorkbook, wanted: str | None) -> list
     if len(shown) == 1:
         return shown
     heights = {name: workbook.get_sheet_by_name(name, load_merged_cells=False).height for name in shown}
+    shown.sort(key=lambda name: -heights[name])  # the first is the one that the user is offered
     return [name for name in shown if heights[name] > 1] or [name for name in shown if heights[name]] or shown[:1]
 
 

@@ -185,8 +185,8 @@ def candidates(want: Want | str) -> list[Spelling]:
     return [YES_NO] if want == types.BOOLEAN else [*NUMBERS, TRUE_FALSE]
 
 
-def parse_amounts(text: pa.Array, spelling: Spelling, unit: str, type_name: str) -> pa.Array:
-    """As `Spelling.parse`, for numbers of that spelling that carry a unit. 4.5% is 0.045, as in a workbook's cell."""
+def parse_amounts(text: pa.Array, spelling: Spelling, unit: str | None, type_name: str) -> pa.Array:
+    """As `Spelling.parse`, for amounts whose digits have that spelling. 4.5% is 0.045, as in a workbook's cell."""
     numbers = amounts.without_units(text)
     if unit != amounts.PERCENT:
         return spelling.parse(numbers, type_name)

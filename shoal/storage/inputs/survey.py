@@ -78,6 +78,7 @@ class ColumnSurvey:
         self._given = conventions
         self.spelling: Spelling | None = None  # None for text, and for a column without values
         self.is_text = False
+        self.has_amounts = False  # some numbers have a unit, or are losses in brackets
         self.unit: str | None = None  # the currency or percent sign that its numbers carry
         self.proven: str | None = None  # a convention that some value leaves no doubt about
         self.problem: Problem | None = None
@@ -100,7 +101,8 @@ class ColumnSurvey:
         start = self._candidates.index(self.spelling) if self.spelling else 0
         family = [each for each in self._candidates[start:] if self._may_follow(each)]
         fit, bare, units = _first_fit(text, family), text, None
-        if fit is None and _may_have_units(self.want) and (self.unit or amounts.is_amount(text).true_count):
+        if fit is None and _may_have_units(self.want) and self._looks_like_amounts(text):
+            self.has_amounts = True
             bare, units = amounts.without_units(text), amounts.units(text)
             family = [each for each in family if each in spellings.NUMBERS] or family
             fit = _first_fit(bare, family)
@@ -139,14 +141,25 @@ class ColumnSurvey:
     @property
     def reading(self) -> str | None:
         """What was made of the unit, for the user to check."""
-        if self.unit is None or self.problem:
+        if not self.has_amounts or self.problem:
             return None
+        if self.unit is None:
+            return f"column {self.name}: numbers written as (5) or 5- are read as negative"
         if self.unit == amounts.PERCENT:
             return f"column {self.name}: percentages are read as fractions, so 5% is 0.05"
         return f"column {self.name}: amounts in {self.unit} are read as numbers"
 
     def _become_text(self) -> None:
-        self.spelling, self.is_text, self.unit, self._doubt = None, True, None, None
+        self.spelling, self.is_text, self._doubt = None, True, None
+        self.has_amounts, self.unit = False, None
+
+    def _looks_like_amounts(self, text: pa.Array) -> bool:
+        """Brackets mean a loss only beside other numbers. A column of (212) and (415) is something else."""
+        if self.has_amounts or amounts.is_amount(text).true_count:
+            return True
+        loss_count: int = amounts.is_loss(text).true_count
+        has_others = self._fitting_count > 0 or loss_count < len(text) - text.null_count
+        return loss_count > 0 and (has_others or self.want is not Want.ANY)
 
     def _weigh_units(self, text: pa.Array, units: pa.Array | None, values: pa.Array, first_row: int) -> None:
         """A bare number may stand among amounts of a currency. Among percentages it could be 5 or 0.05, unless 0."""

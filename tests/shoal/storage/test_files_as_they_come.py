@@ -500,6 +500,7 @@ def test_total_as_a_value_that_recurs_is_data(db, put):
         (["R$ 1.234,56"], [1234.56]),
         (["4.5%", "1.1 %", "-100%", "0", "NA"], [0.045, 0.011, -1, 0, None]),
         (["4,5 %"], [0.045]),
+        (["3.5", "(1,017.75)", "2.25-"], [3.5, -1017.75, -2.25]),
     ],
 )
 def test_amounts_of_one_unit_are_numbers(db, put, values, expected):
@@ -512,7 +513,9 @@ def test_the_reading_of_percentages_is_reported(db, put):
     assert "5% is 0.05" in guess
 
 
-@pytest.mark.parametrize("values", [["$5", "5 €"], ["$5", "R$5"], ["5%", "5"], ["SKU 5", "SKU 6"], ["$5", "a", "b"]])
+@pytest.mark.parametrize(
+    "values", [["$5", "5 €"], ["$5", "R$5"], ["5%", "5"], ["SKU 5", "SKU 6"], ["$5", "a", "b"], ["(212)"]]
+)
 def test_values_without_one_unit_stay_text(db, put, values):
     db.load("t", put("a.csv", csv_column(*values)))
     assert column_of(db, "v") == values
