@@ -156,7 +156,8 @@ class Loader:
                     self._home.reserve_ids(), table.id, table.schema_version, labels, (), replaces, task_key
                 )
                 receipt = self._commit(written, creation, load, staged, progress)
-        skipped = () if receipt.duplicate else tuple(each.name for each in inputs if each not in fresh)
+        added = set(fresh)
+        skipped = () if receipt.duplicate else tuple(each.name for each in inputs if each not in added)
         guesses = tuple(dict.fromkeys(guess for each in inputs for guess in each.guesses))
         return LoadReceipt(
             table.name, receipt.label, receipt.transaction_id, receipt.rows, receipt.duplicate, skipped, guesses

@@ -57,6 +57,8 @@ def find(pattern: str | os.PathLike[str]) -> list[FoundFile]:
     if isinstance(pattern, FoundFile):
         return [pattern]
     text = os.path.expanduser(pattern)  # noqa: PTH111 (Path.expanduser raises for an unknown user)
+    if not text:  # as an unset shell variable leaves; Path would take it for the current folder
+        return []
     if found := _find_path(Path(text)):
         return found
     for mark in re.finditer(r"(?<=[^/])#(?=[^/]+$)", text):

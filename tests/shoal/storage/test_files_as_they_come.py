@@ -190,6 +190,11 @@ def test_a_folder_without_data_is_refused(db, put):
         db.load("t", "ev")
 
 
+def test_an_empty_name_is_not_the_current_folder(db):
+    with pytest.raises(InputError, match="There is no file"):
+        db.load("t", "")
+
+
 def test_a_partition_column_can_be_the_group_of_an_experiment(put):
     put("ab/grp=A/a.csv", "uid,x\n1,1\n2,3\n")
     put("ab/grp=B/a.csv", "uid,x\n3,5\n4,7\n")
