@@ -27,12 +27,13 @@ _LIKE_THOUSANDS = re.compile(r"-?[1-9]\d{0,2}\.\d{3}")
 _DIGITS_AROUND_COMMA = re.compile(r"\d,\d")
 
 
-def _rows(sheet: calamine.CalamineSheet) -> list[list[Any]]:
-    """From the first row that has a cell. A label that is merged over several rows is given to each of them."""
+def _read_sheet(workbook: calamine.CalamineWorkbook, name: str) -> tuple[list[list[Any]], int]:
+    """The rows from the first that has a cell, and that row's number. A merged label goes to each of its rows."""
     try:
+        sheet = workbook.get_sheet_by_name(name, load_merged_cells=True)
         merged = sheet.merged_cell_ranges
-    except calamine.MergedCellsNotSupported:
-        merged = []
+    except calamine.MergedCellsNotSupported:  # in an .ods file
+        sheet, merged = workbook.get_sheet_by_name(name, load_merged_cells=False), []
     rows: list[list[Any]] = sheet.to_python(preserve_errors=True)
     first_row, first_column = sheet.start or (0, 0)
     for (top, left), (bottom, right) in merged:
@@ -41,7 +42,7 @@ def _rows(sheet: calamine.CalamineSheet) -> list[list[Any]]:
         if left == right and spanned and 0 <= at < sheet.width and isinstance(spanned[0][at], str | date):
             for row in spanned[1:]:
                 row[at] = spanned[0][at]
-    return rows
+    return rows, first_row + 1
 
 
 def _cell_writer(decimal_mark: str, has_commas: bool) -> Callable[[object], object]:
@@ -84,8 +85,7 @@ def export(source: Path, destination: Path, decimal_mark: str, wanted: str | Non
     names = _candidates(workbook, wanted)
     if len(names) != 1:
         return {"choices": names or workbook.sheet_names}
-    sheet = workbook.get_sheet_by_name(names[0], load_merged_cells=True)
-    rows = _rows(sheet)
+    rows, first_row = _read_sheet(workbook, names[0])
     has_commas = any(isinstance(cell, str) and _DIGITS_AROUND_COMMA.search(cell) for row in rows for cell in row)
     write = _cell_writer(decimal_mark, has_commas)
     with destination.open("w", encoding="utf-8", newline="") as output:
@@ -93,7 +93,7 @@ def export(source: Path, destination: Path, decimal_mark: str, wanted: str | Non
     digest = hashlib.sha256()
     for row in rows:
         digest.update(repr(row).encode())
-    return {"sheet": sheet.name, "first_row": (sheet.start or (0, 0))[0] + 1, "digest": digest.hexdigest()}
+    return {"sheet": names[0], "first_row": first_row, "digest": digest.hexdigest()}
 
 
 def main() -> None:

@@ -42,7 +42,7 @@ def _unreadable(workbook: FoundFile, reason: str) -> InputError:
             f"A sheet of {workbook.name} takes over {MAX_SHEET_MEMORY_BYTES >> 30} GB to read. Delete any stray cells "
             "far from its table, or save it as CSV UTF-8."
         )
-    last_line = reason.rpartition("\n")[2][:200]
+    last_line = reason.rpartition("\n")[2][:200].rstrip(".")
     return InputError(f"Cannot read the workbook {workbook.name}: {last_line}. Save it again, without a password.")
 
 

@@ -387,6 +387,12 @@ def test_formats_do_not_change_a_cell_and_a_merged_label_reaches_all_its_rows(db
     ]
 
 
+def test_an_open_document_spreadsheet_loads(db):
+    pd.DataFrame(SHEET_ROWS).to_excel("book.ods", index=False)
+    db.load("t", "book.ods")
+    assert rows_of(db) == SHEET_ROWS
+
+
 def test_a_number_in_a_cell_is_not_taken_for_thousands_beside_decimal_commas(db):
     db.load("t", save_book(Data=[["k", "cell", "text"], [1, 1.234, "12,5"]]))
     assert rows_of(db) == [{"k": 1, "cell": 1.234, "text": 12.5}]
