@@ -92,7 +92,9 @@ def _targets(roles: Roles) -> list[list[Target]]:
     for side in roles.sides:
         settled = settle_types(side.inputs, list(side.wants), side.wants)
         settled |= {
-            column: want for column, want in side.wants.items() if isinstance(want, str) and side.inputs[0].is_text
+            column: want
+            for column, want in side.wants.items()
+            if isinstance(want, str) and (side.inputs[0].is_text or side.inputs[0].is_untyped(column))
         }
         by_side.append(
             [

@@ -43,13 +43,15 @@ _CHOICES: dict[str, dict[str, str | None]] = {
     "role": {"primary": "primary", "guardrail": "guardrails", "secondary": None},
     "better": {"higher": "higher_is_better", "lower": "lower_is_better"},
 }
-_FILE_ENDINGS = (".csv", ".tsv", ".txt", ".json", ".jsonl", ".ndjson", ".gz", ".parquet", ".toml")
+_FILE_ENDINGS = (".csv", ".tsv", ".txt", ".json", ".jsonl", ".ndjson", ".gz", ".parquet", ".toml", ".xlsx", ".zip")
 
 
-def _beside(folder: Path, source: str) -> str:
+def _beside(folder: Path, source: str, *, has_home: bool) -> str:
     """A path is relative to the file's folder. What could be a table's name is left as it is."""
-    is_pattern = glob.has_magic(source) and not (folder / source).exists()
-    if os.sep in source or is_pattern or source.lower().endswith(_FILE_ENDINGS) or (folder / source).is_file():
+    is_there = (folder / source).exists() or (folder / source.partition("#")[0]).is_file()  # the second is a workbook
+    is_pattern = glob.has_magic(source) and not is_there
+    is_table = has_home and (folder / source).is_dir()  # tables are often named for the folders that they came from
+    if os.sep in source or is_pattern or source.lower().endswith(_FILE_ENDINGS) or (is_there and not is_table):
         return str(Path(glob.escape(str(folder)) if is_pattern else folder) / Path(source).expanduser())
     return source
 
@@ -85,7 +87,11 @@ def read_config(file: str | os.PathLike[str]) -> dict[str, Any]:
         if key not in ("experiment", "split") and not all(isinstance(each, str) for each in items):
             raise InputError(f"In {path}, each entry of {key} must be text in quotes.")
     folder = path.absolute().parent
-    options |= {key: [_beside(folder, each) for each in as_names(options[key])] for key in _SOURCES if key in options}
+    options |= {
+        key: [_beside(folder, each, has_home="home" in options) for each in as_names(options[key])]
+        for key in _SOURCES
+        if key in options
+    }
     options |= {key: folder / Path(options[key]).expanduser() for key in _PATHS if key in options}
     for key in ("caps", "covariates"):
         if not isinstance(options.get(key, {}), dict):

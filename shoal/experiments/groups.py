@@ -92,6 +92,11 @@ class GroupFinder:
         if design is not None:
             return fold(design.control)
         obvious = [group for group in names if group in _CONTROL_NAMES or len(names) == 1]
+        if not obvious and any(group in _CONTROL_NAMES for each in self._spellings.values() for group in each):
+            self._roles.warnings.append(
+                f"No group{of} is called control, so there are no comparisons. Name it with --control."
+            )
+            return ""
         if len(obvious) != 1:
             groups = _listed(sorted(names.values(), key=natural_order))
             raise InputError(f"Say which group{of} is the control: --control VALUE. The groups are: {groups}.")

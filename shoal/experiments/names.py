@@ -62,12 +62,21 @@ def words(name: str) -> list[str]:
     return re.findall(r"[^\W_]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).casefold())
 
 
+def _last_key(name: str) -> str:
+    """Of a field such as properties.variant."""
+    return squash(name.rpartition(".")[2])
+
+
 def is_group(name: str) -> bool:
-    return squash(name) in _GROUPS
+    return _last_key(name) in _GROUPS
+
+
+def is_flag_response(name: str) -> bool:
+    return _last_key(name) == "featureflagresponse"
 
 
 def is_experiment(name: str) -> bool:
-    return squash(name) in _EXPERIMENTS
+    return _last_key(name) in _EXPERIMENTS
 
 
 def is_event_name(name: str) -> bool:

@@ -6,7 +6,7 @@ import pyarrow as pa
 from sqlglot import exp
 
 from editlog.errors import InputError
-from shoal.experiments import names
+from shoal.experiments import exports, names
 from shoal.experiments.design import Experiment
 from shoal.experiments.metrics import parse_metrics
 from shoal.experiments.options import NO_COLUMN, ABOptions, as_names
@@ -17,7 +17,7 @@ from shoal.expressions import types
 from shoal.expressions.checked import column_names, find_column, fold, match_column, parse_expression, require_column
 from shoal.storage.inputs.base import Input
 from shoal.storage.inputs.spellings import Want
-from shoal.storage.inputs.typed import FrameInput
+from shoal.storage.inputs.typed import FrameInput, TableInput
 
 
 def find_roles(
@@ -32,6 +32,7 @@ def find_roles(
     roles = Roles(assigned, assigned if events is None else Side(events), (users and Side(users)) or None, design)
     if events is not None:
         _pass_over_empty_files(roles, options)
+    exports.add_fields(roles, options)
     _find_units(roles, options)
     if design and roles.users:
         roles.assignments, roles.users = (assigned := roles.users), None
@@ -62,7 +63,9 @@ def find_roles(
     if not options.metrics:
         _choose_default_metrics(roles, figures)
     screen(roles, options, figures)
-    roles.guesses += [guess for side in roles.sides for each in side.inputs for guess in each.guesses]
+    if roles.assigned_at and not isinstance(assigned.inputs[0], TableInput):  # a table is not read whole to ask this
+        exports.require_clear_exposures(roles)
+    exports.leave_out_unflagged(roles)
     return roles
 
 
@@ -182,12 +185,17 @@ def _find_labels(roles: Roles, options: ABOptions) -> None:
         is_computed_on = match_column(name, list(side.wants if side is not assigned else in_expressions))
         return side.need(name, Want.ANY if is_computed_on else want)
 
+    def as_written(name: str) -> str:
+        first = assigned.inputs[0]
+        is_untyped = first.is_text or first.is_untyped(match_column(name, first.columns) or "")
+        return label(assigned, name, types.STRING if is_untyped else Want.LABEL)
+
     if not roles.design:
         groups = [options.group] if options.group else _named_like(assigned, names.is_group)
         if len(groups) != 1:
-            columns = ", ".join(assigned.columns)
+            columns = ", ".join(groups or assigned.columns)
             raise InputError(f"Say which column holds the group: --group COL. {assigned.name} has: {columns}.")
-        roles.group = label(assigned, groups[0], Want.LABEL if not assigned.inputs[0].is_text else types.STRING)
+        roles.group = as_written(groups[0])
         roles.guesses += [] if options.group else [f"group: {roles.group}"]
     for name in dict.fromkeys(map(fold, options.by_columns)):
         roles.by.append((side := _describing(roles, name), label(side, name, Want.LABEL)))
@@ -207,7 +215,7 @@ def _find_labels(roles: Roles, options: ABOptions) -> None:
         if experiment is None and options.experiments:
             raise InputError("--experiment needs --experiment-column. To name an only experiment, use --name.")
     if experiment is not None and fold(experiment) != NO_COLUMN:
-        roles.experiment = label(assigned, experiment, Want.LABEL if not assigned.inputs[0].is_text else types.STRING)
+        roles.experiment = as_written(experiment)
 
 
 def _figure_columns(roles: Roles) -> list[str]:

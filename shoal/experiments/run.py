@@ -226,4 +226,6 @@ def run_ab(
             experiments = Summariser(merged, circumstances, goals, roles, options).experiments()
     sides = {"events": roles.events, "assignments": roles.assignments, "users": roles.users}
     rows = {name: _row_account(merged.tallies[name] + side.screened_out) for name, side in sides.items() if side}
-    return ABResult(experiments, rows, roles.guesses, roles.warnings, _settings(plan, goals, roles, options))
+    readings = [guess for side in roles.sides for each in side.inputs for guess in each.guesses]
+    guesses = list(dict.fromkeys([*roles.guesses, *readings]))
+    return ABResult(experiments, rows, guesses, roles.warnings, _settings(plan, goals, roles, options))

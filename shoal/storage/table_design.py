@@ -8,7 +8,7 @@ from catalog.snapshot import Snapshot
 from catalog.values import Group, Table
 from editlog.errors import InputError
 from shoal.expressions import types
-from shoal.expressions.checked import find_column, fold, require_column
+from shoal.expressions.checked import find_column, fold, match_column, require_column
 from shoal.storage.completion import is_optional
 from shoal.storage.file_format import SLOT
 from shoal.storage.inputs.base import Input, Target, all_columns, settle_types
@@ -43,18 +43,21 @@ def design_schema(
             require_column(excluded, present, where)
     if find_column(SLOT.name, columns):
         raise InputError(f"The column name {SLOT.name} in {where} is reserved. Rename that column.")
-    key = [require_column(each, columns, where) for each in options.bucket_by]
+    key = [require_column(each, columns, where, loosely=True) for each in options.bucket_by]
     if options.colocate_with is not None and not key:
         key = [
-            column for each in (_group_key(snapshot, group) if group else []) if (column := find_column(each, columns))
+            column for each in (_group_key(snapshot, group) if group else []) if (column := match_column(each, columns))
         ]
         if not key:
             raise InputError(f"Say which column of {name} holds the key of group {options.colocate_with}: --bucket-by.")
-    fixed = {require_column(column, columns, where): types.parse_type(text) for column, text in options.types.items()}
+    fixed = {
+        require_column(column, columns, where, loosely=True): types.parse_type(text)
+        for column, text in options.types.items()
+    }
     if group is not None and len(key) == len(group.key_types):
         fixed = dict(zip(key, group.key_types, strict=True)) | fixed
     wants: dict[str, Want | str] = dict.fromkeys(columns, Want.ANY) | fixed | dict.fromkeys(key, Want.KEY)
-    partition_by = options.partition_by and require_column(options.partition_by, columns, where)
+    partition_by = options.partition_by and require_column(options.partition_by, columns, where, loosely=True)
     if partition_by and wants[partition_by] is Want.ANY:
         wants[partition_by] = Want.TIME
     for each in inputs:
@@ -70,14 +73,18 @@ def check_options(table: Table, group: Group | None, options: LoadOptions) -> No
     """Options that describe a table may be repeated on every load, but cannot change it."""
     schema = table.schema
     partition_by = None if schema.partition_by is None else schema.column(schema.partition_by).name
+
+    def meant(name: str) -> str:
+        return fold(match_column(name, [column.name for column in schema.columns]) or name)
+
     stored_types = {fold(column.name): column.type for column in schema.columns}
     comparisons = [
-        ("--bucket-by", ", ".join(map(fold, options.bucket_by)), ", ".join(fold(c.name) for c in schema.key_columns)),
+        ("--bucket-by", ", ".join(map(meant, options.bucket_by)), ", ".join(fold(c.name) for c in schema.key_columns)),
         ("--buckets", None if options.buckets is None else str(options.buckets), str(table.buckets)),
         ("--colocate-with", options.colocate_with, group and group.name),
-        ("--partition-by", options.partition_by and fold(options.partition_by), partition_by and fold(partition_by)),
+        ("--partition-by", options.partition_by and meant(options.partition_by), partition_by and fold(partition_by)),
         ("--partition-unit", options.partition_unit and fold(str(options.partition_unit)), schema.partition_unit),
-        *((f"--type {c}", types.parse_type(text), stored_types.get(fold(c))) for c, text in options.types.items()),
+        *((f"--type {c}", types.parse_type(text), stored_types.get(meant(c))) for c, text in options.types.items()),
     ]
     for option, asked, actual in comparisons:
         if asked and asked != actual:

@@ -122,7 +122,7 @@ class Input(ABC):
         if guess not in self.guesses:
             self.guesses.append(guess)
 
-    def _is_untyped(self, own: str) -> bool:
+    def is_untyped(self, own: str) -> bool:
         """A partition column has been given its type already, from the values of all the files."""
         return self.is_text and own not in self.partition_columns
 
@@ -134,7 +134,7 @@ class Input(ABC):
             if (own := self.own_name(name)) is None or not self.holds_text(own):
                 continue
             # Where the source has types, its text is text unless something else is asked of it.
-            if self._is_untyped(own) or want not in (Want.ANY, Want.KEY, Want.LABEL, types.STRING):
+            if self.is_untyped(own) or want not in (Want.ANY, Want.KEY, Want.LABEL, types.STRING):
                 surveys[own] = ColumnSurvey(own, want, given)
         self._surveys |= surveys
         names = [name for name, survey in surveys.items() if not survey.is_finished]
@@ -215,9 +215,9 @@ class Input(ABC):
             return partial(_cast_key if target.is_key else spellings.cast_exactly, type_name=target.type)
         surveyed = self._surveys[own].spelling if own in self._surveys else None
         if target.type == types.STRING:
-            return _text_converter(surveyed, target) if self._is_untyped(own) else lambda text: text
+            return _text_converter(surveyed, target) if self.is_untyped(own) else lambda text: text
         if _want(target) is Want.KEY:
-            if not self._is_untyped(own):
+            if not self.is_untyped(own):
                 return partial(spellings.EXACT_INTEGER.parse, type_name=target.type)
             # Ids that are text as a whole are tried as floats too, so that the error names one that is truly odd.
             integers = spellings.EXACT_INTEGER if surveyed is spellings.EXACT_INTEGER else spellings.FLOAT_ID

@@ -65,7 +65,7 @@ class JsonInput(FileInput):
 
     def _file_batches(self, columns: Sequence[str]) -> Iterator[pa.RecordBatch]:
         keys = [key for column in columns for key in self._keys[fold(column)]]
-        pointers = ", ".join(_literal("/" + key.replace("~", "~0").replace("/", "~1")) for key in keys)
+        pointers = ", ".join(pointer_sql([key]) for key in keys)
         picks = (
             f"coalesce({', '.join(f'found[{keys.index(key) + 1}]' for key in self._keys[fold(column)])})"
             for column in columns
@@ -135,5 +135,7 @@ class JsonInput(FileInput):
         )
 
 
-def _literal(text: str) -> str:
-    return f"'{json.dumps(text).replace(chr(39), chr(39) * 2)}'::JSON ->> '$'"
+def pointer_sql(path: Sequence[str]) -> str:
+    """The JSON pointer to a value, as DuckDB's SQL. It is written as JSON, in which any character can stand."""
+    pointer = "".join("/" + key.replace("~", "~0").replace("/", "~1") for key in path)
+    return f"({duck.literal(json.dumps(pointer))}::JSON ->> '$')"

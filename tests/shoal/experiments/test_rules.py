@@ -135,7 +135,7 @@ def test_split_values_match_in_any_letter_case(run):
 
 
 def test_an_odd_id_among_integers_is_pointed_out(run):
-    assert "'#REF!' makes the ids text" in run(GROUPS + "#REF!,A\n").guesses[0]
+    assert "'#REF!' makes the ids text" in run(GROUPS + "#REF!,A\n").guesses[-1]
     assert run(GROUPS + "NaN,A\n").rows["assignments"]["dropped"] == {"null_id": 1}
 
 
@@ -171,8 +171,8 @@ def test_a_bad_column_that_is_not_used_does_no_harm(run):
     ("arguments", "message"),
     [
         ({"events": "uid,x\nu1,1\nu3,1\n"}, r"No id in .*'u\d'.* has '\d'"),
-        ({"events": "uid,x\n1.0,1\n3.0,1\n"}, "line 2, column uid: '1.0' is an id saved as a float"),
-        ({"events": "uid,x\n1,1\n3,NaN\n"}, "line 3, column x: 'NaN' is not a finite number"),
+        ({"events": "uid,x\n1.2E+15,1\n3,1\n"}, r"line 2, column uid: '1.2E\+15' is an id saved as a float"),
+        ({"events": "uid,x\n1,1\n3,inf\n"}, "line 3, column x: 'inf' is not a finite number"),
         ({"events": "uid,x\n1,one\n"}, "line 2, column x: 'one' is not a number"),
         ({"events": "user,x\n1,1\n"}, "--unit uid=EVENT_COL"),
         ({"events": "uid,x,ts\n1,1,2024-01-01\n"}, "--assigned-at none"),
