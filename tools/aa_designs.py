@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
-from scipy import stats
+from scipy import special, stats
 
 import shoal
 from shoal.experiments import estimates, moments
@@ -50,7 +50,7 @@ def _amounts(sigma: float, rate: float, rng: np.random.Generator, count: int, fa
 
 def _clicks(sigma: float, rng: np.random.Generator, count: int, factor: float) -> tuple[Floats, Floats]:
     views = np.ceil(rng.lognormal(4, sigma, count))
-    return factor * rng.binomial(views.astype(np.int64), rng.beta(4, 16, count)), views
+    return factor * rng.binomial(views.astype(np.int64), rng.beta(4, 16, count)).astype(np.float64), views
 
 
 def conversion(rate: float) -> Values:
@@ -104,13 +104,18 @@ def simulate(values: Values, sizes: tuple[int, int], run_count: int, lift: float
         )
         test = Comparisons(Contrast(treatment, control, np.arange(run_count)), is_ratio, Looks())
         is_found, (differences, lifts) = test.p() < ALPHA, test.intervals(ALPHA)
-        summaries: list[Any] = [
-            part for each in (control, treatment) for part in (each.mean, each.variance**0.5, each.users)
-        ]
-        statistic, p = stats.ttest_ind_from_stats(*summaries, equal_var=False)
+        statistic, p = stats.ttest_ind_from_stats(
+            control.mean,
+            np.sqrt(control.variance),
+            control.users.astype(int),
+            treatment.mean,
+            np.sqrt(treatment.variance),
+            treatment.users.astype(int),
+            equal_var=False,
+        )
     is_at_odds = is_found != ((differences[..., 0] > 0) | (differences[..., 1] < 0))
     is_at_odds |= np.isfinite(lifts).all(axis=-1) & (is_found != ((lifts[..., 0] > 0) | (lifts[..., 1] < 0)))
-    welch = 2 * stats.norm.sf(abs(statistic)) if values.is_ratio else p
+    welch = 2 * special.ndtr(-abs(np.asarray(statistic, np.float64))) if values.is_ratio else p
     is_missed = (lifts[..., 0] > lift) | (lifts[..., 1] < lift)
     return Rates(*(float(np.mean(each)) for each in (is_found, welch < ALPHA, is_missed, is_at_odds)))
 

@@ -97,7 +97,10 @@ def damage_cache(stage: Stage, rng: random.Random) -> Iterator[Trial]:
     rows = pa.table({"uid": users, "grp": np.where(users % 2, "A", "B"), "x": users % 200, "y": users / 4})
 
     def answers(db: Database) -> list[object]:
-        return [db.ab(_SCORES, unit="uid", control="A", incremental=each).experiments for each in (True, False)]
+        results = (
+            db.ab(_SCORES, unit="uid", control="A", incremental=each, sequential=False) for each in (True, False)
+        )
+        return [result.experiments for result in results]
 
     with stage.copy_of(stage.running) as path, closing(workload.open_home(path)) as db:
         db.load(_SCORES, rows, bucket_by="uid", colocate_with="scored", buckets=1)

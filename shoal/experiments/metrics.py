@@ -191,10 +191,13 @@ def _with_false_for_missing(formula: exp.Expr) -> exp.Expr:
     """A condition on a value that a user lacks is false. As NULL it would leave out those who did not do the thing."""
 
     def settle(node: exp.Expr) -> exp.Expr:
-        if isinstance(node, exp.Filter | exp.WithinGroup | exp.AggFunc) and not isinstance(node, exp.LogicalAnd):
-            return node.copy()  # conditions within it are on events
-        if isinstance(node, exp.Predicate | exp.Connector | exp.Not | exp.Escape | exp.LogicalAnd):
+        call = node.this if isinstance(node, exp.Filter) else node
+        if isinstance(call, exp.Predicate | exp.Connector | exp.Not | exp.Escape):
             return exp.Coalesce(this=node.copy(), expressions=[exp.false()])
+        if isinstance(call, exp.LogicalAnd):  # its totals are numbers
+            return exp.Coalesce(this=node.neq(0), expressions=[exp.false()])
+        if isinstance(call, exp.WithinGroup | exp.AggFunc):
+            return node.copy()  # a copy is not searched further: conditions within it are on events
         return node
 
     return formula.transform(settle)

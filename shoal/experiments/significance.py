@@ -21,6 +21,7 @@ _MAX_TAIL_SKEW = 0.6  # of skew x z squared, since skew matters more for the sma
 _FARTHEST_Z = 3.3  # a p of 0.001
 _MIN_RATIO_FREEDOM = 100  # for a z test in place of a t test
 _MAX_LATTICE_USERS = 60  # up to here, the steps between possible proportions can take Welch's 5% past 5.7%
+_MIN_EVENTS = 3  # in each group. With fewer, its own variance makes an interval far too narrow.
 _UNREMARKABLE_P = 0.2  # a larger p claims nothing, and needs no second test
 
 
@@ -39,7 +40,13 @@ class Comparisons:
         self.baseline = np.where(control.mean == 0, np.nan, abs(control.mean))  # so a lift has its difference's sign
 
         is_doubtful = self._is_doubtful(is_ratio)
-        self._is_exact = contrast.is_binary & (is_doubtful | (fewest <= _MAX_LATTICE_USERS))
+        rarest = np.minimum.reduce(
+            [
+                np.minimum(highs, each.users - highs)
+                for highs, each in zip(contrast.high_counts, (treatment, control), strict=True)
+            ]
+        )
+        self._is_exact = contrast.is_binary & (is_doubtful | (fewest <= _MAX_LATTICE_USERS) | (rarest < _MIN_EVENTS))
         is_enough = self._is_exact | (contrast.is_testable & (fewest >= MIN_USERS))
         is_tested = is_enough & (contrast.pooled_variance > 0)
         self._is_pooled = is_tested & is_doubtful & ~self._is_exact
@@ -70,7 +77,8 @@ class Comparisons:
         # A few users cannot show that their values are not skewed, so a skewness of 1 is assumed.
         ours, theirs = 1 / contrast.treatment.units, 1 / contrast.control.units
         is_uneven = abs(ours**2 - theirs**2) / (ours + theirs) ** 1.5 > _MAX_SKEW
-        return np.asarray(is_skewed | is_uneven | (is_ratio & (contrast.freedom < _MIN_RATIO_FREEDOM)))
+        is_constant = np.minimum(contrast.treatment.variance, contrast.control.variance) == 0
+        return np.asarray(is_skewed | is_uneven | is_constant | (is_ratio & (contrast.freedom < _MIN_RATIO_FREEDOM)))
 
     def _test(self, is_ratio: Flags) -> Floats:
         contrast = self._contrast

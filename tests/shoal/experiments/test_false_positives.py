@@ -1,4 +1,4 @@
-"""2,000 seeded A/A experiments, each on users of its own, looked at once and on every day."""
+"""Seeded A/A experiments, each on users of its own: 2,000 in one run, and a sample of the grid of tools/bench_aa.py."""
 
 import numpy as np
 import pyarrow as pa
@@ -6,6 +6,8 @@ import pytest
 from scipy import stats
 
 import shoal
+from tools import aa_designs, bench_aa
+from tools.aa_designs import click_rate, conversion, lognormal
 
 RUN_COUNT, USER_COUNT, DAY_COUNT = 2000, 300, 8
 LOW, HIGH = stats.binom.interval(0.999, RUN_COUNT, 0.05)
@@ -55,3 +57,45 @@ def test_daily_looks_need_and_are_safe_with_sequential_intervals(run):
     experiments = run(metrics=METRICS, by_day=True, sequential=True, planned_users=USER_COUNT)
     for metric in METRICS:
         assert 0 < ever_positive(metric, experiments) <= 0.05 * RUN_COUNT, metric
+
+
+@pytest.mark.parametrize(
+    ("values", "sizes"),
+    [
+        (conversion(0.001), (9500, 500)),
+        (conversion(0.01), (990_000, 10_000)),
+        (conversion(0.1), (99_000, 1000)),
+        (conversion(0.5), (2, 2)),
+        (conversion(0.5), (50, 50)),
+        (lognormal(0.5), (95, 5)),
+        (lognormal(2), (900, 100)),
+        (lognormal(1, 0.05), (9000, 1000)),
+        (lognormal(2, 0.05), (9900, 100)),
+        (click_rate(0.3), (4, 4)),
+        (click_rate(1), (30, 30)),
+        (click_rate(2), (30, 10)),
+    ],
+    ids=lambda each: getattr(each, "name", str(each)),
+)
+def test_a_sample_of_the_grid_keeps_its_error_rate(values, sizes):
+    assert sizes in [own for _, own in bench_aa.cells()]
+    rates = aa_designs.simulate(values, sizes, bench_aa.RUN_COUNT)
+    assert rates.ours <= 0.06
+    assert rates.at_odds == 0
+
+
+@pytest.mark.parametrize(
+    ("values", "sizes"),
+    [(conversion(0.1), (90_000, 10_000)), (conversion(0.5), (900, 100)), (lognormal(0.5), (8000, 2000))],
+)
+def test_well_behaved_designs_keep_welchs_power(values, sizes):
+    assert aa_designs.is_well_behaved(values, sizes)
+    rates = aa_designs.simulate(values, sizes, 1000, -aa_designs.findable_lift(values, sizes))
+    assert rates.ours >= 0.97 * rates.welch > 0.7
+
+
+@pytest.mark.parametrize("name", ["ramp 10, 90%", "CUPED, 90% to 10%", "14 looks, 90% to 10%", "splits, 90% to 10%"])
+def test_whole_runs_on_uneven_designs_keep_their_error_rate(name):
+    [design] = [each for each in aa_designs.designs(1000) if each.name == name]
+    rates = aa_designs.simulate_runs(design, 1000, 300)
+    assert 0 < max(rates.values()) <= stats.binom.isf(0.001, 300, 0.05) / 300
