@@ -6,8 +6,11 @@ PIP := $(BIN)/python -m pip install -q -c constraints.txt
 
 demo: .venv/installed
 	$(BIN)/python -m tools.example_data build/example
-	$(BIN)/shoal ab build/example/assignments.csv build/example/purchases.csv --unit user_id --group variant \
-	    --metric 'revenue=sum(amount)' --metric 'bought=count(*) > 0' --metric 'basket=ratio(sum(amount), count(*))'
+	$(BIN)/shoal ab build/example/assignments.csv build/example/events.csv --unit user_id \
+	    --metric 'revenue=sum(amount)' --metric "bought=count(*) filter (where event = 'purchase') > 0" \
+	    --metric "errors=count(*) filter (where event = 'error')" \
+	    --primary revenue --guardrail errors --lower-is-better errors --html build/example/readout.html
+	@echo "The readout is in build/example/readout.html"
 
 test: .venv/dev-installed programs
 	$(BIN)/pytest -q -n auto --maxprocesses 4 --dist worksteal $(OPTIONS)
@@ -23,7 +26,7 @@ lint: .venv/dev-installed
 
 bench: bench-ab
 
-# ab, sql, catalog, capacity, server, cluster or report
+# ab, aa, sql, catalog, capacity, server, cluster or report
 bench-%: .venv/bench-installed
 	$(BIN)/python -m tools.bench_$* $(OPTIONS)
 

@@ -28,6 +28,17 @@ def test_the_wheel_holds_every_module_and_runs_the_demo(tmp_path):
     assert {path.relative_to(site) for path in site.rglob("*.py")} == modules
 
     write_example(tmp_path)
-    command = [sys.executable, "-m", "shoal", "ab", "assignments.csv", "purchases.csv", "--unit", "user_id"]
+    command = [
+        sys.executable,
+        "-m",
+        "shoal",
+        "ab",
+        "assignments.csv",
+        "events.csv",
+        "--unit",
+        "user_id",
+        "--html=readout.html",
+    ]
     environment = os.environ | {"PYTHONPATH": str(site), "SHOAL_HOME": ""}
     assert "Sample ratio: ok" in subprocess.check_output(command, cwd=tmp_path, env=environment, text=True)
+    assert "Effects over time" in (tmp_path / "readout.html").read_text()

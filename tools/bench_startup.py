@@ -56,7 +56,7 @@ def bench_command(globox: Path | None) -> None:
             example_data.write_example(Path(folder))
             inputs = [
                 f"{folder}/assignments.csv",
-                f"{folder}/purchases.csv",
+                f"{folder}/events.csv",
                 "--unit=user_id",
                 "--metric=m=sum(amount)",
             ]

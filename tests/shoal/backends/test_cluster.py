@@ -21,10 +21,10 @@ from tools import example_data
 
 OPTIONS = {"unit": "user_id", "group": "variant", "metrics": {"m": "sum(amount)", "n": "count(distinct amount)"}}
 QUERIES = [
-    "SELECT variant, count(DISTINCT user_id), count(*) FROM assignments JOIN purchases USING (user_id) GROUP BY 1",
-    "SELECT user_id, rank() OVER (ORDER BY amount, user_id) FROM purchases",
+    "SELECT variant, count(DISTINCT user_id), count(*) FROM assignments JOIN events USING (user_id) GROUP BY 1",
+    "SELECT user_id, rank() OVER (ORDER BY amount, user_id) FROM events",
     "SELECT a.user_id, md5(number) FROM assignments a, numbers('number' = '3')",
-    "SELECT count(*) FROM purchases WHERE user_id = -1",
+    "SELECT count(*) FROM events WHERE user_id = -1",
 ]
 
 
@@ -52,7 +52,7 @@ def dask(trial):
 def both(trial, dask, db, tmp_path):
     with shoal.open(tmp_path / "shared", scheduler=trial[0]) as remote:
         for each in (db, remote):
-            for name in ("assignments", "purchases"):
+            for name in ("assignments", "events"):
                 each.load(name, trial[0] / f"{name}.csv", bucket_by="user_id", colocate_with="users", buckets=8)
         yield db, remote
 
@@ -62,7 +62,7 @@ def rows(db, sql, **options):
 
 
 def figures(db):
-    [experiment] = db.ab("assignments", "purchases", **OPTIONS).experiments
+    [experiment] = db.ab("assignments", "events", **OPTIONS).experiments
     return [
         group[key]
         for metric in experiment["metrics"].values()
@@ -117,10 +117,10 @@ def test_the_same_answers_with_nothing_read_here(both, monkeypatch, trial):
     assert figures(both[1]) == pytest.approx(expected[0]) and [rows(both[1], sql) for sql in QUERIES] == expected[1]
     monkeypatch.undo()
     assert not list((both[1].catalog.paths.data / "results").iterdir())
-    files = trial[0] / "assignments.csv", trial[0] / "purchases.csv"
+    files = trial[0] / "assignments.csv", trial[0] / "events.csv"
     assert shoal.ab(*files, scheduler=trial[0], **OPTIONS).rows == shoal.ab(*files, **OPTIONS).rows
     with pytest.raises(shoal.InputError, match="to_bitmap"):
-        both[1].sql("SELECT bitmap_count(to_bitmap(-user_id)) FROM purchases")
+        both[1].sql("SELECT bitmap_count(to_bitmap(-user_id)) FROM events")
 
 
 def test_one_task_goes_to_each_backend_and_the_catalog_knows_where(both, dask, monkeypatch):
@@ -156,9 +156,9 @@ def test_loads_and_compaction_run_on_backends(both, write, monkeypatch):
 
 
 def test_compaction_goes_on_without_a_backend(both):
-    both[1].sql("""INSERT INTO purchases SELECT * FROM purchases LIMIT 1;
-        CREATE COMPUTE GROUP own PROPERTIES ('backends' = 'backend-1,backend-2'); ADMIN COMPACT TABLE purchases""")
-    assert len((snapshot := both[1].catalog.snapshot()).rowsets(snapshot.table("purchases"))) == 1
+    both[1].sql("""INSERT INTO events SELECT * FROM events LIMIT 1;
+        CREATE COMPUTE GROUP own PROPERTIES ('backends' = 'backend-1,backend-2'); ADMIN COMPACT TABLE events""")
+    assert len((snapshot := both[1].catalog.snapshot()).rowsets(snapshot.table("events"))) == 1
     with pytest.raises(shoal.UnavailableError, match="no working backend"):
         both[1].sql(QUERIES[0])
 
@@ -172,12 +172,12 @@ def test_a_worker_killed_in_a_query(both, dask):
 
 
 def test_a_worker_killed_in_a_load(both, dask, tmp_path):
-    more = both[0].read("purchases")
+    more = both[0].read("events")
     pq.write_table(
         more.set_column(0, "user_id", pa.array(more["user_id"].to_numpy() + 7)), file := tmp_path / "more.parquet"
     )
     with dying(dask, "editlog.disk", "sync", 2):
-        assert both[1].load("purchases", file).rows == both[0].load("purchases", file).rows
+        assert both[1].load("events", file).rows == both[0].load("events", file).rows
     assert rows(both[1], QUERIES[0]) == rows(both[0], QUERIES[0])
     findings = verify_home(both[1].catalog.paths)
     assert (findings.problems, findings.orphans) == ([], [])
@@ -185,7 +185,7 @@ def test_a_worker_killed_in_a_load(both, dask, tmp_path):
 
 def test_a_time_limit_reaches_the_workers(both, dask):
     with pytest.raises(shoal.CancelledError):
-        both[1].sql("SELECT sum(number * amount) FROM purchases, numbers('number' = '100000000000')", timeout=1)
+        both[1].sql("SELECT sum(number * amount) FROM events, numbers('number' = '100000000000')", timeout=1)
     deadline = time.monotonic() + 30
     while any(dask.run(lambda: len(worker._jobs)).values()):
         assert time.monotonic() < deadline
@@ -207,7 +207,7 @@ def test_an_unfit_worker_is_named(trial, dask, tmp_path, module, name, answer, w
             shoal.open(tmp_path, scheduler=trial[0]) as db,
             pytest.raises(shoal.InputError, match=f"backend-2 .* {wanted}"),
         ):
-            db.load("t", trial[0] / "purchases.csv")
+            db.load("t", trial[0] / "events.csv")
     finally:
         on_one(dask, "backend-2", swap)
 

@@ -91,7 +91,7 @@ def test_the_console_in_a_browser(client, program, tmp_path):
 
 def test_connect_gives_what_a_home_gives(client, db, tmp_path, cli, monkeypatch):
     example_data.write_example(tmp_path)
-    files, remote = (tmp_path / "assignments.csv", tmp_path / "purchases.csv"), client.server.connect()
+    files, remote = (tmp_path / "assignments.csv", tmp_path / "events.csv"), client.server.connect()
     options = {"unit": "user_id", "group": "variant", "metrics": {"m": "sum(amount)"}}
     tables = [f"{client.database}.{each.stem}" for each in files]
     for table, file in zip(tables, files, strict=True):
@@ -107,7 +107,7 @@ def test_connect_gives_what_a_home_gives(client, db, tmp_path, cli, monkeypatch)
     remote.sql(f"USE {client.database}; SET time_zone = '+08:00'")
     values = ["it's", Decimal("1.10"), None, date(2024, 1, 2)]
     assert (
-        remote.sql("SELECT ?, ?, ?, date(?) FROM purchases LIMIT 1", values).columns
+        remote.sql("SELECT ?, ?, ?, date(?) FROM events LIMIT 1", values).columns
         == db.sql("SELECT ?, ?, ?, date(?)", values).columns
     )
     assert remote.sql("SELECT from_unixtime(0)")[0].to_pylist() == ["1970-01-01 08:00:00"]
