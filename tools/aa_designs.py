@@ -135,6 +135,7 @@ METRICS = {
     "common": "sum(common)",
     "revenue": "sum(revenue)",
     "time": "sum(seconds)",
+    "visits": "sum(visits)",
     "rate": "ratio(sum(clicks), sum(views))",
     "median": "quantile(sum(seconds), 0.5)",
 }
@@ -164,6 +165,7 @@ def _users(design: Design, rng: np.random.Generator, user_count: int, run_count:
         "common": rng.random(count) < 0.1 * activity,
         "revenue": (rng.random(count) < 0.04 * activity) * rng.lognormal(3, 1.5, count),
         "seconds": activity * rng.lognormal(3, 1, count),
+        "visits": rng.poisson(_DAY_COUNT - day),  # later users have had less time
         "views": views,
         "clicks": rng.binomial(views, np.minimum(0.05 * activity, 1)),
     }
@@ -187,18 +189,20 @@ def _alarms(experiment: dict[str, Any], design: Design) -> Iterator[tuple[str, b
             yield metric, is_alarm(experiment, metric)
     moved = (groups["new"]["verdict"] != "unclear" for groups in experiment["metrics"].values() if "new" in groups)
     yield "any verdict", any(moved)
+    yield "failed check", bool(experiment["failed_checks"])
 
 
 def simulate_runs(design: Design, user_count: int, run_count: int) -> dict[str, float]:
     """The share of runs with a false alarm, by metric."""
     rng, step = _generator(design.name, user_count), max(_BATCH_USERS // user_count, 1)
     plans = [{"control": 1 - share, "new": share} for share in design.shares]
+    options: dict[str, Any] = {"split": plans} | design.options
     counts: dict[str, int] = {}
     for first in range(0, run_count, step):
         users = _users(design, rng, user_count, min(step, run_count - first))
         with tempfile.TemporaryDirectory() as folder, shoal.open(folder) as db:
             db.load("users", users, bucket_by="user_id", colocate_with="users", buckets=2)
-            result = db.ab("users", unit="user_id", metrics=METRICS, split=plans, **design.options)
+            result = db.ab("users", unit="user_id", metrics=METRICS, **options)
         for experiment in result.experiments:
             for name, is_alarm in _alarms(experiment, design):
                 counts[name] = counts.get(name, 0) + is_alarm
@@ -214,6 +218,9 @@ def designs(user_count: int) -> list[Design]:
         Design("ramp 10, 90%", (0.1, 0.9), {}, trend=2),
         Design("ramp 1, 5, 20, 50%", (0.01, 0.05, 0.2, 0.5), {}, trend=2),
         Design("ramp by the day, 5 to 50%", tuple(np.linspace(0.05, 0.5, _DAY_COUNT).tolist()), {}, trend=0.3),
+        Design("ramp 5, 10%", (0.05, 0.1), {}),
+        Design("ramp 40, 50%", (0.4, 0.5), {}),
+        Design("ramp 10, 50%, undeclared", (0.1, 0.5), {"split": "control=70,new=30"}, trend=2),
         Design("ramp 10, 50%, CUPED", (0.1, 0.5), {"covariates": "before"}, trend=2),
         Design("ramp 10, 50%, 14 looks", (0.1, 0.5), _daily(user_count), trend=2),
         *(

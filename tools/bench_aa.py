@@ -72,9 +72,12 @@ def whole_runs(folder: Path, scale: float) -> None:
         for design in aa_designs.designs(user_count):
             rates = aa_designs.simulate_runs(design, user_count, round(RUN_COUNT * scale))
             say(f"{design.name}, {user_count:,} users: {rates}")
-            verdicts, worst = rates.pop("any verdict"), max(rates, key=rates.__getitem__)
-            rows.append((design.name, f"{user_count:,}", f"{rates[worst]:.1%}", worst, f"{verdicts:.1%}"))
-    report("False alarms of whole runs", ("design", "users", "worst", "its metric", "any verdict"), rows)
+            others = [f"{rates.pop(name):.1%}" for name in ("any verdict", "failed check")]
+            worst = max(rates, key=rates.__getitem__)
+            rows.append((design.name, f"{user_count:,}", f"{rates[worst]:.1%}", worst, *others))
+    report(
+        "False alarms of whole runs", ("design", "users", "worst", "its metric", "any verdict", "failed check"), rows
+    )
 
 
 if __name__ == "__main__":

@@ -22,7 +22,7 @@ WHOLE, SO_FAR, THAT_DAY, BUCKET = -1, -2, -3, -4
 class Cell(NamedTuple):
     experiment: str | None
     group: str  # folded
-    period: int  # of assignment; 0 unless the split changed
+    cohort: int  # 0 unless the split changed
     view: int
     value: str | int | None  # of the split; a day, as days since 1970; or a bucket
 

@@ -1,7 +1,7 @@
 """A treatment's difference from its control, and what is known of its error.
 
-The groups are compared within each period of one split, and the periods averaged with the weights of Mantel and
-Haenszel. Most experiments have one period, whose weight is 1.
+The groups are compared within each cohort of users, and the cohorts averaged with the weights of Mantel and Haenszel.
+Unless the split changed, all users are one cohort, whose weight is 1.
 """
 
 from typing import NamedTuple
@@ -25,11 +25,12 @@ class Side(NamedTuple):
 
 
 class Contrast:
-    """The estimates have a row for each period of each comparison. `firsts` says where each comparison's begin."""
+    """The estimates have a row for each cohort of each comparison. `firsts` says where each comparison's begin."""
 
     def __init__(self, treatment: Estimates, control: Estimates, firsts: Longs) -> None:
         self._firsts, self._groups = firsts, (treatment, control)
-        self._period_counts = np.diff(firsts, append=len(treatment.users))
+        self._cohort_counts = np.diff(firsts, append=len(treatment.users))
+        self.has_cohorts: Flags = (self._cohort_counts > 1)[:, None]
         self._weights = self._weigh()
         self.treatment, self.control = map(self._side, self._groups)
         self.difference = self.treatment.mean - self.control.mean
@@ -43,17 +44,17 @@ class Contrast:
         )
         self._pool()
 
-    def _sum(self, by_period: Floats) -> Floats:
-        return np.add.reduceat(by_period, self._firsts)
+    def _sum(self, by_cohort: Floats) -> Floats:
+        return np.add.reduceat(by_cohort, self._firsts)
 
     def _spread(self, by_comparison: Floats) -> Floats:
-        return np.repeat(by_comparison, self._period_counts, axis=0)
+        return np.repeat(by_comparison, self._cohort_counts, axis=0)
 
-    def _total(self, by_period: Floats, power: int) -> Floats:
-        return self._sum(np.where(self._weights > 0, by_period, 0) * self._weights**power)
+    def _total(self, by_cohort: Floats, power: int) -> Floats:
+        return self._sum(np.where(self._weights > 0, by_cohort, 0) * self._weights**power)
 
     def _weigh(self) -> Floats:
-        """A period in which a group has no variance is left out, unless that would leave none."""
+        """A cohort in which a group has too few users for a variance is left out, unless that would leave none."""
         treatment, control = self._groups
         weights = treatment.users * control.users / (treatment.users + control.users)
         weights = np.where(np.isfinite(treatment.mean - control.mean), weights, 0)
@@ -79,7 +80,7 @@ class Contrast:
         # Where there are only two values, as for a conversion, their moments follow from the mean.
         least, most = np.minimum(treatment.least, control.least), np.maximum(treatment.most, control.most)
         highs = [(each.mean - least) / (most - least) for each in groups]
-        is_binary = (self._period_counts.repeat(self._period_counts) == 1)[:, None]
+        is_binary = ~self.has_cohorts.repeat(self._cohort_counts, axis=0)
         for each, high in zip(groups, highs, strict=True):
             scaled = each.variance * (1 - 1 / each.users) / (most - least) ** 2
             is_binary = is_binary & np.isclose(scaled, high * (1 - high), rtol=1e-9, atol=1e-13)

@@ -21,7 +21,7 @@ from shoal.expressions.checked import fold
 from shoal.storage.file_format import SLOT
 from shoal.storage.sorting import counting_sort
 
-Arm = tuple[str | None, str, int]  # an experiment, one of its groups, and the period of assignment
+Arm = tuple[str | None, str, int]  # an experiment, one of its groups, and a cohort of its users
 
 
 @dataclass
@@ -119,20 +119,20 @@ def _count_arrivals(arm_codes: Ints, arms: dict[int, Arm], days: Longs, evidence
         evidence.arrivals[Arrival(*arms[code][:2], first_day + offset)] += count
 
 
-def _by_period(arm_codes: Ints, arms: dict[int, Arm], days: Longs, plan: Plan) -> tuple[Ints, dict[int, Arm]]:
-    """Cuts each arm of an experiment whose split changed into one for each period."""
-    most = max(map(len, plan.periods.values()))
-    firsts = np.full((most, max(arms) + 1), LATEST)  # by period and arm
+def _by_cohort(arm_codes: Ints, arms: dict[int, Arm], days: Longs, plan: Plan) -> tuple[Ints, dict[int, Arm]]:
+    """Cuts each arm of an experiment whose split changed into one for each cohort."""
+    most = max(map(len, plan.cohorts.values()))
+    firsts = np.full((most, max(arms) + 1), LATEST)  # by cohort and arm
     for code, (experiment, _, _) in arms.items():
-        own = [period.first_day for period in plan.periods.get(experiment, ())]
+        own = plan.cohorts.get(experiment, [])
         firsts[: len(own), code] = own
-    periods = np.zeros(len(days), np.int32)
+    cohorts = np.zeros(len(days), np.int32)
     for by_arm in firsts[1:]:
-        periods += days >= by_arm[arm_codes]
-    paired = pair_up(arm_codes, max(arms) + 1, periods, most)
+        cohorts += days >= by_arm[arm_codes]
+    paired = pair_up(arm_codes, max(arms) + 1, cohorts, most)
     codes = np.flatnonzero(paired.counts).tolist()
     return paired.codes, {
-        code: (*arms[old][:2], period) for code, (old, period) in zip(codes, paired.pairs, strict=True)
+        code: (*arms[old][:2], cohort) for code, (old, cohort) in zip(codes, paired.pairs, strict=True)
     }
 
 
@@ -177,10 +177,10 @@ def enrol_users(fragment: Fragment, tally: Counter[str], users_tally: Counter[st
 
     arm_codes = paired.codes[repeats.earliest][staying]
     arms = {code: (name, fold(group), 0) for code, (name, group) in zip(used_codes.tolist(), spelled, strict=True)}
-    if len(slots) and plan.periods:
-        arm_codes, arms = _by_period(arm_codes, arms, timeline.days_of(starts), plan)
+    if len(slots) and plan.cohorts:
+        arm_codes, arms = _by_cohort(arm_codes, arms, timeline.arrivals_of(starts), plan)
     elif len(slots) and timeline.assigned_at:
-        _count_arrivals(arm_codes, arms, timeline.days_of(starts), evidence)
+        _count_arrivals(arm_codes, arms, timeline.arrivals_of(starts), evidence)
 
     def split_values(split: Attribute) -> Coded:
         if split.is_of_users:

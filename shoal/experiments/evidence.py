@@ -13,7 +13,7 @@ class Evidence:
     arrivals: Counter[Arrival] = field(default_factory=Counter)
     # Assignment rows without an id or a time, by experiment, group and reason.
     lost_rows: Counter[tuple[str | None, str, str]] = field(default_factory=Counter)
-    # Users with an event before their assignment, by experiment, group and period.
+    # Users with an event before their assignment, by experiment, group and cohort.
     early_users: Counter[tuple[str | None, str, int]] = field(default_factory=Counter)
     in_two_groups: Counter[str | None] = field(default_factory=Counter)  # users, by experiment
     samples: dict[str | None, list[tuple[int, int]]] = field(default_factory=dict)  # some of those: bucket and slot

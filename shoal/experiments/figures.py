@@ -1,6 +1,7 @@
 """Every figure of a result, as arrays by arm and metric. An arm is one group within one block of results."""
 
 from collections.abc import Callable, Sequence
+from itertools import compress
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -23,11 +24,12 @@ _CUPED = ("variance_saved", "covariate_p")
 
 
 class Arms(NamedTuple):
-    """A stratum is the users of one arm who were assigned in one period. An arm's strata follow each other."""
+    """A stratum is the users of one arm in one cohort. An arm's strata follow each other."""
 
     moments: Moments  # by stratum and metric
-    distributions: dict[tuple[int, int], list[Distribution]]  # by arm and metric, and then by period
-    period_counts: Longs  # by arm
+    is_compared: NDArray[np.bool_]  # by stratum
+    distributions: dict[tuple[int, int], list[Distribution]]  # by arm and metric, and then by cohort
+    cohort_counts: Longs  # by arm
     controls: Longs  # the arm that each is compared with, or -1
     families: Longs  # arms whose p are adjusted together share a number; those of NO_FAMILY get no verdict
 
@@ -55,7 +57,8 @@ class Figures:
         self._is_quantile = np.array([metric.quantile is not None for metric in metrics])
         [self._treated] = np.nonzero(arms.controls >= 0)
         self.moments = np.zeros((len(arms.controls), *arms.moments.shape[1:]))  # by arm and metric
-        owners = np.arange(len(arms.controls)).repeat(arms.period_counts)
+        self._first_strata = arms.cohort_counts.cumsum() - arms.cohort_counts
+        owners = np.arange(len(arms.controls)).repeat(arms.cohort_counts)
         moments.pool(arms.moments, np.arange(len(owners)), owners, self.moments)
         self._quantiles = {at: self._quantile(pooled(own), at[1]) for at, own in arms.distributions.items()}
         with np.errstate(all="ignore"):
@@ -81,13 +84,14 @@ class Figures:
     def _contrast(self) -> tuple[Contrast, dict[str, Floats]]:
         """By treated arm and metric. Also the figures about covariates."""
         arms, is_ratio = self._arms, self._is_ratio
-        counts, first_strata = arms.period_counts[self._treated], arms.period_counts.cumsum() - arms.period_counts
+        counts = arms.cohort_counts[self._treated]
         firsts = counts.cumsum() - counts
-        periods = np.arange(counts.sum()) - firsts.repeat(counts)
-        ours, theirs = (
-            arms.moments[first_strata[side].repeat(counts) + periods]
-            for side in (self._treated, arms.controls[self._treated])
-        )
+        cohorts = np.arange(counts.sum()) - firsts.repeat(counts)
+        strata = [
+            self._first_strata[side].repeat(counts) + cohorts for side in (self._treated, arms.controls[self._treated])
+        ]
+        ours, theirs = (arms.moments[each] for each in strata)
+        ours[~arms.is_compared[strata[0]]] = 0
         plain = Contrast(estimates.estimate(ours, is_ratio), estimates.estimate(theirs, is_ratio), firsts)
         if not any(metric.is_adjusted for metric in self._metrics):
             return plain, {}
@@ -108,8 +112,13 @@ class Figures:
                 if keys[0] not in self._quantiles:
                     continue
                 ours, theirs = (self._quantiles[key] for key in keys)
-                if arms.period_counts[arm] > 1:
-                    weighted = standardised(arms.distributions[keys[0]], arms.distributions[keys[1]])
+                if arms.cohort_counts[arm] > 1:
+                    weighted = standardised(
+                        *(
+                            list(compress(arms.distributions[key], arms.is_compared[self._first_strata[arm] :]))
+                            for key in keys
+                        )
+                    )
                     ours, theirs = (self._quantile(each, metric) for each in weighted)
                 comparisons[row, metric] = QuantileComparison(ours, theirs, self._looks)
         return comparisons
@@ -131,6 +140,7 @@ class Figures:
             absolute[:, self._is_quantile] = relative[:, self._is_quantile] = np.nan
             for at, comparison in of_quantiles.items():
                 absolute[at], relative[at] = comparison.interval(levels[at]), comparison.lift_interval(levels[at])
+            relative[np.isnan(difference / baseline)] = np.nan
             return absolute, relative
 
         difference = overlaid(test.difference, lambda each: each.difference)
@@ -174,7 +184,7 @@ class Figures:
             columns |= {name: self._compared[name][row] for name in (self._compared if is_judged else _UNJUDGED)}
         figures = [dict(zip(columns, values, strict=True)) for values in zip(*columns.values(), strict=True)]
         if row is not None and is_judged:
-            unwanted = _CUPED if self._arms.period_counts[arm] > 1 else _CUPED + _ADJUSTED
+            unwanted = _CUPED if self._arms.cohort_counts[arm] > 1 else _CUPED + _ADJUSTED
             for own, metric in zip(figures, self._metrics, strict=True):
                 for name in () if metric.is_adjusted else unwanted:
                     own.pop(name, None)

@@ -28,10 +28,11 @@ class Goal(NamedTuple):
 
 
 def _harmful_word(name: str, tree: exp.Expr) -> str | None:
-    """In the metric's name, or unless that says otherwise, in its columns and the values that it looks for."""
+    """In the metric's name, its columns or the values that it looks for, unless it subtracts or leaves out those."""
     texts = [name]
-    if not names.means_benefit(name):
-        texts += [node.name for node in tree.walk() if isinstance(node, exp.Column) or node.is_string]
+    if not (names.means_benefit(name) and tree.find(exp.Sub)):
+        parts = tree.walk(prune=lambda node: isinstance(node, exp.NEQ | exp.Not))
+        texts += [node.name for node in parts if isinstance(node, exp.Column) or node.is_string]
     return next(filter(None, map(names.harmful_word, texts)), None)
 
 

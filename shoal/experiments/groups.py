@@ -36,11 +36,12 @@ def _listed(names: list[str]) -> str:
     return ", ".join(names[:20]) + (", ..." if len(names) > 20 else "")
 
 
-def _planned(names: dict[str, str], shares: dict[str, float], of: str) -> dict[str, float]:
+def _planned(names: dict[str, str], steps: list[dict[str, float]], of: str) -> list[dict[str, float]]:
     """As fractions, under the groups' own spellings."""
-    if unplanned := [name for group, name in names.items() if group not in map(fold, shares)]:
+    planned = {fold(name) for shares in steps for name in shares}
+    if unplanned := [name for group, name in names.items() if group not in planned]:
         raise InputError(f"--split has no share for {_listed(unplanned)}{of}. List every group.")
-    return {names[fold(name)]: share / sum(shares.values()) for name, share in shares.items()}
+    return [{names[fold(name)]: share / sum(shares.values()) for name, share in shares.items()} for shares in steps]
 
 
 class GroupFinder:
@@ -73,10 +74,7 @@ class GroupFinder:
         given = [design.shares] if design else self._shares
         for shares in given:  # a group that was planned but got nobody is a mismatch too
             names |= {fold(name): name for name in shares if fold(name) not in names}
-        plans = [
-            _planned(names, shares, of)
-            for shares in given or [dict.fromkeys(sorted(names.values(), key=natural_order), 1)]
-        ]
+        plans = _planned(names, given or [dict.fromkeys(sorted(names.values(), key=natural_order), 1)], of)
         control = self._find_control(names, design, of)
         if len(names) < 2:
             self._roles.warnings.append(f"There is only one group{of}, so there is nothing to compare.")

@@ -14,7 +14,9 @@ from shoal.experiments.evidence import Evidence
 from shoal.experiments.fisher import fisher_p
 from shoal.experiments.groups import of_experiment
 from shoal.experiments.ids import Misspelling
+from shoal.experiments.kernels import Floats
 from shoal.experiments.moments import LEAST, MEAN, MOST, PAIR, USERS, VALUE, Moments
+from shoal.experiments.periods import Arrivals
 from shoal.experiments.plan import Plan
 from shoal.experiments.sample_ratio import rounded_split
 from shoal.experiments.statistics import CHECK_LEVEL, sample_ratio_p
@@ -33,7 +35,10 @@ class Circumstances(NamedTuple):
 
     plan: Plan
     evidence: Evidence
+    arrivals: Mapping[str | None, Arrivals]  # by experiment
+    ungrouped_count: int  # of rows that should each have assigned a user
     events: Counter[str]  # the tally
+    has_visitors: bool  # the events have a second kind of id, for those who lack the first
     has_one_input: bool
     ids_in_two_groups: Callable[[str | None], list[str]]  # by experiment
     misspelled_count: int
@@ -48,7 +53,7 @@ def is_mismatched(block: Mapping[str, Any], check_count: int = 1) -> bool:
 def _sample_ratio(experiment: dict[str, Any], where: str) -> Iterator[str]:
     is_assumed = experiment["equal_shares_assumed"]
     plan = "an equal split, which was assumed; give another with --split" if is_assumed else "the planned split"
-    if is_mismatched(experiment) and "periods" in experiment:
+    if is_mismatched(experiment) and len(experiment.get("periods", ())) > 1:
         seen = dict.fromkeys(f"--split {rounded_split(period['users'])}" for period in experiment["periods"])
         plan = f"{'an equal split' if is_assumed else 'what was planned'}. If it was ramped, give each split that "
         plan += f"was planned; those seen are {' '.join(seen)}"
@@ -63,9 +68,14 @@ def _sample_ratio(experiment: dict[str, Any], where: str) -> Iterator[str]:
 
 def _split_by_day(experiment: dict[str, Any], where: str) -> Iterator[str]:
     if periods := experiment.get("periods"):
+        change = (
+            f"changed{where}: {'; '.join(map(phrases.period, periods))}"
+            if len(periods) > 1
+            else f"was planned to change{where}"
+        )
         yield (
-            f"The split changed{where}: {'; '.join(map(phrases.period, periods))}. Groups are compared within these "
-            "periods, so a difference is not that of the groups' plain means."
+            f"The split {change}. Groups are compared among users who were assigned on the same days, so a difference "
+            "is not that of their plain means."
         )
 
 
@@ -78,34 +88,46 @@ def _dropped_rows(experiment: dict[str, Any], key: str | None, run: Circumstance
             f"{', '.join(map(repr, run.ids_in_two_groups(key)))}. Check that assignment sticks to --unit, and that "
             "the rows are of one experiment."
         )
+    if run.ungrouped_count > _LARGE_SHARE * (user_count + run.ungrouped_count):
+        yield (
+            f"{run.ungrouped_count:,} assignments lack a group and were left out. "
+            "Check that they are outside the experiment."
+        )
     for reason, lacking in _LACKING.items():
         lost = {group: run.evidence.lost_rows[key, fold(group), reason] for group in users}
         total, p = sum(lost.values()), sample_ratio_p(list(lost.values()), list(users.values()))
         is_lopsided = (
             total >= max(_MIN_LOPSIDED_ROWS, _NOTABLE_SHARE * user_count) and p is not None and p < CHECK_LEVEL
         )
-        is_large = total > _LARGE_SHARE * (user_count + total) and not run.has_one_input
+        is_large = total > _LARGE_SHARE * (user_count + total)
         if is_lopsided or is_large:
             sizes = phrases.sizes({"users": lost})
             yield f"{total:,} assignments{where} lack {lacking} and were left out: {sizes}. Find out whose they are."
-        if run.events[reason] > _LARGE_SHARE * run.events.total() and not (run.has_one_input and reason == "null_time"):
+    # An event without a time is a fault, unless its row is also that of a user who did nothing.
+    limits = {
+        "null_id": 1 if run.has_visitors else _LARGE_SHARE,
+        "null_time": 1 if run.has_one_input else _NOTABLE_SHARE,
+    }
+    for reason, limit in limits.items():
+        if run.events[reason] > limit * run.events.total():
             yield (
-                f"{run.events[reason]:,} of {run.events.total():,} events lack {lacking} and do not count. "
-                "Check that the right column is used."
+                f"{run.events[reason]:,} of {run.events.total():,} events lack {_LACKING[reason]} and do not count. "
+                "Check that the right column is used, and whose they are."
             )
 
 
-def _early_events(experiment: dict[str, Any], key: str | None, run: Circumstances, where: str) -> Iterator[str]:
+def _early_events(
+    experiment: dict[str, Any], key: str | None, users: Floats, run: Circumstances, where: str
+) -> Iterator[str]:
     """No treatment acts before assignment, so the groups must be alike in how many users had events by then."""
-    control, *others = experiment["users"]
-    periods = [period["users"] for period in experiment.get("periods", [experiment])]
-    for group in others:
-        counts = [
-            [count for each in (group, control) for count in (run.evidence.early_users[key, fold(each), at], own[each])]
-            for at, own in enumerate(periods)
-        ]
-        ours, our_users, theirs, their_users = columns = np.array(counts, np.float64).T.copy()
-        if (ours + theirs).any() and fisher_p(*columns).min() < CHECK_LEVEL / (len(others) * len(periods)):
+    control, *others = groups = list(experiment["users"])
+    cohorts = range(len(users))
+    early = np.array([[run.evidence.early_users[key, fold(group), at] for at in cohorts] for group in groups], float)
+    for at, group in enumerate(others, 1):
+        ours, our_users, theirs, their_users = early[at], users[:, at].copy(), early[0], users[:, 0].copy()
+        if (ours + theirs).any() and fisher_p(ours, our_users, theirs, their_users).min() < CHECK_LEVEL / (
+            len(others) * len(cohorts)
+        ):
             yield (
                 f"Events before assignment were dropped for {ours.sum() / our_users.sum():.1%} of {group}'s users"
                 f"{where}, and for {theirs.sum() / their_users.sum():.1%} of {control}'s. Check that every group's "
@@ -184,14 +206,19 @@ def _obstacles(experiment: dict[str, Any], measured: Moments, plan: Plan) -> dic
     return reasons
 
 
-def check_health(experiment: dict[str, Any], key: str | None, measured: Moments, run: Circumstances) -> dict[str, Any]:
-    """The fields to add to an experiment. `key` is its name in the data, and `measured` is by group and metric."""
+def check_health(
+    experiment: dict[str, Any], key: str | None, measured: Moments, users: Floats, run: Circumstances
+) -> dict[str, Any]:
+    """The fields to add to an experiment.
+
+    `key` is its name in the data, `measured` is by group and metric, and `users` by cohort and group.
+    """
     where = of_experiment(experiment["name"], "in")
     checks = {
         "sample_ratio": _sample_ratio(experiment, where),
         "split_by_day": _split_by_day(experiment, where),
         "dropped_rows": _dropped_rows(experiment, key, run, where),
-        "early_events": _early_events(experiment, key, run, where),
+        "early_events": _early_events(experiment, key, users, run, where),
         "ids": _ids(experiment, run),
         "outliers": _outliers(list(experiment["users"]), measured, run.plan, where),
     }
@@ -203,5 +230,7 @@ def check_health(experiment: dict[str, Any], key: str | None, measured: Moments,
     findings = {check: list(found) for check, found in checks.items() if check not in obstacles}
     failed = ["sample_ratio"] if is_mismatched(experiment) else []
     failed += [check for check in phrases.ACCEPTABLE_CHECKS if findings.get(check) and check not in run.accepted]
+    for check in set(failed) & set(phrases.ACCEPTABLE_CHECKS):
+        findings[check][-1] += f" If the cause is harmless, say --accept-check {check}."
     not_checked = {check: obstacles[check] for check in checks if check in obstacles}
     return {"health": findings, "failed_checks": failed, "not_checked": not_checked}

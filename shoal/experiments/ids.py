@@ -12,14 +12,16 @@ from numpy.typing import NDArray
 from catalog.schema import Column
 from catalog.values import Table
 from shoal.experiments.colocation import Colocated
+from shoal.experiments.evidence import SAMPLE_COUNT
 from shoal.expressions import duck, types
 from shoal.storage.chunks import read_rows, scan_table
 from shoal.storage.dictionary import segment_columns
 from shoal.storage.file_format import SLOT
 from shoal.storage.scan import Piece, plan_scan, scan
 
-# The same for ids that differ only in letter case, spaces around them, leading zeros or dashes.
-_LIKENESS = "SELECT hash(replace(lower(ltrim(trim(id), '0')), '-', '')) FROM input"
+# The same for ids that differ only in letter case, spaces around them, leading zeros or dashes. A bar
+# comes before each further part of a unit.
+_LIKENESS = "SELECT hash(replace(replace(lower(ltrim(trim(id), '0')), '-', ''), '|0', '|')) FROM input"
 
 
 class Misspelling(NamedTuple):
@@ -75,4 +77,4 @@ def find_misspellings(tables: Colocated, group: Column) -> tuple[int, list[Missp
     )
     matches = pc.index_in(strangers["likeness"], value_set=assigned["likeness"].combine_chunks())
     pairs = pa.table({"assigned": assigned["id"].take(matches), "in_events": strangers["id"]}).drop_null()
-    return len(pairs), [Misspelling(**each) for each in pairs[:3].to_pylist()]
+    return len(pairs), [Misspelling(**each) for each in pairs[:SAMPLE_COUNT].to_pylist()]

@@ -24,6 +24,7 @@ _EVENT_NAMES = _set("event eventname eventtype")
 _EVENT_IDS = _set("eventid messageid insertid uuid orderid transactionid purchaseid paymentid")
 _EXPOSURES = _set("""
     exposure exposed experimentexposure experimentviewed viewedexperiment featureflagcalled experienceimpression
+    assigned assignment enrolled bucketed experimentassigned experimentstarted
 """)
 _USER_ID = re.compile(
     r"(user|visitor|customer|client|member|account|player|person|student|device|anonymous|distinct|amplitude)"
@@ -32,10 +33,12 @@ _USER_ID = re.compile(
 
 # Words within a name.
 _CODES = _set("id ids uid uuid guid userid key index idx unnamed no nr zip zipcode postcode phone code")
+_CALENDAR = _set("year month week weekday day hour")
 _TIMES = _set("dt date datetime time timestamp ts ds day at on when")
 _NEUTRAL = _TIMES | _set("event created utc local hour ms micros millis unix epoch")
 _ASSIGNING = re.compile(r"(assign|expos|enrol|join|enter|entry|alloc|bucket|randomi|trigger).*")
-_OF_A_PERSON = re.compile(r"last|latest|sign(ed)?(up)?|regist.*|birth.*|dob|born|updated?|modified|expir.*|install.*")
+_OF_A_PERSON = re.compile(r"last|latest|birth.*|dob|born|updated?|modified|expir.*")
+_OF_SIGNING_UP = re.compile(r"sign(ed)?(up)?|regist.*|install.*")
 _OF_AN_ACT = re.compile(
     r"(purchas|order|pa(id|y)|bought|conver|churn|cancel|subscri|click|log(ged)?in|clos|refund).*|end(ed)?"
 )
@@ -43,8 +46,9 @@ _OF_DELIVERY = _set("""
     received sent upload processed loaded inserted ingested original client server uuid previous touch creation created
 """)
 _HARM = re.compile(
-    r"(error|crash|refund|latenc|churn|fail|bounce|unsubscri|cancel|complain|timeout|chargeback|fraud|abandon|uninstall"
-    r"|exception|defect|spam).*|costs?|bugs?|delays?|lag|ttfb|lcp|downtime|(load|response|wait)time"
+    r".*(error|crash|refund|latenc|churn|unsubscri|complain|timeout|chargeback|fraud|uninstall|exception).*"
+    r"|(fail|bounce|cancel|abandon|defect|spam).*|costs?|bugs?|delays?|lag|loss(es)?|lost|ttfb|lcp|downtime|pageload"
+    r"|(load|response|wait)(time|ms)|timeto|returns|tickets?|optouts?|dropoffs?|exitrate|defaulted|cp[acm]"
 )
 _BENEFIT = _set("revenue profit margin net gmv sales income roi roas")
 
@@ -52,7 +56,8 @@ _BENEFIT = _set("revenue profit margin net gmv sales income roi roas")
 class TimeKind(Enum):
     NEUTRAL = auto()  # date, event_time
     ASSIGNMENT = auto()  # exposed_at
-    PERSON = auto()  # signup_date, last_seen: neither of assignment nor of an event
+    SIGN_UP = auto()  # signup_date: of assignment only in an experiment on new users, and not of an event
+    PERSON = auto()  # last_seen: neither of assignment nor of an event
     ACT = auto()  # purchase_date: of an event, but not of assignment
     UNKNOWN = auto()
 
@@ -62,21 +67,21 @@ def words(name: str) -> list[str]:
     return re.findall(r"[^\W_]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).casefold())
 
 
-def _last_key(name: str) -> str:
+def last_key(name: str) -> str:
     """Of a field such as properties.variant."""
     return squash(name.rpartition(".")[2])
 
 
 def is_group(name: str) -> bool:
-    return _last_key(name) in _GROUPS
+    return last_key(name) in _GROUPS
 
 
 def is_flag_response(name: str) -> bool:
-    return _last_key(name) == "featureflagresponse"
+    return last_key(name) == "featureflagresponse"
 
 
 def is_experiment(name: str) -> bool:
-    return _last_key(name) in _EXPERIMENTS
+    return last_key(name) in _EXPERIMENTS
 
 
 def is_event_name(name: str) -> bool:
@@ -101,6 +106,11 @@ def is_code(name: str) -> bool:
     return is_user_id(name) or name == "column1" or bool(own and (own[-1] in _CODES or own[0] in ("id", "unnamed")))
 
 
+def is_of_calendar(name: str) -> bool:
+    own = words(name)
+    return squash(name) in _CALENDAR or own[-1:] == ["date"]
+
+
 def is_time(name: str) -> bool:
     own = words(name)
     return bool(own) and (own[-1] in _TIMES or "timestamp" in own)
@@ -116,6 +126,7 @@ def time_kind(name: str) -> TimeKind:
     for kind, pattern in (
         (TimeKind.PERSON, _OF_A_PERSON),
         (TimeKind.ASSIGNMENT, _ASSIGNING),
+        (TimeKind.SIGN_UP, _OF_SIGNING_UP),
         (TimeKind.ACT, _OF_AN_ACT),
     ):
         if any(map(pattern.fullmatch, own)):

@@ -116,7 +116,8 @@ class ABOptions:
         """One for each phase of a ramp."""
         if self.split is None:
             return []
-        return list(map(_parse_split, [self.split] if isinstance(self.split, str | Mapping) else self.split))
+        steps = [self.split] if isinstance(self.split, str | Mapping) else self.split
+        return [_parse_split(each, is_step=len(steps) > 1) for each in steps]
 
     @property
     def is_sequential(self) -> bool:
@@ -154,7 +155,8 @@ def as_names(given: str | Sequence[str] | None) -> tuple[str, ...]:
     return (given,) if isinstance(given, str) else tuple(given or ())
 
 
-def _parse_split(given: Split) -> dict[str, float]:
+def _parse_split(given: Split, *, is_step: bool) -> dict[str, float]:
+    """In a step of a ramp, a group may have no share."""
     wrong = InputError(f"--split gives each group a positive share, as in A=20,B=80; not {given!r}.")
     if not isinstance(given, str | Mapping):
         raise wrong
@@ -166,7 +168,9 @@ def _parse_split(given: Split) -> dict[str, float]:
     except ValueError:
         raise wrong from None
     shares = dict(listed)
-    if len(shares) < max(len(listed), 2) or not all(name and 0 < share < math.inf for name, share in listed):
+    if len(shares) < len(listed) or not all(name and 0 <= share < math.inf for name, share in listed):
+        raise wrong
+    if sum(share > 0 for share in shares.values()) < (1 if is_step else max(len(shares), 2)):
         raise wrong
     return shares
 

@@ -59,7 +59,7 @@ def _effect_cells(figures: dict[str, Any], reach: float) -> list[_Html]:
     if "difference" not in figures:
         return [_tag("td")] * 6
     saved = figures.get("variance_saved")
-    adjusted = [] if figures.get("covariate_p") is None else [_tag("small", f"CUPED saves {saved:.0%}")]
+    adjusted = [] if saved is None or figures["covariate_p"] is None else [_tag("small", f"CUPED saves {saved:.0%}")]
     possible = phrases.metric_verdict(figures).partition(": ")[2]
     return [
         _tag(

@@ -1,19 +1,24 @@
-"""Finds the days on which an experiment's split changed, as when a treatment is ramped up.
+"""Finds whether an experiment's split changed, as when a treatment is ramped up, and which users are then alike.
 
 Users who arrive later differ from earlier ones, and have had less time. If the groups take different shares of
-them, only a comparison within each period of one split is of like with like.
+them, only a comparison within days is of like with like. Once a split is known to change, and if assignments have
+times, the days of this module are hours.
 """
 
 from collections import Counter, defaultdict
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
 from scipy import special
 
-from shoal.experiments.kernels import Floats
+from shoal.experiments.kernels import Floats, Longs
 
 _FIRST_CHANGE_P = 0.001
+_STEP_ODDS, _MOST_STEPS = 3, 3
 _FURTHER_CHANGE_P = 0.01  # once a split is known to change, missing a step costs more than seeing one too many
+_COHORT_USERS = 4  # to be expected in the smallest group
+_MAX_COHORT_COUNT = 40  # beside one for each period
 
 
 class Arrival(NamedTuple):
@@ -22,9 +27,30 @@ class Arrival(NamedTuple):
     day: int  # of assignment
 
 
-class Period(NamedTuple):
-    first_day: int
-    last_day: int
+class Arrivals(NamedTuple):
+    """Of one experiment."""
+
+    days: Longs  # ascending; those on which anyone was assigned
+    groups: list[str]
+    counts: Floats  # of users, by day and group
+
+
+Run = tuple[int, int]  # of rows of `Arrivals.counts`, the end excluded
+
+
+def by_experiment(arrivals: Counter[Arrival]) -> dict[str | None, Arrivals]:
+    listed: dict[str | None, list[tuple[str, int, int]]] = defaultdict(list)
+    for (experiment, group, day), user_count in arrivals.items():
+        listed[experiment].append((group, day, user_count))
+    tables = {}
+    for experiment, own in listed.items():
+        groups, days, user_counts = zip(*own, strict=True)
+        names, (distinct_days, rows) = sorted(set(groups)), np.unique(days, return_inverse=True)
+        columns = {name: at for at, name in enumerate(names)}
+        counts = np.zeros((len(distinct_days), len(names)))
+        counts[rows, [columns[group] for group in groups]] = user_counts
+        tables[experiment] = Arrivals(distinct_days, names, counts)
+    return tables
 
 
 def _log_likelihood(counts: Floats) -> Floats:
@@ -49,9 +75,20 @@ def _find_change(counts: Floats, level: float) -> list[int]:
     return [odd_day, odd_day + 1]
 
 
-def _segment(counts: Floats) -> list[tuple[int, int]]:
-    """Runs of days, each with its end excluded."""
-    runs, waiting, level = [], [(0, len(counts))], _FIRST_CHANGE_P
+def _trend_p(counts: Floats) -> float:
+    """Whether one group's users came later than another's, which a slow ramp shows best."""
+    ranks, by_day, by_group = np.arange(len(counts)), counts.sum(axis=1), counts.sum(axis=0)
+    centred = ranks - by_day @ ranks / by_day.sum()
+    statistic = ((centred @ counts) ** 2 / by_group).sum() / (by_day @ centred**2 / by_day.sum())
+    return float(special.chdtrc(len(by_group) - 1, statistic))
+
+
+def find_periods(counts: Floats) -> list[Run]:
+    """Runs of days with one split, as far as the counts can tell."""
+    if min(counts.shape) < 2:
+        return [(0, len(counts))]
+    runs, waiting = [], [(0, len(counts))]
+    level = np.inf if _trend_p(counts) < _FIRST_CHANGE_P else _FIRST_CHANGE_P
     while waiting:
         first, end = waiting.pop()
         if cuts := [first + cut for cut in _find_change(counts[first:end], level)]:
@@ -62,18 +99,25 @@ def _segment(counts: Floats) -> list[tuple[int, int]]:
     return sorted(runs)
 
 
-def find_periods(arrivals: Counter[Arrival]) -> dict[str | None, list[Period]]:
-    """By experiment, in order."""
-    by_experiment: dict[str | None, list[tuple[str, int, int]]] = defaultdict(list)
-    for (experiment, group, day), user_count in arrivals.items():
-        by_experiment[experiment].append((group, day, user_count))
-    periods = {}
-    for experiment, own in by_experiment.items():
-        groups, days, user_counts = zip(*own, strict=True)
-        (_, columns), (distinct_days, rows) = (np.unique(each, return_inverse=True) for each in (groups, days))
-        counts = np.zeros((len(distinct_days), columns.max() + 1))
-        counts[rows, columns] = user_counts
-        periods[experiment] = [
-            Period(int(distinct_days[first]), int(distinct_days[end - 1])) for first, end in _segment(counts)
-        ]
-    return periods
+def has_plain_steps(counts: Floats) -> bool:
+    """Whether the split changed in a few large steps, as people change it, and as no treatment moves users' dates."""
+    periods = find_periods(counts)
+    logs = np.log([counts[first:end].sum(axis=0) + 0.5 for first, end in periods])
+    is_large = np.ptp(np.diff(logs, axis=0), axis=1) >= np.log(_STEP_ODDS)
+    return len(periods) <= _MOST_STEPS + 1 and bool(is_large.all())
+
+
+def find_cohorts(arrivals: Arrivals) -> Iterator[int]:
+    """The first day of each set of users that is compared by itself.
+
+    Periods would not do, since small steps go unseen. A cohort is a day, or as many of one period as it takes to have
+    users of every group. That is judged by the days' totals, so where a group's users fell does not move a cut.
+    """
+    days, _, counts = arrivals
+    for first, end in find_periods(counts):
+        by_group, by_day = counts[first:end].sum(axis=0), counts[first:end].sum(axis=1)
+        least_share = by_group[by_group > 0].min() / by_group.sum()
+        size = max(_COHORT_USERS / least_share, counts.sum() / _MAX_COHORT_COUNT)
+        count = max(int(by_day.sum() / size), 1)
+        numbers = ((by_day.cumsum() - by_day / 2) * count / by_day.sum()).astype(np.int64)
+        yield from days[first:end][np.unique(numbers, return_index=True)[1]].tolist()

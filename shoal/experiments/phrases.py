@@ -8,7 +8,7 @@ REASONS = {
     "after_window": "after the user's window, or the experiment's end",
     "assigned_after_to": "assigned after --to",
     "before_assignment": "before the user was assigned",
-    "exact_repeat": "the same as an earlier row in every column",
+    "exact_repeat": "the same as an earlier row",
     "in_two_groups": "of users in two groups",
     "no_figures": "without any figure (--blank-rows zero keeps them)",
     "not_in_traffic": "of users outside the experiment's traffic",
@@ -107,13 +107,16 @@ def sizes(block: dict[str, Any]) -> str:
 
 def planned(experiment: dict[str, Any]) -> str:
     shares = ", ".join(f"{group} {share:.1%}" for group, share in experiment["planned_shares"].items())
+    if "periods" in experiment and not experiment["equal_shares_assumed"]:
+        return f"the latest planned split is {shares}"
     return "equal shares assumed" if experiment["equal_shares_assumed"] else f"planned {shares}"
 
 
 def period(each: dict[str, Any]) -> str:
     days = each["from"] if each["from"] == each["to"] else f"{each['from']} to {each['to']}"
     total = sum(each["users"].values())
-    return f"{days}, " + " and ".join(f"{group} {count / total:.0%}" for group, count in each["users"].items())
+    shares = " and ".join(f"{group} {count / total:.0%}" for group, count in each["users"].items())
+    return f"{days}, {shares}" if each["is_compared"] else f"{days}, {shares} (a day of two splits, and not compared)"
 
 
 def compared_means(figures: dict[str, Any]) -> str | None:
@@ -145,7 +148,7 @@ def other_tests(block: dict[str, Any]) -> Iterator[str]:
             if any(each.get("test") == test for each in groups.values())
         ]
         if used:
-            yield f"For {', '.join(used)}, users or events are too few for the usual test, so p is from {words}."
+            yield f"For {', '.join(used)}, the usual test may not hold, so p is from {words}."
 
 
 def split_title(split: dict[str, Any]) -> str:

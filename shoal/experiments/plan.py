@@ -17,7 +17,6 @@ from shoal.experiments.colocation import Colocated
 from shoal.experiments.design import Experiment
 from shoal.experiments.metrics import Attribute, Metric, plan_metric
 from shoal.experiments.options import EARLIEST, EVERY_METRIC, LATEST, ABOptions
-from shoal.experiments.periods import Period
 from shoal.experiments.sides import Roles, Side
 from shoal.experiments.timeline import Timeline, plan_timeline
 from shoal.expressions import types
@@ -48,7 +47,15 @@ class Plan(NamedTuple):
     metrics: tuple[Metric, ...]
     per_bucket: bool
     saved_folder: str | None  # in the cache, for an incremental run's totals
-    periods: Mapping[str | None, list[Period]]  # of the experiments whose split changed, which a first pass finds
+    cohorts: Mapping[
+        str | None, list[int]
+    ]  # their first days, for experiments whose split changed; a first pass finds them
+
+    def probe(self, timeline: Timeline) -> "Plan":
+        """One that only counts users and rows, as they would be on another timeline."""
+        return self._replace(
+            metrics=(), splits=(), per_bucket=False, saved_folder=None, timeline=timeline._replace(days=range(0))
+        )
 
     @property
     def moments_shape(self) -> tuple[int, int]:
@@ -136,7 +143,7 @@ def make_plan(tables: Colocated, roles: Roles, options: ABOptions) -> Plan:
         metrics=tuple(_with_covariate(metric, covariates, timeline) for metric in metrics),
         per_bucket=options.per_bucket,
         saved_folder=saved_folder if options.incremental else None,
-        periods={},
+        cohorts={},
     )
 
 

@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike, NDArray
 from scipy import special
 
 from shoal.experiments.kernels import Floats
-from shoal.experiments.statistics import ALPHA, POWER, Looks, fieller
+from shoal.experiments.statistics import ALPHA, MIN_USERS, POWER, Looks, fieller
 
 _Z_GRID = np.append(np.arange(0, 6, 0.002), np.arange(6, 38, 0.1))
 
@@ -37,7 +37,7 @@ def pooled(parts: Sequence[Distribution]) -> Distribution:
 
 
 def standardised(treatment: Sequence[Distribution], control: Sequence[Distribution]) -> list[Distribution]:
-    """Each group's distributions by period as one, in which a period has the same weight for both groups.
+    """Each group's distributions by cohort as one, in which a cohort has the same weight for both groups.
 
     The counts add up to Kish's effective number of users.
     """
@@ -59,6 +59,7 @@ class Quantile:
     def __init__(self, distribution: Distribution, level: float) -> None:
         self._values = np.concatenate([[-np.inf], distribution.values, [np.inf]])
         self._ranks = np.append(0, distribution.counts.cumsum())
+        self._level = level
         self.users = users = distribution.users
         self._centre, self._spread = users * level, math.sqrt(users * level * (1 - level))
         self.value = math.nan
@@ -76,6 +77,12 @@ class Quantile:
         low = self._ranked(np.floor(self._centre + 0.5 - z * self._spread))
         high = self._ranked(np.ceil(self._centre + 0.5 + z * self._spread))
         return np.maximum(self.value - low, 0), np.maximum(high - self.value, 0)
+
+    def least_users(self) -> int:
+        """With which an interval has both its ends, at one look."""
+        share = min(self._level, 1 - self._level)
+        spread = -special.ndtri(ALPHA / 2) * math.sqrt(share * (1 - share))
+        return math.ceil(((spread + math.sqrt(spread**2 + 2 * share)) / (2 * share)) ** 2)
 
     @property
     def variance(self) -> float:
@@ -96,7 +103,10 @@ class QuantileComparison:
         self.difference = treatment.value - control.value
         self.baseline = abs(control.value) or math.nan
         self.values = treatment.value, control.value
-        self.more_users_needed = max(2 - min(treatment.users, control.users), 0) or math.nan
+        # Without a user on either side of the estimate's interval, it has no end there.
+        fewest, reaches = min(treatment.users, control.users), self._reach(self._z(ALPHA))
+        self._is_testable = fewest >= MIN_USERS and bool(np.isfinite(reaches).all())
+        self.more_users_needed = math.nan if self._is_testable else max(treatment.least_users() - fewest, 1)
 
     def _reach(self, z: Floats) -> tuple[Floats, Floats]:
         """Below and above the difference."""
@@ -108,7 +118,7 @@ class QuantileComparison:
 
     def p(self) -> float:
         """The least level at which the interval leaves out zero."""
-        if min(self._treatment.users, self._control.users) < 2:
+        if not self._is_testable:
             return math.nan
         grid = np.append(_Z_GRID, self._z(ALPHA) + 1e-9)  # p falls on the same side of 5% as the interval shown
         is_clear = self._reach(grid)[self.difference < 0] < abs(self.difference)

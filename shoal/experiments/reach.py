@@ -4,9 +4,9 @@ from collections import Counter
 
 import numpy as np
 
-_FAR_DAYS = 30
+_FAR_DAYS, _REMOTE_DAYS = 30, 365
 _STRAY_SHARE = 0.05  # of the rows before them, or of a day's
-_TELLING_ROWS = 30  # had the log gone on, this many would have fallen in the gap
+_TELLING_ROWS = 15  # had the log gone on, this many would have fallen in the gap
 _LONE_ROW_LEVEL = 100  # after days of this many rows, a day with one has not been recorded
 
 
@@ -19,6 +19,7 @@ def last_recorded_day(rows_by_day: Counter[int]) -> int:
     levels = np.minimum.reduce([counts[np.maximum(np.arange(len(gaps)) - back, 0)] for back in range(3)])
 
     is_far = (gaps > np.maximum(_FAR_DAYS, np.arange(len(gaps)))) & (after <= np.maximum(2, _STRAY_SHARE * before))
+    is_far |= (gaps > _REMOTE_DAYS) & (2 * after <= before)
     is_thin = (gaps * levels >= _TELLING_ROWS) & (peaks <= np.maximum(1, _STRAY_SHARE * levels))
     is_lone = (peaks == 1) & (levels >= _LONE_ROW_LEVEL)
     [ends] = np.nonzero((is_far | is_thin | is_lone) & (after <= before))

@@ -205,6 +205,10 @@ def _find_labels(roles: Roles, options: ABOptions) -> None:
     if experiment is None:
         # One that --where or --by names is the user's to handle, and may be meant to be pooled.
         found = _named_like(assigned, names.is_experiment, [roles.group] if options.experiments else assigned.wants)
+        # Amplitude's experiment_key only numbers the runs of a flag.
+        by_key = {names.last_key(column): column for column in found}
+        if by_key.keys() == {"flagkey", "experimentkey"}:
+            found = [by_key["flagkey"]]
         if len(found) > 1:
             raise InputError(
                 f"{assigned.name} has several columns that may name the experiment: {', '.join(found)}. Say which: "
@@ -228,7 +232,9 @@ def _figure_columns(roles: Roles) -> list[str]:
     numeric = [
         column
         for column in events.columns
-        if column not in taken and not names.is_code(column) and any(map(types.is_number, events.likely_types(column)))
+        if column not in taken
+        and not (names.is_code(column) or names.is_of_calendar(column))
+        and any(map(types.is_number, events.likely_types(column)))
     ]
     times = numbered_columns(events, numeric)
     return [column for column in numeric if column not in times]

@@ -18,7 +18,7 @@ from recovery.home import Home
 from recovery.progress import Progress
 from shoal.backends.compiling import reporting_compilation
 from shoal.backends.job import Job, Owner
-from shoal.experiments import ids
+from shoal.experiments import ids, names
 from shoal.experiments.capping import with_caps
 from shoal.experiments.cells import Partial
 from shoal.experiments.checks import check_outcome
@@ -29,14 +29,15 @@ from shoal.experiments.goals import Goal, find_goals
 from shoal.experiments.health import Circumstances
 from shoal.experiments.merging import merge_partials
 from shoal.experiments.options import DEFAULT_LOOKBACK, ABOptions, as_names
-from shoal.experiments.periods import find_periods
 from shoal.experiments.plan import Plan, make_fragments, make_plan
+from shoal.experiments.ramps import ByExperiment, plan_cohorts
 from shoal.experiments.result import ABResult
 from shoal.experiments.roles import find_roles
 from shoal.experiments.sides import Roles, Side
 from shoal.experiments.summary import Summariser
 from shoal.experiments.time_columns import confirm_times
 from shoal.experiments.zone_check import confirm_zone
+from shoal.expressions.checked import column_names
 from shoal.storage.cache import Cache
 from shoal.storage.inputs.base import Input, ReadOptions
 from shoal.storage.inputs.sources import Source, as_list, find_files, open_inputs
@@ -166,14 +167,28 @@ def _compute(tables: Colocated, cache: Cache | None, job: Job, progress: Progres
     return merged
 
 
-def _circumstances(tables: Colocated, plan: Plan, merged: Partial, roles: Roles, options: ABOptions) -> Circumstances:
+def _circumstances(
+    tables: Colocated,
+    plan: Plan,
+    merged: Partial,
+    arrivals: ByExperiment,
+    roles: Roles,
+    options: ABOptions,
+) -> Circumstances:
     events, samples = merged.tallies["events"], merged.evidence.samples
     has_strangers = events["user_left_out" if roles.has_one_input else "unassigned_user"]
     misspelled = ids.find_misspellings(tables, plan.group) if plan.group and has_strangers else (0, [])
+    # A log has rows that assign nobody, and a --where on the group shows that the user knows of them.
+    has_other_rows = roles.has_one_input or any(map(names.is_event_name, roles.assignments.columns))
+    has_other_rows |= roles.where is not None and roles.group in column_names(roles.where)
+    has_visitors = sum(map(names.is_user_id, roles.events.columns)) > len(roles.events.unit)
     return Circumstances(
         plan,
         merged.evidence,
+        arrivals,
+        0 if has_other_rows else merged.tallies["assignments"]["null_group"],
         events,
+        has_visitors,
         roles.has_one_input,
         lambda experiment: list(ids.ids_at(tables, samples[experiment])),
         *misspelled,
@@ -212,16 +227,15 @@ def run_ab(
         compute = partial(_compute, tables, cache, job, progress)
         plan = with_caps(plan, options.cap_rules, partial(compute, "Finding caps"))
         merged = compute("Computing metrics", plan)
-        periods = {name: own for name, own in find_periods(merged.evidence.arrivals).items() if len(own) > 1}
-        confirm_times(roles, options, merged.tallies, bool(periods))
+        confirm_times(roles, options, merged.tallies)
         confirm_zone(
             roles, options, plan, merged.tallies["events"]["before_assignment"], partial(compute, "Checking dates")
         )
         check_outcome(merged, tables, roles, plan)
-        if periods:
-            plan = plan._replace(periods=periods)
-            merged = compute("Computing metrics by period", plan)
-        circumstances = _circumstances(tables, plan, merged, roles, options)
+        plan, arrivals = plan_cohorts(tables, roles, options, plan, merged, partial(compute, "Checking the split"))
+        if plan.cohorts:
+            merged = compute("Computing metrics by day of assignment", plan)
+        circumstances = _circumstances(tables, plan, merged, arrivals, roles, options)
         with _without_collection():
             experiments = Summariser(merged, circumstances, goals, roles, options).experiments()
     sides = {"events": roles.events, "assignments": roles.assignments, "users": roles.users}

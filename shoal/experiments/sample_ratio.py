@@ -1,52 +1,64 @@
 """Whether the groups' sizes fit the planned split, which a ramped experiment has several of."""
 
-from collections.abc import Mapping, Sequence
-from itertools import groupby
+from collections.abc import Mapping
 
 import numpy as np
 from scipy import special
 
-from shoal.experiments.periods import Period
+from shoal.experiments.kernels import Floats, Longs
 from shoal.experiments.statistics import pearson, sample_ratio_p
 
-Sizes = Sequence[int]  # users by group
-Shares = Sequence[float]
+_MISFIT = 7  # a chi-square that chance gives a day about once in a hundred
 
 
-def _misfit(sizes: Sizes, shares: Shares) -> float:
-    return pearson(sizes, [sum(sizes) * share for share in shares])
+def plans_by_day(counts: Floats, plans: Floats) -> Longs:
+    """Which plan each day most likely had, by Viterbi's algorithm. Both arrays have a column for each group."""
+    deviances = -2 * counts @ np.log(plans).T
+    penalty = 2 * np.log(len(counts) + 1)  # a step must fit this much better, so that noise does not choose the plan
+    totals, origins = deviances[0], np.zeros(deviances.shape, np.int64)
+    for day in range(1, len(counts)):
+        stepped = totals.min() + penalty
+        origins[day] = np.where(totals <= stepped, np.arange(len(plans)), totals.argmin())
+        totals = np.minimum(totals, stepped) + deviances[day]
+    chosen = np.full(len(counts), totals.argmin())
+    for day in range(len(counts) - 1, 0, -1):
+        chosen[day - 1] = origins[day, chosen[day]]
+    return chosen
 
 
-def nearest_plan(sizes: Sizes, plans: Sequence[Shares]) -> int:
-    return min(range(len(plans)), key=lambda at: _misfit(sizes, plans[at]))
+def _is_between(counts: Floats, plans: Floats) -> bool:
+    shares = counts / counts.sum()
+    return bool(((plans.min(axis=0) <= shares) & (shares <= plans.max(axis=0))).all())
 
 
-def planned_ratio_p(by_period: Sequence[Sizes], periods: Sequence[Period], plans: Sequence[Shares]) -> float | None:
-    """Under one plan, of all users together. Under several, of each period against the plan nearest to it."""
-    whole = np.sum(by_period, axis=0).tolist()
-    if len(plans) == 1 or len(by_period) == 1 or len(whole) < 2:
-        return sample_ratio_p(whole, plans[nearest_plan(whole, plans)])
-    nearest = [nearest_plan(sizes, plans) for sizes in by_period]
-    checked = []
-    for at, (sizes, period) in enumerate(zip(by_period, periods, strict=True)):
-        # A split is changed in the course of a day, which then has some of each.
-        is_changeover = 0 < at < len(periods) - 1 and period.first_day == period.last_day
-        if not (is_changeover and nearest[at - 1] != nearest[at + 1]):
-            checked.append((nearest[at], sizes))
-    misfits = [
-        _misfit(np.sum([sizes for _, sizes in run], axis=0).tolist(), plans[plan])
-        for plan, run in groupby(checked, lambda each: each[0])
-    ]
-    return float(special.chdtrc(len(misfits) * (len(whole) - 1), sum(misfits)))
+def find_changeovers(counts: Floats, plans: Floats) -> list[int]:
+    """The days in the course of which a step was made, and which so have some of two plans."""
+    chosen = plans_by_day(counts, plans)
+    misfits = [pearson(own, own.sum() * plans[plan]) for own, plan in zip(counts, chosen, strict=True)]
+    candidates = [(day, plans) for day in (0, len(counts) - 1) if len(counts) > 2]
+    for step in np.flatnonzero(np.diff(chosen)).tolist():
+        candidates.append((max(step, step + 1, key=misfits.__getitem__), plans[chosen[step : step + 2]]))
+    return sorted({day for day, around in candidates if _is_between(counts[day], around) and misfits[day] > _MISFIT})
 
 
-def part_ratio_p(by_period: Sequence[Sizes], all_by_period: Sequence[Sizes]) -> float | None:
-    """Of some of a ramped experiment's users, against the shares that all of them have in each period."""
-    own, whole = np.array(by_period), np.array(all_by_period)
+def stepped_ratio_p(counts: Floats, plans: Floats) -> float | None:
+    """Of each run of days against its own plan, without the changeovers."""
+    chosen, checked = plans_by_day(counts, plans), counts.copy()
+    checked[find_changeovers(counts, plans)] = 0
+    [steps] = np.nonzero(np.diff(chosen))
+    firsts = np.append(0, steps + 1)
+    runs = np.add.reduceat(checked, firsts)
+    statistic = sum(pearson(run, run.sum() * plans[plan]) for run, plan in zip(runs, chosen[firsts], strict=True))
+    freedom = np.count_nonzero(runs.any(axis=1)) * (counts.shape[1] - 1)
+    return float(special.chdtrc(freedom, statistic)) if freedom else None
+
+
+def part_ratio_p(own: Floats, whole: Floats) -> float | None:
+    """Of some of a ramped experiment's users, against the shares that all of them have, by cohort and group."""
     expected = own.sum(axis=1) @ (whole / np.maximum(whole.sum(axis=1, keepdims=True), 1))
     return sample_ratio_p(own.sum(axis=0).tolist(), expected.tolist())
 
 
 def rounded_split(users: Mapping[str, int]) -> str:
     """As --split takes it."""
-    return ",".join(f"{group}={max(round(100 * count / sum(users.values())), 1)}" for group, count in users.items())
+    return ",".join(f"{group}={float(f'{100 * count / sum(users.values()):.2g}'):g}" for group, count in users.items())

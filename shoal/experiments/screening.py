@@ -1,9 +1,11 @@
 """Looks at whole rows before a run, for what has two readings: repeated users or rows, and rows without figures."""
 
 from collections.abc import Iterator, Sequence
+from itertools import islice
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 from numpy.typing import NDArray
 from sqlglot import exp
 
@@ -11,9 +13,12 @@ from editlog.errors import InputError
 from shoal.experiments import names
 from shoal.experiments.options import NO_COLUMN, ABOptions
 from shoal.experiments.sides import Roles, Side
+from shoal.experiments.statistics import CHECK_LEVEL, sample_ratio_p
 from shoal.expressions import duck, types
 from shoal.expressions.checked import column_names
 from shoal.storage.inputs import spellings
+from shoal.storage.inputs.base import Target, settle_types
+from shoal.storage.inputs.spellings import Want
 from shoal.storage.inputs.typed import TableInput
 
 Mask = NDArray[np.bool_]
@@ -21,8 +26,11 @@ Hashes = NDArray[np.uint64]
 
 _MAX_SCREENED_EVENT_BYTES = 256 << 20  # as text
 _MAX_ROWS_PER_USER = 4  # of a table that is read whole for this; one with more is a log, and was loaded once
+_MIN_CLUSTER_COUNT, _SAMPLE_BATCH_COUNT = 10, 8
 _CHANCE_REPEATS = 0.01  # of a log's rows, which may be alike because its clock is coarse
 _DOUBLED_SHARE, _DOUBLED_ROWS = 0.1, 20
+_THRICE_SHARE = 0.02  # of repeats. Chance makes at least three times as many come in threes.
+_BEYOND_CHANCE = 10  # times the repeats to be expected
 _MOST_MISSING, _LEAST_IDLE = 0.25, 0.5  # of all rows: few blank ones are gaps in the data, and most are idle users
 
 
@@ -35,13 +43,28 @@ def text_rows(side: Side, columns: Sequence[str]) -> Iterator[pa.Table]:
             yield pa.table([each.cast(pa.string()) for each in arrays], [f"c{at}" for at in range(len(own))])
 
 
+def _comparable_rows(side: Side, columns: Sequence[str]) -> Iterator[pa.Table]:
+    """Files of different formats write one value differently, so theirs are converted first."""
+    if len({source.is_text for source in side.inputs}) == 1:
+        yield from text_rows(side, columns)
+        return
+    wants = {column: side.wants.get(column, Want.ANY) for column in columns}
+    for source in side.inputs:
+        source.survey(wants)
+    targets = [Target(*each) for each in settle_types(side.inputs, columns, wants).items()]
+    for batch in (batch for source in side.inputs for batch in source.read(targets)):
+        yield pa.table([each.cast(pa.string()) for each in batch.columns], [f"c{at}" for at in range(len(columns))])
+
+
 def _hash_rows(side: Side, columns: Sequence[str]) -> Hashes:
     """A row that has nothing in these columns gets 0."""
     parts, listed = [np.zeros(0, np.uint64)], ", ".join(f"c{at}" for at in range(len(columns)))
-    for rows in text_rows(side, columns):
+    row_count = 0
+    for rows in _comparable_rows(side, columns):
         sql = f"SELECT if(coalesce({listed}) IS NULL, 0, hash({listed}))::UBIGINT FROM input"
         parts.append(duck.query(sql, rows, side.name)[0].to_numpy())
-        side.inputs[0].options.progress(f"Looking for repeats in {side.name}", sum(map(len, parts)), None)
+        row_count += len(rows)
+        side.inputs[0].options.progress(f"Looking for repeats in {side.name}", row_count, None)
     return np.concatenate(parts)
 
 
@@ -66,10 +89,28 @@ def _drop(side: Side, reason: str, is_dropped: Mask) -> None:
         side.screened_out[reason], side.kept = count, kept & ~is_dropped
 
 
-def _require_one_row_per_user(side: Side) -> None:
-    repeat_counts = {
-        column: _count_repeats(_hash_rows(side, [column])) for column in side.columns if names.is_user_id(column)
-    }
+def _clusters(side: Side, group: str) -> Iterator[str]:
+    """Columns with many values that repeat and each keep to one group, as a unit's do, whatever they are called."""
+    columns = [
+        column
+        for column in side.columns
+        if column not in side.wants and (names.is_code(column) or types.STRING in side.likely_types(column))
+    ]
+    if not columns or not (batches := list(islice(text_rows(side, [group, *columns]), _SAMPLE_BATCH_COUNT))):
+        return
+    sample = pa.concat_tables(batches)
+    for at, column in enumerate(columns, 1):
+        pairs = sample.select([0, at]).drop_null()
+        value_count = pc.count_distinct(pairs[1]).as_py()
+        is_repeated = _MIN_CLUSTER_COUNT <= value_count <= (1 - _DOUBLED_SHARE) * len(pairs)
+        is_mixed = pc.count_distinct(pairs[0]).as_py() > 1
+        if is_repeated and is_mixed and len(pairs.group_by(pairs.column_names).aggregate([])) == value_count:
+            yield column
+
+
+def _require_one_row_per_user(side: Side, group: str) -> None:
+    ids = [column for column in side.columns if names.is_user_id(column)] or _clusters(side, group)
+    repeat_counts = {column: _count_repeats(_hash_rows(side, [column])) for column in ids}
     # A column that is only called id may be that of the row, and then says nothing about users.
     if any(not count and names.words(column) != ["id"] for column, count in repeat_counts.items()):
         return
@@ -104,19 +145,39 @@ def _is_large(roles: Roles) -> bool:
     return int(first.snapshot.rowsets(first.table)["rows"].sum()) > _MAX_ROWS_PER_USER * user_count
 
 
+def _repeats_by_chance(side: Side) -> float:
+    """How many to expect if users drew their events from one urn."""
+    others = [column for column in side.columns if column not in side.unit]
+    if not others:
+        return np.inf
+    by_user, by_value = (np.unique(_hash_rows(side, each), return_counts=True)[1] for each in (side.unit, others))
+    return float(by_user @ (by_user - 1) / 2 * ((by_value / by_value.sum()) ** 2).sum())
+
+
 def _may_be_mistakes(roles: Roles, hashes: Hashes, repeat_count: int, further_row_count: int) -> bool:
     """`further_row_count` is of rows that are not their user's first."""
     if any(map(names.is_event_id, roles.events.columns)):
         return True
+    is_notable = repeat_count > _CHANCE_REPEATS * len(hashes)
     if roles.has_one_input:
-        return 2 * repeat_count >= further_row_count or repeat_count > _CHANCE_REPEATS * len(hashes)
+        return is_notable or 2 * repeat_count >= further_row_count
+    if not is_notable or repeat_count < _DOUBLED_ROWS:
+        return False
     # Events that are alike by chance also come in threes. Those of a file that was saved twice do not.
-    return repeat_count >= max(_DOUBLED_ROWS, _DOUBLED_SHARE * len(hashes)) and not _count_repeats(hashes, 2)
+    is_doubled = (
+        repeat_count >= _DOUBLED_SHARE * len(hashes) and _count_repeats(hashes, 2) <= _THRICE_SHARE * repeat_count
+    )
+    return is_doubled or repeat_count > _BEYOND_CHANCE * _repeats_by_chance(roles.events)
 
 
 def _screen_repeats(roles: Roles, choice: str | None, further_row_count: int) -> None:
     side = roles.events
-    hashes = _hash_rows(side, side.columns)
+    columns = side.columns
+    if any(map(names.is_event_id, columns)):  # an event that was sent again arrived at another time
+        columns = [
+            each for each in columns if each in side.wants or not (names.is_of_delivery(each) and names.is_time(each))
+        ]
+    hashes = _hash_rows(side, columns)
     if not (repeat_count := _count_repeats(hashes)):
         return
     if choice is None and not _may_be_mistakes(roles, hashes, repeat_count, further_row_count):
@@ -125,7 +186,7 @@ def _screen_repeats(roles: Roles, choice: str | None, further_row_count: int) ->
     is_repeat[np.unique(hashes, return_index=True)[1]] = False
     if choice is None:
         raise InputError(
-            f"{repeat_count:,} of {len(hashes):,} rows are the same as an earlier one in every column; the first is "
+            f"{repeat_count:,} of {len(hashes):,} rows are the same as an earlier one; the first is "
             f"{_place(side, int(is_repeat.argmax()))}. If they were saved twice, say --repeats drop; if each is an "
             "event of its own, say --repeats keep."
         )
@@ -146,34 +207,58 @@ def _blank_rows(side: Side, figures: list[str]) -> Mask | None:
     return is_blank
 
 
+def _writes_zeros(side: Side, figures: list[str]) -> bool:
+    """Then a blank is not how this file says 0."""
+    for rows in text_rows(side, figures):
+        zeros = [
+            types.as_mask(pc.match_substring_regex(types.one_array(each), r"^\s*0([.,]0*)?\s*$"))
+            for each in rows.columns
+        ]
+        if np.logical_or.reduce(zeros).any():
+            return True
+    return False
+
+
+def _is_one_sided(roles: Roles, is_blank: Mask) -> bool:
+    _, groups = np.unique(_hash_rows(roles.events, [str(roles.group)]), return_inverse=True)
+    p = sample_ratio_p(np.bincount(groups, is_blank).tolist(), np.bincount(groups).tolist())
+    return p is not None and p < CHECK_LEVEL
+
+
 def _screen_blank_rows(roles: Roles, options: ABOptions, numeric: list[str]) -> None:
     side, trees = roles.events, roles.metrics.values()
     figures = list(dict.fromkeys([*(column for tree in trees for column in column_names(tree)), *numeric]))
-    if options.blank_rows is None and options.metrics:
-        # A metric of the only figure, or one that looks at whether there is any, says what a blank is.
-        has_meaning = any(tree.find(exp.Count, exp.Is, exp.Coalesce) for tree in trees)
-        if has_meaning or len(figures) < 2:
-            return
-    if (is_blank := _blank_rows(side, figures)) is None:
+    # A sum of the only figure skips its blanks, as in SQL.
+    is_as_in_sql = options.blank_rows is None and options.metrics and len(figures) < 2
+    if is_as_in_sql or (is_blank := _blank_rows(side, figures)) is None:
         return
     share, count = is_blank.mean(), np.count_nonzero(is_blank)
-    if options.blank_rows or share <= _MOST_MISSING:
-        _drop(side, "no_figures", is_blank)
-    elif share >= _LEAST_IDLE:
+    if options.blank_rows is None and share >= _LEAST_IDLE:
         roles.guesses.append(f"the {count:,} rows without any figure: 0")
-    else:
-        raise InputError(
-            f"{count:,} of {len(is_blank):,} rows have no figure at all; the first is "
-            f"{_place(side, int(is_blank.argmax()))}. If their figures are 0, say --blank-rows zero; if they are not "
-            "known, say --blank-rows missing."
-        )
+        return
+    if options.blank_rows is None:
+        are_days = roles.assigned_at is not None and not any(map(names.is_user_id, side.columns))
+        decides = options.metrics or options.primary or options.lower_is_better or options.higher_is_better
+        is_missing = share <= _MOST_MISSING and (are_days or not decides or _writes_zeros(side, figures))
+        if not is_missing or _is_one_sided(roles, is_blank):
+            raise InputError(
+                f"{count:,} of {len(is_blank):,} rows have no figure at all; the first is "
+                f"{_place(side, int(is_blank.argmax()))}. If their figures are 0, say --blank-rows zero; if they are "
+                "not known, say --blank-rows missing."
+            )
+        roles.guesses.append(f"the {count:,} rows without any figure: missing")
+    _drop(side, "no_figures", is_blank)
 
 
 def screen(roles: Roles, options: ABOptions, numeric: list[str]) -> None:
     """`numeric` has the events' columns that hold figures."""
     side, is_large = roles.events, _is_large(roles)
+    if options.blank_rows == "missing" and not roles.has_one_input:
+        raise InputError(
+            "--blank-rows missing is for a single input with a row for each user. To narrow these, use --users."
+        )
     if not side.unit and options.unit is None:
-        _require_one_row_per_user(side)
+        _require_one_row_per_user(side, str(roles.group))
     further_row_count = 0
     if roles.has_one_input and side.unit and not is_large:
         further_row_count = _count_repeats(_hash_rows(side, side.unit))

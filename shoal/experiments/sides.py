@@ -65,6 +65,7 @@ class Roles:
     experiment: str | None = None
     assigned_at: str | None = None
     event_time: str | None = None
+    signed_up_at: str | None = None  # where no time of assignment is known, one that might be it
     by: list[tuple[Side, str]] = field(default_factory=list)
     covariates: dict[str, list[tuple[Side, str]]] = field(default_factory=dict)  # by metric, as the option has it
     where: exp.Expr | None = None

@@ -13,9 +13,8 @@ from shoal.experiments.contrasts import Contrast
 from shoal.experiments.estimates import Flags
 from shoal.experiments.fisher import fisher_p
 from shoal.experiments.kernels import Floats
-from shoal.experiments.statistics import ALPHA, POWER, Looks, fieller, t_quantile
+from shoal.experiments.statistics import ALPHA, MIN_USERS, POWER, Looks, fieller, t_quantile
 
-MIN_USERS = 4  # in each group. With three against three, no division of the users is as rare as one in twenty.
 _MAX_SKEW = 0.13  # of the difference. By Edgeworth's expansion, Welch's 5% is then at most 5.4%.
 _MAX_TAIL_SKEW = 0.6  # of skew x z squared, since skew matters more for the small p that Holm's correction needs
 _FARTHEST_Z = 3.3  # a p of 0.001
@@ -78,7 +77,13 @@ class Comparisons:
         ours, theirs = 1 / contrast.treatment.units, 1 / contrast.control.units
         is_uneven = abs(ours**2 - theirs**2) / (ours + theirs) ** 1.5 > _MAX_SKEW
         is_constant = np.minimum(contrast.treatment.variance, contrast.control.variance) == 0
-        return np.asarray(is_skewed | is_uneven | is_constant | (is_ratio & (contrast.freedom < _MIN_RATIO_FREEDOM)))
+        return np.asarray(
+            is_skewed
+            | is_uneven
+            | is_constant
+            | contrast.has_cohorts
+            | (is_ratio & (contrast.freedom < _MIN_RATIO_FREEDOM))
+        )
 
     def _test(self, is_ratio: Flags) -> Floats:
         contrast = self._contrast

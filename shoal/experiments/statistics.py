@@ -1,6 +1,6 @@
 """What all tests share: levels, repeated looks, Holm's correction and the interval of a lift. NaN is undefined."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -11,6 +11,7 @@ from shoal.experiments.kernels import Floats
 
 ALPHA = 0.05
 POWER = 0.8
+MIN_USERS = 4  # in each group. With three against three, no division of the users is as rare as one in twenty.
 CHECK_LEVEL = 0.001  # a health check fails below this p
 
 
@@ -80,7 +81,7 @@ def holm(p: Floats, families: NDArray[np.int64]) -> tuple[Floats, Floats]:
     return adjusted, levels
 
 
-def pearson(counts: Sequence[float], expected: Sequence[float]) -> float:
+def pearson(counts: Iterable[float], expected: Iterable[float]) -> float:
     """The chi-square statistic. A group in which nobody is expected has nobody."""
     return sum((count - each) ** 2 / each for count, each in zip(counts, expected, strict=True) if each)
 

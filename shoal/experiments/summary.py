@@ -12,20 +12,22 @@ from shoal.experiments.cells import BUCKET, SO_FAR, THAT_DAY, WHOLE, Partial
 from shoal.experiments.figures import NO_FAMILY, Arms, Figures
 from shoal.experiments.goals import Goal, decide, withhold_verdicts
 from shoal.experiments.groups import GroupFinder, Groups, natural_order
+from shoal.experiments.kernels import Floats
 from shoal.experiments.moments import MEAN, USERS, VALUE
 from shoal.experiments.options import ABOptions
-from shoal.experiments.periods import Period
+from shoal.experiments.periods import find_periods
 from shoal.experiments.quantiles import Distribution, pooled
 from shoal.experiments.sides import Roles
 from shoal.experiments.statistics import Looks, sample_ratio_p
 from shoal.expressions.checked import fold
 
 View = tuple[int, str | int | None]  # as in a cell, with a split's value folded
+_LEAST_SHARE = 1e-9  # stands for 0, so that a user in a group that had no share is unlikely, and not undefined
 
 
 class _Block(NamedTuple):
     first_arm: int  # its groups' arms follow, in their order
-    first_stratum: int  # and so do their strata, one for each period
+    first_stratum: int  # and so do their strata, one for each cohort
     cells: list[int]
 
 
@@ -45,48 +47,53 @@ class Summariser:
         finder = GroupFinder(merged.spellings, roles, options)
         self._groups = {name: finder.find(name) for name in sorted(views, key=natural_order)}
         self._blocks: dict[str | None, dict[View, _Block]] = defaultdict(dict)
-        period_counts: list[int] = []  # by arm
+        cohort_counts: list[int] = []  # by arm
         stratum_count = 0
         for name, groups in self._groups.items():
             for key in sorted(views[name], key=lambda key: (key[0], natural_order(key[1]))):
-                self._blocks[name][key] = _Block(len(period_counts), stratum_count, views[name][key])
-                period_counts += [self._period_count(name)] * len(groups.names)
-                stratum_count += self._period_count(name) * len(groups.names)
+                self._blocks[name][key] = _Block(len(cohort_counts), stratum_count, views[name][key])
+                cohort_counts += [self._cohort_count(name)] * len(groups.names)
+                stratum_count += self._cohort_count(name) * len(groups.names)
         self._strata = np.zeros((stratum_count, *merged.moments.shape[1:]))
-        arms = self._pool(np.array(period_counts))
+        arms = self._pool(np.array(cohort_counts))
         self._figures = Figures(arms, self._plan.metrics, goals, Looks(options.tuning_users))
-        users, firsts = self._strata[:, 0, USERS], arms.period_counts.cumsum() - arms.period_counts
+        users, firsts = self._strata[:, 0, USERS], arms.cohort_counts.cumsum() - arms.cohort_counts
         self._users = np.add.reduceat(users, firsts).astype(np.int64).tolist()
         self._active = (
             np.rint(np.add.reduceat(users * self._strata[:, 0, MEAN[VALUE]], firsts)).astype(np.int64).tolist()
         )
 
-    def _period_count(self, name: str | None) -> int:
-        return len(self._plan.periods.get(name, ())) or 1
+    def _cohort_count(self, name: str | None) -> int:
+        return len(self._plan.cohorts.get(name, ())) or 1
 
-    def _pool(self, period_counts: np.ndarray) -> Arms:
+    def _pool(self, cohort_counts: np.ndarray) -> Arms:
         """An experiment's overall comparisons are one family, and those of all its splits another."""
         merged, sources, targets = self._merged, list[int](), list[int]()
-        controls, families = np.full(len(period_counts), -1), np.full(len(period_counts), NO_FAMILY)
+        controls, families = np.full(len(cohort_counts), -1), np.full(len(cohort_counts), NO_FAMILY)
+        is_compared = np.ones(len(self._strata), np.bool_)
         quantiles = [at for at, each in enumerate(self._plan.metrics) if each.quantile is not None]
         parts: dict[tuple[int, int], list[list[Distribution]]] = {}
         for number, (name, groups) in enumerate(self._groups.items()):
-            places, period_count = {group: at for at, group in enumerate(groups.names)}, self._period_count(name)
+            places, cohort_count = {group: at for at, group in enumerate(groups.names)}, self._cohort_count(name)
+            mixed = list(self._mixed_cohorts(name).values())
             for (view, _), (first, first_stratum, cells) in self._blocks[name].items():
+                is_compared[first_stratum:][: len(places) * cohort_count].reshape(len(places), -1)[:, mixed] = False
                 own = [merged.cells[cell] for cell in cells]
                 sources += cells
-                targets += [first_stratum + places[cell.group] * period_count + cell.period for cell in own]
+                targets += [first_stratum + places[cell.group] * cohort_count + cell.cohort for cell in own]
                 if groups.control is not None and view != BUCKET:
                     controls[first + 1 : first + len(places)] = first
                 if view >= WHOLE:
                     families[first : first + len(places)] = 2 * number + (view != WHOLE)
                 for metric in quantiles if view not in (SO_FAR, THAT_DAY) else ():
-                    parts |= {(first + at, metric): [[] for _ in range(period_count)] for at in places.values()}
+                    parts |= {(first + at, metric): [[] for _ in range(cohort_count)] for at in places.values()}
                     for at, cell in zip(cells, own, strict=True):
-                        parts[first + places[cell.group], metric][cell.period] += merged.distributions[at, metric + 1]
+                        parts[first + places[cell.group], metric][cell.cohort] += merged.distributions[at, metric + 1]
         moments.pool(merged.moments, np.array(sources), np.array(targets), self._strata)
-        distributions = {key: list(map(pooled, by_period)) for key, by_period in parts.items()}
-        return Arms(np.ascontiguousarray(self._strata[:, 1:]), distributions, period_counts, controls, families)
+        distributions = {key: list(map(pooled, by_cohort)) for key, by_cohort in parts.items()}
+        return Arms(
+            np.ascontiguousarray(self._strata[:, 1:]), is_compared, distributions, cohort_counts, controls, families
+        )
 
     def experiments(self) -> list[dict[str, Any]]:
         return [self._experiment(name, groups) for name, groups in self._groups.items()]
@@ -96,9 +103,8 @@ class Summariser:
         result: dict[str, Any] = {"name": self._options.name if name is None else name, "control": groups.control}
         result |= self._block(name, blocks[WHOLE, None])
         result |= {"planned_shares": self._planned_shares(name), "equal_shares_assumed": groups.are_shares_assumed}
-        if periods := plan.periods.get(name):
-            by_period = zip(periods, self._users_by_period(name, blocks[WHOLE, None]), strict=True)
-            result["periods"] = [self._period(period, groups, sizes) for period, sizes in by_period]
+        if name in plan.cohorts:
+            result["periods"] = self._periods(name)
         result["splits"] = [
             {"by": plan.splits[view].column.name, "value": self._spelling(block)} | self._block(name, block)
             for (view, _), block in blocks.items()
@@ -127,8 +133,9 @@ class Summariser:
 
     def _judge(self, name: str | None, result: dict[str, Any]) -> None:
         """Adds the health checks and the verdicts."""
-        groups, first = self._groups[name], self._blocks[name][WHOLE, None].first_arm
-        result |= health.check_health(result, name, self._figures.moments[first : first + len(groups.names)], self._run)
+        groups, whole = self._groups[name], self._blocks[name][WHOLE, None]
+        measured = self._figures.moments[whole.first_arm :][: len(groups.names)]
+        result |= health.check_health(result, name, measured, self._users_by_cohort(name, whole), self._run)
         failed = result["failed_checks"]
         for split in result["splits"]:
             is_mismatched = health.is_mismatched(split, len(result["splits"]))
@@ -147,36 +154,54 @@ class Summariser:
         findings += health.unadjusted_metrics(result, self._plan)
         self._roles.warnings += [finding for finding in findings if finding not in self._roles.warnings]
 
-    def _period(self, period: Period, groups: Groups, sizes: Sequence[int]) -> dict[str, Any]:
-        first, last = map(self._plan.timeline.name_day, period)
-        return {"from": first, "to": last, "users": dict(zip(groups.names.values(), sizes, strict=True))}
+    def _users_by_day(self, name: str | None) -> Floats:
+        """Of assignment, and then by group."""
+        _, groups, counts = self._run.arrivals[name]
+        columns, nobody = dict(zip(groups, counts.T, strict=True)), np.zeros(len(counts))
+        return np.transpose([columns.get(group, nobody) for group in self._groups[name].names])
 
-    def _users_by_period(self, name: str | None, block: _Block) -> list[list[int]]:
+    def _mixed_cohorts(self, name: str | None) -> dict[int, int]:
+        """By day. On a day with two splits the groups came at different hours, which dates alone cannot make up for."""
+        if len(self._groups[name].plans) < 2 or self._plan.timeline.counts_hours:
+            return {}
+        days, firsts = self._run.arrivals[name].days, self._plan.cohorts[name]
+        cohorts = np.searchsorted(firsts, days, side="right") - 1
+        changeovers = sample_ratio.find_changeovers(self._users_by_day(name), self._plans(name))
+        return {int(days[at]): int(cohorts[at]) for at in changeovers if np.count_nonzero(cohorts == cohorts[at]) == 1}
+
+    def _periods(self, name: str | None) -> list[dict[str, Any]]:
+        arrivals, counts, periods = self._run.arrivals[name], self._users_by_day(name), []
+        for first, end in find_periods(arrivals.counts):
+            first_day, last_day = map(self._plan.timeline.name_arrival, arrivals.days[[first, end - 1]].tolist())
+            sizes = counts[first:end].sum(axis=0).astype(np.int64).tolist()
+            users = dict(zip(self._groups[name].names.values(), sizes, strict=True))
+            is_mixed = set(arrivals.days[first:end].tolist()) <= self._mixed_cohorts(name).keys()
+            periods.append({"from": first_day, "to": last_day, "users": users, "is_compared": not is_mixed})
+        return periods
+
+    def _users_by_cohort(self, name: str | None, block: _Block) -> Floats:
         """And then by group."""
-        shape = len(self._groups[name].names), self._period_count(name)
-        users = self._strata[block.first_stratum :][: math.prod(shape), 0, USERS]
-        return list(users.astype(np.int64).reshape(shape).T.tolist())
+        shape = len(self._groups[name].names), self._cohort_count(name)
+        return self._strata[block.first_stratum :][: math.prod(shape), 0, USERS].reshape(shape).T
 
-    def _plans(self, name: str | None) -> list[list[float]]:
+    def _plans(self, name: str | None) -> Floats:
         groups = self._groups[name]
-        return [[shares[group] for group in groups.names.values()] for shares in groups.plans]
+        plans = [[shares.get(group, 0) for group in groups.names.values()] for shares in groups.plans]
+        return np.maximum(plans, _LEAST_SHARE)
 
     def _planned_shares(self, name: str | None) -> Mapping[str, float]:
         """Of several plans, the one for the latest users."""
         if len(plans := self._groups[name].plans) == 1:
             return plans[0]
-        latest = self._users_by_period(name, self._blocks[name][WHOLE, None])[-1]
-        return plans[sample_ratio.nearest_plan(latest, self._plans(name))]
+        return plans[int(sample_ratio.plans_by_day(self._users_by_day(name), self._plans(name))[-1])]
 
     def _srm_p(self, name: str | None, block: _Block, users: Mapping[str, int]) -> float | None:
-        whole = self._blocks[name][WHOLE, None]
-        if name not in self._plan.periods:
-            shares = self._planned_shares(name)
-            return sample_ratio_p(list(users.values()), [shares[group] for group in users])
-        by_period = self._users_by_period(name, block)
-        if block is whole:
-            return sample_ratio.planned_ratio_p(by_period, self._plan.periods[name], self._plans(name))
-        return sample_ratio.part_ratio_p(by_period, self._users_by_period(name, whole))
+        whole, plans = self._blocks[name][WHOLE, None], self._groups[name].plans
+        if block is not whole and name in self._plan.cohorts:
+            return sample_ratio.part_ratio_p(self._users_by_cohort(name, block), self._users_by_cohort(name, whole))
+        if len(plans) > 1:
+            return sample_ratio.stepped_ratio_p(self._users_by_day(name), self._plans(name))
+        return sample_ratio_p(list(users.values()), [plans[0][group] for group in users])
 
     def _spelling(self, block: _Block) -> str | int | None:
         """How most users' rows spell a split's value."""

@@ -64,12 +64,23 @@ def _of_happening(side: Side, columns: list[str]) -> list[str]:
     return happening if [names.time_kind(column) for column in happening] == [TimeKind.NEUTRAL] else columns
 
 
+def _without_own_dates(side: Side, columns: list[str]) -> list[str]:
+    """A date beside the time that it was cut from, as in folders by day, says nothing more."""
+    if len(columns) != 2 or len(sample := _sample(side, columns)) != 2:
+        return columns
+    for time, day in (columns, columns[::-1]):
+        is_cut = pc.all(pc.equal(pc.utf8_slice_codeunits(sample[time], 0, 10), sample[day]), skip_nulls=False).as_py()
+        if is_cut and side.likely_types(time) == {types.DATETIME} and names.time_kind(day) is TimeKind.NEUTRAL:
+            return [time]
+    return columns
+
+
 def _candidates(roles: Roles, side: Side) -> tuple[list[str], list[str]]:
     """The columns of dates and times, or failing that those of numbers that stand for them."""
     taken = {*side.unit, *([roles.group, roles.experiment] if side is roles.assignments else [])}
     free = [column for column in side.columns if column not in taken]
     if dated := _dated_columns(side, free):
-        return _of_happening(side, dated), []
+        return _without_own_dates(side, _of_happening(side, dated)), []
     return [], _of_happening(side, numbered_columns(side, free))
 
 
@@ -92,7 +103,7 @@ def _guess_assigned_at(side: Side, columns: list[str]) -> str | None:
 
 
 def _guess_event_time(roles: Roles, columns: list[str]) -> str | None:
-    likely = [column for column in columns if names.time_kind(column) is not TimeKind.PERSON]
+    likely = [column for column in columns if names.time_kind(column) not in (TimeKind.PERSON, TimeKind.SIGN_UP)]
     if roles.has_one_input and roles.assigned_at:
         others = [column for column in likely if column != roles.assigned_at]
         is_log = [names.time_kind(column) for column in others] == [TimeKind.NEUTRAL]
@@ -157,6 +168,8 @@ def find_times(roles: Roles, options: ABOptions) -> None:
         roles.assigned_at = _given(assigned, assigned_at)
     else:
         roles.assigned_at = _take(roles, assigned, _guess_assigned_at(assigned, of_assignments), "assigned at")
+        if roles.assigned_at is None and (signing_up := _of_kinds(ours[0], TimeKind.SIGN_UP)):
+            roles.signed_up_at = assigned.need(signing_up[0], Want.TIME)
     needs_dates = (options.first_day, options.last_day) != (None, None) or options.by_day or roles.design
     if options.event_time:
         roles.event_time = _given(events, options.event_time)
@@ -177,20 +190,19 @@ def find_times(roles: Roles, options: ABOptions) -> None:
         _require_both_or_neither(roles, (of_assignments, of_events))
 
 
-def confirm_times(roles: Roles, options: ABOptions, tallies: Mapping[str, Counter[str]], has_periods: bool) -> None:
+def ask_if_assignment(column: str) -> str:
+    return f"If it is when users were assigned, say --assigned-at {column}; if not, --assigned-at {NO_COLUMN}."
+
+
+def confirm_times(roles: Roles, options: ABOptions, tallies: Mapping[str, Counter[str]]) -> None:
     """After a run, asks about a guess that turned out to matter in a way that its name does not vouch for."""
     assignments, events = tallies["assignments"], tallies["events"]
     if roles.assigned_at and options.assigned_at is None and not roles.design:
         kind, untimed = names.time_kind(roles.assigned_at), assignments["null_time"]
-        remedy = (
-            f"If it is when users were assigned, say --assigned-at {roles.assigned_at}; "
-            f"if not, --assigned-at {NO_COLUMN}."
-        )
+        remedy = ask_if_assignment(roles.assigned_at)
         is_strict = kind is TimeKind.UNKNOWN or (roles.has_one_input and not assignments["repeated"])
         if kind is not TimeKind.ASSIGNMENT and untimed > (0 if is_strict else _MOST_UNTIMED * assignments.total()):
             raise InputError(f"{roles.assigned_at} is empty in {untimed:,} rows, which would be left out. {remedy}")
-        if kind is TimeKind.UNKNOWN and roles.has_one_input and has_periods:
-            raise InputError(f"The groups' shares change with {roles.assigned_at}. {remedy}")
     if (
         roles.event_time
         and options.event_time is None

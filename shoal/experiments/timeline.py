@@ -26,6 +26,7 @@ from shoal.storage.time_scales import DAY_NUMBERS, DAYS, MICROSECONDS, Scale, sc
 from shoal.storage.vectors import Vector
 
 MAX_DAY_COUNT = 366
+_HOUR_MICROSECONDS = DAY_MICROSECONDS // 24
 _REACH_PARTITION_COUNT = 400  # the newest, which show where the events end
 _REACH_ROWS = 1_000_000  # buckets are fair samples of the users, so no more are read once there are this many rows
 
@@ -69,6 +70,7 @@ class Timeline(NamedTuple):
     lookback: int | None  # how long before assignment events make a covariate
     days: range  # for results by day, in days since 1970
     zone: str | None  # where days begin; None for UTC
+    counts_hours: bool = False  # users' arrivals are counted by the hour, and not by the day
 
     @property
     def is_by_date(self) -> bool:
@@ -79,6 +81,14 @@ class Timeline(NamedTuple):
 
     def day_of(self, tick: int) -> int:
         return tick if self.is_by_date else local_day(tick, self.zone)
+
+    def arrivals_of(self, ticks: Longs) -> Longs:
+        """As days or hours since 1970."""
+        return ticks // _HOUR_MICROSECONDS if self.counts_hours else self.days_of(ticks)
+
+    def name_arrival(self, arrival: int) -> str:
+        """Its day."""
+        return self.name_day(self.day_of(arrival * _HOUR_MICROSECONDS) if self.counts_hours else arrival)
 
     def start_of(self, day: int) -> int:
         return day if self.is_by_date else day_start(day, self.zone)
@@ -166,7 +176,7 @@ def _with_midnights(tables: Colocated, table: Table, time: TimeColumn, guesses: 
     return time._replace(zone=None, is_always_midnight=True)
 
 
-def _time_column(
+def time_column(
     tables: Colocated, table: Table, name: str | None, zone: str | None, guesses: list[str]
 ) -> TimeColumn | None:
     if name is None:
@@ -216,10 +226,12 @@ def _days(tables: Colocated, timeline: Timeline, roles: Roles, last: int) -> ran
 
 
 def plan_timeline(tables: Colocated, roles: Roles, options: ABOptions) -> Timeline:
+    if len(options.planned_shares) > 1 and roles.assigned_at is None:
+        raise InputError("Several --split are the steps of a ramp, which needs --assigned-at. Name that column.")
     zone = options.timezone
-    assigned_at = _time_column(tables, tables.assignments, roles.assigned_at, zone, roles.guesses)
+    assigned_at = time_column(tables, tables.assignments, roles.assigned_at, zone, roles.guesses)
     is_same = roles.events is roles.assignments and roles.assigned_at == roles.event_time
-    event_time = assigned_at if is_same else _time_column(tables, tables.events, roles.event_time, zone, roles.guesses)
+    event_time = assigned_at if is_same else time_column(tables, tables.events, roles.event_time, zone, roles.guesses)
     columns = [each for each in (assigned_at, event_time) if each]
     has_events = bool(tables.snapshot.rowsets(tables.events)["rows"].any())
     if has_events:

@@ -70,9 +70,6 @@ def confirm_zone(
         if (own := source.own_name(name)) and (value := _first_shifted(source, own)):
             raise _question(side, name, f"{value} is on another day in UTC")
     # Tables and numbers since 1970 are in UTC, whatever zone the dates are in. Only the events can tell.
-    if early_count and (is_stored or time.column.type != types.DATETIME):
-        probe = plan._replace(
-            metrics=(), splits=(), per_bucket=False, saved_folder=None, timeline=shifted._replace(days=range(0))
-        )
-        if not run(probe).tallies["events"]["before_assignment"]:
-            raise _question(side, name, f"all {early_count:,} events before assignment would count in another zone")
+    is_in_utc = is_stored or time.column.type != types.DATETIME
+    if early_count and is_in_utc and not run(plan.probe(shifted)).tallies["events"]["before_assignment"]:
+        raise _question(side, name, f"all {early_count:,} events before assignment would count in another zone")

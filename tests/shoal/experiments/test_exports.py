@@ -125,7 +125,7 @@ def test_amplitude(story, tmp_path):
     def row(number, kind, user, time, details):
         properties = {"variant": "blue"} if kind == "view" else {"$revenue": details}
         if kind == "exposure":
-            properties = {"flag_key": details[0], "variant": details[1]}
+            properties = {"flag_key": details[0], "experiment_key": "exp-1", "variant": details[1]}
         return {
             "$insert_id": f"i{number}",
             "user_id": user,

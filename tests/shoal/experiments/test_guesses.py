@@ -124,6 +124,8 @@ def test_a_stray_row_does_not_say_how_far_the_events_reach(run):
         ({0: 500, 1: 480, 2: 510, 3: 1}, 2),
         ({-20_000: 1, 0: 5, 1: 4, 1400: 1}, 1),
         ({0: 90_000, 1: 80_000, 2: 70_000, 3: 90, 4: 70, 5: 30}, 5),  # exposures end, and purchases go on
+        ({0: 11, 1: 11, 2: 11, 1400: 3}, 2),
+        ({0: 4, 1: 4, 2: 4, 9: 1}, 2),
         ({0: 2, 1: 1, 6: 1, 14: 1}, 14),
         ({0: 900, 1: 800, 60: 500, 61: 400}, 61),
     ],
@@ -302,3 +304,75 @@ def test_experiments_are_never_pooled_by_a_guess(run):
     assert [each["name"] for each in run(rows.format("experiment_name")).experiments] == ["a", "b"]
     with pytest.raises(InputError, match="--experiment-column COL"):
         run(rows.format("flag_key"))
+
+
+def test_blank_rows_that_may_be_users_who_did_nothing_are_asked_about(run):
+    rows = pd.DataFrame({"user_id": range(2000), "variant": ["control", "new"] * 1000, "x": 5.0, "orders": 1.0})
+    even, uneven = rows.index < 300, (rows.index < 600) & (rows.variant == "new")
+    with pytest.raises(InputError, match="--blank-rows zero"):
+        run(rows.assign(x=rows.x.mask(even), orders=rows.orders.mask(even)))
+    rows.loc[1999, ["x", "orders"]] = 0  # so this file has another way to say 0
+    assert run(rows.assign(x=rows.x.mask(even), orders=rows.orders.mask(even))).rows["events"]["dropped"] == {
+        "no_figures": 300
+    }
+    with pytest.raises(InputError, match="--blank-rows zero"):
+        run(rows.assign(x=rows.x.mask(uneven), orders=rows.orders.mask(uneven)))
+    with pytest.raises(InputError, match="for a single input"):
+        run(rows[["user_id", "variant"]], rows[["user_id", "x"]], blank_rows="missing")
+
+
+def test_a_few_repeats_that_chance_cannot_explain_are_asked_about(run, users):
+    events = pd.DataFrame({"user_id": np.tile(users.user_id, 2), "x": np.random.default_rng(0).random(1200)})
+    with pytest.raises(InputError, match="--repeats drop"):
+        run(users, pd.concat([events, events[:40], events[:5]]))
+
+
+def test_an_event_that_was_sent_again_is_a_repeat(run):
+    log = (
+        "messageId,user_id,variant,x,timestamp,receivedAt / m1,1,control,5,2026-03-02 10:00,2026-03-02 10:01 / "
+        "m1,1,control,5,2026-03-02 10:00,2026-03-02 10:09 / m2,2,new,5,2026-03-02 10:00,2026-03-02 10:01"
+    )
+    with pytest.raises(InputError, match="--repeats drop"):
+        run(log)
+    assert means(run(log, repeats="drop")) == [5, 5]
+
+
+def test_repeats_are_found_across_formats(run, write):
+    events = [write("events.csv", "user_id,x\n1,3.0\n2,1.50"), pd.DataFrame({"user_id": [1, 2], "x": [3.0, 2.0]})]
+    assert means(run("user_id,variant / 1,control / 2,new", events, repeats="drop")) == [3, 3.5]
+
+
+def test_a_unit_is_known_by_keeping_to_one_group_whatever_it_is_called(run, users):
+    rows = pd.concat([users, users]).rename(columns={"user_id": "cookie"}).assign(x=range(1200))
+    with pytest.raises(InputError, match="--unit cookie"):
+        run(rows, unit=None)
+    assert len(means(run(rows.assign(cookie=np.arange(1200) % 31).astype({"cookie": str}), unit=None))) == 2
+
+
+@pytest.mark.parametrize("metric", ["quantile(x, 0.95) / 1000", "round(median(x))"])
+def test_a_quantile_within_a_formula_is_never_a_mean_of_rows(run, metric):
+    with pytest.raises(InputError, match="over all events"):
+        run("variant,x / control,1 / new,2", unit=None, metrics={"m": metric})
+
+
+def test_large_drops_fail_a_check_but_anonymous_visitors_do_not(run, users):
+    events = pd.DataFrame({"user_id": users.user_id, "x": 1, "ts": datetime(2026, 3, 2, 13)})
+    users = users.assign(exposed_at=datetime(2026, 3, 2, 12))
+    unnamed = events.assign(user_id=events.user_id.mask(events.index < 200))
+    for sources in (
+        (users.assign(variant=users.variant.mask(users.index < 200)), events),
+        (users, events.assign(ts=events.ts.mask(events.index < 20))),
+        (users, unnamed),
+    ):
+        result = run(*sources)
+        assert result.experiments[0]["failed_checks"] == ["dropped_rows"]
+        assert result.warnings[0].endswith("--accept-check dropped_rows.")
+    assert run(users, unnamed.assign(anonymous_id="a")).experiments[0]["failed_checks"] == []
+
+
+def test_a_date_beside_its_own_time_needs_no_option_and_is_no_metric(run):
+    users = "user_id,variant,at / 1,control,2026-03-02 12:00 / 2,new,2026-03-02 12:00"
+    events = "user_id,x,dt,ts,month / 1,1,2026-03-02,2026-03-02 11:00,3 / 2,2,2026-03-02,2026-03-02 13:00,3"
+    result = run(users, events, metrics=None)
+    assert list(result.experiments[0]["metrics"]) == ["converted", "events", "x"]
+    assert means(result, "x") == [0, 2]

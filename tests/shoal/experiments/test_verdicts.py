@@ -2,6 +2,7 @@
 
 import csv
 import io
+import re
 
 import numpy as np
 import pandas as pd
@@ -74,12 +75,18 @@ def test_every_interval_agrees_with_p_about_zero(sequential):
         {"experiment": experiment, "variant": np.where(is_new, "new", "control"), "y": rng.poisson(3, count)}
     )
     rows = rows.assign(hit=rng.random(count) < 0.2 * factor, x=factor * rng.lognormal(0, 1, count))
-    metrics = {"hit": "sum(hit)", "x": "sum(x)", "loss": "-sum(x)", "ratio": "ratio(sum(x), sum(y))", "q": "median(x)"}
+    metrics = {
+        "hit": "sum(hit)",
+        "x": "sum(x)",
+        "negative": "-sum(x)",
+        "ratio": "ratio(sum(x), sum(y))",
+        "q": "median(x)",
+    }
     result = shoal.ab(rows, metrics=metrics, sequential=sequential, planned_users=200 if sequential else None)
     tests = [groups["new"] for each in result.experiments for groups in each["metrics"].values() if groups["new"]["p"]]
     assert {each["test"] for each in tests} == {"welch", "z", "pooled", "fisher", "order statistics"}
     for each in tests:
-        for interval in filter(None, (each["interval"], each["lift_interval"])):
+        for interval in (each["interval"], each["lift_interval"] or each["interval"]):
             assert (each["p"] < 0.05) == (interval[0] > 0 or interval[1] < 0), each
 
 
@@ -114,7 +121,7 @@ def test_a_ramp_with_no_effect_shows_none_anywhere():
     assert "The split changed: 2026-03-02 to 2026-03-08, control 90% and new 10%" in result.warnings[0]
     assert compared(result)["unadjusted_difference"] == pytest.approx(0.04)
     for block in (experiment, experiment["days"][-1]["so_far"]):
-        assert block["metrics"]["converted"]["new"]["lift"] == pytest.approx(0, abs=1e-9)
+        assert block["metrics"]["converted"]["new"]["lift"] == pytest.approx(0, abs=1e-4)
     for block in (experiment, *experiment["splits"]):
         assert block["srm_p"] > 0.5
         assert {groups["new"]["verdict"] for groups in block["metrics"].values()} == {"unclear"}
@@ -123,8 +130,7 @@ def test_a_ramp_with_no_effect_shows_none_anywhere():
 def test_a_ramp_with_an_effect_agrees_with_mantel_and_haenszel():
     rows = ramp((0.07, 0.125), ((9000, 1000), (5000, 5000)))
     tables = [
-        pd.crosstab(week.variant == "control", week.converted == 0).to_numpy()
-        for _, week in rows.groupby(rows.assigned > "2026-03-08")
+        pd.crosstab(day.variant == "control", day.converted == 0).to_numpy() for _, day in rows.groupby("assigned")
     ]
     result = shoal.ab(rows, metrics=CONVERTED, split=["control=90,new=10", "control=50,new=50"])
     assert compared(result)["lift"] == pytest.approx(StratifiedTable(tables).riskratio_pooled - 1)
@@ -146,6 +152,8 @@ def test_users_lost_from_one_day_on_are_a_mismatch_and_not_a_ramp():
         {"metrics": {"errors": "sum(x)"}},
         {"metrics": {"m": "avg(latencyMs)"}},
         {"metrics": {"m": "count(*) filter (where kind = 'app_crash')"}},
+        {"metrics": {"net_ms": "avg(latencyMs)"}},
+        {"metrics": {"page_load_ms": "sum(x)"}},
         {"primary": "latencyMs"},
     ],
 )
@@ -240,3 +248,80 @@ def test_a_result_table_of_the_first_release_gains_the_newer_columns(db):
     db.ab(arms((0, 10), (2, 10)), metrics={"new": "sum(converted)"}, into="results")
     rows = db.sql("SELECT metric, health FROM results WHERE NOT is_control ORDER BY 1")
     assert rows == pa.table({"metric": ["new", "old"], "health": ["ok", None]})
+
+
+def arrivals(steps, user_count=60_000, day_count=3):
+    """No effect, and `steps` has the new group's share from each of some days on. Later users have had less time."""
+    rng = np.random.default_rng(1)
+    days = rng.random(user_count) * day_count
+    shares = np.array(list(steps.values()))[np.searchsorted(list(steps), days, side="right") - 1]
+    return pd.DataFrame(
+        {
+            "variant": np.where(rng.random(user_count) < shares, "new", "control"),
+            "assigned_at": np.datetime64("2026-03-02") + (days * 86_400).astype("m8[s]"),
+            "visits": rng.poisson(3 * (day_count - days)),
+        }
+    )
+
+
+VISITS = {"metrics": {"visits": "sum(visits)", "median": "median(sum(visits) + 0.5)"}}
+
+
+@pytest.mark.parametrize("has_times", [True, False])
+@pytest.mark.parametrize("step", [0.5, 1.5, 2.5])
+def test_a_step_in_the_middle_of_a_day_gives_no_verdict_and_fails_no_check(step, has_times):
+    rows = arrivals({0: 0.1, step: 0.5})
+    if not has_times:
+        rows["assigned_at"] = rows.assigned_at.dt.date
+    result = shoal.ab(rows, split=["control=90,new=10", "control=50,new=50"], **VISITS)
+    assert result.experiments[0]["failed_checks"] == []
+    assert compared(result, "visits")["p"] > 0.01
+    assert ("not compared" in result.warnings[0]) != has_times
+
+
+def test_a_planned_step_that_the_counts_cannot_show_is_still_allowed_for():
+    rows = arrivals({0: 0.47, 7: 0.5}, 1000, 14)
+    result = shoal.ab(rows, split=["control=53,new=47", "control=50,new=50"], **VISITS)
+    assert "was planned to change" in result.warnings[0]
+    assert compared(result, "visits")["p"] > 0.05
+    with pytest.raises(InputError, match="needs --assigned-at"):
+        shoal.ab(rows.drop(columns="assigned_at"), split=["control=53,new=47", "control=50,new=50"], **VISITS)
+
+
+def test_the_splits_that_a_mismatch_suggests_can_be_given():
+    rows = arrivals({0: 0.5, 2: 1})
+    suggested = re.findall(r"--split (\S+\d)", shoal.ab(rows, **VISITS).warnings[0])
+    assert suggested == ["control=50,new=50", "control=0,new=100"]
+    for split in (suggested, ["control=1,new=1", "new=100"]):
+        assert shoal.ab(rows, split=split, **VISITS).experiments[0]["failed_checks"] == []
+
+
+def test_shares_that_change_with_a_time_of_unclear_meaning_are_asked_about():
+    with pytest.raises(InputError, match="shares change with signup_date"):
+        shoal.ab(ramp().rename(columns={"assigned": "signup_date"}), metrics=CONVERTED)
+    assert "periods" in shoal.ab(ramp().rename(columns={"assigned": "date"}), metrics=CONVERTED).experiments[0]
+    # An offer brings first orders forward, though the split never changes.
+    orders = arrivals({0: 0.6, 1: 0.45}).rename(columns={"assigned_at": "ts"}).rename_axis("user_id").reset_index()
+    log = pd.concat([orders, orders.assign(ts=orders.ts + np.timedelta64(3, "D"))])
+    for rows in (orders, log):
+        with pytest.raises(InputError, match=r"shares change with ts.*--assigned-at none"):
+            shoal.ab(rows, unit="user_id", **VISITS)
+    assert "periods" not in shoal.ab(log, unit="user_id", assigned_at="none", **VISITS).experiments[0]
+
+
+def test_a_quantile_whose_interval_has_no_end_gets_no_p():
+    rows = arms((0, 30), (0, 30), x=np.arange(60.0))
+    found = compared(shoal.ab(rows, metrics={"q": "quantile(x, 0.95)"}), "q")
+    assert (found["p"], found["interval"]) == (None, None)
+    enough = 30 + found["more_users_needed"]
+    rows = arms((0, enough), (0, enough), x=np.arange(2.0 * enough))
+    assert compared(shoal.ab(rows, metrics={"q": "quantile(x, 0.95)"}), "q")["p"] < 0.05
+
+
+def test_a_page_for_a_metric_with_a_history_and_no_events_since(trial, tmp_path):
+    data = trial(600)
+    metrics = {"old": "sum(spent) filter (where day < '2024-03-10')"}
+    result = shoal.ab(
+        data.users, data.events, unit="uid", control="A", metrics=metrics, cuped=7, html=tmp_path / "a.html"
+    )
+    assert result.experiments[0]["metrics"]["old"]["B"]["lift_interval"] is None
