@@ -38,6 +38,7 @@ class DelimitedInput(FileInput):
         # In a file with semicolons, 1.234 is as likely to be a thousand as a one.
         self.presumed_conventions = () if self._header.separator == ";" else (".",)
         self._field_names = [name or f"column{index + 1}" for index, name in enumerate(self._header.names)]
+        self._data_count: int | None = None  # of the rows above any totals; known once the end has been read
 
     @cached_property
     def _file_schema(self) -> pa.Schema:
@@ -81,25 +82,33 @@ class DelimitedInput(FileInput):
                 first_row += len(last)
             last = batch
         if last is not None:
-            yield last[: self._data_count(last, first_row)]
+            if self._data_count is None:
+                self._data_count = self._count_data(last, first_row)
+            yield last[: self._data_count - first_row]
 
-    def _data_count(self, last: pa.RecordBatch, first_row: int) -> int:
-        """How many of the file's last rows come before its totals."""
-        if (found := totals.find_total(last)) is None:
-            return len(last)
-        row, column = found
-        labels = last.column(column)
-        label = labels[row].as_py()
-        if pc.index(labels[:row], label).as_py() >= 0:
-            self.note(f"{self.name}: several rows are labelled {label!r}, so they are read as data")
-            return len(last)
-        if (subtotal := totals.first_subtotal(labels[:row])) is not None:
+    def _count_data(self, last: pa.RecordBatch, first_row: int) -> int:
+        """How many rows come before the file's totals. Only a last row that is labelled so costs another pass."""
+        if (total := totals.find_total(last)) is None:
+            return first_row + len(last)
+        count = first_row + total.row
+        if totals.adds_up(total, self._first_rows(count)):
+            self.note(f"{self.name}: the row {total.label!r} at the end is left out, as it holds totals")
+            return count
+        subtotal = totals.first_subtotal(total, self._first_rows(count))
+        if subtotal and subtotal[1] != total.label:  # a label that recurs is a kind of row
             raise InputError(
-                f"{self.name}, {self.locate(first_row + subtotal)}: {labels[subtotal].as_py()[:80]!r} is a subtotal, "
+                f"{self.name}, {self.locate(subtotal[0])}: {subtotal[1][:80]!r} is a subtotal, "
                 "which would be counted as data. Remove the rows of subtotals and totals."
             )
-        self.note(f"{self.name}: the row {label!r} at the end is left out, as it holds totals")
-        return row
+        self.note(
+            f"{self.name}: the row {total.label!r} at the end is not the sum of the others, so it is read as data"
+        )
+        return first_row + len(last)
+
+    def _first_rows(self, count: int) -> Iterator[pa.RecordBatch]:
+        for batch in self._rows():
+            yield batch[:count]
+            count = max(count - len(batch), 0)
 
     def _rows(self) -> Iterator[pa.RecordBatch]:
         """With every field. Blank rows, and rows of bare separators, are not rows."""

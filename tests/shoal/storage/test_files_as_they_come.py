@@ -492,6 +492,34 @@ def test_the_totals_of_a_csv_report_are_left_out_and_reported(db, put):
     assert "a.csv: the row 'Total' at the end is left out, as it holds totals" in receipt.guesses
 
 
+@pytest.mark.parametrize("rows", ["Shell,3\nBP,4\nTotal,5\n", "u1,0\nu2,0\nsum,0\n", "u1,1\nsum,7\nu4,\n"])
+def test_a_last_row_that_is_not_the_sum_of_the_others_is_data(db, put, rows):
+    receipt = db.load("t", put("a.csv", f"name,x\n{rows}"))
+    assert receipt.rows == 3
+    assert "is read as data" in receipt.guesses[0]
+
+
+@pytest.mark.parametrize(
+    "rows",
+    [
+        "Colgate Total;1\nCrest;2\nTotal;3\n",
+        "a;1\nb;2\nTotal;3\nAverage;1,5\n",
+        "a;1.000,50 €\nb;(0,25 €)\nSumme;1.000,25 €\n",
+        "a;33%\nb;66%\nTotal;99.5%\n",
+    ],
+)
+def test_a_last_row_that_is_the_sum_of_the_others_is_left_out(db, put, rows):
+    assert db.load("t", put("a.csv", f"name;x\n{rows}")).rows == 2
+
+
+def test_totals_and_subtotals_are_checked_against_the_whole_file(db, put, monkeypatch):
+    monkeypatch.setattr(delimited, "MAX_LINE_BYTES", 256)
+    rows = "b,1\n" * 500 + "Grand Total,501\n"
+    assert db.load("t", put("a.csv", f"k,v\na,1\n{rows}")).rows == 501
+    with pytest.raises(InputError, match="line 3: 'a Total' is a subtotal"):
+        db.load("t", put("b.csv", f"k,v\na,100\na Total,100\n{rows}"))
+
+
 def test_total_as_a_value_that_recurs_is_data(db, put):
     assert db.load("t", put("a.csv", "kind,n\nnet,1\ntotal,2\nnet,3\ntotal,4\n")).rows == 4
 
