@@ -107,11 +107,16 @@ class ColumnSurvey:
             family = [each for each in family if each in spellings.NUMBERS] or family
             fit = _first_fit(bare, family)
         if fit is None:
-            self.problem = self._find_problem(bare, family, first_row)
-            if self.problem is None:
+            problem = self._find_problem(bare, family, first_row)
+            if problem is None:
                 self._become_text()
-            else:  # as it stands in the file
-                self.problem = self.problem._replace(value=text[self.problem.row - first_row].as_py())
+                return
+            value = text[problem.row - first_row].as_py()  # as it stands in the file
+            if self.want is Want.ANY and (self.unit or (units is not None and units.null_count < len(units))):
+                self._become_text()  # 10%, 20% and control are labels
+                self.surprise = Problem(problem.row, value, f"is not an amount, so {self.name} is text")
+            else:
+                self.problem = problem._replace(value=value)
             return
         candidate, values = fit
         if candidate is not spellings.INTEGER:
@@ -191,6 +196,8 @@ class ColumnSurvey:
         if self._doubt is None or self.proven or self.problem or self.spelling is None:
             return
         ours = self.spelling.convention or ""
+        if self.unit not in (None, amounts.PERCENT) and ours not in self._whole:
+            presumed = ()  # money seldom has three decimals, so €1.234 may be a thousand in any file
         sides = {ours, spellings.OPPOSITES[ours]}
         known = sides.intersection(proven) or sides.intersection(presumed, [ours])
         if len(known) != 1:

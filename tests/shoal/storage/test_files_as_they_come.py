@@ -594,6 +594,19 @@ def test_an_amount_with_an_unclear_mark_is_asked_about(db, put):
         db.load("t", put("a.csv", csv_column("1.234 €", separator=";")))
 
 
+def test_money_is_not_presumed_to_have_three_decimals(db, put):
+    with pytest.raises(InputError, match=r"'€1\.234' could have a decimal mark"):
+        db.load("t", put("a.csv", csv_column("€1.234", "€950")))
+    db.load("t", put("a.csv", csv_column("$1,234", "$950")))
+    assert column_of(db, "v") == [1234, 950]
+
+
+def test_amounts_beside_a_word_are_labels(db, put):
+    receipt = db.load("t", put("a.csv", csv_column("10%", "20%", "control")))
+    assert column_of(db, "v") == ["10%", "20%", "control"]
+    assert receipt.guesses == ("a.csv: 'control' is not an amount, so v is text",)
+
+
 def test_amounts_stay_text_in_a_text_column(db, put):
     db.load("t", pa.table({"k": [-1], "v": ["free"]}))
     db.load("t", put("a.csv", csv_column("$5.00")))
