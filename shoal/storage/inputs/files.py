@@ -11,8 +11,9 @@ from pathlib import Path
 import pyarrow as pa
 
 from editlog.errors import InputError
+from shoal.expressions import types
 from shoal.expressions.checked import fold
-from shoal.storage.inputs.base import Input, ReadOptions
+from shoal.storage.inputs.base import Converter, Input, ReadOptions, Target
 from shoal.storage.inputs.finding import FoundFile
 from shoal.storage.inputs.hive import Partition
 
@@ -33,7 +34,7 @@ class FileInput(Input):
     def __init__(self, file: FoundFile, options: ReadOptions) -> None:
         self.file = file
         self.path = file.path.absolute()  # a backend has another working directory
-        self.partition = Partition({}, ())  # set before the first read, once all the files of the source are known
+        self.partition = Partition({}, {}, ())  # set before the first read, once all the files of the source are known
         self._stamp = self._read_stamp()
         super().__init__(file.name, self._stamp[0], options)
 
@@ -90,6 +91,12 @@ class FileInput(Input):
                 for name in columns
             ]
             yield pa.record_batch(arrays, list(columns))
+
+    def _converter(self, own: str, target: Target) -> Converter:
+        if own in self.partition_columns and target.type == types.STRING:
+            text = pa.scalar(self.partition.texts[own], pa.string())
+            return lambda values: pa.repeat(text, len(values))
+        return super()._converter(own, target)
 
     def _lines(self) -> Iterator[str]:
         """With their line ends. A line that is over the limit is refused before the rest of it is read."""

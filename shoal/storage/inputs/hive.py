@@ -20,6 +20,7 @@ class Partition(NamedTuple):
     """What one file's path adds to its rows."""
 
     values: dict[str, pa.Scalar]
+    texts: dict[str, str | None]  # the values as they are written, for a column of text
     folders: tuple[str, ...]  # from the outermost that gives it a value
 
 
@@ -45,13 +46,13 @@ def find_partitions(files: Sequence[FoundFile], expected_columns: Sequence[str])
     for key, folder in paths[0].items() if paths else ():
         if all(key in path for path in paths) and any(path[key].value != folder.value for path in paths):
             names.setdefault(key, folder.key)
-    columns = {
-        name: _typed([path[key].value if key in path else None for path in paths]) for key, name in names.items()
-    }
+    texts = [{name: path[key].value if key in path else None for key, name in names.items()} for path in paths]
+    columns = {name: _typed([each[name] for each in texts]) for name in names.values()}
     partitions = []
     for at, (file, path) in enumerate(zip(files, paths, strict=True)):
         depth = min((path[key].depth for key in names if key in path), default=len(file.folders))
-        partitions.append(Partition({name: column[at] for name, column in columns.items()}, file.folders[depth:]))
+        values = {name: column[at] for name, column in columns.items()}
+        partitions.append(Partition(values, texts[at], file.folders[depth:]))
     return partitions
 
 

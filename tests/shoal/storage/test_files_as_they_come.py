@@ -118,6 +118,13 @@ def test_partition_values_keep_their_type_and_their_characters(db, writer):
     assert rows_of(db) == rows
 
 
+@pytest.mark.parametrize("value", ["TRUE", "2024.1.2", "2024-01-02T05:00"])
+def test_a_text_column_gets_a_partition_value_as_it_is_written(db, put, value):
+    put(f"ev/release={value}/a.csv", "uid\n1\n")
+    db.load("t", "ev", types={"release": "text"})
+    assert column_of(db, "release") == [value]
+
+
 def test_days_with_the_same_bytes_are_different_rows(db, put):
     put("ev/day=2024-01-01/a.csv", "uid\n1\n")
     db.load("t", "ev")
