@@ -3,9 +3,9 @@
 It is a process of its own, with a memory limit, because the reader holds a sheet as a full grid. A tiny workbook with
 one distant cell, or one long text in many cells, takes gigabytes, and a failed allocation aborts the whole process.
 
-Its arguments are the workbook, the CSV file to write, the decimal mark, a memory limit in bytes, and optionally the
-sheet's name. It prints a JSON object: `sheet`, `first_row` and `digest` if it wrote the file, or `choices` if it
-could not choose a sheet.
+Its arguments are the workbook, the CSV file to write, the decimal mark, limits in bytes for its memory and for that
+file, and optionally the sheet's name. It prints a JSON object: `sheet`, `first_row` and `digest` if it wrote the file,
+or `choices` if it could not choose a sheet.
 """
 
 import csv
@@ -96,12 +96,17 @@ def export(source: Path, destination: Path, decimal_mark: str, wanted: str | Non
     return {"sheet": names[0], "first_row": first_row, "digest": digest.hexdigest()}
 
 
+def _limit(kind: int, most: int) -> None:
+    inherited = resource.getrlimit(kind)[0]
+    if inherited == resource.RLIM_INFINITY or inherited > most:
+        resource.setrlimit(kind, (most, most))
+
+
 def main() -> None:
-    source, destination, decimal_mark, limit_bytes, *wanted = sys.argv[1:]
-    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    inherited_bytes = resource.getrlimit(resource.RLIMIT_DATA)[0]
-    if inherited_bytes == resource.RLIM_INFINITY or inherited_bytes > int(limit_bytes):
-        resource.setrlimit(resource.RLIMIT_DATA, (int(limit_bytes), int(limit_bytes)))
+    source, destination, decimal_mark, memory_bytes, file_bytes, *wanted = sys.argv[1:]
+    _limit(resource.RLIMIT_CORE, 0)
+    _limit(resource.RLIMIT_DATA, int(memory_bytes))
+    _limit(resource.RLIMIT_FSIZE, int(file_bytes))  # a merged label takes memory once, and disk for each of its rows
     try:
         outcome = export(Path(source), Path(destination), decimal_mark, wanted[0] if wanted else None)
     except (calamine.CalamineError, OSError) as error:

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, TypeAlias
 
+from capacity.units import format_bytes
 from editlog.errors import InputError
 from shoal.storage.inputs import archives
 from shoal.storage.inputs.base import Input, ReadOptions
@@ -66,11 +67,24 @@ def open_file(file: FoundFile, options: ReadOptions) -> FileInput:
 
 def open_inputs(source: Source, options: ReadOptions) -> list[Input]:
     inputs: list[Input] = []
+    packed_bytes = unpacked_bytes = 0
     for each in find_sources(source):
-        if isinstance(each, FoundFile):
-            inputs += [open_file(file, options) for file in _unzipped(each)]
-        else:
+        if not isinstance(each, FoundFile):
             inputs.append(FrameInput(each, options))
+            continue
+        members = _unzipped(each)
+        packed_bytes += each.path.stat().st_size
+        for file in members:
+            inputs.append(opened := open_file(file, options))
+            if opened.file.scratch is None:
+                continue
+            options.progress(f"Unpacking {each.name}", 0, None)
+            # They are all on the disk at once, so the limit for one holds for them together too.
+            if (unpacked_bytes := unpacked_bytes + opened.size_bytes) > archives.most_inflated_bytes(packed_bytes):
+                raise InputError(
+                    f"The archives and workbooks up to {each.name} inflate to {format_bytes(unpacked_bytes)}, "
+                    "as zip bombs do. If you trust them, load them one at a time."
+                )
     if not inputs:
         raise InputError("There is nothing to read. Give at least one file or frame.")
     files = [each for each in inputs if isinstance(each, FileInput)]

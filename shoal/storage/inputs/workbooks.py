@@ -9,7 +9,9 @@ from dataclasses import replace
 from itertools import takewhile
 from pathlib import Path
 
+from capacity.units import format_bytes
 from editlog.errors import InputError
+from shoal.storage.inputs.archives import most_inflated_bytes
 from shoal.storage.inputs.base import ReadOptions
 from shoal.storage.inputs.delimited import DelimitedInput
 from shoal.storage.inputs.finding import FoundFile, Scratch
@@ -48,7 +50,8 @@ def _unreadable(workbook: FoundFile, reason: str) -> InputError:
 
 def _export(workbook: FoundFile, destination: Path, decimal_mark: str) -> tuple[str, int, bytes]:
     """The sheet's name, the number of the row that the CSV file starts with, and the digest of its cells."""
-    arguments = [str(workbook.path), str(destination), decimal_mark, str(MAX_SHEET_MEMORY_BYTES)]
+    most_bytes = most_inflated_bytes(workbook.path.stat().st_size)
+    arguments = [str(workbook.path), str(destination), decimal_mark, str(MAX_SHEET_MEMORY_BYTES), str(most_bytes)]
     if workbook.sheet is not None:
         arguments.append(workbook.sheet)
     # -P keeps the modules beside the exporter from hiding those of the standard library.
@@ -56,6 +59,11 @@ def _export(workbook: FoundFile, destination: Path, decimal_mark: str) -> tuple[
         [sys.executable, "-P", _EXPORTER, *arguments], stdin=subprocess.DEVNULL, capture_output=True, check=False
     )
     if process.returncode:
+        if destination.exists() and destination.stat().st_size >= most_bytes:
+            raise InputError(
+                f"A sheet of {workbook.name} is over {format_bytes(most_bytes)} as text, which is far more than the "
+                "workbook. Delete any stray cells far from its table, or save it as CSV UTF-8."
+            )
         raise _unreadable(workbook, process.stderr.decode(errors="replace").strip())
     outcome = json.loads(process.stdout)
     if choices := outcome.get("choices"):

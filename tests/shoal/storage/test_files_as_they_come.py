@@ -1,6 +1,5 @@
 """Folders, workbooks, archives and columns as other programs write them."""
 
-import gc
 import gzip
 import hashlib
 import json
@@ -31,7 +30,7 @@ from hypothesis import strategies as st
 import shoal
 from shoal import InputError
 from shoal.drills.servers import Server
-from shoal.storage.inputs import delimited, json_objects
+from shoal.storage.inputs import archives, delimited, json_objects
 from shoal.storage.inputs.base import ReadOptions
 from shoal.storage.inputs.rendering import storable
 from shoal.storage.inputs.sources import open_inputs
@@ -476,6 +475,52 @@ def test_a_zip_bomb_is_refused(db, member):
         db.load("t", "bomb")
 
 
+def test_small_zips_are_limited_together(db, monkeypatch):
+    monkeypatch.setattr(archives, "_HARMLESS_BYTES", 1 << 20)
+    for name in "ab":
+        with zipfile.ZipFile(f"{name}.zip", "w", zipfile.ZIP_DEFLATED) as archive:
+            archive.writestr("a.csv", "k\n" + f"{name}\n" * 400_000)
+    with pytest.raises(InputError, match=r"up to b\.zip inflate to"):
+        db.load("t", "*.zip")
+
+
+def test_a_label_that_is_merged_far_down_does_not_fill_the_disk(db, monkeypatch):
+    monkeypatch.setattr(archives, "_HARMLESS_BYTES", 1 << 20)
+    with xlsxwriter.Workbook("book.xlsx") as book:
+        sheet = book.add_worksheet()
+        sheet.write_row("A1", ["grp", "k"])
+        sheet.merge_range("A2:A200", "x" * 30_000)
+        sheet.write("B200", 1)
+    with pytest.raises(InputError, match="as text, which is far more than the workbook"):
+        db.load("t", "book.xlsx")
+
+
+@pytest.mark.parametrize("method", [zipfile.ZIP_BZIP2, zipfile.ZIP_LZMA])
+def test_a_zip_whose_inflation_cannot_be_bounded_is_refused(db, method):
+    with zipfile.ZipFile("a.zip", "w", method) as archive:
+        archive.writestr("a.csv", "k\n1\n")
+    with pytest.raises(InputError, match="not compressed with Deflate"):
+        db.load("t", "a.zip")
+
+
+@pytest.mark.filterwarnings("ignore:Duplicate name")
+@pytest.mark.parametrize(
+    ("names", "message"),
+    [
+        (["a.csv", "a.csv"], "two members named 'a.csv'"),
+        (["a", "a/b.csv"], "two members named 'a'"),
+        (["a" * 300], "too long"),
+        (["a/" * 1100 + "b.csv"], "too long"),
+    ],
+)
+def test_a_zip_whose_members_cannot_all_be_unpacked_is_refused(db, names, message):
+    with zipfile.ZipFile("a.zip", "w") as archive:
+        for name in names:
+            archive.writestr(name, "k\n1\n")
+    with pytest.raises(InputError, match=message):
+        db.load("t", "a.zip")
+
+
 def save_export():
     with zipfile.ZipFile("export.zip", "w") as archive:
         for row in EVENTS:
@@ -488,7 +533,6 @@ def test_a_zip_loads_as_a_folder_does_and_leaves_no_files(db, tmp_path, monkeypa
     (scratch := tmp_path / "scratch").mkdir()
     monkeypatch.setattr(tempfile, "tempdir", str(scratch))
     db.load("t", save_export())
-    gc.collect()
     assert rows_of(db) == EVENTS
     assert list(scratch.iterdir()) == []
 
