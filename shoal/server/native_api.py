@@ -56,7 +56,8 @@ def _read_line(body: IO[bytes]) -> dict[str, Any]:
         ) from None
 
 
-def _check_inflated(upload: FoundFile, most_bytes: int, job: Job) -> None:
+def _check_inflated(upload: FoundFile, most_bytes: int, job: Job) -> int:
+    """Returns the bytes that it will add to the disk: a zip is unpacked, while gzip is read as a stream."""
     size_bytes = 0
 
     def count(more_bytes: int) -> None:
@@ -76,12 +77,13 @@ def _check_inflated(upload: FoundFile, most_bytes: int, job: Job) -> None:
         if file.read(len(ZIP_MAGIC)) != ZIP_MAGIC:
             file.seek(0)
             count_gzipped(file)
-            return
+            return 0
     with open_archive(upload) as archive:
         for member in archive.infolist():
             count(member.file_size)
             with archive.open(member) as inner:
                 count_gzipped(inner)
+        return sum(member.file_size for member in archive.infolist())
 
 
 def _as_found(path: Path, listed: dict[str, Any]) -> FoundFile:
@@ -99,6 +101,7 @@ def _unpacked(
     parent = job.dispatcher.data if job.dispatcher else engine.home.paths.root
     with disk.writing(parent), tempfile.TemporaryDirectory(prefix="shoal-scratch-upload-", dir=parent) as folder:
         sources: list[Any] = []
+        most_bytes, unzipped_bytes = call.service.settings.max_body_bytes, 0
         for at, each in enumerate(listed):
             path = Path(
                 folder, str(at), "".join(filter(str.isprintable, Path(each["name"]).name))[-100:].strip(".") or "file"
@@ -109,7 +112,10 @@ def _unpacked(
                     if not (piece := body.read(min(_PIECE_BYTES, each["bytes"] - done))):
                         raise InputError("The request ends before its files do. Send it again.")
                     file.write(piece)
-            _check_inflated(upload := _as_found(path, each), call.service.settings.max_body_bytes, job)
+            upload = _as_found(path, each)
+            unzipped_bytes += _check_inflated(upload, most_bytes, job)
+            if unzipped_bytes > most_bytes:
+                raise too_large(most_bytes)
             sources.append(pa.ipc.open_stream(pa.memory_map(str(path))).read_all() if each["is_frame"] else upload)
             if each["is_frame"]:
                 sources[-1].validate(full=True)

@@ -807,3 +807,11 @@ def test_a_server_counts_what_a_zip_s_members_inflate_to(served):
         archive.writestr("a.csv.gz", gzip.compress(b"k\n" + b"1\n" * (6 << 20)))
     with pytest.raises(InputError, match="when inflated"):
         served.load("large", "a.zip")
+
+
+def test_a_server_counts_the_zips_of_a_request_together(served):
+    for name in "ab":
+        with zipfile.ZipFile(f"{name}.zip", "w", zipfile.ZIP_DEFLATED) as archive:
+            archive.writestr("a.csv", "k\n" + f"{name * 99}\n" * 60_000)
+    with pytest.raises(InputError, match="when inflated"):
+        served.load("large", "*.zip")
