@@ -3,7 +3,7 @@
 import os
 import re
 from codecs import BOM_UTF8
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -67,18 +67,20 @@ def open_file(file: FoundFile, options: ReadOptions) -> FileInput:
 
 def open_inputs(source: Source, options: ReadOptions) -> list[Input]:
     inputs: list[Input] = []
+    zips: dict[Input, FoundFile] = {}  # the one that each member came from
     packed_bytes = unpacked_bytes = 0
     for each in find_sources(source):
         if not isinstance(each, FoundFile):
             inputs.append(FrameInput(each, options))
             continue
-        members = _unzipped(each)
         packed_bytes += each.path.stat().st_size
-        for file in members:
+        for file in _unzipped(each):
             inputs.append(opened := open_file(file, options))
+            if file is not each:
+                zips[opened] = each
             if opened.file.scratch is None:
                 continue
-            options.progress(f"Unpacking {each.name}", 0, None)
+            options.progress("Unpacking files", len(inputs), None)
             # They are all on the disk at once, so the limit for one holds for them together too.
             if (unpacked_bytes := unpacked_bytes + opened.size_bytes) > archives.most_inflated_bytes(packed_bytes):
                 raise InputError(
@@ -91,7 +93,20 @@ def open_inputs(source: Source, options: ReadOptions) -> list[Input]:
     partitions = find_partitions([each.file for each in files], options.expected_columns)
     for each, partition in zip(files, partitions, strict=True):
         each.partition = partition
-    return inputs
+    copies = _zipped_copies(files, zips) if zips else set()
+    return [each for each in inputs if each not in copies]
+
+
+def _zipped_copies(files: Sequence[FileInput], zips: Mapping[Input, FoundFile]) -> set[Input]:
+    """A download often lies beside its unpacked files, and two exports may overlap."""
+    firsts: dict[bytes, Input] = {}
+    copies: set[Input] = set()
+    for each in sorted(files, key=zips.__contains__):
+        first = firsts.setdefault(each.digest, each)
+        if zips.get(first) is not zips.get(each):
+            first.note(f"{each.name} is left out, as it is the same as {first.name}")
+            copies.add(each)
+    return copies
 
 
 def _unzipped(file: FoundFile) -> list[FoundFile]:

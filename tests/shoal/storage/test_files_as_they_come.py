@@ -537,6 +537,16 @@ def test_a_zip_loads_as_a_folder_does_and_leaves_no_files(db, tmp_path, monkeypa
     assert list(scratch.iterdir()) == []
 
 
+def test_a_zip_beside_its_unpacked_files_adds_only_what_they_lack(db, put):
+    put("downloads/unpacked/a.csv", "k\n1\n")
+    with zipfile.ZipFile("downloads/a.zip", "w") as archive:
+        archive.writestr("a.csv", "k\n1\n")
+        archive.writestr("b.csv", "k\n2\n")
+    receipt = db.load("t", "downloads")
+    assert column_of(db, "k") == [1, 2]
+    assert receipt.guesses == ("downloads/a.zip/a.csv is left out, as it is the same as downloads/unpacked/a.csv",)
+
+
 def test_the_totals_of_a_csv_report_are_left_out_and_reported(db, put):
     receipt = db.load("t", put("a.csv", "city,sold\nOslo,$1\nRome,$2\nTotal,$3\n"))
     assert column_of(db, "sold") == [1, 2]
