@@ -74,6 +74,7 @@ def _listing(upload: Upload) -> dict[str, Any]:
         "sheet": upload.sheet,
         "folders": upload.folders,
         "above_count": upload.above_count,
+        "passed_over": upload.passed_over,
     }
 
 

@@ -90,7 +90,8 @@ def _as_found(path: Path, listed: dict[str, Any]) -> FoundFile:
     """The client's folders give the partition columns and the name. They are never part of a path here."""
     folders, above_count = tuple(map(str, listed.get("folders", ()))), int(listed.get("above_count", 0))
     sheet = listed.get("sheet") and "".join(filter(str.isprintable, listed["sheet"]))[:100]
-    return FoundFile(path, "/".join((*folders[above_count:], path.name)), sheet, folders, above_count)
+    name, passed_over = "/".join((*folders[above_count:], path.name)), tuple(map(str, listed.get("passed_over", ())))
+    return FoundFile(path, name, sheet, folders, above_count, passed_over=passed_over)
 
 
 @contextmanager

@@ -69,6 +69,7 @@ def unzip(file: FoundFile) -> list[FoundFile]:
             folders=file.folders + each.folders[each.above_count :],
             above_count=file.above_count,
             scratch=scratch,
+            passed_over=file.passed_over + each.passed_over,
         )
         for each in files_in(scratch.path, file.name)
     ]

@@ -37,6 +37,8 @@ class FileInput(Input):
         self.partition = Partition({}, {}, ())  # set before the first read, once all the files of the source are known
         self._stamp = self._read_stamp()
         super().__init__(file.name, self._stamp[0], options)
+        if file.passed_over:
+            self.note(f"names that start with _ are not read unless you give them: {', '.join(file.passed_over[:20])}")
 
     @cached_property
     def schema(self) -> pa.Schema:

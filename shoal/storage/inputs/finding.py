@@ -6,7 +6,7 @@ import re
 import shutil
 import tempfile
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import takewhile
 from pathlib import Path
@@ -15,10 +15,10 @@ from editlog import disk
 from editlog.errors import InputError
 
 _PARTITION_FOLDER = re.compile(r"[^=]+=.*", re.DOTALL)
-# What Spark, Hive and file managers leave beside the data.
+# What Spark, Hive, file managers and publishers leave beside the data.
 _MARKER = re.compile(
     r"_SUCCESS|_temporary|_(common_)?metadata|_(started|committed)_\w+|\..*\.crc|~\$.*|.*_\$folder\$"
-    r"|Thumbs\.db|desktop\.ini"
+    r"|Thumbs\.db|desktop\.ini|__MACOSX|_spark_metadata|(?i:readme|licen[cs]e)(\.md|\.txt)?"
 )
 _TABLE_FORMATS = {"_delta_log": "a Delta Lake", ".hoodie": "a Hudi", "metadata/*.metadata.json": "an Iceberg"}
 
@@ -40,6 +40,7 @@ class FoundFile:
     folders: tuple[str, ...] = ()  # the folders on its path that are named key=value, the outermost first
     above_count: int = 0  # how many of those lie above what the user named
     scratch: Scratch | None = None  # holds the file, if it was taken out of an archive or a workbook
+    passed_over: tuple[str, ...] = ()  # hidden names that may hold data; the first file of a folder or glob has them
 
     def __fspath__(self) -> str:
         return str(self.path)
@@ -85,10 +86,12 @@ def files_in(folder: Path, name: str) -> list[FoundFile]:
     _refuse_enclosing_table(named)
     # A folder that is itself a partition, such as one day's, brings its own key and those just above it.
     top = next(each for each in (named, *named.parents) if not _PARTITION_FOLDER.fullmatch(each.name))
-    paths = _without_empty_parts(sorted(_walk(folder, name, set())))
+    hidden: set[Path] = set()
+    paths = _without_empty_parts(sorted(_walk(folder, name, set(), hidden)))
     if not paths:
         raise InputError(f"{name} has no data files in it. Check the path.")
-    return [_found(each, top, str(name / each.relative_to(folder))) for each in paths]
+    found = [_found(each, top, str(name / each.relative_to(folder))) for each in paths]
+    return _with_passed_over(found, [name / each.relative_to(folder) for each in hidden])
 
 
 def _find_path(path: Path) -> list[FoundFile]:
@@ -107,36 +110,43 @@ def _matches(pattern: Path) -> list[FoundFile]:
     wants_hidden = any(part.startswith(("_", ".")) for part in wildcards)
     paths: set[Path] = set()
     walked: set[Path] = set()
+    hidden: set[Path] = set()
     for match in map(Path, glob.glob(str(pattern), recursive=True)):  # noqa: PTH207
         inner = match.relative_to(top)
-        if not wants_hidden and any(map(_is_hidden, inner.parent.parts)):
+        if not wants_hidden and (folders := [each for each in inner.parents if _is_hidden(each.name)]):
+            hidden.add(top / folders[-1])
             continue
         # With an ending, as in *.csv, the pattern has said which files are data: _old.csv is one of them.
         is_asked_for = wants_hidden or (pattern.suffix.lstrip(".").isalnum() and not _MARKER.fullmatch(match.name))
         if match.is_dir() and _PARTITION_FOLDER.fullmatch(match.name):
-            paths.update(_walk(match, str(match), walked))
+            paths.update(_walk(match, str(match), walked, hidden))
         elif match.is_file() and (is_asked_for or not _is_hidden(match.name)):
             paths.add(match)
+        elif match.is_file():
+            hidden.add(match)
     if paths:
         _refuse_enclosing_table(_absolute(top))
     for inner in sorted({parent for each in paths for parent in each.relative_to(top).parents}):
         _refuse_table(top / inner, str(top / inner))
-    return [_found(each, top, str(each)) for each in _without_empty_parts(sorted(paths, key=str))]
+    found = [_found(each, top, str(each)) for each in _without_empty_parts(sorted(paths, key=str))]
+    return _with_passed_over(found, hidden)
 
 
-def _walk(folder: Path, name: str, walked: set[Path]) -> Iterator[Path]:
-    """Links are followed, but a folder is read only once."""
+def _walk(folder: Path, name: str, walked: set[Path], hidden: set[Path]) -> Iterator[Path]:
+    """Links are followed, but a folder is read only once. What is passed over is added to `hidden`."""
     if folder.resolve() in walked:
         return
     walked.add(folder.resolve())
     try:
         _refuse_table(folder, name)
-        entries = sorted(each for each in folder.iterdir() if not _is_hidden(each.name))
+        entries = sorted(folder.iterdir())
     except OSError as error:
         raise InputError(f"Cannot read {name}: {error.strerror}. Check the folder's permissions.") from error
     for entry in entries:
-        if entry.is_dir():
-            yield from _walk(entry, f"{name}/{entry.name}", walked)
+        if _is_hidden(entry.name):
+            hidden.add(entry)
+        elif entry.is_dir():
+            yield from _walk(entry, f"{name}/{entry.name}", walked, hidden)
         elif entry.is_file():
             yield entry
 
@@ -144,6 +154,12 @@ def _walk(folder: Path, name: str, walked: set[Path]) -> Iterator[Path]:
 def _is_hidden(name: str) -> bool:
     is_reserved = name.startswith("_") and not _PARTITION_FOLDER.fullmatch(name)
     return is_reserved or name.startswith(".") or _MARKER.fullmatch(name) is not None
+
+
+def _with_passed_over(found: list[FoundFile], hidden: Iterable[Path]) -> list[FoundFile]:
+    """To Spark, _2024.csv is hidden. To the person who named it, it may be data."""
+    names = sorted(str(each) for each in hidden if each.name.startswith("_") and not _MARKER.fullmatch(each.name))
+    return [replace(found[0], passed_over=tuple(names)), *found[1:]] if found else []
 
 
 def _without_empty_parts(paths: list[Path]) -> list[Path]:

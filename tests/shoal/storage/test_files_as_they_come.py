@@ -190,6 +190,17 @@ def test_a_glob_with_an_ending_takes_files_that_start_with_an_underscore(db, put
     assert db.load("t", "logs/*.csv").rows == 1
 
 
+@pytest.mark.parametrize(
+    ("source", "names"), [("logs", "logs/_b.csv, logs/_eu"), ("logs/*", "logs/_b.csv"), ("logs/**/a.csv", "logs/_eu")]
+)
+def test_hidden_names_that_may_hold_data_are_reported(db, put, source, names):
+    for name in ("a.csv", "_b.csv", "_eu/a.csv", "_SUCCESS", "_temporary/a.csv", "README.md"):
+        put(f"logs/{name}", "k\n1\n")
+    receipt = db.load("t", source)
+    assert receipt.rows == 1
+    assert receipt.guesses == (f"names that start with _ are not read unless you give them: {names}",)
+
+
 def test_a_folder_without_data_is_refused(db, put):
     put("ev/_SUCCESS", "")
     with pytest.raises(InputError, match="ev has no data files"):
@@ -798,6 +809,12 @@ def served(tmp_path_factory):
 def test_a_server_gets_a_folder_s_partition_columns(served, ev):
     served.load("folder", "ev", exclude="x")
     assert served.sql("SELECT * FROM folder ORDER BY uid").to_pydict() == {"uid": [1, 2], "day": [DAY_1, DAY_2]}
+
+
+def test_a_server_reports_the_names_that_the_client_passed_over(served, put):
+    put("logs/a.csv", "k\n1\n")
+    put("logs/_b.csv", "k\n2\n")
+    assert "logs/_b.csv" in served.load("hidden", "logs").guesses[0]
 
 
 def test_a_server_gets_the_sheet_that_was_named(served):
