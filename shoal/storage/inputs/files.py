@@ -5,6 +5,7 @@ import io
 import os
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
 
@@ -100,18 +101,23 @@ class FileInput(Input):
             return lambda values: pa.repeat(text, len(values))
         return super()._converter(own, target)
 
-    def _lines(self) -> Iterator[str]:
-        """With their line ends. A line that is over the limit is refused before the rest of it is read."""
+    @contextmanager
+    def _text(self, newline: str | None = None) -> Iterator[io.TextIOWrapper]:
         try:
-            with io.TextIOWrapper(open_text(self.path), "utf-8-sig", newline="") as file:
-                for number, line in enumerate(iter(lambda: file.readline(MAX_LINE_BYTES + 1), ""), 1):
-                    if len(line) > MAX_LINE_BYTES:
-                        raise InputError(
-                            f"{self.name}, line {number}: the line is over {MAX_LINE_BYTES >> 20} MB. Correct it."
-                        )
-                    yield line
+            with io.TextIOWrapper(open_text(self.path), "utf-8-sig", newline=newline) as file:
+                yield file
         except (OSError, UnicodeError) as error:
             raise self.unreadable(error) from error
+
+    def _lines(self) -> Iterator[str]:
+        """With their line ends. A line that is over the limit is refused before the rest of it is read."""
+        with self._text(newline="") as file:
+            for number, line in enumerate(iter(lambda: file.readline(MAX_LINE_BYTES + 1), ""), 1):
+                if len(line) > MAX_LINE_BYTES:
+                    raise InputError(
+                        f"{self.name}, line {number}: the line is over {MAX_LINE_BYTES >> 20} MB. Correct it."
+                    )
+                yield line
 
     def unreadable(self, error: Exception) -> InputError:
         if isinstance(error, UnicodeError) or "invalid utf8" in str(error).lower():

@@ -6,7 +6,6 @@ Values are taken as their text, so that a long id never passes through a float.
 import io
 import json
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
 from functools import cached_property
 from itertools import islice
 
@@ -19,7 +18,7 @@ from editlog.errors import InputError
 from shoal.expressions import duck
 from shoal.expressions.checked import fold
 from shoal.expressions.types import one_array
-from shoal.storage.inputs.files import MAX_LINE_BYTES, FileInput, open_text
+from shoal.storage.inputs.files import MAX_LINE_BYTES, FileInput
 
 _START_CHARACTERS = 1 << 16
 
@@ -90,14 +89,6 @@ class JsonInput(FileInput):
             return isinstance(json.loads(first), dict)
         except (ValueError, RecursionError):
             return False
-
-    @contextmanager
-    def _text(self) -> Iterator[io.TextIOWrapper]:
-        try:
-            with io.TextIOWrapper(open_text(self.path), "utf-8-sig") as file:
-                yield file
-        except (OSError, UnicodeError) as error:
-            raise self.unreadable(error) from error
 
     def _blocks(self) -> Iterator[pa.Table]:
         """The text of each object."""
