@@ -11,6 +11,7 @@ from contextlib import suppress
 from dataclasses import fields
 from datetime import UTC, datetime, timedelta
 from decimal import Decimal
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self, TypeAlias
 from urllib.parse import unquote, urlsplit
 
@@ -178,7 +179,7 @@ class Connection:
         return LoadReceipt(**receipt | {name: tuple(receipt[name]) for name in ("skipped", "guesses")})
 
     def ab(self, assignments: Source = None, events: Source = None, **options: Any) -> "ABResult":
-        """As `Database.ab`. A name that is no file here is a table of the server's."""
+        """As `Database.ab`. A name that is no file here is a table of the server's; write a folder as ./name."""
         from shoal.experiments.config import with_config
         from shoal.experiments.result import ABResult
         from shoal.storage import export
@@ -188,7 +189,7 @@ class Connection:
         sources: dict[str, list[str | int]] = {key: [] for key in ("assignments", "events", "users") if key in options}
         for key, own in sources.items():
             for each in without_markers(as_list(options.pop(key))):
-                if isinstance(each, str) and os.sep not in each and not find_files(each):
+                if isinstance(each, str) and os.sep not in each and (Path(each).is_dir() or not find_files(each)):
                     own.append(each)
                 else:
                     own += range(len(uploads), len(uploads) + len(more := _uploads(each)))
@@ -197,9 +198,9 @@ class Connection:
         options.pop("home", None)
         if page is not None:
             export.check_destination(page)
-        by_day = {"by_day": True} if page is not None else {}
+        options["for_page"] = page is not None
         result = ABResult(
-            **json.loads(self._call("ab", {"sources": sources, "options": by_day | options} | choices, uploads)[0])
+            **json.loads(self._call("ab", {"sources": sources, "options": options} | choices, uploads)[0])
         )
         if page is not None:
             export.write_text(page, result.to_html())

@@ -22,6 +22,7 @@ _EXPERIMENTS = _set("""
 """)
 _EVENT_NAMES = _set("event eventname eventtype")
 _EVENT_IDS = _set("eventid messageid insertid uuid orderid transactionid purchaseid paymentid")
+_HEAD_COUNTS = _set("visitors uniquevisitors users uniqueusers participants samplesize traffic")
 _EXPOSURES = _set("""
     exposure exposed experimentexposure experimentviewed viewedexperiment featureflagcalled experienceimpression
     assigned assignment enrolled bucketed experimentassigned experimentstarted
@@ -90,6 +91,10 @@ def is_event_name(name: str) -> bool:
 
 def is_event_id(name: str) -> bool:
     return squash(name) in _EVENT_IDS
+
+
+def is_head_count(name: str) -> bool:
+    return squash(name) in _HEAD_COUNTS
 
 
 def is_exposure(event: str) -> bool:

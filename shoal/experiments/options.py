@@ -66,6 +66,7 @@ class ABOptions:
     into: str | None = None
     per_bucket: bool = False
     html: str | os.PathLike[str] | None = None
+    for_page: bool = False  # the caller will make the page itself, as a client of a server does
     types: Mapping[str, str] = field(default_factory=dict)
     decimal: str | None = None
     date_order: str | None = None
@@ -74,6 +75,10 @@ class ABOptions:
     def unit_columns(self) -> tuple[str, ...]:
         """Each is COL or COL=EVENT_COL. There are none if each row is a user."""
         return () if as_names(self.unit) == (NO_COLUMN,) else tuple(dict.fromkeys(as_names(self.unit)))
+
+    @property
+    def has_page(self) -> bool:
+        return self.html is not None or self.for_page
 
     @property
     def by_columns(self) -> tuple[str, ...]:

@@ -29,7 +29,7 @@ def _may_be_an_effect(roles: Roles, first_pass: Partial, changed: ByExperiment) 
     """A treatment can move a first purchase or a last visit, and a comparison within such days would be wrong."""
     assert roles.assigned_at is not None
     kind, tally = names.time_kind(roles.assigned_at), first_pass.tallies["assignments"]
-    has_exposures = tally["null_group"] or tally["where"]
+    has_exposures = tally["null_group"] or tally["null_experiment"] or tally["where"]
     if kind is TimeKind.ASSIGNMENT or not roles.has_one_input or has_exposures:
         return False
     return (

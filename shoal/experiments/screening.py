@@ -27,6 +27,7 @@ Hashes = NDArray[np.uint64]
 _MAX_SCREENED_EVENT_BYTES = 256 << 20  # as text
 _MAX_ROWS_PER_USER = 4  # of a table that is read whole for this; one with more is a log, and was loaded once
 _MIN_CLUSTER_COUNT, _SAMPLE_BATCH_COUNT = 10, 8
+_UNEVEN_TOTALS = 1.05
 _CHANCE_REPEATS = 0.01  # of a log's rows, which may be alike because its clock is coarse
 _DOUBLED_SHARE, _DOUBLED_ROWS = 0.1, 20
 _THRICE_SHARE = 0.02  # of repeats. Chance makes at least three times as many come in threes.
@@ -119,6 +120,28 @@ def _require_one_row_per_user(side: Side, group: str) -> None:
             f"{repeat_counts[repeated[0]]:,} rows of {side.name} repeat an earlier row's {repeated[0]}. To add up each "
             f"user's rows, say {' or '.join(f'--unit {column}' for column in repeated)}; to count each row as a user, "
             f"say --unit {NO_COLUMN}."
+        )
+
+
+def _require_like_totals(roles: Roles, numeric: list[str]) -> None:
+    """Where a row is the total of many users, as of a day, the group that has more of them has more of everything."""
+    side, heads = roles.events, next(filter(names.is_head_count, numeric), None)
+    sums = [
+        name
+        for name, tree in roles.metrics.items()
+        if heads not in column_names(tree) and tree.find(exp.Sum, exp.Avg) and not tree.find(exp.Anonymous, exp.Div)
+    ]
+    if heads is None or not sums:
+        return
+    targets = [Target(str(roles.group), types.STRING), Target(heads, types.DOUBLE)]
+    rows = pa.Table.from_batches([batch for source in side.inputs for batch in source.read(targets)]).drop_null()
+    means = rows.group_by(targets[0].name).aggregate([(heads, "mean")])[-1].to_numpy()
+    if len(means) and means.max() > _UNEVEN_TOTALS * means.min():
+        [column, *_] = column_names(roles.metrics[sums[0]]) or ["COL"]
+        raise InputError(
+            f"The rows of {side.name} look like totals, of more {heads} in one group than in another, so {sums[0]} "
+            f"would compare the groups' sizes. Write ratio(sum({column}), sum({heads})); or, to compare the rows as "
+            f"they are, say --unit {NO_COLUMN}."
         )
 
 
@@ -259,6 +282,8 @@ def screen(roles: Roles, options: ABOptions, numeric: list[str]) -> None:
         )
     if not side.unit and options.unit is None:
         _require_one_row_per_user(side, str(roles.group))
+        if options.metrics or options.primary:
+            _require_like_totals(roles, numeric)
     further_row_count = 0
     if roles.has_one_input and side.unit and not is_large:
         further_row_count = _count_repeats(_hash_rows(side, side.unit))

@@ -175,7 +175,7 @@ def find_times(roles: Roles, options: ABOptions) -> None:
         roles.event_time = _given(events, options.event_time)
     elif roles.assigned_at or needs_dates or not (is_waived or roles.has_one_input):
         roles.event_time = _take(roles, events, _guess_event_time(roles, of_events), "event time")
-    elif options.html is not None and len(of_events) == 1 and _of_kinds(of_events, TimeKind.NEUTRAL):
+    elif options.has_page and len(of_events) == 1 and _of_kinds(of_events, TimeKind.NEUTRAL):
         roles.event_time = _take(roles, events, of_events[0], "event time")
 
     if roles.design:
@@ -218,7 +218,11 @@ def confirm_times(roles: Roles, options: ABOptions, tallies: Mapping[str, Counte
                 f"{roles.event_time} is empty in {events['null_time']:,} events, which would not count. To leave them "
                 f"out, say --event-time {roles.event_time}; to count every event, --event-time {NO_COLUMN}."
             )
-    is_log = roles.has_one_input and assignments["null_group"] and roles.assignments.unit
+    is_log = (
+        roles.has_one_input
+        and assignments["null_group"] + assignments["null_experiment"] > 0
+        and roles.assignments.unit
+    )
     if is_log and not roles.assigned_at and options.assigned_at is None and (suspects := _suspects(roles.events)):
         raise InputError(
             f"Some rows assign users and others are events, which may have come earlier. If {suspects[0]} says when, "

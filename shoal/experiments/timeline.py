@@ -257,7 +257,7 @@ def plan_timeline(tables: Colocated, roles: Roles, options: ABOptions) -> Timeli
     if options.last_day is not None:
         timeline = timeline._replace(events_until=timeline.start_of(options.last_day + 1))
 
-    wants_days = options.by_day or (options.by_day is None and options.html is not None)
+    wants_days = options.by_day or (options.by_day is None and options.has_page)
     must_end = window is not None and not options.keep_incomplete
     if not (wants_days or must_end) or (last_day := _last_day(tables, timeline, roles.guesses)) is None:
         return timeline

@@ -376,3 +376,12 @@ def test_a_date_beside_its_own_time_needs_no_option_and_is_no_metric(run):
     result = run(users, events, metrics=None)
     assert list(result.experiments[0]["metrics"]) == ["converted", "events", "x"]
     assert means(result, "x") == [0, 2]
+
+
+def test_daily_totals_of_unequal_traffic_are_not_compared_as_sums(run):
+    days = pd.DataFrame({"variant": ["control", "new"] * 7, "visitors": [900, 100] * 7, "x": [90, 10] * 7})
+    with pytest.raises(InputError, match=r"ratio\(sum\(x\), sum\(visitors\)\)"):
+        run(days, unit=None)
+    assert means(run(days, unit=None, metrics={"m": "ratio(sum(x), sum(visitors))"})) == pytest.approx([0.1, 0.1])
+    assert means(run(days, unit="none")) == [90, 10]
+    assert means(run(days.assign(visitors=500), unit=None)) == [90, 10]

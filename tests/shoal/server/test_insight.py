@@ -103,7 +103,9 @@ def test_connect_gives_what_a_home_gives(client, db, tmp_path, cli, monkeypatch)
         remote.ab(*files, **options, html=tmp_path / "r.html").experiments[0]["users"]
         == expected["experiments"][0]["users"]
     )
-    assert "<svg" in (tmp_path / "r.html").read_text()
+    assert "Effects over time" in (tmp_path / "r.html").read_text()
+    remote.ab(pa.table({"variant": ["control", "new"], "x": [1, 2]}), html=tmp_path / "untimed.html")
+    assert "Scorecard" in (tmp_path / "untimed.html").read_text()
     remote.sql(f"USE {client.database}; SET time_zone = '+08:00'")
     values = ["it's", Decimal("1.10"), None, date(2024, 1, 2)]
     assert (
