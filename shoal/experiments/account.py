@@ -36,16 +36,12 @@ class Account:
 
     def tally(self, events: Events, enrolments: Enrolments, evidence: Evidence) -> Counter[str]:
         spans, slot_rows = self._started.spans, self._started.slot_rows
+        counts, early = self._started.totals[0], np.zeros(max(enrolments.arms, default=0) + 1, np.int64)
         unassigned, left_out, enrolled, started = kernels.count_fates(
-            spans.slots, spans.targets, self._started.totals[0], slot_rows, enrolments.is_assigned
+            spans.slots, spans.targets, enrolments.arm_codes, counts, slot_rows, enrolments.is_assigned, early
         )
-        if started < enrolled:
-            early = np.zeros(max(enrolments.arms) + 1, np.int64)
-            kernels.count_early(
-                spans.slots, spans.targets, self._started.totals[0], slot_rows, enrolments.arm_codes, early
-            )
-            for code, arm in enrolments.arms.items():
-                evidence.early_users[arm] += int(early[code])
+        for code, arm in enrolments.arms.items():
+            evidence.early_users[arm] += int(early[code])
         used = started if self._used is self._started else int(self._used.totals[0].sum())
         return events.tally(int(slot_rows[0]) + unassigned + left_out + enrolled) + Counter(
             used=used,

@@ -14,7 +14,7 @@ from shoal.experiments.kernels import Floats, Ints, Longs
 from shoal.experiments.memory import scratch
 from shoal.experiments.metrics import Attribute
 from shoal.experiments.options import EARLIEST, LATEST
-from shoal.experiments.periods import Arrival
+from shoal.experiments.periods import BucketArrivals
 from shoal.experiments.plan import Fragment, Plan
 from shoal.experiments.rows import Coded, Rows, every_row, pair_up
 from shoal.expressions.checked import fold
@@ -115,8 +115,9 @@ def _count_arrivals(arm_codes: Ints, arms: dict[int, Arm], days: Longs, evidence
     first_day = int(days.min())
     offsets = np.subtract(days, first_day, out=scratch(len(days), np.int32), casting="unsafe")
     paired = pair_up(arm_codes, max(arms) + 1, offsets, int(offsets.max()) + 1)
-    for (code, offset), count in zip(paired.pairs, paired.counts[paired.counts > 0].tolist(), strict=True):
-        evidence.arrivals[Arrival(*arms[code][:2], first_day + offset)] += count
+    codes, own_offsets = paired.firsts_and_seconds
+    named = {code: arm[:2] for code, arm in arms.items()}
+    evidence.arrivals.append(BucketArrivals(named, codes, first_day + own_offsets, paired.counts[paired.counts > 0]))
 
 
 def _by_cohort(arm_codes: Ints, arms: dict[int, Arm], days: Longs, plan: Plan) -> tuple[Ints, dict[int, Arm]]:

@@ -3,14 +3,14 @@
 from collections import Counter
 from dataclasses import dataclass, field
 
-from shoal.experiments.periods import Arrival
+from shoal.experiments.periods import BucketArrivals
 
 SAMPLE_COUNT = 3
 
 
 @dataclass
 class Evidence:
-    arrivals: Counter[Arrival] = field(default_factory=Counter)
+    arrivals: list[BucketArrivals] = field(default_factory=list)
     # Assignment rows without an id or a time, by experiment, group and reason.
     lost_rows: Counter[tuple[str | None, str, str]] = field(default_factory=Counter)
     # Users with an event before their assignment, by experiment, group and cohort.
@@ -19,7 +19,7 @@ class Evidence:
     samples: dict[str | None, list[tuple[int, int]]] = field(default_factory=dict)  # some of those: bucket and slot
 
     def add(self, other: "Evidence") -> None:
-        self.arrivals.update(other.arrivals)
+        self.arrivals += other.arrivals
         self.lost_rows.update(other.lost_rows)
         self.early_users.update(other.early_users)
         self.in_two_groups.update(other.in_two_groups)

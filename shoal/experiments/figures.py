@@ -157,7 +157,7 @@ class Figures:
         )
         interval, lift_interval = intervals(np.full(p.shape, ALPHA))
         possible = [np.where(p_holm[..., None] < ALPHA, np.nan, each) for each in intervals(levels)]
-        return {
+        figures: dict[str, NDArray[Any]] = {
             "difference": difference,
             "interval": interval,
             "lift": difference / baseline,
@@ -171,10 +171,12 @@ class Figures:
             "possible_lift": possible[1],
             "detectable_difference": detectable,
             "detectable_lift": detectable / baseline,
-            "adjusted_mean": overlaid(contrast.treatment.mean, lambda each: each.values[0]),
-            "adjusted_control_mean": overlaid(contrast.control.mean, lambda each: each.values[1]),
-            "unadjusted_difference": means[self._treated] - means[self._arms.controls[self._treated]],
-        } | of_covariates
+        }
+        if of_covariates or contrast.has_cohorts.any():
+            figures["adjusted_mean"] = overlaid(contrast.treatment.mean, lambda each: each.values[0])
+            figures["adjusted_control_mean"] = overlaid(contrast.control.mean, lambda each: each.values[1])
+            figures["unadjusted_difference"] = means[self._treated] - means[self._arms.controls[self._treated]]
+        return figures | of_covariates
 
     def of(self, arm: int) -> list[dict[str, Any]]:
         """By metric."""
@@ -183,7 +185,7 @@ class Figures:
         if row is not None:
             columns |= {name: self._compared[name][row] for name in (self._compared if is_judged else _UNJUDGED)}
         figures = [dict(zip(columns, values, strict=True)) for values in zip(*columns.values(), strict=True)]
-        if row is not None and is_judged:
+        if _ADJUSTED[0] in columns:
             unwanted = _CUPED if self._arms.cohort_counts[arm] > 1 else _CUPED + _ADJUSTED
             for own, metric in zip(figures, self._metrics, strict=True):
                 for name in () if metric.is_adjusted else unwanted:

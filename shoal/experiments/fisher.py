@@ -25,8 +25,11 @@ def fisher_p(first_hits: Floats, first_users: Floats, second_hits: Floats, secon
         likelihood = _log_choose(ours, seen) + _log_choose(theirs, hits - seen) - every_way
         expected = hits * ours / (ours + theirs)
         reach = abs(seen - expected) + _REACH * (math.sqrt(min(expected, hits - expected)) + 1)
-        for count in range(int(max(expected - reach, hits - theirs, 0)), int(min(expected + reach, hits, ours)) + 1):
-            own = _log_choose(ours, count) + _log_choose(theirs, hits - count) - every_way
+        first, last = int(max(expected - reach, hits - theirs, 0)), int(min(expected + reach, hits, ours))
+        own = _log_choose(ours, first) + _log_choose(theirs, hits - first) - every_way
+        for count in range(first, last + 1):
+            if count > first:
+                own += math.log((ours - count + 1) * (hits - count + 1) / (count * (theirs - hits + count)))
             if own <= likelihood + 1e-7:
                 p[at] += math.exp(own)
     return np.minimum(p, 1)

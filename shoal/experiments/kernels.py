@@ -198,12 +198,18 @@ def add_pairs(rows: Ints, targets: Ints, columns: Longs, first: int, count: int,
 
 
 @njit(nogil=True, cache=True)
-def count_fates(slots: Ints, targets: Ints, counts: Floats, slot_rows: Longs, is_assigned: Any) -> tuple[int, ...]:
-    """The rows of users who are unassigned, left out and enrolled; and the sum of each user's largest count."""
+def count_fates(
+    slots: Ints, targets: Ints, arms: Ints, counts: Floats, slot_rows: Longs, is_assigned: Any, early: Longs
+) -> tuple[int, ...]:
+    """The rows of users who are unassigned, left out and enrolled; and the sum of each user's largest count.
+
+    The spans have no ends, so a user with more rows than a span holds has earlier ones. `early` counts those by arm.
+    """
     most = np.full(len(slot_rows) - 1, -1, np.int32)
     for span in range(len(slots)):
-        at = np.uint32(slots[span])
-        most[at] = max(most[at], np.int32(counts[np.uint32(targets[span])]))
+        at, count = np.uint32(slots[span]), np.int32(counts[np.uint32(targets[span])])
+        most[at] = max(most[at], count)
+        early[np.uint32(arms[span])] += slot_rows[at + np.uint32(1)] > count
     total = assigned = enrolled = largest = 0
     own_rows, own_assigned = slot_rows[1:], is_assigned[1:]
     for slot in range(len(most)):
@@ -213,13 +219,6 @@ def count_fates(slots: Ints, targets: Ints, counts: Floats, slot_rows: Longs, is
         enrolled += rows if most[slot] >= 0 else 0
         largest += int(max(most[slot], 0))
     return total - assigned, assigned - enrolled, enrolled, largest
-
-
-@njit(nogil=True, cache=True)
-def count_early(slots: Ints, targets: Ints, counts: Floats, slot_rows: Longs, arms: Ints, into: Longs) -> None:
-    """By arm: the spans, without ends, whose user has more rows than they hold, and so has earlier ones."""
-    for span in range(len(slots)):
-        into[np.uint32(arms[span])] += slot_rows[np.uint32(slots[span] + 1)] > counts[np.uint32(targets[span])]
 
 
 @njit(nogil=True, cache=True)

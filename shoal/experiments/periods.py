@@ -5,14 +5,15 @@ them, only a comparison within days is of like with like. Once a split is known 
 times, the days of this module are hours.
 """
 
-from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 from scipy import special
 
-from shoal.experiments.kernels import Floats, Longs
+from shoal.experiments.kernels import Floats, Ints, Longs
+from shoal.storage.sorting import counting_sort
 
 _FIRST_CHANGE_P = 0.001
 _STEP_ODDS, _MOST_STEPS = 3, 3
@@ -21,10 +22,13 @@ _COHORT_USERS = 4  # to be expected in the smallest group
 _MAX_COHORT_COUNT = 40  # beside one for each period
 
 
-class Arrival(NamedTuple):
-    experiment: str | None
-    group: str
-    day: int  # of assignment
+class BucketArrivals(NamedTuple):
+    """The arrays have an entry for each arm and day on which any user was assigned to it."""
+
+    arms: dict[int, tuple[str | None, str]]  # the experiment and the group, by code
+    codes: Longs
+    days: Longs
+    counts: Longs
 
 
 class Arrivals(NamedTuple):
@@ -38,18 +42,29 @@ class Arrivals(NamedTuple):
 Run = tuple[int, int]  # of rows of `Arrivals.counts`, the end excluded
 
 
-def by_experiment(arrivals: Counter[Arrival]) -> dict[str | None, Arrivals]:
-    listed: dict[str | None, list[tuple[str, int, int]]] = defaultdict(list)
-    for (experiment, group, day), user_count in arrivals.items():
-        listed[experiment].append((group, day, user_count))
+def by_experiment(parts: Sequence[BucketArrivals]) -> dict[str | None, Arrivals]:
+    if not parts:
+        return {}
+    numbers: dict[tuple[str | None, str], int] = {}  # of the arms, which each bucket has its own codes for
+    numbered = []
+    for part in parts:
+        by_code = np.zeros(max(part.arms) + 1, np.int64)
+        by_code[list(part.arms)] = [numbers.setdefault(arm, len(numbers)) for arm in part.arms.values()]
+        numbered.append(by_code[part.codes])
+    order, edges = counting_sort(np.concatenate(numbered).astype(np.int32), len(numbers))
+    days, counts = np.concatenate([part.days for part in parts]), np.concatenate([part.counts for part in parts])
+    entries: dict[str | None, dict[str, Ints]] = defaultdict(dict)
+    for (experiment, group), number in numbers.items():
+        if len(own := order[edges[number] : edges[number + 1]]):
+            entries[experiment][group] = own
     tables = {}
-    for experiment, own in listed.items():
-        groups, days, user_counts = zip(*own, strict=True)
-        names, (distinct_days, rows) = sorted(set(groups)), np.unique(days, return_inverse=True)
-        columns = {name: at for at, name in enumerate(names)}
-        counts = np.zeros((len(distinct_days), len(names)))
-        counts[rows, [columns[group] for group in groups]] = user_counts
-        tables[experiment] = Arrivals(distinct_days, names, counts)
+    for experiment, by_group in entries.items():
+        own_days, groups = np.unique(days[np.concatenate(list(by_group.values()))]), sorted(by_group)
+        columns = [
+            np.bincount(own_days.searchsorted(days[by_group[each]]), counts[by_group[each]], len(own_days))
+            for each in groups
+        ]
+        tables[experiment] = Arrivals(own_days, groups, np.array(columns, np.float64).T)
     return tables
 
 

@@ -12,7 +12,7 @@ from catalog.schema import Column
 from editlog.errors import InputError
 from shoal.experiments import row_kernels
 from shoal.experiments.formula import not_finite
-from shoal.experiments.kernels import Floats, Ints
+from shoal.experiments.kernels import Floats, Ints, Longs
 from shoal.experiments.memory import scratch
 from shoal.expressions import types
 from shoal.storage.file_format import SLOT
@@ -120,7 +120,11 @@ class Paired(NamedTuple):
 
     codes: Ints
     counts: NDArray[np.int64]  # of rows, by code; some may be 0
-    pairs: list[tuple[int, int]]  # those with rows, in the order of their codes
+    firsts_and_seconds: tuple[Longs, Longs]  # of the pairs with rows, in the order of their codes
+
+    @property
+    def pairs(self) -> list[tuple[int, int]]:
+        return list(zip(*(each.tolist() for each in self.firsts_and_seconds), strict=True))
 
 
 def pair_up(first: Ints, first_count: int, second: Ints, second_count: int) -> Paired:
@@ -132,4 +136,4 @@ def pair_up(first: Ints, first_count: int, second: Ints, second_count: int) -> P
         codes = scratch(len(first), np.int32)
         counts = row_kernels.count_pairs(first, second, second_count, first_count * second_count, codes)
         used = np.flatnonzero(counts)
-    return Paired(codes, counts, [divmod(pair, second_count) for pair in used.tolist()])
+    return Paired(codes, counts, np.divmod(used, second_count))
