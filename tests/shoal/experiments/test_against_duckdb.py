@@ -104,6 +104,12 @@ def reference(assignments, events, options):
     connection = duckdb.connect()
     for name, rows in (("assignments", assignments), ("events", events)):
         connection.from_arrow(rows).create(name)
+    if options.get("repeats") == "drop":
+        connection.sql("CREATE OR REPLACE TABLE events AS SELECT DISTINCT * FROM events")
+    for name, rows, column in (("assignments", assignments, "joined"), ("events", events, "ts")):
+        if "timezone" in options and rows[column].type != pa.date32():
+            local = f"timezone('{options['timezone']}', timezone('UTC', {column}))"
+            connection.sql(f"UPDATE {name} SET {column} = {local}")
     by_date = pa.date32() in (assignments["joined"].type, events["ts"].type)
     last, days = options.get("to", date(2030, 1, 1)), options.get("window", 9999)
     data_end = f"least((SELECT max(ts)::date FROM events), DATE '{last}') + INTERVAL 1 DAY"
@@ -148,13 +154,13 @@ def assert_block(block, users):
     for name in METRICS:
         values = {g: [u[name] for u in users if u["grp"] == g and u[name] is not None] for g in block["users"]}
         for group, got in block["metrics"][name].items():
-            ours, control = values[group], values["A"]
+            ours, control = values[group], values.get("A")
             assert got["users"] == len(ours), name
             assert got["mean"] == (pytest.approx(stats.tmean(ours), rel=1e-9, abs=1e-12) if ours else None), name
             assert got["variance"] == (
                 pytest.approx(stats.tvar(ours), rel=1e-9, abs=1e-12) if len(ours) > 1 else None
             ), name
-            if group != "A":
+            if group != "A" and control is not None:
                 assert_tested(got, ours, control)
 
 
@@ -172,7 +178,10 @@ def test_kernels_match_plain_duckdb(db, monkeypatch, seed):
         "experiment": "e2",
         "by": "os",
     }
+    choices |= {"timezone": rng.choice(["America/Los_Angeles", "Asia/Kolkata"]), "repeats": "drop"}
     options = {name: value for name, value in choices.items() if rng.random() < 0.4}
+    if "repeats" in options:
+        events = pa.concat_tables([events, events[:50]])
     if seed % 3 == 0:  # as on a table too large for one batch of rows or of metrics
         monkeypatch.setattr(fragment, "TOTALS_BUDGET_BYTES", 4000)
         monkeypatch.setattr(totals, "_MAX_PAIR_COUNT", 200)
