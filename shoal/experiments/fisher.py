@@ -21,6 +21,9 @@ def fisher_p(first_hits: Floats, first_users: Floats, second_hits: Floats, secon
     p = np.zeros(len(first_hits))
     for at in range(len(p)):
         seen, ours, theirs, hits = first_hits[at], first_users[at], second_users[at], first_hits[at] + second_hits[at]
+        if ours == 0 or theirs == 0:
+            p[at] = 1
+            continue
         every_way = _log_choose(ours + theirs, hits)
         likelihood = _log_choose(ours, seen) + _log_choose(theirs, hits - seen) - every_way
         expected = hits * ours / (ours + theirs)

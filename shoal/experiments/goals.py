@@ -28,9 +28,11 @@ class Goal(NamedTuple):
 
 
 def _harmful_word(name: str, tree: exp.Expr) -> str | None:
-    """In the metric's name, its columns or the values that it looks for, unless it subtracts or leaves out those."""
+    """In the metric's name, or unless that says otherwise, in its columns and the values that it looks for."""
+    if names.turns_harm_around(name):
+        return None
     texts = [name]
-    if not (names.means_benefit(name) and tree.find(exp.Sub)):
+    if not names.means_benefit(name):
         parts = tree.walk(prune=lambda node: isinstance(node, exp.NEQ | exp.Not))
         texts += [node.name for node in parts if isinstance(node, exp.Column) or node.is_string]
     return next(filter(None, map(names.harmful_word, texts)), None)

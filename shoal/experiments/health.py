@@ -25,6 +25,7 @@ from shoal.expressions.checked import fold
 _DOMINANT_SHARE = 0.2  # of a group's variance: five users like that one would be all of it
 _MIN_USERS = 200  # among fewer, such a share is nothing unusual
 _LARGE_SHARE = 0.1  # of users or rows, lost without having been asked for
+_GUEST_SHARE = 0.25  # of events, which may be of people who were not signed in
 _NOTABLE_SHARE = 0.01  # of users, where the loss falls on one group or comes from the spelling of ids
 _MIN_LOPSIDED_ROWS = 10
 _LACKING = {"null_id": "a user id", "null_time": "a time"}
@@ -105,7 +106,7 @@ def _dropped_rows(experiment: dict[str, Any], key: str | None, run: Circumstance
             yield f"{total:,} assignments{where} lack {lacking} and were left out: {sizes}. Find out whose they are."
     # An event without a time is a fault, unless its row is also that of a user who did nothing.
     limits = {
-        "null_id": 1 if run.has_visitors else _LARGE_SHARE,
+        "null_id": 1 if run.has_visitors else _GUEST_SHARE,
         "null_time": 1 if run.has_one_input else _NOTABLE_SHARE,
     }
     for reason, limit in limits.items():

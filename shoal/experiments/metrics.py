@@ -213,27 +213,27 @@ def _quantile_level(name: str, tree: exp.Expr) -> float | None:
     return float(level.name)
 
 
-def _refuse_bare_quantile(name: str, tree: exp.Expr) -> None:
+def _refuse_bare_quantile(name: str, text: str, tree: exp.Expr) -> None:
     """Most who write one mean that of all events, which the mean of users' own may be far from."""
     for call in tree.find_all(*_QUANTILES, exp.PercentileDisc):
         if not call.find_ancestor(exp.Predicate, exp.AggFunc) and not call.this.find(exp.AggFunc):
             argument = (
                 call.parent.expression.expressions[0].this if isinstance(call.parent, exp.WithinGroup) else call.this
             )
-            own, value = tree.sql("doris"), argument.sql("doris")
+            value = argument.sql("doris")
             raise InputError(
-                f"In metric {name}, {call.sql('doris')} could be over all events, or the mean of each user's own. For "
-                f"the second, write avg({own}). The first has no test here, since a user's events are not independent; "
+                f"In metric {name}, the quantile could be over all events, or the mean of each user's own. For "
+                f"the second, write avg({text}). The first has no test here, since a user's events are not independent; "
                 f"compare the share of events past a limit, as in ratio(count(*) filter (where {value} > 1000), "
                 f"count({value})), or a quantile over users, as in quantile(avg({value}), 0.95)."
             )
 
 
-def plan_metric(name: str, tree: exp.Expr, columns: Mapping[str, Column], *, are_rows_users: bool) -> Metric:
+def plan_metric(name: str, text: str, tree: exp.Expr, columns: Mapping[str, Column], *, are_rows_users: bool) -> Metric:
     planner, tree = _Planner(name, columns), _with_numeric_truth(tree.unnest(), columns)
     if are_rows_users and isinstance(tree, _QUANTILES) and not tree.this.find(exp.AggFunc):
         tree.set("this", exp.Max(this=tree.this.copy()))  # of one row, which makes the quantile one over users
-    _refuse_bare_quantile(name, tree)
+    _refuse_bare_quantile(name, text, tree)
     if isinstance(tree, exp.Avg) and tree.this.find(exp.AggFunc):  # over users, as every metric is by default
         tree = tree.this.pop()
     level = _quantile_level(name, tree)

@@ -48,10 +48,11 @@ _OF_DELIVERY = _set("""
 """)
 _HARM = re.compile(
     r".*(error|crash|refund|latenc|churn|unsubscri|complain|timeout|chargeback|fraud|uninstall|exception).*"
-    r"|(fail|bounce|cancel|abandon|defect|spam).*|costs?|bugs?|delays?|lag|loss(es)?|lost|ttfb|lcp|downtime|pageload"
+    r"|(fail|bounce|cancel|abandon|defect|spam).*|errs?|[45]xx|costs?|bugs?|delays?|lag|loss(es)?|lost|ttfb|lcp|downtime|pageload"
     r"|(load|response|wait)(time|ms)|timeto|returns|tickets?|optouts?|dropoffs?|exitrate|defaulted|cp[acm]"
 )
-_BENEFIT = _set("revenue profit margin net gmv sales income roi roas")
+_BENEFIT = _set("revenue profit margin gmv sales income roi roas retention retained")
+_AGAINST = _set("free no non not without net savings saved sold fixed resolved recovered")
 
 
 class TimeKind(Enum):
@@ -108,6 +109,8 @@ def is_user_id(name: str) -> bool:
 def is_code(name: str) -> bool:
     """Its numbers name things, so their sum means nothing. `column1` is an index that was saved without a name."""
     own = words(name)
+    if own == ["no"]:  # beside yes
+        return False
     return is_user_id(name) or name == "column1" or bool(own and (own[-1] in _CODES or own[0] in ("id", "unnamed")))
 
 
@@ -143,6 +146,11 @@ def harmful_word(text: str) -> str | None:
     own = words(text)
     pairs = map("".join, pairwise(own))
     return next(filter(_HARM.fullmatch, (*own, *pairs)), None)
+
+
+def turns_harm_around(name: str) -> bool:
+    """As in crash_free and bugs_fixed."""
+    return harmful_word(name) is not None and not _AGAINST.isdisjoint(words(name))
 
 
 def means_benefit(name: str) -> bool:

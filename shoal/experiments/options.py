@@ -147,6 +147,8 @@ class ABOptions:
                 raise InputError(f"--{name.replace('_', '-')} is {' or '.join(choices)}, not {getattr(self, name)!r}.")
         if unknown := [name for name in as_names(self.accept_checks) if name not in ACCEPTABLE_CHECKS]:
             raise InputError(f"--accept-check takes one of {', '.join(ACCEPTABLE_CHECKS)}; not {unknown[0]!r}.")
+        if not isinstance(self.covariates, str | Mapping | None):
+            raise InputError("covariates is a column's name, or a mapping from metrics' names to columns.")
         if self.users_unit and self.users is None:
             raise InputError("--users-unit names a column of --users. Give that file too.")
 

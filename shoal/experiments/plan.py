@@ -116,7 +116,8 @@ def make_plan(tables: Colocated, roles: Roles, options: ABOptions) -> Plan:
     covariates = {metric: attributes(named) for metric, named in roles.covariates.items()}
     timeline = plan_timeline(tables, roles, options)
     metrics = [
-        plan_metric(name, tree, events, are_rows_users=not roles.events.unit) for name, tree in roles.metrics.items()
+        plan_metric(name, roles.metric_texts[name], tree, events, are_rows_users=not roles.events.unit)
+        for name, tree in roles.metrics.items()
     ]
     question: tuple[object, ...] = (
         tables.assignments.id,

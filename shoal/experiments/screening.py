@@ -156,6 +156,11 @@ def _feels_repeats(metric: exp.Expr) -> bool:
     return not all(map(is_unmoved, metric.find_all(exp.AggFunc)))
 
 
+def _feels_blanks(metric: exp.Expr) -> bool:
+    """An average leaves them out anyway, and `coalesce` says what they are."""
+    return any(not call.find(exp.Coalesce) for call in metric.find_all(exp.Sum, exp.Count, exp.CountIf, exp.Predicate))
+
+
 def _is_large(roles: Roles) -> bool:
     """Too large to read whole on every run, only in order to ask."""
     first = roles.events.inputs[0]
@@ -181,10 +186,9 @@ def _may_be_mistakes(roles: Roles, hashes: Hashes, repeat_count: int, further_ro
     """`further_row_count` is of rows that are not their user's first."""
     if any(map(names.is_event_id, roles.events.columns)):
         return True
-    is_notable = repeat_count > _CHANCE_REPEATS * len(hashes)
-    if roles.has_one_input:
-        return is_notable or 2 * repeat_count >= further_row_count
-    if not is_notable or repeat_count < _DOUBLED_ROWS:
+    if roles.has_one_input and 2 * repeat_count >= further_row_count:
+        return True
+    if repeat_count <= _CHANCE_REPEATS * len(hashes) or (repeat_count < _DOUBLED_ROWS and not roles.has_one_input):
         return False
     # Events that are alike by chance also come in threes. Those of a file that was saved twice do not.
     is_doubled = (
@@ -251,18 +255,22 @@ def _is_one_sided(roles: Roles, is_blank: Mask) -> bool:
 def _screen_blank_rows(roles: Roles, options: ABOptions, numeric: list[str]) -> None:
     side, trees = roles.events, roles.metrics.values()
     figures = list(dict.fromkeys([*(column for tree in trees for column in column_names(tree)), *numeric]))
-    # A sum of the only figure skips its blanks, as in SQL.
-    is_as_in_sql = options.blank_rows is None and options.metrics and len(figures) < 2
-    if is_as_in_sql or (is_blank := _blank_rows(side, figures)) is None:
+    has_ids = any(map(names.is_user_id, side.columns))
+    are_days = not has_ids and (roles.assigned_at is not None or any(map(names.is_of_calendar, side.columns)))
+    if options.blank_rows is None and not any(map(_feels_blanks, trees)):
+        return
+    if (is_blank := _blank_rows(side, figures)) is None:
+        return
+    # A user's only figure is blank if they did nothing, and its sum skips blanks, as in SQL.
+    is_only_figure = len(figures) < 2 and not are_days
+    if options.blank_rows is None and is_only_figure and (options.metrics or not _writes_zeros(side, figures)):
         return
     share, count = is_blank.mean(), np.count_nonzero(is_blank)
     if options.blank_rows is None and share >= _LEAST_IDLE:
         roles.guesses.append(f"the {count:,} rows without any figure: 0")
         return
     if options.blank_rows is None:
-        are_days = roles.assigned_at is not None and not any(map(names.is_user_id, side.columns))
-        decides = options.metrics or options.primary or options.lower_is_better or options.higher_is_better
-        is_missing = share <= _MOST_MISSING and (are_days or not decides or _writes_zeros(side, figures))
+        is_missing = share <= _MOST_MISSING and (are_days or _writes_zeros(side, figures))
         if not is_missing or _is_one_sided(roles, is_blank):
             raise InputError(
                 f"{count:,} of {len(is_blank):,} rows have no figure at all; the first is "

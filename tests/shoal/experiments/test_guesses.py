@@ -81,6 +81,8 @@ def test_events_that_were_saved_twice_are_asked_about_but_not_those_alike_by_cha
             run(users, events)
     by_chance = pd.DataFrame({"user_id": np.random.default_rng(0).integers(0, 200, 400), "x": 1})
     assert sum(means(run(users, by_chance))) == pytest.approx(4)
+    log = pd.concat([users] * 6).assign(x=np.random.default_rng(0).integers(0, 8, 1200))
+    assert run(log).rows["events"]["used"] == 1200
 
 
 def test_rows_are_not_taken_for_users_where_an_id_repeats(run):
@@ -285,7 +287,13 @@ def test_a_row_without_any_figure_is_missing(run, metrics):
 def test_many_blank_rows_are_users_who_did_nothing_or_are_asked_about(run):
     assert means(run("user_id,variant,x / 1,control,4 / 2,control, / 3,new, / 4,new,", metrics=None), "x") == [2, 0]
     with pytest.raises(InputError, match=r"line 3.*--blank-rows zero.*--blank-rows missing"):
-        run("user_id,variant,x / 1,control,4 / 2,control, / 3,new,1", metrics=None)
+        run("user_id,variant,x,n / 1,control,4,1 / 2,control,, / 3,new,1,1", metrics=None)
+    buyers = " / ".join(
+        ["user_id,variant,x", "1,control,", *(f"{n},{('control', 'new')[n % 2]},5" for n in range(2, 10))]
+    )
+    assert means(run(buyers, metrics=None), "x") == [4, 5]
+    said = {"m": "sum(coalesce(x, 0))", "rating": "avg(n)"}
+    assert means(run("user_id,variant,x,n / 1,control,4,1 / 2,control,, / 3,new,1,1", metrics=said)) == [2, 1]
 
 
 def test_a_name_matches_despite_spaces_if_only_one_column_can_be_meant(db, run, write):

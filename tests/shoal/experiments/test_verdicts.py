@@ -325,3 +325,16 @@ def test_a_page_for_a_metric_with_a_history_and_no_events_since(trial, tmp_path)
         data.users, data.events, unit="uid", control="A", metrics=metrics, cuped=7, html=tmp_path / "a.html"
     )
     assert result.experiments[0]["metrics"]["old"]["B"]["lift_interval"] is None
+
+
+@pytest.mark.parametrize("name", ["tickets_sold", "crash_free_sessions", "not_churned", "roas", "retention"])
+def test_a_name_that_says_higher_is_better_needs_no_direction(name):
+    result = shoal.ab(arms((0, 50), (0, 50), cost=np.repeat([1, 3], 50)), metrics={name: "sum(cost)"})
+    assert verdict(result)["verdict"] == "better"
+
+
+def test_days_on_which_two_arms_had_nobody_are_passed_over():
+    users = pd.DataFrame({"uid": range(400), "variant": ["b"] * 100 + ["control", "b", "c"] * 100})
+    users["assigned"] = np.datetime64("2026-03-02") + (users.uid >= 100).to_numpy().astype("m8[D]")
+    events = pd.DataFrame({"uid": range(400), "day": np.datetime64("2026-03-01")})
+    assert shoal.ab(users, events, unit="uid").experiments[0]["health"]["early_events"] == []
