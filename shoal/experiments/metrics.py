@@ -222,8 +222,8 @@ def _refuse_bare_quantile(name: str, text: str, tree: exp.Expr) -> None:
             )
             value = argument.sql("doris")
             raise InputError(
-                f"In metric {name}, the quantile could be over all events, or the mean of each user's own. For "
-                f"the second, write avg({text}). The first has no test here, since a user's events are not independent; "
+                f"In metric {name}, the quantile could be over all events, or the mean of each user's own. For the "
+                f"second, write avg({text}). The first has no test here, since a user's events are not independent; "
                 f"compare the share of events past a limit, as in ratio(count(*) filter (where {value} > 1000), "
                 f"count({value})), or a quantile over users, as in quantile(avg({value}), 0.95)."
             )
