@@ -41,6 +41,7 @@ class Circumstances(NamedTuple):
     events: Counter[str]  # the tally
     has_visitors: bool  # the events have a second kind of id, for those who lack the first
     has_one_input: bool
+    has_ids: bool
     ids_in_two_groups: Callable[[str | None], list[str]]  # by experiment
     misspelled_count: int
     misspellings: list[Misspelling]
@@ -191,9 +192,13 @@ def unadjusted_metrics(experiment: dict[str, Any], plan: Plan) -> Iterator[str]:
         )
 
 
-def _obstacles(experiment: dict[str, Any], measured: Moments, plan: Plan) -> dict[str, str]:
+def _obstacles(experiment: dict[str, Any], measured: Moments, run: Circumstances) -> dict[str, str]:
     """Why checks cannot run."""
-    reasons = {}
+    plan, reasons = run.plan, {}
+    if not run.has_ids:
+        reasons["ids"] = "each row is a user"
+    elif not run.events.total():
+        reasons["ids"] = "there are no events"
     if plan.timeline.assigned_at is None:
         reasons["split_by_day"] = "the assignments have no times"
     if plan.timeline.assigned_at is None or plan.timeline.event_time is None:
@@ -227,7 +232,7 @@ def check_health(
         del checks["ids"]
     if any(metric.is_adjusted for metric in run.plan.metrics):
         checks["covariate_balance"] = _balance(experiment, where)
-    obstacles = _obstacles(experiment, measured, run.plan)
+    obstacles = _obstacles(experiment, measured, run)
     findings = {check: list(found) for check, found in checks.items() if check not in obstacles}
     failed = ["sample_ratio"] if is_mismatched(experiment) else []
     failed += [check for check in phrases.ACCEPTABLE_CHECKS if findings.get(check) and check not in run.accepted]

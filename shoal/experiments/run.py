@@ -190,6 +190,7 @@ def _circumstances(
         events,
         has_visitors,
         roles.has_one_input,
+        bool(roles.assignments.unit),
         lambda experiment: list(ids.ids_at(tables, samples[experiment])),
         *misspelled,
         as_names(options.accept_checks),

@@ -232,7 +232,9 @@ def test_a_check_that_did_not_run_is_not_passed(trial):
     assert "Nothing was adjusted in spent: no user has such events before assignment" in result.warnings[-1]
     assert "The groups were alike" not in result.to_html()
     untimed = shoal.ab(arms((1, 9), (2, 9)), metrics=CONVERTED).experiments[0]
-    assert set(untimed["not_checked"]) == {"split_by_day", "early_events", "outliers"}
+    assert set(untimed["not_checked"]) == {"split_by_day", "early_events", "ids", "outliers"}
+    without_events = shoal.ab(data.users, data.events[:0], unit="uid", control="A").experiments[0]
+    assert without_events["not_checked"]["ids"] == "there are no events"
 
 
 def test_a_run_replaces_only_the_metrics_that_it_computed(db):
