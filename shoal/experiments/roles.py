@@ -51,6 +51,9 @@ def find_roles(
         roles.events.need_expression(tree)
     _find_covariates(roles, options)
     _find_labels(roles, options)
+    if options.name is not None and (roles.experiment or design):
+        namer = f"column {roles.experiment}" if roles.experiment else "the experiment file"
+        raise InputError(f"--name cannot be used, as {namer} names the experiments. To choose one, use --experiment.")
     for side in roles.sides:
         # Columns without a part are looked at only if one may yet be chosen as a time or a metric.
         is_searched = (side is assigned and options.assigned_at is None and not design) or (

@@ -196,6 +196,7 @@ def test_a_bad_column_that_is_not_used_does_no_harm(run):
         ({"to": "01/02/2024"}, "day or the month first"),
         ({"experiment": "e"}, "--experiment-column"),
         ({"experiment": "C", "experiment_column": "grp"}, "no experiment 'C'.*A, B"),
+        ({"name": "mine", "experiment_column": "grp"}, "column grp names the experiments"),
         ({"into": "results"}, "needs a home"),
         ({"metrics": {"m": "sum(y)"}}, "no column 'y'.*uid, x"),
         ({"metrics": {"m": "x"}}, r"Try sum\(x\)"),
