@@ -6,13 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from capacity import shoal_model
-from capacity.growth import COMPOUND, FLAT, Growth
-from capacity.heap import fit_heap
-from capacity.history import Floats, History, to_date
-from capacity.profiles import Profile
-from capacity.what_if import NewTables, RetentionChange
-from editlog.errors import InputError
+from shoal.capacity import shoal_model
+from shoal.capacity.growth import COMPOUND, FLAT, Growth
+from shoal.capacity.heap import fit_heap
+from shoal.capacity.history import Floats, History, to_date
+from shoal.capacity.profiles import Profile
+from shoal.capacity.what_if import NewTables, RetentionChange
+from shoal.editlog.errors import InputError
 
 MIN_DAY_COUNT, MIN_SPAN_DAYS = 7, 13
 HORIZON_DAYS = 50 * 365  # beyond this is never

@@ -5,7 +5,7 @@ import http.client
 from contextlib import closing
 from urllib.parse import urlsplit
 
-from editlog.errors import InputError
+from shoal.editlog.errors import InputError
 
 PASSWORD_VARIABLE = "SHOAL_FRONTEND_PASSWORD"
 MAX_ANSWER_BYTES = 64 << 20

@@ -5,8 +5,8 @@ from functools import cached_property
 
 import numpy as np
 
-from capacity.history import Floats
-from capacity.regression import WALK_RATIOS, Fit, Regression, best
+from shoal.capacity.history import Floats
+from shoal.capacity.regression import WALK_RATIOS, Fit, Regression, best
 
 LINEAR, COMPOUND, FLAT = "linear", "compound", "flat"
 MAX_DAY_COUNT = 540  # older days say little about the next year, and the fit is cubic in their number

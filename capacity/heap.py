@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from capacity.history import Floats
-from capacity.profiles import Profile
+from shoal.capacity.history import Floats
+from shoal.capacity.profiles import Profile
 
 _LOW, _HIGHER = 0.02, 0.22
 _MIN_SAMPLE_COUNT = 10

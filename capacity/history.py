@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from editlog.errors import InputError
-from recovery.daily import DAY_MS, Day
+from shoal.editlog.errors import InputError
+from shoal.recovery.daily import DAY_MS, Day
 
 Floats = NDArray[np.float64]
 GROWTH_DAYS = 30  # over which the top growers are compared

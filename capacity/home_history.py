@@ -1,9 +1,9 @@
 """A home's own history and memory profile, for a forecast."""
 
-from capacity.history import History
-from capacity.profiles import Profile, shoal_profile
-from recovery.daily import measure_day, read_days
-from recovery.home import Home
+from shoal.capacity.history import History
+from shoal.capacity.profiles import Profile, shoal_profile
+from shoal.recovery.daily import measure_day, read_days
+from shoal.recovery.home import Home
 
 
 def home_history(home: Home) -> tuple[History, Profile]:

@@ -5,10 +5,10 @@ from string import Template
 
 import numpy as np
 
-from capacity.forecast import Forecast
-from capacity.history import GROWTH_DAYS, Floats, to_date
-from capacity.readout import chart_top, describe_date, facts
-from capacity.units import format_bytes
+from shoal.capacity.forecast import Forecast
+from shoal.capacity.history import GROWTH_DAYS, Floats, to_date
+from shoal.capacity.readout import chart_top, describe_date, facts
+from shoal.capacity.units import format_bytes
 
 _LEFT, _RIGHT, _TOP, _BOTTOM = 70, 890, 14, 330
 _PAGE = Template("""<!doctype html>

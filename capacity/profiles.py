@@ -2,8 +2,8 @@
 
 from typing import NamedTuple
 
-from capacity import shoal_model
-from editlog.errors import InputError
+from shoal.capacity import shoal_model
+from shoal.editlog.errors import InputError
 
 
 class Profile(NamedTuple):

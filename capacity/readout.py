@@ -4,9 +4,9 @@ from typing import Any
 
 import numpy as np
 
-from capacity.forecast import Forecast
-from capacity.history import to_date
-from capacity.units import format_bytes
+from shoal.capacity.forecast import Forecast
+from shoal.capacity.history import to_date
+from shoal.capacity.units import format_bytes
 
 _WIDTH, _HEIGHT = 66, 14
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from capacity.history import Floats
+from shoal.capacity.history import Floats
 
 WALK_RATIOS = np.array([0, *np.logspace(-4, 2, 13)])  # a day's walk variance over the noise variance
 _NOISE_FLOOR = 1e-5  # values are relative, and nothing finer than this is signal

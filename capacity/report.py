@@ -6,13 +6,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from capacity import shoal_model
-from capacity.units import format_bytes
-from catalog.service import DEFAULT_BUCKET_COUNT
-from catalog.snapshot import Snapshot
-from recovery.checkpointer import CheckpointPolicy
-from recovery.home import Home
-from recovery.status import read_status
+from shoal.capacity import shoal_model
+from shoal.capacity.units import format_bytes
+from shoal.catalog.service import DEFAULT_BUCKET_COUNT
+from shoal.catalog.snapshot import Snapshot
+from shoal.recovery.checkpointer import CheckpointPolicy
+from shoal.recovery.home import Home
+from shoal.recovery.status import read_status
 
 Figures = dict[str, NDArray[np.int64]]  # each with an entry for every table, or for every database
 

@@ -10,9 +10,9 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any
 
-from capacity.history import ask_for_replicas
-from editlog import disk
-from editlog.errors import InputError
+from shoal.capacity.history import ask_for_replicas
+from shoal.editlog import disk
+from shoal.editlog.errors import InputError
 
 COLUMNS = ("date", "tablets", "heap_bytes", "heap_max_bytes", "replicas", "tables", "partitions", "largest")
 _LISTED_DATABASE_COUNT = 10

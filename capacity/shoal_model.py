@@ -2,9 +2,9 @@
 
 from typing import NamedTuple
 
-from catalog import state
-from catalog.relation import Layout
-from catalog.snapshot import TABLET
+from shoal.catalog import state
+from shoal.catalog.relation import Layout
+from shoal.catalog.snapshot import TABLET
 
 BASE_BYTES = 2_000_000  # beyond the interpreter and its imports
 PAGE_OVERHEAD = 1.02  # headers, fences and the allocator's rounding

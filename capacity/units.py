@@ -3,7 +3,7 @@
 import re
 from collections.abc import Sequence
 
-from editlog.errors import InputError
+from shoal.editlog.errors import InputError
 
 _MARKS = ",. '\N{NO-BREAK SPACE}\N{NARROW NO-BREAK SPACE}"
 _QUANTITY = re.compile(rf"(\d[\d{_MARKS}]*?(?:e[-+]?\d{{1,2}})?)\s*([a-z]*)")

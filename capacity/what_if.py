@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from capacity.history import Floats
-from editlog.errors import InputError
+from shoal.capacity.history import Floats
+from shoal.editlog.errors import InputError
 
 PARTITIONS_PER_DAY = {"hour": 24.0, "day": 1.0, "week": 1 / 7, "month": 12 / 365, "year": 1 / 365}
 

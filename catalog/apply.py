@@ -6,9 +6,9 @@ Each edit checks all that it assumed before it changes anything, so a refused ed
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from catalog import apply_changes, apply_loads, apply_objects, apply_rowsets, apply_upkeep, edits
-from catalog.state import State
-from catalog.values import Receipt
+from shoal.catalog import apply_changes, apply_loads, apply_objects, apply_rowsets, apply_upkeep, edits
+from shoal.catalog.state import State
+from shoal.catalog.values import Receipt
 
 _HANDLERS: dict[type[edits.Edit], Callable[[State, Any], Receipt | None]] = {
     edits.StartIncarnation: apply_upkeep.start_incarnation,

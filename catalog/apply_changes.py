@@ -2,14 +2,24 @@
 
 import zlib
 
-from catalog import edits
-from catalog.apply_objects import check_free, hold_schema_and_group, live_table, read_group
-from catalog.apply_rowsets import retire_rowsets, retire_views, view_ids
-from catalog.apply_upkeep import forget_view, release_schema_and_group
-from catalog.schema import check_bucket_count
-from catalog.state import COUNTER_BIT, NO_GROUP, REGISTER_BIT, State, id_key, name_key, pair_key, partition_key, rows_of
-from editlog import record
-from editlog.errors import ConflictError
+from shoal.catalog import edits
+from shoal.catalog.apply_objects import check_free, hold_schema_and_group, live_table, read_group
+from shoal.catalog.apply_rowsets import retire_rowsets, retire_views, view_ids
+from shoal.catalog.apply_upkeep import forget_view, release_schema_and_group
+from shoal.catalog.schema import check_bucket_count
+from shoal.catalog.state import (
+    COUNTER_BIT,
+    NO_GROUP,
+    REGISTER_BIT,
+    State,
+    id_key,
+    name_key,
+    pair_key,
+    partition_key,
+    rows_of,
+)
+from shoal.editlog import record
+from shoal.editlog.errors import ConflictError
 
 
 def alter_table(state: State, edit: edits.AlterTable) -> None:

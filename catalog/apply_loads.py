@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from catalog import edits
-from catalog.apply_objects import live_table
-from catalog.apply_rowsets import (
+from shoal.catalog import edits
+from shoal.catalog.apply_objects import live_table
+from shoal.catalog.apply_rowsets import (
     check_current,
     link_rowset,
     partition_for,
@@ -13,7 +13,7 @@ from catalog.apply_rowsets import (
     retire_views,
     view_ids,
 )
-from catalog.state import (
+from shoal.catalog.state import (
     NOT_COMMITTED,
     TEMPORARY,
     State,
@@ -23,9 +23,9 @@ from catalog.state import (
     partition_key,
     triple_key,
 )
-from catalog.values import AlreadyCommitted, Receipt, Status, Transaction
-from editlog import record
-from editlog.errors import (
+from shoal.catalog.values import AlreadyCommitted, Receipt, Status, Transaction
+from shoal.editlog import record
+from shoal.editlog.errors import (
     ConflictError,
     InputError,
     LabelError,

@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from catalog import edits
-from catalog.relation import Relation, successor
-from catalog.schema import check_bucket_count, check_name, decode_schema, schema_id
-from catalog.state import (
+from shoal.catalog import edits
+from shoal.catalog.relation import Relation, successor
+from shoal.catalog.schema import check_bucket_count, check_name, decode_schema, schema_id
+from shoal.catalog.state import (
     GLOBAL_PREFIX,
     MAX_BOUND,
     MIN_BOUND,
@@ -19,9 +19,9 @@ from catalog.state import (
     pair_key,
     partition_key,
 )
-from catalog.values import Group
-from editlog import record
-from editlog.errors import AlreadyExistsError, ConflictError, InputError, NotFoundError
+from shoal.catalog.values import Group
+from shoal.editlog import record
+from shoal.editlog.errors import AlreadyExistsError, ConflictError, InputError, NotFoundError
 
 MAX_NEW_TABLET_COUNT = 10_000_000  # in one edit
 EMPTY_VERSION = 1  # as in Doris, a partition's first load has version 2

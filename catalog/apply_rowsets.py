@@ -2,11 +2,11 @@
 
 from typing import Any
 
-from catalog import edits
-from catalog.apply_objects import live_table
-from catalog.relation import successor
-from catalog.schema import decode_schema
-from catalog.state import (
+from shoal.catalog import edits
+from shoal.catalog.apply_objects import live_table
+from shoal.catalog.relation import successor
+from shoal.catalog.schema import decode_schema
+from shoal.catalog.state import (
     DICTIONARY_PARTITION,
     ENTRIES,
     TEMPORARY,
@@ -16,7 +16,7 @@ from catalog.state import (
     partition_key,
     triple_key,
 )
-from editlog.errors import (
+from shoal.editlog.errors import (
     ConflictError,
     InputError,
 )

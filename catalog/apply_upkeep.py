@@ -1,12 +1,12 @@
 """Edits that keep the catalog itself in order: ids, incarnations, and forgetting what is no longer needed."""
 
-from catalog import edits
-from catalog.apply_objects import count_table, read_group
-from catalog.apply_rowsets import retire_rowsets, retire_views, view_ids
-from catalog.schema import decode_schema
-from catalog.state import COUNTER_BIT, LABELS, NOT_COMMITTED, State, TableRow, id_key, name_key, pair_key, rows_of
-from catalog.values import Status
-from editlog.errors import ConflictError
+from shoal.catalog import edits
+from shoal.catalog.apply_objects import count_table, read_group
+from shoal.catalog.apply_rowsets import retire_rowsets, retire_views, view_ids
+from shoal.catalog.schema import decode_schema
+from shoal.catalog.state import COUNTER_BIT, LABELS, NOT_COMMITTED, State, TableRow, id_key, name_key, pair_key, rows_of
+from shoal.catalog.values import Status
+from shoal.editlog.errors import ConflictError
 
 
 def start_incarnation(state: State, edit: edits.StartIncarnation) -> None:

@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from catalog.relation import Rows
-from catalog.snapshot import Snapshot
-from catalog.values import Table
+from shoal.catalog.relation import Rows
+from shoal.catalog.snapshot import Snapshot
+from shoal.catalog.values import Table
 
 
 def uncovered(snapshot: Snapshot, table: Table, view_id: int, partitions: Rows) -> Rows:

@@ -1,13 +1,13 @@
 """A commit that is built up edit by edit, each planned on the outcome of those before it."""
 
-from catalog import edits
-from catalog.apply import apply_commit
-from catalog.relation import Rows
-from catalog.schema import Schema, encode_schema
-from catalog.service import Catalog
-from catalog.snapshot import Snapshot
-from catalog.state import MAX_BOUND
-from catalog.values import Partition, Receipt, Table
+from shoal.catalog import edits
+from shoal.catalog.apply import apply_commit
+from shoal.catalog.relation import Rows
+from shoal.catalog.schema import Schema, encode_schema
+from shoal.catalog.service import Catalog
+from shoal.catalog.snapshot import Snapshot
+from shoal.catalog.state import MAX_BOUND
+from shoal.catalog.values import Partition, Receipt, Table
 
 
 class Draft:

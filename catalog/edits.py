@@ -6,7 +6,7 @@ One log record holds a time and one or more edits, which take effect together or
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from editlog import record
+from shoal.editlog import record
 
 
 class StartIncarnation(NamedTuple):

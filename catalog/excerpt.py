@@ -1,9 +1,9 @@
 """The part of a snapshot that writing one table's files needs, small enough to send to another machine."""
 
-from catalog.relation import Page, Relation, successor
-from catalog.snapshot import Snapshot
-from catalog.state import LAYOUTS, State, id_key, rows_of
-from catalog.values import Table
+from shoal.catalog.relation import Page, Relation, successor
+from shoal.catalog.snapshot import Snapshot
+from shoal.catalog.state import LAYOUTS, State, id_key, rows_of
+from shoal.catalog.values import Table
 
 
 class Excerpt:

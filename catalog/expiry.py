@@ -3,10 +3,10 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from catalog import edits
-from catalog.snapshot import Snapshot
-from catalog.state import LABELS, NOT_COMMITTED
-from catalog.values import Status
+from shoal.catalog import edits
+from shoal.catalog.snapshot import Snapshot
+from shoal.catalog.state import LABELS, NOT_COMMITTED
+from shoal.catalog.values import Status
 
 DAY_SECONDS = 86_400
 _LABELS_PER_EDIT = 8192  # so that no edit holds up other commits for long

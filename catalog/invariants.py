@@ -5,10 +5,10 @@ from collections.abc import Iterator
 import numpy as np
 from numpy.typing import NDArray
 
-from catalog.relation import Relation, Rows
-from catalog.schema import decode_schema
-from catalog.state import NO_GROUP, NOT_COMMITTED, State
-from catalog.values import Status
+from shoal.catalog.relation import Relation, Rows
+from shoal.catalog.schema import decode_schema
+from shoal.catalog.state import NO_GROUP, NOT_COMMITTED, State
+from shoal.catalog.values import Status
 
 
 def _is_ascending(relation: Relation) -> bool:

@@ -7,12 +7,12 @@ from enum import IntEnum
 from functools import lru_cache
 from typing import Any
 
-from catalog import edits
-from catalog.service import Catalog
-from catalog.snapshot import Snapshot
-from catalog.state import REGISTER_BIT
-from editlog import record
-from editlog.errors import ConflictError, InputError
+from shoal.catalog import edits
+from shoal.catalog.service import Catalog
+from shoal.catalog.snapshot import Snapshot
+from shoal.catalog.state import REGISTER_BIT
+from shoal.editlog import record
+from shoal.editlog.errors import ConflictError, InputError
 
 MAX_ENTRY_COUNT = 10_000
 

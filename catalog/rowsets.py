@@ -3,10 +3,10 @@
 import numpy as np
 from numpy.typing import ArrayLike
 
-from catalog.edits import Rowset
-from catalog.schema import MAX_BUCKET_COUNT
-from catalog.state import ENTRIES
-from editlog.errors import InputError
+from shoal.catalog.edits import Rowset
+from shoal.catalog.schema import MAX_BUCKET_COUNT
+from shoal.catalog.state import ENTRIES
+from shoal.editlog.errors import InputError
 
 
 def pack_rowset(

@@ -4,8 +4,8 @@ import hashlib
 from functools import lru_cache
 from typing import NamedTuple
 
-from editlog import record
-from editlog.errors import InputError
+from shoal.editlog import record
+from shoal.editlog.errors import InputError
 
 DEFAULT_DATABASE = "main"
 MAX_NAME_CHARACTERS = 256

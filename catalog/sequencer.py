@@ -2,15 +2,15 @@
 
 from collections.abc import Callable, Sequence
 
-from catalog.apply import apply_commit
-from catalog.edits import Edit, encode_commit
-from catalog.snapshot import OpenSnapshots, Snapshot
-from catalog.state import State
-from catalog.values import AlreadyCommitted, Receipt
-from editlog import failpoints
-from editlog.errors import DiskError, InputError, OutcomeUnknownError, ShoalError, UnavailableError
-from editlog.group_commit import GroupCommit
-from editlog.log import EditLog
+from shoal.catalog.apply import apply_commit
+from shoal.catalog.edits import Edit, encode_commit
+from shoal.catalog.snapshot import OpenSnapshots, Snapshot
+from shoal.catalog.state import State
+from shoal.catalog.values import AlreadyCommitted, Receipt
+from shoal.editlog import failpoints
+from shoal.editlog.errors import DiskError, InputError, OutcomeUnknownError, ShoalError, UnavailableError
+from shoal.editlog.group_commit import GroupCommit
+from shoal.editlog.log import EditLog
 
 Outcome = Receipt | Exception | None
 

@@ -8,17 +8,17 @@ from typing import Protocol
 import numpy as np
 from numpy.typing import ArrayLike
 
-from catalog import edits
-from catalog.apply_objects import check_fits_group, check_tablet_count
-from catalog.rowsets import pack_rowset
-from catalog.schema import Schema, check_bucket_count, encode_schema, make_schema, split_table_name
-from catalog.sequencer import Outcome
-from catalog.snapshot import Snapshot
-from catalog.state import MAX_BOUND, MIN_BOUND, NO_GROUP
-from catalog.task_locks import Locks
-from catalog.tasks import commit_attempt
-from catalog.values import Group, Partition, Receipt, Table, Transaction
-from editlog.errors import AlreadyExistsError, ConflictError, InputError, NotFoundError
+from shoal.catalog import edits
+from shoal.catalog.apply_objects import check_fits_group, check_tablet_count
+from shoal.catalog.rowsets import pack_rowset
+from shoal.catalog.schema import Schema, check_bucket_count, encode_schema, make_schema, split_table_name
+from shoal.catalog.sequencer import Outcome
+from shoal.catalog.snapshot import Snapshot
+from shoal.catalog.state import MAX_BOUND, MIN_BOUND, NO_GROUP
+from shoal.catalog.task_locks import Locks
+from shoal.catalog.tasks import commit_attempt
+from shoal.catalog.values import Group, Partition, Receipt, Table, Transaction
+from shoal.editlog.errors import AlreadyExistsError, ConflictError, InputError, NotFoundError
 
 DEFAULT_BUCKET_COUNT = 16
 PREPARE_TIMEOUT_SECONDS = 3600.0

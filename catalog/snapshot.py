@@ -6,11 +6,11 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from catalog.apply_loads import earlier_receipt, read_transaction, task_receipt
-from catalog.apply_objects import read_group
-from catalog.relation import Rows, successor
-from catalog.schema import DEFAULT_DATABASE, decode_schema, split_table_name
-from catalog.state import (
+from shoal.catalog.apply_loads import earlier_receipt, read_transaction, task_receipt
+from shoal.catalog.apply_objects import read_group
+from shoal.catalog.relation import Rows, successor
+from shoal.catalog.schema import DEFAULT_DATABASE, decode_schema, split_table_name
+from shoal.catalog.state import (
     COUNTER_BIT,
     GLOBAL_PREFIX,
     MAX_BOUND,
@@ -26,8 +26,8 @@ from catalog.state import (
     partition_key,
     rows_of,
 )
-from catalog.values import Counts, Dropped, Group, Partition, Receipt, Status, Table, Transaction
-from editlog.errors import NotFoundError
+from shoal.catalog.values import Counts, Dropped, Group, Partition, Receipt, Status, Table, Transaction
+from shoal.editlog.errors import NotFoundError
 
 TABLET = np.dtype(
     [("id", "i8"), ("partition_id", "i8"), ("bucket", "i8"), ("backend", "i8"), ("rows", "i8"), ("bytes", "i8")]

@@ -4,8 +4,8 @@ import hashlib
 from struct import Struct
 from typing import NamedTuple, Self
 
-from catalog.relation import Layout, Relation, Rows, successor
-from editlog import record
+from shoal.catalog.relation import Layout, Relation, Rows, successor
+from shoal.editlog import record
 
 MIN_BOUND, MAX_BOUND = -(2**63), 2**63 - 1  # of partition ranges
 NO_GROUP = 0

@@ -5,7 +5,7 @@ import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from editlog.errors import UnavailableError
+from shoal.editlog.errors import UnavailableError
 
 WAIT_SECONDS = 20.0
 

@@ -6,13 +6,13 @@ The notes alone would not do: a crash before the Commit note, or a pause past th
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
-from catalog import edits
-from catalog.values import Receipt, Transaction
-from editlog import failpoints
-from editlog.errors import InputError
+from shoal.catalog import edits
+from shoal.catalog.values import Receipt, Transaction
+from shoal.editlog import failpoints
+from shoal.editlog.errors import InputError
 
 if TYPE_CHECKING:
-    from catalog.service import Catalog
+    from shoal.catalog.service import Catalog
 
 
 def _roll_back(catalog: "Catalog", transaction_id: int) -> None:

@@ -3,7 +3,7 @@
 from enum import IntEnum
 from typing import NamedTuple
 
-from catalog.schema import Schema
+from shoal.catalog.schema import Schema
 
 
 class Table(NamedTuple):

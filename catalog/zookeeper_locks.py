@@ -11,10 +11,10 @@ from contextlib import contextmanager, suppress
 
 from kazoo.exceptions import NodeExistsError, NoNodeError
 
-from catalog.task_locks import WAIT_SECONDS, Locks, Notes
-from editlog import failpoints
-from editlog.errors import UnavailableError
-from editlog.zookeeper import ZooKeeper
+from shoal.catalog.task_locks import WAIT_SECONDS, Locks, Notes
+from shoal.editlog import failpoints
+from shoal.editlog.errors import UnavailableError
+from shoal.editlog.zookeeper import ZooKeeper
 
 NOTE_SECONDS = 3600.0  # for which a Commit node is kept. The catalog remembers the task for as long as its label.
 _FOLDER = "tasks"

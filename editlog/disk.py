@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from editlog import failpoints
-from editlog.errors import DiskError
+from shoal.editlog import failpoints
+from shoal.editlog.errors import DiskError
 
 TEMPORARY_SUFFIX = ".tmp"
 

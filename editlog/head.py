@@ -10,8 +10,8 @@ import struct
 from pathlib import Path
 from typing import NamedTuple
 
-from editlog import disk, record
-from editlog.errors import DamageError
+from shoal.editlog import disk, record
+from shoal.editlog.errors import DamageError
 
 _MAGIC = b"SHOALLOG"
 _FIELDS = struct.Struct("<8sI16sQ")

@@ -6,11 +6,11 @@ from contextlib import suppress
 from itertools import pairwise
 from pathlib import Path
 
-from editlog import disk, failpoints, segment
-from editlog.errors import DamageError, DiskError, LogGapError, OutcomeUnknownError
-from editlog.head import HeadWriter, create_head, read_head
-from editlog.record import Record
-from editlog.segment import Segment, SegmentWriter
+from shoal.editlog import disk, failpoints, segment
+from shoal.editlog.errors import DamageError, DiskError, LogGapError, OutcomeUnknownError
+from shoal.editlog.head import HeadWriter, create_head, read_head
+from shoal.editlog.record import Record
+from shoal.editlog.segment import Segment, SegmentWriter
 
 HEAD_FILE = "head"
 LOG_FOLDER = "log"

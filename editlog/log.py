@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from typing import Protocol
 
-from editlog.record import Record
+from shoal.editlog.record import Record
 
 
 class EditLog(Protocol):

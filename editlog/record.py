@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import msgpack
 
-from editlog.errors import FormatVersionError, InputError
+from shoal.editlog.errors import FormatVersionError, InputError
 
 FORMAT_VERSION = 1
 MAX_RECORD_BYTES = 256 << 20

@@ -9,8 +9,8 @@ import struct
 from collections.abc import Iterator
 from pathlib import Path
 
-from editlog import record
-from editlog.segment import list_segments
+from shoal.editlog import record
+from shoal.editlog.segment import list_segments
 
 # In LMDB 0.9 a node is its value's size, its flags, its key's size, the key, and then the value or its page number.
 _NODE = struct.Struct("<IHH8s")

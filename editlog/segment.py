@@ -12,8 +12,8 @@ from typing import NamedTuple
 import lmdb
 import lmdb.verify
 
-from editlog import disk, failpoints, record
-from editlog.errors import DamageError, DiskError
+from shoal.editlog import disk, failpoints, record
+from shoal.editlog.errors import DamageError, DiskError
 
 SUFFIX = ".mdb"
 # Address space, not memory. It is never resized, as that invalidates readers; segments roll long before it fills.

@@ -20,7 +20,7 @@ from kazoo.exceptions import (
 from kazoo.handlers.threading import KazooTimeoutError
 from kazoo.security import make_digest_acl
 
-from editlog.errors import InputError, UnavailableError
+from shoal.editlog.errors import InputError, UnavailableError
 
 DEFAULT_SESSION_SECONDS = 6.0
 LOST = (

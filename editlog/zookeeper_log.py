@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 
 from kazoo.exceptions import BadVersionError, NodeExistsError, NoNodeError, RolledBackError, RuntimeInconsistency
 
-from editlog import failpoints, record
-from editlog.errors import DamageError, LogGapError, NotLeaderError, OutcomeUnknownError, UnavailableError
-from editlog.record import Record
-from editlog.zookeeper import LOST, ZooKeeper
+from shoal.editlog import failpoints, record
+from shoal.editlog.errors import DamageError, LogGapError, NotLeaderError, OutcomeUnknownError, UnavailableError
+from shoal.editlog.record import Record
+from shoal.editlog.zookeeper import LOST, ZooKeeper
 
 NODE_BYTES = 512 << 10  # ZooKeeper drops a connection over a request of 1 MB
 _BATCHES_PER_FOLDER = 4096  # at most, so that a listing fits one packet

@@ -8,22 +8,22 @@ from itertools import islice, takewhile
 from pathlib import Path
 from typing import NamedTuple
 
-from catalog import edits
-from catalog.snapshot import Snapshot
-from catalog.state import State
-from editlog import disk, failpoints
-from editlog.errors import DamageError, InputError
-from editlog.lmdb_log import LmdbLog, create_log
-from editlog.record import Record
-from recovery.files import check_file, stored_files
-from recovery.image import list_images, read_manifest, verify_image, write_image
-from recovery.locks import Pin
-from recovery.paths import FileId, HomePaths
-from recovery.progress import Progress, silent
-from recovery.replication import open_reader
-from recovery.startup import Tail, beside_checkpoints, load_newest_image, recover, replay, require_home
-from recovery.status import earliest_restorable, format_time
-from recovery.writer import new_incarnation
+from shoal.catalog import edits
+from shoal.catalog.snapshot import Snapshot
+from shoal.catalog.state import State
+from shoal.editlog import disk, failpoints
+from shoal.editlog.errors import DamageError, InputError
+from shoal.editlog.lmdb_log import LmdbLog, create_log
+from shoal.editlog.record import Record
+from shoal.recovery.files import check_file, stored_files
+from shoal.recovery.image import list_images, read_manifest, verify_image, write_image
+from shoal.recovery.locks import Pin
+from shoal.recovery.paths import FileId, HomePaths
+from shoal.recovery.progress import Progress, silent
+from shoal.recovery.replication import open_reader
+from shoal.recovery.startup import Tail, beside_checkpoints, load_newest_image, recover, replay, require_home
+from shoal.recovery.status import earliest_restorable, format_time
+from shoal.recovery.writer import new_incarnation
 
 _RECORDS_PER_APPEND = 1024
 _ABANDONED_ID_COUNT = 1 << 40  # more than the future that a new incarnation leaves behind can have used

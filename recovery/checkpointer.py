@@ -6,14 +6,14 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 
-from catalog.snapshot import Snapshot
-from editlog import disk, failpoints
-from editlog.errors import ShoalError
-from editlog.log import EditLog
-from editlog.logs import get_logger
-from recovery.image import Image, delete_image, list_images, write_image
-from recovery.paths import HomePaths
-from recovery.startup import Recovered
+from shoal.catalog.snapshot import Snapshot
+from shoal.editlog import disk, failpoints
+from shoal.editlog.errors import ShoalError
+from shoal.editlog.log import EditLog
+from shoal.editlog.logs import get_logger
+from shoal.recovery.image import Image, delete_image, list_images, write_image
+from shoal.recovery.paths import HomePaths
+from shoal.recovery.startup import Recovered
 
 _log = get_logger("checkpoint")
 

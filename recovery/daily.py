@@ -4,11 +4,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from catalog.snapshot import Snapshot
-from editlog import disk, record
-from editlog.errors import DamageError
-from editlog.logs import get_logger
-from recovery.paths import HomePaths
+from shoal.catalog.snapshot import Snapshot
+from shoal.editlog import disk, record
+from shoal.editlog.errors import DamageError
+from shoal.editlog.logs import get_logger
+from shoal.recovery.paths import HomePaths
 
 FORMAT_VERSION = 1
 DAY_MS = 86_400_000

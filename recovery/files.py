@@ -10,14 +10,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from catalog.apply_loads import prepared_load
-from catalog.edits import RowsetRef
-from catalog.service import rowset_refs
-from catalog.snapshot import Snapshot
-from catalog.state import ENTRIES, ROWSETS
-from editlog import disk, failpoints
-from editlog.errors import DamageError
-from recovery.paths import FileId, HomePaths
+from shoal.catalog.apply_loads import prepared_load
+from shoal.catalog.edits import RowsetRef
+from shoal.catalog.service import rowset_refs
+from shoal.catalog.snapshot import Snapshot
+from shoal.catalog.state import ENTRIES, ROWSETS
+from shoal.editlog import disk, failpoints
+from shoal.editlog.errors import DamageError
+from shoal.recovery.paths import FileId, HomePaths
 
 _READ_BYTES = 4 << 20
 

@@ -3,14 +3,14 @@
 import threading
 from collections.abc import Sequence
 
-from catalog.edits import Edit
-from catalog.sequencer import Outcome
-from catalog.snapshot import OpenSnapshots, Snapshot
-from editlog import disk
-from editlog.errors import InputError, LogGapError
-from recovery.locks import Pin
-from recovery.paths import HomePaths
-from recovery.startup import Tail, recover, replay, require_home
+from shoal.catalog.edits import Edit
+from shoal.catalog.sequencer import Outcome
+from shoal.catalog.snapshot import OpenSnapshots, Snapshot
+from shoal.editlog import disk
+from shoal.editlog.errors import InputError, LogGapError
+from shoal.recovery.locks import Pin
+from shoal.recovery.paths import HomePaths
+from shoal.recovery.startup import Tail, recover, replay, require_home
 
 
 class Follower:

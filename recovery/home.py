@@ -11,23 +11,23 @@ from typing import TYPE_CHECKING, Self
 
 import numpy as np
 
-from catalog.edits import Edit
-from catalog.expiry import Retention
-from catalog.sequencer import Outcome
-from catalog.service import Catalog, Clock
-from catalog.snapshot import Snapshot
-from editlog import disk
-from editlog.errors import InputError, OutcomeUnknownError
-from recovery.checkpointer import CheckpointPolicy
-from recovery.chore import Chore
-from recovery.follower import Follower
-from recovery.paths import FileId, HomePaths
-from recovery.replication import session_for
-from recovery.upkeep import Upkeep
-from recovery.writer import Writer
+from shoal.catalog.edits import Edit
+from shoal.catalog.expiry import Retention
+from shoal.catalog.sequencer import Outcome
+from shoal.catalog.service import Catalog, Clock
+from shoal.catalog.snapshot import Snapshot
+from shoal.editlog import disk
+from shoal.editlog.errors import InputError, OutcomeUnknownError
+from shoal.recovery.checkpointer import CheckpointPolicy
+from shoal.recovery.chore import Chore
+from shoal.recovery.follower import Follower
+from shoal.recovery.paths import FileId, HomePaths
+from shoal.recovery.replication import session_for
+from shoal.recovery.upkeep import Upkeep
+from shoal.recovery.writer import Writer
 
 if TYPE_CHECKING:
-    from editlog.zookeeper_log import Term
+    from shoal.editlog.zookeeper_log import Term
 
 _UPKEEP_PERIOD_SECONDS = 5.0
 _STEPS_AT_CLOSE = 2000
@@ -103,7 +103,7 @@ class Home(Catalog):
         except BaseException:
             self.close()
             raise
-        from catalog.zookeeper_locks import ZooKeeperLocks
+        from shoal.catalog.zookeeper_locks import ZooKeeperLocks
 
         self.locks = ZooKeeperLocks(session)
 

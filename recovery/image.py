@@ -13,10 +13,10 @@ from itertools import chain
 from pathlib import Path
 from typing import NamedTuple
 
-from catalog.relation import Page, Relation
-from catalog.state import LAYOUTS, Scalars, State
-from editlog import disk, failpoints, record
-from editlog.errors import DamageError
+from shoal.catalog.relation import Page, Relation
+from shoal.catalog.state import LAYOUTS, Scalars, State
+from shoal.editlog import disk, failpoints, record
+from shoal.editlog.errors import DamageError
 
 FORMAT_VERSION = 1
 MANIFEST = "manifest"

@@ -8,9 +8,9 @@ import sys
 from contextlib import suppress
 from pathlib import Path
 
-from editlog import disk
-from editlog.errors import LockedError
-from recovery.paths import HomePaths
+from shoal.editlog import disk
+from shoal.editlog.errors import LockedError
+from shoal.recovery.paths import HomePaths
 
 _PIN_DIGITS = 20
 

@@ -4,15 +4,15 @@ import shutil
 from collections.abc import Iterator
 from itertools import islice
 
-from editlog import disk, failpoints
-from editlog.errors import InputError, LockedError
-from editlog.lmdb_log import HEAD_FILE, LOG_FOLDER
-from editlog.log import Reader
-from recovery.backup import write_log
-from recovery.locks import WriterLock, pinned_positions
-from recovery.paths import HomePaths
-from recovery.replication import Replicated, read_marker, replicated_reader, write_marker
-from recovery.startup import create_home, is_home, recover
+from shoal.editlog import disk, failpoints
+from shoal.editlog.errors import InputError, LockedError
+from shoal.editlog.lmdb_log import HEAD_FILE, LOG_FOLDER
+from shoal.editlog.log import Reader
+from shoal.recovery.backup import write_log
+from shoal.recovery.locks import WriterLock, pinned_positions
+from shoal.recovery.paths import HomePaths
+from shoal.recovery.replication import Replicated, read_marker, replicated_reader, write_marker
+from shoal.recovery.startup import create_home, is_home, recover
 
 _RECORDS_PER_APPEND = 1024
 
@@ -44,7 +44,7 @@ def replicate(paths: HomePaths, hosts: str) -> int:
         _require_idle(paths)
         state, _, local = recover(paths)
         remote = replicated_reader(paths, marker := Replicated(hosts, local.home_id))
-        from editlog.zookeeper_log import Term, ZooKeeperLog, create_log
+        from shoal.editlog.zookeeper_log import Term, ZooKeeperLog, create_log
 
         after, payloads = _whole(local)
         create_log(remote.zookeeper, local.home_id, after)
@@ -66,7 +66,7 @@ def localise(paths: HomePaths) -> int:
     with WriterLock(paths), disk.writing(paths.root):
         _require_idle(paths)
         remote = replicated_reader(paths, marker)
-        from editlog.zookeeper_log import Term, delete_log
+        from shoal.editlog.zookeeper_log import Term, delete_log
 
         if (term := Term.begin(remote, "shoal meta localise")) is None:
             raise LockedError(f"A frontend is leading {paths.root}. Stop it, and wait for its session to end.")

@@ -9,15 +9,15 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
-from editlog import disk, record
-from editlog.errors import DamageError, InputError
-from editlog.lmdb_log import LogReader
-from editlog.log import Reader
-from recovery.paths import HomePaths
+from shoal.editlog import disk, record
+from shoal.editlog.errors import DamageError, InputError
+from shoal.editlog.lmdb_log import LogReader
+from shoal.editlog.log import Reader
+from shoal.recovery.paths import HomePaths
 
 if TYPE_CHECKING:
-    from editlog.zookeeper import ZooKeeper
-    from editlog.zookeeper_log import ZooKeeperReader
+    from shoal.editlog.zookeeper import ZooKeeper
+    from shoal.editlog.zookeeper_log import ZooKeeperReader
 
 FORMAT_VERSION = 1
 
@@ -75,7 +75,7 @@ def cluster_secret(paths: HomePaths) -> str:
 def session_for(paths: HomePaths, hosts: str, session_seconds: float | None = None) -> "ZooKeeper":
     """One for each process and home. Whoever asks first sets its timeout."""
     try:
-        from editlog.zookeeper import DEFAULT_SESSION_SECONDS, ZooKeeper
+        from shoal.editlog.zookeeper import DEFAULT_SESSION_SECONDS, ZooKeeper
     except ModuleNotFoundError:
         raise InputError("ZooKeeper needs the extra `server`. Install Shoal as shoal[server].") from None
     key = os.getpid(), hosts, cluster_secret(paths)
@@ -94,7 +94,7 @@ def end_sessions() -> None:
 
 def replicated_reader(paths: HomePaths, marker: Replicated) -> "ZooKeeperReader":
     zookeeper = session_for(paths, marker.hosts)
-    from editlog.zookeeper_log import ZooKeeperReader
+    from shoal.editlog.zookeeper_log import ZooKeeperReader
 
     return ZooKeeperReader(zookeeper, marker.home_id)
 

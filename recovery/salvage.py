@@ -8,24 +8,24 @@ from dataclasses import dataclass, field
 from itertools import count, takewhile
 from pathlib import Path
 
-from catalog import edits
-from catalog.snapshot import Snapshot
-from catalog.state import State
-from editlog import disk, failpoints
-from editlog.errors import DamageError, InputError, LockedError
-from editlog.head import read_head
-from editlog.lmdb_log import HEAD_FILE, LOG_FOLDER
-from editlog.record import Record
-from editlog.scavenge import scavenge_home_id, scavenge_records
-from recovery.backup import copy_history, write_incarnation
-from recovery.files import check_file, orphan_files, stored_files
-from recovery.image import list_images, read_manifest
-from recovery.locks import WriterLock, pinned_positions
-from recovery.paths import FileId, HomePaths
-from recovery.progress import Progress, silent
-from recovery.startup import Tail, is_home, load_newest_image, replay, require_home
-from recovery.status import format_time
-from recovery.verify import verify_home
+from shoal.catalog import edits
+from shoal.catalog.snapshot import Snapshot
+from shoal.catalog.state import State
+from shoal.editlog import disk, failpoints
+from shoal.editlog.errors import DamageError, InputError, LockedError
+from shoal.editlog.head import read_head
+from shoal.editlog.lmdb_log import HEAD_FILE, LOG_FOLDER
+from shoal.editlog.record import Record
+from shoal.editlog.scavenge import scavenge_home_id, scavenge_records
+from shoal.recovery.backup import copy_history, write_incarnation
+from shoal.recovery.files import check_file, orphan_files, stored_files
+from shoal.recovery.image import list_images, read_manifest
+from shoal.recovery.locks import WriterLock, pinned_positions
+from shoal.recovery.paths import FileId, HomePaths
+from shoal.recovery.progress import Progress, silent
+from shoal.recovery.startup import Tail, is_home, load_newest_image, replay, require_home
+from shoal.recovery.status import format_time
+from shoal.recovery.verify import verify_home
 
 _MAX_LISTED_COUNT = 50
 

@@ -8,19 +8,19 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TypeVar
 
-from catalog.apply import apply_commit
-from catalog.edits import decode_commit
-from catalog.state import State
-from catalog.values import AlreadyCommitted
-from editlog import disk, failpoints
-from editlog.errors import DamageError, InputError, LogGapError, ShoalError
-from editlog.lmdb_log import LOG_FOLDER, create_log
-from editlog.log import Reader
-from editlog.record import Record
-from editlog.segment import Segment, list_segments
-from recovery.image import Image, list_images, load_image, read_manifest
-from recovery.paths import HomePaths
-from recovery.replication import open_reader
+from shoal.catalog.apply import apply_commit
+from shoal.catalog.edits import decode_commit
+from shoal.catalog.state import State
+from shoal.catalog.values import AlreadyCommitted
+from shoal.editlog import disk, failpoints
+from shoal.editlog.errors import DamageError, InputError, LogGapError, ShoalError
+from shoal.editlog.lmdb_log import LOG_FOLDER, create_log
+from shoal.editlog.log import Reader
+from shoal.editlog.record import Record
+from shoal.editlog.segment import Segment, list_segments
+from shoal.recovery.image import Image, list_images, load_image, read_manifest
+from shoal.recovery.paths import HomePaths
+from shoal.recovery.replication import open_reader
 
 Result = TypeVar("Result")
 

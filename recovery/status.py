@@ -5,15 +5,15 @@ from contextlib import suppress
 from datetime import UTC, datetime
 from typing import Any
 
-from catalog import edits
-from catalog.schema import decode_schema
-from editlog.errors import DamageError
-from recovery.home import Home
-from recovery.image import Image, list_images, read_manifest
-from recovery.locks import describe_writer
-from recovery.paths import HomePaths
-from recovery.replication import open_reader, read_marker
-from recovery.startup import require_home
+from shoal.catalog import edits
+from shoal.catalog.schema import decode_schema
+from shoal.editlog.errors import DamageError
+from shoal.recovery.home import Home
+from shoal.recovery.image import Image, list_images, read_manifest
+from shoal.recovery.locks import describe_writer
+from shoal.recovery.paths import HomePaths
+from shoal.recovery.replication import open_reader, read_marker
+from shoal.recovery.startup import require_home
 
 
 def format_time(time_ms: int) -> str:

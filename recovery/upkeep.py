@@ -6,17 +6,17 @@ from itertools import islice
 
 import numpy as np
 
-from catalog import edits
-from catalog.expiry import Retention, overdue_edits
-from catalog.service import Catalog
-from editlog import disk
-from editlog.errors import ConflictError, InputError
-from recovery.daily import DAY_MS, record_day
-from recovery.files import delete_files
-from recovery.image import Image
-from recovery.locks import pinned_positions
-from recovery.paths import FileId, HomePaths
-from recovery.writer import Writer
+from shoal.catalog import edits
+from shoal.catalog.expiry import Retention, overdue_edits
+from shoal.catalog.service import Catalog
+from shoal.editlog import disk
+from shoal.editlog.errors import ConflictError, InputError
+from shoal.recovery.daily import DAY_MS, record_day
+from shoal.recovery.files import delete_files
+from shoal.recovery.image import Image
+from shoal.recovery.locks import pinned_positions
+from shoal.recovery.paths import FileId, HomePaths
+from shoal.recovery.writer import Writer
 
 _EXPIRY_PERIOD_MS, _CLEAN_UP_PERIOD_MS = 30_000, 60_000
 # The grace period is a courtesy to programs that read files by path. Safety rests on pins, so a flood of small

@@ -7,19 +7,19 @@ from functools import partial
 from itertools import islice
 from pathlib import Path
 
-from catalog.invariants import broken_invariants
-from catalog.snapshot import Snapshot
-from catalog.state import State
-from editlog import disk
-from editlog.errors import DamageError
-from recovery.daily import read_days
-from recovery.files import check_file, orphan_files, stored_files
-from recovery.image import list_images, load_image, read_manifest, verify_image
-from recovery.locks import Pin
-from recovery.paths import HomePaths
-from recovery.progress import Progress, silent
-from recovery.replication import open_reader
-from recovery.startup import REMEDY, Tail, beside_checkpoints, recover, replay, require_home
+from shoal.catalog.invariants import broken_invariants
+from shoal.catalog.snapshot import Snapshot
+from shoal.catalog.state import State
+from shoal.editlog import disk
+from shoal.editlog.errors import DamageError
+from shoal.recovery.daily import read_days
+from shoal.recovery.files import check_file, orphan_files, stored_files
+from shoal.recovery.image import list_images, load_image, read_manifest, verify_image
+from shoal.recovery.locks import Pin
+from shoal.recovery.paths import HomePaths
+from shoal.recovery.progress import Progress, silent
+from shoal.recovery.replication import open_reader
+from shoal.recovery.startup import REMEDY, Tail, beside_checkpoints, recover, replay, require_home
 
 
 @dataclass

@@ -5,21 +5,21 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from typing import TYPE_CHECKING
 
-from catalog.edits import ReserveIds, StartIncarnation
-from catalog.sequencer import Sequencer
-from editlog import disk
-from editlog.errors import InputError, LockedError
-from editlog.lmdb_log import LmdbLog
-from editlog.log import EditLog
-from recovery.checkpointer import Checkpointer, CheckpointPolicy
-from recovery.files import delete_files, orphan_files
-from recovery.locks import Pin, WriterLock, announce_writer, describe_process, describe_writer
-from recovery.paths import HomePaths
-from recovery.replication import Replicated, read_marker, replicated_reader
-from recovery.startup import create_home, is_home, recover
+from shoal.catalog.edits import ReserveIds, StartIncarnation
+from shoal.catalog.sequencer import Sequencer
+from shoal.editlog import disk
+from shoal.editlog.errors import InputError, LockedError
+from shoal.editlog.lmdb_log import LmdbLog
+from shoal.editlog.log import EditLog
+from shoal.recovery.checkpointer import Checkpointer, CheckpointPolicy
+from shoal.recovery.files import delete_files, orphan_files
+from shoal.recovery.locks import Pin, WriterLock, announce_writer, describe_process, describe_writer
+from shoal.recovery.paths import HomePaths
+from shoal.recovery.replication import Replicated, read_marker, replicated_reader
+from shoal.recovery.startup import create_home, is_home, recover
 
 if TYPE_CHECKING:
-    from editlog.zookeeper_log import Term
+    from shoal.editlog.zookeeper_log import Term
 
 
 def new_incarnation() -> StartIncarnation:
@@ -28,7 +28,7 @@ def new_incarnation() -> StartIncarnation:
 
 def _elected(paths: HomePaths, marker: Replicated) -> "Term":
     reader = replicated_reader(paths, marker)
-    from editlog.zookeeper_log import Term
+    from shoal.editlog.zookeeper_log import Term
 
     if (term := Term.begin(reader, describe_process())) is None:
         leader = (reader.zookeeper.read(f"{reader.folder}/leader") or b"another frontend").decode(errors="replace")
@@ -88,7 +88,7 @@ class Writer:
     def _open_log(self, position: int) -> EditLog:
         if self.term is None:
             return LmdbLog(self._paths.meta, position)
-        from editlog.zookeeper_log import ZooKeeperLog
+        from shoal.editlog.zookeeper_log import ZooKeeperLog
 
         return ZooKeeperLog(self.term, position)
 

@@ -4,13 +4,13 @@ import os
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from catalog.edits import CommitLoad as Load
-from catalog.edits import Rowset
-from catalog.expiry import Retention
-from catalog.schema import Column, Schema
-from catalog.snapshot import Snapshot
-from catalog.values import Counts, Dropped, Group, Partition, Receipt, Status, Table, Transaction
-from editlog.errors import (
+from shoal.catalog.edits import CommitLoad as Load
+from shoal.catalog.edits import Rowset
+from shoal.catalog.expiry import Retention
+from shoal.catalog.schema import Column, Schema
+from shoal.catalog.snapshot import Snapshot
+from shoal.catalog.values import Counts, Dropped, Group, Partition, Receipt, Status, Table, Transaction
+from shoal.editlog.errors import (
     AccessError,
     AlreadyExistsError,
     BusyError,
@@ -29,8 +29,8 @@ from editlog.errors import (
     TransactionExpiredError,
     UnavailableError,
 )
-from recovery.checkpointer import CheckpointPolicy
-from recovery.home import Home as Catalog
+from shoal.recovery.checkpointer import CheckpointPolicy
+from shoal.recovery.home import Home as Catalog
 
 if TYPE_CHECKING:
     from shoal.analysis import ab

@@ -7,20 +7,20 @@ from contextlib import ExitStack
 from dataclasses import fields
 from typing import Any
 
-from editlog.errors import InputError
-from recovery.home import Home
-from recovery.paths import HomePaths
-from recovery.progress import Progress, silent
-from recovery.startup import is_home
 from shoal.access import OWNER, make_demand
 from shoal.backends.job import Job
 from shoal.backends.threads import core_count
+from shoal.editlog.errors import InputError
 from shoal.engine import Engine
 from shoal.experiments.config import with_config
 from shoal.experiments.into import find_result_table, write_into
 from shoal.experiments.options import ABOptions
 from shoal.experiments.result import ABResult
 from shoal.experiments.run import run_ab
+from shoal.recovery.home import Home
+from shoal.recovery.paths import HomePaths
+from shoal.recovery.progress import Progress, silent
+from shoal.recovery.startup import is_home
 from shoal.storage import export
 from shoal.storage.inputs.sources import Source
 

@@ -18,9 +18,9 @@ from urllib.parse import unquote, urlsplit
 import numpy as np
 import pyarrow as pa
 
-from catalog.schema import DEFAULT_DATABASE
-from editlog import errors
-from editlog.errors import InputError, OutcomeUnknownError, UnavailableError
+from shoal.catalog.schema import DEFAULT_DATABASE
+from shoal.editlog import errors
+from shoal.editlog.errors import InputError, OutcomeUnknownError, UnavailableError
 from shoal.storage.inputs.finding import FoundFile, without_markers
 from shoal.storage.inputs.sources import Source, as_list, find_files, find_sources
 from shoal.storage.inputs.typed import as_arrow

@@ -9,13 +9,13 @@ from typing import TYPE_CHECKING, Any, Self
 
 import pyarrow as pa
 
-from recovery.home import Home
-from recovery.progress import Progress, silent
 from shoal.access import OWNER, make_demand
 from shoal.backends.job import Job
 from shoal.backends.threads import run_fragments
 from shoal.engine import Engine
 from shoal.expressions.checked import require_column
+from shoal.recovery.home import Home
+from shoal.recovery.progress import Progress, silent
 from shoal.storage.chunks import plan_chunks, read_rows
 from shoal.storage.inputs.base import ReadOptions
 from shoal.storage.inputs.sources import Source

@@ -6,17 +6,17 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import TYPE_CHECKING, Self
 
-from capacity.units import parse_quantity
-from editlog import disk
-from recovery.chore import Chore
-from recovery.home import Home
 from shoal.backends.admission import Admission
 from shoal.backends.compute_groups import DEFAULT_GROUP, find_group
 from shoal.backends.gate import Gate
 from shoal.backends.job import Demand, Job
 from shoal.backends.queues import LOWEST
 from shoal.backends.threads import core_count
+from shoal.capacity.units import parse_quantity
+from shoal.editlog import disk
 from shoal.expressions import duck
+from shoal.recovery.chore import Chore
+from shoal.recovery.home import Home
 from shoal.storage import dynamic_partitions
 from shoal.storage.cache import DEFAULT_LIMIT_BYTES, Cache
 from shoal.storage.compaction import Compactor

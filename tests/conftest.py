@@ -9,9 +9,9 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 import shoal
-from recovery.replication import end_sessions
 from shoal.cli.main import main
 from shoal.drills.zookeeper import HOW_TO_INSTALL, find_classpath
+from shoal.recovery.replication import end_sessions
 from tools import zookeeper as zookeeper_script
 
 settings.register_profile(

@@ -7,8 +7,8 @@ import pyarrow as pa
 import pytest
 
 import shoal
-from recovery.verify import verify_home
 from shoal import access
+from shoal.recovery.verify import verify_home
 from tools.fixture_home import WRITTEN_SECONDS, event_rows
 
 

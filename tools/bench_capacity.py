@@ -9,10 +9,10 @@ from pathlib import Path
 
 import numpy as np
 
-from capacity import shoal_model
-from capacity.forecast import make_forecast
-from capacity.history import to_date
-from capacity.profiles import Profile
+from shoal.capacity import shoal_model
+from shoal.capacity.forecast import make_forecast
+from shoal.capacity.history import to_date
+from shoal.capacity.profiles import Profile
 from tools import catalog_workloads as workloads
 from tools.bench_catalog import fresh_median, measure_memory, time_restart
 from tools.catalog_workloads import Shape

@@ -16,8 +16,8 @@ from typing import Any
 import numpy as np
 
 import shoal
-from recovery.image import BLOCK_BYTES, list_images, load_image, read_manifest
-from recovery.paths import HomePaths
+from shoal.recovery.image import BLOCK_BYTES, list_images, load_image, read_manifest
+from shoal.recovery.paths import HomePaths
 from tools import bench_commits
 from tools import catalog_workloads as workloads
 from tools.catalog_workloads import HOUR_MICROSECONDS, Shape

@@ -14,9 +14,9 @@ from pathlib import Path
 import numpy as np
 
 import shoal
-from recovery.moving import replicate
-from recovery.paths import HomePaths
-from recovery.replication import end_sessions, session_for
+from shoal.recovery.moving import replicate
+from shoal.recovery.paths import HomePaths
+from shoal.recovery.replication import end_sessions, session_for
 from tools import ab_workload, zookeeper
 from tools.ab_workload import Workload, require_same
 from tools.bench_ab import prepare

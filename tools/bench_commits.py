@@ -17,7 +17,7 @@ import lmdb
 import numpy as np
 
 import shoal
-from catalog.edits import encode_commit
+from shoal.catalog.edits import encode_commit
 from tools import catalog_workloads as workloads
 from tools.measure import in_new_process, median_seconds, memory_bytes, report, timed
 

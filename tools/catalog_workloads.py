@@ -9,9 +9,9 @@ from typing import NamedTuple
 import numpy as np
 
 import shoal
-from catalog import edits
-from catalog.schema import make_schema
-from catalog.state import rows_of
+from shoal.catalog import edits
+from shoal.catalog.schema import make_schema
+from shoal.catalog.state import rows_of
 
 BACKEND_COUNT = 2000
 HOUR_MICROSECONDS = 3_600_000_000

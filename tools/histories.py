@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from capacity.history import Floats, History
+from shoal.capacity.history import Floats, History
 
 SHAPES = ("linear", "compound", "weekly", "gaps", "clean-up", "plateau")
 FIRST_DAY = 20_000

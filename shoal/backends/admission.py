@@ -6,10 +6,10 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from editlog.errors import BusyError
 from shoal.backends.compute_groups import ComputeGroup
 from shoal.backends.job import Job
 from shoal.backends.queues import Queues
+from shoal.editlog.errors import BusyError
 
 
 class Admission:

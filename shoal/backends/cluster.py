@@ -11,9 +11,9 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from editlog.errors import InputError, UnavailableError
 from shoal.backends import worker
 from shoal.backends.breaker import Breaker
+from shoal.editlog.errors import InputError, UnavailableError
 
 ADDRESS_FILE, CERTIFICATE_FILE, KEY_FILE = "scheduler.json", "certificate.pem", "key.pem"
 TRIAL_FOLDER = "cluster"  # in a home

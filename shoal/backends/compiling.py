@@ -5,7 +5,7 @@ from typing import Any
 
 from numba.core import event
 
-from recovery.progress import Progress
+from shoal.recovery.progress import Progress
 
 
 class _Reporter(event.Listener):

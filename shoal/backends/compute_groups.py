@@ -3,11 +3,11 @@
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from catalog.registers import Entries, Register, change_register, read_register
-from catalog.schema import check_name
-from catalog.service import Catalog
-from catalog.snapshot import Snapshot
-from editlog.errors import AlreadyExistsError, InputError, NotFoundError
+from shoal.catalog.registers import Entries, Register, change_register, read_register
+from shoal.catalog.schema import check_name
+from shoal.catalog.service import Catalog
+from shoal.catalog.snapshot import Snapshot
+from shoal.editlog.errors import AlreadyExistsError, InputError, NotFoundError
 
 DEFAULT_GROUP = "default"
 _RANGES = {"max_concurrency": (1, 10_000), "max_queue_size": (0, 100_000)}

@@ -13,16 +13,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from catalog import edits
-from catalog.registers import MAX_ENTRY_COUNT, Entries, Register, change_register, read_register
-from catalog.state import rows_of
-from editlog.errors import DamageError, InputError, ShoalError, UnavailableError
-from recovery.home import Home
 from shoal.backends.cluster import Backend, Cluster
 from shoal.backends.compute_groups import DEFAULT_GROUP, all_groups
 from shoal.backends.job import Fragment, Job, Owner, Result
 from shoal.backends.placement import rebalance
 from shoal.backends.worker import Task
+from shoal.catalog import edits
+from shoal.catalog.registers import MAX_ENTRY_COUNT, Entries, Register, change_register, read_register
+from shoal.catalog.state import rows_of
+from shoal.editlog.errors import DamageError, InputError, ShoalError, UnavailableError
+from shoal.recovery.home import Home
 
 _MAX_ATTEMPTS = 3  # for a bucket, as it may be what kills its workers
 _POLL_SECONDS = 0.2

@@ -7,11 +7,11 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
-from editlog.errors import CancelledError
-from recovery.progress import Progress
 from shoal.backends.gate import Gate
 from shoal.backends.queues import DEFAULT_PRIORITY
 from shoal.backends.threads import run_fragments
+from shoal.editlog.errors import CancelledError
+from shoal.recovery.progress import Progress
 
 if TYPE_CHECKING:
     from shoal.backends.dispatch import Dispatcher

@@ -4,7 +4,7 @@ from collections import deque
 from collections.abc import Sequence
 from typing import Generic, TypeVar
 
-from editlog.errors import BusyError, InputError
+from shoal.editlog.errors import BusyError, InputError
 
 PRIORITIES = ("P1", "P2", "P3", "P4")
 HIGHEST, DEFAULT_PRIORITY, LOWEST = 0, 2, 3

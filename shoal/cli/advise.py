@@ -5,13 +5,13 @@ from typing import Annotated, Any
 
 import typer
 
-from capacity.units import parse_quantity
-from editlog.errors import InputError
-from recovery.home import Home
-from recovery.paths import HomePaths
-from recovery.startup import require_home
+from shoal.capacity.units import parse_quantity
 from shoal.cli import common
 from shoal.cli.output import Format, note, print_csv, print_json, print_table, printable
+from shoal.editlog.errors import InputError
+from shoal.recovery.home import Home
+from shoal.recovery.paths import HomePaths
+from shoal.recovery.startup import require_home
 
 _BAR_WIDTH = 30
 

@@ -8,20 +8,20 @@ from typing import Annotated, Any
 
 import typer
 
-from capacity import frontend, readout
-from capacity.forecast import Forecast, make_forecast
-from capacity.history import History
-from capacity.home_history import home_history
-from capacity.page import render_page
-from capacity.profiles import Profile, find_profile
-from capacity.report import make_report
-from capacity.sample import append_sample, make_sample, parse_statistic
-from capacity.units import format_bytes, parse_days, parse_quantity
-from capacity.what_if import NewTables, RetentionChange
-from editlog.errors import InputError
-from recovery.home import Home
+from shoal.capacity import frontend, readout
+from shoal.capacity.forecast import Forecast, make_forecast
+from shoal.capacity.history import History
+from shoal.capacity.home_history import home_history
+from shoal.capacity.page import render_page
+from shoal.capacity.profiles import Profile, find_profile
+from shoal.capacity.report import make_report
+from shoal.capacity.sample import append_sample, make_sample, parse_statistic
+from shoal.capacity.units import format_bytes, parse_days, parse_quantity
+from shoal.capacity.what_if import NewTables, RetentionChange
 from shoal.cli import common
 from shoal.cli.output import Format, note, print_csv, print_json, print_record, print_table, printable
+from shoal.editlog.errors import InputError
+from shoal.recovery.home import Home
 from shoal.storage import export
 
 app = typer.Typer(no_args_is_help=True, help="The size of the metadata, now and later: for Shoal, Doris and StarRocks.")

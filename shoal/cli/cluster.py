@@ -9,11 +9,11 @@ from typing import Annotated
 
 import typer
 
-from editlog import disk
-from editlog.errors import InputError
-from recovery.replication import write_private
 from shoal.cli import common
 from shoal.cli.output import note
+from shoal.editlog import disk
+from shoal.editlog.errors import InputError
+from shoal.recovery.replication import write_private
 
 app = typer.Typer(no_args_is_help=True, help="Try backends out on this machine.")
 

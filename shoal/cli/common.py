@@ -14,9 +14,9 @@ from urllib.parse import urlsplit
 import typer
 from typer.core import TyperCommand
 
-from editlog.errors import InputError
-from recovery.progress import Progress
 from shoal.cli.output import Format, note, printable
+from shoal.editlog.errors import InputError
+from shoal.recovery.progress import Progress
 
 if TYPE_CHECKING:
     from shoal.client import Connection

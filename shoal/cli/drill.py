@@ -6,9 +6,9 @@ from typing import Annotated
 
 import typer
 
-from editlog.errors import InputError
 from shoal.cli import common
 from shoal.cli.output import Format, note, print_csv, print_json, print_table
+from shoal.editlog.errors import InputError
 
 _FOOTNOTE = "Recovery times are medians: the image, the log, and all of opening."
 

@@ -9,9 +9,9 @@ from typing import Annotated
 
 import typer
 
-from editlog.errors import ConflictError, InputError, ShoalError
 from shoal.cli import ab, advise, capacity, cluster, common, drill, load, meta, serve, sql
 from shoal.cli.output import print_error
+from shoal.editlog.errors import ConflictError, InputError, ShoalError
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 app.command("ab")(ab.ab)

@@ -10,17 +10,17 @@ from typing import Annotated
 
 import typer
 
-from editlog.errors import InputError
-from recovery import moving
-from recovery.backup import back_up, restore
-from recovery.home import Home
-from recovery.paths import HomePaths
-from recovery.salvage import SalvagePlan, salvage
-from recovery.startup import require_home
-from recovery.status import read_log, read_status
-from recovery.verify import verify_home
 from shoal.cli import common
 from shoal.cli.output import Format, note, print_csv, print_json, print_record, print_table
+from shoal.editlog.errors import InputError
+from shoal.recovery import moving
+from shoal.recovery.backup import back_up, restore
+from shoal.recovery.home import Home
+from shoal.recovery.paths import HomePaths
+from shoal.recovery.salvage import SalvagePlan, salvage
+from shoal.recovery.startup import require_home
+from shoal.recovery.status import read_log, read_status
+from shoal.recovery.verify import verify_home
 
 app = typer.Typer(no_args_is_help=True, help="Look after the catalog.")
 

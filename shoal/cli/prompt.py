@@ -9,8 +9,8 @@ from pathlib import Path
 
 from sqlglot import TokenType
 
-from editlog.errors import InputError, ShoalError
 from shoal.cli.output import note, print_error
+from shoal.editlog.errors import InputError, ShoalError
 from shoal.expressions.dialect import tokenize
 
 _HISTORY_LENGTH = 1000

@@ -5,9 +5,9 @@ from typing import Annotated, Any
 
 import typer
 
-from capacity.units import parse_quantity
-from editlog.errors import InputError, LockedError
+from shoal.capacity.units import parse_quantity
 from shoal.cli import common
+from shoal.editlog.errors import InputError, LockedError
 
 
 def _option(text: str, panel: str, **more: Any) -> Any:

@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from editlog.errors import InputError
-from recovery.home import Home
-from recovery.paths import HomePaths
-from recovery.startup import is_home
 from shoal.cli import common
 from shoal.cli.output import Format, note
+from shoal.editlog.errors import InputError
+from shoal.recovery.home import Home
+from shoal.recovery.paths import HomePaths
+from shoal.recovery.startup import is_home
 
 if TYPE_CHECKING:
     from shoal.client import Connection

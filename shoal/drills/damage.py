@@ -10,13 +10,13 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 
-from editlog.errors import DamageError
-from recovery.files import needed_files
-from recovery.home import Home
-from recovery.paths import HomePaths
 from shoal.database import Database
 from shoal.drills import workload
 from shoal.drills.harness import Child, Stage, Trial
+from shoal.editlog.errors import DamageError
+from shoal.recovery.files import needed_files
+from shoal.recovery.home import Home
+from shoal.recovery.paths import HomePaths
 from shoal.storage.vectors import MIN_CACHED_ROWS
 
 _SCORES = f"{workload.DATABASE}.scores"

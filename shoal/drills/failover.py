@@ -11,13 +11,13 @@ from itertools import count, cycle
 from pathlib import Path
 from typing import TypeVar
 
-from editlog.errors import ShoalError, UnavailableError
-from recovery.moving import replicate
-from recovery.paths import HomePaths
-from recovery.verify import verify_home
 from shoal.drills.harness import Child, Trial
 from shoal.drills.servers import NO_REPLY, Server
 from shoal.drills.zookeeper import Ensemble
+from shoal.editlog.errors import ShoalError, UnavailableError
+from shoal.recovery.moving import replicate
+from shoal.recovery.paths import HomePaths
+from shoal.recovery.verify import verify_home
 
 SESSION_SECONDS = 2.0
 _WRITER_COUNT, _PATIENCE_SECONDS = 3, 120.0

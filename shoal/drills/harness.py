@@ -13,12 +13,12 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from editlog import failpoints
-from editlog.errors import ShoalError
-from recovery.paths import HomePaths
-from recovery.verify import verify_home
 from shoal.drills import workload
 from shoal.drills.workload import Workload
+from shoal.editlog import failpoints
+from shoal.editlog.errors import ShoalError
+from shoal.recovery.paths import HomePaths
+from shoal.recovery.verify import verify_home
 
 _CHILD_TIMEOUT_SECONDS = 600
 

@@ -9,9 +9,9 @@ from contextlib import closing
 from itertools import count
 from pathlib import Path
 
-from editlog import failpoints
 from shoal.drills.harness import Child, Stage, Start, Trial
 from shoal.drills.workload import Workload
+from shoal.editlog import failpoints
 
 _RANDOM_KILL_COUNT = 12
 

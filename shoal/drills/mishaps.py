@@ -9,14 +9,14 @@ from contextlib import closing, suppress
 from itertools import count, islice
 from pathlib import Path
 
-from editlog import failpoints, segment
-from editlog.errors import DiskError, LockedError, ShoalError
-from recovery.backup import back_up, restore
-from recovery.home import Home
-from recovery.paths import HomePaths
 from shoal.drills import workload
 from shoal.drills.harness import Child, Stage, Trial
 from shoal.drills.workload import Workload
+from shoal.editlog import failpoints, segment
+from shoal.editlog.errors import DiskError, LockedError, ShoalError
+from shoal.recovery.backup import back_up, restore
+from shoal.recovery.home import Home
+from shoal.recovery.paths import HomePaths
 
 _SAMPLE_COUNT = 10
 

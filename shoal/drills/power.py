@@ -15,9 +15,9 @@ from contextlib import closing
 from itertools import count
 from pathlib import Path
 
-from editlog import failpoints, segment
 from shoal.drills.harness import Stage, Start, Trial, is_immutable
 from shoal.drills.workload import Workload
+from shoal.editlog import failpoints, segment
 
 _SECTOR_BYTES = 512
 _CUT_COUNTS = (40, 10)  # at work, and in the first start

@@ -11,12 +11,12 @@ from functools import partial
 from itertools import cycle
 from pathlib import Path
 
-from editlog.errors import UnavailableError
-from recovery.backup import restore
-from recovery.paths import HomePaths
 from shoal.drills.harness import Child, Trial
 from shoal.drills.servers import NO_REPLY, Endpoint, Server
 from shoal.drills.zookeeper import Ensemble
+from shoal.editlog.errors import UnavailableError
+from shoal.recovery.backup import restore
+from shoal.recovery.paths import HomePaths
 
 TASKS_PER_FAULT = 20
 _RIVAL_COUNT, _ROWS_PER_TASK = 3, 3

@@ -11,12 +11,12 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
-from editlog.errors import InputError, ShoalError, UnavailableError
-from recovery.backup import back_up
-from recovery.paths import HomePaths
-from recovery.progress import Progress, silent
 from shoal.drills import damage, kills, mishaps, power
 from shoal.drills.harness import Stage, Trial
+from shoal.editlog.errors import InputError, ShoalError, UnavailableError
+from shoal.recovery.backup import back_up
+from shoal.recovery.paths import HomePaths
+from shoal.recovery.progress import Progress, silent
 
 DRILLS: dict[str, Callable[[Stage, random.Random], Iterable[Trial]]] = {
     "failpoints": kills.kill_at_failpoints,

@@ -16,10 +16,10 @@ from pathlib import Path
 from typing import Any, NamedTuple, Self
 from urllib.parse import urlsplit
 
-from editlog import failpoints
-from editlog.errors import UnavailableError
 from shoal.client import Connection
 from shoal.drills.zookeeper import LOOPBACK, free_ports
+from shoal.editlog import failpoints
+from shoal.editlog.errors import UnavailableError
 
 NO_REPLY = (OSError, http.client.HTTPException, json.JSONDecodeError)
 _START_SECONDS = 120

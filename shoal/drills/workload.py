@@ -13,14 +13,14 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 
-from catalog.expiry import Retention
-from catalog.service import Clock
-from catalog.snapshot import Snapshot
-from catalog.state import rows_of
-from catalog.values import Transaction
-from editlog.errors import AlreadyExistsError
-from recovery.home import Home
+from shoal.catalog.expiry import Retention
+from shoal.catalog.service import Clock
+from shoal.catalog.snapshot import Snapshot
+from shoal.catalog.state import rows_of
+from shoal.catalog.values import Transaction
 from shoal.database import Database
+from shoal.editlog.errors import AlreadyExistsError
+from shoal.recovery.home import Home
 from shoal.storage.dictionary import Dictionary
 from shoal.storage.file_format import SLOT
 from shoal.storage.scan import plan_scan, scan

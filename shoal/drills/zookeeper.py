@@ -9,7 +9,7 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Self
 
-from editlog.errors import InputError, UnavailableError
+from shoal.editlog.errors import InputError, UnavailableError
 
 CLASSPATH_VARIABLE = "SHOAL_ZOOKEEPER_CLASSPATH"
 HOW_TO_INSTALL = f"Install it with `apt install zookeeper`, or install Java and name its jars in {CLASSPATH_VARIABLE}."

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from catalog.schema import Column
+from shoal.catalog.schema import Column
 from shoal.experiments.hashing import Positions
 from shoal.experiments.kernels import Ints, Longs
 from shoal.experiments.memory import scratch

@@ -4,7 +4,7 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 
-from editlog.errors import InputError
+from shoal.editlog.errors import InputError
 from shoal.experiments.cells import Partial
 from shoal.experiments.metrics import Metric
 from shoal.experiments.options import EVERY_METRIC, Cap

@@ -6,8 +6,8 @@ from itertools import islice
 import numpy as np
 import pyarrow.compute as pc
 
-from catalog.values import Table
-from editlog.errors import InputError
+from shoal.catalog.values import Table
+from shoal.editlog.errors import InputError
 from shoal.experiments.cells import Partial
 from shoal.experiments.colocation import Colocated
 from shoal.experiments.groups import natural_order

@@ -14,17 +14,17 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from catalog.relation import Rows
-from catalog.snapshot import Snapshot
-from catalog.values import Table
-from editlog import disk
-from recovery.home import Home
-from recovery.locks import try_lock
-from recovery.paths import HomePaths
-from recovery.progress import Progress
 from shoal.backends.job import Job
+from shoal.catalog.relation import Rows
+from shoal.catalog.snapshot import Snapshot
+from shoal.catalog.values import Table
+from shoal.editlog import disk
 from shoal.experiments.sides import Roles, Side
 from shoal.expressions import types
+from shoal.recovery.home import Home
+from shoal.recovery.locks import try_lock
+from shoal.recovery.paths import HomePaths
+from shoal.recovery.progress import Progress
 from shoal.storage.chunks import Chunk, plan_chunks
 from shoal.storage.file_format import has_slots
 from shoal.storage.inputs.base import Input, Target, settle_types

@@ -7,7 +7,7 @@ from datetime import date
 from pathlib import Path
 from typing import Any
 
-from editlog.errors import InputError
+from shoal.editlog.errors import InputError
 from shoal.experiments.options import EVERY_METRIC, as_names
 from shoal.experiments.toml_files import checked, read_toml
 

@@ -13,7 +13,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from editlog.errors import InputError
+from shoal.editlog.errors import InputError
 from shoal.experiments.days import day_start
 from shoal.experiments.hashing import POSITION_COUNTS, Hash, Positions
 from shoal.experiments.options import EARLIEST, LATEST, parse_day

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from catalog.schema import Column
+from shoal.catalog.schema import Column
 from shoal.experiments.formula import not_finite
 from shoal.experiments.kernels import Longs
 from shoal.experiments.metrics import Aggregate, Kind, inputs_of

@@ -7,7 +7,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from sqlglot import exp
 
-from editlog.errors import InputError
+from shoal.editlog.errors import InputError
 from shoal.experiments import names
 from shoal.experiments.options import NO_COLUMN, ABOptions, as_names
 from shoal.experiments.screening import text_rows

@@ -8,7 +8,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 from sqlglot import exp
 
-from editlog.errors import InputError
+from shoal.editlog.errors import InputError
 from shoal.experiments.memory import scratch
 from shoal.expressions import duck, types
 from shoal.expressions.checked import to_duckdb

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from sqlglot import exp
 
-from editlog.errors import InputError
+from shoal.editlog.errors import InputError
 from shoal.experiments import names, phrases
 from shoal.experiments.options import ABOptions, as_names
 from shoal.experiments.plan import require_metrics

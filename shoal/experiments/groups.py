@@ -4,7 +4,7 @@ import re
 from collections import Counter, defaultdict
 from typing import Any, NamedTuple
 
-from editlog.errors import InputError
+from shoal.editlog.errors import InputError
 from shoal.experiments.design import Experiment
 from shoal.experiments.options import ABOptions
 from shoal.experiments.sides import Roles

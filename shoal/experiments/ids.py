@@ -9,8 +9,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from catalog.schema import Column
-from catalog.values import Table
+from shoal.catalog.schema import Column
+from shoal.catalog.values import Table
 from shoal.experiments.colocation import Colocated
 from shoal.experiments.evidence import SAMPLE_COUNT
 from shoal.expressions import duck, types

@@ -7,15 +7,15 @@ from itertools import chain
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from catalog.draft import Draft
-from catalog.schema import Column, split_table_name
-from catalog.service import rowset_refs
-from catalog.snapshot import Snapshot
-from catalog.values import Table
-from editlog.errors import ConflictError, InputError
-from recovery.home import Home
+from shoal.catalog.draft import Draft
+from shoal.catalog.schema import Column, split_table_name
+from shoal.catalog.service import rowset_refs
+from shoal.catalog.snapshot import Snapshot
+from shoal.catalog.values import Table
+from shoal.editlog.errors import ConflictError, InputError
 from shoal.experiments.result import ROW_SCHEMA, ABResult
 from shoal.expressions import types
+from shoal.recovery.home import Home
 from shoal.storage.inputs.base import ReadOptions
 from shoal.storage.inputs.typed import FrameInput
 from shoal.storage.load_options import LoadOptions

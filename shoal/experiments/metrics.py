@@ -7,8 +7,8 @@ from typing import NamedTuple
 import pyarrow as pa
 from sqlglot import exp
 
-from catalog.schema import Column
-from editlog.errors import InputError
+from shoal.catalog.schema import Column
+from shoal.editlog.errors import InputError
 from shoal.expressions import duck, types
 from shoal.expressions.checked import column_names, parse_expression, to_duckdb
 from shoal.storage.file_format import SLOT

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import pyarrow as pa
 
-from editlog.errors import InputError
+from shoal.editlog.errors import InputError
 from shoal.experiments.phrases import ACCEPTABLE_CHECKS
 from shoal.expressions import zones
 from shoal.expressions.types import integer_values

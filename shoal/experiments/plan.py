@@ -7,11 +7,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from catalog.relation import Rows
-from catalog.schema import Column
-from catalog.state import MIN_BOUND
-from catalog.values import Table
-from editlog.errors import InputError
+from shoal.catalog.relation import Rows
+from shoal.catalog.schema import Column
+from shoal.catalog.state import MIN_BOUND
+from shoal.catalog.values import Table
+from shoal.editlog.errors import InputError
 from shoal.experiments import moments
 from shoal.experiments.colocation import Colocated
 from shoal.experiments.design import Experiment

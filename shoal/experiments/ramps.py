@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from editlog.errors import InputError
+from shoal.editlog.errors import InputError
 from shoal.experiments import names, periods
 from shoal.experiments.cells import Partial
 from shoal.experiments.colocation import Colocated

@@ -5,7 +5,7 @@ from collections.abc import Callable, Container
 import pyarrow as pa
 from sqlglot import exp
 
-from editlog.errors import InputError
+from shoal.editlog.errors import InputError
 from shoal.experiments import exports, names
 from shoal.experiments.design import Experiment
 from shoal.experiments.metrics import parse_metrics

@@ -8,8 +8,8 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from catalog.schema import Column
-from editlog.errors import InputError
+from shoal.catalog.schema import Column
+from shoal.editlog.errors import InputError
 from shoal.experiments import row_kernels
 from shoal.experiments.formula import not_finite
 from shoal.experiments.kernels import Floats, Ints, Longs

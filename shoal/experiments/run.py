@@ -11,13 +11,11 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from catalog.snapshot import Snapshot
-from catalog.values import Table
-from editlog.errors import InputError
-from recovery.home import Home
-from recovery.progress import Progress
 from shoal.backends.compiling import reporting_compilation
 from shoal.backends.job import Job, Owner
+from shoal.catalog.snapshot import Snapshot
+from shoal.catalog.values import Table
+from shoal.editlog.errors import InputError
 from shoal.experiments import ids, names
 from shoal.experiments.capping import with_caps
 from shoal.experiments.cells import Partial
@@ -38,6 +36,8 @@ from shoal.experiments.summary import Summariser
 from shoal.experiments.time_columns import confirm_times
 from shoal.experiments.zone_check import confirm_zone
 from shoal.expressions.checked import column_names
+from shoal.recovery.home import Home
+from shoal.recovery.progress import Progress
 from shoal.storage.cache import Cache
 from shoal.storage.inputs.base import Input, ReadOptions
 from shoal.storage.inputs.sources import Source, as_list, find_files, open_inputs

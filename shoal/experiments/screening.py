@@ -9,7 +9,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 from sqlglot import exp
 
-from editlog.errors import InputError
+from shoal.editlog.errors import InputError
 from shoal.experiments import names
 from shoal.experiments.options import NO_COLUMN, ABOptions
 from shoal.experiments.sides import Roles, Side

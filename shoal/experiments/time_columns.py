@@ -9,7 +9,7 @@ from collections.abc import Mapping
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from editlog.errors import InputError
+from shoal.editlog.errors import InputError
 from shoal.experiments import names
 from shoal.experiments.names import TimeKind
 from shoal.experiments.options import EARLIEST, LATEST, NO_COLUMN, ABOptions

@@ -8,10 +8,10 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from catalog.relation import Rows
-from catalog.schema import Column
-from catalog.values import Table
-from editlog.errors import InputError
+from shoal.catalog.relation import Rows
+from shoal.catalog.schema import Column
+from shoal.catalog.values import Table
+from shoal.editlog.errors import InputError
 from shoal.experiments.colocation import Colocated
 from shoal.experiments.days import day_start, local_day, local_days
 from shoal.experiments.design import Experiment

@@ -7,7 +7,7 @@ from datetime import date
 from pathlib import Path
 from typing import Any
 
-from editlog.errors import InputError
+from shoal.editlog.errors import InputError
 
 MAX_BYTES = 4 << 20
 Shapes = Mapping[str, tuple[type, ...]]

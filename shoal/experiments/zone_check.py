@@ -6,7 +6,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from editlog.errors import InputError
+from shoal.editlog.errors import InputError
 from shoal.experiments.cells import Partial
 from shoal.experiments.options import ABOptions
 from shoal.experiments.plan import Plan

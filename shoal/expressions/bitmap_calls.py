@@ -5,7 +5,7 @@ from functools import partial, reduce
 
 from sqlglot import exp
 
-from editlog.errors import InputError
+from shoal.editlog.errors import InputError
 from shoal.expressions import kinds, operators
 from shoal.expressions.dialect import Template, template
 from shoal.expressions.operators import Typed, applied

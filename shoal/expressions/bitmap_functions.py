@@ -12,7 +12,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from pyroaring import BitMap64
 
-from editlog.errors import InputError
+from shoal.editlog.errors import InputError
 from shoal.expressions import bitmap_hashes, bitmap_wire, bitmaps, types
 from shoal.expressions.bitmaps import Offsets, as_roaring
 

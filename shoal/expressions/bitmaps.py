@@ -16,7 +16,7 @@ from numba.cpython.unsafe import numbers
 from numpy.typing import NDArray
 from pyroaring import BitMap, BitMap64
 
-from editlog.errors import InputError
+from shoal.editlog.errors import InputError
 from shoal.expressions.types import text_buffers
 
 NARROW, ROARING, WIDE, ROARING_64 = 1, 2, 3, 4  # the first byte; the empty set has none

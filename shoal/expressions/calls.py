@@ -9,7 +9,7 @@ from importlib.metadata import version
 
 from sqlglot import exp
 
-from editlog.errors import InputError
+from shoal.editlog.errors import InputError
 from shoal.expressions import bitmap_calls, duck, functions, kinds, operators
 from shoal.expressions.bitmap_calls import Dress
 from shoal.expressions.dialect import template

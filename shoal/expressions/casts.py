@@ -4,7 +4,7 @@ import re
 
 from sqlglot import exp
 
-from editlog.errors import InputError
+from shoal.editlog.errors import InputError
 from shoal.expressions import kinds, types, zones
 from shoal.expressions.dialect import Template
 from shoal.expressions.kinds import Kind

@@ -8,7 +8,7 @@ import sqlglot
 from sqlglot import TokenType, exp
 from sqlglot.errors import ErrorLevel, ParseError, SqlglotError
 
-from editlog.errors import InputError
+from shoal.editlog.errors import InputError
 
 MAX_EXPRESSION_CHARACTERS = 100_000
 MAX_EXPRESSION_DEPTH = 200

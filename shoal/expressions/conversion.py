@@ -8,8 +8,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from sqlglot import exp
 
-from catalog.schema import Column
-from editlog.errors import InputError
+from shoal.catalog.schema import Column
+from shoal.editlog.errors import InputError
 from shoal.expressions import casts, duck, kinds, types
 from shoal.expressions.calls import Calls
 from shoal.expressions.dialect import folded, for_duckdb, parse_expression

@@ -18,7 +18,7 @@ from sqlglot.generators.duckdb import DuckDBGenerator
 from sqlglot.parsers.doris import DorisParser
 from sqlglot.tokenizer_core import Token
 
-from editlog.errors import InputError
+from shoal.editlog.errors import InputError
 from shoal.expressions import duck
 from shoal.expressions.functions import AGGREGATES, is_known
 

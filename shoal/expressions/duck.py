@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import pyarrow as pa
 
-from editlog.errors import InputError
+from shoal.editlog.errors import InputError
 
 if TYPE_CHECKING:
     from duckdb import DuckDBPyConnection

@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 
 from sqlglot import exp
 
-from editlog.errors import InputError
+from shoal.editlog.errors import InputError
 from shoal.expressions import casts, functions, kinds, operators
 from shoal.expressions.calls import Calls
 from shoal.expressions.dialect import DIALECT, blaming, template

@@ -6,7 +6,7 @@ from datetime import datetime
 
 from sqlglot import exp
 
-from editlog.errors import InputError
+from shoal.editlog.errors import InputError
 from shoal.expressions import kinds, zones
 from shoal.expressions.functions import UNITS
 from shoal.expressions.operators import (

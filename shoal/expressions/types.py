@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from editlog.errors import InputError
+from shoal.editlog.errors import InputError
 
 BOOLEAN, BIGINT, DOUBLE, DATE, DATETIME, STRING = "BOOLEAN", "BIGINT", "DOUBLE", "DATE", "DATETIME", "STRING"
 BITMAP = "BITMAP"

@@ -4,7 +4,7 @@ import re
 from datetime import UTC, datetime, timedelta, timezone, tzinfo
 from zoneinfo import ZoneInfo
 
-from editlog.errors import InputError
+from shoal.editlog.errors import InputError
 
 
 def find_zone(name: str) -> tzinfo:

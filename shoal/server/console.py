@@ -10,15 +10,15 @@ from urllib.parse import urlencode
 
 from starlette.responses import HTMLResponse, Response
 
-from capacity.forecast import make_forecast
-from capacity.home_history import home_history
-from capacity.page import render_page
-from capacity.units import format_bytes
-from editlog.errors import AccessError, InputError, NotFoundError
-from recovery.status import format_time, read_status
 from shoal import access
 from shoal.access import User
+from shoal.capacity.forecast import make_forecast
+from shoal.capacity.home_history import home_history
+from shoal.capacity.page import render_page
+from shoal.capacity.units import format_bytes
+from shoal.editlog.errors import AccessError, InputError, NotFoundError
 from shoal.engine import Engine
+from shoal.recovery.status import format_time, read_status
 from shoal.server.requests import Call, LoginError
 from shoal.sql import show_layout, show_service
 from shoal.storage.partition_details import find_partitions

@@ -6,12 +6,12 @@ from typing import Any
 
 from starlette.responses import JSONResponse, PlainTextResponse, Response
 
-from catalog.values import Receipt, Transaction
-from editlog import failpoints
-from editlog.errors import InputError, NotFoundError, UnavailableError
-from editlog.logs import get_logger
 from shoal import access
 from shoal.access import User
+from shoal.catalog.values import Receipt, Transaction
+from shoal.editlog import failpoints
+from shoal.editlog.errors import InputError, NotFoundError, UnavailableError
+from shoal.editlog.logs import get_logger
 from shoal.engine import Engine
 from shoal.server.requests import Call, LoginError, Redirect, retry_header
 from shoal.server.service import Service, explain_failure

@@ -12,18 +12,18 @@ from contextlib import contextmanager
 from importlib.metadata import version
 from typing import TYPE_CHECKING, Any
 
-from editlog.errors import NotLeaderError, UnavailableError
-from editlog.logs import get_logger
-from recovery.home import Home
-from recovery.paths import HomePaths
-from recovery.replication import read_marker, replicated_reader, session_for, write_marker, write_private
-from recovery.status import format_time
 from shoal import access
+from shoal.editlog.errors import NotLeaderError, UnavailableError
+from shoal.editlog.logs import get_logger
 from shoal.engine import Engine
+from shoal.recovery.home import Home
+from shoal.recovery.paths import HomePaths
+from shoal.recovery.replication import read_marker, replicated_reader, session_for, write_marker, write_private
+from shoal.recovery.status import format_time
 from shoal.server.settings import Settings
 
 if TYPE_CHECKING:
-    from editlog.zookeeper_log import Term
+    from shoal.editlog.zookeeper_log import Term
 
 PASSWORD_VARIABLE, PASSWORD_FILE = "SHOAL_ROOT_PASSWORD", "root-password"
 _STEP_SECONDS, _REPORT_SECONDS = 0.2, 2.0
@@ -180,7 +180,7 @@ class Frontend:
             if self._engine is None and not any(each.is_alive() for each in self._closers):
                 self._open(None)
             return
-        from editlog.zookeeper_log import Term
+        from shoal.editlog.zookeeper_log import Term
 
         if self._term is None and (term := Term.begin(self._reader, self.url, self._wake)):
             self._open(term)

@@ -6,9 +6,9 @@ from contextlib import suppress
 from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
-from editlog.errors import UnavailableError
 from shoal.backends.compute_groups import all_groups
 from shoal.backends.queues import PRIORITIES
+from shoal.editlog.errors import UnavailableError
 from shoal.engine import Engine
 from shoal.server.frontend import Frontend
 

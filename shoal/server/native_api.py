@@ -16,16 +16,16 @@ from typing import IO, Any
 import pyarrow as pa
 from starlette.responses import JSONResponse, Response, StreamingResponse
 
-from catalog.schema import check_name, split_table_name
-from catalog.state import GLOBAL_PREFIX
-from editlog import disk
-from editlog.errors import InputError, ShoalError
-from recovery.progress import silent
 from shoal import access
 from shoal.access import User
 from shoal.analysis import analyse
 from shoal.backends.job import Job
+from shoal.catalog.schema import check_name, split_table_name
+from shoal.catalog.state import GLOBAL_PREFIX
+from shoal.editlog import disk
+from shoal.editlog.errors import InputError, ShoalError
 from shoal.engine import Engine
+from shoal.recovery.progress import silent
 from shoal.server.requests import Call, spooled_file
 from shoal.server.stream.formats import too_large
 from shoal.sql.parsing import MAX_CHARACTERS, parse

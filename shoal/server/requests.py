@@ -15,9 +15,9 @@ from anyio import CapacityLimiter, to_thread
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse, RedirectResponse, Response
 
-from editlog import disk, errors
-from editlog.errors import AccessError, ShoalError
 from shoal.access import User
+from shoal.editlog import disk, errors
+from shoal.editlog.errors import AccessError, ShoalError
 from shoal.engine import Engine
 from shoal.server.service import Service, explain_failure
 from shoal.server.stream.formats import too_large

@@ -15,10 +15,10 @@ from starlette.applications import Starlette
 from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 
-from editlog.errors import UnavailableError
-from editlog.logs import get_logger
-from recovery.status import format_time
 from shoal import access
+from shoal.editlog.errors import UnavailableError
+from shoal.editlog.logs import get_logger
+from shoal.recovery.status import format_time
 from shoal.server import console, native_api
 from shoal.server.doris_api import DorisApi
 from shoal.server.frontend import Frontend

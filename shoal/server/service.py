@@ -11,14 +11,14 @@ from typing import Any, Protocol
 
 import pyarrow as pa
 
-from editlog.errors import AccessError, NotFoundError, ShoalError
-from editlog.logs import get_logger
-from recovery.replication import cluster_secret
 from shoal import access
 from shoal.access import User
 from shoal.backends.queues import PRIORITIES
 from shoal.client import Connection
+from shoal.editlog.errors import AccessError, NotFoundError, ShoalError
+from shoal.editlog.logs import get_logger
 from shoal.engine import Engine
+from shoal.recovery.replication import cluster_secret
 from shoal.server.frontend import Frontend
 from shoal.server.metrics import Metrics
 from shoal.server.settings import Settings

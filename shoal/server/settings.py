@@ -6,7 +6,7 @@ import ssl
 from dataclasses import dataclass
 from pathlib import Path
 
-from editlog.errors import InputError
+from shoal.editlog.errors import InputError
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -4,11 +4,11 @@ from contextlib import suppress
 
 import pyarrow as pa
 
-from editlog.errors import AlreadyExistsError, InputError, NotFoundError
 from shoal import access
 from shoal.access import User
 from shoal.backends import compute_groups
 from shoal.backends.queues import PRIORITIES, parse_priority
+from shoal.editlog.errors import AlreadyExistsError, InputError, NotFoundError
 from shoal.sql import statements as s
 from shoal.sql.context import Context
 from shoal.sql.show_layout import result

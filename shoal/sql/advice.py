@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 
 from sqlglot import exp
 
-from catalog.draft import Draft
-from catalog.schema import View
-from catalog.values import Table
-from editlog.errors import InputError, ShoalError
-from recovery.progress import Progress
+from shoal.catalog.draft import Draft
+from shoal.catalog.schema import View
+from shoal.catalog.values import Table
+from shoal.editlog.errors import InputError, ShoalError
+from shoal.recovery.progress import Progress
 from shoal.sql import binding, routing
 from shoal.sql.advice_needs import Need, Subject, needs_of
 from shoal.sql.create_text import identifier, literal

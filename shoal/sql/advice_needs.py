@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 from sqlglot import exp
 
-from catalog.snapshot import Snapshot
-from catalog.values import Table
+from shoal.catalog.snapshot import Snapshot
+from shoal.catalog.values import Table
 from shoal.expressions import types
 from shoal.expressions.dialect import DIALECT, conjuncts, folded
 from shoal.sql.create_text import identifier

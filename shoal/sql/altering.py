@@ -3,11 +3,11 @@
 from collections.abc import Iterable
 from contextlib import suppress
 
-from catalog import edits
-from catalog.draft import Draft
-from catalog.schema import Schema
-from catalog.values import Table
-from editlog.errors import InputError, NotFoundError
+from shoal.catalog import edits
+from shoal.catalog.draft import Draft
+from shoal.catalog.schema import Schema
+from shoal.catalog.values import Table
+from shoal.editlog.errors import InputError, NotFoundError
 from shoal.sql import column_changes, definitions, moving, partition_changes, properties
 from shoal.sql import statements as s
 from shoal.sql.context import Context

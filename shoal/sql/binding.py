@@ -13,10 +13,10 @@ from sqlglot.optimizer.normalize_identifiers import normalize_identifiers
 from sqlglot.optimizer.qualify import qualify
 from sqlglot.schema import MappingSchema
 
-from catalog.snapshot import Snapshot
-from catalog.values import Table
-from editlog.errors import InputError, NotFoundError
 from shoal.access import READ
+from shoal.catalog.snapshot import Snapshot
+from shoal.catalog.values import Table
+from shoal.editlog.errors import InputError, NotFoundError
 from shoal.expressions import casts, duck, kinds
 from shoal.expressions.dialect import DIALECT, TITLE, blaming, folded
 from shoal.sql import system_tables

@@ -4,11 +4,11 @@ import numpy as np
 import pyarrow as pa
 from sqlglot import exp
 
-from catalog.draft import Draft
-from catalog.relation import Rows
-from catalog.schema import Column
-from catalog.values import Receipt, Table
-from editlog.errors import InputError
+from shoal.catalog.draft import Draft
+from shoal.catalog.relation import Rows
+from shoal.catalog.schema import Column
+from shoal.catalog.values import Receipt, Table
+from shoal.editlog.errors import InputError
 from shoal.expressions.dialect import quoted_column
 from shoal.sql.context import Context
 from shoal.sql.definitions import find

@@ -6,7 +6,7 @@ from itertools import chain, combinations, product
 
 from sqlglot import exp
 
-from editlog.errors import InputError
+from shoal.editlog.errors import InputError
 from shoal.expressions import kinds
 from shoal.expressions.calls import Calls
 from shoal.expressions.dialect import DIALECT, blaming

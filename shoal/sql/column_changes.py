@@ -2,8 +2,8 @@
 
 from sqlglot import exp
 
-from catalog.schema import Column, Schema
-from editlog.errors import AlreadyExistsError, InputError
+from shoal.catalog.schema import Column, Schema
+from shoal.editlog.errors import AlreadyExistsError, InputError
 from shoal.expressions import types
 from shoal.expressions.checked import find_column, fold
 from shoal.expressions.dialect import parse_expression

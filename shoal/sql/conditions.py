@@ -8,8 +8,8 @@ from typing import Any
 
 from sqlglot import exp
 
-from catalog.schema import Column
-from editlog.errors import InputError
+from shoal.catalog.schema import Column
+from shoal.editlog.errors import InputError
 from shoal.expressions import duck
 from shoal.expressions.dialect import Template, conjuncts, for_duckdb
 from shoal.sql.domains import AND, IS_NULL, OR, Domain, Test, domain_of

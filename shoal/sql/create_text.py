@@ -2,11 +2,11 @@
 
 from collections.abc import Iterable, Iterator
 
-from catalog.relation import Rows
-from catalog.schema import Column, Schema
-from catalog.snapshot import Snapshot
-from catalog.state import MAX_BOUND
-from catalog.values import Partition, Table
+from shoal.catalog.relation import Rows
+from shoal.catalog.schema import Column, Schema
+from shoal.catalog.snapshot import Snapshot
+from shoal.catalog.state import MAX_BOUND
+from shoal.catalog.values import Partition, Table
 from shoal.expressions import types
 from shoal.storage.completion import NOW, TODAY
 from shoal.storage.partition_details import NULL_RANGE, Detail, Values, described, value_text

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 import pyarrow as pa
 
-from catalog.schema import MAX_COLUMN_COUNT, Column, Schema
-from editlog.errors import InputError
+from shoal.catalog.schema import MAX_COLUMN_COUNT, Column, Schema
+from shoal.editlog.errors import InputError
 from shoal.expressions import casts, conversion, types
 from shoal.expressions.checked import fold, require_column
 from shoal.sql import properties

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from sqlglot import exp
 
-from catalog.schema import Column
+from shoal.catalog.schema import Column
 from shoal.expressions import casts, duck
 from shoal.sql.plan import Plan, Scan, grouping_sets
 from shoal.storage.chunks import RowGroup

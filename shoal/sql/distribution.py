@@ -4,7 +4,7 @@ from collections.abc import Collection
 
 from sqlglot import exp
 
-from editlog.errors import InputError
+from shoal.editlog.errors import InputError
 from shoal.sql.locality import Local, Locality, NotLocalError
 from shoal.sql.plan import Exchange, Plan, grouping_sets, is_aggregation, own_nodes, sources_of
 from shoal.sql.splitting import Splitter, counted_distinctly

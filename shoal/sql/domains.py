@@ -9,8 +9,8 @@ from fractions import Fraction
 from functools import reduce
 from typing import Any, NamedTuple
 
-from catalog.schema import Column
-from catalog.state import MAX_BOUND, MIN_BOUND
+from shoal.catalog.schema import Column
+from shoal.catalog.state import MAX_BOUND, MIN_BOUND
 from shoal.expressions import types
 
 Interval = tuple[Any, Any]  # of stored values; both ends are included, and None is no end

@@ -6,7 +6,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from editlog.errors import InputError
+from shoal.editlog.errors import InputError
 from shoal.sql.context import Context
 from shoal.sql.statements import Export
 from shoal.sql.text import mysql_text

@@ -11,8 +11,8 @@ import pyarrow.compute as pc
 # side, and tells the stream no columns. This is why pyproject.toml holds DuckDB to one minor version.
 from duckdb._sources import ArrowScanSource
 
-from catalog.schema import Column
 from shoal.backends.job import Job
+from shoal.catalog.schema import Column
 from shoal.expressions import types
 from shoal.sql.narrowing import narrow_type
 from shoal.sql.plan import Scan

@@ -15,13 +15,13 @@ from typing import NamedTuple
 import duckdb
 import pyarrow as pa
 
-from editlog import disk
-from editlog.errors import CancelledError, InputError
-from recovery.progress import Progress, silent
 from shoal.backends.job import Job
 from shoal.backends.threads import run_fragments
+from shoal.editlog import disk
+from shoal.editlog.errors import CancelledError, InputError
 from shoal.expressions import duck
 from shoal.expressions.dialect import folded
+from shoal.recovery.progress import Progress, silent
 from shoal.sql import assignment
 from shoal.sql.direct import DirectScan
 from shoal.sql.feeds import Feed, ScanReader, batched

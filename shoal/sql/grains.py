@@ -5,7 +5,7 @@ from datetime import date
 
 from sqlglot import exp
 
-from catalog.schema import Column
+from shoal.catalog.schema import Column
 from shoal.expressions import types
 from shoal.expressions.dialect import Template
 from shoal.sql.conditions import constant, tests_of

@@ -4,8 +4,8 @@ from typing import TYPE_CHECKING, Any
 
 import pyarrow as pa
 
-from editlog.errors import NotFoundError
 from shoal.access import User
+from shoal.editlog.errors import NotFoundError
 
 if TYPE_CHECKING:
     from shoal.sql.context import Context

@@ -8,13 +8,13 @@ import numpy as np
 import pyarrow as pa
 from sqlglot import exp
 
-from catalog.apply_loads import check_label
-from catalog.draft import Draft
-from catalog.relation import Rows
-from catalog.schema import Column
-from catalog.snapshot import Snapshot
-from catalog.values import Receipt, Table
-from editlog.errors import InputError
+from shoal.catalog.apply_loads import check_label
+from shoal.catalog.draft import Draft
+from shoal.catalog.relation import Rows
+from shoal.catalog.schema import Column
+from shoal.catalog.snapshot import Snapshot
+from shoal.catalog.values import Receipt, Table
+from shoal.editlog.errors import InputError
 from shoal.expressions import types
 from shoal.expressions.checked import require_column
 from shoal.sql.context import Context

@@ -4,12 +4,12 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from catalog import edits
-from catalog.apply_objects import check_fits_group
-from catalog.draft import Draft
-from catalog.schema import split_table_name
-from catalog.values import Group, Table
-from editlog.errors import InputError, NotFoundError
+from shoal.catalog import edits
+from shoal.catalog.apply_objects import check_fits_group
+from shoal.catalog.draft import Draft
+from shoal.catalog.schema import split_table_name
+from shoal.catalog.values import Group, Table
+from shoal.editlog.errors import InputError, NotFoundError
 from shoal.sql.context import Context
 from shoal.sql.statements import Rebucket
 from shoal.sql.writing import Writer, new_label, writing

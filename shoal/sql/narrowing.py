@@ -3,7 +3,7 @@
 import pyarrow as pa
 from sqlglot import exp
 
-from catalog.schema import Column
+from shoal.catalog.schema import Column
 from shoal.expressions import types
 from shoal.sql.plan import Plan, Scan
 from shoal.storage.chunks import RowGroup

@@ -4,11 +4,11 @@ from dataclasses import replace
 
 import pyarrow as pa
 
-from catalog import edits
-from catalog.draft import Draft
-from catalog.schema import DEFAULT_DATABASE, Schema, split_table_name
-from catalog.values import Dropped, Receipt, Table
-from editlog.errors import InputError, NotFoundError
+from shoal.catalog import edits
+from shoal.catalog.draft import Draft
+from shoal.catalog.schema import DEFAULT_DATABASE, Schema, split_table_name
+from shoal.catalog.values import Dropped, Receipt, Table
+from shoal.editlog.errors import InputError, NotFoundError
 from shoal.expressions import types
 from shoal.sql import definitions, partition_changes, properties, system_tables
 from shoal.sql import statements as s

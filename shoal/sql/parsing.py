@@ -13,7 +13,7 @@ from sqlglot import TokenType, exp
 from sqlglot.errors import ParseError
 from sqlglot.tokenizer_core import Token
 
-from editlog.errors import InputError
+from shoal.editlog.errors import InputError
 from shoal.expressions.dialect import DIALECT, tokenize
 from shoal.sql import show_fixed
 from shoal.sql import statements as s

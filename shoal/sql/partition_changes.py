@@ -6,12 +6,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from catalog import edits
-from catalog.draft import Draft
-from catalog.schema import Schema, check_name
-from catalog.state import MAX_BOUND, MIN_BOUND
-from catalog.values import Table
-from editlog.errors import AlreadyExistsError, InputError, NotFoundError
+from shoal.catalog import edits
+from shoal.catalog.draft import Draft
+from shoal.catalog.schema import Schema, check_name
+from shoal.catalog.state import MAX_BOUND, MIN_BOUND
+from shoal.catalog.values import Table
+from shoal.editlog.errors import AlreadyExistsError, InputError, NotFoundError
 from shoal.expressions import conversion, types
 from shoal.sql.create_text import bounds_of
 from shoal.sql.statements import MAXVALUE, Constants, PartitionSeries, PartitionSpec

@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 from typing import assert_never
 
-from catalog.state import GLOBAL_PREFIX
-from editlog.errors import AccessError
 from shoal.access import ADMIN, EVERY_DATABASE, LOAD, OWNER, READ
+from shoal.catalog.state import GLOBAL_PREFIX
+from shoal.editlog.errors import AccessError
 from shoal.sql import changes, properties, system_tables
 from shoal.sql import statements as s
 from shoal.sql.context import Context

@@ -8,11 +8,11 @@ from typing import NamedTuple
 import pyarrow as pa
 from sqlglot import exp
 
-from catalog.relation import Rows
-from catalog.schema import Column
-from catalog.snapshot import Snapshot
-from catalog.values import Table
-from recovery.paths import HomePaths
+from shoal.catalog.relation import Rows
+from shoal.catalog.schema import Column
+from shoal.catalog.snapshot import Snapshot
+from shoal.catalog.values import Table
+from shoal.recovery.paths import HomePaths
 from shoal.sql.domains import Domain
 from shoal.storage.chunks import Chunk, Matching, plan_chunks
 

@@ -3,8 +3,8 @@
 import math
 import re
 
-from capacity.units import parse_quantity
-from editlog.errors import InputError
+from shoal.capacity.units import parse_quantity
+from shoal.editlog.errors import InputError
 from shoal.sql.create_text import WIDTH_PROPERTY
 from shoal.storage import bloom, dynamic_partitions
 

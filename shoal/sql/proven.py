@@ -5,7 +5,7 @@ from typing import Any
 
 from sqlglot import exp
 
-from catalog.schema import Column
+from shoal.catalog.schema import Column
 from shoal.expressions import types
 from shoal.expressions.dialect import conjuncts
 from shoal.sql.conditions import OPERATORS, written

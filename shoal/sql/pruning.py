@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from catalog.relation import Rows
-from catalog.schema import Column
-from catalog.state import MAX_BOUND, MIN_BOUND
+from shoal.catalog.relation import Rows
+from shoal.catalog.schema import Column
+from shoal.catalog.state import MAX_BOUND, MIN_BOUND
 from shoal.expressions import types
 from shoal.sql.domains import Domain
 from shoal.sql.plan import Scan

@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 from sqlglot import exp
 
-from catalog.coverage import uncovered
-from catalog.schema import View
+from shoal.catalog.coverage import uncovered
+from shoal.catalog.schema import View
 from shoal.expressions.dialect import folded
 from shoal.sql.conditions import domains_within
 from shoal.sql.plan import Plan, Scan, sources_of

@@ -8,16 +8,16 @@ from typing import Any, assert_never
 import pyarrow as pa
 from sqlglot import exp
 
-from catalog import edits
-from catalog.draft import Draft
-from catalog.schema import DEFAULT_DATABASE
-from catalog.values import Receipt
-from editlog.errors import AccessError, InputError
-from recovery.progress import Progress, silent
 from shoal.access import OWNER, find_user, make_demand
 from shoal.backends.compute_groups import find_group
 from shoal.backends.job import Job
+from shoal.catalog import edits
+from shoal.catalog.draft import Draft
+from shoal.catalog.schema import DEFAULT_DATABASE
+from shoal.catalog.values import Receipt
+from shoal.editlog.errors import AccessError, InputError
 from shoal.engine import Engine
+from shoal.recovery.progress import Progress, silent
 from shoal.sql import accounts, altering, changes, export, inserts, moving, objects, query_log, show, system_tables
 from shoal.sql import statements as s
 from shoal.sql.context import Context

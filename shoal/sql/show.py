@@ -9,12 +9,12 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from sqlglot import exp
 
-from capacity.units import format_bytes
-from catalog.schema import DEFAULT_DATABASE, split_table_name
-from catalog.snapshot import Snapshot
-from catalog.state import NOT_COMMITTED, name_key
-from catalog.values import Status, Table
-from editlog.errors import InputError, NotFoundError
+from shoal.capacity.units import format_bytes
+from shoal.catalog.schema import DEFAULT_DATABASE, split_table_name
+from shoal.catalog.snapshot import Snapshot
+from shoal.catalog.state import NOT_COMMITTED, name_key
+from shoal.catalog.values import Status, Table
+from shoal.editlog.errors import InputError, NotFoundError
 from shoal.sql import accounts, show_fixed, show_layout, show_service, system_tables
 from shoal.sql.context import Context
 from shoal.sql.create_text import create_text, identifier, type_text

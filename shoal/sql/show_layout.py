@@ -6,12 +6,12 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from capacity.units import format_bytes
-from catalog.relation import Rows
-from catalog.schema import Column
-from catalog.snapshot import Snapshot
-from catalog.state import MAX_BOUND
-from catalog.values import Partition, Table
+from shoal.capacity.units import format_bytes
+from shoal.catalog.relation import Rows
+from shoal.catalog.schema import Column
+from shoal.catalog.snapshot import Snapshot
+from shoal.catalog.state import MAX_BOUND
+from shoal.catalog.values import Partition, Table
 from shoal.expressions import types
 from shoal.sql.create_text import bounds_of, ordered
 from shoal.storage.partition_details import NULL_RANGE, Detail, Values, value_text

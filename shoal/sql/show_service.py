@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from catalog.apply_loads import prepared_load
-from catalog.coverage import uncovered
-from catalog.registers import Register, read_register
-from catalog.snapshot import Snapshot
-from catalog.values import Table
 from shoal.backends.compute_groups import all_groups
 from shoal.backends.queues import PRIORITIES
+from shoal.catalog.apply_loads import prepared_load
+from shoal.catalog.coverage import uncovered
+from shoal.catalog.registers import Register, read_register
+from shoal.catalog.snapshot import Snapshot
+from shoal.catalog.values import Table
 from shoal.engine import Engine
 from shoal.sql.show_layout import result
 

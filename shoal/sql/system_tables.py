@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING, Any
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from catalog.schema import DEFAULT_DATABASE
-from catalog.snapshot import Snapshot
-from editlog.errors import NotFoundError
 from shoal.access import ADMIN
+from shoal.catalog.schema import DEFAULT_DATABASE
+from shoal.catalog.snapshot import Snapshot
+from shoal.editlog.errors import NotFoundError
 from shoal.expressions import types
 from shoal.sql import query_log
 from shoal.sql.create_text import type_text

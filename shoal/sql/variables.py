@@ -1,7 +1,7 @@
 """A session's variables. Most of Doris's tune its planner or its memory, and are accepted and kept without effect."""
 
-from editlog.errors import InputError
 from shoal.backends.queues import parse_priority
+from shoal.editlog.errors import InputError
 from shoal.expressions import zones
 from shoal.sql.rules import RULES
 

@@ -5,11 +5,11 @@ from collections.abc import Callable, Iterator
 import pyarrow as pa
 from sqlglot import exp
 
-from catalog import edits
-from catalog.draft import Draft
-from catalog.schema import Column, Schema, View, check_name
-from catalog.values import Table
-from editlog.errors import AlreadyExistsError, InputError
+from shoal.catalog import edits
+from shoal.catalog.draft import Draft
+from shoal.catalog.schema import Column, Schema, View, check_name
+from shoal.catalog.values import Table
+from shoal.editlog.errors import AlreadyExistsError, InputError
 from shoal.expressions import bitmap_calls, duck, types
 from shoal.expressions.conversion import UNSTEADY_FUNCTIONS
 from shoal.expressions.dialect import Template, conjuncts, folded, quoted_column

@@ -7,11 +7,11 @@ from pathlib import Path
 
 import pyarrow as pa
 
-from catalog import edits
-from catalog.draft import Draft
-from catalog.relation import Rows
-from catalog.schema import Column
-from catalog.values import Receipt, Table
+from shoal.catalog import edits
+from shoal.catalog.draft import Draft
+from shoal.catalog.relation import Rows
+from shoal.catalog.schema import Column
+from shoal.catalog.values import Receipt, Table
 from shoal.expressions.conversion import convert
 from shoal.sql.context import Context
 from shoal.storage.partitioning import Router

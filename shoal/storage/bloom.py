@@ -4,7 +4,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from catalog.schema import Column, Schema
+from shoal.catalog.schema import Column, Schema
 from shoal.expressions import types
 from shoal.storage.bucketing import hashes_of
 

@@ -14,8 +14,8 @@ from pathlib import Path
 
 import pyarrow as pa
 
-from editlog import disk
 from shoal.backends.job import Job
+from shoal.editlog import disk
 
 DEFAULT_LIMIT_BYTES = 4_000_000_000
 FORMAT_VERSION = 1

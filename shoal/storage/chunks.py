@@ -11,12 +11,12 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from catalog.relation import Rows
-from catalog.schema import Column, Schema
-from catalog.snapshot import Snapshot
-from catalog.values import Table
-from recovery.paths import HomePaths
+from shoal.catalog.relation import Rows
+from shoal.catalog.schema import Column, Schema
+from shoal.catalog.snapshot import Snapshot
+from shoal.catalog.values import Table
 from shoal.expressions import types
+from shoal.recovery.paths import HomePaths
 from shoal.storage.cache import Cache
 from shoal.storage.file_format import SLOT
 from shoal.storage.file_reader import DataFile, ValueRange, column_ranges, range_of, read_footer

@@ -5,12 +5,12 @@ from collections.abc import Iterator
 import numpy as np
 import pyarrow as pa
 
-from catalog import edits
-from catalog.snapshot import Snapshot
-from editlog.errors import ConflictError
-from recovery.home import Home
-from recovery.paths import HomePaths
+from shoal.catalog import edits
+from shoal.catalog.snapshot import Snapshot
+from shoal.editlog.errors import ConflictError
 from shoal.expressions import types
+from shoal.recovery.home import Home
+from shoal.recovery.paths import HomePaths
 from shoal.storage.bucketing import buckets_of
 from shoal.storage.dictionary import Dictionary, appending, segment_columns, segment_groups
 from shoal.storage.scan import plan_scan, scan

@@ -11,18 +11,18 @@ from typing import TYPE_CHECKING
 import numpy as np
 import pyarrow as pa
 
-from catalog import edits
-from catalog.excerpt import Excerpt
-from catalog.relation import Rows
-from catalog.schema import Column
-from catalog.service import rowset_refs
-from catalog.snapshot import Snapshot
-from catalog.values import Table
-from editlog import failpoints
-from editlog.errors import ConflictError, NotFoundError, UnavailableError
-from recovery.chore import Chore
-from recovery.home import Home
 from shoal.backends.job import Job
+from shoal.catalog import edits
+from shoal.catalog.excerpt import Excerpt
+from shoal.catalog.relation import Rows
+from shoal.catalog.schema import Column
+from shoal.catalog.service import rowset_refs
+from shoal.catalog.snapshot import Snapshot
+from shoal.catalog.values import Table
+from shoal.editlog import failpoints
+from shoal.editlog.errors import ConflictError, NotFoundError, UnavailableError
+from shoal.recovery.chore import Chore
+from shoal.recovery.home import Home
 from shoal.storage import bloom
 from shoal.storage.dictionary import segment_columns, segment_groups
 from shoal.storage.file_format import stored_columns

@@ -10,8 +10,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from catalog.schema import Column, Schema
-from editlog.errors import InputError
+from shoal.catalog.schema import Column, Schema
+from shoal.editlog.errors import InputError
 from shoal.expressions import types
 from shoal.expressions.checked import find_column
 from shoal.storage.merging import DELETE_SIGN

@@ -17,14 +17,14 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from catalog.schema import Column
-from catalog.snapshot import Snapshot
-from catalog.state import rows_of
-from catalog.values import Group
-from editlog.errors import InputError
-from recovery.home import Home
-from recovery.paths import HomePaths
+from shoal.catalog.schema import Column
+from shoal.catalog.snapshot import Snapshot
+from shoal.catalog.state import rows_of
+from shoal.catalog.values import Group
+from shoal.editlog.errors import InputError
 from shoal.expressions.types import as_mask, one_array, raw_values
+from shoal.recovery.home import Home
+from shoal.recovery.paths import HomePaths
 from shoal.storage.file_format import NO_SLOT, SLOT
 from shoal.storage.file_reader import DataFile, read_footer, read_row_groups
 from shoal.storage.scan import plan_scan

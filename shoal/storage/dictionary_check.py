@@ -5,11 +5,11 @@ from collections.abc import Iterator
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from catalog.snapshot import Snapshot
-from catalog.state import rows_of
-from catalog.values import Table
-from recovery.paths import HomePaths
-from recovery.progress import Progress
+from shoal.catalog.snapshot import Snapshot
+from shoal.catalog.state import rows_of
+from shoal.catalog.values import Table
+from shoal.recovery.paths import HomePaths
+from shoal.recovery.progress import Progress
 from shoal.storage.dictionary import segment_columns
 from shoal.storage.file_format import SLOT, has_slots
 from shoal.storage.scan import empty_rows, plan_scan, scan

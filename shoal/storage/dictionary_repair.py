@@ -5,11 +5,11 @@ from collections.abc import Iterator
 import numpy as np
 import pyarrow as pa
 
-from catalog import edits
-from catalog.service import rowset_refs
-from catalog.snapshot import Snapshot
-from catalog.state import rows_of
-from recovery.home import Home
+from shoal.catalog import edits
+from shoal.catalog.service import rowset_refs
+from shoal.catalog.snapshot import Snapshot
+from shoal.catalog.state import rows_of
+from shoal.recovery.home import Home
 from shoal.storage.dictionary import bucket_lengths, segment_columns, segment_groups
 from shoal.storage.file_format import NO_SLOT, SLOT
 from shoal.storage.scan import empty_rows, plan_scan, scan

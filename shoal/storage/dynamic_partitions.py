@@ -7,13 +7,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from catalog.draft import Draft
-from catalog.schema import Schema
-from catalog.service import Catalog
-from catalog.snapshot import Snapshot
-from catalog.state import MIN_BOUND
-from catalog.values import Table
-from editlog.errors import AlreadyExistsError, ConflictError, InputError, NotFoundError
+from shoal.catalog.draft import Draft
+from shoal.catalog.schema import Schema
+from shoal.catalog.service import Catalog
+from shoal.catalog.snapshot import Snapshot
+from shoal.catalog.state import MIN_BOUND
+from shoal.catalog.values import Table
+from shoal.editlog.errors import AlreadyExistsError, ConflictError, InputError, NotFoundError
 from shoal.expressions import types
 from shoal.expressions.zones import offset_seconds
 from shoal.storage import calendar

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from editlog import disk
-from editlog.errors import InputError
+from shoal.editlog import disk
+from shoal.editlog.errors import InputError
 
 
 def check_destination(path: str | os.PathLike[str]) -> Path:

@@ -6,8 +6,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.fs
 
-from catalog.schema import Column
-from catalog.values import Table
+from shoal.catalog.schema import Column
+from shoal.catalog.values import Table
 from shoal.expressions import types
 
 FORMAT_VERSION = 1

@@ -14,9 +14,9 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
-from catalog.schema import Column
-from editlog import record
-from editlog.errors import DamageError
+from shoal.catalog.schema import Column
+from shoal.editlog import record
+from shoal.editlog.errors import DamageError
 from shoal.expressions import types
 from shoal.storage.file_format import CHUNK, FILESYSTEM, FORMAT_VERSION
 from shoal.storage.merging import VERSION

@@ -18,11 +18,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from catalog.edits import Rowset
-from catalog.rowsets import pack_rowset
-from catalog.schema import Column
-from catalog.values import Table
-from editlog import disk, failpoints, record
+from shoal.catalog.edits import Rowset
+from shoal.catalog.rowsets import pack_rowset
+from shoal.catalog.schema import Column
+from shoal.catalog.values import Table
+from shoal.editlog import disk, failpoints, record
 from shoal.expressions.types import one_array, raw_values
 from shoal.storage import bloom
 from shoal.storage.file_format import CHUNK, FILESYSTEM, FORMAT_VERSION, SLOT, arrow_schema, stored_columns

@@ -5,13 +5,13 @@ from typing import NamedTuple
 
 import pyarrow as pa
 
-from catalog.edits import AppendDictionary, Rowset
-from catalog.excerpt import Excerpt
-from catalog.values import Group, Table
-from editlog.errors import InputError
-from recovery.progress import silent
 from shoal.backends.job import Job
+from shoal.catalog.edits import AppendDictionary, Rowset
+from shoal.catalog.excerpt import Excerpt
+from shoal.catalog.values import Group, Table
+from shoal.editlog.errors import InputError
 from shoal.expressions import types
+from shoal.recovery.progress import silent
 from shoal.storage.completion import Completer, needs_completing
 from shoal.storage.file_format import has_slots
 from shoal.storage.inputs.base import Input, Target, unit_conflict

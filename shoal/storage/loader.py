@@ -10,17 +10,17 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from catalog import edits
-from catalog.apply_loads import check_label, check_task_key
-from catalog.draft import Draft
-from catalog.excerpt import Excerpt
-from catalog.schema import check_name, split_table_name
-from catalog.values import Group, Receipt, Table, Transaction
-from editlog import failpoints
-from editlog.errors import AlreadyExistsError, ConflictError, InputError, LabelError, ShoalError, UnavailableError
-from recovery.home import Home
-from recovery.progress import Progress, silent
 from shoal.backends.job import Job
+from shoal.catalog import edits
+from shoal.catalog.apply_loads import check_label, check_task_key
+from shoal.catalog.draft import Draft
+from shoal.catalog.excerpt import Excerpt
+from shoal.catalog.schema import check_name, split_table_name
+from shoal.catalog.values import Group, Receipt, Table, Transaction
+from shoal.editlog import failpoints
+from shoal.editlog.errors import AlreadyExistsError, ConflictError, InputError, LabelError, ShoalError, UnavailableError
+from shoal.recovery.home import Home
+from shoal.recovery.progress import Progress, silent
 from shoal.storage import dynamic_partitions
 from shoal.storage.completion import Completer
 from shoal.storage.dictionary import RecentKeys, appending

@@ -7,7 +7,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from catalog.schema import Column, Schema
+from shoal.catalog.schema import Column, Schema
 from shoal.expressions import types
 from shoal.storage.sorting import counting_sort
 

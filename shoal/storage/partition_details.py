@@ -14,13 +14,13 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from catalog.relation import Rows
-from catalog.schema import Column
-from catalog.snapshot import Snapshot
-from catalog.state import MAX_BOUND, MIN_BOUND
-from catalog.values import Partition, Table
-from editlog import record
-from editlog.errors import NotFoundError
+from shoal.catalog.relation import Rows
+from shoal.catalog.schema import Column
+from shoal.catalog.snapshot import Snapshot
+from shoal.catalog.state import MAX_BOUND, MIN_BOUND
+from shoal.catalog.values import Partition, Table
+from shoal.editlog import record
+from shoal.editlog.errors import NotFoundError
 from shoal.expressions import types
 
 Range = tuple[int, int]

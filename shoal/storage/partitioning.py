@@ -7,13 +7,13 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from catalog import edits
-from catalog.relation import Rows
-from catalog.service import Catalog
-from catalog.snapshot import Snapshot
-from catalog.state import MAX_BOUND, MIN_BOUND
-from catalog.values import Partition, Table
-from editlog.errors import ConflictError, InputError
+from shoal.catalog import edits
+from shoal.catalog.relation import Rows
+from shoal.catalog.service import Catalog
+from shoal.catalog.snapshot import Snapshot
+from shoal.catalog.state import MAX_BOUND, MIN_BOUND
+from shoal.catalog.values import Partition, Table
+from shoal.editlog.errors import ConflictError, InputError
 from shoal.expressions import types
 from shoal.storage import calendar
 from shoal.storage.merging import number_rows

@@ -5,12 +5,12 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Protocol, TypeVar
 
-from catalog.edits import Rowset
-from editlog import disk
-from editlog.errors import InputError
-from recovery.home import Home
-from recovery.paths import FileId, HomePaths
 from shoal.backends.job import Job
+from shoal.catalog.edits import Rowset
+from shoal.editlog import disk
+from shoal.editlog.errors import InputError
+from shoal.recovery.home import Home
+from shoal.recovery.paths import FileId, HomePaths
 
 _ID_COUNT = 1 << 15  # more than the files of any one load
 

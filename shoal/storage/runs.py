@@ -12,7 +12,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from editlog import disk
+from shoal.editlog import disk
 from shoal.storage.bucketing import hashes_of
 from shoal.storage.merging import DUPLICATE
 from shoal.storage.partition_details import Range

@@ -7,12 +7,12 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from catalog.relation import Rows
-from catalog.schema import Column
-from catalog.snapshot import Snapshot
-from editlog.errors import InputError
-from recovery.paths import FileId, HomePaths
+from shoal.catalog.relation import Rows
+from shoal.catalog.schema import Column
+from shoal.catalog.snapshot import Snapshot
+from shoal.editlog.errors import InputError
 from shoal.expressions import types
+from shoal.recovery.paths import FileId, HomePaths
 from shoal.storage.file_reader import DataFile, read_row_groups
 
 _SMALL_BATCH_ROWS = 1 << 15

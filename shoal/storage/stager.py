@@ -8,14 +8,14 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from catalog.edits import AppendDictionary, Rowset
-from catalog.schema import Column
-from catalog.snapshot import Snapshot
-from catalog.values import Group
-from editlog import disk
-from recovery.progress import Progress
 from shoal.backends.threads import run_fragments
+from shoal.catalog.edits import AppendDictionary, Rowset
+from shoal.catalog.schema import Column
+from shoal.catalog.snapshot import Snapshot
+from shoal.catalog.values import Group
+from shoal.editlog import disk
 from shoal.expressions.types import raw_values
+from shoal.recovery.progress import Progress
 from shoal.storage import bloom, runs
 from shoal.storage.dictionary import Dictionary, RecentKeys, segment_columns, segment_groups
 from shoal.storage.file_format import NO_SLOT, SLOT, stored_columns

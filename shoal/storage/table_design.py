@@ -2,11 +2,11 @@
 
 from collections.abc import Sequence
 
-from catalog.schema import Schema, make_schema
-from catalog.service import DEFAULT_BUCKET_COUNT
-from catalog.snapshot import Snapshot
-from catalog.values import Group, Table
-from editlog.errors import InputError
+from shoal.catalog.schema import Schema, make_schema
+from shoal.catalog.service import DEFAULT_BUCKET_COUNT
+from shoal.catalog.snapshot import Snapshot
+from shoal.catalog.values import Group, Table
+from shoal.editlog.errors import InputError
 from shoal.expressions import types
 from shoal.expressions.checked import find_column, fold, match_column, require_column
 from shoal.storage.completion import is_optional

@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from catalog.schema import Column
+from shoal.catalog.schema import Column
 from shoal.expressions import types
 from shoal.storage.cache import Cache, read_entry
 from shoal.storage.file_format import SLOT

@@ -15,8 +15,8 @@ import pytest
 from mysql_mimic import IdentityProvider, MysqlServer, NativePasswordAuthPlugin, Session, User
 
 import shoal
-from capacity import shoal_model
-from recovery import daily
+from shoal.capacity import shoal_model
+from shoal.recovery import daily
 from tools.catalog_workloads import Shape, add_tables
 
 TODAY = datetime.now(UTC).replace(hour=0, minute=0, second=0, microsecond=0)

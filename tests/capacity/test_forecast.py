@@ -6,13 +6,13 @@ from datetime import date
 import numpy as np
 import pytest
 
-from capacity.forecast import make_forecast
-from capacity.history import History, to_date
-from capacity.profiles import PROFILES, Profile
-from capacity.regression import WALK_RATIOS, Regression
-from capacity.units import parse_quantities
-from capacity.what_if import NewTables, RetentionChange
-from editlog.errors import InputError
+from shoal.capacity.forecast import make_forecast
+from shoal.capacity.history import History, to_date
+from shoal.capacity.profiles import PROFILES, Profile
+from shoal.capacity.regression import WALK_RATIOS, Regression
+from shoal.capacity.units import parse_quantities
+from shoal.capacity.what_if import NewTables, RetentionChange
+from shoal.editlog.errors import InputError
 from tools.bench_capacity import judge
 from tools.histories import make_case
 

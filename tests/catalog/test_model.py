@@ -6,12 +6,12 @@ from contextlib import suppress
 
 import pytest
 
-from catalog import relation
-from catalog.expiry import Retention
-from catalog.values import Receipt, Transaction
-from editlog.errors import ConflictError, InputError
-from recovery import image
-from recovery.home import Home
+from shoal.catalog import relation
+from shoal.catalog.expiry import Retention
+from shoal.catalog.values import Receipt, Transaction
+from shoal.editlog.errors import ConflictError, InputError
+from shoal.recovery import image
+from shoal.recovery.home import Home
 
 RETENTION = Retention(label_seconds=500, dropped_seconds=200)
 TIMEOUT_SECONDS = 100

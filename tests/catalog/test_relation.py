@@ -3,8 +3,8 @@ import random
 
 import pytest
 
-from catalog import relation
-from catalog.relation import Layout, Relation, successor
+from shoal.catalog import relation
+from shoal.catalog.relation import Layout, Relation, successor
 
 LAYOUT = Layout({"a": "u2", "b": "u2"}, {"v": "u4"})
 

@@ -13,12 +13,12 @@ import numpy as np
 import pytest
 
 import shoal
-from catalog import edits
-from catalog.invariants import broken_invariants
-from catalog.state import LABELS, State
-from editlog import failpoints
-from editlog.lmdb_log import LogReader
-from recovery.startup import Tail, replay
+from shoal.catalog import edits
+from shoal.catalog.invariants import broken_invariants
+from shoal.catalog.state import LABELS, State
+from shoal.editlog import failpoints
+from shoal.editlog.lmdb_log import LogReader
+from shoal.recovery.startup import Tail, replay
 
 DAY = 86_400
 

@@ -8,10 +8,10 @@ import pytest
 from kazoo.client import KazooClient, TransactionRequest
 from kazoo.exceptions import ConnectionLoss, NoAuthError
 
-from editlog import lmdb_log, record, zookeeper_log
-from editlog.errors import DamageError, LogGapError, NotLeaderError, OutcomeUnknownError
-from editlog.zookeeper import ZooKeeper
-from editlog.zookeeper_log import Term, ZooKeeperLog, ZooKeeperReader
+from shoal.editlog import lmdb_log, record, zookeeper_log
+from shoal.editlog.errors import DamageError, LogGapError, NotLeaderError, OutcomeUnknownError
+from shoal.editlog.zookeeper import ZooKeeper
+from shoal.editlog.zookeeper_log import Term, ZooKeeperLog, ZooKeeperReader
 
 HOME = b"h" * 16
 

@@ -7,10 +7,10 @@ from types import SimpleNamespace
 import lmdb
 import pytest
 
-from editlog import failpoints, record
-from editlog.errors import DamageError, DiskError, FormatVersionError, LogGapError, OutcomeUnknownError
-from editlog.group_commit import GroupCommit
-from editlog.lmdb_log import LmdbLog, LogReader, create_log
+from shoal.editlog import failpoints, record
+from shoal.editlog.errors import DamageError, DiskError, FormatVersionError, LogGapError, OutcomeUnknownError
+from shoal.editlog.group_commit import GroupCommit
+from shoal.editlog.lmdb_log import LmdbLog, LogReader, create_log
 
 HOME = b"h" * 16
 

@@ -9,13 +9,13 @@ import pyarrow as pa
 import pytest
 
 import shoal
-from catalog import edits
-from catalog.invariants import broken_invariants
-from editlog import failpoints
-from recovery import upkeep
-from recovery.files import needed_files
-from recovery.paths import HomePaths
-from recovery.status import format_time
+from shoal.catalog import edits
+from shoal.catalog.invariants import broken_invariants
+from shoal.editlog import failpoints
+from shoal.recovery import upkeep
+from shoal.recovery.files import needed_files
+from shoal.recovery.paths import HomePaths
+from shoal.recovery.status import format_time
 
 NO_GRACE = shoal.Retention(garbage_seconds=0)
 

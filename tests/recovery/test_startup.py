@@ -8,17 +8,17 @@ import threading
 
 import pytest
 
-from catalog.state import State
-from editlog import failpoints, lmdb_log
-from editlog.errors import DamageError, DiskError, FormatVersionError
-from editlog.lmdb_log import LogReader
-from recovery import image
-from recovery.checkpointer import CheckpointPolicy
-from recovery.home import Home
-from recovery.image import list_images, load_image, read_manifest
-from recovery.paths import HomePaths
-from recovery.startup import Tail, replay
-from recovery.status import read_status
+from shoal.catalog.state import State
+from shoal.editlog import failpoints, lmdb_log
+from shoal.editlog.errors import DamageError, DiskError, FormatVersionError
+from shoal.editlog.lmdb_log import LogReader
+from shoal.recovery import image
+from shoal.recovery.checkpointer import CheckpointPolicy
+from shoal.recovery.home import Home
+from shoal.recovery.image import list_images, load_image, read_manifest
+from shoal.recovery.paths import HomePaths
+from shoal.recovery.startup import Tail, replay
+from shoal.recovery.status import read_status
 
 numbers = itertools.count()
 
@@ -127,7 +127,7 @@ def test_a_newer_image_asks_for_an_upgrade(tmp_path, monkeypatch):
 def test_shards_load_to_one_digest_in_any_order_on_any_number_of_threads(tmp_path, monkeypatch):
     monkeypatch.setattr(image, "BLOCK_BYTES", 100)
     monkeypatch.setattr(image, "SHARD_BYTES", 100)
-    monkeypatch.setattr("catalog.relation.PAGE_BYTES", 128)
+    monkeypatch.setattr("shoal.catalog.relation.PAGE_BYTES", 128)
     with Home(tmp_path) as home:
         add_tables(home, 30)
         home.checkpoint()
@@ -155,7 +155,7 @@ def test_an_image_taken_under_writes_plus_its_tail_equals_a_full_replay(tmp_path
 
 @pytest.mark.parametrize("trigger", ["size", "age"])
 def test_the_background_thread_checkpoints_and_trims(tmp_path, monkeypatch, trigger):
-    monkeypatch.setattr("recovery.home._UPKEEP_PERIOD_SECONDS", 0.01 if trigger == "age" else 1000)
+    monkeypatch.setattr("shoal.recovery.home._UPKEEP_PERIOD_SECONDS", 0.01 if trigger == "age" else 1000)
     policy = CheckpointPolicy(log_bytes=500) if trigger == "size" else CheckpointPolicy(age_seconds=0.01)
     trimmed = threading.Event()
     with failpoints.intercept(lambda name, path: trimmed.set() if name == "log.segment_trimmed" else None):  # noqa: SIM117

@@ -55,7 +55,7 @@ def test_a_users_home_is_drilled_on_a_copy(tmp_path):
 
 
 SKIP_SYNCS = """
-from editlog import disk
+from shoal.editlog import disk
 real_sync = disk.sync
 disk.sync = lambda path: None if {condition} else real_sync(path)
 """
@@ -68,11 +68,11 @@ disk.sync = lambda path: None if {condition} else real_sync(path)
         ("power-loss", SKIP_SYNCS.format(condition="path.parent.name == 'data'")),
         ("power-loss", SKIP_SYNCS.format(condition="path.name == 'log'")),
         ("power-loss", SKIP_SYNCS.format(condition="'-0' in path.name and 'images' in path.parts")),
-        ("damage", "from recovery import image\nimage.zlib = type('Z', (), {'crc32': lambda *given: 0})"),
+        ("damage", "from shoal.recovery import image\nimage.zlib = type('Z', (), {'crc32': lambda *given: 0})"),
         ("damaged-cache", "from shoal.storage import cache\ncache.zlib = type('Z', (), {'crc32': lambda *given: 0})"),
         (
             "clock-step",
-            "from catalog import apply_loads, snapshot\n"
+            "from shoal.catalog import apply_loads, snapshot\n"
             "apply_loads.earlier_receipt = snapshot.earlier_receipt = lambda *given: None",
         ),
     ],
@@ -100,7 +100,7 @@ def test_rival_attempts_load_each_task_once_under_every_fault(has_zookeeper):
 
 def test_they_do_not_without_the_key_check(has_zookeeper):
     unchecked = (
-        "import catalog.apply_loads as a, catalog.snapshot as s; a.task_receipt = s.task_receipt = lambda *_: None"
+        "from shoal.catalog import apply_loads as a, snapshot as s\na.task_receipt = s.task_receipt = lambda *_: None"
     )
     sabotage = f"from shoal.drills.servers import Server; Server.__init__.__kwdefaults__['preamble'] = {unchecked!r}"
     status, report = drill("--tasks", 20, sabotage=sabotage)

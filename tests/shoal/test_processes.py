@@ -11,7 +11,7 @@ import pyarrow as pa
 import pytest
 
 import shoal
-from recovery.files import orphan_files
+from shoal.recovery.files import orphan_files
 
 LOADER = """
 import sys

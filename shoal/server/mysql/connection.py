@@ -17,8 +17,8 @@ import pyarrow as pa
 from mysql_mimic import packets
 from mysql_mimic.types import Capabilities, Commands, ServerStatus, uint_len
 
-from editlog import errors
-from editlog.errors import InputError
+from shoal.editlog import errors
+from shoal.editlog.errors import InputError
 from shoal.server.mysql import login, rows
 from shoal.server.mysql.prepared import Prepared
 from shoal.server.mysql.wire import TooLargeError, Wire

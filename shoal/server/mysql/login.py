@@ -9,8 +9,8 @@ from mysql_mimic.charset import CharacterSet
 from mysql_mimic.constants import DEFAULT_SERVER_CAPABILITIES
 from mysql_mimic.types import Capabilities, ServerStatus
 
-from editlog.errors import AccessError
 from shoal import access
+from shoal.editlog.errors import AccessError
 from shoal.server.mysql.wire import Wire
 from shoal.server.service import Service, refused_login
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from mysql_mimic.types import ColumnType, read_str_len
 
-from editlog.errors import InputError
+from shoal.editlog.errors import InputError
 
 _FIXED = {
     ColumnType.TINY: "b",

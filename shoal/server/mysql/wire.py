@@ -3,7 +3,7 @@
 import socket
 import ssl
 
-from editlog.errors import InputError
+from shoal.editlog.errors import InputError
 
 MAX_PAYLOAD_BYTES = 0xFFFFFF
 _FLUSH_BYTES = 1 << 16

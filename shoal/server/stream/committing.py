@@ -7,14 +7,14 @@ from dataclasses import dataclass
 
 import pyarrow as pa
 
-from catalog import edits
-from catalog.draft import Draft
-from catalog.relation import Rows
-from catalog.values import Receipt, Table, Transaction
-from editlog.errors import OutcomeUnknownError, ShoalError
-from editlog.group_commit import GroupCommit
-from recovery.progress import Progress, silent
+from shoal.catalog import edits
+from shoal.catalog.draft import Draft
+from shoal.catalog.relation import Rows
+from shoal.catalog.values import Receipt, Table, Transaction
+from shoal.editlog.errors import OutcomeUnknownError, ShoalError
+from shoal.editlog.group_commit import GroupCommit
 from shoal.engine import Engine
+from shoal.recovery.progress import Progress, silent
 from shoal.storage.partitioning import Router
 from shoal.storage.stager import Stager
 

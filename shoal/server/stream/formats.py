@@ -14,8 +14,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from capacity.units import format_bytes
-from editlog.errors import InputError
+from shoal.capacity.units import format_bytes
+from shoal.editlog.errors import InputError
 from shoal.expressions import duck, types
 from shoal.expressions.checked import find_column, fold
 from shoal.server.stream.headers import SKIPPED_LINES, LoadHeaders

@@ -6,9 +6,9 @@ import uuid
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from catalog.apply_loads import check_task_key
-from catalog.service import PREPARE_TIMEOUT_SECONDS
-from editlog.errors import InputError
+from shoal.catalog.apply_loads import check_task_key
+from shoal.catalog.service import PREPARE_TIMEOUT_SECONDS
+from shoal.editlog.errors import InputError
 from shoal.expressions import zones
 
 PRIORITY_LANE_SECONDS = 300

@@ -11,9 +11,11 @@ from typing import IO, Any
 
 import pyarrow as pa
 
-from catalog.apply_loads import prepared_load
-from catalog.values import Receipt, Status, Table, Transaction
-from editlog.errors import (
+from shoal.backends.job import Job
+from shoal.backends.threads import run_fragments
+from shoal.catalog.apply_loads import prepared_load
+from shoal.catalog.values import Receipt, Status, Table, Transaction
+from shoal.editlog.errors import (
     AlreadyExistsError,
     ConflictError,
     InputError,
@@ -21,10 +23,8 @@ from editlog.errors import (
     NotFoundError,
     TransactionAbortedError,
 )
-from recovery.progress import silent
-from shoal.backends.job import Job
-from shoal.backends.threads import run_fragments
 from shoal.engine import Engine
+from shoal.recovery.progress import silent
 from shoal.server.stream import formats
 from shoal.server.stream.committing import Load, SharedCommits, commit_rows
 from shoal.server.stream.headers import LoadHeaders

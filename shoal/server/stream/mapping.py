@@ -12,8 +12,8 @@ from numpy.typing import NDArray
 from sqlglot import exp
 from sqlglot.errors import ParseError
 
-from catalog.schema import Column
-from editlog.errors import InputError
+from shoal.catalog.schema import Column
+from shoal.editlog.errors import InputError
 from shoal.expressions import casts, conversion, duck, kinds, types
 from shoal.expressions.calls import Calls
 from shoal.expressions.checked import fold

@@ -8,9 +8,9 @@ from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import PurePosixPath
 
-from capacity.units import format_bytes
-from editlog import disk
-from editlog.errors import InputError
+from shoal.capacity.units import format_bytes
+from shoal.editlog import disk
+from shoal.editlog.errors import InputError
 from shoal.storage.inputs.finding import FoundFile, Scratch, files_in
 
 ZIP_MAGIC = b"PK\x03\x04"

@@ -9,10 +9,10 @@ from typing import NamedTuple
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from editlog.errors import InputError
-from recovery.progress import Progress, silent
+from shoal.editlog.errors import InputError
 from shoal.expressions import types
 from shoal.expressions.checked import fold
+from shoal.recovery.progress import Progress, silent
 from shoal.storage.inputs import amounts, spellings
 from shoal.storage.inputs.spellings import Spelling, Want
 from shoal.storage.inputs.survey import ColumnSurvey, Problem, describe_type, first_failure

@@ -10,8 +10,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 
-from catalog.schema import MAX_COLUMN_COUNT
-from editlog.errors import InputError
+from shoal.catalog.schema import MAX_COLUMN_COUNT
+from shoal.editlog.errors import InputError
 from shoal.storage.inputs import totals
 from shoal.storage.inputs.base import ReadOptions
 from shoal.storage.inputs.files import MAX_LINE_BYTES, FileInput, open_text

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from catalog.schema import MAX_COLUMN_COUNT
-from editlog.errors import InputError
+from shoal.catalog.schema import MAX_COLUMN_COUNT
+from shoal.editlog.errors import InputError
 from shoal.expressions import duck, types
 from shoal.storage.inputs.base import Input
 from shoal.storage.inputs.json_objects import pointer_sql

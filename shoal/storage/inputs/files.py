@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pyarrow as pa
 
-from editlog.errors import InputError
+from shoal.editlog.errors import InputError
 from shoal.expressions import types
 from shoal.expressions.checked import fold
 from shoal.storage.inputs.base import Converter, Input, ReadOptions, Target

@@ -11,8 +11,8 @@ from dataclasses import dataclass, replace
 from itertools import takewhile
 from pathlib import Path
 
-from editlog import disk
-from editlog.errors import InputError
+from shoal.editlog import disk
+from shoal.editlog.errors import InputError
 
 _PARTITION_FOLDER = re.compile(r"[^=]+=.*", re.DOTALL)
 # What Spark, Hive, file managers and publishers leave beside the data.

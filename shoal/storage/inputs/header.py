@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from itertools import dropwhile, islice
 from typing import NamedTuple
 
-from editlog.errors import InputError
+from shoal.editlog.errors import InputError
 from shoal.expressions.checked import fold
 
 SEPARATORS = "\t;,|"  # in order of preference, since commas are also decimal marks

@@ -8,9 +8,9 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 
-from capacity.history import Floats, History, ask_for_replicas, read_prometheus
-from capacity.units import parse_quantities
-from editlog.errors import InputError
+from shoal.capacity.history import Floats, History, ask_for_replicas, read_prometheus
+from shoal.capacity.units import parse_quantities
+from shoal.editlog.errors import InputError
 from shoal.expressions import types
 from shoal.expressions.checked import fold
 from shoal.storage import time_scales

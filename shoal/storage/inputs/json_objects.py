@@ -13,8 +13,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from catalog.schema import MAX_COLUMN_COUNT
-from editlog.errors import InputError
+from shoal.catalog.schema import MAX_COLUMN_COUNT
+from shoal.editlog.errors import InputError
 from shoal.expressions import duck
 from shoal.expressions.checked import fold
 from shoal.expressions.types import one_array

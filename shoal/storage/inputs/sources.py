@@ -7,8 +7,8 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeAlias
 
-from capacity.units import format_bytes
-from editlog.errors import InputError
+from shoal.capacity.units import format_bytes
+from shoal.editlog.errors import InputError
 from shoal.storage.inputs import archives
 from shoal.storage.inputs.base import Input, ReadOptions
 from shoal.storage.inputs.delimited import DelimitedInput

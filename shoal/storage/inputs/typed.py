@@ -13,13 +13,13 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from catalog.snapshot import Snapshot
-from catalog.values import Table
-from editlog import disk
-from editlog.errors import InputError
-from recovery.paths import HomePaths
+from shoal.catalog.snapshot import Snapshot
+from shoal.catalog.values import Table
+from shoal.editlog import disk
+from shoal.editlog.errors import InputError
 from shoal.expressions import types
 from shoal.expressions.checked import fold
+from shoal.recovery.paths import HomePaths
 from shoal.storage.chunks import scan_table
 from shoal.storage.inputs.base import Input, ReadOptions
 from shoal.storage.inputs.files import FileInput

@@ -9,8 +9,8 @@ from dataclasses import replace
 from itertools import takewhile
 from pathlib import Path
 
-from capacity.units import format_bytes
-from editlog.errors import InputError
+from shoal.capacity.units import format_bytes
+from shoal.editlog.errors import InputError
 from shoal.storage.inputs.archives import most_inflated_bytes
 from shoal.storage.inputs.base import ReadOptions
 from shoal.storage.inputs.delimited import DelimitedInput

@@ -5,11 +5,11 @@ from pathlib import Path
 
 import pyarrow as pa
 
-from catalog.edits import Rowset
-from catalog.schema import Column, View
-from catalog.values import Table
-from recovery.home import Home
+from shoal.catalog.edits import Rowset
+from shoal.catalog.schema import Column, View
+from shoal.catalog.values import Table
 from shoal.expressions import casts, duck, types
+from shoal.recovery.home import Home
 from shoal.storage import column_dictionary
 from shoal.storage.allocators import give_back_memory
 from shoal.storage.chunks import Chunk, read_rows

@@ -8,20 +8,20 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from catalog import edits
-from catalog.coverage import uncovered
-from catalog.relation import Rows
-from catalog.schema import View, decode_schema
-from catalog.service import rowset_refs
-from catalog.snapshot import Snapshot
-from catalog.state import ENTRIES
-from catalog.values import Table
-from editlog import failpoints
-from editlog.errors import CancelledError, ConflictError, NotFoundError
-from recovery.chore import Chore
-from recovery.home import Home
-from recovery.progress import Progress, silent
 from shoal.backends.threads import run_fragments
+from shoal.catalog import edits
+from shoal.catalog.coverage import uncovered
+from shoal.catalog.relation import Rows
+from shoal.catalog.schema import View, decode_schema
+from shoal.catalog.service import rowset_refs
+from shoal.catalog.snapshot import Snapshot
+from shoal.catalog.state import ENTRIES
+from shoal.catalog.values import Table
+from shoal.editlog import failpoints
+from shoal.editlog.errors import CancelledError, ConflictError, NotFoundError
+from shoal.recovery.chore import Chore
+from shoal.recovery.home import Home
+from shoal.recovery.progress import Progress, silent
 from shoal.storage.chunks import RowGroup, plan_chunks
 from shoal.storage.compaction import choose_inputs
 from shoal.storage.file_reader import DataFile

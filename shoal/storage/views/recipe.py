@@ -3,9 +3,9 @@
 from functools import lru_cache
 from typing import NamedTuple
 
-from catalog.schema import Column, Schema, View
-from catalog.values import Table
-from editlog import record
+from shoal.catalog.schema import Column, Schema, View
+from shoal.catalog.values import Table
+from shoal.editlog import record
 from shoal.expressions import duck, types
 from shoal.storage import merging
 

@@ -9,7 +9,7 @@ import pyarrow.compute as pc
 from numba import njit
 from numpy.typing import NDArray
 
-from catalog.schema import Column
+from shoal.catalog.schema import Column
 from shoal.expressions import bitmaps, types
 from shoal.storage.merging import fold_values
 

@@ -15,8 +15,8 @@ import pytest
 from distributed import Client, Security
 
 import shoal
-from recovery.verify import verify_home
 from shoal.backends import cluster, worker
+from shoal.recovery.verify import verify_home
 from tools import example_data
 
 OPTIONS = {"unit": "user_id", "group": "variant", "metrics": {"m": "sum(amount)", "n": "count(distinct amount)"}}
@@ -176,7 +176,7 @@ def test_a_worker_killed_in_a_load(both, dask, tmp_path):
     pq.write_table(
         more.set_column(0, "user_id", pa.array(more["user_id"].to_numpy() + 7)), file := tmp_path / "more.parquet"
     )
-    with dying(dask, "editlog.disk", "sync", 2):
+    with dying(dask, "shoal.editlog.disk", "sync", 2):
         assert both[1].load("events", file).rows == both[0].load("events", file).rows
     assert rows(both[1], QUERIES[0]) == rows(both[0], QUERIES[0])
     findings = verify_home(both[1].catalog.paths)

@@ -12,9 +12,9 @@ from kazoo.client import KazooClient
 from kazoo.exceptions import NoAuthError
 
 import shoal
-from editlog import failpoints
-from recovery.replication import session_for
 from shoal.drills.servers import Server
+from shoal.editlog import failpoints
+from shoal.recovery.replication import session_for
 
 
 @pytest.fixture(params=["in process", "zookeeper"])

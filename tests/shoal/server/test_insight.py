@@ -13,8 +13,8 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 import shoal
-from recovery import daily
-from recovery.paths import HomePaths
+from shoal.recovery import daily
+from shoal.recovery.paths import HomePaths
 from tools import example_data
 
 MARKUP = "<img src=x onerror=document.write(1)>"

@@ -9,9 +9,9 @@ import pymysql
 import pytest
 
 import shoal
-from editlog import failpoints
-from recovery.replication import read_marker, replicated_reader
 from shoal.drills.servers import Server
+from shoal.editlog import failpoints
+from shoal.recovery.replication import read_marker, replicated_reader
 from shoal.server.service import Service
 from shoal.server.settings import Settings
 from shoal.sql.parsing import parse

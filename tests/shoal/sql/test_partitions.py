@@ -6,9 +6,9 @@ import pyarrow as pa
 import pytest
 
 import shoal
-from recovery.home import Home
 from shoal import InputError
 from shoal.database import Database
+from shoal.recovery.home import Home
 
 RANGES = """CREATE TABLE t (k INT, v INT) PARTITION BY RANGE(k) (PARTITION low VALUES LESS THAN (10),
     PARTITION mid VALUES LESS THAN ("20"), PARTITION high VALUES [("30"), (40))) DISTRIBUTED BY HASH(v) BUCKETS 2"""

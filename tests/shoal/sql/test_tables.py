@@ -9,8 +9,8 @@ import pyarrow.parquet as pq
 import pytest
 
 import shoal
-from recovery.verify import verify_home
 from shoal import InputError
+from shoal.recovery.verify import verify_home
 
 UNIQUE = (
     "CREATE TABLE t (k INT, at INT, v STRING NOT NULL DEFAULT 'none') UNIQUE KEY(k) DISTRIBUTED BY HASH(k) BUCKETS 2"

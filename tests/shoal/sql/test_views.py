@@ -10,10 +10,10 @@ import pyarrow as pa
 import pytest
 
 import shoal
-from editlog import failpoints
-from recovery.verify import verify_home
 from shoal import InputError
 from shoal.drills.workload import open_home
+from shoal.editlog import failpoints
+from shoal.recovery.verify import verify_home
 from shoal.storage.views import building, rollup
 
 TABLE = """CREATE TABLE t (at DATETIME, uid STRING, n BIGINT, ids STRING, g VARCHAR(4), h INT, x INT, p DECIMAL(9, 2))

@@ -15,8 +15,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import shoal
-from editlog import failpoints
-from recovery.files import needed_files
+from shoal.editlog import failpoints
+from shoal.recovery.files import needed_files
 from shoal.storage import compaction, dictionary, file_reader, file_writer, runs
 from shoal.storage.bucketing import buckets_of
 from shoal.storage.inputs import typed
