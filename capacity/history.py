@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shoal.editlog.errors import InputError
-from shoal.recovery.daily import DAY_MS, Day
+from shoal.recovery.size_history import DAY_MS, Day
 
 Floats = NDArray[np.float64]
 GROWTH_DAYS = 30  # over which the top growers are compared

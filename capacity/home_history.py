@@ -2,8 +2,8 @@
 
 from shoal.capacity.history import History
 from shoal.capacity.profiles import Profile, shoal_profile
-from shoal.recovery.daily import measure_day, read_days
 from shoal.recovery.home import Home
+from shoal.recovery.size_history import measure_day, read_days
 
 
 def home_history(home: Home) -> tuple[History, Profile]:

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from shoal.catalog import edits
-from shoal.catalog.apply_objects import check_fits_group, check_tablet_count
+from shoal.catalog.apply.objects import check_fits_group, check_tablet_count
 from shoal.catalog.rowsets import pack_rowset
 from shoal.catalog.schema import Schema, check_bucket_count, encode_schema, make_schema, split_table_name
 from shoal.catalog.sequencer import Outcome

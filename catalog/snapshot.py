@@ -6,8 +6,8 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from shoal.catalog.apply_loads import earlier_receipt, read_transaction, task_receipt
-from shoal.catalog.apply_objects import read_group
+from shoal.catalog.apply.loads import earlier_receipt, read_transaction, task_receipt
+from shoal.catalog.apply.objects import read_group
 from shoal.catalog.relation import Rows, successor
 from shoal.catalog.schema import DEFAULT_DATABASE, decode_schema, split_table_name
 from shoal.catalog.state import (

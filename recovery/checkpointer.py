@@ -10,7 +10,7 @@ from shoal.catalog.snapshot import Snapshot
 from shoal.editlog import disk, failpoints
 from shoal.editlog.errors import ShoalError
 from shoal.editlog.log import EditLog
-from shoal.editlog.logs import get_logger
+from shoal.editlog.logging import get_logger
 from shoal.recovery.image import Image, delete_image, list_images, write_image
 from shoal.recovery.paths import HomePaths
 from shoal.recovery.startup import Recovered

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from shoal.catalog.apply_loads import prepared_load
+from shoal.catalog.apply.loads import prepared_load
 from shoal.catalog.edits import RowsetRef
 from shoal.catalog.service import rowset_refs
 from shoal.catalog.snapshot import Snapshot

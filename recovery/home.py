@@ -19,9 +19,9 @@ from shoal.catalog.snapshot import Snapshot
 from shoal.editlog import disk
 from shoal.editlog.errors import InputError, OutcomeUnknownError
 from shoal.recovery.checkpointer import CheckpointPolicy
-from shoal.recovery.chore import Chore
 from shoal.recovery.follower import Follower
 from shoal.recovery.paths import FileId, HomePaths
+from shoal.recovery.periodic_task import Chore
 from shoal.recovery.replication import session_for
 from shoal.recovery.upkeep import Upkeep
 from shoal.recovery.writer import Writer

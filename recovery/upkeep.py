@@ -11,11 +11,11 @@ from shoal.catalog.expiry import Retention, overdue_edits
 from shoal.catalog.service import Catalog
 from shoal.editlog import disk
 from shoal.editlog.errors import ConflictError, InputError
-from shoal.recovery.daily import DAY_MS, record_day
 from shoal.recovery.files import delete_files
 from shoal.recovery.image import Image
 from shoal.recovery.locks import pinned_positions
 from shoal.recovery.paths import FileId, HomePaths
+from shoal.recovery.size_history import DAY_MS, record_day
 from shoal.recovery.writer import Writer
 
 _EXPIRY_PERIOD_MS, _CLEAN_UP_PERIOD_MS = 30_000, 60_000

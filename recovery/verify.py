@@ -12,13 +12,13 @@ from shoal.catalog.snapshot import Snapshot
 from shoal.catalog.state import State
 from shoal.editlog import disk
 from shoal.editlog.errors import DamageError
-from shoal.recovery.daily import read_days
 from shoal.recovery.files import check_file, orphan_files, stored_files
 from shoal.recovery.image import list_images, load_image, read_manifest, verify_image
 from shoal.recovery.locks import Pin
 from shoal.recovery.paths import HomePaths
 from shoal.recovery.progress import Progress, silent
 from shoal.recovery.replication import open_reader
+from shoal.recovery.size_history import read_days
 from shoal.recovery.startup import REMEDY, Tail, beside_checkpoints, recover, replay, require_home
 
 

@@ -15,8 +15,8 @@ from shoal.backends.threads import core_count
 from shoal.capacity.units import parse_quantity
 from shoal.editlog import disk
 from shoal.expressions import duck
-from shoal.recovery.chore import Chore
 from shoal.recovery.home import Home
+from shoal.recovery.periodic_task import Chore
 from shoal.storage import dynamic_partitions
 from shoal.storage.cache import DEFAULT_LIMIT_BYTES, Cache
 from shoal.storage.compaction import Compactor

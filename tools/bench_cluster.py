@@ -14,7 +14,7 @@ from pathlib import Path
 import numpy as np
 
 import shoal
-from shoal.recovery.moving import replicate
+from shoal.recovery.log_migration import replicate
 from shoal.recovery.paths import HomePaths
 from shoal.recovery.replication import end_sessions, session_for
 from tools import ab_workload, zookeeper

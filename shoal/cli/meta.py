@@ -13,7 +13,7 @@ import typer
 from shoal.cli import common
 from shoal.cli.output import Format, note, print_csv, print_json, print_record, print_table
 from shoal.editlog.errors import InputError
-from shoal.recovery import moving
+from shoal.recovery import log_migration
 from shoal.recovery.backup import back_up, restore
 from shoal.recovery.home import Home
 from shoal.recovery.paths import HomePaths
@@ -39,13 +39,13 @@ def replicate(
     output: common.FormatOption = Format.TABLE,
 ) -> None:
     """Move the log into ZooKeeper, so that several frontends can serve the home."""
-    print_record({"position": moving.replicate(HomePaths(common.require_home(home)), zookeeper)}, output)
+    print_record({"position": log_migration.replicate(HomePaths(common.require_home(home)), zookeeper)}, output)
 
 
 @app.command()
 def localise(home: common.HomeOption = None, output: common.FormatOption = Format.TABLE) -> None:
     """Move the log back from ZooKeeper to this machine."""
-    print_record({"position": moving.localise(HomePaths(common.require_home(home)))}, output)
+    print_record({"position": log_migration.localise(HomePaths(common.require_home(home)))}, output)
 
 
 @app.command()

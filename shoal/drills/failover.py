@@ -15,7 +15,7 @@ from shoal.drills.harness import Child, Trial
 from shoal.drills.servers import NO_REPLY, Server
 from shoal.drills.zookeeper import Ensemble
 from shoal.editlog.errors import ShoalError, UnavailableError
-from shoal.recovery.moving import replicate
+from shoal.recovery.log_migration import replicate
 from shoal.recovery.paths import HomePaths
 from shoal.recovery.verify import verify_home
 

@@ -11,7 +11,7 @@ from shoal.access import User
 from shoal.catalog.values import Receipt, Transaction
 from shoal.editlog import failpoints
 from shoal.editlog.errors import InputError, NotFoundError, UnavailableError
-from shoal.editlog.logs import get_logger
+from shoal.editlog.logging import get_logger
 from shoal.engine import Engine
 from shoal.server.requests import Call, LoginError, Redirect, retry_header
 from shoal.server.service import Service, explain_failure

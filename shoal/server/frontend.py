@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 
 from shoal import access
 from shoal.editlog.errors import NotLeaderError, UnavailableError
-from shoal.editlog.logs import get_logger
+from shoal.editlog.logging import get_logger
 from shoal.engine import Engine
 from shoal.recovery.home import Home
 from shoal.recovery.paths import HomePaths

@@ -17,7 +17,7 @@ from starlette.routing import Route
 
 from shoal import access
 from shoal.editlog.errors import UnavailableError
-from shoal.editlog.logs import get_logger
+from shoal.editlog.logging import get_logger
 from shoal.recovery.status import format_time
 from shoal.server import console, native_api
 from shoal.server.doris_api import DorisApi

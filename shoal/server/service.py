@@ -16,7 +16,7 @@ from shoal.access import User
 from shoal.backends.queues import PRIORITIES
 from shoal.client import Connection
 from shoal.editlog.errors import AccessError, NotFoundError, ShoalError
-from shoal.editlog.logs import get_logger
+from shoal.editlog.logging import get_logger
 from shoal.engine import Engine
 from shoal.recovery.replication import cluster_secret
 from shoal.server.frontend import Frontend

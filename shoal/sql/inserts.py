@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 from sqlglot import exp
 
-from shoal.catalog.apply_loads import check_label
+from shoal.catalog.apply.loads import check_label
 from shoal.catalog.draft import Draft
 from shoal.catalog.relation import Rows
 from shoal.catalog.schema import Column

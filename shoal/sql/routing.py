@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 from sqlglot import exp
 
-from shoal.catalog.coverage import uncovered
 from shoal.catalog.schema import View
+from shoal.catalog.view_coverage import uncovered
 from shoal.expressions.dialect import folded
 from shoal.sql.conditions import domains_within
 from shoal.sql.plan import Plan, Scan, sources_of

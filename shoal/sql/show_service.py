@@ -10,11 +10,11 @@ import pyarrow as pa
 
 from shoal.backends.compute_groups import all_groups
 from shoal.backends.queues import PRIORITIES
-from shoal.catalog.apply_loads import prepared_load
-from shoal.catalog.coverage import uncovered
+from shoal.catalog.apply.loads import prepared_load
 from shoal.catalog.registers import Register, read_register
 from shoal.catalog.snapshot import Snapshot
 from shoal.catalog.values import Table
+from shoal.catalog.view_coverage import uncovered
 from shoal.engine import Engine
 from shoal.sql.show_layout import result
 

@@ -13,16 +13,16 @@ import pyarrow as pa
 
 from shoal.backends.job import Job
 from shoal.catalog import edits
-from shoal.catalog.excerpt import Excerpt
 from shoal.catalog.relation import Rows
 from shoal.catalog.schema import Column
 from shoal.catalog.service import rowset_refs
 from shoal.catalog.snapshot import Snapshot
+from shoal.catalog.snapshot_subset import Excerpt
 from shoal.catalog.values import Table
 from shoal.editlog import failpoints
 from shoal.editlog.errors import ConflictError, NotFoundError, UnavailableError
-from shoal.recovery.chore import Chore
 from shoal.recovery.home import Home
+from shoal.recovery.periodic_task import Chore
 from shoal.storage import bloom
 from shoal.storage.dictionary import segment_columns, segment_groups
 from shoal.storage.file_format import stored_columns

@@ -7,7 +7,7 @@ import pyarrow as pa
 
 from shoal.backends.job import Job
 from shoal.catalog.edits import AppendDictionary, Rowset
-from shoal.catalog.excerpt import Excerpt
+from shoal.catalog.snapshot_subset import Excerpt
 from shoal.catalog.values import Group, Table
 from shoal.editlog.errors import InputError
 from shoal.expressions import types

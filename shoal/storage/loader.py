@@ -12,10 +12,10 @@ from typing import TYPE_CHECKING
 
 from shoal.backends.job import Job
 from shoal.catalog import edits
-from shoal.catalog.apply_loads import check_label, check_task_key
+from shoal.catalog.apply.loads import check_label, check_task_key
 from shoal.catalog.draft import Draft
-from shoal.catalog.excerpt import Excerpt
 from shoal.catalog.schema import check_name, split_table_name
+from shoal.catalog.snapshot_subset import Excerpt
 from shoal.catalog.values import Group, Receipt, Table, Transaction
 from shoal.editlog import failpoints
 from shoal.editlog.errors import AlreadyExistsError, ConflictError, InputError, LabelError, ShoalError, UnavailableError

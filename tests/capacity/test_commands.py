@@ -16,7 +16,7 @@ from mysql_mimic import IdentityProvider, MysqlServer, NativePasswordAuthPlugin,
 
 import shoal
 from shoal.capacity import shoal_model
-from shoal.recovery import daily
+from shoal.recovery import size_history
 from tools.catalog_workloads import Shape, add_tables
 
 TODAY = datetime.now(UTC).replace(hour=0, minute=0, second=0, microsecond=0)
@@ -153,14 +153,14 @@ def test_a_home_forecasts_from_its_own_history_and_the_page_stands_alone(cli, gr
 def test_the_daily_history_is_bounded_backed_up_and_survives_damage(cli, growing_home, tmp_path, monkeypatch):
     cli("meta", "backup", tmp_path / "backup", "--home", growing_home)
     assert (tmp_path / "backup/meta/history").read_bytes() == (growing_home / "meta/history").read_bytes()
-    monkeypatch.setattr(daily, "MAX_DAY_COUNT", 20)
+    monkeypatch.setattr(size_history, "MAX_DAY_COUNT", 20)
     with shoal.open_catalog(growing_home, clock=lambda: time.time() + 86_400) as catalog:
         catalog.maintain()
-        assert len(daily.read_days(catalog.paths)) == 20
+        assert len(size_history.read_days(catalog.paths)) == 20
     catalog.paths.history.write_bytes(b"damaged")
     assert "history is damaged" in cli("capacity", "forecast", "--home", growing_home).stderr
     shoal.open_catalog(growing_home).close()
-    assert len(daily.read_days(catalog.paths)) == 1
+    assert len(size_history.read_days(catalog.paths)) == 1
 
 
 def test_the_report_adds_up_and_names_risks_beside_a_writer(cli, tmp_path):

@@ -13,7 +13,7 @@ import pyarrow as pa
 
 from shoal.backends.job import Job
 from shoal.backends.threads import run_fragments
-from shoal.catalog.apply_loads import prepared_load
+from shoal.catalog.apply.loads import prepared_load
 from shoal.catalog.values import Receipt, Status, Table, Transaction
 from shoal.editlog.errors import (
     AlreadyExistsError,

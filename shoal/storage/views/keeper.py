@@ -10,17 +10,17 @@ import numpy as np
 
 from shoal.backends.threads import run_fragments
 from shoal.catalog import edits
-from shoal.catalog.coverage import uncovered
 from shoal.catalog.relation import Rows
 from shoal.catalog.schema import View, decode_schema
 from shoal.catalog.service import rowset_refs
 from shoal.catalog.snapshot import Snapshot
 from shoal.catalog.state import ENTRIES
 from shoal.catalog.values import Table
+from shoal.catalog.view_coverage import uncovered
 from shoal.editlog import failpoints
 from shoal.editlog.errors import CancelledError, ConflictError, NotFoundError
-from shoal.recovery.chore import Chore
 from shoal.recovery.home import Home
+from shoal.recovery.periodic_task import Chore
 from shoal.recovery.progress import Progress, silent
 from shoal.storage.chunks import RowGroup, plan_chunks
 from shoal.storage.compaction import choose_inputs

@@ -13,7 +13,7 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 import shoal
-from shoal.recovery import daily
+from shoal.recovery import size_history
 from shoal.recovery.paths import HomePaths
 from tools import example_data
 
@@ -85,7 +85,7 @@ def test_the_console_in_a_browser(client, program, tmp_path):
     paths, now_ms = HomePaths(client.server.home), time.time_ns() // 10**6
     with shoal.open_catalog(paths.root, read_only=True) as catalog:
         for days_ago in range(1, 30):
-            daily.record_day(paths, catalog.snapshot(), now_ms - days_ago * daily.DAY_MS)
+            size_history.record_day(paths, catalog.snapshot(), now_ms - days_ago * size_history.DAY_MS)
     assert "records since the newest image" in visit("/checkpoints") and "<svg" in visit("/capacity")
 
 

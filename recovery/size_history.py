@@ -7,7 +7,7 @@ import numpy as np
 from shoal.catalog.snapshot import Snapshot
 from shoal.editlog import disk, record
 from shoal.editlog.errors import DamageError
-from shoal.editlog.logs import get_logger
+from shoal.editlog.logging import get_logger
 from shoal.recovery.paths import HomePaths
 
 FORMAT_VERSION = 1

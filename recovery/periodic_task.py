@@ -3,7 +3,7 @@
 import threading
 from collections.abc import Callable
 
-from shoal.editlog.logs import get_logger
+from shoal.editlog.logging import get_logger
 
 _log = get_logger("chore")
 

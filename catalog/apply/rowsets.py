@@ -3,7 +3,7 @@
 from typing import Any
 
 from shoal.catalog import edits
-from shoal.catalog.apply_objects import live_table
+from shoal.catalog.apply.objects import live_table
 from shoal.catalog.relation import successor
 from shoal.catalog.schema import decode_schema
 from shoal.catalog.state import (

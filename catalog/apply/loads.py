@@ -3,8 +3,8 @@
 from typing import Any
 
 from shoal.catalog import edits
-from shoal.catalog.apply_objects import live_table
-from shoal.catalog.apply_rowsets import (
+from shoal.catalog.apply.objects import live_table
+from shoal.catalog.apply.rowsets import (
     check_current,
     link_rowset,
     partition_for,

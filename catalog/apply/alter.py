@@ -3,9 +3,9 @@
 import zlib
 
 from shoal.catalog import edits
-from shoal.catalog.apply_objects import check_free, hold_schema_and_group, live_table, read_group
-from shoal.catalog.apply_rowsets import retire_rowsets, retire_views, view_ids
-from shoal.catalog.apply_upkeep import forget_view, release_schema_and_group
+from shoal.catalog.apply.objects import check_free, hold_schema_and_group, live_table, read_group
+from shoal.catalog.apply.rowsets import retire_rowsets, retire_views, view_ids
+from shoal.catalog.apply.upkeep import forget_view, release_schema_and_group
 from shoal.catalog.schema import check_bucket_count
 from shoal.catalog.state import (
     COUNTER_BIT,
