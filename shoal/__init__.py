@@ -33,9 +33,9 @@ from shoal.recovery.checkpointer import CheckpointPolicy
 from shoal.recovery.home import Home as Catalog
 
 if TYPE_CHECKING:
-    from shoal.analysis import ab
-    from shoal.client import Connection, connect
-    from shoal.database import Database
+    from shoal.api.ab import ab
+    from shoal.api.client import Connection, connect
+    from shoal.api.database import Database
     from shoal.experiments.design import assign
     from shoal.experiments.result import ABResult
     from shoal.storage.load_options import LoadReceipt
@@ -88,11 +88,11 @@ __all__ = [
 # The engine is imported on first use, so that the catalog alone needs no pyarrow, numba or DuckDB.
 _ENGINE_MODULES = {
     "ABResult": "shoal.experiments.result",
-    "Connection": "shoal.client",
-    "connect": "shoal.client",
-    "Database": "shoal.database",
+    "Connection": "shoal.api.client",
+    "connect": "shoal.api.client",
+    "Database": "shoal.api.database",
     "LoadReceipt": "shoal.storage.load_options",
-    "ab": "shoal.analysis",
+    "ab": "shoal.api.ab",
     "assign": "shoal.experiments.design",
 }
 
@@ -121,7 +121,7 @@ def open(
 
     With `scheduler`, work runs on that Dask cluster. With `zookeeper`, tasks take their locks there.
     """
-    from shoal.database import Database
+    from shoal.api.database import Database
 
     catalog = Catalog(home, read_only=read_only, retention=retention, checkpoints=checkpoints)
     if zookeeper is not None:

@@ -6,17 +6,17 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import TYPE_CHECKING, Self
 
-from shoal.backends.admission import Admission
-from shoal.backends.compute_groups import DEFAULT_GROUP, find_group
-from shoal.backends.gate import Gate
-from shoal.backends.job import Demand, Job
-from shoal.backends.queues import LOWEST
-from shoal.backends.threads import core_count
 from shoal.capacity.units import parse_quantity
 from shoal.editlog import disk
-from shoal.expressions import duck
+from shoal.expressions import duckdb_pool
 from shoal.recovery.home import Home
 from shoal.recovery.periodic_task import Chore
+from shoal.scheduling.admission import Admission
+from shoal.scheduling.compute_groups import DEFAULT_GROUP, find_group
+from shoal.scheduling.cpu_gate import Gate
+from shoal.scheduling.job import Demand, Job
+from shoal.scheduling.priority_queues import LOWEST
+from shoal.scheduling.threads import core_count
 from shoal.storage import dynamic_partitions
 from shoal.storage.cache import DEFAULT_LIMIT_BYTES, Cache
 from shoal.storage.compaction import Compactor
@@ -29,7 +29,7 @@ from shoal.storage.vectors import MAPPED
 from shoal.storage.views.keeper import ViewKeeper
 
 if TYPE_CHECKING:
-    from shoal.backends.cluster import Cluster
+    from shoal.backends.dask_cluster import Cluster
     from shoal.backends.dispatch import Roster
 
 CACHE_VARIABLE = "SHOAL_CACHE_SIZE"
@@ -67,13 +67,13 @@ class Engine:
         self.views = ViewKeeper(home, self.threads, background=is_kept)
         self.compactor = Compactor(home, self.views, self._upkeep_job, background=is_kept)
         self.loader = Loader(home, self.threads, self.compactor.note, self.views)
-        self.instances = duck.Pool(home.paths.root, memory_bytes)
+        self.instances = duckdb_pool.Pool(home.paths.root, memory_bytes)
         self._calendar = Chore("dynamic partitions", self.refresh_dynamic_partitions, _DYNAMIC_PERIOD_SECONDS)
         if is_kept:
             self._calendar.start()
 
     def _join(self, scheduler: "str | os.PathLike[str] | Cluster") -> "Roster":
-        from shoal.backends.cluster import Cluster
+        from shoal.backends.dask_cluster import Cluster
         from shoal.backends.dispatch import Roster
 
         with disk.writing(self.home.paths.data):  # what a backend is asked to see

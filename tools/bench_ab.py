@@ -12,7 +12,7 @@ import numpy as np
 import pyarrow as pa
 
 import shoal
-from shoal.backends.threads import core_count
+from shoal.scheduling.threads import core_count
 from tools import ab_workload, bench_daily, bench_startup
 from tools.ab_peers import PEERS
 from tools.ab_workload import FIRST_DAY, LAYOUT, Answer, Workload, clear_cache, require_same, warm_up

@@ -22,10 +22,10 @@ import numpy as np
 from distributed import Client
 
 import shoal
-from shoal.backends import cluster, worker
-from shoal.backends.breaker import Breaker
-from shoal.backends.compute_groups import ComputeGroup
-from shoal.backends.queues import PRIORITIES, Queues
+from shoal.backends import dask_cluster, worker
+from shoal.backends.circuit_breaker import Breaker
+from shoal.scheduling.compute_groups import ComputeGroup
+from shoal.scheduling.priority_queues import PRIORITIES, Queues
 from tools import ab_workload
 from tools.bench_cluster import trial_cluster
 from tools.measure import report, say, timed
@@ -35,26 +35,26 @@ DAY_SECONDS, PEAK_SECONDS, PEAK_SHARE = 86_400, 21_600, 0.25  # that share comes
 PRIORITY_SHARES, MEDIAN_RUN_SECONDS = (0.05, 0.15, 0.5, 0.3), 10.0
 
 
-class _Unbuilt(cluster.Cluster):
+class _Unbuilt(dask_cluster.Cluster):
     """Takes each task as Dask would, and answers at once that it was cancelled."""
 
     def __init__(self) -> None:
         self.breakers, self.received_bytes, self.sent_sizes = defaultdict(Breaker), 0, list[int]()
-        self._all = [cluster.Backend(f"b{n}", f"simulated-{n}", 32) for n in range(BACKEND_COUNT)]
+        self._all = [dask_cluster.Backend(f"b{n}", f"simulated-{n}", 32) for n in range(BACKEND_COUNT)]
 
-    def backends(self, *, is_fresh: bool = False) -> list[cluster.Backend]:
+    def backends(self, *, is_fresh: bool = False) -> list[dask_cluster.Backend]:
         return self._all
 
-    def complaints(self, backends: Sequence[cluster.Backend], data: Path) -> dict[cluster.Backend, str]:
+    def complaints(self, backends: Sequence[dask_cluster.Backend], data: Path) -> dict[dask_cluster.Backend, str]:
         return {}
 
-    def send(self, backend: cluster.Backend, task: worker.Task, on_done: Callable[[Any], object]) -> Any:
+    def send(self, backend: dask_cluster.Backend, task: worker.Task, on_done: Callable[[Any], object]) -> Any:
         self.sent_sizes.append(len(cloudpickle.dumps(task)))
         (future := Future[bytes]()).set_result(pickle.dumps(shoal.CancelledError("simulated")))
         on_done(future)
         return future
 
-    def cancel(self, sent: dict[Any, cluster.Backend]) -> None:
+    def cancel(self, sent: dict[Any, dask_cluster.Backend]) -> None:
         pass
 
 
@@ -82,7 +82,7 @@ def measure_planning(folder: Path) -> tuple[float, int, int]:
 def measure_scheduler(task_count: int, task_bytes: int) -> float:
     """The scheduler's processor time for one task that is sent as Shoal sends it."""
     with trial_cluster(2) as folder:
-        address, security = cluster.locate(str(folder), None)
+        address, security = dask_cluster.locate(str(folder), None)
         with Client(address, security=security) as client:
             workers, started = list(client.nthreads()), client.run_on_scheduler(time.process_time)
             for turn in range(10):

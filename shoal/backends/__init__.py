@@ -1,1 +1,1 @@
-"""When work may start, and where its fragments run: on threads here, or on the workers of a Dask cluster."""
+"""Running fragments on the workers of a Dask cluster."""

@@ -13,9 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from shoal.backends.cluster import Backend, Cluster
-from shoal.backends.compute_groups import DEFAULT_GROUP, all_groups
-from shoal.backends.job import Fragment, Job, Owner, Result
+from shoal.backends.dask_cluster import Backend, Cluster
 from shoal.backends.placement import rebalance
 from shoal.backends.worker import Task
 from shoal.catalog import edits
@@ -23,6 +21,8 @@ from shoal.catalog.registers import MAX_ENTRY_COUNT, Entries, Register, change_r
 from shoal.catalog.state import rows_of
 from shoal.editlog.errors import DamageError, InputError, ShoalError, UnavailableError
 from shoal.recovery.home import Home
+from shoal.scheduling.compute_groups import DEFAULT_GROUP, all_groups
+from shoal.scheduling.job import Fragment, Job, Owner, Result
 
 _MAX_ATTEMPTS = 3  # for a bucket, as it may be what kills its workers
 _POLL_SECONDS = 0.2

@@ -7,9 +7,9 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from shoal.backends.gate import Gate
-from shoal.backends.job import Demand, Job
 from shoal.editlog.errors import ShoalError
+from shoal.scheduling.cpu_gate import Gate
+from shoal.scheduling.job import Demand, Job
 
 _lock = threading.Lock()
 _gates: dict[str, Gate] = {}

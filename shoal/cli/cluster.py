@@ -34,18 +34,18 @@ def up(
         from distributed import Nanny, Scheduler, Security, SpecCluster
     except ModuleNotFoundError:
         raise InputError("`shoal cluster` needs the extra `cluster`. Install Shoal as shoal[cluster].") from None
-    from shoal.backends import cluster
+    from shoal.backends import dask_cluster
 
-    folder = (folder or common.require_home(home) / cluster.TRIAL_FOLDER).resolve()
+    folder = (folder or common.require_home(home) / dask_cluster.TRIAL_FOLDER).resolve()
     with disk.writing(folder):
         folder.mkdir(parents=True, exist_ok=True)
     logging.getLogger("distributed").setLevel(logging.ERROR)
     # Dask's HTTP ports ask for no certificate, so they get nothing to serve.
     dask.config.set({f"distributed.{role}.http.routes": [] for role in ("scheduler", "worker")})
     made, is_stopping = Security.temporary(), threading.Event()
-    write_private(folder / cluster.KEY_FILE, made.tls_client_key)
-    write_private(folder / cluster.CERTIFICATE_FILE, made.tls_client_cert)
-    security = cluster.security_in(folder)
+    write_private(folder / dask_cluster.KEY_FILE, made.tls_client_key)
+    write_private(folder / dask_cluster.CERTIFICATE_FILE, made.tls_client_cert)
+    security = dask_cluster.security_in(folder)
     shared = {"host": "127.0.0.1", "protocol": "tls://", "security": security, "dashboard_address": "127.0.0.1:0"}
     scheduler = {"cls": Scheduler, "options": shared | {"port": port, "dashboard": False}}
     nanny = {"cls": Nanny, "options": shared | {"nthreads": threads, "memory_limit": 0, "silence_logs": logging.ERROR}}
@@ -53,8 +53,10 @@ def up(
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, lambda *_: is_stopping.set())
     with SpecCluster(specs, scheduler, security=security, silence_logs=logging.ERROR) as running:
-        write_private(folder / cluster.ADDRESS_FILE, json.dumps({"format": 1, "address": running.scheduler_address}))
+        write_private(
+            folder / dask_cluster.ADDRESS_FILE, json.dumps({"format": 1, "address": running.scheduler_address})
+        )
         print(running.scheduler_address, flush=True)
         note(f"{workers} backends are up. Give --scheduler this address with this --home, or give it {folder}.")
         is_stopping.wait()
-        (folder / cluster.ADDRESS_FILE).unlink(missing_ok=True)
+        (folder / dask_cluster.ADDRESS_FILE).unlink(missing_ok=True)

@@ -19,7 +19,7 @@ from shoal.editlog.errors import InputError
 from shoal.recovery.progress import Progress
 
 if TYPE_CHECKING:
-    from shoal.client import Connection
+    from shoal.api.client import Connection
 
 HOME_VARIABLE = "SHOAL_HOME"
 _QUIET_SECONDS = 1.0
@@ -47,7 +47,7 @@ PriorityOption = Annotated[str | None, typer.Option("--priority", metavar="P1..P
 
 def connect(server: str, home: Path | None) -> "Connection":
     """Root's password may also be where a server on this machine took it from, or put it."""
-    from shoal.client import PASSWORD_VARIABLE, Connection
+    from shoal.api.client import PASSWORD_VARIABLE, Connection
 
     password = os.environ.get(PASSWORD_VARIABLE) or os.environ.get("SHOAL_ROOT_PASSWORD")
     is_local = urlsplit(server if "://" in server else f"//{server}").hostname in ("127.0.0.1", "localhost", "::1")

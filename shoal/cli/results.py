@@ -8,7 +8,7 @@ from typing import Any
 import pyarrow as pa
 
 from shoal.cli.output import Format, note, print_csv_rows, print_table, printable
-from shoal.sql.text import mysql_text
+from shoal.types.mysql_text import mysql_text
 
 _PAGE_ROWS = 100_000
 

@@ -16,7 +16,7 @@ from shoal.recovery.paths import HomePaths
 from shoal.recovery.startup import is_home
 
 if TYPE_CHECKING:
-    from shoal.client import Connection
+    from shoal.api.client import Connection
     from shoal.sql.session import Session
 
 

@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 
-from shoal.database import Database
+from shoal.api.database import Database
 from shoal.drills import workload
 from shoal.drills.harness import Child, Stage, Trial
 from shoal.editlog.errors import DamageError

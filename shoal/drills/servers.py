@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, Self
 from urllib.parse import urlsplit
 
-from shoal.client import Connection
+from shoal.api.client import Connection
 from shoal.drills.zookeeper import LOOPBACK, free_ports
 from shoal.editlog import failpoints
 from shoal.editlog.errors import UnavailableError

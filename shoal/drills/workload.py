@@ -13,12 +13,12 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 
+from shoal.api.database import Database
 from shoal.catalog.expiry import Retention
 from shoal.catalog.service import Clock
 from shoal.catalog.snapshot import Snapshot
 from shoal.catalog.state import rows_of
 from shoal.catalog.values import Transaction
-from shoal.database import Database
 from shoal.editlog.errors import AlreadyExistsError
 from shoal.recovery.home import Home
 from shoal.storage.dictionary import Dictionary

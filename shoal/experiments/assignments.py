@@ -10,14 +10,15 @@ from numpy.typing import NDArray
 from shoal.catalog.schema import Column
 from shoal.experiments.hashing import Positions
 from shoal.experiments.kernels import Ints, Longs
-from shoal.experiments.memory import scratch
 from shoal.experiments.options import EARLIEST, LATEST
 from shoal.experiments.plan import Condition, Fragment, Plan
 from shoal.experiments.rows import Coded, Rows, Share, every_row, rows_among
-from shoal.expressions import duck, types
+from shoal.expressions import duckdb_pool
 from shoal.expressions.checked import fold
+from shoal.native.working_arrays import scratch
 from shoal.storage.file_format import SLOT
 from shoal.storage.file_reader import ValueRange
+from shoal.types import column_types
 
 
 class Sieve:
@@ -41,8 +42,8 @@ class Sieve:
     def require(self, rows: Rows, condition: Condition | None) -> None:
         if condition is not None:
             sql = f"SELECT CAST({condition.sql} AS BOOLEAN) FROM input"
-            holds = duck.query(sql, rows.table([SLOT, *condition.columns]), "--where")[0]
-            self.drop("where", ~types.as_mask(types.one_array(holds)))
+            holds = duckdb_pool.query(sql, rows.table([SLOT, *condition.columns]), "--where")[0]
+            self.drop("where", ~column_types.as_mask(column_types.one_array(holds)))
 
 
 class Assignments(NamedTuple):
@@ -66,9 +67,11 @@ def columns_for(
 
 
 def _may_hold(column: Column, bounds: ValueRange, names: Sequence[str]) -> bool:
-    if bounds.low is None or column.type not in (types.STRING, *types.INTEGERS):
+    if bounds.low is None or column.type not in (column_types.STRING, *column_types.INTEGERS):
         return True
-    wanted = names if column.type == types.STRING else [int(name) for name in names if name.lstrip("-").isdecimal()]
+    wanted = (
+        names if column.type == column_types.STRING else [int(name) for name in names if name.lstrip("-").isdecimal()]
+    )
     return any(bounds.low <= name <= bounds.high for name in wanted)
 
 
@@ -97,7 +100,7 @@ def _times(rows: Rows, plan: Plan, sieve: Sieve) -> Longs:
     if time is None:
         return scratch(len(rows), np.int64, EARLIEST)
     sieve.drop("null_time", rows.nulls(time.column))
-    numbers = rows.numbers(time.column, np.float64 if time.column.type in types.FLOATS else np.int64)
+    numbers = rows.numbers(time.column, np.float64 if time.column.type in column_types.FLOATS else np.int64)
     return time.ticks(numbers, plan.timeline.tick_microseconds)
 
 
@@ -146,7 +149,7 @@ def _arrivals(fragment: Fragment, rows: Rows, start: int, end: int) -> _Arrivals
     sieve.drop("repeated", times > earliest.take(slots))
     [kept] = np.nonzero(sieve.kept)
     firsts = rows.take(kept)
-    return _Arrivals(firsts, times[kept], Positions(types.one_array(firsts.table([plan.key])[0])), dropped)
+    return _Arrivals(firsts, times[kept], Positions(column_types.one_array(firsts.table([plan.key])[0])), dropped)
 
 
 def _assign(fragment: Fragment, candidates: Rows, tally: Counter[str]) -> Assignments:

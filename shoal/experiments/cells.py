@@ -11,9 +11,9 @@ from shoal.experiments import moments, row_kernels
 from shoal.experiments.enrolment import Enrolments
 from shoal.experiments.evidence import Evidence
 from shoal.experiments.kernels import Floats, Ints, Longs
-from shoal.experiments.memory import scratch
 from shoal.experiments.quantiles import Distribution
 from shoal.experiments.rows import Coded, pair_up
+from shoal.native.working_arrays import scratch
 
 # The views. Those from 0 up are the plan's splits, and any one split has every user once.
 WHOLE, SO_FAR, THAT_DAY, BUCKET = -1, -2, -3, -4

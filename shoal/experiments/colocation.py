@@ -14,17 +14,16 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from shoal.backends.job import Job
 from shoal.catalog.relation import Rows
 from shoal.catalog.snapshot import Snapshot
 from shoal.catalog.values import Table
 from shoal.editlog import disk
 from shoal.experiments.sides import Roles, Side
-from shoal.expressions import types
 from shoal.recovery.home import Home
 from shoal.recovery.locks import try_lock
 from shoal.recovery.paths import HomePaths
 from shoal.recovery.progress import Progress
+from shoal.scheduling.job import Job
 from shoal.storage.chunks import Chunk, plan_chunks
 from shoal.storage.file_format import has_slots
 from shoal.storage.inputs.base import Input, Target, settle_types
@@ -33,6 +32,7 @@ from shoal.storage.inputs.typed import TableInput
 from shoal.storage.load_options import LoadOptions
 from shoal.storage.loader import Loader
 from shoal.storage.table_design import default_bucket_count
+from shoal.types import column_types
 
 _MADE_KEY = "__unit"  # where no one column is the user id: the number of the row, or the parts of the unit joined
 _SCRATCH_PREFIX = "shoal-scratch-"
@@ -61,7 +61,7 @@ class _Projection(Input):
 
     @cached_property
     def schema(self) -> pa.Schema:
-        fields = [(target.name, types.arrow_type(target.type)) for target in self._targets]
+        fields = [(target.name, column_types.arrow_type(target.type)) for target in self._targets]
         if len(self._side.unit) != 1:
             fields.append((_MADE_KEY, pa.string() if self._side.unit else pa.int64()))
         return pa.schema(fields)
@@ -78,7 +78,7 @@ class _Projection(Input):
 
 def _joined(parts: list[pa.Array]) -> pa.Array:
     """Bars within a part are escaped, so that different parts never give one key. It is NULL if any part is."""
-    escaped = (pc.replace_substring_regex(types.as_text(part), r"([|\\])", r"\\\1") for part in parts)
+    escaped = (pc.replace_substring_regex(column_types.as_text(part), r"([|\\])", r"\\\1") for part in parts)
     return pc.binary_join_element_wise(*escaped, "|")
 
 
@@ -87,7 +87,11 @@ def _targets(roles: Roles) -> list[list[Target]]:
     keys = [
         each.checked_type(side.unit[0], Want.KEY) for side in roles.sides if len(side.unit) == 1 for each in side.inputs
     ]
-    key_type = types.BIGINT if all(each is None or each in types.INTEGERS for each in keys) else types.STRING
+    key_type = (
+        column_types.BIGINT
+        if all(each is None or each in column_types.INTEGERS for each in keys)
+        else column_types.STRING
+    )
     by_side = []
     for side in roles.sides:
         settled = settle_types(side.inputs, list(side.wants), side.wants)

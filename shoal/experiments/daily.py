@@ -10,7 +10,7 @@ from shoal.experiments.formula import Totals
 from shoal.experiments.metrics import Aggregate
 from shoal.experiments.timeline import Timeline
 from shoal.experiments.totals import Spans, Totaller
-from shoal.storage.sorting import counting_sort
+from shoal.native.counting_sort import counting_sort
 
 
 def _cut_by_day(batch: Batch, timeline: Timeline, earliest: int) -> Iterator[tuple[int, Batch]]:

@@ -8,8 +8,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from shoal.experiments.kernels import Longs
-from shoal.expressions import types, zones
-from shoal.expressions.types import DAY_MICROSECONDS
+from shoal.types import column_types, time_zones
+from shoal.types.column_types import DAY_MICROSECONDS
 
 _EPOCH = datetime(1970, 1, 1)
 _FIRST_DAY, _LAST_DAY = -719_160, 2_932_894  # just inside the years 1 to 9999, for which zones have rules
@@ -18,11 +18,11 @@ _FIRST_DAY, _LAST_DAY = -719_160, 2_932_894  # just inside the years 1 to 9999, 
 def local_days(times: Longs, zone: str | None) -> Longs:
     if zone is None:
         return times // DAY_MICROSECONDS
-    found = zones.find_zone(zone)
+    found = time_zones.find_zone(zone)
     if not isinstance(found, ZoneInfo):
-        return (times + zones.offset_seconds(zone, 0) * 1_000_000) // DAY_MICROSECONDS
+        return (times + time_zones.offset_seconds(zone, 0) * 1_000_000) // DAY_MICROSECONDS
     within = np.clip(times, _FIRST_DAY * DAY_MICROSECONDS, _LAST_DAY * DAY_MICROSECONDS)
-    offsets = types.integer_values(pc.local_timestamp(pa.array(within, pa.timestamp("us", found.key)))) - within
+    offsets = column_types.integer_values(pc.local_timestamp(pa.array(within, pa.timestamp("us", found.key)))) - within
     return (times + offsets) // DAY_MICROSECONDS
 
 
@@ -33,5 +33,5 @@ def local_day(time: int, zone: str | None) -> int:
 def day_start(day: int, zone: str | None) -> int:
     if zone is None or not _FIRST_DAY <= day <= _LAST_DAY:
         return day * DAY_MICROSECONDS
-    midnight = (_EPOCH + timedelta(days=day)).replace(tzinfo=zones.find_zone(zone))
+    midnight = (_EPOCH + timedelta(days=day)).replace(tzinfo=time_zones.find_zone(zone))
     return (midnight - _EPOCH.replace(tzinfo=UTC)) // timedelta(microseconds=1)

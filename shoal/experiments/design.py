@@ -18,8 +18,8 @@ from shoal.experiments.days import day_start
 from shoal.experiments.hashing import POSITION_COUNTS, Hash, Positions
 from shoal.experiments.options import EARLIEST, LATEST, parse_day
 from shoal.experiments.toml_files import checked, read_toml
-from shoal.expressions import types
 from shoal.expressions.checked import find_column, fold
+from shoal.types import column_types
 
 MAX_EXPERIMENT_COUNT = 2000
 _MAX_GROUP_COUNT = 1000
@@ -191,11 +191,11 @@ def assign(experiment_file: str | os.PathLike[str], ids: Any) -> pa.Table:
     `ids` are integers or text, in a list, a numpy or Arrow array, or a pandas or Polars series.
     """
     try:
-        keys = types.one_array(pa.chunked_array(ids if hasattr(ids, "__arrow_c_stream__") else [ids]))
-        kind = types.type_name(keys.type)
-        if kind not in (*types.INTEGERS, types.STRING) and keys.null_count < len(keys):
+        keys = column_types.one_array(pa.chunked_array(ids if hasattr(ids, "__arrow_c_stream__") else [ids]))
+        kind = column_types.type_name(keys.type)
+        if kind not in (*column_types.INTEGERS, column_types.STRING) and keys.null_count < len(keys):
             raise TypeError(f"they are of type {keys.type}")
-        positions = Positions(keys.cast(pa.int64() if kind in types.INTEGERS else pa.string()))
+        positions = Positions(keys.cast(pa.int64() if kind in column_types.INTEGERS else pa.string()))
     except (pa.ArrowException, TypeError, OverflowError) as error:
         raise InputError(f"Cannot read the ids: {error}. Give a list of integers, or of text.") from None
     columns = {}

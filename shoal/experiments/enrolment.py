@@ -11,15 +11,15 @@ from shoal.experiments import row_kernels
 from shoal.experiments.assignments import Sieve, columns_for, read_assignments
 from shoal.experiments.evidence import SAMPLE_COUNT, Evidence
 from shoal.experiments.kernels import Floats, Ints, Longs
-from shoal.experiments.memory import scratch
 from shoal.experiments.metrics import Attribute
 from shoal.experiments.options import EARLIEST, LATEST
 from shoal.experiments.periods import BucketArrivals
 from shoal.experiments.plan import Fragment, Plan
 from shoal.experiments.rows import Coded, Rows, every_row, pair_up
 from shoal.expressions.checked import fold
+from shoal.native.counting_sort import counting_sort
+from shoal.native.working_arrays import scratch
 from shoal.storage.file_format import SLOT
-from shoal.storage.sorting import counting_sort
 
 Arm = tuple[str | None, str, int]  # an experiment, one of its groups, and a cohort of its users
 

@@ -13,10 +13,11 @@ from shoal.experiments.kernels import Longs
 from shoal.experiments.metrics import Aggregate, Kind, inputs_of
 from shoal.experiments.options import EARLIEST, LATEST
 from shoal.experiments.plan import Fragment
-from shoal.expressions import duck, types
+from shoal.expressions import duckdb_pool
 from shoal.storage.chunks import Chunk
 from shoal.storage.file_format import SLOT
 from shoal.storage.vectors import Vector, as_table
+from shoal.types import column_types
 
 WAVE_VALUES = 1 << 24  # how many values are held at once
 _WAVE_ROWS_PER_SLOT = 2
@@ -58,7 +59,7 @@ class Events:
         self.row_count = self.untimed_count = 0
         timeline = fragment.plan.timeline
         time = timeline.event_time
-        may_be_nan = time is not None and time.column.type in types.FLOATS  # which statistics leave out
+        may_be_nan = time is not None and time.column.type in column_types.FLOATS  # which statistics leave out
         for chunk in fragment.events:
             low, high, null_count, row_count = chunk.range(time.column if time else SLOT, fragment.cache)
             self.row_count += row_count
@@ -112,10 +113,12 @@ class Events:
 def _completed(wave: list[Batch], columns: list[Column], expressions: list[str]) -> list[Batch]:
     if expressions:
         rows = as_table([batch.columns for batch in wave], columns)
-        computed, start = duck.query(f"SELECT {', '.join(expressions)} FROM input", rows, "the metrics"), 0
+        computed, start = duckdb_pool.query(f"SELECT {', '.join(expressions)} FROM input", rows, "the metrics"), 0
         for batch in wave:
             own: pa.Table = computed.slice(start, len(batch.slots.array))
-            batch.values.update(zip(expressions, (Vector(types.one_array(each)) for each in own.columns), strict=True))
+            batch.values.update(
+                zip(expressions, (Vector(column_types.one_array(each)) for each in own.columns), strict=True)
+            )
             start += len(own)
     for batch in wave:
         for name, vector in batch.values.items():

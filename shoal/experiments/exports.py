@@ -12,7 +12,7 @@ from shoal.experiments import names
 from shoal.experiments.options import NO_COLUMN, ABOptions, as_names
 from shoal.experiments.screening import text_rows
 from shoal.experiments.sides import Roles, Side
-from shoal.expressions import duck
+from shoal.expressions import duckdb_pool
 from shoal.expressions.checked import column_names, fold, match_column, parse_expression, squash
 from shoal.storage.inputs.fields import Field, WithFields, find_fields
 
@@ -118,7 +118,7 @@ def require_clear_exposures(roles: Roles) -> None:
         name = exp.column(column).sql("doris")
         raise InputError(
             f"{side.name} has exposures, and {other_count:,} other rows with a {roles.group}. For users to count from "
-            f'their exposure, say --where "{name} = {duck.literal(exposures[0])}"; from their first row of any kind, '
+            f'their exposure, say --where "{name} = {duckdb_pool.literal(exposures[0])}"; from their first row of any kind, '
             f'--where "{name} is not null".'
         )
 

@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from shoal.backends.job import Job
 from shoal.experiments import moments
 from shoal.experiments.account import Account
 from shoal.experiments.cells import BUCKET, SO_FAR, THAT_DAY, Grouping, Partial, divide
@@ -24,6 +23,7 @@ from shoal.experiments.moments import ABSENT
 from shoal.experiments.plan import Fragment, Plan
 from shoal.experiments.quantiles import distribution_of
 from shoal.experiments.totals import Spans, Totaller
+from shoal.scheduling.job import Job
 
 TOTALS_BUDGET_BYTES = 256 << 20  # for one bucket's per-user totals; more metrics than fit take another scan
 

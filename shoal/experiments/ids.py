@@ -13,11 +13,12 @@ from shoal.catalog.schema import Column
 from shoal.catalog.values import Table
 from shoal.experiments.colocation import Colocated
 from shoal.experiments.evidence import SAMPLE_COUNT
-from shoal.expressions import duck, types
+from shoal.expressions import duckdb_pool
 from shoal.storage.chunks import read_rows, scan_table
 from shoal.storage.dictionary import segment_columns
 from shoal.storage.file_format import SLOT
 from shoal.storage.scan import Piece, plan_scan, scan
+from shoal.types import column_types
 
 # The same for ids that differ only in letter case, spaces around them, leading zeros or dashes. A bar
 # comes before each further part of a unit.
@@ -38,7 +39,7 @@ def ids_at(tables: Colocated, places: Iterable[tuple[int, int]]) -> Iterator[str
 
 
 def _likeness(ids: pa.ChunkedArray) -> NDArray[np.uint64]:
-    return np.asarray(duck.query(_LIKENESS, pa.table({"id": ids}), "the ids")[0].to_numpy())
+    return np.asarray(duckdb_pool.query(_LIKENESS, pa.table({"id": ids}), "the ids")[0].to_numpy())
 
 
 @lru_cache(maxsize=4)
@@ -60,7 +61,7 @@ def _spellings(batches: Iterable[pa.ChunkedArray], shared: NDArray[np.uint64]) -
 def find_misspellings(tables: Colocated, group: Column) -> tuple[int, list[Misspelling]]:
     """How many unassigned ids of the events are those of assigned users but for their spelling, and a few of them."""
     colocate_group = tables.snapshot.group_by_id(tables.assignments.group_id)
-    if colocate_group.key_types[0] != types.STRING:
+    if colocate_group.key_types[0] != column_types.STRING:
         return 0, []
     plan = plan_scan(tables.paths, tables.snapshot, tables.snapshot.dictionary_segments(colocate_group.id))
     pieces = tuple(piece for own in plan.values() for piece in own)

@@ -16,9 +16,9 @@ from shoal.experiments.events import Events, Part
 from shoal.experiments.kernels import Floats, Longs
 from shoal.experiments.options import LATEST
 from shoal.experiments.totals import Spans, Totaller
-from shoal.expressions import types
 from shoal.storage.cache import read_entry
 from shoal.storage.vectors import narrowest
+from shoal.types import column_types
 
 
 class _Saved(NamedTuple):
@@ -62,7 +62,7 @@ def _load(events: Events, name: str) -> _Saved | None:
     assert events.fragment.cache is not None
     if (entry := read_entry(f"{events.fragment.cache.root}/{name}")) is None:
         return None
-    parts, *others = (types.one_array(column).values for column in entry.columns)
+    parts, *others = (column_types.one_array(column).values for column in entry.columns)
     ends, slots, starts, targets, slot_rows, *totals = (each.to_numpy() for each in others)
     spans = Spans(
         slots.astype(np.int32),

@@ -14,7 +14,6 @@ from shoal.catalog.snapshot import Snapshot
 from shoal.catalog.values import Table
 from shoal.editlog.errors import ConflictError, InputError
 from shoal.experiments.result import ROW_SCHEMA, ABResult
-from shoal.expressions import types
 from shoal.recovery.home import Home
 from shoal.storage.inputs.base import ReadOptions
 from shoal.storage.inputs.typed import FrameInput
@@ -22,6 +21,7 @@ from shoal.storage.load_options import LoadOptions
 from shoal.storage.loader import Loader
 from shoal.storage.merging import DUPLICATE
 from shoal.storage.scan import empty_rows, plan_scan, scan
+from shoal.types import column_types
 
 _RETRY_COUNT = 20
 _FIRST_COLUMN_COUNT = 30  # in the first release. Later columns are added at the end.
@@ -45,7 +45,9 @@ def _add_newer_columns(home: Home, name: str) -> None:
     if table is not None and (missing := list(ROW_SCHEMA)[len(table.schema.columns) :]):
         schema = table.schema
         first_id = max(schema.last_column_id, *(column.id for column in schema.columns)) + 1
-        added = [Column(at, each.name, str(types.type_name(each.type))) for at, each in enumerate(missing, first_id)]
+        added = [
+            Column(at, each.name, str(column_types.type_name(each.type))) for at, each in enumerate(missing, first_id)
+        ]
         draft.alter(table, schema._replace(columns=(*schema.columns, *added), last_column_id=added[-1].id))
         draft.commit()
 

@@ -9,7 +9,7 @@ import numpy as np
 from numba import njit
 from numpy.typing import NDArray
 
-from shoal.experiments.addresses import array_at, pointer, prefetch
+from shoal.native.intrinsics import array_at, pointer, prefetch
 
 Ints = NDArray[np.int32]
 Longs = NDArray[np.int64]

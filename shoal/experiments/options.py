@@ -12,10 +12,10 @@ import pyarrow as pa
 
 from shoal.editlog.errors import InputError
 from shoal.experiments.phrases import ACCEPTABLE_CHECKS
-from shoal.expressions import zones
-from shoal.expressions.types import integer_values
 from shoal.storage.inputs import spellings
 from shoal.storage.inputs.sources import Source
+from shoal.types import time_zones
+from shoal.types.column_types import integer_values
 
 NO_COLUMN = "none"  # in place of a column: do not use one, or look for one
 EARLIEST, LATEST = -(2**61), 2**61  # times far enough from the integers' ends that a window can be added
@@ -141,7 +141,7 @@ class ABOptions:
         if self.planned_users is not None and not (self.is_sequential and self.planned_users >= 2):
             raise InputError("--planned-users is the number of users, 2 or more, that --sequential is tuned for.")
         if self.timezone is not None:
-            zones.find_zone(self.timezone)
+            time_zones.find_zone(self.timezone)
         for name, choices in _CHOICES.items():
             if getattr(self, name) not in (None, *choices):
                 raise InputError(f"--{name.replace('_', '-')} is {' or '.join(choices)}, not {getattr(self, name)!r}.")

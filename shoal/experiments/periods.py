@@ -13,7 +13,7 @@ import numpy as np
 from scipy import special
 
 from shoal.experiments.kernels import Floats, Ints, Longs
-from shoal.storage.sorting import counting_sort
+from shoal.native.counting_sort import counting_sort
 
 _FIRST_CHANGE_P = 0.001
 _STEP_ODDS, _MOST_STEPS = 3, 3

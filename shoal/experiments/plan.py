@@ -19,12 +19,12 @@ from shoal.experiments.metrics import Attribute, Metric, plan_metric
 from shoal.experiments.options import EARLIEST, EVERY_METRIC, LATEST, ABOptions
 from shoal.experiments.sides import Roles, Side
 from shoal.experiments.timeline import Timeline, plan_timeline
-from shoal.expressions import types
 from shoal.expressions.checked import column_names, to_duckdb
 from shoal.storage.cache import Cache
 from shoal.storage.chunks import Chunk, cache_folders, plan_chunks
 from shoal.storage.dictionary import bucket_lengths
 from shoal.storage.merging import DUPLICATE
+from shoal.types import column_types
 
 
 class Condition(NamedTuple):
@@ -94,7 +94,7 @@ def _with_covariate(metric: Metric, covariates: dict[str, tuple[Attribute, ...]]
             )
         return metric
     covariate = covariates.get(metric.name, covariates.get(EVERY_METRIC, ()))
-    if wrong := [each.column.name for each in covariate if not types.is_number(each.column.type)]:
+    if wrong := [each.column.name for each in covariate if not column_types.is_number(each.column.type)]:
         raise InputError(f"The covariate {wrong[0]} does not hold numbers. Name a column that does.")
     return metric._replace(covariate=covariate, looks_back=not covariate and timeline.lookback is not None)
 
@@ -153,7 +153,7 @@ def _event_partitions(tables: Colocated, timeline: Timeline) -> Rows | None:
     time, table = timeline.event_time, tables.events
     if table.schema.model != DUPLICATE:  # how many rows a partition has is known only once they are merged
         return None
-    if time is None or time.column.id != table.schema.partition_by or time.column.type not in types.TIMES:
+    if time is None or time.column.id != table.schema.partition_by or time.column.type not in column_types.TIMES:
         return None
     if (timeline.events_from, timeline.events_until) == (EARLIEST, LATEST):
         return None

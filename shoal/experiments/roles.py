@@ -13,11 +13,11 @@ from shoal.experiments.options import NO_COLUMN, ABOptions, as_names
 from shoal.experiments.screening import screen
 from shoal.experiments.sides import Roles, Side
 from shoal.experiments.time_columns import find_times, numbered_columns
-from shoal.expressions import types
 from shoal.expressions.checked import column_names, find_column, fold, match_column, parse_expression, require_column
 from shoal.storage.inputs.base import Input
 from shoal.storage.inputs.spellings import Want
 from shoal.storage.inputs.typed import FrameInput, TableInput
+from shoal.types import column_types
 
 
 def find_roles(
@@ -39,7 +39,7 @@ def find_roles(
     for name, text in options.types.items():
         holders = [side for side in roles.sides if match_column(name, side.columns)] or [assigned]
         for side in holders:
-            side.wants[side.need(name)] = types.parse_type(text)
+            side.wants[side.need(name)] = column_types.parse_type(text)
     roles.metric_texts = options.metrics or {}
     roles.metrics = parse_metrics(roles.metric_texts, roles.events.columns, roles.events.name)
     if options.where is not None:
@@ -191,7 +191,7 @@ def _find_labels(roles: Roles, options: ABOptions) -> None:
     def as_written(name: str) -> str:
         first = assigned.inputs[0]
         is_untyped = first.is_text or first.is_untyped(match_column(name, first.columns) or "")
-        return label(assigned, name, types.STRING if is_untyped else Want.LABEL)
+        return label(assigned, name, column_types.STRING if is_untyped else Want.LABEL)
 
     if not roles.design:
         groups = [options.group] if options.group else _named_like(assigned, names.is_group)
@@ -237,7 +237,7 @@ def _figure_columns(roles: Roles) -> list[str]:
         for column in events.columns
         if column not in taken
         and not (names.is_code(column) or names.is_of_calendar(column))
-        and any(map(types.is_number, events.likely_types(column)))
+        and any(map(column_types.is_number, events.likely_types(column)))
     ]
     times = numbered_columns(events, numeric)
     return [column for column in numeric if column not in times]

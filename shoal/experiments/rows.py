@@ -13,11 +13,11 @@ from shoal.editlog.errors import InputError
 from shoal.experiments import row_kernels
 from shoal.experiments.formula import not_finite
 from shoal.experiments.kernels import Floats, Ints, Longs
-from shoal.experiments.memory import scratch
-from shoal.expressions import types
+from shoal.native.working_arrays import scratch
 from shoal.storage.file_format import SLOT
 from shoal.storage.file_writer import ROW_GROUP_ROWS
 from shoal.storage.vectors import Label, Vector, as_table
+from shoal.types import column_types
 
 MAX_LABEL_COUNT = 10_000
 _FEW_LABELS = 256  # up to here, carrying unused ones along is cheaper than finding them
@@ -43,7 +43,7 @@ def _indexes(vector: Vector) -> NDArray[Any]:
     """Into the vector's labels. A NULL's index is one past them."""
     encoded = vector.encoded
     indexes = encoded.indices.fill_null(len(encoded.dictionary)) if vector.null_count else encoded.indices
-    return types.raw_values(indexes, f"i{indexes.type.byte_width}")
+    return column_types.raw_values(indexes, f"i{indexes.type.byte_width}")
 
 
 def every_row(columns: dict[Column, Vector]) -> Share:

@@ -11,8 +11,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from shoal.backends.compiling import reporting_compilation
-from shoal.backends.job import Job, Owner
 from shoal.catalog.snapshot import Snapshot
 from shoal.catalog.values import Table
 from shoal.editlog.errors import InputError
@@ -36,8 +34,10 @@ from shoal.experiments.summary import Summariser
 from shoal.experiments.time_columns import confirm_times
 from shoal.experiments.zone_check import confirm_zone
 from shoal.expressions.checked import column_names
+from shoal.native.compile_progress import reporting_compilation
 from shoal.recovery.home import Home
 from shoal.recovery.progress import Progress
+from shoal.scheduling.job import Job, Owner
 from shoal.storage.cache import Cache
 from shoal.storage.inputs.base import Input, ReadOptions
 from shoal.storage.inputs.sources import Source, as_list, find_files, open_inputs

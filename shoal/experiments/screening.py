@@ -14,12 +14,13 @@ from shoal.experiments import names
 from shoal.experiments.options import NO_COLUMN, ABOptions
 from shoal.experiments.sides import Roles, Side
 from shoal.experiments.statistics import CHECK_LEVEL, sample_ratio_p
-from shoal.expressions import duck, types
+from shoal.expressions import duckdb_pool
 from shoal.expressions.checked import column_names
 from shoal.storage.inputs import spellings
 from shoal.storage.inputs.base import Target, settle_types
 from shoal.storage.inputs.spellings import Want
 from shoal.storage.inputs.typed import TableInput
+from shoal.types import column_types
 
 Mask = NDArray[np.bool_]
 Hashes = NDArray[np.uint64]
@@ -63,7 +64,7 @@ def _hash_rows(side: Side, columns: Sequence[str]) -> Hashes:
     row_count = 0
     for rows in _comparable_rows(side, columns):
         sql = f"SELECT if(coalesce({listed}) IS NULL, 0, hash({listed}))::UBIGINT FROM input"
-        parts.append(duck.query(sql, rows, side.name)[0].to_numpy())
+        parts.append(duckdb_pool.query(sql, rows, side.name)[0].to_numpy())
         row_count += len(rows)
         side.inputs[0].options.progress(f"Looking for repeats in {side.name}", row_count, None)
     return np.concatenate(parts)
@@ -95,7 +96,7 @@ def _clusters(side: Side, group: str) -> Iterator[str]:
     columns = [
         column
         for column in side.columns
-        if column not in side.wants and (names.is_code(column) or types.STRING in side.likely_types(column))
+        if column not in side.wants and (names.is_code(column) or column_types.STRING in side.likely_types(column))
     ]
     if not columns or not (batches := list(islice(text_rows(side, [group, *columns]), _SAMPLE_BATCH_COUNT))):
         return
@@ -133,7 +134,7 @@ def _require_like_totals(roles: Roles, numeric: list[str]) -> None:
     ]
     if heads is None or not sums:
         return
-    targets = [Target(str(roles.group), types.STRING), Target(heads, types.DOUBLE)]
+    targets = [Target(str(roles.group), column_types.STRING), Target(heads, column_types.DOUBLE)]
     rows = pa.Table.from_batches([batch for source in side.inputs for batch in source.read(targets)]).drop_null()
     means = rows.group_by(targets[0].name).aggregate([(heads, "mean")])[-1].to_numpy()
     if len(means) and means.max() > _UNEVEN_TOTALS * means.min():
@@ -226,7 +227,9 @@ def _blank_rows(side: Side, figures: list[str]) -> Mask | None:
     for columns in filter(None, (figures[:1], figures[1:])):
         parts = [np.zeros(0, np.bool_)]
         for rows in text_rows(side, columns):
-            nulls = [types.as_mask(spellings.tidy(types.one_array(each)).is_null()) for each in rows.columns]
+            nulls = [
+                column_types.as_mask(spellings.tidy(column_types.one_array(each)).is_null()) for each in rows.columns
+            ]
             parts.append(np.logical_and.reduce(nulls))
         is_blank = np.concatenate(parts) if is_blank is None else is_blank & np.concatenate(parts)
         if not is_blank.any():
@@ -238,7 +241,7 @@ def _writes_zeros(side: Side, figures: list[str]) -> bool:
     """Then a blank is not how this file says 0."""
     for rows in text_rows(side, figures):
         zeros = [
-            types.as_mask(pc.match_substring_regex(types.one_array(each), r"^\s*0([.,]0*)?\s*$"))
+            column_types.as_mask(pc.match_substring_regex(column_types.one_array(each), r"^\s*0([.,]0*)?\s*$"))
             for each in rows.columns
         ]
         if np.logical_or.reduce(zeros).any():

@@ -14,11 +14,11 @@ from shoal.experiments import names
 from shoal.experiments.names import TimeKind
 from shoal.experiments.options import EARLIEST, LATEST, NO_COLUMN, ABOptions
 from shoal.experiments.sides import Roles, Side
-from shoal.expressions import types
 from shoal.expressions.checked import find_column, fold
 from shoal.storage.inputs import spellings
 from shoal.storage.inputs.spellings import Want
 from shoal.storage.time_scales import scale_for
+from shoal.types import column_types
 
 _SAMPLE_ROWS = 1000
 _LEAST_TIME_NUMBER = 19_000_101  # as yyyymmdd. Smaller numbers may as well be amounts.
@@ -35,7 +35,7 @@ def _sample(side: Side, columns: list[str]) -> dict[str, pa.Array]:
 
 
 def _dated_columns(side: Side, free: list[str]) -> list[str]:
-    found = [column for column in free if side.likely_types(column) & set(types.TIMES)]
+    found = [column for column in free if side.likely_types(column) & set(column_types.TIMES)]
     if found or side.inputs[0].is_text:
         return found
     # A frame that was read from CSV often has its dates as text.
@@ -70,7 +70,7 @@ def _without_own_dates(side: Side, columns: list[str]) -> list[str]:
         return columns
     for time, day in (columns, columns[::-1]):
         is_cut = pc.all(pc.equal(pc.utf8_slice_codeunits(sample[time], 0, 10), sample[day]), skip_nulls=False).as_py()
-        if is_cut and side.likely_types(time) == {types.DATETIME} and names.time_kind(day) is TimeKind.NEUTRAL:
+        if is_cut and side.likely_types(time) == {column_types.DATETIME} and names.time_kind(day) is TimeKind.NEUTRAL:
             return [time]
     return columns
 
@@ -143,7 +143,7 @@ def _take(roles: Roles, side: Side, guess: str | None, part: str) -> str | None:
     if guess is None:
         return None
     roles.guesses.append(f"{part}: {guess}")
-    if not side.likely_types(guess) & set(types.TIMES):
+    if not side.likely_types(guess) & set(column_types.TIMES):
         for each in side.inputs:
             each.survey({guess: Want.TIME})
         side.wants[guess] = Want.TIME

@@ -19,11 +19,11 @@ from shoal.experiments.kernels import Longs
 from shoal.experiments.options import EARLIEST, LATEST, ABOptions
 from shoal.experiments.reach import last_recorded_day
 from shoal.experiments.sides import Roles
-from shoal.expressions import types
-from shoal.expressions.types import DAY_MICROSECONDS
 from shoal.storage.chunks import Chunk, read_rows
 from shoal.storage.time_scales import DAY_NUMBERS, DAYS, MICROSECONDS, Scale, scale_for
 from shoal.storage.vectors import Vector
+from shoal.types import column_types
+from shoal.types.column_types import DAY_MICROSECONDS
 
 MAX_DAY_COUNT = 366
 _HOUR_MICROSECONDS = DAY_MICROSECONDS // 24
@@ -39,7 +39,7 @@ class TimeColumn(NamedTuple):
 
     @property
     def has_only_dates(self) -> bool:
-        is_in_days = self.scale.microseconds == DAY_MICROSECONDS and self.column.type not in types.FLOATS
+        is_in_days = self.scale.microseconds == DAY_MICROSECONDS and self.column.type not in column_types.FLOATS
         return is_in_days or self.is_always_midnight
 
     def ticks(self, values: NDArray[np.generic], tick_microseconds: int) -> Longs:
@@ -164,13 +164,13 @@ def _is_always_midnight(tables: Colocated, table: Table, column: Column) -> bool
         if first % DAY_MICROSECONDS or last % DAY_MICROSECONDS:
             return False
         for rows in read_rows([chunk], [column]) if first != last else ():
-            if (types.integer_values(types.one_array(rows[0].drop_null())) % DAY_MICROSECONDS).any():
+            if (column_types.integer_values(column_types.one_array(rows[0].drop_null())) % DAY_MICROSECONDS).any():
                 return False
     return True
 
 
 def _with_midnights(tables: Colocated, table: Table, time: TimeColumn, guesses: list[str]) -> TimeColumn:
-    if time.column.type != types.DATETIME or not _is_always_midnight(tables, table, time.column):
+    if time.column.type != column_types.DATETIME or not _is_always_midnight(tables, table, time.column):
         return time
     guesses.append(f"{time.column.name}: dates only, as every time is midnight")
     return time._replace(zone=None, is_always_midnight=True)
@@ -182,9 +182,9 @@ def time_column(
     if name is None:
         return None
     column = next(column for column in table.schema.columns if column.name == name)
-    if column.type in types.TIMES:
-        return TimeColumn(column, DAYS) if column.type == types.DATE else TimeColumn(column, MICROSECONDS, zone)
-    if column.type in (*types.INTEGERS, *types.FLOATS):
+    if column.type in column_types.TIMES:
+        return TimeColumn(column, DAYS) if column.type == column_types.DATE else TimeColumn(column, MICROSECONDS, zone)
+    if column.type in (*column_types.INTEGERS, *column_types.FLOATS):
         if (largest := _extreme(tables, table, column)) is None:
             return TimeColumn(column, DAYS)
         if scale := scale_for(largest):

@@ -14,12 +14,13 @@ from shoal.experiments import kernels
 from shoal.experiments.events import Batch, Part
 from shoal.experiments.formula import Totals, as_floats
 from shoal.experiments.kernels import Floats, Ints, Longs
-from shoal.experiments.memory import scratch
 from shoal.experiments.metrics import Aggregate, Kind, inputs_of
 from shoal.experiments.options import EARLIEST, LATEST
-from shoal.expressions import duck, types
-from shoal.storage.sorting import counting_sort
+from shoal.expressions import duckdb_pool
+from shoal.native.counting_sort import counting_sort
+from shoal.native.working_arrays import scratch
 from shoal.storage.vectors import as_table
+from shoal.types import column_types
 
 _MAX_PAIR_COUNT = 1 << 18
 _TARGET = "__target"
@@ -124,12 +125,12 @@ class Totaller:
         """What the kernels do not do, such as count(distinct day): DuckDB groups the events that they matched."""
         nothing = as_table([], inputs_of(self._others)).append_column(_TARGET, pa.array([], pa.int32()))
         sql = f"SELECT {_TARGET}, {', '.join(str(each.sql) for each in self._others)} FROM input GROUP BY 1"
-        grouped = duck.query(sql, pa.concat_tables(self._matched or [nothing]), "the metrics")
+        grouped = duckdb_pool.query(sql, pa.concat_tables(self._matched or [nothing]), "the metrics")
         positions = np.full(len(self.spans), -1)
-        positions[types.integer_values(types.one_array(grouped[0]))] = np.arange(len(grouped))
+        positions[column_types.integer_values(column_types.one_array(grouped[0]))] = np.arange(len(grouped))
         for aggregate, column in zip(self._others, grouped.columns[1:], strict=True):
-            values = types.one_array(column).take(pa.array(positions, mask=positions < 0))
-            if types.is_number(types.type_name(values.type)):
+            values = column_types.one_array(column).take(pa.array(positions, mask=positions < 0))
+            if column_types.is_number(column_types.type_name(values.type)):
                 floats = as_floats(values, str(aggregate.sql))
                 yield np.nan_to_num(floats) if aggregate.is_zero_if_empty else floats
             else:

@@ -19,8 +19,8 @@ from sqlglot.parsers.doris import DorisParser
 from sqlglot.tokenizer_core import Token
 
 from shoal.editlog.errors import InputError
-from shoal.expressions import duck
-from shoal.expressions.functions import AGGREGATES, is_known
+from shoal.expressions import duckdb_pool
+from shoal.expressions.functions.registry import AGGREGATES, is_known
 
 MAX_GENERATED_CHARACTERS = 64 << 20
 TITLE = "title"  # in a projection's meta: how it was written
@@ -83,7 +83,7 @@ class ExpressionParser(DorisParser):
             call = call.this
         if isinstance(call, exp.Anonymous):
             name = call.name.lower()
-            is_aggregate = name in AGGREGATES or (not is_known(name) and duck.pure_functions().get(name))
+            is_aggregate = name in AGGREGATES or (not is_known(name) and duckdb_pool.pure_functions().get(name))
             named = (exp.AnonymousAggFunc if is_aggregate else exp.Anonymous)(this=name, expressions=call.expressions)
             named.meta.update(start=first.start, end=first.end)
             return named if call is parsed else call.replace(named) and parsed

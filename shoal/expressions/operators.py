@@ -8,10 +8,10 @@ from typing import NamedTuple
 
 from sqlglot import exp
 
-from shoal.expressions import kinds, types
 from shoal.expressions.casts import cast_sql
 from shoal.expressions.dialect import template
-from shoal.expressions.kinds import Kind
+from shoal.types import column_types, kinds
+from shoal.types.kinds import Kind
 
 DIVISION_DIGITS = 4  # that a decimal quotient has beyond its dividend's
 _MAX_SCALE = 30
@@ -48,14 +48,14 @@ def time_literal(moment: datetime, *, is_date: bool) -> Typed:
 
 
 def to_text(value: Typed) -> Typed:
-    return value if value.kind == kinds.TEXT else applied(cast_sql(value.kind, types.STRING), kinds.TEXT, value)
+    return value if value.kind == kinds.TEXT else applied(cast_sql(value.kind, column_types.STRING), kinds.TEXT, value)
 
 
 def to_number(value: Typed) -> Typed:
     if value.kind == kinds.TEXT:
-        return applied(cast_sql(value.kind, types.DOUBLE), kinds.FLOAT, value)
+        return applied(cast_sql(value.kind, column_types.DOUBLE), kinds.FLOAT, value)
     if value.kind in (kinds.BOOLEAN, kinds.NULL, *kinds.TIMES):
-        return applied(cast_sql(value.kind, types.BIGINT), kinds.INTEGER, value)
+        return applied(cast_sql(value.kind, column_types.BIGINT), kinds.INTEGER, value)
     return value
 
 
@@ -64,13 +64,13 @@ def to_float(value: Typed) -> Typed:
 
 
 def to_integer(value: Typed) -> Typed:
-    return applied(cast_sql(value.kind, types.BIGINT), kinds.INTEGER, value)
+    return applied(cast_sql(value.kind, column_types.BIGINT), kinds.INTEGER, value)
 
 
 def to_truth(value: Typed) -> Typed:
     if value.kind in (kinds.BOOLEAN, kinds.OTHER):
         return value
-    return applied(cast_sql(value.kind, types.BOOLEAN), kinds.BOOLEAN, value)
+    return applied(cast_sql(value.kind, column_types.BOOLEAN), kinds.BOOLEAN, value)
 
 
 def to_time(value: Typed) -> Typed:
@@ -84,7 +84,7 @@ def to_time(value: Typed) -> Typed:
             year, month, day, hour, minute, second = (int(each or 0) for each in match.groups()[:6])
             moment = datetime(year, month, day, hour, minute, second, int((match[7] or "").ljust(6, "0")))
             return time_literal(moment, is_date=match[4] is None and moment.time() == time())
-    return applied(cast_sql(value.kind, types.DATETIME), kinds.DATETIME, value)
+    return applied(cast_sql(value.kind, column_types.DATETIME), kinds.DATETIME, value)
 
 
 def to_timestamp(value: Typed) -> Typed:

@@ -10,8 +10,8 @@ from urllib.parse import urlencode
 
 from starlette.responses import HTMLResponse, Response
 
-from shoal import access
-from shoal.access import User
+from shoal.auth import users
+from shoal.auth.users import User
 from shoal.capacity.forecast import make_forecast
 from shoal.capacity.home_history import home_history
 from shoal.capacity.page import render_page
@@ -96,7 +96,7 @@ def _tables(call: Call, engine: Engine, user: User) -> tuple[str, str]:
 
 def _one_table(call: Call, engine: Engine, user: User) -> tuple[str, str]:
     name, snapshot = call.request.query_params.get("name", ""), engine.home.snapshot()
-    user.require(access.READ, name.rpartition(".")[0] or "main")
+    user.require(users.READ, name.rpartition(".")[0] or "main")
     table = snapshot.table(name)
     if wanted := call.request.query_params.get("partition"):
         chosen = find_partitions(snapshot, table, [wanted])
@@ -124,7 +124,7 @@ def _one_table(call: Call, engine: Engine, user: User) -> tuple[str, str]:
 
 
 def _own(entries: Iterable[dict[str, Any]], user: User) -> list[dict[str, Any]]:
-    return [each for each in list(entries)[::-1] if user.may(access.ADMIN) or each["user"] == user.name]
+    return [each for each in list(entries)[::-1] if user.may(users.ADMIN) or each["user"] == user.name]
 
 
 def _loads(call: Call, engine: Engine, user: User) -> tuple[str, str]:
@@ -174,7 +174,7 @@ def _queries(call: Call, engine: Engine, user: User) -> tuple[str, str]:
 
 
 def _checkpoints(call: Call, engine: Engine, user: User) -> tuple[str, str]:
-    user.require(access.ADMIN)
+    user.require(users.ADMIN)
     status = read_status(engine.home)
     newest = max((each["position"] for each in status["images"]), default=0)
     log = {"position": status["position"], "records since the newest image": status["position"] - newest}
@@ -188,7 +188,7 @@ def _checkpoints(call: Call, engine: Engine, user: User) -> tuple[str, str]:
 
 
 def _capacity(call: Call, engine: Engine, user: User) -> tuple[str, str]:
-    user.require(access.ADMIN)
+    user.require(users.ADMIN)
     limit_bytes = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     forecast = make_forecast(*home_history(engine.home), limit_bytes, datetime.now(UTC).date(), None, None)
     return "", render_page(forecast, "This home").replace("<body>", f"<body>{_NAVIGATION}<br>", 1)

@@ -6,8 +6,8 @@ from typing import Any
 
 from starlette.responses import JSONResponse, PlainTextResponse, Response
 
-from shoal import access
-from shoal.access import User
+from shoal.auth import users
+from shoal.auth.users import User
 from shoal.catalog.values import Receipt, Transaction
 from shoal.editlog import failpoints
 from shoal.editlog.errors import InputError, NotFoundError, UnavailableError
@@ -53,12 +53,12 @@ class DorisApi:
                     else str(call.request.base_url).rstrip("/")
                 )
                 raise Redirect(f"{base}{call.request.scope['raw_path'].decode()}?{_REDIRECTED}=1")
-            user.require(access.LOAD, database)
+            user.require(users.LOAD, database)
             headers = read_headers(call.headers)
             priority = call.headers.get("priority") or (
                 "P1" if headers.timeout_seconds < PRIORITY_LANE_SECONDS else None
             )
-            demand = access.make_demand(user, call.headers.get("compute_group"), priority, headers.timeout_seconds)
+            demand = users.make_demand(user, call.headers.get("compute_group"), priority, headers.timeout_seconds)
             attempts.append(Attempt(database, table, headers, engine.new_job(demand, call.id)))
             call.doing, call.cancel = f"Stream Load {headers.label} into {database}.{table}", attempts[0].job.cancel
             _log.info("load started", id=call.id, label=headers.label, table=f"{database}.{table}", user=user.name)
@@ -131,7 +131,7 @@ class DorisApi:
         number, label = call.headers.get("txn_id", ""), call.headers.get("label")
 
         def work(engine: Engine, user: User) -> dict[str, str]:
-            user.require(access.LOAD, database)
+            user.require(users.LOAD, database)
             if operation not in ("commit", "abort") or not (
                 (number.isdecimal() and len(number) < 20) or (label and not number)
             ):

@@ -12,7 +12,7 @@ from contextlib import contextmanager
 from importlib.metadata import version
 from typing import TYPE_CHECKING, Any
 
-from shoal import access
+from shoal.auth import users
 from shoal.editlog.errors import NotLeaderError, UnavailableError
 from shoal.editlog.logging import get_logger
 from shoal.engine import Engine
@@ -31,11 +31,11 @@ _log = get_logger("frontend")
 
 
 def _give_root_a_password(home: Home) -> None:
-    if access.find_user(home.snapshot(), access.ROOT) is None:
+    if users.find_user(home.snapshot(), users.ROOT) is None:
         if not (password := os.environ.get(PASSWORD_VARIABLE)):
             write_private(path := home.paths.root / PASSWORD_FILE, (password := secrets.token_urlsafe(18)) + "\n")
             _log.warning("made a password for root", file=str(path))
-        access.create_user(home, access.ROOT, password)
+        users.create_user(home, users.ROOT, password)
 
 
 class Frontend:
@@ -56,7 +56,7 @@ class Frontend:
         self._card |= {"LastStartTime": format_time(time.time_ns() // 10**6), "Version": version("shoal")}
         self._cluster = self._reader = None
         if settings.scheduler:
-            from shoal.backends.cluster import Cluster
+            from shoal.backends.dask_cluster import Cluster
 
             self._cluster = Cluster(settings.scheduler, self.paths.root)
         if marker := read_marker(self.paths):

@@ -6,10 +6,10 @@ from contextlib import suppress
 from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
-from shoal.backends.compute_groups import all_groups
-from shoal.backends.queues import PRIORITIES
 from shoal.editlog.errors import UnavailableError
 from shoal.engine import Engine
+from shoal.scheduling.compute_groups import all_groups
+from shoal.scheduling.priority_queues import PRIORITIES
 from shoal.server.frontend import Frontend
 
 _SECONDS = (0.005, 0.02, 0.1, 0.5, 2, 10, 60, 600)

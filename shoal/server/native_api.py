@@ -16,16 +16,16 @@ from typing import IO, Any
 import pyarrow as pa
 from starlette.responses import JSONResponse, Response, StreamingResponse
 
-from shoal import access
-from shoal.access import User
-from shoal.analysis import analyse
-from shoal.backends.job import Job
+from shoal.api.ab import analyse
+from shoal.auth import users
+from shoal.auth.users import User
 from shoal.catalog.schema import check_name, split_table_name
 from shoal.catalog.state import GLOBAL_PREFIX
 from shoal.editlog import disk
 from shoal.editlog.errors import InputError, ShoalError
 from shoal.engine import Engine
 from shoal.recovery.progress import silent
+from shoal.scheduling.job import Job
 from shoal.server.requests import Call, spooled_file
 from shoal.server.stream.formats import too_large
 from shoal.sql.parsing import MAX_CHARACTERS, parse
@@ -136,9 +136,9 @@ def _as_the_client_names(text: str, folder: object, count: int) -> str:
 def _require_load(engine: Engine, user: User, name: str, group: str = "") -> None:
     database, table = split_table_name(name)
     check_name("database", database)
-    user.require(access.LOAD, database)
+    user.require(users.LOAD, database)
     if engine.home.snapshot().find_table(f"{database}.{table}") is None:
-        user.require(access.ADMIN, access.EVERY_DATABASE if group.startswith(GLOBAL_PREFIX) else database)
+        user.require(users.ADMIN, users.EVERY_DATABASE if group.startswith(GLOBAL_PREFIX) else database)
 
 
 async def _handle(
@@ -153,7 +153,7 @@ async def _handle(
 
 def _new_job(call: Call, engine: Engine, user: User, asked: dict[str, Any], most_seconds: float | None) -> Job:
     seconds = min(filter(None, (asked.get("timeout"), most_seconds)), default=None)
-    job = engine.new_job(access.make_demand(user, asked.get("compute_group"), asked.get("priority"), seconds), call.id)
+    job = engine.new_job(users.make_demand(user, asked.get("compute_group"), asked.get("priority"), seconds), call.id)
     call.cancel = job.cancel
     return job
 
@@ -227,7 +227,7 @@ async def ab(call: Call) -> Response:
         def source(given: str | int) -> Any:
             if isinstance(given, int):
                 return uploads[given]
-            user.require(access.READ, split_table_name(given)[0])
+            user.require(users.READ, split_table_name(given)[0])
             return engine.home.snapshot().table(given)
 
         options = {key: value for key, value in asked["options"].items() if key not in (*_SOURCES, "html", "home")}
@@ -246,7 +246,7 @@ async def ab(call: Call) -> Response:
 
 async def checkpoint(call: Call) -> Response:
     def work(engine: Engine, user: User) -> int:
-        user.require(access.ADMIN)
+        user.require(users.ADMIN)
         return engine.home.checkpoint()
 
     return JSONResponse({"position": await call.run(work, writes=True)})
@@ -256,7 +256,7 @@ async def digest(call: Call) -> Response:
     """Of this frontend's own catalog. Frontends at one position must agree on it."""
 
     def work(engine: Engine, user: User) -> dict[str, object]:
-        user.require(access.ADMIN)
+        user.require(users.ADMIN)
         return {"position": (snapshot := engine.home.snapshot()).position, "digest": snapshot.digest()}
 
     return JSONResponse(await call.run(work))

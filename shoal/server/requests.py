@@ -15,7 +15,7 @@ from anyio import CapacityLimiter, to_thread
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse, RedirectResponse, Response
 
-from shoal.access import User
+from shoal.auth.users import User
 from shoal.editlog import disk, errors
 from shoal.editlog.errors import AccessError, ShoalError
 from shoal.engine import Engine

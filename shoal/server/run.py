@@ -15,7 +15,7 @@ from starlette.applications import Starlette
 from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 
-from shoal import access
+from shoal.auth import users
 from shoal.editlog.errors import UnavailableError
 from shoal.editlog.logging import get_logger
 from shoal.recovery.status import format_time
@@ -57,7 +57,7 @@ def _log_as_json() -> None:
 async def _health(call: Call) -> Response:
     def look() -> dict[str, object]:
         with call.service.frontend.engine() as engine:
-            if call.service.is_draining or access.find_user(snapshot := engine.home.snapshot(), access.ROOT) is None:
+            if call.service.is_draining or users.find_user(snapshot := engine.home.snapshot(), users.ROOT) is None:
                 raise UnavailableError("The frontend is starting or stopping.")
             return {"role": "standby" if engine.home.read_only else "leader", "position": snapshot.position}
 

@@ -11,14 +11,14 @@ from typing import Any, Protocol
 
 import pyarrow as pa
 
-from shoal import access
-from shoal.access import User
-from shoal.backends.queues import PRIORITIES
-from shoal.client import Connection
+from shoal.api.client import Connection
+from shoal.auth import users
+from shoal.auth.users import User
 from shoal.editlog.errors import AccessError, NotFoundError, ShoalError
 from shoal.editlog.logging import get_logger
 from shoal.engine import Engine
 from shoal.recovery.replication import cluster_secret
+from shoal.scheduling.priority_queues import PRIORITIES
 from shoal.server.frontend import Frontend
 from shoal.server.metrics import Metrics
 from shoal.server.settings import Settings
@@ -70,7 +70,7 @@ class Service(Host):
         return hmac.digest(cluster_secret(self.frontend.paths).encode(), name.encode(), "sha256").hex()
 
     def log_in(self, engine: Engine, name: str, password: bytes) -> User:
-        user = access.find_user(engine.home.snapshot(), name)
+        user = users.find_user(engine.home.snapshot(), name)
         if user is not None and user.has_password(password):
             return user
         if (
@@ -97,7 +97,7 @@ class Service(Host):
         return {
             at: each
             for at, each in self.all_processes().items()
-            if user.may(access.ADMIN) or each.user_name == user.name
+            if user.may(users.ADMIN) or each.user_name == user.name
         }
 
     def processes(self, user: User) -> list[dict[str, Any]]:

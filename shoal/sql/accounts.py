@@ -4,11 +4,11 @@ from contextlib import suppress
 
 import pyarrow as pa
 
-from shoal import access
-from shoal.access import User
-from shoal.backends import compute_groups
-from shoal.backends.queues import PRIORITIES, parse_priority
+from shoal.auth import users as access
+from shoal.auth.users import User
 from shoal.editlog.errors import AlreadyExistsError, InputError, NotFoundError
+from shoal.scheduling import compute_groups
+from shoal.scheduling.priority_queues import PRIORITIES, parse_priority
 from shoal.sql import statements as s
 from shoal.sql.context import Context
 from shoal.sql.show_layout import result

@@ -7,11 +7,11 @@ from sqlglot import exp
 
 from shoal.catalog.snapshot import Snapshot
 from shoal.catalog.values import Table
-from shoal.expressions import types
 from shoal.expressions.dialect import DIALECT, conjuncts, folded
 from shoal.sql.create_text import identifier
 from shoal.sql.plan import grouping_sets, is_aggregation, own_nodes
 from shoal.storage.merging import DUPLICATE
+from shoal.types import column_types
 
 _KEPT = ("sum", "count", "min", "max", "avg", "bitmap_union", "bitmap_union_count")
 _DISTINCT = ("ndv", "approx_count_distinct", "multi_distinct_count")
@@ -52,7 +52,7 @@ class _Reader:
         column, user = self._columns[folded(node.name)], node.parent
         assert user is not None
         call = user.name if isinstance(user, exp.Anonymous) else ""
-        if column.type != types.DATETIME or not (isinstance(user, _RANGES) or call in (*_DAILY, "hour")):
+        if column.type != column_types.DATETIME or not (isinstance(user, _RANGES) or call in (*_DAILY, "hour")):
             return identifier(column.name)
         is_hourly = call == "hour" or any(each.name.lower() == "hour" or "%H" in each.name for each in user.expressions)
         return f"date_trunc({identifier(column.name)}, '{'hour' if is_hourly else 'day'}')"

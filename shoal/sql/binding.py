@@ -13,11 +13,11 @@ from sqlglot.optimizer.normalize_identifiers import normalize_identifiers
 from sqlglot.optimizer.qualify import qualify
 from sqlglot.schema import MappingSchema
 
-from shoal.access import READ
+from shoal.auth.users import READ
 from shoal.catalog.snapshot import Snapshot
 from shoal.catalog.values import Table
 from shoal.editlog.errors import InputError, NotFoundError
-from shoal.expressions import casts, duck, kinds
+from shoal.expressions import casts, duckdb_pool
 from shoal.expressions.dialect import DIALECT, TITLE, blaming, folded
 from shoal.sql import system_tables
 from shoal.sql.clauses import Clauses, Columns
@@ -27,6 +27,7 @@ from shoal.storage import column_dictionary
 from shoal.storage.merging import DELETE_SIGN, UNIQUE, VERSION
 from shoal.storage.partition_details import find_partitions
 from shoal.storage.views.recipe import recipe_of
+from shoal.types import kinds
 
 if TYPE_CHECKING:
     from shoal.sql.context import Context
@@ -202,7 +203,7 @@ class _Binder:
             self._snapshot,
         )
         for each in (measure for view in table.schema.views for measure in recipe_of(view).measures):
-            if each.dictionary_id and each.of == duck.quote(folded(column)):
+            if each.dictionary_id and each.of == duckdb_pool.quote(folded(column)):
                 count = snapshot.group_by_id(each.dictionary_id).dictionary_length
                 return Virtual(
                     column_dictionary.SCHEMA, count, column_dictionary.Entries(paths, snapshot, each.dictionary_id)

@@ -7,11 +7,11 @@ from itertools import chain, combinations, product
 from sqlglot import exp
 
 from shoal.editlog.errors import InputError
-from shoal.expressions import kinds
-from shoal.expressions.calls import Calls
 from shoal.expressions.dialect import DIALECT, blaming
-from shoal.expressions.kinds import Kind
-from shoal.expressions.meaning import Meaning
+from shoal.expressions.functions.resolve import Calls
+from shoal.expressions.translate import Meaning
+from shoal.types import kinds
+from shoal.types.kinds import Kind
 
 MAX_GROUPING_SET_COUNT = 1024
 Columns = list[tuple[str, Kind]]

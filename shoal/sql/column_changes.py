@@ -4,7 +4,6 @@ from sqlglot import exp
 
 from shoal.catalog.schema import Column, Schema
 from shoal.editlog.errors import AlreadyExistsError, InputError
-from shoal.expressions import types
 from shoal.expressions.checked import find_column, fold
 from shoal.expressions.dialect import parse_expression
 from shoal.sql import properties
@@ -14,6 +13,7 @@ from shoal.sql.statements import ColumnSpec, ModifyColumn
 from shoal.storage import bloom, merging
 from shoal.storage.completion import default_text
 from shoal.storage.views.recipe import recipe_of
+from shoal.types import column_types
 
 
 def _require_new(schema: Schema, name: str) -> None:
@@ -121,7 +121,8 @@ def modify_column(schema: Schema, change: ModifyColumn) -> Schema:
         _require_unviewed(schema, old)
     new = make_column(change.spec, old.id)._replace(name=old.name, fill=old.fill)
     is_wider = new.type == old.type and (
-        new.declared == old.declared or (new.type in (types.STRING, types.DATETIME) and _room(new) >= _room(old))
+        new.declared == old.declared
+        or (new.type in (column_types.STRING, column_types.DATETIME) and _room(new) >= _room(old))
     )
     is_same = (new.aggregate, new.generated, new.counts_from) == (old.aggregate, old.generated, old.counts_from)
     if not (is_wider and is_same and new.is_nullable >= old.is_nullable):

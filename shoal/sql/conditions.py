@@ -10,7 +10,7 @@ from sqlglot import exp
 
 from shoal.catalog.schema import Column
 from shoal.editlog.errors import InputError
-from shoal.expressions import duck
+from shoal.expressions import duckdb_pool
 from shoal.expressions.dialect import Template, conjuncts, for_duckdb
 from shoal.sql.domains import AND, IS_NULL, OR, Domain, Test, domain_of
 from shoal.sql.plan import Plan, Reference, Scan, grouping_sets, own_nodes, reference_to, sources_of
@@ -64,7 +64,7 @@ def constant(node: exp.Expr) -> Any:
         if is_foreign or is_unsteady(each) or isinstance(each, exp.Column | exp.Query | exp.Any | exp.All):
             return _UNKNOWN
     with suppress(InputError, OverflowError, ValueError):
-        return duck.query(f"SELECT {for_duckdb(node)}", None, "a constant")[0][0].as_py()
+        return duckdb_pool.query(f"SELECT {for_duckdb(node)}", None, "a constant")[0][0].as_py()
     return _UNKNOWN
 
 

@@ -9,16 +9,16 @@ from typing import TypeVar
 
 import pyarrow as pa
 
-from shoal.access import OWNER, ROOT, User
-from shoal.backends.job import Job
+from shoal.auth.users import OWNER, ROOT, User
 from shoal.catalog.draft import Draft
 from shoal.catalog.schema import check_name
 from shoal.catalog.snapshot import Snapshot
 from shoal.catalog.values import Table
 from shoal.editlog.errors import AlreadyExistsError, ConflictError
 from shoal.engine import Engine
-from shoal.expressions.calls import Calls
+from shoal.expressions.functions.resolve import Calls
 from shoal.recovery.progress import Progress
+from shoal.scheduling.job import Job
 from shoal.sql import binding, rules
 from shoal.sql.execution import Run
 from shoal.sql.plan import Plan, Virtual

@@ -7,9 +7,9 @@ from shoal.catalog.schema import Column, Schema
 from shoal.catalog.snapshot import Snapshot
 from shoal.catalog.state import MAX_BOUND
 from shoal.catalog.values import Partition, Table
-from shoal.expressions import types
 from shoal.storage.completion import NOW, TODAY
 from shoal.storage.partition_details import NULL_RANGE, Detail, Values, described, value_text
+from shoal.types import column_types
 
 SINGLE = "'"  # in a column's line, for clients that read it as MySQL's
 WIDTH_PROPERTY = "shoal.partition_width"  # for integer partitions that are made as rows arrive, which Doris lacks
@@ -24,7 +24,7 @@ def literal(text: str, quote: str = '"') -> str:
 
 
 def type_text(column: Column) -> str:
-    declared = column.declared or ("DATETIME(6)" if column.type == types.DATETIME else column.type)
+    declared = column.declared or ("DATETIME(6)" if column.type == column_types.DATETIME else column.type)
     return {"STRING": "text", "DATETIME(0)": "datetime"}.get(declared, declared.lower())
 
 
@@ -33,8 +33,8 @@ def _names(columns: Iterable[Column]) -> str:
 
 
 def _column_text(column: Column) -> str:
-    is_clock = column.type in types.TIMES and column.default in (NOW, TODAY)
-    word = column.default if is_clock else column.type == types.BITMAP and "BITMAP_EMPTY"
+    is_clock = column.type in column_types.TIMES and column.default in (NOW, TODAY)
+    word = column.default if is_clock else column.type == column_types.BITMAP and "BITMAP_EMPTY"
     parts = [
         identifier(column.name),
         type_text(column),

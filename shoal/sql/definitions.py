@@ -6,7 +6,7 @@ import pyarrow as pa
 
 from shoal.catalog.schema import MAX_COLUMN_COUNT, Column, Schema
 from shoal.editlog.errors import InputError
-from shoal.expressions import casts, conversion, types
+from shoal.expressions import casts, column_values
 from shoal.expressions.checked import fold, require_column
 from shoal.sql import properties
 from shoal.sql.create_text import WIDTH_PROPERTY, identifier
@@ -17,6 +17,7 @@ from shoal.storage.file_format import SLOT
 from shoal.storage.merging import AGGREGATE, DELETE_SIGN, DUPLICATE, SEQUENCE, UNIQUE, VERSION
 from shoal.storage.partitioning import EACH_VALUE, settle_unit
 from shoal.storage.scan import empty_rows
+from shoal.types import column_types
 
 _PREFIX_COLUMNS, _PREFIX_BYTES = 3, 36
 _RESERVED = {fold(name) for name in (SLOT.name, DELETE_SIGN, SEQUENCE, VERSION.name)}
@@ -40,12 +41,18 @@ def make_column(spec: ColumnSpec, column_id: int) -> Column:
         raise InputError(f"The column name {spec.name!r} is reserved. Choose another.")
     stored = spec.type
     if spec.aggregate == merging.SUM:
-        if not types.is_number(stored) or stored == types.BOOLEAN:
+        if not column_types.is_number(stored) or stored == column_types.BOOLEAN:
             raise InputError(f"Column {spec.name} is {spec.declared}, which SUM cannot add. Use MAX or REPLACE.")
-        stored = types.BIGINT if stored in types.INTEGERS else types.DOUBLE if stored in types.FLOATS else stored
-        stored = f"DECIMAL(38,{types.arrow_type(stored).scale})" if stored.startswith("DECIMAL") else stored
+        stored = (
+            column_types.BIGINT
+            if stored in column_types.INTEGERS
+            else column_types.DOUBLE
+            if stored in column_types.FLOATS
+            else stored
+        )
+        stored = f"DECIMAL(38,{column_types.arrow_type(stored).scale})" if stored.startswith("DECIMAL") else stored
     declared = None if spec.declared == stored else spec.declared
-    if (spec.aggregate == merging.BITMAP_UNION) != (stored == types.BITMAP) and spec.aggregate not in (
+    if (spec.aggregate == merging.BITMAP_UNION) != (stored == column_types.BITMAP) and spec.aggregate not in (
         None,
         merging.REPLACE,
         merging.REPLACE_IF_NOT_NULL,
@@ -53,7 +60,7 @@ def make_column(spec: ColumnSpec, column_id: int) -> Column:
         raise InputError(
             f"Column {spec.name} cannot be {spec.declared} {spec.aggregate}. BITMAP goes with BITMAP_UNION."
         )
-    if stored == types.BITMAP:  # a row that has none has the empty one
+    if stored == column_types.BITMAP:  # a row that has none has the empty one
         is_nullable = spec.aggregate == merging.REPLACE_IF_NOT_NULL
         return Column(
             column_id,
@@ -80,11 +87,11 @@ def make_column(spec: ColumnSpec, column_id: int) -> Column:
         spec.generated,
         spec.counts_from,
     )
-    if spec.counts_from is not None and (stored != types.BIGINT or spec.default is not None):
+    if spec.counts_from is not None and (stored != column_types.BIGINT or spec.default is not None):
         raise InputError(f"AUTO_INCREMENT column {spec.name} must be a BIGINT without a default.")
-    if spec.default is not None and not (stored in types.TIMES and spec.default in (NOW, TODAY)):
+    if spec.default is not None and not (stored in column_types.TIMES and spec.default in (NOW, TODAY)):
         column = column._replace(
-            default=types.as_text(conversion.convert_texts([spec.default], column, "The default"))[0].as_py()
+            default=column_types.as_text(column_values.convert_texts([spec.default], column, "The default"))[0].as_py()
         )
     return column._replace(comment=spec.comment)
 
@@ -97,13 +104,15 @@ def _key_prefix(columns: Sequence[Column]) -> tuple[int, ...]:
     """As Doris chooses one: up to a float, or through the first text."""
     key, size_bytes = list[int](), 0
     for column in columns[:_PREFIX_COLUMNS]:
-        if column.type in (*types.FLOATS, types.BITMAP):
+        if column.type in (*column_types.FLOATS, column_types.BITMAP):
             break
-        size_bytes += 0 if column.type == types.STRING else max(types.arrow_type(column.type).bit_width // 8, 1)
+        size_bytes += (
+            0 if column.type == column_types.STRING else max(column_types.arrow_type(column.type).bit_width // 8, 1)
+        )
         if key and size_bytes > _PREFIX_BYTES:
             break
         key.append(column.id)
-        if column.type == types.STRING:
+        if column.type == column_types.STRING:
             break
     return tuple(key)
 
@@ -133,18 +142,22 @@ def _sequence_column(schema: Schema, given: dict[str, str], column_id: int) -> C
         source = find(schema, name)
         column = Column(column_id, SEQUENCE, source.type, source.declared, generated=identifier(source.name))
     elif type_name is not None:
-        stored, declared = casts.resolve_type(type_name.partition("(")[0], ()) or (types.STRING, None)
+        stored, declared = casts.resolve_type(type_name.partition("(")[0], ()) or (column_types.STRING, None)
         column = Column(column_id, SEQUENCE, stored, declared if declared == "LARGEINT" else None)
     else:
         return None
-    if column.type not in (*types.INTEGERS, *types.TIMES) and column.declared != "LARGEINT":
+    if column.type not in (*column_types.INTEGERS, *column_types.TIMES) and column.declared != "LARGEINT":
         raise InputError("A sequence column holds integers, dates or times. Choose another.")
     return column._replace(is_hidden=True)
 
 
 def _with_partitioning(schema: Schema, given: Partitioning, width: str | None) -> Schema:
     ids = ids_of(schema, given.columns)
-    allowed = (*types.INTEGERS, *types.TIMES, *(types.BOOLEAN, types.STRING) * given.is_list)
+    allowed = (
+        *column_types.INTEGERS,
+        *column_types.TIMES,
+        *(column_types.BOOLEAN, column_types.STRING) * given.is_list,
+    )
     if wrong := [
         column for column in map(schema.column, ids) if column.type not in allowed and column.declared != "LARGEINT"
     ]:
@@ -178,9 +191,9 @@ def check_schema(schema: Schema, now_ms: int) -> None:
     placing = {*schema.bucket_by, *(column.id for column in schema.partition_columns)}
     for at, column in enumerate(schema.columns):
         is_key = column.id in schema.sort_by
-        if column.type in types.FLOATS and (is_key or column.id in placing):
+        if column.type in column_types.FLOATS and (is_key or column.id in placing):
             raise InputError(f"Column {column.name} is a float, so it cannot be a key or hashed. Use DECIMAL.")
-        if column.type == types.BITMAP and (is_key or column.id in placing):
+        if column.type == column_types.BITMAP and (is_key or column.id in placing):
             raise InputError(f"Column {column.name} is a BITMAP, so it cannot be a key or hashed.")
         if bool(column.aggregate) != (schema.model == AGGREGATE and not is_key):
             wanted = (
@@ -195,7 +208,7 @@ def check_schema(schema: Schema, now_ms: int) -> None:
             )
         if column.generated and not column.is_hidden:
             known = [each for place, each in enumerate(schema.visible_columns) if place < at or not each.generated]
-            conversion.compute(column.generated, empty_rows(known), column, str)
+            column_values.compute(column.generated, empty_rows(known), column, str)
         if column.default is not None:
             alone = Schema((column._replace(counts_from=None),))
             Completer(alone, now_ms, int).complete(pa.record_batch([pa.nulls(1)], [""]), lambda row: "The default")

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from sqlglot import exp
 
 from shoal.catalog.schema import Column
-from shoal.expressions import casts, duck
+from shoal.expressions import casts, duckdb_pool
 from shoal.sql.plan import Plan, Scan, grouping_sets
 from shoal.storage.chunks import RowGroup
 from shoal.storage.file_reader import DataFile, read_footer
@@ -48,18 +48,18 @@ def read_directly(plan: Plan) -> None:
 def _select(columns: dict[str, Column], files: list[DataFile]) -> str:
     """Files know columns by id, and may lack those added later. But where they are all alike, DuckDB plans better
     if it is left to read them as they are."""
-    source = f"[{', '.join(duck.literal(file.path) for file in files)}], hive_partitioning = false"
+    source = f"[{', '.join(duckdb_pool.literal(file.path) for file in files)}], hive_partitioning = false"
     layouts = {(tuple(each.positions), tuple(each.metadata.schema.names)) for each in map(read_footer, files)}
     stored = dict(zip(*layouts.pop(), strict=True)) if len(layouts) == 1 else {}
     if all(column.id in stored for column in columns.values()):
         named = ", ".join(
-            f"CAST({duck.quote(stored[column.id])} AS {casts.duck_type(column.type)}) AS {duck.quote(name)}"
+            f"CAST({duckdb_pool.quote(stored[column.id])} AS {casts.duck_type(column.type)}) AS {duckdb_pool.quote(name)}"
             for name, column in columns.items()
         )
         return f"SELECT {named} FROM read_parquet({source})"
     by_id = ", ".join(
-        f"{column.id}: {{name: {duck.literal(name)}, type: '{casts.duck_type(column.type)}', "
-        f"default_value: {duck.literal(column.fill)}}}"
+        f"{column.id}: {{name: {duckdb_pool.literal(name)}, type: '{casts.duck_type(column.type)}', "
+        f"default_value: {duckdb_pool.literal(column.fill)}}}"
         for name, column in columns.items()
     )
     return f"SELECT * FROM read_parquet({source}, schema = MAP {{{by_id}}})"

@@ -11,10 +11,10 @@ from pathlib import Path
 
 import pyarrow as pa
 
-from shoal.backends.job import Job, Owner
 from shoal.engine import Engine
 from shoal.expressions.dialect import for_duckdb
 from shoal.recovery.progress import Progress
+from shoal.scheduling.job import Job, Owner
 from shoal.sql import direct
 from shoal.sql.feeds import ScanReader
 from shoal.sql.fragment import Execution, FedScan, Fragment, Outcome, Source, Step, UnresolvedError, run_fragment

@@ -9,8 +9,8 @@ import pyarrow.parquet as pq
 from shoal.editlog.errors import InputError
 from shoal.sql.context import Context
 from shoal.sql.statements import Export
-from shoal.sql.text import mysql_text
 from shoal.storage import export as files
+from shoal.types.mysql_text import mysql_text
 
 _FORMATS = ("parquet", "csv", "csv_with_names")
 _PROPERTIES = (

@@ -11,9 +11,8 @@ import pyarrow.compute as pc
 # side, and tells the stream no columns. This is why pyproject.toml holds DuckDB to one minor version.
 from duckdb._sources import ArrowScanSource
 
-from shoal.backends.job import Job
 from shoal.catalog.schema import Column
-from shoal.expressions import types
+from shoal.scheduling.job import Job
 from shoal.sql.narrowing import narrow_type
 from shoal.sql.plan import Scan
 from shoal.storage.cache import Cache
@@ -21,6 +20,7 @@ from shoal.storage.chunks import Chunk, RowGroup
 from shoal.storage.file_format import NO_SLOT, SLOT
 from shoal.storage.file_reader import is_tiny, read_footer, read_tiny_row_groups
 from shoal.storage.vectors import Vector
+from shoal.types import column_types
 
 _TINY_PER_BATCH = 128
 _ENCODED = pa.dictionary(pa.int32(), pa.string())
@@ -62,7 +62,7 @@ class Feed(ArrowScanSource):
 
 
 def _is_encoded(column: Column, sample: Chunk | None) -> bool:
-    if column.type != types.STRING or not isinstance(sample, RowGroup):
+    if column.type != column_types.STRING or not isinstance(sample, RowGroup):
         return False
     footer = read_footer(sample.file)
     return (
@@ -87,7 +87,9 @@ class ScanReader:
         self._columns = [SLOT if column == key else column for column in scan.columns.values()]
         sample = next((chunk for chunks in scan.chunks.values() for chunk in chunks), None)
         self._encoded = {column for column in self._columns if _is_encoded(column, sample)}
-        kinds = (_ENCODED if column in self._encoded else types.arrow_type(column.type) for column in self._columns)
+        kinds = (
+            _ENCODED if column in self._encoded else column_types.arrow_type(column.type) for column in self._columns
+        )
         narrow = (
             narrow_type(scan, c) if c in scan.summed else kind for c, kind in zip(self._columns, kinds, strict=True)
         )

@@ -15,13 +15,13 @@ from typing import NamedTuple
 import duckdb
 import pyarrow as pa
 
-from shoal.backends.job import Job
-from shoal.backends.threads import run_fragments
 from shoal.editlog import disk
 from shoal.editlog.errors import CancelledError, InputError
-from shoal.expressions import duck
+from shoal.expressions import duckdb_pool
 from shoal.expressions.dialect import folded
 from shoal.recovery.progress import Progress, silent
+from shoal.scheduling.job import Job
+from shoal.scheduling.threads import run_fragments
 from shoal.sql import assignment
 from shoal.sql.direct import DirectScan
 from shoal.sql.feeds import Feed, ScanReader, batched
@@ -53,7 +53,7 @@ class Fragment(NamedTuple):
     sql: str
     sources: Mapping[str, Source]
     threads: int
-    pool: duck.Pool
+    pool: duckdb_pool.Pool
     result_folder: Path | None = None  # for a backend
 
 
@@ -99,20 +99,20 @@ class Execution:
         if isinstance(error, duckdb.InterruptException) or "INTERRUPT" in str(error)[:30].upper():
             return KeyboardInterrupt()
         if isinstance(error, duckdb.OutOfMemoryException) or str(error).startswith("Out of Memory"):
-            return InputError(f"The query is past its memory limit: {duck.reason(error)}. Narrow it down.")
+            return InputError(f"The query is past its memory limit: {duckdb_pool.reason(error)}. Narrow it down.")
         kind = UnresolvedError if isinstance(error, duckdb.BinderException) else InputError
-        return kind(f"The query failed: {duck.reason(error)}")
+        return kind(f"The query failed: {duckdb_pool.reason(error)}")
 
     @contextmanager
     def _connected(self) -> Iterator[duckdb.DuckDBPyConnection]:
         sql, sources, pool = self._fragment.sql, self._fragment.sources, self._fragment.pool
         if self._job.local_folder is not None:
-            pool = duck.pool_in(self._job.local_folder, pool.memory_bytes)
+            pool = duckdb_pool.pool_in(self._job.local_folder, pool.memory_bytes)
         files = frozenset(file.path for each in sources.values() if isinstance(each, DirectScan) for file in each.files)
         try:
             with pool.connection(self._threads, files) as connection, ExitStack() as stack:
                 assignment.provide(connection, sql)
-                duck.provide(connection, sql)
+                duckdb_pool.provide(connection, sql)
                 for name, source in sources.items():
                     if isinstance(source, DirectScan):
                         self._check_files(name, source)

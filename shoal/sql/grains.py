@@ -6,11 +6,10 @@ from datetime import date
 from sqlglot import exp
 
 from shoal.catalog.schema import Column
-from shoal.expressions import types
 from shoal.expressions.dialect import Template
 from shoal.sql.conditions import constant, tests_of
 from shoal.sql.domains import domain_of
-from shoal.storage import calendar
+from shoal.types import calendar, column_types
 
 _UNITS = list(calendar.UNITS)
 _TRUNCATION = re.compile(r"(?:TRY_)?CAST\((?:\{0\} AS DATE|date_trunc\('(\w+)', \{0\}\) AS \w+)\)")
@@ -62,7 +61,7 @@ def _is_aligned(node: exp.Expr, column: Column, grain: str) -> bool:
 
 def needs_only(node: exp.Expr, name: str, column: Column, grain: str) -> bool:
     """Whether an expression over just this column gives the same for all the times of a period."""
-    if column.type not in types.TIMES:
+    if column.type not in column_types.TIMES:
         return False
     if isinstance(node, exp.LT | exp.LTE | exp.GT | exp.GTE | exp.Between):
         return isinstance(node.this, exp.Column) and node.this.name == name and _is_aligned(node, column, grain)

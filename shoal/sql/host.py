@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Any
 
 import pyarrow as pa
 
-from shoal.access import User
+from shoal.auth.users import User
 from shoal.editlog.errors import NotFoundError
 
 if TYPE_CHECKING:

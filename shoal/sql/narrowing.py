@@ -4,10 +4,10 @@ import pyarrow as pa
 from sqlglot import exp
 
 from shoal.catalog.schema import Column
-from shoal.expressions import types
 from shoal.sql.plan import Plan, Scan
 from shoal.storage.chunks import RowGroup
 from shoal.storage.vectors import narrowest
+from shoal.types import column_types
 
 
 def find_summed(plan: Plan) -> None:
@@ -20,7 +20,7 @@ def find_summed(plan: Plan) -> None:
                     each.name for each in uses if not (isinstance(p := each.parent, exp.AggFunc) and p.name == "sum")
                 }
                 names = ({each.name for each in uses} - others) & scan.columns.keys()
-                scan.summed = {scan.columns[name] for name in names if scan.columns[name].type in types.INTEGERS}
+                scan.summed = {scan.columns[name] for name in names if scan.columns[name].type in column_types.INTEGERS}
 
 
 def narrow_type(scan: Scan, column: Column) -> pa.DataType:

@@ -9,7 +9,6 @@ from shoal.catalog.draft import Draft
 from shoal.catalog.schema import DEFAULT_DATABASE, Schema, split_table_name
 from shoal.catalog.values import Dropped, Receipt, Table
 from shoal.editlog.errors import InputError, NotFoundError
-from shoal.expressions import types
 from shoal.sql import definitions, partition_changes, properties, system_tables
 from shoal.sql import statements as s
 from shoal.sql.context import Context
@@ -17,6 +16,7 @@ from shoal.sql.writing import new_label, writing
 from shoal.storage import dynamic_partitions
 from shoal.storage.compaction import merge_rowsets
 from shoal.storage.partition_details import WHOLE_TABLE, find_partitions
+from shoal.types import column_types
 
 
 def create_database(draft: Draft, statement: s.CreateDatabase) -> None:
@@ -151,7 +151,10 @@ def _columns_for(results: pa.Schema, names: tuple[str, ...]) -> list[s.ColumnSpe
         raise InputError(f"The query has {len(results)} columns, and {len(names)} names were given for them.")
     specs = []
     for name, arrow in zip(names or results.names, results.types, strict=True):
-        if (stored := {pa.null(): "TINYINT", pa.binary(): types.BITMAP}.get(arrow) or types.type_name(arrow)) is None:
+        if (
+            stored := {pa.null(): "TINYINT", pa.binary(): column_types.BITMAP}.get(arrow)
+            or column_types.type_name(arrow)
+        ) is None:
             raise InputError(f"Column {name} has the type {arrow}, which a table cannot hold. Cast it to text.")
         specs.append(s.ColumnSpec(name, stored, stored))
     return specs

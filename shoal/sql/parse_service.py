@@ -2,14 +2,14 @@
 
 from sqlglot import TokenType
 
-from shoal import access
+from shoal.auth import users
 from shoal.sql import statements as s
 from shoal.sql.words import WordParser
 
 _PRIVILEGES = {
-    **dict.fromkeys(("READ", "SELECT_PRIV", "SELECT", "READ_ONLY"), access.READ),
-    **dict.fromkeys(("LOAD", "LOAD_PRIV", "INSERT"), access.LOAD),
-    **dict.fromkeys(("ADMIN", "ADMIN_PRIV", "ALL PRIVILEGES", "ALL"), access.ADMIN),
+    **dict.fromkeys(("READ", "SELECT_PRIV", "SELECT", "READ_ONLY"), users.READ),
+    **dict.fromkeys(("LOAD", "LOAD_PRIV", "INSERT"), users.LOAD),
+    **dict.fromkeys(("ADMIN", "ADMIN_PRIV", "ALL PRIVILEGES", "ALL"), users.ADMIN),
 }
 
 

@@ -12,10 +12,9 @@ from shoal.catalog.schema import Schema, check_name
 from shoal.catalog.state import MAX_BOUND, MIN_BOUND
 from shoal.catalog.values import Table
 from shoal.editlog.errors import AlreadyExistsError, InputError, NotFoundError
-from shoal.expressions import conversion, types
+from shoal.expressions import column_values
 from shoal.sql.create_text import bounds_of
 from shoal.sql.statements import MAXVALUE, Constants, PartitionSeries, PartitionSpec
-from shoal.storage import calendar
 from shoal.storage.merging import DUPLICATE
 from shoal.storage.partition_details import (
     LARGEINT_RANGE,
@@ -27,6 +26,7 @@ from shoal.storage.partition_details import (
     find_partitions,
     placing_values,
 )
+from shoal.types import calendar, column_types
 
 MAX_SERIES_COUNT = 100_000
 _FIRST_DAY = -719_528  # 0000-01-01, which is how Doris shows a range without a lower end
@@ -48,14 +48,17 @@ def _stored(rows: Sequence[Constants], schema: Schema) -> list[Values]:
     by_column = []
     for at, column in enumerate(columns):
         texts = [row[at] if at < len(row) else None for row in rows]
-        converted = conversion.convert_texts(
+        converted = column_values.convert_texts(
             [None if each == MAXVALUE else each for each in texts], column, "A partition"
         )
-        values = types.stored_values(converted := placing_values(converted))
+        values = column_types.stored_values(converted := placing_values(converted))
         if column.declared == "LARGEINT" and set(values) & set(LARGEINT_RANGE):
             raise InputError("A partition's values and bounds must fit in 64 bits. For the rest, use MAXVALUE.")
         if not schema.is_list:
-            lowest = {types.DATE: _FIRST_DAY, types.DATETIME: _FIRST_DAY * types.DAY_MICROSECONDS}.get(column.type)
+            lowest = {
+                column_types.DATE: _FIRST_DAY,
+                column_types.DATETIME: _FIRST_DAY * column_types.DAY_MICROSECONDS,
+            }.get(column.type)
             lowest = lowest or -(2 ** (converted.type.bit_width - 1))
             values = [
                 MAX_BOUND if t == MAXVALUE else MIN_BOUND if v in (None, lowest) else v
@@ -70,7 +73,7 @@ def _series(series: PartitionSeries, schema: Schema) -> Iterator[_Entry]:
         raise InputError("FROM ... TO ... INTERVAL needs PARTITION BY RANGE on one column.")
     type_name, unit = schema.partition_columns[0].type, series.unit
     [(start,), (stop,)] = _stored([series.start, series.stop], schema)
-    if unit not in (calendar.units_for(type_name) if type_name in types.TIMES else [None]):
+    if unit not in (calendar.units_for(type_name) if type_name in column_types.TIMES else [None]):
         raise InputError("The INTERVAL of dates has a unit such as DAY, and that of integers has none.")
     first, last = (start, stop) if unit is None else calendar.period_of([start, stop], type_name, unit).tolist()
     if not MIN_BOUND < start < stop < MAX_BOUND or not series.step or (last - first) // series.step > MAX_SERIES_COUNT:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import assert_never
 
-from shoal.access import ADMIN, EVERY_DATABASE, LOAD, OWNER, READ
+from shoal.auth.users import ADMIN, EVERY_DATABASE, LOAD, OWNER, READ
 from shoal.catalog.state import GLOBAL_PREFIX
 from shoal.editlog.errors import AccessError
 from shoal.sql import changes, properties, system_tables

@@ -6,22 +6,26 @@ from typing import Any
 from sqlglot import exp
 
 from shoal.catalog.schema import Column
-from shoal.expressions import types
 from shoal.expressions.dialect import conjuncts
 from shoal.sql.conditions import OPERATORS, written
 from shoal.sql.domains import Test, domain_of
 from shoal.sql.plan import Plan, Scan, reference_to, sources_of
 from shoal.storage.chunks import RowGroup
+from shoal.types import column_types
 
 
 def _is_exact(test: Test, column: Column) -> bool:
     """Whether its domain has no value that fails it."""
     value = test.operand
-    if column.type == types.STRING:
+    if column.type == column_types.STRING:
         return isinstance(value, str) and test.operator == "=="
-    if column.type in types.TIMES:
+    if column.type in column_types.TIMES:
         return isinstance(value, date) and not getattr(value, "tzinfo", None) and test.operator != "<>"
-    return column.type in (types.BOOLEAN, *types.INTEGERS) and isinstance(value, int) and test.operator != "<>"
+    return (
+        column.type in (column_types.BOOLEAN, *column_types.INTEGERS)
+        and isinstance(value, int)
+        and test.operator != "<>"
+    )
 
 
 def _comparisons(node: exp.Expr) -> list[tuple[str, Any]]:

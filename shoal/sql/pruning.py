@@ -13,7 +13,6 @@ import pyarrow as pa
 from shoal.catalog.relation import Rows
 from shoal.catalog.schema import Column
 from shoal.catalog.state import MAX_BOUND, MIN_BOUND
-from shoal.expressions import types
 from shoal.sql.domains import Domain
 from shoal.sql.plan import Scan
 from shoal.storage import bloom
@@ -22,6 +21,7 @@ from shoal.storage.chunks import RowGroup
 from shoal.storage.file_reader import DataFile, column_ranges, read_filter
 from shoal.storage.merging import DUPLICATE
 from shoal.storage.partition_details import LARGEINT_RANGE, listing_of
+from shoal.types import column_types
 
 _MAX_SEARCH_COUNT = 64  # more intervals are cheaper to look for all at once
 _MAX_KEY_COUNT = 10_000
@@ -82,7 +82,7 @@ def prune_partitions(scan: Scan) -> None:
 
 def _as_array(values: list[Any], column: Column) -> pa.Array | None:
     try:
-        return types.from_stored(values, column.type)
+        return column_types.from_stored(values, column.type)
     except (pa.ArrowException, OverflowError, UnicodeError):  # such as a decimal with too many digits
         return None
 
@@ -115,7 +115,7 @@ def _within_envelope(groups: Sequence[int], file: DataFile, column: Column, doma
 
 def prune_row_groups(scan: Scan) -> None:
     schema = scan.table.schema
-    known = {column: each for column, each in scan.domains.items() if column.type != types.BITMAP}
+    known = {column: each for column, each in scan.domains.items() if column.type != column_types.BITMAP}
     # A row that fails on another column may be the one that hides an older row that would pass.
     domains = {c: each for c, each in known.items() if schema.model == DUPLICATE or c.id in schema.sort_by}
     probes = {

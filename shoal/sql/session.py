@@ -8,9 +8,7 @@ from typing import Any, assert_never
 import pyarrow as pa
 from sqlglot import exp
 
-from shoal.access import OWNER, find_user, make_demand
-from shoal.backends.compute_groups import find_group
-from shoal.backends.job import Job
+from shoal.auth.users import OWNER, find_user, make_demand
 from shoal.catalog import edits
 from shoal.catalog.draft import Draft
 from shoal.catalog.schema import DEFAULT_DATABASE
@@ -18,6 +16,8 @@ from shoal.catalog.values import Receipt
 from shoal.editlog.errors import AccessError, InputError
 from shoal.engine import Engine
 from shoal.recovery.progress import Progress, silent
+from shoal.scheduling.compute_groups import find_group
+from shoal.scheduling.job import Job
 from shoal.sql import accounts, altering, changes, export, inserts, moving, objects, query_log, show, system_tables
 from shoal.sql import statements as s
 from shoal.sql.context import Context
@@ -25,8 +25,8 @@ from shoal.sql.explain import explain
 from shoal.sql.host import Host
 from shoal.sql.parsing import Parsed, parse
 from shoal.sql.permissions import require_permission
-from shoal.sql.text import mysql_text
 from shoal.sql.variables import Variables
+from shoal.types.mysql_text import mysql_text
 
 _NOTHING = pa.table({})
 

@@ -12,9 +12,9 @@ from shoal.catalog.schema import Column
 from shoal.catalog.snapshot import Snapshot
 from shoal.catalog.state import MAX_BOUND
 from shoal.catalog.values import Partition, Table
-from shoal.expressions import types
 from shoal.sql.create_text import bounds_of, ordered
 from shoal.storage.partition_details import NULL_RANGE, Detail, Values, value_text
+from shoal.types import column_types
 
 ALLOCATION = "tag.location.default: 1"
 _GRAPH_WIDTH = 100
@@ -46,9 +46,11 @@ def _range_text(table: Table, partition: Partition, detail: Detail) -> str:
     def text(value: Any, column: Column) -> str:
         if table.schema.is_list or value not in (*NULL_RANGE, MAX_BOUND):
             return value_text(value, column)
-        lowest = {types.DATE: "0000-01-01", types.DATETIME: "0000-01-01 00:00:00"}.get(column.type)
+        lowest = {column_types.DATE: "0000-01-01", column_types.DATETIME: "0000-01-01 00:00:00"}.get(column.type)
         return (
-            "MAXVALUE" if value == MAX_BOUND else lowest or str(-(2 ** (types.arrow_type(column.type).bit_width - 1)))
+            "MAXVALUE"
+            if value == MAX_BOUND
+            else lowest or str(-(2 ** (column_types.arrow_type(column.type).bit_width - 1)))
         )
 
     def key(values: Values) -> str:

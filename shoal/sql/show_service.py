@@ -8,14 +8,14 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from shoal.backends.compute_groups import all_groups
-from shoal.backends.queues import PRIORITIES
 from shoal.catalog.apply.loads import prepared_load
 from shoal.catalog.registers import Register, read_register
 from shoal.catalog.snapshot import Snapshot
 from shoal.catalog.values import Table
 from shoal.catalog.view_coverage import uncovered
 from shoal.engine import Engine
+from shoal.scheduling.compute_groups import all_groups
+from shoal.scheduling.priority_queues import PRIORITIES
 from shoal.sql.show_layout import result
 
 _BACKENDS = """

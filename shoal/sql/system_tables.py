@@ -7,14 +7,14 @@ from typing import TYPE_CHECKING, Any
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from shoal.access import ADMIN
+from shoal.auth.users import ADMIN
 from shoal.catalog.schema import DEFAULT_DATABASE
 from shoal.catalog.snapshot import Snapshot
 from shoal.editlog.errors import NotFoundError
-from shoal.expressions import types
 from shoal.sql import query_log
 from shoal.sql.create_text import type_text
 from shoal.sql.plan import Virtual
+from shoal.types import column_types
 
 if TYPE_CHECKING:
     from shoal.sql.context import Context
@@ -71,9 +71,9 @@ def _rows(context: "Context", snapshot: Snapshot, name: str) -> Iterator[tuple[A
                 column.comment,
                 "auto_increment" * (column.counts_from is not None),
                 *sizes,
-                *((sizes[0], sizes[0], "utf8mb4", "utf8mb4_bin") if column.type == types.STRING else [None] * 4),
+                *((sizes[0], sizes[0], "utf8mb4", "utf8mb4_bin") if column.type == column_types.STRING else [None] * 4),
                 *(sizes if kind.startswith("decimal") else [None] * 2),
-                (sizes[0] or 0) if column.type == types.DATETIME else None,
+                (sizes[0] or 0) if column.type == column_types.DATETIME else None,
             )
 
 

@@ -1,9 +1,9 @@
 """A session's variables. Most of Doris's tune its planner or its memory, and are accepted and kept without effect."""
 
-from shoal.backends.queues import parse_priority
 from shoal.editlog.errors import InputError
-from shoal.expressions import zones
+from shoal.scheduling.priority_queues import parse_priority
 from shoal.sql.rules import RULES
+from shoal.types import time_zones
 
 _DEFAULTS = {
     "autocommit": "1",
@@ -112,4 +112,4 @@ def _check(name: str, value: str) -> None:
     if name == "query_timeout" and not (value.replace(".", "", 1).isdecimal() and len(value) < 10):
         raise InputError(f"query_timeout is a number of seconds, or 0 for no limit of your own; not {value!r}.")
     if name == "time_zone":
-        zones.find_zone(value)
+        time_zones.find_zone(value)

@@ -10,9 +10,10 @@ from shoal.catalog.draft import Draft
 from shoal.catalog.schema import Column, Schema, View, check_name
 from shoal.catalog.values import Table
 from shoal.editlog.errors import AlreadyExistsError, InputError
-from shoal.expressions import bitmap_calls, duck, types
-from shoal.expressions.conversion import UNSTEADY_FUNCTIONS
+from shoal.expressions import duckdb_pool
+from shoal.expressions.column_values import UNSTEADY_FUNCTIONS
 from shoal.expressions.dialect import Template, conjuncts, folded, quoted_column
+from shoal.expressions.functions import bitmap
 from shoal.sql import binding, grains
 from shoal.sql.context import Context
 from shoal.sql.plan import Scan, grouping_sets, is_aggregation, sources_of
@@ -22,6 +23,7 @@ from shoal.storage import column_dictionary, merging
 from shoal.storage.scan import empty_rows
 from shoal.storage.views import recipe as r
 from shoal.storage.views.recipe import Key, Measure, Recipe, recipe_of
+from shoal.types import column_types
 
 MAX_VIEW_COUNT = 64
 _WRONG_SHAPE = (
@@ -60,9 +62,13 @@ class _Compiler:
     def type_of(self, node: exp.Expr) -> str:
         sql = self.sql(node)
         rows = empty_rows([column._replace(name=name) for name, column in self._scan.columns.items()])
-        kind = duck.query(f"SELECT {sql} FROM input", rows, "the view").schema.types[0]
+        kind = duckdb_pool.query(f"SELECT {sql} FROM input", rows, "the view").schema.types[0]
         if (
-            name := types.BITMAP if kind == pa.binary() else None if kind == pa.uint64() else types.type_name(kind)
+            name := column_types.BITMAP
+            if kind == pa.binary()
+            else None
+            if kind == pa.uint64()
+            else column_types.type_name(kind)
         ) is None:
             raise InputError(
                 f"A materialized view cannot hold values of the type {kind}. Cast them to text or numbers."
@@ -86,10 +92,10 @@ class _Compiler:
         is_distinct = isinstance(argument, exp.Distinct)
         argument = argument.expressions[0] if is_distinct else argument
         outer = node.parent.this if isinstance(node.parent, Template) else None
-        if node.name == "list" and outer in (bitmap_calls.UNION, bitmap_calls.UNION_COUNT):
+        if node.name == "list" and outer in (bitmap.UNION, bitmap.UNION_COUNT):
             self._require_mergeable(argument, merging.BITMAP_UNION)
-            yield Measure(r.UNION, self.sql(argument), types.BITMAP)
-        elif (node.name == "list" and outer == bitmap_calls.FROM) or (node.name == "count" and is_distinct):
+            yield Measure(r.UNION, self.sql(argument), column_types.BITMAP)
+        elif (node.name == "list" and outer == bitmap.FROM) or (node.name == "count" and is_distinct):
             self._require_mergeable(argument, None)
             yield self._ids(argument, is_checked=node.name == "list" or "to_bitmap()" in bare_sql(argument))
         elif node.name in (r.MIN, r.MAX) and not others:
@@ -106,30 +112,34 @@ class _Compiler:
     def _ids(self, argument: exp.Expr, *, is_checked: bool) -> Measure:
         sql = self.sql(argument)
         if is_checked:
-            is_plain = is_template(argument, bitmap_calls.INTEGER_IDS)
-            return Measure(r.IDS, sql, types.BITMAP, self.sql(argument.expressions[0]) if is_plain else sql)
-        if (type_name := self.type_of(argument)) in (*types.FLOATS, types.BITMAP):
+            is_plain = is_template(argument, bitmap.INTEGER_IDS)
+            return Measure(r.IDS, sql, column_types.BITMAP, self.sql(argument.expressions[0]) if is_plain else sql)
+        if (type_name := self.type_of(argument)) in (*column_types.FLOATS, column_types.BITMAP):
             raise InputError("A materialized view cannot count distinct floats. Cast them to DECIMAL.")
-        if type_name in types.INTEGERS:
-            return Measure(r.DISTINCT, sql, types.BITMAP, sql)
+        if type_name in column_types.INTEGERS:
+            return Measure(r.DISTINCT, sql, column_types.BITMAP, sql)
         if (
             is_template(argument, "TRY_CAST({0} AS VARCHAR)")
-            and self.type_of(argument.expressions[0]) not in types.FLOATS
+            and self.type_of(argument.expressions[0]) not in column_types.FLOATS
         ):
             sql = self.sql(argument.expressions[0])  # every dictionary is of text
-        return Measure(r.DISTINCT, sql, types.BITMAP, sql, self._dictionary_for(sql))
+        return Measure(r.DISTINCT, sql, column_types.BITMAP, sql, self._dictionary_for(sql))
 
     def _totals(self, function: str, argument: exp.Expr) -> Iterator[Measure]:
         is_detail = self._scan.table.schema.model == merging.DUPLICATE
         if not is_detail and (function != r.SUM or self._aggregate_of(argument) != merging.SUM):
             raise InputError("On an AGGREGATE KEY table, a view can add up only SUM columns, and cannot count rows.")
         if function != r.COUNT:
-            kind = types.arrow_type(type_name := self.type_of(argument))
-            wide = types.DOUBLE if type_name in types.FLOATS else f"DECIMAL(38,{getattr(kind, 'scale', 0)})"
-            yield Measure(r.SUM, self.sql(argument), types.BIGINT if type_name in types.INTEGERS[:3] else wide)
+            kind = column_types.arrow_type(type_name := self.type_of(argument))
+            wide = (
+                column_types.DOUBLE if type_name in column_types.FLOATS else f"DECIMAL(38,{getattr(kind, 'scale', 0)})"
+            )
+            yield Measure(
+                r.SUM, self.sql(argument), column_types.BIGINT if type_name in column_types.INTEGERS[:3] else wide
+            )
         is_never_null = isinstance(argument, exp.Column) and not self._scan.columns[argument.name].is_nullable
         if is_detail and not argument.is_star and not is_never_null:
-            yield Measure(r.COUNT, self.sql(argument), types.BIGINT)
+            yield Measure(r.COUNT, self.sql(argument), column_types.BIGINT)
 
     def _aggregate_of(self, node: exp.Expr) -> str | None:
         return self._scan.columns[node.name].aggregate if isinstance(node, exp.Column) else None
@@ -187,9 +197,11 @@ def compile_view(context: Context, draft: Draft, query: Query, dictionary_for: C
         raise InputError(
             f"On a table of the {scan.table.schema.model} model, a view filters and groups only by key columns."
         )
-    if sets and any(key.type == types.BITMAP for key in keys):
+    if sets and any(key.type == column_types.BITMAP for key in keys):
         raise InputError("A materialized view cannot group by a bitmap.")
-    counted = [Measure(r.COUNT, "", types.BIGINT)] * (bool(sets) and scan.table.schema.model == merging.DUPLICATE)
+    counted = [Measure(r.COUNT, "", column_types.BIGINT)] * (
+        bool(sets) and scan.table.schema.model == merging.DUPLICATE
+    )
     aggregates = [node for each in select.expressions for node in each.walk() if is_aggregation(node)]
     measures = tuple(dict.fromkeys([*counted, *(each for node in aggregates for each in compiler.measures(node))]))
     filters, exploded = tuple(map(compiler.sql, conditions)), (compiler.sql(lateral[1]), lateral[2]) if lateral else ()
@@ -221,7 +233,7 @@ def add_view(context: Context, draft: Draft, table: Table, clause: AddView) -> S
     def dictionary_for(sql: str) -> int:
         if sql not in known:
             known[sql] = group_id = draft.catalog.reserve_ids()
-            layout = (types.STRING,), column_dictionary.BUCKET_COUNT
+            layout = (column_types.STRING,), column_dictionary.BUCKET_COUNT
             draft.add(edits.CreateGroup(group_id, table.database_id, f"dictionary#{group_id}", *layout))
         return known[sql]
 

@@ -3,19 +3,21 @@
 import pyarrow as pa
 from sqlglot import exp
 
-from shoal.expressions import bitmap_calls, casts, duck, functions, types
+from shoal.expressions import casts, duckdb_pool
 from shoal.expressions.dialect import Template, conjuncts, for_duckdb, quoted_column, template
+from shoal.expressions.functions import bitmap, registry
 from shoal.sql import grains
 from shoal.sql.conditions import is_unsteady
 from shoal.sql.plan import Scan, grouping_sets, is_aggregation, own_nodes
 from shoal.storage.scan import empty_rows
 from shoal.storage.views import recipe as r
 from shoal.storage.views.recipe import Recipe
+from shoal.types import column_types
 
 _CLAUSES = ("expressions", "group", "having", "qualify", "windows", "order", "distinct")
 _IDEMPOTENT = ("min", "max", "any_value", "bool_and", "bool_or", "bit_and", "bit_or")  # repeating a row changes nothing
 _FIND_IN_SET, _SPLIT, _EXPLODE = (
-    functions.SCALARS[name][0].sql for name in ("find_in_set", "split_by_string", "explode_split")
+    registry.SCALARS[name][0].sql for name in ("find_in_set", "split_by_string", "explode_split")
 )
 _TOTAL = "CAST(coalesce({0}, 0) AS BIGINT)"
 
@@ -27,7 +29,7 @@ class MismatchError(Exception):
 def bare_sql(node: exp.Expr) -> str:
     """Without the table's name, as a recipe has it."""
     if isinstance(node, exp.Column):
-        return duck.quote(node.name)
+        return duckdb_pool.quote(node.name)
     node = node.unnest().copy()
     for column in node.find_all(exp.Column):
         column.set("table", None)
@@ -166,15 +168,15 @@ class Matcher:
         if not self._recipe.is_grouped:
             return self._keyed(node)
         if isinstance(node, Template) and node.this in (
-            bitmap_calls.FROM,
-            bitmap_calls.UNION,
-            bitmap_calls.UNION_COUNT,
+            bitmap.FROM,
+            bitmap.UNION,
+            bitmap.UNION_COUNT,
         ):
             call = node.expressions[0].this if isinstance(node.expressions[0], exp.Filter) else node.expressions[0]
-            function = r.IDS if node.this == bitmap_calls.FROM else r.UNION
+            function = r.IDS if node.this == bitmap.FROM else r.UNION
             if is_aggregation(node.expressions[0]) and (column := self._measure(function, call.expressions[0])):
                 self.uses_bitmaps = True
-                united = bitmap_calls.UNION if function == r.IDS else node.this
+                united = bitmap.UNION if function == r.IDS else node.this
                 return template(united, self._call("list", column, node.expressions[0]))
         return self._aggregate(node) if is_aggregation(node) else self._keyed(node)
 
@@ -197,7 +199,7 @@ class Matcher:
             for each, name in self._measures:
                 if each.function in (r.DISTINCT, r.IDS) and sql in (each.sql, each.of):
                     self.uses_bitmaps = True
-                    return template(bitmap_calls.UNION_COUNT, self._call("list", self._own(name), node))
+                    return template(bitmap.UNION_COUNT, self._call("list", self._own(name), node))
         if call.name in (r.MIN, r.MAX) and not others and (column := self._measure(call.name, first)):
             return self._call(call.name, column, node)
         if isinstance(first, exp.Distinct) or call.name in _IDEMPOTENT:
@@ -229,13 +231,13 @@ class Matcher:
             return self._call("sum", column, like)
         value = argument.transform(self._keyed)  # a dimension, which counts once for each of its rows
         columns = [c._replace(name=name) for c, name in zip(self._recipe.key_columns, self._keys.values(), strict=True)]
-        kind = duck.query(f"SELECT {bare_sql(value)} FROM input", empty_rows([r.TAG, *columns]), "a sum").schema.types[
-            0
-        ]
+        kind = duckdb_pool.query(
+            f"SELECT {bare_sql(value)} FROM input", empty_rows([r.TAG, *columns]), "a sum"
+        ).schema.types[0]
         wide = (
             f"DECIMAL(38, {kind.scale})"
             if pa.types.is_decimal(kind)
-            else types.DOUBLE
+            else column_types.DOUBLE
             if pa.types.is_floating(kind)
             else "HUGEINT"
         )

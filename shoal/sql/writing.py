@@ -12,7 +12,7 @@ from shoal.catalog.draft import Draft
 from shoal.catalog.relation import Rows
 from shoal.catalog.schema import Column
 from shoal.catalog.values import Receipt, Table
-from shoal.expressions.conversion import convert
+from shoal.expressions.column_values import convert
 from shoal.sql.context import Context
 from shoal.storage.partitioning import Router
 from shoal.storage.stager import Stager

@@ -7,7 +7,7 @@ import pyarrow as pa
 from numba import njit
 from numpy.typing import NDArray
 
-from shoal.expressions.types import DAY_MICROSECONDS, as_mask, integer_values, raw_values, text_buffers
+from shoal.types.column_types import DAY_MICROSECONDS, as_mask, integer_values, raw_values, text_buffers
 
 _CRC_TABLE = np.array([zlib.crc32(bytes([byte]), 0xFFFFFFFF) ^ 0xFFFFFFFF for byte in range(256)], np.uint32)
 _NO_NULLS = np.zeros(0, np.bool_)

@@ -14,8 +14,8 @@ from pathlib import Path
 
 import pyarrow as pa
 
-from shoal.backends.job import Job
 from shoal.editlog import disk
+from shoal.scheduling.job import Job
 
 DEFAULT_LIMIT_BYTES = 4_000_000_000
 FORMAT_VERSION = 1

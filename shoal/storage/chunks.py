@@ -15,15 +15,15 @@ from shoal.catalog.relation import Rows
 from shoal.catalog.schema import Column, Schema
 from shoal.catalog.snapshot import Snapshot
 from shoal.catalog.values import Table
-from shoal.expressions import types
+from shoal.native.counting_sort import slot_order
 from shoal.recovery.paths import HomePaths
 from shoal.storage.cache import Cache
 from shoal.storage.file_format import SLOT
 from shoal.storage.file_reader import DataFile, ValueRange, column_ranges, range_of, read_footer
 from shoal.storage.merging import DELETE_SIGN, DUPLICATE, Merge, deciding_columns, hidden_column
 from shoal.storage.scan import plan_scan
-from shoal.storage.sorting import slot_order
 from shoal.storage.vectors import Vector, cache_folder, read_vectors
+from shoal.types import column_types
 
 _SMALL_BATCH_ROWS = 1 << 15
 
@@ -73,11 +73,11 @@ class MergedTablet(NamedTuple):
     ) -> dict[Column, Vector]:
         needed = list(dict.fromkeys([*deciding_columns(self.schema), *columns]))
         parts = [each.read(needed, (), cache) for each in self.row_groups]
-        arrays = {c: pa.concat_arrays([types.as_type(part[c].array, c.type) for part in parts]) for c in needed}
+        arrays = {c: pa.concat_arrays([column_types.as_type(part[c].array, c.type) for part in parts]) for c in needed}
         merge = Merge(self.schema, arrays.__getitem__, keeps_deletions=self.keeps_deletions)
         merged = {column: merge.apply(column, arrays[column]) for column in columns}
         if by_slot and len(merged[SLOT]):
-            order = slot_order(types.raw_values(merged[SLOT], np.int32))
+            order = slot_order(column_types.raw_values(merged[SLOT], np.int32))
             merged = {column: array.take(order) for column, array in merged.items()}
         return {c: Vector(array.dictionary_encode() if c in encoded else array) for c, array in merged.items()}
 

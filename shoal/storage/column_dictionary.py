@@ -8,14 +8,14 @@ import pyarrow as pa
 from shoal.catalog import edits
 from shoal.catalog.snapshot import Snapshot
 from shoal.editlog.errors import ConflictError
-from shoal.expressions import types
+from shoal.native.counting_sort import counting_sort
 from shoal.recovery.home import Home
 from shoal.recovery.paths import HomePaths
 from shoal.storage.bucketing import buckets_of
 from shoal.storage.dictionary import Dictionary, appending, segment_columns, segment_groups
 from shoal.storage.scan import plan_scan, scan
-from shoal.storage.sorting import counting_sort
 from shoal.storage.stager import stage_file, sync_folder
+from shoal.types import column_types
 
 BUCKET_COUNT = 16
 SCHEMA = pa.schema({"value": pa.string(), "id": pa.int64()})
@@ -45,7 +45,9 @@ def encode(home: Home, group_id: int, values: pa.Array) -> tuple[pa.Array, bool]
             sync_folder(staged)
             home.commit_edits(edits.AppendDictionary(group_id, dictionary.length, segment))
             staged.clear()
-    return pa.array(ids, mask=types.as_mask(values.is_null()) if values.null_count else None), segment is not None
+    return pa.array(
+        ids, mask=column_types.as_mask(values.is_null()) if values.null_count else None
+    ), segment is not None
 
 
 class Entries:

@@ -11,7 +11,6 @@ from typing import TYPE_CHECKING
 import numpy as np
 import pyarrow as pa
 
-from shoal.backends.job import Job
 from shoal.catalog import edits
 from shoal.catalog.relation import Rows
 from shoal.catalog.schema import Column
@@ -23,6 +22,7 @@ from shoal.editlog import failpoints
 from shoal.editlog.errors import ConflictError, NotFoundError, UnavailableError
 from shoal.recovery.home import Home
 from shoal.recovery.periodic_task import Chore
+from shoal.scheduling.job import Job
 from shoal.storage import bloom
 from shoal.storage.dictionary import segment_columns, segment_groups
 from shoal.storage.file_format import stored_columns

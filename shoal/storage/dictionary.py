@@ -22,12 +22,12 @@ from shoal.catalog.snapshot import Snapshot
 from shoal.catalog.state import rows_of
 from shoal.catalog.values import Group
 from shoal.editlog.errors import InputError
-from shoal.expressions.types import as_mask, one_array, raw_values
 from shoal.recovery.home import Home
 from shoal.recovery.paths import HomePaths
 from shoal.storage.file_format import NO_SLOT, SLOT
 from shoal.storage.file_reader import DataFile, read_footer, read_row_groups
 from shoal.storage.scan import plan_scan
+from shoal.types.column_types import as_mask, one_array, raw_values
 
 SEGMENT_GROUP_ROWS = 8192
 _MAX_RECENT_COUNT = 100_000

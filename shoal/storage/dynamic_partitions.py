@@ -14,10 +14,9 @@ from shoal.catalog.snapshot import Snapshot
 from shoal.catalog.state import MIN_BOUND
 from shoal.catalog.values import Table
 from shoal.editlog.errors import AlreadyExistsError, ConflictError, InputError, NotFoundError
-from shoal.expressions import types
-from shoal.expressions.zones import offset_seconds
-from shoal.storage import calendar
 from shoal.storage.partition_details import Detail, Range, described
+from shoal.types import calendar, column_types
+from shoal.types.time_zones import offset_seconds
 
 PREFIX = "dynamic_partition."
 MAX_COUNT = 500
@@ -52,7 +51,7 @@ def read_rule(schema: Schema) -> Rule | None:
         return None
     if unknown := [key for key in given if key not in _KEYS]:
         raise InputError(f"There is no property {PREFIX}{unknown[0]}. They are: {', '.join(_KEYS)}.")
-    if schema.partition_by is None or (type_name := schema.column(schema.partition_by).type) not in types.TIMES:
+    if schema.partition_by is None or (type_name := schema.column(schema.partition_by).type) not in column_types.TIMES:
         raise InputError("Dynamic partitions need PARTITION BY RANGE on one DATE or DATETIME column.")
 
     def number(key: str, low: int, high: int, default: int | None = None) -> int:
@@ -80,7 +79,7 @@ def read_rule(schema: Schema) -> Rule | None:
     periods = given.get("reserved_history_periods", "NULL")
     try:
         ends = [] if periods.upper() == "NULL" else [each.strip("[] ") for each in periods.split(",")]
-        values = types.stored_values(types.from_text(ends, type_name))
+        values = column_types.stored_values(column_types.from_text(ends, type_name))
         reserved = list(zip(values[::2], values[1::2], strict=True))
     except ValueError:
         raise _wrong("reserved_history_periods", "pairs of times, as in [2024-01-01,2024-01-31]") from None
@@ -93,8 +92,8 @@ def read_rule(schema: Schema) -> Rule | None:
 
 
 def _starts(rule: Rule, type_name: str, now_ms: int, offsets: list[int]) -> list[int]:
-    day = 1 if type_name == types.DATE else types.DAY_MICROSECONDS
-    now = (now_ms + 1000 * offset_seconds(rule.zone, now_ms)) * 1000 * day // types.DAY_MICROSECONDS
+    day = 1 if type_name == column_types.DATE else column_types.DAY_MICROSECONDS
+    now = (now_ms + 1000 * offset_seconds(rule.zone, now_ms)) * 1000 * day // column_types.DAY_MICROSECONDS
     present = calendar.period_of([now - rule.late_days * day], type_name, rule.unit)
     starts: list[int] = (calendar.start_of(present + offsets, type_name, rule.unit) + rule.late_days * day).tolist()
     return starts

@@ -8,7 +8,7 @@ import pyarrow.fs
 
 from shoal.catalog.schema import Column
 from shoal.catalog.values import Table
-from shoal.expressions import types
+from shoal.types import column_types
 
 FORMAT_VERSION = 1
 FILESYSTEM = pyarrow.fs.LocalFileSystem()
@@ -20,7 +20,9 @@ NO_SLOT = -1  # of a row whose key is NULL
 def has_slots(table: Table) -> bool:
     """Slots need a colocate group with one integer or text key."""
     key_types = table.schema.key_types
-    return bool(table.group_id) and len(key_types) == 1 and key_types[0] in (*types.INTEGERS, types.STRING)
+    return (
+        bool(table.group_id) and len(key_types) == 1 and key_types[0] in (*column_types.INTEGERS, column_types.STRING)
+    )
 
 
 def stored_columns(table: Table) -> tuple[Column, ...]:
@@ -30,6 +32,6 @@ def stored_columns(table: Table) -> tuple[Column, ...]:
 @lru_cache(maxsize=256)
 def arrow_schema(columns: tuple[Column, ...]) -> pa.Schema:
     return pa.schema(
-        pa.field(column.name, types.arrow_type(column.type), metadata={"PARQUET:field_id": str(column.id)})
+        pa.field(column.name, column_types.arrow_type(column.type), metadata={"PARQUET:field_id": str(column.id)})
         for column in columns
     )

@@ -23,11 +23,11 @@ from shoal.catalog.rowsets import pack_rowset
 from shoal.catalog.schema import Column
 from shoal.catalog.values import Table
 from shoal.editlog import disk, failpoints, record
-from shoal.expressions.types import one_array, raw_values
+from shoal.native.counting_sort import slot_order
 from shoal.storage import bloom
 from shoal.storage.file_format import CHUNK, FILESYSTEM, FORMAT_VERSION, SLOT, arrow_schema, stored_columns
 from shoal.storage.merging import DUPLICATE, merge_rows
-from shoal.storage.sorting import slot_order
+from shoal.types.column_types import one_array, raw_values
 
 ROW_GROUP_ROWS = 1 << 18  # small enough to keep the order of the input, so that statistics can skip most groups
 ROW_GROUP_BYTES = 64 << 20

@@ -5,13 +5,12 @@ from typing import NamedTuple
 
 import pyarrow as pa
 
-from shoal.backends.job import Job
 from shoal.catalog.edits import AppendDictionary, Rowset
 from shoal.catalog.snapshot_subset import Excerpt
 from shoal.catalog.values import Group, Table
 from shoal.editlog.errors import InputError
-from shoal.expressions import types
 from shoal.recovery.progress import silent
+from shoal.scheduling.job import Job
 from shoal.storage.completion import Completer, needs_completing
 from shoal.storage.file_format import has_slots
 from shoal.storage.inputs.base import Input, Target, unit_conflict
@@ -20,6 +19,7 @@ from shoal.storage.partition_details import Range
 from shoal.storage.partitioning import Router
 from shoal.storage.remote import Allotment, Files
 from shoal.storage.stager import Stager
+from shoal.types import column_types
 
 Sources = list[tuple[Input, list[Target]]]
 
@@ -50,7 +50,7 @@ def _check_units(table: Table, sources: Sources) -> None:
         source.survey_for(targets)
     inputs = [source for source, _ in sources]
     for column in table.schema.columns:
-        if types.is_number(column.type) and (conflict := unit_conflict(inputs, column.name)):
+        if column_types.is_number(column.type) and (conflict := unit_conflict(inputs, column.name)):
             raise InputError(f"{conflict}. Convert them to one.")
 
 

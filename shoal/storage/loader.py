@@ -10,7 +10,6 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from shoal.backends.job import Job
 from shoal.catalog import edits
 from shoal.catalog.apply.loads import check_label, check_task_key
 from shoal.catalog.draft import Draft
@@ -21,6 +20,7 @@ from shoal.editlog import failpoints
 from shoal.editlog.errors import AlreadyExistsError, ConflictError, InputError, LabelError, ShoalError, UnavailableError
 from shoal.recovery.home import Home
 from shoal.recovery.progress import Progress, silent
+from shoal.scheduling.job import Job
 from shoal.storage import dynamic_partitions
 from shoal.storage.completion import Completer
 from shoal.storage.dictionary import RecentKeys, appending

@@ -8,8 +8,8 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from shoal.catalog.schema import Column, Schema
-from shoal.expressions import types
-from shoal.storage.sorting import counting_sort
+from shoal.native.counting_sort import counting_sort
+from shoal.types import column_types
 
 DUPLICATE, UNIQUE, AGGREGATE = "DUPLICATE", "UNIQUE", "AGGREGATE"
 SUM, MIN, MAX, REPLACE, REPLACE_IF_NOT_NULL, BITMAP_UNION = AGGREGATES = (
@@ -21,7 +21,7 @@ SUM, MIN, MAX, REPLACE, REPLACE_IF_NOT_NULL, BITMAP_UNION = AGGREGATES = (
     "BITMAP_UNION",
 )
 DELETE_SIGN, SEQUENCE = "__DORIS_DELETE_SIGN__", "__DORIS_SEQUENCE_COL__"
-VERSION = Column(-1, "__DORIS_VERSION_COL__", types.BIGINT, is_hidden=True)  # in no file: it is the rowset's
+VERSION = Column(-1, "__DORIS_VERSION_COL__", column_types.BIGINT, is_hidden=True)  # in no file: it is the rowset's
 
 Indexes = NDArray[np.integer]
 
@@ -42,7 +42,7 @@ def deciding_columns(schema: Schema) -> list[Column]:
 
 def _encode(array: pa.Array) -> tuple[Indexes, int]:
     encoded = pc.dictionary_encode(array, null_encoding="encode")
-    return types.raw_values(encoded.indices, np.int32), len(encoded.dictionary)
+    return column_types.raw_values(encoded.indices, np.int32), len(encoded.dictionary)
 
 
 def number_rows(arrays: Sequence[pa.Array]) -> tuple[Indexes, Indexes]:
@@ -67,7 +67,7 @@ def _last_rows(numbers: Indexes, count: int, rows: Indexes) -> Indexes:
 def fold_values(values: pa.Array, numbers: Indexes, count: int, aggregate: str) -> pa.Array:
     """One value for each number below `count`, all of which occur."""
     if aggregate == BITMAP_UNION:
-        from shoal.expressions import bitmaps
+        from shoal.types.bitmap import arrays as bitmaps
 
         order, starts = counting_sort(numbers.astype(np.int32), count)
         return bitmaps.union(values.take(order), starts)
@@ -75,9 +75,9 @@ def fold_values(values: pa.Array, numbers: Indexes, count: int, aggregate: str) 
     found, totals = grouped.aggregate([("value", aggregate.lower())]).columns
     places = np.empty(count, np.int64)
     places[found.to_numpy()] = np.arange(count)
-    totals = types.one_array(totals).take(places).cast(values.type, safe=False)
+    totals = column_types.one_array(totals).take(places).cast(values.type, safe=False)
     if aggregate == MAX and pa.types.is_floating(values.type):  # to SQL, NaN is the greatest
-        has_nan = np.bincount(numbers, types.as_mask(values.is_nan()), count) > 0
+        has_nan = np.bincount(numbers, column_types.as_mask(values.is_nan()), count) > 0
         return pc.if_else(has_nan, pa.scalar(np.nan, values.type), totals)
     return totals
 
@@ -92,21 +92,23 @@ class Merge:
             order = pc.array_sort_indices(
                 column_of(sequence), null_placement="at_start"
             )  # stable: a tie goes to the later
-            self._winners = _last_rows(self._numbers, len(self._winners), types.raw_values(order, np.int64))
+            self._winners = _last_rows(self._numbers, len(self._winners), column_types.raw_values(order, np.int64))
         if (sign := hidden_column(schema, DELETE_SIGN)) and not keeps_deletions:
-            self._winners = self._winners[types.integer_values(column_of(sign))[self._winners] == 0]
+            self._winners = self._winners[column_types.integer_values(column_of(sign))[self._winners] == 0]
 
     def apply(self, column: Column, values: pa.Array) -> pa.Array:
         if not self._is_aggregated or column.aggregate in (None, REPLACE):
             return values.take(self._winners)
         if column.aggregate == REPLACE_IF_NOT_NULL:
-            lasts = _last_rows(self._numbers, len(self._winners), np.flatnonzero(types.as_mask(values.is_valid())))
+            lasts = _last_rows(
+                self._numbers, len(self._winners), np.flatnonzero(column_types.as_mask(values.is_valid()))
+            )
             return values.take(pa.array(lasts, mask=lasts < 0))
         return fold_values(values, self._numbers, len(self._winners), str(column.aggregate))
 
 
 def merge_rows(rows: pa.Table, schema: Schema, columns: Sequence[Column], *, keeps_deletions: bool) -> pa.Table:
     """`rows` has these columns, in this order."""
-    arrays = dict(zip(columns, map(types.one_array, rows.columns), strict=True))
+    arrays = dict(zip(columns, map(column_types.one_array, rows.columns), strict=True))
     merge = Merge(schema, arrays.__getitem__, keeps_deletions=keeps_deletions)
     return pa.table([merge.apply(*each) for each in arrays.items()], rows.column_names)

@@ -14,8 +14,6 @@ from shoal.catalog.snapshot import Snapshot
 from shoal.catalog.state import MAX_BOUND, MIN_BOUND
 from shoal.catalog.values import Partition, Table
 from shoal.editlog.errors import ConflictError, InputError
-from shoal.expressions import types
-from shoal.storage import calendar
 from shoal.storage.merging import number_rows
 from shoal.storage.partition_details import (
     NULL_RANGE,
@@ -27,6 +25,7 @@ from shoal.storage.partition_details import (
     placing_values,
     value_text,
 )
+from shoal.types import calendar, column_types
 
 MAX_PARTITIONS_PER_LOAD = 10_000
 EACH_VALUE = "value"  # the partition unit of an AUTO LIST table
@@ -36,13 +35,13 @@ Routes = tuple[list[Range], NDArray[np.int32] | None]  # each row's index among 
 
 def settle_unit(column: str, type_name: str, unit: str | int | None) -> str:
     text = None if unit is None else str(unit).lower()
-    if type_name in types.INTEGERS:
+    if type_name in column_types.INTEGERS:
         if text is None or (text.isdecimal() and 0 < int(text) < 2**62):
             return text or "1"
         raise InputError(
             f"Column {column} holds integers, so its partition unit is a width such as 1000, not {unit!r}."
         )
-    if type_name not in types.TIMES:
+    if type_name not in column_types.TIMES:
         raise InputError(f"Cannot partition by {column}, which is {type_name}. Choose a date, time or integer column.")
     units = calendar.units_for(type_name)
     if text is not None and text not in units:
@@ -59,12 +58,12 @@ def check_partition_count(count: int, table: Table) -> None:
 
 
 def _distinct(values: NDArray[np.int64]) -> NDArray[np.int64]:
-    return np.sort(types.integer_values(pc.unique(pa.array(values))))
+    return np.sort(column_types.integer_values(pc.unique(pa.array(values))))
 
 
 def _ordinals(array: pa.Array) -> NDArray[np.int64]:
-    values = types.integer_values(array)
-    return np.where(types.as_mask(array.is_null()), MIN_BOUND, values) if array.null_count else values
+    values = column_types.integer_values(array)
+    return np.where(column_types.as_mask(array.is_null()), MIN_BOUND, values) if array.null_count else values
 
 
 def _sortable(columns: Sequence[NDArray[np.int64]]) -> NDArray[np.bytes_]:
@@ -148,12 +147,12 @@ class Router:
         unit = self._require_automatic((None if values[0] == MIN_BOUND else int(values[0]),), rows)
         type_name, present = self.table.schema.partition_columns[0].type, values[values != MIN_BOUND]
         ranges = [NULL_RANGE] * (len(present) < len(values))
-        if type_name in types.INTEGERS:
+        if type_name in column_types.INTEGERS:
             steps, width = _distinct(present // int(unit)), int(unit)
             check_partition_count(len(steps), self.table)
             return ranges + [(max(n * width, NULL_RANGE[1]), min((n + 1) * width, MAX_BOUND)) for n in steps.tolist()]
         periods = _distinct(
-            calendar.period_of(_distinct(present) if type_name == types.DATE else present, type_name, unit)
+            calendar.period_of(_distinct(present) if type_name == column_types.DATE else present, type_name, unit)
         )
         check_partition_count(len(periods), self.table)
         bounds = calendar.start_of(np.stack([periods, periods + 1], axis=1), type_name, unit)
@@ -184,7 +183,7 @@ class Router:
         ranges: dict[Range, int] = {}
         by_place: dict[int, Range] = {}
         codes = []
-        distinct = list(zip(*(types.stored_values(array.take(examples)) for array in arrays), strict=True))
+        distinct = list(zip(*(column_types.stored_values(array.take(examples)) for array in arrays), strict=True))
         places = [listing.places.get(each, None if each in listed.places else listing.default) for each in distinct]
         if None in places:
             self._require_automatic(distinct[places.index(None)], np.array([each is None for each in places])[numbers])
@@ -205,7 +204,7 @@ class Router:
             at = np.minimum(uppers.searchsorted(keys, "right"), len(bounds) - 1)
             is_covered = (lowers[at] <= keys) & (keys < uppers[at])
         if not is_covered.all():
-            first = tuple(types.stored_values(each.take([is_covered.argmin()]))[0] for each in arrays)
+            first = tuple(column_types.stored_values(each.take([is_covered.argmin()]))[0] for each in arrays)
             self._require_automatic(first, ~is_covered)
         used, codes = np.unique(at, return_inverse=True)
         return self._note(partitions[[bounds[each][2] for each in used.tolist()]]), codes.astype(np.int32)

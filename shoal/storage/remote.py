@@ -5,12 +5,12 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Protocol, TypeVar
 
-from shoal.backends.job import Job
 from shoal.catalog.edits import Rowset
 from shoal.editlog import disk
 from shoal.editlog.errors import InputError
 from shoal.recovery.home import Home
 from shoal.recovery.paths import FileId, HomePaths
+from shoal.scheduling.job import Job
 
 _ID_COUNT = 1 << 15  # more than the files of any one load
 

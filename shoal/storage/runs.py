@@ -13,11 +13,11 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from shoal.editlog import disk
+from shoal.native.counting_sort import counting_sort
 from shoal.storage.bucketing import hashes_of
 from shoal.storage.merging import DUPLICATE
 from shoal.storage.partition_details import Range
 from shoal.storage.partitioning import Router
-from shoal.storage.sorting import counting_sort
 
 RUN_BYTES = 48 << 20
 MEMORY_BYTES = 256 << 20  # of runs that are kept without spilling

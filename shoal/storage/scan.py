@@ -11,9 +11,9 @@ from shoal.catalog.relation import Rows
 from shoal.catalog.schema import Column
 from shoal.catalog.snapshot import Snapshot
 from shoal.editlog.errors import InputError
-from shoal.expressions import types
 from shoal.recovery.paths import FileId, HomePaths
 from shoal.storage.file_reader import DataFile, read_row_groups
+from shoal.types import column_types
 
 _SMALL_BATCH_ROWS = 1 << 15
 
@@ -61,4 +61,4 @@ def scan(pieces: Iterable[Piece], columns: Sequence[Column], encoded: Collection
 
 
 def empty_rows(columns: Sequence[Column]) -> pa.Table:
-    return pa.schema([(column.name, types.arrow_type(column.type)) for column in columns]).empty_table()
+    return pa.schema([(column.name, column_types.arrow_type(column.type)) for column in columns]).empty_table()

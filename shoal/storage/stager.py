@@ -8,14 +8,13 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from shoal.backends.threads import run_fragments
 from shoal.catalog.edits import AppendDictionary, Rowset
 from shoal.catalog.schema import Column
 from shoal.catalog.snapshot import Snapshot
 from shoal.catalog.values import Group
 from shoal.editlog import disk
-from shoal.expressions.types import raw_values
 from shoal.recovery.progress import Progress
+from shoal.scheduling.threads import run_fragments
 from shoal.storage import bloom, runs
 from shoal.storage.dictionary import Dictionary, RecentKeys, segment_columns, segment_groups
 from shoal.storage.file_format import NO_SLOT, SLOT, stored_columns
@@ -23,6 +22,7 @@ from shoal.storage.file_writer import row_groups, write_rowset
 from shoal.storage.partition_details import Range
 from shoal.storage.partitioning import Router, check_partition_count
 from shoal.storage.remote import Workshop
+from shoal.types.column_types import raw_values
 
 _SMALL_ROWS = 256
 _PARALLEL_ROWS = 20_000  # below this, starting threads costs more than they save

@@ -7,7 +7,6 @@ from shoal.catalog.service import DEFAULT_BUCKET_COUNT
 from shoal.catalog.snapshot import Snapshot
 from shoal.catalog.values import Group, Table
 from shoal.editlog.errors import InputError
-from shoal.expressions import types
 from shoal.expressions.checked import find_column, fold, match_column, require_column
 from shoal.storage.completion import is_optional
 from shoal.storage.file_format import SLOT
@@ -15,6 +14,7 @@ from shoal.storage.inputs.base import Input, Target, all_columns, settle_types
 from shoal.storage.inputs.spellings import Want
 from shoal.storage.load_options import LoadOptions
 from shoal.storage.partitioning import settle_unit
+from shoal.types import column_types
 
 _INPUT_BYTES_PER_BUCKET = 256 << 20
 _MAX_DEFAULT_BUCKET_COUNT = 256
@@ -51,7 +51,7 @@ def design_schema(
         if not key:
             raise InputError(f"Say which column of {name} holds the key of group {options.colocate_with}: --bucket-by.")
     fixed = {
-        require_column(column, columns, where, loosely=True): types.parse_type(text)
+        require_column(column, columns, where, loosely=True): column_types.parse_type(text)
         for column, text in options.types.items()
     }
     if group is not None and len(key) == len(group.key_types):
@@ -84,7 +84,10 @@ def check_options(table: Table, group: Group | None, options: LoadOptions) -> No
         ("--colocate-with", options.colocate_with, group and group.name),
         ("--partition-by", options.partition_by and meant(options.partition_by), partition_by and fold(partition_by)),
         ("--partition-unit", options.partition_unit and fold(str(options.partition_unit)), schema.partition_unit),
-        *((f"--type {c}", types.parse_type(text), stored_types.get(meant(c))) for c, text in options.types.items()),
+        *(
+            (f"--type {c}", column_types.parse_type(text), stored_types.get(meant(c)))
+            for c, text in options.types.items()
+        ),
     ]
     for option, asked, actual in comparisons:
         if asked and asked != actual:
@@ -98,7 +101,7 @@ def match_columns(table: Table, group: Group | None, source: Input) -> list[Targ
     """What an input must deliver. Columns are matched by name, in any order and letter case."""
     all_columns([source])  # an empty file is what a failed export leaves
     wanted = [c for c in table.schema.columns if not is_optional(c) or (source.own_name(c.name) and not c.generated)]
-    if bitmaps := [column.name for column in wanted if column.type == types.BITMAP]:
+    if bitmaps := [column.name for column in wanted if column.type == column_types.BITMAP]:
         raise InputError(
             f"Column {bitmaps[0]} is a BITMAP, which no file holds. Use INSERT ... SELECT to_bitmap(...), "
             f"or Stream Load."

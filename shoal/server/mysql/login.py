@@ -9,7 +9,7 @@ from mysql_mimic.charset import CharacterSet
 from mysql_mimic.constants import DEFAULT_SERVER_CAPABILITIES
 from mysql_mimic.types import Capabilities, ServerStatus
 
-from shoal import access
+from shoal.auth import users
 from shoal.editlog.errors import AccessError
 from shoal.server.mysql.wire import Wire
 from shoal.server.service import Service, refused_login
@@ -57,7 +57,7 @@ def log_in(wire: Wire, service: Service, connection_id: int, tls: ssl.SSLContext
         wire.flush()
         scramble = wire.read(_MAX_PACKET_BYTES)
     with service.frontend.engine() as engine:
-        user = access.find_user(engine.home.snapshot(), response.username)
+        user = users.find_user(engine.home.snapshot(), response.username)
     if (
         user is None
         or len(scramble) != len(nonce)

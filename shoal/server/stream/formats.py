@@ -16,11 +16,12 @@ from numpy.typing import NDArray
 
 from shoal.capacity.units import format_bytes
 from shoal.editlog.errors import InputError
-from shoal.expressions import duck, types
+from shoal.expressions import duckdb_pool
 from shoal.expressions.checked import find_column, fold
 from shoal.server.stream.headers import SKIPPED_LINES, LoadHeaders
 from shoal.storage.inputs import kernels
 from shoal.storage.inputs.typed import open_parquet
+from shoal.types import column_types
 
 MAX_ROW_BYTES = 32 << 20
 MAX_LISTED_COUNT = 50  # of bad rows
@@ -164,25 +165,25 @@ def _json_block(documents: pa.Array, headers: LoadHeaders, names: list[str], def
     rows = pa.table({"line": pc.if_else(is_garbled, b"(not UTF-8)", documents).view(pa.string())})
     source = "SELECT line, CASE WHEN json_valid(line) THEN line END AS row FROM input"
     if headers.json_root:
-        root = f"json_extract(row, {duck.literal(headers.json_root)})"
+        root = f"json_extract(row, {duckdb_pool.literal(headers.json_root)})"
         items = f"unnest(CASE WHEN json_type({root}) = 'ARRAY' THEN json_extract({root}, '$[*]') ELSE [NULL] END)"
         row = items if headers.strips_array else root
         source = f"SELECT left(line, 1000) AS line, CAST({row} AS VARCHAR) AS row FROM ({source})"
-    rows = duck.query(source, rows, "the JSON")
+    rows = duckdb_pool.query(source, rows, "the JSON")
     if headers.json_paths:
         paths = {name: [path] for name, path in zip(names, headers.json_paths, strict=False)}
     else:  # keys match in any letter case
-        keys = duck.query("SELECT DISTINCT unnest(json_keys(row)) FROM input", rows, "the JSON")[0].to_pylist()
+        keys = duckdb_pool.query("SELECT DISTINCT unnest(json_keys(row)) FROM input", rows, "the JSON")[0].to_pylist()
         pointers = [(fold(key), "/" + key.replace("~", "~0").replace("/", "~1")) for key in sorted(keys)]
         paths = {name: own for name in names if (own := [pointer for key, pointer in pointers if key == fold(name)])}
     listed = [path for own in paths.values() for path in own] or ["/"]
-    wanted = f"[{', '.join(map(duck.literal, listed))}]"
-    found = duck.query(
+    wanted = f"[{', '.join(map(duckdb_pool.literal, listed))}]"
+    found = duckdb_pool.query(
         f"SELECT json_extract_string(row, {wanted}), json_exists(row, {wanted}) FROM input", rows, "jsonpaths"
     )
-    values, exists = (types.one_array(each) for each in found.columns)
+    values, exists = (column_types.one_array(each) for each in found.columns)
     is_there = np.zeros((len(rows), len(listed)), np.bool_)
-    is_there[types.as_mask(exists.is_valid())] = types.as_mask(exists.flatten()).reshape(-1, len(listed))
+    is_there[column_types.as_mask(exists.is_valid())] = column_types.as_mask(exists.flatten()).reshape(-1, len(listed))
     is_good = is_there.any(axis=1) & bool(paths)
     reasons = [
         complaint(
@@ -252,7 +253,7 @@ def read_typed(body: Body, headers: LoadHeaders, names: list[str]) -> Iterator[R
             )
         arrays = {name: batch.column(each) for name, each in own.items()}
         plain = {
-            n: each.cast(pa.string()) if types.type_name(each.type) == types.STRING else each
+            n: each.cast(pa.string()) if column_types.type_name(each.type) == column_types.STRING else each
             for n, each in arrays.items()
         }
         yield partial(Block, plain, len(batch))

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from shoal.catalog.apply.loads import check_task_key
 from shoal.catalog.service import PREPARE_TIMEOUT_SECONDS
 from shoal.editlog.errors import InputError
-from shoal.expressions import zones
+from shoal.types import time_zones
 
 PRIORITY_LANE_SECONDS = 300
 DEFAULT_TIMEOUT_SECONDS = 259_200
@@ -125,7 +125,7 @@ def read_headers(given: Mapping[str, str]) -> LoadHeaders:
         raise InputError("The headers merge_type: MERGE and delete go together. Give both, or neither.")
     if "partitions" in given and "temporary_partitions" in given:
         raise InputError("Give the header partitions or temporary_partitions, not both.")
-    zones.find_zone(zone := given.get("timezone", "UTC"))
+    time_zones.find_zone(zone := given.get("timezone", "UTC"))
     codec = _CODECS.get(choice("compress_type", (*_PLAIN, *_CODECS))) or _CODECS.get(
         choice("content-encoding", (*_PLAIN, *_CODECS))
     )

@@ -11,8 +11,6 @@ from typing import IO, Any
 
 import pyarrow as pa
 
-from shoal.backends.job import Job
-from shoal.backends.threads import run_fragments
 from shoal.catalog.apply.loads import prepared_load
 from shoal.catalog.values import Receipt, Status, Table, Transaction
 from shoal.editlog.errors import (
@@ -25,6 +23,8 @@ from shoal.editlog.errors import (
 )
 from shoal.engine import Engine
 from shoal.recovery.progress import silent
+from shoal.scheduling.job import Job
+from shoal.scheduling.threads import run_fragments
 from shoal.server.stream import formats
 from shoal.server.stream.committing import Load, SharedCommits, commit_rows
 from shoal.server.stream.headers import LoadHeaders

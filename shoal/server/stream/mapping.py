@@ -14,17 +14,18 @@ from sqlglot.errors import ParseError
 
 from shoal.catalog.schema import Column
 from shoal.editlog.errors import InputError
-from shoal.expressions import casts, conversion, duck, kinds, types
-from shoal.expressions.calls import Calls
+from shoal.expressions import casts, column_values, duckdb_pool
 from shoal.expressions.checked import fold
 from shoal.expressions.dialect import DIALECT, for_duckdb, parse_expression, quoted_column, tokenize
-from shoal.expressions.meaning import Meaning
+from shoal.expressions.functions.resolve import Calls
+from shoal.expressions.translate import Meaning
 from shoal.server.stream.formats import MAX_LISTED_COUNT, Block, complaint
 from shoal.server.stream.headers import LoadHeaders
 from shoal.sql.words import WordParser
 from shoal.storage.completion import Completer, default_text
 from shoal.storage.merging import DELETE_SIGN, SEQUENCE, hidden_column
 from shoal.storage.partitioning import NoPartitionError, Router
+from shoal.types import column_types, kinds
 
 
 @dataclass
@@ -139,8 +140,8 @@ class Mapping:
         meaning = Meaning(self._calls, "", kind_of)
         node = meaning.condition(tree.copy()) if is_condition else meaning(tree.copy()).node
         casts.localise(node, self._headers.zone)
-        return types.one_array(
-            duck.query(f"SELECT {for_duckdb(node)} FROM input", pa.table(used), "the load's headers")[0]
+        return column_types.one_array(
+            duckdb_pool.query(f"SELECT {for_duckdb(node)} FROM input", pa.table(used), "the load's headers")[0]
         )
 
     def _given(self, block: Block) -> dict[str, pa.Array]:
@@ -172,7 +173,7 @@ class Mapping:
         arrays = self._converted({self._columns[n]: each for n, each in known.items() if n in self._columns}, reject)
         if self._where:
             unset = {
-                name: types.constant(default_text(c, self._now_ms), c.type, block.row_count)
+                name: column_types.constant(default_text(c, self._now_ms), c.type, block.row_count)
                 for name, c in self._columns.items()
                 if name not in known
             }
@@ -182,7 +183,7 @@ class Mapping:
                 | known
                 | {fold(n): each for n, each in arrays.items()}
             )
-            is_unselected = is_kept & ~types.as_mask(
+            is_unselected = is_kept & ~column_types.as_mask(
                 self._evaluate(self._where, every, block.row_count, is_condition=True)
             )
             tally.unselected, is_kept[is_unselected] = int(is_unselected.sum()), False
@@ -201,18 +202,18 @@ class Mapping:
     def _converted(self, given: dict[Column, pa.Array], reject: Callable[..., None]) -> dict[str, pa.Array]:
         for column, values in given.items():  # an empty field is no number, and no mistake
             if (
-                column.type != types.STRING
+                column.type != column_types.STRING
                 and pa.types.is_string(values.type)
                 and pc.min(pc.binary_length(values)).as_py() == 0
             ):
                 given[column] = pc.if_else(pc.equal(values, ""), None, values)
-        converted = conversion.try_convert(given, self._headers.zone)
+        converted = column_values.try_convert(given, self._headers.zone)
         for column, values in given.items():
             if self._headers.is_strict and converted[column].null_count > values.null_count:
-                is_bad = types.as_mask(pc.and_(converted[column].is_null(), values.is_valid()))
-                reject(is_bad, lambda row: conversion.describe_misfit(column, values[row].as_py()))  # noqa: B023
+                is_bad = column_types.as_mask(pc.and_(converted[column].is_null(), values.is_valid()))
+                reject(is_bad, lambda row: column_values.describe_misfit(column, values[row].as_py()))  # noqa: B023
         return {
-            c.name: each if self._headers.is_strict or c.type != types.STRING else _cut(each, c)
+            c.name: each if self._headers.is_strict or c.type != column_types.STRING else _cut(each, c)
             for c, each in converted.items()
         }
 

@@ -10,12 +10,12 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from shoal.editlog.errors import InputError
-from shoal.expressions import types
 from shoal.expressions.checked import fold
 from shoal.recovery.progress import Progress, silent
 from shoal.storage.inputs import amounts, spellings
 from shoal.storage.inputs.spellings import Spelling, Want
 from shoal.storage.inputs.survey import ColumnSurvey, Problem, describe_type, first_failure
+from shoal.types import column_types
 
 Converter = Callable[[pa.Array], pa.Array]
 
@@ -111,7 +111,7 @@ class Input(ABC):
 
     def holds_text(self, name: str) -> bool:
         own = self.own_name(name)
-        return own is not None and types.type_name(self.schema.field(own).type) == types.STRING
+        return own is not None and column_types.type_name(self.schema.field(own).type) == column_types.STRING
 
     def unit(self, name: str) -> str | None:
         """After `survey`: the currency or percent sign that a column's numbers carry."""
@@ -134,7 +134,7 @@ class Input(ABC):
             if (own := self.own_name(name)) is None or not self.holds_text(own):
                 continue
             # Where the source has types, its text is text unless something else is asked of it.
-            if self.is_untyped(own) or want not in (Want.ANY, Want.KEY, Want.LABEL, types.STRING):
+            if self.is_untyped(own) or want not in (Want.ANY, Want.KEY, Want.LABEL, column_types.STRING):
                 surveys[own] = ColumnSurvey(own, want, given)
         self._surveys |= surveys
         names = [name for name, survey in surveys.items() if not survey.is_finished]
@@ -161,7 +161,7 @@ class Input(ABC):
         if own is None:
             return None
         if (survey := self._surveys.get(own)) is None:
-            return types.type_name(self.schema.field(own).type)
+            return column_types.type_name(self.schema.field(own).type)
         return survey.type
 
     def checked_type(self, name: str, want: Want | str) -> str | None:
@@ -173,14 +173,14 @@ class Input(ABC):
         type_name = self.likely_type(own)
         if want in (Want.ANY, Want.KEY, Want.LABEL) and self.schema.field(own).type == pa.uint64():
             is_signed = all((pc.max(batch[0]).as_py() or 0) < 2**63 for batch in self.raw_batches([own]))
-            return types.BIGINT if is_signed else types.STRING
-        return types.BIGINT if want is Want.KEY and type_name in types.FLOATS else type_name
+            return column_types.BIGINT if is_signed else column_types.STRING
+        return column_types.BIGINT if want is Want.KEY and type_name in column_types.FLOATS else type_name
 
     def _check_column(self, own: str) -> None:
         if (survey := self._surveys.get(own)) and survey.problem:
             raise self._bad_value(own, survey.problem)
         arrow_type = self.schema.field(own).type
-        if types.type_name(arrow_type) is None and not pa.types.is_null(arrow_type):  # a table's BITMAP
+        if column_types.type_name(arrow_type) is None and not pa.types.is_null(arrow_type):  # a table's BITMAP
             raise InputError(f"Column {own} of {self.name} has the type {arrow_type}, which cannot be read here.")
 
     def survey_for(self, targets: Sequence[Target]) -> None:
@@ -196,7 +196,7 @@ class Input(ABC):
             arrays = [
                 self._convert(batch.column(present[target]), converters[target], target)
                 if target in present
-                else pa.nulls(len(batch), types.arrow_type(target.type))
+                else pa.nulls(len(batch), column_types.arrow_type(target.type))
                 for target in targets
             ]
             self.rows_read += len(batch)
@@ -206,15 +206,15 @@ class Input(ABC):
         self._check_column(own)
         source_type = self.likely_type(own)
         if not self.holds_text(own):
-            is_same_kind = source_type is None or types.common_type(source_type, target.type) is not None
-            if not is_same_kind and target.type != types.STRING:
+            is_same_kind = source_type is None or column_types.common_type(source_type, target.type) is not None
+            if not is_same_kind and target.type != column_types.STRING:
                 raise InputError(
                     f"Column {own} of {self.name} is {source_type}, but the table's is {target.type}. "
                     + (target.remedy or "Convert the column first.")
                 )
             return partial(_cast_key if target.is_key else spellings.cast_exactly, type_name=target.type)
         surveyed = self._surveys[own].spelling if own in self._surveys else None
-        if target.type == types.STRING:
+        if target.type == column_types.STRING:
             return _text_converter(surveyed, target) if self.is_untyped(own) else lambda text: text
         if _want(target) is Want.KEY:
             if not self.is_untyped(own):
@@ -222,7 +222,9 @@ class Input(ABC):
             # Ids that are text as a whole are tried as floats too, so that the error names one that is truly odd.
             integers = spellings.EXACT_INTEGER if surveyed is spellings.EXACT_INTEGER else spellings.FLOAT_ID
             return lambda text: integers.parse(spellings.tidy(text), target.type)
-        is_usable = surveyed is not None and (surveyed.type in types.TIMES) == (target.type in types.TIMES)
+        is_usable = surveyed is not None and (surveyed.type in column_types.TIMES) == (
+            target.type in column_types.TIMES
+        )
         spelling = surveyed if surveyed and is_usable else spellings.candidates(target.type)[0]
         if is_usable and self._surveys[own].has_amounts:
             unit = self.unit(own)
@@ -242,7 +244,7 @@ class Input(ABC):
                 f"Column {target.name} of {self.name} cannot become {target.type}. Convert it first."
             ) from error
         else:
-            if not target.is_strict or target.type not in types.FLOATS:
+            if not target.is_strict or target.type not in column_types.FLOATS:
                 return values
             if (index := pc.index(pc.is_finite(values), False).as_py()) < 0:
                 return values
@@ -274,12 +276,12 @@ def settle_types(inputs: Sequence[Input], columns: Sequence[str], wants: Mapping
         want = wants.get(column, Want.ANY)
         found = {source: each for source in inputs if (each := source.checked_type(column, want))}
         settled[column] = merge_types(list(found.values()), want)
-        if any(each == types.STRING and not source.holds_text(column) for source, each in found.items()):
-            settled[column] = types.STRING  # unsigned integers that are too large for BIGINT
-        if want != types.STRING and (conflict := unit_conflict(inputs, column)):
+        if any(each == column_types.STRING and not source.holds_text(column) for source, each in found.items()):
+            settled[column] = column_types.STRING  # unsigned integers that are too large for BIGINT
+        if want != column_types.STRING and (conflict := unit_conflict(inputs, column)):
             if want is not Want.ANY:
                 raise InputError(f"{conflict}. Convert them to one.")
-            settled[column] = types.STRING
+            settled[column] = column_types.STRING
             for source in inputs:
                 source.guesses[:] = [each for each in source.guesses if not each.startswith(f"column {column}: ")]
             inputs[0].note(f"{conflict}, so it is text")
@@ -290,7 +292,7 @@ def unit_conflict(inputs: Sequence[Input], column: str) -> str | None:
     """Says so if these surveyed inputs have a column's numbers in different units."""
     firsts: dict[str | None, Input] = {}
     for source in inputs:
-        if types.is_number(source.likely_type(column)):
+        if column_types.is_number(source.likely_type(column)):
             firsts.setdefault(source.unit(column), source)
     if amounts.PERCENT not in firsts:  # bare numbers may go with a currency
         firsts.pop(None, None)
@@ -303,19 +305,19 @@ def unit_conflict(inputs: Sequence[Input], column: str) -> str | None:
 def merge_types(found: Sequence[str], want: Want | str) -> str:
     """Where inputs disagree, ids and labels become text. Elsewhere the odd input's values will be refused by line."""
     if not found:
-        empty: dict[Want | str, str] = {Want.NUMBER: types.DOUBLE, Want.TIME: types.DATE}
-        return empty.get(want, types.STRING if isinstance(want, Want) else want)
-    merged, *others = sorted(found, key=lambda each: each == types.STRING)
+        empty: dict[Want | str, str] = {Want.NUMBER: column_types.DOUBLE, Want.TIME: column_types.DATE}
+        return empty.get(want, column_types.STRING if isinstance(want, Want) else want)
+    merged, *others = sorted(found, key=lambda each: each == column_types.STRING)
     for other in others:
-        common = types.common_type(merged, other)
-        if want in (Want.KEY, Want.LABEL) and (common is None or common == types.DOUBLE != other):
-            return types.STRING
+        common = column_types.common_type(merged, other)
+        if want in (Want.KEY, Want.LABEL) and (common is None or common == column_types.DOUBLE != other):
+            return column_types.STRING
         merged = common or merged
     return merged
 
 
 def _want(target: Target) -> Want | str:
-    return Want.KEY if target.is_key and target.type in (*types.INTEGERS, types.STRING) else target.type
+    return Want.KEY if target.is_key and target.type in (*column_types.INTEGERS, column_types.STRING) else target.type
 
 
 def _text_converter(surveyed: Spelling | None, target: Target) -> Converter:
@@ -330,7 +332,7 @@ def _text_converter(surveyed: Spelling | None, target: Target) -> Converter:
 
 
 def _plain_text(array: pa.Array) -> pa.Array:
-    return array.cast(pa.string()) if types.type_name(array.type) == types.STRING else array
+    return array.cast(pa.string()) if column_types.type_name(array.type) == column_types.STRING else array
 
 
 def _trimmed(text: pa.Array) -> pa.Array:

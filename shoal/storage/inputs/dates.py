@@ -5,7 +5,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from shoal.expressions.types import DAY_MICROSECONDS, as_mask, integer_values
+from shoal.types.column_types import DAY_MICROSECONDS, as_mask, integer_values
 
 _MONTHS = ("jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec")
 _MONTH_NAME = f"(?P<month>{'|'.join(_MONTHS)})[a-z]*\\.?"

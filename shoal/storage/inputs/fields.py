@@ -10,9 +10,10 @@ import pyarrow.compute as pc
 
 from shoal.catalog.schema import MAX_COLUMN_COUNT
 from shoal.editlog.errors import InputError
-from shoal.expressions import duck, types
+from shoal.expressions import duckdb_pool
 from shoal.storage.inputs.base import Input
 from shoal.storage.inputs.json_objects import pointer_sql
+from shoal.types import column_types
 
 _JSON_START = r"^\s*(\{|\[\s*(\{|\]))"
 _MAX_DEPTH = 8
@@ -33,7 +34,7 @@ class Field(NamedTuple):
         if not self.is_listed:
             return f"json_extract_string({document}, {pointer_sql(self.path)})"
         entries = f"json_extract({document}, '$[*]')"
-        entry = f"list_filter({entries}, lambda e: (e ->> 'key') = {duck.literal(self.path[0])})[1]"
+        entry = f"list_filter({entries}, lambda e: (e ->> 'key') = {duckdb_pool.literal(self.path[0])})[1]"
         typed = ", ".join(f"(e ->> '$.value.{name}')" for name in _TYPED_VALUES)
         plain = "if(json_type(e, '$.value') = 'OBJECT', NULL, e ->> 'value')"
         return f"list_transform([{entry}], lambda e: coalesce({typed}, {plain}))[1]"
@@ -49,11 +50,11 @@ def _paths(structure: Any, above: tuple[str, ...] = ()) -> Iterator[tuple[str, .
 def _fields_in(column: str, documents: pa.Array, where: str) -> Iterator[Field]:
     rows = pa.table({"document": documents})
     sql = "SELECT DISTINCT json_structure(document) FROM input WHERE json_valid(document)"
-    for structure in duck.query(sql, rows, where)[0].to_pylist():
+    for structure in duckdb_pool.query(sql, rows, where)[0].to_pylist():
         yield from (Field(column, path) for path in _paths(json.loads(structure)))
     sql = "SELECT DISTINCT unnest(json_extract_string(document, '$[*].key')) FROM input WHERE json_valid(document)"
     yield from (
-        Field(column, (key,), is_listed=True) for key in duck.query(sql, rows, where)[0].drop_null().to_pylist()
+        Field(column, (key,), is_listed=True) for key in duckdb_pool.query(sql, rows, where)[0].drop_null().to_pylist()
     )
 
 
@@ -133,7 +134,7 @@ class WithFields(Input):
     def _extract(self, field: Field, documents: pa.Array, first_row: int) -> pa.Array:
         text = documents.cast(pa.string())
         sql = f"SELECT json_valid(document), if(json_valid(document), {field.sql('document')}, NULL) FROM input"
-        is_valid, values = duck.query(
+        is_valid, values = duckdb_pool.query(
             sql, pa.table({"document": pc.if_else(pc.equal(text, ""), None, text)}), self.name
         ).columns
         if (row := pc.index(is_valid, False).as_py()) >= 0:
@@ -141,4 +142,4 @@ class WithFields(Input):
                 f"{self.name}, {self.locate(first_row + row)}, column {field.column}: this is not JSON, so its field "
                 f"{'.'.join(field.path)} cannot be read. Correct it, or leave it empty."
             )
-        return types.one_array(values).cast(pa.string())
+        return column_types.one_array(values).cast(pa.string())

@@ -12,11 +12,11 @@ from pathlib import Path
 import pyarrow as pa
 
 from shoal.editlog.errors import InputError
-from shoal.expressions import types
 from shoal.expressions.checked import fold
 from shoal.storage.inputs.base import Converter, Input, ReadOptions, Target
 from shoal.storage.inputs.finding import FoundFile
 from shoal.storage.inputs.hive import Partition
+from shoal.types import column_types
 
 MAX_LINE_BYTES = 4 << 20
 GZIP_MAGIC = b"\x1f\x8b"
@@ -96,7 +96,7 @@ class FileInput(Input):
             yield pa.record_batch(arrays, list(columns))
 
     def _converter(self, own: str, target: Target) -> Converter:
-        if own in self.partition_columns and target.type == types.STRING:
+        if own in self.partition_columns and target.type == column_types.STRING:
             text = pa.scalar(self.partition.texts[own], pa.string())
             return lambda values: pa.repeat(text, len(values))
         return super()._converter(own, target)

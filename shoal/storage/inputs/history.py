@@ -11,13 +11,13 @@ import pyarrow as pa
 from shoal.capacity.history import Floats, History, ask_for_replicas, read_prometheus
 from shoal.capacity.units import parse_quantities
 from shoal.editlog.errors import InputError
-from shoal.expressions import types
 from shoal.expressions.checked import fold
 from shoal.storage import time_scales
 from shoal.storage.inputs.base import Input, ReadOptions, Target, all_columns, merge_types
 from shoal.storage.inputs.finding import FoundFile
 from shoal.storage.inputs.sources import open_file
 from shoal.storage.inputs.spellings import Want, tidy
+from shoal.types import column_types
 
 MAX_HISTORY_BYTES = 256 << 20
 # For each part, the patterns that a column's name may have, the best first.
@@ -45,7 +45,7 @@ def _find(source: Input, part: str) -> str | None:
 
 
 def _quantities(source: Input, rows: pa.Table, column: str) -> Floats:
-    texts = tidy(types.one_array(rows[column])).to_pylist()
+    texts = tidy(column_types.one_array(rows[column])).to_pylist()
     values = parse_quantities([text or "" for text in texts])
     for row, (text, value) in enumerate(zip(texts, values, strict=True)):
         if value is None and text and text.lower() not in ("nan", "undefined", "-"):
@@ -58,7 +58,7 @@ def _quantities(source: Input, rows: pa.Table, column: str) -> Floats:
 def _days(source: Input, column: pa.Array, name: str) -> Floats:
     if pa.types.is_temporal(column.type):
         scale: time_scales.Scale | None = time_scales.DAYS if column.type == pa.date32() else time_scales.MICROSECONDS
-        values = types.integer_values(column)
+        values = column_types.integer_values(column)
     else:
         values = column.to_numpy()
         scale = time_scales.scale_for(values.max()) if len(values) else time_scales.DAYS
@@ -66,7 +66,7 @@ def _days(source: Input, column: pa.Array, name: str) -> Floats:
         raise InputError(
             f"Column {name} of {source.name} holds neither dates nor times since 1970. Write them as 2024-01-31."
         )
-    return np.asarray(scale.ticks(values, 1) / types.DAY_MICROSECONDS)
+    return np.asarray(scale.ticks(values, 1) / column_types.DAY_MICROSECONDS)
 
 
 def _read_table(source: Input, replicas: float | None) -> History:
@@ -79,11 +79,15 @@ def _read_table(source: Input, replicas: float | None) -> History:
     source.survey({when: Want.TIME})
     time_type = merge_types([each for each in [source.checked_type(when, Want.TIME)] if each], Want.TIME)
     targets = [
-        Target(name, time_type if name == when else types.STRING, is_strict=True) for name in names.values() if name
+        Target(name, time_type if name == when else column_types.STRING, is_strict=True)
+        for name in names.values()
+        if name
     ]
-    rows = pa.Table.from_batches(source.read(targets), pa.schema([(t.name, types.arrow_type(t.type)) for t in targets]))
-    is_dated = types.as_mask(types.one_array(rows[when]).is_valid())
-    times = _days(source, types.one_array(rows[when]).drop_null(), when)
+    rows = pa.Table.from_batches(
+        source.read(targets), pa.schema([(t.name, column_types.arrow_type(t.type)) for t in targets])
+    )
+    is_dated = column_types.as_mask(column_types.one_array(rows[when]).is_valid())
+    times = _days(source, column_types.one_array(rows[when]).drop_null(), when)
     history = History(source.name, times, _quantities(source, rows, tablets)[is_dated] / (replicas or 1))
     if heap is not None:
         unit = _UNIT.search(fold(heap))  # as in "heap (GB)"

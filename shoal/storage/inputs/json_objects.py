@@ -15,10 +15,10 @@ import pyarrow.compute as pc
 
 from shoal.catalog.schema import MAX_COLUMN_COUNT
 from shoal.editlog.errors import InputError
-from shoal.expressions import duck
+from shoal.expressions import duckdb_pool
 from shoal.expressions.checked import fold
-from shoal.expressions.types import one_array
 from shoal.storage.inputs.files import MAX_LINE_BYTES, FileInput
+from shoal.types.column_types import one_array
 
 _START_CHARACTERS = 1 << 16
 
@@ -44,7 +44,7 @@ class JsonInput(FileInput):
         first_row = 0
         for lines in self._blocks():
             sql = "SELECT CASE WHEN json_valid(line) AND line LIKE '{%' THEN json_keys(line) END FROM input"
-            found = one_array(duck.query(sql, lines, self.name)[0])
+            found = one_array(duckdb_pool.query(sql, lines, self.name)[0])
             if found.null_count:
                 raise InputError(
                     f"{self.name}, {self.locate(first_row + pc.index(found.is_null(), True).as_py())}: this is not a "
@@ -71,7 +71,7 @@ class JsonInput(FileInput):
         )
         sql = f"SELECT {', '.join(picks)} FROM (SELECT json_extract_string(line, [{pointers}]) AS found FROM input)"
         for lines in self._blocks() if columns else ():
-            yield pa.record_batch(list(map(one_array, duck.query(sql, lines, self.name).columns)), list(columns))
+            yield pa.record_batch(list(map(one_array, duckdb_pool.query(sql, lines, self.name).columns)), list(columns))
 
     @cached_property
     def _is_array(self) -> bool:
@@ -129,4 +129,4 @@ class JsonInput(FileInput):
 def pointer_sql(path: Sequence[str]) -> str:
     """The JSON pointer to a value, as DuckDB's SQL. It is written as JSON, in which any character can stand."""
     pointer = "".join("/" + key.replace("~", "~0").replace("/", "~1") for key in path)
-    return f"({duck.literal(json.dumps(pointer))}::JSON ->> '$')"
+    return f"({duckdb_pool.literal(json.dumps(pointer))}::JSON ->> '$')"

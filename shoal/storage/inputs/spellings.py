@@ -9,8 +9,8 @@ from functools import partial
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from shoal.expressions import types
 from shoal.storage.inputs import amounts, dates
+from shoal.types import column_types
 
 # Programs write these for a missing value, and nobody writes them as a word. Letter case matters: Nan is a name.
 _MISSING_ANYWHERE = ("nan", "NaN", "NaT", "<NA>", "#N/A")
@@ -42,7 +42,7 @@ class Spelling:
 
     def parse(self, text: pa.Array, type_name: str | None = None) -> pa.Array:
         """Raises `pa.ArrowInvalid` unless every value has this spelling, and fits the type."""
-        if self.type not in types.TIMES and pc.all(self.matches(text)).as_py() is False:
+        if self.type not in column_types.TIMES and pc.all(self.matches(text)).as_py() is False:
             raise pa.ArrowInvalid("not in this spelling")
         return cast_exactly(self.plain(text), type_name or self.type)
 
@@ -72,21 +72,21 @@ def _nulled(text: pa.Array, marks: tuple[str, ...]) -> pa.Array:
 
 def cast_exactly(values: pa.Array, type_name: str) -> pa.Array:
     """Raises `pa.ArrowInvalid` where a value would change. Only digits past the microsecond are let go."""
-    target = types.arrow_type(type_name)
+    target = column_types.arrow_type(type_name)
     if values.type == target:
         return values
     if pa.types.is_timestamp(values.type) and values.type.unit == "ns":
         values = pc.floor_temporal(values.cast(pa.timestamp("ns")), unit="microsecond")
     if pa.types.is_timestamp(values.type):
         values = values.cast(pa.timestamp("us"))
-    if pa.types.is_string(values.type) and type_name in types.INTEGERS:
+    if pa.types.is_string(values.type) and type_name in column_types.INTEGERS:
         with suppress(pa.ArrowInvalid):
             return values.cast(target)
         values = values.cast(pa.decimal256(76, 30))  # 12.0 and 1.2e3 are whole numbers too
     if pa.types.is_integer(values.type) and pa.types.is_decimal(target):
         values = values.cast(pa.decimal128(20, 0))
     result = values.cast(target)
-    may_have_changed = type_name in (types.DATE, types.BOOLEAN) and not pa.types.is_string(values.type)
+    may_have_changed = type_name in (column_types.DATE, column_types.BOOLEAN) and not pa.types.is_string(values.type)
     if may_have_changed and pc.all(pc.equal(result.cast(values.type), values)).as_py() is False:
         raise pa.ArrowInvalid("the value would change")
     if type_name == "FLOAT" and pc.is_inf(result).true_count > pc.is_inf(values.cast(pa.float64())).true_count:
@@ -132,14 +132,14 @@ def _number_pattern(point: str | None, thousands: str | None = None) -> str:
     return rf"{sign}(?:(?:{whole}(?:[{point}]\d*)?|[{point}]\d+)(?:e[-+]?\d{{1,3}})?|inf|infinity)"
 
 
-def _grouped(point: str, type_name: str = types.DOUBLE) -> Spelling:
+def _grouped(point: str, type_name: str = column_types.DOUBLE) -> Spelling:
     thousands = OPPOSITES[point] + " '\N{NO-BREAK SPACE}\N{NARROW NO-BREAK SPACE}"
-    pattern = _number_pattern(point if type_name == types.DOUBLE else None, thousands)
+    pattern = _number_pattern(point if type_name == column_types.DOUBLE else None, thousands)
     return Spelling(type_name, pattern, partial(_without_marks, thousands=thousands), point)
 
 
 def _time_spellings(type_name: str) -> list[Spelling]:
-    clock = dates.CLOCK if type_name == types.DATETIME else ""
+    clock = dates.CLOCK if type_name == column_types.DATETIME else ""
     iso_types = (pa.timestamp("us"), pa.timestamp("us", "UTC")) if clock else (pa.date32(),)
     others = {dates.DAY_FIRST: "dmy", dates.MONTH_FIRST: "mdy", dates.DAY_THEN_NAME: None, dates.NAME_THEN_DAY: None}
     year_first = dates.YEAR_FIRST + clock
@@ -152,19 +152,19 @@ def _time_spellings(type_name: str) -> list[Spelling]:
     ]
 
 
-EXACT_INTEGER = Spelling(types.BIGINT, r"0|-?[1-9]\d*", _unchanged)
+EXACT_INTEGER = Spelling(column_types.BIGINT, r"0|-?[1-9]\d*", _unchanged)
 # As pandas writes integers that have a gap among them. Three zeros are left out, since 1.000 may be a thousand.
-FLOAT_ID = Spelling(types.BIGINT, r"(?:0|-?[1-9]\d*)(?:[.,](?:0{1,2}|0{4,}))?", _without_zero_fraction)
-INTEGER = Spelling(types.BIGINT, r"[-+]?\d+", _unchanged)
-POINT = Spelling(types.DOUBLE, _number_pattern("."), _unchanged, ".")
+FLOAT_ID = Spelling(column_types.BIGINT, r"(?:0|-?[1-9]\d*)(?:[.,](?:0{1,2}|0{4,}))?", _without_zero_fraction)
+INTEGER = Spelling(column_types.BIGINT, r"[-+]?\d+", _unchanged)
+POINT = Spelling(column_types.DOUBLE, _number_pattern("."), _unchanged, ".")
 GROUPED_NUMBERS = [_grouped(point) for point in ".,"]
 NUMBERS = [INTEGER, POINT, *GROUPED_NUMBERS]
-GROUPED_INTEGERS = [_grouped(point, types.BIGINT) for point in ".,"]
-TRUE_FALSE = Spelling(types.BOOLEAN, "true|false", _truth)
-YES_NO = Spelling(types.BOOLEAN, "true|false|t|f|yes|no|y|n|1|0", _truth)
-TIMES = _time_spellings(types.DATE) + _time_spellings(types.DATETIME)
+GROUPED_INTEGERS = [_grouped(point, column_types.BIGINT) for point in ".,"]
+TRUE_FALSE = Spelling(column_types.BOOLEAN, "true|false", _truth)
+YES_NO = Spelling(column_types.BOOLEAN, "true|false|t|f|yes|no|y|n|1|0", _truth)
+TIMES = _time_spellings(column_types.DATE) + _time_spellings(column_types.DATETIME)
 # Stored as text, for want of a type. Knowing it apart from words tells that an NA among its values is missing.
-TIME_OF_DAY = Spelling(types.STRING, r"\d{1,3}:\d\d(?::\d\d)?(?:\.\d+)?(?: ?[ap]m)?", _unchanged)
+TIME_OF_DAY = Spelling(column_types.STRING, r"\d{1,3}:\d\d(?::\d\d)?(?:\.\d+)?(?: ?[ap]m)?", _unchanged)
 
 _CANDIDATES = {
     Want.ANY: [*NUMBERS, TRUE_FALSE, *TIMES, TIME_OF_DAY],
@@ -179,11 +179,11 @@ def candidates(want: Want | str) -> list[Spelling]:
     """The spellings to try, narrowest first, for a purpose or for a given type."""
     if isinstance(want, Want):
         return _CANDIDATES[want]
-    if want in types.TIMES:
+    if want in column_types.TIMES:
         return TIMES
-    if want == types.STRING:
+    if want == column_types.STRING:
         return [TIME_OF_DAY]
-    return [YES_NO] if want == types.BOOLEAN else [*NUMBERS, TRUE_FALSE]
+    return [YES_NO] if want == column_types.BOOLEAN else [*NUMBERS, TRUE_FALSE]
 
 
 def parse_amounts(text: pa.Array, spelling: Spelling, unit: str | None, type_name: str) -> pa.Array:

@@ -6,9 +6,9 @@ from typing import NamedTuple
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from shoal.expressions import types
 from shoal.storage.inputs import amounts, dates, spellings
 from shoal.storage.inputs.spellings import Spelling, Want
+from shoal.types import column_types
 
 # Digits that name something, and would lose a part of themselves as a number: 007, a phone number, a long id.
 _CODE = r"^-?0\d+$|^\+\d{8,}$|^\d{20,}$|^\d{5,}[eE]\d+$|" + dates.VERSION_NUMBER
@@ -39,8 +39,12 @@ def first_failure(values: pa.Array, convert: Callable[[pa.Array], object]) -> in
 
 
 def describe_type(type_name: str) -> str:
-    words = {types.BOOLEAN: "true or false", types.DATE: "a date", types.DATETIME: "a date or time"}
-    return words.get(type_name) or ("a number" if type_name == types.DOUBLE else f"a value of type {type_name}")
+    words = {
+        column_types.BOOLEAN: "true or false",
+        column_types.DATE: "a date",
+        column_types.DATETIME: "a date or time",
+    }
+    return words.get(type_name) or ("a number" if type_name == column_types.DOUBLE else f"a value of type {type_name}")
 
 
 def _first_match(text: pa.Array, pattern: str) -> int | None:
@@ -57,15 +61,15 @@ def _first_fit(text: pa.Array, family: list[Spelling]) -> tuple[Spelling, pa.Arr
 
 def _kind(spelling: Spelling) -> str:
     """A column may move on from one spelling to a wider one only within a kind."""
-    if spelling.type in types.TIMES:
+    if spelling.type in column_types.TIMES:
         return "time"
-    return "text" if spelling.type == types.STRING else "number"
+    return "text" if spelling.type == column_types.STRING else "number"
 
 
 def _may_have_units(want: Want | str) -> bool:
     if isinstance(want, Want):
         return want in (Want.ANY, Want.NUMBER)
-    return types.is_number(want) and want != types.BOOLEAN
+    return column_types.is_number(want) and want != column_types.BOOLEAN
 
 
 class ColumnSurvey:
@@ -138,9 +142,9 @@ class ColumnSurvey:
     def type(self) -> str | None:
         """Overlooking bad values. None for a column that has no values."""
         if self.is_text:
-            return types.STRING
+            return column_types.STRING
         if self.unit:  # the next file may have the cents that this one lacks
-            return types.DOUBLE
+            return column_types.DOUBLE
         return self.spelling.type if self.spelling else self._likely_type
 
     @property
@@ -212,11 +216,14 @@ class ColumnSurvey:
 
     @staticmethod
     def _has_codes(text: pa.Array, candidate: Spelling) -> bool:
-        if candidate.type in (types.BOOLEAN, types.STRING):
+        if candidate.type in (column_types.BOOLEAN, column_types.STRING):
             return False
-        if candidate.type in types.TIMES and candidate.convention is None:
+        if candidate.type in column_types.TIMES and candidate.convention is None:
             return False
-        return _first_match(text, f"{_CODE}|{_LONG_INTEGER}" if candidate.type == types.DOUBLE else _CODE) is not None
+        return (
+            _first_match(text, f"{_CODE}|{_LONG_INTEGER}" if candidate.type == column_types.DOUBLE else _CODE)
+            is not None
+        )
 
     def _weigh_opposite(self, bare: pa.Array, text: pa.Array, values: pa.Array, first_row: int) -> None:
         assert self.spelling is not None
@@ -226,12 +233,12 @@ class ColumnSurvey:
         if (other := rival.try_parse(bare)) is None:
             self.proven = self.spelling.convention
         elif self._doubt is None and (index := pc.index(pc.not_equal(values, other), True).as_py()) >= 0:
-            question = _DATE_QUESTION if self.spelling.type in types.TIMES else _DECIMAL_QUESTION
+            question = _DATE_QUESTION if self.spelling.type in column_types.TIMES else _DECIMAL_QUESTION
             self._doubt = Problem(first_row + index, text[index].as_py(), question)
 
     def _find_problem(self, text: pa.Array, family: list[Spelling], first_row: int) -> Problem | None:
         """No spelling fits every value. Either the column is text, or some of its values are bad."""
-        if self.want in (Want.LABEL, types.STRING):
+        if self.want in (Want.LABEL, column_types.STRING):
             return None
         if self.want is Want.KEY:
             return self._find_id_problem(text, first_row)
@@ -240,10 +247,10 @@ class ColumnSurvey:
         index, best = max(((first_failure(text, each.parse), each) for each in tied), key=lambda pair: pair[0])
         if self.want is Want.ANY:
             is_minority = 2 * (self._fitting_count + max(counts)) <= self._fitting_count + len(text) - text.null_count
-            if is_minority or best.type == types.STRING or self._has_codes(text, best):
+            if is_minority or best.type == column_types.STRING or self._has_codes(text, best):
                 return None
         self._likely_type = best.type
-        kind = describe_type(types.DOUBLE if best.type == types.BIGINT else best.type)
+        kind = describe_type(column_types.DOUBLE if best.type == column_types.BIGINT else best.type)
         if self.want is Want.ANY:
             remedy = f", as most of the column's values are. Correct it, or keep them as text: --type {self.name}=text"
         else:

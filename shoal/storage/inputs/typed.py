@@ -17,7 +17,6 @@ from shoal.catalog.snapshot import Snapshot
 from shoal.catalog.values import Table
 from shoal.editlog import disk
 from shoal.editlog.errors import InputError
-from shoal.expressions import types
 from shoal.expressions.checked import fold
 from shoal.recovery.paths import HomePaths
 from shoal.storage.chunks import scan_table
@@ -26,6 +25,7 @@ from shoal.storage.inputs.files import FileInput
 from shoal.storage.inputs.finding import FoundFile
 from shoal.storage.inputs.rendering import storable, storable_type
 from shoal.storage.scan import empty_rows
+from shoal.types import column_types
 
 _PARQUET_COMPRESSION = 8
 _BATCH_BYTES = 8 << 20
@@ -103,24 +103,24 @@ class FrameInput(Input):
         """The same for the same values, however they are chunked and whichever library holds them."""
         total = hashlib.sha256()
         for name in sorted(self.columns):
-            type_name = types.type_name(self.schema.field(name).type)
+            type_name = column_types.type_name(self.schema.field(name).type)
             nulls, lengths, values = hashlib.sha256(), hashlib.sha256(), hashlib.sha256()
             for batch in self.raw_batches([name]) if type_name else ():
                 column = batch.column(0)
                 column = column.dictionary_decode() if pa.types.is_dictionary(column.type) else column
                 if column.null_count:
-                    nulls.update(types.as_mask(column.is_null()).data)
+                    nulls.update(column_types.as_mask(column.is_null()).data)
                     column = column.drop_null()
                 else:
                     nulls.update(bytes(len(column)))
-                if type_name == types.STRING:
-                    offsets, content = types.text_buffers(column.cast(pa.string()))
+                if type_name == column_types.STRING:
+                    offsets, content = column_types.text_buffers(column.cast(pa.string()))
                     lengths.update(np.diff(offsets).data)
                     values.update(content[offsets[0] : offsets[-1]].data)
-                elif type_name == types.BOOLEAN:
-                    values.update(types.as_mask(column).data)
+                elif type_name == column_types.BOOLEAN:
+                    values.update(column_types.as_mask(column).data)
                 else:
-                    values.update(types.raw_values(column, f"V{column.type.byte_width}").view(np.uint8).data)
+                    values.update(column_types.raw_values(column, f"V{column.type.byte_width}").view(np.uint8).data)
             total.update(f"{name}\0{type_name}\0{len(self._rows)}\0".encode())
             total.update(nulls.digest() + lengths.digest() + values.digest())
         return total.digest()

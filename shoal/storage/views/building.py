@@ -8,15 +8,16 @@ import pyarrow as pa
 from shoal.catalog.edits import Rowset
 from shoal.catalog.schema import Column, View
 from shoal.catalog.values import Table
-from shoal.expressions import casts, duck, types
+from shoal.expressions import casts, duckdb_pool
+from shoal.native.allocators import give_back_memory
 from shoal.recovery.home import Home
 from shoal.storage import column_dictionary
-from shoal.storage.allocators import give_back_memory
 from shoal.storage.chunks import Chunk, read_rows
 from shoal.storage.file_writer import row_groups
 from shoal.storage.stager import stage_file, sync_folder
 from shoal.storage.views.recipe import COUNT, DISTINCT, IDS, SUM, Measure, Recipe, recipe_of, view_table
 from shoal.storage.views.rollup import roll_up
+from shoal.types import column_types
 
 _SLICE_ROWS, _SLICE_BYTES = 6_000_000, 1 << 30  # that are grouped together
 _LARGE_ROWS = 500_000
@@ -30,7 +31,9 @@ def _input_sql(measure: Measure) -> str:
         return f"({measure.sql or 1}) IS NOT NULL"
     if measure.function == DISTINCT:
         return f"CAST(({measure.sql}) AS {'VARCHAR' if measure.dictionary_id else 'BIGINT'})"
-    is_wide = measure.function == SUM and measure.type != types.BIGINT  # small integers are widened as they are added
+    is_wide = (
+        measure.function == SUM and measure.type != column_types.BIGINT
+    )  # small integers are widened as they are added
     return f"CAST(({measure.sql}) AS {casts.duck_type(measure.type)})" if is_wide else measure.sql
 
 
@@ -41,7 +44,7 @@ def _projected(table: Table, view: View, chunks: Iterable[Chunk], on_rows: Calla
     where = " AND ".join(f"({each})" for each in recipe.conditions) or "true"
     sql = f"SELECT {', '.join(f'{item} AS c{at}' for at, item in enumerate(items))} FROM input WHERE {where}"
     for rows in read_rows(chunks, [table.schema.column(column_id) for _, column_id in recipe.sources]):
-        yield duck.query(sql, rows.rename_columns([name for name, _ in recipe.sources]), f"the view {view.name}")
+        yield duckdb_pool.query(sql, rows.rename_columns([name for name, _ in recipe.sources]), f"the view {view.name}")
         on_rows(len(rows))
 
 
@@ -69,7 +72,7 @@ def _slices(parts: Iterable[pa.Table], key_count: int) -> Iterator[list[pa.Array
     gathered: list[pa.Table] = []
     row_count = size_bytes = 0
     for part in filter(len, parts):
-        arrays = [types.one_array(each) for each in part.columns]
+        arrays = [column_types.one_array(each) for each in part.columns]
         arrays[:key_count] = (each.dictionary_encode() for each in arrays[:key_count])
         gathered.append(pa.table(arrays, part.column_names))
         row_count, size_bytes = row_count + len(part), size_bytes + gathered[-1].nbytes

@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from shoal.backends.threads import run_fragments
 from shoal.catalog import edits
 from shoal.catalog.relation import Rows
 from shoal.catalog.schema import View, decode_schema
@@ -22,6 +21,7 @@ from shoal.editlog.errors import CancelledError, ConflictError, NotFoundError
 from shoal.recovery.home import Home
 from shoal.recovery.periodic_task import Chore
 from shoal.recovery.progress import Progress, silent
+from shoal.scheduling.threads import run_fragments
 from shoal.storage.chunks import RowGroup, plan_chunks
 from shoal.storage.compaction import choose_inputs
 from shoal.storage.file_reader import DataFile

@@ -6,14 +6,15 @@ from typing import NamedTuple
 from shoal.catalog.schema import Column, Schema, View
 from shoal.catalog.values import Table
 from shoal.editlog import record
-from shoal.expressions import duck, types
+from shoal.expressions import duckdb_pool
 from shoal.storage import merging
+from shoal.types import column_types
 
 FORMAT_VERSION = 1
 COUNT, SUM, MIN, MAX = "count", "sum", "min", "max"
 UNION, IDS, DISTINCT = "union", "ids", "distinct"  # bitmaps: of bitmaps, of checked ids, and of any values
-TAG = Column(1, "tag", types.STRING)  # one item of an exploded list
-IS_REPEAT = Column(2, "is_repeat", types.BOOLEAN)  # the row's list had that item before
+TAG = Column(1, "tag", column_types.STRING)  # one item of an exploded list
+IS_REPEAT = Column(2, "is_repeat", column_types.BOOLEAN)  # the row's list had that item before
 _FIRST_ID = 3
 _MERGED_BY = {COUNT: merging.SUM, SUM: merging.SUM, MIN: merging.MIN, MAX: merging.MAX}
 
@@ -70,7 +71,7 @@ def view_table(table: Table, view: View) -> Table:
     columns = [*(TAG, IS_REPEAT) * bool(recipe.exploded), *recipe.key_columns]
     schema = Schema((*columns, *recipe.measure_columns), sort_by=tuple(each.id for each in columns))
     if not recipe.is_grouped and table.schema.model != merging.DUPLICATE:
-        ids = {duck.quote(name): column_id for name, column_id in recipe.sources}
+        ids = {duckdb_pool.quote(name): column_id for name, column_id in recipe.sources}
         own = [table.schema.column(ids[key.sql]) for key in recipe.keys]
         columns = [
             new._replace(aggregate=old.aggregate, name=old.name if old.is_hidden else new.name)
@@ -79,5 +80,5 @@ def view_table(table: Table, view: View) -> Table:
         keys = tuple(new.id for new, old in zip(columns, own, strict=True) if old.id in table.schema.sort_by)
         schema = Schema(tuple(columns), model=table.schema.model, sort_by=keys)
     elif not recipe.is_grouped:
-        schema = schema._replace(sort_by=tuple(each.id for each in columns if each.type != types.BITMAP)[:3])
+        schema = schema._replace(sort_by=tuple(each.id for each in columns if each.type != column_types.BITMAP)[:3])
     return table._replace(id=view.id, schema=schema, group_id=0)

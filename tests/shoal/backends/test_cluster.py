@@ -15,7 +15,7 @@ import pytest
 from distributed import Client, Security
 
 import shoal
-from shoal.backends import cluster, worker
+from shoal.backends import dask_cluster, worker
 from shoal.recovery.verify import verify_home
 from tools import example_data
 
@@ -35,7 +35,7 @@ def trial(tmp_path_factory):
     command = [sys.executable, "-m", "shoal", "cluster", "up", "--workers", "2", "--folder", folder]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
         try:
-            with Client(process.stdout.readline().strip(), security=cluster.security_in(folder)) as dask:
+            with Client(process.stdout.readline().strip(), security=dask_cluster.security_in(folder)) as dask:
                 yield folder, dask
         finally:
             process.terminate()
@@ -124,9 +124,11 @@ def test_the_same_answers_with_nothing_read_here(both, monkeypatch, trial):
 
 
 def test_one_task_goes_to_each_backend_and_the_catalog_knows_where(both, dask, monkeypatch):
-    sent, send = [], cluster.Cluster.send
+    sent, send = [], dask_cluster.Cluster.send
     monkeypatch.setattr(
-        cluster.Cluster, "send", lambda *given: sent.append((given[1].name, len(given[2].fragments))) or send(*given)
+        dask_cluster.Cluster,
+        "send",
+        lambda *given: sent.append((given[1].name, len(given[2].fragments))) or send(*given),
     )
     figures(both[1])
     assert sorted(sent) == [("backend-1", 4), ("backend-2", 4)]
@@ -164,10 +166,10 @@ def test_compaction_goes_on_without_a_backend(both):
 
 
 def test_a_worker_killed_in_a_query(both, dask):
-    with dying(dask, "shoal.backends.gate", "Gate.turn", 3):
+    with dying(dask, "shoal.scheduling.cpu_gate", "Gate.turn", 3):
         assert figures(both[1]) == pytest.approx(figures(both[0]))
     dask.wait_for_workers(2)
-    with dying(dask, "shoal.backends.gate", "Gate.turn", 2):
+    with dying(dask, "shoal.scheduling.cpu_gate", "Gate.turn", 2):
         assert rows(both[1], QUERIES[0]) == rows(both[0], QUERIES[0])
 
 
@@ -213,14 +215,14 @@ def test_an_unfit_worker_is_named(trial, dask, tmp_path, module, name, answer, w
 
 
 def test_a_failing_backend_is_rested_and_tried_again(both, dask, monkeypatch):
-    sent, send = Counter(), cluster.Cluster.send
+    sent, send = Counter(), dask_cluster.Cluster.send
 
     def faulty(self, backend, task, on_done):
         sent[backend.name] += 1
         return send(self, backend, task._replace(run=divmod) if backend.name == "backend-2" else task, on_done)
 
     with monkeypatch.context() as patch:
-        patch.setattr(cluster.Cluster, "send", faulty)
+        patch.setattr(dask_cluster.Cluster, "send", faulty)
         assert all(rows(both[1], QUERIES[0]) == rows(both[0], QUERIES[0]) for _ in range(5)) and sent["backend-2"] == 3
     assert "TypeError" in both[1].sql("SHOW BACKENDS")["ErrMsg"].to_pylist()[1]
     both[1]._engine.roster.cluster.breakers["backend-2"]._rests_until = 0

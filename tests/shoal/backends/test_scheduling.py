@@ -10,13 +10,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import shoal
-from shoal.backends import admission
-from shoal.backends.breaker import Breaker
-from shoal.backends.compute_groups import ComputeGroup
-from shoal.backends.gate import Gate
-from shoal.backends.job import Demand, Job
+from shoal.backends.circuit_breaker import Breaker
 from shoal.backends.placement import rebalance
-from shoal.backends.queues import Queues
+from shoal.scheduling import admission
+from shoal.scheduling.compute_groups import ComputeGroup
+from shoal.scheduling.cpu_gate import Gate
+from shoal.scheduling.job import Demand, Job
+from shoal.scheduling.priority_queues import Queues
 
 ENDLESS = "SELECT sum(number) FROM numbers('number' = '1000000000000')"
 
@@ -68,7 +68,7 @@ def test_a_users_rate(monkeypatch):
 
 
 def test_an_urgent_fragment_overtakes_those_that_wait(monkeypatch):
-    monkeypatch.setattr("shoal.backends.gate._PATIENCE_SECONDS", 1000)
+    monkeypatch.setattr("shoal.scheduling.cpu_gate._PATIENCE_SECONDS", 1000)
     gate, order = Gate(1), []
 
     def run(level):

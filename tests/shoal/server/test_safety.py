@@ -18,7 +18,7 @@ import trustme
 
 import shoal
 from shoal.drills.servers import Server
-from shoal.expressions import duck
+from shoal.expressions import duckdb_pool
 
 
 @pytest.fixture
@@ -242,7 +242,7 @@ def test_the_name_of_a_common_table_expression_never_stands_for_a_file_or_a_sett
 def test_an_instance_of_duckdb_opens_only_the_files_of_its_query(db):
     db.sql("CREATE TABLE a (k INT); CREATE TABLE b (k INT); INSERT INTO a VALUES (1); INSERT INTO b VALUES (2)")
     own, other = map(str, db.catalog.paths.data.glob("*/*.parquet"))
-    with closing(duck.Pool()) as pool:
+    with closing(duckdb_pool.Pool()) as pool:
         with pool.connection(files=frozenset([own])) as connection:
             assert len(connection.read_parquet(own).fetchall()) == 1
             with pytest.raises(duckdb.PermissionException):

@@ -1,6 +1,6 @@
 import pytest
 
-from shoal.sql.text import mysql_text
+from shoal.types.mysql_text import mysql_text
 
 
 @pytest.fixture

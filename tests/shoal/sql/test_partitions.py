@@ -7,7 +7,7 @@ import pytest
 
 import shoal
 from shoal import InputError
-from shoal.database import Database
+from shoal.api.database import Database
 from shoal.recovery.home import Home
 
 RANGES = """CREATE TABLE t (k INT, v INT) PARTITION BY RANGE(k) (PARTITION low VALUES LESS THAN (10),

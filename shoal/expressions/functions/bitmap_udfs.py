@@ -13,8 +13,9 @@ import pyarrow.compute as pc
 from pyroaring import BitMap64
 
 from shoal.editlog.errors import InputError
-from shoal.expressions import bitmap_hashes, bitmap_wire, bitmaps, types
-from shoal.expressions.bitmaps import Offsets, as_roaring
+from shoal.types import column_types
+from shoal.types.bitmap import arrays, doris_format, murmur
+from shoal.types.bitmap.arrays import Offsets, as_roaring
 
 
 def _runs(lists: pa.Array) -> tuple[pa.Array, Offsets]:
@@ -22,21 +23,21 @@ def _runs(lists: pa.Array) -> tuple[pa.Array, Offsets]:
     members, lengths = lists.flatten(), pc.list_value_length(lists).fill_null(0)
     offsets = np.append(0, lengths.to_numpy().cumsum(dtype=np.int64))
     if members.null_count:
-        offsets = np.append(0, types.as_mask(members.is_valid()).cumsum())[offsets]
+        offsets = np.append(0, column_types.as_mask(members.is_valid()).cumsum())[offsets]
     return members.drop_null(), offsets
 
 
 def _of_lists(lists: pa.Array) -> pa.Array:
     ids, offsets = _runs(lists)
-    return bitmaps.from_ids(ids.to_numpy(), offsets)
+    return arrays.from_ids(ids.to_numpy(), offsets)
 
 
 def _of_each(ids: pa.Array) -> pa.Array:
-    return bitmaps.from_ids(ids.drop_null().to_numpy(), np.append(0, types.as_mask(ids.is_valid()).cumsum()))
+    return arrays.from_ids(ids.drop_null().to_numpy(), np.append(0, column_types.as_mask(ids.is_valid()).cumsum()))
 
 
 def _hashed(kernel: Any, texts: pa.Array) -> pa.Array:
-    return pa.array(kernel(*types.text_buffers(texts)), mask=types.as_mask(texts.is_null()))
+    return pa.array(kernel(*column_types.text_buffers(texts)), mask=column_types.as_mask(texts.is_null()))
 
 
 def _each(compute: Callable[..., Any], *sets: pa.Array) -> list[Any]:
@@ -46,7 +47,7 @@ def _each(compute: Callable[..., Any], *sets: pa.Array) -> list[Any]:
 
 def _intersections(lists: pa.Array) -> pa.Array:
     runs = ([as_roaring(each) for each in run or () if each is not None] for run in lists.to_pylist())
-    return bitmaps.from_roaring(reduce(operator.and_, run) if run else BitMap64() for run in runs)
+    return arrays.from_roaring(reduce(operator.and_, run) if run else BitMap64() for run in runs)
 
 
 def _common_counts(lists: pa.Array) -> pa.Array:
@@ -65,7 +66,7 @@ def _from_texts(texts: pa.Array) -> pa.Array:
         if not is_wrong.true_count:
             digits = pc.replace_substring_regex(texts, r"\s", "")
             ids, offsets = _runs(pc.split_pattern(pc.if_else(pc.equal(digits, ""), None, digits), ","))
-            return pc.if_else(texts.is_null(), None, bitmaps.from_ids(ids.cast(pa.uint64()).to_numpy(), offsets))
+            return pc.if_else(texts.is_null(), None, arrays.from_ids(ids.cast(pa.uint64()).to_numpy(), offsets))
     except pa.ArrowInvalid:
         pass
     raise InputError("bitmap_from_string() takes whole numbers from 0 to 2^64 - 1, with commas between them.")
@@ -73,8 +74,8 @@ def _from_texts(texts: pa.Array) -> pa.Array:
 
 def _from_base64(texts: pa.Array) -> pa.Array:
     try:
-        return bitmaps.from_roaring(
-            None if each is None else bitmap_wire.from_doris(base64.b64decode(each, validate=True))
+        return arrays.from_roaring(
+            None if each is None else doris_format.from_doris(base64.b64decode(each, validate=True))
             for each in texts.to_pylist()
         )
     except ValueError:
@@ -89,24 +90,24 @@ def _contains(sets: pa.Array, ids: pa.Array) -> pa.Array:
         rows = np.flatnonzero(codes == code)
         common = as_roaring(content) & BitMap64(wanted[rows].tolist())
         found[rows] = np.isin(wanted[rows], np.array(common.to_array(), np.uint64))
-    return pa.array(found, mask=(codes < 0) | types.as_mask(ids.is_null()))
+    return pa.array(found, mask=(codes < 0) | column_types.as_mask(ids.is_null()))
 
 
 def _pairwise(combine: Callable[[Any, Any], Any]) -> Callable[..., pa.Array]:
-    return lambda first, second: bitmaps.from_roaring(_each(combine, first, second))
+    return lambda first, second: arrays.from_roaring(_each(combine, first, second))
 
 
 # By name: the arguments, the result and the function.
 _FUNCTIONS: dict[str, tuple[list[str], str, Callable[..., Any]]] = {
     "of": (["UBIGINT"], "BLOB", _of_each),
     "from": (["UBIGINT[]"], "BLOB", _of_lists),
-    "union": (["BLOB[]"], "BLOB", lambda lists: bitmaps.union(*_runs(lists))),
-    "union_count": (["BLOB[]"], "BIGINT", lambda lists: pa.array(bitmaps.union_count(*_runs(lists)))),
+    "union": (["BLOB[]"], "BLOB", lambda lists: arrays.union(*_runs(lists))),
+    "union_count": (["BLOB[]"], "BIGINT", lambda lists: pa.array(arrays.union_count(*_runs(lists)))),
     "intersect": (["BLOB[]"], "BLOB", _intersections),
     "common_count": (["BLOB[][]"], "BIGINT", _common_counts),
-    "count": (["BLOB"], "BIGINT", lambda sets: pa.array(bitmaps.count(sets))),
-    "hash": (["VARCHAR"], "UBIGINT", partial(_hashed, bitmap_hashes.hash_32)),
-    "hash64": (["VARCHAR"], "UBIGINT", partial(_hashed, bitmap_hashes.hash_64)),
+    "count": (["BLOB"], "BIGINT", lambda sets: pa.array(arrays.count(sets))),
+    "hash": (["VARCHAR"], "UBIGINT", partial(_hashed, murmur.hash_32)),
+    "hash64": (["VARCHAR"], "UBIGINT", partial(_hashed, murmur.hash_64)),
     "parse": (["VARCHAR"], "BLOB", _from_texts),
     "ids": (["BLOB"], "UBIGINT[]", lambda sets: pa.array(_each(list, sets), pa.list_(pa.uint64()))),
     "contains": (["BLOB", "UBIGINT"], "BOOLEAN", _contains),
@@ -118,7 +119,7 @@ _FUNCTIONS: dict[str, tuple[list[str], str, Callable[..., Any]]] = {
         ["BLOB"],
         "VARCHAR",
         lambda sets: pa.array(
-            _each(lambda each: base64.b64encode(bitmap_wire.to_doris(each)).decode(), sets), pa.string()
+            _each(lambda each: base64.b64encode(doris_format.to_doris(each)).decode(), sets), pa.string()
         ),
     ),
 }
@@ -128,7 +129,7 @@ def _taking_arrays(compute: Callable[..., Any], count: int) -> Callable[..., Any
     """DuckDB counts a function's parameters."""
 
     def call(*given: Any) -> Any:
-        return compute(*(types.one_array(pa.chunked_array(each)) for each in given))
+        return compute(*(column_types.one_array(pa.chunked_array(each)) for each in given))
 
     return (lambda only: call(only)) if count == 1 else lambda first, second: call(first, second)
 

@@ -7,8 +7,7 @@ from datetime import datetime
 from sqlglot import exp
 
 from shoal.editlog.errors import InputError
-from shoal.expressions import kinds, zones
-from shoal.expressions.functions import UNITS
+from shoal.expressions.functions.registry import UNITS
 from shoal.expressions.operators import (
     Typed,
     applied,
@@ -20,6 +19,7 @@ from shoal.expressions.operators import (
     to_time,
     to_timestamp,
 )
+from shoal.types import kinds, time_zones
 
 _SAME_SPECIFIERS = "abdfHIjmpSUwYy%"  # in MySQL's formats and in strftime's
 _SPECIFIERS = {"c": "%-m", "e": "%-d", "h": "%I", "i": "%M", "k": "%-H", "l": "%-I", "M": "%B", "s": "%S", "v": "%V"}
@@ -74,8 +74,8 @@ def _truncated(first: Typed, second: Typed) -> Typed:
 
 def time_functions(zone: str, now: datetime) -> dict[str, Callable[..., Typed]]:
     """`now` is the statement's one moment, with a zone."""
-    to_local, to_utc = zones.conversions(zone)
-    local = now.astimezone(zones.find_zone(zone))
+    to_local, to_utc = time_zones.conversions(zone)
+    local = now.astimezone(time_zones.find_zone(zone))
 
     def current(digits: Typed | None = None, moment: datetime = local) -> Typed:
         step = 10 ** (6 - min(int(constant_text(digits, "The precision")) if digits else 0, 6))
@@ -95,7 +95,7 @@ def time_functions(zone: str, now: datetime) -> dict[str, Callable[..., Typed]]:
         return applied("strftime({0}, {1})", kinds.TEXT, to_timestamp(moment), _format(form))
 
     def converted(moment: Typed, source: Typed, target: Typed) -> Typed:
-        back, forth = (zones.conversions(constant_text(each, "A time zone")) for each in (source, target))
+        back, forth = (time_zones.conversions(constant_text(each, "A time zone")) for each in (source, target))
         return applied(forth[0], kinds.DATETIME, applied(back[1], kinds.DATETIME, to_timestamp(moment)))
 
     def shift(sign: str, unit: str) -> Callable[..., Typed]:

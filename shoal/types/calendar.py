@@ -3,7 +3,7 @@
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from shoal.expressions import types
+from shoal.types import column_types
 
 # Each as numpy's unit, how many of those it has, and how many of those period 0 begins before 1970.
 UNITS = {
@@ -19,11 +19,11 @@ UNITS = {
 
 
 def units_for(type_name: str) -> list[str]:
-    return list(UNITS)[0 if type_name == types.DATETIME else 3 :]
+    return list(UNITS)[0 if type_name == column_types.DATETIME else 3 :]
 
 
 def _stored(type_name: str) -> str:
-    return "M8[D]" if type_name == types.DATE else "M8[us]"
+    return "M8[D]" if type_name == column_types.DATE else "M8[us]"
 
 
 def period_of(values: ArrayLike, type_name: str, unit: str) -> NDArray[np.int64]:
@@ -40,7 +40,7 @@ def start_of(periods: ArrayLike, type_name: str, unit: str) -> NDArray[np.int64]
 
 def period_name(value: int, type_name: str, unit: str) -> str:
     """As Doris names the partition that begins then. A year's first week is the one that has its first day."""
-    moment = np.datetime64(value, "D" if type_name == types.DATE else "us").astype("M8[s]").item()
+    moment = np.datetime64(value, "D" if type_name == column_types.DATE else "us").astype("M8[s]").item()
     if unit == "week":
         new_year = moment.replace(month=1, day=1)
         return f"{moment.year}_{((moment - new_year).days + new_year.weekday()) // 7 + 1:02}"

@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from shoal.backends.queues import PRIORITIES, in_turn
+from shoal.scheduling.priority_queues import PRIORITIES, in_turn
 
 _PATIENCE_SECONDS = 1.0  # also how long a fragment counts as holding a core, so that a slow one holds up nobody
 _PAUSE_SECONDS = 0.02  # a job between two of its fragments is still at work

@@ -8,11 +8,13 @@ from collections.abc import Callable, Mapping
 from sqlglot import exp
 
 from shoal.editlog.errors import InputError
-from shoal.expressions import casts, functions, kinds, operators
-from shoal.expressions.calls import Calls
+from shoal.expressions import casts, operators
 from shoal.expressions.dialect import DIALECT, blaming, template
-from shoal.expressions.kinds import Kind
+from shoal.expressions.functions import registry
+from shoal.expressions.functions.resolve import Calls
 from shoal.expressions.operators import Typed, applied, comparable, to_truth, unified
+from shoal.types import kinds
+from shoal.types.kinds import Kind
 
 MAX_DEPTH = 150
 _ARITHMETIC: dict[type, str] = {exp.Add: "+", exp.Sub: "-", exp.Mul: "*", exp.Div: "/", exp.Mod: "%", exp.IntDiv: "DIV"}
@@ -163,8 +165,8 @@ class Meaning:
         if isinstance(node, exp.Cast):
             return self._cast(self(node.this), node.to)
         if isinstance(node, exp.Interval):
-            if (unit := node.text("unit").lower().removesuffix("s")) not in functions.UNITS:
-                raise InputError(f"An interval's unit is one of {', '.join(functions.UNITS).upper()}.")
+            if (unit := node.text("unit").lower().removesuffix("s")) not in registry.UNITS:
+                raise InputError(f"An interval's unit is one of {', '.join(registry.UNITS).upper()}.")
             return operators.interval(self(node.this), unit)
         if isinstance(node, exp.Query):
             return Typed(node, self._subquery(node))
@@ -232,7 +234,7 @@ class Meaning:
             name, given = "group_concat", [node.this, *filter(None, [node.args.get("separator")])]
         elif not isinstance(node, exp.Anonymous | exp.AnonymousAggFunc):
             raise InputError("OVER and FILTER go with an aggregate or a window function.")
-        order, is_distinct = None, functions.SPECIAL_AGGREGATES.get(name, ("", False))[1]
+        order, is_distinct = None, registry.SPECIAL_AGGREGATES.get(name, ("", False))[1]
         for at, each in enumerate(given):
             if isinstance(each, exp.IgnoreNulls | exp.RespectNulls):
                 clothes.append(type(each)(this=exp.Null()))
@@ -259,7 +261,7 @@ class Meaning:
                 call = _with(each.copy(), this=call)
             return call
 
-        name = functions.SPECIAL_AGGREGATES.get(name, (name,))[0]
+        name = registry.SPECIAL_AGGREGATES.get(name, (name,))[0]
         return self._calls.over_rows(name, list(map(self, given)), dress, is_distinct=is_distinct)
 
 

@@ -9,13 +9,13 @@ from typing import TYPE_CHECKING, Any, Self
 
 import pyarrow as pa
 
-from shoal.access import OWNER, make_demand
-from shoal.backends.job import Job
-from shoal.backends.threads import run_fragments
+from shoal.auth.users import OWNER, make_demand
 from shoal.engine import Engine
 from shoal.expressions.checked import require_column
 from shoal.recovery.home import Home
 from shoal.recovery.progress import Progress, silent
+from shoal.scheduling.job import Job
+from shoal.scheduling.threads import run_fragments
 from shoal.storage.chunks import plan_chunks, read_rows
 from shoal.storage.inputs.base import ReadOptions
 from shoal.storage.inputs.sources import Source
@@ -116,7 +116,7 @@ class Database:
         **options: Any,
     ) -> "ABResult":
         """Experiment results from tables, files or frames. The keywords mirror the options of `shoal ab`."""
-        from shoal.analysis import analyse
+        from shoal.api.ab import analyse
         from shoal.experiments.config import with_config
 
         keywords = with_config({"assignments": assignments, "events": events} | options)

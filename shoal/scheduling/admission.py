@@ -6,10 +6,10 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from shoal.backends.compute_groups import ComputeGroup
-from shoal.backends.job import Job
-from shoal.backends.queues import Queues
 from shoal.editlog.errors import BusyError
+from shoal.scheduling.compute_groups import ComputeGroup
+from shoal.scheduling.job import Job
+from shoal.scheduling.priority_queues import Queues
 
 
 class Admission:

@@ -112,9 +112,9 @@ def reason(error: Exception) -> str:
 def provide(connection: "DuckDBPyConnection", sql: str) -> None:
     """Gives an instance the bitmap functions that this SQL calls."""
     if "shoal_bitmap_" in sql:
-        from shoal.expressions import bitmap_functions
+        from shoal.expressions.functions import bitmap_udfs
 
-        bitmap_functions.provide(connection, sql, _provided.setdefault(connection, set()))
+        bitmap_udfs.provide(connection, sql, _provided.setdefault(connection, set()))
 
 
 def query(sql: str, rows: pa.Table | None, what: str) -> pa.Table:

@@ -10,22 +10,23 @@ from sqlglot import exp
 
 from shoal.catalog.schema import Column
 from shoal.editlog.errors import InputError
-from shoal.expressions import casts, duck, kinds, types
-from shoal.expressions.calls import Calls
+from shoal.expressions import casts, duckdb_pool
 from shoal.expressions.dialect import folded, for_duckdb, parse_expression
-from shoal.expressions.meaning import Meaning
+from shoal.expressions.functions.resolve import Calls
+from shoal.expressions.translate import Meaning
+from shoal.types import column_types, kinds
 
 UNSTEADY_FUNCTIONS = {"now", "current_timestamp", "curdate", "current_date", "utc_timestamp", "rand", "random", "uuid"}
 
 
 def _quickly(values: pa.Array, column: Column) -> pa.Array | None:
     """Arrow reads plain spellings several times faster than DuckDB's SQL for all of Doris's, and refuses the others."""
-    wanted = types.arrow_type(column.type)
+    wanted = column_types.arrow_type(column.type)
     if values.type == wanted or values.null_count == len(values):
         return values if values.type == wanted else pa.nulls(len(values), wanted)
-    is_plain = pa.types.is_string(values.type) and column.type != types.BITMAP
+    is_plain = pa.types.is_string(values.type) and column.type != column_types.BITMAP
     with suppress(pa.ArrowInvalid):
-        if is_plain or (pa.types.is_integer(values.type) and column.type in types.INTEGERS):
+        if is_plain or (pa.types.is_integer(values.type) and column.type in column_types.INTEGERS):
             return values.cast(wanted)
     return None
 
@@ -39,15 +40,16 @@ def try_convert(given: Mapping[Column, pa.Array], zone: str = "UTC") -> dict[Col
         ]
         items = [casts.in_zone(sql, zone).replace("{0}", f"c{at}") for at, sql in enumerate(sqls)]
         rows = pa.table([given[each] for each in pending], [f"c{at}" for at in range(len(pending))])
-        converted = duck.query(f"SELECT {', '.join(items)} FROM input", rows, "the values")
+        converted = duckdb_pool.query(f"SELECT {', '.join(items)} FROM input", rows, "the values")
         results |= {
-            c: types.as_type(types.one_array(each), c.type) for c, each in zip(pending, converted.columns, strict=True)
+            c: column_types.as_type(column_types.one_array(each), c.type)
+            for c, each in zip(pending, converted.columns, strict=True)
         }
     for column, values in results.items():
-        if column.type == types.BITMAP:
-            from shoal.expressions import bitmaps
+        if column.type == column_types.BITMAP:
+            from shoal.types.bitmap import arrays
 
-            bitmaps.count(values)  # raises for other bytes
+            arrays.count(values)  # raises for other bytes
     return results
 
 
@@ -87,5 +89,5 @@ def compute(expression: str, rows: pa.Table, column: Column, place: Callable[[in
         return kinds.kind_of(known[folded(reference.name)].type)
 
     sql = for_duckdb(Meaning(Calls(datetime.now(UTC)), "", kind_of)(tree).node)
-    computed = duck.query(f"SELECT {sql} FROM input", rows, f"column {column.name}")
-    return convert({column: types.one_array(computed[0])}, place)[column]
+    computed = duckdb_pool.query(f"SELECT {sql} FROM input", rows, f"column {column.name}")
+    return convert({column: column_types.one_array(computed[0])}, place)[column]

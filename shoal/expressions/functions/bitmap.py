@@ -6,9 +6,10 @@ from functools import partial, reduce
 from sqlglot import exp
 
 from shoal.editlog.errors import InputError
-from shoal.expressions import kinds, operators
+from shoal.expressions import operators
 from shoal.expressions.dialect import Template, template
 from shoal.expressions.operators import Typed, applied
+from shoal.types import kinds
 
 OF, FROM, UNION, UNION_COUNT = (f"shoal_bitmap_{name}({{0}})" for name in ("of", "from", "union", "union_count"))
 _REFUSAL = (

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from shoal.backends import worker
-from shoal.backends.breaker import Breaker
+from shoal.backends.circuit_breaker import Breaker
 from shoal.editlog.errors import InputError, UnavailableError
 
 ADDRESS_FILE, CERTIFICATE_FILE, KEY_FILE = "scheduler.json", "certificate.pem", "key.pem"

@@ -10,13 +10,15 @@ from importlib.metadata import version
 from sqlglot import exp
 
 from shoal.editlog.errors import InputError
-from shoal.expressions import bitmap_calls, duck, functions, kinds, operators
-from shoal.expressions.bitmap_calls import Dress
+from shoal.expressions import duckdb_pool, operators
 from shoal.expressions.dialect import template
-from shoal.expressions.functions import Signature
-from shoal.expressions.kinds import Kind
+from shoal.expressions.functions import bitmap, registry
+from shoal.expressions.functions.bitmap import Dress
+from shoal.expressions.functions.datetime import constant_text, time_functions
+from shoal.expressions.functions.registry import Signature
 from shoal.expressions.operators import Typed, applied, unified
-from shoal.expressions.times import constant_text, time_functions
+from shoal.types import kinds
+from shoal.types.kinds import Kind
 
 _CONVERSIONS: dict[str, Callable[[Typed], Typed]] = {
     "t": operators.to_text,
@@ -50,9 +52,9 @@ def _miscounted(name: str, count: int) -> InputError:
 def _require_duckdbs(name: str) -> None:
     if name.startswith("hll_"):
         raise InputError(f"{name}() is not supported, as there is no HLL type. Use a bitmap, or count(distinct ...).")
-    if name not in duck.pure_functions():
+    if name not in duckdb_pool.pure_functions():
         close = difflib.get_close_matches(
-            name, [*functions.SCALARS, *functions.AGGREGATES, *functions.SPECIAL, *bitmap_calls.SCALARS], 1
+            name, [*registry.SCALARS, *registry.AGGREGATES, *registry.SPECIAL, *bitmap.SCALARS], 1
         )
         raise InputError(
             f"There is no function {name}. " + (f"Did you mean {close[0]}?" if close else "See docs/sql.md.")
@@ -97,7 +99,7 @@ class Calls:
 
         return (
             time_functions(self._zone, self._now)
-            | bitmap_calls.SCALARS
+            | bitmap.SCALARS
             | {
                 "concat": _concatenated,
                 "greatest": partial(_extreme, "greatest"),
@@ -113,16 +115,16 @@ class Calls:
         )
 
     def scalar(self, name: str, given: Sequence[Typed]) -> Typed:
-        if name in functions.SPECIAL or name in bitmap_calls.SCALARS:
+        if name in registry.SPECIAL or name in bitmap.SCALARS:
             try:
                 inspect.signature(self._special[name]).bind(*given)
             except TypeError:
                 raise _miscounted(name, len(given)) from None
             return self._special[name](*given)
-        if name not in functions.SCALARS:
+        if name not in registry.SCALARS:
             _require_duckdbs(name)
             return Typed(exp.Anonymous(this=name, expressions=[each.node for each in given]), kinds.OTHER)
-        sql, arguments, kind = _matched(name, functions.SCALARS[name], given)
+        sql, arguments, kind = _matched(name, registry.SCALARS[name], given)
         if sql.startswith("grouping"):  # stays a call, for the rules to find
             return Typed(exp.Anonymous(this="grouping", expressions=[each.node for each in arguments]), kind)
         return applied(sql or f"{name}({{*}})", kind, *arguments)
@@ -131,9 +133,9 @@ class Calls:
         """An aggregate or a window function."""
         if name == "count" and is_distinct and [each.kind for each in given] == [kinds.BITMAP]:
             name = "bitmap_union_count"
-        if name in functions.BITMAP_AGGREGATES:
-            return bitmap_calls.aggregate(name, given, dress)
-        signatures = functions.AGGREGATE_SIGNATURES.get(name) or functions.WINDOWED.get(name)
+        if name in registry.BITMAP_AGGREGATES:
+            return bitmap.aggregate(name, given, dress)
+        signatures = registry.AGGREGATE_SIGNATURES.get(name) or registry.WINDOWED.get(name)
         if signatures is None:
             _require_duckdbs(name)
             return Typed(dress(name, [each.node for each in given]), kinds.OTHER)

@@ -7,9 +7,7 @@ from contextlib import ExitStack
 from dataclasses import fields
 from typing import Any
 
-from shoal.access import OWNER, make_demand
-from shoal.backends.job import Job
-from shoal.backends.threads import core_count
+from shoal.auth.users import OWNER, make_demand
 from shoal.editlog.errors import InputError
 from shoal.engine import Engine
 from shoal.experiments.config import with_config
@@ -21,6 +19,8 @@ from shoal.recovery.home import Home
 from shoal.recovery.paths import HomePaths
 from shoal.recovery.progress import Progress, silent
 from shoal.recovery.startup import is_home
+from shoal.scheduling.job import Job
+from shoal.scheduling.threads import core_count
 from shoal.storage import export
 from shoal.storage.inputs.sources import Source
 

@@ -5,12 +5,12 @@ import hmac
 from collections.abc import Callable
 from typing import NamedTuple
 
-from shoal.backends.job import Demand
-from shoal.backends.queues import DEFAULT_PRIORITY, parse_priority
 from shoal.catalog.registers import Entries, Register, change_register, read_register
 from shoal.catalog.service import Catalog
 from shoal.catalog.snapshot import Snapshot
 from shoal.editlog.errors import AccessError, AlreadyExistsError, InputError, NotFoundError
+from shoal.scheduling.job import Demand
+from shoal.scheduling.priority_queues import DEFAULT_PRIORITY, parse_priority
 
 ROOT, EVERY_DATABASE = "root", "*"
 PRIVILEGES = READ, LOAD, ADMIN = "read", "load", "admin"  # admin includes the others

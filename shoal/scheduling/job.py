@@ -7,11 +7,11 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
-from shoal.backends.gate import Gate
-from shoal.backends.queues import DEFAULT_PRIORITY
-from shoal.backends.threads import run_fragments
 from shoal.editlog.errors import CancelledError
 from shoal.recovery.progress import Progress
+from shoal.scheduling.cpu_gate import Gate
+from shoal.scheduling.priority_queues import DEFAULT_PRIORITY
+from shoal.scheduling.threads import run_fragments
 
 if TYPE_CHECKING:
     from shoal.backends.dispatch import Dispatcher

@@ -1,0 +1,1 @@
+"""What `import shoal` offers: a database, a connection to a server, and an A/B run."""

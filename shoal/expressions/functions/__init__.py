@@ -1,0 +1,1 @@
+"""Doris's functions: their names, their types, and how DuckDB computes each."""

@@ -1,0 +1,1 @@
+"""What compiled code needs in every layer: raw memory, linear sorts, and news of compilation."""

@@ -1,0 +1,1 @@
+"""When work may start, and how it shares one machine's cores."""

@@ -1,0 +1,1 @@
+"""Column types, and their values as Arrow arrays and as text."""
