@@ -38,7 +38,7 @@ if TYPE_CHECKING:
     from shoal.api.database import Database
     from shoal.experiments.design import assign
     from shoal.experiments.result import ABResult
-    from shoal.storage.load_options import LoadReceipt
+    from shoal.ingest.options import LoadReceipt
 
 __all__ = [
     "ABResult",
@@ -91,7 +91,7 @@ _ENGINE_MODULES = {
     "Connection": "shoal.api.client",
     "connect": "shoal.api.client",
     "Database": "shoal.api.database",
-    "LoadReceipt": "shoal.storage.load_options",
+    "LoadReceipt": "shoal.ingest.options",
     "ab": "shoal.api.ab",
     "assign": "shoal.experiments.design",
 }

@@ -9,6 +9,11 @@ from typing import TYPE_CHECKING, Self
 from shoal.capacity.units import parse_quantity
 from shoal.editlog import disk
 from shoal.expressions import duckdb_pool
+from shoal.ingest.constraints import is_optional
+from shoal.ingest.file_load import Loader
+from shoal.ingest.options import LoadOptions, LoadReceipt
+from shoal.ingest.sources.base import ReadOptions
+from shoal.ingest.sources.open import Source, open_inputs
 from shoal.recovery.home import Home
 from shoal.recovery.periodic_task import Chore
 from shoal.scheduling.admission import Admission
@@ -17,16 +22,11 @@ from shoal.scheduling.cpu_gate import Gate
 from shoal.scheduling.job import Demand, Job
 from shoal.scheduling.priority_queues import LOWEST
 from shoal.scheduling.threads import core_count
-from shoal.storage import dynamic_partitions
-from shoal.storage.cache import DEFAULT_LIMIT_BYTES, Cache
+from shoal.storage.cache.columns import MAPPED
+from shoal.storage.cache.disk_cache import DEFAULT_LIMIT_BYTES, Cache
 from shoal.storage.compaction import Compactor
-from shoal.storage.completion import is_optional
-from shoal.storage.inputs.base import ReadOptions
-from shoal.storage.inputs.sources import Source, open_inputs
-from shoal.storage.load_options import LoadOptions, LoadReceipt
-from shoal.storage.loader import Loader
-from shoal.storage.vectors import MAPPED
-from shoal.storage.views.keeper import ViewKeeper
+from shoal.storage.partitions import dynamic
+from shoal.storage.views.maintenance import ViewKeeper
 
 if TYPE_CHECKING:
     from shoal.backends.dask_cluster import Cluster
@@ -122,8 +122,8 @@ class Engine:
         return Cache(str(self.home.paths.cache), limit_bytes) if limit_bytes > 0 else None
 
     def refresh_dynamic_partitions(self) -> None:
-        for table in dynamic_partitions.dynamic_tables(self.home.snapshot()):
-            dynamic_partitions.refresh(self.home, table)
+        for table in dynamic.dynamic_tables(self.home.snapshot()):
+            dynamic.refresh(self.home, table)
 
     def close(self) -> None:
         if self.home.is_inherited:

@@ -15,14 +15,14 @@ from shoal.experiments.into import find_result_table, write_into
 from shoal.experiments.options import ABOptions
 from shoal.experiments.result import ABResult
 from shoal.experiments.run import run_ab
+from shoal.ingest.sources.open import Source
 from shoal.recovery.home import Home
 from shoal.recovery.paths import HomePaths
 from shoal.recovery.progress import Progress, silent
 from shoal.recovery.startup import is_home
 from shoal.scheduling.job import Job
 from shoal.scheduling.threads import core_count
-from shoal.storage import export
-from shoal.storage.inputs.sources import Source
+from shoal.storage import atomic_file
 
 _KEYWORDS = {"assignments", "events", "home", *(each.name for each in fields(ABOptions))}
 
@@ -37,7 +37,7 @@ def analyse(keywords: Mapping[str, Any], engine: Engine | None, job: Job, progre
     )
     options.check()
     if options.html is not None:
-        export.check_destination(options.html)
+        atomic_file.check_destination(options.html)
     if options.into is not None:
         if engine is None:
             raise InputError("--into needs a home to keep the table in. Give one with --home or SHOAL_HOME.")
@@ -48,7 +48,7 @@ def analyse(keywords: Mapping[str, Any], engine: Engine | None, job: Job, progre
     if engine and options.into is not None:
         write_into(engine.home, engine.loader, options.into, result)
     if options.html is not None:
-        export.write_text(options.html, result.to_html())
+        atomic_file.write_text(options.html, result.to_html())
     return result
 
 

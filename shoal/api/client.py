@@ -21,10 +21,10 @@ import pyarrow as pa
 from shoal.catalog.schema import DEFAULT_DATABASE
 from shoal.editlog import errors
 from shoal.editlog.errors import InputError, OutcomeUnknownError, UnavailableError
-from shoal.storage.inputs.finding import FoundFile, without_markers
-from shoal.storage.inputs.sources import Source, as_list, find_files, find_sources
-from shoal.storage.inputs.typed import as_arrow
-from shoal.storage.load_options import LoadOptions, LoadReceipt
+from shoal.ingest.options import LoadOptions, LoadReceipt
+from shoal.ingest.sources.arrow import as_arrow
+from shoal.ingest.sources.find import FoundFile, without_markers
+from shoal.ingest.sources.open import Source, as_list, find_files, find_sources
 
 if TYPE_CHECKING:
     from shoal.experiments.result import ABResult
@@ -182,7 +182,7 @@ class Connection:
         """As `Database.ab`. A name that is no file here is a table of the server's; write a folder as ./name."""
         from shoal.experiments.config import with_config
         from shoal.experiments.result import ABResult
-        from shoal.storage import export
+        from shoal.storage import atomic_file
 
         options = with_config({"assignments": assignments, "events": events} | options)
         uploads: list[Upload] = []
@@ -197,13 +197,13 @@ class Connection:
         choices, page = {name: options.pop(name, None) for name in _CHOICES}, options.pop("html", None)
         options.pop("home", None)
         if page is not None:
-            export.check_destination(page)
+            atomic_file.check_destination(page)
         options["for_page"] = page is not None
         result = ABResult(
             **json.loads(self._call("ab", {"sources": sources, "options": options} | choices, uploads)[0])
         )
         if page is not None:
-            export.write_text(page, result.to_html())
+            atomic_file.write_text(page, result.to_html())
         return result
 
     def checkpoint(self) -> int:

@@ -12,15 +12,15 @@ import pyarrow as pa
 from shoal.auth.users import OWNER, make_demand
 from shoal.engine import Engine
 from shoal.expressions.checked import require_column
+from shoal.ingest.options import LoadOptions, LoadReceipt
+from shoal.ingest.sources.base import ReadOptions
+from shoal.ingest.sources.open import Source
 from shoal.recovery.home import Home
 from shoal.recovery.progress import Progress, silent
 from shoal.scheduling.job import Job
 from shoal.scheduling.threads import run_fragments
-from shoal.storage.chunks import plan_chunks, read_rows
-from shoal.storage.inputs.base import ReadOptions
-from shoal.storage.inputs.sources import Source
-from shoal.storage.load_options import LoadOptions, LoadReceipt
-from shoal.storage.scan import empty_rows
+from shoal.storage.scan.rowsets import empty_rows
+from shoal.storage.scan.tablets import plan_chunks, read_rows
 
 if TYPE_CHECKING:
     from shoal.experiments.result import ABResult

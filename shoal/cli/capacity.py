@@ -22,7 +22,7 @@ from shoal.cli import common
 from shoal.cli.output import Format, note, print_csv, print_json, print_record, print_table, printable
 from shoal.editlog.errors import InputError
 from shoal.recovery.home import Home
-from shoal.storage import export
+from shoal.storage import atomic_file
 
 app = typer.Typer(no_args_is_help=True, help="The size of the metadata, now and later: for Shoal, Doris and StarRocks.")
 
@@ -171,7 +171,7 @@ def forecast(
     if source is None:
         raise InputError("Name what to forecast: --history FILE, or --home PATH.")
     if history_file is not None:
-        from shoal.storage.inputs.history import read_history
+        from shoal.cli.capacity_history import read_history
 
         history, profile = read_history(history_file, replicas, date_order), find_profile(profile_name or "doris")
         history.notes += [] if profile_name else ["The doris profile is assumed. Choose another with --profile."]
@@ -186,7 +186,7 @@ def forecast(
     result = make_forecast(history, profile, limit_bytes, today, new_tables, change)
     summary = result.summary
     if html is not None:
-        export.write_text(html, render_page(result, source.resolve().name))
+        atomic_file.write_text(html, render_page(result, source.resolve().name))
     if output is Format.TABLE:
         _print_forecast(result)
     else:

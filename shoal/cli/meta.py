@@ -88,7 +88,7 @@ def log(
 @app.command()
 def verify(home: common.HomeOption = None, output: common.FormatOption = Format.TABLE) -> None:
     """Check images, log, invariants and every data file, and list orphans. Exits 1 if anything is damaged."""
-    from shoal.storage.dictionary_check import find_wrong_slots
+    from shoal.storage.dictionary.check import find_wrong_slots
 
     paths = HomePaths(common.require_home(home))
     with common.progress_on_stderr() as progress:
@@ -156,7 +156,7 @@ def salvage_command(
     with common.progress_on_stderr() as progress:
         plan = salvage(paths, confirm, _now_ms(), progress)
     if plan.dictionaries_to_rebuild:
-        from shoal.storage.dictionary_repair import rebuild_dictionary
+        from shoal.storage.dictionary.rebuild import rebuild_dictionary
 
         with Home(paths.root) as catalog:
             for group_id in plan.dictionaries_to_rebuild:

@@ -17,7 +17,7 @@ from shoal.editlog.errors import DamageError
 from shoal.recovery.files import needed_files
 from shoal.recovery.home import Home
 from shoal.recovery.paths import HomePaths
-from shoal.storage.vectors import MIN_CACHED_ROWS
+from shoal.storage.cache.columns import MIN_CACHED_ROWS
 
 _SCORES = f"{workload.DATABASE}.scores"
 _MAX_FILE_COUNT = 60  # of meta/, and of data/; a larger home is sampled

@@ -21,9 +21,9 @@ from shoal.catalog.state import rows_of
 from shoal.catalog.values import Transaction
 from shoal.editlog.errors import AlreadyExistsError
 from shoal.recovery.home import Home
-from shoal.storage.dictionary import Dictionary
-from shoal.storage.file_format import SLOT
-from shoal.storage.scan import plan_scan, scan
+from shoal.storage.dictionary.slots import Dictionary
+from shoal.storage.format.layout import SLOT
+from shoal.storage.scan.rowsets import plan_scan, scan
 
 DATABASE = "shoal_drill"
 EVENTS, LEDGER = f"{DATABASE}.events", f"{DATABASE}.ledger"

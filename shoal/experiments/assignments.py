@@ -16,8 +16,8 @@ from shoal.experiments.rows import Coded, Rows, Share, every_row, rows_among
 from shoal.expressions import duckdb_pool
 from shoal.expressions.checked import fold
 from shoal.native.working_arrays import scratch
-from shoal.storage.file_format import SLOT
-from shoal.storage.file_reader import ValueRange
+from shoal.storage.format.layout import SLOT
+from shoal.storage.format.reader import ValueRange
 from shoal.types import column_types
 
 

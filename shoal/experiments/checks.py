@@ -13,8 +13,8 @@ from shoal.experiments.colocation import Colocated
 from shoal.experiments.groups import natural_order
 from shoal.experiments.plan import Plan
 from shoal.experiments.sides import Roles
-from shoal.storage.chunks import scan_table
-from shoal.storage.file_format import NO_SLOT, SLOT
+from shoal.storage.format.layout import NO_SLOT, SLOT
+from shoal.storage.scan.tablets import scan_table
 from shoal.types import column_types
 
 _MATCHED_FATES = ("used", "user_left_out", "before_assignment", "after_window")

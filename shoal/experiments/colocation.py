@@ -19,19 +19,19 @@ from shoal.catalog.snapshot import Snapshot
 from shoal.catalog.values import Table
 from shoal.editlog import disk
 from shoal.experiments.sides import Roles, Side
+from shoal.ingest.file_load import Loader
+from shoal.ingest.infer_table import default_bucket_count
+from shoal.ingest.inference.text_formats import Want
+from shoal.ingest.options import LoadOptions
+from shoal.ingest.sources.arrow import TableInput
+from shoal.ingest.sources.base import Input, Target, settle_types
 from shoal.recovery.home import Home
 from shoal.recovery.locks import try_lock
 from shoal.recovery.paths import HomePaths
 from shoal.recovery.progress import Progress
 from shoal.scheduling.job import Job
-from shoal.storage.chunks import Chunk, plan_chunks
-from shoal.storage.file_format import has_slots
-from shoal.storage.inputs.base import Input, Target, settle_types
-from shoal.storage.inputs.spellings import Want
-from shoal.storage.inputs.typed import TableInput
-from shoal.storage.load_options import LoadOptions
-from shoal.storage.loader import Loader
-from shoal.storage.table_design import default_bucket_count
+from shoal.storage.format.layout import has_slots
+from shoal.storage.scan.tablets import Chunk, plan_chunks
 from shoal.types import column_types
 
 _MADE_KEY = "__unit"  # where no one column is the user id: the number of the row, or the parts of the unit joined

@@ -19,7 +19,7 @@ from shoal.experiments.rows import Coded, Rows, every_row, pair_up
 from shoal.expressions.checked import fold
 from shoal.native.counting_sort import counting_sort
 from shoal.native.working_arrays import scratch
-from shoal.storage.file_format import SLOT
+from shoal.storage.format.layout import SLOT
 
 Arm = tuple[str | None, str, int]  # an experiment, one of its groups, and a cohort of its users
 

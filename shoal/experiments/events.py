@@ -14,9 +14,9 @@ from shoal.experiments.metrics import Aggregate, Kind, inputs_of
 from shoal.experiments.options import EARLIEST, LATEST
 from shoal.experiments.plan import Fragment
 from shoal.expressions import duckdb_pool
-from shoal.storage.chunks import Chunk
-from shoal.storage.file_format import SLOT
-from shoal.storage.vectors import Vector, as_table
+from shoal.storage.cache.columns import Vector, as_table
+from shoal.storage.format.layout import SLOT
+from shoal.storage.scan.tablets import Chunk
 from shoal.types import column_types
 
 WAVE_VALUES = 1 << 24  # how many values are held at once

@@ -14,7 +14,7 @@ from shoal.experiments.screening import text_rows
 from shoal.experiments.sides import Roles, Side
 from shoal.expressions import duckdb_pool
 from shoal.expressions.checked import column_names, fold, match_column, parse_expression, squash
-from shoal.storage.inputs.fields import Field, WithFields, find_fields
+from shoal.ingest.sources.json_fields import Field, WithFields, find_fields
 
 
 def _named_in(expressions: Iterable[str | None], what: str) -> Iterator[str]:

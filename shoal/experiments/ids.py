@@ -14,10 +14,10 @@ from shoal.catalog.values import Table
 from shoal.experiments.colocation import Colocated
 from shoal.experiments.evidence import SAMPLE_COUNT
 from shoal.expressions import duckdb_pool
-from shoal.storage.chunks import read_rows, scan_table
-from shoal.storage.dictionary import segment_columns
-from shoal.storage.file_format import SLOT
-from shoal.storage.scan import Piece, plan_scan, scan
+from shoal.storage.dictionary.slots import segment_columns
+from shoal.storage.format.layout import SLOT
+from shoal.storage.scan.rowsets import Piece, plan_scan, scan
+from shoal.storage.scan.tablets import read_rows, scan_table
 from shoal.types import column_types
 
 # The same for ids that differ only in letter case, spaces around them, leading zeros or dashes. A bar

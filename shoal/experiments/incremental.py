@@ -16,8 +16,8 @@ from shoal.experiments.events import Events, Part
 from shoal.experiments.kernels import Floats, Longs
 from shoal.experiments.options import LATEST
 from shoal.experiments.totals import Spans, Totaller
-from shoal.storage.cache import read_entry
-from shoal.storage.vectors import narrowest
+from shoal.storage.cache.columns import narrowest
+from shoal.storage.cache.disk_cache import read_entry
 from shoal.types import column_types
 
 

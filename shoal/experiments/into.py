@@ -14,13 +14,13 @@ from shoal.catalog.snapshot import Snapshot
 from shoal.catalog.values import Table
 from shoal.editlog.errors import ConflictError, InputError
 from shoal.experiments.result import ROW_SCHEMA, ABResult
+from shoal.ingest.file_load import Loader
+from shoal.ingest.options import LoadOptions
+from shoal.ingest.sources.arrow import FrameInput
+from shoal.ingest.sources.base import ReadOptions
 from shoal.recovery.home import Home
-from shoal.storage.inputs.base import ReadOptions
-from shoal.storage.inputs.typed import FrameInput
-from shoal.storage.load_options import LoadOptions
-from shoal.storage.loader import Loader
-from shoal.storage.merging import DUPLICATE
-from shoal.storage.scan import empty_rows, plan_scan, scan
+from shoal.storage.scan.key_models import DUPLICATE
+from shoal.storage.scan.rowsets import empty_rows, plan_scan, scan
 from shoal.types import column_types
 
 _RETRY_COUNT = 20

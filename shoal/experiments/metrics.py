@@ -11,8 +11,8 @@ from shoal.catalog.schema import Column
 from shoal.editlog.errors import InputError
 from shoal.expressions import duckdb_pool
 from shoal.expressions.checked import column_names, parse_expression, to_duckdb
-from shoal.storage.file_format import SLOT
-from shoal.storage.vectors import as_table
+from shoal.storage.cache.columns import as_table
+from shoal.storage.format.layout import SLOT
 from shoal.types import column_types
 
 MAX_METRIC_COUNT = 2000

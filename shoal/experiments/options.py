@@ -12,8 +12,8 @@ import pyarrow as pa
 
 from shoal.editlog.errors import InputError
 from shoal.experiments.phrases import ACCEPTABLE_CHECKS
-from shoal.storage.inputs import spellings
-from shoal.storage.inputs.sources import Source
+from shoal.ingest.inference import text_formats
+from shoal.ingest.sources.open import Source
 from shoal.types import time_zones
 from shoal.types.column_types import integer_values
 
@@ -208,7 +208,7 @@ def _parse_length(option: str, given: str | int | timedelta) -> int:
 def parse_day(option: str, value: str | date, date_order: str | None) -> int:
     """In days since 1970."""
     text = pa.array([str(value.date() if isinstance(value, datetime) else value).strip()])
-    allowed = [each for each in spellings.TIMES if date_order is None or each.convention in (None, date_order)]
+    allowed = [each for each in text_formats.TIMES if date_order is None or each.convention in (None, date_order)]
     readings = [each.try_parse(text) for each in allowed if each.type == "DATE"]
     days = {int(integer_values(each)[0]) for each in readings if each is not None}
     if len(days) != 1:

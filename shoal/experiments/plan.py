@@ -20,10 +20,10 @@ from shoal.experiments.options import EARLIEST, EVERY_METRIC, LATEST, ABOptions
 from shoal.experiments.sides import Roles, Side
 from shoal.experiments.timeline import Timeline, plan_timeline
 from shoal.expressions.checked import column_names, to_duckdb
-from shoal.storage.cache import Cache
-from shoal.storage.chunks import Chunk, cache_folders, plan_chunks
-from shoal.storage.dictionary import bucket_lengths
-from shoal.storage.merging import DUPLICATE
+from shoal.storage.cache.disk_cache import Cache
+from shoal.storage.dictionary.slots import bucket_lengths
+from shoal.storage.scan.key_models import DUPLICATE
+from shoal.storage.scan.tablets import Chunk, cache_folders, plan_chunks
 from shoal.types import column_types
 
 

@@ -14,9 +14,9 @@ from shoal.experiments.screening import screen
 from shoal.experiments.sides import Roles, Side
 from shoal.experiments.time_columns import find_times, numbered_columns
 from shoal.expressions.checked import column_names, find_column, fold, match_column, parse_expression, require_column
-from shoal.storage.inputs.base import Input
-from shoal.storage.inputs.spellings import Want
-from shoal.storage.inputs.typed import FrameInput, TableInput
+from shoal.ingest.inference.text_formats import Want
+from shoal.ingest.sources.arrow import FrameInput, TableInput
+from shoal.ingest.sources.base import Input
 from shoal.types import column_types
 
 

@@ -14,9 +14,9 @@ from shoal.experiments import row_kernels
 from shoal.experiments.formula import not_finite
 from shoal.experiments.kernels import Floats, Ints, Longs
 from shoal.native.working_arrays import scratch
-from shoal.storage.file_format import SLOT
-from shoal.storage.file_writer import ROW_GROUP_ROWS
-from shoal.storage.vectors import Label, Vector, as_table
+from shoal.storage.cache.columns import Label, Vector, as_table
+from shoal.storage.format.layout import SLOT
+from shoal.storage.format.writer import ROW_GROUP_ROWS
 from shoal.types import column_types
 
 MAX_LABEL_COUNT = 10_000

@@ -34,14 +34,14 @@ from shoal.experiments.summary import Summariser
 from shoal.experiments.time_columns import confirm_times
 from shoal.experiments.zone_check import confirm_zone
 from shoal.expressions.checked import column_names
+from shoal.ingest.sources.arrow import TableInput
+from shoal.ingest.sources.base import Input, ReadOptions
+from shoal.ingest.sources.open import Source, as_list, find_files, open_inputs
 from shoal.native.compile_progress import reporting_compilation
 from shoal.recovery.home import Home
 from shoal.recovery.progress import Progress
 from shoal.scheduling.job import Job, Owner
-from shoal.storage.cache import Cache
-from shoal.storage.inputs.base import Input, ReadOptions
-from shoal.storage.inputs.sources import Source, as_list, find_files, open_inputs
-from shoal.storage.inputs.typed import TableInput
+from shoal.storage.cache.disk_cache import Cache
 
 
 def _open(source: Source, options: ReadOptions, home: Home | None, snapshot: Snapshot | None) -> list[Input]:

@@ -16,10 +16,10 @@ from shoal.experiments.sides import Roles, Side
 from shoal.experiments.statistics import CHECK_LEVEL, sample_ratio_p
 from shoal.expressions import duckdb_pool
 from shoal.expressions.checked import column_names
-from shoal.storage.inputs import spellings
-from shoal.storage.inputs.base import Target, settle_types
-from shoal.storage.inputs.spellings import Want
-from shoal.storage.inputs.typed import TableInput
+from shoal.ingest.inference import text_formats
+from shoal.ingest.inference.text_formats import Want
+from shoal.ingest.sources.arrow import TableInput
+from shoal.ingest.sources.base import Target, settle_types
 from shoal.types import column_types
 
 Mask = NDArray[np.bool_]
@@ -228,7 +228,7 @@ def _blank_rows(side: Side, figures: list[str]) -> Mask | None:
         parts = [np.zeros(0, np.bool_)]
         for rows in text_rows(side, columns):
             nulls = [
-                column_types.as_mask(spellings.tidy(column_types.one_array(each)).is_null()) for each in rows.columns
+                column_types.as_mask(text_formats.tidy(column_types.one_array(each)).is_null()) for each in rows.columns
             ]
             parts.append(np.logical_and.reduce(nulls))
         is_blank = np.concatenate(parts) if is_blank is None else is_blank & np.concatenate(parts)

@@ -11,8 +11,8 @@ from sqlglot import exp
 from shoal.experiments.design import Experiment
 from shoal.experiments.metrics import numeric_columns
 from shoal.expressions.checked import column_names, require_column
-from shoal.storage.inputs.base import Input, all_columns
-from shoal.storage.inputs.spellings import Want
+from shoal.ingest.inference.text_formats import Want
+from shoal.ingest.sources.base import Input, all_columns
 
 
 @dataclass

@@ -15,9 +15,9 @@ from shoal.experiments.names import TimeKind
 from shoal.experiments.options import EARLIEST, LATEST, NO_COLUMN, ABOptions
 from shoal.experiments.sides import Roles, Side
 from shoal.expressions.checked import find_column, fold
-from shoal.storage.inputs import spellings
-from shoal.storage.inputs.spellings import Want
-from shoal.storage.time_scales import scale_for
+from shoal.ingest.inference import text_formats
+from shoal.ingest.inference.epoch_units import scale_for
+from shoal.ingest.inference.text_formats import Want
 from shoal.types import column_types
 
 _SAMPLE_ROWS = 1000
@@ -31,7 +31,9 @@ def _sample(side: Side, columns: list[str]) -> dict[str, pa.Array]:
     batch = next(first.raw_batches(list(own.values())), None) if own else None
     if batch is None:
         return {}
-    return {column: spellings.tidy(batch.column(name)[:_SAMPLE_ROWS].cast(pa.string())) for column, name in own.items()}
+    return {
+        column: text_formats.tidy(batch.column(name)[:_SAMPLE_ROWS].cast(pa.string())) for column, name in own.items()
+    }
 
 
 def _dated_columns(side: Side, free: list[str]) -> list[str]:
@@ -40,7 +42,7 @@ def _dated_columns(side: Side, free: list[str]) -> list[str]:
         return found
     # A frame that was read from CSV often has its dates as text.
     for column, values in _sample(side, list(filter(side.inputs[0].holds_text, free))).items():
-        if 2 * max(each.matches(values).true_count for each in spellings.TIMES) > len(values) - values.null_count:
+        if 2 * max(each.matches(values).true_count for each in text_formats.TIMES) > len(values) - values.null_count:
             found.append(column)
     return found
 
@@ -49,7 +51,7 @@ def numbered_columns(side: Side, free: list[str]) -> list[str]:
     """Those that are named like times, and hold numbers such as 20260302 or seconds since 1970."""
     found = []
     for column, values in _sample(side, list(filter(names.is_time, free))).items():
-        if (numbers := spellings.POINT.try_parse(values)) is not None and numbers.null_count < len(numbers):
+        if (numbers := text_formats.POINT.try_parse(values)) is not None and numbers.null_count < len(numbers):
             least, most = pc.min_max(numbers).as_py().values()
             if least >= _LEAST_TIME_NUMBER and scale_for(least) is not None and scale_for(least) == scale_for(most):
                 found.append(column)

@@ -19,9 +19,9 @@ from shoal.experiments.kernels import Longs
 from shoal.experiments.options import EARLIEST, LATEST, ABOptions
 from shoal.experiments.reach import last_recorded_day
 from shoal.experiments.sides import Roles
-from shoal.storage.chunks import Chunk, read_rows
-from shoal.storage.time_scales import DAY_NUMBERS, DAYS, MICROSECONDS, Scale, scale_for
-from shoal.storage.vectors import Vector
+from shoal.ingest.inference.epoch_units import DAY_NUMBERS, DAYS, MICROSECONDS, Scale, scale_for
+from shoal.storage.cache.columns import Vector
+from shoal.storage.scan.tablets import Chunk, read_rows
 from shoal.types import column_types
 from shoal.types.column_types import DAY_MICROSECONDS
 

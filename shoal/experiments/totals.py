@@ -19,7 +19,7 @@ from shoal.experiments.options import EARLIEST, LATEST
 from shoal.expressions import duckdb_pool
 from shoal.native.counting_sort import counting_sort
 from shoal.native.working_arrays import scratch
-from shoal.storage.vectors import as_table
+from shoal.storage.cache.columns import as_table
 from shoal.types import column_types
 
 _MAX_PAIR_COUNT = 1 << 18

@@ -11,9 +11,9 @@ from shoal.experiments.cells import Partial
 from shoal.experiments.options import ABOptions
 from shoal.experiments.plan import Plan
 from shoal.experiments.sides import Roles, Side
-from shoal.storage.inputs import dates
-from shoal.storage.inputs.base import Input
-from shoal.storage.inputs.typed import TableInput
+from shoal.ingest.inference import dates
+from shoal.ingest.sources.arrow import TableInput
+from shoal.ingest.sources.base import Input
 from shoal.types import column_types
 
 _CLOCK_WITH_OFFSET = r"\d:\d\d.*[-+]\d\d(:?\d\d)?\s*$"

@@ -21,7 +21,7 @@ from shoal.engine import Engine
 from shoal.recovery.status import format_time, read_status
 from shoal.server.requests import Call, LoginError
 from shoal.sql import show_layout, show_service
-from shoal.storage.partition_details import find_partitions
+from shoal.storage.partitions.details import find_partitions
 
 _MAX_ROW_COUNT = 1000
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'; frame-ancestors 'none'"

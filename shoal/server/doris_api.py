@@ -13,9 +13,9 @@ from shoal.editlog import failpoints
 from shoal.editlog.errors import InputError, NotFoundError, UnavailableError
 from shoal.editlog.logging import get_logger
 from shoal.engine import Engine
+from shoal.ingest.stream import loads
 from shoal.server.requests import Call, LoginError, Redirect, retry_header
 from shoal.server.service import Service, explain_failure
-from shoal.server.stream import loads
 from shoal.server.stream.headers import PRIORITY_LANE_SECONDS, read_headers
 from shoal.server.stream.loads import PREFIX, Attempt, LabelClashError, StreamLoads
 

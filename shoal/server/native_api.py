@@ -24,17 +24,17 @@ from shoal.catalog.state import GLOBAL_PREFIX
 from shoal.editlog import disk
 from shoal.editlog.errors import InputError, ShoalError
 from shoal.engine import Engine
+from shoal.ingest.options import LoadOptions
+from shoal.ingest.sources.archives import ZIP_MAGIC, open_archive
+from shoal.ingest.sources.base import ReadOptions
+from shoal.ingest.sources.file import GZIP_MAGIC
+from shoal.ingest.sources.find import FoundFile
+from shoal.ingest.stream.decode import too_large
 from shoal.recovery.progress import silent
 from shoal.scheduling.job import Job
 from shoal.server.requests import Call, spooled_file
-from shoal.server.stream.formats import too_large
 from shoal.sql.parsing import MAX_CHARACTERS, parse
 from shoal.sql.session import Session, loggable_text
-from shoal.storage.inputs.archives import ZIP_MAGIC, open_archive
-from shoal.storage.inputs.base import ReadOptions
-from shoal.storage.inputs.files import GZIP_MAGIC
-from shoal.storage.inputs.finding import FoundFile
-from shoal.storage.load_options import LoadOptions
 
 _MAX_LINE_BYTES = 8 * MAX_CHARACTERS  # JSON may take six bytes for a character
 _SOURCES = ("assignments", "events", "users")

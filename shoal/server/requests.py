@@ -19,8 +19,8 @@ from shoal.auth.users import User
 from shoal.editlog import disk, errors
 from shoal.editlog.errors import AccessError, ShoalError
 from shoal.engine import Engine
+from shoal.ingest.stream.decode import too_large
 from shoal.server.service import Service, explain_failure
-from shoal.server.stream.formats import too_large
 
 Result = TypeVar("Result")
 

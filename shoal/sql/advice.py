@@ -22,7 +22,7 @@ from shoal.sql.session import Session
 from shoal.sql.statements import AddView, Alter, Query
 from shoal.sql.view_definitions import compile_view
 from shoal.sql.view_matching import MismatchError
-from shoal.storage.partition_details import described
+from shoal.storage.partitions.details import described
 
 DEFAULT_COVERAGE, DEFAULT_MAX_VALUES = 0.8, 500
 BUDGET_FACTOR = 8  # the default budget, in the table's rows

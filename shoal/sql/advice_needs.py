@@ -10,7 +10,7 @@ from shoal.catalog.values import Table
 from shoal.expressions.dialect import DIALECT, conjuncts, folded
 from shoal.sql.create_text import identifier
 from shoal.sql.plan import grouping_sets, is_aggregation, own_nodes
-from shoal.storage.merging import DUPLICATE
+from shoal.storage.scan.key_models import DUPLICATE
 from shoal.types import column_types
 
 _KEPT = ("sum", "count", "min", "max", "avg", "bitmap_union", "bitmap_union_count")

@@ -14,8 +14,8 @@ from shoal.sql.context import Context
 from shoal.sql.create_text import WIDTH_PROPERTY
 from shoal.sql.view_definitions import add_view
 from shoal.sql.writing import Writer, writing
-from shoal.storage import dynamic_partitions
-from shoal.storage.partition_details import find_partitions
+from shoal.storage.partitions import dynamic
+from shoal.storage.partitions.details import find_partitions
 
 _AT_CREATION = (properties.SEQUENCE_COLUMN, properties.SEQUENCE_TYPE, properties.UNSORTED, WIDTH_PROPERTY)
 
@@ -82,7 +82,7 @@ def _set_properties(context: Context, draft: Draft, writer: Writer, table: Table
     group = given.pop(properties.COLOCATE, None)
     schema = table.schema._replace(properties=tuple((dict(table.schema.properties) | given).items()))
     definitions.check_schema(schema, draft.catalog.now_ms())
-    dynamic_partitions.bring_up_to_date(draft, table := draft.alter(table, schema))
+    dynamic.bring_up_to_date(draft, table := draft.alter(table, schema))
     if group is not None:
         moving.join_group(context, draft, writer, table, group)
 

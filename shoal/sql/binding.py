@@ -23,10 +23,10 @@ from shoal.sql import system_tables
 from shoal.sql.clauses import Clauses, Columns
 from shoal.sql.plan import Plan, Scan, Virtual, grouping_sets
 from shoal.sql.statements import PARTITIONS, Name, Query
-from shoal.storage import column_dictionary
-from shoal.storage.merging import DELETE_SIGN, UNIQUE, VERSION
-from shoal.storage.partition_details import find_partitions
-from shoal.storage.views.recipe import recipe_of
+from shoal.storage.dictionary import column_ids
+from shoal.storage.partitions.details import find_partitions
+from shoal.storage.scan.key_models import DELETE_SIGN, UNIQUE, VERSION
+from shoal.storage.views.definition import recipe_of
 from shoal.types import kinds
 
 if TYPE_CHECKING:
@@ -205,9 +205,7 @@ class _Binder:
         for each in (measure for view in table.schema.views for measure in recipe_of(view).measures):
             if each.dictionary_id and each.of == duckdb_pool.quote(folded(column)):
                 count = snapshot.group_by_id(each.dictionary_id).dictionary_length
-                return Virtual(
-                    column_dictionary.SCHEMA, count, column_dictionary.Entries(paths, snapshot, each.dictionary_id)
-                )
+                return Virtual(column_ids.SCHEMA, count, column_ids.Entries(paths, snapshot, each.dictionary_id))
         raise NotFoundError(f"Column {column} has no dictionary. Make one with CREATE DICTIONARY ON {name} ({column}).")
 
     def _add_virtual(self, name: str, virtual: Virtual) -> None:

@@ -6,13 +6,14 @@ from shoal.catalog.schema import Column, Schema
 from shoal.editlog.errors import AlreadyExistsError, InputError
 from shoal.expressions.checked import find_column, fold
 from shoal.expressions.dialect import parse_expression
+from shoal.ingest.constraints import default_text
 from shoal.sql import properties
 from shoal.sql.create_text import identifier
 from shoal.sql.definitions import find, make_column
 from shoal.sql.statements import ColumnSpec, ModifyColumn
-from shoal.storage import bloom, merging
-from shoal.storage.completion import default_text
-from shoal.storage.views.recipe import recipe_of
+from shoal.storage.format import bloom
+from shoal.storage.scan import key_models
+from shoal.storage.views.definition import recipe_of
 from shoal.types import column_types
 
 
@@ -39,11 +40,11 @@ def add_column(schema: Schema, spec: ColumnSpec, after: str | None, now_ms: int)
         raise InputError(f"Adding {spec.name} would need a value for every row. Use CREATE TABLE ... AS SELECT.")
     if not column.is_nullable and column.default is None:
         raise InputError(f"Column {spec.name} is NOT NULL, so it needs a DEFAULT for the rows that are there.")
-    if column.aggregate == merging.SUM and float(column.default or 0):
+    if column.aggregate == key_models.SUM and float(column.default or 0):
         raise InputError(f"The default of a new SUM column, {spec.name}, must be 0 or NULL.")
     fill = default_text(column, now_ms)
-    is_key = spec.is_key or (schema.model == merging.AGGREGATE and not column.aggregate)
-    if is_key and schema.model != merging.DUPLICATE and any(not recipe_of(view).is_grouped for view in schema.views):
+    is_key = spec.is_key or (schema.model == key_models.AGGREGATE and not column.aggregate)
+    if is_key and schema.model != key_models.DUPLICATE and any(not recipe_of(view).is_grouped for view in schema.views):
         raise InputError("A materialized view merges its rows by the table's key. Drop it before adding to the key.")
     columns = list(schema.columns)
     if after is None:
@@ -77,7 +78,7 @@ def drop_column(schema: Schema, name: str) -> Schema:
     _require_unviewed(schema, column := find(schema, name))
     if column.id in schema.bucket_by or column in schema.partition_columns:
         raise InputError(f"Column {column.name} partitions or buckets the table, so it cannot be dropped.")
-    if column.id in schema.sort_by and (schema.model != merging.DUPLICATE or len(schema.sort_by) == 1):
+    if column.id in schema.sort_by and (schema.model != key_models.DUPLICATE or len(schema.sort_by) == 1):
         raise InputError(
             f"Column {column.name} is needed in the key. To do without it, use CREATE TABLE ... AS SELECT."
         )

@@ -7,8 +7,8 @@ from shoal.catalog.schema import Column, Schema
 from shoal.catalog.snapshot import Snapshot
 from shoal.catalog.state import MAX_BOUND
 from shoal.catalog.values import Partition, Table
-from shoal.storage.completion import NOW, TODAY
-from shoal.storage.partition_details import NULL_RANGE, Detail, Values, described, value_text
+from shoal.ingest.constraints import NOW, TODAY
+from shoal.storage.partitions.details import NULL_RANGE, Detail, Values, described, value_text
 from shoal.types import column_types
 
 SINGLE = "'"  # in a column's line, for clients that read it as MySQL's

@@ -8,15 +8,17 @@ from shoal.catalog.schema import MAX_COLUMN_COUNT, Column, Schema
 from shoal.editlog.errors import InputError
 from shoal.expressions import casts, column_values
 from shoal.expressions.checked import fold, require_column
+from shoal.ingest.constraints import NOW, TODAY, Completer
 from shoal.sql import properties
 from shoal.sql.create_text import WIDTH_PROPERTY, identifier
 from shoal.sql.statements import ColumnSpec, CreateTable, IndexSpec, Partitioning
-from shoal.storage import bloom, dynamic_partitions, merging
-from shoal.storage.completion import NOW, TODAY, Completer
-from shoal.storage.file_format import SLOT
-from shoal.storage.merging import AGGREGATE, DELETE_SIGN, DUPLICATE, SEQUENCE, UNIQUE, VERSION
-from shoal.storage.partitioning import EACH_VALUE, settle_unit
-from shoal.storage.scan import empty_rows
+from shoal.storage.format import bloom
+from shoal.storage.format.layout import SLOT
+from shoal.storage.partitions import dynamic
+from shoal.storage.partitions.router import EACH_VALUE, settle_unit
+from shoal.storage.scan import key_models
+from shoal.storage.scan.key_models import AGGREGATE, DELETE_SIGN, DUPLICATE, SEQUENCE, UNIQUE, VERSION
+from shoal.storage.scan.rowsets import empty_rows
 from shoal.types import column_types
 
 _PREFIX_COLUMNS, _PREFIX_BYTES = 3, 36
@@ -40,7 +42,7 @@ def make_column(spec: ColumnSpec, column_id: int) -> Column:
     if fold(spec.name) in _RESERVED or not spec.name.strip():
         raise InputError(f"The column name {spec.name!r} is reserved. Choose another.")
     stored = spec.type
-    if spec.aggregate == merging.SUM:
+    if spec.aggregate == key_models.SUM:
         if not column_types.is_number(stored) or stored == column_types.BOOLEAN:
             raise InputError(f"Column {spec.name} is {spec.declared}, which SUM cannot add. Use MAX or REPLACE.")
         stored = (
@@ -52,16 +54,16 @@ def make_column(spec: ColumnSpec, column_id: int) -> Column:
         )
         stored = f"DECIMAL(38,{column_types.arrow_type(stored).scale})" if stored.startswith("DECIMAL") else stored
     declared = None if spec.declared == stored else spec.declared
-    if (spec.aggregate == merging.BITMAP_UNION) != (stored == column_types.BITMAP) and spec.aggregate not in (
+    if (spec.aggregate == key_models.BITMAP_UNION) != (stored == column_types.BITMAP) and spec.aggregate not in (
         None,
-        merging.REPLACE,
-        merging.REPLACE_IF_NOT_NULL,
+        key_models.REPLACE,
+        key_models.REPLACE_IF_NOT_NULL,
     ):
         raise InputError(
             f"Column {spec.name} cannot be {spec.declared} {spec.aggregate}. BITMAP goes with BITMAP_UNION."
         )
     if stored == column_types.BITMAP:  # a row that has none has the empty one
-        is_nullable = spec.aggregate == merging.REPLACE_IF_NOT_NULL
+        is_nullable = spec.aggregate == key_models.REPLACE_IF_NOT_NULL
         return Column(
             column_id,
             spec.name,
@@ -214,7 +216,7 @@ def check_schema(schema: Schema, now_ms: int) -> None:
             Completer(alone, now_ms, int).complete(pa.record_batch([pa.nulls(1)], [""]), lambda row: "The default")
     for name in filter(None, map(str.strip, dict(schema.properties).get(bloom.PROPERTY, "").split(","))):
         find(schema, name)
-    dynamic_partitions.read_rule(schema)
+    dynamic.read_rule(schema)
 
 
 def make_schema(statement: CreateTable, now_ms: int) -> Schema:

@@ -8,9 +8,9 @@ from sqlglot import exp
 from shoal.catalog.schema import Column
 from shoal.expressions import casts, duckdb_pool
 from shoal.sql.plan import Plan, Scan, grouping_sets
-from shoal.storage.chunks import RowGroup
-from shoal.storage.file_reader import DataFile, read_footer
-from shoal.storage.merging import VERSION
+from shoal.storage.format.reader import DataFile, read_footer
+from shoal.storage.scan.key_models import VERSION
+from shoal.storage.scan.tablets import RowGroup
 
 MIN_ROWS = 200_000
 

@@ -19,7 +19,7 @@ from shoal.sql import direct
 from shoal.sql.feeds import ScanReader
 from shoal.sql.fragment import Execution, FedScan, Fragment, Outcome, Source, Step, UnresolvedError, run_fragment
 from shoal.sql.plan import Exchange, Plan, Scan, Virtual
-from shoal.storage.chunks import cache_folders
+from shoal.storage.scan.tablets import cache_folders
 
 _ROWS_PER_THREAD = 100_000  # fewer do not pay for starting one
 _MIN_CACHED_ROWS = 500_000  # a look-up of a few rows should not fill the cache, or wait for it

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from shoal.expressions.dialect import for_duckdb
 from shoal.sql.execution import Run
 from shoal.sql.plan import Plan, Scan
-from shoal.storage.chunks import MergedTablet
-from shoal.storage.partition_details import described
+from shoal.storage.partitions.details import described
+from shoal.storage.scan.tablets import MergedTablet
 
 _MAX_NAME_COUNT = 20
 _MAX_SQL_CHARACTERS = 2000

@@ -9,7 +9,7 @@ import pyarrow.parquet as pq
 from shoal.editlog.errors import InputError
 from shoal.sql.context import Context
 from shoal.sql.statements import Export
-from shoal.storage import export as files
+from shoal.storage import atomic_file as files
 from shoal.types.mysql_text import mysql_text
 
 _FORMATS = ("parquet", "csv", "csv_with_names")

@@ -15,11 +15,11 @@ from shoal.catalog.schema import Column
 from shoal.scheduling.job import Job
 from shoal.sql.narrowing import narrow_type
 from shoal.sql.plan import Scan
-from shoal.storage.cache import Cache
-from shoal.storage.chunks import Chunk, RowGroup
-from shoal.storage.file_format import NO_SLOT, SLOT
-from shoal.storage.file_reader import is_tiny, read_footer, read_tiny_row_groups
-from shoal.storage.vectors import Vector
+from shoal.storage.cache.columns import Vector
+from shoal.storage.cache.disk_cache import Cache
+from shoal.storage.format.layout import NO_SLOT, SLOT
+from shoal.storage.format.reader import is_tiny, read_footer, read_tiny_row_groups
+from shoal.storage.scan.tablets import Chunk, RowGroup
 from shoal.types import column_types
 
 _TINY_PER_BATCH = 128

@@ -26,8 +26,8 @@ from shoal.sql import assignment
 from shoal.sql.direct import DirectScan
 from shoal.sql.feeds import Feed, ScanReader, batched
 from shoal.sql.plan import Virtual
-from shoal.storage.chunks import Chunk
-from shoal.storage.file_reader import DataFile, check_column
+from shoal.storage.format.reader import DataFile, check_column
+from shoal.storage.scan.tablets import Chunk
 
 _BATCH_ROWS = 1 << 17
 _REPORT_SECONDS = 0.25

@@ -16,13 +16,13 @@ from shoal.catalog.snapshot import Snapshot
 from shoal.catalog.values import Receipt, Table
 from shoal.editlog.errors import InputError
 from shoal.expressions.checked import require_column
+from shoal.ingest.constraints import default_text
 from shoal.sql.context import Context
 from shoal.sql.statements import Cell, Default, Insert, Query
 from shoal.sql.writing import new_label, writing
-from shoal.storage import dynamic_partitions
-from shoal.storage.completion import default_text
-from shoal.storage.merging import SEQUENCE, hidden_column
-from shoal.storage.partition_details import find_partitions
+from shoal.storage.partitions import dynamic
+from shoal.storage.partitions.details import find_partitions
+from shoal.storage.scan.key_models import SEQUENCE, hidden_column
 from shoal.types import column_types
 
 _CELLS_PER_QUERY = 500
@@ -112,7 +112,7 @@ def insert(context: Context, statement: Insert) -> Receipt:
     label = new_label() if statement.label is None else (statement.label, int.from_bytes(statement.digest[:8]))
     check_label(label[0])
     context.engine.home.require_writable()
-    dynamic_partitions.refresh(context.engine.home, context.table(context.engine.home.snapshot(), statement.table))
+    dynamic.refresh(context.engine.home, context.table(context.engine.home.snapshot(), statement.table))
 
     def attempt(draft: Draft) -> Receipt:
         table = context.table(draft.base, statement.table)

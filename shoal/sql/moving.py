@@ -13,7 +13,7 @@ from shoal.editlog.errors import InputError, NotFoundError
 from shoal.sql.context import Context
 from shoal.sql.statements import Rebucket
 from shoal.sql.writing import Writer, new_label, writing
-from shoal.storage.chunks import scan_table
+from shoal.storage.scan.tablets import scan_table
 
 
 def _new_group(draft: Draft, table: Table, name: str, buckets: int) -> Group:

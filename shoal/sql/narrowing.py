@@ -5,8 +5,8 @@ from sqlglot import exp
 
 from shoal.catalog.schema import Column
 from shoal.sql.plan import Plan, Scan
-from shoal.storage.chunks import RowGroup
-from shoal.storage.vectors import narrowest
+from shoal.storage.cache.columns import narrowest
+from shoal.storage.scan.tablets import RowGroup
 from shoal.types import column_types
 
 

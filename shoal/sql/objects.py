@@ -13,9 +13,9 @@ from shoal.sql import definitions, partition_changes, properties, system_tables
 from shoal.sql import statements as s
 from shoal.sql.context import Context
 from shoal.sql.writing import new_label, writing
-from shoal.storage import dynamic_partitions
 from shoal.storage.compaction import merge_rowsets
-from shoal.storage.partition_details import WHOLE_TABLE, find_partitions
+from shoal.storage.partitions import dynamic
+from shoal.storage.partitions.details import WHOLE_TABLE, find_partitions
 from shoal.types import column_types
 
 
@@ -142,7 +142,7 @@ def _create(draft: Draft, name: str, statement: s.CreateTable) -> Table:
     table = _add_table(draft, name, schema, buckets, statement.properties.get(properties.COLOCATE))
     if statement.partitioning:
         partition_changes.add_partitions(draft, table, statement.partitioning.partitions)
-    dynamic_partitions.bring_up_to_date(draft, table := draft.snapshot.table_by_id(table.id))
+    dynamic.bring_up_to_date(draft, table := draft.snapshot.table_by_id(table.id))
     return table
 
 

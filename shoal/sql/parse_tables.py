@@ -3,13 +3,13 @@
 from sqlglot import TokenType
 
 from shoal.expressions.casts import resolve_type
+from shoal.ingest.constraints import NOW, TODAY
 from shoal.sql import statements as s
 from shoal.sql.words import WordParser
-from shoal.storage import merging
-from shoal.storage.completion import NOW, TODAY
+from shoal.storage.scan import key_models
 
-_MODELS = {"DUPLICATE KEY": merging.DUPLICATE, "UNIQUE KEY": merging.UNIQUE}
-_MODELS |= {"AGGREGATE KEY": merging.AGGREGATE, "AGG KEY": merging.AGGREGATE}
+_MODELS = {"DUPLICATE KEY": key_models.DUPLICATE, "UNIQUE KEY": key_models.UNIQUE}
+_MODELS |= {"AGGREGATE KEY": key_models.AGGREGATE, "AGG KEY": key_models.AGGREGATE}
 _UNITS = ("HOUR", "DAY", "WEEK", "MONTH", "QUARTER", "YEAR")
 
 
@@ -108,7 +108,7 @@ class TableParser(WordParser):
         while True:
             if self.take("KEY"):
                 column.is_key = True
-            elif word := self.take_any(*merging.AGGREGATES, "NONE"):
+            elif word := self.take_any(*key_models.AGGREGATES, "NONE"):
                 column.aggregate = None if word == "NONE" else word
             elif word := self.take_any("NOT NULL", "NULL"):
                 column.is_nullable = word == "NULL"

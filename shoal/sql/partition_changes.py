@@ -15,8 +15,7 @@ from shoal.editlog.errors import AlreadyExistsError, InputError, NotFoundError
 from shoal.expressions import column_values
 from shoal.sql.create_text import bounds_of
 from shoal.sql.statements import MAXVALUE, Constants, PartitionSeries, PartitionSpec
-from shoal.storage.merging import DUPLICATE
-from shoal.storage.partition_details import (
+from shoal.storage.partitions.details import (
     LARGEINT_RANGE,
     NULL_RANGE,
     Detail,
@@ -26,6 +25,7 @@ from shoal.storage.partition_details import (
     find_partitions,
     placing_values,
 )
+from shoal.storage.scan.key_models import DUPLICATE
 from shoal.types import calendar, column_types
 
 MAX_SERIES_COUNT = 100_000

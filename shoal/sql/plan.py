@@ -14,7 +14,7 @@ from shoal.catalog.snapshot import Snapshot
 from shoal.catalog.values import Table
 from shoal.recovery.paths import HomePaths
 from shoal.sql.domains import Domain
-from shoal.storage.chunks import Chunk, Matching, plan_chunks
+from shoal.storage.scan.tablets import Chunk, Matching, plan_chunks
 
 Reference = tuple[str, str]  # a source's alias, and a column
 

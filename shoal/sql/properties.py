@@ -6,7 +6,8 @@ import re
 from shoal.capacity.units import parse_quantity
 from shoal.editlog.errors import InputError
 from shoal.sql.create_text import WIDTH_PROPERTY
-from shoal.storage import bloom, dynamic_partitions
+from shoal.storage.format import bloom
+from shoal.storage.partitions import dynamic
 
 COLOCATE, SEQUENCE_COLUMN, SEQUENCE_TYPE = (
     "colocate_with",
@@ -32,7 +33,7 @@ def check_properties(properties: dict[str, str]) -> None:
     for key, value in properties.items():
         if key == "mutable" and value.lower() == "true":
             continue
-        if key not in _MEANINGFUL and not key.startswith(dynamic_partitions.PREFIX) and not _TUNING.fullmatch(key):
+        if key not in _MEANINGFUL and not key.startswith(dynamic.PREFIX) and not _TUNING.fullmatch(key):
             raise InputError(f"The property {key} is not supported, and might change results. Remove it.")
 
 

@@ -10,7 +10,7 @@ from shoal.expressions.dialect import conjuncts
 from shoal.sql.conditions import OPERATORS, written
 from shoal.sql.domains import Test, domain_of
 from shoal.sql.plan import Plan, Scan, reference_to, sources_of
-from shoal.storage.chunks import RowGroup
+from shoal.storage.scan.tablets import RowGroup
 from shoal.types import column_types
 
 

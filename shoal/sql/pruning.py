@@ -15,12 +15,12 @@ from shoal.catalog.schema import Column
 from shoal.catalog.state import MAX_BOUND, MIN_BOUND
 from shoal.sql.domains import Domain
 from shoal.sql.plan import Scan
-from shoal.storage import bloom
-from shoal.storage.bucketing import hashes_of
-from shoal.storage.chunks import RowGroup
-from shoal.storage.file_reader import DataFile, column_ranges, read_filter
-from shoal.storage.merging import DUPLICATE
-from shoal.storage.partition_details import LARGEINT_RANGE, listing_of
+from shoal.storage.format import bloom
+from shoal.storage.format.reader import DataFile, column_ranges, read_filter
+from shoal.storage.partitions.bucket_hash import hashes_of
+from shoal.storage.partitions.details import LARGEINT_RANGE, listing_of
+from shoal.storage.scan.key_models import DUPLICATE
+from shoal.storage.scan.tablets import RowGroup
 from shoal.types import column_types
 
 _MAX_SEARCH_COUNT = 64  # more intervals are cheaper to look for all at once

@@ -12,7 +12,7 @@ from shoal.expressions.dialect import folded
 from shoal.sql.conditions import domains_within
 from shoal.sql.plan import Plan, Scan, sources_of
 from shoal.sql.view_matching import Matcher, MismatchError
-from shoal.storage.views.recipe import recipe_of, view_table
+from shoal.storage.views.definition import recipe_of, view_table
 
 _BITMAP_COST = 2  # of uniting a stored bitmap, in rows of the table
 _NEGLIGIBLE_ROWS = 10_000

@@ -22,8 +22,8 @@ from shoal.sql.host import Host
 from shoal.sql.plan import Virtual
 from shoal.sql.show_layout import ALLOCATION, result
 from shoal.sql.statements import Query, Show
-from shoal.storage.partition_details import described, find_partitions
-from shoal.storage.views.keeper import tables_with_views
+from shoal.storage.partitions.details import described, find_partitions
+from shoal.storage.views.maintenance import tables_with_views
 
 _LAYOUTS = {"PARTITIONS": show_layout.partitions, "TABLETS": show_layout.tablets, "DATA SKEW": show_layout.data_skew}
 _TRANSACTION = """

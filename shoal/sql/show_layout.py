@@ -13,7 +13,7 @@ from shoal.catalog.snapshot import Snapshot
 from shoal.catalog.state import MAX_BOUND
 from shoal.catalog.values import Partition, Table
 from shoal.sql.create_text import bounds_of, ordered
-from shoal.storage.partition_details import NULL_RANGE, Detail, Values, value_text
+from shoal.storage.partitions.details import NULL_RANGE, Detail, Values, value_text
 from shoal.types import column_types
 
 ALLOCATION = "tag.location.default: 1"

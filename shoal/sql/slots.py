@@ -7,7 +7,7 @@ from sqlglot import exp
 
 from shoal.expressions.dialect import folded
 from shoal.sql.plan import Plan, Reference, own_nodes, reference_to, sources_of
-from shoal.storage.file_format import has_slots
+from shoal.storage.format.layout import has_slots
 
 
 class _ValueNeededError(Exception):

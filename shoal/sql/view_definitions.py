@@ -19,10 +19,11 @@ from shoal.sql.context import Context
 from shoal.sql.plan import Scan, grouping_sets, is_aggregation, sources_of
 from shoal.sql.statements import PARTITIONS, AddView, Query
 from shoal.sql.view_matching import MismatchError, bare_sql, exploding, is_template
-from shoal.storage import column_dictionary, merging
-from shoal.storage.scan import empty_rows
-from shoal.storage.views import recipe as r
-from shoal.storage.views.recipe import Key, Measure, Recipe, recipe_of
+from shoal.storage.dictionary import column_ids
+from shoal.storage.scan import key_models
+from shoal.storage.scan.rowsets import empty_rows
+from shoal.storage.views import definition as r
+from shoal.storage.views.definition import Key, Measure, Recipe, recipe_of
 from shoal.types import column_types
 
 MAX_VIEW_COUNT = 64
@@ -54,7 +55,7 @@ class _Compiler:
 
     def sql(self, node: exp.Expr) -> str:
         for column in node.find_all(exp.Column):
-            if column.table != self._alias or self._scan.columns[column.name] == merging.VERSION:
+            if column.table != self._alias or self._scan.columns[column.name] == key_models.VERSION:
                 raise InputError(f"In a materialized view, {column.name} can only be grouped by as it is.")
             self.used[column.name] = self._scan.columns[column.name]
         return bare_sql(node)
@@ -78,7 +79,7 @@ class _Compiler:
     def is_of_key(self, node: exp.Expr) -> bool:
         """Whether merging rows leaves it as it is."""
         schema = self._scan.table.schema
-        return schema.model == merging.DUPLICATE or all(
+        return schema.model == key_models.DUPLICATE or all(
             self._scan.columns[c.name].id in schema.sort_by for c in node.find_all(exp.Column)
         )
 
@@ -93,7 +94,7 @@ class _Compiler:
         argument = argument.expressions[0] if is_distinct else argument
         outer = node.parent.this if isinstance(node.parent, Template) else None
         if node.name == "list" and outer in (bitmap.UNION, bitmap.UNION_COUNT):
-            self._require_mergeable(argument, merging.BITMAP_UNION)
+            self._require_mergeable(argument, key_models.BITMAP_UNION)
             yield Measure(r.UNION, self.sql(argument), column_types.BITMAP)
         elif (node.name == "list" and outer == bitmap.FROM) or (node.name == "count" and is_distinct):
             self._require_mergeable(argument, None)
@@ -126,8 +127,8 @@ class _Compiler:
         return Measure(r.DISTINCT, sql, column_types.BITMAP, sql, self._dictionary_for(sql))
 
     def _totals(self, function: str, argument: exp.Expr) -> Iterator[Measure]:
-        is_detail = self._scan.table.schema.model == merging.DUPLICATE
-        if not is_detail and (function != r.SUM or self._aggregate_of(argument) != merging.SUM):
+        is_detail = self._scan.table.schema.model == key_models.DUPLICATE
+        if not is_detail and (function != r.SUM or self._aggregate_of(argument) != key_models.SUM):
             raise InputError("On an AGGREGATE KEY table, a view can add up only SUM columns, and cannot count rows.")
         if function != r.COUNT:
             kind = column_types.arrow_type(type_name := self.type_of(argument))
@@ -160,11 +161,11 @@ def _key_nodes(select: exp.Select, scan: Scan, tag_alias: str | None) -> list[ex
         named.values()
     )
     nodes = listed if sets is None else [*(each for each in listed if each in sets[0]), *sets[0]]
-    if sets is None and schema.model != merging.DUPLICATE:  # its rows have to merge as the table's do
+    if sets is None and schema.model != key_models.DUPLICATE:  # its rows have to merge as the table's do
         if not all(isinstance(each, exp.Column) for each in nodes):
             raise InputError(f"On a table of the {schema.model} model, a view without GROUP BY has only plain columns.")
         alias = sources_of(select)[0].alias
-        nodes += [quoted_column(folded(column.name), alias) for column in merging.deciding_columns(schema)]
+        nodes += [quoted_column(folded(column.name), alias) for column in key_models.deciding_columns(schema)]
     is_tag = [isinstance(each, exp.Column) and each.table == tag_alias for each in nodes]
     if tag_alias is not None and (sets is None or not any(is_tag)):
         raise InputError("A materialized view with a LATERAL VIEW must group by the exploded item.")
@@ -184,7 +185,7 @@ def compile_view(context: Context, draft: Draft, query: Query, dictionary_for: C
         lateral, [scan] = exploding(select), plan.scans.values()
     except (MismatchError, ValueError):
         raise InputError(_WRONG_SHAPE) from None
-    if sets and (len(sets) > 1 or scan.table.schema.model == merging.UNIQUE):
+    if sets and (len(sets) > 1 or scan.table.schema.model == key_models.UNIQUE):
         raise InputError(
             _WRONG_SHAPE if len(sets) > 1 else "A materialized view on a UNIQUE KEY table cannot aggregate."
         )
@@ -200,7 +201,7 @@ def compile_view(context: Context, draft: Draft, query: Query, dictionary_for: C
     if sets and any(key.type == column_types.BITMAP for key in keys):
         raise InputError("A materialized view cannot group by a bitmap.")
     counted = [Measure(r.COUNT, "", column_types.BIGINT)] * (
-        bool(sets) and scan.table.schema.model == merging.DUPLICATE
+        bool(sets) and scan.table.schema.model == key_models.DUPLICATE
     )
     aggregates = [node for each in select.expressions for node in each.walk() if is_aggregation(node)]
     measures = tuple(dict.fromkeys([*counted, *(each for node in aggregates for each in compiler.measures(node))]))
@@ -233,7 +234,7 @@ def add_view(context: Context, draft: Draft, table: Table, clause: AddView) -> S
     def dictionary_for(sql: str) -> int:
         if sql not in known:
             known[sql] = group_id = draft.catalog.reserve_ids()
-            layout = (column_types.STRING,), column_dictionary.BUCKET_COUNT
+            layout = (column_types.STRING,), column_ids.BUCKET_COUNT
             draft.add(edits.CreateGroup(group_id, table.database_id, f"dictionary#{group_id}", *layout))
         return known[sql]
 

@@ -9,9 +9,9 @@ from shoal.expressions.functions import bitmap, registry
 from shoal.sql import grains
 from shoal.sql.conditions import is_unsteady
 from shoal.sql.plan import Scan, grouping_sets, is_aggregation, own_nodes
-from shoal.storage.scan import empty_rows
-from shoal.storage.views import recipe as r
-from shoal.storage.views.recipe import Recipe
+from shoal.storage.scan.rowsets import empty_rows
+from shoal.storage.views import definition as r
+from shoal.storage.views.definition import Recipe
 from shoal.types import column_types
 
 _CLAUSES = ("expressions", "group", "having", "qualify", "windows", "order", "distinct")

@@ -14,8 +14,8 @@ from shoal.catalog.schema import Column
 from shoal.catalog.values import Receipt, Table
 from shoal.expressions.column_values import convert
 from shoal.sql.context import Context
-from shoal.storage.partitioning import Router
-from shoal.storage.stager import Stager
+from shoal.storage.partitions.router import Router
+from shoal.storage.write.rowset_writer import Stager
 
 Label = tuple[str, int]  # a name, and a digest of what it stands for
 

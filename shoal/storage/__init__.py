@@ -1,1 +1,1 @@
-"""From the files that users have to bucketed, checksummed Parquet, and back."""
+"""Tables as files: bucketed, checksummed Parquet, and all that reads and writes it."""

@@ -23,19 +23,19 @@ from shoal.editlog.errors import ConflictError, NotFoundError, UnavailableError
 from shoal.recovery.home import Home
 from shoal.recovery.periodic_task import Chore
 from shoal.scheduling.job import Job
-from shoal.storage import bloom
-from shoal.storage.dictionary import segment_columns, segment_groups
-from shoal.storage.file_format import stored_columns
-from shoal.storage.file_reader import DataFile, read_footer, read_small_file
-from shoal.storage.file_writer import row_groups
-from shoal.storage.merging import DUPLICATE, SEQUENCE, hidden_column
-from shoal.storage.partition_details import WHOLE_TABLE
-from shoal.storage.remote import Allotment, Files, Workshop, stage_remotely
-from shoal.storage.scan import plan_scan, scan
-from shoal.storage.stager import stage_file, sync_folder
+from shoal.storage.dictionary.slots import segment_columns, segment_groups
+from shoal.storage.format import bloom
+from shoal.storage.format.layout import stored_columns
+from shoal.storage.format.reader import DataFile, read_footer, read_small_file
+from shoal.storage.format.writer import row_groups
+from shoal.storage.partitions.details import WHOLE_TABLE
+from shoal.storage.scan.key_models import DUPLICATE, SEQUENCE, hidden_column
+from shoal.storage.scan.rowsets import plan_scan, scan
+from shoal.storage.write.on_backend import Allotment, Files, Workshop, stage_remotely
+from shoal.storage.write.rowset_writer import stage_file, sync_folder
 
 if TYPE_CHECKING:
-    from shoal.storage.views.keeper import ViewKeeper
+    from shoal.storage.views.maintenance import ViewKeeper
 
 MIN_INPUT_COUNT = 8
 EAGER_COUNT = 64  # new rowsets of one partition that are not left until the next period

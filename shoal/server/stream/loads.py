@@ -22,16 +22,16 @@ from shoal.editlog.errors import (
     TransactionAbortedError,
 )
 from shoal.engine import Engine
+from shoal.ingest.stream import decode
+from shoal.ingest.stream.column_mapping import Mapping, Tally
+from shoal.ingest.stream.group_commit import Load, SharedCommits, commit_rows
 from shoal.recovery.progress import silent
 from shoal.scheduling.job import Job
 from shoal.scheduling.threads import run_fragments
-from shoal.server.stream import formats
-from shoal.server.stream.committing import Load, SharedCommits, commit_rows
 from shoal.server.stream.headers import LoadHeaders
-from shoal.server.stream.mapping import Mapping, Tally
-from shoal.storage import dynamic_partitions
-from shoal.storage.partition_details import find_partitions
-from shoal.storage.partitioning import Router
+from shoal.storage.partitions import dynamic
+from shoal.storage.partitions.details import find_partitions
+from shoal.storage.partitions.router import Router
 
 PREFIX = "errCode = 2, detailMessage = "
 _SMALL_BYTES = 1 << 20
@@ -116,11 +116,11 @@ class StreamLoads:
         headers, tally = attempt.headers, attempt.tally
         mapping = Mapping(headers, router, engine.loader.completer(router.table), engine.home.now_ms())
         try:
-            body = formats.Body(file, headers.codec, self._max_body_bytes)
+            body = decode.Body(file, headers.codec, self._max_body_bytes)
             if headers.format == "json":
-                blocks = formats.read_json(body, headers, mapping.names, mapping.defaulted)
+                blocks = decode.read_json(body, headers, mapping.names, mapping.defaulted)
             else:
-                blocks = (formats.read_csv if headers.format.startswith("csv") else formats.read_typed)(
+                blocks = (decode.read_csv if headers.format.startswith("csv") else decode.read_typed)(
                     body, headers, mapping.names
                 )
             for batch, own in run_fragments(lambda read: mapping.rows(read()), blocks, engine.threads):
@@ -140,7 +140,7 @@ class StreamLoads:
     def _load(self, engine: Engine, attempt: Attempt, body: IO[bytes]) -> Receipt | Transaction:
         home, headers, attempt.tally = engine.home, attempt.headers, Tally()
         home.require_writable()
-        dynamic_partitions.refresh(home, home.snapshot().table(name := f"{attempt.database}.{attempt.table}"))
+        dynamic.refresh(home, home.snapshot().table(name := f"{attempt.database}.{attempt.table}"))
         table = (snapshot := home.snapshot()).table(name)
         only = (
             find_partitions(snapshot, table, headers.partitions, are_temporary=headers.are_temporary)

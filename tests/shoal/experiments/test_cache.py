@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 import pytest
 
 import shoal
-from shoal.storage import vectors
+from shoal.storage.cache import columns
 
 LAYOUT = {"bucket_by": "uid", "colocate_with": "users", "buckets": 2}
 METRICS = {name: f"sum({name})" for name in ("small", "medium", "large", "huge", "real", "flag")} | {
@@ -74,8 +74,8 @@ def entries(db):
 @pytest.fixture
 def decoded(monkeypatch):
     """The files from which rows have been decoded."""
-    paths, read = [], vectors.read_row_groups
-    monkeypatch.setattr(vectors, "read_row_groups", lambda file, *rest: paths.append(file.path) or read(file, *rest))
+    paths, read = [], columns.read_row_groups
+    monkeypatch.setattr(columns, "read_row_groups", lambda file, *rest: paths.append(file.path) or read(file, *rest))
     return paths
 
 
@@ -173,7 +173,7 @@ def test_the_cache_can_be_turned_off_and_goes_with_a_dropped_table(tmp_path, mon
 def test_an_incremental_run_reads_the_new_day_and_still_sees_late_and_replaced_rows(
     db, decoded, monkeypatch, assert_same, is_timed, options
 ):
-    monkeypatch.setattr(vectors, "MIN_CACHED_ROWS", 10**9)  # so that all reading shows
+    monkeypatch.setattr(columns, "MIN_CACHED_ROWS", 10**9)  # so that all reading shows
 
     def check(**more):
         expected = run(db, **options, **more)

@@ -18,7 +18,7 @@ import pyarrow.parquet as pq
 import pytest
 from pydoris.doris_client import DorisClient
 
-from shoal.server.stream import formats
+from shoal.ingest.stream import decode
 from shoal.server.stream.headers import read_headers
 
 EVERY_ROW = "SELECT * FROM t ORDER BY k, s"
@@ -282,14 +282,14 @@ def test_fields_are_cut_as_pythons_modules_wrote_them_wherever_a_block_ends(monk
     rng = random.Random(seed)
     rows = [{name: "".join(rng.choices('ab,"\n\\{}[]é 1', k=rng.randrange(6))) for name in "xy"} for _ in range(12)]
     csv.DictWriter(text := io.StringIO(), "xy").writerows(rows)
-    monkeypatch.setattr(formats, "_BLOCK_BYTES", 1 + 3 * seed)
+    monkeypatch.setattr(decode, "_BLOCK_BYTES", 1 + 3 * seed)
     for body, given in [
         (text.getvalue(), {"column_separator": ",", "enclose": '"'}),
         (json.dumps(rows, indent=seed or None), {"format": "json", "strip_outer_array": "true"}),
         ("\n".join(map(json.dumps, rows)), {"format": "json", "read_json_by_line": "true"}),
     ]:
-        arguments = formats.Body(io.BytesIO(body.encode()), None, 10**6), read_headers(given), ["x", "y"]
-        blocks = formats.read_json(*arguments, set()) if "format" in given else formats.read_csv(*arguments)
+        arguments = decode.Body(io.BytesIO(body.encode()), None, 10**6), read_headers(given), ["x", "y"]
+        blocks = decode.read_json(*arguments, set()) if "format" in given else decode.read_csv(*arguments)
         assert [row for read in blocks for row in pa.table(read().fields).to_pylist()] == rows
 
 

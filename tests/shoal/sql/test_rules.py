@@ -10,7 +10,7 @@ import pytest
 
 from shoal import DamageError, InputError
 from shoal.sql import direct, execution
-from shoal.storage import file_writer
+from shoal.storage.format import writer
 
 COLUMNS = ("k1", "k2", "d", "g", "v", "s")
 DAYS = [
@@ -241,7 +241,7 @@ def bag(rows):
 @pytest.mark.parametrize("seed", range(12))
 def test_rules_change_no_answer(db, rows, explain, monkeypatch, seed):
     rng = random.Random(seed)
-    monkeypatch.setattr(file_writer, "_KEYED_GROUP_ROWS", 3)
+    monkeypatch.setattr(writer, "_KEYED_GROUP_ROWS", 3)
     monkeypatch.setattr(execution, "_ROWS_PER_THREAD", 50 if seed % 2 else 10**6)
     monkeypatch.setattr(direct, "MIN_ROWS", 1 if seed % 3 else 10**6)
     hashed, key_type = rng.choice(["k1", "k1", "k1, k2"]), rng.choice(["INT", "VARCHAR(9)"])

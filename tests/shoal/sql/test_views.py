@@ -14,7 +14,7 @@ from shoal import InputError
 from shoal.drills.workload import open_home
 from shoal.editlog import failpoints
 from shoal.recovery.verify import verify_home
-from shoal.storage.views import building, rollup
+from shoal.storage.views import aggregate, build
 
 TABLE = """CREATE TABLE t (at DATETIME, uid STRING, n BIGINT, ids STRING, g VARCHAR(4), h INT, x INT, p DECIMAL(9, 2))
     PARTITION BY RANGE(at) (FROM ('2024-01-29') TO ('2024-02-04') INTERVAL 2 DAY) DISTRIBUTED BY HASH(uid) BUCKETS 3"""
@@ -135,9 +135,9 @@ def check(db, sql):
 @pytest.mark.parametrize("seed", range(6))
 def test_routing_changes_no_answer_after_any_history(tmp_path, monkeypatch, seed):
     rng, db, chosen = random.Random(seed), open_home(tmp_path), Counter()
-    monkeypatch.setattr(rollup, "_WINDOW_ROWS", 7 if seed % 2 else 1000)
-    monkeypatch.setattr(rollup, "_MIN_GROUP_ROWS", 2)
-    monkeypatch.setattr(building, "_SLICE_ROWS", 5 if seed % 3 else 1000)
+    monkeypatch.setattr(aggregate, "_WINDOW_ROWS", 7 if seed % 2 else 1000)
+    monkeypatch.setattr(aggregate, "_MIN_GROUP_ROWS", 2)
+    monkeypatch.setattr(build, "_SLICE_ROWS", 5 if seed % 3 else 1000)
     db.sql(TABLE)
     for name in rng.sample(list(VIEWS), len(VIEWS)):
         db.load("t", some_rows(rng))

@@ -30,10 +30,10 @@ from hypothesis import strategies as st
 import shoal
 from shoal import InputError
 from shoal.drills.servers import Server
-from shoal.storage.inputs import archives, delimited, json_objects
-from shoal.storage.inputs.base import ReadOptions
-from shoal.storage.inputs.rendering import storable
-from shoal.storage.inputs.sources import open_inputs
+from shoal.ingest.sources import archives, delimited, json_objects
+from shoal.ingest.sources.arrow_as_text import storable
+from shoal.ingest.sources.base import ReadOptions
+from shoal.ingest.sources.open import open_inputs
 
 DAY_1, DAY_2 = date(2024, 1, 1), date(2024, 1, 2)
 EVENTS = [{"uid": 1, "x": 10, "day": DAY_1}, {"uid": 2, "x": 20, "day": DAY_2}]

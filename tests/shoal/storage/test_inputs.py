@@ -14,8 +14,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from shoal import InputError
-from shoal.storage.inputs import delimited
-from shoal.storage.inputs.dates import CLOCK, DAY_FIRST, NAME_THEN_DAY, parse_times
+from shoal.ingest.inference.dates import CLOCK, DAY_FIRST, NAME_THEN_DAY, parse_times
+from shoal.ingest.sources import delimited
 
 CLEAN = "uid,day,spent,paid,note\n1,2024-01-31,1234.5,true,a b\n2,2024-02-01,0.25,false,\n3,2024-02-02,,true,c\n"
 ROWS = [

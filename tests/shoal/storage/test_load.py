@@ -16,10 +16,13 @@ from hypothesis import strategies as st
 
 import shoal
 from shoal.editlog import failpoints
+from shoal.ingest.sources import arrow
 from shoal.recovery.files import needed_files
-from shoal.storage import compaction, dictionary, file_reader, file_writer, runs
-from shoal.storage.bucketing import buckets_of
-from shoal.storage.inputs import typed
+from shoal.storage import compaction
+from shoal.storage.dictionary import slots as dictionary
+from shoal.storage.format import reader, writer
+from shoal.storage.partitions.bucket_hash import buckets_of
+from shoal.storage.write import sorted_runs
 
 COLOCATED = {"bucket_by": "uid", "colocate_with": "users"}
 
@@ -80,8 +83,8 @@ def test_buckets_are_zlibs_crc_of_the_bytes_that_doris_hashes(kinds, bucket_coun
 @pytest.mark.parametrize("as_key", [int, "user {}".format])
 def test_a_load_larger_than_its_memory_spills_and_loses_nothing(db, monkeypatch, as_key):
     for module, name, value in [
-        (runs, "RUN_BYTES", 50_000), (runs, "MEMORY_BYTES", 120_000), (runs, "_RESIDENT_ROWS", 100),
-        (typed, "_MAX_BATCH_ROWS", 500), (file_writer, "ROW_GROUP_ROWS", 700), (dictionary, "SEGMENT_GROUP_ROWS", 64),
+        (sorted_runs, "RUN_BYTES", 50_000), (sorted_runs, "MEMORY_BYTES", 120_000), (sorted_runs, "_RESIDENT_ROWS", 100),
+        (arrow, "_MAX_BATCH_ROWS", 500), (writer, "ROW_GROUP_ROWS", 700), (dictionary, "SEGMENT_GROUP_ROWS", 64),
     ]:  # fmt: skip
         monkeypatch.setattr(module, name, value)
     rng, loaded = random.Random(0), []
@@ -254,7 +257,7 @@ def test_no_flipped_bit_in_a_table_file_changes_what_is_read(db):
     whole, refusal_count = path.read_bytes(), 0
     for at in range(0, len(whole), 7):
         path.write_bytes(whole[:at] + bytes([whole[at] ^ 1 << at % 8]) + whole[at + 1 :])
-        file_reader.read_footer.cache_clear()
+        reader.read_footer.cache_clear()
         try:
             assert db.read("t").sort_by("uid").equals(rows)
         except shoal.DamageError as error:

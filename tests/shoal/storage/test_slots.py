@@ -8,7 +8,7 @@ import pyarrow as pa
 import pytest
 
 import shoal
-from shoal.storage import dictionary
+from shoal.storage.dictionary import slots
 
 
 def count_assigned_events(db):
@@ -34,7 +34,7 @@ def test_the_slot_of_a_failed_load_is_not_given_to_two_users(db, cli):
 
 def test_verify_finds_a_shared_slot_and_its_cure_works(db, cli, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(dictionary.Dictionary, "_look_up", lambda _, bucket, keys: np.zeros(len(keys), "i4"))
+        patch.setattr(slots.Dictionary, "_look_up", lambda _, bucket, keys: np.zeros(len(keys), "i4"))
         db.load("ev", pa.table({"uid": [100], "item": [1]}))
     assert count_assigned_events(db) == 2
 

@@ -1,0 +1,119 @@
+"""Makes rows what a table's definition demands: defaults, generated and counted columns, NOT NULL and lengths."""
+
+import re
+from collections.abc import Callable
+from datetime import UTC, datetime
+from functools import partial
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from shoal.catalog.schema import Column, Schema
+from shoal.editlog.errors import InputError
+from shoal.expressions.checked import find_column
+from shoal.storage.scan.key_models import DELETE_SIGN
+from shoal.types import column_types
+
+NOW, TODAY = "CURRENT_TIMESTAMP", "CURRENT_DATE"
+_SIZED = re.compile(r"(CHAR|VARCHAR|DATETIME)\((\d+)\)")
+_FIRST_DAY, _LAST_DAY = -719_528, 2_932_896  # of the years 0 and 9999
+
+
+def is_optional(column: Column) -> bool:
+    """A file may leave it out. A merely nullable column may not, since that is how a misspelled header would look."""
+    return column.is_hidden or (column.default, column.generated, column.counts_from) != (None, None, None)
+
+
+def needs_completing(schema: Schema) -> bool:
+    return any(is_optional(column) or column.declared or not column.is_nullable for column in schema.columns)
+
+
+def default_text(column: Column, now_ms: int) -> str | None:
+    if column.type not in column_types.TIMES or column.default not in (NOW, TODAY):
+        return column.default
+    now = datetime.fromtimestamp(now_ms / 1000, UTC).replace(tzinfo=None)
+    if column.default == TODAY or column.type == column_types.DATE:
+        return now.date().isoformat()
+    return now.isoformat(" ", "seconds" if column.declared == "DATETIME(0)" else "milliseconds")
+
+
+Reject = Callable[[NDArray[np.bool_], Callable[[int], str]], None]  # is told which rows are bad, and how to say why
+
+
+def _raising(place: Callable[[int], str]) -> Reject:
+    def reject(is_bad: NDArray[np.bool_], why: Callable[[int], str]) -> None:
+        raise InputError(f"{place(row := int(is_bad.argmax()))}, {why(row)}.")
+
+    return reject
+
+
+class Completer:
+    def __init__(self, schema: Schema, now_ms: int, count_off: Callable[[int], int]) -> None:
+        """`count_off` reserves that many AUTO_INCREMENT values, and returns the first."""
+        self._schema, self._now_ms, self._count_off = schema, now_ms, count_off
+
+    def complete(
+        self, given: pa.RecordBatch, place: Callable[[int], str], reject: Reject | None = None
+    ) -> pa.RecordBatch:
+        """`given` has some of the columns, under their names and with their types. `place` locates one of its rows."""
+        reject = reject or _raising(place)
+        columns, arrays = self._schema.columns, dict(zip(given.schema.names, given.columns, strict=True))
+        for column in columns:
+            if column.generated is None:
+                values = arrays.get(column.name)
+                if values is None:
+                    values = column_types.constant(default_text(column, self._now_ms), column.type, len(given))
+                arrays[column.name] = self._fitted(column, self._counted(column, values), reject)
+        for column in columns:
+            if column.generated is not None:
+                arrays[column.name] = self._fitted(column, self._generate(column, arrays, place), reject)
+        is_deleted = column_types.integer_values(arrays[DELETE_SIGN]) != 0 if DELETE_SIGN in arrays else False
+        for column in columns:
+            if not column.is_nullable and arrays[column.name].null_count:
+                is_excused = is_deleted & (column.id not in self._schema.sort_by)
+                if (is_bad := column_types.as_mask(arrays[column.name].is_null()) & np.logical_not(is_excused)).any():
+                    reject(is_bad, partial("column {} is NOT NULL. Give it a value".format, column.name))
+        return pa.record_batch([arrays[column.name] for column in columns], [column.name for column in columns])
+
+    def _counted(self, column: Column, values: pa.Array) -> pa.Array:
+        if column.counts_from is None or not values.null_count:
+            return values
+        fresh = np.arange(values.null_count) + self._count_off(values.null_count)
+        return pc.replace_with_mask(values, values.is_null(), pa.array(fresh))
+
+    def _generate(self, column: Column, arrays: dict[str, pa.Array], place: Callable[[int], str]) -> pa.Array:
+        from shoal.expressions.column_values import compute
+
+        assert column.generated is not None
+        source = find_column(column.generated.strip("`").replace("``", "`"), list(arrays))
+        if source and arrays[source].type == column_types.arrow_type(column.type):
+            return arrays[source]
+        return compute(column.generated, pa.table(arrays), column, place)
+
+    def _fitted(self, column: Column, values: pa.Array, reject: Reject) -> pa.Array:
+        def require(is_wrong: pa.Array, problem: str) -> None:
+            if is_wrong.true_count:
+                texts = values.cast(pa.string())
+                reject(
+                    column_types.as_mask(is_wrong),
+                    lambda row: f"column {column.name}: {str(texts[row])[:80]!r} {problem}",
+                )
+
+        sized = _SIZED.fullmatch(column.declared or "")
+        if sized and column.type == column_types.STRING:
+            too_long = pc.greater(pc.binary_length(values), int(sized[2]))
+            require(too_long, f"has more bytes than {column.declared} holds. Shorten it, or widen the column")
+        elif sized and (step := 10 ** (6 - int(sized[2]))) > 1:
+            values = pc.round_to_multiple(values.cast(pa.int64()), step, "half_up").cast(values.type)
+        if column.declared in column_types.INTEGERS:  # a sum, which is stored wider
+            bound = 2 ** (column_types.arrow_type(column.declared).bit_width - 1)
+            require(pc.or_(pc.less(values, -bound), pc.greater_equal(values, bound)), f"does not fit {column.declared}")
+        if column.type in column_types.TIMES:
+            days = column_types.integer_values(values) // (
+                1 if column.type == column_types.DATE else column_types.DAY_MICROSECONDS
+            )
+            is_outside = pa.array((days < _FIRST_DAY) | (days > _LAST_DAY), mask=column_types.as_mask(values.is_null()))
+            require(is_outside, "is not within the years 0 to 9999. Correct it")
+        return values

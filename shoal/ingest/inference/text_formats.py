@@ -1,0 +1,202 @@
+"""The ways in which text can spell a column's values. One file spells one column in one way."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from enum import Enum, auto
+from functools import partial
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from shoal.ingest.inference import amounts, dates
+from shoal.types import column_types
+
+# Programs write these for a missing value, and nobody writes them as a word. Letter case matters: Nan is a name.
+_MISSING_ANYWHERE = ("nan", "NaN", "NaT", "<NA>", "#N/A")
+# These may be words, such as Namibia's code, so they are missing only in a column that has no words.
+_MISSING = (*_MISSING_ANYWHERE, "", "NA", "N/A", "n/a", "None", "Null", "NAN", "-nan")
+_EXACT_FLOAT_LIMIT = 2**53  # from here on, neighbouring integers share a float
+OPPOSITES = {".": ",", ",": ".", "dmy": "mdy", "mdy": "dmy"}
+
+
+class Want(Enum):
+    """What a column is for, where its type is still open."""
+
+    ANY = auto()
+    KEY = auto()  # an id: an integer only if it converts back unchanged, otherwise text
+    LABEL = auto()  # names a group or a split: never a float, as 1.10 and 1.1 may be different things
+    NUMBER = auto()
+    TIME = auto()
+
+
+@dataclass(frozen=True)
+class Spelling:
+    type: str
+    pattern: str
+    plain: Callable[[pa.Array], pa.Array]  # from text that matches, to something that Arrow casts exactly
+    convention: str | None = None  # the side that it takes where text can be ambiguous: "." or ",", "dmy" or "mdy"
+
+    def matches(self, text: pa.Array) -> pa.Array:
+        return pc.match_substring_regex(text, f"^(?:{self.pattern})$", ignore_case=True)
+
+    def parse(self, text: pa.Array, type_name: str | None = None) -> pa.Array:
+        """Raises `pa.ArrowInvalid` unless every value has this spelling, and fits the type."""
+        if self.type not in column_types.TIMES and pc.all(self.matches(text)).as_py() is False:
+            raise pa.ArrowInvalid("not in this spelling")
+        return cast_exactly(self.plain(text), type_name or self.type)
+
+    def try_parse(self, text: pa.Array) -> pa.Array | None:
+        with suppress(pa.ArrowInvalid):
+            return self.parse(text)
+        return None
+
+
+def tidy(text: pa.Array) -> pa.Array:
+    """For a column that is not text: spaces go, and the usual marks for a missing value become NULL."""
+    return _nulled(pc.utf8_trim_whitespace(text), _MISSING)
+
+
+def tidy_words(text: pa.Array) -> pa.Array:
+    """For a column that is text: only the marks that cannot be words become NULL."""
+    lengths = pc.min_max(pc.binary_length(text)).as_py()  # far cheaper than looking each value up
+    if lengths["min"] is None or not any(lengths["min"] <= len(mark) <= lengths["max"] for mark in _MISSING_ANYWHERE):
+        return text
+    return _nulled(text, _MISSING_ANYWHERE)
+
+
+def _nulled(text: pa.Array, marks: tuple[str, ...]) -> pa.Array:
+    is_missing = pc.is_in(text, value_set=pa.array(marks))
+    return pc.if_else(is_missing, None, text) if is_missing.true_count else text
+
+
+def cast_exactly(values: pa.Array, type_name: str) -> pa.Array:
+    """Raises `pa.ArrowInvalid` where a value would change. Only digits past the microsecond are let go."""
+    target = column_types.arrow_type(type_name)
+    if values.type == target:
+        return values
+    if pa.types.is_timestamp(values.type) and values.type.unit == "ns":
+        values = pc.floor_temporal(values.cast(pa.timestamp("ns")), unit="microsecond")
+    if pa.types.is_timestamp(values.type):
+        values = values.cast(pa.timestamp("us"))
+    if pa.types.is_string(values.type) and type_name in column_types.INTEGERS:
+        with suppress(pa.ArrowInvalid):
+            return values.cast(target)
+        values = values.cast(pa.decimal256(76, 30))  # 12.0 and 1.2e3 are whole numbers too
+    if pa.types.is_integer(values.type) and pa.types.is_decimal(target):
+        values = values.cast(pa.decimal128(20, 0))
+    result = values.cast(target)
+    may_have_changed = type_name in (column_types.DATE, column_types.BOOLEAN) and not pa.types.is_string(values.type)
+    if may_have_changed and pc.all(pc.equal(result.cast(values.type), values)).as_py() is False:
+        raise pa.ArrowInvalid("the value would change")
+    if type_name == "FLOAT" and pc.is_inf(result).true_count > pc.is_inf(values.cast(pa.float64())).true_count:
+        raise pa.ArrowInvalid("the value is too large")
+    return result
+
+
+def _unchanged(text: pa.Array) -> pa.Array:
+    return text
+
+
+def _without_marks(text: pa.Array, thousands: str) -> pa.Array:
+    text = pc.replace_substring(pc.replace_substring_regex(text, f"[{thousands}]", ""), "\N{MINUS SIGN}", "-")
+    return pc.replace_substring(text, ",", ".")
+
+
+def _without_zero_fraction(text: pa.Array) -> pa.Array:
+    digits = pc.replace_substring_regex(text, "[.,]0+$", "")
+    were_floats = digits.filter(pc.not_equal(digits, text)).cast(pa.float64())
+    if pc.any(pc.greater_equal(pc.abs(were_floats), float(_EXACT_FLOAT_LIMIT))).as_py():
+        raise pa.ArrowInvalid("the float may have lost digits")
+    return digits
+
+
+def _truth(text: pa.Array) -> pa.Array:
+    first_letters = pc.utf8_lower(pc.utf8_slice_codeunits(text, 0, 1))
+    return pc.match_substring_regex(first_letters, "[ty1]")
+
+
+def _iso_or(text: pa.Array, pattern: str, arrow_types: tuple[pa.DataType, ...]) -> pa.Array:
+    for arrow_type in arrow_types:  # Arrow's own parser is many times faster, where it applies
+        with suppress(pa.ArrowInvalid):
+            text[:1].cast(arrow_type)
+            return text.cast(arrow_type)
+    return dates.parse_times(text, pattern)
+
+
+def _number_pattern(point: str | None, thousands: str | None = None) -> str:
+    whole = r"\d+" if thousands is None else rf"(?:\d+|[1-9]\d{{0,2}}(?:[{thousands}]\d{{3}})+)"
+    sign = "[-+]?" if thousands is None else "[-+\N{MINUS SIGN}]?"
+    if point is None:
+        return sign + whole
+    return rf"{sign}(?:(?:{whole}(?:[{point}]\d*)?|[{point}]\d+)(?:e[-+]?\d{{1,3}})?|inf|infinity)"
+
+
+def _grouped(point: str, type_name: str = column_types.DOUBLE) -> Spelling:
+    thousands = OPPOSITES[point] + " '\N{NO-BREAK SPACE}\N{NARROW NO-BREAK SPACE}"
+    pattern = _number_pattern(point if type_name == column_types.DOUBLE else None, thousands)
+    return Spelling(type_name, pattern, partial(_without_marks, thousands=thousands), point)
+
+
+def _time_spellings(type_name: str) -> list[Spelling]:
+    clock = dates.CLOCK if type_name == column_types.DATETIME else ""
+    iso_types = (pa.timestamp("us"), pa.timestamp("us", "UTC")) if clock else (pa.date32(),)
+    others = {dates.DAY_FIRST: "dmy", dates.MONTH_FIRST: "mdy", dates.DAY_THEN_NAME: None, dates.NAME_THEN_DAY: None}
+    year_first = dates.YEAR_FIRST + clock
+    return [
+        Spelling(type_name, year_first, partial(_iso_or, pattern=year_first, arrow_types=iso_types)),
+        *(
+            Spelling(type_name, pattern + clock, partial(dates.parse_times, pattern=pattern + clock), convention)
+            for pattern, convention in others.items()
+        ),
+    ]
+
+
+EXACT_INTEGER = Spelling(column_types.BIGINT, r"0|-?[1-9]\d*", _unchanged)
+# As pandas writes integers that have a gap among them. Three zeros are left out, since 1.000 may be a thousand.
+FLOAT_ID = Spelling(column_types.BIGINT, r"(?:0|-?[1-9]\d*)(?:[.,](?:0{1,2}|0{4,}))?", _without_zero_fraction)
+INTEGER = Spelling(column_types.BIGINT, r"[-+]?\d+", _unchanged)
+POINT = Spelling(column_types.DOUBLE, _number_pattern("."), _unchanged, ".")
+GROUPED_NUMBERS = [_grouped(point) for point in ".,"]
+NUMBERS = [INTEGER, POINT, *GROUPED_NUMBERS]
+GROUPED_INTEGERS = [_grouped(point, column_types.BIGINT) for point in ".,"]
+TRUE_FALSE = Spelling(column_types.BOOLEAN, "true|false", _truth)
+YES_NO = Spelling(column_types.BOOLEAN, "true|false|t|f|yes|no|y|n|1|0", _truth)
+TIMES = _time_spellings(column_types.DATE) + _time_spellings(column_types.DATETIME)
+# Stored as text, for want of a type. Knowing it apart from words tells that an NA among its values is missing.
+TIME_OF_DAY = Spelling(column_types.STRING, r"\d{1,3}:\d\d(?::\d\d)?(?:\.\d+)?(?: ?[ap]m)?", _unchanged)
+
+_CANDIDATES = {
+    Want.ANY: [*NUMBERS, TRUE_FALSE, *TIMES, TIME_OF_DAY],
+    Want.KEY: [EXACT_INTEGER, FLOAT_ID],
+    Want.LABEL: [EXACT_INTEGER, TRUE_FALSE, *TIMES],
+    Want.NUMBER: [*NUMBERS, YES_NO],
+    Want.TIME: [*TIMES, INTEGER, POINT],
+}
+
+
+def candidates(want: Want | str) -> list[Spelling]:
+    """The spellings to try, narrowest first, for a purpose or for a given type."""
+    if isinstance(want, Want):
+        return _CANDIDATES[want]
+    if want in column_types.TIMES:
+        return TIMES
+    if want == column_types.STRING:
+        return [TIME_OF_DAY]
+    return [YES_NO] if want == column_types.BOOLEAN else [*NUMBERS, TRUE_FALSE]
+
+
+def parse_amounts(text: pa.Array, spelling: Spelling, unit: str | None, type_name: str) -> pa.Array:
+    """As `Spelling.parse`, for amounts whose digits have that spelling. 4.5% is 0.045, as in a workbook's cell."""
+    numbers = amounts.without_units(text)
+    if unit != amounts.PERCENT:
+        return spelling.parse(numbers, type_name)
+    scaled = replace(spelling, plain=lambda digits: amounts.hundredths(spelling.plain(digits)))
+    return scaled.parse(numbers, type_name)
+
+
+def opposite(spelling: Spelling) -> Spelling | None:
+    """The spelling that could read the same text as another value."""
+    wanted = OPPOSITES.get(spelling.convention or "")
+    rivals = [each for each in NUMBERS + TIMES if wanted and (each.convention, each.type) == (wanted, spelling.type)]
+    return rivals[-1] if rivals else None

@@ -1,0 +1,212 @@
+"""Inputs that bring their own types: Parquet files, frames and streams, and the tables of a home."""
+
+import hashlib
+import json
+import sys
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from shoal.catalog.snapshot import Snapshot
+from shoal.catalog.values import Table
+from shoal.editlog import disk
+from shoal.editlog.errors import InputError
+from shoal.expressions.checked import fold
+from shoal.ingest.sources.arrow_as_text import storable, storable_type
+from shoal.ingest.sources.base import Input, ReadOptions
+from shoal.ingest.sources.file import FileInput
+from shoal.ingest.sources.find import FoundFile
+from shoal.recovery.paths import HomePaths
+from shoal.storage.scan.rowsets import empty_rows
+from shoal.storage.scan.tablets import scan_table
+from shoal.types import column_types
+
+_PARQUET_COMPRESSION = 8
+_BATCH_BYTES = 8 << 20
+_MAX_BATCH_ROWS = 1 << 17
+
+
+def _batch_rows(row_count: int, size_bytes: int) -> int:
+    return max(1, min(_MAX_BATCH_ROWS, row_count * _BATCH_BYTES // max(size_bytes, 1)))
+
+
+def _delivered(schema: pa.Schema) -> pa.Schema:
+    """With trimmed names, and text in place of the types that Shoal lacks."""
+    return pa.schema(
+        [(field.name.strip() or f"column{at + 1}", storable_type(field.type)) for at, field in enumerate(schema)]
+    )
+
+
+def open_parquet(file: Any) -> pq.ParquetFile:
+    """Spark's INT96 times are read in microseconds. In nanoseconds, a date such as 9999-12-31 would wrap around."""
+    return pq.ParquetFile(
+        file, buffer_size=1 << 20, pre_buffer=False, page_checksum_verification=True, coerce_int96_timestamp_unit="us"
+    )
+
+
+class ParquetInput(FileInput):
+    compression = _PARQUET_COMPRESSION
+
+    def __init__(self, file: FoundFile, options: ReadOptions) -> None:
+        super().__init__(file, options)
+        try:
+            with self._open() as opened:
+                self._stored_schema = opened.schema_arrow
+                self._interval_paths = [each.path for each in opened.schema if each.converted_type == "INTERVAL"]
+        except (OSError, pa.ArrowException) as error:
+            raise self.unreadable(error) from error
+
+    @cached_property
+    def _file_schema(self) -> pa.Schema:
+        # An unnamed pandas index is not a column of the frame that was saved.
+        fields = _delivered(self._stored_schema)
+        return pa.schema([each for each in fields if not each.name.startswith("__index_level_")])
+
+    def _open(self) -> pq.ParquetFile:
+        return open_parquet(pa.OSFile(str(self.path)))
+
+    def _file_batches(self, columns: Sequence[str]) -> Iterator[pa.RecordBatch]:
+        stored_names = dict(zip(_delivered(self._stored_schema).names, self._stored_schema.names, strict=True))
+        chosen = [stored_names[column] for column in columns]
+        with self._open() as file:
+            for index in range(file.num_row_groups):
+                group = file.metadata.row_group(index)
+                for batch in file.iter_batches(_batch_rows(group.num_rows, group.total_byte_size), [index], chosen):
+                    arrays = [
+                        storable(batch.column(name), has_parquet_intervals=self._has_intervals(name)) for name in chosen
+                    ]
+                    yield pa.record_batch(arrays, list(columns))
+
+    def _has_intervals(self, name: str) -> bool:
+        return any(path == name or path.startswith(f"{name}.") for path in self._interval_paths)
+
+
+class FrameInput(Input):
+    def __init__(self, frame: object, options: ReadOptions, name: str = "the frame") -> None:
+        rows = as_arrow(frame, options.excluded_columns)
+        self._schema = _delivered(rows.schema)
+        self._rows = rows.rename_columns(self._schema.names)
+        super().__init__(name, rows.get_total_buffer_size(), options)
+
+    @property
+    def schema(self) -> pa.Schema:
+        return self._schema
+
+    @cached_property
+    def digest(self) -> bytes:
+        """The same for the same values, however they are chunked and whichever library holds them."""
+        total = hashlib.sha256()
+        for name in sorted(self.columns):
+            type_name = column_types.type_name(self.schema.field(name).type)
+            nulls, lengths, values = hashlib.sha256(), hashlib.sha256(), hashlib.sha256()
+            for batch in self.raw_batches([name]) if type_name else ():
+                column = batch.column(0)
+                column = column.dictionary_decode() if pa.types.is_dictionary(column.type) else column
+                if column.null_count:
+                    nulls.update(column_types.as_mask(column.is_null()).data)
+                    column = column.drop_null()
+                else:
+                    nulls.update(bytes(len(column)))
+                if type_name == column_types.STRING:
+                    offsets, content = column_types.text_buffers(column.cast(pa.string()))
+                    lengths.update(np.diff(offsets).data)
+                    values.update(content[offsets[0] : offsets[-1]].data)
+                elif type_name == column_types.BOOLEAN:
+                    values.update(column_types.as_mask(column).data)
+                else:
+                    values.update(column_types.raw_values(column, f"V{column.type.byte_width}").view(np.uint8).data)
+            total.update(f"{name}\0{type_name}\0{len(self._rows)}\0".encode())
+            total.update(nulls.digest() + lengths.digest() + values.digest())
+        return total.digest()
+
+    def raw_batches(self, columns: Sequence[str]) -> Iterator[pa.RecordBatch]:
+        for batch in self._rows.select(columns).to_batches(_batch_rows(len(self._rows), self.size_bytes)):
+            yield pa.record_batch(list(map(storable, batch.columns)), list(columns))
+
+
+class TableInput(Input):
+    compression = _PARQUET_COMPRESSION
+
+    def __init__(self, paths: HomePaths, snapshot: Snapshot, table: Table, options: ReadOptions) -> None:
+        self.paths, self.snapshot, self.table = paths, snapshot, table
+        super().__init__(f"table {table.name}", int(snapshot.rowsets(table)["file_bytes"].sum()), options)
+
+    @cached_property
+    def schema(self) -> pa.Schema:
+        return empty_rows(self.table.schema.visible_columns).schema
+
+    @property
+    def digest(self) -> bytes:
+        return hashlib.sha256(self.snapshot.rowsets(self.table).tobytes()).digest()
+
+    def raw_batches(self, columns: Sequence[str]) -> Iterator[pa.RecordBatch]:
+        by_name = {column.name: column for column in self.table.schema.columns}
+        for rows in scan_table(self.paths, self.snapshot, self.table, [by_name[name] for name in columns]):
+            yield from rows.to_batches()
+
+
+def as_arrow(frame: Any, excluded_columns: Sequence[str] = ()) -> pa.Table:
+    """An excluded column keeps its name, and has no values."""
+    excluded = set(map(fold, excluded_columns))
+    rows = _converted(frame, excluded)
+    for at, name in enumerate(rows.column_names):
+        if fold(name) in excluded:
+            rows = rows.set_column(at, name, pa.nulls(len(rows)))
+    return rows
+
+
+def _converted(frame: Any, excluded: set[str]) -> pa.Table:
+    pandas, polars = sys.modules.get("pandas"), sys.modules.get("polars")
+    try:
+        if isinstance(frame, pa.Table | pa.RecordBatch):
+            return frame if isinstance(frame, pa.Table) else pa.Table.from_batches([frame])
+        if pandas and isinstance(frame, pandas.DataFrame):
+            return _from_pandas(frame, excluded)
+        if polars and isinstance(frame, polars.DataFrame):
+            return frame.to_arrow()
+        if hasattr(frame, "__arrow_c_stream__"):
+            return _spooled(pa.RecordBatchReader.from_stream(frame))
+    except (pa.ArrowException, ValueError, OverflowError) as error:
+        reason = "; ".join(map(str, error.args))
+        raise InputError(f"Cannot read the frame: {reason}. Give each column one name and one type.") from error
+    raise InputError(
+        f"Cannot read a {type(frame).__name__}. Give a path, a glob, an Arrow table or stream, or a pandas or Polars "
+        "DataFrame, or a list of those."
+    )
+
+
+def _from_pandas(frame: Any, excluded: set[str]) -> pa.Table:
+    if all(frame.index.names):
+        levels = [name for name in frame.index.names if name not in frame.columns]
+        frame = frame.assign(**{str(name): frame.index.get_level_values(name) for name in levels})
+    arrays = [
+        pa.nulls(len(frame)) if fold(str(name)) in excluded else _from_series(series) for name, series in frame.items()
+    ]
+    return pa.table(arrays, list(map(str, frame.columns)))
+
+
+def _from_series(series: Any) -> pa.Array:
+    """Python objects that have no Arrow type in common, such as 7 beside "7", become text."""
+
+    def as_text(value: object) -> str:
+        return json.dumps(value, default=str, ensure_ascii=False) if isinstance(value, dict | list) else str(value)
+
+    if sys.modules["pandas"].api.types.infer_dtype(series) != "mixed-integer":  # Arrow reads 7 beside a date as one
+        with suppress(pa.ArrowException, OverflowError, TypeError):
+            return pa.array(series, from_pandas=True)
+    return pa.array(series.astype(object).map(as_text, na_action="ignore"), pa.string(), from_pandas=True)
+
+
+def _spooled(stream: pa.RecordBatchReader) -> pa.Table:
+    """A stream can be read only once, so it goes to a mapped temporary file."""
+    with disk.writing(tempfile.gettempdir()), tempfile.NamedTemporaryFile(prefix="shoal-") as file:
+        with pa.ipc.new_stream(file.name, stream.schema) as writer:
+            for batch in stream:
+                writer.write_batch(batch)
+        return pa.ipc.open_stream(pa.memory_map(file.name)).read_all()

@@ -1,0 +1,125 @@
+"""From what a user names, to inputs. A file's format is told by its content."""
+
+import os
+import re
+from codecs import BOM_UTF8
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, TypeAlias
+
+from shoal.capacity.units import format_bytes
+from shoal.editlog.errors import InputError
+from shoal.ingest.sources import archives
+from shoal.ingest.sources.arrow import FrameInput, ParquetInput
+from shoal.ingest.sources.base import Input, ReadOptions
+from shoal.ingest.sources.delimited import DelimitedInput
+from shoal.ingest.sources.file import EmptyFile, FileInput, open_text
+from shoal.ingest.sources.find import FoundFile, find, require_files, without_markers
+from shoal.ingest.sources.hive import find_partitions
+from shoal.ingest.sources.json_objects import JsonInput
+from shoal.ingest.sources.workbooks import XLS_MAGIC, SheetInput
+
+Source: TypeAlias = Any  # a path, a glob, a frame or stream, or a list of those
+_START_BYTES = 4096
+_BLANK = BOM_UTF8 + b" \t\r\n"
+_JSON_START = re.compile(rb"(\[\s*)?\{")
+_JSON_SUFFIXES = {".jsonl", ".ndjson", ".json"}
+
+
+def as_list(source: Source) -> Sequence[Source]:
+    return source if isinstance(source, list | tuple) else [source]
+
+
+def find_files(pattern: str | os.PathLike[str]) -> list[Path]:
+    """Those of a name, a folder or a glob. For a sheet, its workbook."""
+    return [each.path for each in find(pattern)]
+
+
+def find_sources(source: Source) -> list[Any]:
+    """Each file as a `FoundFile`, and each frame as it is. A file that is named twice is there once."""
+    found: dict[object, Any] = {}
+    for index, each in enumerate(without_markers(as_list(source))):
+        if isinstance(each, str | os.PathLike):
+            for file in require_files(each):
+                found.setdefault(file.identity, file)
+        else:
+            found[index] = each
+    return list(found.values())
+
+
+def open_file(file: FoundFile, options: ReadOptions) -> FileInput:
+    start = _start(file)
+    if start.startswith(XLS_MAGIC) or (start.startswith(archives.ZIP_MAGIC) and archives.is_workbook(file)):
+        return SheetInput(file, options)
+    if file.sheet is not None:
+        raise InputError(f"There is no file {file.name}#{file.sheet}, and {file.name} is no workbook. Check the path.")
+    if start.startswith(archives.ZIP_MAGIC):
+        raise InputError(f"{file.name} is a zip archive. Unzip it, and name the folder.")
+    if len(start) < _START_BYTES and not start.strip(_BLANK):
+        return EmptyFile(file, options)
+    suffixes = {suffix.lower() for suffix in file.path.suffixes[-2:]}
+    if (start.startswith(b"PAR1") and b"\0" in start) or file.path.suffix.lower() == ".parquet":
+        return ParquetInput(file, options)
+    if _JSON_START.match(start.lstrip(_BLANK)) or suffixes & _JSON_SUFFIXES:
+        return JsonInput(file, options)
+    return DelimitedInput(file, options)
+
+
+def open_inputs(source: Source, options: ReadOptions) -> list[Input]:
+    inputs: list[Input] = []
+    zips: dict[Input, FoundFile] = {}  # the one that each member came from
+    packed_bytes = unpacked_bytes = 0
+    for each in find_sources(source):
+        if not isinstance(each, FoundFile):
+            inputs.append(FrameInput(each, options))
+            continue
+        packed_bytes += each.path.stat().st_size
+        for file in _unzipped(each):
+            inputs.append(opened := open_file(file, options))
+            if file is not each:
+                zips[opened] = each
+            if opened.file.scratch is None:
+                continue
+            options.progress("Unpacking files", len(inputs), None)
+            # They are all on the disk at once, so the limit for one holds for them together too.
+            if (unpacked_bytes := unpacked_bytes + opened.size_bytes) > archives.most_inflated_bytes(packed_bytes):
+                raise InputError(
+                    f"The archives and workbooks up to {each.name} inflate to {format_bytes(unpacked_bytes)}, "
+                    "as zip bombs do. If you trust them, load them one at a time."
+                )
+    if not inputs:
+        raise InputError("There is nothing to read. Give at least one file or frame.")
+    files = [each for each in inputs if isinstance(each, FileInput)]
+    partitions = find_partitions([each.file for each in files], options.expected_columns)
+    for each, partition in zip(files, partitions, strict=True):
+        each.partition = partition
+    copies = _zipped_copies(files, zips) if zips else set()
+    return [each for each in inputs if each not in copies]
+
+
+def _zipped_copies(files: Sequence[FileInput], zips: Mapping[Input, FoundFile]) -> set[Input]:
+    """A download often lies beside its unpacked files, and two exports may overlap."""
+    firsts: dict[bytes, Input] = {}
+    copies: set[Input] = set()
+    for each in sorted(files, key=zips.__contains__):
+        first = firsts.setdefault(each.digest, each)
+        if zips.get(first) is not zips.get(each):
+            first.note(f"{each.name} is left out, as it is the same as {first.name}")
+            copies.add(each)
+    return copies
+
+
+def _unzipped(file: FoundFile) -> list[FoundFile]:
+    is_archive = _start(file).startswith(archives.ZIP_MAGIC) and not archives.is_workbook(file)
+    return archives.unzip(file) if is_archive else [file]
+
+
+def _start(file: FoundFile) -> bytes:
+    try:
+        with open_text(file.path) as stream:
+            start: bytes = stream.read(_START_BYTES)
+    except OSError as error:
+        raise InputError(
+            f"Cannot read {file.name}: {error.strerror or error}. Check the file and its permissions."
+        ) from error
+    return start

@@ -1,0 +1,259 @@
+"""From a load's body to blocks of named fields, in bounded memory. A bad row is reported, not raised."""
+
+import io
+import re
+from codecs import BOM_UTF8
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from functools import partial
+from itertools import count
+from typing import IO, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from shoal.capacity.units import format_bytes
+from shoal.editlog.errors import InputError
+from shoal.expressions import duckdb_pool
+from shoal.expressions.checked import find_column, fold
+from shoal.ingest.sources.arrow import open_parquet
+from shoal.ingest.stream import split_kernels
+from shoal.server.stream.headers import SKIPPED_LINES, LoadHeaders
+from shoal.types import column_types
+
+MAX_ROW_BYTES = 32 << 20
+MAX_LISTED_COUNT = 50  # of bad rows
+_BLOCK_BYTES = 4 << 20
+_BATCH_ROWS = 1 << 16
+
+
+class Block(NamedTuple):
+    fields: dict[str, pa.Array]  # of the rows that could be read; a field that the body does not have is left out
+    row_count: int
+    bad_count: int = 0
+    reasons: Sequence[str] = ()
+    is_absent: dict[str, pa.Array] | None = None  # by field: where a row does not mention it
+
+
+Reading = Callable[[], Block]  # so that threads can share the work
+
+
+def too_large(most_bytes: int) -> InputError:
+    return InputError(f"The body is larger than {format_bytes(most_bytes)} when inflated. Send it as several loads.")
+
+
+def complaint(reason: str, line: str) -> str:
+    return f"Reason: {reason}. src line [{line[:1000]}];"
+
+
+class Body:
+    """Inflated as it is read."""
+
+    def __init__(self, file: IO[bytes], codec: str | None, most_bytes: int) -> None:
+        is_empty = not file.seek(0, 2)
+        file.seek(0)
+        self.file, self.most_bytes, self._size_bytes = file, most_bytes, 0
+        self.stream = pa.input_stream(_KeptOpen(file), compression=None if is_empty else codec)
+        self.is_empty = is_empty
+
+    def count(self, size_bytes: int) -> None:
+        self._size_bytes += size_bytes
+        if self._size_bytes > self.most_bytes:
+            raise too_large(self.most_bytes)
+
+    def blocks(self, cut: Callable[[NDArray[np.uint8], bool], tuple[Reading, int]]) -> Iterator[Reading]:
+        """`cut` says how many bytes it has used."""
+        rest = b""
+        for number in count():
+            more = self.stream.read(max(_BLOCK_BYTES, len(rest)))
+            self.count(len(more))
+            text = rest + (more if number else more.removeprefix(BOM_UTF8))
+            reading, used = cut(np.frombuffer(text, np.uint8), not more) if text else (None, 0)
+            yield from [reading] if reading and used else []
+            if len(rest := text[used:]) > MAX_ROW_BYTES:
+                raise InputError(
+                    f"A row is longer than {MAX_ROW_BYTES >> 20} MB. Check line_delimiter, "
+                    f"enclose and strip_outer_array."
+                )
+            if not more:
+                return
+
+
+class _KeptOpen:
+    """A load that meets a conflict reads its body again."""
+
+    closed, mode = False, "rb"
+
+    def __init__(self, file: IO[bytes]) -> None:
+        self.read, self.seek, self.tell = file.read, file.seek, file.tell
+
+    def close(self) -> None:
+        pass
+
+
+def _binary(content: NDArray[np.uint8], ends: NDArray[np.int32], is_null: NDArray[np.bool_] | None = None) -> pa.Array:
+    validity = pa.array(~is_null).buffers()[1] if is_null is not None and is_null.any() else None
+    return pa.Array.from_buffers(
+        pa.binary(), len(ends) - 1, [validity, pa.py_buffer(ends.copy()), pa.py_buffer(content)]
+    )
+
+
+def _not_utf8(values: pa.Array) -> NDArray[np.bool_]:
+    with suppress(pa.ArrowInvalid):
+        values.cast(pa.string())
+        return np.zeros(len(values), np.bool_)
+    return np.array([each is not None and each != each.decode(errors="ignore").encode() for each in values.to_pylist()])
+
+
+def read_csv(body: Body, headers: LoadHeaders, names: list[str]) -> Iterator[Reading]:
+    marks, skipped_count = [np.frombuffer(each, np.uint8) for each in (headers.separator, headers.delimiter)], 0
+
+    def block(
+        text: NDArray[np.uint8],
+        values: pa.Array,
+        firsts: NDArray[np.int32],
+        starts: NDArray[np.int32],
+        names: list[str],
+    ) -> Block:
+        is_garbled = np.diff(np.append(0, _not_utf8(values).cumsum())[firsts]) > 0
+        is_bad = (np.diff(firsts) != len(names)) | (starts[:-1] < 0) | is_garbled
+        places, reasons = np.where(starts < 0, -1 - starts, starts), []
+        for row in np.flatnonzero(is_bad)[:MAX_LISTED_COUNT].tolist():
+            why = f"it has {firsts[row + 1] - firsts[row]} fields, not {len(names)}; check column_separator and columns"
+            why = "it is not UTF-8" if is_garbled[row] else "a quote is not closed" if starts[row] < 0 else why
+            reasons.append(
+                complaint(
+                    why, text[places[row] : places[row + 1]][:1000].tobytes().decode(errors="replace").rstrip("\r\n")
+                )
+            )
+        rows = firsts[:-1][~is_bad]
+        fields = {name: values.take(rows + at).view(pa.string()) for at, name in enumerate(names)}
+        if headers.trims_quotes:
+            fields = {name: pc.replace_substring_regex(each, '(?s)^"(.*)"$', r"\1") for name, each in fields.items()}
+        return Block(fields, len(rows), int(is_bad.sum()), reasons)
+
+    def cut(text: NDArray[np.uint8], is_last: bool) -> tuple[Reading, int]:
+        nonlocal skipped_count, names
+        content, ends, is_null, firsts, starts = split_kernels.cut_csv(
+            text, marks[0], marks[1], headers.enclose, headers.escape, is_last
+        )
+        values, skipped = _binary(content, ends, is_null), min(headers.skip_lines - skipped_count, len(firsts) - 1)
+        if skipped and not skipped_count and SKIPPED_LINES[headers.format] and not headers.columns:
+            titles = [
+                find_column((each or b"").decode(errors="replace").strip('"'), names)
+                for each in values[: firsts[1]].to_pylist()
+            ]
+            names = (
+                list(map(str, titles)) if sorted(map(str, titles)) == sorted(names) else names
+            )  # the same, in another order
+        if (
+            skipped
+            and b"\r" not in headers.delimiter
+            and re.search(rb"\r[^\n]", text[: abs(starts[skipped])].tobytes())
+        ):  # it would all pass as a header
+            raise InputError("The body's lines end in \\r. Say so with the header line_delimiter: \\r.")
+        skipped_count += skipped
+        return partial(block, text, values, firsts[skipped:].copy(), starts[skipped:].copy(), names), int(starts[-1])
+
+    return body.blocks(cut)
+
+
+def _json_block(documents: pa.Array, headers: LoadHeaders, names: list[str], defaulted: set[str]) -> Block:
+    is_garbled = _not_utf8(documents)
+    rows = pa.table({"line": pc.if_else(is_garbled, b"(not UTF-8)", documents).view(pa.string())})
+    source = "SELECT line, CASE WHEN json_valid(line) THEN line END AS row FROM input"
+    if headers.json_root:
+        root = f"json_extract(row, {duckdb_pool.literal(headers.json_root)})"
+        items = f"unnest(CASE WHEN json_type({root}) = 'ARRAY' THEN json_extract({root}, '$[*]') ELSE [NULL] END)"
+        row = items if headers.strips_array else root
+        source = f"SELECT left(line, 1000) AS line, CAST({row} AS VARCHAR) AS row FROM ({source})"
+    rows = duckdb_pool.query(source, rows, "the JSON")
+    if headers.json_paths:
+        paths = {name: [path] for name, path in zip(names, headers.json_paths, strict=False)}
+    else:  # keys match in any letter case
+        keys = duckdb_pool.query("SELECT DISTINCT unnest(json_keys(row)) FROM input", rows, "the JSON")[0].to_pylist()
+        pointers = [(fold(key), "/" + key.replace("~", "~0").replace("/", "~1")) for key in sorted(keys)]
+        paths = {name: own for name in names if (own := [pointer for key, pointer in pointers if key == fold(name)])}
+    listed = [path for own in paths.values() for path in own] or ["/"]
+    wanted = f"[{', '.join(map(duckdb_pool.literal, listed))}]"
+    found = duckdb_pool.query(
+        f"SELECT json_extract_string(row, {wanted}), json_exists(row, {wanted}) FROM input", rows, "jsonpaths"
+    )
+    values, exists = (column_types.one_array(each) for each in found.columns)
+    is_there = np.zeros((len(rows), len(listed)), np.bool_)
+    is_there[column_types.as_mask(exists.is_valid())] = column_types.as_mask(exists.flatten()).reshape(-1, len(listed))
+    is_good = is_there.any(axis=1) & bool(paths)
+    reasons = [
+        complaint(
+            "it has none of the columns; check its keys, jsonpaths and strip_outer_array"
+            if rows["row"][row].is_valid
+            else "it is not valid JSON, or lacks json_root",
+            str(rows["line"][row]),
+        )
+        for row in np.flatnonzero(~is_good)[:MAX_LISTED_COUNT].tolist()
+    ]
+    values, is_there, fields, is_absent = values.filter(is_good), is_there[is_good], {}, dict[str, pa.Array]()
+    for name, own in paths.items():
+        places = [listed.index(each) for each in own]
+        fields[name] = pc.coalesce(*(pc.list_element(values, at) for at in places))
+        is_absent |= {name: pa.array(~is_there[:, places].any(axis=1))} if name in defaulted else {}
+    return Block(fields, len(values), len(rows) - len(values), reasons, is_absent)
+
+
+def read_json(body: Body, headers: LoadHeaders, names: list[str], defaulted: set[str]) -> Iterator[Reading]:
+    depth, outer = 0, int(headers.strips_array and not headers.json_root)
+    if headers.json_paths and len(headers.json_paths) != len(names):
+        raise InputError(
+            f"jsonpaths has {len(headers.json_paths)} paths for {len(names)} fields. "
+            f"Name the fields in the header columns."
+        )
+
+    def cut(text: NDArray[np.uint8], is_last: bool) -> tuple[Reading, int]:
+        nonlocal depth
+        is_by_line = headers.is_by_line and headers.delimiter in (b"\n", b"\r\n")
+        if headers.is_by_line and not is_by_line:
+            raise InputError("With read_json_by_line, lines end in \\n. Leave line_delimiter out.")
+        content, ends, used, depth = split_kernels.cut_json(text, depth, outer, is_by_line, is_last)
+        return partial(_json_block, _binary(content, ends), headers, names, defaulted), used
+
+    yield from body.blocks(cut)
+    if depth == outer == 1:
+        raise InputError("The JSON array is not closed, so the body may have been cut short. Send it again.")
+
+
+def _arrow_batches(body: Body) -> Iterator[pa.RecordBatch]:
+    """Spark's and Flink's connectors send one stream for each batch of rows, end to end in one body."""
+    stream = io.BufferedReader(body.stream)
+    while stream.peek(1):
+        yield from pa.ipc.open_stream(_KeptOpen(stream))
+
+
+def read_typed(body: Body, headers: LoadHeaders, names: list[str]) -> Iterator[Reading]:
+    if body.is_empty:
+        return
+    if headers.format == "arrow":
+        batches = _arrow_batches(body)
+    else:
+        file = open_parquet(_KeptOpen(body.file))
+        groups = [file.metadata.row_group(at) for at in range(file.num_row_groups)]
+        if (size_bytes := sum(each.total_byte_size for each in groups)) > body.most_bytes:
+            raise too_large(body.most_bytes)
+        batches = file.iter_batches(
+            max(1, min(_BATCH_ROWS, file.metadata.num_rows * 4 * _BLOCK_BYTES // max(size_bytes, 1)))
+        )
+    for batch in batches:
+        batch.validate(full=True)
+        body.count(batch.nbytes)
+        own = {name: found for name in names if (found := find_column(name, batch.schema.names))}
+        if missing := [name for name in names if name not in own] if headers.columns or not own else []:
+            raise InputError(
+                f"The body has no column {missing[0]}. Its columns are: {', '.join(batch.schema.names[:40])}."
+            )
+        arrays = {name: batch.column(each) for name, each in own.items()}
+        plain = {
+            n: each.cast(pa.string()) if column_types.type_name(each.type) == column_types.STRING else each
+            for n, each in arrays.items()
+        }
+        yield partial(Block, plain, len(batch))

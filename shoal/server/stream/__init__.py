@@ -1,1 +1,0 @@
-"""Stream Load: its headers, its formats, and committing what they hold."""

@@ -1,0 +1,1 @@
+"""Decoded columns, kept on disk and mapped into memory."""

@@ -1,0 +1,1 @@
+"""Dictionaries that give each value a dense number, for good."""

@@ -1,0 +1,1 @@
+"""A table file: Parquet with a checksum for every column chunk."""

@@ -1,0 +1,199 @@
+"""Reads row groups of a table file. No byte is decoded before its checksum has been checked."""
+
+import zlib
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
+from functools import lru_cache
+from itertools import accumulate, pairwise
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+from numpy.typing import NDArray
+
+from shoal.catalog.schema import Column
+from shoal.editlog import record
+from shoal.editlog.errors import DamageError
+from shoal.storage.format.layout import CHUNK, FILESYSTEM, FORMAT_VERSION
+from shoal.storage.scan.key_models import VERSION
+from shoal.types import column_types
+
+_TINY_BYTES, _TINY_ROWS = 1 << 16, 2048
+
+
+class DataFile(NamedTuple):
+    """A file as the catalog knows it. Files never change, so this is also a cache key."""
+
+    path: str
+    size_bytes: int
+    tail_bytes: int
+    tail_checksum: int
+    version: int = 0  # the last that its rowset covers
+
+
+class Footer(NamedTuple):
+    metadata: pq.FileMetaData
+    positions: dict[int, int]  # of each column in the file, by its id
+    chunks: NDArray[np.void]  # by row group and position
+    filters: dict[int, NDArray[np.void]]  # by column id and row group: where Bloom filters are
+
+    def value_range(self, row_group: int, column: Column) -> tuple[Any, Any] | None:
+        """The least and greatest value as stored, if the file records them. Dates and times are integers."""
+        statistics = self.metadata.row_group(row_group).column(self.positions[column.id]).statistics
+        if statistics is None or not statistics.has_min_max:
+            return None
+        is_text = statistics.physical_type.endswith("BYTE_ARRAY")  # or a decimal
+        return (statistics.min, statistics.max) if is_text else (statistics.min_raw, statistics.max_raw)
+
+
+def _damaged(file: DataFile, reason: str) -> DamageError:
+    return DamageError(f"{file.path} {reason}. Copy it back from a backup; `shoal meta verify` checks every file.")
+
+
+@contextmanager
+def _opened(file: DataFile) -> Iterator[pa.NativeFile]:
+    try:
+        with FILESYSTEM.open_input_file(file.path) as source:
+            if source.size() != file.size_bytes:
+                raise _damaged(file, f"has {source.size():,} bytes instead of {file.size_bytes:,}")
+            yield source
+    except FileNotFoundError:
+        raise _damaged(file, "is missing") from None
+    except OSError as error:
+        raise _damaged(file, f"cannot be read ({error})") from error
+
+
+@lru_cache(maxsize=512)
+def read_footer(file: DataFile) -> Footer:
+    with _opened(file) as source:
+        tail = source.read_at(file.tail_bytes, file.size_bytes - file.tail_bytes)
+    if zlib.crc32(tail) != file.tail_checksum:
+        raise _damaged(file, "has a damaged footer")
+    version, *index = record.decode(tail[4 : 4 + int.from_bytes(tail[:4], "little")])
+    record.require_version(version, FORMAT_VERSION, file.path)
+    column_ids, chunks, *more = index
+    filters = {column_id: np.frombuffer(spans, CHUNK) for column_id, spans in (more[0] if more else ())}
+    positions = {column_id: position for position, column_id in enumerate(column_ids)}
+    metadata = pq.read_metadata(pa.BufferReader(tail))
+    return Footer(metadata, positions, np.frombuffer(chunks, CHUNK).reshape(-1, len(column_ids)), filters)
+
+
+class ValueRange(NamedTuple):
+    low: Any  # None if there are only NULLs, or the values are too long for statistics
+    high: Any
+    null_count: int
+    row_count: int
+
+
+def range_of(values: pa.Array) -> ValueRange:
+    low, high = column_types.stored_values(pa.array(list(pc.min_max(values).values()), values.type))
+    return ValueRange(low, high, values.null_count, len(values))
+
+
+def _absent(file: DataFile, column: Column, row_count: int) -> pa.Array:
+    """A column that was added after the file was written."""
+    return column_types.constant(str(file.version) if column == VERSION else column.fill, column.type, row_count)
+
+
+def _with_absent(file: DataFile, stored: pa.Table, columns: Sequence[Column], row_count: int) -> pa.Table:
+    arrays, positions = iter(stored.columns), read_footer(file).positions
+    whole = [next(arrays) if column.id in positions else _absent(file, column, row_count) for column in columns]
+    return pa.table(whole, [column.name for column in columns])
+
+
+def read_filter(file: DataFile, row_group: int, column: Column) -> bytes | None:
+    if (spans := read_footer(file).filters.get(column.id)) is None:
+        return None
+    offset, size_bytes, checksum = spans[row_group].tolist()
+    with _opened(file) as source:
+        content: bytes = source.read_at(size_bytes, offset)
+    if zlib.crc32(content) != checksum:
+        raise _damaged(file, f"is damaged in the Bloom filter of column {column.name} of row group {row_group}")
+    return content
+
+
+@lru_cache(maxsize=4096)
+def column_ranges(file: DataFile, column: Column) -> list[ValueRange]:
+    """Of every row group."""
+    footer = read_footer(file)
+    if column.id not in footer.positions:
+        low, high, null_count, _ = range_of(_absent(file, column, 1))
+        counts = (footer.metadata.row_group(at).num_rows for at in range(len(footer.chunks)))
+        return [ValueRange(low, high, null_count * count, count) for count in counts]
+    chunks = (footer.metadata.row_group(at).column(footer.positions[column.id]) for at in range(len(footer.chunks)))
+    ranges = []
+    for at, chunk in enumerate(chunks):
+        low, high = footer.value_range(at, column) or (None, None)
+        ranges.append(ValueRange(low, high, chunk.statistics.null_count, chunk.num_values))
+    return ranges
+
+
+def read_row_groups(
+    file: DataFile, row_groups: Sequence[int], columns: Sequence[Column], encoded: Collection[Column] = ()
+) -> Iterator[pa.Table]:
+    """Text columns in `encoded` come as dictionary arrays, which spares making a string for every row."""
+    footer = read_footer(file)
+    stored = [column for column in columns if column.id in footer.positions]
+    positions, names = [footer.positions[column.id] for column in stored], [column.name for column in stored]
+    with _opened(file) as source:
+        reader = pq.ParquetReader()
+        as_dictionary = [footer.positions[column.id] for column in encoded if column.id in footer.positions]
+        reader.open(source, metadata=footer.metadata, read_dictionary=as_dictionary, pre_buffer=False)
+        for row_group in row_groups:
+            for name, (offset, size_bytes, checksum) in zip(
+                names, footer.chunks[row_group, positions].tolist(), strict=True
+            ):
+                if zlib.crc32(source.read_at(size_bytes, offset)) != checksum:
+                    raise _damaged(file, f"is damaged in column {name} of row group {row_group}")
+            rows = reader.read_row_group(row_group, positions, use_threads=False)
+            yield _with_absent(file, rows, columns, footer.metadata.row_group(row_group).num_rows)
+
+
+def check_column(file: DataFile, column: Column) -> None:
+    """For a reader that checks nothing itself. It is done once, and again if the file has been touched."""
+    with _opened(file):
+        changed_ns = Path(file.path).stat().st_ctime_ns
+    _check_column(file, column, changed_ns)
+
+
+@lru_cache(maxsize=1 << 16)
+def _check_column(file: DataFile, column: Column, changed_ns: int) -> None:
+    footer = read_footer(file)
+    spans = footer.chunks[:, footer.positions[column.id]].tolist() if column.id in footer.positions else []
+    with _opened(file) as source:
+        for row_group, (offset, size_bytes, checksum) in enumerate(spans):
+            if zlib.crc32(source.read_at(size_bytes, offset)) != checksum:
+                raise _damaged(file, f"is damaged in column {column.name} of row group {row_group}")
+
+
+def read_small_file(file: DataFile, columns: Sequence[Column]) -> pa.Table:
+    """All row groups in one read and one decode, for a file so small that each call costs more than its bytes."""
+    footer = read_footer(file)
+    positions = [footer.positions[column.id] for column in columns if column.id in footer.positions]
+    with _opened(file) as source:
+        content = source.read()
+    for offset, size_bytes, checksum in footer.chunks[:, positions].ravel().tolist():
+        if zlib.crc32(content[offset : offset + size_bytes]) != checksum:
+            raise _damaged(file, f"is damaged at byte {offset:,}")
+    reader = pq.ParquetReader()
+    reader.open(pa.BufferReader(content), metadata=footer.metadata, pre_buffer=False)
+    return _with_absent(file, reader.read_all(positions, use_threads=False), columns, footer.metadata.num_rows)
+
+
+def is_tiny(file: DataFile) -> bool:
+    return file.size_bytes - file.tail_bytes <= _TINY_BYTES and read_footer(file).metadata.num_rows <= _TINY_ROWS
+
+
+@lru_cache(maxsize=2048)
+def _tiny_column(file: DataFile, column: Column) -> list[pa.Array]:
+    """By row group. Such files come from a stream of small loads, and each query would decode all of them again."""
+    values, metadata = column_types.one_array(read_small_file(file, [column])[0]), read_footer(file).metadata
+    starts = accumulate((metadata.row_group(at).num_rows for at in range(metadata.num_row_groups)), initial=0)
+    return [values[start:stop] for start, stop in pairwise(starts)]
+
+
+def read_tiny_row_groups(groups: Sequence[tuple[DataFile, int]], column: Column) -> pa.Array:
+    return pa.concat_arrays([_tiny_column(file, column)[number] for file, number in groups])

@@ -1,0 +1,180 @@
+"""Writes one rowset's file: ordinary ZSTD Parquet, bucket after bucket, with a checksum for every column chunk.
+
+Parquet's own page checksums leave out the page headers and the footer. So an index of chunk checksums goes between
+the last row group and the footer, where other readers do not look, and the catalog keeps a checksum of both.
+"""
+
+import math
+import os
+import zlib
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+
+from shoal.catalog.edits import Rowset
+from shoal.catalog.rowsets import pack_rowset
+from shoal.catalog.schema import Column
+from shoal.catalog.values import Table
+from shoal.editlog import disk, failpoints, record
+from shoal.native.counting_sort import slot_order
+from shoal.storage.format import bloom
+from shoal.storage.format.layout import CHUNK, FILESYSTEM, FORMAT_VERSION, SLOT, arrow_schema, stored_columns
+from shoal.storage.scan.key_models import DUPLICATE, merge_rows
+from shoal.types.column_types import one_array, raw_values
+
+ROW_GROUP_ROWS = 1 << 18  # small enough to keep the order of the input, so that statistics can skip most groups
+ROW_GROUP_BYTES = 64 << 20
+_KEYED_GROUP_ROWS = 1 << 16  # the least that a look-up by key reads
+_SORT_BYTES = 512 << 20  # a tablet's share of a load that is larger is sorted in stretches
+_SAMPLE_ROWS = 4096
+_TINY_ROWS = 16
+
+
+def _gathered(pieces: Iterable[pa.Table], most_rows: float, most_bytes: float) -> Iterator[pa.Table]:
+    gathered: list[pa.Table] = []
+    row_count = size_bytes = 0
+    for piece in pieces:
+        if gathered and (row_count + len(piece) > most_rows or size_bytes > most_bytes):
+            yield pa.concat_tables(gathered)
+            gathered, row_count, size_bytes = [], 0, 0
+        gathered.append(piece)
+        row_count += len(piece)
+        size_bytes += piece.nbytes if len(piece) >= _TINY_ROWS else 0
+    if gathered:
+        yield pa.concat_tables(gathered)
+
+
+def row_groups(pieces: Iterable[pa.Table], table: Table, *, keeps_deletions: bool = True) -> Iterator[pa.Table]:
+    """Regroup one tablet's rows, which are given oldest first.
+
+    With a key they are merged and sorted by it. Without, each group is sorted by slot, so that a scan walks
+    per-user arrays in order.
+    """
+    schema = table.schema
+    if not schema.sort_by:
+        for rows in _gathered(pieces, ROW_GROUP_ROWS, ROW_GROUP_BYTES):
+            for start in range(0, len(rows), ROW_GROUP_ROWS):
+                group = rows.slice(start, ROW_GROUP_ROWS)
+                if SLOT.name in group.schema.names and len(group) > 1:
+                    group = group.take(slot_order(raw_values(one_array(group[SLOT.name]), np.int32)))
+                yield group
+        return
+    order = [(pc.field(schema.columns.index(schema.column(each))), "ascending", "at_start") for each in schema.sort_by]
+    for rows in _gathered(pieces, math.inf, _SORT_BYTES if schema.model == DUPLICATE else math.inf):
+        if schema.model != DUPLICATE:
+            rows = merge_rows(rows, schema, stored_columns(table), keeps_deletions=keeps_deletions)
+        rows = rows.take(pc.sort_indices(rows, order)) if len(rows) > 1 else rows
+        yield from (rows.slice(start, _KEYED_GROUP_ROWS) for start in range(0, len(rows), _KEYED_GROUP_ROWS))
+
+
+def _repeats(values: pa.ChunkedArray) -> bool:
+    """Amounts that are mostly zero have few values too, but keep bringing new ones."""
+    is_float = pa.types.is_floating(values.type)
+    return len(pc.unique(values)) < (1.5 * len(pc.unique(values[::2])) if is_float else 0.9 * len(values))
+
+
+def _encodings(sample: pa.Table) -> dict[str, Any]:
+    """A dictionary decodes fastest, but building one for values that never repeat is most of the cost of a write."""
+    comparable = [field for field in sample.schema if field.type != pa.binary()]  # bitmaps are not
+    statistics = (
+        {"write_statistics": [field.name for field in comparable]} if len(comparable) < len(sample.schema) else {}
+    )
+    if len(sample) < _TINY_ROWS:
+        return {"use_dictionary": False} | statistics
+    repeating, deltas = [], {}
+    for field in comparable:
+        is_encoded = pa.types.is_dictionary(field.type)
+        if field.name != SLOT.name and (is_encoded or len(sample) < _SAMPLE_ROWS or _repeats(sample[field.name])):
+            repeating.append(field.name)
+        elif pa.types.is_integer(field.type) or pa.types.is_temporal(field.type):
+            deltas[field.name] = "DELTA_BINARY_PACKED"
+    return {"use_dictionary": repeating, "column_encoding": deltas or None} | statistics
+
+
+def write_rowset(
+    path: Path,
+    rowset_id: int,
+    columns: Sequence[Column],
+    groups: Iterable[tuple[int, pa.Table]],
+    filtered: Sequence[Column],
+) -> Rowset | None:
+    """Write and sync row groups, given with their buckets in ascending order. Without any, write nothing."""
+    remaining = iter(groups)
+    first = next(remaining, None)
+    if first is None:
+        return None
+    buckets: list[int] = []
+    filters: dict[int, list[tuple[int, int, int]]] = {column.id: [] for column in filtered}
+    collected: list[pq.FileMetaData] = []
+    schema = arrow_schema(tuple(columns))
+    for at, kind in enumerate(first[1].schema.types):
+        schema = schema.set(at, schema.field(at).with_type(kind)) if pa.types.is_dictionary(kind) else schema
+    with disk.writing(path):
+        failpoints.reach("disk.before_write", path)
+        with (
+            FILESYSTEM.open_output_stream(str(path), compression=None, buffer_size=1 << 18) as sink,
+            pq.ParquetWriter(
+                sink,
+                schema,
+                compression="zstd",
+                compression_level=1,
+                write_page_checksum=True,
+                max_rows_per_page=ROW_GROUP_ROWS,  # nothing skips by page, and each costs time to open
+                store_schema=False,
+                metadata_collector=collected,
+                **_encodings(first[1].slice(0, _SAMPLE_ROWS)),
+            ) as writer,
+        ):
+            for bucket, group in chain([first], remaining):
+                for column in filtered:  # before the row group, where other readers do not look
+                    content = bloom.build(one_array(group[column.name]))
+                    filters[column.id].append((sink.tell(), len(content), zlib.crc32(content)))
+                    sink.write(content)
+                writer.write_table(group, len(group))
+                buckets.append(bucket)
+        rowset = _add_checksums(path, rowset_id, columns, buckets, collected[0], filters)
+        disk.sync(path)
+    failpoints.reach("load.file_written", path)
+    return rowset
+
+
+def _add_checksums(
+    path: Path,
+    rowset_id: int,
+    columns: Sequence[Column],
+    buckets: list[int],
+    metadata: pq.FileMetaData,
+    filters: dict[int, list[tuple[int, int, int]]],
+) -> Rowset:
+    chunks = []
+    rows: Counter[int] = Counter()
+    sizes: Counter[int] = Counter()
+    checksums: dict[int, int] = {}
+    with path.open("r+b") as file:
+        for index, bucket in enumerate(buckets):
+            group, start = metadata.row_group(index), file.tell()
+            parts = [group.column(at) for at in range(len(columns))]
+            spans = [(p.dictionary_page_offset or p.data_page_offset, p.total_compressed_size) for p in parts]
+            content = memoryview(file.read(sum(spans[-1]) - start))
+            chunks += [(at, size, zlib.crc32(content[at - start : at - start + size])) for at, size in spans]
+            rows[bucket] += group.num_rows
+            sizes[bucket] += len(content)
+            checksums[bucket] = zlib.crc32(content, checksums.get(bucket, 0))
+        footer = file.read()
+        places = [(column_id, np.array(each, CHUNK).tobytes()) for column_id, each in filters.items()]
+        index_bytes = record.encode(
+            (FORMAT_VERSION, [c.id for c in columns], np.array(chunks, CHUNK).tobytes(), places)
+        )
+        tail = len(index_bytes).to_bytes(4, "little") + index_bytes + footer
+        file.seek(-len(footer), os.SEEK_END)
+        file.write(tail)
+    counts = Counter(buckets)
+    rowset = pack_rowset(rowset_id, list(counts), *(list(each.values()) for each in (rows, sizes, checksums, counts)))
+    return rowset._replace(file_bytes=sizes.total() + len(tail), tail_bytes=len(tail), tail_checksum=zlib.crc32(tail))

@@ -1,1 +1,0 @@
-"""Reading what users have: delimited text, JSON, workbooks, Parquet, frames, and tables of a home."""

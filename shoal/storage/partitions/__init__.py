@@ -1,0 +1,1 @@
+"""Where a row belongs: its partition and its bucket."""

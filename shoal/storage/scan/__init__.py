@@ -1,0 +1,1 @@
+"""From a snapshot to a table's rows."""

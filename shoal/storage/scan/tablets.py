@@ -1,0 +1,148 @@
+"""The one way to a table's rows. A tablet is a list of chunks: plain data, for whoever sees the files.
+
+A chunk is a row group as it is stored, or all of a tablet's row groups where rows with equal keys have yet to merge.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from itertools import groupby
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from shoal.catalog.relation import Rows
+from shoal.catalog.schema import Column, Schema
+from shoal.catalog.snapshot import Snapshot
+from shoal.catalog.values import Table
+from shoal.native.counting_sort import slot_order
+from shoal.recovery.paths import HomePaths
+from shoal.storage.cache.columns import Vector, cache_folder, read_vectors
+from shoal.storage.cache.disk_cache import Cache
+from shoal.storage.format.layout import SLOT
+from shoal.storage.format.reader import DataFile, ValueRange, column_ranges, range_of, read_footer
+from shoal.storage.scan.key_models import DELETE_SIGN, DUPLICATE, Merge, deciding_columns, hidden_column
+from shoal.storage.scan.rowsets import plan_scan
+from shoal.types import column_types
+
+_SMALL_BATCH_ROWS = 1 << 15
+
+
+class RowGroup(NamedTuple):
+    file: DataFile
+    number: int
+    is_in_key_order: bool  # and so not in slot order
+
+    @property
+    def row_groups(self) -> tuple["RowGroup", ...]:
+        return (self,)
+
+    @property
+    def row_count(self) -> int:
+        count: int = read_footer(self.file).metadata.row_group(self.number).num_rows
+        return count
+
+    @property
+    def identity(self) -> str:
+        return f"{cache_folder(self.file)} {self.file.tail_checksum} {self.number}"
+
+    def range(self, column: Column, cache: Cache | None = None) -> ValueRange:
+        return column_ranges(self.file, column)[self.number]
+
+    def read(
+        self, columns: Sequence[Column], encoded: Collection[Column], cache: Cache | None, *, by_slot: bool = False
+    ) -> dict[Column, Vector]:
+        """Columns in `encoded` come as dictionary arrays. Integers may come narrower than their type."""
+        return read_vectors(self.file, self.number, columns, encoded, cache, by_slot and self.is_in_key_order)
+
+
+class MergedTablet(NamedTuple):
+    schema: Schema
+    row_groups: tuple[RowGroup, ...]  # the oldest first
+    keeps_deletions: bool
+
+    @property
+    def identity(self) -> str:
+        return " ".join(each.identity for each in self.row_groups)
+
+    def range(self, column: Column, cache: Cache | None = None) -> ValueRange:
+        return range_of(self.read([column], (), cache)[column].array)
+
+    def read(
+        self, columns: Sequence[Column], encoded: Collection[Column], cache: Cache | None, *, by_slot: bool = False
+    ) -> dict[Column, Vector]:
+        needed = list(dict.fromkeys([*deciding_columns(self.schema), *columns]))
+        parts = [each.read(needed, (), cache) for each in self.row_groups]
+        arrays = {c: pa.concat_arrays([column_types.as_type(part[c].array, c.type) for part in parts]) for c in needed}
+        merge = Merge(self.schema, arrays.__getitem__, keeps_deletions=self.keeps_deletions)
+        merged = {column: merge.apply(column, arrays[column]) for column in columns}
+        if by_slot and len(merged[SLOT]):
+            order = slot_order(column_types.raw_values(merged[SLOT], np.int32))
+            merged = {column: array.take(order) for column, array in merged.items()}
+        return {c: Vector(array.dictionary_encode() if c in encoded else array) for c, array in merged.items()}
+
+
+Chunk = RowGroup | MergedTablet
+Matching = Callable[[Sequence[int], DataFile], Sequence[int]]  # those of a file's row groups that may be wanted
+
+
+def plan_chunks(
+    paths: HomePaths,
+    snapshot: Snapshot,
+    table: Table,
+    rowsets: Rows,
+    buckets: Mapping[int, Collection[int]] | None = None,
+    matching: Matching | None = None,
+    *,
+    keeps_deletions: bool = False,
+) -> dict[int, list[Chunk]]:
+    """By bucket. Keep the snapshot until they have been read.
+
+    `buckets` says, by partition id, which are wanted. Where rows merge, `matching` must go by key columns alone.
+    """
+    schema, sign = table.schema, hidden_column(table.schema, DELETE_SIGN)
+    chunks: dict[int, list[Chunk]] = defaultdict(list)
+    is_together = schema.model == DUPLICATE and buckets is None
+    for own in [rowsets] if is_together else np.split(rowsets, np.flatnonzero(np.diff(rowsets["partition_id"])) + 1):
+        wanted = buckets[int(own["partition_id"][0])] if buckets is not None and len(own) else None
+        for bucket, pieces in plan_scan(paths, snapshot, own, wanted).items():
+            groups = [
+                RowGroup(file, at, bool(schema.sort_by))
+                for file, numbers in pieces
+                for at in (numbers if matching is None else matching(numbers, file))
+            ]
+            # Within a file, a tablet's keys are already distinct.
+            is_merged = schema.model == DUPLICATE or len(list(groupby(each.file for each in groups))) <= 1
+            if not is_merged or (sign and not keeps_deletions and any(each.range(sign).high for each in groups)):
+                chunks[bucket].append(MergedTablet(schema, tuple(groups), keeps_deletions))
+            elif groups:
+                chunks[bucket] += groups
+    return dict(sorted(chunks.items()))
+
+
+def cache_folders(tablets: Iterable[Iterable[Chunk]]) -> set[str]:
+    return set(map(cache_folder, {each.file for chunks in tablets for chunk in chunks for each in chunk.row_groups}))
+
+
+def read_rows(chunks: Iterable[Chunk], columns: Sequence[Column]) -> Iterator[pa.Table]:
+    """Small chunks are joined, as each batch has a fixed cost downstream."""
+    gathered: list[pa.Table] = []
+    row_count = 0
+    for chunk in chunks:
+        vectors = chunk.read(columns, (), None)
+        gathered.append(pa.table([vectors[column].array for column in columns], [column.name for column in columns]))
+        row_count += len(gathered[-1])
+        if row_count >= _SMALL_BATCH_ROWS:
+            yield pa.concat_tables(gathered)
+            gathered, row_count = [], 0
+    if row_count:
+        yield pa.concat_tables(gathered)
+
+
+def scan_table(
+    paths: HomePaths, snapshot: Snapshot, table: Table, columns: Sequence[Column], *, keeps_deletions: bool = False
+) -> Iterator[pa.Table]:
+    for chunks in plan_chunks(
+        paths, snapshot, table, snapshot.rowsets(table), keeps_deletions=keeps_deletions
+    ).values():
+        yield from read_rows(chunks, columns)

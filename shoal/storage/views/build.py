@@ -1,0 +1,160 @@
+"""From rows of a table to one file of a view."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from pathlib import Path
+
+import pyarrow as pa
+
+from shoal.catalog.edits import Rowset
+from shoal.catalog.schema import Column, View
+from shoal.catalog.values import Table
+from shoal.expressions import casts, duckdb_pool
+from shoal.native.allocators import give_back_memory
+from shoal.recovery.home import Home
+from shoal.storage.dictionary import column_ids
+from shoal.storage.format.writer import row_groups
+from shoal.storage.scan.tablets import Chunk, read_rows
+from shoal.storage.views.aggregate import roll_up
+from shoal.storage.views.definition import COUNT, DISTINCT, IDS, SUM, Measure, Recipe, recipe_of, view_table
+from shoal.storage.write.rowset_writer import stage_file, sync_folder
+from shoal.types import column_types
+
+_SLICE_ROWS, _SLICE_BYTES = 6_000_000, 1 << 30  # that are grouped together
+_LARGE_ROWS = 500_000
+_MAX_KEPT_DICTIONARY = 1024  # Parquet repeats the whole of one in each row group
+
+Tablets = dict[int, list[Chunk]]
+
+
+def _input_sql(measure: Measure) -> str:
+    if measure.function == COUNT:
+        return f"({measure.sql or 1}) IS NOT NULL"
+    if measure.function == DISTINCT:
+        return f"CAST(({measure.sql}) AS {'VARCHAR' if measure.dictionary_id else 'BIGINT'})"
+    is_wide = (
+        measure.function == SUM and measure.type != column_types.BIGINT
+    )  # small integers are widened as they are added
+    return f"CAST(({measure.sql}) AS {casts.duck_type(measure.type)})" if is_wide else measure.sql
+
+
+def _projected(table: Table, view: View, chunks: Iterable[Chunk], on_rows: Callable[[int], None]) -> Iterator[pa.Table]:
+    """The keys, the measures' inputs, and last any list."""
+    recipe = recipe_of(view)
+    items = [*(key.sql for key in recipe.keys), *map(_input_sql, recipe.measures), *filter(None, [recipe.exploded])]
+    where = " AND ".join(f"({each})" for each in recipe.conditions) or "true"
+    sql = f"SELECT {', '.join(f'{item} AS c{at}' for at, item in enumerate(items))} FROM input WHERE {where}"
+    for rows in read_rows(chunks, [table.schema.column(column_id) for _, column_id in recipe.sources]):
+        yield duckdb_pool.query(sql, rows.rename_columns([name for name, _ in recipe.sources]), f"the view {view.name}")
+        on_rows(len(rows))
+
+
+def _narrowed(values: pa.Array) -> pa.Array:
+    """Rows are gathered in an order of their own, which is quick while a column fits the processor's cache."""
+    if not pa.types.is_dictionary(values.type) or len(values.dictionary) >= 2**15 - 1:
+        return values
+    indices = values.indices.cast(pa.int8() if len(values.dictionary) < 2**7 - 1 else pa.int16())
+    return pa.DictionaryArray.from_arrays(indices, values.dictionary, safe=False)
+
+
+def _slices(parts: Iterable[pa.Table], key_count: int) -> Iterator[list[pa.Array]]:
+    """Keys are dictionary arrays."""
+
+    def joined() -> Iterator[list[pa.Array]]:
+        release = give_back_memory if row_count >= _LARGE_ROWS else lambda: None
+        columns = pa.concat_tables(gathered).columns
+        gathered.clear()
+        arrays = [_narrowed(columns.pop(0).combine_chunks()) for _ in range(len(columns))]
+        release()
+        yield arrays
+        arrays.clear()
+        release()
+
+    gathered: list[pa.Table] = []
+    row_count = size_bytes = 0
+    for part in filter(len, parts):
+        arrays = [column_types.one_array(each) for each in part.columns]
+        arrays[:key_count] = (each.dictionary_encode() for each in arrays[:key_count])
+        gathered.append(pa.table(arrays, part.column_names))
+        row_count, size_bytes = row_count + len(part), size_bytes + gathered[-1].nbytes
+        if row_count >= _SLICE_ROWS or size_bytes >= _SLICE_BYTES:
+            yield from joined()
+            row_count = size_bytes = 0
+    if gathered:
+        yield from joined()
+
+
+def _as_stored(groups: Iterable[pa.Table]) -> Iterator[pa.Table]:
+    """Text with few values stays a dictionary, which is quicker to write. The first row group decides."""
+    schema = None
+    for group in groups:
+        schema = schema or pa.schema(
+            field.with_type(field.type.value_type)
+            if pa.types.is_dictionary(field.type)
+            and (field.type.value_type != pa.string() or len(column.chunk(0).dictionary) > _MAX_KEPT_DICTIONARY)
+            else field.with_type(pa.dictionary(pa.int32(), pa.string()))
+            if pa.types.is_dictionary(field.type)
+            else field
+            for field, column in zip(group.schema, group.columns, strict=True)
+        )
+        yield group.cast(schema)
+
+
+class Builder:
+    def __init__(self, home: Home, table: Table, view: View, on_dictionary_grown: Callable[[int], None]) -> None:
+        self._home, self._table, self._view, self._on_grown = home, table, view, on_dictionary_grown
+        self._recipe: Recipe = recipe_of(view)
+        self.own = view_table(table, view)
+
+    def from_table(self, tablets: Tablets, staged: list[Path], on_rows: Callable[[int], None]) -> Rowset:
+        def parts(chunks: Iterable[Chunk]) -> Iterator[pa.Table]:
+            return _projected(self._table, self._view, chunks, on_rows)
+
+        if self._recipe.is_grouped:
+            return self._write_groups(self._rolled(parts(each for own in tablets.values() for each in own)), staged)
+        return self._write_rows({bucket: parts(chunks) for bucket, chunks in tablets.items()}, staged)
+
+    def from_own_rows(self, tablets: Tablets, staged: list[Path]) -> Rowset:
+        columns, key_count = self.own.schema.columns, len(self.own.schema.sort_by)
+        if not self._recipe.is_grouped:
+            return self._write_rows({bucket: read_rows(own, columns) for bucket, own in tablets.items()}, staged)
+        slices = _slices(read_rows(tablets.get(0, ()), columns), key_count)
+        return self._write_groups(
+            (g for each in slices for g in roll_up(each[:key_count], each[key_count:], columns)), staged
+        )
+
+    def _rolled(self, parts: Iterable[pa.Table]) -> Iterator[pa.Table]:
+        recipe, key_count = self._recipe, len(self._recipe.keys)
+        for arrays in _slices(parts, key_count):
+            exploded = (arrays.pop(), recipe.separator) if recipe.exploded else None
+            for at, measure in enumerate(recipe.measures, key_count):
+                arrays[at] = self._ids(measure, arrays[at]) if measure.function in (IDS, DISTINCT) else arrays[at]
+            yield from roll_up(arrays[:key_count], arrays[key_count:], self.own.schema.columns, exploded)
+
+    def _ids(self, measure: Measure, values: pa.Array) -> pa.Array:
+        if not measure.dictionary_id:
+            return values.view(pa.uint64())
+        ids, has_grown = column_ids.encode(self._home, measure.dictionary_id, values)
+        if has_grown:
+            self._on_grown(measure.dictionary_id)
+        return ids
+
+    def _write_groups(self, groups: Iterable[pa.Table], staged: list[Path]) -> Rowset:
+        return self._write(((0, each) for each in _as_stored(groups)), staged)
+
+    def _write_rows(self, tablets: dict[int, Iterator[pa.Table]], staged: list[Path]) -> Rowset:
+        names = [column.name for column in self.own.schema.columns]
+        groups = (
+            (bucket, group)
+            for bucket, parts in tablets.items()
+            for group in row_groups((each.rename_columns(names) for each in parts if len(each)), self.own)
+        )
+        return self._write(groups, staged)
+
+    def _write(self, groups: Iterable[tuple[int, pa.Table]], staged: list[Path]) -> Rowset:
+        """Without rows it is a rowset all the same, which says that these versions have been seen."""
+        columns: Sequence[Column] = self.own.schema.columns
+        rowset = stage_file(self._home, self._view.id, tuple(columns), groups, staged)
+        if rowset is None:
+            return Rowset(self._home.reserve_ids(), 0, 0, 0, b"", b"")
+        sync_folder([self._home.new_file_path(self._view.id, rowset.id)])
+        return rowset

@@ -1,0 +1,84 @@
+"""A view's definition as plain data. Expressions are DuckDB's SQL over its table's columns, from a checked tree."""
+
+from functools import lru_cache
+from typing import NamedTuple
+
+from shoal.catalog.schema import Column, Schema, View
+from shoal.catalog.values import Table
+from shoal.editlog import record
+from shoal.expressions import duckdb_pool
+from shoal.storage.scan import key_models
+from shoal.types import column_types
+
+FORMAT_VERSION = 1
+COUNT, SUM, MIN, MAX = "count", "sum", "min", "max"
+UNION, IDS, DISTINCT = "union", "ids", "distinct"  # bitmaps: of bitmaps, of checked ids, and of any values
+TAG = Column(1, "tag", column_types.STRING)  # one item of an exploded list
+IS_REPEAT = Column(2, "is_repeat", column_types.BOOLEAN)  # the row's list had that item before
+_FIRST_ID = 3
+_MERGED_BY = {COUNT: key_models.SUM, SUM: key_models.SUM, MIN: key_models.MIN, MAX: key_models.MAX}
+
+
+class Key(NamedTuple):
+    sql: str
+    type: str
+    grain: str = ""  # of a time that has been truncated
+    of: str = ""  # that time
+
+
+class Measure(NamedTuple):
+    function: str
+    sql: str  # empty for count(*)
+    type: str
+    of: str = ""  # what it also counts distinctly
+    dictionary_id: int = 0
+
+
+class Recipe(NamedTuple):
+    sources: tuple[tuple[str, int], ...]  # the names that its SQL uses, with their columns' ids
+    conditions: tuple[str, ...]
+    keys: tuple[Key, ...]  # of a view without groups, all its columns
+    measures: tuple[Measure, ...]
+    is_grouped: bool
+    exploded: str = ""
+    separator: str = ""
+
+    def encode(self) -> bytes:
+        return record.encode((FORMAT_VERSION, *self))
+
+    @property
+    def key_columns(self) -> list[Column]:
+        return [Column(at, f"c{at}", key.type) for at, key in enumerate(self.keys, _FIRST_ID)]
+
+    @property
+    def measure_columns(self) -> list[Column]:
+        return [
+            Column(at, f"c{at}", each.type, aggregate=_MERGED_BY.get(each.function, key_models.BITMAP_UNION))
+            for at, each in enumerate(self.measures, _FIRST_ID + len(self.keys))
+        ]
+
+
+@lru_cache(maxsize=1024)
+def recipe_of(view: View) -> Recipe:
+    version, sources, conditions, keys, measures, *rest = record.decode(view.recipe)
+    record.require_version(version, FORMAT_VERSION, f"The view {view.name}")
+    return Recipe(sources, conditions, tuple(map(Key._make, keys)), tuple(map(Measure._make, measures)), *rest)
+
+
+def view_table(table: Table, view: View) -> Table:
+    """Its rows as a table. Groups are left for a query to merge; rows without groups merge as their table's do."""
+    recipe = recipe_of(view)
+    columns = [*(TAG, IS_REPEAT) * bool(recipe.exploded), *recipe.key_columns]
+    schema = Schema((*columns, *recipe.measure_columns), sort_by=tuple(each.id for each in columns))
+    if not recipe.is_grouped and table.schema.model != key_models.DUPLICATE:
+        ids = {duckdb_pool.quote(name): column_id for name, column_id in recipe.sources}
+        own = [table.schema.column(ids[key.sql]) for key in recipe.keys]
+        columns = [
+            new._replace(aggregate=old.aggregate, name=old.name if old.is_hidden else new.name)
+            for new, old in zip(columns, own, strict=True)
+        ]
+        keys = tuple(new.id for new, old in zip(columns, own, strict=True) if old.id in table.schema.sort_by)
+        schema = Schema(tuple(columns), model=table.schema.model, sort_by=keys)
+    elif not recipe.is_grouped:
+        schema = schema._replace(sort_by=tuple(each.id for each in columns if each.type != column_types.BITMAP)[:3])
+    return table._replace(id=view.id, schema=schema, group_id=0)

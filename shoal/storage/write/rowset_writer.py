@@ -1,0 +1,159 @@
+"""Turns a stream of rows into staged files: sort into runs, give users their slots, write a file per partition."""
+
+import random
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from shoal.catalog.edits import AppendDictionary, Rowset
+from shoal.catalog.schema import Column
+from shoal.catalog.snapshot import Snapshot
+from shoal.catalog.values import Group
+from shoal.editlog import disk
+from shoal.recovery.progress import Progress
+from shoal.scheduling.threads import run_fragments
+from shoal.storage.dictionary.slots import Dictionary, RecentKeys, segment_columns, segment_groups
+from shoal.storage.format import bloom
+from shoal.storage.format.layout import NO_SLOT, SLOT, stored_columns
+from shoal.storage.format.writer import row_groups, write_rowset
+from shoal.storage.partitions.details import Range
+from shoal.storage.partitions.router import Router, check_partition_count
+from shoal.storage.write import sorted_runs
+from shoal.storage.write.on_backend import Workshop
+from shoal.types.column_types import raw_values
+
+_SMALL_ROWS = 256
+_PARALLEL_ROWS = 20_000  # below this, starting threads costs more than they save
+
+
+def stage_file(
+    home: Workshop,
+    owner_id: int,
+    columns: tuple[Column, ...],
+    groups: Iterable[tuple[int, pa.Table]],
+    staged: list[Path],
+    filtered: Sequence[Column] = (),
+) -> Rowset | None:
+    """Write a file under a new id and add it to `staged`. Its folder has yet to be synced."""
+    rowset_id = home.reserve_ids()
+    with disk.writing(home.paths.data):
+        path = home.new_file_path(owner_id, rowset_id)
+    staged.append(path)
+    return write_rowset(path, rowset_id, columns, groups, filtered)
+
+
+def sync_folder(staged: list[Path]) -> None:
+    """Make the name of the newest staged file durable, and so those of all in its folder."""
+    with disk.writing(staged[-1].parent):
+        disk.sync(staged[-1].parent)
+
+
+def _chunks(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
+    gathered: list[pa.RecordBatch] = []
+    size_bytes = 0
+    for batch in batches:
+        if len(batch):
+            gathered.append(batch)
+            size_bytes += batch.nbytes
+        if size_bytes >= sorted_runs.RUN_BYTES:
+            yield pa.concat_batches(gathered)
+            gathered, size_bytes = [], 0
+    if gathered:
+        yield pa.concat_batches(gathered) if len(gathered) > 1 else gathered[0]
+
+
+class Stager:
+    """Call `read`, then `assign_slots` if the table has slots, then `write`."""
+
+    def __init__(
+        self, home: Workshop, router: Router, threads: int, progress: Progress, spill_folder: Path | None = None
+    ) -> None:
+        self._home, self._threads, self.progress = home, threads, progress
+        self.router, self._table = router, router.table
+        self._store = sorted_runs.RunStore(spill_folder or home.paths.root)
+
+    @property
+    def row_count(self) -> int:
+        return self._store.row_count
+
+    @property
+    def ranges(self) -> list[Range]:
+        return self._store.ranges
+
+    @property
+    def is_small(self) -> bool:
+        return self.row_count <= _SMALL_ROWS
+
+    def read(self, batches: Iterable[pa.RecordBatch]) -> None:
+        first = 0 if self._table.schema.bucket_by else random.randrange(self._table.buckets)  # spreads small loads
+
+        def sort(numbered: tuple[int, pa.RecordBatch]) -> sorted_runs.Run:
+            return sorted_runs.sort_run(numbered[1], numbered[0], self.router)
+
+        for run in run_fragments(sort, enumerate(_chunks(batches), first), self._threads):
+            self._store.add(run)
+            check_partition_count(len(self._store.ranges), self._table)
+            self.progress("Reading rows", self.row_count, None)
+        self._store.finish()
+        if self.row_count < _PARALLEL_ROWS:
+            self._threads = 1
+
+    def assign_slots(
+        self, snapshot: Snapshot, group: Group, recent: RecentKeys | None, staged: list[Path]
+    ) -> AppendDictionary | None:
+        """The slots hold only if the edit that this returns is committed."""
+        dictionary = Dictionary(self._home.paths, snapshot, group, recent if self.is_small else None)
+        key = self._table.schema.key_columns[0].name
+
+        def assign(bucket: int) -> pa.Table:
+            cells = list(self._store.cells(bucket))
+            encoded = pc.dictionary_encode(pa.chunked_array([run.rows.column(key)[span] for run, span in cells]))
+            slots, new_entries = dictionary.assign(bucket, encoded.chunks[-1].dictionary)
+            slots = np.append(slots, np.int32(NO_SLOT))
+            for (run, span), chunk in zip(cells, encoded.chunks, strict=True):
+                codes = chunk.indices.fill_null(len(slots) - 1) if chunk.null_count else chunk.indices
+                run.slots[span] = slots[raw_values(codes, np.int32)]
+            self._store.release(len(encoded))
+            return new_entries
+
+        def new_groups() -> Iterator[tuple[int, pa.Table]]:
+            buckets = self._store.buckets()
+            for done, entries in enumerate(run_fragments(assign, buckets, self._threads)):
+                yield from ((buckets[done], each) for each in segment_groups(entries))
+                self.progress("Giving users their slots", done + 1, len(buckets))
+
+        segment = stage_file(self._home, group.id, segment_columns(group), new_groups(), staged)
+        if segment is None:
+            return None
+        sync_folder(staged)
+        dictionary.note_staged(segment.id)
+        return AppendDictionary(group.id, dictionary.length, segment)
+
+    def write(self, staged: list[Path]) -> dict[Range, Rowset]:
+        ranges, columns = self._store.ranges, stored_columns(self._table)
+        filtered, written_rows = bloom.filtered_columns(self._table.schema), 0
+
+        def tablet_groups(bucket: int, within: Range) -> Iterator[tuple[int, pa.Table]]:
+            nonlocal written_rows
+            names = [column.name for column in columns]
+            pieces = (
+                pa.table(run.rows[span].columns + ([run.slots[span]] if SLOT in columns else []), names)
+                for run, span in self._store.cells(bucket, within)
+            )
+            for group in row_groups(pieces, self._table):
+                yield bucket, group
+                self._store.release(len(group))
+                written_rows += len(group)
+                self.progress("Writing rows", written_rows, self.row_count)
+
+        def write_partition(within: Range) -> Rowset | None:
+            groups = (each for bucket in self._store.buckets(within) for each in tablet_groups(bucket, within))
+            return stage_file(self._home, self._table.id, columns, groups, staged, filtered)
+
+        rowsets = list(run_fragments(write_partition, ranges, self._threads))
+        if rowsets:
+            sync_folder(staged)
+        return {each: rowset for each, rowset in zip(ranges, rowsets, strict=True) if rowset is not None}
