@@ -17,7 +17,7 @@ _BAR_WIDTH = 30
 
 
 def _read_statements(file: Path, database: str) -> list[tuple[str, str]]:
-    from shoal.sql.parsing import split_statements
+    from shoal.sql.parser.statements import split_statements
 
     try:
         texts = split_statements(file.read_text("utf-8-sig"))
@@ -85,8 +85,9 @@ def advise(
 ) -> None:
     """Propose materialized views for the queries that have been run."""
     from shoal.engine import Engine
-    from shoal.sql import advice, query_log
+    from shoal.sql import query_log
     from shoal.sql.session import Session
+    from shoal.sql.views import advisor as advice
 
     share = parse_quantity("--coverage", coverage.rstrip("% "), "80%")
     if not 0 < (share := share / 100 if share > 1 or "%" in coverage else share) <= 1:

@@ -40,7 +40,7 @@ def serve(
 ) -> None:
     """Serve a home to the clients of Doris: the MySQL protocol, Stream Load, metrics and a console."""
     try:
-        from shoal.server.run import serve as run
+        from shoal.server.serve import serve as run
     except ModuleNotFoundError as error:
         raise InputError(
             f"`shoal serve` needs the extra `server`, for {error.name}. Install Shoal as shoal[server]."

@@ -37,8 +37,8 @@ class Runner:
     def run(self, text: str) -> None:
         from shoal.cli.results import print_result
         from shoal.engine import Engine
-        from shoal.sql import statements
-        from shoal.sql.parsing import parse
+        from shoal.sql.parser import ast as statements
+        from shoal.sql.parser.statements import parse
         from shoal.sql.session import Session
 
         parsed = parse(text)
@@ -66,8 +66,8 @@ class RemoteRunner:
 
     def run(self, text: str) -> None:
         from shoal.cli.results import print_result
-        from shoal.sql import statements
-        from shoal.sql.parsing import parse
+        from shoal.sql.parser import ast as statements
+        from shoal.sql.parser.statements import parse
 
         for each in parse(text):
             rows = self._connection.sql(each.text, compute_group=self._choices[0], priority=self._choices[1])

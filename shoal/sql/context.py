@@ -19,10 +19,11 @@ from shoal.engine import Engine
 from shoal.expressions.functions.resolve import Calls
 from shoal.recovery.progress import Progress
 from shoal.scheduling.job import Job
-from shoal.sql import binding, rules
-from shoal.sql.execution import Run
-from shoal.sql.plan import Plan, Virtual
-from shoal.sql.statements import Name, Query
+from shoal.sql.executor.run import Run
+from shoal.sql.optimizer import rules
+from shoal.sql.parser.ast import Name, Query
+from shoal.sql.planner import bind
+from shoal.sql.planner.plan import Plan, Virtual
 from shoal.sql.variables import Variables
 
 Result = TypeVar("Result")
@@ -61,7 +62,7 @@ class Context:
 
     def plan(self, query: Query, snapshot: Snapshot, given: dict[str, Virtual] | None = None) -> Plan:
         self.snapshots.append(snapshot)
-        return rules.optimise(binding.bind(query, self, snapshot, given), self.variables.rules)
+        return rules.optimise(bind.bind(query, self, snapshot, given), self.variables.rules)
 
     def start(self, plan: Plan) -> Run:
         self.runs.append(Run(self.engine, plan, self.job, self.progress))

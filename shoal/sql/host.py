@@ -9,8 +9,8 @@ from shoal.editlog.errors import NotFoundError
 
 if TYPE_CHECKING:
     from shoal.sql.context import Context
-    from shoal.sql.execution import Run
-    from shoal.sql.parsing import Parsed
+    from shoal.sql.executor.run import Run
+    from shoal.sql.parser.statements import Parsed
 
 
 class Host:

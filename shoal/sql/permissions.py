@@ -6,9 +6,11 @@ from typing import assert_never
 from shoal.auth.users import ADMIN, EVERY_DATABASE, LOAD, OWNER, READ
 from shoal.catalog.state import GLOBAL_PREFIX
 from shoal.editlog.errors import AccessError
-from shoal.sql import changes, properties, system_tables
-from shoal.sql import statements as s
 from shoal.sql.context import Context
+from shoal.sql.ddl import properties
+from shoal.sql.dml import update_delete
+from shoal.sql.parser import ast as s
+from shoal.sql.show import information_schema
 
 _OF_THE_HOME = ("PROC", "CATALOG RECYCLE BIN", "BACKENDS", "FRONTENDS")
 
@@ -28,17 +30,17 @@ def _needs(context: Context, statement: s.Statement) -> Iterator[tuple[str | Non
                 "A statement from the network cannot write the server's files. Save the result in your client."
             )
         case s.Use(database):
-            yield from [(None, database)] * (database != system_tables.DATABASE)
+            yield from [(None, database)] * (database != information_schema.DATABASE)
         case s.Show(what, database, table):
             yield from [(ADMIN, EVERY_DATABASE)] * (what in _OF_THE_HOME)
             if table is not None:  # partitions are named after values
                 yield READ if "PARTITIONS" in what or what in ("CREATE TABLE", "DATA SKEW") else None, within(table)
-            elif what in s.SHOWN_OF_DATABASE and (database or context.database) != system_tables.DATABASE:
+            elif what in s.SHOWN_OF_DATABASE and (database or context.database) != information_schema.DATABASE:
                 yield None, database or context.database
         case s.Insert():
             yield LOAD, within(statement.table)
         case s.Change():
-            yield LOAD, within(changes.target_name(statement))
+            yield LOAD, within(update_delete.target_name(statement))
         case s.CreateTable():
             yield ADMIN, within(statement.name)
             yield from of_group(statement.properties.get(properties.COLOCATE, ""))

@@ -18,13 +18,16 @@ from shoal.engine import Engine
 from shoal.recovery.progress import Progress, silent
 from shoal.scheduling.compute_groups import find_group
 from shoal.scheduling.job import Job
-from shoal.sql import accounts, altering, changes, export, inserts, moving, objects, query_log, show, system_tables
-from shoal.sql import statements as s
+from shoal.sql import query_log
 from shoal.sql.context import Context
-from shoal.sql.explain import explain
+from shoal.sql.ddl import alter_table, create_drop, rebucket, users_and_groups
+from shoal.sql.dml import export, insert, update_delete
 from shoal.sql.host import Host
-from shoal.sql.parsing import Parsed, parse
+from shoal.sql.parser import ast as s
+from shoal.sql.parser.statements import Parsed, parse
 from shoal.sql.permissions import require_permission
+from shoal.sql.planner.explain import explain
+from shoal.sql.show import dispatch, information_schema
 from shoal.sql.variables import Variables
 from shoal.types.mysql_text import mysql_text
 
@@ -68,23 +71,23 @@ def _define(context: Context, statement: s.Defining) -> None:
 
     match statement:
         case s.CreateDatabase():
-            committing(lambda draft: objects.create_database(draft, statement))
+            committing(lambda draft: create_drop.create_database(draft, statement))
         case s.DropDatabase():
-            committing(lambda draft: objects.drop_database(draft, statement))
+            committing(lambda draft: create_drop.drop_database(draft, statement))
         case s.RenameDatabase(name, new_name):
             committing(lambda draft: draft.add(edits.RenameDatabase(draft.base.database_id(name), new_name)))
         case s.DropTable():
-            committing(lambda draft: objects.drop_table(context, draft, statement))
+            committing(lambda draft: create_drop.drop_table(context, draft, statement))
         case s.Truncate():
-            committing(lambda draft: objects.truncate(context, draft, statement))
+            committing(lambda draft: create_drop.truncate(context, draft, statement))
         case s.Recover():
-            committing(lambda draft: objects.recover(context, draft, statement))
+            committing(lambda draft: create_drop.recover(context, draft, statement))
         case s.Compact():
-            committing(lambda draft: objects.compact(context, draft, statement))
+            committing(lambda draft: create_drop.compact(context, draft, statement))
         case s.Alter():
-            altering.alter(context, statement)
+            alter_table.alter(context, statement)
         case s.Rebucket():
-            moving.rebucket(context, statement)
+            rebucket.rebucket(context, statement)
         case _:
             assert_never(statement)
     if isinstance(statement, s.Recover | s.Rebucket):
@@ -94,7 +97,7 @@ def _define(context: Context, statement: s.Defining) -> None:
 def _is_work(statement: s.Statement) -> bool:
     """What is not needs no turn in a queue, so that a busy server can still be looked at and steered."""
     if isinstance(statement, s.Query):
-        return any(each.db.lower() != system_tables.DATABASE for each in statement.tree.find_all(exp.Table))
+        return any(each.db.lower() != information_schema.DATABASE for each in statement.tree.find_all(exp.Table))
     is_filled = isinstance(statement, s.CreateTable) and statement.query is not None
     return is_filled or isinstance(
         statement, s.Insert | s.Change | s.Export | s.Explain | s.Alter | s.Rebucket | s.Compact
@@ -233,7 +236,7 @@ class Session:
             case s.Query():
                 raise AssertionError
             case s.Use(database):
-                if database not in (DEFAULT_DATABASE, system_tables.DATABASE):
+                if database not in (DEFAULT_DATABASE, information_schema.DATABASE):
                     self.engine.home.snapshot().database_id(database)
                 self.database = database
             case s.SetVariables(given):
@@ -246,21 +249,23 @@ class Session:
             case s.Explain():
                 return _explain(context, statement)
             case s.Show():
-                return show.show(context, self._host, statement)
+                return dispatch.show(context, self._host, statement)
             case s.Transact(verb):
                 self._transact(verb)
             case s.Kill(connection_id, is_query):
                 self._host.kill(context.user, connection_id, is_query=is_query)
             case s.ChangeUser() | s.Grant() | s.SetUserProperties() | s.ChangeComputeGroup():
-                accounts.administer(context, statement)
+                users_and_groups.administer(context, statement)
             case s.Export():
                 return export.export(context, statement)
             case s.Insert():
-                return _receipt_rows(inserts.insert(context, statement))
+                return _receipt_rows(insert.insert(context, statement))
             case s.Change():
-                return _receipt_rows(changes.change(context, statement))
+                return _receipt_rows(update_delete.change(context, statement))
             case s.CreateTable():
-                return _receipt_rows(context.retrying(lambda draft: objects.create_table(context, draft, statement)))
+                return _receipt_rows(
+                    context.retrying(lambda draft: create_drop.create_table(context, draft, statement))
+                )
             case _:
                 _define(context, statement)
         return _NOTHING

@@ -2,7 +2,7 @@
 
 from shoal.editlog.errors import InputError
 from shoal.scheduling.priority_queues import parse_priority
-from shoal.sql.rules import RULES
+from shoal.sql.optimizer.rules import RULES
 from shoal.types import time_zones
 
 _DEFAULTS = {

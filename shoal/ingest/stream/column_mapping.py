@@ -21,8 +21,8 @@ from shoal.expressions.functions.resolve import Calls
 from shoal.expressions.translate import Meaning
 from shoal.ingest.constraints import Completer, default_text
 from shoal.ingest.stream.decode import MAX_LISTED_COUNT, Block, complaint
-from shoal.server.stream.headers import LoadHeaders
-from shoal.sql.words import WordParser
+from shoal.server.http.stream_load_headers import LoadHeaders
+from shoal.sql.parser.base import WordParser
 from shoal.storage.partitions.router import NoPartitionError, Router
 from shoal.storage.scan.key_models import DELETE_SIGN, SEQUENCE, hidden_column
 from shoal.types import column_types, kinds

@@ -20,7 +20,7 @@ from shoal.expressions import duckdb_pool
 from shoal.expressions.checked import find_column, fold
 from shoal.ingest.sources.arrow import open_parquet
 from shoal.ingest.stream import split_kernels
-from shoal.server.stream.headers import SKIPPED_LINES, LoadHeaders
+from shoal.server.http.stream_load_headers import SKIPPED_LINES, LoadHeaders
 from shoal.types import column_types
 
 MAX_ROW_BYTES = 32 << 20

@@ -23,10 +23,10 @@ from shoal.server.mysql import login, rows
 from shoal.server.mysql.prepared import Prepared
 from shoal.server.mysql.wire import TooLargeError, Wire
 from shoal.server.service import Service, explain_failure
-from shoal.sql import statements
-from shoal.sql.create_text import identifier
-from shoal.sql.parsing import MAX_CHARACTERS, Parsed, count_parameters, parse
+from shoal.sql.parser import ast
+from shoal.sql.parser.statements import MAX_CHARACTERS, Parsed, count_parameters, parse
 from shoal.sql.session import Session, loggable_text
+from shoal.sql.show.create_table import identifier
 
 _LOGIN_SECONDS, _IDLE_SECONDS, _SEND_SECONDS = 10, 28_800, 300
 _MAX_PREPARED_COUNT, _MAX_PREPARED_BYTES = 4096, 4 * MAX_CHARACTERS
@@ -230,7 +230,7 @@ class Connection:
             self._service.frontend.engine() as self._session.engine,
             self._session.run(parsed, job_id=self._doing[1]) as reader,
         ):
-            if not reader.schema.names or not isinstance(parsed.statement, statements.Reading):
+            if not reader.schema.names or not isinstance(parsed.statement, ast.Reading):
                 receipts = reader.read_all().to_pylist()
                 self._ok(sum(each["rows"] for each in receipts if not each["duplicate"]), flags)
                 return

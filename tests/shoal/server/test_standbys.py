@@ -14,7 +14,7 @@ from shoal.editlog import failpoints
 from shoal.recovery.replication import read_marker, replicated_reader
 from shoal.server.service import Service
 from shoal.server.settings import Settings
-from shoal.sql.parsing import parse
+from shoal.sql.parser.statements import parse
 
 
 def test_a_home_moves_to_zookeeper_and_back_even_if_a_move_is_cut_short(tmp_path, zookeeper, cli):

@@ -19,7 +19,7 @@ import pytest
 from pydoris.doris_client import DorisClient
 
 from shoal.ingest.stream import decode
-from shoal.server.stream.headers import read_headers
+from shoal.server.http.stream_load_headers import read_headers
 
 EVERY_ROW = "SELECT * FROM t ORDER BY k, s"
 TWO = [(1, "a", date(2024, 1, 2)), (2, None, None)]

@@ -9,7 +9,8 @@ import pyarrow as pa
 import pytest
 
 from shoal import DamageError, InputError
-from shoal.sql import direct, execution
+from shoal.sql.executor import run
+from shoal.sql.optimizer import direct_read
 from shoal.storage.format import writer
 
 COLUMNS = ("k1", "k2", "d", "g", "v", "s")
@@ -242,8 +243,8 @@ def bag(rows):
 def test_rules_change_no_answer(db, rows, explain, monkeypatch, seed):
     rng = random.Random(seed)
     monkeypatch.setattr(writer, "_KEYED_GROUP_ROWS", 3)
-    monkeypatch.setattr(execution, "_ROWS_PER_THREAD", 50 if seed % 2 else 10**6)
-    monkeypatch.setattr(direct, "MIN_ROWS", 1 if seed % 3 else 10**6)
+    monkeypatch.setattr(run, "_ROWS_PER_THREAD", 50 if seed % 2 else 10**6)
+    monkeypatch.setattr(direct_read, "MIN_ROWS", 1 if seed % 3 else 10**6)
     hashed, key_type = rng.choice(["k1", "k1", "k1, k2"]), rng.choice(["INT", "VARCHAR(9)"])
     plain = duckdb.connect()
     for name in "abc":
@@ -340,7 +341,7 @@ def test_a_condition_is_dropped_only_if_every_row_read_meets_it(db, rows, explai
 
 
 def test_files_read_directly_keep_their_columns_through_renames_and_additions(db, rows, explain, monkeypatch):
-    monkeypatch.setattr(direct, "MIN_ROWS", 1)
+    monkeypatch.setattr(direct_read, "MIN_ROWS", 1)
     db.sql("CREATE TABLE t (k INT, a INT, b INT) DUPLICATE KEY(k); INSERT INTO t VALUES (0, 1, 2)")
     for change, expected in (
         ("ALTER TABLE t RENAME COLUMN a x; ALTER TABLE t RENAME COLUMN b a; ALTER TABLE t RENAME COLUMN x b", [(2, 1)]),
@@ -387,7 +388,7 @@ def test_bitmaps_of_slots_count_as_duckdb_does(db, pair, rows, explain, where, g
 
 
 def test_files_are_checked_before_duckdb_reads_them(db, pair, rows, explain, monkeypatch):
-    monkeypatch.setattr(direct, "MIN_ROWS", 1)
+    monkeypatch.setattr(direct_read, "MIN_ROWS", 1)
     db.sql("ALTER TABLE other ADD COLUMN `it's` DATE DEFAULT '2024-01-31', RENAME COLUMN note text")
     sql = "SELECT max(`it's`), count(DISTINCT text) FROM other"
     assert "reads the files itself" in explain(sql) and rows(sql) == [(date(2024, 1, 31), 3500)]

@@ -1,0 +1,1 @@
+"""The HTTP routes: Doris's, Shoal's own, the console and the metrics."""

@@ -1,0 +1,185 @@
+"""The HTTP calls of Doris's clients."""
+
+import time
+from contextlib import ExitStack
+from typing import Any
+
+from starlette.responses import JSONResponse, PlainTextResponse, Response
+
+from shoal.auth import users
+from shoal.auth.users import User
+from shoal.catalog.values import Receipt, Transaction
+from shoal.editlog import failpoints
+from shoal.editlog.errors import InputError, NotFoundError, UnavailableError
+from shoal.editlog.logging import get_logger
+from shoal.engine import Engine
+from shoal.ingest.stream import loads
+from shoal.server.http.call import Call, LoginError, Redirect, retry_header
+from shoal.server.http.stream_load import PREFIX, Attempt, LabelClashError, StreamLoads
+from shoal.server.http.stream_load_headers import PRIORITY_LANE_SECONDS, read_headers
+from shoal.server.service import Service, explain_failure
+
+_REDIRECTED = "redirected"
+_log = get_logger("load")
+
+
+def _enveloped(content: Any) -> Response:
+    return JSONResponse({"msg": "success", "code": 0, "data": content, "count": 0})
+
+
+def _expects_redirect(call: Call) -> bool:
+    """A frontend of Doris answers 307, and some clients insist. Python's requests cannot send a stream twice."""
+    is_unrepeatable = "transfer-encoding" in call.headers and call.headers.get("user-agent", "").startswith(
+        "python-requests"
+    )
+    return "expect" in call.headers and _REDIRECTED not in call.request.query_params and not is_unrepeatable
+
+
+class DorisApi:
+    def __init__(self, service: Service) -> None:
+        self._service, self._loads = service, StreamLoads(service.settings.max_body_bytes)
+
+    async def stream_load(self, call: Call) -> Response:
+        database, table = (call.request.path_params[each] for each in ("db", "table"))
+        attempts: list[Attempt] = []
+        size_bytes, received = 0, call.started
+        outcome: Receipt | Transaction | None = None
+
+        def begin(engine: Engine, user: User) -> Receipt | None:
+            if engine.home.read_only or _expects_redirect(call):
+                base = (
+                    self._service.frontend.leader_url()
+                    if engine.home.read_only
+                    else str(call.request.base_url).rstrip("/")
+                )
+                raise Redirect(f"{base}{call.request.scope['raw_path'].decode()}?{_REDIRECTED}=1")
+            user.require(users.LOAD, database)
+            headers = read_headers(call.headers)
+            priority = call.headers.get("priority") or (
+                "P1" if headers.timeout_seconds < PRIORITY_LANE_SECONDS else None
+            )
+            demand = users.make_demand(user, call.headers.get("compute_group"), priority, headers.timeout_seconds)
+            attempts.append(Attempt(database, table, headers, engine.new_job(demand, call.id)))
+            call.doing, call.cancel = f"Stream Load {headers.label} into {database}.{table}", attempts[0].job.cancel
+            _log.info("load started", id=call.id, label=headers.label, table=f"{database}.{table}", user=user.name)
+            return self._loads.begin(engine, attempts[0])
+
+        def finish(engine: Engine, user: User) -> Receipt | Transaction:
+            if engine.home.read_only:
+                raise UnavailableError("This frontend is no longer the leader. Nothing was committed; try again.")
+            return self._loads.run(engine, attempts[0], body)
+
+        failure: dict[str, Any] = {}
+        try:
+            with ExitStack() as stack:
+                stack.callback(lambda: self._loads.end(attempts[0]) if attempts else None)
+                if (outcome := await call.run(begin)) is None:
+                    body = stack.enter_context(
+                        await call.receive(self._service.settings.max_body_bytes, attempts[0].job.check)
+                    )
+                    size_bytes, received = body.tell(), time.monotonic()
+                    outcome = await call.run(finish)
+        except (Redirect, LoginError):
+            raise
+        except Exception as error:
+            failure = {
+                "Status": "Fail",
+                "Message": PREFIX + explain_failure(error, call.id),
+                "headers": retry_header(error),
+            }
+            if isinstance(error, LabelClashError):
+                failure |= {"Status": "Label Already Exists", "ExistingJobStatus": error.job_status, "TxnId": -1}
+        return self._reply(call, attempts, outcome, failure, size_bytes, received)
+
+    def _reply(
+        self,
+        call: Call,
+        attempts: list[Attempt],
+        outcome: Any,
+        failure: dict[str, Any],
+        size_bytes: int,
+        received: float,
+    ) -> Response:
+        headers, seconds = failure.pop("headers", {}), time.monotonic() - call.started
+        reply = {
+            "TxnId": -1,
+            "Label": call.headers.get("label", ""),
+            "TwoPhaseCommit": call.headers.get("two_phase_commit", "false").lower(),
+        }
+        if attempts:
+            reply = loads.reply(attempts[0], outcome, size_bytes, (received - call.started, seconds))
+            if reasons := attempts[0].tally.reasons:
+                reply["ErrorURL"] = (
+                    f"{call.request.base_url}api/_load_error_log?file={self._loads.keep_error_log(reasons)}"
+                )
+        reply |= failure
+        names = {
+            "id": call.id,
+            "user": call.user_name,
+            "table": "{db}.{table}".format(**call.request.path_params),
+            "label": reply["Label"],
+        }
+        # Why a load failed may quote its rows, which a log should not keep.
+        self._service.note_load(
+            names | {"status": reply["Status"], "rows": reply.get("NumberLoadedRows", 0), "seconds": round(seconds, 3)}
+        )
+        failpoints.reach("server.before_reply")
+        return JSONResponse(reply, headers=headers)
+
+    async def second_phase(self, call: Call) -> Response:
+        database, operation = call.request.path_params["db"], call.headers.get("txn_operation", "").lower()
+        number, label = call.headers.get("txn_id", ""), call.headers.get("label")
+
+        def work(engine: Engine, user: User) -> dict[str, str]:
+            user.require(users.LOAD, database)
+            if operation not in ("commit", "abort") or not (
+                (number.isdecimal() and len(number) < 20) or (label and not number)
+            ):
+                raise InputError("Give the header txn_operation: commit or abort, with txn_id or label.")
+            return self._loads.second_phase(
+                engine, database, int(number) if number else str(label), is_commit=operation == "commit"
+            )
+
+        try:
+            reply = {"status": "Success"} | await call.run(work, writes=True)
+        except (Redirect, LoginError):
+            raise
+        except Exception as error:
+            reply = {"status": "Fail", "msg": PREFIX + explain_failure(error, call.id)}
+        _log.info(
+            "second phase",
+            id=call.id,
+            operation=operation[:10],
+            transaction=number[:20] or label,
+            status=reply["status"],
+        )
+        failpoints.reach("server.before_reply")
+        return JSONResponse(reply)
+
+    async def load_state(self, call: Call) -> Response:
+        def work(engine: Engine, user: User) -> str:
+            user.require(None, database := call.request.path_params["db"])
+            return self._loads.state(engine, database, call.request.query_params.get("label", ""))
+
+        return _enveloped(await call.run(work))
+
+    async def schema(self, call: Call) -> Response:
+        def work(engine: Engine, user: User) -> dict[str, Any]:
+            user.require(None, call.request.path_params["db"])
+            if "." in call.request.path_params["table"]:
+                raise NotFoundError("A table's name has no dot.")
+            return loads.table_schema(engine.home.snapshot().table("{db}.{table}".format(**call.request.path_params)))
+
+        return _enveloped(await call.run(work))
+
+    async def backends(self, call: Call) -> Response:
+        """Loads come to the frontend, whoever computes."""
+        await call.run(lambda engine, user: None)
+        url = call.request.url
+        return _enveloped({"backends": [{"ip": url.hostname, "http_port": url.port, "is_alive": True}]})
+
+    async def error_log(self, call: Call) -> Response:
+        """Connectors fetch it without logging in. Its name is known only to whoever sent the rows."""
+        if (text := self._loads.error_logs.get(call.request.query_params.get("file", ""))) is None:
+            raise NotFoundError("There is no such error log. Only those of the latest loads are kept, until a restart.")
+        return PlainTextResponse(text)

@@ -1,0 +1,269 @@
+"""What `shoal.connect` calls. A body is a line of JSON, and then the files that the line lists."""
+
+import gzip
+import json
+import shutil
+import tempfile
+import time
+import zlib
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import asdict
+from decimal import Decimal
+from pathlib import Path
+from typing import IO, Any
+
+import pyarrow as pa
+from starlette.responses import JSONResponse, Response, StreamingResponse
+
+from shoal.api.ab import analyse
+from shoal.auth import users
+from shoal.auth.users import User
+from shoal.catalog.schema import check_name, split_table_name
+from shoal.catalog.state import GLOBAL_PREFIX
+from shoal.editlog import disk
+from shoal.editlog.errors import InputError, ShoalError
+from shoal.engine import Engine
+from shoal.ingest.options import LoadOptions
+from shoal.ingest.sources.archives import ZIP_MAGIC, open_archive
+from shoal.ingest.sources.base import ReadOptions
+from shoal.ingest.sources.file import GZIP_MAGIC
+from shoal.ingest.sources.find import FoundFile
+from shoal.ingest.stream.decode import too_large
+from shoal.recovery.progress import silent
+from shoal.scheduling.job import Job
+from shoal.server.http.call import Call, spooled_file
+from shoal.sql.parser.statements import MAX_CHARACTERS, parse
+from shoal.sql.session import Session, loggable_text
+
+_MAX_LINE_BYTES = 8 * MAX_CHARACTERS  # JSON may take six bytes for a character
+_SOURCES = ("assignments", "events", "users")
+_PIECE_BYTES = 1 << 20
+
+
+def _read_line(body: IO[bytes]) -> dict[str, Any]:
+    body.seek(0)
+    try:
+        return dict(
+            json.loads(
+                body.readline(_MAX_LINE_BYTES),
+                object_hook=lambda each: Decimal(each["$decimal"]) if "$decimal" in each else each,
+            )
+        )
+    except (ValueError, TypeError, ArithmeticError, RecursionError):
+        raise InputError(
+            "The request is not one that this version of Shoal sends. Use the same version as the server."
+        ) from None
+
+
+def _check_inflated(upload: FoundFile, most_bytes: int, job: Job) -> int:
+    """Returns the bytes that it will add to the disk: a zip is unpacked, while gzip is read as a stream."""
+    size_bytes = 0
+
+    def count(more_bytes: int) -> None:
+        nonlocal size_bytes
+        job.check()
+        if (size_bytes := size_bytes + more_bytes) > most_bytes:
+            raise too_large(most_bytes)
+
+    def count_gzipped(file: IO[bytes]) -> None:
+        is_gzipped = file.read(len(GZIP_MAGIC)) == GZIP_MAGIC
+        file.seek(0)
+        with suppress(OSError, EOFError, zlib.error), gzip.open(file) as inflated:  # the reader says what is wrong
+            while is_gzipped and (piece := inflated.read(_PIECE_BYTES)):
+                count(len(piece))
+
+    with upload.path.open("rb") as file:
+        if file.read(len(ZIP_MAGIC)) != ZIP_MAGIC:
+            file.seek(0)
+            count_gzipped(file)
+            return 0
+    with open_archive(upload) as archive:
+        for member in archive.infolist():
+            count(member.file_size)
+            with archive.open(member) as inner:
+                count_gzipped(inner)
+        return sum(member.file_size for member in archive.infolist())
+
+
+def _as_found(path: Path, listed: dict[str, Any]) -> FoundFile:
+    """The client's folders give the partition columns and the name. They are never part of a path here."""
+    folders, above_count = tuple(map(str, listed.get("folders", ()))), int(listed.get("above_count", 0))
+    sheet = listed.get("sheet") and "".join(filter(str.isprintable, listed["sheet"]))[:100]
+    name, passed_over = "/".join((*folders[above_count:], path.name)), tuple(map(str, listed.get("passed_over", ())))
+    return FoundFile(path, name, sheet, folders, above_count, passed_over=passed_over)
+
+
+@contextmanager
+def _unpacked(
+    call: Call, engine: Engine, job: Job, body: IO[bytes], listed: list[dict[str, Any]]
+) -> Iterator[list[Any]]:
+    """Each file as a `FoundFile`, and each frame as a table. Errors name them as the client does."""
+    parent = job.dispatcher.data if job.dispatcher else engine.home.paths.root
+    with disk.writing(parent), tempfile.TemporaryDirectory(prefix="shoal-scratch-upload-", dir=parent) as folder:
+        sources: list[Any] = []
+        most_bytes, unzipped_bytes = call.service.settings.max_body_bytes, 0
+        for at, each in enumerate(listed):
+            path = Path(
+                folder, str(at), "".join(filter(str.isprintable, Path(each["name"]).name))[-100:].strip(".") or "file"
+            )
+            path.parent.mkdir()
+            with path.open("wb") as file:
+                for done in range(0, each["bytes"], _PIECE_BYTES):
+                    if not (piece := body.read(min(_PIECE_BYTES, each["bytes"] - done))):
+                        raise InputError("The request ends before its files do. Send it again.")
+                    file.write(piece)
+            upload = _as_found(path, each)
+            unzipped_bytes += _check_inflated(upload, most_bytes, job)
+            if unzipped_bytes > most_bytes:
+                raise too_large(most_bytes)
+            sources.append(pa.ipc.open_stream(pa.memory_map(str(path))).read_all() if each["is_frame"] else upload)
+            if each["is_frame"]:
+                sources[-1].validate(full=True)
+        try:
+            yield sources
+        except ShoalError as error:
+            error.args = (_as_the_client_names(str(error), folder, len(listed)),)
+            raise
+
+
+def _as_the_client_names(text: str, folder: object, count: int) -> str:
+    for at in range(count):
+        text = text.replace(f"{folder}/{at}/", "")
+    return text
+
+
+def _require_load(engine: Engine, user: User, name: str, group: str = "") -> None:
+    database, table = split_table_name(name)
+    check_name("database", database)
+    user.require(users.LOAD, database)
+    if engine.home.snapshot().find_table(f"{database}.{table}") is None:
+        user.require(users.ADMIN, users.EVERY_DATABASE if group.startswith(GLOBAL_PREFIX) else database)
+
+
+async def _handle(
+    call: Call, work: Callable[[Engine, User, dict[str, Any], IO[bytes]], Response], *, writes: bool = False
+) -> Response:
+    await call.run(lambda engine, user: None, writes=writes)  # nobody unknown gets to fill the disk
+    with await call.receive(call.service.settings.max_body_bytes) as body:
+        return await call.run_while_wanted(
+            lambda engine, user: work(engine, user, _read_line(body), body), writes=writes
+        )
+
+
+def _new_job(call: Call, engine: Engine, user: User, asked: dict[str, Any], most_seconds: float | None) -> Job:
+    seconds = min(filter(None, (asked.get("timeout"), most_seconds)), default=None)
+    job = engine.new_job(users.make_demand(user, asked.get("compute_group"), asked.get("priority"), seconds), call.id)
+    call.cancel = job.cancel
+    return job
+
+
+def _streamed(file: IO[bytes]) -> Iterator[bytes]:
+    with file:
+        file.seek(0)
+        while piece := file.read(_PIECE_BYTES):
+            yield piece
+
+
+async def sql(call: Call) -> Response:
+    """The session is the client's, and travels with each call. The result is whole before any of it is sent."""
+
+    def work(engine: Engine, user: User, asked: dict[str, Any], body: IO[bytes]) -> Response:
+        session, most_bytes = Session(engine, call.service, user.name), call.service.settings.max_body_bytes
+        session.database, call.cancel = asked["database"], session.cancel
+        session.variables.update(asked["variables"])
+        file = spooled_file(engine.home.paths.root)
+        pa.ipc.new_stream(file, pa.schema([])).close()
+        for parsed in parse(asked["sql"], asked["parameters"]):
+            call.doing, choices = (
+                loggable_text(parsed)[:1000],
+                (asked["compute_group"], asked["priority"], asked["timeout"]),
+            )
+            file.seek(0)
+            file.truncate()
+            with (
+                session.run(parsed, silent, choices, call.id) as reader,
+                disk.writing("the result"),
+                pa.ipc.new_stream(file, reader.schema) as writer,
+            ):
+                for batch in reader:
+                    writer.write_batch(batch)
+                    if file.tell() > most_bytes:
+                        raise InputError(
+                            "The result is too large for this call. Fetch it in parts, or with a MySQL client."
+                        )
+        state = json.dumps({"database": session.database, "variables": session.variables.changed()})
+        headers = {"X-Shoal-Session": state, "Content-Length": str(file.tell())}
+        return StreamingResponse(_streamed(file), headers=headers, media_type="application/vnd.apache.arrow.stream")
+
+    return await _handle(call, work)
+
+
+async def load(call: Call) -> Response:
+    def work(engine: Engine, user: User, asked: dict[str, Any], body: IO[bytes]) -> Response:
+        options = LoadOptions(**asked["options"] | {"bucket_by": tuple(asked["options"]["bucket_by"])})
+        _require_load(engine, user, asked["table"], options.colocate_with or "")
+        call.doing, job, receipt = f"load into {asked['table']}", _new_job(call, engine, user, asked, None), None
+        try:
+            with engine.admitted(job), _unpacked(call, engine, job, body, asked["files"]) as sources:
+                excluded, progress = tuple(asked.get("exclude", ())), job.watching(silent)
+                reading = ReadOptions(
+                    asked["decimal"], asked["date_order"], excluded_columns=excluded, progress=progress
+                )
+                receipt = engine.load(asked["table"], sources, options, reading, job)
+            return Response(json.dumps(asdict(receipt)))
+        finally:
+            entry = {"id": call.id, "user": user.name, "table": asked["table"], "label": receipt and receipt.label}
+            outcome = {"status": "Success" if receipt else "Fail", "rows": receipt.rows if receipt else 0}
+            call.service.note_load(entry | outcome | {"seconds": round(time.monotonic() - call.started, 3)})
+
+    return await _handle(call, work, writes=True)
+
+
+async def ab(call: Call) -> Response:
+    """An input is a table or an upload. No text from the client is ever taken for a path."""
+
+    def work(engine: Engine, user: User, asked: dict[str, Any], body: IO[bytes]) -> Response:
+        def source(given: str | int) -> Any:
+            if isinstance(given, int):
+                return uploads[given]
+            user.require(users.READ, split_table_name(given)[0])
+            return engine.home.snapshot().table(given)
+
+        options = {key: value for key, value in asked["options"].items() if key not in (*_SOURCES, "html", "home")}
+        if options.get("into") is not None:
+            call.require_leader(engine)
+            _require_load(engine, user, options["into"])
+        call.doing, job = "ab", _new_job(call, engine, user, asked, call.service.max_seconds)
+        with engine.admitted(job), _unpacked(call, engine, job, body, asked["files"]) as uploads:
+            sources = {key: list(map(source, own)) for key, own in asked["sources"].items() if key in _SOURCES}
+            result = analyse(options | sources, engine, job, silent)
+        call.service.metrics.note_query("AB", time.monotonic() - call.started, has_failed=False)
+        return Response(json.dumps(vars(result)), media_type="application/json")
+
+    return await _handle(call, work)
+
+
+async def checkpoint(call: Call) -> Response:
+    def work(engine: Engine, user: User) -> int:
+        user.require(users.ADMIN)
+        return engine.home.checkpoint()
+
+    return JSONResponse({"position": await call.run(work, writes=True)})
+
+
+async def digest(call: Call) -> Response:
+    """Of this frontend's own catalog. Frontends at one position must agree on it."""
+
+    def work(engine: Engine, user: User) -> dict[str, object]:
+        user.require(users.ADMIN)
+        return {"position": (snapshot := engine.home.snapshot()).position, "digest": snapshot.digest()}
+
+    return JSONResponse(await call.run(work))
+
+
+def remove_leftovers(root: Path) -> None:
+    """Of a server that was killed. Another frontend's uploads are younger."""
+    for folder in (*root.glob("shoal-scratch-upload-*"), *root.glob("data/shoal-scratch-upload-*")):
+        if time.time() - folder.stat().st_mtime > 86_400:
+            shutil.rmtree(folder, ignore_errors=True)

@@ -1,0 +1,312 @@
+"""A Stream Load from its label to its reply, and its second phase. Doris's connectors match these texts."""
+
+import secrets
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from itertools import chain
+from typing import IO, Any
+
+import pyarrow as pa
+
+from shoal.catalog.apply.loads import prepared_load
+from shoal.catalog.values import Receipt, Status, Table, Transaction
+from shoal.editlog.errors import (
+    AlreadyExistsError,
+    ConflictError,
+    InputError,
+    LabelError,
+    NotFoundError,
+    TransactionAbortedError,
+)
+from shoal.engine import Engine
+from shoal.ingest.stream import decode
+from shoal.ingest.stream.column_mapping import Mapping, Tally
+from shoal.ingest.stream.group_commit import Load, SharedCommits, commit_rows
+from shoal.recovery.progress import silent
+from shoal.scheduling.job import Job
+from shoal.scheduling.threads import run_fragments
+from shoal.server.http.stream_load_headers import LoadHeaders
+from shoal.storage.partitions import dynamic
+from shoal.storage.partitions.details import find_partitions
+from shoal.storage.partitions.router import Router
+
+PREFIX = "errCode = 2, detailMessage = "
+_SMALL_BYTES = 1 << 20
+_MAX_ATTEMPTS, _MAX_LOG_COUNT = 10, 500
+
+
+class LabelClashError(LabelError):
+    def __init__(self, label: str, transaction_id: int, state: str) -> None:
+        super().__init__(f"Label [{label}] has already been used, relate to txn [{transaction_id}], status [{state}].")
+        self.job_status = {"PREPARE": "RUNNING", "VISIBLE": "FINISHED"}.get(state, state)
+
+
+@dataclass
+class Attempt:
+    database: str
+    table: str
+    headers: LoadHeaders
+    job: Job
+    transaction_id: int = -1
+    tally: Tally = field(default_factory=Tally)
+    write_seconds: float = 0.0
+
+
+def state_of(transaction: Transaction, now_ms: int) -> str:
+    if transaction.status == Status.PREPARED:
+        return "PRECOMMITTED" if transaction.until_ms > now_ms else "ABORTED"
+    return "VISIBLE" if transaction.status == Status.COMMITTED else "ABORTED"
+
+
+class StreamLoads:
+    def __init__(self, max_body_bytes: int) -> None:
+        self._max_body_bytes, self._shared, self._lock = max_body_bytes, SharedCommits(), threading.Lock()
+        self._running: dict[tuple[str, str], Attempt] = {}
+        self.error_logs: dict[str, str] = {}  # the latest, by a name that cannot be guessed
+
+    def keep_error_log(self, reasons: list[str]) -> str:
+        with self._lock:
+            self.error_logs[name := secrets.token_hex(16)] = "\n".join(reasons) + "\n"
+            if len(self.error_logs) > _MAX_LOG_COUNT:
+                del self.error_logs[next(iter(self.error_logs))]
+        return name
+
+    def _require_free(self, engine: Engine, database: str, label: str) -> None:
+        holder = engine.home.snapshot().find_label(label, database)
+        if holder and (state := state_of(holder, engine.home.now_ms())) != "ABORTED":
+            raise LabelClashError(label, holder.id, state)
+
+    def begin(self, engine: Engine, attempt: Attempt) -> Receipt | None:
+        """Holds its label until `end`. Returns the winner's receipt if its task is done."""
+        snapshot, key = engine.home.snapshot(), (attempt.database, attempt.headers.label)
+        if receipt := snapshot.task_receipt(
+            snapshot.table(f"{attempt.database}.{attempt.table}"), attempt.headers.task_key
+        ):
+            return receipt
+        attempt.transaction_id = engine.home.reserve_ids()
+        with self._lock:
+            self._require_free(engine, *key)
+            if (holder := self._running.setdefault(key, attempt)) is not attempt:
+                raise LabelClashError(key[1], holder.transaction_id, "PREPARE")
+        return None
+
+    def end(self, attempt: Attempt) -> None:
+        with self._lock:
+            if self._running.get(key := (attempt.database, attempt.headers.label)) is attempt:
+                del self._running[key]
+
+    def run(self, engine: Engine, attempt: Attempt, body: IO[bytes]) -> Receipt | Transaction:
+        attempts_left = _MAX_ATTEMPTS
+        with engine.admitted(attempt.job):
+            while True:
+                try:
+                    return self._load(engine, attempt, body)
+                except LabelError:
+                    self._require_free(engine, attempt.database, attempt.headers.label)
+                    raise
+                except (ConflictError, AlreadyExistsError):
+                    if not (attempts_left := attempts_left - 1):
+                        raise
+                    attempt.transaction_id = engine.home.reserve_ids()
+
+    def _batches(self, engine: Engine, attempt: Attempt, router: Router, file: IO[bytes]) -> Iterator[pa.RecordBatch]:
+        headers, tally = attempt.headers, attempt.tally
+        mapping = Mapping(headers, router, engine.loader.completer(router.table), engine.home.now_ms())
+        try:
+            body = decode.Body(file, headers.codec, self._max_body_bytes)
+            if headers.format == "json":
+                blocks = decode.read_json(body, headers, mapping.names, mapping.defaulted)
+            else:
+                blocks = (decode.read_csv if headers.format.startswith("csv") else decode.read_typed)(
+                    body, headers, mapping.names
+                )
+            for batch, own in run_fragments(lambda read: mapping.rows(read()), blocks, engine.threads):
+                attempt.job.check()
+                tally.add(own)
+                yield from filter(None, [batch])
+        except (OSError, pa.ArrowException) as error:
+            raise InputError(
+                f"The body cannot be read: {str(error).splitlines()[0][:200]}. Check format and compress_type."
+            ) from error
+        if tally.filtered > headers.max_filter_ratio * (tally.filtered + tally.loaded) + 1e-9:
+            raise InputError(
+                f"[DATA_QUALITY_ERROR]too many filtered rows: {tally.filtered:,} of {tally.filtered + tally.loaded:,}. "
+                f"Correct them, or allow some with max_filter_ratio. The first: {tally.reasons[0][:300]}"
+            )
+
+    def _load(self, engine: Engine, attempt: Attempt, body: IO[bytes]) -> Receipt | Transaction:
+        home, headers, attempt.tally = engine.home, attempt.headers, Tally()
+        home.require_writable()
+        dynamic.refresh(home, home.snapshot().table(name := f"{attempt.database}.{attempt.table}"))
+        table = (snapshot := home.snapshot()).table(name)
+        only = (
+            find_partitions(snapshot, table, headers.partitions, are_temporary=headers.are_temporary)
+            if headers.partitions
+            else None
+        )
+        seconds = headers.prepared_seconds if headers.is_two_phase else None
+        load = Load(engine, table, attempt.transaction_id, headers.label, headers.task_key, seconds, only)
+        batches, first, started = (
+            self._batches(engine, attempt, Router(table, snapshot, only), body),
+            [],
+            time.perf_counter(),
+        )
+        try:
+            for batch in batches:
+                first.append(batch)
+                if sum(each.nbytes for each in first) > _SMALL_BYTES:
+                    break
+            else:
+                if seconds is None and only is None and not headers.task_key:
+                    return self._shared.commit(load, first)
+            return commit_rows(load, chain(first, batches), attempt.job.watching(silent))
+        finally:
+            attempt.write_seconds = time.perf_counter() - started
+
+    def state(self, engine: Engine, database: str, label: str) -> str:
+        if holder := engine.home.snapshot().find_label(label, database):
+            return state_of(holder, engine.home.now_ms())
+        if (database, label) in self._running:
+            return "PREPARE"
+        return "ABORTED" if _ended_under(engine, database, label) else "UNKNOWN"
+
+    def second_phase(self, engine: Engine, database: str, wanted: int | str, *, is_commit: bool) -> dict[str, str]:
+        """`wanted` is an id or a label."""
+        transaction = _find(engine, database, wanted)
+        with self._lock:
+            running = [
+                each
+                for (own, label), each in self._running.items()
+                if own == database and wanted in (label, each.transaction_id)
+            ]
+        if running and (transaction is None or transaction.status in (Status.ABORTED, Status.EXPIRED)):
+            if is_commit:
+                raise InputError(f"transaction [{running[0].transaction_id}] is prepare, not pre-committed.")
+            running[0].job.cancel("The load was aborted: User Abort.")
+            return {"msg": f"transaction [{running[0].transaction_id}] abort successfully."}
+        if transaction is None:
+            raise NotFoundError(f"transaction [{wanted}] not found")
+        with _in_doris_words(engine, transaction, is_commit=is_commit):
+            if is_commit:
+                return _commit(engine, transaction)
+            if state_of(transaction, engine.home.now_ms()) != "PRECOMMITTED":
+                raise InputError
+            engine.home.abort(transaction)
+            return {"msg": f"transaction [{transaction.id}] abort successfully."}
+
+
+def _commit(engine: Engine, transaction: Transaction) -> dict[str, str]:
+    snapshot = engine.home.snapshot()
+    is_prepared = transaction.status == Status.PREPARED == snapshot.transaction(transaction.id).status
+    load = prepared_load(snapshot.state, transaction.id)[1] if is_prepared else None
+    receipt = engine.home.commit(transaction)
+    if receipt.duplicate and not transaction.task_key:
+        raise InputError
+    if load is not None and not receipt.duplicate:
+        engine.loader.announce([load])
+    done = f"transaction [{transaction.id}] commit successfully."
+    if receipt.duplicate:
+        done = f"The task was done by transaction [{receipt.transaction_id}], so nothing was added."
+    own = {
+        "txn_id": receipt.transaction_id,
+        "label": receipt.label,
+        "rows": receipt.rows,
+        "duplicate": str(receipt.duplicate).lower(),
+    }
+    return {"msg": done} | {key: str(value) for key, value in own.items() if transaction.task_key}
+
+
+@contextmanager
+def _in_doris_words(engine: Engine, transaction: Transaction, *, is_commit: bool) -> Iterator[None]:
+    try:
+        yield
+    except ConflictError as error:  # it never can be committed
+        engine.home.abort(transaction)
+        raise TransactionAbortedError(
+            f"transaction [{transaction.id}] is already aborted. abort reason: {error}"
+        ) from None
+    except InputError:
+        with suppress(NotFoundError):
+            transaction = engine.home.snapshot().transaction(transaction.id)
+        state = state_of(transaction, engine.home.now_ms())
+        if state == "PRECOMMITTED":
+            raise
+        reason = "User Abort" if transaction.status == Status.ABORTED else "timeout by txn manager"
+        visible = "visible, not pre-committed." if is_commit else "VISIBLE, could not abort."
+        ending = visible if state == "VISIBLE" else f"aborted. abort reason: {reason}"
+        raise InputError(f"transaction [{transaction.id}] is already {ending}") from None
+
+
+def _is_within(engine: Engine, transaction: Transaction, database: str) -> bool:
+    snapshot = engine.home.snapshot()
+    return (
+        row := snapshot.state.table_row(transaction.table_id)
+    ) is not None and row.database_id == snapshot.find_database_id(database)
+
+
+def _ended_under(engine: Engine, database: str, label: str) -> Transaction | None:
+    """The latest load of two phases that gave the label up."""
+    snapshot = engine.home.snapshot()
+    rows = snapshot.state.transactions.scan()
+    ended = map(snapshot.transaction, rows["id"][rows["status"] >= Status.ABORTED][::-1][:10_000].tolist())
+    return next((each for each in ended if each.label == label and _is_within(engine, each, database)), None)
+
+
+def _find(engine: Engine, database: str, wanted: int | str) -> Transaction | None:
+    snapshot = engine.home.snapshot()
+    if isinstance(wanted, int):
+        with suppress(NotFoundError):
+            return found if _is_within(engine, found := snapshot.transaction(wanted), database) else None
+        return None
+    if holder := snapshot.find_label(wanted, database):
+        return _find(engine, database, holder.id) or holder
+    return _ended_under(engine, database, wanted)
+
+
+def reply(
+    attempt: Attempt, outcome: Receipt | Transaction | None, size_bytes: int, seconds: tuple[float, float]
+) -> dict[str, Any]:
+    """`seconds` are those of receiving, and of it all."""
+    tally, is_loser = attempt.tally, isinstance(outcome, Receipt) and outcome.duplicate
+    loaded = outcome.rows if outcome else 0
+    own_id = (
+        attempt.transaction_id
+        if outcome is None
+        else outcome.transaction_id
+        if isinstance(outcome, Receipt)
+        else outcome.id
+    )
+    return {
+        "TxnId": own_id,
+        "Label": outcome.label if outcome else attempt.headers.label,
+        "Comment": attempt.headers.comment,
+        "TwoPhaseCommit": str(attempt.headers.is_two_phase).lower(),
+        "Status": "Success",
+        "Message": f"The task was done by transaction [{own_id}], so nothing was added." if is_loser else "OK",
+        "NumberTotalRows": loaded if is_loser else tally.loaded + tally.filtered + tally.unselected,
+        "NumberLoadedRows": loaded,
+        "NumberFilteredRows": 0 if is_loser else tally.filtered,
+        "NumberUnselectedRows": 0 if is_loser else tally.unselected,
+        "LoadBytes": size_bytes,
+        "LoadTimeMs": round(seconds[1] * 1000),
+        "BeginTxnTimeMs": 0,
+        "StreamLoadPutTimeMs": 0,
+        "ReadDataTimeMs": 0,
+        "WriteDataTimeMs": round(attempt.write_seconds * 1000),
+        "ReceiveDataTimeMs": round(seconds[0] * 1000),
+        "CommitAndPublishTimeMs": 0,
+    } | ({"Duplicate": is_loser} if attempt.headers.task_key else {})
+
+
+def table_schema(table: Table) -> dict[str, Any]:
+    def described(column: Any) -> dict[str, Any]:
+        name, _, sizes = (column.declared or column.type).rstrip(")").partition("(")
+        digits = dict(zip(("precision", "scale"), sizes.split(","), strict=True)) if name == "DECIMAL" else {}
+        own = {"name": column.name, "type": name, "comment": column.comment, "aggregation_type": column.aggregate or ""}
+        return own | digits | {"is_nullable": "Yes" if column.is_nullable else "No"}
+
+    kind = {"UNIQUE": "UNIQUE_KEYS", "AGGREGATE": "AGG_KEYS"}.get(table.schema.model, "DUP_KEYS")
+    return {"status": 200, "keysType": kind, "properties": list(map(described, table.schema.visible_columns))}

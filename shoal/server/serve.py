@@ -1,0 +1,141 @@
+"""Starts both ports, and on a signal lets running work finish before it closes the home."""
+
+import json
+import logging
+import signal
+import threading
+import time
+from contextlib import ExitStack
+from functools import partial
+
+import uvicorn
+from anyio import CapacityLimiter, to_thread
+from prometheus_client import CONTENT_TYPE_LATEST
+from starlette.applications import Starlette
+from starlette.responses import JSONResponse, Response
+from starlette.routing import Route
+
+from shoal.auth import users
+from shoal.editlog.errors import UnavailableError
+from shoal.editlog.logging import get_logger
+from shoal.recovery.status import format_time
+from shoal.server.http import console, native_api
+from shoal.server.http.call import Call, endpoint
+from shoal.server.http.doris_api import DorisApi
+from shoal.server.leadership import Frontend
+from shoal.server.mysql.listener import Listener
+from shoal.server.service import Service
+from shoal.server.settings import Settings
+
+DRAIN_SECONDS = 30
+_MAX_HEADER_BYTES = 1 << 20  # `columns` may name thousands
+_log = get_logger("server")
+
+
+class _JsonLines(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        line = {
+            "time": format_time(int(record.created * 1000)),
+            "level": record.levelname.lower(),
+            "logger": record.name,
+        }
+        line |= getattr(record, "fields", None) or {"event": record.getMessage()}
+        return json.dumps(
+            line | ({"traceback": self.formatException(record.exc_info)} if record.exc_info else {}), default=str
+        )
+
+
+def _log_as_json() -> None:
+    handler, ours = logging.StreamHandler(), logging.getLogger("shoal")
+    handler.setFormatter(_JsonLines())
+    logging.basicConfig(handlers=[handler], force=True)
+    logging.captureWarnings(True)
+    logging.getLogger("kazoo").setLevel(logging.ERROR)  # it reports each attempt to reconnect
+    ours.setLevel(min(ours.level or logging.INFO, logging.INFO))
+
+
+async def _health(call: Call) -> Response:
+    def look() -> dict[str, object]:
+        with call.service.frontend.engine() as engine:
+            if call.service.is_draining or users.find_user(snapshot := engine.home.snapshot(), users.ROOT) is None:
+                raise UnavailableError("The frontend is starting or stopping.")
+            return {"role": "standby" if engine.home.read_only else "leader", "position": snapshot.position}
+
+    return JSONResponse({"msg": "success", "code": 0, "data": await to_thread.run_sync(look), "count": 0})
+
+
+async def _metrics(call: Call) -> Response:
+    return Response(await to_thread.run_sync(call.service.metrics.text), media_type=CONTENT_TYPE_LATEST)
+
+
+def _application(service: Service) -> Starlette:
+    """Whatever changes anything is a PUT, which no other site's page can make a browser send."""
+    doris, serving = DorisApi(service), partial(endpoint, service, CapacityLimiter(service.settings.max_connections))
+    reads = {
+        "/api/health": _health,
+        "/metrics": _metrics,
+        "/shoal/digest": native_api.digest,
+        "/api/backends": doris.backends,
+        "/api/_load_error_log": doris.error_log,
+        "/api/{db}/get_load_state": doris.load_state,
+        "/api/{db}/{table}/_schema": doris.schema,
+    } | dict.fromkeys(console.PATHS, console.page)
+    writes = {
+        "/api/{db}/{table}/_stream_load": doris.stream_load,
+        "/api/{db}/_stream_load_2pc": doris.second_phase,
+        "/api/{db}/{table}/_stream_load_2pc": doris.second_phase,
+        **{
+            f"/shoal/{each.__name__}": each
+            for each in (native_api.sql, native_api.load, native_api.ab, native_api.checkpoint)
+        },
+    }
+    routes = [
+        Route(path, serving(handle), methods=[method])
+        for method, own in (("GET", reads), ("PUT", writes))
+        for path, handle in own.items()
+    ]
+    return Starlette(routes=routes)
+
+
+def serve(settings: Settings) -> None:
+    """Until SIGTERM or Ctrl-C."""
+    tls, is_stopping = settings.tls(), threading.Event()
+    _log_as_json()
+    with ExitStack() as stack:
+        mysql = stack.enter_context(settings.listen(settings.mysql_port, "--mysql-port"))
+        http = stack.enter_context(settings.listen(settings.http_port, "--http-port"))
+        ports = mysql.getsockname()[1], http.getsockname()[1]
+        for number in (signal.SIGTERM, signal.SIGINT):
+            signal.signal(number, lambda *_: is_stopping.set())
+        stack.callback((frontend := Frontend(settings, *ports)).close)
+        native_api.remove_leftovers(frontend.paths.root)
+        service = Service(settings, frontend)
+        configuration = uvicorn.Config(
+            _application(service),
+            http="h11",
+            ws="none",
+            lifespan="off",
+            log_config=None,
+            access_log=False,
+            proxy_headers=False,
+            server_header=False,
+            limit_concurrency=settings.max_connections + 1,
+            timeout_keep_alive=75,
+            timeout_graceful_shutdown=DRAIN_SECONDS,
+            h11_max_incomplete_event_size=_MAX_HEADER_BYTES,
+            ssl_certfile=settings.certificate,
+            ssl_keyfile=settings.key,
+        )
+        web, listener = uvicorn.Server(configuration), Listener(mysql, service, tls)
+        (web_thread := threading.Thread(target=web.run, args=([http],), name="shoal-http", daemon=True)).start()
+        _log.info("ready", mysql_port=ports[0], http_port=ports[1], url=frontend.url)
+        while not is_stopping.wait(0.2) and web_thread.is_alive():
+            pass
+        _log.info("draining")
+        service.is_draining = web.should_exit = True
+        listener.drain(deadline := time.monotonic() + DRAIN_SECONDS)
+        web_thread.join(max(deadline - time.monotonic(), 0))
+        for process in service.all_processes().values():
+            process.kill(is_query=False)
+        web_thread.join(5)
+    _log.info("stopped")

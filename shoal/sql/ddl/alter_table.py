@@ -1,0 +1,150 @@
+"""ALTER TABLE. All its clauses are one commit."""
+
+from collections.abc import Iterable
+from contextlib import suppress
+
+from shoal.catalog import edits
+from shoal.catalog.draft import Draft
+from shoal.catalog.schema import Schema
+from shoal.catalog.values import Table
+from shoal.editlog.errors import InputError, NotFoundError
+from shoal.sql.context import Context
+from shoal.sql.ddl import columns as column_changes
+from shoal.sql.ddl import partitions, properties, rebucket, table_schema
+from shoal.sql.parser import ast as s
+from shoal.sql.show.create_table import WIDTH_PROPERTY
+from shoal.sql.views.compile import add_view
+from shoal.sql.writing import Writer, writing
+from shoal.storage.partitions import dynamic
+from shoal.storage.partitions.details import find_partitions
+
+_AT_CREATION = (properties.SEQUENCE_COLUMN, properties.SEQUENCE_TYPE, properties.UNSORTED, WIDTH_PROPERTY)
+
+
+def _bucket_count(table: Table, given: s.Distribution) -> int:
+    if table_schema.ids_of(table.schema, given.columns) != table.schema.bucket_by:
+        raise InputError("Only the number of buckets can change, not what is hashed. Use CREATE TABLE ... AS SELECT.")
+    if table.group_id and given.buckets not in (None, table.buckets):
+        raise InputError(
+            f"Colocate tables must have same bucket num: {given.buckets} should be {table.buckets}. "
+            'To change it, use ALTER COLOCATE GROUP ... SET ("buckets" = ...).'
+        )
+    return table.buckets if given.buckets is None else given.buckets
+
+
+def _without(kind: str, entries: Iterable[tuple[str, ...]], clause: s.Drop) -> None:
+    if not clause.if_exists and clause.name not in [entry[0] for entry in entries]:
+        raise NotFoundError(f"There is no {kind} {clause.name} on this table.")
+
+
+def _changed_schema(context: Context, draft: Draft, table: Table, clause: s.Clause) -> Schema | None:
+    """None for a clause that is not about the schema alone."""
+    schema = table.schema
+    match clause:
+        case s.AddColumns(columns, after):
+            for spec in columns:
+                schema = column_changes.add_column(schema, spec, after, draft.catalog.now_ms())
+                after = None if after is None else spec.name
+            return schema
+        case s.ModifyColumn():
+            return column_changes.modify_column(schema, clause)
+        case s.Drop("COLUMN", name):
+            return column_changes.drop_column(schema, name)
+        case s.Rename("COLUMN", name, new_name):
+            return column_changes.rename_column(schema, name, new_name)
+        case s.SetComment(comment):
+            return schema._replace(comment=comment)
+        case s.AddIndex(index, if_not_exists):
+            is_there = if_not_exists and any(name == index.name for name, *_ in schema.indexes)
+            return (
+                schema
+                if is_there
+                else schema._replace(indexes=(*schema.indexes, table_schema.make_index(index, schema)))
+            )
+        case s.Drop("INDEX", name):
+            _without("index", [(each[0],) for each in schema.indexes], clause)
+            return schema._replace(indexes=tuple(each for each in schema.indexes if each[0] != name))
+        case s.AddView():
+            return add_view(context, draft, table, clause)
+        case s.Drop("VIEW", name):
+            _without("materialized view", [(each.name,) for each in schema.views], clause)
+            return schema._replace(views=tuple(each for each in schema.views if each.name != name))
+    return None
+
+
+def _set_properties(context: Context, draft: Draft, writer: Writer, table: Table, clause: s.SetProperties) -> None:
+    given = dict(clause.properties)
+    properties.check_properties(given)
+    if clause.partitions:  # a partition's own are all about its replicas and disks
+        find_partitions(draft.snapshot, table, clause.partitions.names, are_temporary=clause.partitions.are_temporary)
+        return
+    if fixed := [key for key in given if key in _AT_CREATION]:
+        raise InputError(f"The property {fixed[0]} can be given only when a table is created.")
+    group = given.pop(properties.COLOCATE, None)
+    schema = table.schema._replace(properties=tuple((dict(table.schema.properties) | given).items()))
+    table_schema.check_schema(schema, draft.catalog.now_ms())
+    dynamic.bring_up_to_date(draft, table := draft.alter(table, schema))
+    if group is not None:
+        rebucket.join_group(context, draft, writer, table, group)
+
+
+def _drop_partition(draft: Draft, table: Table, clause: s.Drop) -> None:
+    if not table.schema.partition_columns:
+        raise InputError(f"Table {table.name} is not partitioned. To empty it, use TRUNCATE TABLE.")
+    is_temporary = clause.kind.startswith("TEMPORARY")
+    with suppress(*[NotFoundError] * clause.if_exists):
+        found = find_partitions(draft.snapshot, table, [clause.name], are_temporary=is_temporary)
+        if is_temporary:
+            draft.purge(table, found)
+        else:
+            draft.drop_partitions(table, found, for_good=clause.is_forced)
+
+
+def _apply(context: Context, draft: Draft, writer: Writer, table: Table, clause: s.Clause) -> None:
+    if (schema := _changed_schema(context, draft, table, clause)) is not None:
+        table_schema.check_schema(schema, draft.catalog.now_ms())
+        draft.alter(table, schema)
+        return
+    match clause:
+        case s.Rename("TABLE", _, new_name):
+            draft.add(edits.RenameTable(table.id, new_name))
+        case s.Rename(_, name, new_name):
+            partitions.rename_partition(draft, table, name, new_name)
+        case s.Drop():
+            _drop_partition(draft, table, clause)
+        case s.AddPartitions(spec, is_temporary, distribution):
+            buckets = _bucket_count(table, distribution) if distribution else None
+            partitions.add_partitions(draft, table, [spec], buckets, are_temporary=is_temporary)
+        case s.ReplacePartitions(old, new, given):
+            partitions.replace_partitions(draft, table, old, new, given)
+        case s.SetProperties():
+            _set_properties(context, draft, writer, table, clause)
+        case s.Distribution():
+            draft.alter(table, table.schema, buckets=_bucket_count(table, clause))
+
+
+def alter(context: Context, statement: s.Alter) -> None:
+    def attempt(draft: Draft) -> None:
+        table = context.table(draft.base, statement.table)
+        if table.schema.listed_by:  # the catalog can tell that ranges overlap, but not that lists do
+            draft.expect(table, no_others=True)
+        with writing(context, draft) as writer:
+            for clause in statement.clauses:
+                _apply(context, draft, writer, draft.snapshot.table_by_id(table.id), clause)
+            writer.commit()
+
+    context.engine.home.require_writable()
+    with context.engine.loader.locked("alter", context.full_name(statement.table)):
+        before = context.table(context.engine.home.snapshot(), statement.table)
+        context.retrying(attempt)
+    try:
+        context.engine.views.catch_up(before.id, context.job.watching(context.progress))
+    except (InputError, KeyboardInterrupt):  # a view that its rows cannot fill would fail every load
+        known = [view.name for view in before.schema.views]
+        new = [
+            s.Drop("VIEW", c.name, True) for c in statement.clauses if isinstance(c, s.AddView) and c.name not in known
+        ]
+        if new:
+            statement = s.Alter(statement.table, list(new))
+            context.retrying(attempt)
+        raise

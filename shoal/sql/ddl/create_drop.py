@@ -1,0 +1,184 @@
+"""Creating, dropping, emptying and recovering databases and tables. Each fills a draft, which is one commit."""
+
+from dataclasses import replace
+
+import pyarrow as pa
+
+from shoal.catalog import edits
+from shoal.catalog.draft import Draft
+from shoal.catalog.schema import DEFAULT_DATABASE, Schema, split_table_name
+from shoal.catalog.values import Dropped, Receipt, Table
+from shoal.editlog.errors import InputError, NotFoundError
+from shoal.sql.context import Context
+from shoal.sql.ddl import partitions as partition_changes
+from shoal.sql.ddl import properties, table_schema
+from shoal.sql.parser import ast as s
+from shoal.sql.show import information_schema
+from shoal.sql.writing import new_label, writing
+from shoal.storage.compaction import merge_rowsets
+from shoal.storage.partitions import dynamic
+from shoal.storage.partitions.details import WHOLE_TABLE, find_partitions
+from shoal.types import column_types
+
+
+def create_database(draft: Draft, statement: s.CreateDatabase) -> None:
+    if statement.name.lower() == information_schema.DATABASE:
+        raise InputError(f"The name {statement.name} is reserved. Choose another.")
+    if not (statement.if_not_exists and draft.snapshot.find_database_id(statement.name)):
+        draft.add(edits.CreateDatabase(draft.catalog.reserve_ids(), statement.name))
+
+
+def _drop_tables(draft: Draft, table_ids: list[int], *, is_forced: bool) -> None:
+    draft.add(*map(edits.DropTable, table_ids), *(edits.Purge(each, each) for each in table_ids if is_forced))
+
+
+def drop_database(draft: Draft, statement: s.DropDatabase) -> None:
+    if not statement.if_exists or draft.snapshot.find_database_id(statement.name):
+        _drop_tables(draft, draft.snapshot.table_ids(statement.name).tolist(), is_forced=statement.is_forced)
+        draft.add(edits.DropDatabase(draft.snapshot.database_id(statement.name)))
+
+
+def drop_table(context: Context, draft: Draft, statement: s.DropTable) -> None:
+    if not statement.if_exists or draft.snapshot.find_table(context.full_name(statement.name)):
+        _drop_tables(draft, [context.table(draft.snapshot, statement.name).id], is_forced=statement.is_forced)
+
+
+def truncate(context: Context, draft: Draft, statement: s.Truncate) -> None:
+    table = context.table(draft.snapshot, statement.table)
+    if statement.partitions and statement.partitions.names:
+        draft.clear(table, find_partitions(draft.snapshot, table, statement.partitions.names))
+    else:
+        draft.expect(table, no_others=True)
+        draft.clear(table, draft.snapshot.partitions(table))
+        draft.alter(table, table.schema._replace(epoch=table.schema.epoch + 1))
+
+
+def _dropped_tables(draft: Draft) -> list[Dropped]:
+    return sorted(
+        (each for each in draft.snapshot.dropped() if each.bounds is None), key=lambda each: (each.dropped_ms, each.id)
+    )
+
+
+def _recover_database(draft: Draft, name: str, database_id: int | None, new_name: str) -> None:
+    """With the tables that went with it."""
+    snapshot = draft.snapshot
+    found = [
+        (each, snapshot.table_by_id(each.id).database_id)
+        for each in _dropped_tables(draft)
+        if split_table_name(each.table)[0] == name
+    ]
+    found = [
+        (each, own) for each, own in found if database_id in (None, own) and own != snapshot.find_database_id(name)
+    ]
+    if not found:
+        raise NotFoundError(f"No dropped database with tables is called {name}. SHOW CATALOG RECYCLE BIN lists them.")
+    last, own_id = found[-1]
+    draft.add(edits.CreateDatabase(own_id, new_name))
+    taken = [each for each, own in found if own == own_id and each.dropped_ms == last.dropped_ms]
+    draft.add(*(edits.RecoverTable(each.id, own_id, split_table_name(each.table)[1]) for each in taken))
+
+
+def recover(context: Context, draft: Draft, statement: s.Recover) -> None:
+    name, new_name = statement.name.table, statement.new_name
+    if statement.table is not None:
+        partition_changes.recover_partition(
+            draft, context.table(draft.snapshot, statement.table), name, statement.id, new_name
+        )
+    elif statement.kind == "DATABASE":
+        _recover_database(draft, name, statement.id, new_name or name)
+    else:
+        full_name = context.full_name(statement.name)
+        found = [each for each in _dropped_tables(draft) if each.table == full_name and statement.id in (None, each.id)]
+        if not found:
+            raise NotFoundError(f"No dropped table is called {full_name}. SHOW CATALOG RECYCLE BIN lists them.")
+        draft.add(
+            edits.RecoverTable(
+                found[-1].id, draft.snapshot.database_id(split_table_name(full_name)[0]), new_name or name
+            )
+        )
+
+
+def compact(context: Context, draft: Draft, statement: s.Compact) -> None:
+    """Each partition is a commit of its own, since none changes an answer."""
+    snapshot, table = draft.base, context.table(draft.base, statement.table)
+    names = statement.partitions.names if statement.partitions else ()
+    partitions = find_partitions(snapshot, table, names) if names else snapshot.partitions(table)
+    for done, partition in enumerate(partitions.reshape(-1, 1), 1):
+        if len(rowsets := snapshot.rowsets(table, partition)) > 1:
+            merge_rowsets(
+                context.engine.home, snapshot, rowsets, int(partition["upper"][0]), context.job, is_from_first=True
+            )
+        context.engine.views.tend(table.id, *partition[["lower", "upper"]][0].tolist())
+        context.progress("Compacting partitions", done, len(partitions))
+
+
+def _add_table(draft: Draft, name: str, schema: Schema, buckets: int | None, group: str | None) -> Table:
+    if (database := split_table_name(name)[0]) != DEFAULT_DATABASE:
+        draft.snapshot.database_id(database)
+    if buckets is None and not (group and draft.snapshot.find_group(group, database)):
+        buckets = properties.DEFAULT_BUCKET_COUNT
+    table, _, creation = draft.catalog.plan_table(draft.snapshot, name, schema, buckets, group or None)
+    draft.add(*creation)
+    if not schema.partition_columns:
+        draft.add(draft.catalog.plan_partitions(table, [WHOLE_TABLE])[1])
+    return table
+
+
+def _create_like(draft: Draft, name: str, source: Table) -> None:
+    snapshot = draft.snapshot
+    columns = tuple(column._replace(fill=None) for column in source.schema.columns)
+    group = snapshot.group_by_id(source.group_id).name if source.group_id else None
+    table = _add_table(draft, name, source.schema._replace(columns=columns, epoch=0, views=()), source.buckets, group)
+    for partition_id, lower, upper, buckets, _ in (
+        sorted(snapshot.partitions(source).tolist()) if table.schema.partition_columns else ()
+    ):
+        _, addition = draft.catalog.plan_partitions(table, [(lower, upper)], buckets)
+        draft.add(addition._replace(details=(snapshot.detail(partition_id),)))
+
+
+def _create(draft: Draft, name: str, statement: s.CreateTable) -> Table:
+    schema, how = table_schema.make_schema(statement, draft.catalog.now_ms()), statement.distribution
+    buckets = (
+        properties.automatic_bucket_count(statement.properties) if how and how.is_auto else how.buckets if how else None
+    )
+    table = _add_table(draft, name, schema, buckets, statement.properties.get(properties.COLOCATE))
+    if statement.partitioning:
+        partition_changes.add_partitions(draft, table, statement.partitioning.partitions)
+    dynamic.bring_up_to_date(draft, table := draft.snapshot.table_by_id(table.id))
+    return table
+
+
+def _columns_for(results: pa.Schema, names: tuple[str, ...]) -> list[s.ColumnSpec]:
+    if names and len(names) != len(results):
+        raise InputError(f"The query has {len(results)} columns, and {len(names)} names were given for them.")
+    specs = []
+    for name, arrow in zip(names or results.names, results.types, strict=True):
+        if (
+            stored := {pa.null(): "TINYINT", pa.binary(): column_types.BITMAP}.get(arrow)
+            or column_types.type_name(arrow)
+        ) is None:
+            raise InputError(f"Column {name} has the type {arrow}, which a table cannot hold. Cast it to text.")
+        specs.append(s.ColumnSpec(name, stored, stored))
+    return specs
+
+
+def create_table(context: Context, draft: Draft, statement: s.CreateTable) -> Receipt | None:
+    """Commits the draft."""
+    name = context.full_name(statement.name)
+    if statement.if_not_exists and draft.snapshot.find_table(name):
+        return None
+    if statement.like is not None:
+        _create_like(draft, name, context.table(draft.snapshot, statement.like))
+    elif statement.query is None:
+        _create(draft, name, statement)
+    else:
+        with writing(context, draft) as writer:
+            with context.rows(statement.query, draft.base) as reader:
+                columns = statement.columns or _columns_for(reader.schema, statement.column_names)
+                table = _create(draft, name, replace(statement, columns=columns))
+                if len(reader.schema) != len(columns):
+                    raise InputError(f"The query has {len(reader.schema)} columns, and the table {len(columns)}.")
+                stager = writer.read(table, writer.conform(table, table.schema.visible_columns, reader))
+            writer.write(stager, new_label())
+            return writer.commit()
+    return draft.commit()

@@ -1,0 +1,240 @@
+"""From CREATE TABLE to a schema, with Doris's defaults and its rules for what may go together."""
+
+from collections.abc import Sequence
+
+import pyarrow as pa
+
+from shoal.catalog.schema import MAX_COLUMN_COUNT, Column, Schema
+from shoal.editlog.errors import InputError
+from shoal.expressions import casts, column_values
+from shoal.expressions.checked import fold, require_column
+from shoal.ingest.constraints import NOW, TODAY, Completer
+from shoal.sql.ddl import properties
+from shoal.sql.parser.ast import ColumnSpec, CreateTable, IndexSpec, Partitioning
+from shoal.sql.show.create_table import WIDTH_PROPERTY, identifier
+from shoal.storage.format import bloom
+from shoal.storage.format.layout import SLOT
+from shoal.storage.partitions import dynamic
+from shoal.storage.partitions.router import EACH_VALUE, settle_unit
+from shoal.storage.scan import key_models
+from shoal.storage.scan.key_models import AGGREGATE, DELETE_SIGN, DUPLICATE, SEQUENCE, UNIQUE, VERSION
+from shoal.storage.scan.rowsets import empty_rows
+from shoal.types import column_types
+
+_PREFIX_COLUMNS, _PREFIX_BYTES = 3, 36
+_RESERVED = {fold(name) for name in (SLOT.name, DELETE_SIGN, SEQUENCE, VERSION.name)}
+
+
+def find(schema: Schema, name: str) -> Column:
+    by_name = {column.name: column for column in schema.visible_columns}
+    return by_name[require_column(name, list(by_name), "the table")]
+
+
+def ids_of(schema: Schema, names: Sequence[str]) -> tuple[int, ...]:
+    ids = tuple(find(schema, name).id for name in names)
+    if len(set(ids)) < len(ids):
+        raise InputError(f"A column is named twice in ({', '.join(names)}). Name each once.")
+    return ids
+
+
+def make_column(spec: ColumnSpec, column_id: int) -> Column:
+    """Sums are stored as wide as there is room for, so that they do not overflow."""
+    if fold(spec.name) in _RESERVED or not spec.name.strip():
+        raise InputError(f"The column name {spec.name!r} is reserved. Choose another.")
+    stored = spec.type
+    if spec.aggregate == key_models.SUM:
+        if not column_types.is_number(stored) or stored == column_types.BOOLEAN:
+            raise InputError(f"Column {spec.name} is {spec.declared}, which SUM cannot add. Use MAX or REPLACE.")
+        stored = (
+            column_types.BIGINT
+            if stored in column_types.INTEGERS
+            else column_types.DOUBLE
+            if stored in column_types.FLOATS
+            else stored
+        )
+        stored = f"DECIMAL(38,{column_types.arrow_type(stored).scale})" if stored.startswith("DECIMAL") else stored
+    declared = None if spec.declared == stored else spec.declared
+    if (spec.aggregate == key_models.BITMAP_UNION) != (stored == column_types.BITMAP) and spec.aggregate not in (
+        None,
+        key_models.REPLACE,
+        key_models.REPLACE_IF_NOT_NULL,
+    ):
+        raise InputError(
+            f"Column {spec.name} cannot be {spec.declared} {spec.aggregate}. BITMAP goes with BITMAP_UNION."
+        )
+    if stored == column_types.BITMAP:  # a row that has none has the empty one
+        is_nullable = spec.aggregate == key_models.REPLACE_IF_NOT_NULL
+        return Column(
+            column_id,
+            spec.name,
+            stored,
+            None,
+            is_nullable,
+            None if is_nullable else "",
+            None,
+            spec.aggregate,
+            spec.generated,
+            comment=spec.comment,
+        )
+    is_nullable = spec.is_nullable and spec.counts_from is None
+    column = Column(
+        column_id,
+        spec.name,
+        stored,
+        declared,
+        is_nullable,
+        spec.default,
+        None,
+        spec.aggregate,
+        spec.generated,
+        spec.counts_from,
+    )
+    if spec.counts_from is not None and (stored != column_types.BIGINT or spec.default is not None):
+        raise InputError(f"AUTO_INCREMENT column {spec.name} must be a BIGINT without a default.")
+    if spec.default is not None and not (stored in column_types.TIMES and spec.default in (NOW, TODAY)):
+        column = column._replace(
+            default=column_types.as_text(column_values.convert_texts([spec.default], column, "The default"))[0].as_py()
+        )
+    return column._replace(comment=spec.comment)
+
+
+def make_index(spec: IndexSpec, schema: Schema) -> tuple[str, str, tuple[int, ...]]:
+    return spec.name, spec.kind, ids_of(schema, spec.columns)
+
+
+def _key_prefix(columns: Sequence[Column]) -> tuple[int, ...]:
+    """As Doris chooses one: up to a float, or through the first text."""
+    key, size_bytes = list[int](), 0
+    for column in columns[:_PREFIX_COLUMNS]:
+        if column.type in (*column_types.FLOATS, column_types.BITMAP):
+            break
+        size_bytes += (
+            0 if column.type == column_types.STRING else max(column_types.arrow_type(column.type).bit_width // 8, 1)
+        )
+        if key and size_bytes > _PREFIX_BYTES:
+            break
+        key.append(column.id)
+        if column.type == column_types.STRING:
+            break
+    return tuple(key)
+
+
+def _with_model(schema: Schema, statement: CreateTable) -> Schema:
+    is_aggregated = any(column.aggregate for column in schema.columns)
+    model, key = statement.model or (AGGREGATE if is_aggregated else DUPLICATE), ids_of(schema, statement.key)
+    if not key and is_aggregated:
+        key = tuple(column.id for column in schema.columns if not column.aggregate)
+    elif not key and statement.properties.get(properties.UNSORTED, "").lower() != "true":
+        key = ids_of(schema, [spec.name for spec in statement.columns if spec.is_key]) or _key_prefix(schema.columns)
+    hidden, next_id = [], len(schema.columns) + 1
+    if model == UNIQUE:
+        hidden.append(Column(next_id, DELETE_SIGN, "TINYINT", is_nullable=False, default="0", is_hidden=True))
+    if sequence := _sequence_column(schema, statement.properties, next_id + 1):
+        if model != UNIQUE:
+            raise InputError("A sequence column needs a UNIQUE KEY table. Remove the property.")
+        hidden.append(sequence)
+    return schema._replace(columns=(*schema.columns, *hidden), model=model, sort_by=key)
+
+
+def _sequence_column(schema: Schema, given: dict[str, str], column_id: int) -> Column | None:
+    name, type_name = given.get(properties.SEQUENCE_COLUMN), given.get(properties.SEQUENCE_TYPE)
+    if name is not None and type_name is not None:
+        raise InputError(f"Give {properties.SEQUENCE_COLUMN} or {properties.SEQUENCE_TYPE}, not both.")
+    if name is not None:
+        source = find(schema, name)
+        column = Column(column_id, SEQUENCE, source.type, source.declared, generated=identifier(source.name))
+    elif type_name is not None:
+        stored, declared = casts.resolve_type(type_name.partition("(")[0], ()) or (column_types.STRING, None)
+        column = Column(column_id, SEQUENCE, stored, declared if declared == "LARGEINT" else None)
+    else:
+        return None
+    if column.type not in (*column_types.INTEGERS, *column_types.TIMES) and column.declared != "LARGEINT":
+        raise InputError("A sequence column holds integers, dates or times. Choose another.")
+    return column._replace(is_hidden=True)
+
+
+def _with_partitioning(schema: Schema, given: Partitioning, width: str | None) -> Schema:
+    ids = ids_of(schema, given.columns)
+    allowed = (
+        *column_types.INTEGERS,
+        *column_types.TIMES,
+        *(column_types.BOOLEAN, column_types.STRING) * given.is_list,
+    )
+    if wrong := [
+        column for column in map(schema.column, ids) if column.type not in allowed and column.declared != "LARGEINT"
+    ]:
+        kind = "LIST" if given.is_list else "RANGE"
+        raise InputError(
+            f"{kind} partitions on {wrong[0].name}, a {wrong[0].declared or wrong[0].type}, are not supported."
+        )
+    if given.is_list:
+        return schema._replace(listed_by=ids, is_list=True, partition_unit=EACH_VALUE if given.is_auto else None)
+    if given.is_auto and (given.unit is None or len(ids) > 1):
+        raise InputError("AUTO PARTITION BY RANGE takes one date_trunc(column, 'unit').")
+    if len(ids) > 1:
+        return schema._replace(listed_by=ids)
+    column, unit = schema.column(ids[0]), given.unit or width
+    return schema._replace(partition_by=column.id, partition_unit=unit and settle_unit(column.name, column.type, unit))
+
+
+def check_schema(schema: Schema, now_ms: int) -> None:
+    """Also after a change."""
+    names = [fold(column.name) for column in schema.columns]
+    if not 0 < len(schema.visible_columns) <= MAX_COLUMN_COUNT or len(set(names)) < len(names):
+        raise InputError(f"A table has 1 to {MAX_COLUMN_COUNT:,} columns, whose names differ in more than letter case.")
+    if len({name for name, *_ in schema.indexes}) < len(schema.indexes):
+        raise InputError("Two indexes have the same name. Rename one.")
+    if sum(column.counts_from is not None for column in schema.columns) > 1:
+        raise InputError("A table has at most one AUTO_INCREMENT column.")
+    if schema.model != DUPLICATE and not schema.sort_by:
+        raise InputError(
+            f"A table of the {schema.model} model needs a key. Name its columns in {schema.model} KEY (...)."
+        )
+    placing = {*schema.bucket_by, *(column.id for column in schema.partition_columns)}
+    for at, column in enumerate(schema.columns):
+        is_key = column.id in schema.sort_by
+        if column.type in column_types.FLOATS and (is_key or column.id in placing):
+            raise InputError(f"Column {column.name} is a float, so it cannot be a key or hashed. Use DECIMAL.")
+        if column.type == column_types.BITMAP and (is_key or column.id in placing):
+            raise InputError(f"Column {column.name} is a BITMAP, so it cannot be a key or hashed.")
+        if bool(column.aggregate) != (schema.model == AGGREGATE and not is_key):
+            wanted = (
+                "needs an aggregate, such as SUM or REPLACE" if not column.aggregate else "cannot have an aggregate"
+            )
+            raise InputError(
+                f"Column {column.name} {wanted}: only and all the value columns of an AGGREGATE KEY table do."
+            )
+        if schema.model != DUPLICATE and column.id in placing and not is_key:
+            raise InputError(
+                f"Column {column.name} partitions or buckets the table, so it must be in its {schema.model} KEY."
+            )
+        if column.generated and not column.is_hidden:
+            known = [each for place, each in enumerate(schema.visible_columns) if place < at or not each.generated]
+            column_values.compute(column.generated, empty_rows(known), column, str)
+        if column.default is not None:
+            alone = Schema((column._replace(counts_from=None),))
+            Completer(alone, now_ms, int).complete(pa.record_batch([pa.nulls(1)], [""]), lambda row: "The default")
+    for name in filter(None, map(str.strip, dict(schema.properties).get(bloom.PROPERTY, "").split(","))):
+        find(schema, name)
+    dynamic.read_rule(schema)
+
+
+def make_schema(statement: CreateTable, now_ms: int) -> Schema:
+    given = statement.properties
+    properties.check_properties(given)
+    schema = Schema(
+        tuple(make_column(spec, at) for at, spec in enumerate(statement.columns, 1)), comment=statement.comment
+    )
+    schema = _with_model(schema, statement)
+    if statement.partitioning:
+        schema = _with_partitioning(schema, statement.partitioning, given.get(WIDTH_PROPERTY))
+    hashed = ids_of(schema, statement.distribution.columns) if statement.distribution else ()
+    schema = schema._replace(
+        bucket_by=schema.sort_by if statement.distribution is None and schema.model != DUPLICATE else hashed,
+        indexes=tuple(make_index(spec, schema) for spec in statement.indexes),
+        properties=tuple(
+            (key, value) for key, value in given.items() if key not in (properties.COLOCATE, WIDTH_PROPERTY)
+        ),
+    )
+    check_schema(schema, now_ms)
+    return schema

@@ -1,0 +1,92 @@
+"""Statements on users, grants and compute groups."""
+
+from contextlib import suppress
+
+import pyarrow as pa
+
+from shoal.auth import users as access
+from shoal.auth.users import User
+from shoal.editlog.errors import AlreadyExistsError, InputError, NotFoundError
+from shoal.scheduling import compute_groups
+from shoal.scheduling.priority_queues import PRIORITIES, parse_priority
+from shoal.sql.context import Context
+from shoal.sql.parser import ast as s
+from shoal.sql.show.partitions_tablets import result
+
+_PROPERTIES = ("default_compute_group", "priority", "max_requests_per_second")
+
+
+def _with_property(context: Context, user: User, key: str, text: str) -> User:
+    """An empty value removes it."""
+    if key == "default_compute_group":
+        compute_groups.find_group(context.engine.home.snapshot(), text or compute_groups.DEFAULT_GROUP)
+        return user._replace(compute_group=text or None)
+    if key == "priority":
+        return user._replace(priority=parse_priority(text) if text else None)
+    if key not in _PROPERTIES:
+        raise InputError(f"A user has no property {key}. They are: {', '.join(_PROPERTIES)}.")
+    if text and not (text.replace(".", "", 1).isdecimal() and float(text) > 0):
+        raise InputError(f"{key} is a number above 0, not {text!r}.")
+    return user._replace(max_per_second=float(text) if text else None)
+
+
+def _changed(context: Context, user: User, statement: s.ChangeUser | s.Grant | s.SetUserProperties) -> User | None:
+    match statement:
+        case s.ChangeUser(password=password):
+            return None if password is None else user._replace(password_hash=access.checked_hash(password))
+        case s.Grant(_, database, privileges, is_revoked):
+            named = {(database, each) for each in privileges}
+            if is_revoked and access.ADMIN in privileges:  # which is also what ALL stands for
+                named = {(database, each) for each in access.PRIVILEGES}
+            if is_revoked and not named & set(user.grants):
+                raise InputError(
+                    f"User {user.name} has no such grant on {database}.*. See SHOW GRANTS FOR {user.name}."
+                )
+            return user._replace(
+                grants=tuple(sorted(set(user.grants) - named if is_revoked else {*user.grants, *named}))
+            )
+    for key, text in statement.properties.items():
+        user = _with_property(context, user, key, text)
+    return user
+
+
+def administer(context: Context, statement: s.Administering) -> None:
+    home = context.engine.home
+    home.require_writable()
+    is_lenient = isinstance(statement, s.ChangeUser | s.ChangeComputeGroup) and statement.is_lenient
+    with suppress(*(AlreadyExistsError, NotFoundError) * is_lenient):
+        if isinstance(statement, s.ChangeComputeGroup):
+            if statement.verb != "DROP":
+                compute_groups.set_group(home, statement.name, statement.properties, is_new=statement.verb == "CREATE")
+            elif users := [
+                each.name for each in access.all_users(home.snapshot()) if each.compute_group == statement.name
+            ]:
+                raise InputError(
+                    f"User {users[0]} works in compute group {statement.name}. Give that user another first."
+                )
+            else:
+                compute_groups.drop_group(home, statement.name)
+        elif isinstance(statement, s.ChangeUser) and statement.verb == "CREATE":
+            access.create_user(home, statement.name or "", statement.password or "")
+        else:
+            access.change_user(
+                home, statement.name or context.user.name, lambda user: _changed(context, user, statement)
+            )
+
+
+def show_grants(context: Context, statement: s.Show) -> pa.Table:
+    wanted = statement.subject or (context.user.name if statement.what == "GRANTS" else None)
+    if wanted != context.user.name:
+        context.user.require(access.ADMIN)
+    rows = [
+        {
+            "User": user.name,
+            "Grants": "; ".join(f"{privilege.upper()} ON {database}.*" for database, privilege in user.grants),
+            "ComputeGroup": user.compute_group,
+            "Priority": None if user.priority is None else PRIORITIES[user.priority],
+            "MaxRequestsPerSecond": None if user.max_per_second is None else f"{user.max_per_second:g}",
+        }
+        for user in access.all_users(context.engine.home.snapshot())
+        if not wanted or user.name == wanted
+    ]
+    return result("User Grants ComputeGroup Priority MaxRequestsPerSecond", rows)

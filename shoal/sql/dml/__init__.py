@@ -1,0 +1,1 @@
+"""Statements that write rows: to tables, or to files."""

@@ -1,0 +1,1 @@
+"""From a plan to rows: fragments, each one query on one DuckDB."""

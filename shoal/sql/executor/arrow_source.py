@@ -1,0 +1,116 @@
+"""Hands rows to DuckDB as it asks for them, and only the columns that it asks for."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import groupby, islice
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+# The public way to register a stream tells DuckDB no row count, so that it may build a join's table from the larger
+# side, and tells the stream no columns. This is why pyproject.toml holds DuckDB to one minor version.
+from duckdb._sources import ArrowScanSource
+
+from shoal.catalog.schema import Column
+from shoal.scheduling.job import Job
+from shoal.sql.optimizer.narrow_sums import narrow_type
+from shoal.sql.planner.plan import Scan
+from shoal.storage.cache.columns import Vector
+from shoal.storage.cache.disk_cache import Cache
+from shoal.storage.format.layout import NO_SLOT, SLOT
+from shoal.storage.format.reader import is_tiny, read_footer, read_tiny_row_groups
+from shoal.storage.scan.tablets import Chunk, RowGroup
+from shoal.types import column_types
+
+_TINY_PER_BATCH = 128
+_ENCODED = pa.dictionary(pa.int32(), pa.string())
+
+Producer = Callable[[Sequence[int]], Iterator[pa.Table]]  # of the columns at these places
+
+
+class Feed(ArrowScanSource):
+    schema_is_stable = True
+
+    def __init__(
+        self, schema: pa.Schema, row_count: int | None, produce: Producer, on_error: Callable[[BaseException], None]
+    ) -> None:
+        """An error reaches DuckDB only as text, so `on_error` is told of it too."""
+        super().__init__(None)
+        self._schema, self._row_count, self._produce, self._on_error = schema, row_count, produce, on_error
+
+    def __arrow_c_schema__(self) -> object:
+        return self._schema.__arrow_c_schema__()
+
+    def rows(self) -> int | None:
+        return self._row_count
+
+    def stream(self, columns: Sequence[int] | None, filters: Sequence[Any]) -> tuple[object, bool]:
+        places = range(len(self._schema)) if columns is None else list(columns)
+        schema = pa.schema([self._schema.field(at) for at in places])
+
+        def batches() -> Iterator[pa.RecordBatch]:
+            try:
+                for rows in self._produce(places):
+                    yield from rows.rename_columns(schema.names).to_batches() if len(schema) else rows.to_batches()
+            except GeneratorExit:
+                raise
+            except BaseException as error:
+                self._on_error(error)
+                raise
+
+        return pa.RecordBatchReader.from_batches(schema, batches()).__arrow_c_stream__(), columns is not None
+
+
+def _is_encoded(column: Column, sample: Chunk | None) -> bool:
+    if column.type != column_types.STRING or not isinstance(sample, RowGroup):
+        return False
+    footer = read_footer(sample.file)
+    return (
+        column.id in footer.positions
+        and footer.metadata.row_group(sample.number).column(footer.positions[column.id]).has_dictionary_page
+    )
+
+
+def batched(chunks: Iterable[Chunk]) -> Iterator[list[Chunk]]:
+    """The row groups of tiny files go together, as each batch has a fixed cost."""
+    for are_tiny, run in groupby(chunks, lambda each: isinstance(each, RowGroup) and is_tiny(each.file)):
+        while batch := list(islice(run, _TINY_PER_BATCH if are_tiny else 1)):
+            yield batch
+
+
+class ScanReader:
+    """Text that its files hold as a dictionary stays one, so that DuckDB works on each value once."""
+
+    def __init__(self, scan: Scan, cache: Cache | None) -> None:
+        self._cache = cache
+        key = scan.table.schema.key_columns[0] if scan.has_slot_as_key else None
+        self._columns = [SLOT if column == key else column for column in scan.columns.values()]
+        sample = next((chunk for chunks in scan.chunks.values() for chunk in chunks), None)
+        self._encoded = {column for column in self._columns if _is_encoded(column, sample)}
+        kinds = (
+            _ENCODED if column in self._encoded else column_types.arrow_type(column.type) for column in self._columns
+        )
+        narrow = (
+            narrow_type(scan, c) if c in scan.summed else kind for c, kind in zip(self._columns, kinds, strict=True)
+        )
+        self.schema = pa.schema(zip(scan.columns, narrow, strict=True))
+
+    def read(self, chunks: Sequence[Chunk], places: Sequence[int], job: Job) -> pa.Table:
+        cache = self._cache and self._cache.on(job)
+        if not places:
+            counts = (
+                c.row_count if isinstance(c, RowGroup) else c.range(self._columns[0], cache).row_count for c in chunks
+            )
+            return pa.table([pa.nulls(sum(counts))], ["none"]).select([])
+        columns, arrays = [self._columns[at] for at in places], []
+        if len(chunks) > 1:
+            groups = [(each.file, each.number) for chunk in chunks for each in chunk.row_groups]
+            vectors = {column: Vector(read_tiny_row_groups(groups, column)) for column in columns}
+        else:
+            vectors = chunks[0].read(columns, self._encoded, cache)
+        for at, column in zip(places, columns, strict=True):
+            array, kind = vectors[column].array, self.schema.field(at).type
+            if column == SLOT and len(array) and vectors[column].numbers.min() == NO_SLOT:
+                array = pc.if_else(pc.equal(array, NO_SLOT), None, array)
+            arrays.append(array if array.type == kind else array.cast(kind, safe=False))
+        return pa.table(arrays, [str(at) for at in places])

@@ -1,0 +1,228 @@
+"""One query on one DuckDB, as plain data, and running it: in this process or on a backend."""
+
+import threading
+import time
+import uuid
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from functools import partial
+from itertools import chain
+from pathlib import Path
+from typing import NamedTuple
+
+import duckdb
+import pyarrow as pa
+
+from shoal.editlog import disk
+from shoal.editlog.errors import CancelledError, InputError
+from shoal.expressions import duckdb_pool
+from shoal.expressions.dialect import folded
+from shoal.recovery.progress import Progress, silent
+from shoal.scheduling.job import Job
+from shoal.scheduling.threads import run_fragments
+from shoal.sql import assignment
+from shoal.sql.executor.arrow_source import Feed, ScanReader, batched
+from shoal.sql.optimizer.direct_read import DirectScan
+from shoal.sql.planner.plan import Virtual
+from shoal.storage.format.reader import DataFile, check_column
+from shoal.storage.scan.tablets import Chunk
+
+_BATCH_ROWS = 1 << 17
+_REPORT_SECONDS = 0.25
+_MAX_SENT_BYTES = 1 << 20  # a larger result goes through a file, so that neither side has to hold it
+
+
+@dataclass
+class Step:
+    rows: int = 0
+    seconds: float = 0  # over all threads
+
+
+class FedScan(NamedTuple):
+    reader: ScanReader
+    chunks: list[Chunk]
+    row_count: int
+
+
+Source = FedScan | DirectScan | Virtual
+
+
+class Fragment(NamedTuple):
+    sql: str
+    sources: Mapping[str, Source]
+    threads: int
+    pool: duckdb_pool.Pool
+    result_folder: Path | None = None  # for a backend
+
+
+class UnresolvedError(InputError):
+    """DuckDB did not find a name."""
+
+
+class Execution:
+    def __init__(self, fragment: Fragment, job: Job, progress: Progress = silent) -> None:
+        self._fragment, self._job, self._progress = fragment, job, progress
+        self._threads = min(fragment.threads, job.threads)
+        self.steps: dict[str, Step] = defaultdict(Step)  # by source
+        self._lock, self._errors, self._is_over = threading.Lock(), list[BaseException](), False
+        self._row_count = sum(each.row_count for each in fragment.sources.values() if not isinstance(each, Virtual))
+
+    @contextmanager
+    def results(self) -> Iterator[pa.RecordBatchReader]:
+        with self._connected() as connection:
+            reader = connection.sql(self._fragment.sql).to_arrow_reader(_BATCH_ROWS)
+            try:
+                yield pa.RecordBatchReader.from_batches(reader.schema, self._batches(reader))
+            finally:
+                self._is_over = True
+                connection.interrupt()
+                reader.close()
+
+    def table(self) -> pa.Table:
+        with self._connected() as connection:
+            return connection.sql(self._fragment.sql).to_arrow_table()
+
+    def _batches(self, reader: pa.RecordBatchReader) -> Iterator[pa.RecordBatch]:
+        try:
+            for batch in reader:
+                self._job.check()
+                yield batch
+        except (duckdb.Error, OSError, pa.ArrowException) as error:
+            raise self._explained(error) from error
+
+    def _explained(self, error: Exception) -> BaseException:
+        self._job.check()
+        if self._errors:
+            return self._errors[0]
+        if isinstance(error, duckdb.InterruptException) or "INTERRUPT" in str(error)[:30].upper():
+            return KeyboardInterrupt()
+        if isinstance(error, duckdb.OutOfMemoryException) or str(error).startswith("Out of Memory"):
+            return InputError(f"The query is past its memory limit: {duckdb_pool.reason(error)}. Narrow it down.")
+        kind = UnresolvedError if isinstance(error, duckdb.BinderException) else InputError
+        return kind(f"The query failed: {duckdb_pool.reason(error)}")
+
+    @contextmanager
+    def _connected(self) -> Iterator[duckdb.DuckDBPyConnection]:
+        sql, sources, pool = self._fragment.sql, self._fragment.sources, self._fragment.pool
+        if self._job.local_folder is not None:
+            pool = duckdb_pool.pool_in(self._job.local_folder, pool.memory_bytes)
+        files = frozenset(file.path for each in sources.values() if isinstance(each, DirectScan) for file in each.files)
+        try:
+            with pool.connection(self._threads, files) as connection, ExitStack() as stack:
+                assignment.provide(connection, sql)
+                duckdb_pool.provide(connection, sql)
+                for name, source in sources.items():
+                    if isinstance(source, DirectScan):
+                        self._check_files(name, source)
+                        connection.execute(f"CREATE TEMP VIEW {name} AS {source.sql}")
+                        stack.callback(connection.execute, f"DROP VIEW {name}")
+                    else:
+                        connection._register_arrow_source(name, self._feed(name, source))
+                        stack.callback(connection.unregister, name)
+                if self._progress is not silent and any(isinstance(each, DirectScan) for each in sources.values()):
+                    stack.enter_context(self._reporting(connection))
+                stack.enter_context(self._job.on_cancel(connection.interrupt))
+                yield connection
+        except duckdb.Error as error:
+            raise self._explained(error) from error
+
+    @contextmanager
+    def _reporting(self, connection: duckdb.DuckDBPyConnection) -> Iterator[None]:
+        """Feeds report their own progress. Of files that DuckDB reads itself, it has to be asked."""
+        is_done = threading.Event()
+
+        def report() -> None:
+            while not is_done.wait(_REPORT_SECONDS):
+                if (percent := connection.query_progress()) >= 0:
+                    self._progress("Reading rows", int(self._row_count * percent / 100), self._row_count)
+
+        (reporter := threading.Thread(target=report)).start()
+        try:
+            yield
+        finally:
+            is_done.set()
+            reporter.join()
+
+    def _require_running(self) -> None:
+        self._job.check()
+        if self._is_over:
+            raise CancelledError("No more rows are wanted.")
+
+    def _check_files(self, name: str, scan: DirectScan) -> None:
+        def check(file: DataFile) -> None:
+            self._job.check()
+            for column in scan.columns:
+                check_column(file, column)
+
+        started = time.perf_counter()
+        for done, _ in enumerate(run_fragments(check, scan.files, self._threads), 1):
+            self._progress("Checking files", done, len(scan.files))
+        self.steps[name] = Step(scan.row_count, time.perf_counter() - started)
+
+    def _feed(self, name: str, source: FedScan | Virtual) -> Feed:
+        if isinstance(source, Virtual):
+
+            def select(places: Sequence[int]) -> Iterator[pa.Table]:
+                for rows in source.produce():
+                    self._require_running()
+                    yield rows.select(places)
+
+            schema = pa.schema(zip(map(folded, source.schema.names), source.schema.types, strict=True))
+            return Feed(schema, source.row_count, select, self._errors.append)
+
+        def read(places: Sequence[int], chunks: list[Chunk]) -> pa.Table:
+            self._require_running()
+            started, rows = time.perf_counter(), source.reader.read(chunks, places, self._job)
+            with self._lock:
+                self.steps[name].rows += len(rows)
+                self.steps[name].seconds += time.perf_counter() - started
+                read_count = sum(step.rows for step in self.steps.values())
+            self._progress("Reading rows", read_count, max(self._row_count, read_count))
+            return rows
+
+        def produce(places: Sequence[int]) -> Iterator[pa.Table]:
+            return run_fragments(partial(read, places), batched(source.chunks), self._threads)
+
+        return Feed(source.reader.schema, source.row_count, produce, self._errors.append)
+
+
+class Outcome(NamedTuple):
+    content: pa.Table | Path
+    steps: dict[str, Step]
+    whole: Step
+
+    def open(self) -> pa.RecordBatchReader:
+        return (
+            pa.ipc.open_stream(pa.OSFile(str(self.content)))
+            if isinstance(self.content, Path)
+            else self.content.to_reader()
+        )
+
+
+def _parcel(reader: pa.RecordBatchReader, folder: Path) -> tuple[pa.Table | Path, int]:
+    """With its row count."""
+    batches, size_bytes, row_count = [], 0, 0
+    for batch in reader:
+        batches.append(batch)
+        if (size_bytes := size_bytes + batch.nbytes) > _MAX_SENT_BYTES:
+            with disk.writing(path := folder / f"{uuid.uuid4().hex}.arrow"):
+                folder.mkdir(parents=True, exist_ok=True)
+                with pa.ipc.new_stream(str(path), reader.schema) as writer:
+                    for each in chain(batches, reader):
+                        writer.write_batch(each)
+                        row_count += len(each)
+            return path, row_count
+    return pa.Table.from_batches(batches, reader.schema), sum(map(len, batches))
+
+
+def run_fragment(fragment: Fragment, job: Job) -> Outcome:
+    started, execution = time.perf_counter(), Execution(fragment, job)
+    if fragment.result_folder is None:
+        content = execution.table()
+        row_count = len(content)
+    else:
+        with execution.results() as reader:
+            content, row_count = _parcel(reader, fragment.result_folder)
+    return Outcome(content, dict(execution.steps), Step(row_count, time.perf_counter() - started))

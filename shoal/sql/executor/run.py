@@ -1,0 +1,128 @@
+"""Runs a plan. Rows stream from the scans, through the buckets' queries if there are any, into one last DuckDB."""
+
+import shutil
+import time
+import uuid
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
+from pathlib import Path
+
+import pyarrow as pa
+
+from shoal.engine import Engine
+from shoal.expressions.dialect import for_duckdb
+from shoal.recovery.progress import Progress
+from shoal.scheduling.job import Job, Owner
+from shoal.sql.executor.arrow_source import ScanReader
+from shoal.sql.executor.fragment import (
+    Execution,
+    FedScan,
+    Fragment,
+    Outcome,
+    Source,
+    Step,
+    UnresolvedError,
+    run_fragment,
+)
+from shoal.sql.optimizer import direct_read
+from shoal.sql.planner.plan import Exchange, Plan, Scan, Virtual
+from shoal.storage.scan.tablets import cache_folders
+
+_ROWS_PER_THREAD = 100_000  # fewer do not pay for starting one
+_MIN_CACHED_ROWS = 500_000  # a look-up of a few rows should not fill the cache, or wait for it
+_STALE_SECONDS = 86_400
+
+
+class Run:
+    def __init__(self, engine: Engine, plan: Plan, job: Job, progress: Progress) -> None:
+        self._pool, self.plan, self._job, self._progress = engine.instances, plan, job, progress
+        self.steps: dict[str, Step] = defaultdict(Step)  # by the name of a scan or an exchange
+        row_count = sum(scan.row_count() for scan in plan.scans.values())
+        other_count = sum(each.row_count or 0 for each in plan.virtuals.values())
+        self.threads = min(engine.threads, (row_count + other_count) // _ROWS_PER_THREAD + 1)
+        fed = [scan for scan in plan.scans.values() if not scan.direct_columns]
+        is_repeated = any(scan.base for scan in fed)  # a view is made for reports that run again and again
+        cache = engine.cache() if fed and (is_repeated or row_count >= _MIN_CACHED_ROWS) else None
+        if cache is not None:
+            tablets = (chunks for scan in fed for chunks in scan.chunks.values())
+            cache.begin((scan.table.id for scan in fed), cache_folders(tablets))
+        if plan.scans:
+            engine.compactor.note_query()
+        self._readers = {scan: ScanReader(scan, cache) for scan in fed}
+        self._folder = job.dispatcher.data / "results" / uuid.uuid4().hex if job.dispatcher else None
+
+    @property
+    def scanned_count(self) -> int:
+        return sum(step.rows for name, step in self.steps.copy().items() if name in self.plan.scans)
+
+    @contextmanager
+    def results(self) -> Iterator[pa.RecordBatchReader]:
+        plan, in_buckets = self.plan, {scan for exchange in self.plan.exchanges for scan in exchange.scans}
+        scans = {name: self._source(scan, None) for name, scan in plan.scans.items() if scan not in in_buckets}
+        try:
+            with ExitStack() as stack:
+                stack.callback(self._remove_results)
+                sources = plan.virtuals | scans | {each.name: self._exchanged(each) for each in plan.exchanges}
+                fragment = Fragment(for_duckdb(plan.query), sources, self.threads, self._pool)
+                if self._job.dispatcher and scans:
+                    sent = fragment._replace(
+                        threads=self.threads if self.threads == 1 else 1 << 10, result_folder=self._folder
+                    )
+                    outcome = self._job.dispatcher.anywhere(self._job, run_fragment, lambda: sent)
+                    self._count(outcome.steps)
+                    reader = outcome.open()
+                else:
+                    execution = Execution(fragment, self._job, self._progress)
+                    stack.callback(self._count, execution.steps)
+                    reader = stack.enter_context(execution.results())
+                schema = pa.schema(zip(plan.titles or reader.schema.names, reader.schema.types, strict=True))
+                yield pa.RecordBatchReader.from_batches(schema, (each.rename_columns(schema.names) for each in reader))
+        except UnresolvedError as error:
+            raise plan.doubt or error from None
+
+    def _remove_results(self) -> None:
+        for folder in self._folder.parent.glob("*") if self._folder else ():
+            with suppress(OSError):
+                if folder == self._folder or folder.stat().st_mtime < time.time() - _STALE_SECONDS:
+                    shutil.rmtree(folder)
+
+    def _count(self, steps: dict[str, Step]) -> None:
+        for name, step in steps.copy().items():
+            self.steps[name].rows += step.rows
+            self.steps[name].seconds += step.seconds
+
+    def _source(self, scan: Scan, bucket: int | None) -> Source:
+        if scan.direct_columns:
+            return direct_read.direct_scan(scan)
+        chunks = [c for own in scan.chunks.values() for c in own] if bucket is None else scan.chunks.get(bucket, [])
+        return FedScan(self._readers[scan], chunks, scan.row_count(bucket))
+
+    def _exchanged(self, exchange: Exchange) -> Virtual:
+        sql, table = for_duckdb(exchange.query), exchange.scans[0].table
+
+        def fragment(bucket: int, folder: Path | None) -> Fragment:
+            return Fragment(
+                sql, {scan.name: self._source(scan, bucket) for scan in exchange.scans}, 1, self._pool, folder
+            )
+
+        def outcomes() -> Iterator[Outcome]:
+            fragments = {bucket: fragment(bucket, self._folder) for bucket in exchange.buckets}
+            owner = Owner(table.group_id or table.id, table.buckets)
+
+            def report(done: int) -> None:
+                self._progress("Reading buckets", done, len(fragments))
+
+            for outcome in self._job.by_bucket(run_fragment, fragments, owner, report, threads=self.threads):
+                self._count(outcome.steps | {exchange.name: outcome.whole})
+                yield outcome
+
+        schema = Execution(fragment(-1, None), self._job).table().schema  # no bucket has that number, or any rows
+        if self._job.dispatcher:
+            return Virtual(schema, None, partial(_tables, list(outcomes())))
+        return Virtual(schema, None, lambda: _tables(outcomes()))
+
+
+def _tables(outcomes: Iterator[Outcome] | list[Outcome]) -> Iterator[pa.Table]:
+    return (pa.Table.from_batches([batch]) for outcome in outcomes for batch in outcome.open())

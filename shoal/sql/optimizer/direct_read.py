@@ -1,0 +1,71 @@
+"""The rule for large scans that no other rule has helped: DuckDB reads their files itself, which it does fastest."""
+
+import re
+from typing import NamedTuple
+
+from sqlglot import exp
+
+from shoal.catalog.schema import Column
+from shoal.expressions import casts, duckdb_pool
+from shoal.sql.planner.plan import Plan, Scan, grouping_sets
+from shoal.storage.format.reader import DataFile, read_footer
+from shoal.storage.scan.key_models import VERSION
+from shoal.storage.scan.tablets import RowGroup
+
+MIN_ROWS = 200_000
+
+
+class DirectScan(NamedTuple):
+    sql: str
+    files: list[DataFile]
+    columns: list[Column]
+    row_count: int
+
+
+def _may_stop_early(query: exp.Expr) -> bool:
+    """A file is checked whole before DuckDB sees it, which a look at its first rows should not wait for."""
+    return any(
+        each.args.get("limit")
+        and not (each.args.get("order") or (isinstance(each, exp.Select) and grouping_sets(each)))
+        for each in query.find_all(exp.Query)
+    )
+
+
+def read_directly(plan: Plan) -> None:
+    in_buckets = {scan for exchange in plan.exchanges for scan in exchange.scans}
+    for scan in plan.scans.values():
+        if scan in in_buckets or scan.base or scan.buckets is not None or scan.row_count() < MIN_ROWS:
+            continue
+        mentioned = {column.name for column in plan.query.find_all(exp.Column)}
+        columns = {name: column for name, column in scan.columns.items() if name in mentioned}
+        chunks = [chunk for own in scan.chunks.values() for chunk in own]
+        is_as_stored = all(isinstance(each, RowGroup) for each in chunks) and VERSION not in columns.values()
+        is_pattern = re.search(r"[*?\[]", str(scan.paths.data))  # to DuckDB
+        if is_as_stored and scan.skipped_count <= len(chunks) and not is_pattern and not _may_stop_early(plan.query):
+            scan.direct_columns = columns
+
+
+def _select(columns: dict[str, Column], files: list[DataFile]) -> str:
+    """Files know columns by id, and may lack those added later. But where they are all alike, DuckDB plans better
+    if it is left to read them as they are."""
+    source = f"[{', '.join(duckdb_pool.literal(file.path) for file in files)}], hive_partitioning = false"
+    layouts = {(tuple(each.positions), tuple(each.metadata.schema.names)) for each in map(read_footer, files)}
+    stored = dict(zip(*layouts.pop(), strict=True)) if len(layouts) == 1 else {}
+    if all(column.id in stored for column in columns.values()):
+        named = ", ".join(
+            f"CAST({duckdb_pool.quote(stored[column.id])} AS {casts.duck_type(column.type)}) AS {duckdb_pool.quote(name)}"
+            for name, column in columns.items()
+        )
+        return f"SELECT {named} FROM read_parquet({source})"
+    by_id = ", ".join(
+        f"{column.id}: {{name: {duckdb_pool.literal(name)}, type: '{casts.duck_type(column.type)}', "
+        f"default_value: {duckdb_pool.literal(column.fill)}}}"
+        for name, column in columns.items()
+    )
+    return f"SELECT * FROM read_parquet({source}, schema = MAP {{{by_id}}})"
+
+
+def direct_scan(scan: Scan) -> DirectScan:
+    """It has only the columns that have been checked."""
+    files = sorted({each.file for own in scan.chunks.values() for chunk in own for each in chunk.row_groups})
+    return DirectScan(_select(scan.direct_columns, files), files, list(scan.direct_columns.values()), scan.row_count())

@@ -1,0 +1,30 @@
+"""Integers that are only added up reach DuckDB as narrow as their values allow. It then sums in 64 bits, not 128."""
+
+import pyarrow as pa
+from sqlglot import exp
+
+from shoal.catalog.schema import Column
+from shoal.sql.planner.plan import Plan, Scan
+from shoal.storage.cache.columns import narrowest
+from shoal.storage.scan.tablets import RowGroup
+from shoal.types import column_types
+
+
+def find_summed(plan: Plan) -> None:
+    for exchange in plan.exchanges:
+        for table in exchange.query.find_all(exp.Table):
+            scan, select = plan.scan_of(table), table.parent_select
+            if scan and select and all(isinstance(each, RowGroup) for own in scan.chunks.values() for each in own):
+                uses = [each for each in select.find_all(exp.Column) if each.table in (table.alias_or_name, "")]
+                others = {
+                    each.name for each in uses if not (isinstance(p := each.parent, exp.AggFunc) and p.name == "sum")
+                }
+                names = ({each.name for each in uses} - others) & scan.columns.keys()
+                scan.summed = {scan.columns[name] for name in names if scan.columns[name].type in column_types.INTEGERS}
+
+
+def narrow_type(scan: Scan, column: Column) -> pa.DataType:
+    ranges = [chunk.range(column) for own in scan.chunks.values() for chunk in own]
+    return narrowest(
+        min((each.low or 0 for each in ranges), default=0), max((each.high or 0 for each in ranges), default=0)
+    )

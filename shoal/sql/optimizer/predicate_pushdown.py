@@ -1,0 +1,179 @@
+"""The first rule: which values of each scan's columns can matter, by the conditions above it."""
+
+from collections import defaultdict
+from contextlib import suppress
+from datetime import date, datetime
+from decimal import Decimal
+from typing import Any
+
+from sqlglot import exp
+
+from shoal.catalog.schema import Column
+from shoal.editlog.errors import InputError
+from shoal.expressions import duckdb_pool
+from shoal.expressions.dialect import Template, conjuncts, for_duckdb
+from shoal.sql.optimizer.domains import AND, IS_NULL, OR, Domain, Test, domain_of
+from shoal.sql.planner.plan import Plan, Reference, Scan, grouping_sets, own_nodes, reference_to, sources_of
+
+OPERATORS: dict[type, str] = {
+    exp.EQ: "==",
+    exp.NEQ: "<>",
+    exp.LT: "<",
+    exp.LTE: "<=",
+    exp.GT: ">",
+    exp.GTE: ">=",
+    exp.NullSafeEQ: "==",
+}
+_MIRRORED = str.maketrans("<>", "><")
+_UNKNOWN = object()
+_MAX_COMPUTED_COUNT = 8  # of one list's constants, since each takes a query
+
+Tests = dict[Reference, Test]
+
+
+def written(node: exp.Expr) -> Any:
+    if isinstance(node, exp.Null | exp.Boolean):
+        return node.this if isinstance(node, exp.Boolean) else None
+    if isinstance(node, exp.Literal):
+        text = node.name
+        return (
+            text
+            if node.is_string
+            else float(text)
+            if "e" in text.lower()
+            else Decimal(text)
+            if "." in text
+            else int(text)
+        )
+    if isinstance(node, exp.Neg) and isinstance(node.this, exp.Literal):
+        return value.copy_negate() if isinstance(value := written(node.this), Decimal) else -value
+    if isinstance(node, exp.Cast) and node.this.is_string:  # only a time is cast like this
+        return (date if node.to.this is exp.DType.DATE else datetime).fromisoformat(node.this.name)
+    return _UNKNOWN
+
+
+def is_unsteady(node: exp.Expr) -> bool:
+    return isinstance(node, Template) and ("random(" in node.this or "uuid(" in node.this)
+
+
+def constant(node: exp.Expr) -> Any:
+    if (value := written(node)) is not _UNKNOWN:
+        return value
+    for each in node.walk():
+        is_foreign = isinstance(each, Template) and "shoal_" in each.this
+        if is_foreign or is_unsteady(each) or isinstance(each, exp.Column | exp.Query | exp.Any | exp.All):
+            return _UNKNOWN
+    with suppress(InputError, OverflowError, ValueError):
+        return duckdb_pool.query(f"SELECT {for_duckdb(node)}", None, "a constant")[0][0].as_py()
+    return _UNKNOWN
+
+
+def _combined(operator: str, parts: list[Tests]) -> Tests:
+    """An OR says something only of a column that all its sides speak of."""
+    by_column = defaultdict(list)
+    for tests in parts:
+        for reference, test in tests.items():
+            by_column[reference].append(test)
+    return {key: Test(operator, own) for key, own in by_column.items() if operator == AND or len(own) == len(parts)}
+
+
+def _comparison(operator: str, column: exp.Expr, other: exp.Expr) -> Tests:
+    if not reference_to(column):
+        column, other, operator = other, column, operator if operator == "<>" else operator.translate(_MIRRORED)
+    if not (reference := reference_to(column)) or (value := constant(other)) is _UNKNOWN:
+        return {}
+    return {reference: Test(operator, value)}
+
+
+def tests_of(node: exp.Expr) -> Tests:
+    node = node.unnest()
+    if isinstance(node, exp.And | exp.Or):
+        return _combined(AND if isinstance(node, exp.And) else OR, [tests_of(each) for each in node.flatten()])
+    if type(node) in OPERATORS:
+        found = _comparison(OPERATORS[type(node)], node.this, node.expression)
+        is_null_safe = isinstance(node, exp.NullSafeEQ)
+        return {key: Test(IS_NULL) if is_null_safe and test.operand is None else test for key, test in found.items()}
+    if isinstance(node, exp.Predicate) and reference_to(node.this) and not node.args.get("negate"):
+        if isinstance(node, exp.Between) and not node.args.get("symmetric"):
+            ends = ((">=", node.args["low"]), ("<=", node.args["high"]))
+            return _combined(AND, [_comparison(operator, node.this, end) for operator, end in ends])
+        if (
+            isinstance(node, exp.In)
+            and sum(written(each) is _UNKNOWN for each in node.expressions) <= _MAX_COMPUTED_COUNT
+        ):
+            return _combined(OR, [_comparison("==", node.this, each) for each in node.expressions])
+        if isinstance(node, exp.Is) and isinstance(node.expression, exp.Null):
+            return {(node.this.table, node.this.name): Test(IS_NULL)}
+    return {}
+
+
+def equalities(conditions: list[exp.Expr], kind: type[exp.Expr] = exp.EQ) -> set[tuple[Reference, Reference]]:
+    """Of two columns, both ways round."""
+    pairs = [(reference_to(each.this), reference_to(each.expression)) for each in conditions if type(each) is kind]
+    return {pair for left, right in pairs if left and right for pair in ((left, right), (right, left))}
+
+
+def _from_above(select: exp.Select, wanted: dict[int, Test]) -> Tests:
+    """Tests of its results, by position, that may as well be made of its sources."""
+    sets, distinct = grouping_sets(select), select.args.get("distinct")
+    is_barrier = any(select.args.get(key) for key in ("limit", "offset", "qualify")) or (
+        distinct and distinct.args.get("on")
+    )
+    if is_barrier or len(sets or ()) > 1 or any(isinstance(node, exp.Window) for node in own_nodes(select)):
+        return {}
+    found = [{key: test} for at, test in wanted.items() if (key := reference_to(select.expressions[at]))]
+    return _combined(AND, found)
+
+
+def _select_tests(select: exp.Select, wanted: dict[int, Test]) -> Tests:
+    """A row that an outer join loses comes back as NULLs, so there a test counts only if NULL fails it."""
+    joins = select.args.get("joins") or []
+    everywhere = list(conjuncts(select.args.get("where")))
+    parts = [_from_above(select, wanted)]
+    for join in joins:
+        if (
+            not join.side
+            and join.kind not in ("SEMI", "ANTI")
+            and not any(each.side in ("RIGHT", "FULL") for each in joins)
+        ):
+            everywhere += conjuncts(join.args.get("on"))
+        elif join.side == "LEFT" and (on := join.args.get("on")):
+            parts.append({key: test for key, test in tests_of(on).items() if key[0] == join.this.alias_or_name})
+    tests = _combined(AND, [*parts, *map(tests_of, everywhere)])
+    if any(join.side for join in joins):
+        tests = {key: test for key, test in tests.items() if not test.accepts_null}
+    certain = _combined(AND, [parts[0], *map(tests_of, everywhere)]) if (pairs := equalities(everywhere)) else {}
+    implied = [{other: certain[own]} for own, other in pairs if own in certain and not certain[own].accepts_null]
+    return _combined(AND, [tests, *implied])
+
+
+def _narrow(plan: Plan, query: exp.Expr, wanted: dict[int, Test]) -> None:
+    if isinstance(query, exp.Subquery | exp.SetOperation):
+        is_open = not (query.args.get("limit") or query.args.get("offset") or query.args.get("by_name"))
+        for side in filter(None, (query.this, query.args.get("expression"))):
+            _narrow(plan, side, wanted if is_open and isinstance(query, exp.Subquery | exp.Union) else {})
+    if not isinstance(query, exp.Select):
+        return
+    tests = _select_tests(query, wanted)
+    for source in sources_of(query):
+        own = {name: test for (alias, name), test in tests.items() if alias == source.alias_or_name}
+        if scan := plan.scan_of(source):
+            scan.domains = {
+                scan.columns[n]: domain_of(test, scan.columns[n]) for n, test in own.items() if n in scan.columns
+            }
+        elif isinstance(source, exp.Subquery) and isinstance(source.this, exp.Query):
+            names = source.alias_column_names or source.this.named_selects
+            _narrow(plan, source.this, {names.index(name): test for name, test in own.items() if name in names})
+
+
+def domains_within(where: exp.Where, scan: Scan) -> dict[Column, Domain]:
+    """For a condition on one table alone."""
+    return {scan.columns[name]: domain_of(test, scan.columns[name]) for (_, name), test in tests_of(where.this).items()}
+
+
+def find_domains(plan: Plan) -> None:
+    for query in plan.query.find_all(exp.Query):
+        parent = query.parent
+        is_source = isinstance(parent, exp.From | exp.Join) and query.arg_key == "this"
+        if not is_source and not (isinstance(parent, exp.Subquery | exp.SetOperation) and isinstance(query, exp.Query)):
+            _narrow(plan, query, {})

@@ -1,0 +1,144 @@
+"""Three rules that pass over what a scan's domains rule out: partitions, buckets and row groups."""
+
+import math
+from bisect import bisect_left, bisect_right
+from collections.abc import Sequence
+from functools import lru_cache
+from itertools import accumulate, product
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from shoal.catalog.relation import Rows
+from shoal.catalog.schema import Column
+from shoal.catalog.state import MAX_BOUND, MIN_BOUND
+from shoal.sql.optimizer.domains import Domain
+from shoal.sql.planner.plan import Scan
+from shoal.storage.format import bloom
+from shoal.storage.format.reader import DataFile, column_ranges, read_filter
+from shoal.storage.partitions.bucket_hash import hashes_of
+from shoal.storage.partitions.details import LARGEINT_RANGE, listing_of
+from shoal.storage.scan.key_models import DUPLICATE
+from shoal.storage.scan.tablets import RowGroup
+from shoal.types import column_types
+
+_MAX_SEARCH_COUNT = 64  # more intervals are cheaper to look for all at once
+_MAX_KEY_COUNT = 10_000
+_MAX_TESTED_COUNT = 2  # of row groups; among more, a search comes first
+
+
+def _ranges(domain: Domain) -> list[tuple[int, int]]:
+    """Both ends are included."""
+    ranges = [
+        (MIN_BOUND if low is None else low, MAX_BOUND if high is None else high) for low, high in domain.intervals
+    ]
+    return [(MIN_BOUND, MIN_BOUND)] * domain.has_null + ranges
+
+
+def _by_range(scan: Scan, domain: Domain) -> Rows:
+    ranges = _ranges(domain)
+    if scan.chosen is None and len(ranges) <= _MAX_SEARCH_COUNT:
+        found = [
+            scan.snapshot.partitions(scan.table, low, min(high + 1, MAX_BOUND)) for low, high in ranges or [(0, -1)]
+        ]
+        partitions = found[0] if len(found) == 1 else np.concatenate(found)
+        return partitions.compress(np.append(True, partitions["id"][1:] != partitions["id"][:-1])[: len(partitions)])
+    partitions = scan.snapshot.partitions(scan.table) if scan.chosen is None else scan.chosen
+    lows, highs = np.array([*ranges, (MAX_BOUND, MAX_BOUND)], np.int64).T
+    return partitions.compress(lows[highs.searchsorted(partitions["lower"])] < partitions["upper"])
+
+
+def _by_listing(scan: Scan, domains: list[Domain | None]) -> Rows:
+    partitions = scan.snapshot.partitions(scan.table) if scan.chosen is None else scan.chosen
+    listing, first = listing_of(scan.snapshot, partitions), domains[0] or Domain([(None, None)], True)
+    if not scan.table.schema.is_list:
+        return partitions[sorted({at for low, high in _ranges(first) for at in listing.ranges_between(low, high)})]
+    candidates = [each for low, high in first.intervals for each in listing.values_between(low, high)]
+    places = {
+        listing.places[values]
+        for values in candidates + listing.with_null
+        if all(domain is None or domain.holds(value) for domain, value in zip(domains, values, strict=True))
+    }
+    return partitions[sorted(places if listing.default is None else places | {listing.default})]
+
+
+def _placing_domain(domain: Domain | None, column: Column) -> Domain | None:
+    def placed(end: Any) -> int | None:
+        return end and min(max(int(end), LARGEINT_RANGE[0]), LARGEINT_RANGE[1])
+
+    if domain is None or column.declared != "LARGEINT":
+        return domain
+    return domain._replace(intervals=[(placed(low), placed(high)) for low, high in domain.intervals])
+
+
+def prune_partitions(scan: Scan) -> None:
+    domains = [_placing_domain(scan.domains.get(column), column) for column in scan.table.schema.partition_columns]
+    if scan.table.schema.listed_by and any(domains):
+        scan.chosen = _by_listing(scan, domains)
+    elif domains and domains[0] is not None:
+        scan.chosen = _by_range(scan, domains[0])
+
+
+def _as_array(values: list[Any], column: Column) -> pa.Array | None:
+    try:
+        return column_types.from_stored(values, column.type)
+    except (pa.ArrowException, OverflowError, UnicodeError):  # such as a decimal with too many digits
+        return None
+
+
+def prune_buckets(scan: Scan) -> None:
+    columns = scan.table.schema.key_columns
+    lists = [points for c in columns if c in scan.domains and (points := scan.domains[c].points) is not None]
+    if columns and len(lists) == len(columns) and 0 < math.prod(map(len, lists)) <= _MAX_KEY_COUNT:
+        keys = [_as_array(list(each), c) for each, c in zip(zip(*product(*lists), strict=True), columns, strict=True)]
+        if all(each is not None for each in keys):
+            hashes, counts = hashes_of(keys), set(scan.partitions["buckets"].tolist())
+            scan.buckets = {count: set((hashes % count).tolist()) for count in counts}
+
+
+@lru_cache(maxsize=4096)
+def _envelope(file: DataFile, column: Column) -> tuple[list[Any], list[Any]] | None:
+    """By row group: the least value from there on, and the greatest up to there. Both ascend."""
+    lows, highs, *_ = zip(*column_ranges(file, column), strict=True)
+    return None if None in lows else (list(accumulate(lows[::-1], min))[::-1], list(accumulate(highs, max)))
+
+
+def _within_envelope(groups: Sequence[int], file: DataFile, column: Column, domain: Domain) -> Sequence[int]:
+    """Of a file that is sorted by the column, two binary searches leave only the row groups that match."""
+    if domain.has_null or not domain.intervals or (envelope := _envelope(file, column)) is None:
+        return groups
+    low, high = domain.intervals[0][0], domain.intervals[-1][1]
+    start = 0 if low is None else bisect_left(groups, bisect_left(envelope[1], low))
+    return groups[start : None if high is None else bisect_left(groups, bisect_right(envelope[0], high))]
+
+
+def prune_row_groups(scan: Scan) -> None:
+    schema = scan.table.schema
+    known = {column: each for column, each in scan.domains.items() if column.type != column_types.BITMAP}
+    # A row that fails on another column may be the one that hides an older row that would pass.
+    domains = {c: each for c, each in known.items() if schema.model == DUPLICATE or c.id in schema.sort_by}
+    probes = {
+        column: values
+        for column in bloom.filtered_columns(schema)
+        if column in domains and (points := domains[column].points) and (values := _as_array(points, column))
+    }
+
+    def may_hold(group: RowGroup, column: Column, domain: Domain) -> bool:
+        low, high, null_count, row_count = group.range(column)
+        if null_count and domain.has_null:
+            return True
+        if null_count == row_count or not (bool(domain.intervals) if low is None else domain.overlaps(low, high)):
+            return False
+        content = read_filter(group.file, group.number, column) if column in probes else None
+        return content is None or bloom.may_hold(content, probes[column])
+
+    def matching(groups: Sequence[int], file: DataFile) -> list[int]:
+        near = groups
+        for column, domain in domains.items() if len(groups) > _MAX_TESTED_COUNT else ():
+            near = _within_envelope(near, file, column, domain)
+        found = [at for at in near if all(may_hold(RowGroup(file, at, False), *each) for each in domains.items())]
+        scan.skipped_count += len(groups) - len(found)
+        return found
+
+    scan.matching = matching if domains else None

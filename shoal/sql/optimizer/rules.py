@@ -1,0 +1,63 @@
+"""The rules, in order. Each can be turned off with SET disable_rules, which never changes an answer."""
+
+from collections.abc import Callable, Collection
+
+from sqlglot import exp
+
+from shoal.sql.optimizer import (
+    colocate,
+    direct_read,
+    narrow_sums,
+    predicate_pushdown,
+    pruning,
+    redundant_filters,
+    slot_bitmaps,
+    slot_keys,
+)
+from shoal.sql.planner.plan import Plan, Scan
+from shoal.sql.views import choose
+
+_PRUNING: dict[str, Callable[[Scan], None]] = {
+    "bucket_pruning": pruning.prune_buckets,
+    "row_group_pruning": pruning.prune_row_groups,
+}
+_READING: dict[str, Callable[[Plan], None]] = {
+    "slots": slot_keys.use_slots,
+    "slot_bitmaps": slot_bitmaps.use_bitmaps,
+    "narrow_sums": narrow_sums.find_summed,
+    "direct_read": direct_read.read_directly,
+    "proven_conditions": redundant_filters.drop_conditions,
+}
+RULES = (
+    "partition_pruning",
+    "routing",
+    *_PRUNING,
+    colocate.COLOCATE_JOIN,
+    colocate.LOCAL_AGGREGATE,
+    colocate.LOCAL_DISTINCT,
+    *_READING,
+)
+
+
+def optimise(plan: Plan, rules: Collection[str]) -> Plan:
+    def prune(scan: Scan) -> None:
+        for name, rule in _PRUNING.items():
+            if name in rules:
+                rule(scan)
+
+    if plan.is_resolved:
+        predicate_pushdown.find_domains(plan)
+        for scan in plan.scans.values() if "partition_pruning" in rules else ():
+            pruning.prune_partitions(scan)
+        if "routing" in rules:
+            choose.route(plan, prune)
+        for scan in plan.scans.values():
+            if scan.base is None:
+                prune(scan)
+        colocate.distribute(plan, rules)
+        for name, rule in _READING.items():
+            if name in rules:
+                rule(plan)
+    for hint in list(plan.query.find_all(exp.Hint)) + [h for e in plan.exchanges for h in e.query.find_all(exp.Hint)]:
+        hint.pop()
+    return plan

@@ -1,0 +1,244 @@
+"""The grammar of CREATE TABLE and ALTER TABLE."""
+
+from sqlglot import TokenType
+
+from shoal.expressions.casts import resolve_type
+from shoal.ingest.constraints import NOW, TODAY
+from shoal.sql.parser import ast as s
+from shoal.sql.parser.base import WordParser
+from shoal.storage.scan import key_models
+
+_MODELS = {"DUPLICATE KEY": key_models.DUPLICATE, "UNIQUE KEY": key_models.UNIQUE}
+_MODELS |= {"AGGREGATE KEY": key_models.AGGREGATE, "AGG KEY": key_models.AGGREGATE}
+_UNITS = ("HOUR", "DAY", "WEEK", "MONTH", "QUARTER", "YEAR")
+
+
+class TableParser(WordParser):
+    def create_table(self) -> s.CreateTable:
+        if_not_exists = self.take("IF NOT EXISTS")
+        table = s.CreateTable(self.table_name(), if_not_exists)
+        if self.take("LIKE"):
+            table.like = self.table_name()
+            if self.take("WITH ROLLUP") and self.sees("("):
+                self.names()
+            return table
+        if self.sees("(") and not self.sees("( SELECT"):
+            self.bracketed(lambda: self._member(table))
+        while self._curr and not table.query:
+            self._table_clause(table)
+        return table
+
+    def _member(self, table: s.CreateTable) -> None:
+        if self._next and self._next.token_type in (TokenType.COMMA, TokenType.R_PAREN):
+            table.column_names += (self.name(),)
+        elif self.take("INDEX"):
+            self.take("IF NOT EXISTS")
+            table.indexes.append(self.index(self.name()))
+        elif word := self.take_any("PRIMARY KEY", "FOREIGN KEY", "CONSTRAINT"):
+            self.refuse(word, "Put UNIQUE KEY (...) after the columns")
+        else:
+            table.columns.append(self._column())
+
+    def _table_clause(self, table: s.CreateTable) -> None:
+        if self.take("ENGINE"):
+            self.take("=")
+            if (engine := self.name()).upper() != "OLAP":
+                self.refuse(f"ENGINE={engine}", "Load its rows into an OLAP table")
+        elif model := self.take_any(*_MODELS):
+            table.model, table.key = _MODELS[model], self.names()
+        elif self.take_any("CLUSTER BY", "ORDER BY"):  # these only tune the order on disk
+            self.names()
+        elif self.take("COMMENT"):
+            self.take("=")
+            table.comment = self.text()
+        elif word := self.take_any("AUTO PARTITION BY", "PARTITION BY"):
+            table.partitioning = self._partitioning(is_auto=word.startswith("AUTO"))
+        elif self.take("DISTRIBUTED BY"):
+            table.distribution = self._distribution()
+        elif self.take("ROLLUP"):
+            self.bracketed(
+                lambda: (
+                    self.name(),
+                    self.names(),
+                    self.take("DUPLICATE KEY") and self.names(),
+                    self.optional_properties(),
+                )
+            )
+        elif self.take("PROPERTIES"):
+            table.properties |= self.properties()
+        elif self.take("AS") or self.sees("SELECT"):
+            table.query = self.query()
+        else:
+            self.fail("Expected a KEY, PARTITION BY, DISTRIBUTED BY, PROPERTIES or AS")
+
+    def index(self, name: str) -> s.IndexSpec:
+        columns = self.names()
+        kind = self.name().upper() if self.take("USING") else "INVERTED"
+        self.optional_properties()
+        if self.take("COMMENT"):
+            self.text()
+        return s.IndexSpec(name, kind, columns)
+
+    def _type(self) -> tuple[str, str]:
+        start, name = self._index, "DOUBLE" if self.take("DOUBLE PRECISION") else self.name("a type")
+        sizes: tuple[int, ...] = ()
+        if resolve_type(name, ()) and not self.take("( * )") and self.sees("("):
+            sizes = tuple(self.bracketed(self.integer))
+        if (resolved := resolve_type(name, sizes)) is None:
+            self._retreat(start + 1)
+            self.refuse(
+                f"The type {name.upper()}{str(sizes).replace(',)', ')') if sizes else ''}",
+                "docs/sql.md lists the types",
+            )
+        return resolved
+
+    def _default(self, column: s.ColumnSpec) -> str | None:
+        if word := self.take_any(NOW, TODAY):
+            if self.sees("("):
+                self.bracketed(self.integer)
+            return word if column.type.startswith("DATE") else self.refuse(f"{word} for a {column.declared}")
+        if column.type == "BITMAP" and self.take("BITMAP_EMPTY"):
+            return ""
+        if self._curr.token_type == TokenType.VAR:
+            self.refuse(f"DEFAULT {self.name()}", "Give a constant")
+        return self.constant()
+
+    def _column(self) -> s.ColumnSpec:
+        column = s.ColumnSpec(self.name("a column's name"), *self._type())
+        while True:
+            if self.take("KEY"):
+                column.is_key = True
+            elif word := self.take_any(*key_models.AGGREGATES, "NONE"):
+                column.aggregate = None if word == "NONE" else word
+            elif word := self.take_any("NOT NULL", "NULL"):
+                column.is_nullable = word == "NULL"
+            elif self.take("DEFAULT"):
+                column.default = self._default(column)
+            elif self.take("AUTO_INCREMENT"):
+                column.counts_from = (self.bracketed(self.integer) if self.sees("(") else [1])[0]
+            elif self.take_any("GENERATED ALWAYS AS", "AS"):
+                self.expect("(")
+                first, _ = self._curr, self.value()
+                column.generated = self._find_sql(first, self._prev)
+                self.expect(")")
+            elif self.take("ON UPDATE"):  # in Doris it acts only on partial updates, which there are none of here
+                self._default(column)
+            elif self.take("COMMENT"):
+                column.comment = self.text()
+            elif word := self.take_any("HLL_UNION", "QUANTILE_UNION", "UNSIGNED", "COLLATE"):
+                self.refuse(word)
+            else:
+                return column
+
+    def _distribution(self) -> s.Distribution:
+        columns = self.names() if self.expect("HASH", "RANDOM") == "HASH" else ()
+        if not self.take("BUCKETS"):
+            return s.Distribution(columns, None)
+        return s.Distribution(columns, None, True) if self.take("AUTO") else s.Distribution(columns, self.integer())
+
+    def _partitioning(self, *, is_auto: bool) -> s.Partitioning:
+        kind, units = self.take_any("RANGE", "LIST"), list[str]()
+
+        def column() -> str:
+            if not self.take("DATE_TRUNC ("):
+                return self.name("a column's name")
+            parts = self.listed(
+                lambda: units.append(self.text()) if self._curr.token_type == TokenType.STRING else self.name()
+            )
+            self.expect(")")
+            return next(filter(None, parts), None) or self.fail("Expected a column in date_trunc before this")
+
+        columns = tuple(self.bracketed(column)) if self.sees("(") else (column(),)
+        partitions = self.bracketed(self._partition) if self.sees("(") and not self.sees("( SELECT") else []
+        is_list = kind == "LIST" or (kind is None and not units)
+        return s.Partitioning(is_list, is_auto or bool(units), columns, units[0].lower() if units else None, partitions)
+
+    def _series(self) -> s.PartitionSeries:
+        start = self.constants()
+        self.expect("TO")
+        stop = self.constants()
+        self.expect("INTERVAL")
+        step, unit = self.integer(), self.take_any(*_UNITS)
+        return s.PartitionSeries(start, stop, step, unit and unit.lower())
+
+    def _partition(self) -> s.PartitionSpec | s.PartitionSeries:
+        if self.expect("PARTITION", "FROM") == "FROM":
+            return self._series()
+        if_not_exists = self.take("IF NOT EXISTS")
+        spec = s.PartitionSpec(self.name("a partition's name"), if_not_exists=if_not_exists)
+        if self.take("VALUES LESS THAN"):
+            spec = spec._replace(upper=self.constants())
+        elif self.take("VALUES IN"):
+            spec = spec._replace(values=tuple(self.bracketed(self.constants)))
+        elif self.take("VALUES"):
+            self.expect("[")
+            lower = self.constants()
+            self.expect(",")
+            spec = spec._replace(lower=lower, upper=self.constants())
+            self.expect(")")
+        if self.take("PROPERTIES") or self.sees("("):  # a partition's properties are all about its replicas and disks
+            self.properties()
+        return spec
+
+    def alter_clause(self, table: str) -> s.Clause:
+        verb = self.expect("ADD", "DROP", "RENAME", "REPLACE", "MODIFY", "SET")
+        if verb in ("ADD", "DROP") and self.take("ROLLUP"):  # as in CREATE TABLE, it would change no answer
+            self.listed(lambda: (self.name(), self.sees("(") and self.names(), self.optional_properties()))
+            return s.SetProperties({})
+        if word := self.take_any("ROLLUP", "CONSTRAINT", "WITH TABLE", "ENGINE"):
+            self.refuse(f"ALTER TABLE {verb} {word}")
+        if verb == "SET":
+            return s.SetProperties(self.properties())
+        if verb == "RENAME":
+            kind = self.take_any("COLUMN", "PARTITION")
+            name = self.name() if kind else ""
+            self.take("TO")
+            return s.Rename(kind or "TABLE", name, self.name())
+        if verb == "REPLACE":
+            self.expect("PARTITIONS", "PARTITION")
+            old = self.names()
+            self.expect("WITH TEMPORARY PARTITIONS", "WITH TEMPORARY PARTITION")
+            new, _ = self.names(), self.take("FORCE")
+            return s.ReplacePartitions(old, new, self.optional_properties())
+        if verb == "DROP":
+            kind = self.expect("COLUMN", "INDEX", "PARTITION", "TEMPORARY PARTITION")
+            if_exists = self.take("IF EXISTS")
+            clause: s.Clause = s.Drop(kind, self.name(), if_exists, self.take("FORCE"))
+        else:
+            clause = self._addition() if verb == "ADD" else self._modification()
+        if self.take("FROM"):
+            if self.name() != table:  # the base table has the table's own name
+                self.refuse(f"{verb} ... FROM a rollup", "To change the table itself, leave out FROM and the name")
+        elif verb == "ADD" and self.take("TO"):  # in Doris too, a rollup's new column is also the table's
+            self.name()
+        self.optional_properties()
+        return clause
+
+    def _position(self) -> str | None:
+        return "" if self.take("FIRST") else self.name() if self.take("AFTER") else None
+
+    def _addition(self) -> s.Clause:
+        if self.take("INDEX"):
+            if_not_exists = self.take("IF NOT EXISTS")
+            return s.AddIndex(self.index(self.name()), if_not_exists)
+        is_temporary = self.take("TEMPORARY")
+        if is_temporary or self.sees("PARTITION") or self.take("PARTITIONS"):
+            spec = self._partition()
+            return s.AddPartitions(spec, is_temporary, self._distribution() if self.take("DISTRIBUTED BY") else None)
+        self.take("COLUMN")
+        return s.AddColumns(self.bracketed(self._column) if self.sees("(") else [self._column()], self._position())
+
+    def _modification(self) -> s.Clause:
+        if self.take("COMMENT"):
+            return s.SetComment(self.text())
+        if self.take("DISTRIBUTION DISTRIBUTED BY"):
+            return self._distribution()
+        if partitions := self.partition_names():
+            self.expect("SET")
+            return s.SetProperties(self.properties(), partitions)
+        self.take("COLUMN")
+        start, name = self._index, self.name()
+        if self.take("COMMENT"):
+            return s.ModifyColumn(name, None, self.text())
+        self._retreat(start)
+        return s.ModifyColumn(name, self._column(), None)

@@ -1,0 +1,383 @@
+"""From text to statements. Nothing is run until all of them have been understood."""
+
+import hashlib
+import math
+from collections.abc import Callable, Iterator, Sequence
+from datetime import UTC, date, datetime
+from decimal import Decimal
+from itertools import groupby, islice
+from typing import Any, NamedTuple
+
+import numpy as np
+from sqlglot import TokenType, exp
+from sqlglot.errors import ParseError
+from sqlglot.tokenizer_core import Token
+
+from shoal.editlog.errors import InputError
+from shoal.expressions.dialect import DIALECT, tokenize
+from shoal.sql.parser import ast as s
+from shoal.sql.parser.admin import ServiceParser
+from shoal.sql.parser.ddl import TableParser
+from shoal.sql.show import mysql_compat
+from shoal.sql.show.create_table import identifier
+
+MAX_CHARACTERS = 16 << 20
+_OF_TABLE = "TEMPORARY PARTITIONS,PARTITIONS,TABLETS,DATA SKEW,FULL COLUMNS,COLUMNS,INDEXES,INDEX,KEYS".split(",")
+_OF_HOME = "DATABASES,SCHEMAS,CATALOG RECYCLE BIN,VARIABLES,GLOBAL VARIABLES,SESSION VARIABLES".split(",")
+_OF_SERVICE = "BACKENDS,FRONTENDS,COMPUTE GROUPS,FULL PROCESSLIST,PROCESSLIST,ALL GRANTS,GRANTS".split(",")
+
+
+class Parsed(NamedTuple):
+    statement: s.Statement
+    text: str
+    parameters: Sequence[Any] = ()
+
+
+class StatementParser(TableParser, ServiceParser):
+    def read(self, tokens: list[Token], sql: str) -> s.Statement:
+        found: list[s.Statement] = []
+
+        def whole(_: object) -> exp.Expr:
+            found.append(self._statement())
+            return exp.Null()
+
+        self._parse(whole, tokens, sql)
+        return found[0]
+
+    def _statement(self) -> s.Statement:
+        if self.sees("SELECT") or self.sees("WITH") or self.sees("("):
+            query = self.query()
+            return self._outfile(query) if self.take("INTO OUTFILE") else query
+        verb = self.name("a statement").upper()
+        readers: dict[str, Callable[[], s.Statement]] = {
+            "CREATE": self._create,
+            "DROP": self._drop,
+            "ALTER": self._alter,
+            "INSERT": self._insert,
+            "DELETE": self._delete,
+            "UPDATE": self._update,
+            "RECOVER": self._recover,
+            "EXPORT": self._export,
+            "SHOW": self._show,
+            "SET": self._set,
+            "USE": lambda: s.Use(self.table_name().table),
+            "SYNC": lambda: s.SetVariables({}),  # every statement already sees all that was committed before it
+            "TRUNCATE": lambda: s.Truncate(*self._table_and_partitions("TABLE")),
+            "ANALYZE": self._analyze,
+            "GRANT": lambda: self.grant(is_revoked=False),
+            "REVOKE": lambda: self.grant(is_revoked=True),
+            "KILL": self.kill,
+            "ADMIN": self._compact,
+            **dict.fromkeys(("EXPLAIN", "DESC", "DESCRIBE"), self._describe),
+        }
+        if verb in ("BEGIN", "START", "COMMIT", "ROLLBACK"):
+            return self.transaction(verb)
+        if verb in ("CREATE", "ALTER", "DROP") and (kind := self.take_any("USER", "COMPUTE GROUP")):
+            return self.user(verb) if kind == "USER" else self.compute_group(verb)
+        return readers[verb]() if verb in readers else self.refuse(f"The statement {verb}")
+
+    def _table_and_partitions(self, phrase: str) -> tuple[s.Name, s.PartitionNames | None]:
+        self.expect(phrase)
+        found = self.table_name(), self.partition_names()
+        self.take("FORCE")
+        return found
+
+    def _analyze(self) -> s.SetVariables:
+        """Every load keeps its own statistics."""
+        self.expect("TABLE", "DATABASE")
+        self._advance(len(self._tokens) - self._index)
+        return s.SetVariables({})
+
+    def _compact(self) -> s.Compact:
+        compaction = s.Compact(*self._table_and_partitions("COMPACT TABLE"))
+        if self.take("WHERE"):  # Doris has two kinds of compaction to choose from
+            self.value()
+        return compaction
+
+    def _dictionary(self) -> tuple[s.Name, str, str]:
+        """It is the dictionary of a view that counts the column's values."""
+        self.expect("ON")
+        table, [column, *others] = self.table_name(), self.names()
+        if others:
+            self.refuse("A dictionary of several columns")
+        return table, column, f"dictionary_{column.lower()}"
+
+    def _create(self) -> s.Statement:
+        if self.take("DICTIONARY"):
+            if_not_exists, (table, column, name) = self.take("IF NOT EXISTS"), self._dictionary()
+            text = (
+                f"SELECT count(DISTINCT CAST({identifier(column)} AS STRING)) "
+                f"FROM {'.'.join(map(identifier, filter(None, table)))}"
+            )
+            [(query, *_)] = parse(text)
+            assert isinstance(query, s.Query)
+            return s.Alter(table, [s.AddView(name, query, text, if_not_exists)])
+        kind = self.take_any("TABLE", "DATABASE", "SCHEMA", "INDEX", "MATERIALIZED VIEW")
+        if kind == "TABLE":
+            return self.create_table()
+        if kind is None:
+            self.refuse(f"CREATE {self.name().upper()}")
+        if_not_exists, name = self.take("IF NOT EXISTS"), self.name()
+        if kind == "INDEX":
+            self.expect("ON")
+            return s.Alter(self.table_name(), [s.AddIndex(self.index(name), if_not_exists)])
+        if kind == "MATERIALIZED VIEW":
+            self.expect("AS")
+            first, query = self._curr, self.query()
+            text, tables = self._find_sql(first, self._prev), list(query.tree.find_all(exp.Table))
+            self.optional_properties()
+            if len(tables) != 1:
+                self.refuse("A materialized view that is not over one table")
+            return s.Alter(s.Name(tables[0].db or None, tables[0].name), [s.AddView(name, query, text, if_not_exists)])
+        self.optional_properties()
+        return s.CreateDatabase(name, if_not_exists)
+
+    def _drop(self) -> s.Statement:
+        if self.take("DICTIONARY"):
+            if_exists, (table, _, view) = self.take("IF EXISTS"), self._dictionary()
+            return s.Alter(table, [s.Drop("VIEW", view, if_exists)])
+        kind = self.take_any("TABLE", "DATABASE", "SCHEMA", "INDEX", "MATERIALIZED VIEW")
+        if kind is None:
+            self.refuse(f"DROP {self.name().upper()}")
+        if_exists, name = self.take("IF EXISTS"), self.table_name()
+        if kind in ("INDEX", "MATERIALIZED VIEW"):
+            self.expect("ON")
+            return s.Alter(self.table_name(), [s.Drop(kind.split()[-1], name.table, if_exists)])
+        is_forced = self.take("FORCE")
+        return (
+            s.DropTable(name, if_exists, is_forced)
+            if kind == "TABLE"
+            else s.DropDatabase(name.table, if_exists, is_forced)
+        )
+
+    def _alter(self) -> s.Statement:
+        kind, name = self.expect("TABLE", "DATABASE", "COLOCATE GROUP"), self.table_name()
+        if kind == "TABLE":
+            return s.Alter(name, self.listed(lambda: self.alter_clause(name.table)))
+        self.expect("RENAME" if kind == "DATABASE" else "SET")
+        return s.RenameDatabase(name.table, self.name()) if kind == "DATABASE" else s.Rebucket(name, self.properties())
+
+    def _recover(self) -> s.Recover:
+        kind, name = self.expect("DATABASE", "TABLE", "PARTITION"), self.table_name()
+        number = self.integer() if self._curr.token_type == TokenType.NUMBER else None
+        new_name = self.name() if self.take("AS") else None
+        table = self.table_name() if kind == "PARTITION" and self.expect("FROM") else None
+        return s.Recover(kind, name, number, new_name, table)
+
+    def _cell(self) -> s.Cell:
+        """A plain constant stays text, which spares building a tree for each of thousands."""
+        token, is_last = self._curr, self._next.token_type in (TokenType.COMMA, TokenType.R_PAREN)
+        if is_last and token.token_type in (TokenType.STRING, TokenType.NUMBER, TokenType.NULL):
+            self._advance()
+            return None if token.token_type == TokenType.NULL else token.text
+        return s.Default() if is_last and self.take("DEFAULT") else self.value()
+
+    def _insert(self) -> s.Insert:
+        is_overwrite = self.expect("INTO", "OVERWRITE") == "OVERWRITE"
+        self.take("TABLE")
+        table, partitions = self.table_name(), self.partition_names()
+        label = None
+        if self.take("WITH LABEL"):
+            label = self.text() if self._curr.token_type == TokenType.STRING else self.name()
+        has_columns = self.sees("(") and not any(map(self.sees, ("( SELECT", "( WITH", "( (")))
+        columns = self.names() if has_columns else None
+        source = self.listed(lambda: self.bracketed(self._cell)) if self.take_any("VALUES", "VALUE") else self.query()
+        digest = hashlib.sha256("\0".join(token.text for token in self._tokens).encode(errors="replace")).digest()
+        return s.Insert(table, is_overwrite, partitions, label, columns, source, digest)
+
+    def _target(self) -> exp.Table:
+        start, name = self._index, self.table_name()
+        table = exp.Table(this=exp.to_identifier(name.table, True), db=exp.to_identifier(name.database, True))
+        table.this.meta.update(start=self._tokens[start].start, end=self._prev.end)
+        if partitions := self.partition_names():
+            table.meta[s.PARTITIONS] = partitions
+        if self.take("AS") or (self._curr.token_type in (TokenType.VAR, TokenType.IDENTIFIER) and not self.sees("TO")):
+            table.set("alias", exp.TableAlias(this=exp.to_identifier(self.name(), True)))
+        return table
+
+    def _change(self, table: exp.Table, assignments: dict[str, exp.Expr] | None) -> s.Change:
+        select = exp.Select(from_=exp.From(this=table))
+        if self.take("USING" if assignments is None else "FROM"):
+            first = self._parse_table() or self.fail("Expected a table")
+            joins = [exp.Join(this=first), *self._parse_joins()]
+            if any(each.this.alias_or_name == table.alias_or_name for each in joins):  # the target is among them
+                select.set("from_", exp.From(this=joins.pop(0).this))
+            select.set("joins", joins)
+        if self.take("WHERE"):
+            select.set("where", exp.Where(this=self.value()))
+        elif assignments is None and s.PARTITIONS not in table.meta and not select.args.get("joins"):
+            self.fail("Expected WHERE. To remove every row, use TRUNCATE TABLE")
+        return s.Change(table.copy(), s.Query(select, self.sql), assignments)
+
+    def _delete(self) -> s.Change:
+        self.expect("FROM")
+        return self._change(self._target(), None)
+
+    def _update(self) -> s.Change:
+        def assignment() -> tuple[str, exp.Expr]:
+            column = self.listed(self.name, ".")[-1]
+            self.expect("=")
+            return column, self.value()
+
+        table = self._target()
+        self.expect("SET")
+        return self._change(table, dict(self.listed(assignment)))
+
+    def _outfile(self, query: s.Query) -> s.Export:
+        path = self.text()
+        named = {"format": self.name()} if self.take("FORMAT AS") else {}
+        return s.Export(query, path, named | self.optional_properties())
+
+    def _export(self) -> s.Export:
+        self.expect("TABLE")
+        select = exp.Select(expressions=[exp.Star()], from_=exp.From(this=self._target()))
+        if self.take("WHERE"):
+            select.set("where", exp.Where(this=self.value()))
+        self.expect("TO")
+        path, properties = self.text(), self.optional_properties()
+        if names := properties.pop("columns", None):
+            select.set("expressions", [exp.column(name.strip(), quoted=True) for name in names.split(",")])
+        return s.Export(s.Query(select, self.sql), path, properties)
+
+    def _parse_table_parts(self, *arguments: Any, **keywords: Any) -> Any:
+        table = super()._parse_table_parts(*arguments, **keywords)
+        if table and any(map(self.sees, ("TEMPORARY PARTITION", "PARTITIONS (", "PARTITION"))):
+            table.meta[s.PARTITIONS] = self.partition_names()
+        return table
+
+    def _describe(self) -> s.Statement:
+        is_analysed = self.take("ANALYZE")
+        self.take("VERBOSE")
+        if is_analysed or self.sees("SELECT") or self.sees("WITH") or self.sees("("):
+            return s.Explain(self.query(), is_analysed)
+        if self._prev.text.upper() == "EXPLAIN":
+            self.fail("Expected SELECT")
+        table, _ = self.table_name(), self.take("ALL")
+        return s.Show("COLUMNS", table=table)
+
+    def _show(self) -> s.Show:
+        if self.take("CREATE TABLE"):
+            return s.Show("CREATE TABLE", table=self.table_name())
+        if self.take_any("CREATE DATABASE", "CREATE SCHEMA"):
+            return s.Show("CREATE DATABASE", database=self.name())
+        if self.take("CREATE MATERIALIZED VIEW"):
+            name, _ = self.name(), self.expect("ON")
+            return s.Show("MATERIALIZED VIEWS", table=self.table_name(), subject=name)
+        if self.take_any("MATERIALIZED VIEWS ON", "MATERIALIZED VIEW ON"):
+            return s.Show("MATERIALIZED VIEWS", table=self.table_name())
+        if self.take("GRANTS FOR"):
+            return s.Show("GRANTS", subject=self.user_name())
+        if self.take("PROC"):
+            return s.Show("PROC", text=self.text())
+        show = s.Show(
+            self.take_any(*_OF_TABLE, *s.SHOWN_OF_DATABASE, *_OF_HOME, *_OF_SERVICE, *mysql_compat.ANSWERS)
+            or self.refuse(f"SHOW {self.name().upper()}")
+        )
+        if show.what in _OF_TABLE:
+            self.expect("FROM", "IN")
+            table = self.table_name()
+            table = table._replace(database=self.name()) if self.take_any("FROM", "IN") else table
+            show = show._replace(table=table, partitions=self.partition_names())
+        elif self.take_any("FROM", "IN"):
+            show = show._replace(database=self.table_name().table)
+        if self.take("LIKE"):
+            show = show._replace(text=self.text())
+        if self._curr:
+            select = self._parse_query_modifiers(exp.Select(expressions=[exp.Star()]))
+            show = show._replace(narrowing=s.Query(select, self.sql))
+        return show
+
+    def _set(self) -> s.Statement:
+        if word := self.take_any("PASSWORD", "PROPERTY"):
+            return self.set_password() if word == "PASSWORD" else self.set_property()
+        if self.take_any("TRANSACTION", "SESSION TRANSACTION"):  # every statement has one snapshot, whatever is asked
+            self._advance(len(self._tokens) - self._index)
+            return s.SetVariables({})
+
+        def assignment() -> tuple[str, str | s.Query | None]:
+            if self.take_any("NAMES", "CHARACTER SET"):
+                found = self.name_or_text().lower(), self.take("COLLATE") and self.name_or_text()
+                return "names", found[0]
+            if self.take("@"):
+                self.refuse("A user variable", "Pass the value as a parameter")
+            self.take("@@")
+            if self.take_any("GLOBAL", "SESSION", "LOCAL"):
+                self.take(".")
+            name = self.name("a variable's name").lower()
+            self.expect("=", ":=")
+            if self.take_any("DEFAULT", "NULL"):
+                return name, None
+            if self.sees("@@") or self.sees("(") or self._next.token_type == TokenType.L_PAREN:
+                return name, s.Query(exp.Select(expressions=[self.value()]), self.sql)
+            is_word = self._curr.token_type not in (TokenType.STRING, TokenType.NUMBER, TokenType.DASH)
+            return name, self.name("a value").lower() if is_word else self.constant()
+
+        return s.SetVariables(dict(self.listed(assignment)))
+
+
+def _tokens_for(value: Any, at: Token) -> Iterator[Token]:
+    """A parameter becomes tokens, and so can never be read as SQL."""
+    value = value.item() if isinstance(value, np.generic) else value
+    if value is None or isinstance(value, bool):
+        kinds = [
+            (
+                {None: TokenType.NULL, True: TokenType.TRUE, False: TokenType.FALSE}[value],
+                str(value).replace("None", "NULL"),
+            )
+        ]
+    elif isinstance(value, int | float | Decimal) and (isinstance(value, int) or math.isfinite(value)):
+        digits = f"{value:.17e}" if isinstance(value, float) else f"{Decimal(value):f}"
+        kinds = [(TokenType.DASH, "-")] * digits.startswith("-") + [(TokenType.NUMBER, digits.lstrip("-"))]
+    elif isinstance(value, str | date):
+        if isinstance(value, datetime) and value.tzinfo is not None:
+            value = value.astimezone(UTC).replace(tzinfo=None)
+        kinds = [(TokenType.STRING, str(value))]
+    else:
+        raise InputError(f"{value!r:.80} cannot be a parameter. Give text, a finite number, a date, a time or None.")
+    return (Token(kind, text, at.line, at.col, at.start, at.end) for kind, text in kinds)
+
+
+def _checked_tokens(sql: str) -> list[Token]:
+    if len(sql) > MAX_CHARACTERS:
+        raise InputError(f"The SQL is longer than {MAX_CHARACTERS:,} characters. For many rows, use `shoal load`.")
+    return tokenize(sql)
+
+
+def _place_count(tokens: list[Token]) -> int:
+    return sum(token.token_type == TokenType.PLACEHOLDER for token in tokens)
+
+
+def count_parameters(sql: str) -> int:
+    return _place_count(_checked_tokens(sql))
+
+
+def split_statements(sql: str) -> list[str]:
+    runs = [
+        list(run)
+        for is_end, run in groupby(tokenize(sql), lambda token: token.token_type == TokenType.SEMICOLON)
+        if not is_end
+    ]
+    return [sql[run[0].start : run[-1].end + 1] for run in runs]
+
+
+def parse(sql: str, parameters: Sequence[Any] = ()) -> list[Parsed]:
+    tokens, values = _checked_tokens(sql), iter(parameters)
+    if (count := _place_count(tokens)) != len(parameters):
+        raise InputError(f"The SQL has {count} places for parameters (?), and {len(parameters)} were given.")
+
+    def parsed(run: list[Token]) -> Parsed:
+        own = list(islice(values, _place_count(run))) if parameters else []
+        text, unused = sql[run[0].start : run[-1].end + 1], iter(own)
+        if own:
+            run = [
+                e for t in run for e in (_tokens_for(next(unused), t) if t.token_type == TokenType.PLACEHOLDER else [t])
+            ]
+        return Parsed(StatementParser(dialect=DIALECT).read(run, sql), text, own)
+
+    try:
+        runs = groupby(tokens, lambda token: token.token_type == TokenType.SEMICOLON)
+        return [parsed(list(run)) for is_end, run in runs if not is_end]
+    except (ParseError, RecursionError) as error:
+        if isinstance(error, ParseError) and not isinstance(error.__context__, RecursionError):
+            raise InputError(str(error)) from None
+        raise InputError("The statement is nested too deeply. Split it up with WITH, or use IN for many ORs.") from None

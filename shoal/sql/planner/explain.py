@@ -1,0 +1,58 @@
+"""A plan in words, with Doris's for what Doris also has."""
+
+from collections.abc import Iterator
+
+from shoal.expressions.dialect import for_duckdb
+from shoal.sql.executor.run import Run
+from shoal.sql.planner.plan import Plan, Scan
+from shoal.storage.partitions.details import described
+from shoal.storage.scan.tablets import MergedTablet
+
+_MAX_NAME_COUNT = 20
+_MAX_SQL_CHARACTERS = 2000
+
+
+def _measured(run: Run | None, name: str) -> str:
+    return f" [rows={run.steps[name].rows:,}, time={run.steps[name].seconds * 1000:.1f} ms]" if run else ""
+
+
+def _sql(text: str) -> str:
+    return f"sql: {text[:_MAX_SQL_CHARACTERS]}{'...' * (len(text) > _MAX_SQL_CHARACTERS)}"
+
+
+def _scan_lines(scan: Scan, run: Run | None) -> Iterator[str]:
+    partitions, table = scan.partitions, (scan.base or scan).table
+    names = [name for name, *_ in described(scan.snapshot, table, partitions[:_MAX_NAME_COUNT])]
+    listed = ",".join(names + ["..."] * (len(partitions) > _MAX_NAME_COUNT))
+    counts = partitions["buckets"].tolist()
+    chosen = sum(counts) if scan.buckets is None else sum(len(scan.buckets[count]) for count in counts)
+    chunks = [chunk for own in scan.chunks.values() for chunk in own]
+    group_count, merged_count = sum(len(c.row_groups) for c in chunks), sum(isinstance(c, MergedTablet) for c in chunks)
+    yield (
+        f"SCAN {scan.name}: TABLE: "
+        f"{table.name}({scan.view_name or table.name.partition('.')[2]}){_measured(run, scan.name)}"
+    )
+    yield f"  partitions={len(partitions)}/{len(scan.snapshot.partitions(table))} ({listed})"
+    yield f"  tablets={chosen}/{sum(counts)}"
+    yield f"  row groups={group_count}/{group_count + scan.skipped_count}, with {scan.row_count():,} rows"
+    if merged_count:
+        yield f"  rows with equal keys merge in {merged_count} tablets"
+    if scan.direct_columns:
+        yield "  DuckDB reads the files itself"
+    if scan.has_slot_as_key:
+        yield f"  {table.schema.key_columns[0].name} is read as its slot"
+
+
+def explain(plan: Plan, threads: int, run: Run | None = None, heading: str = "") -> Iterator[str]:
+    """The times of a run are summed over its threads, and include those of the steps within."""
+    yield f"RESULT: threads={threads}{heading}"
+    notes = plan.notes if plan.is_resolved else ["no rule applies, as not every column could be traced to its table"]
+    yield from (f"  {line}" for line in (*notes, _sql(for_duckdb(plan.query))))
+    for exchange in plan.exchanges:
+        yield f"  PER BUCKET {exchange.name}: buckets={len(exchange.buckets)}{_measured(run, exchange.name)}"
+        yield from (f"    {'VHASH JOIN, ' * line.startswith('join')}{line}" for line in exchange.notes)
+        yield f"    {_sql(for_duckdb(exchange.query))}"
+        yield from (f"    {line}" for scan in exchange.scans for line in _scan_lines(scan, run))
+    for scan in plan.scans.values():
+        if not any(scan in exchange.scans for exchange in plan.exchanges):
+            yield from (f"  {line}" for line in _scan_lines(scan, run))

@@ -1,0 +1,144 @@
+"""A query on its way to DuckDB. The rules each change it a little; what they leave is what runs."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import NamedTuple
+
+import pyarrow as pa
+from sqlglot import exp
+
+from shoal.catalog.relation import Rows
+from shoal.catalog.schema import Column
+from shoal.catalog.snapshot import Snapshot
+from shoal.catalog.values import Table
+from shoal.recovery.paths import HomePaths
+from shoal.sql.optimizer.domains import Domain
+from shoal.storage.scan.tablets import Chunk, Matching, plan_chunks
+
+Reference = tuple[str, str]  # a source's alias, and a column
+
+
+@dataclass(eq=False)
+class Scan:
+    """One mention of a stored table."""
+
+    name: str  # what DuckDB calls it
+    paths: HomePaths
+    snapshot: Snapshot
+    table: Table
+    columns: dict[str, Column]  # by folded name
+    shows_deleted: bool
+    chosen: Rows | None  # its partitions, unless it has them all
+    domains: dict[Column, Domain] = field(default_factory=dict)  # outside which no row matters
+    buckets: dict[int, set[int]] | None = None  # those wanted, by how many a partition has
+    matching: Matching | None = None
+    skipped_count: int = 0  # of row groups
+    has_slot_as_key: bool = False
+    base: "Scan | None" = None  # that this scan of a view stands in for
+    view_name: str = ""
+    summed: set[Column] = field(default_factory=set)  # integers that are only ever added up, and so may be narrow
+    direct_columns: dict[str, Column] = field(default_factory=dict)  # if DuckDB reads the files itself
+
+    @cached_property
+    def partitions(self) -> Rows:
+        return self.snapshot.partitions(self.table) if self.chosen is None else self.chosen
+
+    @cached_property
+    def chunks(self) -> dict[int, list[Chunk]]:
+        """By bucket. Not to be asked for before the pruning is done."""
+        partitions, wanted = self.partitions, None
+        if self.buckets is not None:
+            wanted = {each: self.buckets[count] for each, count in partitions[["id", "buckets"]].tolist()}
+        rowsets = self.snapshot.rowsets(self.table, partitions)
+        rowsets = rowsets[rowsets["rows"] > 0] if self.base else rowsets
+        return plan_chunks(
+            self.paths, self.snapshot, self.table, rowsets, wanted, self.matching, keeps_deletions=self.shows_deleted
+        )
+
+    def row_count(self, bucket: int | None = None) -> int:
+        """Before rows merge."""
+        tablets = self.chunks.values() if bucket is None else [self.chunks.get(bucket, [])]
+        return sum(each.row_count for chunks in tablets for chunk in chunks for each in chunk.row_groups)
+
+
+class Virtual(NamedTuple):
+    """A table that is not stored."""
+
+    schema: pa.Schema
+    row_count: int | None
+    produce: Callable[[], Iterator[pa.Table]]
+
+    @classmethod
+    def of(cls, rows: pa.Table) -> "Virtual":
+        return cls(rows.schema, len(rows), lambda: iter([rows]))
+
+
+@dataclass(eq=False)
+class Exchange:
+    """A query that runs once for each bucket. To the rest of the plan, its results together are a table."""
+
+    name: str
+    query: exp.Select
+    scans: list[Scan]
+    notes: list[str]
+    is_partial: bool  # its results are aggregates that have yet to be merged
+
+    @property
+    def buckets(self) -> list[int]:
+        return sorted({bucket for scan in self.scans for bucket in scan.chunks})
+
+
+@dataclass
+class Plan:
+    query: exp.Expr
+    titles: list[str] | None  # of its columns
+    scans: dict[str, Scan]
+    virtuals: dict[str, Virtual]
+    is_resolved: bool  # every column is known to be of one source; otherwise no rule applies
+    doubt: Exception | None = None  # why not, which says more than DuckDB if that fails too
+    exchanges: list[Exchange] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+
+    def without_rows(self) -> "Plan":
+        scans = {name: replace(scan, chosen=scan.partitions[:0]) for name, scan in self.scans.items()}
+        return replace(self, scans=scans)
+
+    def scan_of(self, source: exp.Expr) -> Scan | None:
+        return self.scans.get(source.name) if isinstance(source, exp.Table) else None
+
+
+def sources_of(select: exp.Select) -> list[exp.Expr]:
+    first = select.args.get("from_")
+    return [first.this, *(join.this for join in select.args.get("joins") or ())] if first else []
+
+
+def reference_to(node: exp.Expr) -> Reference | None:
+    node = node.unalias()
+    return (node.table, node.name) if isinstance(node, exp.Column) and node.table else None
+
+
+def own_nodes(root: exp.Expr) -> Iterator[exp.Expr]:
+    """Subqueries are yielded, but not what is in them."""
+    return root.walk(prune=lambda node: node is not root and isinstance(node, exp.Query))
+
+
+def is_aggregation(node: exp.Expr) -> bool:
+    """An aggregate with its FILTER, unless it is a window function."""
+    call = node
+    while isinstance(call, exp.Filter | exp.IgnoreNulls | exp.RespectNulls | exp.WithinGroup):
+        call = call.this
+    is_inner = node.arg_key == "this" and isinstance(
+        node.parent, exp.Window | exp.Filter | exp.IgnoreNulls | exp.RespectNulls | exp.WithinGroup
+    )
+    return isinstance(call, exp.AggFunc) and not is_inner
+
+
+def grouping_sets(select: exp.Select) -> list[list[exp.Expr]] | None:
+    """None if it does not aggregate."""
+    if not (group := select.args.get("group")):
+        return [[]] if any(map(is_aggregation, own_nodes(select))) else None
+    [first, *_] = group.expressions or [None]
+    return (
+        [each.expressions for each in first.expressions] if isinstance(first, exp.GroupingSets) else [group.expressions]
+    )

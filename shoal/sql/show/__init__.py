@@ -1,0 +1,1 @@
+"""SHOW statements and information_schema."""

@@ -1,0 +1,111 @@
+"""SHOW for what runs queries: backends and compute groups. Also materialized views."""
+
+import time
+from collections.abc import Iterable, Iterator
+from importlib.metadata import version
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from shoal.catalog.apply.loads import prepared_load
+from shoal.catalog.registers import Register, read_register
+from shoal.catalog.snapshot import Snapshot
+from shoal.catalog.values import Table
+from shoal.catalog.view_coverage import uncovered
+from shoal.engine import Engine
+from shoal.scheduling.compute_groups import all_groups
+from shoal.scheduling.priority_queues import PRIORITIES
+from shoal.sql.show.partitions_tablets import result
+
+_BACKENDS = """
+    BackendId# Host HeartbeatPort# BePort# HttpPort# BrpcPort# ArrowFlightSqlPort# LastStartTime LastHeartbeat Alive
+    SystemDecommissioned TabletNum# DataUsedCapacity TrashUsedCapacity AvailCapacity TotalCapacity UsedPct
+    MaxDiskUsedPct
+    RemoteUsedCapacity Tag ErrMsg Version Status HeartbeatFailureCounter# NodeRole Name ComputeGroup Threads#
+"""
+FRONTENDS = """
+    Name Host EditLogPort# HttpPort# QueryPort# RpcPort# ArrowFlightSqlPort# Role IsMaster ClusterId Join Alive
+    ReplayedJournalId# LastStartTime LastHeartbeat IsHelper ErrMsg Version CurrentConnected
+"""
+PROCESSLIST = "Id# User Host db Command Time# State Info QueryId"
+Row = dict[str, Any]
+
+
+def _tablet_counts(snapshot: Snapshot) -> dict[int, int]:
+    state, (table_ids, tablets) = snapshot.state, snapshot.tablets_by_table()
+    tables, placed = state.tables.scan(), state.placements.scan()
+    tables = tables[np.isin(tables["id"], table_ids)]
+    owners, places = np.unique(np.where(tables["group_id"] > 0, tables["group_id"], tables["id"]), return_inverse=True)
+    placed = placed[np.isin(placed["owner_id"], owners)]
+    per_bucket = np.bincount(places, tablets / tables["buckets"], len(owners))[owners.searchsorted(placed["owner_id"])]
+    backends, places = np.unique(placed["backend"], return_inverse=True)
+    return dict(zip(backends.tolist(), np.bincount(places, per_bucket).round().astype(np.int64).tolist(), strict=True))
+
+
+def _backend_rows(engine: Engine) -> Iterator[Row]:
+    shared = {"SystemDecommissioned": "false", "NodeRole": "computation", "ErrMsg": "", "Alive": "true"}
+    if (roster := engine.roster) is None:
+        tablets = engine.home.snapshot().counts().tablets
+        own = {"Name": "embedded", "NodeRole": "mix", "Version": version("shoal"), "Threads": engine.threads}
+        yield shared | own | {"BackendId": 0, "Host": "127.0.0.1", "TabletNum": tablets}
+        return
+    backends = roster.cluster.backends(is_fresh=True)
+    ids, groups, snapshot = roster.ids(backends), roster.group_names(backends), engine.home.snapshot()
+    complaints, counts = roster.cluster.complaints(backends, engine.home.paths.data), _tablet_counts(snapshot)
+    for each in backends:
+        breaker, (host, _, port) = roster.cluster.breakers[each.name], each.address.partition("://")[2].rpartition(":")
+        yield shared | {
+            "BackendId": ids[each.name],
+            "Host": host,
+            "BePort": int(port) if port.isdecimal() else None,
+            "Alive": str(each not in complaints and not breaker.is_open(time.monotonic())).lower(),
+            "TabletNum": counts.get(ids[each.name], 0),
+            "ErrMsg": complaints.get(each, breaker.last_error),
+            "Version": None if each in complaints else version("shoal"),
+            "HeartbeatFailureCounter": breaker.failure_count,
+            "Name": each.name,
+            "ComputeGroup": groups[each],
+            "Threads": each.threads,
+        }
+    for name, own_id in read_register(snapshot, Register.BACKENDS).items():
+        if name not in ids and own_id in counts:
+            yield shared | {
+                "BackendId": own_id,
+                "Name": name,
+                "Alive": "false",
+                "TabletNum": counts[own_id],
+                "ErrMsg": "it is not in the cluster",
+            }
+
+
+def backends(engine: Engine) -> pa.Table:
+    return result(_BACKENDS, _backend_rows(engine))
+
+
+def compute_groups(engine: Engine) -> pa.Table:
+    rows = []
+    for name, group in all_groups(engine.home.snapshot()).items():
+        running, waiting = engine.admission.load(name)
+        row = {"Name": name, "Backends": ",".join(group.backends), "MaxConcurrency": group.max_concurrency}
+        rows.append(
+            row
+            | {"MaxQueueSize": group.max_queue_size, "Running": running}
+            | dict(zip(PRIORITIES, waiting, strict=True))
+        )
+    return result("Name Backends MaxConcurrency# MaxQueueSize# Running# P1# P2# P3# P4#", rows)
+
+
+def views(snapshot: Snapshot, tables: Iterable[Table]) -> pa.Table:
+    """A view is finished once it has every load, and no load that was prepared without it is still to come."""
+    rows = []
+    for table in tables:
+        loads = [prepared_load(snapshot.state, each.id)[1] for each in snapshot.prepared() if each.table_id == table.id]
+        for view in table.schema.views:
+            is_waiting = any(load.rowsets and view.id not in dict(load.view_rowsets) for load in loads)
+            is_behind = is_waiting or len(uncovered(snapshot, table, view.id, snapshot.partitions(table))) > 0
+            rowsets = snapshot.rowsets(table._replace(id=view.id), snapshot.partitions(table))
+            row = {"TableName": table.name.partition(".")[2], "ViewName": view.name, "CreateStmt": view.text}
+            sizes = {"RowCount": int(rowsets["rows"].sum()), "DataSize": int(rowsets["file_bytes"].sum())}
+            rows.append(row | sizes | {"State": "RUNNING" if is_behind else "FINISHED"})
+    return result("TableName ViewName CreateStmt State RowCount# DataSize#", rows)

@@ -1,0 +1,287 @@
+"""SHOW and DESC."""
+
+from collections.abc import Iterator
+from datetime import UTC, datetime
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from sqlglot import exp
+
+from shoal.capacity.units import format_bytes
+from shoal.catalog.schema import DEFAULT_DATABASE, split_table_name
+from shoal.catalog.snapshot import Snapshot
+from shoal.catalog.state import NOT_COMMITTED, name_key
+from shoal.catalog.values import Status, Table
+from shoal.editlog.errors import InputError, NotFoundError
+from shoal.sql.context import Context
+from shoal.sql.ddl import users_and_groups
+from shoal.sql.host import Host
+from shoal.sql.parser.ast import Query, Show
+from shoal.sql.planner.plan import Virtual
+from shoal.sql.show import cluster, information_schema, mysql_compat, partitions_tablets
+from shoal.sql.show.create_table import create_text, identifier, type_text
+from shoal.sql.show.partitions_tablets import ALLOCATION, result
+from shoal.storage.partitions.details import described, find_partitions
+from shoal.storage.views.maintenance import tables_with_views
+
+_LAYOUTS = {
+    "PARTITIONS": partitions_tablets.partitions,
+    "TABLETS": partitions_tablets.tablets,
+    "DATA SKEW": partitions_tablets.data_skew,
+}
+_TRANSACTION = """
+    TransactionId# Label Coordinator TransactionStatus LoadJobSourceType PrepareTime PreCommitTime CommitTime
+    PublishTime
+    FinishTime Reason ErrorReplicasCount# ListenerId# TimeoutMs# ErrMsg
+"""
+_STATUSES = {
+    Status.PREPARED: "PRECOMMITTED",
+    Status.COMMITTED: "VISIBLE",
+    Status.ABORTED: "ABORTED",
+    Status.EXPIRED: "ABORTED",
+}
+_PROCS = ("/statistic", "/colocation_group")
+Row = dict[str, Any]
+
+
+def _time(ms: int) -> str:
+    return datetime.fromtimestamp(ms / 1000, UTC).strftime("%Y-%m-%d %H:%M:%S")
+
+
+def _columns(context: Context, table: Table, *, is_full: bool) -> pa.Table:
+    schema = table.schema
+    rows = [
+        {"Field": column.name, "Type": type_text(column), "Null": "Yes" if column.is_nullable else "No"}
+        | {"Key": str(column.id in schema.sort_by).lower(), "Default": column.default, "Comment": column.comment}
+        | {"Extra": "" if column.id in schema.sort_by else column.aggregate or "NONE"}
+        for column in (schema.columns if context.variables.is_on("show_hidden_columns") else schema.visible_columns)
+    ]
+    return result(
+        "Field Type Collation Null Key Default Extra Privileges Comment"
+        if is_full
+        else "Field Type Null Key Default Extra",
+        rows,
+    )
+
+
+def _of_table(context: Context, snapshot: Snapshot, table: Table, statement: Show) -> pa.Table:
+    what, name = statement.what, split_table_name(table.name)[1]
+    if what == "CREATE TABLE":
+        return pa.table({"Table": [name], "Create Table": [create_text(snapshot, table)]})
+    if what.endswith("COLUMNS"):
+        return _columns(context, table, is_full=what.startswith("FULL"))
+    if what.startswith(("INDEX", "KEYS")):
+        rows = [
+            {"Table": name, "Key_name": index, "Column_name": table.schema.column(each).name, "Index_type": kind}
+            for index, kind, ids in table.schema.indexes
+            for each in ids
+        ]
+        return result(
+            "Table Non_unique Key_name Seq_in_index Column_name Collation Cardinality Sub_part Packed Null "
+            "Index_type Comment Properties",
+            rows,
+        )
+    chosen = (
+        snapshot.set_aside(table, are_temporary=True) if what.startswith("TEMPORARY") else snapshot.partitions(table)
+    )
+    if statement.partitions and statement.partitions.names:
+        chosen = find_partitions(snapshot, table, statement.partitions.names)
+    return _LAYOUTS[what.removeprefix("TEMPORARY ")](snapshot, table, chosen)
+
+
+def _transactions(snapshot: Snapshot, database: str, narrowing: Query | None) -> Iterator[Row]:
+    """Labels are kept as hashes, so a load of one phase that is found by its id has none to show."""
+    where = narrowing and narrowing.tree.args.get("where")
+    test = where.this if where else None
+    if (
+        not isinstance(test, exp.EQ)
+        or test.this.name.lower() not in ("id", "label")
+        or not isinstance(test.expression, exp.Literal)
+    ):
+        raise InputError("SHOW TRANSACTION takes WHERE id = N, or WHERE label = 'L'.")
+    label, wanted = (test.expression.name, None) if test.this.name.lower() == "label" else (None, test.expression.name)
+    phased = [
+        snapshot.transaction(each)
+        for each in snapshot.state.transactions.scan()["id"].tolist()
+        if wanted in (None, str(each))
+    ]
+    own_tables: list[int] = snapshot.table_ids(database).tolist() if snapshot.find_database_id(database) else []
+    phased = [each for each in phased if each.table_id in own_tables]
+    if label is None:
+        labels = snapshot.state.labels.scan()
+        is_wanted = labels["transaction_id"] == (
+            int(wanted) if wanted and wanted.isdecimal() and len(wanted) < 19 else 0
+        )
+        found = labels[is_wanted & np.isin(labels["table_id"], own_tables)][
+            ["transaction_id", "committed_ms"]
+        ].tolist()[:1]
+    else:
+        row = snapshot.state.labels.get(name_key("label", snapshot.find_database_id(database) or 0, label))
+        found, phased = [(row[1], row[-1])] if row else [], [each for each in phased if each.label == label]
+    states = {each: (label, Status.COMMITTED, at) for each, at in found if at != NOT_COMMITTED}
+    states |= {each.id: (each.label, each.status, each.until_ms) for each in phased}
+    if not states:
+        raise NotFoundError(f"There is no transaction {label or wanted}. Labels are kept for a limited time.")
+    for transaction_id, (own, status, at) in states.items():
+        times = {Status.COMMITTED: ("CommitTime", "PublishTime", "FinishTime"), Status.PREPARED: ()}.get(
+            status, ("FinishTime",)
+        )
+        reason = {Status.ABORTED: "User Abort", Status.EXPIRED: "timeout by txn manager"}.get(status, "")
+        row_values = {
+            "TransactionId": transaction_id,
+            "Label": own,
+            "TransactionStatus": _STATUSES[status],
+            "Reason": reason,
+        }
+        yield row_values | dict.fromkeys(times, _time(at))
+
+
+def _recycle_bin(snapshot: Snapshot) -> Iterator[Row]:
+    names: dict[int, str] = {}
+    for each in snapshot.dropped():
+        table = snapshot.table_by_id(each.table_id)
+        row = {"DbId": table.database_id, "TableId": table.id, "DropTime": _time(each.dropped_ms)}
+        if each.bounds is None:
+            yield row | {"Type": "Table", "Name": split_table_name(each.table)[1]}
+            continue
+        if each.id not in names:
+            names |= {
+                own.id: name
+                for name, own, _ in described(snapshot, table, snapshot.set_aside(table, are_temporary=False))
+            }
+        yield row | {"Type": "Partition", "Name": names[each.id], "PartitionId": each.id}
+
+
+def _statistic(snapshot: Snapshot) -> Iterator[Row]:
+    table_ids, tablets = snapshot.tablets_by_table()
+    owners = snapshot.state.partitions.scan()["table_id"].astype(np.int64)
+    totals = np.zeros(3, np.int64)
+
+    def row(database_id: object, name: object, counts: Any) -> Row:
+        tables, partitions, tablet_count = counts.tolist()
+        return {"DbId": str(database_id), "DbName": str(name), "TableNum": tables, "PartitionNum": partitions} | {
+            "IndexNum": partitions,
+            "TabletNum": tablet_count,
+            "ReplicaNum": tablet_count,
+        }
+
+    for name in (databases := snapshot.databases()):
+        own = snapshot.table_ids(name)
+        counts = np.array([len(own), np.isin(owners, own).sum(), tablets[np.isin(table_ids, own)].sum()])
+        totals += counts
+        yield row(snapshot.database_id(name), name, counts)
+    yield row("Total", len(databases), totals)
+
+
+def _groups(snapshot: Snapshot) -> Iterator[Row]:
+    tables = snapshot.state.tables.scan()
+    for group_id, database_id in snapshot.state.groups.scan()[["id", "database_id"]].tolist():
+        group, members = snapshot.group_by_id(group_id), tables["id"][tables["group_id"] == group_id].tolist()
+        if not members:  # a column's dictionary
+            continue
+        yield {
+            "GroupId": f"{database_id}.{group_id}",
+            "GroupName": f"{database_id}_{group.name}" if database_id else group.name,
+            "TableIds": ", ".join(map(str, members)),
+            "BucketsNum": group.buckets,
+            "ReplicaAllocation": ALLOCATION,
+            "DistCols": ", ".join(group.key_types).lower(),
+            "IsStable": "true",
+            "ErrorMsg": "",
+        }
+
+
+def _proc(snapshot: Snapshot, path: str) -> pa.Table:
+    if not path:
+        return pa.table({"name": [each.lstrip("/") for each in _PROCS]})
+    if path == "/statistic":
+        return result("DbId DbName TableNum# PartitionNum# IndexNum# TabletNum# ReplicaNum#", _statistic(snapshot))
+    if path == "/colocation_group":
+        return result(
+            "GroupId GroupName TableIds BucketsNum# ReplicaAllocation DistCols IsStable ErrorMsg", _groups(snapshot)
+        )
+    for group in _groups(snapshot):
+        if path == f"/colocation_group/{group['GroupId']}":
+            backends = snapshot.placement(snapshot.table_by_id(int(group["TableIds"].partition(",")[0])))
+            return pa.table({"BucketIndex": np.arange(len(backends)), "BackendIds": backends.astype(str).tolist()})
+    raise NotFoundError(f"There is no PROC {path}. They are: {', '.join(_PROCS)}, and that with a GroupId after it.")
+
+
+def _sizes(snapshot: Snapshot, database: str) -> Iterator[Row]:
+    is_unmade = database == DEFAULT_DATABASE and snapshot.find_database_id(database) is None
+    for table in map(snapshot.table, [] if is_unmade else snapshot.tables(database)):
+        name, rowsets = split_table_name(table.name)[1], snapshot.rowsets(table)
+        row_count, size_bytes = int(rowsets["rows"].sum()), int(rowsets["file_bytes"].sum())
+        status = {"Name": name, "Engine": "OLAP", "Rows": row_count, "Data_length": size_bytes}
+        data = {"TableName": name, "Size": format_bytes(size_bytes), "RowCount": row_count}
+        yield (
+            status
+            | data
+            | {"Comment": table.schema.comment, "ReplicaCount": int(snapshot.partitions(table)["buckets"].sum())}
+        )
+
+
+def _rows(context: Context, host: Host, snapshot: Snapshot, statement: Show) -> pa.Table:
+    what, database = statement.what, statement.database or context.database
+    if "MATERIALIZED VIEW" in what:
+        named = [context.table(snapshot, statement.table)] if statement.table else None
+        views = cluster.views(
+            snapshot, named or (t for t in tables_with_views(snapshot) if split_table_name(t.name)[0] == database)
+        )
+        return views.filter(pc.field("ViewName") == statement.subject) if statement.subject else views
+    if what.endswith("GRANTS"):
+        return users_and_groups.show_grants(context, statement)
+    if what in ("BACKENDS", "COMPUTE GROUPS"):
+        return (cluster.backends if what == "BACKENDS" else cluster.compute_groups)(context.engine)
+    if what in mysql_compat.ANSWERS:
+        return mysql_compat.answer(what)
+    if what == "CREATE DATABASE":
+        if database != DEFAULT_DATABASE:
+            snapshot.database_id(database)
+        return pa.table({"Database": [database], "Create Database": [f"CREATE DATABASE {identifier(database)}"]})
+    if what in ("TABLE STATUS", "DATA"):
+        titles = (
+            "Name Engine Rows# Data_length# Comment" if what != "DATA" else "TableName Size ReplicaCount# RowCount#"
+        )
+        return result(titles, _sizes(snapshot, database))
+    if what == "FRONTENDS":
+        return result(cluster.FRONTENDS, host.frontends())
+    if what.endswith("PROCESSLIST"):
+        return result(cluster.PROCESSLIST, host.processes(context.user))
+    if statement.table is not None:
+        return _of_table(context, snapshot, context.table(snapshot, statement.table), statement)
+    if what in ("DATABASES", "SCHEMAS"):
+        return pa.table({"Database": information_schema.databases(context, snapshot)})
+    if what.endswith("TABLES"):
+        is_empty = (
+            database in (DEFAULT_DATABASE, information_schema.DATABASE) and snapshot.find_database_id(database) is None
+        )
+        names = pa.array(
+            [split_table_name(each)[1] for each in ([] if is_empty else snapshot.tables(database))], pa.string()
+        )
+        kinds = {"Table_type": pa.repeat("BASE TABLE", len(names))} if what.startswith("FULL") else {}
+        return pa.table({f"Tables_in_{database}": names} | kinds)
+    if what == "PROC":
+        return _proc(snapshot, (statement.text or "").rstrip("/"))
+    if what == "TRANSACTION":
+        return result(_TRANSACTION, _transactions(snapshot, database, statement.narrowing))
+    if what == "CATALOG RECYCLE BIN":
+        return result("Type Name DbId# TableId# PartitionId# DropTime", _recycle_bin(snapshot))
+    return result(
+        "Variable_name Value", [{"Variable_name": k, "Value": v} for k, v in sorted(context.variables.all().items())]
+    )
+
+
+def show(context: Context, host: Host, statement: Show) -> pa.Table:
+    snapshot = context.engine.home.snapshot()
+    rows = _rows(context, host, snapshot, statement)
+    if statement.text is not None and statement.what != "PROC":
+        rows = rows.filter(pc.match_like(rows[0].cast(pa.string()), statement.text))
+    if statement.narrowing is None or statement.what == "TRANSACTION":
+        return rows
+    select = statement.narrowing.tree.copy()
+    select.set("from_", exp.From(this=exp.to_table("shown")))
+    with context.rows(statement.narrowing._replace(tree=select), snapshot, {"shown": Virtual.of(rows)}) as reader:
+        return reader.read_all()

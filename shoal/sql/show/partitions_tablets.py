@@ -1,0 +1,141 @@
+"""SHOW for how a table's rows are laid out. The columns are Doris's; those about replicas say that there is one."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from shoal.capacity.units import format_bytes
+from shoal.catalog.relation import Rows
+from shoal.catalog.schema import Column
+from shoal.catalog.snapshot import Snapshot
+from shoal.catalog.state import MAX_BOUND
+from shoal.catalog.values import Partition, Table
+from shoal.sql.show.create_table import bounds_of, ordered
+from shoal.storage.partitions.details import NULL_RANGE, Detail, Values, value_text
+from shoal.types import column_types
+
+ALLOCATION = "tag.location.default: 1"
+_GRAPH_WIDTH = 100
+_PARTITIONS = """
+    PartitionId# PartitionName VisibleVersion# VisibleVersionTime State PartitionKey Range DistributionKey Buckets#
+    ReplicationNum# StorageMedium CooldownTime RemoteStoragePolicy LastConsistencyCheckTime DataSize IsInMemory
+    ReplicaAllocation IsMutable SyncWithBaseTables UnsyncTables CommittedVersion# RowCount#
+"""
+_TABLETS = """
+    TabletId# ReplicaId# BackendId# SchemaHash# Version# LstSuccessVersion# LstFailedVersion# LstFailedTime
+    LocalDataSize#
+    RemoteDataSize# RowCount# State LstConsistencyCheckTime CheckVersion# VisibleVersionCount# VersionCount# QueryHits#
+    WindowAccessCount# LastAccessTime PathHash# Path MetaUrl CompactionStatus CooldownReplicaId# CooldownMetaId
+"""
+
+
+def result(heading: str, rows: Iterator[dict[str, Any]] | list[dict[str, Any]]) -> pa.Table:
+    """In the heading, # marks a column of integers. What a row leaves out is NULL."""
+    return pa.Table.from_pylist(list(rows), _schema(heading))
+
+
+def _schema(heading: str) -> pa.Schema:
+    return pa.schema({name.rstrip("#"): pa.int64() if "#" in name else pa.string() for name in heading.split()})
+
+
+def _range_text(table: Table, partition: Partition, detail: Detail) -> str:
+    columns = table.schema.partition_columns
+
+    def text(value: Any, column: Column) -> str:
+        if table.schema.is_list or value not in (*NULL_RANGE, MAX_BOUND):
+            return value_text(value, column)
+        lowest = {column_types.DATE: "0000-01-01", column_types.DATETIME: "0000-01-01 00:00:00"}.get(column.type)
+        return (
+            "MAXVALUE"
+            if value == MAX_BOUND
+            else lowest or str(-(2 ** (column_types.arrow_type(column.type).bit_width - 1)))
+        )
+
+    def key(values: Values) -> str:
+        texts = map(text, values, columns)
+        kinds = ", ".join((column.declared or column.type).partition("(")[0] for column in columns)
+        return f"types: [{kinds}]; keys: [{', '.join(texts)}]; "
+
+    if detail.values is not None:
+        return f"[{', '.join(map(key, detail.values))}]"
+    return "[{}..{})".format(*map(key, bounds_of(partition, detail))) if columns else ""
+
+
+def partitions(snapshot: Snapshot, table: Table, chosen: Rows) -> pa.Table:
+    rowsets, schema = snapshot.rowsets(table, chosen), table.schema
+    ids, places = np.unique(rowsets["partition_id"], return_inverse=True)
+    totals = {
+        field: dict(zip(ids.tolist(), np.bincount(places, rowsets[field]).tolist(), strict=True))
+        for field in ("rows", "file_bytes")
+    }
+    shared = {
+        "State": "NORMAL",
+        "PartitionKey": ", ".join(column.name for column in schema.partition_columns),
+        "DistributionKey": ", ".join(column.name for column in schema.key_columns) or "RANDOM",
+        "ReplicationNum": 1,
+        "IsInMemory": "false",
+        "ReplicaAllocation": ALLOCATION,
+        "IsMutable": "true",
+        "SyncWithBaseTables": "true",
+    }
+    rows = (
+        shared
+        | {
+            "PartitionId": each.id,
+            "PartitionName": name,
+            "VisibleVersion": each.version,
+            "CommittedVersion": each.version,
+        }
+        | {
+            "Range": _range_text(table, each, detail),
+            "Buckets": each.buckets,
+            "RowCount": int(totals["rows"].get(each.id, 0)),
+        }
+        | {"DataSize": format_bytes(totals["file_bytes"].get(each.id, 0))}
+        for name, each, detail in ordered(snapshot, table, chosen)
+    )
+    return result(_PARTITIONS, rows)
+
+
+def _tablets_of(snapshot: Snapshot, table: Table, chosen: Rows) -> Rows:
+    tablets = snapshot.tablets(table)
+    return tablets[np.isin(tablets["partition_id"], chosen["id"].astype(np.int64))]
+
+
+def tablets(snapshot: Snapshot, table: Table, chosen: Rows) -> pa.Table:
+    own, by_id = _tablets_of(snapshot, table, chosen), np.sort(chosen, order="id")
+    versions = by_id["version"][by_id["id"].astype(np.int64).searchsorted(own["partition_id"])].astype(np.int64)
+    owners = np.sort(snapshot.rowsets(table, chosen)["partition_id"].astype(np.int64))
+    counts = owners.searchsorted(own["partition_id"], "right") - owners.searchsorted(own["partition_id"])
+    known: dict[str, Any] = {
+        "TabletId": own["id"],
+        "ReplicaId": own["id"],
+        "BackendId": own["backend"],
+        "RowCount": own["rows"],
+    }
+    known |= {"Version": versions, "LstSuccessVersion": versions, "LocalDataSize": own["bytes"]}
+    known |= {"VisibleVersionCount": counts, "VersionCount": counts, "State": pa.repeat("NORMAL", len(own))}
+    known |= {"RemoteDataSize": np.zeros(len(own), np.int64), "LstFailedVersion": np.full(len(own), -1)}
+    schema = _schema(_TABLETS)
+    return pa.table([known.get(field.name, pa.nulls(len(own), field.type)) for field in schema], schema=schema)
+
+
+def data_skew(snapshot: Snapshot, table: Table, chosen: Rows) -> pa.Table:
+    """Each bucket's share of its partition's bytes."""
+    own = _tablets_of(snapshot, table, chosen)
+    ids, places = np.unique(own["partition_id"], return_inverse=True)
+    shares = own["bytes"] / np.maximum(np.bincount(places, own["bytes"]), 1)[places]
+    names = {partition.id: name for name, partition, _ in ordered(snapshot, table, chosen)}
+    graphs = pa.array([">" * width for width in range(_GRAPH_WIDTH + 1)]).take((shares * _GRAPH_WIDTH).astype(np.int64))
+    return pa.table(
+        {
+            "PartitionName": pa.array([names[each] for each in ids.tolist()], pa.string()).take(places),
+            "BucketIdx": own["bucket"],
+            "AvgRowCount": own["rows"],
+            "AvgDataSize": own["bytes"],
+            "Graph": graphs,
+            "Percent": pa.array(np.char.mod("%.2f%%", shares * 100).tolist(), pa.string()),
+        }
+    )

@@ -1,0 +1,96 @@
+"""The rule that sends a SELECT to the cheapest view that answers it exactly, unless its table is cheaper still."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import NamedTuple
+
+from sqlglot import exp
+
+from shoal.catalog.schema import View
+from shoal.catalog.view_coverage import uncovered
+from shoal.expressions.dialect import folded
+from shoal.sql.optimizer.predicate_pushdown import domains_within
+from shoal.sql.planner.plan import Plan, Scan, sources_of
+from shoal.sql.views.rewrite import Matcher, MismatchError
+from shoal.storage.views.definition import recipe_of, view_table
+
+_BITMAP_COST = 2  # of uniting a stored bitmap, in rows of the table
+_NEGLIGIBLE_ROWS = 10_000
+
+
+class _Candidate(NamedTuple):
+    view: View
+    scan: Scan
+    clauses: dict[str, object]
+    weight: int
+
+
+def match(select: exp.Select, scan: Scan, view: View) -> _Candidate:
+    """Raises `MismatchError`."""
+    recipe, table = recipe_of(view), view_table(scan.table, view)
+    columns = {folded(column.name): column for column in table.schema.columns}
+    if scan.shows_deleted:
+        raise MismatchError("hidden columns are shown")
+    matcher = Matcher(select, scan, recipe, list(columns)[2 * bool(recipe.exploded) :])
+    clauses = matcher.clauses()
+    own = Scan(
+        scan.name, scan.paths, scan.snapshot, table, columns, False, scan.partitions, base=scan, view_name=view.name
+    )
+    return _Candidate(view, own, clauses, _BITMAP_COST if matcher.uses_bitmaps else 1)
+
+
+def _choose(select: exp.Select, scan: Scan, prune: Callable[[Scan], None], notes: list[str]) -> _Candidate | None:
+    def stored_rows(view: View) -> int:
+        return int(scan.snapshot.rowsets(scan.table._replace(id=view.id), scan.chosen)["rows"].sum())
+
+    costs: dict[str, tuple[int, _Candidate]] = {}
+    for view in sorted(scan.table.schema.views, key=stored_rows):
+        recipe = recipe_of(view)
+        leading = recipe.exploded or "".join(key.sql for key in recipe.keys[:1])
+        try:
+            if leading in costs:  # sorted alike, so the smaller reads less
+                raise MismatchError(f"{costs[leading][1].view.name} is smaller")
+            each = match(select, scan, view)
+            if len(uncovered(scan.snapshot, scan.table, view.id, scan.partitions)):
+                raise MismatchError("it is still being built")
+        except MismatchError as reason:
+            notes.append(f"view {view.name}: passed over, as {reason}")
+            continue
+        where = each.clauses["where"]
+        each.scan.domains = domains_within(where, each.scan) if isinstance(where, exp.Where) else {}
+        prune(each.scan)
+        costs[leading] = each.scan.row_count() * each.weight, each
+    if not costs:
+        return None
+    cost, best = min(costs.values(), key=lambda pair: pair[0])
+    notes += [
+        f"view {each.view.name}: passed over, as {best.view.name} reads less"
+        for _, each in costs.values()
+        if each is not best
+    ]
+    if scan.domains.keys() - set(scan.table.schema.partition_columns):
+        prune(detail := replace(scan))
+        detail_rows = detail.row_count()
+    else:
+        detail_rows = int(scan.snapshot.rowsets(scan.table, scan.partitions)["rows"].sum())
+    if cost > max(detail_rows, _NEGLIGIBLE_ROWS):
+        notes.append(f"view {best.view.name}: passed over, as the table has only {detail_rows:,} rows to read")
+        return None
+    notes.append(f"view {best.view.name}: chosen, with {best.scan.row_count():,} rows to read against {detail_rows:,}")
+    return best
+
+
+def route(plan: Plan, prune: Callable[[Scan], None]) -> None:
+    """`prune` chooses a scan's buckets and row groups."""
+    if not any(scan.table.schema.views for scan in plan.scans.values()):
+        return
+    for select in list(plan.query.find_all(exp.Select)):
+        for at, source in enumerate(sources_of(select)):
+            if (scan := plan.scan_of(source)) is None or not scan.table.schema.views:
+                continue
+            if at or source.alias_column_names:
+                plan.notes.append(f"views of {scan.table.name}: passed over, as it is joined")
+            elif best := _choose(select, scan, prune, plan.notes):
+                plan.scans[scan.name] = best.scan
+                for key, value in best.clauses.items():
+                    select.set(key, value)
