@@ -36,8 +36,8 @@ if TYPE_CHECKING:
     from shoal.api.ab import ab
     from shoal.api.client import Connection, connect
     from shoal.api.database import Database
-    from shoal.experiments.design import assign
-    from shoal.experiments.result import ABResult
+    from shoal.experiments.assignment.experiment_file import assign
+    from shoal.experiments.report.result import ABResult
     from shoal.ingest.options import LoadReceipt
 
 __all__ = [
@@ -87,13 +87,13 @@ __all__ = [
 
 # The engine is imported on first use, so that the catalog alone needs no pyarrow, numba or DuckDB.
 _ENGINE_MODULES = {
-    "ABResult": "shoal.experiments.result",
+    "ABResult": "shoal.experiments.report.result",
     "Connection": "shoal.api.client",
     "connect": "shoal.api.client",
     "Database": "shoal.api.database",
     "LoadReceipt": "shoal.ingest.options",
     "ab": "shoal.api.ab",
-    "assign": "shoal.experiments.design",
+    "assign": "shoal.experiments.assignment.experiment_file",
 }
 
 

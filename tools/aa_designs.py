@@ -15,11 +15,11 @@ import pyarrow as pa
 from scipy import special, stats
 
 import shoal
-from shoal.experiments import estimates, moments
-from shoal.experiments.contrasts import Contrast
-from shoal.experiments.kernels import Floats
-from shoal.experiments.significance import Comparisons
-from shoal.experiments.statistics import ALPHA, Looks
+from shoal.experiments.kernels.events import Floats
+from shoal.experiments.stats import estimates, moments
+from shoal.experiments.stats.contrasts import Contrast
+from shoal.experiments.stats.inference import ALPHA, Looks
+from shoal.experiments.stats.significance import Comparisons
 
 Draw = Callable[[np.random.Generator, int, float], tuple[Floats, Floats]]
 _FIRST_DAY = np.datetime64("2026-03-02")

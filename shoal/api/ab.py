@@ -10,11 +10,11 @@ from typing import Any
 from shoal.auth.users import OWNER, make_demand
 from shoal.editlog.errors import InputError
 from shoal.engine import Engine
-from shoal.experiments.config import with_config
-from shoal.experiments.into import find_result_table, write_into
-from shoal.experiments.options import ABOptions
-from shoal.experiments.result import ABResult
+from shoal.experiments.report.result import ABResult
+from shoal.experiments.report.result_table import find_result_table, write_into
 from shoal.experiments.run import run_ab
+from shoal.experiments.spec.config import with_config
+from shoal.experiments.spec.options import ABOptions
 from shoal.ingest.sources.open import Source
 from shoal.recovery.home import Home
 from shoal.recovery.paths import HomePaths

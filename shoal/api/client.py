@@ -27,7 +27,7 @@ from shoal.ingest.sources.find import FoundFile, without_markers
 from shoal.ingest.sources.open import Source, as_list, find_files, find_sources
 
 if TYPE_CHECKING:
-    from shoal.experiments.result import ABResult
+    from shoal.experiments.report.result import ABResult
 
 PASSWORD_VARIABLE, AUTHORITY_VARIABLE = "SHOAL_PASSWORD", "SHOAL_TLS_CA"
 _CONNECT_SECONDS = 15
@@ -180,8 +180,8 @@ class Connection:
 
     def ab(self, assignments: Source = None, events: Source = None, **options: Any) -> "ABResult":
         """As `Database.ab`. A name that is no file here is a table of the server's; write a folder as ./name."""
-        from shoal.experiments.config import with_config
-        from shoal.experiments.result import ABResult
+        from shoal.experiments.report.result import ABResult
+        from shoal.experiments.spec.config import with_config
         from shoal.storage import atomic_file
 
         options = with_config({"assignments": assignments, "events": events} | options)

@@ -23,7 +23,7 @@ from shoal.storage.scan.rowsets import empty_rows
 from shoal.storage.scan.tablets import plan_chunks, read_rows
 
 if TYPE_CHECKING:
-    from shoal.experiments.result import ABResult
+    from shoal.experiments.report.result import ABResult
     from shoal.sql.session import Session
 
 
@@ -117,7 +117,7 @@ class Database:
     ) -> "ABResult":
         """Experiment results from tables, files or frames. The keywords mirror the options of `shoal ab`."""
         from shoal.api.ab import analyse
-        from shoal.experiments.config import with_config
+        from shoal.experiments.spec.config import with_config
 
         keywords = with_config({"assignments": assignments, "events": events} | options)
         with self._admitted(compute_group, priority, timeout) as job:

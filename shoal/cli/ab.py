@@ -109,7 +109,7 @@ def ab(
     sources = [
         [*filter(None, [one]), *(more or ())] for one, more in ((assignments, more_assignments), (events, more_events))
     ]
-    from shoal.experiments.config import with_config
+    from shoal.experiments.spec.config import with_config
 
     given = {
         "config": config,

@@ -14,25 +14,26 @@ from typing import Any
 from shoal.catalog.snapshot import Snapshot
 from shoal.catalog.values import Table
 from shoal.editlog.errors import InputError
-from shoal.experiments import ids, names
-from shoal.experiments.capping import with_caps
-from shoal.experiments.cells import Partial
-from shoal.experiments.checks import check_outcome
-from shoal.experiments.colocation import Colocated, colocated
-from shoal.experiments.design import Experiment, is_experiment_file, read_design
-from shoal.experiments.fragment import run_fragment
-from shoal.experiments.goals import Goal, find_goals
-from shoal.experiments.health import Circumstances
-from shoal.experiments.merging import merge_partials
-from shoal.experiments.options import DEFAULT_LOOKBACK, ABOptions, as_names
-from shoal.experiments.plan import Plan, make_fragments, make_plan
-from shoal.experiments.ramps import ByExperiment, plan_cohorts
-from shoal.experiments.result import ABResult
-from shoal.experiments.roles import find_roles
-from shoal.experiments.sides import Roles, Side
-from shoal.experiments.summary import Summariser
-from shoal.experiments.time_columns import confirm_times
-from shoal.experiments.zone_check import confirm_zone
+from shoal.experiments.assignment.experiment_file import Experiment, is_experiment_file, read_design
+from shoal.experiments.bucket.fragment import run_fragment
+from shoal.experiments.bucket.segments import Partial
+from shoal.experiments.inputs import name_hints
+from shoal.experiments.inputs.colocate_inputs import Colocated, colocated
+from shoal.experiments.inputs.column_inference import find_roles
+from shoal.experiments.inputs.sides import Roles, Side
+from shoal.experiments.inputs.time_columns import confirm_times
+from shoal.experiments.planning.plan import Plan, make_fragments, make_plan
+from shoal.experiments.planning.ramps import ByExperiment, plan_cohorts
+from shoal.experiments.planning.winsorize import with_caps
+from shoal.experiments.planning.zone_check import confirm_zone
+from shoal.experiments.report import sample_ids
+from shoal.experiments.report.empty_run import check_outcome
+from shoal.experiments.report.result import ABResult
+from shoal.experiments.report.summary import Summariser
+from shoal.experiments.spec.options import DEFAULT_LOOKBACK, ABOptions, as_names
+from shoal.experiments.stats.health import Circumstances
+from shoal.experiments.stats.merge_partials import merge_partials
+from shoal.experiments.stats.verdicts import Goal, find_goals
 from shoal.expressions.checked import column_names
 from shoal.ingest.sources.arrow import TableInput
 from shoal.ingest.sources.base import Input, ReadOptions
@@ -177,11 +178,11 @@ def _circumstances(
 ) -> Circumstances:
     events, samples = merged.tallies["events"], merged.evidence.samples
     has_strangers = events["user_left_out" if roles.has_one_input else "unassigned_user"]
-    misspelled = ids.find_misspellings(tables, plan.group) if plan.group and has_strangers else (0, [])
+    misspelled = sample_ids.find_misspellings(tables, plan.group) if plan.group and has_strangers else (0, [])
     # A log has rows that assign nobody, and a --where on the group shows that the user knows of them.
-    has_other_rows = roles.has_one_input or any(map(names.is_event_name, roles.assignments.columns))
+    has_other_rows = roles.has_one_input or any(map(name_hints.is_event_name, roles.assignments.columns))
     has_other_rows |= roles.where is not None and roles.group in column_names(roles.where)
-    has_visitors = sum(map(names.is_user_id, roles.events.columns)) > len(roles.events.unit)
+    has_visitors = sum(map(name_hints.is_user_id, roles.events.columns)) > len(roles.events.unit)
     return Circumstances(
         plan,
         merged.evidence,
@@ -191,7 +192,7 @@ def _circumstances(
         has_visitors,
         roles.has_one_input,
         bool(roles.assignments.unit),
-        lambda experiment: list(ids.ids_at(tables, samples[experiment])),
+        lambda experiment: list(sample_ids.ids_at(tables, samples[experiment])),
         *misspelled,
         as_names(options.accept_checks),
     )

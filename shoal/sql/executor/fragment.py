@@ -17,12 +17,12 @@ import pyarrow as pa
 
 from shoal.editlog import disk
 from shoal.editlog.errors import CancelledError, InputError
+from shoal.experiments.assignment import sql_functions
 from shoal.expressions import duckdb_pool
 from shoal.expressions.dialect import folded
 from shoal.recovery.progress import Progress, silent
 from shoal.scheduling.job import Job
 from shoal.scheduling.threads import run_fragments
-from shoal.sql import assignment
 from shoal.sql.executor.arrow_source import Feed, ScanReader, batched
 from shoal.sql.optimizer.direct_read import DirectScan
 from shoal.sql.planner.plan import Virtual
@@ -111,7 +111,7 @@ class Execution:
         files = frozenset(file.path for each in sources.values() if isinstance(each, DirectScan) for file in each.files)
         try:
             with pool.connection(self._threads, files) as connection, ExitStack() as stack:
-                assignment.provide(connection, sql)
+                sql_functions.provide(connection, sql)
                 duckdb_pool.provide(connection, sql)
                 for name, source in sources.items():
                     if isinstance(source, DirectScan):

@@ -8,8 +8,8 @@ import pyarrow as pa
 import pytest
 from scipy import stats
 
-from shoal.experiments import events as event_batches
-from shoal.experiments import fragment, totals
+from shoal.experiments.bucket import events as event_batches
+from shoal.experiments.bucket import fragment, user_totals
 
 START = datetime(2024, 3, 1)
 # Shoal's expression, then DuckDB's over a left join, in which `hit` is NULL for a user without events.
@@ -184,7 +184,7 @@ def test_kernels_match_plain_duckdb(db, monkeypatch, seed):
         events = pa.concat_tables([events, events[:50]])
     if seed % 3 == 0:  # as on a table too large for one batch of rows or of metrics
         monkeypatch.setattr(fragment, "TOTALS_BUDGET_BYTES", 4000)
-        monkeypatch.setattr(totals, "_MAX_PAIR_COUNT", 200)
+        monkeypatch.setattr(user_totals, "_MAX_PAIR_COUNT", 200)
         monkeypatch.setattr(event_batches, "WAVE_VALUES", 500)
     sources = [assignments, events]
     if seed % 5:

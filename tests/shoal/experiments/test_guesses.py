@@ -9,7 +9,7 @@ import pytest
 
 import shoal
 from shoal import InputError
-from shoal.experiments.reach import last_recorded_day
+from shoal.experiments.planning.event_reach import last_recorded_day
 
 COLOCATED = {"bucket_by": "user_id", "colocate_with": "users"}
 

@@ -10,7 +10,7 @@ from statsmodels.stats.power import tt_ind_solve_power
 
 import shoal
 from shoal import InputError
-from shoal.experiments import statistics
+from shoal.experiments.stats import inference
 
 METRICS = {"spent": "sum(spent)", "views": "sum(views)", "ctr": "ratio(sum(clicks), sum(views))"}
 
@@ -131,7 +131,7 @@ def test_the_smallest_detectable_effect_has_the_stated_power(trial):
 @pytest.mark.parametrize("tail", [0.2, 0.025, 1e-4, 1e-9])
 def test_t_quantiles_match_scipy_at_any_size(tail):
     freedom = np.append(np.geomspace(1, 1e8, 300), np.inf)
-    assert statistics.t_quantile(freedom, tail) == pytest.approx(stats.t.isf(tail, freedom), rel=1e-9)
+    assert inference.t_quantile(freedom, tail) == pytest.approx(stats.t.isf(tail, freedom), rel=1e-9)
 
 
 def test_sequential_intervals_end_where_the_mixture_likelihood_ratio_is_20(trial):

@@ -13,7 +13,7 @@ from statsmodels.stats.contingency_tables import StratifiedTable
 
 import shoal
 from shoal import InputError
-from shoal.experiments.result import ROW_SCHEMA
+from shoal.experiments.report.result import ROW_SCHEMA
 
 CONVERTED = {"converted": "sum(converted)"}
 

@@ -1,0 +1,1 @@
+"""Groups that follow from a hash of the user's id."""

@@ -1,0 +1,27 @@
+"""What each bucket notes on the side, for the health checks. Groups go by their folded names."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+
+from shoal.experiments.stats.periods import BucketArrivals
+
+SAMPLE_COUNT = 3
+
+
+@dataclass
+class Evidence:
+    arrivals: list[BucketArrivals] = field(default_factory=list)
+    # Assignment rows without an id or a time, by experiment, group and reason.
+    lost_rows: Counter[tuple[str | None, str, str]] = field(default_factory=Counter)
+    # Users with an event before their assignment, by experiment, group and cohort.
+    early_users: Counter[tuple[str | None, str, int]] = field(default_factory=Counter)
+    in_two_groups: Counter[str | None] = field(default_factory=Counter)  # users, by experiment
+    samples: dict[str | None, list[tuple[int, int]]] = field(default_factory=dict)  # some of those: bucket and slot
+
+    def add(self, other: "Evidence") -> None:
+        self.arrivals += other.arrivals
+        self.lost_rows.update(other.lost_rows)
+        self.early_users.update(other.early_users)
+        self.in_two_groups.update(other.in_two_groups)
+        for experiment, places in other.samples.items():
+            self.samples[experiment] = sorted([*self.samples.get(experiment, ()), *places])[:SAMPLE_COUNT]

@@ -1,0 +1,1 @@
+"""A run's inputs: which column plays which part, and getting them into colocated tables."""

@@ -1,0 +1,86 @@
+"""A run's inputs, and the part that each of their columns plays."""
+
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+import numpy as np
+from numpy.typing import NDArray
+from sqlglot import exp
+
+from shoal.experiments.assignment.experiment_file import Experiment
+from shoal.experiments.spec.metrics import numeric_columns
+from shoal.expressions.checked import column_names, require_column
+from shoal.ingest.inference.text_formats import Want
+from shoal.ingest.sources.base import Input, all_columns
+
+
+@dataclass
+class Side:
+    """The assignments, the events or the users: their inputs, and the columns that the run needs of them."""
+
+    inputs: list[Input]
+    unit: list[str] = field(default_factory=list)  # the columns that together say who; none if each row is a user
+    wants: dict[str, Want | str] = field(default_factory=dict)
+    kept: NDArray[np.bool_] | None = None  # by row of all the inputs, if some are not to be read
+    screened_out: Counter[str] = field(default_factory=Counter)  # those rows, by reason
+
+    @property
+    def name(self) -> str:
+        return self.inputs[0].name
+
+    @property
+    def columns(self) -> list[str]:
+        return all_columns(self.inputs)
+
+    def need(self, name: str, want: Want | str = Want.ANY) -> str:
+        """The first purpose given for a column is the one that decides its type."""
+        column = require_column(name, self.columns, self.name, loosely=True)
+        for each in self.inputs:
+            if not each.is_sparse:
+                require_column(column, each.columns, each.name)
+        if self.wants.get(column, Want.ANY) is Want.ANY:
+            self.wants[column] = want
+        return column
+
+    def need_expression(self, tree: exp.Expr) -> None:
+        numeric = numeric_columns(tree)
+        for column in column_names(tree):
+            self.need(column, Want.NUMBER if column in numeric else Want.ANY)
+
+    def likely_types(self, column: str) -> set[str]:
+        return {found for each in self.inputs if (found := each.likely_type(column))}
+
+    def has_rows(self) -> bool:
+        return any(len(batch) for each in self.inputs for batch in each.raw_batches(each.columns[:1]))
+
+
+@dataclass
+class Roles:
+    assignments: Side
+    events: Side  # the same object as `assignments` if one input holds both
+    users: Side | None
+    design: tuple[Experiment, ...] = ()  # from an experiment file; `assignments` then only says who is there
+    group: str | None = None
+    experiment: str | None = None
+    assigned_at: str | None = None
+    event_time: str | None = None
+    signed_up_at: str | None = None  # where no time of assignment is known, one that might be it
+    by: list[tuple[Side, str]] = field(default_factory=list)
+    covariates: dict[str, list[tuple[Side, str]]] = field(default_factory=dict)  # by metric, as the option has it
+    where: exp.Expr | None = None
+    users_where: exp.Expr | None = None
+    metrics: dict[str, exp.Expr] = field(default_factory=dict)
+    metric_texts: Mapping[str, str] = field(default_factory=dict)
+    guesses: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+
+    @property
+    def has_one_input(self) -> bool:
+        """Its rows say both who is in which group and what they did."""
+        return self.events is self.assignments and not self.design
+
+    @property
+    def sides(self) -> list[Side]:
+        sides = [self.assignments] if self.events is self.assignments else [self.assignments, self.events]
+        return [*sides, self.users] if self.users else sides

@@ -1,0 +1,1 @@
+"""From colocated inputs to a plan, with a fragment for each bucket."""

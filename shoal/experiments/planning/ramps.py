@@ -1,0 +1,65 @@
+"""Plans the second pass of a run in which a split changed, once it is clear that the times are those of assignment."""
+
+from collections.abc import Callable
+
+from shoal.editlog.errors import InputError
+from shoal.experiments.bucket.segments import Partial
+from shoal.experiments.inputs import name_hints
+from shoal.experiments.inputs.colocate_inputs import Colocated
+from shoal.experiments.inputs.name_hints import TimeKind
+from shoal.experiments.inputs.sides import Roles
+from shoal.experiments.inputs.time_columns import ask_if_assignment
+from shoal.experiments.planning.plan import Plan
+from shoal.experiments.planning.timeline import Timeline, time_column
+from shoal.experiments.spec.options import ABOptions
+from shoal.experiments.stats import periods
+from shoal.experiments.stats.periods import Arrivals
+
+ByExperiment = dict[str | None, Arrivals]
+
+
+def _changed(arrivals: ByExperiment) -> ByExperiment:
+    return {name: own for name, own in arrivals.items() if len(periods.find_periods(own.counts)) > 1}
+
+
+def _question(column: str) -> InputError:
+    return InputError(f"The groups' shares change with {column}, as in a ramp. {ask_if_assignment(column)}")
+
+
+def _may_be_an_effect(roles: Roles, first_pass: Partial, changed: ByExperiment) -> bool:
+    """A treatment can move a first purchase or a last visit, and a comparison within such days would be wrong."""
+    assert roles.assigned_at is not None
+    kind, tally = name_hints.time_kind(roles.assigned_at), first_pass.tallies["assignments"]
+    has_exposures = tally["null_group"] or tally["null_experiment"] or tally["where"]
+    if kind is TimeKind.ASSIGNMENT or not roles.has_one_input or has_exposures:
+        return False
+    return (
+        kind is TimeKind.UNKNOWN
+        or bool(tally["repeated"])
+        or not all(periods.has_plain_steps(own.counts) for own in changed.values())
+    )
+
+
+def plan_cohorts(
+    tables: Colocated, roles: Roles, options: ABOptions, plan: Plan, first_pass: Partial, run: Callable[[Plan], Partial]
+) -> tuple[Plan, ByExperiment]:
+    """The plan has cohorts only if a split changed. The arrivals are by its timeline's days or hours."""
+    timeline, arrivals = plan.timeline, periods.by_experiment(first_pass.evidence.arrivals)
+
+    def count(on: Timeline) -> ByExperiment:
+        return periods.by_experiment(run(plan.probe(on)).evidence.arrivals)
+
+    if roles.signed_up_at is not None:
+        signed_up = time_column(tables, tables.assignments, roles.signed_up_at, timeline.zone, [])
+        if _changed(count(timeline._replace(assigned_at=signed_up, event_time=None))):
+            raise _question(roles.signed_up_at)
+    is_planned = len(options.planned_shares) > 1
+    if not (ramped := arrivals if is_planned else _changed(arrivals)):
+        return plan, arrivals
+    if not (is_planned or options.assigned_at) and _may_be_an_effect(roles, first_pass, ramped):
+        raise _question(str(roles.assigned_at))
+    if not timeline.is_by_date:
+        timeline = timeline._replace(counts_hours=True)
+        arrivals = count(timeline)
+    cohorts = {name: list(periods.find_cohorts(arrivals[name])) for name in ramped}
+    return plan._replace(cohorts=cohorts, timeline=timeline), arrivals

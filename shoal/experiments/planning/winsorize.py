@@ -1,0 +1,54 @@
+"""One cap for all groups of an experiment. A percentile takes a pass of its own over the data to find."""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+
+from shoal.editlog.errors import InputError
+from shoal.experiments.bucket.segments import Partial
+from shoal.experiments.planning.plan import Plan
+from shoal.experiments.spec.metrics import Metric
+from shoal.experiments.spec.options import EVERY_METRIC, Cap
+from shoal.experiments.stats.quantiles import Distribution, Quantile, pooled
+
+
+def _rule(metric: Metric, rules: Mapping[str, Cap]) -> Cap | None:
+    rule = rules.get(metric.name, rules.get(EVERY_METRIC))
+    if metric.quantile is not None:
+        if metric.name in rules:
+            raise InputError(f"Metric {metric.name} is a quantile, which extreme values do not move. Remove its cap.")
+        return None
+    if rule and metric.is_ratio and not rule.is_percentile:
+        raise InputError(f"Metric {metric.name} is a ratio, whose two sides need different caps. Give a percentile.")
+    return rule
+
+
+def _percentile(parts: list[Distribution], percent: float) -> float:
+    """Of the users whose value is not 0. Where few buy anything, the 99th percentile of all would be 0."""
+    values, counts = pooled(parts)
+    cap = Quantile(Distribution(values[values != 0], counts[values != 0]), percent / 100).value
+    return math.inf if math.isnan(cap) else max(cap, 0.0) if (values == 0).any() else cap
+
+
+def with_caps(plan: Plan, rules: Mapping[str, Cap], run: Callable[[Plan], Partial]) -> Plan:
+    chosen = {metric.name: rule for metric in plan.metrics if (rule := _rule(metric, rules))}
+    probes = [
+        Metric(metric.name, metric.aggregates, (formula,), quantile=0.5)
+        for metric in plan.metrics
+        for formula in metric.formulas
+        if metric.name in chosen and chosen[metric.name].is_percentile
+    ]
+    caps: dict[str, dict[str | None, tuple[float, ...]]] = {
+        name: {} if rule.is_percentile else {None: (rule.value,)} for name, rule in chosen.items()
+    }
+    if probes:
+        timeline = plan.timeline._replace(days=range(0))
+        found = run(plan._replace(metrics=tuple(probes), splits=(), per_bucket=False, timeline=timeline))
+        parts: dict[tuple[int, str | None], list[Distribution]] = defaultdict(list)
+        for (cell, at), own in found.distributions.items():
+            parts[at, found.cells[cell].experiment] += own
+        for at, experiment in sorted(parts, key=lambda key: key[0]):
+            name = probes[at - 1].name
+            cap = _percentile(parts[at, experiment], chosen[name].value)
+            caps[name][experiment] = (*caps[name].get(experiment, ()), cap)
+    return plan._replace(metrics=tuple(metric._replace(caps=caps.get(metric.name)) for metric in plan.metrics))

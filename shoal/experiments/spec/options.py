@@ -1,0 +1,217 @@
+"""What an A/B run is asked to do. The fields mirror the options of `shoal ab`."""
+
+import math
+import os
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from datetime import date, datetime, timedelta
+from typing import NamedTuple
+
+import pyarrow as pa
+
+from shoal.editlog.errors import InputError
+from shoal.experiments.report.text import ACCEPTABLE_CHECKS
+from shoal.ingest.inference import text_formats
+from shoal.ingest.sources.open import Source
+from shoal.types import time_zones
+from shoal.types.column_types import integer_values
+
+NO_COLUMN = "none"  # in place of a column: do not use one, or look for one
+EARLIEST, LATEST = -(2**61), 2**61  # times far enough from the integers' ends that a window can be added
+DEFAULT_LOOKBACK = "14d"
+DEFAULT_PLANNED_USERS = 20_000
+EVERY_METRIC = "*"  # as a key of `covariates` and `caps`
+_WINDOW_UNITS = {"s": "seconds", "m": "minutes", "h": "hours", "d": "days", "w": "weeks"}
+_CHOICES = {"repeats": ("keep", "drop"), "blank_rows": ("zero", "missing")}
+
+Split = str | Mapping[object, float]
+
+
+@dataclass(frozen=True, kw_only=True)
+class ABOptions:
+    unit: str | Sequence[str] | None = None
+    group: str | None = None
+    control: object = None
+    metrics: Mapping[str, str] | None = None
+    assigned_at: str | None = None
+    event_time: str | None = None
+    experiment_column: str | None = None
+    experiment: object = None  # one name, or a list of them
+    name: str | None = None
+    from_: str | date | None = None
+    to: str | date | None = None
+    window: str | int | timedelta | None = None
+    keep_incomplete: bool = False
+    timezone: str | None = None
+    repeats: str | None = None
+    blank_rows: str | None = None
+    by: str | Sequence[str] = ()
+    users: Source = None
+    users_unit: str | Sequence[str] | None = None
+    where: str | None = None
+    split: Split | Sequence[Split] | None = None
+    cuped: bool | str | int | timedelta | None = None
+    covariates: str | Mapping[str, str] | None = None
+    caps: str | float | Mapping[str, str | float] | None = None
+    primary: str | Sequence[str] = ()
+    guardrails: str | Sequence[str] = ()
+    lower_is_better: str | Sequence[str] = ()
+    higher_is_better: str | Sequence[str] = ()
+    accept_checks: str | Sequence[str] = ()
+    sequential: bool | None = None  # by default, only for a run that is made to be repeated
+    planned_users: int | None = None
+    by_day: bool | None = None  # by default, only for `html`
+    incremental: bool = False
+    into: str | None = None
+    per_bucket: bool = False
+    html: str | os.PathLike[str] | None = None
+    for_page: bool = False  # the caller will make the page itself, as a client of a server does
+    types: Mapping[str, str] = field(default_factory=dict)
+    decimal: str | None = None
+    date_order: str | None = None
+
+    @property
+    def unit_columns(self) -> tuple[str, ...]:
+        """Each is COL or COL=EVENT_COL. There are none if each row is a user."""
+        return () if as_names(self.unit) == (NO_COLUMN,) else tuple(dict.fromkeys(as_names(self.unit)))
+
+    @property
+    def has_page(self) -> bool:
+        return self.html is not None or self.for_page
+
+    @property
+    def by_columns(self) -> tuple[str, ...]:
+        return as_names(self.by)
+
+    @property
+    def experiments(self) -> tuple[str, ...]:
+        given = self.experiment if isinstance(self.experiment, list | tuple) else [self.experiment]
+        return tuple(dict.fromkeys(str(each) for each in given if each is not None))
+
+    @property
+    def first_day(self) -> int | None:
+        return None if self.from_ is None else parse_day("--from", self.from_, self.date_order)
+
+    @property
+    def last_day(self) -> int | None:
+        return None if self.to is None else parse_day("--to", self.to, self.date_order)
+
+    @property
+    def window_microseconds(self) -> int | None:
+        return None if self.window is None else _parse_length("--window", self.window)
+
+    @property
+    def lookback_microseconds(self) -> int | None:
+        if self.cuped is None or self.cuped is False:
+            return None
+        return _parse_length("--cuped", DEFAULT_LOOKBACK if self.cuped is True else self.cuped)
+
+    @property
+    def covariate_texts(self) -> Mapping[str, str]:
+        return {EVERY_METRIC: self.covariates} if isinstance(self.covariates, str) else self.covariates or {}
+
+    @property
+    def cap_rules(self) -> dict[str, "Cap"]:
+        given = self.caps if isinstance(self.caps, Mapping) else {} if self.caps is None else {EVERY_METRIC: self.caps}
+        return {name: _parse_cap(text) for name, text in given.items()}
+
+    @property
+    def planned_shares(self) -> list[dict[str, float]]:
+        """One for each phase of a ramp."""
+        if self.split is None:
+            return []
+        steps = [self.split] if isinstance(self.split, str | Mapping) else self.split
+        return [_parse_split(each, is_step=len(steps) > 1) for each in steps]
+
+    @property
+    def is_sequential(self) -> bool:
+        return self.incremental if self.sequential is None else self.sequential
+
+    @property
+    def tuning_users(self) -> int | None:
+        return (self.planned_users or DEFAULT_PLANNED_USERS) if self.is_sequential else None
+
+    def check(self) -> None:
+        """Refuse malformed options before any file is read."""
+        first, last, _, _ = self.first_day, self.last_day, self.window_microseconds, self.planned_shares
+        if first is not None and last is not None and first > last:
+            raise InputError(f"--from {self.from_} is after --to {self.to}. Swap them.")
+        _ = self.lookback_microseconds, self.cap_rules
+        if self.planned_users is not None and not (self.is_sequential and self.planned_users >= 2):
+            raise InputError("--planned-users is the number of users, 2 or more, that --sequential is tuned for.")
+        if self.timezone is not None:
+            time_zones.find_zone(self.timezone)
+        for name, choices in _CHOICES.items():
+            if getattr(self, name) not in (None, *choices):
+                raise InputError(f"--{name.replace('_', '-')} is {' or '.join(choices)}, not {getattr(self, name)!r}.")
+        if unknown := [name for name in as_names(self.accept_checks) if name not in ACCEPTABLE_CHECKS]:
+            raise InputError(f"--accept-check takes one of {', '.join(ACCEPTABLE_CHECKS)}; not {unknown[0]!r}.")
+        if not isinstance(self.covariates, str | Mapping | None):
+            raise InputError("covariates is a column's name, or a mapping from metrics' names to columns.")
+        if self.users_unit and self.users is None:
+            raise InputError("--users-unit names a column of --users. Give that file too.")
+
+
+class Cap(NamedTuple):
+    value: float
+    is_percentile: bool
+
+
+def as_names(given: str | Sequence[str] | None) -> tuple[str, ...]:
+    return (given,) if isinstance(given, str) else tuple(given or ())
+
+
+def _parse_split(given: Split, *, is_step: bool) -> dict[str, float]:
+    """In a step of a ramp, a group may have no share."""
+    wrong = InputError(f"--split gives each group a positive share, as in A=20,B=80; not {given!r}.")
+    if not isinstance(given, str | Mapping):
+        raise wrong
+    pairs: Iterable[tuple[object, object]] = (
+        [part.rpartition("=")[::2] for part in given.split(",")] if isinstance(given, str) else given.items()
+    )
+    try:
+        listed = [(str(name).strip(), float(str(share).rstrip("% "))) for name, share in pairs]
+    except ValueError:
+        raise wrong from None
+    shares = dict(listed)
+    if len(shares) < len(listed) or not all(name and 0 <= share < math.inf for name, share in listed):
+        raise wrong
+    if sum(share > 0 for share in shares.values()) < (1 if is_step else max(len(shares), 2)):
+        raise wrong
+    return shares
+
+
+def _parse_cap(given: str | float) -> Cap:
+    text = str(given).strip().lower()
+    try:
+        cap = Cap(float(text.removeprefix("p").removesuffix("%")), text.startswith("p") or text.endswith("%"))
+    except ValueError:
+        cap = Cap(math.nan, False)
+    if not (50 <= cap.value < 100 if cap.is_percentile else math.isfinite(cap.value)):
+        raise InputError(f"--cap takes a value, such as 500, or a percentile from 50, such as 99.9%; not {given!r}.")
+    return cap
+
+
+def _parse_length(option: str, given: str | int | timedelta) -> int:
+    """In microseconds."""
+    length = given
+    if not isinstance(length, timedelta):
+        form = r"(\d{1,6}(?:\.\d+)?) ?(s|sec|seconds?|m|min|minutes?|h|hours?|d|days?|w|weeks?|)"
+        match = re.fullmatch(form, str(length).strip().lower())
+        length = timedelta(**{_WINDOW_UNITS[match[2][:1] or "d"]: float(match[1])}) if match else timedelta()
+    if not timedelta() < length <= timedelta(days=36_500):
+        raise InputError(f"{option} is a length of time such as 7d, 36h or 90m, not {given!r}.")
+    return length // timedelta(microseconds=1)
+
+
+def parse_day(option: str, value: str | date, date_order: str | None) -> int:
+    """In days since 1970."""
+    text = pa.array([str(value.date() if isinstance(value, datetime) else value).strip()])
+    allowed = [each for each in text_formats.TIMES if date_order is None or each.convention in (None, date_order)]
+    readings = [each.try_parse(text) for each in allowed if each.type == "DATE"]
+    days = {int(integer_values(each)[0]) for each in readings if each is not None}
+    if len(days) != 1:
+        problem = "could have the day or the month first" if days else "is not a date"
+        raise InputError(f"{option} {value} {problem}. Write it as 2024-01-31.")
+    return days.pop()

@@ -1,0 +1,1 @@
+"""From the buckets' moments to estimates, tests and verdicts."""

@@ -1,0 +1,242 @@
+"""Reasons to distrust an experiment's results. Each finding is a sentence, under the name of its check.
+
+A check that fails withholds the verdicts. One that could not run says so, and is never counted as passed.
+"""
+
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from shoal.experiments.bucket.evidence import Evidence
+from shoal.experiments.kernels.events import Floats
+from shoal.experiments.planning.plan import Plan
+from shoal.experiments.report import text
+from shoal.experiments.report.arms import of_experiment
+from shoal.experiments.report.sample_ids import Misspelling
+from shoal.experiments.stats.fisher import fisher_p
+from shoal.experiments.stats.inference import CHECK_LEVEL, sample_ratio_p
+from shoal.experiments.stats.moments import LEAST, MEAN, MOST, PAIR, USERS, VALUE, Moments
+from shoal.experiments.stats.periods import Arrivals
+from shoal.experiments.stats.sample_ratio import rounded_split
+from shoal.expressions.checked import fold
+
+_DOMINANT_SHARE = 0.2  # of a group's variance: five users like that one would be all of it
+_MIN_USERS = 200  # among fewer, such a share is nothing unusual
+_LARGE_SHARE = 0.1  # of users or rows, lost without having been asked for
+_GUEST_SHARE = 0.25  # of events, which may be of people who were not signed in
+_NOTABLE_SHARE = 0.01  # of users, where the loss falls on one group or comes from the spelling of ids
+_MIN_LOPSIDED_ROWS = 10
+_LACKING = {"null_id": "a user id", "null_time": "a time"}
+
+
+class Circumstances(NamedTuple):
+    """What the checks need to know of the whole run."""
+
+    plan: Plan
+    evidence: Evidence
+    arrivals: Mapping[str | None, Arrivals]  # by experiment
+    ungrouped_count: int  # of rows that should each have assigned a user
+    events: Counter[str]  # the tally
+    has_visitors: bool  # the events have a second kind of id, for those who lack the first
+    has_one_input: bool
+    has_ids: bool
+    ids_in_two_groups: Callable[[str | None], list[str]]  # by experiment
+    misspelled_count: int
+    misspellings: list[Misspelling]
+    accepted: Sequence[str]  # checks that do not withhold the verdicts
+
+
+def is_mismatched(block: Mapping[str, Any], check_count: int = 1) -> bool:
+    return bool(block["srm_p"] is not None and block["srm_p"] < CHECK_LEVEL / check_count)
+
+
+def _sample_ratio(experiment: dict[str, Any], where: str) -> Iterator[str]:
+    is_assumed = experiment["equal_shares_assumed"]
+    plan = "an equal split, which was assumed; give another with --split" if is_assumed else "the planned split"
+    if is_mismatched(experiment) and len(experiment.get("periods", ())) > 1:
+        seen = dict.fromkeys(f"--split {rounded_split(period['users'])}" for period in experiment["periods"])
+        plan = f"{'an equal split' if is_assumed else 'what was planned'}. If it was ramped, give each split that "
+        plan += f"was planned; those seen are {' '.join(seen)}"
+    splits = [split for split in experiment["splits"] if is_mismatched(split, len(experiment["splits"]))]
+    for block in [experiment] if is_mismatched(experiment) else splits:
+        among = f" where {block['by']} is {block['value'] or 'missing'}" if "by" in block else ""
+        yield (
+            f"Sample ratio mismatch{where}{among} (p = {block['srm_p']:.2g}): the groups' sizes do not fit {plan}. "
+            f"Find the cause before trusting {'that split' if among else 'the results'}."
+        )
+
+
+def _split_by_day(experiment: dict[str, Any], where: str) -> Iterator[str]:
+    if periods := experiment.get("periods"):
+        change = (
+            f"changed{where}: {'; '.join(map(text.period, periods))}"
+            if len(periods) > 1
+            else f"was planned to change{where}"
+        )
+        yield (
+            f"The split {change}. Groups are compared among users who were assigned on the same days, so a difference "
+            "is not that of their plain means."
+        )
+
+
+def _dropped_rows(experiment: dict[str, Any], key: str | None, run: Circumstances, where: str) -> Iterator[str]:
+    users, user_count = experiment["users"], sum(experiment["users"].values())
+    torn_count = run.evidence.in_two_groups[key]
+    if torn_count > _LARGE_SHARE * (user_count + torn_count):
+        yield (
+            f"{torn_count:,} of {user_count + torn_count:,} users{where} are in two groups and were left out, such as "
+            f"{', '.join(map(repr, run.ids_in_two_groups(key)))}. Check that assignment sticks to --unit, and that "
+            "the rows are of one experiment."
+        )
+    if run.ungrouped_count > _LARGE_SHARE * (user_count + run.ungrouped_count):
+        yield (
+            f"{run.ungrouped_count:,} assignments lack a group and were left out. "
+            "Check that they are outside the experiment."
+        )
+    for reason, lacking in _LACKING.items():
+        lost = {group: run.evidence.lost_rows[key, fold(group), reason] for group in users}
+        total, p = sum(lost.values()), sample_ratio_p(list(lost.values()), list(users.values()))
+        is_lopsided = (
+            total >= max(_MIN_LOPSIDED_ROWS, _NOTABLE_SHARE * user_count) and p is not None and p < CHECK_LEVEL
+        )
+        is_large = total > _LARGE_SHARE * (user_count + total)
+        if is_lopsided or is_large:
+            sizes = text.sizes({"users": lost})
+            yield f"{total:,} assignments{where} lack {lacking} and were left out: {sizes}. Find out whose they are."
+    # An event without a time is a fault, unless its row is also that of a user who did nothing.
+    limits = {
+        "null_id": 1 if run.has_visitors else _GUEST_SHARE,
+        "null_time": 1 if run.has_one_input else _NOTABLE_SHARE,
+    }
+    for reason, limit in limits.items():
+        if run.events[reason] > limit * run.events.total():
+            yield (
+                f"{run.events[reason]:,} of {run.events.total():,} events lack {_LACKING[reason]} and do not count. "
+                "Check that the right column is used, and whose they are."
+            )
+
+
+def _early_events(
+    experiment: dict[str, Any], key: str | None, users: Floats, run: Circumstances, where: str
+) -> Iterator[str]:
+    """No treatment acts before assignment, so the groups must be alike in how many users had events by then."""
+    control, *others = groups = list(experiment["users"])
+    cohorts = range(len(users))
+    early = np.array([[run.evidence.early_users[key, fold(group), at] for at in cohorts] for group in groups], float)
+    for at, group in enumerate(others, 1):
+        ours, our_users, theirs, their_users = early[at], users[:, at].copy(), early[0], users[:, 0].copy()
+        if (ours + theirs).any() and fisher_p(ours, our_users, theirs, their_users).min() < CHECK_LEVEL / (
+            len(others) * len(cohorts)
+        ):
+            yield (
+                f"Events before assignment were dropped for {ours.sum() / our_users.sum():.1%} of {group}'s users"
+                f"{where}, and for {theirs.sum() / their_users.sum():.1%} of {control}'s. Check that every group's "
+                "assignment is logged at the same step."
+            )
+
+
+def _ids(experiment: dict[str, Any], run: Circumstances) -> Iterator[str]:
+    if run.misspelled_count > _NOTABLE_SHARE * sum(experiment["users_with_events"].values()):
+        samples = ", ".join(f"{each.in_events!r} for {each.assigned!r}" for each in run.misspellings)
+        yield (
+            f"The events spell {run.misspelled_count:,} ids differently from the assignments, such as {samples}. "
+            "Those events do not count. Spell the ids alike."
+        )
+
+
+def _outliers(groups: list[str], measured: Moments, plan: Plan, where: str) -> Iterator[str]:
+    mean, least, most = measured[..., MEAN[VALUE]], measured[..., LEAST], measured[..., MOST]
+    extremes, squares = np.where(most - mean >= mean - least, most, least), measured[..., PAIR[VALUE, VALUE]]
+    shares = (extremes - mean) ** 2 / np.where((measured[..., USERS] >= _MIN_USERS) & (squares > 0), squares, np.inf)
+    for at in np.flatnonzero(shares.max(axis=0) >= _DOMINANT_SHARE).tolist():
+        metric, group = plan.metrics[at], int(shares[:, at].argmax())
+        can_cap = metric.caps is None and extremes[group, at] > max(mean[group, at], 1)
+        if metric.quantile is None:
+            yield (
+                f"A few users drive {metric.name}{where}: in group {groups[group]}, one with "
+                f"{extremes[group, at]:,.6g} makes up {shares[group, at]:.0%} of the variance. "
+                + (f"--cap {metric.name}=99% would narrow its interval." if can_cap else "That widens its interval.")
+            )
+
+
+def _covariate_tests(experiment: dict[str, Any]) -> list[tuple[float, str, str]]:
+    return [
+        (figures["covariate_p"], metric, group)
+        for metric, groups in experiment["metrics"].items()
+        for group, figures in groups.items()
+        if figures.get("covariate_p") is not None
+    ]
+
+
+def _balance(experiment: dict[str, Any], where: str) -> Iterator[str]:
+    tests = _covariate_tests(experiment)
+    for p, metric, group in tests:
+        if p < CHECK_LEVEL / len(tests):
+            yield (
+                f"The covariate of {metric}{where} differs between {group} and the control (p = {p:.2g}). If it was "
+                "measured after assignment, adjusting by it hides the effect; otherwise the groups were not random."
+            )
+
+
+def unadjusted_metrics(experiment: dict[str, Any], plan: Plan) -> Iterator[str]:
+    """A sentence for those that were to be adjusted, and could not be."""
+    adjusted = {metric for _, metric, _ in _covariate_tests(experiment)}
+    missed = [metric for metric in plan.metrics if metric.is_adjusted and metric.name not in adjusted]
+    if missed and experiment["verdicts"]:
+        cause = "no user has such events before assignment" if missed[0].looks_back else "the covariate does not vary"
+        yield (
+            f"Nothing was adjusted in {', '.join(metric.name for metric in missed)}"
+            f"{of_experiment(experiment['name'])}: {cause}, or there are too few users."
+        )
+
+
+def _obstacles(experiment: dict[str, Any], measured: Moments, run: Circumstances) -> dict[str, str]:
+    """Why checks cannot run."""
+    plan, reasons = run.plan, {}
+    if not run.has_ids:
+        reasons["ids"] = "each row is a user"
+    elif not run.events.total():
+        reasons["ids"] = "there are no events"
+    if plan.timeline.assigned_at is None:
+        reasons["split_by_day"] = "the assignments have no times"
+    if plan.timeline.assigned_at is None or plan.timeline.event_time is None:
+        reasons["early_events"] = "it takes times of both assignments and events"
+    if len(experiment["users"]) < 2:
+        reasons |= dict.fromkeys(("sample_ratio", "split_by_day", "early_events"), "there is only one group")
+    if measured[..., USERS].max() < _MIN_USERS:
+        reasons["outliers"] = f"no group has {_MIN_USERS} users"
+    if not _covariate_tests(experiment):
+        reasons["covariate_balance"] = "nothing was adjusted"
+    return reasons
+
+
+def check_health(
+    experiment: dict[str, Any], key: str | None, measured: Moments, users: Floats, run: Circumstances
+) -> dict[str, Any]:
+    """The fields to add to an experiment.
+
+    `key` is its name in the data, `measured` is by group and metric, and `users` by cohort and group.
+    """
+    where = of_experiment(experiment["name"], "in")
+    checks = {
+        "sample_ratio": _sample_ratio(experiment, where),
+        "split_by_day": _split_by_day(experiment, where),
+        "dropped_rows": _dropped_rows(experiment, key, run, where),
+        "early_events": _early_events(experiment, key, users, run, where),
+        "ids": _ids(experiment, run),
+        "outliers": _outliers(list(experiment["users"]), measured, run.plan, where),
+    }
+    if run.plan.design:  # the ids that have events are the ones that are assigned
+        del checks["ids"]
+    if any(metric.is_adjusted for metric in run.plan.metrics):
+        checks["covariate_balance"] = _balance(experiment, where)
+    obstacles = _obstacles(experiment, measured, run)
+    findings = {check: list(found) for check, found in checks.items() if check not in obstacles}
+    failed = ["sample_ratio"] if is_mismatched(experiment) else []
+    failed += [check for check in text.ACCEPTABLE_CHECKS if findings.get(check) and check not in run.accepted]
+    for check in set(failed) & set(text.ACCEPTABLE_CHECKS):
+        findings[check][-1] += f" If the cause is harmless, say --accept-check {check}."
+    not_checked = {check: obstacles[check] for check in checks if check in obstacles}
+    return {"health": findings, "failed_checks": failed, "not_checked": not_checked}

@@ -1,0 +1,52 @@
+"""Step 4 begins: the buckets' partial results become one."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable
+
+import numpy as np
+
+from shoal.experiments.bucket.formula import not_finite
+from shoal.experiments.bucket.row_selection import check_label_count
+from shoal.experiments.bucket.segments import Cell, Partial
+from shoal.experiments.planning.plan import Plan
+from shoal.experiments.stats import moments
+from shoal.experiments.stats.quantiles import pooled
+
+
+def _check_label_counts(cells: Iterable[Cell], plan: Plan) -> None:
+    groups, values = set[str](), defaultdict(set)
+    for cell in cells:
+        groups.add(cell.group)
+        values[cell.view].add(cell.value)
+    check_label_count(len(groups), plan.group.name if plan.group else "groups")
+    for view, split in enumerate(plan.splits):
+        check_label_count(len(values[view]), split.column.name)
+
+
+def merge_partials(partials: Iterable[Partial], plan: Plan) -> Partial:
+    """In what comes back, each cell is listed once."""
+    merged = Partial([], np.zeros((0, *plan.moments_shape)), tallies=defaultdict(Counter))
+    places: dict[Cell, int] = {}
+    for partial in partials:
+        targets = np.array([places.setdefault(cell, len(places)) for cell in partial.cells], np.int64)
+        if len(places) > len(merged.moments):
+            _check_label_counts(places, plan)
+            grown = np.zeros((max(len(places), 2 * len(merged.moments)), *merged.moments.shape[1:]))
+            grown[: len(merged.moments)] = merged.moments
+            merged.moments = grown
+        moments.pool(partial.moments, np.arange(len(targets)), targets, merged.moments)
+        for (cell, metric), parts in partial.distributions.items():
+            kept = merged.distributions.setdefault((int(targets[cell]), metric), [])
+            kept += parts
+            if sum(len(each.values) for each in kept[1:]) >= len(kept[0].values):  # so each is merged only a few times
+                kept[:] = [pooled(kept)]
+        for name, tally in partial.tallies.items():
+            merged.tallies[name].update(tally)
+        merged.spellings.update(partial.spellings)
+        merged.evidence.add(partial.evidence)
+    _check_label_counts(places, plan)
+    merged.cells, merged.moments = list(places), merged.moments[: len(places)]
+    for at, planned in enumerate(plan.metrics, 1):
+        if not np.isfinite(merged.moments[:, at]).all():
+            raise not_finite(f"the variance of metric {planned.name}")
+    return merged

@@ -1,0 +1,137 @@
+"""Exact quantiles over users, and intervals for them from order statistics, which assume no distribution."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+from scipy import special
+
+from shoal.experiments.kernels.events import Floats
+from shoal.experiments.stats.inference import ALPHA, MIN_USERS, POWER, Looks, fieller
+
+_Z_GRID = np.append(np.arange(0, 6, 0.002), np.arange(6, 38, 0.1))
+
+
+class Distribution(NamedTuple):
+    values: Floats  # distinct and ascending
+    counts: NDArray[Any]  # of users; fractions once they have been weighted
+
+    @property
+    def users(self) -> int:
+        return round(float(self.counts.sum()))
+
+
+def distribution_of(values: Floats) -> Distribution:
+    """NaN is left out."""
+    return Distribution(*np.unique(values[~np.isnan(values)], return_counts=True))
+
+
+def pooled(parts: Sequence[Distribution]) -> Distribution:
+    values = np.concatenate([np.zeros(0), *(part.values for part in parts)])
+    order = values.argsort(kind="stable")  # merges sorted runs
+    values, counts = values[order], np.concatenate([np.zeros(0, np.int64), *(part.counts for part in parts)])[order]
+    [firsts] = np.nonzero(np.diff(values, prepend=-np.inf))
+    return Distribution(values[firsts], np.add.reduceat(counts, firsts) if len(firsts) else counts)
+
+
+def standardised(treatment: Sequence[Distribution], control: Sequence[Distribution]) -> list[Distribution]:
+    """Each group's distributions by cohort as one, in which a cohort has the same weight for both groups.
+
+    The counts add up to Kish's effective number of users.
+    """
+    shared = [pair for pair in zip(treatment, control, strict=True) if pair[0].users and pair[1].users]
+    weights = np.array([ours.users * theirs.users / (ours.users + theirs.users) for ours, theirs in shared])
+    weights /= weights.sum()
+    result = []
+    for parts in ([pair[side] for pair in shared] for side in (0, 1)):
+        per_user = weights / [part.users for part in parts]
+        effective_count = round(1 / (weights @ per_user)) if parts else 0
+        scales = per_user * effective_count * (1 + 1e-12)  # so that rounding leaves no rank out of reach
+        result.append(
+            pooled([Distribution(each.values, each.counts * by) for each, by in zip(parts, scales, strict=True)])
+        )
+    return result
+
+
+class Quantile:
+    def __init__(self, distribution: Distribution, level: float) -> None:
+        self._values = np.concatenate([[-np.inf], distribution.values, [np.inf]])
+        self._ranks = np.append(0, distribution.counts.cumsum())
+        self._level = level
+        self.users = users = distribution.users
+        self._centre, self._spread = users * level, math.sqrt(users * level * (1 - level))
+        self.value = math.nan
+        if users:  # between the two nearest users, as numpy and SQL's percentile_cont have it
+            below, share = divmod((users - 1) * level, 1)
+            low, high = self._ranked([below + 1, min(below + 2, users)]).tolist()
+            self.value = low + (high - low) * share
+
+    def _ranked(self, ranks: ArrayLike) -> Floats:
+        """Rank 1 is the smallest value. Past either end lies infinity."""
+        return self._values[self._ranks.searchsorted(ranks)]
+
+    def reach(self, z: Floats) -> tuple[Floats, Floats]:
+        """How far below and above the estimate the interval of `z` standard errors ends."""
+        low = self._ranked(np.floor(self._centre + 0.5 - z * self._spread))
+        high = self._ranked(np.ceil(self._centre + 0.5 + z * self._spread))
+        return np.maximum(self.value - low, 0), np.maximum(high - self.value, 0)
+
+    def least_users(self) -> int:
+        """With which an interval has both its ends, at one look."""
+        share = min(self._level, 1 - self._level)
+        spread = -special.ndtri(ALPHA / 2) * math.sqrt(share * (1 - share))
+        return math.ceil(((spread + math.sqrt(spread**2 + 2 * share)) / (2 * share)) ** 2)
+
+    @property
+    def variance(self) -> float:
+        """Such that variance / users is that of the estimate, as for a mean."""
+        z = -special.ndtri(ALPHA / 2)
+        return float((sum(self.reach(np.asarray(z))) / (2 * z)) ** 2 * self.users)
+
+
+class QuantileComparison:
+    """Each side of an interval combines the two groups' reaches that face it (Zou and Donner's MOVER).
+
+    Unlike a standard error taken from the intervals' width, this stays safe where many users have the same value.
+    """
+
+    def __init__(self, treatment: Quantile, control: Quantile, looks: Looks) -> None:
+        self._treatment, self._control, self._looks = treatment, control, looks
+        self._users = treatment.users + control.users
+        self.difference = treatment.value - control.value
+        self.baseline = abs(control.value) or math.nan
+        self.values = treatment.value, control.value
+        # Without a user on either side of the estimate's interval, it has no end there.
+        fewest, reaches = min(treatment.users, control.users), self._reach(self._z(ALPHA))
+        self._is_testable = fewest >= MIN_USERS and bool(np.isfinite(reaches).all())
+        self.more_users_needed = math.nan if self._is_testable else max(treatment.least_users() - fewest, 1)
+
+    def _reach(self, z: Floats) -> tuple[Floats, Floats]:
+        """Below and above the difference."""
+        ours, theirs = self._treatment.reach(z), self._control.reach(z)
+        return np.hypot(ours[0], theirs[1]), np.hypot(ours[1], theirs[0])
+
+    def _z(self, alpha: float) -> Floats:
+        return np.asarray(-special.ndtri(self._looks.tail(alpha, self._users)))
+
+    def p(self) -> float:
+        """The least level at which the interval leaves out zero."""
+        if not self._is_testable:
+            return math.nan
+        grid = np.append(_Z_GRID, self._z(ALPHA) + 1e-9)  # p falls on the same side of 5% as the interval shown
+        is_clear = self._reach(grid)[self.difference < 0] < abs(self.difference)
+        return float(self._looks.p(2 * special.ndtr(-grid[is_clear].max(initial=0)), self._users))
+
+    def interval(self, alpha: float) -> tuple[float, float]:
+        below, above = self._reach(self._z(alpha))
+        return self.difference - float(below), self.difference + float(above)
+
+    def lift_interval(self, alpha: float) -> Floats:
+        ours, theirs, z = self._treatment, self._control, self._z(alpha)
+        return fieller(np.asarray(ours.value), ours.reach(z), np.asarray(theirs.value), theirs.reach(z))
+
+    def detectable(self) -> float:
+        (low, high), z = self.interval(ALPHA), self._z(ALPHA)
+        return float((high - low) / (2 * z) * (z + special.ndtri(POWER))) or math.nan

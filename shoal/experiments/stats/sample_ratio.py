@@ -1,0 +1,64 @@
+"""Whether the groups' sizes fit the planned split, which a ramped experiment has several of."""
+
+from collections.abc import Mapping
+
+import numpy as np
+from scipy import special
+
+from shoal.experiments.kernels.events import Floats, Longs
+from shoal.experiments.stats.inference import pearson, sample_ratio_p
+
+_MISFIT = 7  # a chi-square that chance gives a day about once in a hundred
+
+
+def plans_by_day(counts: Floats, plans: Floats) -> Longs:
+    """Which plan each day most likely had, by Viterbi's algorithm. Both arrays have a column for each group."""
+    deviances = -2 * counts @ np.log(plans).T
+    penalty = 2 * np.log(len(counts) + 1)  # a step must fit this much better, so that noise does not choose the plan
+    totals, origins = deviances[0], np.zeros(deviances.shape, np.int64)
+    for day in range(1, len(counts)):
+        stepped = totals.min() + penalty
+        origins[day] = np.where(totals <= stepped, np.arange(len(plans)), totals.argmin())
+        totals = np.minimum(totals, stepped) + deviances[day]
+    chosen = np.full(len(counts), totals.argmin())
+    for day in range(len(counts) - 1, 0, -1):
+        chosen[day - 1] = origins[day, chosen[day]]
+    return chosen
+
+
+def _is_between(counts: Floats, plans: Floats) -> bool:
+    shares = counts / counts.sum()
+    return bool(((plans.min(axis=0) <= shares) & (shares <= plans.max(axis=0))).all())
+
+
+def find_changeovers(counts: Floats, plans: Floats) -> list[int]:
+    """The days in the course of which a step was made, and which so have some of two plans."""
+    chosen = plans_by_day(counts, plans)
+    misfits = [pearson(own, own.sum() * plans[plan]) for own, plan in zip(counts, chosen, strict=True)]
+    candidates = [(day, plans) for day in (0, len(counts) - 1) if len(counts) > 2]
+    for step in np.flatnonzero(np.diff(chosen)).tolist():
+        candidates.append((max(step, step + 1, key=misfits.__getitem__), plans[chosen[step : step + 2]]))
+    return sorted({day for day, around in candidates if _is_between(counts[day], around) and misfits[day] > _MISFIT})
+
+
+def stepped_ratio_p(counts: Floats, plans: Floats) -> float | None:
+    """Of each run of days against its own plan, without the changeovers."""
+    chosen, checked = plans_by_day(counts, plans), counts.copy()
+    checked[find_changeovers(counts, plans)] = 0
+    [steps] = np.nonzero(np.diff(chosen))
+    firsts = np.append(0, steps + 1)
+    runs = np.add.reduceat(checked, firsts)
+    statistic = sum(pearson(run, run.sum() * plans[plan]) for run, plan in zip(runs, chosen[firsts], strict=True))
+    freedom = np.count_nonzero(runs.any(axis=1)) * (counts.shape[1] - 1)
+    return float(special.chdtrc(freedom, statistic)) if freedom else None
+
+
+def part_ratio_p(own: Floats, whole: Floats) -> float | None:
+    """Of some of a ramped experiment's users, against the shares that all of them have, by cohort and group."""
+    expected = own.sum(axis=1) @ (whole / np.maximum(whole.sum(axis=1, keepdims=True), 1))
+    return sample_ratio_p(own.sum(axis=0).tolist(), expected.tolist())
+
+
+def rounded_split(users: Mapping[str, int]) -> str:
+    """As --split takes it."""
+    return ",".join(f"{group}={float(f'{100 * count / sum(users.values()):.2g}'):g}" for group, count in users.items())

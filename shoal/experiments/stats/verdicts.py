@@ -1,0 +1,104 @@
+"""What each metric is for, and the plain verdict on a group that follows from its metrics' verdicts."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from sqlglot import exp
+
+from shoal.editlog.errors import InputError
+from shoal.experiments.inputs import name_hints
+from shoal.experiments.planning.plan import require_metrics
+from shoal.experiments.report import text
+from shoal.experiments.spec.options import ABOptions, as_names
+
+ROLES = PRIMARY, GUARDRAIL, SECONDARY = "primary", "guardrail", "secondary"
+BETTER, WORSE, UNCLEAR = "better", "worse", "unclear"
+HIGHER, LOWER = "higher", "lower"
+
+
+class Goal(NamedTuple):
+    metric: str
+    role: str
+    better: str | None  # HIGHER or LOWER; None for a metric that nobody named
+
+    def verdict(self, *, has_risen: bool) -> str:
+        move = HIGHER if has_risen else LOWER
+        if self.better is None:
+            return move
+        return BETTER if move == self.better else WORSE
+
+
+def _harmful_word(name: str, tree: exp.Expr) -> str | None:
+    """In the metric's name, or unless that says otherwise, in its columns and the values that it looks for."""
+    if name_hints.turns_harm_around(name):
+        return None
+    texts = [name]
+    if not name_hints.means_benefit(name):
+        parts = tree.walk(prune=lambda node: isinstance(node, exp.NEQ | exp.Not))
+        texts += [node.name for node in parts if isinstance(node, exp.Column) or node.is_string]
+    return next(filter(None, map(name_hints.harmful_word, texts)), None)
+
+
+def find_goals(metrics: Mapping[str, exp.Expr], options: ABOptions) -> list[Goal]:
+    given = {
+        "--primary": as_names(options.primary),
+        "--guardrail": as_names(options.guardrails),
+        "--lower-is-better": as_names(options.lower_is_better),
+        "--higher-is-better": as_names(options.higher_is_better),
+    }
+    for option, listed in given.items():
+        require_metrics(option, listed, metrics)
+    for first, second in (("--primary", "--guardrail"), ("--lower-is-better", "--higher-is-better")):
+        if both := [name for name in given[first] if name in given[second]]:
+            raise InputError(f"Metric {both[0]} is named as {first} and as {second}. Choose one.")
+    primary, guardrails, lower, higher = given.values()
+    goals = []
+    for name, tree in metrics.items():
+        role = PRIMARY if name in primary else GUARDRAIL if name in guardrails else SECONDARY
+        better = LOWER if name in lower else HIGHER if name in higher else None
+        if better is None and (options.metrics or role != SECONDARY):
+            word = _harmful_word(name, tree)
+            if word or role == GUARDRAIL:
+                raise InputError(
+                    f"Metric {name} {f'is about {word}' if word else 'is a guardrail'}, so say which way is good: "
+                    f"--lower-is-better {name} or --higher-is-better {name}. In a config file, give it "
+                    'better = "lower" or "higher".'
+                )
+            better = HIGHER
+        goals.append(Goal(name, role, better))
+    return goals
+
+
+def withhold_verdicts(block: dict[str, Any], goals: Sequence[Goal]) -> None:
+    """After a failed health check. That a guardrail got worse is too important to keep quiet."""
+    for goal in goals:
+        for figures in block["metrics"][goal.metric].values():
+            if "verdict" in figures and (goal.role, figures["verdict"]) != (GUARDRAIL, WORSE):
+                figures["verdict"] = UNCLEAR
+
+
+def _are(metrics: list[str], verdict: str) -> str:
+    listed = ", ".join(metrics[:5]) + (f" and {len(metrics) - 5} more" if len(metrics) > 5 else "")
+    return f"{listed} {'is' if len(metrics) == 1 else 'are'} {verdict}"
+
+
+def decide(verdicts: Mapping[str, str], goals: Sequence[Goal], failed_checks: Sequence[str]) -> dict[str, str]:
+    """Primary metrics decide, or without any, all that are not guardrails. A guardrail can only speak against."""
+    deciding = PRIMARY if any(goal.role == PRIMARY for goal in goals) else SECONDARY
+
+    def among(role: str, verdict: str) -> list[str]:
+        return [goal.metric for goal in goals if goal.role == role and verdicts[goal.metric] == verdict]
+
+    moves = [_are(own, verdict) for verdict in (BETTER, WORSE, HIGHER, LOWER) if (own := among(deciding, verdict))]
+    broken = [f"guardrail {_are(own, WORSE)}"] if (own := among(GUARDRAIL, WORSE)) else []
+    if failed_checks:
+        problems = " and ".join(text.CHECKS[check].failure for check in failed_checks)
+        return {"verdict": UNCLEAR, "reason": "; ".join([f"{problems}, so no result can be trusted", *broken])}
+    if broken:
+        return {"verdict": WORSE, "reason": "; ".join([*broken, *moves])}
+    if not any(goal.role == deciding and goal.better for goal in goals):
+        return {"verdict": UNCLEAR, "reason": "; ".join([*moves, "name a metric with --primary to get a verdict"])}
+    better, worse = among(deciding, BETTER), among(deciding, WORSE)
+    verdict = BETTER if better and not worse else WORSE if worse and not better else UNCLEAR
+    unmoved = "no primary metric has clearly moved" if deciding == PRIMARY else "no metric has clearly moved"
+    return {"verdict": verdict, "reason": "; ".join(moves) or unmoved}
