@@ -11,7 +11,6 @@ import pyarrow as pa
 
 from shoal.auth.users import OWNER, make_demand
 from shoal.engine import Engine
-from shoal.expressions.checked import require_column
 from shoal.ingest.options import LoadOptions, LoadReceipt
 from shoal.ingest.sources.base import ReadOptions
 from shoal.ingest.sources.open import Source
@@ -21,6 +20,7 @@ from shoal.scheduling.job import Job
 from shoal.scheduling.threads import run_fragments
 from shoal.storage.scan.rowsets import empty_rows
 from shoal.storage.scan.tablets import plan_chunks, read_rows
+from shoal.types.identifiers import require_column
 
 if TYPE_CHECKING:
     from shoal.experiments.report.result import ABResult

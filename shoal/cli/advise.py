@@ -86,8 +86,8 @@ def advise(
     """Propose materialized views for the queries that have been run."""
     from shoal.engine import Engine
     from shoal.sql import query_log
+    from shoal.sql.advisor import proposals as advice
     from shoal.sql.session import Session
-    from shoal.sql.views import advisor as advice
 
     share = parse_quantity("--coverage", coverage.rstrip("% "), "80%")
     if not 0 < (share := share / 100 if share > 1 or "%" in coverage else share) <= 1:

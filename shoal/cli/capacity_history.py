@@ -11,13 +11,13 @@ import pyarrow as pa
 from shoal.capacity.history import Floats, History, ask_for_replicas, read_prometheus
 from shoal.capacity.units import parse_quantities
 from shoal.editlog.errors import InputError
-from shoal.expressions.checked import fold
 from shoal.ingest.inference import epoch_units
 from shoal.ingest.inference.text_formats import Want, tidy
 from shoal.ingest.sources.base import Input, ReadOptions, Target, all_columns, merge_types
 from shoal.ingest.sources.find import FoundFile
 from shoal.ingest.sources.open import open_file
 from shoal.types import column_types
+from shoal.types.identifiers import fold
 
 MAX_HISTORY_BYTES = 256 << 20
 # For each part, the patterns that a column's name may have, the best first.

@@ -14,6 +14,14 @@ from typing import Any
 from shoal.catalog.snapshot import Snapshot
 from shoal.catalog.values import Table
 from shoal.editlog.errors import InputError
+from shoal.experiments.analysis import sample_ids
+from shoal.experiments.analysis.empty_run import check_outcome
+from shoal.experiments.analysis.health import Circumstances
+from shoal.experiments.analysis.merge_partials import merge_partials
+from shoal.experiments.analysis.ramps import ByExperiment, plan_cohorts
+from shoal.experiments.analysis.verdicts import Goal, find_goals
+from shoal.experiments.analysis.winsorize import with_caps
+from shoal.experiments.analysis.zone_check import confirm_zone
 from shoal.experiments.assignment.experiment_file import Experiment, is_experiment_file, read_design
 from shoal.experiments.bucket.fragment import run_fragment
 from shoal.experiments.bucket.segments import Partial
@@ -23,17 +31,9 @@ from shoal.experiments.inputs.column_inference import find_roles
 from shoal.experiments.inputs.sides import Roles, Side
 from shoal.experiments.inputs.time_columns import confirm_times
 from shoal.experiments.planning.plan import Plan, make_fragments, make_plan
-from shoal.experiments.planning.ramps import ByExperiment, plan_cohorts
-from shoal.experiments.planning.winsorize import with_caps
-from shoal.experiments.planning.zone_check import confirm_zone
-from shoal.experiments.report import sample_ids
-from shoal.experiments.report.empty_run import check_outcome
 from shoal.experiments.report.result import ABResult
 from shoal.experiments.report.summary import Summariser
 from shoal.experiments.spec.options import DEFAULT_LOOKBACK, ABOptions, as_names
-from shoal.experiments.stats.health import Circumstances
-from shoal.experiments.stats.merge_partials import merge_partials
-from shoal.experiments.stats.verdicts import Goal, find_goals
 from shoal.expressions.checked import column_names
 from shoal.ingest.sources.arrow import TableInput
 from shoal.ingest.sources.base import Input, ReadOptions

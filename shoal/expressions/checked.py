@@ -1,7 +1,5 @@
 """Parses one SQL expression in Doris's dialect, and admits only what computes a value from a row's own columns."""
 
-import re
-import unicodedata
 from collections.abc import Sequence
 
 import sqlglot
@@ -9,6 +7,7 @@ from sqlglot import TokenType, exp
 from sqlglot.errors import ErrorLevel, ParseError, SqlglotError
 
 from shoal.editlog.errors import InputError
+from shoal.types.identifiers import find_column, require_column
 
 MAX_EXPRESSION_CHARACTERS = 100_000
 MAX_EXPRESSION_DEPTH = 200
@@ -32,36 +31,6 @@ _AGGREGATES = """
     stddevpop stddevsamp sum variance variancepop
 """
 _ALLOWED = frozenset((_SYNTAX + _FUNCTIONS + _AGGREGATES).split())
-
-
-def fold(name: str) -> str:
-    """Names of columns and groups match whatever their letter case, Unicode form and surrounding space."""
-    return unicodedata.normalize("NFKC", name).strip().casefold()
-
-
-def find_column(name: str, columns: Sequence[str]) -> str | None:
-    return next((column for column in columns if fold(column) == fold(name)), None)
-
-
-def squash(name: str) -> str:
-    """Only the letters and digits, which `User Id`, `userId` and `user_id` have in common."""
-    return re.sub(r"[\W_]", "", fold(name))
-
-
-def match_column(name: str, columns: Sequence[str]) -> str | None:
-    """For a name that was typed as an option. Spaces and punctuation may differ, if only one column can be meant."""
-    if exact := find_column(name, columns):
-        return exact
-    alike = [column for column in columns if squash(column) == squash(name)] if squash(name) else []
-    return alike[0] if len(alike) == 1 else None
-
-
-def require_column(name: str, columns: Sequence[str], where: str, *, loosely: bool = False) -> str:
-    column = match_column(name, columns) if loosely else find_column(name, columns)
-    if column is None:
-        shown = ", ".join(columns[:40]) + (", ..." if len(columns) > 40 else "")
-        raise InputError(f"There is no column {name!r} in {where}. Its columns are: {shown}.")
-    return column
 
 
 def parse_expression(

@@ -12,9 +12,9 @@ from numpy.typing import NDArray
 
 from shoal.catalog.schema import Column, Schema
 from shoal.editlog.errors import InputError
-from shoal.expressions.checked import find_column
-from shoal.storage.scan.key_models import DELETE_SIGN
+from shoal.storage.key_models import DELETE_SIGN
 from shoal.types import column_types
+from shoal.types.identifiers import find_column
 
 NOW, TODAY = "CURRENT_TIMESTAMP", "CURRENT_DATE"
 _SIZED = re.compile(r"(CHAR|VARCHAR|DATETIME)\((\d+)\)")

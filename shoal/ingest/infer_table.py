@@ -7,7 +7,6 @@ from shoal.catalog.service import DEFAULT_BUCKET_COUNT
 from shoal.catalog.snapshot import Snapshot
 from shoal.catalog.values import Group, Table
 from shoal.editlog.errors import InputError
-from shoal.expressions.checked import find_column, fold, match_column, require_column
 from shoal.ingest.constraints import is_optional
 from shoal.ingest.inference.text_formats import Want
 from shoal.ingest.options import LoadOptions
@@ -15,6 +14,7 @@ from shoal.ingest.sources.base import Input, Target, all_columns, settle_types
 from shoal.storage.format.layout import SLOT
 from shoal.storage.partitions.router import settle_unit
 from shoal.types import column_types
+from shoal.types.identifiers import find_column, fold, match_column, require_column
 
 _INPUT_BYTES_PER_BUCKET = 256 << 20
 _MAX_DEFAULT_BUCKET_COUNT = 256

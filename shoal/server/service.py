@@ -19,14 +19,14 @@ from shoal.editlog.logging import get_logger
 from shoal.engine import Engine
 from shoal.recovery.replication import cluster_secret
 from shoal.scheduling.priority_queues import PRIORITIES
-from shoal.server.http.prometheus import Metrics
 from shoal.server.leadership import Frontend
+from shoal.server.prometheus import Metrics
 from shoal.server.settings import Settings
 from shoal.sql.context import Context
 from shoal.sql.executor.run import Run
 from shoal.sql.host import Host
 from shoal.sql.parser.statements import Parsed
-from shoal.sql.planner.explain import explain
+from shoal.sql.show.explain import explain
 
 _RECENT_COUNT = 200
 _MAX_SHOWN_CHARACTERS = 2000

@@ -26,8 +26,8 @@ from shoal.sql.host import Host
 from shoal.sql.parser import ast as s
 from shoal.sql.parser.statements import Parsed, parse
 from shoal.sql.permissions import require_permission
-from shoal.sql.planner.explain import explain
 from shoal.sql.show import dispatch, information_schema
+from shoal.sql.show.explain import explain
 from shoal.sql.variables import Variables
 from shoal.types.mysql_text import mysql_text
 

@@ -28,8 +28,8 @@ from shoal.storage.format import bloom
 from shoal.storage.format.layout import stored_columns
 from shoal.storage.format.reader import DataFile, read_footer, read_small_file
 from shoal.storage.format.writer import row_groups
+from shoal.storage.key_models import DUPLICATE, SEQUENCE, hidden_column
 from shoal.storage.partitions.details import WHOLE_TABLE
-from shoal.storage.scan.key_models import DUPLICATE, SEQUENCE, hidden_column
 from shoal.storage.scan.rowsets import plan_scan, scan
 from shoal.storage.write.on_backend import Allotment, Files, Workshop, stage_remotely
 from shoal.storage.write.rowset_writer import stage_file, sync_folder

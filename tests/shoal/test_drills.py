@@ -69,11 +69,14 @@ disk.sync = lambda path: None if {condition} else real_sync(path)
         ("power-loss", SKIP_SYNCS.format(condition="path.name == 'log'")),
         ("power-loss", SKIP_SYNCS.format(condition="'-0' in path.name and 'images' in path.parts")),
         ("damage", "from shoal.recovery import image\nimage.zlib = type('Z', (), {'crc32': lambda *given: 0})"),
-        ("damaged-cache", "from shoal.storage import cache\ncache.zlib = type('Z', (), {'crc32': lambda *given: 0})"),
+        (
+            "damaged-cache",
+            "from shoal.storage.cache import disk_cache\ndisk_cache.zlib = type('Z', (), {'crc32': lambda *given: 0})",
+        ),
         (
             "clock-step",
-            "from shoal.catalog import apply_loads, snapshot\n"
-            "apply_loads.earlier_receipt = snapshot.earlier_receipt = lambda *given: None",
+            "from shoal.catalog import snapshot\nfrom shoal.catalog.apply import loads\n"
+            "loads.earlier_receipt = snapshot.earlier_receipt = lambda *given: None",
         ),
     ],
     ids=[
@@ -100,7 +103,8 @@ def test_rival_attempts_load_each_task_once_under_every_fault(has_zookeeper):
 
 def test_they_do_not_without_the_key_check(has_zookeeper):
     unchecked = (
-        "from shoal.catalog import apply_loads as a, snapshot as s\na.task_receipt = s.task_receipt = lambda *_: None"
+        "from shoal.catalog import snapshot\nfrom shoal.catalog.apply import loads\n"
+        "loads.task_receipt = snapshot.task_receipt = lambda *_: None"
     )
     sabotage = f"from shoal.drills.servers import Server; Server.__init__.__kwdefaults__['preamble'] = {unchecked!r}"
     status, report = drill("--tasks", 20, sabotage=sabotage)

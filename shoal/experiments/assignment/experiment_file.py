@@ -18,8 +18,8 @@ from shoal.experiments.assignment.growthbook_hash import POSITION_COUNTS, Hash, 
 from shoal.experiments.spec.days import day_start
 from shoal.experiments.spec.options import EARLIEST, LATEST, parse_day
 from shoal.experiments.spec.toml import checked, read_toml
-from shoal.expressions.checked import find_column, fold
 from shoal.types import column_types
+from shoal.types.identifiers import find_column, fold
 
 MAX_EXPERIMENT_COUNT = 2000
 _MAX_GROUP_COUNT = 1000

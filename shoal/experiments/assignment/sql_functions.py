@@ -35,7 +35,7 @@ def _experiment(salt: str, groups: str, coverage: float) -> "Experiment":
 
 def _for_each_setting(compute: Callable[..., pa.Array], ids: pa.Array, *settings: pa.Array) -> pa.Array:
     """The settings are nearly always constants, but may be columns."""
-    from shoal.storage.scan.key_models import number_rows
+    from shoal.storage.key_models import number_rows
 
     arrays = [column_types.one_array(pa.chunked_array(each)) for each in (ids, *settings)]
     numbers, examples = number_rows(arrays[1:])

@@ -14,11 +14,11 @@ from shoal.experiments.kernels.events import Ints, Longs
 from shoal.experiments.planning.plan import Condition, Fragment, Plan
 from shoal.experiments.spec.options import EARLIEST, LATEST
 from shoal.expressions import duckdb_pool
-from shoal.expressions.checked import fold
 from shoal.native.working_arrays import scratch
 from shoal.storage.format.layout import SLOT
 from shoal.storage.format.reader import ValueRange
 from shoal.types import column_types
+from shoal.types.identifiers import fold
 
 
 class Sieve:

@@ -16,10 +16,10 @@ from shoal.experiments.planning.plan import Fragment, Plan
 from shoal.experiments.spec.metrics import Attribute
 from shoal.experiments.spec.options import EARLIEST, LATEST
 from shoal.experiments.stats.periods import BucketArrivals
-from shoal.expressions.checked import fold
 from shoal.native.counting_sort import counting_sort
 from shoal.native.working_arrays import scratch
 from shoal.storage.format.layout import SLOT
+from shoal.types.identifiers import fold
 
 Arm = tuple[str | None, str, int]  # an experiment, one of its groups, and a cohort of its users
 

@@ -13,11 +13,12 @@ from shoal.experiments.inputs.sides import Roles, Side
 from shoal.experiments.inputs.time_columns import find_times, numbered_columns
 from shoal.experiments.spec.metrics import parse_metrics
 from shoal.experiments.spec.options import NO_COLUMN, ABOptions, as_names
-from shoal.expressions.checked import column_names, find_column, fold, match_column, parse_expression, require_column
+from shoal.expressions.checked import column_names, parse_expression
 from shoal.ingest.inference.text_formats import Want
 from shoal.ingest.sources.arrow import FrameInput, TableInput
 from shoal.ingest.sources.base import Input
 from shoal.types import column_types
+from shoal.types.identifiers import find_column, fold, match_column, require_column
 
 
 def find_roles(

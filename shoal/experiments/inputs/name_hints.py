@@ -4,7 +4,7 @@ import re
 from enum import Enum, auto
 from itertools import pairwise
 
-from shoal.expressions.checked import squash
+from shoal.types.identifiers import squash
 
 
 def _set(text: str) -> frozenset[str]:

@@ -14,11 +14,11 @@ from shoal.experiments.inputs import name_hints
 from shoal.experiments.inputs.name_hints import TimeKind
 from shoal.experiments.inputs.sides import Roles, Side
 from shoal.experiments.spec.options import EARLIEST, LATEST, NO_COLUMN, ABOptions
-from shoal.expressions.checked import find_column, fold
 from shoal.ingest.inference import text_formats
 from shoal.ingest.inference.epoch_units import scale_for
 from shoal.ingest.inference.text_formats import Want
 from shoal.types import column_types
+from shoal.types.identifiers import find_column, fold
 
 _SAMPLE_ROWS = 1000
 _LEAST_TIME_NUMBER = 19_000_101  # as yyyymmdd. Smaller numbers may as well be amounts.

@@ -13,8 +13,9 @@ from shoal.experiments.inputs.screening import text_rows
 from shoal.experiments.inputs.sides import Roles, Side
 from shoal.experiments.spec.options import NO_COLUMN, ABOptions, as_names
 from shoal.expressions import duckdb_pool
-from shoal.expressions.checked import column_names, fold, match_column, parse_expression, squash
+from shoal.expressions.checked import column_names, parse_expression
 from shoal.ingest.sources.json_fields import Field, WithFields, find_fields
+from shoal.types.identifiers import fold, match_column, squash
 
 
 def _named_in(expressions: Iterable[str | None], what: str) -> Iterator[str]:
@@ -120,7 +121,8 @@ def require_clear_exposures(roles: Roles) -> None:
         name = exp.column(column).sql("doris")
         raise InputError(
             f"{side.name} has exposures, and {other_count:,} other rows with a {roles.group}. For users to count from "
-            f'their exposure, say --where "{name} = {duckdb_pool.literal(exposures[0])}"; from their first row of any kind, '
+            f'their exposure, say --where "{name} = {duckdb_pool.literal(exposures[0])}"; '
+            "from their first row of any kind, "
             f'--where "{name} is not null".'
         )
 

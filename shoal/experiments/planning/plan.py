@@ -22,7 +22,7 @@ from shoal.experiments.stats import moments
 from shoal.expressions.checked import column_names, to_duckdb
 from shoal.storage.cache.disk_cache import Cache
 from shoal.storage.dictionary.slots import bucket_lengths
-from shoal.storage.scan.key_models import DUPLICATE
+from shoal.storage.key_models import DUPLICATE
 from shoal.storage.scan.tablets import Chunk, cache_folders, plan_chunks
 from shoal.types import column_types
 

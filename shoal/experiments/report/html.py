@@ -4,7 +4,8 @@ from collections.abc import Iterable, Iterator, Mapping
 from html import escape
 from typing import Any
 
-from shoal.experiments.report import charts, text
+from shoal.experiments import phrases
+from shoal.experiments.report import charts
 
 _OPEN_EXPERIMENTS = 3  # more are folded, under their verdicts
 # Scoped to one element, since a notebook shows it among other things.
@@ -60,23 +61,23 @@ def _effect_cells(figures: dict[str, Any], reach: float) -> list[_Html]:
         return [_tag("td")] * 6
     saved = figures.get("variance_saved")
     adjusted = [] if saved is None or figures["covariate_p"] is None else [_tag("small", f"CUPED saves {saved:.0%}")]
-    possible = text.metric_verdict(figures).partition(": ")[2]
+    possible = phrases.metric_verdict(figures).partition(": ")[2]
     return [
         _tag(
             "td",
-            text.percent(figures["lift"]),
-            _tag("small", text.number(figures["difference"], "+")),
+            phrases.percent(figures["lift"]),
+            _tag("small", phrases.number(figures["difference"], "+")),
             kind="number",
         ),
-        _tag("td", text.span(figures["lift_interval"], figures["interval"]), *adjusted, kind="number"),
+        _tag("td", phrases.span(figures["lift_interval"], figures["interval"]), *adjusted, kind="number"),
         _tag("td", _Html(charts.interval_bar(figures, reach))),
         _tag(
             "td",
-            text.p_value(figures["p_holm"]),
-            _tag("small", f"raw {text.p_value(figures['p'])}"),
+            phrases.p_value(figures["p_holm"]),
+            _tag("small", f"raw {phrases.p_value(figures['p'])}"),
             kind="number",
         ),
-        _tag("td", text.percent(figures["detectable_lift"], ""), kind="number"),
+        _tag("td", phrases.percent(figures["detectable_lift"], ""), kind="number"),
         _tag("td", _tag("b", figures["verdict"], kind=figures["verdict"]), _tag("small", possible)),
     ]
 
@@ -89,11 +90,13 @@ def _scorecard(block: dict[str, Any], definitions: Mapping[str, Any]) -> _Html:
     rows = [_tag("tr", *header, _tag("th", "detectable", kind="number"), _tag("th", "verdict"))]
     for metric, groups in block["metrics"].items():
         for at, (group, figures) in enumerate(groups.items()):
-            name = [] if at else [_tag("b", metric), _tag("small", ", ".join(text.metric_notes(definitions[metric])))]
-            compared = [_tag("small", f"adjusted: {means}")] if (means := text.compared_means(figures)) else []
+            name = (
+                [] if at else [_tag("b", metric), _tag("small", ", ".join(phrases.metric_notes(definitions[metric])))]
+            )
+            compared = [_tag("small", f"adjusted: {means}")] if (means := phrases.compared_means(figures)) else []
             numbers = (
                 _tag("td", f"{figures['users']:,}", kind="number"),
-                _tag("td", text.number(figures["mean"]), *compared, kind="number"),
+                _tag("td", phrases.number(figures["mean"]), *compared, kind="number"),
             )
             cells = [_tag("td", *name), _tag("td", group), *numbers, *_effect_cells(figures, reach)]
             rows.append(_tag("tr", *cells, kind="" if at else "first"))
@@ -101,11 +104,11 @@ def _scorecard(block: dict[str, Any], definitions: Mapping[str, Any]) -> _Html:
 
 
 def _sample_ratio(block: dict[str, Any], experiment: dict[str, Any]) -> str:
-    return f"Users: {text.sizes(block)} (p {text.p_value(block['srm_p'])}, {text.planned(experiment)})."
+    return f"Users: {phrases.sizes(block)} (p {phrases.p_value(block['srm_p'])}, {phrases.planned(experiment)})."
 
 
 def _health(experiment: dict[str, Any]) -> Iterator[tuple[str, ...]]:
-    for check, (title, passed, _) in text.CHECKS.items():
+    for check, (title, passed, _) in phrases.CHECKS.items():
         if reason := experiment["not_checked"].get(check):
             yield title, _tag("b", "not checked", kind="unclear"), f"{reason.capitalize()}."
         elif (findings := experiment["health"].get(check)) is not None:
@@ -128,7 +131,7 @@ def _experiment(experiment: dict[str, Any], settings: dict[str, Any]) -> Iterato
     yield _tag("div", *cards, kind="cards")
     yield from (_tag("h3", "Health checks"), _facts(_health(experiment)))
     yield from (_tag("h3", "Scorecard"), _scorecard(experiment, settings["metrics"]))
-    yield from (_tag("p", each, kind="soft") for each in (*text.caps(experiment), *text.other_tests(experiment)))
+    yield from (_tag("p", each, kind="soft") for each in (*phrases.caps(experiment), *phrases.other_tests(experiment)))
     days, compared = experiment.get("days", ()), experiment["verdicts"]
     drawn = "".join(
         charts.effect_over_time(days, metric, each) for metric in experiment["metrics"] for each in compared
@@ -144,13 +147,13 @@ def _experiment(experiment: dict[str, Any], settings: dict[str, Any]) -> Iterato
         moved = [_tag("span", f" {verdicts.count(v)} {v}.", kind=v) for v in ("better", "worse") if v in verdicts]
         if "sample_ratio" in split["failed_checks"]:
             moved.append(_tag("span", " Sample ratio mismatch.", kind="worse"))
-        title = _tag("summary", _tag("b", text.split_title(split)), f" {_sample_ratio(split, experiment)}", *moved)
+        title = _tag("summary", _tag("b", phrases.split_title(split)), f" {_sample_ratio(split, experiment)}", *moved)
         yield _tag("details", title, _scorecard(split, settings["metrics"]))
 
 
 def _rows(rows: dict[str, Any]) -> Iterator[tuple[str, str]]:
     for side, account in reversed(rows.items()):
-        dropped = (_tag("small", f"{n:,} {text.REASONS[reason]}") for reason, n in account["dropped"].items())
+        dropped = (_tag("small", f"{n:,} {phrases.REASONS[reason]}") for reason, n in account["dropped"].items())
         yield side, _tag("div", f"{account['read']:,} read, {account['used']:,} used", *dropped)
 
 
@@ -159,7 +162,7 @@ def _settings(result: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
         if value and name not in ("metrics", "by_day"):
             yield name.replace("_", " "), "yes" if value is True else str(value)
     for name, each in result["settings"]["metrics"].items():
-        notes = [*text.metric_notes(each), *[f"adjusted by {each['covariate']}"] * bool(each["covariate"])]
+        notes = [*phrases.metric_notes(each), *[f"adjusted by {each['covariate']}"] * bool(each["covariate"])]
         yield f"metric {name}", _tag("div", _tag("code", each["sql"]), _tag("small", "; ".join(notes)))
     if result["guesses"]:
         yield "guessed", "; ".join(result["guesses"])
@@ -173,7 +176,7 @@ def _title(result: Mapping[str, Any]) -> str:
 def render_fragment(result: Mapping[str, Any]) -> str:
     experiments, settings = result["experiments"], result["settings"]
     placed = {finding for each in experiments for findings in each["health"].values() for finding in findings}
-    parts = [_tag("h1", _title(result)), _tag("p", text.method(settings), kind="soft")]
+    parts = [_tag("h1", _title(result)), _tag("p", phrases.method(settings), kind="soft")]
     parts += [_tag("p", each, kind="worse") for each in result["warnings"] if each not in placed]
     for each in experiments:
         body = _experiment(each, settings)

@@ -8,8 +8,8 @@ from typing import Any
 
 import pyarrow as pa
 
+from shoal.experiments import phrases
 from shoal.experiments.report import html
-from shoal.experiments.report import text as phrases
 
 _TEXT, _FLOAT = pa.string(), pa.float64()
 _INTERVALS = {"interval": "interval", "lift_interval": "lift", "possible_lift": "possible_lift"}

@@ -19,7 +19,7 @@ from shoal.ingest.options import LoadOptions
 from shoal.ingest.sources.arrow import FrameInput
 from shoal.ingest.sources.base import ReadOptions
 from shoal.recovery.home import Home
-from shoal.storage.scan.key_models import DUPLICATE
+from shoal.storage.key_models import DUPLICATE
 from shoal.storage.scan.rowsets import empty_rows, plan_scan, scan
 from shoal.types import column_types
 

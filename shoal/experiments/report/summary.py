@@ -7,19 +7,20 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from shoal.experiments.analysis import health
+from shoal.experiments.analysis.arms import GroupFinder, Groups, natural_order
+from shoal.experiments.analysis.comparisons import NO_FAMILY, Arms, Figures
+from shoal.experiments.analysis.verdicts import Goal, decide, withhold_verdicts
 from shoal.experiments.bucket.segments import BUCKET, SO_FAR, THAT_DAY, WHOLE, Partial
 from shoal.experiments.inputs.sides import Roles
 from shoal.experiments.kernels.events import Floats
-from shoal.experiments.report.arms import GroupFinder, Groups, natural_order
 from shoal.experiments.spec.options import ABOptions
-from shoal.experiments.stats import health, moments, sample_ratio
-from shoal.experiments.stats.comparisons import NO_FAMILY, Arms, Figures
+from shoal.experiments.stats import moments, sample_ratio
 from shoal.experiments.stats.inference import Looks, sample_ratio_p
 from shoal.experiments.stats.moments import MEAN, USERS, VALUE
 from shoal.experiments.stats.periods import find_periods
 from shoal.experiments.stats.quantiles import Distribution, pooled
-from shoal.experiments.stats.verdicts import Goal, decide, withhold_verdicts
-from shoal.expressions.checked import fold
+from shoal.types.identifiers import fold
 
 View = tuple[int, str | int | None]  # as in a cell, with a split's value folded
 _LEAST_SHARE = 1e-9  # stands for 0, so that a user in a group that had no share is unlikely, and not undefined

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import pyarrow as pa
 
 from shoal.editlog.errors import InputError
-from shoal.experiments.report.text import ACCEPTABLE_CHECKS
+from shoal.experiments.phrases import ACCEPTABLE_CHECKS
 from shoal.ingest.inference import text_formats
 from shoal.ingest.sources.open import Source
 from shoal.types import time_zones

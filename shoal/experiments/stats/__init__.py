@@ -1,1 +1,1 @@
-"""From the buckets' moments to estimates, tests and verdicts."""
+"""Estimates, tests and intervals, from moments and counts alone."""

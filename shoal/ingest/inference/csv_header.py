@@ -8,7 +8,7 @@ from itertools import dropwhile, islice
 from typing import NamedTuple
 
 from shoal.editlog.errors import InputError
-from shoal.expressions.checked import fold
+from shoal.types.identifiers import fold
 
 SEPARATORS = "\t;,|"  # in order of preference, since commas are also decimal marks
 _SAMPLE_RECORDS = 200

@@ -17,7 +17,6 @@ from shoal.catalog.snapshot import Snapshot
 from shoal.catalog.values import Table
 from shoal.editlog import disk
 from shoal.editlog.errors import InputError
-from shoal.expressions.checked import fold
 from shoal.ingest.sources.arrow_as_text import storable, storable_type
 from shoal.ingest.sources.base import Input, ReadOptions
 from shoal.ingest.sources.file import FileInput
@@ -26,6 +25,7 @@ from shoal.recovery.paths import HomePaths
 from shoal.storage.scan.rowsets import empty_rows
 from shoal.storage.scan.tablets import scan_table
 from shoal.types import column_types
+from shoal.types.identifiers import fold
 
 _PARQUET_COMPRESSION = 8
 _BATCH_BYTES = 8 << 20

@@ -10,12 +10,12 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from shoal.editlog.errors import InputError
-from shoal.expressions.checked import fold
 from shoal.ingest.inference import amounts, text_formats
 from shoal.ingest.inference.column_survey import ColumnSurvey, Problem, describe_type, first_failure
 from shoal.ingest.inference.text_formats import Spelling, Want
 from shoal.recovery.progress import Progress, silent
 from shoal.types import column_types
+from shoal.types.identifiers import fold
 
 Converter = Callable[[pa.Array], pa.Array]
 

@@ -12,11 +12,11 @@ from pathlib import Path
 import pyarrow as pa
 
 from shoal.editlog.errors import InputError
-from shoal.expressions.checked import fold
 from shoal.ingest.sources.base import Converter, Input, ReadOptions, Target
 from shoal.ingest.sources.find import FoundFile
 from shoal.ingest.sources.hive import Partition
 from shoal.types import column_types
+from shoal.types.identifiers import fold
 
 MAX_LINE_BYTES = 4 << 20
 GZIP_MAGIC = b"\x1f\x8b"

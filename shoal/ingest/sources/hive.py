@@ -6,10 +6,10 @@ from urllib.parse import unquote
 
 import pyarrow as pa
 
-from shoal.expressions.checked import fold
 from shoal.ingest.inference import text_formats
 from shoal.ingest.inference.text_formats import Want
 from shoal.ingest.sources.find import FoundFile
+from shoal.types.identifiers import fold
 
 _NULL_MARKS = ("__HIVE_DEFAULT_PARTITION__", "NULL", "")
 # Only spellings that keep every digit and leave no doubt: 007, 1.10 and 01-02-2024 stay text.

@@ -16,9 +16,9 @@ import pyarrow.compute as pc
 from shoal.catalog.schema import MAX_COLUMN_COUNT
 from shoal.editlog.errors import InputError
 from shoal.expressions import duckdb_pool
-from shoal.expressions.checked import fold
 from shoal.ingest.sources.file import MAX_LINE_BYTES, FileInput
 from shoal.types.column_types import one_array
+from shoal.types.identifiers import fold
 
 _START_CHARACTERS = 1 << 16
 
@@ -105,7 +105,7 @@ class JsonInput(FileInput):
             yield lines.filter(pc.not_equal(lines, ""))
 
     def _cut_objects(self, file: io.TextIOWrapper) -> Iterator[pa.Array]:
-        from shoal.ingest.stream.split_kernels import cut_json  # numba is slow to import, and a client never needs it
+        from shoal.ingest.sources.split_kernels import cut_json  # numba is slow to import, and a client never needs it
 
         rest, depth, outer, is_last = b"", 0, int(self._is_array), False
         while not is_last:

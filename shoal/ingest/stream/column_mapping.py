@@ -15,7 +15,6 @@ from sqlglot.errors import ParseError
 from shoal.catalog.schema import Column
 from shoal.editlog.errors import InputError
 from shoal.expressions import casts, column_values, duckdb_pool
-from shoal.expressions.checked import fold
 from shoal.expressions.dialect import DIALECT, for_duckdb, parse_expression, quoted_column, tokenize
 from shoal.expressions.functions.resolve import Calls
 from shoal.expressions.translate import Meaning
@@ -23,9 +22,10 @@ from shoal.ingest.constraints import Completer, default_text
 from shoal.ingest.stream.decode import MAX_LISTED_COUNT, Block, complaint
 from shoal.server.http.stream_load_headers import LoadHeaders
 from shoal.sql.parser.base import WordParser
+from shoal.storage.key_models import DELETE_SIGN, SEQUENCE, hidden_column
 from shoal.storage.partitions.router import NoPartitionError, Router
-from shoal.storage.scan.key_models import DELETE_SIGN, SEQUENCE, hidden_column
 from shoal.types import column_types, kinds
+from shoal.types.identifiers import fold
 
 
 @dataclass

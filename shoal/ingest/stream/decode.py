@@ -17,11 +17,11 @@ from numpy.typing import NDArray
 from shoal.capacity.units import format_bytes
 from shoal.editlog.errors import InputError
 from shoal.expressions import duckdb_pool
-from shoal.expressions.checked import find_column, fold
+from shoal.ingest.sources import split_kernels
 from shoal.ingest.sources.arrow import open_parquet
-from shoal.ingest.stream import split_kernels
 from shoal.server.http.stream_load_headers import SKIPPED_LINES, LoadHeaders
 from shoal.types import column_types
+from shoal.types.identifiers import find_column, fold
 
 MAX_ROW_BYTES = 32 << 20
 MAX_LISTED_COUNT = 50  # of bad rows

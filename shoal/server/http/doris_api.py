@@ -13,7 +13,7 @@ from shoal.editlog import failpoints
 from shoal.editlog.errors import InputError, NotFoundError, UnavailableError
 from shoal.editlog.logging import get_logger
 from shoal.engine import Engine
-from shoal.ingest.stream import loads
+from shoal.server.http import stream_load
 from shoal.server.http.call import Call, LoginError, Redirect, retry_header
 from shoal.server.http.stream_load import PREFIX, Attempt, LabelClashError, StreamLoads
 from shoal.server.http.stream_load_headers import PRIORITY_LANE_SECONDS, read_headers
@@ -107,7 +107,7 @@ class DorisApi:
             "TwoPhaseCommit": call.headers.get("two_phase_commit", "false").lower(),
         }
         if attempts:
-            reply = loads.reply(attempts[0], outcome, size_bytes, (received - call.started, seconds))
+            reply = stream_load.reply(attempts[0], outcome, size_bytes, (received - call.started, seconds))
             if reasons := attempts[0].tally.reasons:
                 reply["ErrorURL"] = (
                     f"{call.request.base_url}api/_load_error_log?file={self._loads.keep_error_log(reasons)}"
@@ -168,7 +168,9 @@ class DorisApi:
             user.require(None, call.request.path_params["db"])
             if "." in call.request.path_params["table"]:
                 raise NotFoundError("A table's name has no dot.")
-            return loads.table_schema(engine.home.snapshot().table("{db}.{table}".format(**call.request.path_params)))
+            return stream_load.table_schema(
+                engine.home.snapshot().table("{db}.{table}".format(**call.request.path_params))
+            )
 
         return _enveloped(await call.run(work))
 

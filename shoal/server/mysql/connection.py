@@ -24,9 +24,9 @@ from shoal.server.mysql.prepared import Prepared
 from shoal.server.mysql.wire import TooLargeError, Wire
 from shoal.server.service import Service, explain_failure
 from shoal.sql.parser import ast
+from shoal.sql.parser.quoting import identifier
 from shoal.sql.parser.statements import MAX_CHARACTERS, Parsed, count_parameters, parse
 from shoal.sql.session import Session, loggable_text
-from shoal.sql.show.create_table import identifier
 
 _LOGIN_SECONDS, _IDLE_SECONDS, _SEND_SECONDS = 10, 28_800, 300
 _MAX_PREPARED_COUNT, _MAX_PREPARED_BYTES = 4096, 4 * MAX_CHARACTERS

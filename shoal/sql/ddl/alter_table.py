@@ -11,9 +11,9 @@ from shoal.editlog.errors import InputError, NotFoundError
 from shoal.sql.context import Context
 from shoal.sql.ddl import columns as column_changes
 from shoal.sql.ddl import partitions, properties, rebucket, table_schema
+from shoal.sql.ddl.properties import WIDTH_PROPERTY
+from shoal.sql.ddl.views import add_view
 from shoal.sql.parser import ast as s
-from shoal.sql.show.create_table import WIDTH_PROPERTY
-from shoal.sql.views.compile import add_view
 from shoal.sql.writing import Writer, writing
 from shoal.storage.partitions import dynamic
 from shoal.storage.partitions.details import find_partitions

@@ -4,17 +4,17 @@ from sqlglot import exp
 
 from shoal.catalog.schema import Column, Schema
 from shoal.editlog.errors import AlreadyExistsError, InputError
-from shoal.expressions.checked import find_column, fold
 from shoal.expressions.dialect import parse_expression
 from shoal.ingest.constraints import default_text
 from shoal.sql.ddl import properties
 from shoal.sql.ddl.table_schema import find, make_column
 from shoal.sql.parser.ast import ColumnSpec, ModifyColumn
-from shoal.sql.show.create_table import identifier
+from shoal.sql.parser.quoting import identifier
+from shoal.storage import key_models
 from shoal.storage.format import bloom
-from shoal.storage.scan import key_models
 from shoal.storage.views.definition import recipe_of
 from shoal.types import column_types
+from shoal.types.identifiers import find_column, fold
 
 
 def _require_new(schema: Schema, name: str) -> None:

@@ -14,18 +14,18 @@ from shoal.catalog.values import Table
 from shoal.editlog.errors import AlreadyExistsError, InputError, NotFoundError
 from shoal.expressions import column_values
 from shoal.sql.parser.ast import MAXVALUE, Constants, PartitionSeries, PartitionSpec
-from shoal.sql.show.create_table import bounds_of
+from shoal.storage.key_models import DUPLICATE
 from shoal.storage.partitions.details import (
     LARGEINT_RANGE,
     NULL_RANGE,
     Detail,
     Range,
     Values,
+    bounds_of,
     described,
     find_partitions,
     placing_values,
 )
-from shoal.storage.scan.key_models import DUPLICATE
 from shoal.types import calendar, column_types
 
 MAX_SERIES_COUNT = 100_000

@@ -5,7 +5,6 @@ import re
 
 from shoal.capacity.units import parse_quantity
 from shoal.editlog.errors import InputError
-from shoal.sql.show.create_table import WIDTH_PROPERTY
 from shoal.storage.format import bloom
 from shoal.storage.partitions import dynamic
 
@@ -44,3 +43,6 @@ def automatic_bucket_count(properties: dict[str, str]) -> int:
     size = re.sub(r"(?i)([kmgt])b?$", r"\1ib", properties[ESTIMATE].strip())
     gibibytes = parse_quantity(ESTIMATE, size, "10G") / 5 / 2**30
     return 1 if gibibytes <= 100 / 1024 else 2 if gibibytes <= 1 else min(math.ceil(gibibytes), 128)
+
+
+WIDTH_PROPERTY = "shoal.partition_width"  # for integer partitions that are made as rows arrive, which Doris lacks

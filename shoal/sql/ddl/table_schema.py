@@ -7,19 +7,20 @@ import pyarrow as pa
 from shoal.catalog.schema import MAX_COLUMN_COUNT, Column, Schema
 from shoal.editlog.errors import InputError
 from shoal.expressions import casts, column_values
-from shoal.expressions.checked import fold, require_column
 from shoal.ingest.constraints import NOW, TODAY, Completer
 from shoal.sql.ddl import properties
+from shoal.sql.ddl.properties import WIDTH_PROPERTY
 from shoal.sql.parser.ast import ColumnSpec, CreateTable, IndexSpec, Partitioning
-from shoal.sql.show.create_table import WIDTH_PROPERTY, identifier
+from shoal.sql.parser.quoting import identifier
+from shoal.storage import key_models
 from shoal.storage.format import bloom
 from shoal.storage.format.layout import SLOT
+from shoal.storage.key_models import AGGREGATE, DELETE_SIGN, DUPLICATE, SEQUENCE, UNIQUE, VERSION
 from shoal.storage.partitions import dynamic
 from shoal.storage.partitions.router import EACH_VALUE, settle_unit
-from shoal.storage.scan import key_models
-from shoal.storage.scan.key_models import AGGREGATE, DELETE_SIGN, DUPLICATE, SEQUENCE, UNIQUE, VERSION
 from shoal.storage.scan.rowsets import empty_rows
 from shoal.types import column_types
+from shoal.types.identifiers import fold, require_column
 
 _PREFIX_COLUMNS, _PREFIX_BYTES = 3, 36
 _RESERVED = {fold(name) for name in (SLOT.name, DELETE_SIGN, SEQUENCE, VERSION.name)}

@@ -2,16 +2,13 @@
 
 from contextlib import suppress
 
-import pyarrow as pa
-
 from shoal.auth import users as access
 from shoal.auth.users import User
 from shoal.editlog.errors import AlreadyExistsError, InputError, NotFoundError
 from shoal.scheduling import compute_groups
-from shoal.scheduling.priority_queues import PRIORITIES, parse_priority
+from shoal.scheduling.priority_queues import parse_priority
 from shoal.sql.context import Context
 from shoal.sql.parser import ast as s
-from shoal.sql.show.partitions_tablets import result
 
 _PROPERTIES = ("default_compute_group", "priority", "max_requests_per_second")
 
@@ -72,21 +69,3 @@ def administer(context: Context, statement: s.Administering) -> None:
             access.change_user(
                 home, statement.name or context.user.name, lambda user: _changed(context, user, statement)
             )
-
-
-def show_grants(context: Context, statement: s.Show) -> pa.Table:
-    wanted = statement.subject or (context.user.name if statement.what == "GRANTS" else None)
-    if wanted != context.user.name:
-        context.user.require(access.ADMIN)
-    rows = [
-        {
-            "User": user.name,
-            "Grants": "; ".join(f"{privilege.upper()} ON {database}.*" for database, privilege in user.grants),
-            "ComputeGroup": user.compute_group,
-            "Priority": None if user.priority is None else PRIORITIES[user.priority],
-            "MaxRequestsPerSecond": None if user.max_per_second is None else f"{user.max_per_second:g}",
-        }
-        for user in access.all_users(context.engine.home.snapshot())
-        if not wanted or user.name == wanted
-    ]
-    return result("User Grants ComputeGroup Priority MaxRequestsPerSecond", rows)

@@ -15,15 +15,15 @@ from shoal.catalog.schema import Column
 from shoal.catalog.snapshot import Snapshot
 from shoal.catalog.values import Receipt, Table
 from shoal.editlog.errors import InputError
-from shoal.expressions.checked import require_column
 from shoal.ingest.constraints import default_text
 from shoal.sql.context import Context
 from shoal.sql.parser.ast import Cell, Default, Insert, Query
 from shoal.sql.writing import new_label, writing
+from shoal.storage.key_models import SEQUENCE, hidden_column
 from shoal.storage.partitions import dynamic
 from shoal.storage.partitions.details import find_partitions
-from shoal.storage.scan.key_models import SEQUENCE, hidden_column
 from shoal.types import column_types
+from shoal.types.identifiers import require_column
 
 _CELLS_PER_QUERY = 500
 

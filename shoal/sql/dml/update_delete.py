@@ -15,9 +15,9 @@ from shoal.sql.ddl.table_schema import find
 from shoal.sql.parser.ast import PARTITIONS, Change, Name, PartitionNames, Query
 from shoal.sql.planner.plan import Plan
 from shoal.sql.writing import Writer, new_label, writing
+from shoal.storage.key_models import DELETE_SIGN, UNIQUE
 from shoal.storage.partitions.details import described
 from shoal.storage.partitions.router import Router
-from shoal.storage.scan.key_models import DELETE_SIGN, UNIQUE
 
 
 def _target_node(select: exp.Expr, statement: Change) -> exp.Table:

@@ -9,7 +9,7 @@ from shoal.catalog.schema import Column
 from shoal.expressions import casts, duckdb_pool
 from shoal.sql.planner.plan import Plan, Scan, grouping_sets
 from shoal.storage.format.reader import DataFile, read_footer
-from shoal.storage.scan.key_models import VERSION
+from shoal.storage.key_models import VERSION
 from shoal.storage.scan.tablets import RowGroup
 
 MIN_ROWS = 200_000
@@ -53,7 +53,8 @@ def _select(columns: dict[str, Column], files: list[DataFile]) -> str:
     stored = dict(zip(*layouts.pop(), strict=True)) if len(layouts) == 1 else {}
     if all(column.id in stored for column in columns.values()):
         named = ", ".join(
-            f"CAST({duckdb_pool.quote(stored[column.id])} AS {casts.duck_type(column.type)}) AS {duckdb_pool.quote(name)}"
+            f"CAST({duckdb_pool.quote(stored[column.id])} AS {casts.duck_type(column.type)}) "
+            f"AS {duckdb_pool.quote(name)}"
             for name, column in columns.items()
         )
         return f"SELECT {named} FROM read_parquet({source})"

@@ -12,7 +12,7 @@ from shoal.catalog.schema import Column
 from shoal.editlog.errors import InputError
 from shoal.expressions import duckdb_pool
 from shoal.expressions.dialect import Template, conjuncts, for_duckdb
-from shoal.sql.optimizer.domains import AND, IS_NULL, OR, Domain, Test, domain_of
+from shoal.sql.planner.domains import AND, IS_NULL, OR, Domain, Test, domain_of
 from shoal.sql.planner.plan import Plan, Reference, Scan, grouping_sets, own_nodes, reference_to, sources_of
 
 OPERATORS: dict[type, str] = {

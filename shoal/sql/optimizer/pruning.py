@@ -13,13 +13,13 @@ import pyarrow as pa
 from shoal.catalog.relation import Rows
 from shoal.catalog.schema import Column
 from shoal.catalog.state import MAX_BOUND, MIN_BOUND
-from shoal.sql.optimizer.domains import Domain
+from shoal.sql.planner.domains import Domain
 from shoal.sql.planner.plan import Scan
 from shoal.storage.format import bloom
 from shoal.storage.format.reader import DataFile, column_ranges, read_filter
+from shoal.storage.key_models import DUPLICATE
 from shoal.storage.partitions.bucket_hash import hashes_of
 from shoal.storage.partitions.details import LARGEINT_RANGE, listing_of
-from shoal.storage.scan.key_models import DUPLICATE
 from shoal.storage.scan.tablets import RowGroup
 from shoal.types import column_types
 

@@ -5,6 +5,7 @@ from collections.abc import Callable, Collection
 from sqlglot import exp
 
 from shoal.sql.optimizer import (
+    choose_view,
     colocate,
     direct_read,
     narrow_sums,
@@ -15,7 +16,6 @@ from shoal.sql.optimizer import (
     slot_keys,
 )
 from shoal.sql.planner.plan import Plan, Scan
-from shoal.sql.views import choose
 
 _PRUNING: dict[str, Callable[[Scan], None]] = {
     "bucket_pruning": pruning.prune_buckets,
@@ -50,7 +50,7 @@ def optimise(plan: Plan, rules: Collection[str]) -> Plan:
         for scan in plan.scans.values() if "partition_pruning" in rules else ():
             pruning.prune_partitions(scan)
         if "routing" in rules:
-            choose.route(plan, prune)
+            choose_view.route(plan, prune)
         for scan in plan.scans.values():
             if scan.base is None:
                 prune(scan)

@@ -319,3 +319,5 @@ Reading = Query | Export | Explain | Show | Use | SetVariables | Transact | Kill
 Defining = CreateDatabase | DropDatabase | RenameDatabase | DropTable | Truncate | Recover | Alter | Rebucket | Compact
 Administering = ChangeUser | Grant | SetUserProperties | ChangeComputeGroup
 Statement = Reading | Defining | Administering | CreateTable | Insert | Change
+
+DATABASE = "information_schema"

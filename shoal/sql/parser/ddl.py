@@ -6,7 +6,7 @@ from shoal.expressions.casts import resolve_type
 from shoal.ingest.constraints import NOW, TODAY
 from shoal.sql.parser import ast as s
 from shoal.sql.parser.base import WordParser
-from shoal.storage.scan import key_models
+from shoal.storage import key_models
 
 _MODELS = {"DUPLICATE KEY": key_models.DUPLICATE, "UNIQUE KEY": key_models.UNIQUE}
 _MODELS |= {"AGGREGATE KEY": key_models.AGGREGATE, "AGG KEY": key_models.AGGREGATE}

@@ -18,8 +18,8 @@ from shoal.expressions.dialect import DIALECT, tokenize
 from shoal.sql.parser import ast as s
 from shoal.sql.parser.admin import ServiceParser
 from shoal.sql.parser.ddl import TableParser
+from shoal.sql.parser.quoting import identifier
 from shoal.sql.show import mysql_compat
-from shoal.sql.show.create_table import identifier
 
 MAX_CHARACTERS = 16 << 20
 _OF_TABLE = "TEMPORARY PARTITIONS,PARTITIONS,TABLETS,DATA SKEW,FULL COLUMNS,COLUMNS,INDEXES,INDEX,KEYS".split(",")

@@ -24,8 +24,8 @@ from shoal.sql.planner.bind_clauses import Clauses, Columns
 from shoal.sql.planner.plan import Plan, Scan, Virtual, grouping_sets
 from shoal.sql.show import information_schema
 from shoal.storage.dictionary import column_ids
+from shoal.storage.key_models import DELETE_SIGN, UNIQUE, VERSION
 from shoal.storage.partitions.details import find_partitions
-from shoal.storage.scan.key_models import DELETE_SIGN, UNIQUE, VERSION
 from shoal.storage.views.definition import recipe_of
 from shoal.types import kinds
 

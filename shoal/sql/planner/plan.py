@@ -13,7 +13,7 @@ from shoal.catalog.schema import Column
 from shoal.catalog.snapshot import Snapshot
 from shoal.catalog.values import Table
 from shoal.recovery.paths import HomePaths
-from shoal.sql.optimizer.domains import Domain
+from shoal.sql.planner.domains import Domain
 from shoal.storage.scan.tablets import Chunk, Matching, plan_chunks
 
 Reference = tuple[str, str]  # a source's alias, and a column

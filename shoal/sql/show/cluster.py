@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from shoal.auth import users as access
 from shoal.catalog.apply.loads import prepared_load
 from shoal.catalog.registers import Register, read_register
 from shoal.catalog.snapshot import Snapshot
@@ -16,6 +17,8 @@ from shoal.catalog.view_coverage import uncovered
 from shoal.engine import Engine
 from shoal.scheduling.compute_groups import all_groups
 from shoal.scheduling.priority_queues import PRIORITIES
+from shoal.sql.context import Context
+from shoal.sql.parser import ast as s
 from shoal.sql.show.partitions_tablets import result
 
 _BACKENDS = """
@@ -109,3 +112,21 @@ def views(snapshot: Snapshot, tables: Iterable[Table]) -> pa.Table:
             sizes = {"RowCount": int(rowsets["rows"].sum()), "DataSize": int(rowsets["file_bytes"].sum())}
             rows.append(row | sizes | {"State": "RUNNING" if is_behind else "FINISHED"})
     return result("TableName ViewName CreateStmt State RowCount# DataSize#", rows)
+
+
+def show_grants(context: Context, statement: s.Show) -> pa.Table:
+    wanted = statement.subject or (context.user.name if statement.what == "GRANTS" else None)
+    if wanted != context.user.name:
+        context.user.require(access.ADMIN)
+    rows = [
+        {
+            "User": user.name,
+            "Grants": "; ".join(f"{privilege.upper()} ON {database}.*" for database, privilege in user.grants),
+            "ComputeGroup": user.compute_group,
+            "Priority": None if user.priority is None else PRIORITIES[user.priority],
+            "MaxRequestsPerSecond": None if user.max_per_second is None else f"{user.max_per_second:g}",
+        }
+        for user in access.all_users(context.engine.home.snapshot())
+        if not wanted or user.name == wanted
+    ]
+    return result("User Grants ComputeGroup Priority MaxRequestsPerSecond", rows)

@@ -8,19 +8,12 @@ from shoal.catalog.snapshot import Snapshot
 from shoal.catalog.state import MAX_BOUND
 from shoal.catalog.values import Partition, Table
 from shoal.ingest.constraints import NOW, TODAY
-from shoal.storage.partitions.details import NULL_RANGE, Detail, Values, described, value_text
+from shoal.sql.ddl.properties import WIDTH_PROPERTY
+from shoal.sql.parser.quoting import identifier, literal
+from shoal.storage.partitions.details import NULL_RANGE, Detail, Values, bounds_of, described, value_text
 from shoal.types import column_types
 
 SINGLE = "'"  # in a column's line, for clients that read it as MySQL's
-WIDTH_PROPERTY = "shoal.partition_width"  # for integer partitions that are made as rows arrive, which Doris lacks
-
-
-def identifier(name: str) -> str:
-    return "`" + name.replace("`", "``") + "`"
-
-
-def literal(text: str, quote: str = '"') -> str:
-    return quote + text.replace("\\", "\\\\").replace(quote, quote * 2).replace("\n", "\\n") + quote
 
 
 def type_text(column: Column) -> str:
@@ -46,10 +39,6 @@ def _column_text(column: Column) -> str:
         column.comment and f"COMMENT {literal(column.comment, SINGLE)}",
     ]
     return " ".join(part for part in parts if isinstance(part, str) and part)
-
-
-def bounds_of(partition: Partition, detail: Detail) -> tuple[Values, Values]:
-    return detail.bounds or ((partition.lower,), (partition.upper,))
 
 
 def _values_text(values: Values, schema: Schema) -> str:

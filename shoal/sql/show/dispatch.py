@@ -19,9 +19,10 @@ from shoal.sql.context import Context
 from shoal.sql.ddl import users_and_groups
 from shoal.sql.host import Host
 from shoal.sql.parser.ast import Query, Show
+from shoal.sql.parser.quoting import identifier
 from shoal.sql.planner.plan import Virtual
 from shoal.sql.show import cluster, information_schema, mysql_compat, partitions_tablets
-from shoal.sql.show.create_table import create_text, identifier, type_text
+from shoal.sql.show.create_table import create_text, type_text
 from shoal.sql.show.partitions_tablets import ALLOCATION, result
 from shoal.storage.partitions.details import described, find_partitions
 from shoal.storage.views.maintenance import tables_with_views

@@ -12,6 +12,7 @@ from shoal.catalog.schema import DEFAULT_DATABASE
 from shoal.catalog.snapshot import Snapshot
 from shoal.editlog.errors import NotFoundError
 from shoal.sql import query_log
+from shoal.sql.parser.ast import DATABASE
 from shoal.sql.planner.plan import Virtual
 from shoal.sql.show.create_table import type_text
 from shoal.types import column_types
@@ -19,7 +20,6 @@ from shoal.types import column_types
 if TYPE_CHECKING:
     from shoal.sql.context import Context
 
-DATABASE = "information_schema"
 # A # marks a number.
 _COLUMNS = {
     "schemata": "CATALOG_NAME SCHEMA_NAME",

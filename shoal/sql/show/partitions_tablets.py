@@ -12,8 +12,8 @@ from shoal.catalog.schema import Column
 from shoal.catalog.snapshot import Snapshot
 from shoal.catalog.state import MAX_BOUND
 from shoal.catalog.values import Partition, Table
-from shoal.sql.show.create_table import bounds_of, ordered
-from shoal.storage.partitions.details import NULL_RANGE, Detail, Values, value_text
+from shoal.sql.show.create_table import ordered
+from shoal.storage.partitions.details import NULL_RANGE, Detail, Values, bounds_of, value_text
 from shoal.types import column_types
 
 ALLOCATION = "tag.location.default: 1"

@@ -18,7 +18,7 @@ from shoal.catalog.schema import Column
 from shoal.editlog import record
 from shoal.editlog.errors import DamageError
 from shoal.storage.format.layout import CHUNK, FILESYSTEM, FORMAT_VERSION
-from shoal.storage.scan.key_models import VERSION
+from shoal.storage.key_models import VERSION
 from shoal.types import column_types
 
 _TINY_BYTES, _TINY_ROWS = 1 << 16, 2048

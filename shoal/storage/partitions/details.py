@@ -156,3 +156,7 @@ def listing_of(snapshot: Snapshot, partitions: Rows) -> Listing:
     if len(_listings) >= _MAX_LISTING_COUNT:
         _listings.clear()
     return _listings.setdefault(key, listing)
+
+
+def bounds_of(partition: Partition, detail: Detail) -> tuple[Values, Values]:
+    return detail.bounds or ((partition.lower,), (partition.upper,))

@@ -14,6 +14,7 @@ from shoal.catalog.snapshot import Snapshot
 from shoal.catalog.state import MAX_BOUND, MIN_BOUND
 from shoal.catalog.values import Partition, Table
 from shoal.editlog.errors import ConflictError, InputError
+from shoal.storage.key_models import number_rows
 from shoal.storage.partitions.details import (
     NULL_RANGE,
     WHOLE_TABLE,
@@ -24,7 +25,6 @@ from shoal.storage.partitions.details import (
     placing_values,
     value_text,
 )
-from shoal.storage.scan.key_models import number_rows
 from shoal.types import calendar, column_types
 
 MAX_PARTITIONS_PER_LOAD = 10_000

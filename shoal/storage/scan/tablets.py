@@ -21,7 +21,7 @@ from shoal.storage.cache.columns import Vector, cache_folder, read_vectors
 from shoal.storage.cache.disk_cache import Cache
 from shoal.storage.format.layout import SLOT
 from shoal.storage.format.reader import DataFile, ValueRange, column_ranges, range_of, read_footer
-from shoal.storage.scan.key_models import DELETE_SIGN, DUPLICATE, Merge, deciding_columns, hidden_column
+from shoal.storage.key_models import DELETE_SIGN, DUPLICATE, Merge, deciding_columns, hidden_column
 from shoal.storage.scan.rowsets import plan_scan
 from shoal.types import column_types
 

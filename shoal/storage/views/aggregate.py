@@ -10,7 +10,7 @@ from numba import njit
 from numpy.typing import NDArray
 
 from shoal.catalog.schema import Column
-from shoal.storage.scan.key_models import fold_values
+from shoal.storage.key_models import fold_values
 from shoal.types import column_types
 from shoal.types.bitmap import arrays as bitmaps
 

@@ -7,7 +7,7 @@ from shoal.catalog.schema import Column, Schema, View
 from shoal.catalog.values import Table
 from shoal.editlog import record
 from shoal.expressions import duckdb_pool
-from shoal.storage.scan import key_models
+from shoal.storage import key_models
 from shoal.types import column_types
 
 FORMAT_VERSION = 1

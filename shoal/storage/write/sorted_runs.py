@@ -14,10 +14,10 @@ from numpy.typing import NDArray
 
 from shoal.editlog import disk
 from shoal.native.counting_sort import counting_sort
+from shoal.storage.key_models import DUPLICATE
 from shoal.storage.partitions.bucket_hash import hashes_of
 from shoal.storage.partitions.details import Range
 from shoal.storage.partitions.router import Router
-from shoal.storage.scan.key_models import DUPLICATE
 
 RUN_BYTES = 48 << 20
 MEMORY_BYTES = 256 << 20  # of runs that are kept without spilling

@@ -83,7 +83,8 @@ def test_buckets_are_zlibs_crc_of_the_bytes_that_doris_hashes(kinds, bucket_coun
 @pytest.mark.parametrize("as_key", [int, "user {}".format])
 def test_a_load_larger_than_its_memory_spills_and_loses_nothing(db, monkeypatch, as_key):
     for module, name, value in [
-        (sorted_runs, "RUN_BYTES", 50_000), (sorted_runs, "MEMORY_BYTES", 120_000), (sorted_runs, "_RESIDENT_ROWS", 100),
+        (sorted_runs, "RUN_BYTES", 50_000), (sorted_runs, "MEMORY_BYTES", 120_000),
+        (sorted_runs, "_RESIDENT_ROWS", 100),
         (arrow, "_MAX_BATCH_ROWS", 500), (writer, "ROW_GROUP_ROWS", 700), (dictionary, "SEGMENT_GROUP_ROWS", 64),
     ]:  # fmt: skip
         monkeypatch.setattr(module, name, value)

@@ -15,13 +15,13 @@ from shoal.expressions.column_values import UNSTEADY_FUNCTIONS
 from shoal.expressions.dialect import Template, conjuncts, folded, quoted_column
 from shoal.expressions.functions import bitmap
 from shoal.sql.context import Context
+from shoal.sql.optimizer import time_granularity
+from shoal.sql.optimizer.view_rewrite import MismatchError, bare_sql, exploding, is_template
 from shoal.sql.parser.ast import PARTITIONS, AddView, Query
 from shoal.sql.planner import bind
 from shoal.sql.planner.plan import Scan, grouping_sets, is_aggregation, sources_of
-from shoal.sql.views import time_granularity
-from shoal.sql.views.rewrite import MismatchError, bare_sql, exploding, is_template
+from shoal.storage import key_models
 from shoal.storage.dictionary import column_ids
-from shoal.storage.scan import key_models
 from shoal.storage.scan.rowsets import empty_rows
 from shoal.storage.views import definition as r
 from shoal.storage.views.definition import Key, Measure, Recipe, recipe_of

@@ -14,15 +14,15 @@ from shoal.catalog.schema import View
 from shoal.catalog.values import Table
 from shoal.editlog.errors import InputError, ShoalError
 from shoal.recovery.progress import Progress
+from shoal.sql.advisor.workload import Need, Subject, needs_of
+from shoal.sql.ddl.views import compile_view
+from shoal.sql.optimizer import choose_view
+from shoal.sql.optimizer.view_rewrite import MismatchError
 from shoal.sql.parser.ast import AddView, Alter, Query
+from shoal.sql.parser.quoting import identifier, literal
 from shoal.sql.parser.statements import count_parameters, parse
 from shoal.sql.planner import bind
 from shoal.sql.session import Session
-from shoal.sql.show.create_table import identifier, literal
-from shoal.sql.views import choose
-from shoal.sql.views.compile import compile_view
-from shoal.sql.views.rewrite import MismatchError
-from shoal.sql.views.workload import Need, Subject, needs_of
 from shoal.storage.partitions.details import described
 
 DEFAULT_COVERAGE, DEFAULT_MAX_VALUES = 0.8, 500
@@ -195,7 +195,7 @@ def _is_answered(session: Session, database: str, query: Query, views: dict[int,
         if (first := select.args.get("from_")) and (scan := plan.scan_of(first.this)):
             for view in views.get(scan.table.id, ()):
                 with suppress(MismatchError):
-                    return bool(choose.match(select, scan, view))
+                    return bool(choose_view.match(select, scan, view))
     return False
 
 

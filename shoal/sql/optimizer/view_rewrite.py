@@ -6,9 +6,9 @@ from sqlglot import exp
 from shoal.expressions import casts, duckdb_pool
 from shoal.expressions.dialect import Template, conjuncts, for_duckdb, quoted_column, template
 from shoal.expressions.functions import bitmap, registry
+from shoal.sql.optimizer import time_granularity
 from shoal.sql.optimizer.predicate_pushdown import is_unsteady
 from shoal.sql.planner.plan import Scan, grouping_sets, is_aggregation, own_nodes
-from shoal.sql.views import time_granularity
 from shoal.storage.scan.rowsets import empty_rows
 from shoal.storage.views import definition as r
 from shoal.storage.views.definition import Recipe

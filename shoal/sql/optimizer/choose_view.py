@@ -10,8 +10,8 @@ from shoal.catalog.schema import View
 from shoal.catalog.view_coverage import uncovered
 from shoal.expressions.dialect import folded
 from shoal.sql.optimizer.predicate_pushdown import domains_within
+from shoal.sql.optimizer.view_rewrite import Matcher, MismatchError
 from shoal.sql.planner.plan import Plan, Scan, sources_of
-from shoal.sql.views.rewrite import Matcher, MismatchError
 from shoal.storage.views.definition import recipe_of, view_table
 
 _BITMAP_COST = 2  # of uniting a stored bitmap, in rows of the table

@@ -8,7 +8,7 @@ from shoal.editlog.errors import InputError
 from shoal.experiments.assignment.experiment_file import Experiment
 from shoal.experiments.inputs.sides import Roles
 from shoal.experiments.spec.options import ABOptions
-from shoal.expressions.checked import fold
+from shoal.types.identifiers import fold
 
 _CONTROL_NAMES = ("control", "ctrl", "baseline", "control group", "control_group")
 

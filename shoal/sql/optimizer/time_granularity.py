@@ -7,8 +7,8 @@ from sqlglot import exp
 
 from shoal.catalog.schema import Column
 from shoal.expressions.dialect import Template
-from shoal.sql.optimizer.domains import domain_of
 from shoal.sql.optimizer.predicate_pushdown import constant, tests_of
+from shoal.sql.planner.domains import domain_of
 from shoal.types import calendar, column_types
 
 _UNITS = list(calendar.UNITS)

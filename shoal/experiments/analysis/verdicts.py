@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 from sqlglot import exp
 
 from shoal.editlog.errors import InputError
+from shoal.experiments import phrases
 from shoal.experiments.inputs import name_hints
 from shoal.experiments.planning.plan import require_metrics
-from shoal.experiments.report import text
 from shoal.experiments.spec.options import ABOptions, as_names
 
 ROLES = PRIMARY, GUARDRAIL, SECONDARY = "primary", "guardrail", "secondary"
@@ -92,7 +92,7 @@ def decide(verdicts: Mapping[str, str], goals: Sequence[Goal], failed_checks: Se
     moves = [_are(own, verdict) for verdict in (BETTER, WORSE, HIGHER, LOWER) if (own := among(deciding, verdict))]
     broken = [f"guardrail {_are(own, WORSE)}"] if (own := among(GUARDRAIL, WORSE)) else []
     if failed_checks:
-        problems = " and ".join(text.CHECKS[check].failure for check in failed_checks)
+        problems = " and ".join(phrases.CHECKS[check].failure for check in failed_checks)
         return {"verdict": UNCLEAR, "reason": "; ".join([f"{problems}, so no result can be trusted", *broken])}
     if broken:
         return {"verdict": WORSE, "reason": "; ".join([*broken, *moves])}

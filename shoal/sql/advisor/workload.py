@@ -8,9 +8,9 @@ from sqlglot import exp
 from shoal.catalog.snapshot import Snapshot
 from shoal.catalog.values import Table
 from shoal.expressions.dialect import DIALECT, conjuncts, folded
+from shoal.sql.parser.quoting import identifier
 from shoal.sql.planner.plan import grouping_sets, is_aggregation, own_nodes
-from shoal.sql.show.create_table import identifier
-from shoal.storage.scan.key_models import DUPLICATE
+from shoal.storage.key_models import DUPLICATE
 from shoal.types import column_types
 
 _KEPT = ("sum", "count", "min", "max", "avg", "bitmap_union", "bitmap_union_count")

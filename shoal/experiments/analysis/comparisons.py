@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from shoal.experiments.analysis.verdicts import ROLES, UNCLEAR, Goal
 from shoal.experiments.kernels.events import Floats, Longs
 from shoal.experiments.spec.metrics import Metric
 from shoal.experiments.stats import estimates, inference, moments
@@ -15,7 +16,6 @@ from shoal.experiments.stats.inference import ALPHA, Looks
 from shoal.experiments.stats.moments import COVARIATE, USERS, Moments
 from shoal.experiments.stats.quantiles import Distribution, Quantile, QuantileComparison, pooled, standardised
 from shoal.experiments.stats.significance import Comparisons
-from shoal.experiments.stats.verdicts import ROLES, UNCLEAR, Goal
 
 NO_FAMILY = -1
 _UNJUDGED = ("difference", "interval", "lift", "lift_interval", "p")  # all that an arm of NO_FAMILY gets

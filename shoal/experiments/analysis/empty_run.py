@@ -8,11 +8,11 @@ import pyarrow.compute as pc
 
 from shoal.catalog.values import Table
 from shoal.editlog.errors import InputError
+from shoal.experiments.analysis.arms import natural_order
 from shoal.experiments.bucket.segments import Partial
 from shoal.experiments.inputs.colocate_inputs import Colocated
 from shoal.experiments.inputs.sides import Roles
 from shoal.experiments.planning.plan import Plan
-from shoal.experiments.report.arms import natural_order
 from shoal.storage.format.layout import NO_SLOT, SLOT
 from shoal.storage.scan.tablets import scan_table
 from shoal.types import column_types

@@ -9,18 +9,18 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from shoal.experiments import phrases
+from shoal.experiments.analysis.arms import of_experiment
+from shoal.experiments.analysis.sample_ids import Misspelling
 from shoal.experiments.bucket.evidence import Evidence
 from shoal.experiments.kernels.events import Floats
 from shoal.experiments.planning.plan import Plan
-from shoal.experiments.report import text
-from shoal.experiments.report.arms import of_experiment
-from shoal.experiments.report.sample_ids import Misspelling
 from shoal.experiments.stats.fisher import fisher_p
 from shoal.experiments.stats.inference import CHECK_LEVEL, sample_ratio_p
 from shoal.experiments.stats.moments import LEAST, MEAN, MOST, PAIR, USERS, VALUE, Moments
 from shoal.experiments.stats.periods import Arrivals
 from shoal.experiments.stats.sample_ratio import rounded_split
-from shoal.expressions.checked import fold
+from shoal.types.identifiers import fold
 
 _DOMINANT_SHARE = 0.2  # of a group's variance: five users like that one would be all of it
 _MIN_USERS = 200  # among fewer, such a share is nothing unusual
@@ -71,7 +71,7 @@ def _sample_ratio(experiment: dict[str, Any], where: str) -> Iterator[str]:
 def _split_by_day(experiment: dict[str, Any], where: str) -> Iterator[str]:
     if periods := experiment.get("periods"):
         change = (
-            f"changed{where}: {'; '.join(map(text.period, periods))}"
+            f"changed{where}: {'; '.join(map(phrases.period, periods))}"
             if len(periods) > 1
             else f"was planned to change{where}"
         )
@@ -103,7 +103,7 @@ def _dropped_rows(experiment: dict[str, Any], key: str | None, run: Circumstance
         )
         is_large = total > _LARGE_SHARE * (user_count + total)
         if is_lopsided or is_large:
-            sizes = text.sizes({"users": lost})
+            sizes = phrases.sizes({"users": lost})
             yield f"{total:,} assignments{where} lack {lacking} and were left out: {sizes}. Find out whose they are."
     # An event without a time is a fault, unless its row is also that of a user who did nothing.
     limits = {
@@ -235,8 +235,8 @@ def check_health(
     obstacles = _obstacles(experiment, measured, run)
     findings = {check: list(found) for check, found in checks.items() if check not in obstacles}
     failed = ["sample_ratio"] if is_mismatched(experiment) else []
-    failed += [check for check in text.ACCEPTABLE_CHECKS if findings.get(check) and check not in run.accepted]
-    for check in set(failed) & set(text.ACCEPTABLE_CHECKS):
+    failed += [check for check in phrases.ACCEPTABLE_CHECKS if findings.get(check) and check not in run.accepted]
+    for check in set(failed) & set(phrases.ACCEPTABLE_CHECKS):
         findings[check][-1] += f" If the cause is harmless, say --accept-check {check}."
     not_checked = {check: obstacles[check] for check in checks if check in obstacles}
     return {"health": findings, "failed_checks": failed, "not_checked": not_checked}

@@ -1,0 +1,1 @@
+"""From the buckets' partial results to comparisons, health checks and verdicts."""

@@ -1,0 +1,1 @@
+"""Proposes materialized views for a workload."""

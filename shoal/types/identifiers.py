@@ -1,0 +1,37 @@
+"""Names of columns: when two are the same, and which one a user means."""
+
+import re
+import unicodedata
+from collections.abc import Sequence
+
+from shoal.editlog.errors import InputError
+
+
+def fold(name: str) -> str:
+    """Names of columns and groups match whatever their letter case, Unicode form and surrounding space."""
+    return unicodedata.normalize("NFKC", name).strip().casefold()
+
+
+def find_column(name: str, columns: Sequence[str]) -> str | None:
+    return next((column for column in columns if fold(column) == fold(name)), None)
+
+
+def squash(name: str) -> str:
+    """Only the letters and digits, which `User Id`, `userId` and `user_id` have in common."""
+    return re.sub(r"[\W_]", "", fold(name))
+
+
+def match_column(name: str, columns: Sequence[str]) -> str | None:
+    """For a name that was typed as an option. Spaces and punctuation may differ, if only one column can be meant."""
+    if exact := find_column(name, columns):
+        return exact
+    alike = [column for column in columns if squash(column) == squash(name)] if squash(name) else []
+    return alike[0] if len(alike) == 1 else None
+
+
+def require_column(name: str, columns: Sequence[str], where: str, *, loosely: bool = False) -> str:
+    column = match_column(name, columns) if loosely else find_column(name, columns)
+    if column is None:
+        shown = ", ".join(columns[:40]) + (", ..." if len(columns) > 40 else "")
+        raise InputError(f"There is no column {name!r} in {where}. Its columns are: {shown}.")
+    return column
