@@ -10,7 +10,7 @@ from shoal.sql.context import Context
 from shoal.sql.ddl import properties
 from shoal.sql.dml import update_delete
 from shoal.sql.parser import ast as s
-from shoal.sql.show import information_schema
+from shoal.sql.parser.ast import INFORMATION_SCHEMA
 
 _OF_THE_HOME = ("PROC", "CATALOG RECYCLE BIN", "BACKENDS", "FRONTENDS")
 
@@ -30,12 +30,12 @@ def _needs(context: Context, statement: s.Statement) -> Iterator[tuple[str | Non
                 "A statement from the network cannot write the server's files. Save the result in your client."
             )
         case s.Use(database):
-            yield from [(None, database)] * (database != information_schema.DATABASE)
+            yield from [(None, database)] * (database != INFORMATION_SCHEMA)
         case s.Show(what, database, table):
             yield from [(ADMIN, EVERY_DATABASE)] * (what in _OF_THE_HOME)
             if table is not None:  # partitions are named after values
                 yield READ if "PARTITIONS" in what or what in ("CREATE TABLE", "DATA SKEW") else None, within(table)
-            elif what in s.SHOWN_OF_DATABASE and (database or context.database) != information_schema.DATABASE:
+            elif what in s.SHOWN_OF_DATABASE and (database or context.database) != INFORMATION_SCHEMA:
                 yield None, database or context.database
         case s.Insert():
             yield LOAD, within(statement.table)

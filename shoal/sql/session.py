@@ -24,9 +24,10 @@ from shoal.sql.ddl import alter_table, create_drop, rebucket, users_and_groups
 from shoal.sql.dml import export, insert, update_delete
 from shoal.sql.host import Host
 from shoal.sql.parser import ast as s
+from shoal.sql.parser.ast import INFORMATION_SCHEMA
 from shoal.sql.parser.statements import Parsed, parse
 from shoal.sql.permissions import require_permission
-from shoal.sql.show import dispatch, information_schema
+from shoal.sql.show import dispatch
 from shoal.sql.show.explain import explain
 from shoal.sql.variables import Variables
 from shoal.types.mysql_text import mysql_text
@@ -97,7 +98,7 @@ def _define(context: Context, statement: s.Defining) -> None:
 def _is_work(statement: s.Statement) -> bool:
     """What is not needs no turn in a queue, so that a busy server can still be looked at and steered."""
     if isinstance(statement, s.Query):
-        return any(each.db.lower() != information_schema.DATABASE for each in statement.tree.find_all(exp.Table))
+        return any(each.db.lower() != INFORMATION_SCHEMA for each in statement.tree.find_all(exp.Table))
     is_filled = isinstance(statement, s.CreateTable) and statement.query is not None
     return is_filled or isinstance(
         statement, s.Insert | s.Change | s.Export | s.Explain | s.Alter | s.Rebucket | s.Compact
@@ -236,7 +237,7 @@ class Session:
             case s.Query():
                 raise AssertionError
             case s.Use(database):
-                if database not in (DEFAULT_DATABASE, information_schema.DATABASE):
+                if database not in (DEFAULT_DATABASE, INFORMATION_SCHEMA):
                     self.engine.home.snapshot().database_id(database)
                 self.database = database
             case s.SetVariables(given):

@@ -13,7 +13,7 @@ from shoal.sql.context import Context
 from shoal.sql.ddl import partitions as partition_changes
 from shoal.sql.ddl import properties, table_schema
 from shoal.sql.parser import ast as s
-from shoal.sql.show import information_schema
+from shoal.sql.parser.ast import INFORMATION_SCHEMA
 from shoal.sql.writing import new_label, writing
 from shoal.storage.compaction import merge_rowsets
 from shoal.storage.partitions import dynamic
@@ -22,7 +22,7 @@ from shoal.types import column_types
 
 
 def create_database(draft: Draft, statement: s.CreateDatabase) -> None:
-    if statement.name.lower() == information_schema.DATABASE:
+    if statement.name.lower() == INFORMATION_SCHEMA:
         raise InputError(f"The name {statement.name} is reserved. Choose another.")
     if not (statement.if_not_exists and draft.snapshot.find_database_id(statement.name)):
         draft.add(edits.CreateDatabase(draft.catalog.reserve_ids(), statement.name))

@@ -14,6 +14,7 @@ COLOCATE, SEQUENCE_COLUMN, SEQUENCE_TYPE = (
     "function_column.sequence_type",
 )
 UNSORTED, ESTIMATE = "enable_duplicate_without_keys_by_default", "estimate_partition_size"
+WIDTH_PROPERTY = "shoal.partition_width"  # for integer partitions that are made as rows arrive, which Doris lacks
 DEFAULT_BUCKET_COUNT = 10
 _MEANINGFUL = (COLOCATE, SEQUENCE_COLUMN, SEQUENCE_TYPE, UNSORTED, ESTIMATE, WIDTH_PROPERTY, bloom.PROPERTY)
 # They tune Doris's replicas, disks, compaction or statistics.
@@ -43,6 +44,3 @@ def automatic_bucket_count(properties: dict[str, str]) -> int:
     size = re.sub(r"(?i)([kmgt])b?$", r"\1ib", properties[ESTIMATE].strip())
     gibibytes = parse_quantity(ESTIMATE, size, "10G") / 5 / 2**30
     return 1 if gibibytes <= 100 / 1024 else 2 if gibibytes <= 1 else min(math.ceil(gibibytes), 128)
-
-
-WIDTH_PROPERTY = "shoal.partition_width"  # for integer partitions that are made as rows arrive, which Doris lacks

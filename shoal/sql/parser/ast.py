@@ -19,6 +19,7 @@ SHOWN_OF_DATABASE = (
     "CREATE DATABASE",
 )
 PARTITIONS = "partitions"  # in the meta of a table in a query: those that it names
+INFORMATION_SCHEMA = "information_schema"
 
 
 class Name(NamedTuple):
@@ -319,5 +320,3 @@ Reading = Query | Export | Explain | Show | Use | SetVariables | Transact | Kill
 Defining = CreateDatabase | DropDatabase | RenameDatabase | DropTable | Truncate | Recover | Alter | Rebucket | Compact
 Administering = ChangeUser | Grant | SetUserProperties | ChangeComputeGroup
 Statement = Reading | Defining | Administering | CreateTable | Insert | Change
-
-DATABASE = "information_schema"

@@ -19,9 +19,12 @@ from shoal.sql.parser import ast as s
 from shoal.sql.parser.admin import ServiceParser
 from shoal.sql.parser.ddl import TableParser
 from shoal.sql.parser.quoting import identifier
-from shoal.sql.show import mysql_compat
 
 MAX_CHARACTERS = 16 << 20
+_OF_MYSQL = (
+    "CHARSET", "CHARACTER SET", "COLLATION", "ENGINES", "ERRORS", "WARNINGS", "TRIGGERS", "STATUS", "GLOBAL STATUS",
+    "SESSION STATUS",
+)  # fmt: skip
 _OF_TABLE = "TEMPORARY PARTITIONS,PARTITIONS,TABLETS,DATA SKEW,FULL COLUMNS,COLUMNS,INDEXES,INDEX,KEYS".split(",")
 _OF_HOME = "DATABASES,SCHEMAS,CATALOG RECYCLE BIN,VARIABLES,GLOBAL VARIABLES,SESSION VARIABLES".split(",")
 _OF_SERVICE = "BACKENDS,FRONTENDS,COMPUTE GROUPS,FULL PROCESSLIST,PROCESSLIST,ALL GRANTS,GRANTS".split(",")
@@ -270,7 +273,7 @@ class StatementParser(TableParser, ServiceParser):
         if self.take("PROC"):
             return s.Show("PROC", text=self.text())
         show = s.Show(
-            self.take_any(*_OF_TABLE, *s.SHOWN_OF_DATABASE, *_OF_HOME, *_OF_SERVICE, *mysql_compat.ANSWERS)
+            self.take_any(*_OF_TABLE, *s.SHOWN_OF_DATABASE, *_OF_HOME, *_OF_SERVICE, *_OF_MYSQL)
             or self.refuse(f"SHOW {self.name().upper()}")
         )
         if show.what in _OF_TABLE:

@@ -19,7 +19,7 @@ from shoal.catalog.values import Table
 from shoal.editlog.errors import InputError, NotFoundError
 from shoal.expressions import casts, duckdb_pool
 from shoal.expressions.dialect import DIALECT, TITLE, blaming, folded
-from shoal.sql.parser.ast import PARTITIONS, Name, Query
+from shoal.sql.parser.ast import INFORMATION_SCHEMA, PARTITIONS, Name, Query
 from shoal.sql.planner.bind_clauses import Clauses, Columns
 from shoal.sql.planner.plan import Plan, Scan, Virtual, grouping_sets
 from shoal.sql.show import information_schema
@@ -173,10 +173,7 @@ class _Binder:
             self._add_virtual(name, _numbers(node.this) if node.this.name == "numbers" else self._dictionary(node.this))
         elif node.catalog not in ("", "internal"):
             raise InputError(f"There is no catalog {node.catalog}. Load its rows into a table.")
-        elif (
-            written.table in self._given
-            or (written.database or self._context.database).lower() == information_schema.DATABASE
-        ):
+        elif written.table in self._given or (written.database or self._context.database).lower() == INFORMATION_SCHEMA:
             self._add_virtual(
                 name,
                 self._given.get(written.table) or information_schema.find(self._context, self._snapshot, written.table),
@@ -273,7 +270,7 @@ def bind(query: Query, context: "Context", snapshot: Snapshot, given: dict[str, 
             raise type(error)(str(placed)) from None
     for column in tree.find_all(exp.Column):
         if column.db and (
-            column.catalog or snapshot.find_database_id(column.db) or column.db.lower() == information_schema.DATABASE
+            column.catalog or snapshot.find_database_id(column.db) or column.db.lower() == INFORMATION_SCHEMA
         ):
             column.set("db", None)
             column.set("catalog", None)

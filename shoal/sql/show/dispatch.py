@@ -16,9 +16,8 @@ from shoal.catalog.state import NOT_COMMITTED, name_key
 from shoal.catalog.values import Status, Table
 from shoal.editlog.errors import InputError, NotFoundError
 from shoal.sql.context import Context
-from shoal.sql.ddl import users_and_groups
 from shoal.sql.host import Host
-from shoal.sql.parser.ast import Query, Show
+from shoal.sql.parser.ast import INFORMATION_SCHEMA, Query, Show
 from shoal.sql.parser.quoting import identifier
 from shoal.sql.planner.plan import Virtual
 from shoal.sql.show import cluster, information_schema, mysql_compat, partitions_tablets
@@ -233,7 +232,7 @@ def _rows(context: Context, host: Host, snapshot: Snapshot, statement: Show) -> 
         )
         return views.filter(pc.field("ViewName") == statement.subject) if statement.subject else views
     if what.endswith("GRANTS"):
-        return users_and_groups.show_grants(context, statement)
+        return cluster.show_grants(context, statement)
     if what in ("BACKENDS", "COMPUTE GROUPS"):
         return (cluster.backends if what == "BACKENDS" else cluster.compute_groups)(context.engine)
     if what in mysql_compat.ANSWERS:
@@ -256,9 +255,7 @@ def _rows(context: Context, host: Host, snapshot: Snapshot, statement: Show) -> 
     if what in ("DATABASES", "SCHEMAS"):
         return pa.table({"Database": information_schema.databases(context, snapshot)})
     if what.endswith("TABLES"):
-        is_empty = (
-            database in (DEFAULT_DATABASE, information_schema.DATABASE) and snapshot.find_database_id(database) is None
-        )
+        is_empty = database in (DEFAULT_DATABASE, INFORMATION_SCHEMA) and snapshot.find_database_id(database) is None
         names = pa.array(
             [split_table_name(each)[1] for each in ([] if is_empty else snapshot.tables(database))], pa.string()
         )

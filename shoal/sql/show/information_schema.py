@@ -12,7 +12,7 @@ from shoal.catalog.schema import DEFAULT_DATABASE
 from shoal.catalog.snapshot import Snapshot
 from shoal.editlog.errors import NotFoundError
 from shoal.sql import query_log
-from shoal.sql.parser.ast import DATABASE
+from shoal.sql.parser.ast import INFORMATION_SCHEMA
 from shoal.sql.planner.plan import Virtual
 from shoal.sql.show.create_table import type_text
 from shoal.types import column_types
@@ -33,7 +33,7 @@ _COLUMNS = {
 
 
 def databases(context: "Context", snapshot: Snapshot) -> list[str]:
-    return sorted({DATABASE, *filter(context.user.sees, {DEFAULT_DATABASE, *snapshot.databases()})})
+    return sorted({INFORMATION_SCHEMA, *filter(context.user.sees, {DEFAULT_DATABASE, *snapshot.databases()})})
 
 
 def _rows(context: "Context", snapshot: Snapshot, name: str) -> Iterator[tuple[Any, ...]]:
@@ -83,7 +83,7 @@ def find(context: "Context", snapshot: Snapshot, name: str) -> Virtual:
         entries = query_log.read(context.engine.home.paths.root)
         return Virtual.of(entries if context.user.may(ADMIN) else entries.filter(pc.field("user") == context.user.name))
     if name not in _COLUMNS:
-        raise NotFoundError(f"There is no table {DATABASE}.{name}. It has: {', '.join(_COLUMNS)}, query_log.")
+        raise NotFoundError(f"There is no table {INFORMATION_SCHEMA}.{name}. It has: {', '.join(_COLUMNS)}, query_log.")
     schema = pa.schema(
         {each.rstrip("#"): pa.int64() if "#" in each else pa.string() for each in _COLUMNS[name].split()}
     )
