@@ -36,7 +36,7 @@ if TYPE_CHECKING:
     from shoal.api.ab import ab
     from shoal.api.client import Connection, connect
     from shoal.api.database import Database
-    from shoal.experiments.assignment.experiment_file import assign
+    from shoal.experiments.assignment.assign import assign
     from shoal.experiments.report.result import ABResult
     from shoal.ingest.options import LoadReceipt
 
@@ -93,7 +93,7 @@ _ENGINE_MODULES = {
     "Database": "shoal.api.database",
     "LoadReceipt": "shoal.ingest.options",
     "ab": "shoal.api.ab",
-    "assign": "shoal.experiments.assignment.experiment_file",
+    "assign": "shoal.experiments.assignment.assign",
 }
 
 

@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-import pyarrow as pa
 from numpy.typing import NDArray
 
 from shoal.editlog.errors import InputError
@@ -18,7 +17,6 @@ from shoal.experiments.assignment.growthbook_hash import POSITION_COUNTS, Hash, 
 from shoal.experiments.spec.days import day_start
 from shoal.experiments.spec.options import EARLIEST, LATEST, parse_day
 from shoal.experiments.spec.toml import checked, read_toml
-from shoal.types import column_types
 from shoal.types.identifiers import find_column, fold
 
 MAX_EXPERIMENT_COUNT = 2000
@@ -183,23 +181,3 @@ def read_design(path: str | os.PathLike[str], zone: str | None = None) -> tuple[
                     "the same time. Give them ranges or dates that do not overlap."
                 )
     return design
-
-
-def assign(experiment_file: str | os.PathLike[str], ids: Any) -> pa.Table:
-    """Each id's group in each experiment, whatever the date: a column for each, NULL where the id is not in it.
-
-    `ids` are integers or text, in a list, a numpy or Arrow array, or a pandas or Polars series.
-    """
-    try:
-        keys = column_types.one_array(pa.chunked_array(ids if hasattr(ids, "__arrow_c_stream__") else [ids]))
-        kind = column_types.type_name(keys.type)
-        if kind not in (*column_types.INTEGERS, column_types.STRING) and keys.null_count < len(keys):
-            raise TypeError(f"they are of type {keys.type}")
-        positions = Positions(keys.cast(pa.int64() if kind in column_types.INTEGERS else pa.string()))
-    except (pa.ArrowException, TypeError, OverflowError) as error:
-        raise InputError(f"Cannot read the ids: {error}. Give a list of integers, or of text.") from None
-    columns = {}
-    for experiment in read_design(experiment_file):
-        groups = experiment.groups_of(positions)
-        columns[experiment.name] = pa.DictionaryArray.from_arrays(groups, experiment.groups, mask=groups < 0)
-    return pa.table(columns)

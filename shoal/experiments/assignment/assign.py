@@ -1,0 +1,31 @@
+"""The groups of given ids, for a program that serves an experiment."""
+
+import os
+from typing import Any
+
+import pyarrow as pa
+
+from shoal.editlog.errors import InputError
+from shoal.experiments.assignment.experiment_file import read_design
+from shoal.experiments.assignment.growthbook_hash import Positions
+from shoal.types import column_types
+
+
+def assign(experiment_file: str | os.PathLike[str], ids: Any) -> pa.Table:
+    """Each id's group in each experiment, whatever the date: a column for each, NULL where the id is not in it.
+
+    `ids` are integers or text, in a list, a numpy or Arrow array, or a pandas or Polars series.
+    """
+    try:
+        keys = column_types.one_array(pa.chunked_array(ids if hasattr(ids, "__arrow_c_stream__") else [ids]))
+        kind = column_types.type_name(keys.type)
+        if kind not in (*column_types.INTEGERS, column_types.STRING) and keys.null_count < len(keys):
+            raise TypeError(f"they are of type {keys.type}")
+        positions = Positions(keys.cast(pa.int64() if kind in column_types.INTEGERS else pa.string()))
+    except (pa.ArrowException, TypeError, OverflowError) as error:
+        raise InputError(f"Cannot read the ids: {error}. Give a list of integers, or of text.") from None
+    columns = {}
+    for experiment in read_design(experiment_file):
+        groups = experiment.groups_of(positions)
+        columns[experiment.name] = pa.DictionaryArray.from_arrays(groups, experiment.groups, mask=groups < 0)
+    return pa.table(columns)
