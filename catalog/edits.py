@@ -6,6 +6,7 @@ One log record holds a time and one or more edits, which take effect together or
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+from shoal.catalog.column_type import ColumnType
 from shoal.editlog import record
 
 
@@ -37,8 +38,14 @@ class CreateGroup(NamedTuple):
     id: int
     database_id: int
     name: str
-    key_types: tuple[str, ...]
+    key_type_names: tuple[str, ...]
     buckets: int
+
+    @classmethod
+    def of(
+        cls, group_id: int, database_id: int, name: str, key_types: Sequence[ColumnType], buckets: int
+    ) -> "CreateGroup":
+        return cls(group_id, database_id, name, tuple(map(str, key_types)), buckets)
 
 
 class CreateTable(NamedTuple):

@@ -1,9 +1,11 @@
-"""What a table is made of. The catalog stores type names, and leaves their meaning to an engine."""
+"""What a table is made of. The catalog stores types, and leaves their meaning to an engine."""
 
 import hashlib
+from collections.abc import Mapping, Sequence
 from functools import lru_cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+from shoal.catalog.column_type import ColumnType, parse_type
 from shoal.editlog import record
 from shoal.editlog.errors import InputError
 
@@ -16,8 +18,7 @@ MAX_BUCKET_COUNT = 4096
 class Column(NamedTuple):
     id: int  # permanent: files refer to a column by this, not by its name
     name: str
-    type: str
-    declared: str | None = None  # the type as it was written, where that says more, such as VARCHAR(20)
+    type: ColumnType
     is_nullable: bool = True
     default: str | None = None
     fill: str | None = None  # its value in files from before it was added
@@ -74,17 +75,18 @@ class Schema(NamedTuple):
         return tuple(self.column(column_id) for column_id in self.bucket_by)
 
     @property
-    def key_types(self) -> tuple[str, ...]:
-        return tuple(column.type for column in self.key_columns)
+    def key_types(self) -> tuple[ColumnType, ...]:
+        """These are the stored types, so that a key of VARCHAR(10) and one of STRING can be colocated."""
+        return tuple(column.type.stored for column in self.key_columns)
 
 
 def make_schema(
-    columns: dict[str, str],
+    columns: Mapping[str, str | ColumnType],
     bucket_by: tuple[str, ...] = (),
     partition_by: str | None = None,
     partition_unit: str | None = None,
 ) -> Schema:
-    """A checked schema, from type names by column name."""
+    """A checked schema, from types or their names, by column name."""
     if not 0 < len(columns) <= MAX_COLUMN_COUNT:
         raise InputError(f"A table has 1 to {MAX_COLUMN_COUNT:,} columns, not {len(columns):,}.")
     ids = {name.casefold(): column_id for column_id, name in enumerate(columns, 1)}
@@ -97,24 +99,45 @@ def make_schema(
         return ids[name.casefold()]
 
     return Schema(
-        tuple(Column(find(name), name, type_name.upper()) for name, type_name in columns.items()),
+        tuple(
+            Column(find(name), name, parse_type(each.upper()) if isinstance(each, str) else each)
+            for name, each in columns.items()
+        ),
         tuple(map(find, bucket_by)),
         None if partition_by is None else find(partition_by),
         partition_unit,
     )
 
 
+def _decode_column(fields: Sequence[Any]) -> Column:
+    column_id, name, stored, *rest = fields
+    dtype = parse_type(stored)
+    if rest and rest[0] is not None:
+        dtype = parse_type(rest[0]).stored_as(dtype)
+    return Column(column_id, name, dtype, *rest[1:])
+
+
+def _encode_column(column: Column) -> tuple[Any, ...]:
+    """A type is two fields: how it is stored, and how it was declared if that differs.
+
+    The fields after the first of them are left out if they are all as by default.
+    """
+    head = (column.id, column.name, str(column.type.stored))
+    declared = None if column.type.storage is None else str(column.type)
+    if declared is None and column == Column(*column[:3]):
+        return head
+    return (*head, declared, *column[3:])
+
+
 @lru_cache(maxsize=256)
 def decode_schema(encoded: bytes) -> Schema:
     columns, *rest = record.decode(encoded)
-    schema = Schema(tuple(Column(*fields) for fields in columns), *rest)
+    schema = Schema(tuple(map(_decode_column, columns)), *rest)
     return schema._replace(views=tuple(map(View._make, schema.views))) if schema.views else schema
 
 
 def encode_schema(schema: Schema) -> bytes:
-    """A column's last fields are left out if they are all as by default."""
-    columns = [column[:3] if column == Column(*column[:3]) else column for column in schema.columns]
-    return record.encode((columns, *schema[1:]))
+    return record.encode((list(map(_encode_column, schema.columns)), *schema[1:]))
 
 
 def schema_id(encoded: bytes) -> int:

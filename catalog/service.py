@@ -123,7 +123,7 @@ class Catalog:
         check_bucket_count(buckets)
         if colocate_with is not None and group is None:
             group = Group(self.reserve_ids(), colocate_with, schema.key_types, buckets, 0)
-            commit.append(edits.CreateGroup(group.id, database_id, group.name, group.key_types, buckets))
+            commit.append(edits.CreateGroup.of(group.id, database_id, group.name, group.key_types, buckets))
         elif group is not None:
             check_fits_group(group, name, schema.key_types, buckets)
         group_id = group.id if group else NO_GROUP

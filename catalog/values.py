@@ -3,6 +3,7 @@
 from enum import IntEnum
 from typing import NamedTuple
 
+from shoal.catalog.column_type import ColumnType
 from shoal.catalog.schema import Schema
 
 
@@ -19,7 +20,7 @@ class Table(NamedTuple):
 class Group(NamedTuple):
     id: int
     name: str
-    key_types: tuple[str, ...]
+    key_types: tuple[ColumnType, ...]
     buckets: int
     dictionary_length: int  # keys that have a slot, over all buckets
 

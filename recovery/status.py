@@ -6,6 +6,7 @@ from datetime import UTC, datetime
 from typing import Any
 
 from shoal.catalog import edits
+from shoal.catalog.column_type import ColumnType
 from shoal.catalog.schema import decode_schema
 from shoal.editlog.errors import DamageError
 from shoal.recovery.home import Home
@@ -95,6 +96,8 @@ def _plain(value: Any) -> Any:
     """As JSON can hold it, without the packed arrays."""
     if isinstance(value, edits.CreateTable):
         return value._asdict() | {"schema": _plain(decode_schema(value.schema))}
+    if isinstance(value, ColumnType):
+        return str(value)
     if hasattr(value, "_asdict"):
         return {name: _plain(field) for name, field in value._asdict().items() if not isinstance(field, bytes)}
     return [_plain(each) for each in value if not isinstance(each, bytes)] if isinstance(value, tuple) else value

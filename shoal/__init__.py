@@ -4,6 +4,7 @@ import os
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from shoal.catalog.column_type import ColumnType
 from shoal.catalog.edits import CommitLoad as Load
 from shoal.catalog.edits import Rowset
 from shoal.catalog.expiry import Retention
@@ -49,6 +50,7 @@ __all__ = [
     "Catalog",
     "CheckpointPolicy",
     "Column",
+    "ColumnType",
     "ConflictError",
     "Connection",
     "Counts",

@@ -49,7 +49,7 @@ def add_tables(catalog: shoal.Catalog, shape: Shape, first_number: int = 0) -> N
     """Every tablet is placed on a backend, and has one file entry with its own row and byte counts."""
     rng = np.random.default_rng(11)
     columns = [{f"column_{variant}_{n}": "BIGINT" for n in range(18)} for variant in range(shape.schemas)]
-    schemas = [make_schema({"uid": "BIGINT", "hour": "DATETIME"} | each, ("uid",), "hour") for each in columns]
+    schemas = [make_schema({"uid": "BIGINT", "hour": "DATETIME", **each}, ("uid",), "hour") for each in columns]
     for number in range(shape.databases):
         if catalog.snapshot().find_database_id(f"db{number}") is None:
             catalog.create_database(f"db{number}")

@@ -49,7 +49,7 @@ def rename_group(state: State, edit: edits.RenameGroup) -> None:
     assert row is not None
     state.names.put(check_free(state, "colocate group", row.database_id, edit.name), edit.id)
     state.names.delete(name_key("colocate group", row.database_id, group.name))
-    state.replace_blob(edit.id, record.encode((edit.name, group.key_types)))
+    state.replace_blob(edit.id, record.encode((edit.name, tuple(map(str, group.key_types)))))
 
 
 def describe_partition(state: State, edit: edits.DescribePartition) -> None:

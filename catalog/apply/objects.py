@@ -3,6 +3,7 @@
 import numpy as np
 
 from shoal.catalog import edits
+from shoal.catalog.column_type import ColumnType, parse_type
 from shoal.catalog.relation import Relation, successor
 from shoal.catalog.schema import check_bucket_count, check_name, decode_schema, schema_id
 from shoal.catalog.state import (
@@ -38,15 +39,16 @@ def read_group(state: State, group_id: int) -> Group:
     row = state.group_row(group_id)
     if row is None:
         raise ConflictError(f"Colocate group {group_id} no longer exists.")
-    name, key_types = record.decode(state.blob(group_id))
-    return Group(group_id, name, key_types, row.buckets, row.dictionary_length)
+    name, type_names = record.decode(state.blob(group_id))
+    return Group(group_id, name, tuple(map(parse_type, type_names)), row.buckets, row.dictionary_length)
 
 
-def check_fits_group(group: Group, table: str, key_types: tuple[str, ...], buckets: int) -> None:
+def check_fits_group(group: Group, table: str, key_types: tuple[ColumnType, ...], buckets: int) -> None:
     if len(key_types) != len(group.key_types):
         difference = f"it is bucketed by {len(key_types)} columns and the group by {len(group.key_types)}"
     elif key_types != group.key_types:
-        difference = f"its key is {', '.join(key_types)} and the group's is {', '.join(group.key_types)}"
+        own, theirs = (", ".join(map(str, each)) for each in (key_types, group.key_types))
+        difference = f"its key is {own} and the group's is {theirs}"
     elif buckets != group.buckets:
         difference = f"it has {buckets} buckets and the group has {group.buckets}"
     else:
@@ -120,12 +122,12 @@ def drop_database(state: State, edit: edits.DropDatabase) -> None:
 def create_group(state: State, edit: edits.CreateGroup) -> None:
     _database_table_count(state, edit.database_id)
     check_bucket_count(edit.buckets)
-    if not edit.key_types:
+    if not edit.key_type_names:
         raise InputError(f"A table in colocate group {edit.name} needs a column to bucket by.")
     parent_id = 0 if edit.name.startswith(GLOBAL_PREFIX) else edit.database_id
     state.names.put(check_free(state, "colocate group", parent_id, edit.name), edit.id)
     state.groups.put(id_key(edit.id), parent_id, edit.buckets, 0, EMPTY_VERSION, 0)
-    state.put_blob(edit.id, record.encode((edit.name, edit.key_types)))
+    state.put_blob(edit.id, record.encode((edit.name, edit.key_type_names)))
 
 
 def hold_schema_and_group(state: State, table: str, schema: bytes, buckets: int, group_id: int) -> int:

@@ -16,7 +16,7 @@ from shoal.ingest.inference.text_formats import Want, tidy
 from shoal.ingest.sources.base import Input, ReadOptions, Target, all_columns, merge_types
 from shoal.ingest.sources.find import FoundFile
 from shoal.ingest.sources.open import open_file
-from shoal.types import column_types
+from shoal.types import arrow, dtypes
 from shoal.types.identifiers import fold
 
 MAX_HISTORY_BYTES = 256 << 20
@@ -45,7 +45,7 @@ def _find(source: Input, part: str) -> str | None:
 
 
 def _quantities(source: Input, rows: pa.Table, column: str) -> Floats:
-    texts = tidy(column_types.one_array(rows[column])).to_pylist()
+    texts = tidy(arrow.one_array(rows[column])).to_pylist()
     values = parse_quantities([text or "" for text in texts])
     for row, (text, value) in enumerate(zip(texts, values, strict=True)):
         if value is None and text and text.lower() not in ("nan", "undefined", "-"):
@@ -58,7 +58,7 @@ def _quantities(source: Input, rows: pa.Table, column: str) -> Floats:
 def _days(source: Input, column: pa.Array, name: str) -> Floats:
     if pa.types.is_temporal(column.type):
         scale: epoch_units.Scale | None = epoch_units.DAYS if column.type == pa.date32() else epoch_units.MICROSECONDS
-        values = column_types.integer_values(column)
+        values = arrow.integer_values(column)
     else:
         values = column.to_numpy()
         scale = epoch_units.scale_for(values.max()) if len(values) else epoch_units.DAYS
@@ -66,7 +66,7 @@ def _days(source: Input, column: pa.Array, name: str) -> Floats:
         raise InputError(
             f"Column {name} of {source.name} holds neither dates nor times since 1970. Write them as 2024-01-31."
         )
-    return np.asarray(scale.ticks(values, 1) / column_types.DAY_MICROSECONDS)
+    return np.asarray(scale.ticks(values, 1) / dtypes.DAY_MICROSECONDS)
 
 
 def _read_table(source: Input, replicas: float | None) -> History:
@@ -79,15 +79,11 @@ def _read_table(source: Input, replicas: float | None) -> History:
     source.survey({when: Want.TIME})
     time_type = merge_types([each for each in [source.checked_type(when, Want.TIME)] if each], Want.TIME)
     targets = [
-        Target(name, time_type if name == when else column_types.STRING, is_strict=True)
-        for name in names.values()
-        if name
+        Target(name, time_type if name == when else dtypes.STRING, is_strict=True) for name in names.values() if name
     ]
-    rows = pa.Table.from_batches(
-        source.read(targets), pa.schema([(t.name, column_types.arrow_type(t.type)) for t in targets])
-    )
-    is_dated = column_types.as_mask(column_types.one_array(rows[when]).is_valid())
-    times = _days(source, column_types.one_array(rows[when]).drop_null(), when)
+    rows = pa.Table.from_batches(source.read(targets), pa.schema([(t.name, arrow.data_type(t.type)) for t in targets]))
+    is_dated = arrow.as_mask(arrow.one_array(rows[when]).is_valid())
+    times = _days(source, arrow.one_array(rows[when]).drop_null(), when)
     history = History(source.name, times, _quantities(source, rows, tablets)[is_dated] / (replicas or 1))
     if heap is not None:
         unit = _UNIT.search(fold(heap))  # as in "heap (GB)"

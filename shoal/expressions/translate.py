@@ -7,14 +7,14 @@ from collections.abc import Callable, Mapping
 
 from sqlglot import exp
 
+from shoal.catalog.column_type import ColumnType
 from shoal.editlog.errors import InputError
 from shoal.expressions import casts, operators
 from shoal.expressions.dialect import DIALECT, blaming, template
 from shoal.expressions.functions import registry
 from shoal.expressions.functions.resolve import Calls
 from shoal.expressions.operators import Typed, applied, comparable, to_truth, unified
-from shoal.types import kinds
-from shoal.types.kinds import Kind
+from shoal.types import dtypes
 
 MAX_DEPTH = 150
 _ARITHMETIC: dict[type, str] = {exp.Add: "+", exp.Sub: "-", exp.Mul: "*", exp.Div: "/", exp.Mod: "%", exp.IntDiv: "DIV"}
@@ -36,8 +36,8 @@ class Meaning:
         self,
         calls: Calls,
         sql: str,
-        column_kind: Callable[[exp.Column], Kind],
-        query_kinds: Callable[[exp.Expr], list[Kind]] | None = None,
+        column_kind: Callable[[exp.Column], ColumnType],
+        query_kinds: Callable[[exp.Expr], list[ColumnType]] | None = None,
         variables: Mapping[str, str] | None = None,
     ) -> None:
         """`query_kinds` rewrites a subquery in place, and returns the kinds of its columns."""
@@ -65,9 +65,9 @@ class Meaning:
         if isinstance(node, exp.Column):
             return Typed(node, self._column_kind(node))
         if isinstance(node, exp.Literal):
-            return Typed(node, kinds.TEXT) if node.is_string else operators.number_literal(node.name)
+            return Typed(node, dtypes.STRING) if node.is_string else operators.number_literal(node.name)
         if isinstance(node, exp.Null | exp.Boolean):
-            return Typed(node, kinds.NULL if isinstance(node, exp.Null) else kinds.BOOLEAN)
+            return Typed(node, dtypes.NULL if isinstance(node, exp.Null) else dtypes.BOOLEAN)
         if isinstance(node, exp.Paren | exp.Alias | exp.Pos):
             inner = self(node.this)
             if isinstance(node, exp.Alias):
@@ -93,11 +93,11 @@ class Meaning:
             result = operators.arithmetic(sign, result, self(operand))
         return result
 
-    def _subquery(self, node: exp.Expr) -> Kind:
+    def _subquery(self, node: exp.Expr) -> ColumnType:
         if self._query_kinds is None:
             raise InputError("A subquery cannot stand here.")
         found = self._query_kinds(node)
-        return found[0] if len(found) == 1 else kinds.OTHER
+        return found[0] if len(found) == 1 else dtypes.UNKNOWN
 
     def _predicate(self, node: exp.Expr) -> Typed | None:
         if isinstance(node, exp.And | exp.Or):
@@ -133,7 +133,7 @@ class Meaning:
             self._subquery(node.this)
         else:
             return None
-        return Typed(node, kinds.BOOLEAN)
+        return Typed(node, dtypes.BOOLEAN)
 
     def _membership(self, node: exp.In) -> None:
         query = node.args.get("query")
@@ -156,10 +156,10 @@ class Meaning:
             value = operators.to_number(self(node.this))
             if isinstance(value.node, exp.Literal):
                 return Typed(exp.Neg(this=value.node), value.kind)
-            return operators.arithmetic("*", value, Typed(exp.Literal.number(-1), kinds.INTEGER))
+            return operators.arithmetic("*", value, Typed(exp.Literal.number(-1), dtypes.BIGINT))
         if type(node) in _BITWISE:
             operands = [operators.to_integer(self(each)) for each in (node.this, node.args.get("expression")) if each]
-            return applied(_BITWISE[type(node)], kinds.INTEGER, *operands)
+            return applied(_BITWISE[type(node)], dtypes.BIGINT, *operands)
         if isinstance(node, exp.Case | exp.If):
             return self._case(node)
         if isinstance(node, exp.Cast):
@@ -172,14 +172,16 @@ class Meaning:
             return Typed(node, self._subquery(node))
         if isinstance(node, exp.Any | exp.All):
             self._subquery(node.this)
-            return Typed(node, kinds.OTHER)
+            return Typed(node, dtypes.UNKNOWN)
         if isinstance(node, exp.SessionParameter):
             if (text := self._variables.get(node.name.lower())) is None:
                 raise InputError(f"There is no variable {node.name}. SHOW VARIABLES lists them.")
-            return operators.number_literal(text) if text.isdecimal() else Typed(exp.Literal.string(text), kinds.TEXT)
+            return (
+                operators.number_literal(text) if text.isdecimal() else Typed(exp.Literal.string(text), dtypes.STRING)
+            )
         if isinstance(node, _PLAIN):
             self.rewrite_parts(node)
-            return Typed(node, kinds.OTHER)
+            return Typed(node, dtypes.UNKNOWN)
         raise InputError(f"{node.sql(DIALECT)[:60]} is not supported. See docs/sql.md.")
 
     def rewrite_parts(self, node: exp.Expr, but: str = "") -> None:
@@ -206,17 +208,20 @@ class Meaning:
     def _cast(self, value: Typed, to: exp.DataType) -> Typed:
         name = to.this.name if isinstance(to.this, exp.DType) else str(to.this)
         sizes = tuple(int(each.name) for each in to.expressions if each.name.isdecimal())
-        if (resolved := casts.resolve_type(_TYPE_NAMES.get(name, name), sizes)) is None:
+        if (target := dtypes.from_sql(_TYPE_NAMES.get(name, name), sizes)) is None:
             raise InputError(f"The type {to.sql(DIALECT)} is not supported. See docs/sql.md.")
-        stored, declared = resolved
-        kind = casts.kind_for(stored, declared)
-        if kind in kinds.TIMES and (moment := operators.to_time(value)).kind == kind == kinds.DATE:
+        kind = dtypes.widened(target)
+        if kind.is_time and (moment := operators.to_time(value)).kind == kind == dtypes.DATE:
             return moment
-        result = applied(casts.cast_sql(value.kind, stored, is_whole=kind == kinds.LARGE), kind, value)
-        if kind == kinds.DATETIME and (step := 10 ** (6 - (sizes[0] if sizes else 0))) > 1 and value.kind != kinds.DATE:
+        result = applied(casts.cast_sql(value.kind, target), kind, value)
+        if (
+            kind == dtypes.DATETIME
+            and (step := 10 ** (6 - (sizes[0] if sizes else 0))) > 1
+            and value.kind != dtypes.DATE
+        ):
             halfway = f"(epoch_us({{0}}) + {step // 2})"
             return applied(f"make_timestamp({halfway} - ({halfway} % {step} + {step}) % {step})", kind, result)
-        return applied(f"left({{0}}, {sizes[0]})", kind, result) if kind == kinds.TEXT and sizes else result
+        return applied(f"left({{0}}, {sizes[0]})", kind, result) if kind == dtypes.STRING and sizes else result
 
     def _over_rows(self, node: exp.Expr) -> Typed:
         clothes = []

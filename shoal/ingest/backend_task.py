@@ -19,7 +19,6 @@ from shoal.storage.partitions.details import Range
 from shoal.storage.partitions.router import Router
 from shoal.storage.write.on_backend import Allotment, Files
 from shoal.storage.write.rowset_writer import Stager
-from shoal.types import column_types
 
 Sources = list[tuple[Input, list[Target]]]
 
@@ -50,7 +49,7 @@ def _check_units(table: Table, sources: Sources) -> None:
         source.survey_for(targets)
     inputs = [source for source, _ in sources]
     for column in table.schema.columns:
-        if column_types.is_number(column.type) and (conflict := unit_conflict(inputs, column.name)):
+        if column.type.is_number and (conflict := unit_conflict(inputs, column.name)):
             raise InputError(f"{conflict}. Convert them to one.")
 
 

@@ -1,6 +1,5 @@
 """Makes rows what a table's definition demands: defaults, generated and counted columns, NOT NULL and lengths."""
 
-import re
 from collections.abc import Callable
 from datetime import UTC, datetime
 from functools import partial
@@ -13,11 +12,10 @@ from numpy.typing import NDArray
 from shoal.catalog.schema import Column, Schema
 from shoal.editlog.errors import InputError
 from shoal.storage.key_models import DELETE_SIGN
-from shoal.types import column_types
+from shoal.types import arrow, dtypes
 from shoal.types.identifiers import find_column
 
 NOW, TODAY = "CURRENT_TIMESTAMP", "CURRENT_DATE"
-_SIZED = re.compile(r"(CHAR|VARCHAR|DATETIME)\((\d+)\)")
 _FIRST_DAY, _LAST_DAY = -719_528, 2_932_896  # of the years 0 and 9999
 
 
@@ -27,16 +25,16 @@ def is_optional(column: Column) -> bool:
 
 
 def needs_completing(schema: Schema) -> bool:
-    return any(is_optional(column) or column.declared or not column.is_nullable for column in schema.columns)
+    return any(is_optional(column) or column.type.storage or not column.is_nullable for column in schema.columns)
 
 
 def default_text(column: Column, now_ms: int) -> str | None:
-    if column.type not in column_types.TIMES or column.default not in (NOW, TODAY):
+    if not column.type.is_time or column.default not in (NOW, TODAY):
         return column.default
     now = datetime.fromtimestamp(now_ms / 1000, UTC).replace(tzinfo=None)
-    if column.default == TODAY or column.type == column_types.DATE:
+    if column.default == TODAY or column.type == dtypes.DATE:
         return now.date().isoformat()
-    return now.isoformat(" ", "seconds" if column.declared == "DATETIME(0)" else "milliseconds")
+    return now.isoformat(" ", "seconds" if column.type.precision == 0 else "milliseconds")
 
 
 Reject = Callable[[NDArray[np.bool_], Callable[[int], str]], None]  # is told which rows are bad, and how to say why
@@ -64,16 +62,16 @@ class Completer:
             if column.generated is None:
                 values = arrays.get(column.name)
                 if values is None:
-                    values = column_types.constant(default_text(column, self._now_ms), column.type, len(given))
+                    values = arrow.constant(default_text(column, self._now_ms), column.type, len(given))
                 arrays[column.name] = self._fitted(column, self._counted(column, values), reject)
         for column in columns:
             if column.generated is not None:
                 arrays[column.name] = self._fitted(column, self._generate(column, arrays, place), reject)
-        is_deleted = column_types.integer_values(arrays[DELETE_SIGN]) != 0 if DELETE_SIGN in arrays else False
+        is_deleted = arrow.integer_values(arrays[DELETE_SIGN]) != 0 if DELETE_SIGN in arrays else False
         for column in columns:
             if not column.is_nullable and arrays[column.name].null_count:
                 is_excused = is_deleted & (column.id not in self._schema.sort_by)
-                if (is_bad := column_types.as_mask(arrays[column.name].is_null()) & np.logical_not(is_excused)).any():
+                if (is_bad := arrow.as_mask(arrays[column.name].is_null()) & np.logical_not(is_excused)).any():
                     reject(is_bad, partial("column {} is NOT NULL. Give it a value".format, column.name))
         return pa.record_batch([arrays[column.name] for column in columns], [column.name for column in columns])
 
@@ -88,7 +86,7 @@ class Completer:
 
         assert column.generated is not None
         source = find_column(column.generated.strip("`").replace("``", "`"), list(arrays))
-        if source and arrays[source].type == column_types.arrow_type(column.type):
+        if source and arrays[source].type == arrow.data_type(column.type):
             return arrays[source]
         return compute(column.generated, pa.table(arrays), column, place)
 
@@ -97,23 +95,21 @@ class Completer:
             if is_wrong.true_count:
                 texts = values.cast(pa.string())
                 reject(
-                    column_types.as_mask(is_wrong),
+                    arrow.as_mask(is_wrong),
                     lambda row: f"column {column.name}: {str(texts[row])[:80]!r} {problem}",
                 )
 
-        sized = _SIZED.fullmatch(column.declared or "")
-        if sized and column.type == column_types.STRING:
-            too_long = pc.greater(pc.binary_length(values), int(sized[2]))
-            require(too_long, f"has more bytes than {column.declared} holds. Shorten it, or widen the column")
-        elif sized and (step := 10 ** (6 - int(sized[2]))) > 1:
+        dtype = column.type
+        if dtype.length is not None:
+            too_long = pc.greater(pc.binary_length(values), dtype.length)
+            require(too_long, f"has more bytes than {dtype} holds. Shorten it, or widen the column")
+        elif dtype.is_time and dtype.precision is not None and (step := 10 ** (6 - dtype.precision)) > 1:
             values = pc.round_to_multiple(values.cast(pa.int64()), step, "half_up").cast(values.type)
-        if column.declared in column_types.INTEGERS:  # a sum, which is stored wider
-            bound = 2 ** (column_types.arrow_type(column.declared).bit_width - 1)
-            require(pc.or_(pc.less(values, -bound), pc.greater_equal(values, bound)), f"does not fit {column.declared}")
-        if column.type in column_types.TIMES:
-            days = column_types.integer_values(values) // (
-                1 if column.type == column_types.DATE else column_types.DAY_MICROSECONDS
-            )
-            is_outside = pa.array((days < _FIRST_DAY) | (days > _LAST_DAY), mask=column_types.as_mask(values.is_null()))
+        if dtype.is_integer and dtype.storage:  # a sum, which is stored wider
+            bound = 2 ** (arrow.data_type(dtype._replace(storage=None)).bit_width - 1)
+            require(pc.or_(pc.less(values, -bound), pc.greater_equal(values, bound)), f"does not fit {dtype}")
+        if column.type.is_time:
+            days = arrow.integer_values(values) // (1 if column.type == dtypes.DATE else dtypes.DAY_MICROSECONDS)
+            is_outside = pa.array((days < _FIRST_DAY) | (days > _LAST_DAY), mask=arrow.as_mask(values.is_null()))
             require(is_outside, "is not within the years 0 to 9999. Correct it")
         return values

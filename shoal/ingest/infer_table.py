@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from shoal.catalog.column_type import ColumnType
 from shoal.catalog.schema import Schema, make_schema
 from shoal.catalog.service import DEFAULT_BUCKET_COUNT
 from shoal.catalog.snapshot import Snapshot
@@ -13,7 +14,7 @@ from shoal.ingest.options import LoadOptions
 from shoal.ingest.sources.base import Input, Target, all_columns, settle_types
 from shoal.storage.format.layout import SLOT
 from shoal.storage.partitions.router import settle_unit
-from shoal.types import column_types
+from shoal.types import dtypes
 from shoal.types.identifiers import find_column, fold, match_column, require_column
 
 _INPUT_BYTES_PER_BUCKET = 256 << 20
@@ -51,12 +52,12 @@ def design_schema(
         if not key:
             raise InputError(f"Say which column of {name} holds the key of group {options.colocate_with}: --bucket-by.")
     fixed = {
-        require_column(column, columns, where, loosely=True): column_types.parse_type(text)
+        require_column(column, columns, where, loosely=True): dtypes.from_option(text)
         for column, text in options.types.items()
     }
     if group is not None and len(key) == len(group.key_types):
         fixed = dict(zip(key, group.key_types, strict=True)) | fixed
-    wants: dict[str, Want | str] = dict.fromkeys(columns, Want.ANY) | fixed | dict.fromkeys(key, Want.KEY)
+    wants: dict[str, Want | ColumnType] = dict.fromkeys(columns, Want.ANY) | fixed | dict.fromkeys(key, Want.KEY)
     partition_by = options.partition_by and require_column(options.partition_by, columns, where, loosely=True)
     if partition_by and wants[partition_by] is Want.ANY:
         wants[partition_by] = Want.TIME
@@ -77,17 +78,14 @@ def check_options(table: Table, group: Group | None, options: LoadOptions) -> No
     def meant(name: str) -> str:
         return fold(match_column(name, [column.name for column in schema.columns]) or name)
 
-    stored_types = {fold(column.name): column.type for column in schema.columns}
+    stored_types = {fold(column.name): column.type.stored for column in schema.columns}
     comparisons = [
         ("--bucket-by", ", ".join(map(meant, options.bucket_by)), ", ".join(fold(c.name) for c in schema.key_columns)),
         ("--buckets", None if options.buckets is None else str(options.buckets), str(table.buckets)),
         ("--colocate-with", options.colocate_with, group and group.name),
         ("--partition-by", options.partition_by and meant(options.partition_by), partition_by and fold(partition_by)),
         ("--partition-unit", options.partition_unit and fold(str(options.partition_unit)), schema.partition_unit),
-        *(
-            (f"--type {c}", column_types.parse_type(text), stored_types.get(meant(c)))
-            for c, text in options.types.items()
-        ),
+        *((f"--type {c}", dtypes.from_option(text), stored_types.get(meant(c))) for c, text in options.types.items()),
     ]
     for option, asked, actual in comparisons:
         if asked and asked != actual:
@@ -101,7 +99,7 @@ def match_columns(table: Table, group: Group | None, source: Input) -> list[Targ
     """What an input must deliver. Columns are matched by name, in any order and letter case."""
     all_columns([source])  # an empty file is what a failed export leaves
     wanted = [c for c in table.schema.columns if not is_optional(c) or (source.own_name(c.name) and not c.generated)]
-    if bitmaps := [column.name for column in wanted if column.type == column_types.BITMAP]:
+    if bitmaps := [column.name for column in wanted if column.type == dtypes.BITMAP]:
         raise InputError(
             f"Column {bitmaps[0]} is a BITMAP, which no file holds. Use INSERT ... SELECT to_bitmap(...), "
             f"or Stream Load."
@@ -121,14 +119,14 @@ def match_columns(table: Table, group: Group | None, source: Input) -> list[Targ
             f"{remedy}, or load it into another table."
         )
     key_remedy = (
-        f"The key of colocate group {group.name} is {', '.join(group.key_types)}, so these rows do not fit it. "
-        "Correct the id, or use a new group whose first table has --type COLUMN=text."
+        f"The key of colocate group {group.name} is {', '.join(map(str, group.key_types))}, so these rows do not fit "
+        "it. Correct the id, or use a new group whose first table has --type COLUMN=text."
         if group
         else None
     )
     return [
-        Target(column.name, column.type, is_key=True, remedy=key_remedy)
+        Target(column.name, column.type.stored, is_key=True, remedy=key_remedy)
         if column.id in table.schema.bucket_by
-        else Target(column.name, column.type)
+        else Target(column.name, column.type.stored)
         for column in wanted
     ]

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from shoal.catalog.schema import Column, Schema
 from shoal.native.counting_sort import counting_sort
-from shoal.types import column_types
+from shoal.types import arrow, dtypes
 
 DUPLICATE, UNIQUE, AGGREGATE = "DUPLICATE", "UNIQUE", "AGGREGATE"
 SUM, MIN, MAX, REPLACE, REPLACE_IF_NOT_NULL, BITMAP_UNION = AGGREGATES = (
@@ -21,7 +21,7 @@ SUM, MIN, MAX, REPLACE, REPLACE_IF_NOT_NULL, BITMAP_UNION = AGGREGATES = (
     "BITMAP_UNION",
 )
 DELETE_SIGN, SEQUENCE = "__DORIS_DELETE_SIGN__", "__DORIS_SEQUENCE_COL__"
-VERSION = Column(-1, "__DORIS_VERSION_COL__", column_types.BIGINT, is_hidden=True)  # in no file: it is the rowset's
+VERSION = Column(-1, "__DORIS_VERSION_COL__", dtypes.BIGINT, is_hidden=True)  # in no file: it is the rowset's
 
 Indexes = NDArray[np.integer]
 
@@ -42,7 +42,7 @@ def deciding_columns(schema: Schema) -> list[Column]:
 
 def _encode(array: pa.Array) -> tuple[Indexes, int]:
     encoded = pc.dictionary_encode(array, null_encoding="encode")
-    return column_types.raw_values(encoded.indices, np.int32), len(encoded.dictionary)
+    return arrow.raw_values(encoded.indices, np.int32), len(encoded.dictionary)
 
 
 def number_rows(arrays: Sequence[pa.Array]) -> tuple[Indexes, Indexes]:
@@ -75,9 +75,9 @@ def fold_values(values: pa.Array, numbers: Indexes, count: int, aggregate: str) 
     found, totals = grouped.aggregate([("value", aggregate.lower())]).columns
     places = np.empty(count, np.int64)
     places[found.to_numpy()] = np.arange(count)
-    totals = column_types.one_array(totals).take(places).cast(values.type, safe=False)
+    totals = arrow.one_array(totals).take(places).cast(values.type, safe=False)
     if aggregate == MAX and pa.types.is_floating(values.type):  # to SQL, NaN is the greatest
-        has_nan = np.bincount(numbers, column_types.as_mask(values.is_nan()), count) > 0
+        has_nan = np.bincount(numbers, arrow.as_mask(values.is_nan()), count) > 0
         return pc.if_else(has_nan, pa.scalar(np.nan, values.type), totals)
     return totals
 
@@ -92,23 +92,21 @@ class Merge:
             order = pc.array_sort_indices(
                 column_of(sequence), null_placement="at_start"
             )  # stable: a tie goes to the later
-            self._winners = _last_rows(self._numbers, len(self._winners), column_types.raw_values(order, np.int64))
+            self._winners = _last_rows(self._numbers, len(self._winners), arrow.raw_values(order, np.int64))
         if (sign := hidden_column(schema, DELETE_SIGN)) and not keeps_deletions:
-            self._winners = self._winners[column_types.integer_values(column_of(sign))[self._winners] == 0]
+            self._winners = self._winners[arrow.integer_values(column_of(sign))[self._winners] == 0]
 
     def apply(self, column: Column, values: pa.Array) -> pa.Array:
         if not self._is_aggregated or column.aggregate in (None, REPLACE):
             return values.take(self._winners)
         if column.aggregate == REPLACE_IF_NOT_NULL:
-            lasts = _last_rows(
-                self._numbers, len(self._winners), np.flatnonzero(column_types.as_mask(values.is_valid()))
-            )
+            lasts = _last_rows(self._numbers, len(self._winners), np.flatnonzero(arrow.as_mask(values.is_valid())))
             return values.take(pa.array(lasts, mask=lasts < 0))
         return fold_values(values, self._numbers, len(self._winners), str(column.aggregate))
 
 
 def merge_rows(rows: pa.Table, schema: Schema, columns: Sequence[Column], *, keeps_deletions: bool) -> pa.Table:
     """`rows` has these columns, in this order."""
-    arrays = dict(zip(columns, map(column_types.one_array, rows.columns), strict=True))
+    arrays = dict(zip(columns, map(arrow.one_array, rows.columns), strict=True))
     merge = Merge(schema, arrays.__getitem__, keeps_deletions=keeps_deletions)
     return pa.table([merge.apply(*each) for each in arrays.items()], rows.column_names)

@@ -1,1 +1,1 @@
-"""Column types, and their values as Arrow arrays and as text."""
+"""What column types mean (`dtypes`), and their values as Arrow's arrays (`arrow`) and as text."""

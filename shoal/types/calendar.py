@@ -3,7 +3,8 @@
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from shoal.types import column_types
+from shoal.catalog.column_type import ColumnType
+from shoal.types import dtypes
 
 # Each as numpy's unit, how many of those it has, and how many of those period 0 begins before 1970.
 UNITS = {
@@ -18,29 +19,29 @@ UNITS = {
 }
 
 
-def units_for(type_name: str) -> list[str]:
-    return list(UNITS)[0 if type_name == column_types.DATETIME else 3 :]
+def units_for(dtype: ColumnType) -> list[str]:
+    return list(UNITS)[0 if dtype.stored == dtypes.DATETIME else 3 :]
 
 
-def _stored(type_name: str) -> str:
-    return "M8[D]" if type_name == column_types.DATE else "M8[us]"
+def _stored(dtype: ColumnType) -> str:
+    return "M8[D]" if dtype == dtypes.DATE else "M8[us]"
 
 
-def period_of(values: ArrayLike, type_name: str, unit: str) -> NDArray[np.int64]:
+def period_of(values: ArrayLike, dtype: ColumnType, unit: str) -> NDArray[np.int64]:
     code, width, lead = UNITS[unit]
-    steps = np.asarray(values, np.int64).view(_stored(type_name)).astype(f"M8[{code}]").view(np.int64)
+    steps = np.asarray(values, np.int64).view(_stored(dtype)).astype(f"M8[{code}]").view(np.int64)
     return steps if width == 1 else (steps + lead) // width
 
 
-def start_of(periods: ArrayLike, type_name: str, unit: str) -> NDArray[np.int64]:
+def start_of(periods: ArrayLike, dtype: ColumnType, unit: str) -> NDArray[np.int64]:
     code, width, lead = UNITS[unit]
     steps = np.asarray(np.asarray(periods, np.int64) * width - lead)
-    return steps.view(f"M8[{code}]").astype(_stored(type_name)).view(np.int64)
+    return steps.view(f"M8[{code}]").astype(_stored(dtype)).view(np.int64)
 
 
-def period_name(value: int, type_name: str, unit: str) -> str:
+def period_name(value: int, dtype: ColumnType, unit: str) -> str:
     """As Doris names the partition that begins then. A year's first week is the one that has its first day."""
-    moment = np.datetime64(value, "D" if type_name == column_types.DATE else "us").astype("M8[s]").item()
+    moment = np.datetime64(value, "D" if dtype == dtypes.DATE else "us").astype("M8[s]").item()
     if unit == "week":
         new_year = moment.replace(month=1, day=1)
         return f"{moment.year}_{((moment - new_year).days + new_year.weekday()) // 7 + 1:02}"

@@ -15,7 +15,7 @@ from shoal.experiments.inputs.sides import Roles
 from shoal.experiments.planning.plan import Plan
 from shoal.storage.format.layout import NO_SLOT, SLOT
 from shoal.storage.scan.tablets import scan_table
-from shoal.types import column_types
+from shoal.types import arrow
 
 _MATCHED_FATES = ("used", "user_left_out", "before_assignment", "after_window")
 
@@ -55,7 +55,7 @@ def check_outcome(merged: Partial, tables: Colocated, roles: Roles, plan: Plan) 
     events, assignments = merged.tallies["events"], merged.tallies["assignments"]
     if plan.experiment and (empty := set(plan.experiments) - {cell.experiment for cell in merged.cells}):
         batches = scan_table(tables.paths, tables.snapshot, tables.assignments, [plan.experiment])
-        known = {name for rows in batches for name in column_types.as_text(pc.unique(rows[0]).drop_null()).to_pylist()}
+        known = {name for rows in batches for name in arrow.as_text(pc.unique(rows[0]).drop_null()).to_pylist()}
         if unknown := sorted(empty - known):
             names = ", ".join(sorted(known, key=natural_order)[:20])
             raise InputError(f"There is no experiment {unknown[0]!r} in {roles.assignments.name}. It has: {names}.")

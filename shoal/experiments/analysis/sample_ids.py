@@ -18,7 +18,7 @@ from shoal.storage.dictionary.slots import segment_columns
 from shoal.storage.format.layout import SLOT
 from shoal.storage.scan.rowsets import Piece, plan_scan, scan
 from shoal.storage.scan.tablets import read_rows, scan_table
-from shoal.types import column_types
+from shoal.types import dtypes
 
 # The same for ids that differ only in letter case, spaces around them, leading zeros or dashes. A bar
 # comes before each further part of a unit.
@@ -61,7 +61,7 @@ def _spellings(batches: Iterable[pa.ChunkedArray], shared: NDArray[np.uint64]) -
 def find_misspellings(tables: Colocated, group: Column) -> tuple[int, list[Misspelling]]:
     """How many unassigned ids of the events are those of assigned users but for their spelling, and a few of them."""
     colocate_group = tables.snapshot.group_by_id(tables.assignments.group_id)
-    if colocate_group.key_types[0] != column_types.STRING:
+    if colocate_group.key_types[0] != dtypes.STRING:
         return 0, []
     plan = plan_scan(tables.paths, tables.snapshot, tables.snapshot.dictionary_segments(colocate_group.id))
     pieces = tuple(piece for own in plan.values() for piece in own)

@@ -14,7 +14,7 @@ from shoal.experiments.spec.options import ABOptions
 from shoal.ingest.inference import dates
 from shoal.ingest.sources.arrow import TableInput
 from shoal.ingest.sources.base import Input
-from shoal.types import column_types
+from shoal.types import arrow, dtypes
 
 _CLOCK_WITH_OFFSET = r"\d:\d\d.*[-+]\d\d(:?\d\d)?\s*$"
 
@@ -24,7 +24,7 @@ def _first_shifted(source: Input, column: str) -> object:
     for batch in source.raw_batches([column]):
         values = batch.column(0).drop_null()
         if pa.types.is_timestamp(values.type) and values.type.tz:
-            is_shifted = column_types.as_mask(
+            is_shifted = arrow.as_mask(
                 pc.not_equal(pc.day(values), pc.day(values.cast(pa.timestamp(values.type.unit))))
             )
         elif source.holds_text(column):
@@ -70,6 +70,6 @@ def confirm_zone(
         if (own := source.own_name(name)) and (value := _first_shifted(source, own)):
             raise _question(side, name, f"{value} is on another day in UTC")
     # Tables and numbers since 1970 are in UTC, whatever zone the dates are in. Only the events can tell.
-    is_in_utc = is_stored or time.column.type != column_types.DATETIME
+    is_in_utc = is_stored or time.column.type.stored != dtypes.DATETIME
     if early_count and is_in_utc and not run(plan.probe(shifted)).tallies["events"]["before_assignment"]:
         raise _question(side, name, f"all {early_count:,} events before assignment would count in another zone")

@@ -8,7 +8,7 @@ import pyarrow as pa
 from shoal.editlog.errors import InputError
 from shoal.experiments.assignment.experiment_file import read_design
 from shoal.experiments.assignment.growthbook_hash import Positions
-from shoal.types import column_types
+from shoal.types import arrow
 
 
 def assign(experiment_file: str | os.PathLike[str], ids: Any) -> pa.Table:
@@ -17,11 +17,11 @@ def assign(experiment_file: str | os.PathLike[str], ids: Any) -> pa.Table:
     `ids` are integers or text, in a list, a numpy or Arrow array, or a pandas or Polars series.
     """
     try:
-        keys = column_types.one_array(pa.chunked_array(ids if hasattr(ids, "__arrow_c_stream__") else [ids]))
-        kind = column_types.type_name(keys.type)
-        if kind not in (*column_types.INTEGERS, column_types.STRING) and keys.null_count < len(keys):
+        keys = arrow.one_array(pa.chunked_array(ids if hasattr(ids, "__arrow_c_stream__") else [ids]))
+        kind = arrow.expression_type(keys.type)
+        if not (kind.is_integer or kind.is_text) and keys.null_count < len(keys):
             raise TypeError(f"they are of type {keys.type}")
-        positions = Positions(keys.cast(pa.int64() if kind in column_types.INTEGERS else pa.string()))
+        positions = Positions(keys.cast(pa.int64() if kind.is_integer else pa.string()))
     except (pa.ArrowException, TypeError, OverflowError) as error:
         raise InputError(f"Cannot read the ids: {error}. Give a list of integers, or of text.") from None
     columns = {}

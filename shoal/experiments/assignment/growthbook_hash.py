@@ -7,7 +7,7 @@ import pyarrow as pa
 from numba import njit
 from numpy.typing import NDArray
 
-from shoal.types import column_types
+from shoal.types import arrow
 
 POSITION_COUNTS = {1: 1000, 2: 10_000}  # by version
 NO_POSITION = -1  # of an id that is NULL or empty
@@ -105,11 +105,11 @@ class Positions:
         ids, positions = self._ids, np.empty(len(self._ids), np.int16)
         salt = np.frombuffer(hash_.salt.encode("utf-16-le"), np.uint16)
         if not pa.types.is_string(ids.type):
-            _of_integers(column_types.raw_values(ids, np.int64), salt, hash_.version, positions)
+            _of_integers(arrow.raw_values(ids, np.int64), salt, hash_.version, positions)
         elif len(ids):
-            _of_texts(*column_types.text_buffers(ids), salt, hash_.version, positions)
+            _of_texts(*arrow.text_buffers(ids), salt, hash_.version, positions)
         if ids.null_count:
-            positions[column_types.as_mask(ids.is_null())] = NO_POSITION
+            positions[arrow.as_mask(ids.is_null())] = NO_POSITION
         if is_shared:
             self._known[hash_] = positions
         return positions

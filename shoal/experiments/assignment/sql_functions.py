@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from shoal.types import column_types
+from shoal.types import arrow
 
 if TYPE_CHECKING:
     from duckdb import DuckDBPyConnection
@@ -37,7 +37,7 @@ def _for_each_setting(compute: Callable[..., pa.Array], ids: pa.Array, *settings
     """The settings are nearly always constants, but may be columns."""
     from shoal.storage.key_models import number_rows
 
-    arrays = [column_types.one_array(pa.chunked_array(each)) for each in (ids, *settings)]
+    arrays = [arrow.one_array(pa.chunked_array(each)) for each in (ids, *settings)]
     numbers, examples = number_rows(arrays[1:])
     order = numbers.argsort(kind="stable")
     parts = [

@@ -17,7 +17,7 @@ from shoal.expressions import duckdb_pool
 from shoal.native.working_arrays import scratch
 from shoal.storage.format.layout import SLOT
 from shoal.storage.format.reader import ValueRange
-from shoal.types import column_types
+from shoal.types import arrow
 from shoal.types.identifiers import fold
 
 
@@ -43,7 +43,7 @@ class Sieve:
         if condition is not None:
             sql = f"SELECT CAST({condition.sql} AS BOOLEAN) FROM input"
             holds = duckdb_pool.query(sql, rows.table([SLOT, *condition.columns]), "--where")[0]
-            self.drop("where", ~column_types.as_mask(column_types.one_array(holds)))
+            self.drop("where", ~arrow.as_mask(arrow.one_array(holds)))
 
 
 class Assignments(NamedTuple):
@@ -67,11 +67,9 @@ def columns_for(
 
 
 def _may_hold(column: Column, bounds: ValueRange, names: Sequence[str]) -> bool:
-    if bounds.low is None or column.type not in (column_types.STRING, *column_types.INTEGERS):
+    if bounds.low is None or not (column.type.is_text or column.type.is_integer):
         return True
-    wanted = (
-        names if column.type == column_types.STRING else [int(name) for name in names if name.lstrip("-").isdecimal()]
-    )
+    wanted = names if column.type.is_text else [int(name) for name in names if name.lstrip("-").isdecimal()]
     return any(bounds.low <= name <= bounds.high for name in wanted)
 
 
@@ -100,7 +98,7 @@ def _times(rows: Rows, plan: Plan, sieve: Sieve) -> Longs:
     if time is None:
         return scratch(len(rows), np.int64, EARLIEST)
     sieve.drop("null_time", rows.nulls(time.column))
-    numbers = rows.numbers(time.column, np.float64 if time.column.type in column_types.FLOATS else np.int64)
+    numbers = rows.numbers(time.column, np.float64 if time.column.type.is_float else np.int64)
     return time.ticks(numbers, plan.timeline.tick_microseconds)
 
 
@@ -149,7 +147,7 @@ def _arrivals(fragment: Fragment, rows: Rows, start: int, end: int) -> _Arrivals
     sieve.drop("repeated", times > earliest.take(slots))
     [kept] = np.nonzero(sieve.kept)
     firsts = rows.take(kept)
-    return _Arrivals(firsts, times[kept], Positions(column_types.one_array(firsts.table([plan.key])[0])), dropped)
+    return _Arrivals(firsts, times[kept], Positions(arrow.one_array(firsts.table([plan.key])[0])), dropped)
 
 
 def _assign(fragment: Fragment, candidates: Rows, tally: Counter[str]) -> Assignments:

@@ -17,7 +17,7 @@ from shoal.expressions import duckdb_pool
 from shoal.storage.cache.columns import Vector, as_table
 from shoal.storage.format.layout import SLOT
 from shoal.storage.scan.tablets import Chunk
-from shoal.types import column_types
+from shoal.types import arrow
 
 WAVE_VALUES = 1 << 24  # how many values are held at once
 _WAVE_ROWS_PER_SLOT = 2
@@ -59,7 +59,7 @@ class Events:
         self.row_count = self.untimed_count = 0
         timeline = fragment.plan.timeline
         time = timeline.event_time
-        may_be_nan = time is not None and time.column.type in column_types.FLOATS  # which statistics leave out
+        may_be_nan = time is not None and time.column.type.is_float  # which statistics leave out
         for chunk in fragment.events:
             low, high, null_count, row_count = chunk.range(time.column if time else SLOT, fragment.cache)
             self.row_count += row_count
@@ -116,9 +116,7 @@ def _completed(wave: list[Batch], columns: list[Column], expressions: list[str])
         computed, start = duckdb_pool.query(f"SELECT {', '.join(expressions)} FROM input", rows, "the metrics"), 0
         for batch in wave:
             own: pa.Table = computed.slice(start, len(batch.slots.array))
-            batch.values.update(
-                zip(expressions, (Vector(column_types.one_array(each)) for each in own.columns), strict=True)
-            )
+            batch.values.update(zip(expressions, (Vector(arrow.one_array(each)) for each in own.columns), strict=True))
             start += len(own)
     for batch in wave:
         for name, vector in batch.values.items():

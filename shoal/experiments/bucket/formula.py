@@ -12,7 +12,7 @@ from shoal.editlog.errors import InputError
 from shoal.expressions import duckdb_pool
 from shoal.expressions.checked import to_duckdb
 from shoal.native.working_arrays import scratch
-from shoal.types import column_types
+from shoal.types import arrow
 
 Floats = NDArray[np.float64]
 Totals: TypeAlias = "Floats | pa.Array"  # a value for each user; Arrow where DuckDB computed other than numbers
@@ -34,7 +34,7 @@ def not_finite(what: str) -> InputError:
 
 
 def as_floats(values: pa.Array, what: str) -> Floats:
-    if not column_types.is_number(column_types.type_name(values.type)) and values.null_count < len(values):
+    if not arrow.is_number(values.type) and values.null_count < len(values):
         raise InputError(f"The value of {what} is of type {values.type}, not a number. Compare it with something.")
     if values.null_count == len(values):
         return np.full(len(values), np.nan)
@@ -71,7 +71,7 @@ def evaluate(formula: exp.Expr, totals: Sequence[Totals], what: str) -> Floats:
         return np.full(len(totals[0]), values) if values.ndim == 0 else values
     columns = {f"a{index}": pa.array(each, from_pandas=True) for index, each in enumerate(totals)}
     result = duckdb_pool.query(f"SELECT {to_duckdb(formula)} FROM input", pa.table(columns), what)
-    return as_floats(column_types.one_array(result[0]), what)
+    return as_floats(arrow.one_array(result[0]), what)
 
 
 def _evaluate(node: exp.Expr, totals: Sequence[Floats]) -> Any:

@@ -17,7 +17,7 @@ from shoal.native.working_arrays import scratch
 from shoal.storage.cache.columns import Label, Vector, as_table
 from shoal.storage.format.layout import SLOT
 from shoal.storage.format.writer import ROW_GROUP_ROWS
-from shoal.types import column_types
+from shoal.types import arrow
 
 MAX_LABEL_COUNT = 10_000
 _FEW_LABELS = 256  # up to here, carrying unused ones along is cheaper than finding them
@@ -43,7 +43,7 @@ def _indexes(vector: Vector) -> NDArray[Any]:
     """Into the vector's labels. A NULL's index is one past them."""
     encoded = vector.encoded
     indexes = encoded.indices.fill_null(len(encoded.dictionary)) if vector.null_count else encoded.indices
-    return column_types.raw_values(indexes, f"i{indexes.type.byte_width}")
+    return arrow.raw_values(indexes, f"i{indexes.type.byte_width}")
 
 
 def every_row(columns: dict[Column, Vector]) -> Share:

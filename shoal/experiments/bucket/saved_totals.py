@@ -18,7 +18,7 @@ from shoal.experiments.kernels.events import Floats, Longs
 from shoal.experiments.spec.options import LATEST
 from shoal.storage.cache.columns import narrowest
 from shoal.storage.cache.disk_cache import read_entry
-from shoal.types import column_types
+from shoal.types import arrow
 
 
 class _Saved(NamedTuple):
@@ -62,7 +62,7 @@ def _load(events: Events, name: str) -> _Saved | None:
     assert events.fragment.cache is not None
     if (entry := read_entry(f"{events.fragment.cache.root}/{name}")) is None:
         return None
-    parts, *others = (column_types.one_array(column).values for column in entry.columns)
+    parts, *others = (arrow.one_array(column).values for column in entry.columns)
     ends, slots, starts, targets, slot_rows, *totals = (each.to_numpy() for each in others)
     spans = Spans(
         slots.astype(np.int32),

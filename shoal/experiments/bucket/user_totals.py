@@ -20,7 +20,7 @@ from shoal.expressions import duckdb_pool
 from shoal.native.counting_sort import counting_sort
 from shoal.native.working_arrays import scratch
 from shoal.storage.cache.columns import as_table
-from shoal.types import column_types
+from shoal.types import arrow
 
 _MAX_PAIR_COUNT = 1 << 18
 _TARGET = "__target"
@@ -127,10 +127,10 @@ class Totaller:
         sql = f"SELECT {_TARGET}, {', '.join(str(each.sql) for each in self._others)} FROM input GROUP BY 1"
         grouped = duckdb_pool.query(sql, pa.concat_tables(self._matched or [nothing]), "the metrics")
         positions = np.full(len(self.spans), -1)
-        positions[column_types.integer_values(column_types.one_array(grouped[0]))] = np.arange(len(grouped))
+        positions[arrow.integer_values(arrow.one_array(grouped[0]))] = np.arange(len(grouped))
         for aggregate, column in zip(self._others, grouped.columns[1:], strict=True):
-            values = column_types.one_array(column).take(pa.array(positions, mask=positions < 0))
-            if column_types.is_number(column_types.type_name(values.type)):
+            values = arrow.one_array(column).take(pa.array(positions, mask=positions < 0))
+            if arrow.is_number(values.type):
                 floats = as_floats(values, str(aggregate.sql))
                 yield np.nan_to_num(floats) if aggregate.is_zero_if_empty else floats
             else:

@@ -14,6 +14,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from shoal.catalog.column_type import ColumnType
 from shoal.catalog.relation import Rows
 from shoal.catalog.snapshot import Snapshot
 from shoal.catalog.values import Table
@@ -32,7 +33,7 @@ from shoal.recovery.progress import Progress
 from shoal.scheduling.job import Job
 from shoal.storage.format.layout import has_slots
 from shoal.storage.scan.tablets import Chunk, plan_chunks
-from shoal.types import column_types
+from shoal.types import arrow, dtypes
 
 _MADE_KEY = "__unit"  # where no one column is the user id: the number of the row, or the parts of the unit joined
 _SCRATCH_PREFIX = "shoal-scratch-"
@@ -61,7 +62,7 @@ class _Projection(Input):
 
     @cached_property
     def schema(self) -> pa.Schema:
-        fields = [(target.name, column_types.arrow_type(target.type)) for target in self._targets]
+        fields = [(target.name, arrow.data_type(target.type)) for target in self._targets]
         if len(self._side.unit) != 1:
             fields.append((_MADE_KEY, pa.string() if self._side.unit else pa.int64()))
         return pa.schema(fields)
@@ -78,7 +79,7 @@ class _Projection(Input):
 
 def _joined(parts: list[pa.Array]) -> pa.Array:
     """Bars within a part are escaped, so that different parts never give one key. It is NULL if any part is."""
-    escaped = (pc.replace_substring_regex(column_types.as_text(part), r"([|\\])", r"\\\1") for part in parts)
+    escaped = (pc.replace_substring_regex(arrow.as_text(part), r"([|\\])", r"\\\1") for part in parts)
     return pc.binary_join_element_wise(*escaped, "|")
 
 
@@ -87,25 +88,21 @@ def _targets(roles: Roles) -> list[list[Target]]:
     keys = [
         each.checked_type(side.unit[0], Want.KEY) for side in roles.sides if len(side.unit) == 1 for each in side.inputs
     ]
-    key_type = (
-        column_types.BIGINT
-        if all(each is None or each in column_types.INTEGERS for each in keys)
-        else column_types.STRING
-    )
+    key_type = dtypes.BIGINT if all(each is None or each.is_integer for each in keys) else dtypes.STRING
     by_side = []
     for side in roles.sides:
         settled = settle_types(side.inputs, list(side.wants), side.wants)
         settled |= {
             column: want
             for column, want in side.wants.items()
-            if isinstance(want, str) and (side.inputs[0].is_text or side.inputs[0].is_untyped(column))
+            if isinstance(want, ColumnType) and (side.inputs[0].is_text or side.inputs[0].is_untyped(column))
         }
         by_side.append(
             [
                 Target(column, key_type, is_key=True, remedy="Export the ids as integers or as text.")
                 if [column] == side.unit
-                else Target(column, type_name, is_strict=True)
-                for column, type_name in settled.items()
+                else Target(column, dtype, is_strict=True)
+                for column, dtype in settled.items()
             ]
         )
     return by_side
@@ -122,7 +119,7 @@ def _obstacle(roles: Roles, targets: list[list[Target]]) -> str | None:
             names = " and ".join(each.name for each in tables)
             options = f"--bucket-by {side.unit[0]} --colocate-with users"
             return f"{names} {'are' if len(tables) > 1 else 'is'} not colocated on the user id. Load with {options}"
-        stored = {column.name: column.type for column in table.schema.columns}
+        stored = {column.name: column.type.stored for column in table.schema.columns}
         for target in wanted:
             if not target.is_key and stored[target.name] != target.type:
                 return f"{table.name} holds {target.name} as text. Load it with --type {target.name}={target.type}"

@@ -5,6 +5,7 @@ from collections.abc import Callable, Container
 import pyarrow as pa
 from sqlglot import exp
 
+from shoal.catalog.column_type import ColumnType
 from shoal.editlog.errors import InputError
 from shoal.experiments.assignment.experiment_file import Experiment
 from shoal.experiments.inputs import name_hints, tracker_exports
@@ -17,7 +18,7 @@ from shoal.expressions.checked import column_names, parse_expression
 from shoal.ingest.inference.text_formats import Want
 from shoal.ingest.sources.arrow import FrameInput, TableInput
 from shoal.ingest.sources.base import Input
-from shoal.types import column_types
+from shoal.types import dtypes
 from shoal.types.identifiers import find_column, fold, match_column, require_column
 
 
@@ -40,7 +41,7 @@ def find_roles(
     for name, text in options.types.items():
         holders = [side for side in roles.sides if match_column(name, side.columns)] or [assigned]
         for side in holders:
-            side.wants[side.need(name)] = column_types.parse_type(text)
+            side.wants[side.need(name)] = dtypes.from_option(text)
     roles.metric_texts = options.metrics or {}
     roles.metrics = parse_metrics(roles.metric_texts, roles.events.columns, roles.events.name)
     if options.where is not None:
@@ -187,14 +188,14 @@ def _find_labels(roles: Roles, options: ABOptions) -> None:
     assigned = roles.assignments
     in_expressions = set(assigned.wants)
 
-    def label(side: Side, name: str, want: Want | str) -> str:
+    def label(side: Side, name: str, want: Want | ColumnType) -> str:
         is_computed_on = match_column(name, list(side.wants if side is not assigned else in_expressions))
         return side.need(name, Want.ANY if is_computed_on else want)
 
     def as_written(name: str) -> str:
         first = assigned.inputs[0]
         is_untyped = first.is_text or first.is_untyped(match_column(name, first.columns) or "")
-        return label(assigned, name, column_types.STRING if is_untyped else Want.LABEL)
+        return label(assigned, name, dtypes.STRING if is_untyped else Want.LABEL)
 
     if not roles.design:
         groups = [options.group] if options.group else _named_like(assigned, name_hints.is_group)
@@ -242,7 +243,7 @@ def _figure_columns(roles: Roles) -> list[str]:
         for column in events.columns
         if column not in taken
         and not (name_hints.is_code(column) or name_hints.is_of_calendar(column))
-        and any(map(column_types.is_number, events.likely_types(column)))
+        and any(each.is_number for each in events.likely_types(column))
     ]
     times = numbered_columns(events, numeric)
     return [column for column in numeric if column not in times]

@@ -20,7 +20,7 @@ from shoal.ingest.inference import text_formats
 from shoal.ingest.inference.text_formats import Want
 from shoal.ingest.sources.arrow import TableInput
 from shoal.ingest.sources.base import Target, settle_types
-from shoal.types import column_types
+from shoal.types import arrow, dtypes
 
 Mask = NDArray[np.bool_]
 Hashes = NDArray[np.uint64]
@@ -96,7 +96,7 @@ def _clusters(side: Side, group: str) -> Iterator[str]:
     columns = [
         column
         for column in side.columns
-        if column not in side.wants and (name_hints.is_code(column) or column_types.STRING in side.likely_types(column))
+        if column not in side.wants and (name_hints.is_code(column) or dtypes.STRING in side.likely_types(column))
     ]
     if not columns or not (batches := list(islice(text_rows(side, [group, *columns]), _SAMPLE_BATCH_COUNT))):
         return
@@ -134,7 +134,7 @@ def _require_like_totals(roles: Roles, numeric: list[str]) -> None:
     ]
     if heads is None or not sums:
         return
-    targets = [Target(str(roles.group), column_types.STRING), Target(heads, column_types.DOUBLE)]
+    targets = [Target(str(roles.group), dtypes.STRING), Target(heads, dtypes.DOUBLE)]
     rows = pa.Table.from_batches([batch for source in side.inputs for batch in source.read(targets)]).drop_null()
     means = rows.group_by(targets[0].name).aggregate([(heads, "mean")])[-1].to_numpy()
     if len(means) and means.max() > _UNEVEN_TOTALS * means.min():
@@ -229,9 +229,7 @@ def _blank_rows(side: Side, figures: list[str]) -> Mask | None:
     for columns in filter(None, (figures[:1], figures[1:])):
         parts = [np.zeros(0, np.bool_)]
         for rows in text_rows(side, columns):
-            nulls = [
-                column_types.as_mask(text_formats.tidy(column_types.one_array(each)).is_null()) for each in rows.columns
-            ]
+            nulls = [arrow.as_mask(text_formats.tidy(arrow.one_array(each)).is_null()) for each in rows.columns]
             parts.append(np.logical_and.reduce(nulls))
         is_blank = np.concatenate(parts) if is_blank is None else is_blank & np.concatenate(parts)
         if not is_blank.any():
@@ -243,7 +241,7 @@ def _writes_zeros(side: Side, figures: list[str]) -> bool:
     """Then a blank is not how this file says 0."""
     for rows in text_rows(side, figures):
         zeros = [
-            column_types.as_mask(pc.match_substring_regex(column_types.one_array(each), r"^\s*0([.,]0*)?\s*$"))
+            arrow.as_mask(pc.match_substring_regex(arrow.one_array(each), r"^\s*0([.,]0*)?\s*$"))
             for each in rows.columns
         ]
         if np.logical_or.reduce(zeros).any():

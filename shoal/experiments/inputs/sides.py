@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 from sqlglot import exp
 
+from shoal.catalog.column_type import ColumnType
 from shoal.experiments.assignment.experiment_file import Experiment
 from shoal.experiments.spec.metrics import numeric_columns
 from shoal.expressions.checked import column_names
@@ -22,7 +23,7 @@ class Side:
 
     inputs: list[Input]
     unit: list[str] = field(default_factory=list)  # the columns that together say who; none if each row is a user
-    wants: dict[str, Want | str] = field(default_factory=dict)
+    wants: dict[str, Want | ColumnType] = field(default_factory=dict)
     kept: NDArray[np.bool_] | None = None  # by row of all the inputs, if some are not to be read
     screened_out: Counter[str] = field(default_factory=Counter)  # those rows, by reason
 
@@ -34,7 +35,7 @@ class Side:
     def columns(self) -> list[str]:
         return all_columns(self.inputs)
 
-    def need(self, name: str, want: Want | str = Want.ANY) -> str:
+    def need(self, name: str, want: Want | ColumnType = Want.ANY) -> str:
         """The first purpose given for a column is the one that decides its type."""
         column = require_column(name, self.columns, self.name, loosely=True)
         for each in self.inputs:
@@ -49,7 +50,7 @@ class Side:
         for column in column_names(tree):
             self.need(column, Want.NUMBER if column in numeric else Want.ANY)
 
-    def likely_types(self, column: str) -> set[str]:
+    def likely_types(self, column: str) -> set[ColumnType]:
         return {found for each in self.inputs if (found := each.likely_type(column))}
 
     def has_rows(self) -> bool:

@@ -17,7 +17,7 @@ from shoal.experiments.spec.options import EARLIEST, LATEST, NO_COLUMN, ABOption
 from shoal.ingest.inference import text_formats
 from shoal.ingest.inference.epoch_units import scale_for
 from shoal.ingest.inference.text_formats import Want
-from shoal.types import column_types
+from shoal.types import dtypes
 from shoal.types.identifiers import find_column, fold
 
 _SAMPLE_ROWS = 1000
@@ -37,7 +37,7 @@ def _sample(side: Side, columns: list[str]) -> dict[str, pa.Array]:
 
 
 def _dated_columns(side: Side, free: list[str]) -> list[str]:
-    found = [column for column in free if side.likely_types(column) & set(column_types.TIMES)]
+    found = [column for column in free if any(each.is_time for each in side.likely_types(column))]
     if found or side.inputs[0].is_text:
         return found
     # A frame that was read from CSV often has its dates as text.
@@ -72,11 +72,7 @@ def _without_own_dates(side: Side, columns: list[str]) -> list[str]:
         return columns
     for time, day in (columns, columns[::-1]):
         is_cut = pc.all(pc.equal(pc.utf8_slice_codeunits(sample[time], 0, 10), sample[day]), skip_nulls=False).as_py()
-        if (
-            is_cut
-            and side.likely_types(time) == {column_types.DATETIME}
-            and name_hints.time_kind(day) is TimeKind.NEUTRAL
-        ):
+        if is_cut and side.likely_types(time) == {dtypes.DATETIME} and name_hints.time_kind(day) is TimeKind.NEUTRAL:
             return [time]
     return columns
 
@@ -149,7 +145,7 @@ def _take(roles: Roles, side: Side, guess: str | None, part: str) -> str | None:
     if guess is None:
         return None
     roles.guesses.append(f"{part}: {guess}")
-    if not side.likely_types(guess) & set(column_types.TIMES):
+    if not any(each.is_time for each in side.likely_types(guess)):
         for each in side.inputs:
             each.survey({guess: Want.TIME})
         side.wants[guess] = Want.TIME

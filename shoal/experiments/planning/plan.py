@@ -24,7 +24,6 @@ from shoal.storage.cache.disk_cache import Cache
 from shoal.storage.dictionary.slots import bucket_lengths
 from shoal.storage.key_models import DUPLICATE
 from shoal.storage.scan.tablets import Chunk, cache_folders, plan_chunks
-from shoal.types import column_types
 
 
 class Condition(NamedTuple):
@@ -94,7 +93,7 @@ def _with_covariate(metric: Metric, covariates: dict[str, tuple[Attribute, ...]]
             )
         return metric
     covariate = covariates.get(metric.name, covariates.get(EVERY_METRIC, ()))
-    if wrong := [each.column.name for each in covariate if not column_types.is_number(each.column.type)]:
+    if wrong := [each.column.name for each in covariate if not each.column.type.is_number]:
         raise InputError(f"The covariate {wrong[0]} does not hold numbers. Name a column that does.")
     return metric._replace(covariate=covariate, looks_back=not covariate and timeline.lookback is not None)
 
@@ -153,7 +152,7 @@ def _event_partitions(tables: Colocated, timeline: Timeline) -> Rows | None:
     time, table = timeline.event_time, tables.events
     if table.schema.model != DUPLICATE:  # how many rows a partition has is known only once they are merged
         return None
-    if time is None or time.column.id != table.schema.partition_by or time.column.type not in column_types.TIMES:
+    if time is None or time.column.id != table.schema.partition_by or not time.column.type.is_time:
         return None
     if (timeline.events_from, timeline.events_until) == (EARLIEST, LATEST):
         return None

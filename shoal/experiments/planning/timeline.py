@@ -22,8 +22,8 @@ from shoal.experiments.spec.options import EARLIEST, LATEST, ABOptions
 from shoal.ingest.inference.epoch_units import DAY_NUMBERS, DAYS, MICROSECONDS, Scale, scale_for
 from shoal.storage.cache.columns import Vector
 from shoal.storage.scan.tablets import Chunk, read_rows
-from shoal.types import column_types
-from shoal.types.column_types import DAY_MICROSECONDS
+from shoal.types import arrow, dtypes
+from shoal.types.dtypes import DAY_MICROSECONDS
 
 MAX_DAY_COUNT = 366
 _HOUR_MICROSECONDS = DAY_MICROSECONDS // 24
@@ -39,7 +39,7 @@ class TimeColumn(NamedTuple):
 
     @property
     def has_only_dates(self) -> bool:
-        is_in_days = self.scale.microseconds == DAY_MICROSECONDS and self.column.type not in column_types.FLOATS
+        is_in_days = self.scale.microseconds == DAY_MICROSECONDS and not self.column.type.is_float
         return is_in_days or self.is_always_midnight
 
     def ticks(self, values: NDArray[np.generic], tick_microseconds: int) -> Longs:
@@ -164,13 +164,13 @@ def _is_always_midnight(tables: Colocated, table: Table, column: Column) -> bool
         if first % DAY_MICROSECONDS or last % DAY_MICROSECONDS:
             return False
         for rows in read_rows([chunk], [column]) if first != last else ():
-            if (column_types.integer_values(column_types.one_array(rows[0].drop_null())) % DAY_MICROSECONDS).any():
+            if (arrow.integer_values(arrow.one_array(rows[0].drop_null())) % DAY_MICROSECONDS).any():
                 return False
     return True
 
 
 def _with_midnights(tables: Colocated, table: Table, time: TimeColumn, guesses: list[str]) -> TimeColumn:
-    if time.column.type != column_types.DATETIME or not _is_always_midnight(tables, table, time.column):
+    if time.column.type.stored != dtypes.DATETIME or not _is_always_midnight(tables, table, time.column):
         return time
     guesses.append(f"{time.column.name}: dates only, as every time is midnight")
     return time._replace(zone=None, is_always_midnight=True)
@@ -182,9 +182,9 @@ def time_column(
     if name is None:
         return None
     column = next(column for column in table.schema.columns if column.name == name)
-    if column.type in column_types.TIMES:
-        return TimeColumn(column, DAYS) if column.type == column_types.DATE else TimeColumn(column, MICROSECONDS, zone)
-    if column.type in (*column_types.INTEGERS, *column_types.FLOATS):
+    if column.type.is_time:
+        return TimeColumn(column, DAYS) if column.type == dtypes.DATE else TimeColumn(column, MICROSECONDS, zone)
+    if column.type.is_integer or column.type.is_float:
         if (largest := _extreme(tables, table, column)) is None:
             return TimeColumn(column, DAYS)
         if scale := scale_for(largest):

@@ -21,7 +21,7 @@ from shoal.ingest.sources.base import ReadOptions
 from shoal.recovery.home import Home
 from shoal.storage.key_models import DUPLICATE
 from shoal.storage.scan.rowsets import empty_rows, plan_scan, scan
-from shoal.types import column_types
+from shoal.types import arrow, dtypes
 
 _RETRY_COUNT = 20
 _FIRST_COLUMN_COUNT = 30  # in the first release. Later columns are added at the end.
@@ -46,7 +46,8 @@ def _add_newer_columns(home: Home, name: str) -> None:
         schema = table.schema
         first_id = max(schema.last_column_id, *(column.id for column in schema.columns)) + 1
         added = [
-            Column(at, each.name, str(column_types.type_name(each.type))) for at, each in enumerate(missing, first_id)
+            Column(at, each.name, arrow.column_type(each.type) or dtypes.STRING)
+            for at, each in enumerate(missing, first_id)
         ]
         draft.alter(table, schema._replace(columns=(*schema.columns, *added), last_column_id=added[-1].id))
         draft.commit()

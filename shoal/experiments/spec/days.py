@@ -8,8 +8,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from shoal.experiments.kernels.events import Longs
-from shoal.types import column_types, time_zones
-from shoal.types.column_types import DAY_MICROSECONDS
+from shoal.types import arrow, time_zones
+from shoal.types.dtypes import DAY_MICROSECONDS
 
 _EPOCH = datetime(1970, 1, 1)
 _FIRST_DAY, _LAST_DAY = -719_160, 2_932_894  # just inside the years 1 to 9999, for which zones have rules
@@ -22,7 +22,7 @@ def local_days(times: Longs, zone: str | None) -> Longs:
     if not isinstance(found, ZoneInfo):
         return (times + time_zones.offset_seconds(zone, 0) * 1_000_000) // DAY_MICROSECONDS
     within = np.clip(times, _FIRST_DAY * DAY_MICROSECONDS, _LAST_DAY * DAY_MICROSECONDS)
-    offsets = column_types.integer_values(pc.local_timestamp(pa.array(within, pa.timestamp("us", found.key)))) - within
+    offsets = arrow.integer_values(pc.local_timestamp(pa.array(within, pa.timestamp("us", found.key)))) - within
     return (times + offsets) // DAY_MICROSECONDS
 
 

@@ -7,13 +7,14 @@ from typing import NamedTuple
 import pyarrow as pa
 from sqlglot import exp
 
+from shoal.catalog.column_type import ColumnType
 from shoal.catalog.schema import Column
 from shoal.editlog.errors import InputError
 from shoal.expressions import duckdb_pool
 from shoal.expressions.checked import column_names, parse_expression, to_duckdb
 from shoal.storage.cache.columns import as_table
 from shoal.storage.format.layout import SLOT
-from shoal.types import column_types
+from shoal.types import arrow, dtypes
 
 MAX_METRIC_COUNT = 2000
 _COMPARISONS = (exp.EQ, exp.NEQ, exp.GT, exp.GTE, exp.LT, exp.LTE)
@@ -131,7 +132,7 @@ class _Planner:
         if is_plain and (is_count or isinstance(call, exp.Sum | exp.Avg | exp.Min | exp.Max)):
             if condition is not None:
                 value = exp.case().when(condition, value or exp.Literal.number(1))
-            is_number = value is None or column_types.is_number(self._type_of(value))
+            is_number = value is None or self._type_of(value).is_number
             if is_count:
                 return self._add(Kind.COUNT, value)
             if is_number and isinstance(call, exp.Avg):
@@ -158,11 +159,9 @@ class _Planner:
         no_events = as_table([], [SLOT, *self._inputs(tree)])
         return duckdb_pool.query(f"SELECT {to_duckdb(tree)} FROM input", no_events, self._what).schema.types[0]
 
-    def _type_of(self, value: exp.Expr) -> str | None:
+    def _type_of(self, value: exp.Expr) -> ColumnType:
         return (
-            self._columns[value.name].type
-            if isinstance(value, exp.Column)
-            else column_types.type_name(self._try(value))
+            self._columns[value.name].type if isinstance(value, exp.Column) else arrow.expression_type(self._try(value))
         )
 
     def _add(self, kind: Kind, value: exp.Expr | None) -> exp.Expr:
@@ -184,7 +183,7 @@ def _with_numeric_truth(tree: exp.Expr, columns: Mapping[str, Column]) -> exp.Ex
     for operation in list(tree.find_all(exp.Add, exp.Sub, exp.Mul, exp.Div)):
         for operand in (operation.left, operation.right):
             inner = operand.unnest()
-            is_flag = isinstance(inner, exp.Column) and columns[inner.name].type == column_types.BOOLEAN
+            is_flag = isinstance(inner, exp.Column) and columns[inner.name].type == dtypes.BOOLEAN
             if is_flag or isinstance(inner, exp.Predicate | exp.Connector | exp.Not):
                 cast = exp.Cast(to=exp.DataType.build("BIGINT"))
                 operand.replace(cast)

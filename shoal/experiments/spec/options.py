@@ -14,8 +14,8 @@ from shoal.editlog.errors import InputError
 from shoal.experiments.phrases import ACCEPTABLE_CHECKS
 from shoal.ingest.inference import text_formats
 from shoal.ingest.sources.open import Source
-from shoal.types import time_zones
-from shoal.types.column_types import integer_values
+from shoal.types import dtypes, time_zones
+from shoal.types.arrow import integer_values
 
 NO_COLUMN = "none"  # in place of a column: do not use one, or look for one
 EARLIEST, LATEST = -(2**61), 2**61  # times far enough from the integers' ends that a window can be added
@@ -209,7 +209,7 @@ def parse_day(option: str, value: str | date, date_order: str | None) -> int:
     """In days since 1970."""
     text = pa.array([str(value.date() if isinstance(value, datetime) else value).strip()])
     allowed = [each for each in text_formats.TIMES if date_order is None or each.convention in (None, date_order)]
-    readings = [each.try_parse(text) for each in allowed if each.type == "DATE"]
+    readings = [each.try_parse(text) for each in allowed if each.type == dtypes.DATE]
     days = {int(integer_values(each)[0]) for each in readings if each is not None}
     if len(days) != 1:
         problem = "could have the day or the month first" if days else "is not a date"

@@ -13,7 +13,7 @@ import pyarrow.compute as pc
 from pyroaring import BitMap64
 
 from shoal.editlog.errors import InputError
-from shoal.types import column_types
+from shoal.types import arrow
 from shoal.types.bitmap import arrays, doris_format, murmur
 from shoal.types.bitmap.arrays import Offsets, as_roaring
 
@@ -23,7 +23,7 @@ def _runs(lists: pa.Array) -> tuple[pa.Array, Offsets]:
     members, lengths = lists.flatten(), pc.list_value_length(lists).fill_null(0)
     offsets = np.append(0, lengths.to_numpy().cumsum(dtype=np.int64))
     if members.null_count:
-        offsets = np.append(0, column_types.as_mask(members.is_valid()).cumsum())[offsets]
+        offsets = np.append(0, arrow.as_mask(members.is_valid()).cumsum())[offsets]
     return members.drop_null(), offsets
 
 
@@ -33,11 +33,11 @@ def _of_lists(lists: pa.Array) -> pa.Array:
 
 
 def _of_each(ids: pa.Array) -> pa.Array:
-    return arrays.from_ids(ids.drop_null().to_numpy(), np.append(0, column_types.as_mask(ids.is_valid()).cumsum()))
+    return arrays.from_ids(ids.drop_null().to_numpy(), np.append(0, arrow.as_mask(ids.is_valid()).cumsum()))
 
 
 def _hashed(kernel: Any, texts: pa.Array) -> pa.Array:
-    return pa.array(kernel(*column_types.text_buffers(texts)), mask=column_types.as_mask(texts.is_null()))
+    return pa.array(kernel(*arrow.text_buffers(texts)), mask=arrow.as_mask(texts.is_null()))
 
 
 def _each(compute: Callable[..., Any], *sets: pa.Array) -> list[Any]:
@@ -90,7 +90,7 @@ def _contains(sets: pa.Array, ids: pa.Array) -> pa.Array:
         rows = np.flatnonzero(codes == code)
         common = as_roaring(content) & BitMap64(wanted[rows].tolist())
         found[rows] = np.isin(wanted[rows], np.array(common.to_array(), np.uint64))
-    return pa.array(found, mask=(codes < 0) | column_types.as_mask(ids.is_null()))
+    return pa.array(found, mask=(codes < 0) | arrow.as_mask(ids.is_null()))
 
 
 def _pairwise(combine: Callable[[Any, Any], Any]) -> Callable[..., pa.Array]:
@@ -129,7 +129,7 @@ def _taking_arrays(compute: Callable[..., Any], count: int) -> Callable[..., Any
     """DuckDB counts a function's parameters."""
 
     def call(*given: Any) -> Any:
-        return compute(*(column_types.one_array(pa.chunked_array(each)) for each in given))
+        return compute(*(arrow.one_array(pa.chunked_array(each)) for each in given))
 
     return (lambda only: call(only)) if count == 1 else lambda first, second: call(first, second)
 

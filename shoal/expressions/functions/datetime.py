@@ -19,7 +19,7 @@ from shoal.expressions.operators import (
     to_time,
     to_timestamp,
 )
-from shoal.types import kinds, time_zones
+from shoal.types import dtypes, time_zones
 
 _SAME_SPECIFIERS = "abdfHIjmpSUwYy%"  # in MySQL's formats and in strftime's
 _SPECIFIERS = {"c": "%-m", "e": "%-d", "h": "%I", "i": "%M", "k": "%-H", "l": "%-I", "M": "%B", "s": "%S", "v": "%V"}
@@ -40,15 +40,15 @@ def _format(value: Typed) -> Typed:
         return _SPECIFIERS.get(match[1], match[1])
 
     text = constant_text(value, "A date's format")
-    return Typed(exp.Literal.string(re.sub("%(.)", translate, _JAVA_FORMATS.get(text, text))), kinds.TEXT)
+    return Typed(exp.Literal.string(re.sub("%(.)", translate, _JAVA_FORMATS.get(text, text))), dtypes.STRING)
 
 
 def _parsed(text: Typed, form: Typed) -> Typed:
     """As in MySQL, a date may be followed by a time that the format does not ask for."""
     form = _format(form)
     if re.search("%-?[HIMSf]", form.node.name):
-        return applied("try_strptime({0}, [{1}, {1} || '.%f'])", kinds.DATETIME, to_text(text), form)
-    return applied("CAST(try_strptime({0}, [{1}, {1} || ' %H:%M:%S']) AS DATE)", kinds.DATE, to_text(text), form)
+        return applied("try_strptime({0}, [{1}, {1} || '.%f'])", dtypes.DATETIME, to_text(text), form)
+    return applied("CAST(try_strptime({0}, [{1}, {1} || ' %H:%M:%S']) AS DATE)", dtypes.DATE, to_text(text), form)
 
 
 def _week(moment: Typed, mode: int, *, has_year: bool) -> Typed:
@@ -60,7 +60,7 @@ def _week(moment: Typed, mode: int, *, has_year: bool) -> Typed:
         sql = f"(dayofyear({deciding}) + 6) // 7" + f" + 100 * year({deciding})" * has_year
     else:
         sql = f"({deciding} - make_date(year({{0}}), 1, 1) + 7) // 7"
-    return applied(sql, kinds.INTEGER, to_time(moment))
+    return applied(sql, dtypes.BIGINT, to_time(moment))
 
 
 def _truncated(first: Typed, second: Typed) -> Typed:
@@ -68,7 +68,7 @@ def _truncated(first: Typed, second: Typed) -> Typed:
     if (name := constant_text(unit, "The unit of date_trunc").lower()) not in UNITS:
         raise InputError(f"The unit of date_trunc is one of {', '.join(UNITS)}.")
     moment = to_time(moment)
-    duck_type = "DATE" if moment.kind == kinds.DATE else "TIMESTAMP"
+    duck_type = "DATE" if moment.kind == dtypes.DATE else "TIMESTAMP"
     return applied(f"CAST(date_trunc('{name}', {{0}}) AS {duck_type})", moment.kind, moment)
 
 
@@ -83,29 +83,29 @@ def time_functions(zone: str, now: datetime) -> dict[str, Callable[..., Typed]]:
 
     def seconds(moment: Typed | None = None, form: Typed | None = None) -> Typed:
         given = current() if moment is None else _parsed(moment, form) if form else moment
-        in_utc = applied(to_utc, kinds.DATETIME, to_timestamp(given))
-        return applied("CASE WHEN year({0}) < 1970 THEN 0 ELSE epoch_us({0}) // 1000000 END", kinds.INTEGER, in_utc)
+        in_utc = applied(to_utc, dtypes.DATETIME, to_timestamp(given))
+        return applied("CASE WHEN year({0}) < 1970 THEN 0 ELSE epoch_us({0}) // 1000000 END", dtypes.BIGINT, in_utc)
 
     def from_seconds(count: Typed, form: Typed | None = None) -> Typed:
         sql = "CASE WHEN {0} BETWEEN 0 AND 253402300799 THEN make_timestamp({0} * 1000000) END"
-        moment = applied(to_local, kinds.DATETIME, applied(sql, kinds.DATETIME, to_integer(count)))
+        moment = applied(to_local, dtypes.DATETIME, applied(sql, dtypes.DATETIME, to_integer(count)))
         return formatted(moment, form) if form else to_text(moment)
 
     def formatted(moment: Typed, form: Typed) -> Typed:
-        return applied("strftime({0}, {1})", kinds.TEXT, to_timestamp(moment), _format(form))
+        return applied("strftime({0}, {1})", dtypes.STRING, to_timestamp(moment), _format(form))
 
     def converted(moment: Typed, source: Typed, target: Typed) -> Typed:
         back, forth = (time_zones.conversions(constant_text(each, "A time zone")) for each in (source, target))
-        return applied(forth[0], kinds.DATETIME, applied(back[1], kinds.DATETIME, to_timestamp(moment)))
+        return applied(forth[0], dtypes.DATETIME, applied(back[1], dtypes.DATETIME, to_timestamp(moment)))
 
     def shift(sign: str, unit: str) -> Callable[..., Typed]:
         return lambda moment, step: shifted(
-            moment, sign, step if step.kind in (kinds.DAYS, kinds.MOMENTS) else interval(step, unit)
+            moment, sign, step if step.kind in (dtypes.DAY_INTERVAL, dtypes.TIME_INTERVAL) else interval(step, unit)
         )
 
     def difference(unit: str) -> Callable[..., Typed]:
         return lambda a, b: applied(
-            f"date_sub('{unit}', {{1}}, {{0}})", kinds.INTEGER, to_timestamp(a), to_timestamp(b)
+            f"date_sub('{unit}', {{1}}, {{0}})", dtypes.BIGINT, to_timestamp(a), to_timestamp(b)
         )
 
     def week(has_year: bool) -> Callable[..., Typed]:

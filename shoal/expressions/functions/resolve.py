@@ -9,6 +9,7 @@ from importlib.metadata import version
 
 from sqlglot import exp
 
+from shoal.catalog.column_type import ColumnType
 from shoal.editlog.errors import InputError
 from shoal.expressions import duckdb_pool, operators
 from shoal.expressions.dialect import template
@@ -17,9 +18,17 @@ from shoal.expressions.functions.bitmap import Dress
 from shoal.expressions.functions.datetime import constant_text, time_functions
 from shoal.expressions.functions.registry import Signature
 from shoal.expressions.operators import Typed, applied, unified
-from shoal.types import kinds
-from shoal.types.kinds import Kind
+from shoal.types import dtypes
 
+_RESULTS = {
+    "boolean": dtypes.BOOLEAN,
+    "integer": dtypes.BIGINT,
+    "float": dtypes.DOUBLE,
+    "text": dtypes.STRING,
+    "date": dtypes.DATE,
+    "datetime": dtypes.DATETIME,
+    "other": dtypes.UNKNOWN,
+}
 _CONVERSIONS: dict[str, Callable[[Typed], Typed]] = {
     "t": operators.to_text,
     "n": operators.to_number,
@@ -31,7 +40,7 @@ _CONVERSIONS: dict[str, Callable[[Typed], Typed]] = {
 }
 
 
-def _matched(name: str, signatures: Sequence[Signature], given: Sequence[Typed]) -> tuple[str, list[Typed], Kind]:
+def _matched(name: str, signatures: Sequence[Signature], given: Sequence[Typed]) -> tuple[str, list[Typed], ColumnType]:
     for signature in signatures:
         if (letters := signature.letters_for(len(given))) is not None:
             alike, common = unified([each for each, letter in zip(given, letters, strict=True) if letter == "u"])
@@ -39,9 +48,9 @@ def _matched(name: str, signatures: Sequence[Signature], given: Sequence[Typed])
                 alike.pop(0) if letter == "u" else _CONVERSIONS.get(letter, lambda same: same)(each)
                 for each, letter in zip(given, letters, strict=True)
             ]
-            first = arguments[0].kind if arguments else kinds.OTHER
+            first = arguments[0].kind if arguments else dtypes.UNKNOWN
             results = {"0": first, "common": common, "whole": first._replace(scale=0)}
-            return signature.sql, arguments, results.get(signature.result, Kind(signature.result))
+            return signature.sql, arguments, (_RESULTS | results)[signature.result]
     raise _miscounted(name, len(given))
 
 
@@ -63,7 +72,7 @@ def _require_duckdbs(name: str) -> None:
 
 def _concatenated(first: Typed, *others: Typed) -> Typed:
     texts = list(map(operators.to_text, (first, *others)))
-    return applied(" || ".join(f"{{{at}}}" for at in range(len(texts))), kinds.TEXT, *texts)
+    return applied(" || ".join(f"{{{at}}}" for at in range(len(texts))), dtypes.STRING, *texts)
 
 
 def _extreme(name: str, first: Typed, *others: Typed) -> Typed:
@@ -74,14 +83,14 @@ def _extreme(name: str, first: Typed, *others: Typed) -> Typed:
 
 def _rounded(name: str, value: Typed, digits: Typed | None = None) -> Typed:
     value = operators.to_number(value)
-    if digits is None or value.kind.name != "decimal":
-        more = [applied("CAST({0} AS INT)", kinds.INTEGER, digits)] if digits else []
+    if digits is None or not value.kind.is_decimal:
+        more = [applied("CAST({0} AS INT)", dtypes.BIGINT, digits)] if digits else []
         return applied(f"{name}({{*}})", value.kind._replace(scale=0), value, *more)
     count = (
         0 if isinstance(digits.node, exp.Neg) else int(constant_text(digits, f"For a decimal, the digits of {name}()"))
     )
     sql = f"CAST({name}({{0}}, {{1}}) AS DECIMAL(38, {min(count, value.kind.scale)}))"
-    return applied(sql, kinds.decimal(min(count, value.kind.scale)), value, digits)
+    return applied(sql, dtypes.decimal(min(count, value.kind.scale)), value, digits)
 
 
 class Calls:
@@ -95,7 +104,7 @@ class Calls:
     @cached_property
     def _special(self) -> dict[str, Callable[..., Typed]]:
         def text(value: str) -> Typed:
-            return Typed(exp.Literal.string(value), kinds.TEXT)
+            return Typed(exp.Literal.string(value), dtypes.STRING)
 
         return (
             time_functions(self._zone, self._now)
@@ -123,7 +132,7 @@ class Calls:
             return self._special[name](*given)
         if name not in registry.SCALARS:
             _require_duckdbs(name)
-            return Typed(exp.Anonymous(this=name, expressions=[each.node for each in given]), kinds.OTHER)
+            return Typed(exp.Anonymous(this=name, expressions=[each.node for each in given]), dtypes.UNKNOWN)
         sql, arguments, kind = _matched(name, registry.SCALARS[name], given)
         if sql.startswith("grouping"):  # stays a call, for the rules to find
             return Typed(exp.Anonymous(this="grouping", expressions=[each.node for each in arguments]), kind)
@@ -131,14 +140,14 @@ class Calls:
 
     def over_rows(self, name: str, given: Sequence[Typed], dress: Dress, *, is_distinct: bool) -> Typed:
         """An aggregate or a window function."""
-        if name == "count" and is_distinct and [each.kind for each in given] == [kinds.BITMAP]:
+        if name == "count" and is_distinct and [each.kind for each in given] == [dtypes.BITMAP]:
             name = "bitmap_union_count"
         if name in registry.BITMAP_AGGREGATES:
             return bitmap.aggregate(name, given, dress)
         signatures = registry.AGGREGATE_SIGNATURES.get(name) or registry.WINDOWED.get(name)
         if signatures is None:
             _require_duckdbs(name)
-            return Typed(dress(name, [each.node for each in given]), kinds.OTHER)
+            return Typed(dress(name, [each.node for each in given]), dtypes.UNKNOWN)
         sql, arguments, kind = _matched(name, signatures, given)
         nodes = [each.node for each in arguments]
         if name == "count" and len(nodes) > 1:
@@ -146,10 +155,10 @@ class Calls:
                 raise _miscounted(name, len(nodes))
             known = reduce(lambda a, b: f"{a} AND {b}", (f"{{{at}}} IS NOT NULL" for at in range(len(nodes))))
             nodes = [template(f"CASE WHEN {known} THEN row({{*}}) END", *nodes)]
-        if name == "avg" and arguments[0].kind.name == "decimal":
+        if name == "avg" and arguments[0].kind.is_decimal:
             total, count = (dress(each, [nodes[0].copy()]) for each in ("sum", "count"))
             scale = max(arguments[0].kind.scale, operators.DIVISION_DIGITS)
-            return operators.divided(Typed(total, arguments[0].kind), Typed(count, kinds.INTEGER), scale)
+            return operators.divided(Typed(total, arguments[0].kind), Typed(count, dtypes.BIGINT), scale)
         result = Typed(dress(sql or name, nodes), kind)
-        is_widened = name in ("sum", "count_if") and kind == kinds.INTEGER  # by DuckDB, to 128 bits
+        is_widened = name in ("sum", "count_if") and kind == dtypes.BIGINT  # by DuckDB, to 128 bits
         return applied("CAST({0} AS BIGINT)", kind, result) if is_widened else result

@@ -6,9 +6,10 @@ from typing import NamedTuple
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from shoal.catalog.column_type import ColumnType
 from shoal.ingest.inference import amounts, dates, text_formats
 from shoal.ingest.inference.text_formats import Spelling, Want
-from shoal.types import column_types
+from shoal.types import dtypes
 
 # Digits that name something, and would lose a part of themselves as a number: 007, a phone number, a long id.
 _CODE = r"^-?0\d+$|^\+\d{8,}$|^\d{20,}$|^\d{5,}[eE]\d+$|" + dates.VERSION_NUMBER
@@ -38,13 +39,13 @@ def first_failure(values: pa.Array, convert: Callable[[pa.Array], object]) -> in
     return start
 
 
-def describe_type(type_name: str) -> str:
+def describe_type(dtype: ColumnType) -> str:
     words = {
-        column_types.BOOLEAN: "true or false",
-        column_types.DATE: "a date",
-        column_types.DATETIME: "a date or time",
+        dtypes.BOOLEAN: "true or false",
+        dtypes.DATE: "a date",
+        dtypes.DATETIME: "a date or time",
     }
-    return words.get(type_name) or ("a number" if type_name == column_types.DOUBLE else f"a value of type {type_name}")
+    return words.get(dtype) or ("a number" if dtype == dtypes.DOUBLE else f"a value of type {dtype}")
 
 
 def _first_match(text: pa.Array, pattern: str) -> int | None:
@@ -61,21 +62,21 @@ def _first_fit(text: pa.Array, family: list[Spelling]) -> tuple[Spelling, pa.Arr
 
 def _kind(spelling: Spelling) -> str:
     """A column may move on from one spelling to a wider one only within a kind."""
-    if spelling.type in column_types.TIMES:
+    if spelling.type.is_time:
         return "time"
-    return "text" if spelling.type == column_types.STRING else "number"
+    return "text" if spelling.type.is_text else "number"
 
 
-def _may_have_units(want: Want | str) -> bool:
+def _may_have_units(want: Want | ColumnType) -> bool:
     if isinstance(want, Want):
         return want in (Want.ANY, Want.NUMBER)
-    return column_types.is_number(want) and want != column_types.BOOLEAN
+    return want.is_number and want != dtypes.BOOLEAN
 
 
 class ColumnSurvey:
     """Holds the narrowest spelling that fits so far. Conversion checks every row against the final one."""
 
-    def __init__(self, name: str, want: Want | str, conventions: Collection[str]) -> None:
+    def __init__(self, name: str, want: Want | ColumnType, conventions: Collection[str]) -> None:
         self.name, self.want = name, want
         ruled_out = {text_formats.OPPOSITES[each] for each in conventions}
         self._candidates = [each for each in text_formats.candidates(want) if each.convention not in ruled_out]
@@ -87,7 +88,7 @@ class ColumnSurvey:
         self.proven: str | None = None  # a convention that some value leaves no doubt about
         self.problem: Problem | None = None
         self.surprise: Problem | None = None  # no error, but worth saying
-        self._likely_type: str | None = None  # of most values, where some are bad
+        self._likely_type: ColumnType | None = None  # of most values, where some are bad
         self._doubt: Problem | None = None
         self._fitting_count = 0
         self._first_by_unit: dict[str, tuple[int, str]] = {}  # the row and the value
@@ -139,12 +140,12 @@ class ColumnSurvey:
         self.spelling = self.spelling and self._narrowest(self.spelling)
 
     @property
-    def type(self) -> str | None:
+    def type(self) -> ColumnType | None:
         """Overlooking bad values. None for a column that has no values."""
         if self.is_text:
-            return column_types.STRING
+            return dtypes.STRING
         if self.unit:  # the next file may have the cents that this one lacks
-            return column_types.DOUBLE
+            return dtypes.DOUBLE
         return self.spelling.type if self.spelling else self._likely_type
 
     @property
@@ -216,14 +217,11 @@ class ColumnSurvey:
 
     @staticmethod
     def _has_codes(text: pa.Array, candidate: Spelling) -> bool:
-        if candidate.type in (column_types.BOOLEAN, column_types.STRING):
+        if candidate.type in (dtypes.BOOLEAN, dtypes.STRING):
             return False
-        if candidate.type in column_types.TIMES and candidate.convention is None:
+        if candidate.type.is_time and candidate.convention is None:
             return False
-        return (
-            _first_match(text, f"{_CODE}|{_LONG_INTEGER}" if candidate.type == column_types.DOUBLE else _CODE)
-            is not None
-        )
+        return _first_match(text, f"{_CODE}|{_LONG_INTEGER}" if candidate.type == dtypes.DOUBLE else _CODE) is not None
 
     def _weigh_opposite(self, bare: pa.Array, text: pa.Array, values: pa.Array, first_row: int) -> None:
         assert self.spelling is not None
@@ -233,12 +231,12 @@ class ColumnSurvey:
         if (other := rival.try_parse(bare)) is None:
             self.proven = self.spelling.convention
         elif self._doubt is None and (index := pc.index(pc.not_equal(values, other), True).as_py()) >= 0:
-            question = _DATE_QUESTION if self.spelling.type in column_types.TIMES else _DECIMAL_QUESTION
+            question = _DATE_QUESTION if self.spelling.type.is_time else _DECIMAL_QUESTION
             self._doubt = Problem(first_row + index, text[index].as_py(), question)
 
     def _find_problem(self, text: pa.Array, family: list[Spelling], first_row: int) -> Problem | None:
         """No spelling fits every value. Either the column is text, or some of its values are bad."""
-        if self.want in (Want.LABEL, column_types.STRING):
+        if self.want in (Want.LABEL, dtypes.STRING):
             return None
         if self.want is Want.KEY:
             return self._find_id_problem(text, first_row)
@@ -247,10 +245,10 @@ class ColumnSurvey:
         index, best = max(((first_failure(text, each.parse), each) for each in tied), key=lambda pair: pair[0])
         if self.want is Want.ANY:
             is_minority = 2 * (self._fitting_count + max(counts)) <= self._fitting_count + len(text) - text.null_count
-            if is_minority or best.type == column_types.STRING or self._has_codes(text, best):
+            if is_minority or best.type.is_text or self._has_codes(text, best):
                 return None
         self._likely_type = best.type
-        kind = describe_type(column_types.DOUBLE if best.type == column_types.BIGINT else best.type)
+        kind = describe_type(dtypes.DOUBLE if best.type == dtypes.BIGINT else best.type)
         if self.want is Want.ANY:
             remedy = f", as most of the column's values are. Correct it, or keep them as text: --type {self.name}=text"
         else:

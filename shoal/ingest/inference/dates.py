@@ -5,7 +5,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from shoal.types.column_types import DAY_MICROSECONDS, as_mask, integer_values
+from shoal.types.arrow import as_mask, integer_values
+from shoal.types.dtypes import DAY_MICROSECONDS
 
 _MONTHS = ("jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec")
 _MONTH_NAME = f"(?P<month>{'|'.join(_MONTHS)})[a-z]*\\.?"

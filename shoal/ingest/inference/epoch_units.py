@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from shoal.types.column_types import DAY_MICROSECONDS
+from shoal.types.dtypes import DAY_MICROSECONDS
 
 _SERIAL_OF_1970 = 25_569  # spreadsheets count days from 1899-12-30
 

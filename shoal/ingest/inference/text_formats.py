@@ -9,8 +9,9 @@ from functools import partial
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from shoal.catalog.column_type import ColumnType
 from shoal.ingest.inference import amounts, dates
-from shoal.types import column_types
+from shoal.types import arrow, dtypes
 
 # Programs write these for a missing value, and nobody writes them as a word. Letter case matters: Nan is a name.
 _MISSING_ANYWHERE = ("nan", "NaN", "NaT", "<NA>", "#N/A")
@@ -32,7 +33,7 @@ class Want(Enum):
 
 @dataclass(frozen=True)
 class Spelling:
-    type: str
+    type: ColumnType
     pattern: str
     plain: Callable[[pa.Array], pa.Array]  # from text that matches, to something that Arrow casts exactly
     convention: str | None = None  # the side that it takes where text can be ambiguous: "." or ",", "dmy" or "mdy"
@@ -40,11 +41,11 @@ class Spelling:
     def matches(self, text: pa.Array) -> pa.Array:
         return pc.match_substring_regex(text, f"^(?:{self.pattern})$", ignore_case=True)
 
-    def parse(self, text: pa.Array, type_name: str | None = None) -> pa.Array:
+    def parse(self, text: pa.Array, dtype: ColumnType | None = None) -> pa.Array:
         """Raises `pa.ArrowInvalid` unless every value has this spelling, and fits the type."""
-        if self.type not in column_types.TIMES and pc.all(self.matches(text)).as_py() is False:
+        if not self.type.is_time and pc.all(self.matches(text)).as_py() is False:
             raise pa.ArrowInvalid("not in this spelling")
-        return cast_exactly(self.plain(text), type_name or self.type)
+        return cast_exactly(self.plain(text), dtype or self.type)
 
     def try_parse(self, text: pa.Array) -> pa.Array | None:
         with suppress(pa.ArrowInvalid):
@@ -70,26 +71,26 @@ def _nulled(text: pa.Array, marks: tuple[str, ...]) -> pa.Array:
     return pc.if_else(is_missing, None, text) if is_missing.true_count else text
 
 
-def cast_exactly(values: pa.Array, type_name: str) -> pa.Array:
+def cast_exactly(values: pa.Array, dtype: ColumnType) -> pa.Array:
     """Raises `pa.ArrowInvalid` where a value would change. Only digits past the microsecond are let go."""
-    target = column_types.arrow_type(type_name)
+    target = arrow.data_type(dtype)
     if values.type == target:
         return values
     if pa.types.is_timestamp(values.type) and values.type.unit == "ns":
         values = pc.floor_temporal(values.cast(pa.timestamp("ns")), unit="microsecond")
     if pa.types.is_timestamp(values.type):
         values = values.cast(pa.timestamp("us"))
-    if pa.types.is_string(values.type) and type_name in column_types.INTEGERS:
+    if pa.types.is_string(values.type) and dtype.is_integer:
         with suppress(pa.ArrowInvalid):
             return values.cast(target)
         values = values.cast(pa.decimal256(76, 30))  # 12.0 and 1.2e3 are whole numbers too
     if pa.types.is_integer(values.type) and pa.types.is_decimal(target):
         values = values.cast(pa.decimal128(20, 0))
     result = values.cast(target)
-    may_have_changed = type_name in (column_types.DATE, column_types.BOOLEAN) and not pa.types.is_string(values.type)
+    may_have_changed = dtype in (dtypes.DATE, dtypes.BOOLEAN) and not pa.types.is_string(values.type)
     if may_have_changed and pc.all(pc.equal(result.cast(values.type), values)).as_py() is False:
         raise pa.ArrowInvalid("the value would change")
-    if type_name == "FLOAT" and pc.is_inf(result).true_count > pc.is_inf(values.cast(pa.float64())).true_count:
+    if dtype == dtypes.FLOAT and pc.is_inf(result).true_count > pc.is_inf(values.cast(pa.float64())).true_count:
         raise pa.ArrowInvalid("the value is too large")
     return result
 
@@ -132,39 +133,39 @@ def _number_pattern(point: str | None, thousands: str | None = None) -> str:
     return rf"{sign}(?:(?:{whole}(?:[{point}]\d*)?|[{point}]\d+)(?:e[-+]?\d{{1,3}})?|inf|infinity)"
 
 
-def _grouped(point: str, type_name: str = column_types.DOUBLE) -> Spelling:
+def _grouped(point: str, dtype: ColumnType = dtypes.DOUBLE) -> Spelling:
     thousands = OPPOSITES[point] + " '\N{NO-BREAK SPACE}\N{NARROW NO-BREAK SPACE}"
-    pattern = _number_pattern(point if type_name == column_types.DOUBLE else None, thousands)
-    return Spelling(type_name, pattern, partial(_without_marks, thousands=thousands), point)
+    pattern = _number_pattern(point if dtype == dtypes.DOUBLE else None, thousands)
+    return Spelling(dtype, pattern, partial(_without_marks, thousands=thousands), point)
 
 
-def _time_spellings(type_name: str) -> list[Spelling]:
-    clock = dates.CLOCK if type_name == column_types.DATETIME else ""
+def _time_spellings(dtype: ColumnType) -> list[Spelling]:
+    clock = dates.CLOCK if dtype == dtypes.DATETIME else ""
     iso_types = (pa.timestamp("us"), pa.timestamp("us", "UTC")) if clock else (pa.date32(),)
     others = {dates.DAY_FIRST: "dmy", dates.MONTH_FIRST: "mdy", dates.DAY_THEN_NAME: None, dates.NAME_THEN_DAY: None}
     year_first = dates.YEAR_FIRST + clock
     return [
-        Spelling(type_name, year_first, partial(_iso_or, pattern=year_first, arrow_types=iso_types)),
+        Spelling(dtype, year_first, partial(_iso_or, pattern=year_first, arrow_types=iso_types)),
         *(
-            Spelling(type_name, pattern + clock, partial(dates.parse_times, pattern=pattern + clock), convention)
+            Spelling(dtype, pattern + clock, partial(dates.parse_times, pattern=pattern + clock), convention)
             for pattern, convention in others.items()
         ),
     ]
 
 
-EXACT_INTEGER = Spelling(column_types.BIGINT, r"0|-?[1-9]\d*", _unchanged)
+EXACT_INTEGER = Spelling(dtypes.BIGINT, r"0|-?[1-9]\d*", _unchanged)
 # As pandas writes integers that have a gap among them. Three zeros are left out, since 1.000 may be a thousand.
-FLOAT_ID = Spelling(column_types.BIGINT, r"(?:0|-?[1-9]\d*)(?:[.,](?:0{1,2}|0{4,}))?", _without_zero_fraction)
-INTEGER = Spelling(column_types.BIGINT, r"[-+]?\d+", _unchanged)
-POINT = Spelling(column_types.DOUBLE, _number_pattern("."), _unchanged, ".")
+FLOAT_ID = Spelling(dtypes.BIGINT, r"(?:0|-?[1-9]\d*)(?:[.,](?:0{1,2}|0{4,}))?", _without_zero_fraction)
+INTEGER = Spelling(dtypes.BIGINT, r"[-+]?\d+", _unchanged)
+POINT = Spelling(dtypes.DOUBLE, _number_pattern("."), _unchanged, ".")
 GROUPED_NUMBERS = [_grouped(point) for point in ".,"]
 NUMBERS = [INTEGER, POINT, *GROUPED_NUMBERS]
-GROUPED_INTEGERS = [_grouped(point, column_types.BIGINT) for point in ".,"]
-TRUE_FALSE = Spelling(column_types.BOOLEAN, "true|false", _truth)
-YES_NO = Spelling(column_types.BOOLEAN, "true|false|t|f|yes|no|y|n|1|0", _truth)
-TIMES = _time_spellings(column_types.DATE) + _time_spellings(column_types.DATETIME)
+GROUPED_INTEGERS = [_grouped(point, dtypes.BIGINT) for point in ".,"]
+TRUE_FALSE = Spelling(dtypes.BOOLEAN, "true|false", _truth)
+YES_NO = Spelling(dtypes.BOOLEAN, "true|false|t|f|yes|no|y|n|1|0", _truth)
+TIMES = _time_spellings(dtypes.DATE) + _time_spellings(dtypes.DATETIME)
 # Stored as text, for want of a type. Knowing it apart from words tells that an NA among its values is missing.
-TIME_OF_DAY = Spelling(column_types.STRING, r"\d{1,3}:\d\d(?::\d\d)?(?:\.\d+)?(?: ?[ap]m)?", _unchanged)
+TIME_OF_DAY = Spelling(dtypes.STRING, r"\d{1,3}:\d\d(?::\d\d)?(?:\.\d+)?(?: ?[ap]m)?", _unchanged)
 
 _CANDIDATES = {
     Want.ANY: [*NUMBERS, TRUE_FALSE, *TIMES, TIME_OF_DAY],
@@ -175,24 +176,24 @@ _CANDIDATES = {
 }
 
 
-def candidates(want: Want | str) -> list[Spelling]:
+def candidates(want: Want | ColumnType) -> list[Spelling]:
     """The spellings to try, narrowest first, for a purpose or for a given type."""
     if isinstance(want, Want):
         return _CANDIDATES[want]
-    if want in column_types.TIMES:
+    if want.is_time:
         return TIMES
-    if want == column_types.STRING:
+    if want == dtypes.STRING:
         return [TIME_OF_DAY]
-    return [YES_NO] if want == column_types.BOOLEAN else [*NUMBERS, TRUE_FALSE]
+    return [YES_NO] if want == dtypes.BOOLEAN else [*NUMBERS, TRUE_FALSE]
 
 
-def parse_amounts(text: pa.Array, spelling: Spelling, unit: str | None, type_name: str) -> pa.Array:
+def parse_amounts(text: pa.Array, spelling: Spelling, unit: str | None, dtype: ColumnType) -> pa.Array:
     """As `Spelling.parse`, for amounts whose digits have that spelling. 4.5% is 0.045, as in a workbook's cell."""
     numbers = amounts.without_units(text)
     if unit != amounts.PERCENT:
-        return spelling.parse(numbers, type_name)
+        return spelling.parse(numbers, dtype)
     scaled = replace(spelling, plain=lambda digits: amounts.hundredths(spelling.plain(digits)))
-    return scaled.parse(numbers, type_name)
+    return scaled.parse(numbers, dtype)
 
 
 def opposite(spelling: Spelling) -> Spelling | None:

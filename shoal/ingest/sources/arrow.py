@@ -24,7 +24,7 @@ from shoal.ingest.sources.find import FoundFile
 from shoal.recovery.paths import HomePaths
 from shoal.storage.scan.rowsets import empty_rows
 from shoal.storage.scan.tablets import scan_table
-from shoal.types import column_types
+from shoal.types import arrow, dtypes
 from shoal.types.identifiers import fold
 
 _PARQUET_COMPRESSION = 8
@@ -103,25 +103,25 @@ class FrameInput(Input):
         """The same for the same values, however they are chunked and whichever library holds them."""
         total = hashlib.sha256()
         for name in sorted(self.columns):
-            type_name = column_types.type_name(self.schema.field(name).type)
+            dtype = arrow.column_type(self.schema.field(name).type)
             nulls, lengths, values = hashlib.sha256(), hashlib.sha256(), hashlib.sha256()
-            for batch in self.raw_batches([name]) if type_name else ():
+            for batch in self.raw_batches([name]) if dtype else ():
                 column = batch.column(0)
                 column = column.dictionary_decode() if pa.types.is_dictionary(column.type) else column
                 if column.null_count:
-                    nulls.update(column_types.as_mask(column.is_null()).data)
+                    nulls.update(arrow.as_mask(column.is_null()).data)
                     column = column.drop_null()
                 else:
                     nulls.update(bytes(len(column)))
-                if type_name == column_types.STRING:
-                    offsets, content = column_types.text_buffers(column.cast(pa.string()))
+                if dtype == dtypes.STRING:
+                    offsets, content = arrow.text_buffers(column.cast(pa.string()))
                     lengths.update(np.diff(offsets).data)
                     values.update(content[offsets[0] : offsets[-1]].data)
-                elif type_name == column_types.BOOLEAN:
-                    values.update(column_types.as_mask(column).data)
+                elif dtype == dtypes.BOOLEAN:
+                    values.update(arrow.as_mask(column).data)
                 else:
-                    values.update(column_types.raw_values(column, f"V{column.type.byte_width}").view(np.uint8).data)
-            total.update(f"{name}\0{type_name}\0{len(self._rows)}\0".encode())
+                    values.update(arrow.raw_values(column, f"V{column.type.byte_width}").view(np.uint8).data)
+            total.update(f"{name}\0{dtype}\0{len(self._rows)}\0".encode())
             total.update(nulls.digest() + lengths.digest() + values.digest())
         return total.digest()
 

@@ -7,7 +7,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from shoal.types import column_types
+from shoal.types import arrow
 
 # Arrow matches bytes as Latin-1, so this is the grammar of UTF-8, less the control characters that text lacks.
 _READABLE = (
@@ -46,7 +46,7 @@ def storable(values: pa.Array, *, has_parquet_intervals: bool = False) -> pa.Arr
 
 
 def _is_storable(arrow_type: pa.DataType) -> bool:
-    return column_types.type_name(arrow_type) is not None or pa.types.is_null(arrow_type)
+    return arrow.column_type(arrow_type) is not None or pa.types.is_null(arrow_type)
 
 
 def _decoded(values: pa.Array) -> pa.Array:
@@ -77,10 +77,10 @@ def _text(values: pa.Array, has_parquet_intervals: bool) -> pa.Array:
     if pa.types.is_duration(kind):
         return _seconds(values.cast(pa.int64()), kind.unit)
     if pa.types.is_interval(kind):
-        parts = column_types.raw_values(values, _ARROW_INTERVAL)
+        parts = arrow.raw_values(values, _ARROW_INTERVAL)
         return _where_valid(values, _interval(parts, _seconds(pa.array(parts["ns"]), "ns")))
     if has_parquet_intervals and kind == pa.binary(_PARQUET_INTERVAL.itemsize):
-        parts = column_types.raw_values(values, _PARQUET_INTERVAL)
+        parts = arrow.raw_values(values, _PARQUET_INTERVAL)
         return _where_valid(values, _interval(parts, _seconds(pa.array(parts["ms"]), "ms")))
     if kind in (pa.binary(), pa.large_binary(), pa.binary_view()) or pa.types.is_fixed_size_binary(kind):
         return _text_or_hex(values.cast(pa.binary()))
@@ -119,7 +119,7 @@ def _interval(parts: NDArray[np.void], seconds: pa.Array) -> pa.Array:
 
 
 def _hex(values: pa.Array) -> pa.Array:
-    offsets, content = column_types.text_buffers(values)
+    offsets, content = arrow.text_buffers(values)
     digits = _HEX_PAIRS[content[offsets[0] : offsets[-1]]]
     buffers = [None, pa.py_buffer((offsets - offsets[0]).astype(np.int64) * 2), pa.py_buffer(digits)]
     return _where_valid(values, pa.Array.from_buffers(pa.large_string(), len(values), buffers).cast(pa.string()))
@@ -143,7 +143,7 @@ def _text_or_hex(values: pa.Array) -> pa.Array:
 def _quoted(text: pa.Array) -> pa.Array:
     if pc.any(pc.match_substring_regex(text, r'["\\]')).as_py():
         text = pc.replace_substring(pc.replace_substring(text, "\\", "\\\\"), '"', '\\"')
-    content = column_types.text_buffers(text)[1] if len(text) else np.empty(0, np.uint8)
+    content = arrow.text_buffers(text)[1] if len(text) else np.empty(0, np.uint8)
     for control in map(chr, np.unique(content[content < ord(" ")]).tolist()):
         text = pc.replace_substring(text, control, json.dumps(control).strip('"'))
     return _joined('"', text, '"')
@@ -184,18 +184,18 @@ def _json(values: pa.Array, has_parquet_intervals: bool) -> pa.Array:
 
 def _comma_separated(lists: pa.Array, members: pa.Array) -> pa.Array:
     """`members` is the text of the lists' values, one list after another."""
-    lengths = column_types.integer_values(pc.list_value_length(lists).fill_null(0))
+    lengths = arrow.integer_values(pc.list_value_length(lists).fill_null(0))
     offsets = pa.array(np.append(0, lengths.cumsum()), pa.int32())
     return _where_valid(lists, pc.binary_join(pa.ListArray.from_arrays(offsets, members), ","))
 
 
 def _type_codes(union: pa.Array) -> pa.Array:
     """`union.type_codes` overlooks the offset of a slice."""
-    return pa.array(column_types.raw_values(union, np.int8))
+    return pa.array(arrow.raw_values(union, np.int8))
 
 
 def _spread(union: pa.Array, at: int) -> pa.Array:
     """One child of a dense union, with a place for every row."""
     places = np.frombuffer(union.buffers()[2], np.int32, len(union), union.offset * 4)
-    is_other = column_types.as_mask(pc.not_equal(_type_codes(union), union.type.type_codes[at]))
+    is_other = arrow.as_mask(pc.not_equal(_type_codes(union), union.type.type_codes[at]))
     return union.field(at).take(pa.array(places, mask=is_other))

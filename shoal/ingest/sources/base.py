@@ -9,12 +9,13 @@ from typing import NamedTuple
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from shoal.catalog.column_type import ColumnType
 from shoal.editlog.errors import InputError
 from shoal.ingest.inference import amounts, text_formats
 from shoal.ingest.inference.column_survey import ColumnSurvey, Problem, describe_type, first_failure
 from shoal.ingest.inference.text_formats import Spelling, Want
 from shoal.recovery.progress import Progress, silent
-from shoal.types import column_types
+from shoal.types import arrow, dtypes
 from shoal.types.identifiers import fold
 
 Converter = Callable[[pa.Array], pa.Array]
@@ -43,7 +44,7 @@ class Target(NamedTuple):
     """A column to deliver."""
 
     name: str
-    type: str
+    type: ColumnType  # a stored type
     is_key: bool = False
     remedy: str | None = None  # for a value that does not fit
     is_strict: bool = False  # text is trimmed, and NaN and infinity are refused
@@ -111,7 +112,7 @@ class Input(ABC):
 
     def holds_text(self, name: str) -> bool:
         own = self.own_name(name)
-        return own is not None and column_types.type_name(self.schema.field(own).type) == column_types.STRING
+        return own is not None and arrow.column_type(self.schema.field(own).type) == dtypes.STRING
 
     def unit(self, name: str) -> str | None:
         """After `survey`: the currency or percent sign that a column's numbers carry."""
@@ -126,7 +127,7 @@ class Input(ABC):
         """A partition column has been given its type already, from the values of all the files."""
         return self.is_text and own not in self.partition_columns
 
-    def survey(self, wants: Mapping[str, Want | str]) -> None:
+    def survey(self, wants: Mapping[str, Want | ColumnType]) -> None:
         """Read the text columns among these to their end, or until each is known to be just text."""
         given = [each for each in (self.options.decimal, self.options.date_order) if each]
         surveys = {}
@@ -134,7 +135,7 @@ class Input(ABC):
             if (own := self.own_name(name)) is None or not self.holds_text(own):
                 continue
             # Where the source has types, its text is text unless something else is asked of it.
-            if self.is_untyped(own) or want not in (Want.ANY, Want.KEY, Want.LABEL, column_types.STRING):
+            if self.is_untyped(own) or want not in (Want.ANY, Want.KEY, Want.LABEL, dtypes.STRING):
                 surveys[own] = ColumnSurvey(own, want, given)
         self._surveys |= surveys
         names = [name for name, survey in surveys.items() if not survey.is_finished]
@@ -155,32 +156,32 @@ class Input(ABC):
             if survey.reading:
                 self.note(survey.reading)
 
-    def likely_type(self, name: str) -> str | None:
+    def likely_type(self, name: str) -> ColumnType | None:
         """After `survey`, and overlooking bad values. None for a column that has no values."""
         own = self.own_name(name)
         if own is None:
             return None
         if (survey := self._surveys.get(own)) is None:
-            return column_types.type_name(self.schema.field(own).type)
+            return arrow.column_type(self.schema.field(own).type)
         return survey.type
 
-    def checked_type(self, name: str, want: Want | str) -> str | None:
+    def checked_type(self, name: str, want: Want | ColumnType) -> ColumnType | None:
         """As `likely_type`, but raises for a column that cannot be loaded."""
         own = self.own_name(name)
         if own is None:
             return None
         self._check_column(own)
-        type_name = self.likely_type(own)
+        dtype = self.likely_type(own)
         if want in (Want.ANY, Want.KEY, Want.LABEL) and self.schema.field(own).type == pa.uint64():
             is_signed = all((pc.max(batch[0]).as_py() or 0) < 2**63 for batch in self.raw_batches([own]))
-            return column_types.BIGINT if is_signed else column_types.STRING
-        return column_types.BIGINT if want is Want.KEY and type_name in column_types.FLOATS else type_name
+            return dtypes.BIGINT if is_signed else dtypes.STRING
+        return dtypes.BIGINT if want is Want.KEY and dtype and dtype.is_float else dtype
 
     def _check_column(self, own: str) -> None:
         if (survey := self._surveys.get(own)) and survey.problem:
             raise self._bad_value(own, survey.problem)
         arrow_type = self.schema.field(own).type
-        if column_types.type_name(arrow_type) is None and not pa.types.is_null(arrow_type):  # a table's BITMAP
+        if arrow.column_type(arrow_type) is None and not pa.types.is_null(arrow_type):  # a table's BITMAP
             raise InputError(f"Column {own} of {self.name} has the type {arrow_type}, which cannot be read here.")
 
     def survey_for(self, targets: Sequence[Target]) -> None:
@@ -196,7 +197,7 @@ class Input(ABC):
             arrays = [
                 self._convert(batch.column(present[target]), converters[target], target)
                 if target in present
-                else pa.nulls(len(batch), column_types.arrow_type(target.type))
+                else pa.nulls(len(batch), arrow.data_type(target.type))
                 for target in targets
             ]
             self.rows_read += len(batch)
@@ -206,25 +207,23 @@ class Input(ABC):
         self._check_column(own)
         source_type = self.likely_type(own)
         if not self.holds_text(own):
-            is_same_kind = source_type is None or column_types.common_type(source_type, target.type) is not None
-            if not is_same_kind and target.type != column_types.STRING:
+            is_same_kind = source_type is None or dtypes.holding_both(source_type, target.type) is not None
+            if not is_same_kind and not target.type.is_text:
                 raise InputError(
                     f"Column {own} of {self.name} is {source_type}, but the table's is {target.type}. "
                     + (target.remedy or "Convert the column first.")
                 )
-            return partial(_cast_key if target.is_key else text_formats.cast_exactly, type_name=target.type)
+            return partial(_cast_key if target.is_key else text_formats.cast_exactly, dtype=target.type)
         surveyed = self._surveys[own].spelling if own in self._surveys else None
-        if target.type == column_types.STRING:
+        if target.type.is_text:
             return _text_converter(surveyed, target) if self.is_untyped(own) else lambda text: text
         if _want(target) is Want.KEY:
             if not self.is_untyped(own):
-                return partial(text_formats.EXACT_INTEGER.parse, type_name=target.type)
+                return partial(text_formats.EXACT_INTEGER.parse, dtype=target.type)
             # Ids that are text as a whole are tried as floats too, so that the error names one that is truly odd.
             integers = text_formats.EXACT_INTEGER if surveyed is text_formats.EXACT_INTEGER else text_formats.FLOAT_ID
             return lambda text: integers.parse(text_formats.tidy(text), target.type)
-        is_usable = surveyed is not None and (surveyed.type in column_types.TIMES) == (
-            target.type in column_types.TIMES
-        )
+        is_usable = surveyed is not None and (surveyed.type.is_time) == (target.type.is_time)
         spelling = surveyed if surveyed and is_usable else text_formats.candidates(target.type)[0]
         if is_usable and self._surveys[own].has_amounts:
             unit = self.unit(own)
@@ -244,7 +243,7 @@ class Input(ABC):
                 f"Column {target.name} of {self.name} cannot become {target.type}. Convert it first."
             ) from error
         else:
-            if not target.is_strict or target.type not in column_types.FLOATS:
+            if not target.is_strict or not target.type.is_float:
                 return values
             if (index := pc.index(pc.is_finite(values), False).as_py()) < 0:
                 return values
@@ -269,19 +268,21 @@ def all_columns(inputs: Sequence[Input]) -> list[str]:
     return list(names.values())
 
 
-def settle_types(inputs: Sequence[Input], columns: Sequence[str], wants: Mapping[str, Want | str]) -> dict[str, str]:
+def settle_types(
+    inputs: Sequence[Input], columns: Sequence[str], wants: Mapping[str, Want | ColumnType]
+) -> dict[str, ColumnType]:
     """One type for each column of all these inputs, which have been surveyed."""
     settled = {}
     for column in columns:
         want = wants.get(column, Want.ANY)
         found = {source: each for source in inputs if (each := source.checked_type(column, want))}
         settled[column] = merge_types(list(found.values()), want)
-        if any(each == column_types.STRING and not source.holds_text(column) for source, each in found.items()):
-            settled[column] = column_types.STRING  # unsigned integers that are too large for BIGINT
-        if want != column_types.STRING and (conflict := unit_conflict(inputs, column)):
+        if any(each == dtypes.STRING and not source.holds_text(column) for source, each in found.items()):
+            settled[column] = dtypes.STRING  # unsigned integers that are too large for BIGINT
+        if want != dtypes.STRING and (conflict := unit_conflict(inputs, column)):
             if want is not Want.ANY:
                 raise InputError(f"{conflict}. Convert them to one.")
-            settled[column] = column_types.STRING
+            settled[column] = dtypes.STRING
             for source in inputs:
                 source.guesses[:] = [each for each in source.guesses if not each.startswith(f"column {column}: ")]
             inputs[0].note(f"{conflict}, so it is text")
@@ -292,7 +293,7 @@ def unit_conflict(inputs: Sequence[Input], column: str) -> str | None:
     """Says so if these surveyed inputs have a column's numbers in different units."""
     firsts: dict[str | None, Input] = {}
     for source in inputs:
-        if column_types.is_number(source.likely_type(column)):
+        if (dtype := source.likely_type(column)) and dtype.is_number:
             firsts.setdefault(source.unit(column), source)
     if amounts.PERCENT not in firsts:  # bare numbers may go with a currency
         firsts.pop(None, None)
@@ -302,22 +303,22 @@ def unit_conflict(inputs: Sequence[Input], column: str) -> str | None:
     return f"Column {column} has {first} and {second}"
 
 
-def merge_types(found: Sequence[str], want: Want | str) -> str:
+def merge_types(found: Sequence[ColumnType], want: Want | ColumnType) -> ColumnType:
     """Where inputs disagree, ids and labels become text. Elsewhere the odd input's values will be refused by line."""
     if not found:
-        empty: dict[Want | str, str] = {Want.NUMBER: column_types.DOUBLE, Want.TIME: column_types.DATE}
-        return empty.get(want, column_types.STRING if isinstance(want, Want) else want)
-    merged, *others = sorted(found, key=lambda each: each == column_types.STRING)
+        empty: dict[Want | ColumnType, ColumnType] = {Want.NUMBER: dtypes.DOUBLE, Want.TIME: dtypes.DATE}
+        return empty.get(want, dtypes.STRING if isinstance(want, Want) else want)
+    merged, *others = sorted(found, key=lambda each: each == dtypes.STRING)
     for other in others:
-        common = column_types.common_type(merged, other)
-        if want in (Want.KEY, Want.LABEL) and (common is None or common == column_types.DOUBLE != other):
-            return column_types.STRING
+        common = dtypes.holding_both(merged, other)
+        if want in (Want.KEY, Want.LABEL) and (common is None or common == dtypes.DOUBLE != other):
+            return dtypes.STRING
         merged = common or merged
     return merged
 
 
-def _want(target: Target) -> Want | str:
-    return Want.KEY if target.is_key and target.type in (*column_types.INTEGERS, column_types.STRING) else target.type
+def _want(target: Target) -> Want | ColumnType:
+    return Want.KEY if target.is_key and (target.type.is_integer or target.type.is_text) else target.type
 
 
 def _text_converter(surveyed: Spelling | None, target: Target) -> Converter:
@@ -332,7 +333,7 @@ def _text_converter(surveyed: Spelling | None, target: Target) -> Converter:
 
 
 def _plain_text(array: pa.Array) -> pa.Array:
-    return array.cast(pa.string()) if column_types.type_name(array.type) == column_types.STRING else array
+    return array.cast(pa.string()) if arrow.column_type(array.type) == dtypes.STRING else array
 
 
 def _trimmed(text: pa.Array) -> pa.Array:
@@ -340,10 +341,10 @@ def _trimmed(text: pa.Array) -> pa.Array:
     return pc.if_else(pc.equal(text, ""), None, text)
 
 
-def _cast_key(values: pa.Array, type_name: str) -> pa.Array:
+def _cast_key(values: pa.Array, dtype: ColumnType) -> pa.Array:
     if pa.types.is_floating(values.type):  # as pandas holds integers with gaps
         exact_below = 2.0 ** (53 if values.type == pa.float64() else 24)
         if pc.any(pc.greater_equal(pc.abs(values.cast(pa.float64())), exact_below)).as_py():
             raise pa.ArrowInvalid("the float may have lost digits")
         values = values.cast(pa.int64())
-    return text_formats.cast_exactly(values, type_name)
+    return text_formats.cast_exactly(values, dtype)

@@ -15,7 +15,6 @@ from shoal.editlog.errors import InputError
 from shoal.ingest.sources.base import Converter, Input, ReadOptions, Target
 from shoal.ingest.sources.find import FoundFile
 from shoal.ingest.sources.hive import Partition
-from shoal.types import column_types
 from shoal.types.identifiers import fold
 
 MAX_LINE_BYTES = 4 << 20
@@ -96,7 +95,7 @@ class FileInput(Input):
             yield pa.record_batch(arrays, list(columns))
 
     def _converter(self, own: str, target: Target) -> Converter:
-        if own in self.partition_columns and target.type == column_types.STRING:
+        if own in self.partition_columns and target.type.is_text:
             text = pa.scalar(self.partition.texts[own], pa.string())
             return lambda values: pa.repeat(text, len(values))
         return super()._converter(own, target)

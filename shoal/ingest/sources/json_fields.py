@@ -13,7 +13,7 @@ from shoal.editlog.errors import InputError
 from shoal.expressions import duckdb_pool
 from shoal.ingest.sources.base import Input
 from shoal.ingest.sources.json_objects import pointer_sql
-from shoal.types import column_types
+from shoal.types import arrow
 
 _JSON_START = r"^\s*(\{|\[\s*(\{|\]))"
 _MAX_DEPTH = 8
@@ -142,4 +142,4 @@ class WithFields(Input):
                 f"{self.name}, {self.locate(first_row + row)}, column {field.column}: this is not JSON, so its field "
                 f"{'.'.join(field.path)} cannot be read. Correct it, or leave it empty."
             )
-        return column_types.one_array(values).cast(pa.string())
+        return arrow.one_array(values).cast(pa.string())

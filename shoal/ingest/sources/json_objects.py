@@ -17,7 +17,7 @@ from shoal.catalog.schema import MAX_COLUMN_COUNT
 from shoal.editlog.errors import InputError
 from shoal.expressions import duckdb_pool
 from shoal.ingest.sources.file import MAX_LINE_BYTES, FileInput
-from shoal.types.column_types import one_array
+from shoal.types.arrow import one_array
 from shoal.types.identifiers import fold
 
 _START_CHARACTERS = 1 << 16

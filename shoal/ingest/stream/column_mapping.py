@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from sqlglot import exp
 from sqlglot.errors import ParseError
 
+from shoal.catalog.column_type import ColumnType
 from shoal.catalog.schema import Column
 from shoal.editlog.errors import InputError
 from shoal.expressions import casts, column_values, duckdb_pool
@@ -24,7 +25,7 @@ from shoal.server.http.stream_load_headers import LoadHeaders
 from shoal.sql.parser.base import WordParser
 from shoal.storage.key_models import DELETE_SIGN, SEQUENCE, hidden_column
 from shoal.storage.partitions.router import NoPartitionError, Router
-from shoal.types import column_types, kinds
+from shoal.types import arrow
 from shoal.types.identifiers import fold
 
 
@@ -59,7 +60,7 @@ class _ColumnsParser(WordParser):
 
 
 def _cut(values: pa.Array, column: Column) -> pa.Array:
-    most = int(size) if (size := (column.declared or "").partition("CHAR(")[2].rstrip(")")) else 0
+    most = column.type.length
     if not most or not (is_long := pc.greater(pc.binary_length(values), most).fill_null(False)).true_count:
         return values
     shortened = [each.encode()[:most].decode(errors="ignore") for each in values.filter(is_long).to_pylist()]
@@ -128,19 +129,19 @@ class Mapping:
     ) -> pa.Array:
         used = {"row": pa.nulls(row_count)}
 
-        def kind_of(column: exp.Column) -> kinds.Kind:
+        def kind_of(column: exp.Column) -> ColumnType:
             if fold(column.name) not in known:
                 raise InputError(f"There is no field {column.name} in the load. Name it in the header columns.")
             used[name := f"c{len(used)}"] = known[fold(column.name)]
             column.args = quoted_column(name).args
-            return kinds.kind_of(used[name].type)
+            return arrow.expression_type(used[name].type)
 
         if tree.find(exp.AggFunc, exp.Window):
             raise InputError("A load's expressions take one row at a time, and no aggregates.")
         meaning = Meaning(self._calls, "", kind_of)
         node = meaning.condition(tree.copy()) if is_condition else meaning(tree.copy()).node
         casts.localise(node, self._headers.zone)
-        return column_types.one_array(
+        return arrow.one_array(
             duckdb_pool.query(f"SELECT {for_duckdb(node)} FROM input", pa.table(used), "the load's headers")[0]
         )
 
@@ -173,7 +174,7 @@ class Mapping:
         arrays = self._converted({self._columns[n]: each for n, each in known.items() if n in self._columns}, reject)
         if self._where:
             unset = {
-                name: column_types.constant(default_text(c, self._now_ms), c.type, block.row_count)
+                name: arrow.constant(default_text(c, self._now_ms), c.type, block.row_count)
                 for name, c in self._columns.items()
                 if name not in known
             }
@@ -183,7 +184,7 @@ class Mapping:
                 | known
                 | {fold(n): each for n, each in arrays.items()}
             )
-            is_unselected = is_kept & ~column_types.as_mask(
+            is_unselected = is_kept & ~arrow.as_mask(
                 self._evaluate(self._where, every, block.row_count, is_condition=True)
             )
             tally.unselected, is_kept[is_unselected] = int(is_unselected.sum()), False
@@ -202,7 +203,7 @@ class Mapping:
     def _converted(self, given: dict[Column, pa.Array], reject: Callable[..., None]) -> dict[str, pa.Array]:
         for column, values in given.items():  # an empty field is no number, and no mistake
             if (
-                column.type != column_types.STRING
+                not column.type.is_text
                 and pa.types.is_string(values.type)
                 and pc.min(pc.binary_length(values)).as_py() == 0
             ):
@@ -210,10 +211,10 @@ class Mapping:
         converted = column_values.try_convert(given, self._headers.zone)
         for column, values in given.items():
             if self._headers.is_strict and converted[column].null_count > values.null_count:
-                is_bad = column_types.as_mask(pc.and_(converted[column].is_null(), values.is_valid()))
+                is_bad = arrow.as_mask(pc.and_(converted[column].is_null(), values.is_valid()))
                 reject(is_bad, lambda row: column_values.describe_misfit(column, values[row].as_py()))  # noqa: B023
         return {
-            c.name: each if self._headers.is_strict or c.type != column_types.STRING else _cut(each, c)
+            c.name: each if self._headers.is_strict or not c.type.is_text else _cut(each, c)
             for c, each in converted.items()
         }
 

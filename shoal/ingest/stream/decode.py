@@ -20,7 +20,7 @@ from shoal.expressions import duckdb_pool
 from shoal.ingest.sources import split_kernels
 from shoal.ingest.sources.arrow import open_parquet
 from shoal.server.http.stream_load_headers import SKIPPED_LINES, LoadHeaders
-from shoal.types import column_types
+from shoal.types import arrow, dtypes
 from shoal.types.identifiers import find_column, fold
 
 MAX_ROW_BYTES = 32 << 20
@@ -181,9 +181,9 @@ def _json_block(documents: pa.Array, headers: LoadHeaders, names: list[str], def
     found = duckdb_pool.query(
         f"SELECT json_extract_string(row, {wanted}), json_exists(row, {wanted}) FROM input", rows, "jsonpaths"
     )
-    values, exists = (column_types.one_array(each) for each in found.columns)
+    values, exists = (arrow.one_array(each) for each in found.columns)
     is_there = np.zeros((len(rows), len(listed)), np.bool_)
-    is_there[column_types.as_mask(exists.is_valid())] = column_types.as_mask(exists.flatten()).reshape(-1, len(listed))
+    is_there[arrow.as_mask(exists.is_valid())] = arrow.as_mask(exists.flatten()).reshape(-1, len(listed))
     is_good = is_there.any(axis=1) & bool(paths)
     reasons = [
         complaint(
@@ -253,7 +253,7 @@ def read_typed(body: Body, headers: LoadHeaders, names: list[str]) -> Iterator[R
             )
         arrays = {name: batch.column(each) for name, each in own.items()}
         plain = {
-            n: each.cast(pa.string()) if column_types.type_name(each.type) == column_types.STRING else each
+            n: each.cast(pa.string()) if arrow.column_type(each.type) == dtypes.STRING else each
             for n, each in arrays.items()
         }
         yield partial(Block, plain, len(batch))

@@ -303,8 +303,10 @@ def reply(
 
 def table_schema(table: Table) -> dict[str, Any]:
     def described(column: Any) -> dict[str, Any]:
-        name, _, sizes = (column.declared or column.type).rstrip(")").partition("(")
-        digits = dict(zip(("precision", "scale"), sizes.split(","), strict=True)) if name == "DECIMAL" else {}
+        name = column.type.name
+        digits = (
+            {"precision": str(column.type.precision), "scale": str(column.type.scale)} if column.type.is_decimal else {}
+        )
         own = {"name": column.name, "type": name, "comment": column.comment, "aggregation_type": column.aggregate or ""}
         return own | digits | {"is_nullable": "Yes" if column.is_nullable else "No"}
 

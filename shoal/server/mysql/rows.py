@@ -11,7 +11,7 @@ from mysql_mimic.types import ColumnType
 from numpy.typing import NDArray
 
 from shoal.server.mysql.wire import MAX_PAYLOAD_BYTES, Wire
-from shoal.types import column_types
+from shoal.types import arrow
 from shoal.types.mysql_text import mysql_text
 
 _NUMBERS = {
@@ -76,13 +76,13 @@ def _with_lengths(values: pa.Array, null: bytes) -> list[pa.Array]:
     steps = np.array([251, 1 << 16, 1 << 24], np.uint64).searchsorted(lengths, "right")
     prefixes = np.empty(len(text), [("mark", "u1"), ("length", "<u8")])
     prefixes["mark"], prefixes["length"] = np.where(steps, 251 + steps, lengths.astype(np.int64)), lengths
-    sizes, is_null = np.array([1, 3, 4, 9]).take(steps), column_types.as_mask(text.is_null())
+    sizes, is_null = np.array([1, 3, 4, 9]).take(steps), arrow.as_mask(text.is_null())
     prefixes["mark"][is_null], sizes[is_null] = 0xFB, len(null)
     return [_pieces(prefixes, sizes), text.fill_null(b"")]
 
 
 def _binary_fields(values: pa.Array) -> list[pa.Array]:
-    is_there = column_types.as_mask(values.is_valid())
+    is_there = arrow.as_mask(values.is_valid())
     if values.type in _NUMBERS:
         numbers = (values.cast(pa.int8()) if values.type == pa.bool_() else values).fill_null(0).to_numpy()
         return [_pieces(numbers, is_there * numbers.itemsize)]
@@ -93,7 +93,7 @@ def _binary_fields(values: pa.Array) -> list[pa.Array]:
         packed[name] = getattr(pc, name)(moments).fill_null(0).to_numpy()
     packed["size"], packed["fraction"] = (
         4 if pa.types.is_date(values.type) else 11,
-        column_types.integer_values(moments) % 10**6,
+        arrow.integer_values(moments) % 10**6,
     )
     return [_pieces(packed, is_there * (packed["size"].astype(np.int64) + 1))]
 
@@ -103,7 +103,7 @@ def _payloads(batch: pa.RecordBatch, *, is_binary: bool) -> pa.Array:
     if is_binary:
         nulls = np.zeros((len(batch), 10 + len(columns)), np.bool_)  # a zero byte, and two unused bits
         for at, each in enumerate(columns, 10):
-            nulls[:, at] = column_types.as_mask(each.is_null()) | pa.types.is_binary(each.type)
+            nulls[:, at] = arrow.as_mask(each.is_null()) | pa.types.is_binary(each.type)
         parts = [
             _pieces(np.packbits(nulls, axis=1, bitorder="little")),
             *(p for each in columns for p in _binary_fields(each)),

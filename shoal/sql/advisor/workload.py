@@ -11,7 +11,7 @@ from shoal.expressions.dialect import DIALECT, conjuncts, folded
 from shoal.sql.parser.quoting import identifier
 from shoal.sql.planner.plan import grouping_sets, is_aggregation, own_nodes
 from shoal.storage.key_models import DUPLICATE
-from shoal.types import column_types
+from shoal.types import dtypes
 
 _KEPT = ("sum", "count", "min", "max", "avg", "bitmap_union", "bitmap_union_count")
 _DISTINCT = ("ndv", "approx_count_distinct", "multi_distinct_count")
@@ -52,7 +52,7 @@ class _Reader:
         column, user = self._columns[folded(node.name)], node.parent
         assert user is not None
         call = user.name if isinstance(user, exp.Anonymous) else ""
-        if column.type != column_types.DATETIME or not (isinstance(user, _RANGES) or call in (*_DAILY, "hour")):
+        if column.type.stored != dtypes.DATETIME or not (isinstance(user, _RANGES) or call in (*_DAILY, "hour")):
             return identifier(column.name)
         is_hourly = call == "hour" or any(each.name.lower() == "hour" or "%H" in each.name for each in user.expressions)
         return f"date_trunc({identifier(column.name)}, '{'hour' if is_hourly else 'day'}')"

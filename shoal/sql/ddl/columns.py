@@ -13,7 +13,7 @@ from shoal.sql.parser.quoting import identifier
 from shoal.storage import key_models
 from shoal.storage.format import bloom
 from shoal.storage.views.definition import recipe_of
-from shoal.types import column_types
+from shoal.types import dtypes
 from shoal.types.identifiers import find_column, fold
 
 
@@ -100,7 +100,7 @@ def _replaced(schema: Schema, *changed: Column) -> Schema:
 
 def rename_column(schema: Schema, name: str, new_name: str) -> Schema:
     _require_unviewed(schema, column := find(schema, name))
-    make_column(ColumnSpec(new_name, column.type, column.type), column.id)
+    make_column(ColumnSpec(new_name, column.type), column.id)
     users = _users(schema, column)
     if visible := [each for each in users if not each.is_hidden]:
         raise InputError(f"Column {visible[0].name} is generated from {column.name}, which therefore keeps its name.")
@@ -110,8 +110,8 @@ def rename_column(schema: Schema, name: str, new_name: str) -> Schema:
 
 
 def _room(column: Column) -> float:
-    digits = (column.declared or "").partition("(")[2].rstrip(")")
-    return int(digits) if digits.isdecimal() else float("inf")
+    size = column.type.length if column.type.is_text else column.type.precision
+    return float("inf") if size is None else size
 
 
 def modify_column(schema: Schema, change: ModifyColumn) -> Schema:
@@ -121,10 +121,8 @@ def modify_column(schema: Schema, change: ModifyColumn) -> Schema:
     if change.spec.is_nullable > old.is_nullable:
         _require_unviewed(schema, old)
     new = make_column(change.spec, old.id)._replace(name=old.name, fill=old.fill)
-    is_wider = new.type == old.type and (
-        new.declared == old.declared
-        or (new.type in (column_types.STRING, column_types.DATETIME) and _room(new) >= _room(old))
-    )
+    is_sized = new.type.stored in (dtypes.STRING, dtypes.DATETIME)
+    is_wider = new.type == old.type or (is_sized and new.type.stored == old.type.stored and _room(new) >= _room(old))
     is_same = (new.aggregate, new.generated, new.counts_from) == (old.aggregate, old.generated, old.counts_from)
     if not (is_wider and is_same and new.is_nullable >= old.is_nullable):
         raise InputError(

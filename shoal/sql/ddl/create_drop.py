@@ -18,7 +18,7 @@ from shoal.sql.writing import new_label, writing
 from shoal.storage.compaction import merge_rowsets
 from shoal.storage.partitions import dynamic
 from shoal.storage.partitions.details import WHOLE_TABLE, find_partitions
-from shoal.types import column_types
+from shoal.types import arrow, dtypes
 
 
 def create_database(draft: Draft, statement: s.CreateDatabase) -> None:
@@ -152,13 +152,12 @@ def _columns_for(results: pa.Schema, names: tuple[str, ...]) -> list[s.ColumnSpe
     if names and len(names) != len(results):
         raise InputError(f"The query has {len(results)} columns, and {len(names)} names were given for them.")
     specs = []
-    for name, arrow in zip(names or results.names, results.types, strict=True):
+    for name, own in zip(names or results.names, results.types, strict=True):
         if (
-            stored := {pa.null(): "TINYINT", pa.binary(): column_types.BITMAP}.get(arrow)
-            or column_types.type_name(arrow)
+            stored := {pa.null(): dtypes.TINYINT, pa.binary(): dtypes.BITMAP}.get(own) or arrow.column_type(own)
         ) is None:
-            raise InputError(f"Column {name} has the type {arrow}, which a table cannot hold. Cast it to text.")
-        specs.append(s.ColumnSpec(name, stored, stored))
+            raise InputError(f"Column {name} has the type {own}, which a table cannot hold. Cast it to text.")
+        specs.append(s.ColumnSpec(name, stored))
     return specs
 
 

@@ -26,7 +26,7 @@ from shoal.storage.partitions.details import (
     find_partitions,
     placing_values,
 )
-from shoal.types import calendar, column_types
+from shoal.types import arrow, calendar, dtypes
 
 MAX_SERIES_COUNT = 100_000
 _FIRST_DAY = -719_528  # 0000-01-01, which is how Doris shows a range without a lower end
@@ -51,14 +51,14 @@ def _stored(rows: Sequence[Constants], schema: Schema) -> list[Values]:
         converted = column_values.convert_texts(
             [None if each == MAXVALUE else each for each in texts], column, "A partition"
         )
-        values = column_types.stored_values(converted := placing_values(converted))
-        if column.declared == "LARGEINT" and set(values) & set(LARGEINT_RANGE):
+        values = arrow.stored_values(converted := placing_values(converted))
+        if column.type == dtypes.LARGEINT and set(values) & set(LARGEINT_RANGE):
             raise InputError("A partition's values and bounds must fit in 64 bits. For the rest, use MAXVALUE.")
         if not schema.is_list:
             lowest = {
-                column_types.DATE: _FIRST_DAY,
-                column_types.DATETIME: _FIRST_DAY * column_types.DAY_MICROSECONDS,
-            }.get(column.type)
+                dtypes.DATE: _FIRST_DAY,
+                dtypes.DATETIME: _FIRST_DAY * dtypes.DAY_MICROSECONDS,
+            }.get(column.type.stored)
             lowest = lowest or -(2 ** (converted.type.bit_width - 1))
             values = [
                 MAX_BOUND if t == MAXVALUE else MIN_BOUND if v in (None, lowest) else v
@@ -71,17 +71,17 @@ def _stored(rows: Sequence[Constants], schema: Schema) -> list[Values]:
 def _series(series: PartitionSeries, schema: Schema) -> Iterator[_Entry]:
     if schema.partition_by is None:
         raise InputError("FROM ... TO ... INTERVAL needs PARTITION BY RANGE on one column.")
-    type_name, unit = schema.partition_columns[0].type, series.unit
+    dtype, unit = schema.partition_columns[0].type, series.unit
     [(start,), (stop,)] = _stored([series.start, series.stop], schema)
-    if unit not in (calendar.units_for(type_name) if type_name in column_types.TIMES else [None]):
+    if unit not in (calendar.units_for(dtype) if dtype.is_time else [None]):
         raise InputError("The INTERVAL of dates has a unit such as DAY, and that of integers has none.")
-    first, last = (start, stop) if unit is None else calendar.period_of([start, stop], type_name, unit).tolist()
+    first, last = (start, stop) if unit is None else calendar.period_of([start, stop], dtype, unit).tolist()
     if not MIN_BOUND < start < stop < MAX_BOUND or not series.step or (last - first) // series.step > MAX_SERIES_COUNT:
         raise InputError(f"FROM must be below TO, with 1 to {MAX_SERIES_COUNT:,} intervals between them.")
     steps = np.arange(first + series.step, last + 1, series.step)
-    inner = steps if unit is None else calendar.start_of(steps, type_name, unit)
+    inner = steps if unit is None else calendar.start_of(steps, dtype, unit)
     for lower, upper in pairwise([start, *inner[inner < stop].tolist(), stop]):
-        name = f"{lower}_{upper}".replace("-", "_") if unit is None else calendar.period_name(lower, type_name, unit)
+        name = f"{lower}_{upper}".replace("-", "_") if unit is None else calendar.period_name(lower, dtype, unit)
         yield _Entry(f"p_{name}", None, ((lower,), (upper,)))
 
 

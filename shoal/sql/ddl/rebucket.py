@@ -18,7 +18,7 @@ from shoal.storage.scan.tablets import scan_table
 
 def _new_group(draft: Draft, table: Table, name: str, buckets: int) -> Group:
     group_id = draft.catalog.reserve_ids()
-    draft.add(edits.CreateGroup(group_id, table.database_id, name, table.schema.key_types, buckets))
+    draft.add(edits.CreateGroup.of(group_id, table.database_id, name, table.schema.key_types, buckets))
     return draft.snapshot.group_by_id(group_id)
 
 

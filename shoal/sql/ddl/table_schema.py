@@ -4,9 +4,10 @@ from collections.abc import Sequence
 
 import pyarrow as pa
 
+from shoal.catalog.column_type import ColumnType, parse_type
 from shoal.catalog.schema import MAX_COLUMN_COUNT, Column, Schema
 from shoal.editlog.errors import InputError
-from shoal.expressions import casts, column_values
+from shoal.expressions import column_values
 from shoal.ingest.constraints import NOW, TODAY, Completer
 from shoal.sql.ddl import properties
 from shoal.sql.ddl.properties import WIDTH_PROPERTY
@@ -19,7 +20,7 @@ from shoal.storage.key_models import AGGREGATE, DELETE_SIGN, DUPLICATE, SEQUENCE
 from shoal.storage.partitions import dynamic
 from shoal.storage.partitions.router import EACH_VALUE, settle_unit
 from shoal.storage.scan.rowsets import empty_rows
-from shoal.types import column_types
+from shoal.types import arrow, dtypes
 from shoal.types.identifiers import fold, require_column
 
 _PREFIX_COLUMNS, _PREFIX_BYTES = 3, 36
@@ -42,34 +43,23 @@ def make_column(spec: ColumnSpec, column_id: int) -> Column:
     """Sums are stored as wide as there is room for, so that they do not overflow."""
     if fold(spec.name) in _RESERVED or not spec.name.strip():
         raise InputError(f"The column name {spec.name!r} is reserved. Choose another.")
-    stored = spec.type
+    dtype = spec.type
     if spec.aggregate == key_models.SUM:
-        if not column_types.is_number(stored) or stored == column_types.BOOLEAN:
-            raise InputError(f"Column {spec.name} is {spec.declared}, which SUM cannot add. Use MAX or REPLACE.")
-        stored = (
-            column_types.BIGINT
-            if stored in column_types.INTEGERS
-            else column_types.DOUBLE
-            if stored in column_types.FLOATS
-            else stored
-        )
-        stored = f"DECIMAL(38,{column_types.arrow_type(stored).scale})" if stored.startswith("DECIMAL") else stored
-    declared = None if spec.declared == stored else spec.declared
-    if (spec.aggregate == key_models.BITMAP_UNION) != (stored == column_types.BITMAP) and spec.aggregate not in (
+        if not dtype.is_number or dtype == dtypes.BOOLEAN:
+            raise InputError(f"Column {spec.name} is {dtype}, which SUM cannot add. Use MAX or REPLACE.")
+        dtype = dtype.stored_as(dtypes.widened(dtype).stored)
+    if (spec.aggregate == key_models.BITMAP_UNION) != (dtype == dtypes.BITMAP) and spec.aggregate not in (
         None,
         key_models.REPLACE,
         key_models.REPLACE_IF_NOT_NULL,
     ):
-        raise InputError(
-            f"Column {spec.name} cannot be {spec.declared} {spec.aggregate}. BITMAP goes with BITMAP_UNION."
-        )
-    if stored == column_types.BITMAP:  # a row that has none has the empty one
+        raise InputError(f"Column {spec.name} cannot be {dtype} {spec.aggregate}. BITMAP goes with BITMAP_UNION.")
+    if dtype == dtypes.BITMAP:  # a row that has none has the empty one
         is_nullable = spec.aggregate == key_models.REPLACE_IF_NOT_NULL
         return Column(
             column_id,
             spec.name,
-            stored,
-            None,
+            dtype,
             is_nullable,
             None if is_nullable else "",
             None,
@@ -81,8 +71,7 @@ def make_column(spec: ColumnSpec, column_id: int) -> Column:
     column = Column(
         column_id,
         spec.name,
-        stored,
-        declared,
+        dtype,
         is_nullable,
         spec.default,
         None,
@@ -90,11 +79,11 @@ def make_column(spec: ColumnSpec, column_id: int) -> Column:
         spec.generated,
         spec.counts_from,
     )
-    if spec.counts_from is not None and (stored != column_types.BIGINT or spec.default is not None):
+    if spec.counts_from is not None and (dtype.stored != dtypes.BIGINT or spec.default is not None):
         raise InputError(f"AUTO_INCREMENT column {spec.name} must be a BIGINT without a default.")
-    if spec.default is not None and not (stored in column_types.TIMES and spec.default in (NOW, TODAY)):
+    if spec.default is not None and not (dtype.is_time and spec.default in (NOW, TODAY)):
         column = column._replace(
-            default=column_types.as_text(column_values.convert_texts([spec.default], column, "The default"))[0].as_py()
+            default=arrow.as_text(column_values.convert_texts([spec.default], column, "The default"))[0].as_py()
         )
     return column._replace(comment=spec.comment)
 
@@ -107,15 +96,13 @@ def _key_prefix(columns: Sequence[Column]) -> tuple[int, ...]:
     """As Doris chooses one: up to a float, or through the first text."""
     key, size_bytes = list[int](), 0
     for column in columns[:_PREFIX_COLUMNS]:
-        if column.type in (*column_types.FLOATS, column_types.BITMAP):
+        if column.type.is_float or column.type == dtypes.BITMAP:
             break
-        size_bytes += (
-            0 if column.type == column_types.STRING else max(column_types.arrow_type(column.type).bit_width // 8, 1)
-        )
+        size_bytes += 0 if column.type.is_text else max(arrow.data_type(column.type).bit_width // 8, 1)
         if key and size_bytes > _PREFIX_BYTES:
             break
         key.append(column.id)
-        if column.type == column_types.STRING:
+        if column.type.is_text:
             break
     return tuple(key)
 
@@ -129,12 +116,16 @@ def _with_model(schema: Schema, statement: CreateTable) -> Schema:
         key = ids_of(schema, [spec.name for spec in statement.columns if spec.is_key]) or _key_prefix(schema.columns)
     hidden, next_id = [], len(schema.columns) + 1
     if model == UNIQUE:
-        hidden.append(Column(next_id, DELETE_SIGN, "TINYINT", is_nullable=False, default="0", is_hidden=True))
+        hidden.append(Column(next_id, DELETE_SIGN, dtypes.TINYINT, is_nullable=False, default="0", is_hidden=True))
     if sequence := _sequence_column(schema, statement.properties, next_id + 1):
         if model != UNIQUE:
             raise InputError("A sequence column needs a UNIQUE KEY table. Remove the property.")
         hidden.append(sequence)
     return schema._replace(columns=(*schema.columns, *hidden), model=model, sort_by=key)
+
+
+def _is_countable(dtype: ColumnType) -> bool:
+    return dtype.is_integer or dtype.is_time or dtype == dtypes.LARGEINT
 
 
 def _sequence_column(schema: Schema, given: dict[str, str], column_id: int) -> Column | None:
@@ -143,31 +134,26 @@ def _sequence_column(schema: Schema, given: dict[str, str], column_id: int) -> C
         raise InputError(f"Give {properties.SEQUENCE_COLUMN} or {properties.SEQUENCE_TYPE}, not both.")
     if name is not None:
         source = find(schema, name)
-        column = Column(column_id, SEQUENCE, source.type, source.declared, generated=identifier(source.name))
+        column = Column(column_id, SEQUENCE, source.type, generated=identifier(source.name))
     elif type_name is not None:
-        stored, declared = casts.resolve_type(type_name.partition("(")[0], ()) or (column_types.STRING, None)
-        column = Column(column_id, SEQUENCE, stored, declared if declared == "LARGEINT" else None)
+        dtype = dtypes.from_sql(parse_type(type_name.upper().replace(" ", "")).name) or dtypes.STRING
+        column = Column(column_id, SEQUENCE, dtypes.DATETIME if dtype.stored == dtypes.DATETIME else dtype)
     else:
         return None
-    if column.type not in (*column_types.INTEGERS, *column_types.TIMES) and column.declared != "LARGEINT":
+    if not _is_countable(column.type):
         raise InputError("A sequence column holds integers, dates or times. Choose another.")
     return column._replace(is_hidden=True)
 
 
 def _with_partitioning(schema: Schema, given: Partitioning, width: str | None) -> Schema:
     ids = ids_of(schema, given.columns)
-    allowed = (
-        *column_types.INTEGERS,
-        *column_types.TIMES,
-        *(column_types.BOOLEAN, column_types.STRING) * given.is_list,
-    )
-    if wrong := [
-        column for column in map(schema.column, ids) if column.type not in allowed and column.declared != "LARGEINT"
-    ]:
+
+    def is_allowed(dtype: ColumnType) -> bool:
+        return _is_countable(dtype) or (given.is_list and (dtype.is_text or dtype == dtypes.BOOLEAN))
+
+    if wrong := [column for column in map(schema.column, ids) if not is_allowed(column.type)]:
         kind = "LIST" if given.is_list else "RANGE"
-        raise InputError(
-            f"{kind} partitions on {wrong[0].name}, a {wrong[0].declared or wrong[0].type}, are not supported."
-        )
+        raise InputError(f"{kind} partitions on {wrong[0].name}, a {wrong[0].type}, are not supported.")
     if given.is_list:
         return schema._replace(listed_by=ids, is_list=True, partition_unit=EACH_VALUE if given.is_auto else None)
     if given.is_auto and (given.unit is None or len(ids) > 1):
@@ -194,9 +180,9 @@ def check_schema(schema: Schema, now_ms: int) -> None:
     placing = {*schema.bucket_by, *(column.id for column in schema.partition_columns)}
     for at, column in enumerate(schema.columns):
         is_key = column.id in schema.sort_by
-        if column.type in column_types.FLOATS and (is_key or column.id in placing):
+        if column.type.is_float and (is_key or column.id in placing):
             raise InputError(f"Column {column.name} is a float, so it cannot be a key or hashed. Use DECIMAL.")
-        if column.type == column_types.BITMAP and (is_key or column.id in placing):
+        if column.type == dtypes.BITMAP and (is_key or column.id in placing):
             raise InputError(f"Column {column.name} is a BITMAP, so it cannot be a key or hashed.")
         if bool(column.aggregate) != (schema.model == AGGREGATE and not is_key):
             wanted = (

@@ -6,6 +6,7 @@ import pyarrow as pa
 from sqlglot import exp
 
 from shoal.catalog import edits
+from shoal.catalog.column_type import ColumnType
 from shoal.catalog.draft import Draft
 from shoal.catalog.schema import Column, Schema, View, check_name
 from shoal.catalog.values import Table
@@ -25,7 +26,7 @@ from shoal.storage.dictionary import column_ids
 from shoal.storage.scan.rowsets import empty_rows
 from shoal.storage.views import definition as r
 from shoal.storage.views.definition import Key, Measure, Recipe, recipe_of
-from shoal.types import column_types
+from shoal.types import arrow, dtypes
 
 MAX_VIEW_COUNT = 64
 _WRONG_SHAPE = (
@@ -61,16 +62,12 @@ class _Compiler:
             self.used[column.name] = self._scan.columns[column.name]
         return bare_sql(node)
 
-    def type_of(self, node: exp.Expr) -> str:
+    def type_of(self, node: exp.Expr) -> ColumnType:
         sql = self.sql(node)
         rows = empty_rows([column._replace(name=name) for name, column in self._scan.columns.items()])
         kind = duckdb_pool.query(f"SELECT {sql} FROM input", rows, "the view").schema.types[0]
         if (
-            name := column_types.BITMAP
-            if kind == pa.binary()
-            else None
-            if kind == pa.uint64()
-            else column_types.type_name(kind)
+            name := dtypes.BITMAP if kind == pa.binary() else None if kind == pa.uint64() else arrow.column_type(kind)
         ) is None:
             raise InputError(
                 f"A materialized view cannot hold values of the type {kind}. Cast them to text or numbers."
@@ -96,7 +93,7 @@ class _Compiler:
         outer = node.parent.this if isinstance(node.parent, Template) else None
         if node.name == "list" and outer in (bitmap.UNION, bitmap.UNION_COUNT):
             self._require_mergeable(argument, key_models.BITMAP_UNION)
-            yield Measure(r.UNION, self.sql(argument), column_types.BITMAP)
+            yield Measure(r.UNION, self.sql(argument), dtypes.BITMAP)
         elif (node.name == "list" and outer == bitmap.FROM) or (node.name == "count" and is_distinct):
             self._require_mergeable(argument, None)
             yield self._ids(argument, is_checked=node.name == "list" or "to_bitmap()" in bare_sql(argument))
@@ -115,33 +112,27 @@ class _Compiler:
         sql = self.sql(argument)
         if is_checked:
             is_plain = is_template(argument, bitmap.INTEGER_IDS)
-            return Measure(r.IDS, sql, column_types.BITMAP, self.sql(argument.expressions[0]) if is_plain else sql)
-        if (type_name := self.type_of(argument)) in (*column_types.FLOATS, column_types.BITMAP):
+            return Measure(r.IDS, sql, dtypes.BITMAP, self.sql(argument.expressions[0]) if is_plain else sql)
+        if (dtype := self.type_of(argument)).is_float or dtype == dtypes.BITMAP:
             raise InputError("A materialized view cannot count distinct floats. Cast them to DECIMAL.")
-        if type_name in column_types.INTEGERS:
-            return Measure(r.DISTINCT, sql, column_types.BITMAP, sql)
-        if (
-            is_template(argument, "TRY_CAST({0} AS VARCHAR)")
-            and self.type_of(argument.expressions[0]) not in column_types.FLOATS
-        ):
+        if dtype.is_integer:
+            return Measure(r.DISTINCT, sql, dtypes.BITMAP, sql)
+        if is_template(argument, "TRY_CAST({0} AS VARCHAR)") and not self.type_of(argument.expressions[0]).is_float:
             sql = self.sql(argument.expressions[0])  # every dictionary is of text
-        return Measure(r.DISTINCT, sql, column_types.BITMAP, sql, self._dictionary_for(sql))
+        return Measure(r.DISTINCT, sql, dtypes.BITMAP, sql, self._dictionary_for(sql))
 
     def _totals(self, function: str, argument: exp.Expr) -> Iterator[Measure]:
         is_detail = self._scan.table.schema.model == key_models.DUPLICATE
         if not is_detail and (function != r.SUM or self._aggregate_of(argument) != key_models.SUM):
             raise InputError("On an AGGREGATE KEY table, a view can add up only SUM columns, and cannot count rows.")
         if function != r.COUNT:
-            kind = column_types.arrow_type(type_name := self.type_of(argument))
-            wide = (
-                column_types.DOUBLE if type_name in column_types.FLOATS else f"DECIMAL(38,{getattr(kind, 'scale', 0)})"
-            )
+            dtype = self.type_of(argument)
             yield Measure(
-                r.SUM, self.sql(argument), column_types.BIGINT if type_name in column_types.INTEGERS[:3] else wide
+                r.SUM, self.sql(argument), dtypes.decimal(0) if dtype == dtypes.BIGINT else dtypes.widened(dtype)
             )
         is_never_null = isinstance(argument, exp.Column) and not self._scan.columns[argument.name].is_nullable
         if is_detail and not argument.is_star and not is_never_null:
-            yield Measure(r.COUNT, self.sql(argument), column_types.BIGINT)
+            yield Measure(r.COUNT, self.sql(argument), dtypes.BIGINT)
 
     def _aggregate_of(self, node: exp.Expr) -> str | None:
         return self._scan.columns[node.name].aggregate if isinstance(node, exp.Column) else None
@@ -199,11 +190,9 @@ def compile_view(context: Context, draft: Draft, query: Query, dictionary_for: C
         raise InputError(
             f"On a table of the {scan.table.schema.model} model, a view filters and groups only by key columns."
         )
-    if sets and any(key.type == column_types.BITMAP for key in keys):
+    if sets and any(key.type == dtypes.BITMAP for key in keys):
         raise InputError("A materialized view cannot group by a bitmap.")
-    counted = [Measure(r.COUNT, "", column_types.BIGINT)] * (
-        bool(sets) and scan.table.schema.model == key_models.DUPLICATE
-    )
+    counted = [Measure(r.COUNT, "", dtypes.BIGINT)] * (bool(sets) and scan.table.schema.model == key_models.DUPLICATE)
     aggregates = [node for each in select.expressions for node in each.walk() if is_aggregation(node)]
     measures = tuple(dict.fromkeys([*counted, *(each for node in aggregates for each in compiler.measures(node))]))
     filters, exploded = tuple(map(compiler.sql, conditions)), (compiler.sql(lateral[1]), lateral[2]) if lateral else ()
@@ -235,8 +224,8 @@ def add_view(context: Context, draft: Draft, table: Table, clause: AddView) -> S
     def dictionary_for(sql: str) -> int:
         if sql not in known:
             known[sql] = group_id = draft.catalog.reserve_ids()
-            layout = (column_types.STRING,), column_ids.BUCKET_COUNT
-            draft.add(edits.CreateGroup(group_id, table.database_id, f"dictionary#{group_id}", *layout))
+            layout = (dtypes.STRING,), column_ids.BUCKET_COUNT
+            draft.add(edits.CreateGroup.of(group_id, table.database_id, f"dictionary#{group_id}", *layout))
         return known[sql]
 
     recipe = compile_view(context, draft, clause.query, dictionary_for)

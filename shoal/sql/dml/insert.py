@@ -22,7 +22,7 @@ from shoal.sql.writing import new_label, writing
 from shoal.storage.key_models import SEQUENCE, hidden_column
 from shoal.storage.partitions import dynamic
 from shoal.storage.partitions.details import find_partitions
-from shoal.types import column_types
+from shoal.types import dtypes
 from shoal.types.identifiers import require_column
 
 _CELLS_PER_QUERY = 500
@@ -53,9 +53,9 @@ def _simple_text(node: exp.Expr) -> str | None:
 
 
 def _as_array(cells: list[Any], column: Column) -> pa.Array:
-    if column.type == column_types.BITMAP and not all(isinstance(each, bytes) or each in (None, "") for each in cells):
+    if column.type == dtypes.BITMAP and not all(isinstance(each, bytes) or each in (None, "") for each in cells):
         raise InputError(f"Column {column.name} takes bitmaps. Make them with to_bitmap() or bitmap_from_string().")
-    return pa.array(cells, pa.binary() if column.type == column_types.BITMAP else pa.string())
+    return pa.array(cells, pa.binary() if column.type == dtypes.BITMAP else pa.string())
 
 
 def _values(context: Context, snapshot: Snapshot, rows: list[list[Cell]], columns: Sequence[Column]) -> pa.RecordBatch:
@@ -76,7 +76,7 @@ def _values(context: Context, snapshot: Snapshot, rows: list[list[Cell]], column
                 cells[at] = _simple_text(cell)
                 if cells[at] is None:
                     as_text = exp.Cast(this=cell.copy(), to=exp.DataType.build("TEXT"))
-                    pending.append((cells, at, cell.copy() if column.type == column_types.BITMAP else as_text))
+                    pending.append((cells, at, cell.copy() if column.type == dtypes.BITMAP else as_text))
     for start in range(0, len(pending), _CELLS_PER_QUERY):
         own = pending[start : start + _CELLS_PER_QUERY]
         with context.rows(Query(exp.Select(expressions=[cell for *_, cell in own]), ""), snapshot) as reader:

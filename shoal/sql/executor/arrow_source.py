@@ -20,7 +20,7 @@ from shoal.storage.cache.disk_cache import Cache
 from shoal.storage.format.layout import NO_SLOT, SLOT
 from shoal.storage.format.reader import is_tiny, read_footer, read_tiny_row_groups
 from shoal.storage.scan.tablets import Chunk, RowGroup
-from shoal.types import column_types
+from shoal.types import arrow
 
 _TINY_PER_BATCH = 128
 _ENCODED = pa.dictionary(pa.int32(), pa.string())
@@ -62,7 +62,7 @@ class Feed(ArrowScanSource):
 
 
 def _is_encoded(column: Column, sample: Chunk | None) -> bool:
-    if column.type != column_types.STRING or not isinstance(sample, RowGroup):
+    if not column.type.is_text or not isinstance(sample, RowGroup):
         return False
     footer = read_footer(sample.file)
     return (
@@ -87,9 +87,7 @@ class ScanReader:
         self._columns = [SLOT if column == key else column for column in scan.columns.values()]
         sample = next((chunk for chunks in scan.chunks.values() for chunk in chunks), None)
         self._encoded = {column for column in self._columns if _is_encoded(column, sample)}
-        kinds = (
-            _ENCODED if column in self._encoded else column_types.arrow_type(column.type) for column in self._columns
-        )
+        kinds = (_ENCODED if column in self._encoded else arrow.data_type(column.type) for column in self._columns)
         narrow = (
             narrow_type(scan, c) if c in scan.summed else kind for c, kind in zip(self._columns, kinds, strict=True)
         )

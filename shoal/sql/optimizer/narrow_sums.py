@@ -7,7 +7,6 @@ from shoal.catalog.schema import Column
 from shoal.sql.planner.plan import Plan, Scan
 from shoal.storage.cache.columns import narrowest
 from shoal.storage.scan.tablets import RowGroup
-from shoal.types import column_types
 
 
 def find_summed(plan: Plan) -> None:
@@ -20,7 +19,7 @@ def find_summed(plan: Plan) -> None:
                     each.name for each in uses if not (isinstance(p := each.parent, exp.AggFunc) and p.name == "sum")
                 }
                 names = ({each.name for each in uses} - others) & scan.columns.keys()
-                scan.summed = {scan.columns[name] for name in names if scan.columns[name].type in column_types.INTEGERS}
+                scan.summed = {scan.columns[name] for name in names if scan.columns[name].type.is_integer}
 
 
 def narrow_type(scan: Scan, column: Column) -> pa.DataType:

@@ -21,7 +21,7 @@ from shoal.storage.key_models import DUPLICATE
 from shoal.storage.partitions.bucket_hash import hashes_of
 from shoal.storage.partitions.details import LARGEINT_RANGE, listing_of
 from shoal.storage.scan.tablets import RowGroup
-from shoal.types import column_types
+from shoal.types import arrow, dtypes
 
 _MAX_SEARCH_COUNT = 64  # more intervals are cheaper to look for all at once
 _MAX_KEY_COUNT = 10_000
@@ -67,7 +67,7 @@ def _placing_domain(domain: Domain | None, column: Column) -> Domain | None:
     def placed(end: Any) -> int | None:
         return end and min(max(int(end), LARGEINT_RANGE[0]), LARGEINT_RANGE[1])
 
-    if domain is None or column.declared != "LARGEINT":
+    if domain is None or column.type != dtypes.LARGEINT:
         return domain
     return domain._replace(intervals=[(placed(low), placed(high)) for low, high in domain.intervals])
 
@@ -82,7 +82,7 @@ def prune_partitions(scan: Scan) -> None:
 
 def _as_array(values: list[Any], column: Column) -> pa.Array | None:
     try:
-        return column_types.from_stored(values, column.type)
+        return arrow.from_stored(values, column.type)
     except (pa.ArrowException, OverflowError, UnicodeError):  # such as a decimal with too many digits
         return None
 
@@ -115,7 +115,7 @@ def _within_envelope(groups: Sequence[int], file: DataFile, column: Column, doma
 
 def prune_row_groups(scan: Scan) -> None:
     schema = scan.table.schema
-    known = {column: each for column, each in scan.domains.items() if column.type != column_types.BITMAP}
+    known = {column: each for column, each in scan.domains.items() if column.type != dtypes.BITMAP}
     # A row that fails on another column may be the one that hides an older row that would pass.
     domains = {c: each for c, each in known.items() if schema.model == DUPLICATE or c.id in schema.sort_by}
     probes = {

@@ -11,20 +11,18 @@ from shoal.sql.optimizer.predicate_pushdown import OPERATORS, written
 from shoal.sql.planner.domains import Test, domain_of
 from shoal.sql.planner.plan import Plan, Scan, reference_to, sources_of
 from shoal.storage.scan.tablets import RowGroup
-from shoal.types import column_types
+from shoal.types import dtypes
 
 
 def _is_exact(test: Test, column: Column) -> bool:
     """Whether its domain has no value that fails it."""
     value = test.operand
-    if column.type == column_types.STRING:
+    if column.type.is_text:
         return isinstance(value, str) and test.operator == "=="
-    if column.type in column_types.TIMES:
+    if column.type.is_time:
         return isinstance(value, date) and not getattr(value, "tzinfo", None) and test.operator != "<>"
     return (
-        column.type in (column_types.BOOLEAN, *column_types.INTEGERS)
-        and isinstance(value, int)
-        and test.operator != "<>"
+        (column.type == dtypes.BOOLEAN or column.type.is_integer) and isinstance(value, int) and test.operator != "<>"
     )
 
 

@@ -9,7 +9,7 @@ from shoal.catalog.schema import Column
 from shoal.expressions.dialect import Template
 from shoal.sql.optimizer.predicate_pushdown import constant, tests_of
 from shoal.sql.planner.domains import domain_of
-from shoal.types import calendar, column_types
+from shoal.types import calendar
 
 _UNITS = list(calendar.UNITS)
 _TRUNCATION = re.compile(r"(?:TRY_)?CAST\((?:\{0\} AS DATE|date_trunc\('(\w+)', \{0\}\) AS \w+)\)")
@@ -48,7 +48,7 @@ def _is_aligned(node: exp.Expr, column: Column, grain: str) -> bool:
     ends = [node.args["low"], node.args["high"]] if isinstance(node, exp.Between) else [node.expression]
     if not all(isinstance(constant(each), date) for each in ends) or not (tests := tests_of(node)):
         return False
-    [test], step = tests.values(), 1_000_000 if column.declared == "DATETIME(0)" else 1
+    [test], step = tests.values(), 1_000_000 if column.type.precision == 0 else 1
     edges = [
         -(-edge // step) * step
         for low, high in domain_of(test, column).intervals
@@ -61,7 +61,7 @@ def _is_aligned(node: exp.Expr, column: Column, grain: str) -> bool:
 
 def needs_only(node: exp.Expr, name: str, column: Column, grain: str) -> bool:
     """Whether an expression over just this column gives the same for all the times of a period."""
-    if column.type not in column_types.TIMES:
+    if not column.type.is_time:
         return False
     if isinstance(node, exp.LT | exp.LTE | exp.GT | exp.GTE | exp.Between):
         return isinstance(node.this, exp.Column) and node.this.name == name and _is_aligned(node, column, grain)

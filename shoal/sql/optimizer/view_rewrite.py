@@ -12,7 +12,6 @@ from shoal.sql.planner.plan import Scan, grouping_sets, is_aggregation, own_node
 from shoal.storage.scan.rowsets import empty_rows
 from shoal.storage.views import definition as r
 from shoal.storage.views.definition import Recipe
-from shoal.types import column_types
 
 _CLAUSES = ("expressions", "group", "having", "qualify", "windows", "order", "distinct")
 _IDEMPOTENT = ("min", "max", "any_value", "bool_and", "bool_or", "bit_and", "bit_or")  # repeating a row changes nothing
@@ -152,7 +151,7 @@ class Matcher:
                 truncated = self._own(self._keys[key.sql])
                 as_it_was = (
                     truncated
-                    if key.type == column.type
+                    if key.type == column.type.stored
                     else template(f"CAST({{0}} AS {casts.duck_type(column.type)})", truncated)
                 )
                 return node.transform(lambda each: as_it_was.copy() if isinstance(each, exp.Column) else each)  # noqa: B023
@@ -237,7 +236,7 @@ class Matcher:
         wide = (
             f"DECIMAL(38, {kind.scale})"
             if pa.types.is_decimal(kind)
-            else column_types.DOUBLE
+            else "DOUBLE"
             if pa.types.is_floating(kind)
             else "HUGEINT"
         )

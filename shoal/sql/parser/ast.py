@@ -5,6 +5,8 @@ from typing import NamedTuple
 
 from sqlglot import exp
 
+from shoal.catalog.column_type import ColumnType
+
 Properties = dict[str, str]
 Constants = tuple[str | None, ...]  # as written, without quotes
 MAXVALUE = "\0max"
@@ -35,8 +37,7 @@ class PartitionNames(NamedTuple):
 @dataclass
 class ColumnSpec:
     name: str
-    type: str
-    declared: str
+    type: ColumnType
     is_key: bool = False
     aggregate: str | None = None
     is_nullable: bool = True

@@ -2,11 +2,12 @@
 
 from sqlglot import TokenType
 
-from shoal.expressions.casts import resolve_type
+from shoal.catalog.column_type import ColumnType
 from shoal.ingest.constraints import NOW, TODAY
 from shoal.sql.parser import ast as s
 from shoal.sql.parser.base import WordParser
 from shoal.storage import key_models
+from shoal.types import dtypes
 
 _MODELS = {"DUPLICATE KEY": key_models.DUPLICATE, "UNIQUE KEY": key_models.UNIQUE}
 _MODELS |= {"AGGREGATE KEY": key_models.AGGREGATE, "AGG KEY": key_models.AGGREGATE}
@@ -79,12 +80,12 @@ class TableParser(WordParser):
             self.text()
         return s.IndexSpec(name, kind, columns)
 
-    def _type(self) -> tuple[str, str]:
+    def _type(self) -> ColumnType:
         start, name = self._index, "DOUBLE" if self.take("DOUBLE PRECISION") else self.name("a type")
         sizes: tuple[int, ...] = ()
-        if resolve_type(name, ()) and not self.take("( * )") and self.sees("("):
+        if dtypes.from_sql(name, ()) and not self.take("( * )") and self.sees("("):
             sizes = tuple(self.bracketed(self.integer))
-        if (resolved := resolve_type(name, sizes)) is None:
+        if (resolved := dtypes.from_sql(name, sizes)) is None:
             self._retreat(start + 1)
             self.refuse(
                 f"The type {name.upper()}{str(sizes).replace(',)', ')') if sizes else ''}",
@@ -96,15 +97,15 @@ class TableParser(WordParser):
         if word := self.take_any(NOW, TODAY):
             if self.sees("("):
                 self.bracketed(self.integer)
-            return word if column.type.startswith("DATE") else self.refuse(f"{word} for a {column.declared}")
-        if column.type == "BITMAP" and self.take("BITMAP_EMPTY"):
+            return word if column.type.is_time else self.refuse(f"{word} for a {column.type}")
+        if column.type == dtypes.BITMAP and self.take("BITMAP_EMPTY"):
             return ""
         if self._curr.token_type == TokenType.VAR:
             self.refuse(f"DEFAULT {self.name()}", "Give a constant")
         return self.constant()
 
     def _column(self) -> s.ColumnSpec:
-        column = s.ColumnSpec(self.name("a column's name"), *self._type())
+        column = s.ColumnSpec(self.name("a column's name"), self._type())
         while True:
             if self.take("KEY"):
                 column.is_key = True

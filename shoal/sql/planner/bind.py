@@ -27,7 +27,7 @@ from shoal.storage.dictionary import column_ids
 from shoal.storage.key_models import DELETE_SIGN, UNIQUE, VERSION
 from shoal.storage.partitions.details import find_partitions
 from shoal.storage.views.definition import recipe_of
-from shoal.types import kinds
+from shoal.types import arrow, dtypes
 
 if TYPE_CHECKING:
     from shoal.sql.context import Context
@@ -208,7 +208,7 @@ class _Binder:
 
     def _add_virtual(self, name: str, virtual: Virtual) -> None:
         self.virtuals[name] = virtual
-        self.columns[name] = [(folded(field.name), kinds.kind_of(field.type)) for field in virtual.schema]
+        self.columns[name] = [(folded(field.name), arrow.expression_type(field.type)) for field in virtual.schema]
         self.visible[name] = {own for own, _ in self.columns[name]}
         self.spellings = {folded(each): each for each in virtual.schema.names} | self.spellings
 
@@ -223,7 +223,7 @@ class _Binder:
             chosen = find_partitions(self._snapshot, table, named.names, are_temporary=named.are_temporary)
         paths = self._context.engine.home.paths
         self.scans[name] = Scan(name, paths, self._snapshot, table, columns, shows_all, chosen)
-        self.columns[name] = [(own, casts.kind_for(column.type, column.declared)) for own, column in columns.items()]
+        self.columns[name] = [(own, dtypes.widened(column.type)) for own, column in columns.items()]
         self.visible[name] = {own for own, column in columns.items() if shows_all or not column.is_hidden}
         self.spellings = {own: column.name for own, column in columns.items()} | self.spellings
 

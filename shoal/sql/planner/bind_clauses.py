@@ -6,16 +6,16 @@ from itertools import chain, combinations, product
 
 from sqlglot import exp
 
+from shoal.catalog.column_type import ColumnType
 from shoal.editlog.errors import InputError
 from shoal.expressions.dialect import DIALECT, blaming
 from shoal.expressions.functions.resolve import Calls
 from shoal.expressions.translate import Meaning
-from shoal.types import kinds
-from shoal.types.kinds import Kind
+from shoal.types import dtypes
 
 MAX_GROUPING_SET_COUNT = 1024
-Columns = list[tuple[str, Kind]]
-Visible = ChainMap[str, dict[str, Kind]]  # by alias, the innermost query's first
+Columns = list[tuple[str, ColumnType]]
+Visible = ChainMap[str, dict[str, ColumnType]]  # by alias, the innermost query's first
 _CLAUSES = {
     "expressions", "from_", "joins", "where", "group", "having", "qualify", "windows", "order", "limit", "offset",
     "distinct", "with_", "hint", "operation_modifiers", "this", "expression", "by_name", "alias",
@@ -68,13 +68,13 @@ class Clauses:
         for cte in ctes.expressions if (ctes := query.args.get("with_")) else ():
             tables[cte.alias] = _renamed(cte, self.rewrite(cte.this, tables, outer))
         visible: Visible = outer.new_child()
-        results: dict[str, Kind] = {}
+        results: dict[str, ColumnType] = {}
         meaning = self._meaning(tables, visible, results)
         if isinstance(query, exp.Select):
             columns = self._select(query, tables, visible, meaning, results)
         else:
             sides = [self.rewrite(side, tables, outer) for side in (query.this, query.args.get("expression")) if side]
-            columns = [(alike[0][0], kinds.common(kind for _, kind in alike)) for alike in zip(*sides, strict=False)]
+            columns = [(alike[0][0], dtypes.common(kind for _, kind in alike)) for alike in zip(*sides, strict=False)]
         results.update(columns)
         if order := query.args.get("order"):
             meaning(order)
@@ -83,14 +83,14 @@ class Clauses:
                 raise blaming(each, self._sql, "LIMIT and OFFSET take whole numbers.")
         return columns
 
-    def _meaning(self, tables: Mapping[str, Columns], visible: Visible, results: dict[str, Kind]) -> Meaning:
-        def kind_of(column: exp.Column) -> Kind:
+    def _meaning(self, tables: Mapping[str, Columns], visible: Visible, results: dict[str, ColumnType]) -> Meaning:
+        def kind_of(column: exp.Column) -> ColumnType:
             if column.table:
-                return visible.get(column.table, {}).get(column.name, kinds.OTHER)
+                return visible.get(column.table, {}).get(column.name, dtypes.UNKNOWN)
             found = (own[column.name] for level in visible.maps for own in level.values() if column.name in own)
-            return results.get(column.name) or next(found, kinds.OTHER)
+            return results.get(column.name) or next(found, dtypes.UNKNOWN)
 
-        def query_kinds(query: exp.Expr) -> list[Kind]:
+        def query_kinds(query: exp.Expr) -> list[ColumnType]:
             return [kind for _, kind in self.rewrite(query, tables, visible)]
 
         return Meaning(self._calls, self._sql, kind_of, query_kinds, self._variables)
@@ -101,7 +101,7 @@ class Clauses:
         tables: Mapping[str, Columns],
         visible: Visible,
         meaning: Meaning,
-        results: dict[str, Kind],
+        results: dict[str, ColumnType],
     ) -> Columns:
         select.set("operation_modifiers", None)
         if first := select.args.get("from_"):

@@ -9,9 +9,10 @@ from fractions import Fraction
 from functools import reduce
 from typing import Any, NamedTuple
 
+from shoal.catalog.column_type import ColumnType
 from shoal.catalog.schema import Column
 from shoal.catalog.state import MAX_BOUND, MIN_BOUND
-from shoal.types import column_types
+from shoal.types import arrow, dtypes
 
 Interval = tuple[Any, Any]  # of stored values; both ends are included, and None is no end
 AND, OR, IS_NULL = "and", "or", "is null"
@@ -73,39 +74,32 @@ def _shared(first: Domain, second: Domain) -> Domain:
     return Domain(found, first.has_null and second.has_null)
 
 
-def _on_axis(value: Any, type_name: str) -> Fraction | None:
+def _on_axis(value: Any, dtype: ColumnType) -> Fraction | None:
     """Where a constant lies among the integers that the column is stored as, if that can be said exactly."""
-    if type_name in column_types.TIMES:
+    if dtype.is_time:
         if not isinstance(value, date) or getattr(value, "tzinfo", None):
             return None
         moment = value if isinstance(value, datetime) else datetime(value.year, value.month, value.day)
         microseconds = (moment - datetime(1970, 1, 1)) // timedelta(microseconds=1)
-        return Fraction(microseconds, column_types.DAY_MICROSECONDS if type_name == column_types.DATE else 1)
+        return Fraction(microseconds, dtypes.DAY_MICROSECONDS if dtype == dtypes.DATE else 1)
     is_exact = isinstance(value, int | Decimal) or (isinstance(value, float) and abs(value) < 2**53)
     return Fraction(value) if is_exact else None
 
 
-def _compared(operator: str, value: Any, type_name: str) -> Domain:
+def _compared(operator: str, value: Any, dtype: ColumnType) -> Domain:
     if value is None:
         return Domain([])
-    if type_name in (column_types.BOOLEAN, *column_types.INTEGERS, *column_types.TIMES):
-        if (place := _on_axis(value, type_name)) is None:
+    if dtype == dtypes.BOOLEAN or dtype.is_integer or dtype.is_time:
+        if (place := _on_axis(value, dtype)) is None:
             return _ANY_VALUE
-        bound = (
-            2 ** (column_types.arrow_type(type_name).bit_width - 1)
-            if type_name in column_types.INTEGERS
-            else -MIN_BOUND
-        )
-        least, most = (0, 1) if type_name == column_types.BOOLEAN else (-bound, min(bound - 1, MAX_BOUND))
+        bound = 2 ** (arrow.data_type(dtype).bit_width - 1) if dtype.is_integer else -MIN_BOUND
+        least, most = (0, 1) if dtype == dtypes.BOOLEAN else (-bound, min(bound - 1, MAX_BOUND))
         low = (
             max(math.floor(place) + 1 if operator == ">" else math.ceil(place), least) if operator[0] != "<" else least
         )
         high = min(math.ceil(place) - 1 if operator == "<" else math.floor(place), most) if operator[0] != ">" else most
         return Domain([(low, high)] * (low <= high))
-    is_comparable = (
-        isinstance(value, str if type_name == column_types.STRING else int | Decimal)
-        and type_name not in column_types.FLOATS
-    )
+    is_comparable = isinstance(value, str if dtype.is_text else int | Decimal) and not dtype.is_float
     if not is_comparable:
         return _ANY_VALUE
     return Domain([(None if operator[0] == "<" else value, None if operator[0] == ">" else value)])

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 
+from shoal.catalog.column_type import ColumnType
 from shoal.catalog.relation import Rows
 from shoal.catalog.schema import Column, Schema
 from shoal.catalog.snapshot import Snapshot
@@ -11,14 +12,23 @@ from shoal.ingest.constraints import NOW, TODAY
 from shoal.sql.ddl.properties import WIDTH_PROPERTY
 from shoal.sql.parser.quoting import identifier, literal
 from shoal.storage.partitions.details import NULL_RANGE, Detail, Values, bounds_of, described, value_text
-from shoal.types import column_types
+from shoal.types import dtypes
 
 SINGLE = "'"  # in a column's line, for clients that read it as MySQL's
 
 
+def shown_type(column: Column) -> ColumnType:
+    """With the name and the sizes that Doris would show."""
+    dtype = column.type
+    if dtype == dtypes.DATETIME:
+        return dtype._replace(precision=6)
+    if dtype.stored == dtypes.DATETIME and dtype.precision == 0:
+        return dtypes.DATETIME
+    return ColumnType("TEXT") if dtype == dtypes.STRING else dtype
+
+
 def type_text(column: Column) -> str:
-    declared = column.declared or ("DATETIME(6)" if column.type == column_types.DATETIME else column.type)
-    return {"STRING": "text", "DATETIME(0)": "datetime"}.get(declared, declared.lower())
+    return str(shown_type(column)).lower()
 
 
 def _names(columns: Iterable[Column]) -> str:
@@ -26,8 +36,8 @@ def _names(columns: Iterable[Column]) -> str:
 
 
 def _column_text(column: Column) -> str:
-    is_clock = column.type in column_types.TIMES and column.default in (NOW, TODAY)
-    word = column.default if is_clock else column.type == column_types.BITMAP and "BITMAP_EMPTY"
+    is_clock = column.type.is_time and column.default in (NOW, TODAY)
+    word = column.default if is_clock else column.type == dtypes.BITMAP and "BITMAP_EMPTY"
     parts = [
         identifier(column.name),
         type_text(column),

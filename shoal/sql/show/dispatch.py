@@ -187,7 +187,7 @@ def _groups(snapshot: Snapshot) -> Iterator[Row]:
             "TableIds": ", ".join(map(str, members)),
             "BucketsNum": group.buckets,
             "ReplicaAllocation": ALLOCATION,
-            "DistCols": ", ".join(group.key_types).lower(),
+            "DistCols": ", ".join(map(str, group.key_types)).lower(),
             "IsStable": "true",
             "ErrorMsg": "",
         }

@@ -1,6 +1,5 @@
 """The tables of information_schema."""
 
-import re
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
@@ -14,8 +13,8 @@ from shoal.editlog.errors import NotFoundError
 from shoal.sql import query_log
 from shoal.sql.parser.ast import INFORMATION_SCHEMA
 from shoal.sql.planner.plan import Virtual
-from shoal.sql.show.create_table import type_text
-from shoal.types import column_types
+from shoal.sql.show.create_table import shown_type, type_text
+from shoal.types import dtypes
 
 if TYPE_CHECKING:
     from shoal.sql.context import Context
@@ -58,22 +57,26 @@ def _rows(context: "Context", snapshot: Snapshot, name: str) -> Iterator[tuple[A
         for at, column in enumerate(schema.visible_columns, 1):
             kind, key = type_text(column), schema.model[:3] * (column.id in schema.sort_by)
             nullable = "YES" if column.is_nullable else "NO"
-            sizes = [*map(int, re.findall(r"\d+", kind)), None, None][:2]
+            shown = shown_type(column)
+            sizes = (
+                shown.precision if shown.length is None else shown.length,
+                shown.scale if shown.is_decimal else None,
+            )
             yield (
                 *place,
                 column.name,
                 at,
                 column.default,
                 nullable,
-                kind.partition("(")[0],
+                shown.name.lower(),
                 kind,
                 key,
                 column.comment,
                 "auto_increment" * (column.counts_from is not None),
                 *sizes,
-                *((sizes[0], sizes[0], "utf8mb4", "utf8mb4_bin") if column.type == column_types.STRING else [None] * 4),
-                *(sizes if kind.startswith("decimal") else [None] * 2),
-                (sizes[0] or 0) if column.type == column_types.DATETIME else None,
+                *((sizes[0], sizes[0], "utf8mb4", "utf8mb4_bin") if column.type.is_text else [None] * 4),
+                *(sizes if shown.is_decimal else [None] * 2),
+                (sizes[0] or 0) if column.type.stored == dtypes.DATETIME else None,
             )
 
 

@@ -14,7 +14,7 @@ from shoal.catalog.state import MAX_BOUND
 from shoal.catalog.values import Partition, Table
 from shoal.sql.show.create_table import ordered
 from shoal.storage.partitions.details import NULL_RANGE, Detail, Values, bounds_of, value_text
-from shoal.types import column_types
+from shoal.types import arrow, dtypes
 
 ALLOCATION = "tag.location.default: 1"
 _GRAPH_WIDTH = 100
@@ -46,16 +46,12 @@ def _range_text(table: Table, partition: Partition, detail: Detail) -> str:
     def text(value: Any, column: Column) -> str:
         if table.schema.is_list or value not in (*NULL_RANGE, MAX_BOUND):
             return value_text(value, column)
-        lowest = {column_types.DATE: "0000-01-01", column_types.DATETIME: "0000-01-01 00:00:00"}.get(column.type)
-        return (
-            "MAXVALUE"
-            if value == MAX_BOUND
-            else lowest or str(-(2 ** (column_types.arrow_type(column.type).bit_width - 1)))
-        )
+        lowest = {dtypes.DATE: "0000-01-01", dtypes.DATETIME: "0000-01-01 00:00:00"}.get(column.type.stored)
+        return "MAXVALUE" if value == MAX_BOUND else lowest or str(-(2 ** (arrow.data_type(column.type).bit_width - 1)))
 
     def key(values: Values) -> str:
         texts = map(text, values, columns)
-        kinds = ", ".join((column.declared or column.type).partition("(")[0] for column in columns)
+        kinds = ", ".join(column.type.name for column in columns)
         return f"types: [{kinds}]; keys: [{', '.join(texts)}]; "
 
     if detail.values is not None:

@@ -15,7 +15,7 @@ from shoal.native.counting_sort import slot_order
 from shoal.storage.cache.disk_cache import Cache, read_entry
 from shoal.storage.format.layout import SLOT
 from shoal.storage.format.reader import DataFile, column_ranges, read_row_groups
-from shoal.types import column_types
+from shoal.types import arrow
 
 MIN_CACHED_ROWS = 1024  # fewer decode as fast as a file can be mapped
 _MAX_MAPPED_COUNT = 30_000  # Linux allows a process 65,530 mappings
@@ -41,12 +41,12 @@ class Vector:
         if self._numbers is None:
             array = self.array.dictionary_decode() if pa.types.is_dictionary(self.array.type) else self.array
             if pa.types.is_signed_integer(array.type) or pa.types.is_temporal(array.type):
-                self._numbers = column_types.raw_values(array, f"i{array.type.byte_width}")
+                self._numbers = arrow.raw_values(array, f"i{array.type.byte_width}")
             elif pa.types.is_boolean(array.type):
-                self._numbers = column_types.raw_values(array.cast(pa.int8()), np.int8)
+                self._numbers = arrow.raw_values(array.cast(pa.int8()), np.int8)
             else:
                 floats = array if array.type == pa.float64() else array.cast(pa.float64(), safe=False)
-                self._numbers = column_types.raw_values(floats, np.float64)
+                self._numbers = arrow.raw_values(floats, np.float64)
         return self._numbers
 
     @property
@@ -68,13 +68,13 @@ class Vector:
             if pa.types.is_string(values.type):
                 keys = texts = values.to_pylist()
             else:
-                numbers, texts = Vector(values).numbers, column_types.as_text(values).to_pylist()
+                numbers, texts = Vector(values).numbers, arrow.as_text(values).to_pylist()
                 keys = (np.nan_to_num(numbers, nan=np.inf) if numbers.dtype.kind == "f" else numbers).tolist()
             self._labels = list(zip(keys, texts, strict=True))
         return self._labels
 
     def is_valid(self) -> NDArray[np.bool_]:
-        return column_types.as_mask(self.array.is_valid())
+        return arrow.as_mask(self.array.is_valid())
 
     @property
     def is_finite(self) -> bool:
@@ -88,10 +88,7 @@ class Vector:
 
 def as_table(batches: Sequence[dict[Column, Vector]], columns: Sequence[Column]) -> pa.Table:
     """For DuckDB, which keeps to its operands' width and would overflow on the product of two small integers."""
-    kinds = [
-        pa.int64() if column.type in column_types.INTEGERS else column_types.arrow_type(column.type)
-        for column in columns
-    ]
+    kinds = [pa.int64() if column.type.is_integer else arrow.data_type(column.type) for column in columns]
     arrays = [
         pa.chunked_array([batch[column].array.cast(kind) for batch in batches], kind)
         for column, kind in zip(columns, kinds, strict=True)
@@ -106,7 +103,7 @@ def narrowest(low: int, high: int) -> pa.DataType:
 def _narrowed(array: pa.Array, file: DataFile, row_group: int, column: Column) -> pa.Array:
     if pa.types.is_dictionary(array.type):
         return pa.DictionaryArray.from_arrays(array.indices.cast(narrowest(0, len(array.dictionary))), array.dictionary)
-    if column.type in column_types.INTEGERS and column != SLOT:
+    if column.type.is_integer and column != SLOT:
         low, high, *_ = column_ranges(file, column)[row_group]
         return array.cast(narrowest(low or 0, high or 0), safe=False)
     return array
@@ -135,7 +132,7 @@ class _Mapped:
                 return None
             if len(self._entries) >= _MAX_MAPPED_COUNT:
                 del self._entries[next(iter(self._entries))]
-            self._entries[path] = signature, (vector := Vector(column_types.one_array(rows[0])))
+            self._entries[path] = signature, (vector := Vector(arrow.one_array(rows[0])))
         return vector
 
     def release(self, folder: str) -> None:
@@ -168,12 +165,12 @@ def read_vectors(
         names = {column: f"{prefix}-{column.id}{'d' * (column in encoded)}" for column in columns}
         vectors = {column: found for column, name in names.items() if (found := MAPPED.get(f"{cache.root}/{name}"))}
     if missing := [column for column in columns if column not in vectors]:
-        texts = [column for column in missing if column in encoded and column.type == column_types.STRING]
+        texts = [column for column in missing if column in encoded and column.type.is_text]
         [rows] = read_row_groups(file, [row_group], list(dict.fromkeys(missing + [SLOT] * sorts_by_slot)), texts)
         if sorts_by_slot:
-            rows = rows.take(slot_order(column_types.raw_values(column_types.one_array(rows[SLOT.name]), np.int32)))
+            rows = rows.take(slot_order(arrow.raw_values(arrow.one_array(rows[SLOT.name]), np.int32)))
         for column, chunks in zip(missing, rows.columns, strict=False):
-            array = column_types.one_array(chunks)
+            array = arrow.one_array(chunks)
             if column in encoded and not pa.types.is_dictionary(array.type):
                 array = array.dictionary_encode()
             vectors[column] = Vector(array)

@@ -15,7 +15,7 @@ from shoal.storage.dictionary.slots import Dictionary, appending, segment_column
 from shoal.storage.partitions.bucket_hash import buckets_of
 from shoal.storage.scan.rowsets import plan_scan, scan
 from shoal.storage.write.rowset_writer import stage_file, sync_folder
-from shoal.types import column_types
+from shoal.types import arrow
 
 BUCKET_COUNT = 16
 SCHEMA = pa.schema({"value": pa.string(), "id": pa.int64()})
@@ -45,9 +45,7 @@ def encode(home: Home, group_id: int, values: pa.Array) -> tuple[pa.Array, bool]
             sync_folder(staged)
             home.commit_edits(edits.AppendDictionary(group_id, dictionary.length, segment))
             staged.clear()
-    return pa.array(
-        ids, mask=column_types.as_mask(values.is_null()) if values.null_count else None
-    ), segment is not None
+    return pa.array(ids, mask=arrow.as_mask(values.is_null()) if values.null_count else None), segment is not None
 
 
 class Entries:

@@ -27,7 +27,7 @@ from shoal.recovery.paths import HomePaths
 from shoal.storage.format.layout import NO_SLOT, SLOT
 from shoal.storage.format.reader import DataFile, read_footer, read_row_groups
 from shoal.storage.scan.rowsets import plan_scan
-from shoal.types.column_types import as_mask, one_array, raw_values
+from shoal.types.arrow import as_mask, one_array, raw_values
 
 SEGMENT_GROUP_ROWS = 8192
 _MAX_RECENT_COUNT = 100_000

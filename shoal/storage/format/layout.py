@@ -8,21 +8,19 @@ import pyarrow.fs
 
 from shoal.catalog.schema import Column
 from shoal.catalog.values import Table
-from shoal.types import column_types
+from shoal.types import arrow, dtypes
 
 FORMAT_VERSION = 1
 FILESYSTEM = pyarrow.fs.LocalFileSystem()
 CHUNK = np.dtype([("offset", "<u8"), ("bytes", "<u4"), ("checksum", "<u4")])
-SLOT = Column(0, "__slot", "INT")
+SLOT = Column(0, "__slot", dtypes.INT)
 NO_SLOT = -1  # of a row whose key is NULL
 
 
 def has_slots(table: Table) -> bool:
     """Slots need a colocate group with one integer or text key."""
     key_types = table.schema.key_types
-    return (
-        bool(table.group_id) and len(key_types) == 1 and key_types[0] in (*column_types.INTEGERS, column_types.STRING)
-    )
+    return bool(table.group_id) and len(key_types) == 1 and (key_types[0].is_integer or key_types[0].is_text)
 
 
 def stored_columns(table: Table) -> tuple[Column, ...]:
@@ -32,6 +30,6 @@ def stored_columns(table: Table) -> tuple[Column, ...]:
 @lru_cache(maxsize=256)
 def arrow_schema(columns: tuple[Column, ...]) -> pa.Schema:
     return pa.schema(
-        pa.field(column.name, column_types.arrow_type(column.type), metadata={"PARQUET:field_id": str(column.id)})
+        pa.field(column.name, arrow.data_type(column.type), metadata={"PARQUET:field_id": str(column.id)})
         for column in columns
     )

@@ -19,7 +19,7 @@ from shoal.editlog import record
 from shoal.editlog.errors import DamageError
 from shoal.storage.format.layout import CHUNK, FILESYSTEM, FORMAT_VERSION
 from shoal.storage.key_models import VERSION
-from shoal.types import column_types
+from shoal.types import arrow
 
 _TINY_BYTES, _TINY_ROWS = 1 << 16, 2048
 
@@ -89,13 +89,13 @@ class ValueRange(NamedTuple):
 
 
 def range_of(values: pa.Array) -> ValueRange:
-    low, high = column_types.stored_values(pa.array(list(pc.min_max(values).values()), values.type))
+    low, high = arrow.stored_values(pa.array(list(pc.min_max(values).values()), values.type))
     return ValueRange(low, high, values.null_count, len(values))
 
 
 def _absent(file: DataFile, column: Column, row_count: int) -> pa.Array:
     """A column that was added after the file was written."""
-    return column_types.constant(str(file.version) if column == VERSION else column.fill, column.type, row_count)
+    return arrow.constant(str(file.version) if column == VERSION else column.fill, column.type, row_count)
 
 
 def _with_absent(file: DataFile, stored: pa.Table, columns: Sequence[Column], row_count: int) -> pa.Table:
@@ -190,7 +190,7 @@ def is_tiny(file: DataFile) -> bool:
 @lru_cache(maxsize=2048)
 def _tiny_column(file: DataFile, column: Column) -> list[pa.Array]:
     """By row group. Such files come from a stream of small loads, and each query would decode all of them again."""
-    values, metadata = column_types.one_array(read_small_file(file, [column])[0]), read_footer(file).metadata
+    values, metadata = arrow.one_array(read_small_file(file, [column])[0]), read_footer(file).metadata
     starts = accumulate((metadata.row_group(at).num_rows for at in range(metadata.num_row_groups)), initial=0)
     return [values[start:stop] for start, stop in pairwise(starts)]
 

@@ -27,7 +27,7 @@ from shoal.native.counting_sort import slot_order
 from shoal.storage.format import bloom
 from shoal.storage.format.layout import CHUNK, FILESYSTEM, FORMAT_VERSION, SLOT, arrow_schema, stored_columns
 from shoal.storage.key_models import DUPLICATE, merge_rows
-from shoal.types.column_types import one_array, raw_values
+from shoal.types.arrow import one_array, raw_values
 
 ROW_GROUP_ROWS = 1 << 18  # small enough to keep the order of the input, so that statistics can skip most groups
 ROW_GROUP_BYTES = 64 << 20

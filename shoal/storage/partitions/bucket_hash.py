@@ -7,7 +7,8 @@ import pyarrow as pa
 from numba import njit
 from numpy.typing import NDArray
 
-from shoal.types.column_types import DAY_MICROSECONDS, as_mask, integer_values, raw_values, text_buffers
+from shoal.types.arrow import as_mask, integer_values, raw_values, text_buffers
+from shoal.types.dtypes import DAY_MICROSECONDS
 
 _CRC_TABLE = np.array([zlib.crc32(bytes([byte]), 0xFFFFFFFF) ^ 0xFFFFFFFF for byte in range(256)], np.uint32)
 _NO_NULLS = np.zeros(0, np.bool_)

@@ -21,7 +21,7 @@ from shoal.catalog.state import MAX_BOUND, MIN_BOUND
 from shoal.catalog.values import Partition, Table
 from shoal.editlog import record
 from shoal.editlog.errors import NotFoundError
-from shoal.types import column_types
+from shoal.types import dtypes
 
 Range = tuple[int, int]
 Values = tuple[Any, ...]  # one for each partition column
@@ -63,9 +63,9 @@ def placing_values(array: pa.Array) -> pa.Array:
 
 
 def value_text(value: Any, column: Column) -> str:
-    if value is None or column.type not in column_types.TIMES:
+    if value is None or not column.type.is_time:
         return "NULL" if value is None else str(int(value) if isinstance(value, bool) else value)
-    moment = np.datetime64(value, "D" if column.type == column_types.DATE else "us")
+    moment = np.datetime64(value, "D" if column.type == dtypes.DATE else "us")
     return str(moment).replace("T", " ").removesuffix(".000000")
 
 
@@ -95,7 +95,7 @@ def name_of(table: Table, partition: Partition, detail: Detail) -> str:
         return _listed_name(detail.values[0], columns)
     if partition.lower == MIN_BOUND:
         return "pX"
-    if columns[0].type not in column_types.TIMES:
+    if not columns[0].type.is_time:
         return f"p_{partition.lower}_{partition.upper}".replace("-", "_")
     return "p" + "".join(filter(str.isdigit, value_text(partition.lower, columns[0]))).ljust(14, "0")
 

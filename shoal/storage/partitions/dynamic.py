@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from shoal.catalog.column_type import ColumnType
 from shoal.catalog.draft import Draft
 from shoal.catalog.schema import Schema
 from shoal.catalog.service import Catalog
@@ -15,7 +16,7 @@ from shoal.catalog.state import MIN_BOUND
 from shoal.catalog.values import Table
 from shoal.editlog.errors import AlreadyExistsError, ConflictError, InputError, NotFoundError
 from shoal.storage.partitions.details import Detail, Range, described
-from shoal.types import calendar, column_types
+from shoal.types import arrow, calendar, dtypes
 from shoal.types.time_zones import offset_seconds
 
 PREFIX = "dynamic_partition."
@@ -51,7 +52,7 @@ def read_rule(schema: Schema) -> Rule | None:
         return None
     if unknown := [key for key in given if key not in _KEYS]:
         raise InputError(f"There is no property {PREFIX}{unknown[0]}. They are: {', '.join(_KEYS)}.")
-    if schema.partition_by is None or (type_name := schema.column(schema.partition_by).type) not in column_types.TIMES:
+    if schema.partition_by is None or not (dtype := schema.column(schema.partition_by).type).is_time:
         raise InputError("Dynamic partitions need PARTITION BY RANGE on one DATE or DATETIME column.")
 
     def number(key: str, low: int, high: int, default: int | None = None) -> int:
@@ -65,7 +66,7 @@ def read_rule(schema: Schema) -> Rule | None:
             raise _wrong(key, "true or false")
         return given.get(key, default).lower() == "true"
 
-    units = [each for each in calendar.units_for(type_name) if each not in ("second", "minute", "quarter")]
+    units = [each for each in calendar.units_for(dtype) if each not in ("second", "minute", "quarter")]
     if (unit := given.get("time_unit", "").lower()) not in units:
         raise _wrong("time_unit", f"one of {', '.join(units).upper()}")
     if not re.fullmatch(r"[A-Za-z][\w-]{0,40}", given.get("prefix", "")):
@@ -79,7 +80,7 @@ def read_rule(schema: Schema) -> Rule | None:
     periods = given.get("reserved_history_periods", "NULL")
     try:
         ends = [] if periods.upper() == "NULL" else [each.strip("[] ") for each in periods.split(",")]
-        values = column_types.stored_values(column_types.from_text(ends, type_name))
+        values = arrow.stored_values(arrow.from_text(ends, dtype))
         reserved = list(zip(values[::2], values[1::2], strict=True))
     except ValueError:
         raise _wrong("reserved_history_periods", "pairs of times, as in [2024-01-01,2024-01-31]") from None
@@ -91,11 +92,11 @@ def read_rule(schema: Schema) -> Rule | None:
     return rule if flag("enable", "true") else None
 
 
-def _starts(rule: Rule, type_name: str, now_ms: int, offsets: list[int]) -> list[int]:
-    day = 1 if type_name == column_types.DATE else column_types.DAY_MICROSECONDS
-    now = (now_ms + 1000 * offset_seconds(rule.zone, now_ms)) * 1000 * day // column_types.DAY_MICROSECONDS
-    present = calendar.period_of([now - rule.late_days * day], type_name, rule.unit)
-    starts: list[int] = (calendar.start_of(present + offsets, type_name, rule.unit) + rule.late_days * day).tolist()
+def _starts(rule: Rule, dtype: ColumnType, now_ms: int, offsets: list[int]) -> list[int]:
+    day = 1 if dtype == dtypes.DATE else dtypes.DAY_MICROSECONDS
+    now = (now_ms + 1000 * offset_seconds(rule.zone, now_ms)) * 1000 * day // dtypes.DAY_MICROSECONDS
+    present = calendar.period_of([now - rule.late_days * day], dtype, rule.unit)
+    starts: list[int] = (calendar.start_of(present + offsets, dtype, rule.unit) + rule.late_days * day).tolist()
     return starts
 
 
@@ -103,19 +104,19 @@ def bring_up_to_date(draft: Draft, table: Table) -> None:
     rule, now_ms = read_rule(table.schema), draft.catalog.now_ms()
     if rule is None:
         return
-    type_name = table.schema.partition_columns[0].type
+    dtype = table.schema.partition_columns[0].type
     if rule.kept_from is not None:
-        [cutoff] = _starts(rule, type_name, now_ms, [rule.kept_from])
+        [cutoff] = _starts(rule, dtype, now_ms, [rule.kept_from])
         old = draft.snapshot.partitions(table, MIN_BOUND, cutoff)
         is_doomed = old["upper"] <= cutoff
         for lower, upper in rule.reserved:
             is_doomed &= (old["upper"] <= lower) | (old["lower"] > upper)
         draft.drop_partitions(table, old[is_doomed])
-    edges = np.array(_starts(rule, type_name, now_ms, list(range(rule.made_from, rule.made_to + 2))))
+    edges = np.array(_starts(rule, dtype, now_ms, list(range(rule.made_from, rule.made_to + 2))))
     existing = draft.snapshot.partitions(table, int(edges[0]), int(edges[-1]))
     is_free = existing["upper"].searchsorted(edges[:-1], "right") == existing["lower"].searchsorted(edges[1:])
     wanted = {
-        rule.prefix + calendar.period_name(lower, type_name, rule.unit): (lower, upper)
+        rule.prefix + calendar.period_name(lower, dtype, rule.unit): (lower, upper)
         for lower, upper in np.stack([edges[:-1], edges[1:]], axis=1)[is_free].tolist()
     }
     if wanted:

@@ -8,6 +8,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from shoal.catalog import edits
+from shoal.catalog.column_type import ColumnType
 from shoal.catalog.relation import Rows
 from shoal.catalog.service import Catalog
 from shoal.catalog.snapshot import Snapshot
@@ -25,7 +26,7 @@ from shoal.storage.partitions.details import (
     placing_values,
     value_text,
 )
-from shoal.types import calendar, column_types
+from shoal.types import arrow, calendar, dtypes
 
 MAX_PARTITIONS_PER_LOAD = 10_000
 EACH_VALUE = "value"  # the partition unit of an AUTO LIST table
@@ -33,17 +34,17 @@ EACH_VALUE = "value"  # the partition unit of an AUTO LIST table
 Routes = tuple[list[Range], NDArray[np.int32] | None]  # each row's index among the ranges, if there are several
 
 
-def settle_unit(column: str, type_name: str, unit: str | int | None) -> str:
+def settle_unit(column: str, dtype: ColumnType, unit: str | int | None) -> str:
     text = None if unit is None else str(unit).lower()
-    if type_name in column_types.INTEGERS:
+    if dtype.is_integer:
         if text is None or (text.isdecimal() and 0 < int(text) < 2**62):
             return text or "1"
         raise InputError(
             f"Column {column} holds integers, so its partition unit is a width such as 1000, not {unit!r}."
         )
-    if type_name not in column_types.TIMES:
-        raise InputError(f"Cannot partition by {column}, which is {type_name}. Choose a date, time or integer column.")
-    units = calendar.units_for(type_name)
+    if not dtype.is_time:
+        raise InputError(f"Cannot partition by {column}, which is {dtype}. Choose a date, time or integer column.")
+    units = calendar.units_for(dtype)
     if text is not None and text not in units:
         raise InputError(f"The partition unit of {column} is one of {', '.join(units)}; not {unit!r}.")
     return text or "day"
@@ -58,12 +59,12 @@ def check_partition_count(count: int, table: Table) -> None:
 
 
 def _distinct(values: NDArray[np.int64]) -> NDArray[np.int64]:
-    return np.sort(column_types.integer_values(pc.unique(pa.array(values))))
+    return np.sort(arrow.integer_values(pc.unique(pa.array(values))))
 
 
 def _ordinals(array: pa.Array) -> NDArray[np.int64]:
-    values = column_types.integer_values(array)
-    return np.where(column_types.as_mask(array.is_null()), MIN_BOUND, values) if array.null_count else values
+    values = arrow.integer_values(array)
+    return np.where(arrow.as_mask(array.is_null()), MIN_BOUND, values) if array.null_count else values
 
 
 def _sortable(columns: Sequence[NDArray[np.int64]]) -> NDArray[np.bytes_]:
@@ -145,17 +146,15 @@ class Router:
 
     def _new_ranges(self, values: NDArray[np.int64], rows: NDArray[np.bool_]) -> list[Range]:
         unit = self._require_automatic((None if values[0] == MIN_BOUND else int(values[0]),), rows)
-        type_name, present = self.table.schema.partition_columns[0].type, values[values != MIN_BOUND]
+        dtype, present = self.table.schema.partition_columns[0].type, values[values != MIN_BOUND]
         ranges = [NULL_RANGE] * (len(present) < len(values))
-        if type_name in column_types.INTEGERS:
+        if dtype.is_integer:
             steps, width = _distinct(present // int(unit)), int(unit)
             check_partition_count(len(steps), self.table)
             return ranges + [(max(n * width, NULL_RANGE[1]), min((n + 1) * width, MAX_BOUND)) for n in steps.tolist()]
-        periods = _distinct(
-            calendar.period_of(_distinct(present) if type_name == column_types.DATE else present, type_name, unit)
-        )
+        periods = _distinct(calendar.period_of(_distinct(present) if dtype == dtypes.DATE else present, dtype, unit))
         check_partition_count(len(periods), self.table)
-        bounds = calendar.start_of(np.stack([periods, periods + 1], axis=1), type_name, unit)
+        bounds = calendar.start_of(np.stack([periods, periods + 1], axis=1), dtype, unit)
         return ranges + [(lower, upper) for lower, upper in bounds.tolist()]
 
     def _by_range(self, array: pa.Array) -> Routes:
@@ -183,7 +182,7 @@ class Router:
         ranges: dict[Range, int] = {}
         by_place: dict[int, Range] = {}
         codes = []
-        distinct = list(zip(*(column_types.stored_values(array.take(examples)) for array in arrays), strict=True))
+        distinct = list(zip(*(arrow.stored_values(array.take(examples)) for array in arrays), strict=True))
         places = [listing.places.get(each, None if each in listed.places else listing.default) for each in distinct]
         if None in places:
             self._require_automatic(distinct[places.index(None)], np.array([each is None for each in places])[numbers])
@@ -204,7 +203,7 @@ class Router:
             at = np.minimum(uppers.searchsorted(keys, "right"), len(bounds) - 1)
             is_covered = (lowers[at] <= keys) & (keys < uppers[at])
         if not is_covered.all():
-            first = tuple(column_types.stored_values(each.take([is_covered.argmin()]))[0] for each in arrays)
+            first = tuple(arrow.stored_values(each.take([is_covered.argmin()]))[0] for each in arrays)
             self._require_automatic(first, ~is_covered)
         used, codes = np.unique(at, return_inverse=True)
         return self._note(partitions[[bounds[each][2] for each in used.tolist()]]), codes.astype(np.int32)

@@ -13,7 +13,7 @@ from shoal.catalog.snapshot import Snapshot
 from shoal.editlog.errors import InputError
 from shoal.recovery.paths import FileId, HomePaths
 from shoal.storage.format.reader import DataFile, read_row_groups
-from shoal.types import column_types
+from shoal.types import arrow
 
 _SMALL_BATCH_ROWS = 1 << 15
 
@@ -61,4 +61,4 @@ def scan(pieces: Iterable[Piece], columns: Sequence[Column], encoded: Collection
 
 
 def empty_rows(columns: Sequence[Column]) -> pa.Table:
-    return pa.schema([(column.name, column_types.arrow_type(column.type)) for column in columns]).empty_table()
+    return pa.schema([(column.name, arrow.data_type(column.type)) for column in columns]).empty_table()

@@ -23,7 +23,7 @@ from shoal.storage.format.layout import SLOT
 from shoal.storage.format.reader import DataFile, ValueRange, column_ranges, range_of, read_footer
 from shoal.storage.key_models import DELETE_SIGN, DUPLICATE, Merge, deciding_columns, hidden_column
 from shoal.storage.scan.rowsets import plan_scan
-from shoal.types import column_types
+from shoal.types import arrow
 
 _SMALL_BATCH_ROWS = 1 << 15
 
@@ -73,11 +73,11 @@ class MergedTablet(NamedTuple):
     ) -> dict[Column, Vector]:
         needed = list(dict.fromkeys([*deciding_columns(self.schema), *columns]))
         parts = [each.read(needed, (), cache) for each in self.row_groups]
-        arrays = {c: pa.concat_arrays([column_types.as_type(part[c].array, c.type) for part in parts]) for c in needed}
+        arrays = {c: pa.concat_arrays([arrow.as_type(part[c].array, c.type) for part in parts]) for c in needed}
         merge = Merge(self.schema, arrays.__getitem__, keeps_deletions=self.keeps_deletions)
         merged = {column: merge.apply(column, arrays[column]) for column in columns}
         if by_slot and len(merged[SLOT]):
-            order = slot_order(column_types.raw_values(merged[SLOT], np.int32))
+            order = slot_order(arrow.raw_values(merged[SLOT], np.int32))
             merged = {column: array.take(order) for column, array in merged.items()}
         return {c: Vector(array.dictionary_encode() if c in encoded else array) for c, array in merged.items()}
 

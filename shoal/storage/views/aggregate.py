@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from shoal.catalog.schema import Column
 from shoal.storage.key_models import fold_values
-from shoal.types import column_types
+from shoal.types import arrow
 from shoal.types.bitmap import arrays as bitmaps
 
 _WINDOW_ROWS = 1 << 19  # a group that straddles two windows is stored as two, which queries add up anyway
@@ -80,9 +80,9 @@ def _measure(
         return pa.array(np.diff(starts))
     values = values.take(rows)
     if pa.types.is_uint64(values.type):
-        kept = np.append(0, column_types.as_mask(values.is_valid()).cumsum())[starts] if values.null_count else starts
+        kept = np.append(0, arrow.as_mask(values.is_valid()).cumsum())[starts] if values.null_count else starts
         return bitmaps.from_ids(values.drop_null().to_numpy(), kept)
-    values = values.cast(column_types.arrow_type(column.type)) if column.aggregate == "SUM" else values
+    values = values.cast(arrow.data_type(column.type)) if column.aggregate == "SUM" else values
     if len(starts) > len(values):
         return values
     if column.aggregate == "SUM" and values.type == pa.int64() and not values.null_count:

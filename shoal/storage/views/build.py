@@ -17,7 +17,7 @@ from shoal.storage.scan.tablets import Chunk, read_rows
 from shoal.storage.views.aggregate import roll_up
 from shoal.storage.views.definition import COUNT, DISTINCT, IDS, SUM, Measure, Recipe, recipe_of, view_table
 from shoal.storage.write.rowset_writer import stage_file, sync_folder
-from shoal.types import column_types
+from shoal.types import arrow, dtypes
 
 _SLICE_ROWS, _SLICE_BYTES = 6_000_000, 1 << 30  # that are grouped together
 _LARGE_ROWS = 500_000
@@ -31,9 +31,7 @@ def _input_sql(measure: Measure) -> str:
         return f"({measure.sql or 1}) IS NOT NULL"
     if measure.function == DISTINCT:
         return f"CAST(({measure.sql}) AS {'VARCHAR' if measure.dictionary_id else 'BIGINT'})"
-    is_wide = (
-        measure.function == SUM and measure.type != column_types.BIGINT
-    )  # small integers are widened as they are added
+    is_wide = measure.function == SUM and measure.type != dtypes.BIGINT  # small integers are widened as they are added
     return f"CAST(({measure.sql}) AS {casts.duck_type(measure.type)})" if is_wide else measure.sql
 
 
@@ -72,7 +70,7 @@ def _slices(parts: Iterable[pa.Table], key_count: int) -> Iterator[list[pa.Array
     gathered: list[pa.Table] = []
     row_count = size_bytes = 0
     for part in filter(len, parts):
-        arrays = [column_types.one_array(each) for each in part.columns]
+        arrays = [arrow.one_array(each) for each in part.columns]
         arrays[:key_count] = (each.dictionary_encode() for each in arrays[:key_count])
         gathered.append(pa.table(arrays, part.column_names))
         row_count, size_bytes = row_count + len(part), size_bytes + gathered[-1].nbytes

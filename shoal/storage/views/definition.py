@@ -3,25 +3,26 @@
 from functools import lru_cache
 from typing import NamedTuple
 
+from shoal.catalog.column_type import ColumnType, parse_type
 from shoal.catalog.schema import Column, Schema, View
 from shoal.catalog.values import Table
 from shoal.editlog import record
 from shoal.expressions import duckdb_pool
 from shoal.storage import key_models
-from shoal.types import column_types
+from shoal.types import dtypes
 
 FORMAT_VERSION = 1
 COUNT, SUM, MIN, MAX = "count", "sum", "min", "max"
 UNION, IDS, DISTINCT = "union", "ids", "distinct"  # bitmaps: of bitmaps, of checked ids, and of any values
-TAG = Column(1, "tag", column_types.STRING)  # one item of an exploded list
-IS_REPEAT = Column(2, "is_repeat", column_types.BOOLEAN)  # the row's list had that item before
+TAG = Column(1, "tag", dtypes.STRING)  # one item of an exploded list
+IS_REPEAT = Column(2, "is_repeat", dtypes.BOOLEAN)  # the row's list had that item before
 _FIRST_ID = 3
 _MERGED_BY = {COUNT: key_models.SUM, SUM: key_models.SUM, MIN: key_models.MIN, MAX: key_models.MAX}
 
 
 class Key(NamedTuple):
     sql: str
-    type: str
+    type: ColumnType
     grain: str = ""  # of a time that has been truncated
     of: str = ""  # that time
 
@@ -29,7 +30,7 @@ class Key(NamedTuple):
 class Measure(NamedTuple):
     function: str
     sql: str  # empty for count(*)
-    type: str
+    type: ColumnType
     of: str = ""  # what it also counts distinctly
     dictionary_id: int = 0
 
@@ -44,7 +45,9 @@ class Recipe(NamedTuple):
     separator: str = ""
 
     def encode(self) -> bytes:
-        return record.encode((FORMAT_VERSION, *self))
+        keys = [(each.sql, str(each.type), *each[2:]) for each in self.keys]
+        measures = [(*each[:2], str(each.type), *each[3:]) for each in self.measures]
+        return record.encode((FORMAT_VERSION, self.sources, self.conditions, keys, measures, *self[4:]))
 
     @property
     def key_columns(self) -> list[Column]:
@@ -62,7 +65,9 @@ class Recipe(NamedTuple):
 def recipe_of(view: View) -> Recipe:
     version, sources, conditions, keys, measures, *rest = record.decode(view.recipe)
     record.require_version(version, FORMAT_VERSION, f"The view {view.name}")
-    return Recipe(sources, conditions, tuple(map(Key._make, keys)), tuple(map(Measure._make, measures)), *rest)
+    keys = tuple(Key(sql, parse_type(name), *more) for sql, name, *more in keys)
+    measures = tuple(Measure(function, sql, parse_type(name), *more) for function, sql, name, *more in measures)
+    return Recipe(sources, conditions, keys, measures, *rest)
 
 
 def view_table(table: Table, view: View) -> Table:
@@ -80,5 +85,5 @@ def view_table(table: Table, view: View) -> Table:
         keys = tuple(new.id for new, old in zip(columns, own, strict=True) if old.id in table.schema.sort_by)
         schema = Schema(tuple(columns), model=table.schema.model, sort_by=keys)
     elif not recipe.is_grouped:
-        schema = schema._replace(sort_by=tuple(each.id for each in columns if each.type != column_types.BITMAP)[:3])
+        schema = schema._replace(sort_by=tuple(each.id for each in columns if each.type != dtypes.BITMAP)[:3])
     return table._replace(id=view.id, schema=schema, group_id=0)

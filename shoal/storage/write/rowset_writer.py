@@ -23,7 +23,7 @@ from shoal.storage.partitions.details import Range
 from shoal.storage.partitions.router import Router, check_partition_count
 from shoal.storage.write import sorted_runs
 from shoal.storage.write.on_backend import Workshop
-from shoal.types.column_types import raw_values
+from shoal.types.arrow import raw_values
 
 _SMALL_ROWS = 256
 _PARALLEL_ROWS = 20_000  # below this, starting threads costs more than they save

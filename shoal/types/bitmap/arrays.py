@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 from pyroaring import BitMap, BitMap64
 
 from shoal.editlog.errors import InputError
-from shoal.types.column_types import text_buffers
+from shoal.types.arrow import text_buffers
 
 NARROW, ROARING, WIDE, ROARING_64 = 1, 2, 3, 4  # the first byte; the empty set has none
 MAX_SMALL_COUNT = 1024

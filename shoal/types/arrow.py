@@ -1,0 +1,135 @@
+"""Column types as Arrow's types, and their values as Arrow's arrays."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from shoal.catalog.column_type import ColumnType
+from shoal.types import dtypes
+
+_DATA_TYPES = {
+    dtypes.BOOLEAN: pa.bool_(),
+    dtypes.TINYINT: pa.int8(),
+    dtypes.SMALLINT: pa.int16(),
+    dtypes.INT: pa.int32(),
+    dtypes.BIGINT: pa.int64(),
+    dtypes.FLOAT: pa.float32(),
+    dtypes.DOUBLE: pa.float64(),
+    dtypes.DATE: pa.date32(),
+    dtypes.DATETIME: pa.timestamp("us"),
+    dtypes.STRING: pa.string(),
+    dtypes.BITMAP: pa.binary(),
+}
+# Bytes from elsewhere are never taken for a bitmap.
+_COLUMN_TYPES = {own: dtype for dtype, own in _DATA_TYPES.items() if dtype != dtypes.BITMAP} | {
+    pa.uint8(): dtypes.SMALLINT,
+    pa.uint16(): dtypes.INT,
+    pa.uint32(): dtypes.BIGINT,
+    pa.uint64(): dtypes.BIGINT,
+    pa.float16(): dtypes.FLOAT,
+    pa.date64(): dtypes.DATE,
+    pa.large_string(): dtypes.STRING,
+    pa.string_view(): dtypes.STRING,
+}
+
+
+def data_type(dtype: ColumnType) -> pa.DataType:
+    stored = dtype.stored
+    if (found := _DATA_TYPES.get(stored)) is not None:
+        return found
+    if not dtypes.is_valid_decimal(stored):
+        raise dtypes.not_a_type(stored)
+    return pa.decimal128(stored.precision, stored.scale)
+
+
+def column_type(own: pa.DataType) -> ColumnType | None:
+    """The type that can hold an Arrow type's values, if any can."""
+    if pa.types.is_dictionary(own):
+        return column_type(own.value_type)
+    if pa.types.is_timestamp(own):
+        return dtypes.DATETIME
+    if pa.types.is_decimal(own) and 0 <= own.scale <= own.precision <= dtypes.MAX_PRECISION:
+        return dtypes.decimal(own.scale, own.precision)
+    return _COLUMN_TYPES.get(own)
+
+
+def expression_type(own: pa.DataType) -> ColumnType:
+    """The type that such values have in an expression. Bytes there are Shoal's own, and so are bitmaps."""
+    if pa.types.is_null(own):
+        return dtypes.NULL
+    if pa.types.is_binary(own):
+        return dtypes.BITMAP
+    return dtypes.widened(column_type(own) or dtypes.UNKNOWN)
+
+
+def is_number(own: pa.DataType) -> bool:
+    return expression_type(own).is_number
+
+
+def raw_values(array: pa.Array, dtype: Any) -> NDArray[Any]:
+    """A fixed-width array's buffer, without a copy. What stands in the place of a NULL is undefined."""
+    if not len(array):
+        return np.frombuffer(b"", dtype)
+    values = np.frombuffer(array.buffers()[1], dtype, len(array), array.offset * np.dtype(dtype).itemsize)
+    values.flags.writeable = False  # so that numba compiles one variant of each kernel
+    return values
+
+
+def integer_values(array: pa.Array) -> NDArray[np.int64]:
+    """Integers as they are, dates in days and times in microseconds since 1970."""
+    return raw_values(array, f"i{array.type.byte_width}").astype(np.int64, copy=False)
+
+
+def text_buffers(array: pa.Array) -> tuple[NDArray[np.int32], NDArray[np.uint8]]:
+    """A string array's offsets, one more than it has rows, and the bytes that they point into."""
+    _, offsets, content = array.buffers()
+    return np.frombuffer(offsets, np.int32, len(array) + 1, array.offset * 4), np.frombuffer(content or b"", np.uint8)
+
+
+def stored_values(array: pa.Array) -> list[Any]:
+    """As Python's values, with dates, times and booleans as integers."""
+    if pa.types.is_temporal(array.type) or pa.types.is_boolean(array.type):
+        array = array.cast(pa.int64() if pa.types.is_timestamp(array.type) else pa.int32())
+    values: list[Any] = array.to_pylist()
+    return values
+
+
+def from_stored(values: Sequence[Any], dtype: ColumnType) -> pa.Array:
+    if dtype == dtypes.BOOLEAN:
+        return pa.array(values, pa.int8()).cast(pa.bool_())
+    return pa.array(values, data_type(dtype))
+
+
+def from_text(texts: Sequence[str | None], dtype: ColumnType) -> pa.Array:
+    """Of values that are spelled as Arrow spells them."""
+    return pa.array(texts, pa.string()).cast(data_type(dtype))
+
+
+def constant(text: str | None, dtype: ColumnType, count: int) -> pa.Array:
+    return pa.nulls(count, data_type(dtype)) if text is None else pa.repeat(from_text([text], dtype)[0], count)
+
+
+def as_type(array: pa.Array, dtype: ColumnType) -> pa.Array:
+    wanted = data_type(dtype)
+    return array if array.type == wanted else array.cast(wanted)
+
+
+def as_text(values: pa.Array) -> pa.Array:
+    text = values.cast(pa.string())
+    return (
+        pc.replace_substring_regex(text, r"( 00:00:00)?\.000000$", "") if pa.types.is_timestamp(values.type) else text
+    )
+
+
+def as_mask(booleans: pa.Array) -> NDArray[np.bool_]:
+    """NULL is false."""
+    mask: NDArray[np.bool_] = (booleans.fill_null(False) if booleans.null_count else booleans).to_numpy(False)
+    return mask
+
+
+def one_array(column: pa.ChunkedArray) -> pa.Array:
+    return column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
