@@ -27,3 +27,15 @@ def texts(db):
 @pytest.fixture
 def explain(rows):
     return lambda sql: "\n".join(line for [line] in rows(f"EXPLAIN {sql}"))
+
+
+@pytest.fixture
+def assert_sound(cli):
+    """Checks that a closed home breaks no invariant and has no damaged or stray file."""
+
+    def check(home):
+        findings = cli("meta", "verify", "--home", home, "--format", "json").json
+        assert findings["problems"] == []
+        assert findings["orphans"] == []
+
+    return check
