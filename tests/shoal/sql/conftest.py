@@ -1,6 +1,6 @@
 import pytest
 
-from shoal.types.mysql_text import mysql_text
+import shoal
 
 
 @pytest.fixture
@@ -8,18 +8,8 @@ def rows(db):
     """A statement's result as tuples of Python's values."""
 
     def run(sql, *parameters):
-        return list(zip(*(column.to_pylist() for column in db.sql(sql, parameters).columns), strict=True))
-
-    return run
-
-
-@pytest.fixture
-def texts(db):
-    """As MySQL's client would show it: a line for each row, with commas."""
-
-    def run(sql):
-        columns = [mysql_text(column.combine_chunks()).fill_null("NULL").to_pylist() for column in db.sql(sql).columns]
-        return [",".join(row) for row in zip(*columns, strict=True)]
+        columns = [column.to_pylist() for column in db.sql(sql, parameters).columns]
+        return list(zip(*columns, strict=True))
 
     return run
 
@@ -39,3 +29,33 @@ def assert_sound(cli):
         assert findings["orphans"] == []
 
     return check
+
+
+@pytest.fixture
+def stays_sound(db, tmp_path, assert_sound):
+    """Checks that what a test has done to `db` replays to the same catalog, and leaves the home sound."""
+    yield
+    with shoal.open_catalog(tmp_path / "home", read_only=True) as replayed:
+        assert replayed.snapshot().digest() == db.catalog.snapshot().digest()
+    db.close()
+    assert_sound(tmp_path / "home")
+
+
+# Sizes within the engine, which tests lower so that a few rows take the paths of many.
+_THRESHOLDS = {
+    "row_group_rows": "shoal.storage.format.writer._KEYED_GROUP_ROWS",
+    "rows_per_thread": "shoal.sql.executor.run._ROWS_PER_THREAD",
+    "direct_read_rows": "shoal.sql.optimizer.direct_read.MIN_ROWS",
+    "view_window_rows": "shoal.storage.views.aggregate._WINDOW_ROWS",
+    "view_group_rows": "shoal.storage.views.aggregate._MIN_GROUP_ROWS",
+    "view_slice_rows": "shoal.storage.views.build._SLICE_ROWS",
+}
+
+
+@pytest.fixture
+def set_thresholds(monkeypatch):
+    def set_all(**values):
+        for name, value in values.items():
+            monkeypatch.setattr(_THRESHOLDS[name], value)
+
+    return set_all

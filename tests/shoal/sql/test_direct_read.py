@@ -1,0 +1,61 @@
+"""Files that DuckDB reads itself, which it otherwise does only when they are large."""
+
+from datetime import date
+
+import pytest
+
+from shoal import DamageError
+
+DIRECT = "DuckDB reads the files itself"
+
+
+@pytest.fixture(autouse=True)
+def read_directly(set_thresholds):
+    set_thresholds(direct_read_rows=1)
+
+
+def test_files_keep_their_columns_through_renames_and_additions(db, rows, explain):
+    def read():
+        query = "SELECT a, b FROM t ORDER BY a"
+        assert DIRECT in explain(query)
+        return rows(query)
+
+    def swap_names():
+        db.sql("ALTER TABLE t RENAME COLUMN a x")
+        db.sql("ALTER TABLE t RENAME COLUMN b a")
+        db.sql("ALTER TABLE t RENAME COLUMN x b")
+
+    db.sql("CREATE TABLE t (k INT, a INT, b INT) DUPLICATE KEY(k)")
+    db.sql("INSERT INTO t VALUES (0, 1, 2)")
+    swap_names()
+    assert read() == [(2, 1)]
+
+    db.sql("ALTER TABLE t DROP COLUMN b")
+    db.sql("ALTER TABLE t ADD COLUMN b INT DEFAULT '7'")
+    assert read() == [(2, 7)]
+
+    db.sql("INSERT INTO t (k, a, b) VALUES (0, 3, 4)")
+    assert read() == [(2, 7), (3, 4)]
+
+    # Two files that give the same names to different columns.
+    db.sql("TRUNCATE TABLE t")
+    db.sql("INSERT INTO t VALUES (0, 5, 6)")
+    swap_names()
+    db.sql("INSERT INTO t VALUES (0, 8, 9)")
+    assert read() == [(6, 5), (9, 8)]
+
+
+def test_files_are_checked_before_duckdb_reads_them(db, rows, explain, tmp_path):
+    db.sql("CREATE TABLE t (uid BIGINT, note STRING) DUPLICATE KEY(uid) DISTRIBUTED BY HASH(uid) BUCKETS 4")
+    db.sql("INSERT INTO t SELECT number % 500, md5(number) FROM numbers('number' = '3500')")
+    db.sql("ALTER TABLE t ADD COLUMN `it's` DATE DEFAULT '2024-01-31', RENAME COLUMN note text")
+    query = "SELECT max(`it's`), count(DISTINCT text) FROM t"
+    assert DIRECT in explain(query)
+    assert rows(query) == [(date(2024, 1, 31), 3500)]
+
+    [file] = tmp_path.rglob("*.parquet")
+    content = bytearray(file.read_bytes())
+    content[8000] ^= 1
+    file.write_bytes(content)
+    with pytest.raises(DamageError, match="damaged in column text"):
+        rows(query)
