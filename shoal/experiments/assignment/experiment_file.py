@@ -1,39 +1,62 @@
 """An experiment file: who is in which group follows from the id. Its ranges are expanded once, into arrays."""
 
-import math
 import os
+import sys
 from collections import defaultdict
 from collections.abc import Sequence
-from datetime import UTC, date, datetime, timedelta
+from datetime import UTC, datetime, timedelta
 from itertools import combinations
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Annotated, Any, Literal, NamedTuple
 
 import numpy as np
+from msgspec import Meta, field
 from numpy.typing import NDArray
 
 from shoal.editlog.errors import InputError
 from shoal.experiments.assignment.growthbook_hash import POSITION_COUNTS, Hash, Positions
 from shoal.experiments.spec.days import day_start
 from shoal.experiments.spec.options import EARLIEST, LATEST, parse_day
-from shoal.experiments.spec.toml import checked, read_toml
+from shoal.experiments.spec.toml import DateOrText, Table, convert_table, read_toml
 from shoal.types.identifiers import find_column, fold
 
 MAX_EXPERIMENT_COUNT = 2000
 _MAX_GROUP_COUNT = 1000
-_FILE = {"layers": (dict,), "experiments": (dict,)}
-_LAYER = {"salt": (str,), "namespace": (str,), "hash_version": (int,)}
-_EXPERIMENT: dict[str, tuple[type, ...]] = {
-    "groups": (dict, list),
-    "control": (str, int),
-    "salt": (str,),
-    "hash_version": (int,),
-    "coverage": (float,),
-    "layer": (str,),
-    "traffic": (list,),
-    "start": (date, str),
-    "end": (date, str),
-}
+_GROUPS = (
+    "two or more different groups: as a list, for equal shares, or with positive shares, as in "
+    "groups = { control = 80, new = 20 }"
+)
+_TRAFFIC = "a range within 0 to 1, such as [0.0, 0.5], or a list of them"
+
+_Weight = Annotated[float, Meta(gt=0, le=sys.float_info.max)]
+_Position = Annotated[float, Meta(ge=0, le=1)]
+_HashVersion = Annotated[Literal[1, 2], Meta(description="1 or 2")]
+
+
+class _File(Table, frozen=True):
+    """Each layer and each experiment is converted alone, so that an error can name it."""
+
+    layers: dict[str, Any] = field(default_factory=dict)
+    experiments: dict[str, Any] = field(default_factory=dict)
+
+
+class _LayerTable(Table, frozen=True):
+    salt: str | None = None
+    namespace: str | None = None
+    hash_version: _HashVersion | None = None
+
+
+class _ExperimentTable(Table, frozen=True):
+    groups: Annotated[dict[str, _Weight] | list[Any], Meta(description=_GROUPS)] = field(default_factory=list)
+    control: str | int | None = None
+    salt: str | None = None
+    hash_version: _HashVersion = 2
+    coverage: Annotated[float, Meta(gt=0, le=1, description="a share above 0 and up to 1, such as 0.25")] = 1
+    layer: str | None = None
+    # A range is a list and not a pair, because msgspec 0.23 crashes on a union of a bounded number and a tuple.
+    traffic: Annotated[list[_Position | list[_Position]], Meta(description=_TRAFFIC)] | None = None
+    start: DateOrText | None = None
+    end: DateOrText | None = None
 
 
 class Ranges(NamedTuple):
@@ -68,7 +91,7 @@ def is_experiment_file(source: object) -> bool:
 
 
 def _expand(hash_: Hash, bounds: Sequence[Sequence[float]]) -> Ranges:
-    """In floats, with the comparisons of GrowthBook's SDKs, so that ids on an edge fall as they do there."""
+    """Positions are compared as floats, as in GrowthBook's SDKs, so that ids on an edge fall as they do there."""
     positions = np.arange(POSITION_COUNTS[hash_.version]) / POSITION_COUNTS[hash_.version]
     owners = np.full(len(positions) + 1, -1, np.int16)
     for index, (low, high) in reversed(list(enumerate(bounds))):
@@ -76,78 +99,85 @@ def _expand(hash_: Hash, bounds: Sequence[Sequence[float]]) -> Ranges:
     return Ranges(hash_, owners)
 
 
-def _hash(fields: dict[str, Any], name: str, where: str) -> Hash:
-    if "namespace" in fields:
-        if len(fields) > 1:
-            raise InputError(f"In {where}, a namespace has a salt and a hash of its own. Remove the other keys.")
-        return Hash(f"__{fields['namespace']}", 1)
-    if fields.get("hash_version", 2) not in POSITION_COUNTS:
-        raise InputError(f"In {where}, hash_version is 1 or 2.")
-    return Hash(fields.get("salt") or name, fields.get("hash_version", 2))
+def _layer_hash(name: str, table: object, where: str) -> Hash:
+    layer = convert_table(table, _LayerTable, where)
+    if layer.namespace is None:
+        return Hash(layer.salt or name, layer.hash_version or 2)
+    if layer.salt is not None or layer.hash_version is not None:
+        raise InputError(f"In {where}, a namespace has a salt and a hash of its own. Remove the other keys.")
+    return Hash(f"__{layer.namespace}", 1)
 
 
-def _is_number(value: object) -> bool:
-    return isinstance(value, int | float) and not isinstance(value, bool) and math.isfinite(value)
-
-
-def _weights(groups: dict[str, Any] | list[Any], where: str) -> tuple[list[str], list[float]]:
+def _weights(groups: dict[str, float] | Sequence[object], where: str) -> tuple[list[str], list[float]]:
     names = [str(name) for name in groups]
+    distinct = {fold(name) for name in names if fold(name)}
+    if len(distinct) < len(names) or not 2 <= len(names) <= _MAX_GROUP_COUNT:
+        raise InputError(f"In {where}, groups must be {_GROUPS}.")
     weights = list(groups.values()) if isinstance(groups, dict) else [1 / len(names) for _ in names]
-    is_named = 2 <= len(set(filter(None, map(fold, names)))) == len(names) <= _MAX_GROUP_COUNT
-    if not is_named or not all(_is_number(weight) and weight > 0 for weight in weights):
-        raise InputError(
-            f"In {where}, groups names two or more different groups: as a list, for equal shares, or with positive "
-            "shares, as in groups = { control = 80, new = 20 }."
-        )
-    # GrowthBook takes weights that add up to about 1 as they are.
-    return names, weights if 0.99 <= sum(weights) <= 1.01 else [weight / sum(weights) for weight in weights]
+    total = sum(weights)
+    if 0.99 <= total <= 1.01:  # GrowthBook takes weights that add up to about 1 as they are.
+        return names, weights
+    return names, [weight / total for weight in weights]
 
 
-def _traffic(fields: dict[str, Any], layers: dict[str, Hash], where: str) -> Ranges | None:
-    if "layer" not in fields and "traffic" not in fields:
+def _control(given: str | int | None, groups: list[str], where: str) -> str:
+    """By default it is the group called control, or else the first."""
+    wanted = "control" if given is None else fold(str(given))
+    for group in groups:
+        if fold(group) == wanted:
+            return group
+    if given is not None:
+        raise InputError(f"In {where}, control must be one of the groups: {', '.join(groups)}.")
+    return groups[0]
+
+
+def _traffic(fields: _ExperimentTable, layers: dict[str, Hash], where: str) -> Ranges | None:
+    if fields.layer is None and fields.traffic is None:
         return None
-    layer = find_column(fields.get("layer", ""), list(layers))
+    layer = find_column(fields.layer or "", list(layers))
     if layer is None:
         known = ", ".join(layers) or "none; add one as [layers.NAME]"
         raise InputError(f"In {where}, layer must name the layer that its traffic is part of. The layers are: {known}.")
-    given = fields.get("traffic", [0, 1])
-    bounds = given if given and isinstance(given[0], list) else [given]
-    for each in bounds:
-        if not (
-            isinstance(each, list) and len(each) == 2 and all(map(_is_number, each)) and 0 <= each[0] < each[1] <= 1
-        ):
-            raise InputError(f"In {where}, traffic is a range within 0 to 1, such as [0.0, 0.5], or a list of them.")
+    given = [0.0, 1.0] if fields.traffic is None else fields.traffic
+    is_list_of_ranges = bool(given) and isinstance(given[0], list)
+    bounds = []
+    for each in given if is_list_of_ranges else [given]:
+        match each:
+            case [float(low), float(high)] if low < high:
+                bounds.append((low, high))
+            case _:
+                raise InputError(f"In {where}, traffic must be {_TRAFFIC}.")
     return _expand(layers[layer], bounds)
 
 
-def _moment(value: date | str | None, key: str, where: str, zone: str | None) -> int:
-    """An end that is a date includes that day."""
-    if value is None:
+def _moment(given: DateOrText | None, key: str, where: str, zone: str | None) -> int:
+    """The start or the end, in microseconds since 1970."""
+    if given is None:
         return EARLIEST if key == "start" else LATEST
+    value = given.value
     if isinstance(value, datetime):
         since_1970 = value.replace(tzinfo=value.tzinfo or UTC) - datetime(1970, 1, 1, tzinfo=UTC)
         return since_1970 // timedelta(microseconds=1)
-    return day_start(parse_day(f"In {where}, {key}", value, None) + (key == "end"), zone)
+    day = parse_day(f"In {where}, {key}", value, None)
+    if key == "end":  # An end that is a date includes that day.
+        day += 1
+    return day_start(day, zone)
 
 
 def make_experiment(
     name: str, table: object, layers: dict[str, Hash], where: str, zone: str | None = None
 ) -> Experiment:
-    fields = checked(table, _EXPERIMENT, where)
-    groups, weights = _weights(fields.get("groups", []), where)
-    coverage = fields.get("coverage", 1)
-    if not 0 < coverage <= 1:
-        raise InputError(f"In {where}, coverage is a share above 0 and up to 1, such as 0.25.")
+    fields = convert_table(table, _ExperimentTable, where)
+    groups, weights = _weights(fields.groups, where)
     lows = np.cumsum([0, *weights]).tolist()
-    bounds = [(low, low + coverage * weight) for low, weight in zip(lows, weights, strict=False)]
-    named = [group for group in groups if fold(group) == fold(str(fields.get("control", "control")))]
-    if "control" in fields and not named:
-        raise InputError(f"In {where}, control must be one of the groups: {', '.join(groups)}.")
-    start, end = (_moment(fields.get(key), key, where, zone) for key in ("start", "end"))
+    bounds = [(low, low + fields.coverage * weight) for low, weight in zip(lows, weights, strict=False)]
+    control = _control(fields.control, groups, where)
+    start, end = _moment(fields.start, "start", where, zone), _moment(fields.end, "end", where, zone)
     if start >= end:
         raise InputError(f"In {where}, the end is before the start. Swap them.")
-    ranges, traffic = _expand(_hash(fields, name, where), bounds), _traffic(fields, layers, where)
-    experiment = Experiment(name, tuple(groups), (named or groups)[0], ranges, traffic, start, end)
+    ranges = _expand(Hash(fields.salt or name, fields.hash_version), bounds)
+    traffic = _traffic(fields, layers, where)
+    experiment = Experiment(name, tuple(groups), control, ranges, traffic, start, end)
     if not all(experiment.shares.values()):
         raise InputError(f"In {where}, a group's share is too small for any user to fall in it. Enlarge it.")
     if traffic is not None and traffic.hash == ranges.hash:
@@ -157,16 +187,13 @@ def make_experiment(
 
 def read_design(path: str | os.PathLike[str], zone: str | None = None) -> tuple[Experiment, ...]:
     path = Path(path)
-    fields = checked(read_toml(path), _FILE, f"the experiment file {path}")
-    layers = {
-        name: _hash(checked(table, _LAYER, f"layer {name} of {path}"), name, f"layer {name} of {path}")
-        for name, table in fields.get("layers", {}).items()
-    }
-    if not 1 <= len(fields.get("experiments", ())) <= MAX_EXPERIMENT_COUNT:
+    file = convert_table(read_toml(path), _File, f"the experiment file {path}")
+    layers = {name: _layer_hash(name, table, f"layer {name} of {path}") for name, table in file.layers.items()}
+    if not 1 <= len(file.experiments) <= MAX_EXPERIMENT_COUNT:
         raise InputError(f"{path} must have 1 to {MAX_EXPERIMENT_COUNT:,} experiments, each as [experiments.NAME].")
     design = tuple(
         make_experiment(name, table, layers, f"experiment {name} of {path}", zone)
-        for name, table in fields["experiments"].items()
+        for name, table in file.experiments.items()
     )
     by_layer = defaultdict(list)
     for experiment in design:

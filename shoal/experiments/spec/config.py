@@ -3,52 +3,85 @@
 import glob
 import os
 from collections.abc import Mapping
-from datetime import date
 from pathlib import Path
 from typing import Any
 
+import msgspec
+
 from shoal.editlog.errors import InputError
 from shoal.experiments.spec.options import EVERY_METRIC, as_names
-from shoal.experiments.spec.toml import checked, read_toml
+from shoal.experiments.spec.toml import DateOrText, Table, convert_table, read_toml
 
-_SOURCES, _PATHS = ("assignments", "events", "users"), ("home", "html")
-_TEXTS = """
-    group assigned_at event_time experiment_column name where into decimal date_order timezone repeats blank_rows
-"""
+Keywords = dict[str, Any]  # of `shoal.ab`, whose `ABOptions` gives each its type
+Names = str | list[str]
+
+_SOURCES = ("assignments", "events", "users")
 _DIRECTIONS = ("lower_is_better", "higher_is_better")
-_KEYS: dict[str, tuple[type, ...]] = {
-    **dict.fromkeys(
-        [*_SOURCES, *_DIRECTIONS, "unit", "users_unit", "by", "primary", "guardrails", "accept_checks"], (str, list)
-    ),
-    **dict.fromkeys([*_PATHS, *_TEXTS.split()], (str,)),
-    **dict.fromkeys(["keep_incomplete", "sequential", "by_day", "incremental", "per_bucket"], (bool,)),
-    **dict.fromkeys(["from", "to"], (date, str)),
-    **dict.fromkeys(["metrics", "types"], (dict,)),
-    "split": (str, dict, list),
-    "covariates": (str, dict),
-    **dict.fromkeys(["control", "window"], (str, int)),
-    "experiment": (str, int, list),
-    "cuped": (bool, str, int),
-    "caps": (str, float, dict),
-    "planned_users": (int,),
-}
-_METRIC: dict[str, tuple[type, ...]] = {
-    "sql": (str,),
-    "role": (str,),
-    "better": (str,),
-    "cap": (str, float),
-    "covariate": (str,),
-}
-_CHOICES: dict[str, dict[str, str | None]] = {
-    "role": {"primary": "primary", "guardrail": "guardrails", "secondary": None},
-    "better": {"higher": "higher_is_better", "lower": "lower_is_better"},
-}
+# For each value of a metric's `role` and `better`, the keyword that lists such metrics.
+_ROLE_KEYWORDS = {"primary": "primary", "guardrail": "guardrails", "secondary": None}
+_DIRECTION_KEYWORDS = {"higher": "higher_is_better", "lower": "lower_is_better"}
 _FILE_ENDINGS = (".csv", ".tsv", ".txt", ".json", ".jsonl", ".ndjson", ".gz", ".parquet", ".toml", ".xlsx", ".zip")
+
+
+class _Config(Table, frozen=True):
+    """The keys are keywords of `shoal.ab`. What is Any here is checked with the options, wherever they came from."""
+
+    assignments: Names | None = None
+    events: Names | None = None
+    users: Names | None = None
+    home: str | None = None
+    unit: Names | None = None
+    users_unit: Names | None = None
+    group: str | None = None
+    control: str | int | None = None
+    split: str | dict[str, Any] | list[Any] | None = None
+    assigned_at: str | None = None
+    event_time: str | None = None
+    experiment_column: str | None = None
+    experiment: str | int | list[Any] | None = None
+    name: str | None = None
+    where: str | None = None
+    by: Names | None = None
+    from_: DateOrText | None = msgspec.field(default=None, name="from")
+    to: DateOrText | None = None
+    timezone: str | None = None
+    window: str | int | None = None
+    keep_incomplete: bool | None = None
+    repeats: str | None = None
+    blank_rows: str | None = None
+    metrics: dict[str, Any] = msgspec.field(default_factory=dict)  # each is SQL, or a `_Metric`
+    primary: Names | None = None
+    guardrails: Names | None = None
+    lower_is_better: Names | None = None
+    higher_is_better: Names | None = None
+    accept_checks: Names | None = None
+    cuped: bool | str | int | None = None
+    covariates: str | dict[str, str] | None = None
+    caps: str | float | dict[str, Any] | None = None
+    sequential: bool = True  # A run is kept in a file in order to be repeated.
+    planned_users: int | None = None
+    by_day: bool | None = None
+    per_bucket: bool | None = None
+    incremental: bool | None = None
+    html: str | None = None
+    into: str | None = None
+    types: dict[str, str] | None = None
+    decimal: str | None = None
+    date_order: str | None = None
+
+
+class _Metric(Table, frozen=True):
+    sql: str | None = None
+    role: str | None = None
+    better: str | None = None
+    cap: str | float | None = None
+    covariate: str | None = None
 
 
 def _beside(folder: Path, source: str, *, has_home: bool) -> str:
     """A path is relative to the file's folder. What could be a table's name is left as it is."""
-    is_there = (folder / source).exists() or (folder / source.partition("#")[0]).is_file()  # the second is a workbook
+    workbook = source.partition("#")[0]  # A sheet is named as in book.xlsx#sheet.
+    is_there = (folder / source).exists() or (folder / workbook).is_file()
     is_pattern = glob.has_magic(source) and not is_there
     is_table = has_home and (folder / source).is_dir()  # tables are often named for the folders that they came from
     if os.sep in source or is_pattern or source.lower().endswith(_FILE_ENDINGS) or (is_there and not is_table):
@@ -56,54 +89,55 @@ def _beside(folder: Path, source: str, *, has_home: bool) -> str:
     return source
 
 
-def _spread_metric(name: str, table: object, options: dict[str, Any], path: Path) -> str:
-    """Moves what a metric's table says into the options, and returns its SQL."""
+def _spread_metric(name: str, table: object, keywords: Keywords, path: Path) -> str:
+    """Moves what a metric's table says into the keywords, and returns its SQL."""
+    if isinstance(table, str):
+        return table
     where = f"metric {name} of {path}"
-    fields = {"sql": table} if isinstance(table, str) else checked(table, _METRIC, where)
-    if "sql" not in fields:
+    metric = convert_table(table, _Metric, where)
+    if metric.sql is None:
         raise InputError(f'In {where}, say what it is, as in sql = "sum(spent)".')
-    for key, choices in _CHOICES.items():
-        if key in fields and fields[key].lower() not in choices:
+
+    def list_under(key: str, choice: str, choices: Mapping[str, str | None]) -> None:
+        if choice.lower() not in choices:
             raise InputError(f"In {where}, {key} is one of: {', '.join(choices)}.")
-        if key in fields and (option := choices[fields[key].lower()]):
-            options[option] = (*as_names(options.get(option)), name)
-    for key in fields.keys() & {"cap", "covariate"}:
-        options[f"{key}s"] = {**options.get(f"{key}s", {}), name: fields[key]}
-    return str(fields["sql"])
+        if keyword := choices[choice.lower()]:
+            keywords[keyword] = (*as_names(keywords.get(keyword)), name)
+
+    if metric.role is not None:
+        list_under("role", metric.role, _ROLE_KEYWORDS)
+    if metric.better is not None:
+        list_under("better", metric.better, _DIRECTION_KEYWORDS)
+    if metric.cap is not None:
+        keywords.setdefault("caps", {})[name] = metric.cap
+    if metric.covariate is not None:
+        keywords.setdefault("covariates", {})[name] = metric.covariate
+    return metric.sql
 
 
-def read_config(file: str | os.PathLike[str]) -> dict[str, Any]:
-    """As the keywords of `shoal.ab`."""
+def read_config(file: str | os.PathLike[str]) -> Keywords:
     path = Path(file)
-    options = checked(read_toml(path), _KEYS, str(path))
-    for key, value in options.items():
-        items = (
-            value
-            if isinstance(value, list)
-            else value.values()
-            if key in ("types", "covariates") and isinstance(value, dict)
-            else ()
-        )
-        if key not in ("experiment", "split") and not all(isinstance(each, str) for each in items):
-            raise InputError(f"In {path}, each entry of {key} must be text in quotes.")
     folder = path.absolute().parent
-    options |= {
-        key: [_beside(folder, each, has_home="home" in options) for each in as_names(options[key])]
-        for key in _SOURCES
-        if key in options
-    }
-    options |= {key: folder / Path(options[key]).expanduser() for key in _PATHS if key in options}
-    for key in ("caps", "covariates"):
-        if not isinstance(options.get(key, {}), dict):
-            options[key] = {EVERY_METRIC: options[key]}
-    options["metrics"] = {
-        name: _spread_metric(name, each, options, path) for name, each in options.get("metrics", {}).items()
-    }
-    options.setdefault("sequential", True)  # a run is kept in a file in order to be repeated
-    return {"from_" if key == "from" else key: value for key, value in options.items()}
+    config = convert_table(read_toml(path), _Config, str(path))
+    keywords: Keywords = {}
+    for key, value in msgspec.structs.asdict(config).items():
+        if value is None:
+            continue
+        if key in _SOURCES:
+            keywords[key] = [_beside(folder, each, has_home=config.home is not None) for each in as_names(value)]
+        elif key in ("home", "html"):
+            keywords[key] = folder / Path(value).expanduser()
+        elif key in ("caps", "covariates") and not isinstance(value, dict):
+            keywords[key] = {EVERY_METRIC: value}
+        elif isinstance(value, DateOrText):
+            keywords[key] = value.value
+        else:
+            keywords[key] = value
+    keywords["metrics"] = {name: _spread_metric(name, table, keywords, path) for name, table in config.metrics.items()}
+    return keywords
 
 
-def with_config(given: Mapping[str, Any]) -> dict[str, Any]:
+def with_config(given: Mapping[str, Any]) -> Keywords:
     """Keywords win over the file that `config` names, and add to its metrics and to what it says of them."""
     keywords = {key: value for key, value in given.items() if value is not None}
     stored = read_config(keywords.pop("config")) if "config" in keywords else {}
@@ -114,8 +148,6 @@ def with_config(given: Mapping[str, Any]) -> dict[str, Any]:
         keywords["guardrails"] = (*as_names(stored.get("guardrails")), *as_names(keywords["guardrails"]))
     redirected = {name for key in _DIRECTIONS for name in as_names(keywords.get(key))}
     for key in stored.keys() & _DIRECTIONS:
-        keywords[key] = (
-            *(name for name in as_names(stored[key]) if name not in redirected),
-            *as_names(keywords.get(key)),
-        )
+        kept = [name for name in as_names(stored[key]) if name not in redirected]
+        keywords[key] = (*kept, *as_names(keywords.get(key)))
     return stored | keywords

@@ -1,21 +1,54 @@
-"""Reads a TOML file whose every key must be known and of the right type."""
+"""Reads TOML into a `Table` class, whose fields declare every key and what it takes.
+
+msgspec does the checking. Its errors are for programmers, so they are put in plain words here.
+"""
 
 import difflib
 import tomllib
-from collections.abc import Mapping
 from datetime import date
 from pathlib import Path
-from typing import Any
+from types import NoneType, UnionType
+from typing import Annotated, Any, TypeVar, Union, get_args, get_origin
+
+import msgspec
 
 from shoal.editlog.errors import InputError
 
 MAX_BYTES = 4 << 20
-Shapes = Mapping[str, tuple[type, ...]]
-_WORDS = {str: "text in quotes", bool: "true or false", int: "a whole number", float: "a number", date: "a date"}
-_WORDS |= {list: "a list", dict: "a table"}
 
 
-def read_toml(path: Path) -> dict[str, Any]:
+class Table(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """TOML has no null, so None always means that a key was left out.
+
+    To say in other words what a key takes, annotate its type with `msgspec.Meta(description=...)`.
+    """
+
+
+class DateOrText:
+    """A TOML date, with or without a time, or text. msgspec has no union of these, as it reads dates from text."""
+
+    def __init__(self, value: object) -> None:
+        if not isinstance(value, date | str):
+            raise TypeError("Expected a date or text")
+        self.value = value
+
+
+SomeTable = TypeVar("SomeTable", bound=Table)
+
+_WORDS: dict[object, str] = {
+    str: "text in quotes",
+    bool: "true or false",
+    int: "a whole number",
+    float: "a number",
+    DateOrText: "a date or text in quotes",
+    list: "a list",
+    list[str]: "a list of such texts",
+    dict: "a table",
+    dict[str, str]: "a table with each entry as text in quotes",
+}
+
+
+def read_toml(path: Path) -> object:
     try:
         with path.open("rb") as file:
             content = file.read(MAX_BYTES + 1)
@@ -32,23 +65,54 @@ def read_toml(path: Path) -> dict[str, Any]:
         ) from None
 
 
-def checked(table: object, shapes: Shapes, where: str) -> dict[str, Any]:
-    """The table with its keys in lower case and with _ for -."""
+def convert_table(table: object, kind: type[SomeTable], where: str) -> SomeTable:
+    """A key may be written in any case, and with - for _. `where` names the table and its file in errors."""
     if not isinstance(table, dict):
-        raise InputError(f"{where} must be a table with keys such as {', '.join(list(shapes)[:3])}.")
-    result = {}
+        raise InputError(f"{where} must be a table with keys such as {', '.join(list(_types(kind))[:3])}.")
+    values = {}
     for written, value in table.items():
-        key = written.strip().lower().replace("-", "_")
-        if key not in shapes:
-            close = difflib.get_close_matches(key, shapes, 1)
-            hint = f"Did you mean {close[0]}?" if close else f"The keys are: {', '.join(shapes)}."
-            raise InputError(f"There is no key {written!r} in {where}. {hint}")
-        if key in result:
-            raise InputError(f"{key} is given twice in {where}. Keep one.")
-        kinds = shapes[key]
-        if not isinstance(value, (*kinds, int) if float in kinds else kinds) or (
-            type(value) is bool and bool not in kinds
-        ):
-            raise InputError(f"In {where}, {written} must be {' or '.join(_WORDS[each] for each in kinds)}.")
-        result[key] = value
-    return result
+        if _key(written) in values:
+            raise InputError(f"{_key(written)} is given twice in {where}. Keep one.")
+        values[_key(written)] = value
+    try:
+        return msgspec.convert(values, kind, dec_hook=_construct)
+    except msgspec.ValidationError as error:
+        raise InputError(_first_problem(table, kind, where) or f"In {where}: {error}.") from None
+
+
+def _key(written: str) -> str:
+    return written.strip().lower().replace("-", "_")
+
+
+def _construct(kind: Any, value: object) -> object:
+    """msgspec calls this for a type that it does not know, such as `DateOrText`."""
+    return kind(value)
+
+
+def _types(kind: type[Table]) -> dict[str, Any]:
+    return {field.encode_name: field.type for field in msgspec.structs.fields(kind)}
+
+
+def _first_problem(table: dict[str, object], kind: type[Table], where: str) -> str | None:
+    """Finds the key at fault by converting each value alone, since msgspec names it only within its message."""
+    types = _types(kind)
+    for written, value in table.items():
+        key = _key(written)
+        if key not in types:
+            close = difflib.get_close_matches(key, types, 1)
+            hint = f"Did you mean {close[0]}?" if close else f"The keys are: {', '.join(types)}."
+            return f"There is no key {written!r} in {where}. {hint}"
+        try:
+            msgspec.convert(value, types[key], dec_hook=_construct)
+        except msgspec.ValidationError:
+            return f"In {where}, {written} must be {_in_words(types[key])}."
+    return None
+
+
+def _in_words(kind: Any) -> str:
+    origin, arguments = get_origin(kind), get_args(kind)
+    if origin is Annotated:
+        return str(arguments[1].description)
+    if origin in (Union, UnionType):
+        return " or ".join(_in_words(each) for each in arguments if each is not NoneType)
+    return _WORDS.get(kind) or _WORDS[origin]

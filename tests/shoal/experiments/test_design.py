@@ -128,6 +128,11 @@ def test_events_without_times_and_text_ids_from_the_command(cli, write):
     [
         ("[0.25, 0.6]", "[0.2, 0.6]", "first and second take the same traffic"),
         ("[0.25, 0.6]", "[25, 60]", "within 0 to 1"),
+        ("[0.25, 0.6]", "[0.6, 0.25]", "within 0 to 1"),
+        ("[0.25, 0.6]", "[0.25, [0.3, 0.6]]", "within 0 to 1"),
+        ("coverage = 0.9", "coverage = nan", r"experiment first of .*experiments\.toml, coverage must be a share"),
+        ("test = 20", "test = inf", "positive"),
+        ('namespace = "pricing"', 'namespace = "pricing"\nhash_version = 2', "Remove the other keys"),
         ('layer = "old"', 'layer = "odl"', "The layers are: ranking, old"),
         ("coverage", "coverge", "Did you mean coverage"),
         ("coverage = 0.9", "coverage = 90", "share above 0"),

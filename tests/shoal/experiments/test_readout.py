@@ -88,6 +88,10 @@ def test_options_win_over_the_file_and_show_in_the_terminal(cli, job):
         ('"primary"', '"main"', "primary, guardrail, secondary"),
         ('sql = "sum(spent)", ', "", "say what it is"),
         ('by = "os"', "by = [1]", "text in quotes"),
+        ("2024-03-14", "14", r"nightly\.toml, to must be a date or text in quotes"),
+        ('cap = "99%"', "Cap = true", r"metric spent of .*nightly\.toml, Cap must be text in quotes or a number"),
+        ('views = "sum(views)"', "views = 1", "metric views of .* must be a table with keys such as sql"),
+        ('by = "os"', 'by = "os"\nBY = "os"', "by is given twice"),
         ('"uid"', "uid", "not valid TOML"),
         ("report.html", "no/report.html", "folder that exists"),
         ("in/users.csv", "users.csv", "users.csv"),
@@ -96,6 +100,13 @@ def test_options_win_over_the_file_and_show_in_the_terminal(cli, job):
 def test_a_faulty_config_is_explained(job, write, old, new, message):
     with pytest.raises(InputError, match=message):
         shoal.ab(config=write("nightly.toml", CONFIG.replace(old, new)))
+
+
+def test_keys_may_have_capitals_and_dashes(job, write):
+    config = CONFIG.replace("sequential = true", "Planned-Users = 500").replace("role", "ROLE")
+    settings = shoal.ab(config=write("nightly.toml", config)).settings
+    assert settings["planned_users"] == 500
+    assert settings["metrics"]["spent"]["role"] == "primary"
 
 
 def test_names_stay_text_in_html_csv_and_tables(db, cli, write, trial, tmp_path):
