@@ -8,7 +8,7 @@ import tempfile
 import zlib
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypedDict
 
 import numpy as np
 import pyarrow as pa
@@ -16,6 +16,10 @@ from scipy import special, stats
 
 import shoal
 from shoal.experiments.kernels.events import Floats
+from shoal.experiments.result_types import (
+    Block,
+    ExperimentResult,
+)
 from shoal.experiments.stats import estimates, moments
 from shoal.experiments.stats.contrasts import Contrast
 from shoal.experiments.stats.inference import ALPHA, Looks
@@ -141,10 +145,21 @@ METRICS = {
 }
 
 
+class Options(TypedDict, total=False):
+    """The keywords of `shoal.ab` that designs differ in."""
+
+    split: str | list[dict[str, float]]
+    covariates: str
+    by: str
+    by_day: bool
+    sequential: bool
+    planned_users: int
+
+
 class Design(NamedTuple):
     name: str
     shares: tuple[float, ...]  # the treatment's, over equal stretches of the days
-    options: dict[str, Any]
+    options: Options
     trend: float = 1  # how many times the first day's activity that of the last is
 
 
@@ -172,9 +187,10 @@ def _users(design: Design, rng: np.random.Generator, user_count: int, run_count:
     return pa.table(columns)
 
 
-def _alarms(experiment: dict[str, Any], design: Design) -> Iterator[tuple[str, bool]]:
-    def is_alarm(block: dict[str, Any], metric: str) -> bool:
-        p = block["metrics"][metric].get("new", {}).get("p")
+def _alarms(experiment: ExperimentResult, design: Design) -> Iterator[tuple[str, bool]]:
+    def is_alarm(block: Block, metric: str) -> bool:
+        groups = block["metrics"][metric]
+        p = groups["new"].get("p") if "new" in groups else None
         return p is not None and p < ALPHA
 
     for metric in METRICS:
@@ -196,7 +212,7 @@ def simulate_runs(design: Design, user_count: int, run_count: int) -> dict[str, 
     """The share of runs with a false alarm, by metric."""
     rng, step = _generator(design.name, user_count), max(_BATCH_USERS // user_count, 1)
     plans = [{"control": 1 - share, "new": share} for share in design.shares]
-    options: dict[str, Any] = {"split": plans} | design.options
+    options: Options = {"split": plans, **design.options}
     counts: dict[str, int] = {}
     for first in range(0, run_count, step):
         users = _users(design, rng, user_count, min(step, run_count - first))
@@ -209,11 +225,16 @@ def simulate_runs(design: Design, user_count: int, run_count: int) -> dict[str, 
     return {name: count / run_count for name, count in counts.items()}
 
 
-def _daily(user_count: int) -> dict[str, Any]:
+def _daily(user_count: int) -> Options:
     return {"by_day": True, "sequential": True, "planned_users": user_count}
 
 
 def designs(user_count: int) -> list[Design]:
+    without_ramp: dict[str, Options] = {
+        "14 looks": _daily(user_count),
+        "CUPED": {"covariates": "before"},
+        "splits": {"by": "platform"},
+    }
     return [
         Design("ramp 10, 90%", (0.1, 0.9), {}, trend=2),
         Design("ramp 1, 5, 20, 50%", (0.01, 0.05, 0.2, 0.5), {}, trend=2),
@@ -225,11 +246,7 @@ def designs(user_count: int) -> list[Design]:
         Design("ramp 10, 50%, 14 looks", (0.1, 0.5), _daily(user_count), trend=2),
         *(
             Design(f"{name}, {1 - share:.0%} to {share:.0%}", (share,), options)
-            for name, options in (
-                ("14 looks", _daily(user_count)),
-                ("CUPED", {"covariates": "before"}),
-                ("splits", {"by": "platform"}),
-            )
+            for name, options in without_ramp.items()
             for share in (0.5, 0.1, 0.01)
         ),
     ]

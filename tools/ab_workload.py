@@ -20,7 +20,7 @@ LAYOUT: dict[str, Any] = {"bucket_by": "uid", "colocate_with": "users"}
 _KINDS = ("views", "clicks", "watch", "revenue")
 
 # By experiment, group and platform: the users, each total's mean and variance, and clicks per view.
-Answer = dict[tuple[str, str, str], list[float]]
+Answer = dict[tuple[object, ...], list[Any]]
 
 
 class Workload(NamedTuple):

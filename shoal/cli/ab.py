@@ -24,6 +24,13 @@ def _by_metric(option: str, texts: Texts, example: str) -> dict[str, str]:
     return common.parse_pairs(option, [text if "=" in text else f"*={text}" for text in texts or ()], example)
 
 
+def _sources(argument: str | None, options: Texts) -> Texts:
+    """An input may be named by an argument, by options, or by both."""
+    sources = [argument] if argument else []
+    sources += options or ()
+    return sources or None
+
+
 def ab(
     assignments: Annotated[
         str | None, typer.Argument(help="Who is in which group: a file, glob, table or experiment file.")
@@ -106,15 +113,12 @@ def ab(
     """Compute experiment results from files, globs or tables."""
     if more_assignments and assignments and not events and not more_events:
         assignments, events = None, assignments  # `--assignments a --assignments b events.csv`
-    sources = [
-        [*filter(None, [one]), *(more or ())] for one, more in ((assignments, more_assignments), (events, more_events))
-    ]
     from shoal.experiments.spec.config import with_config
 
     given = {
         "config": config,
-        "assignments": sources[0] or None,
-        "events": sources[1] or None,
+        "assignments": _sources(assignments, more_assignments),
+        "events": _sources(events, more_events),
         "home": home,
         "unit": unit or None,
         "group": group,
@@ -156,14 +160,14 @@ def ab(
         "decimal": decimal,
         "date_order": date_order,
     }
-    keywords: dict[str, Any] = {"home": common.find_home(None)} | with_config(given)
+    keywords = with_config(given)
+    keywords.setdefault("home", common.find_home(None))
     with common.progress_on_stderr() as progress:
         keywords |= {"compute_group": compute_group, "priority": priority}
-        result = (
-            common.connect(server, home).ab(**keywords)
-            if server
-            else shoal.ab(**keywords, scheduler=scheduler, progress=progress)
-        )
+        if server:
+            result = common.connect(server, home).ab(**keywords)
+        else:
+            result = shoal.ab(**keywords, scheduler=scheduler, progress=progress)
     if result.guesses:
         note(f"Guessed {'; '.join(result.guesses)}.")
     if output is Format.TABLE:

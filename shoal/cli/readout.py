@@ -1,10 +1,17 @@
 """An A/B result for a terminal: the checks first, then the effects and verdicts, then what was dropped and why."""
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from shoal.cli.output import print_table, printable
 from shoal.experiments import phrases
+from shoal.experiments.result_types import (
+    Block,
+    ExperimentResult,
+    GroupFigures,
+    MetricDefinition,
+    RunSettings,
+)
 
 if TYPE_CHECKING:
     from shoal.experiments.report.result import ABResult
@@ -19,8 +26,8 @@ def _say(*lines: str) -> None:
     print("\n".join(map(printable, lines)), end="\n\n")
 
 
-def _cells(figures: dict[str, Any]) -> dict[str, str]:
-    """By the title of their column."""
+def _cells(figures: GroupFigures) -> dict[str, str]:
+    """The cells of one row, each under the title of its column."""
     cells = {"users": f"{figures['users']:,}", "mean": phrases.number(figures["mean"])}
     if "p" not in figures:
         return cells
@@ -38,7 +45,7 @@ def _cells(figures: dict[str, Any]) -> dict[str, str]:
     }
 
 
-def _print_effects(block: dict[str, Any], definitions: dict[str, Any]) -> None:
+def _print_effects(block: Block, definitions: dict[str, MetricDefinition]) -> None:
     rows = []
     for metric, groups in block["metrics"].items():
         notes = ", ".join(phrases.metric_notes(definitions[metric]))
@@ -50,7 +57,7 @@ def _print_effects(block: dict[str, Any], definitions: dict[str, Any]) -> None:
     print()
 
 
-def _sample_ratio(block: dict[str, Any], experiment: dict[str, Any]) -> str:
+def _sample_ratio(block: Block, experiment: ExperimentResult) -> str:
     from shoal.experiments.analysis.health import is_mismatched
 
     status = "not checked"
@@ -58,53 +65,63 @@ def _sample_ratio(block: dict[str, Any], experiment: dict[str, Any]) -> str:
         check_count = 1 if block is experiment else len(experiment["splits"])
         verdict = "MISMATCH" if is_mismatched(block, check_count) else "ok"
         status = f"{verdict} (p {phrases.p_value(block['srm_p'])}, {phrases.planned(experiment)})"
-    return f"Sample ratio: {status}. Users: {phrases.sizes(block)}."
+    return f"Sample ratio: {status}. Users: {phrases.sizes(block['users'])}."
 
 
-def _conclusions(experiment: dict[str, Any]) -> Iterator[str]:
+def _conclusions(experiment: ExperimentResult) -> Iterator[str]:
     for group, line in zip(experiment["verdicts"], phrases.verdicts(experiment), strict=True):
         yield line
         for metric, groups in experiment["metrics"].items():
-            if groups[group]["possible_difference"] or groups[group]["more_users_needed"]:
-                detectable = groups[group]["detectable_lift"]
+            figures = groups[group]
+            if detail := phrases.verdict_detail(figures):
+                detectable = figures["detectable_lift"]
                 power = "" if detectable is None else f"; the smallest detectable lift is {detectable:.2%}"
-                yield f"  {metric} is {phrases.metric_verdict(groups[group])}{power}."
+                yield f"  {metric} is {figures['verdict']}: {detail}{power}."
     yield from phrases.caps(experiment)
     yield from phrases.other_tests(experiment)
 
 
-def _print_days(experiment: dict[str, Any]) -> None:
+def _print_days(experiment: ExperimentResult) -> None:
     rows = []
     for metric in experiment["metrics"]:
         for group in experiment["verdicts"]:
             for day in experiment.get("days", ()):
-                own, so_far = (day[view]["metrics"][metric][group] for view in ("that_day", "so_far"))
+                own, so_far = day["that_day"]["metrics"][metric][group], day["so_far"]["metrics"][metric][group]
+                if not so_far["users"]:
+                    continue
                 lifts = phrases.percent(own["lift"]), phrases.percent(so_far["lift"])
                 interval = phrases.span(so_far["lift_interval"], so_far["interval"])
-                rows += [(metric, group, day["date"], f"{so_far['users']:,}", *lifts, interval)] * bool(so_far["users"])
+                rows.append((metric, group, day["date"], f"{so_far['users']:,}", *lifts, interval))
     print_table(("metric", "group", "day", "users", "lift that day", "lift so far", "95% interval so far"), rows, 3)
     print()
+
+
+def _activity(block: Block) -> str:
+    return f"{block['share_with_events']:.1%} of these users have an event."
+
+
+def _print_experiment(experiment: ExperimentResult, settings: RunSettings) -> None:
+    if experiment["name"] is not None:
+        print(printable(f"Experiment {experiment['name']}"))
+    activity = _activity(experiment)
+    if experiment["control"]:
+        activity += f" The control is {experiment['control']}."
+    _say(_sample_ratio(experiment, experiment), activity, *phrases.not_checked(experiment))
+    _print_effects(experiment, settings["metrics"])
+    if experiment["verdicts"]:
+        _say(*_conclusions(experiment))
+    for split in experiment["splits"]:
+        _say(phrases.split_title(split), _sample_ratio(split, experiment), _activity(split))
+        _print_effects(split, settings["metrics"])
+    if settings["by_day"]:
+        _print_days(experiment)
 
 
 def print_readout(result: "ABResult") -> None:
     for warning in result.warnings:
         _say(f"Warning: {warning}")
     for experiment in result.experiments:
-        if experiment["name"] is not None:
-            print(printable(f"Experiment {experiment['name']}"))
-        for block in (experiment, *experiment["splits"]):
-            control = f" The control is {experiment['control']}." * bool(experiment["control"] and block is experiment)
-            _say(
-                *([] if block is experiment else [phrases.split_title(block)]),
-                _sample_ratio(block, experiment),
-                f"{block['share_with_events']:.1%} of these users have an event.{control}",
-                *(phrases.not_checked(experiment) if block is experiment else ()),
-            )
-            _print_effects(block, result.settings["metrics"])
-            if block is experiment and experiment["verdicts"]:
-                _say(*_conclusions(experiment))
-        if result.settings["by_day"]:
-            _print_days(experiment)
+        _print_experiment(experiment, result.settings)
     _say(phrases.method(result.settings))
     for side, account in reversed(result.rows.items()):
         dropped = account["read"] - account["used"]

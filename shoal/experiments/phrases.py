@@ -1,8 +1,18 @@
 """How a result's figures are put in words, in the terminal and on the page alike."""
 
 import math
-from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+from shoal.experiments.result_types import (
+    Block,
+    ExperimentResult,
+    GroupFigures,
+    MetricDefinition,
+    Period,
+    RunSettings,
+    SplitResult,
+)
 
 REASONS = {
     "after_window": "after the user's window, or the experiment's end",
@@ -31,7 +41,7 @@ REASONS = {
 class Check(NamedTuple):
     title: str
     passed: str
-    failure: str = ""  # for one that withholds verdicts
+    failure: str = ""  # Only a check that withholds the verdicts has these words.
 
 
 CHECKS = {
@@ -71,7 +81,9 @@ def percent(value: float | None, sign: str = "+") -> str:
 
 
 def p_value(value: float | None) -> str:
-    return "-" if value is None else "<0.0001" if value < 1e-4 else f"{value:.4f}"
+    if value is None:
+        return "-"
+    return "<0.0001" if value < 1e-4 else f"{value:.4f}"
 
 
 def span(lifts: Sequence[float] | None, differences: Sequence[float] | None = None) -> str:
@@ -81,66 +93,69 @@ def span(lifts: Sequence[float] | None, differences: Sequence[float] | None = No
     return f"difference {' to '.join(number(each, '+') for each in differences)}" if differences else "-"
 
 
-def metric_verdict(figures: dict[str, Any]) -> str:
+def verdict_detail(figures: GroupFigures) -> str:
+    """Why a metric's verdict is unclear, or nothing if there is no more to say."""
     if count := figures["more_users_needed"]:
-        return (
-            f"{figures['verdict']}: a test needs at least {count:,} more {'user' if count == 1 else 'users'} in a group"
-        )
+        return f"a test needs at least {count:,} more {'user' if count == 1 else 'users'} in a group"
     if figures["possible_difference"] is None:
-        return str(figures["verdict"])
-    return f"{figures['verdict']}: {span(figures['possible_lift'], figures['possible_difference'])} possible"
+        return ""
+    return f"{span(figures['possible_lift'], figures['possible_difference'])} possible"
 
 
-def verdicts(experiment: dict[str, Any]) -> Iterator[str]:
+def verdicts(experiment: ExperimentResult) -> Iterator[str]:
     for group, each in experiment["verdicts"].items():
         yield f"{group} against {experiment['control']}: {each['verdict']} ({each['reason']})."
 
 
-def metric_notes(definition: dict[str, Any]) -> list[str]:
-    notes = [definition["role"]] * (definition["role"] != "secondary")
-    return notes + ["lower is better"] * (definition["better"] == "lower")
+def metric_notes(definition: MetricDefinition) -> list[str]:
+    notes = []
+    if definition["role"] != "secondary":
+        notes.append(definition["role"])
+    if definition["better"] == "lower":
+        notes.append("lower is better")
+    return notes
 
 
-def sizes(block: dict[str, Any]) -> str:
-    return ", ".join(f"{group} {count:,}" for group, count in block["users"].items())
+def sizes(count_by_group: Mapping[str, int]) -> str:
+    return ", ".join(f"{group} {count:,}" for group, count in count_by_group.items())
 
 
-def planned(experiment: dict[str, Any]) -> str:
+def planned(experiment: ExperimentResult) -> str:
+    if experiment["equal_shares_assumed"]:
+        return "equal shares assumed"
     shares = ", ".join(f"{group} {share:.1%}" for group, share in experiment["planned_shares"].items())
-    if "periods" in experiment and not experiment["equal_shares_assumed"]:
-        return f"the latest planned split is {shares}"
-    return "equal shares assumed" if experiment["equal_shares_assumed"] else f"planned {shares}"
+    return f"the latest planned split is {shares}" if "periods" in experiment else f"planned {shares}"
 
 
-def period(each: dict[str, Any]) -> str:
+def period(each: Period) -> str:
     days = each["from"] if each["from"] == each["to"] else f"{each['from']} to {each['to']}"
     total = sum(each["users"].values())
     shares = " and ".join(f"{group} {count / total:.0%}" for group, count in each["users"].items())
     return f"{days}, {shares}" if each["is_compared"] else f"{days}, {shares} (a day of two splits, and not compared)"
 
 
-def compared_means(figures: dict[str, Any]) -> str | None:
-    """Where the difference is not that of the plain means."""
+def compared_means(figures: GroupFigures) -> str | None:
+    """The two means that were compared, or None if they are the plain ones."""
     if "adjusted_mean" not in figures:
         return None
     return f"{number(figures['adjusted_mean'])} against {number(figures['adjusted_control_mean'])}"
 
 
-def health_status(block: dict[str, Any], experiment: dict[str, Any]) -> str:
-    """In a word, for a table of results."""
-    if block.get("failed_checks", experiment["failed_checks"]):
+def health_status(failed_checks: Sequence[str], experiment: ExperimentResult) -> str:
+    """A word for a table of results. A split may have failed checks that its experiment passed."""
+    if failed_checks:
         return "failed"
     if any(experiment["health"].values()):
         return "warning"
     return "ok" if "sample_ratio" in experiment["health"] else "not checked"
 
 
-def not_checked(experiment: dict[str, Any]) -> Iterator[str]:
+def not_checked(experiment: ExperimentResult) -> Iterator[str]:
     if reasons := experiment["not_checked"]:
         yield f"Not checked: {'; '.join(f'{CHECKS[check].title.lower()} ({why})' for check, why in reasons.items())}."
 
 
-def other_tests(block: dict[str, Any]) -> Iterator[str]:
+def other_tests(block: Block) -> Iterator[str]:
     for test, words in _TESTS.items():
         used = [
             metric
@@ -151,21 +166,21 @@ def other_tests(block: dict[str, Any]) -> Iterator[str]:
             yield f"For {', '.join(used)}, the usual test may not hold, so p is from {words}."
 
 
-def split_title(split: dict[str, Any]) -> str:
+def split_title(split: SplitResult) -> str:
     return f"{split['by']} = {'(missing)' if split['value'] is None else split['value']}"
 
 
-def caps(experiment: dict[str, Any]) -> Iterator[str]:
+def caps(experiment: ExperimentResult) -> Iterator[str]:
     for metric, values in experiment.get("caps", {}).items():
         if any(each is not None for each in values):
             yield f"{metric} is capped at {' over '.join(map(number, values))} for each user, in every group."
 
 
-def method(settings: dict[str, Any]) -> str:
-    looks = (
-        "Intervals and p are sequential: they hold however often you look."
-        if settings["sequential"]
-        else "Intervals and p assume one look, at a time fixed in advance; to check daily, use --sequential."
-    )
-    is_judged = any(each["better"] for each in settings["metrics"].values())
-    return f"{looks} Verdicts use Holm's p at 5%{', and take higher as better unless marked' if is_judged else ''}."
+def method(settings: RunSettings) -> str:
+    if settings["sequential"]:
+        looks = "Intervals and p are sequential: they hold however often you look."
+    else:
+        looks = "Intervals and p assume one look, at a time fixed in advance; to check daily, use --sequential."
+    if any(each["better"] for each in settings["metrics"].values()):
+        return f"{looks} Verdicts use Holm's p at 5%, and take higher as better unless marked."
+    return f"{looks} Verdicts use Holm's p at 5%."

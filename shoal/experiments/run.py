@@ -9,7 +9,6 @@ from dataclasses import replace
 from datetime import date, timedelta
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 from shoal.catalog.snapshot import Snapshot
 from shoal.catalog.values import Table
@@ -33,6 +32,12 @@ from shoal.experiments.inputs.time_columns import confirm_times
 from shoal.experiments.planning.plan import Plan, make_fragments, make_plan
 from shoal.experiments.report.result import ABResult
 from shoal.experiments.report.summary import Summariser
+from shoal.experiments.result_types import (
+    MetricDefinition,
+    RowAccount,
+    RunSettings,
+)
+from shoal.experiments.spec.metrics import Metric
 from shoal.experiments.spec.options import DEFAULT_LOOKBACK, ABOptions, as_names
 from shoal.expressions.checked import column_names
 from shoal.ingest.sources.arrow import TableInput
@@ -50,25 +55,23 @@ def _open(source: Source, options: ReadOptions, home: Home | None, snapshot: Sna
     tables: dict[int, Input] = {}
     others = []
     for each in as_list(source):
-        table = (
-            snapshot.find_table(each)
-            if snapshot and isinstance(each, str)
-            else each
-            if isinstance(each, Table)
-            else None
-        )
+        table = None
+        if isinstance(each, Table):
+            table = each
+        elif snapshot and isinstance(each, str):
+            table = snapshot.find_table(each)
         if home and snapshot and table:
             tables[table.id] = TableInput(home.paths, snapshot, snapshot.table_by_id(table.id), options)
         elif isinstance(each, str) and os.sep not in each and not find_files(each):
-            known = (
-                f"The tables are: {', '.join(snapshot.tables()[:20]) or 'none'}."
-                if snapshot
-                else "For a table, give --home."
-            )
+            known = "For a table, give --home."
+            if snapshot:
+                known = f"The tables are: {', '.join(snapshot.tables()[:20]) or 'none'}."
             raise InputError(f"There is no file or table {each}. {known}")
         else:
             others.append(each)
-    return [*tables.values(), *(open_inputs(others, options) if others or not tables else ())]
+    if tables and not others:
+        return list(tables.values())
+    return [*tables.values(), *open_inputs(others, options)]
 
 
 def _design(assignments: Source, events: Source, options: ABOptions) -> tuple[Experiment, ...]:
@@ -100,52 +103,63 @@ def _find_roles(
 
     first = inputs(events if design else assignments, *units, options.group)
     second = None if design or events is None else inputs(events, *event_units)
-    users = (
-        None if options.users is None else inputs(options.users, *as_names(options.users_unit), *units, *event_units)
-    )
+    users = None
+    if options.users is not None:
+        users = inputs(options.users, *as_names(options.users_unit), *units, *event_units)
     roles = find_roles(first, second, users, options, design)
     if design and users is None:
         roles.guesses.append("users: those with an event, from their first; --users would count the others too")
     return roles
 
 
-def _row_account(tally: Counter[str]) -> dict[str, Any]:
+def _row_account(tally: Counter[str]) -> RowAccount:
     dropped = {reason: count for reason, count in sorted(tally.items()) if count and reason != "used"}
     return {"read": tally.total(), "used": tally["used"], "dropped": dropped}
 
 
-def _date(day: int | None) -> date | None:
-    return None if day is None else date(1970, 1, 1) + timedelta(days=day)
+def _iso_date(day: int | None) -> str | None:
+    return None if day is None else (date(1970, 1, 1) + timedelta(days=day)).isoformat()
 
 
 def _describe(side: Side) -> str:
-    """Without its folder, since a page is passed around."""
-    return Path(side.name).name + f" and {len(side.inputs) - 1:,} more" * (len(side.inputs) > 1)
+    """An input's name leaves out its folder, since the result may be passed around as a page."""
+    name = Path(side.name).name
+    return f"{name} and {len(side.inputs) - 1:,} more" if len(side.inputs) > 1 else name
 
 
-def _settings(plan: Plan, goals: list[Goal], roles: Roles, options: ABOptions) -> dict[str, Any]:
-    lookback = DEFAULT_LOOKBACK if options.cuped is True else options.cuped
-    metrics = {
-        metric.name: {
-            "sql": roles.metric_texts[metric.name],
-            "kind": "quantile" if metric.quantile else "ratio" if metric.is_ratio else "mean",
-            "role": goal.role,
-            "better": goal.better,
-            "covariate": f"itself, in the {lookback} before assignment"
-            if metric.looks_back
-            else " / ".join(each.column.name for each in metric.covariate) or None,
-        }
-        for metric, goal in zip(plan.metrics, goals, strict=True)
+def _definition(metric: Metric, goal: Goal, roles: Roles, options: ABOptions) -> MetricDefinition:
+    if metric.quantile:
+        kind = "quantile"
+    elif metric.is_ratio:
+        kind = "ratio"
+    else:
+        kind = "mean"
+    if metric.looks_back:
+        lookback = DEFAULT_LOOKBACK if options.cuped is True else options.cuped
+        covariate = f"itself, in the {lookback} before assignment"
+    else:
+        covariate = " / ".join(each.column.name for each in metric.covariate)
+    return {
+        "sql": roles.metric_texts[metric.name],
+        "kind": kind,
+        "role": goal.role,
+        "better": goal.better,
+        "covariate": covariate or None,
     }
-    first, last = _date(options.first_day), _date(options.last_day)
+
+
+def _settings(plan: Plan, goals: list[Goal], roles: Roles, options: ABOptions) -> RunSettings:
+    metrics = {
+        metric.name: _definition(metric, goal, roles, options) for metric, goal in zip(plan.metrics, goals, strict=True)
+    }
     return {
         "assignments": "an experiment file" if roles.design else _describe(roles.assignments),
         "events": _describe(roles.events),
         "unit": ", ".join(roles.assignments.unit) or None,
         "assigned_at": roles.assigned_at,
         "event_time": roles.event_time,
-        "from": first and first.isoformat(),
-        "to": last and last.isoformat(),
+        "from": _iso_date(options.first_day),
+        "to": _iso_date(options.last_day),
         "window": None if options.window is None else str(options.window),
         "where": options.where,
         "by_day": bool(options.by_day),
@@ -178,23 +192,26 @@ def _circumstances(
 ) -> Circumstances:
     events, samples = merged.tallies["events"], merged.evidence.samples
     has_strangers = events["user_left_out" if roles.has_one_input else "unassigned_user"]
-    misspelled = sample_ids.find_misspellings(tables, plan.group) if plan.group and has_strangers else (0, [])
+    misspelled_count, misspellings = 0, list[sample_ids.Misspelling]()
+    if plan.group and has_strangers:
+        misspelled_count, misspellings = sample_ids.find_misspellings(tables, plan.group)
     # A log has rows that assign nobody, and a --where on the group shows that the user knows of them.
     has_other_rows = roles.has_one_input or any(map(name_hints.is_event_name, roles.assignments.columns))
     has_other_rows |= roles.where is not None and roles.group in column_names(roles.where)
     has_visitors = sum(map(name_hints.is_user_id, roles.events.columns)) > len(roles.events.unit)
     return Circumstances(
-        plan,
-        merged.evidence,
-        arrivals,
-        0 if has_other_rows else merged.tallies["assignments"]["null_group"],
-        events,
-        has_visitors,
-        roles.has_one_input,
-        bool(roles.assignments.unit),
-        lambda experiment: list(sample_ids.ids_at(tables, samples[experiment])),
-        *misspelled,
-        as_names(options.accept_checks),
+        plan=plan,
+        evidence=merged.evidence,
+        arrivals=arrivals,
+        ungrouped_count=0 if has_other_rows else merged.tallies["assignments"]["null_group"],
+        events=events,
+        has_visitors=has_visitors,
+        has_one_input=roles.has_one_input,
+        has_ids=bool(roles.assignments.unit),
+        ids_in_two_groups=lambda experiment: list(sample_ids.ids_at(tables, samples[experiment])),
+        misspelled_count=misspelled_count,
+        misspellings=misspellings,
+        accepted=as_names(options.accept_checks),
     )
 
 

@@ -2,13 +2,17 @@
 
 from collections.abc import Callable, Sequence
 from itertools import compress
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 from shoal.experiments.analysis.verdicts import ROLES, UNCLEAR, Goal
 from shoal.experiments.kernels.events import Floats, Longs
+from shoal.experiments.result_types import (
+    GroupFigures,
+    Interval,
+)
 from shoal.experiments.spec.metrics import Metric
 from shoal.experiments.stats import estimates, inference, moments
 from shoal.experiments.stats.contrasts import Contrast
@@ -18,9 +22,9 @@ from shoal.experiments.stats.quantiles import Distribution, Quantile, QuantileCo
 from shoal.experiments.stats.significance import Comparisons
 
 NO_FAMILY = -1
-_UNJUDGED = ("difference", "interval", "lift", "lift_interval", "p")  # all that an arm of NO_FAMILY gets
-_ADJUSTED = ("adjusted_mean", "adjusted_control_mean", "unadjusted_difference")
-_CUPED = ("variance_saved", "covariate_p")
+
+Cell = TypeVar("Cell")
+Grid = list[list[Cell | None]]  # by treated arm, and then by metric
 
 
 class Arms(NamedTuple):
@@ -34,8 +38,39 @@ class Arms(NamedTuple):
     families: Longs  # arms whose p are adjusted together share a number; those of NO_FAMILY get no verdict
 
 
+class _AdjustedMeans(NamedTuple):
+    treatment: Grid[float]
+    control: Grid[float]
+    unadjusted_difference: Grid[float]
+
+
+class _Cuped(NamedTuple):
+    variance_saved: Grid[float]
+    covariate_p: Grid[float]
+
+
+class _Compared(NamedTuple):
+    """The comparison of every treated arm with its control. The fields are those of `GroupFigures`."""
+
+    difference: Grid[float]
+    interval: Grid[Interval]
+    lift: Grid[float]
+    lift_interval: Grid[Interval]
+    p: Grid[float]
+    p_holm: Grid[float]
+    test: Grid[str]
+    more_users_needed: Grid[int]
+    verdict: list[list[str]]
+    possible_difference: Grid[Interval]
+    possible_lift: Grid[Interval]
+    detectable_difference: Grid[float]
+    detectable_lift: Grid[float]
+    adjusted_means: _AdjustedMeans | None  # None unless the run has CUPED or a ramp
+    cuped: _Cuped | None
+
+
 def _plain(values: NDArray[Any]) -> list[list[Any]]:
-    """For JSON. A last axis of two is an interval, which needs both its ends."""
+    """Lists that JSON can hold, with None for what is not finite. A third axis holds the two ends of an interval."""
     plain: list[list[Any]] = values.tolist()
     if values.dtype != object:
         is_known = np.isfinite(values) if values.ndim == 2 else np.isfinite(values).all(axis=-1)
@@ -63,11 +98,10 @@ class Figures:
         self._quantiles = {at: self._quantile(pooled(own), at[1]) for at, own in arms.distributions.items()}
         with np.errstate(all="ignore"):
             means, variances = self._estimate()
-            compared = self._compare(means) if len(self._treated) else {}
+            self._compared = self._compare(means) if len(self._treated) else None
         self._users = self.moments[..., USERS].astype(np.int64).tolist()
         self._means, self._variances = _plain(means), _plain(variances)
         self._rows = dict(zip(self._treated.tolist(), range(len(self._treated)), strict=True))
-        self._compared = {name: _plain(each) for name, each in compared.items()}
 
     def _quantile(self, distribution: Distribution, metric: int) -> Quantile:
         level = self._metrics[metric].quantile
@@ -81,8 +115,8 @@ class Figures:
             means[at], variances[at] = quantile.value, quantile.variance
         return means, variances
 
-    def _contrast(self) -> tuple[Contrast, dict[str, Floats]]:
-        """By treated arm and metric. Also the figures about covariates."""
+    def _contrast(self) -> tuple[Contrast, _Cuped | None]:
+        """Each treated arm against its control, by metric, and what adjusting by covariates did to that."""
         arms, is_ratio = self._arms, self._is_ratio
         counts = arms.cohort_counts[self._treated]
         firsts = counts.cumsum() - counts
@@ -94,15 +128,15 @@ class Figures:
         ours[~arms.is_compared[strata[0]]] = 0
         plain = Contrast(estimates.estimate(ours, is_ratio), estimates.estimate(theirs, is_ratio), firsts)
         if not any(metric.is_adjusted for metric in self._metrics):
-            return plain, {}
+            return plain, None
         treatment, control, is_adjusted = estimates.adjust(ours, theirs, is_ratio)
         adjusted = Contrast(treatment, control, firsts)
         before = [estimates.estimate(each, is_ratio, COVARIATE) for each in (ours, theirs)]
         balance = Comparisons(Contrast(before[0], before[1], firsts), is_ratio, Looks()).p()
-        return adjusted, {
-            "variance_saved": 1 - adjusted.variance / plain.variance,
-            "covariate_p": np.where(np.logical_or.reduceat(is_adjusted, firsts), balance, np.nan),
-        }
+        return adjusted, _Cuped(
+            variance_saved=_plain(1 - adjusted.variance / plain.variance),
+            covariate_p=_plain(np.where(np.logical_or.reduceat(is_adjusted, firsts), balance, np.nan)),
+        )
 
     def _compare_quantiles(self) -> dict[tuple[int, int], QuantileComparison]:
         arms, comparisons = self._arms, {}
@@ -113,22 +147,20 @@ class Figures:
                     continue
                 ours, theirs = (self._quantiles[key] for key in keys)
                 if arms.cohort_counts[arm] > 1:
-                    weighted = standardised(
-                        *(
-                            list(compress(arms.distributions[key], arms.is_compared[self._first_strata[arm] :]))
-                            for key in keys
-                        )
-                    )
+                    is_compared = arms.is_compared[self._first_strata[arm] :]
+                    our_cohorts, their_cohorts = (list(compress(arms.distributions[key], is_compared)) for key in keys)
+                    weighted = standardised(our_cohorts, their_cohorts)
                     ours, theirs = (self._quantile(each, metric) for each in weighted)
                 comparisons[row, metric] = QuantileComparison(ours, theirs, self._looks)
         return comparisons
 
-    def _compare(self, means: Floats) -> dict[str, NDArray[Any]]:
-        """By treated arm and metric."""
-        (contrast, of_covariates), of_quantiles = self._contrast(), self._compare_quantiles()
+    def _compare(self, means: Floats) -> _Compared:
+        contrast, cuped = self._contrast()
+        of_quantiles = self._compare_quantiles()
         test = Comparisons(contrast, self._is_ratio, self._looks)
 
         def overlaid(values: NDArray[Any], figure: Callable[[QuantileComparison], Any]) -> NDArray[Any]:
+            """A quantile has a test of its own, whose figure replaces the one that the test of means gave."""
             values = values.copy()
             values[:, self._is_quantile] = None if values.dtype == object else np.nan
             for at, comparison in of_quantiles.items():
@@ -145,10 +177,8 @@ class Figures:
 
         difference = overlaid(test.difference, lambda each: each.difference)
         baseline = overlaid(test.baseline, lambda each: each.baseline)
-        p, detectable = (
-            overlaid(test.p(), QuantileComparison.p),
-            overlaid(test.detectable(), QuantileComparison.detectable),
-        )
+        p = overlaid(test.p(), QuantileComparison.p)
+        detectable = overlaid(test.detectable(), QuantileComparison.detectable)
         roles = np.array([ROLES.index(goal.role) for goal in self._goals], np.int64)
         families = self._arms.families[self._treated, None] * len(ROLES) + roles
         p_holm, levels = (each.reshape(p.shape) for each in inference.holm(p.ravel(), families.ravel()))
@@ -156,45 +186,74 @@ class Figures:
             np.array([goal.verdict(has_risen=each) for goal in self._goals], object) for each in (True, False)
         )
         interval, lift_interval = intervals(np.full(p.shape, ALPHA))
-        possible = [np.where(p_holm[..., None] < ALPHA, np.nan, each) for each in intervals(levels)]
-        figures: dict[str, NDArray[Any]] = {
-            "difference": difference,
-            "interval": interval,
-            "lift": difference / baseline,
-            "lift_interval": lift_interval,
-            "p": p,
-            "p_holm": p_holm,
-            "test": np.where(np.isnan(p), np.array(None), overlaid(test.tests, lambda _: "order statistics")),
-            "more_users_needed": _whole_numbers(overlaid(test.more_users_needed, lambda each: each.more_users_needed)),
-            "verdict": np.where(p_holm < ALPHA, np.where(difference > 0, rises, falls), UNCLEAR),
-            "possible_difference": possible[0],
-            "possible_lift": possible[1],
-            "detectable_difference": detectable,
-            "detectable_lift": detectable / baseline,
-        }
-        if of_covariates or contrast.has_cohorts.any():
-            figures["adjusted_mean"] = overlaid(contrast.treatment.mean, lambda each: each.values[0])
-            figures["adjusted_control_mean"] = overlaid(contrast.control.mean, lambda each: each.values[1])
-            figures["unadjusted_difference"] = means[self._treated] - means[self._arms.controls[self._treated]]
-        return figures | of_covariates
+        # The effects that are still possible are given only where no effect was found.
+        possible, possible_lift = (np.where(p_holm[..., None] < ALPHA, np.nan, each) for each in intervals(levels))
+        test_names = overlaid(test.tests, lambda _: "order statistics")
+        more_users_needed = overlaid(test.more_users_needed, lambda each: each.more_users_needed)
+        adjusted_means = None
+        if cuped is not None or contrast.has_cohorts.any():
+            adjusted_means = _AdjustedMeans(
+                treatment=_plain(overlaid(contrast.treatment.mean, lambda each: each.values[0])),
+                control=_plain(overlaid(contrast.control.mean, lambda each: each.values[1])),
+                unadjusted_difference=_plain(means[self._treated] - means[self._arms.controls[self._treated]]),
+            )
+        return _Compared(
+            difference=_plain(difference),
+            interval=_plain(interval),
+            lift=_plain(difference / baseline),
+            lift_interval=_plain(lift_interval),
+            p=_plain(p),
+            p_holm=_plain(p_holm),
+            test=_plain(np.where(np.isnan(p), np.array(None), test_names)),
+            more_users_needed=_plain(_whole_numbers(more_users_needed)),
+            verdict=_plain(np.where(p_holm < ALPHA, np.where(difference > 0, rises, falls), UNCLEAR)),
+            possible_difference=_plain(possible),
+            possible_lift=_plain(possible_lift),
+            detectable_difference=_plain(detectable),
+            detectable_lift=_plain(detectable / baseline),
+            adjusted_means=adjusted_means,
+            cuped=cuped,
+        )
 
-    def of(self, arm: int) -> list[dict[str, Any]]:
-        """By metric."""
-        columns = {"users": self._users[arm], "mean": self._means[arm], "variance": self._variances[arm]}
-        row, is_judged = self._rows.get(arm), self._arms.families[arm] != NO_FAMILY
-        if row is not None:
-            columns |= {name: self._compared[name][row] for name in (self._compared if is_judged else _UNJUDGED)}
-        figures = [dict(zip(columns, values, strict=True)) for values in zip(*columns.values(), strict=True)]
-        if _ADJUSTED[0] in columns:
-            unwanted = _CUPED if self._arms.cohort_counts[arm] > 1 else _CUPED + _ADJUSTED
-            for own, metric in zip(figures, self._metrics, strict=True):
-                for name in () if metric.is_adjusted else unwanted:
-                    own.pop(name, None)
+    def of(self, arm: int) -> list[GroupFigures]:
+        """An arm's figures for each metric."""
+        figures: list[GroupFigures] = [
+            {"users": users, "mean": mean, "variance": variance}
+            for users, mean, variance in zip(self._users[arm], self._means[arm], self._variances[arm], strict=True)
+        ]
+        compared, row = self._compared, self._rows.get(arm)
+        if compared is None or row is None:
+            return figures
+        is_judged, has_cohorts = self._arms.families[arm] != NO_FAMILY, self._arms.cohort_counts[arm] > 1
+        for at, (own, metric) in enumerate(zip(figures, self._metrics, strict=True)):
+            own["difference"] = compared.difference[row][at]
+            own["interval"] = compared.interval[row][at]
+            own["lift"] = compared.lift[row][at]
+            own["lift_interval"] = compared.lift_interval[row][at]
+            own["p"] = compared.p[row][at]
+            if not is_judged:
+                continue
+            own["p_holm"] = compared.p_holm[row][at]
+            own["test"] = compared.test[row][at]
+            own["more_users_needed"] = compared.more_users_needed[row][at]
+            own["verdict"] = compared.verdict[row][at]
+            own["possible_difference"] = compared.possible_difference[row][at]
+            own["possible_lift"] = compared.possible_lift[row][at]
+            own["detectable_difference"] = compared.detectable_difference[row][at]
+            own["detectable_lift"] = compared.detectable_lift[row][at]
+            if compared.adjusted_means and (metric.is_adjusted or has_cohorts):
+                own["adjusted_mean"] = compared.adjusted_means.treatment[row][at]
+                own["adjusted_control_mean"] = compared.adjusted_means.control[row][at]
+                own["unadjusted_difference"] = compared.adjusted_means.unadjusted_difference[row][at]
+            if compared.cuped and metric.is_adjusted:
+                own["variance_saved"] = compared.cuped.variance_saved[row][at]
+                own["covariate_p"] = compared.cuped.covariate_p[row][at]
         return figures
 
-    def totals_of(self, arm: int) -> list[dict[str, Any]]:
+    def totals_of(self, arm: int) -> list[GroupFigures]:
         """As `of`, with the sums from which any set of buckets can be rolled up."""
-        figures, (totals, denominators) = self.of(arm), estimates.totals(self.moments[arm])
+        figures = self.of(arm)
+        totals, denominators = estimates.totals(self.moments[arm])
         for own, metric, total, denominator in zip(
             figures, self._metrics, totals.tolist(), denominators.tolist(), strict=True
         ):

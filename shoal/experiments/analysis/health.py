@@ -5,7 +5,7 @@ A check that fails withholds the verdicts. One that could not run says so, and i
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -15,6 +15,12 @@ from shoal.experiments.analysis.sample_ids import Misspelling
 from shoal.experiments.bucket.evidence import Evidence
 from shoal.experiments.kernels.events import Floats
 from shoal.experiments.planning.plan import Plan
+from shoal.experiments.result_types import (
+    Block,
+    Health,
+    JudgedExperiment,
+    MeasuredExperiment,
+)
 from shoal.experiments.stats.fisher import fisher_p
 from shoal.experiments.stats.inference import CHECK_LEVEL, sample_ratio_p
 from shoal.experiments.stats.moments import LEAST, MEAN, MOST, PAIR, USERS, VALUE, Moments
@@ -38,7 +44,7 @@ class Circumstances(NamedTuple):
     evidence: Evidence
     arrivals: Mapping[str | None, Arrivals]  # by experiment
     ungrouped_count: int  # of rows that should each have assigned a user
-    events: Counter[str]  # the tally
+    events: Counter[str]  # how many were used, and how many were dropped for each reason
     has_visitors: bool  # the events have a second kind of id, for those who lack the first
     has_one_input: bool
     has_ids: bool
@@ -48,40 +54,50 @@ class Circumstances(NamedTuple):
     accepted: Sequence[str]  # checks that do not withhold the verdicts
 
 
-def is_mismatched(block: Mapping[str, Any], check_count: int = 1) -> bool:
-    return bool(block["srm_p"] is not None and block["srm_p"] < CHECK_LEVEL / check_count)
+def is_mismatched(block: Block, check_count: int = 1) -> bool:
+    return block["srm_p"] is not None and block["srm_p"] < CHECK_LEVEL / check_count
 
 
-def _sample_ratio(experiment: dict[str, Any], where: str) -> Iterator[str]:
-    is_assumed = experiment["equal_shares_assumed"]
-    plan = "an equal split, which was assumed; give another with --split" if is_assumed else "the planned split"
-    if is_mismatched(experiment) and len(experiment.get("periods", ())) > 1:
-        seen = dict.fromkeys(f"--split {rounded_split(period['users'])}" for period in experiment["periods"])
-        plan = f"{'an equal split' if is_assumed else 'what was planned'}. If it was ramped, give each split that "
-        plan += f"was planned; those seen are {' '.join(seen)}"
-    splits = [split for split in experiment["splits"] if is_mismatched(split, len(experiment["splits"]))]
-    for block in [experiment] if is_mismatched(experiment) else splits:
-        among = f" where {block['by']} is {block['value'] or 'missing'}" if "by" in block else ""
-        yield (
-            f"Sample ratio mismatch{where}{among} (p = {block['srm_p']:.2g}): the groups' sizes do not fit {plan}. "
-            f"Find the cause before trusting {'that split' if among else 'the results'}."
+def _expected_split(experiment: MeasuredExperiment) -> str:
+    """The words for what the groups' sizes were tested against."""
+    is_assumed, periods = experiment["equal_shares_assumed"], experiment.get("periods", [])
+    if is_mismatched(experiment) and len(periods) > 1:
+        plan = "an equal split" if is_assumed else "what was planned"
+        seen = dict.fromkeys(f"--split {rounded_split(period['users'])}" for period in periods)
+        return f"{plan}. If it was ramped, give each split that was planned; those seen are {' '.join(seen)}"
+    return "an equal split, which was assumed; give another with --split" if is_assumed else "the planned split"
+
+
+def _sample_ratio(experiment: MeasuredExperiment, where: str) -> Iterator[str]:
+    def finding(block: Block, place: str, suspect: str) -> str:
+        return (
+            f"Sample ratio mismatch{place} (p = {block['srm_p']:.2g}): the groups' sizes do not fit "
+            f"{_expected_split(experiment)}. Find the cause before trusting {suspect}."
         )
 
-
-def _split_by_day(experiment: dict[str, Any], where: str) -> Iterator[str]:
-    if periods := experiment.get("periods"):
-        change = (
-            f"changed{where}: {'; '.join(map(phrases.period, periods))}"
-            if len(periods) > 1
-            else f"was planned to change{where}"
-        )
-        yield (
-            f"The split {change}. Groups are compared among users who were assigned on the same days, so a difference "
-            "is not that of their plain means."
-        )
+    if is_mismatched(experiment):
+        yield finding(experiment, where, "the results")
+        return
+    for split in experiment["splits"]:
+        if is_mismatched(split, len(experiment["splits"])):
+            yield finding(split, f"{where} where {split['by']} is {split['value'] or 'missing'}", "that split")
 
 
-def _dropped_rows(experiment: dict[str, Any], key: str | None, run: Circumstances, where: str) -> Iterator[str]:
+def _split_by_day(experiment: MeasuredExperiment, where: str) -> Iterator[str]:
+    periods = experiment.get("periods")
+    if not periods:
+        return
+    if len(periods) > 1:
+        change = f"changed{where}: {'; '.join(map(phrases.period, periods))}"
+    else:
+        change = f"was planned to change{where}"
+    yield (
+        f"The split {change}. Groups are compared among users who were assigned on the same days, so a difference "
+        "is not that of their plain means."
+    )
+
+
+def _dropped_rows(experiment: MeasuredExperiment, key: str | None, run: Circumstances, where: str) -> Iterator[str]:
     users, user_count = experiment["users"], sum(experiment["users"].values())
     torn_count = run.evidence.in_two_groups[key]
     if torn_count > _LARGE_SHARE * (user_count + torn_count):
@@ -103,7 +119,7 @@ def _dropped_rows(experiment: dict[str, Any], key: str | None, run: Circumstance
         )
         is_large = total > _LARGE_SHARE * (user_count + total)
         if is_lopsided or is_large:
-            sizes = phrases.sizes({"users": lost})
+            sizes = phrases.sizes(lost)
             yield f"{total:,} assignments{where} lack {lacking} and were left out: {sizes}. Find out whose they are."
     # An event without a time is a fault, unless its row is also that of a user who did nothing.
     limits = {
@@ -119,7 +135,7 @@ def _dropped_rows(experiment: dict[str, Any], key: str | None, run: Circumstance
 
 
 def _early_events(
-    experiment: dict[str, Any], key: str | None, users: Floats, run: Circumstances, where: str
+    experiment: MeasuredExperiment, key: str | None, users: Floats, run: Circumstances, where: str
 ) -> Iterator[str]:
     """No treatment acts before assignment, so the groups must be alike in how many users had events by then."""
     control, *others = groups = list(experiment["users"])
@@ -127,9 +143,8 @@ def _early_events(
     early = np.array([[run.evidence.early_users[key, fold(group), at] for at in cohorts] for group in groups], float)
     for at, group in enumerate(others, 1):
         ours, our_users, theirs, their_users = early[at], users[:, at].copy(), early[0], users[:, 0].copy()
-        if (ours + theirs).any() and fisher_p(ours, our_users, theirs, their_users).min() < CHECK_LEVEL / (
-            len(others) * len(cohorts)
-        ):
+        level = CHECK_LEVEL / (len(others) * len(cohorts))
+        if (ours + theirs).any() and fisher_p(ours, our_users, theirs, their_users).min() < level:
             yield (
                 f"Events before assignment were dropped for {ours.sum() / our_users.sum():.1%} of {group}'s users"
                 f"{where}, and for {theirs.sum() / their_users.sum():.1%} of {control}'s. Check that every group's "
@@ -137,7 +152,7 @@ def _early_events(
             )
 
 
-def _ids(experiment: dict[str, Any], run: Circumstances) -> Iterator[str]:
+def _ids(experiment: MeasuredExperiment, run: Circumstances) -> Iterator[str]:
     if run.misspelled_count > _NOTABLE_SHARE * sum(experiment["users_with_events"].values()):
         samples = ", ".join(f"{each.in_events!r} for {each.assigned!r}" for each in run.misspellings)
         yield (
@@ -152,25 +167,26 @@ def _outliers(groups: list[str], measured: Moments, plan: Plan, where: str) -> I
     shares = (extremes - mean) ** 2 / np.where((measured[..., USERS] >= _MIN_USERS) & (squares > 0), squares, np.inf)
     for at in np.flatnonzero(shares.max(axis=0) >= _DOMINANT_SHARE).tolist():
         metric, group = plan.metrics[at], int(shares[:, at].argmax())
+        if metric.quantile is not None:  # An extreme user does not move a quantile.
+            continue
         can_cap = metric.caps is None and extremes[group, at] > max(mean[group, at], 1)
-        if metric.quantile is None:
-            yield (
-                f"A few users drive {metric.name}{where}: in group {groups[group]}, one with "
-                f"{extremes[group, at]:,.6g} makes up {shares[group, at]:.0%} of the variance. "
-                + (f"--cap {metric.name}=99% would narrow its interval." if can_cap else "That widens its interval.")
-            )
+        advice = f"--cap {metric.name}=99% would narrow its interval." if can_cap else "That widens its interval."
+        yield (
+            f"A few users drive {metric.name}{where}: in group {groups[group]}, one with "
+            f"{extremes[group, at]:,.6g} makes up {shares[group, at]:.0%} of the variance. {advice}"
+        )
 
 
-def _covariate_tests(experiment: dict[str, Any]) -> list[tuple[float, str, str]]:
+def _covariate_tests(experiment: MeasuredExperiment) -> list[tuple[float, str, str]]:
     return [
-        (figures["covariate_p"], metric, group)
+        (p, metric, group)
         for metric, groups in experiment["metrics"].items()
         for group, figures in groups.items()
-        if figures.get("covariate_p") is not None
+        if (p := figures.get("covariate_p")) is not None
     ]
 
 
-def _balance(experiment: dict[str, Any], where: str) -> Iterator[str]:
+def _balance(experiment: MeasuredExperiment, where: str) -> Iterator[str]:
     tests = _covariate_tests(experiment)
     for p, metric, group in tests:
         if p < CHECK_LEVEL / len(tests):
@@ -180,8 +196,8 @@ def _balance(experiment: dict[str, Any], where: str) -> Iterator[str]:
             )
 
 
-def unadjusted_metrics(experiment: dict[str, Any], plan: Plan) -> Iterator[str]:
-    """A sentence for those that were to be adjusted, and could not be."""
+def unadjusted_metrics(experiment: JudgedExperiment, plan: Plan) -> Iterator[str]:
+    """A warning about the metrics that were to be adjusted by a covariate, and could not be."""
     adjusted = {metric for _, metric, _ in _covariate_tests(experiment)}
     missed = [metric for metric in plan.metrics if metric.is_adjusted and metric.name not in adjusted]
     if missed and experiment["verdicts"]:
@@ -192,7 +208,7 @@ def unadjusted_metrics(experiment: dict[str, Any], plan: Plan) -> Iterator[str]:
         )
 
 
-def _obstacles(experiment: dict[str, Any], measured: Moments, run: Circumstances) -> dict[str, str]:
+def _obstacles(experiment: MeasuredExperiment, measured: Moments, run: Circumstances) -> dict[str, str]:
     """Why checks cannot run."""
     plan, reasons = run.plan, {}
     if not run.has_ids:
@@ -213,12 +229,9 @@ def _obstacles(experiment: dict[str, Any], measured: Moments, run: Circumstances
 
 
 def check_health(
-    experiment: dict[str, Any], key: str | None, measured: Moments, users: Floats, run: Circumstances
-) -> dict[str, Any]:
-    """The fields to add to an experiment.
-
-    `key` is its name in the data, `measured` is by group and metric, and `users` by cohort and group.
-    """
+    experiment: MeasuredExperiment, key: str | None, measured: Moments, users: Floats, run: Circumstances
+) -> Health:
+    """`key` is the experiment's name in the data. `measured` is by group and metric, `users` by cohort and group."""
     where = of_experiment(experiment["name"], "in")
     checks = {
         "sample_ratio": _sample_ratio(experiment, where),
@@ -228,7 +241,7 @@ def check_health(
         "ids": _ids(experiment, run),
         "outliers": _outliers(list(experiment["users"]), measured, run.plan, where),
     }
-    if run.plan.design:  # the ids that have events are the ones that are assigned
+    if run.plan.design:  # An experiment file assigns the events' own ids, so their spellings cannot differ.
         del checks["ids"]
     if any(metric.is_adjusted for metric in run.plan.metrics):
         checks["covariate_balance"] = _balance(experiment, where)

@@ -1,7 +1,7 @@
 """What each metric is for, and the plain verdict on a group that follows from its metrics' verdicts."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from sqlglot import exp
 
@@ -9,6 +9,10 @@ from shoal.editlog.errors import InputError
 from shoal.experiments import phrases
 from shoal.experiments.inputs import name_hints
 from shoal.experiments.planning.plan import require_metrics
+from shoal.experiments.result_types import (
+    Block,
+    Verdict,
+)
 from shoal.experiments.spec.options import ABOptions, as_names
 
 ROLES = PRIMARY, GUARDRAIL, SECONDARY = "primary", "guardrail", "secondary"
@@ -29,7 +33,10 @@ class Goal(NamedTuple):
 
 
 def _harmful_word(name: str, tree: exp.Expr) -> str | None:
-    """In the metric's name, or unless that says otherwise, in its columns and the values that it looks for."""
+    """A word such as "error", which suggests that less is better.
+
+    It is looked for in the metric's name and, unless the name means something good, in the metric's columns and values.
+    """
     if name_hints.turns_harm_around(name):
         return None
     texts = [name]
@@ -52,15 +59,17 @@ def find_goals(metrics: Mapping[str, exp.Expr], options: ABOptions) -> list[Goal
         if both := [name for name in given[first] if name in given[second]]:
             raise InputError(f"Metric {both[0]} is named as {first} and as {second}. Choose one.")
     primary, guardrails, lower, higher = given.values()
+    roles = dict.fromkeys(primary, PRIMARY) | dict.fromkeys(guardrails, GUARDRAIL)
+    directions = dict.fromkeys(lower, LOWER) | dict.fromkeys(higher, HIGHER)
     goals = []
     for name, tree in metrics.items():
-        role = PRIMARY if name in primary else GUARDRAIL if name in guardrails else SECONDARY
-        better = LOWER if name in lower else HIGHER if name in higher else None
+        role, better = roles.get(name, SECONDARY), directions.get(name)
         if better is None and (options.metrics or role != SECONDARY):
             word = _harmful_word(name, tree)
             if word or role == GUARDRAIL:
+                doubt = f"is about {word}" if word else "is a guardrail"
                 raise InputError(
-                    f"Metric {name} {f'is about {word}' if word else 'is a guardrail'}, so say which way is good: "
+                    f"Metric {name} {doubt}, so say which way is good: "
                     f"--lower-is-better {name} or --higher-is-better {name}. In a config file, give it "
                     'better = "lower" or "higher".'
                 )
@@ -69,8 +78,8 @@ def find_goals(metrics: Mapping[str, exp.Expr], options: ABOptions) -> list[Goal
     return goals
 
 
-def withhold_verdicts(block: dict[str, Any], goals: Sequence[Goal]) -> None:
-    """After a failed health check. That a guardrail got worse is too important to keep quiet."""
+def withhold_verdicts(block: Block, goals: Sequence[Goal]) -> None:
+    """Makes the verdicts unclear, after a failed check. That a guardrail got worse is too important to withhold."""
     for goal in goals:
         for figures in block["metrics"][goal.metric].values():
             if "verdict" in figures and (goal.role, figures["verdict"]) != (GUARDRAIL, WORSE):
@@ -78,11 +87,13 @@ def withhold_verdicts(block: dict[str, Any], goals: Sequence[Goal]) -> None:
 
 
 def _are(metrics: list[str], verdict: str) -> str:
-    listed = ", ".join(metrics[:5]) + (f" and {len(metrics) - 5} more" if len(metrics) > 5 else "")
+    listed = ", ".join(metrics[:5])
+    if len(metrics) > 5:
+        listed += f" and {len(metrics) - 5} more"
     return f"{listed} {'is' if len(metrics) == 1 else 'are'} {verdict}"
 
 
-def decide(verdicts: Mapping[str, str], goals: Sequence[Goal], failed_checks: Sequence[str]) -> dict[str, str]:
+def decide(verdicts: Mapping[str, str], goals: Sequence[Goal], failed_checks: Sequence[str]) -> Verdict:
     """Primary metrics decide, or without any, all that are not guardrails. A guardrail can only speak against."""
     deciding = PRIMARY if any(goal.role == PRIMARY for goal in goals) else SECONDARY
 
@@ -99,6 +110,11 @@ def decide(verdicts: Mapping[str, str], goals: Sequence[Goal], failed_checks: Se
     if not any(goal.role == deciding and goal.better for goal in goals):
         return {"verdict": UNCLEAR, "reason": "; ".join([*moves, "name a metric with --primary to get a verdict"])}
     better, worse = among(deciding, BETTER), among(deciding, WORSE)
-    verdict = BETTER if better and not worse else WORSE if worse and not better else UNCLEAR
+    if better and not worse:
+        verdict = BETTER
+    elif worse and not better:
+        verdict = WORSE
+    else:
+        verdict = UNCLEAR
     unmoved = "no primary metric has clearly moved" if deciding == PRIMARY else "no metric has clearly moved"
     return {"verdict": verdict, "reason": "; ".join(moves) or unmoved}

@@ -4,15 +4,21 @@ import copy
 from collections.abc import Iterator
 from dataclasses import dataclass
 from datetime import date
-from typing import Any
+from typing import Any, NamedTuple
 
 import pyarrow as pa
 
 from shoal.experiments import phrases
 from shoal.experiments.report import html
+from shoal.experiments.result_types import (
+    Block,
+    ExperimentResult,
+    ResultDict,
+    RowAccount,
+    RunSettings,
+)
 
 _TEXT, _FLOAT = pa.string(), pa.float64()
-_INTERVALS = {"interval": "interval", "lift_interval": "lift", "possible_lift": "possible_lift"}
 ROW_SCHEMA = pa.schema(
     [
         ("experiment", _TEXT),
@@ -40,68 +46,107 @@ ROW_SCHEMA = pa.schema(
 )
 
 
+class _Grain(NamedTuple):
+    """One block of an experiment, with the columns that tell its rows from those of the other blocks."""
+
+    block: Block
+    columns: dict[str, object]
+    failed_checks: list[str]
+
+
+def _grains(experiment: ExperimentResult, *, has_days: bool) -> Iterator[_Grain]:
+    failed = experiment["failed_checks"]
+    yield _Grain(experiment, {"grain": "total"}, failed)
+    for split in experiment["splits"]:
+        columns: dict[str, object] = {"grain": "split", "split_by": split["by"], "split_value": split["value"]}
+        yield _Grain(split, columns, split["failed_checks"])
+    if has_days:
+        for day in experiment.get("days", ()):
+            yield _Grain(day["so_far"], {"grain": "so_far", "day": day["date"]}, failed)
+            yield _Grain(day["that_day"], {"grain": "that_day", "day": day["date"]}, failed)
+    for bucket in experiment.get("buckets", ()):
+        yield _Grain(bucket, {"grain": "bucket", "bucket": bucket["bucket"]}, failed)
+
+
+def _flat_rows(
+    experiment: ExperimentResult, grain: _Grain, dates: dict[str, date | None]
+) -> Iterator[dict[str, object]]:
+    """The keys are the columns of ROW_SCHEMA. Arrow ignores any others, and takes a missing one as NULL."""
+    shared = {
+        **grain.columns,
+        **dates,
+        "experiment": experiment["name"],
+        "srm_p": grain.block["srm_p"],
+        "health": phrases.health_status(grain.failed_checks, experiment),
+        "failed_checks": ", ".join(grain.failed_checks) or None,
+        "not_checked": ", ".join(experiment["not_checked"]) or None,
+    }
+    for metric, groups in grain.block["metrics"].items():
+        for group, figures in groups.items():
+            row = {**shared, **figures, "metric": metric, "group": group, "is_control": group == experiment["control"]}
+            if overall := experiment["verdicts"].get(group):
+                row["overall_verdict"], row["overall_reason"] = overall["verdict"], overall["reason"]
+            if interval := figures.get("interval"):
+                row["interval_low"], row["interval_high"] = interval
+            if interval := figures.get("lift_interval"):
+                row["lift_low"], row["lift_high"] = interval
+            if interval := figures.get("possible_lift"):
+                row["possible_lift_low"], row["possible_lift_high"] = interval
+            yield row
+
+
+def _parse_date(text: str | None) -> date | None:
+    return date.fromisoformat(text) if text else None
+
+
 @dataclass(frozen=True, repr=False)
 class ABResult:
     """The fields are those of `to_dict`, which docs/ab.md describes."""
 
-    experiments: list[dict[str, Any]]
-    rows: dict[str, dict[str, Any]]
+    experiments: list[ExperimentResult]
+    rows: dict[str, RowAccount]
     guesses: list[str]
     warnings: list[str]
-    settings: dict[str, Any]
+    settings: RunSettings
 
     def __repr__(self) -> str:
-        verdicts = [
-            f"{each['name']}: " * (each["name"] is not None) + line
-            for each in self.experiments
-            for line in phrases.verdicts(each)
-        ]
-        return "\n".join(["ABResult", *verdicts, *(f"Warning: {each}" for each in self.warnings)])
+        lines = ["ABResult"]
+        for experiment in self.experiments:
+            prefix = "" if experiment["name"] is None else f"{experiment['name']}: "
+            lines += [prefix + line for line in phrases.verdicts(experiment)]
+        lines += [f"Warning: {each}" for each in self.warnings]
+        return "\n".join(lines)
 
     def _repr_html_(self) -> str:
-        return html.render_fragment(vars(self))
+        return html.render_fragment(self._fields())
 
     @property
     def dates(self) -> dict[str, date | None]:
-        texts = {f"date_{end}": self.settings[end] for end in ("from", "to")}
-        return {name: text and date.fromisoformat(text) for name, text in texts.items()}
+        return {"date_from": _parse_date(self.settings["from"]), "date_to": _parse_date(self.settings["to"])}
 
-    def to_dict(self) -> dict[str, Any]:
-        return copy.deepcopy(vars(self))
+    def to_dict(self) -> ResultDict:
+        return copy.deepcopy(self._fields())
 
     def to_html(self) -> str:
         """One page, with no script and nothing to fetch."""
-        return html.render_page(vars(self))
+        return html.render_page(self._fields())
 
     def to_arrow(self) -> pa.Table:
         """A row for each block of results, metric and group: what `into` stores."""
-        return pa.Table.from_pylist(list(self._flat_rows()), ROW_SCHEMA)
+        rows: list[dict[str, object]] = []
+        for experiment in self.experiments:
+            for grain in _grains(experiment, has_days=self.settings["by_day"]):
+                rows += _flat_rows(experiment, grain, self.dates)
+        return pa.Table.from_pylist(rows, ROW_SCHEMA)
 
     def to_pandas(self) -> Any:
         return self.to_arrow().to_pandas()
 
-    def _blocks(self, experiment: dict[str, Any]) -> Iterator[tuple[dict[str, Any], dict[str, Any]]]:
-        yield {"grain": "total"}, experiment
-        for split in experiment["splits"]:
-            yield {"grain": "split", "split_by": split["by"], "split_value": split["value"]}, split
-        for day in experiment.get("days", ()) if self.settings["by_day"] else ():
-            yield from (({"grain": grain, "day": day["date"]}, day[grain]) for grain in ("so_far", "that_day"))
-        for bucket in experiment.get("buckets", ()):
-            yield {"grain": "bucket", "bucket": bucket["bucket"]}, bucket
-
-    def _flat_rows(self) -> Iterator[dict[str, Any]]:
-        for experiment in self.experiments:
-            for shared, block in self._blocks(experiment):
-                shared |= {"experiment": experiment["name"], "srm_p": block["srm_p"]} | self.dates
-                shared["health"] = phrases.health_status(block, experiment)
-                shared["failed_checks"] = ", ".join(block.get("failed_checks", experiment["failed_checks"])) or None
-                shared["not_checked"] = ", ".join(experiment["not_checked"]) or None
-                for metric, groups in block["metrics"].items():
-                    for group, figures in groups.items():
-                        row = shared | figures | {"metric": metric, "group": group}
-                        row["is_control"] = group == experiment["control"]
-                        if overall := experiment["verdicts"].get(group):
-                            row["overall_verdict"], row["overall_reason"] = overall["verdict"], overall["reason"]
-                        for name, prefix in _INTERVALS.items():
-                            row[f"{prefix}_low"], row[f"{prefix}_high"] = figures.get(name) or (None, None)
-                        yield row
+    def _fields(self) -> ResultDict:
+        return {
+            "experiments": self.experiments,
+            "rows": self.rows,
+            "guesses": self.guesses,
+            "warnings": self.warnings,
+            "settings": self.settings,
+        }

@@ -1,5 +1,6 @@
 """Stores a result in a table, in one commit that removes earlier rows of the same experiments, dates and metrics."""
 
+from collections.abc import Sequence
 from contextlib import suppress
 from datetime import date
 from itertools import chain
@@ -54,7 +55,7 @@ def _add_newer_columns(home: Home, name: str) -> None:
 
 
 def _is_superseded(rows: pa.Table, result: ABResult) -> pa.ChunkedArray:
-    def among(column: str, values: list[str | None] | list[date | None]) -> pa.ChunkedArray:
+    def among(column: str, values: Sequence[str | date | None]) -> pa.ChunkedArray:
         return pc.is_in(rows[column], value_set=pa.array(values, rows[column].type))
 
     same_dates = pc.and_(*(among(column, [day]) for column, day in result.dates.items()))

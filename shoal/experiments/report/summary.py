@@ -1,19 +1,30 @@
-"""Step 4: arranges the merged cells into each experiment's blocks of results."""
+"""Arranges the merged cells into each experiment's blocks of results."""
 
 import math
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from shoal.experiments.analysis import health
-from shoal.experiments.analysis.arms import GroupFinder, Groups, natural_order
+from shoal.experiments.analysis.arms import GroupFinder, natural_order
 from shoal.experiments.analysis.comparisons import NO_FAMILY, Arms, Figures
 from shoal.experiments.analysis.verdicts import Goal, decide, withhold_verdicts
 from shoal.experiments.bucket.segments import BUCKET, SO_FAR, THAT_DAY, WHOLE, Partial
 from shoal.experiments.inputs.sides import Roles
 from shoal.experiments.kernels.events import Floats
+from shoal.experiments.result_types import (
+    Block,
+    DayResult,
+    ExperimentResult,
+    JudgedExperiment,
+    MeasuredExperiment,
+    OptionalParts,
+    Period,
+    Ramp,
+    SplitResult,
+)
 from shoal.experiments.spec.options import ABOptions
 from shoal.experiments.stats import moments, sample_ratio
 from shoal.experiments.stats.inference import Looks, sample_ratio_p
@@ -27,8 +38,10 @@ _LEAST_SHARE = 1e-9  # stands for 0, so that a user in a group that had no share
 
 
 class _Block(NamedTuple):
-    first_arm: int  # its groups' arms follow, in their order
-    first_stratum: int  # and so do their strata, one for each cohort
+    """Where a block of results lies in the arrays of the whole run."""
+
+    first_arm: int  # There is an arm for each group, in the groups' order.
+    first_stratum: int  # Each arm has a stratum for each cohort.
     cells: list[int]
 
 
@@ -84,9 +97,13 @@ class Summariser:
                 targets += [first_stratum + places[cell.group] * cohort_count + cell.cohort for cell in own]
                 if groups.control is not None and view != BUCKET:
                     controls[first + 1 : first + len(places)] = first
-                if view >= WHOLE:
-                    families[first : first + len(places)] = 2 * number + (view != WHOLE)
-                for metric in quantiles if view not in (SO_FAR, THAT_DAY) else ():
+                if view == WHOLE:
+                    families[first : first + len(places)] = 2 * number
+                elif view > WHOLE:
+                    families[first : first + len(places)] = 2 * number + 1
+                if view in (SO_FAR, THAT_DAY):  # Quantiles are not computed by day.
+                    continue
+                for metric in quantiles:
                     parts |= {(first + at, metric): [[] for _ in range(cohort_count)] for at in places.values()}
                     for at, cell in zip(cells, own, strict=True):
                         parts[first + places[cell.group], metric][cell.cohort] += merged.distributions[at, metric + 1]
@@ -96,73 +113,98 @@ class Summariser:
             np.ascontiguousarray(self._strata[:, 1:]), is_compared, distributions, cohort_counts, controls, families
         )
 
-    def experiments(self) -> list[dict[str, Any]]:
-        return [self._experiment(name, groups) for name, groups in self._groups.items()]
+    def experiments(self) -> list[ExperimentResult]:
+        return [{**self._judge(name, self._measure(name)), **self._optional_parts(name)} for name in self._groups]
 
-    def _experiment(self, name: str | None, groups: Groups) -> dict[str, Any]:
-        plan, blocks = self._plan, self._blocks[name]
-        result: dict[str, Any] = {"name": self._options.name if name is None else name, "control": groups.control}
-        result |= self._block(name, blocks[WHOLE, None])
-        result |= {"planned_shares": self._planned_shares(name), "equal_shares_assumed": groups.are_shares_assumed}
-        if name in plan.cohorts:
-            result["periods"] = self._periods(name)
-        result["splits"] = [
-            {"by": plan.splits[view].column.name, "value": self._spelling(block)} | self._block(name, block)
-            for (view, _), block in blocks.items()
-            if view >= 0
-        ]
-        self._judge(name, result)
+    def _optional_parts(self, name: str | None) -> OptionalParts:
+        plan = self._plan
+        result: OptionalParts = {}
         if caps := {each.name: each.caps_in(name) for each in plan.metrics if each.caps}:
             result["caps"] = {metric: [cap if cap < math.inf else None for cap in own] for metric, own in caps.items()}
         if plan.timeline.days:
-            result["days"] = [
-                {"date": plan.timeline.name_day(day)}
-                | {
-                    key: self._block(name, blocks[view, day])
-                    for key, view in (("so_far", SO_FAR), ("that_day", THAT_DAY))
-                }
-                for day in plan.timeline.days
-                if any(self._users[blocks[SO_FAR, day].first_arm :][: len(groups.names)])
-            ]
+            result["days"] = self._days(name)
         if plan.per_bucket:
             result["buckets"] = [
-                {"bucket": bucket} | self._block(name, block, has_totals=True)
-                for (view, bucket), block in blocks.items()
-                if view == BUCKET
+                {"bucket": bucket, **self._block(name, block, has_totals=True)}
+                for (view, bucket), block in self._blocks[name].items()
+                if view == BUCKET and isinstance(bucket, int)
             ]
         return result
 
-    def _judge(self, name: str | None, result: dict[str, Any]) -> None:
+    def _measure(self, name: str | None) -> MeasuredExperiment:
+        groups = self._groups[name]
+        return {
+            "name": self._options.name if name is None else name,
+            "control": groups.control,
+            **self._block(name, self._blocks[name][WHOLE, None]),
+            "planned_shares": self._planned_shares(name),
+            "equal_shares_assumed": groups.are_shares_assumed,
+            **self._ramp(name),
+            "splits": self._splits(name),
+        }
+
+    def _splits(self, name: str | None) -> list[SplitResult]:
+        """Their failed checks are left for `_judge` to fill in."""
+        return [
+            {
+                "by": self._plan.splits[view].column.name,
+                "value": self._spelling(block),
+                **self._block(name, block),
+                "failed_checks": [],
+            }
+            for (view, _), block in self._blocks[name].items()
+            if view >= 0
+        ]
+
+    def _days(self, name: str | None) -> list[DayResult]:
+        """Days before the experiment's first user are left out."""
+        blocks, group_count = self._blocks[name], len(self._groups[name].names)
+        return [
+            {
+                "date": self._plan.timeline.name_day(day),
+                "so_far": self._block(name, blocks[SO_FAR, day]),
+                "that_day": self._block(name, blocks[THAT_DAY, day]),
+            }
+            for day in self._plan.timeline.days
+            if any(self._users[blocks[SO_FAR, day].first_arm :][:group_count])
+        ]
+
+    def _judge(self, name: str | None, measured: MeasuredExperiment) -> JudgedExperiment:
         """Adds the health checks and the verdicts."""
         groups, whole = self._groups[name], self._blocks[name][WHOLE, None]
-        measured = self._figures.moments[whole.first_arm :][: len(groups.names)]
-        result |= health.check_health(result, name, measured, self._users_by_cohort(name, whole), self._run)
-        failed = result["failed_checks"]
-        for split in result["splits"]:
-            is_mismatched = health.is_mismatched(split, len(result["splits"]))
-            split["failed_checks"] = list(dict.fromkeys(["sample_ratio", *failed] if is_mismatched else failed))
-        for block in (result, *result["splits"]):
-            if block["failed_checks"]:
-                withhold_verdicts(block, self._goals)
-        result["verdicts"] = {
-            group: decide(
-                {metric: each[group]["verdict"] for metric, each in result["metrics"].items()}, self._goals, failed
-            )
-            for group in list(groups.names.values())[1:]
-            if groups.control is not None
-        }
+        by_group = self._figures.moments[whole.first_arm :][: len(groups.names)]
+        checked = health.check_health(measured, name, by_group, self._users_by_cohort(name, whole), self._run)
+        failed = checked["failed_checks"]
+        if failed:
+            withhold_verdicts(measured, self._goals)
+        for split in measured["splits"]:
+            split["failed_checks"] = list(failed)
+            if "sample_ratio" not in failed and health.is_mismatched(split, len(measured["splits"])):
+                split["failed_checks"].insert(0, "sample_ratio")
+            if split["failed_checks"]:
+                withhold_verdicts(split, self._goals)
+        verdicts = {}
+        if groups.control is not None:
+            for group in list(groups.names.values())[1:]:
+                by_metric = {metric: each[group]["verdict"] for metric, each in measured["metrics"].items()}
+                verdicts[group] = decide(by_metric, self._goals, failed)
+        result: JudgedExperiment = {**measured, **checked, "verdicts": verdicts}
         findings = [finding for own in result["health"].values() for finding in own]
         findings += health.unadjusted_metrics(result, self._plan)
         self._roles.warnings += [finding for finding in findings if finding not in self._roles.warnings]
+        return result
 
     def _users_by_day(self, name: str | None) -> Floats:
-        """Of assignment, and then by group."""
+        """How many users were assigned, by day and then by group."""
         _, groups, counts = self._run.arrivals[name]
         columns, nobody = dict(zip(groups, counts.T, strict=True)), np.zeros(len(counts))
         return np.transpose([columns.get(group, nobody) for group in self._groups[name].names])
 
     def _mixed_cohorts(self, name: str | None) -> dict[int, int]:
-        """By day. On a day with two splits the groups came at different hours, which dates alone cannot make up for."""
+        """The cohort of each day on which the split changed. Such cohorts are left out of the comparisons.
+
+        On that day the groups came at different hours, which dates alone cannot make up for.
+        """
         if len(self._groups[name].plans) < 2 or self._plan.timeline.counts_hours:
             return {}
         days, firsts = self._run.arrivals[name].days, self._plan.cohorts[name]
@@ -170,18 +212,21 @@ class Summariser:
         changeovers = sample_ratio.find_changeovers(self._users_by_day(name), self._plans(name))
         return {int(days[at]): int(cohorts[at]) for at in changeovers if np.count_nonzero(cohorts == cohorts[at]) == 1}
 
-    def _periods(self, name: str | None) -> list[dict[str, Any]]:
-        arrivals, counts, periods = self._run.arrivals[name], self._users_by_day(name), []
+    def _ramp(self, name: str | None) -> Ramp:
+        if name not in self._plan.cohorts:
+            return {}
+        arrivals, counts = self._run.arrivals[name], self._users_by_day(name)
+        periods: list[Period] = []
         for first, end in find_periods(arrivals.counts):
             first_day, last_day = map(self._plan.timeline.name_arrival, arrivals.days[[first, end - 1]].tolist())
             sizes = counts[first:end].sum(axis=0).astype(np.int64).tolist()
             users = dict(zip(self._groups[name].names.values(), sizes, strict=True))
             is_mixed = set(arrivals.days[first:end].tolist()) <= self._mixed_cohorts(name).keys()
             periods.append({"from": first_day, "to": last_day, "users": users, "is_compared": not is_mixed})
-        return periods
+        return {"periods": periods}
 
     def _users_by_cohort(self, name: str | None, block: _Block) -> Floats:
-        """And then by group."""
+        """How many users a block has, by cohort and then by group."""
         shape = len(self._groups[name].names), self._cohort_count(name)
         return self._strata[block.first_stratum :][: math.prod(shape), 0, USERS].reshape(shape).T
 
@@ -190,8 +235,8 @@ class Summariser:
         plans = [[shares.get(group, 0) for group in groups.names.values()] for shares in groups.plans]
         return np.maximum(plans, _LEAST_SHARE)
 
-    def _planned_shares(self, name: str | None) -> Mapping[str, float]:
-        """Of several plans, the one for the latest users."""
+    def _planned_shares(self, name: str | None) -> dict[str, float]:
+        """If a ramp has several plans, this is the one under which the latest users were assigned."""
         if len(plans := self._groups[name].plans) == 1:
             return plans[0]
         return plans[int(sample_ratio.plans_by_day(self._users_by_day(name), self._plans(name))[-1])]
@@ -214,10 +259,11 @@ class Summariser:
             self._roles.guesses.append(f"one value: {', '.join(map(str, values))}")
         return values[0]
 
-    def _block(self, name: str | None, block: _Block, *, has_totals: bool = False) -> dict[str, Any]:
+    def _block(self, name: str | None, block: _Block, *, has_totals: bool = False) -> Block:
         arms = {group: arm for arm, group in enumerate(self._groups[name].names.values(), block.first_arm)}
         users, active = ({group: each[arm] for group, arm in arms.items()} for each in (self._users, self._active))
-        by_metric = zip(*map(self._figures.totals_of if has_totals else self._figures.of, arms.values()), strict=True)
+        figures_of = self._figures.totals_of if has_totals else self._figures.of
+        by_metric = zip(*map(figures_of, arms.values()), strict=True)
         return {
             "users": users,
             "users_with_events": active,

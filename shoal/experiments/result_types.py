@@ -1,0 +1,159 @@
+"""The shape of an A/B result. Its parts are plain dicts, since users index them and get them as JSON.
+
+docs/ab.md describes the fields. A figure that is undefined is None.
+"""
+
+from typing import NotRequired, Required, TypedDict
+
+Interval = list[float]  # the low end, then the high end
+
+
+class GroupFigures(TypedDict, total=False):
+    """One metric in one group."""
+
+    users: Required[int]
+    mean: Required[float | None]
+    variance: Required[float | None]
+    # Every group that is compared with a control has these.
+    difference: float | None
+    interval: Interval | None
+    lift: float | None
+    lift_interval: Interval | None
+    p: float | None
+    # A comparison in a whole experiment or in a split has these too. One in a day gets no verdict.
+    p_holm: float | None
+    test: str | None
+    more_users_needed: int | None
+    verdict: str
+    possible_difference: Interval | None
+    possible_lift: Interval | None
+    detectable_difference: float | None
+    detectable_lift: float | None
+    # With CUPED or a ramp, the means that are compared are not the plain ones.
+    adjusted_mean: float | None
+    adjusted_control_mean: float | None
+    unadjusted_difference: float | None
+    # Only CUPED gives these.
+    variance_saved: float | None
+    covariate_p: float | None
+    # Only a bucket has these. Any set of buckets can be rolled up from them.
+    total: float | None
+    denominator_total: float | None
+
+
+class Block(TypedDict):
+    """The results for one set of users: a whole experiment, a split, a day or a bucket."""
+
+    users: dict[str, int]  # by group, with the control first
+    users_with_events: dict[str, int]
+    share_with_events: float
+    srm_p: float | None  # of the test for a sample ratio mismatch
+    metrics: dict[str, dict[str, GroupFigures]]  # by metric, and then by group
+
+
+class SplitResult(Block):
+    by: str
+    value: str | int | None
+    failed_checks: list[str]
+
+
+class BucketResult(Block):
+    bucket: int
+
+
+class DayResult(TypedDict):
+    date: str
+    so_far: Block
+    that_day: Block
+
+
+# A stretch of days on which users were assigned in the same shares. `from` cannot be an attribute of a class.
+Period = TypedDict("Period", {"from": str, "to": str, "users": dict[str, int], "is_compared": bool})
+
+
+class Ramp(TypedDict):
+    """An experiment has periods only if its split changed, or was planned to."""
+
+    periods: NotRequired[list[Period]]
+
+
+class MeasuredExperiment(Block, Ramp):
+    """What is known of an experiment before its health is checked."""
+
+    name: str | None
+    control: str | None
+    planned_shares: dict[str, float]
+    equal_shares_assumed: bool
+    splits: list[SplitResult]
+
+
+class Health(TypedDict):
+    health: dict[str, list[str]]  # the findings of each check that ran
+    failed_checks: list[str]
+    not_checked: dict[str, str]  # the reason, for each check that could not run
+
+
+class Verdict(TypedDict):
+    verdict: str
+    reason: str
+
+
+class JudgedExperiment(MeasuredExperiment, Health):
+    verdicts: dict[str, Verdict]  # for each group but the control
+
+
+class OptionalParts(TypedDict):
+    """An experiment has these only if the run asked for them."""
+
+    caps: NotRequired[dict[str, list[float | None]]]  # by metric; a ratio has a cap for each of its two parts
+    days: NotRequired[list[DayResult]]
+    buckets: NotRequired[list[BucketResult]]
+
+
+class ExperimentResult(JudgedExperiment, OptionalParts):
+    """An entry of a result's `experiments`."""
+
+
+class RowAccount(TypedDict):
+    """What became of the rows of one input."""
+
+    read: int
+    used: int
+    dropped: dict[str, int]  # by reason
+
+
+class MetricDefinition(TypedDict):
+    sql: str
+    kind: str
+    role: str
+    better: str | None
+    covariate: str | None
+
+
+RunSettings = TypedDict(
+    "RunSettings",
+    {
+        "assignments": str,
+        "events": str,
+        "unit": str | None,
+        "assigned_at": str | None,
+        "event_time": str | None,
+        "from": str | None,
+        "to": str | None,
+        "window": str | None,
+        "where": str | None,
+        "by_day": bool,
+        "timezone": str | None,
+        "sequential": bool,
+        "planned_users": int | None,
+        "metrics": dict[str, MetricDefinition],
+    },
+)
+
+
+class ResultDict(TypedDict):
+    experiments: list[ExperimentResult]
+    rows: dict[str, RowAccount]  # by input
+    guesses: list[str]
+    warnings: list[str]
+    settings: RunSettings
