@@ -2,14 +2,14 @@
 
 from dataclasses import dataclass
 from datetime import date
-from typing import Any
+from typing import NamedTuple, TypedDict
 
 import numpy as np
 
 from shoal.capacity import shoal_model
 from shoal.capacity.growth import COMPOUND, FLAT, Growth
 from shoal.capacity.heap import fit_heap
-from shoal.capacity.history import Floats, History, to_date
+from shoal.capacity.history import Floats, Grower, History, to_date
 from shoal.capacity.profiles import Profile
 from shoal.capacity.what_if import NewTables, RetentionChange
 from shoal.editlog.errors import InputError
@@ -23,9 +23,52 @@ _EVERY_DAY = np.arange(HORIZON_DAYS + 1.0)
 _SOME_DAYS = np.append(np.arange(500.0), np.geomspace(500, HORIZON_DAYS, 300).round())
 
 
+class HistorySpan(TypedDict):
+    first: str
+    last: str
+    days: int
+
+
+class Summary(TypedDict):
+    """A forecast as JSON, which docs/capacity.md describes. A date of None lies beyond the horizon."""
+
+    tablets_now: int
+    bytes_per_tablet: float
+    limit_date: str | None
+    limit_date_interval: list[str | None]
+    bytes_now: int
+    tablets_at_limit: int
+    peak_limit_date: str | None
+    peak_limit_date_interval: list[str | None]
+    peak_bytes_now: int
+    peak_tablets_at_limit: int
+    memory_limit: int
+    base_bytes: int
+    profile: str
+    source: str
+    model: str
+    tablets_per_day: float
+    growth_per_day: float | None
+    backtest_error: dict[str, float]  # by model
+    history: HistorySpan
+    what_if: list[str]
+    top_growers: list[Grower]
+    notes: list[str]
+    warnings: list[str]
+
+
+class _Outlook(NamedTuple):
+    """The future in steady running, or during a checkpoint. Days count from the last of the history."""
+
+    expected_bytes: Floats  # on each of _EVERY_DAY
+    drawn_bytes: Floats  # a row for each possible future, on each of _SOME_DAYS
+    days_left: float
+    days_left_interval: tuple[float, float]
+
+
 @dataclass
 class Forecast:
-    summary: dict[str, Any]  # the JSON
+    summary: Summary
     limit_bytes: float
     past_days: Floats  # since 1970
     past_bytes: Floats
@@ -58,7 +101,7 @@ def _require_enough(history: History, days: Floats) -> None:
         )
 
 
-def _warnings(summary: dict[str, Any], days: Floats, days_left: float, today: date) -> list[str]:
+def _warnings(summary: Summary, days: Floats, days_left: float, today: date) -> list[str]:
     warnings = []
     if (age := (today - to_date(days[-1])).days) > _STALE_DAYS:
         warnings.append(f"The history ends on {to_date(days[-1])}, {age} days ago. Is it still being sampled?")
@@ -98,13 +141,12 @@ def make_forecast(
         held = futures * per_tablet
         if new_tables is not None:
             partitions = new_tables.count * new_tables.partitions_after(ahead)
-            shape = shoal_model.Shape(0, 1, new_tables.buckets, 1)
-            own = shape.array_bytes * partitions + new_tables.count * shoal_model.TABLE_BYTES
-            held = held + (
-                own * shoal_model.PAGE_OVERHEAD
-                if profile.name == "shoal"
-                else partitions * new_tables.buckets * per_tablet
-            )
+            if profile.name == "shoal":
+                partition = shoal_model.Shape(tables=0, partitions=1, tablets=new_tables.buckets, files=1)
+                array_bytes = partition.array_bytes * partitions + new_tables.count * shoal_model.TABLE_BYTES
+                held = held + array_bytes * shoal_model.PAGE_OVERHEAD
+            else:
+                held = held + partitions * new_tables.buckets * per_tablet
         return np.asarray(base + held * (profile.checkpoint_factor if is_peak else 1))
 
     def iso(ahead: float) -> str | None:
@@ -114,19 +156,15 @@ def make_forecast(
     expected[0, 0] = counts[-1]
     draws, drawn_lines = growth.draw(_SOME_DAYS, _DRAW_COUNT, rng), rng.choice(lines, _DRAW_COUNT)
     best_line = np.array([[profile.base_bytes, profile.bytes_per_tablet]])
-    summary: dict[str, Any] = {"tablets_now": round(counts[-1]), "bytes_per_tablet": profile.bytes_per_tablet}
-    paths, days_left, band = [], [], np.zeros(0)
-    for prefix, is_peak in (("", False), ("peak_", True)):
-        paths.append(memory(expected, _EVERY_DAY, best_line, is_peak=is_peak)[0])
-        days_left.append(left := _first_day(paths[-1], limit_bytes))
-        drawn = memory(draws, _SOME_DAYS, drawn_lines, is_peak=is_peak)
-        band = band if is_peak else np.quantile(drawn, INTERVAL, axis=0)
-        earliest, latest = np.quantile(_crossings(drawn, limit_bytes), INTERVAL, method="nearest")
-        summary[f"{prefix}limit_date"] = iso(left)
-        summary[f"{prefix}limit_date_interval"] = [iso(min(earliest, left)), iso(max(latest, left))]
-        summary[f"{prefix}bytes_now"] = round(profile.memory_bytes(counts[-1], is_peak=is_peak))
-        summary[f"{prefix}tablets_at_limit"] = profile.tablets_in(limit_bytes, is_peak=is_peak)
 
+    def outlook(*, is_peak: bool) -> _Outlook:
+        expected_bytes = memory(expected, _EVERY_DAY, best_line, is_peak=is_peak)[0]
+        drawn_bytes = memory(draws, _SOME_DAYS, drawn_lines, is_peak=is_peak)
+        days_left = _first_day(expected_bytes, limit_bytes)
+        earliest, latest = np.quantile(_crossings(drawn_bytes, limit_bytes), INTERVAL, method="nearest")
+        return _Outlook(expected_bytes, drawn_bytes, days_left, (min(earliest, days_left), max(latest, days_left)))
+
+    steady, peak = outlook(is_peak=False), outlook(is_peak=True)
     slope, is_compound = float(growth.trend.slope), growth.model == COMPOUND
     notes += [
         f"A one-off change of {size:+,.0f} tablets on {to_date(day)} is left out of the trend."
@@ -135,7 +173,17 @@ def make_forecast(
     if growth.bend_day is not None:
         change = "levelled off" if growth.model == FLAT else "changed its pace"
         notes.append(f"Growth {change} around {to_date(growth.bend_day)}, so only the days since then are used.")
-    summary |= {
+    summary: Summary = {
+        "tablets_now": round(counts[-1]),
+        "bytes_per_tablet": profile.bytes_per_tablet,
+        "limit_date": iso(steady.days_left),
+        "limit_date_interval": list(map(iso, steady.days_left_interval)),
+        "bytes_now": round(profile.memory_bytes(counts[-1])),
+        "tablets_at_limit": profile.tablets_in(limit_bytes),
+        "peak_limit_date": iso(peak.days_left),
+        "peak_limit_date_interval": list(map(iso, peak.days_left_interval)),
+        "peak_bytes_now": round(profile.memory_bytes(counts[-1], is_peak=True)),
+        "peak_tablets_at_limit": profile.tablets_in(limit_bytes, is_peak=True),
         "memory_limit": round(limit_bytes),
         "base_bytes": round(profile.base_bytes),
         "profile": profile.name,
@@ -144,18 +192,26 @@ def make_forecast(
         "tablets_per_day": float(np.expm1(slope) * counts[-1]) if is_compound else slope,
         "growth_per_day": float(np.expm1(slope)) if is_compound else None,
         "backtest_error": growth.backtest,
-        "history": {"first": to_date(days[0]).isoformat(), "last": iso(0), "days": len(days)},
+        "history": {"first": to_date(days[0]).isoformat(), "last": to_date(days[-1]).isoformat(), "days": len(days)},
         "what_if": [change.describe() for change in (new_tables, retention) if change],
         "top_growers": history.top_growers(),
         "notes": notes,
+        "warnings": [],
     }
-    summary["warnings"] = _warnings(summary, days, days_left[0], today)
-
-    span = days[-1] - days[0]
-    shown_days = min(max(1.3 * days_left[0], span / 3), 3650) if np.isfinite(days_left[0]) else span
-    ahead = np.unique(np.linspace(0, shown_days, 200).round())
-    week = np.maximum(ahead.astype(int) - np.arange(7)[:, None], 0)  # lines are drawn through each week's top
-    edges = [np.interp(_EVERY_DAY, _SOME_DAYS, edge) for edge in band]
-    low, high, steady, peak = (path[week].max(axis=0) for path in (*edges, *paths))
+    summary["warnings"] += _warnings(summary, days, steady.days_left, today)
     past_bytes = profile.base_bytes + profile.bytes_per_tablet * counts
-    return Forecast(summary, limit_bytes, days, past_bytes, days[-1] + ahead, np.stack([low, steady, high, peak]))
+    ahead, future_bytes = _chart_lines(steady, peak, days[-1] - days[0])
+    return Forecast(summary, limit_bytes, days, past_bytes, days[-1] + ahead, future_bytes)
+
+
+def _chart_lines(steady: _Outlook, peak: _Outlook, history_days: float) -> tuple[Floats, Floats]:
+    """The days ahead that a chart shows, and the rows of `Forecast.future_bytes` on those days."""
+    shown_days = history_days
+    if np.isfinite(steady.days_left):
+        shown_days = min(max(1.3 * steady.days_left, history_days / 3), 3650)
+    ahead = np.unique(np.linspace(0, shown_days, 200).round())
+    low, high = (np.interp(_EVERY_DAY, _SOME_DAYS, edge) for edge in np.quantile(steady.drawn_bytes, INTERVAL, axis=0))
+    # A line is drawn through the top of each week, since the busiest day is the first to reach the limit.
+    week = np.maximum(ahead.astype(int) - np.arange(7)[:, None], 0)
+    lines = low, steady.expected_bytes, high, peak.expected_bytes
+    return ahead, np.stack([line[week].max(axis=0) for line in lines])

@@ -60,7 +60,7 @@ class Series:
 
     def with_events(self, steps: tuple[int, ...], spikes: tuple[int, ...], stride_days: float = 0.0) -> "Series":
         changed = replace(self, steps=steps, spikes=spikes, stride_days=stride_days)
-        changed.__dict__["regression"] = self.regression
+        changed.__dict__["regression"] = self.regression  # It is slow to make, and does not depend on the events.
         return changed
 
     def part(self, start: int, stop: int) -> "Series":
@@ -113,9 +113,12 @@ def _find_events(series: Series) -> Series:
         gains[0] = 0
         if gains[at := int(gains.argmax())] < _EVENT_GAIN:
             break
-        is_step = at < count
-        series = series.with_events(series.steps + (at,) * is_step, series.spikes + (at - count,) * (not is_step))
-        rises += [at] if is_step and sizes[at] > 0 else []
+        if at < count:  # The candidates are a step on each day, and then a spike on each day.
+            series = series.with_events((*series.steps, at), series.spikes)
+            if sizes[at] > 0:
+                rises.append(at)
+        else:
+            series = series.with_events(series.steps, (*series.spikes, at - count))
     drops = [at for at in series.steps if at not in rises]
     recurring = [each for each, most in ((drops, 2), (rises, 1)) if len(each) > most]
     stride_days = max((float(np.diff(series.days[sorted(each)]).max()) for each in recurring), default=0.0)
@@ -156,7 +159,7 @@ class Trend:
 
 
 def _trend(series: Series, model: str, fit: Fit) -> tuple[Trend, Floats, float]:
-    """Also the covariance of level and slope, and a day's walk variance."""
+    """The fitted trend, the covariance of its level and slope, and the variance of a day's random walk."""
     unit = float(series.scale[-1]) if model == LINEAR else 1.0
     picks = np.eye(len(fit.coefficients))
     level, level_row, own_variance = series.regression.last_level(fit, picks[0])
@@ -177,7 +180,7 @@ def _backtest(series: Series) -> dict[str, float]:
         past, ahead = series.part(0, cut), series.days[cut:] - series.days[cut - 1]
         for model, found in errors.items():
             predicted = _trend(past, model, best(past.fits(model)))[0].at(ahead, past.days[-1])
-            for at in sorted(each for each in series.steps if each >= cut):  # not the model's to foresee
+            for at in sorted(each for each in series.steps if each >= cut):  # No model could have foreseen these.
                 actual, expected = series.counts[at], predicted[at - cut]
                 later = predicted[at - cut :]
                 later[:] = later * actual / expected if model == COMPOUND else later + actual - expected

@@ -4,7 +4,7 @@ import json
 from collections import defaultdict
 from dataclasses import dataclass, field
 from datetime import date, timedelta
-from typing import Any
+from typing import TypedDict
 
 import numpy as np
 from numpy.typing import NDArray
@@ -25,6 +25,14 @@ def ask_for_replicas(where: str) -> InputError:
         f"{where} counts tablets on each backend, so it counts every replica. Say how many each tablet has, as in "
         "--replicas 3; or use SHOW PROC '/statistic', which counts tablets."
     )
+
+
+class Grower(TypedDict):
+    """A table or a database that is gaining tablets."""
+
+    name: str
+    tablets: int
+    tablets_per_day: float
 
 
 @dataclass
@@ -52,8 +60,8 @@ class History:
         is_last = np.diff(days, append=np.inf) > 0
         return days[is_last], self.tablets[order][is_last]
 
-    def top_growers(self, count: int = 10) -> list[dict[str, Any]]:
-        """One that was not among the largest before is taken to have been as large as the last that was."""
+    def top_growers(self, count: int = 10) -> list[Grower]:
+        """A sample lists only the largest. One that the older sample lacks is taken to have equalled its smallest."""
         samples = sorted(self.largest, key=lambda sample: sample[0])
         if len(samples) < 2 or samples[-1][0] - samples[0][0] < 1:
             return []
@@ -73,14 +81,15 @@ def read_prometheus(name: str, content: bytes, replicas: float | None) -> Histor
     try:
         for series in json.loads(content)["data"]["result"]:
             labels, metric = series["metric"], series["metric"].get("__name__", "")
+            subject = metric + labels.get("type", "")
             if metric == "jvm_heap_size_bytes" and labels.get("type") == "used":
                 target = heap
-            elif (
-                "tablet" in metric + labels.get("type", "") and "bytes" not in metric + labels.get("type", "")
-            ) or not metric:
+            elif not metric or ("tablet" in subject and "bytes" not in subject):
                 target = tablets[labels.get("backend", "")]
-                is_replicas |= metric.endswith("_fe_tablet_num") or "backend" in labels
-                unnamed_count += not metric and "backend" not in labels
+                if metric.endswith("_fe_tablet_num") or "backend" in labels:
+                    is_replicas = True
+                elif not metric:
+                    unnamed_count += 1
             else:
                 continue
             for seconds, text in series["values"]:  # several frontends report the same; the leader's is the highest
@@ -91,8 +100,9 @@ def read_prometheus(name: str, content: bytes, replicas: float | None) -> Histor
             f"{name} is not the answer to a Prometheus range query ({error!r}). Save the JSON of /api/v1/query_range."
         ) from error
     if not tablets or unnamed_count > 1:
+        problem = "several series, and it is unclear which counts tablets" if tablets else "no series of tablets"
         raise InputError(
-            f"{name} has {'several series, and it is unclear which counts' if tablets else 'no series of'} tablets. "
+            f"{name} has {problem}. "
             "Query doris_fe_tablet_num or starrocks_fe_tablet_num, or one series that is the number of tablets."
         )
     if is_replicas and replicas is None:

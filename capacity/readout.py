@@ -1,19 +1,19 @@
 """A forecast in words, and as a chart for a terminal."""
 
-from typing import Any
-
 import numpy as np
 
-from shoal.capacity.forecast import Forecast
-from shoal.capacity.history import to_date
+from shoal.capacity.forecast import Forecast, Summary
+from shoal.capacity.growth import FLAT, LINEAR
+from shoal.capacity.history import Floats, to_date
 from shoal.capacity.units import format_bytes
 
 _WIDTH, _HEIGHT = 66, 14
 
 
-def describe_date(summary: dict[str, Any], prefix: str = "") -> tuple[str, str]:
+def describe_date(summary: Summary, *, is_peak: bool) -> tuple[str, str]:
     """When the limit is reached, and the interval around that."""
-    day, (earliest, latest) = summary[f"{prefix}limit_date"], summary[f"{prefix}limit_date_interval"]
+    day = summary["peak_limit_date"] if is_peak else summary["limit_date"]
+    earliest, latest = summary["peak_limit_date_interval"] if is_peak else summary["limit_date_interval"]
     if day is None:
         return "not at this rate", f"at the earliest {earliest}" if earliest else "not within 50 years"
     if day == summary["history"]["last"]:
@@ -21,15 +21,20 @@ def describe_date(summary: dict[str, Any], prefix: str = "") -> tuple[str, str]:
     return day, f"90% interval: {earliest} to {latest or 'never'}"
 
 
-def facts(summary: dict[str, Any]) -> list[tuple[str, str]]:
+def facts(summary: Summary) -> list[tuple[str, str]]:
     rate = f"{summary['tablets_per_day']:+,.0f} tablets a day"
-    growth = {"flat": "none that stands out from the noise", "linear": f"linear, {rate}"}.get(summary["model"])
+    if summary["model"] == FLAT:
+        growth = "none that stands out from the noise"
+    elif summary["model"] == LINEAR:
+        growth = f"linear, {rate}"
+    else:
+        growth = f"compound, {summary['growth_per_day']:+.3%} a day, now {rate}"
     errors = ", ".join(f"{model} {error:.2%}" for model, error in summary["backtest_error"].items())
     history = summary["history"]
     base = f", on a base of {format_bytes(summary['base_bytes'])}" if summary["base_bytes"] else ""
     return [
         ("Now", f"{summary['tablets_now']:,} tablets, {format_bytes(summary['bytes_now'])}"),
-        ("Growth", growth or f"compound, {summary['growth_per_day']:+.3%} a day, now {rate}"),
+        ("Growth", growth),
         ("Backtest error", errors),
         ("Memory", f"{format_bytes(summary['bytes_per_tablet'])} a tablet{base}"),
         ("Source", summary["source"]),
@@ -51,14 +56,14 @@ def chart_top(forecast: Forecast) -> float:
 
 
 def terminal_chart(forecast: Forecast) -> list[str]:
-    """In ASCII, so that it survives cron's mail."""
+    """The chart is plain ASCII, so that it survives being mailed by cron."""
     top = chart_top(forecast)
     days = np.linspace(forecast.past_days[0], forecast.future_days[-1], _WIDTH)
     grid, is_past = np.full((_HEIGHT, _WIDTH), " "), days <= forecast.past_days[-1]
     rows = np.arange(_HEIGHT)[:, None]
 
-    def row_of(values: Any) -> Any:
-        return np.round(values / top * (_HEIGHT - 1))
+    def row_of(values: Floats | float) -> Floats:
+        return np.asarray(np.round(values / top * (_HEIGHT - 1)))
 
     low, steady, high, peak = (row_of(np.interp(days, forecast.future_days, each)) for each in forecast.future_bytes)
     grid[(rows == row_of(forecast.limit_bytes)) & np.ones(_WIDTH, bool)] = "-"

@@ -1,7 +1,7 @@
 """What a home's catalog holds now, by kind, database and table, and what in it will become a problem."""
 
 from collections.abc import Iterator
-from typing import Any
+from typing import TypedDict
 
 import numpy as np
 from numpy.typing import NDArray
@@ -36,11 +36,66 @@ _KINDS = {
 }
 
 
+class KindRow(TypedDict):
+    kind: str
+    count: int
+    catalog_bytes: int
+
+
+class Sizes(TypedDict):
+    partitions: int
+    tablets: int
+    files: int
+    rows: int
+    data_bytes: int
+    catalog_bytes: int
+
+
+class DatabaseRow(Sizes):
+    database: str
+    tables: int
+
+
+class TableRow(Sizes):
+    table: str
+
+
+class Risk(TypedDict):
+    risk: str
+    table: str | None
+    problem: str
+    remedy: str
+
+
+class Report(TypedDict):
+    """What `shoal capacity report` prints as JSON."""
+
+    home: str
+    databases: int
+    tables: int
+    partitions: int
+    tablets: int
+    files: int
+    data_bytes: int
+    catalog_bytes: int
+    expected_resident_bytes: int
+    image_bytes: int
+    log_bytes: int
+    expected_restart_seconds: float
+    by_kind: list[KindRow]
+    by_database: list[DatabaseRow]
+    by_table: list[TableRow]
+    risks: list[Risk]
+
+
 def _table_figures(snapshot: Snapshot) -> tuple[NDArray[np.int64], Figures]:
     state, (table_ids, tablets) = snapshot.state, snapshot.tablets_by_table()
 
     def totals(name: str, *fields: str) -> list[NDArray[np.int64]]:
-        """Rows by table, then sums of fields. A page at a time, since there may be tens of millions."""
+        """For each table, how many rows of a relation it has, and then the sum of each field over them.
+
+        The relation is read a page at a time, since it may have tens of millions of rows.
+        """
         relation, sums = state.relations[name], np.zeros((1 + len(fields), len(table_ids)), np.int64)
         for page in relation.pages() if len(table_ids) else ():
             rows = relation.layout.join(*page)
@@ -64,12 +119,23 @@ def _table_figures(snapshot: Snapshot) -> tuple[NDArray[np.int64], Figures]:
     return table_ids, figures | {"catalog_bytes": own_bytes + shoal_model.TABLE_BYTES}
 
 
-def _largest(figures: Figures, count: int) -> Iterator[tuple[int, dict[str, int]]]:
-    for at in np.argsort(-figures["catalog_bytes"], kind="stable")[:count].tolist():
-        yield at, {name: int(values[at]) for name, values in figures.items()}
+def _largest(figures: Figures, count: int) -> list[int]:
+    """The indexes of the entries that take the most of the catalog."""
+    return [int(at) for at in np.argsort(-figures["catalog_bytes"], kind="stable")[:count]]
 
 
-def _table_risks(snapshot: Snapshot, table_ids: NDArray[np.int64], figures: Figures) -> Iterator[dict[str, Any]]:
+def _sizes(figures: Figures, at: int) -> Sizes:
+    return {
+        "partitions": int(figures["partitions"][at]),
+        "tablets": int(figures["tablets"][at]),
+        "files": int(figures["files"][at]),
+        "rows": int(figures["rows"][at]),
+        "data_bytes": int(figures["data_bytes"][at]),
+        "catalog_bytes": int(figures["catalog_bytes"][at]),
+    }
+
+
+def _table_risks(snapshot: Snapshot, table_ids: NDArray[np.int64], figures: Figures) -> Iterator[Risk]:
     tablets, partitions, data_bytes = figures["tablets"], figures["partitions"], figures["data_bytes"]
     buckets, is_tiny = tablets // np.maximum(partitions, 1), data_bytes < tablets * TINY_TABLET_BYTES
     is_overbucketed = is_tiny & (buckets > DEFAULT_BUCKET_COUNT) & (figures["rows"] > 0)
@@ -101,7 +167,7 @@ def _table_risks(snapshot: Snapshot, table_ids: NDArray[np.int64], figures: Figu
             yield {"risk": kind, "table": None, "problem": more, "remedy": remedy}
 
 
-def make_report(home: Home, top_count: int = 20) -> dict[str, Any]:
+def make_report(home: Home, top_count: int = 20) -> Report:
     """`home` was opened just now. Only the largest `top_count` databases and tables are listed."""
     snapshot, status, recovered = home.snapshot(), read_status(home), home.recovered
     relations, tables = snapshot.state.relations, snapshot.state.tables.scan()
@@ -121,7 +187,11 @@ def make_report(home: Home, top_count: int = 20) -> dict[str, Any]:
         problem = f"{problem} {status['checkpoint_error'] or ''}".strip()
         risks.append({"risk": "checkpoints_behind", "table": None, "problem": problem, "remedy": remedy})
     return {
-        **{name: status[name] for name in ("home", "databases", "tables", "partitions", "tablets")},
+        "home": status["home"],
+        "databases": status["databases"],
+        "tables": status["tables"],
+        "partitions": status["partitions"],
+        "tablets": status["tablets"],
         "files": status["rowsets"],
         "data_bytes": int(figures["data_bytes"].sum()),
         "catalog_bytes": status["array_bytes"],
@@ -140,11 +210,16 @@ def make_report(home: Home, top_count: int = 20) -> dict[str, Any]:
             for kind, names in _KINDS.items()
         ],
         "by_database": [
-            {"database": snapshot.state.blob(int(database_ids[at])).decode()} | row
-            for at, row in _largest(by_database, top_count)
+            {
+                "database": snapshot.state.blob(int(database_ids[at])).decode(),
+                "tables": int(by_database["tables"][at]),
+                **_sizes(by_database, at),
+            }
+            for at in _largest(by_database, top_count)
         ],
         "by_table": [
-            {"table": snapshot.table_by_id(table_ids[at]).name} | row for at, row in _largest(figures, top_count)
+            {"table": snapshot.table_by_id(table_ids[at]).name, **_sizes(figures, at)}
+            for at in _largest(figures, top_count)
         ],
         "risks": risks,
     }

@@ -18,8 +18,11 @@ _DAYS = {"": 1, "d": 1, "w": 7, "mo": 30, "y": 365}
 
 def _number(digits: str, *, is_grouped: bool) -> float:
     marks = [character for character in digits if character in ",."]
-    point = "" if is_grouped or not marks or marks.count(marks[-1]) > 1 else marks[-1]
-    return float("".join("." if each == point else each for each in digits if each == point or each not in _MARKS))
+    point = None
+    if marks and not is_grouped and marks.count(marks[-1]) == 1:  # A mark that repeats can only group thousands.
+        point = marks[-1]
+    kept = [character for character in digits if character == point or character not in _MARKS]
+    return float("".join(kept).replace(",", "."))
 
 
 def parse_quantities(texts: Sequence[str]) -> list[float | None]:

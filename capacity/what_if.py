@@ -27,7 +27,7 @@ class NewTables:
             raise InputError("--keep needs --partition-unit, to tell how many partitions that is.")
 
     def partitions_after(self, ahead: Floats) -> Floats:
-        """In each table."""
+        """How many partitions each table has, on each of these days ahead."""
         rate = PARTITIONS_PER_DAY.get(self.partition_unit or "", 0.0)
         most = np.inf if self.retention_days is None else max(self.retention_days * rate, 1)
         return np.asarray(np.minimum(self.partitions + np.floor(ahead * rate), most))
@@ -57,4 +57,6 @@ class RetentionChange:
         return np.asarray(futures - np.maximum(added, 0))
 
     def describe(self) -> str:
-        return f"a retention of {self.days} days" + (f" instead of {self.previous_days}" if self.previous_days else "")
+        if self.previous_days:
+            return f"a retention of {self.days} days instead of {self.previous_days}"
+        return f"a retention of {self.days} days"

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import suppress
 from datetime import UTC, datetime
-from typing import Any
+from typing import Any, TypedDict
 
 from shoal.catalog import edits
 from shoal.catalog.column_type import ColumnType
@@ -15,6 +15,59 @@ from shoal.recovery.locks import describe_writer
 from shoal.recovery.paths import HomePaths
 from shoal.recovery.replication import open_reader, read_marker
 from shoal.recovery.startup import require_home
+
+
+class ImageStatus(TypedDict):
+    position: int
+    bytes: int
+    written: str
+
+
+class PreparedLoad(TypedDict):
+    transaction: int
+    label: str
+    rows: int
+    expires: str
+
+
+class HomeStatus(TypedDict):
+    """What `shoal meta status` prints. The fields from `databases` to `array_bytes` are those of `Counts`."""
+
+    home: str
+    writer: str | None
+    position: int
+    last_commit: str
+    databases: int
+    tables: int
+    partitions: int
+    tablets: int
+    groups: int
+    rowsets: int
+    labels: int
+    prepared_loads: int
+    dropped: int
+    garbage_files: int
+    array_bytes: int
+    images: list[ImageStatus]
+    damaged_images: list[str]
+    log_first_position: int
+    log_bytes: int
+    zookeeper: str | None
+    checkpoint_lag_records: int
+    checkpoint_lag_since: str | None
+    checkpoint_error: str | None
+    restorable_from_position: int
+    restorable_from: str
+    image_seconds: float
+    replay_seconds: float
+    prepared: list[PreparedLoad]
+
+
+class LogEntry(TypedDict):
+    position: int
+    time: str
+    edit: str
+    fields: dict[str, object]
 
 
 def format_time(time_ms: int) -> str:
@@ -41,11 +94,12 @@ def earliest_restorable(paths: HomePaths) -> tuple[int, int]:
     )
 
 
-def read_status(home: Home) -> dict[str, Any]:
+def read_status(home: Home) -> HomeStatus:
     """Sizes and times are as of opening the home, so open it just before."""
     snapshot, recovered, paths = home.snapshot(), home.recovered, home.paths
     images, reader, earliest = _readable_images(paths), open_reader(paths), earliest_restorable(paths)
-    checkpoint_error, marker = None, read_marker(paths)
+    counts, marker = snapshot.counts(), read_marker(paths)
+    checkpoint_error = None
     with suppress(FileNotFoundError):
         checkpoint_error = paths.checkpoint_error.read_text("utf-8", "replace")
     return {
@@ -53,7 +107,17 @@ def read_status(home: Home) -> dict[str, Any]:
         "writer": describe_writer(paths),
         "position": snapshot.position,
         "last_commit": format_time(snapshot.state.time_ms),
-        **snapshot.counts()._asdict(),
+        "databases": counts.databases,
+        "tables": counts.tables,
+        "partitions": counts.partitions,
+        "tablets": counts.tablets,
+        "groups": counts.groups,
+        "rowsets": counts.rowsets,
+        "labels": counts.labels,
+        "prepared_loads": counts.prepared_loads,
+        "dropped": counts.dropped,
+        "garbage_files": counts.garbage_files,
+        "array_bytes": counts.array_bytes,
         "images": [
             {"position": each.position, "bytes": each.size_bytes, "written": format_time(each.written_ms)}
             for each in images
@@ -61,9 +125,9 @@ def read_status(home: Home) -> dict[str, Any]:
         "damaged_images": list(recovered.damaged_images.values()),
         "log_first_position": reader.first_position(),
         "log_bytes": reader.size_bytes(),
-        "zookeeper": marker and marker.hosts,
+        "zookeeper": marker.hosts if marker else None,
         "checkpoint_lag_records": recovered.tail.record_count,
-        "checkpoint_lag_since": recovered.tail.first_ms and format_time(recovered.tail.first_ms),
+        "checkpoint_lag_since": format_time(recovered.tail.first_ms) if recovered.tail.first_ms else None,
         "checkpoint_error": checkpoint_error,
         "restorable_from_position": earliest[0],
         "restorable_from": format_time(earliest[1]),
@@ -76,7 +140,7 @@ def read_status(home: Home) -> dict[str, Any]:
     }
 
 
-def read_log(paths: HomePaths, first_position: int | None = None) -> Iterator[dict[str, Any]]:
+def read_log(paths: HomePaths, first_position: int | None = None) -> Iterator[LogEntry]:
     """One entry for each edit that the log still holds. Needs no image, so it works on a home that will not open."""
     require_home(paths)
     reader = open_reader(paths)
@@ -93,11 +157,13 @@ def read_log(paths: HomePaths, first_position: int | None = None) -> Iterator[di
 
 
 def _plain(value: Any) -> Any:
-    """As JSON can hold it, without the packed arrays."""
+    """An edit, or a part of one, in a form that JSON can hold. Its packed arrays are left out."""
     if isinstance(value, edits.CreateTable):
         return value._asdict() | {"schema": _plain(decode_schema(value.schema))}
     if isinstance(value, ColumnType):
         return str(value)
     if hasattr(value, "_asdict"):
         return {name: _plain(field) for name, field in value._asdict().items() if not isinstance(field, bytes)}
-    return [_plain(each) for each in value if not isinstance(each, bytes)] if isinstance(value, tuple) else value
+    if isinstance(value, tuple):
+        return [_plain(each) for each in value if not isinstance(each, bytes)]
+    return value

@@ -2,6 +2,7 @@
 
 import getpass
 import os
+from collections.abc import Mapping, Sequence
 from datetime import UTC, date, datetime
 from pathlib import Path
 from typing import Annotated, Any
@@ -14,7 +15,7 @@ from shoal.capacity.history import History
 from shoal.capacity.home_history import home_history
 from shoal.capacity.page import render_page
 from shoal.capacity.profiles import Profile, find_profile
-from shoal.capacity.report import make_report
+from shoal.capacity.report import Report, make_report
 from shoal.capacity.sample import append_sample, make_sample, parse_statistic
 from shoal.capacity.units import format_bytes, parse_days, parse_quantity
 from shoal.capacity.what_if import NewTables, RetentionChange
@@ -35,8 +36,35 @@ def _what_if(text: str, metavar: str | None = None) -> Any:
     return typer.Option(help=text, metavar=metavar, rich_help_panel="What if")
 
 
-def _readable(name: str, value: Any) -> Any:
-    return format_bytes(value) if name.endswith("bytes") else f"{value:,}" if isinstance(value, int) else value
+def _readable(name: str, value: object) -> object:
+    if not isinstance(value, int):
+        return value
+    return format_bytes(value) if name.endswith("bytes") else f"{value:,}"
+
+
+def _print_sizes(rows: Sequence[Mapping[str, object]]) -> None:
+    if rows:
+        print()
+        header = [name.removesuffix("_bytes") for name in rows[0]]
+        print_table(header, [[_readable(name, value) for name, value in row.items()] for row in rows])
+
+
+def _print_report(found: Report) -> None:
+    totals = {
+        name.removesuffix("_bytes"): _readable(name, value)
+        for name, value in found.items()
+        if not isinstance(value, list)
+    }
+    print_record(totals, Format.TABLE)
+    _print_sizes([each for each in found["by_kind"] if each["count"]])
+    _print_sizes(found["by_database"])
+    _print_sizes(found["by_table"])
+    print()
+    if not found["risks"]:
+        print("No risks found.")
+    for risk in found["risks"]:
+        print(printable(f"Risk: {risk['problem']}"))
+        print(printable(f"      {risk['remedy']}"))
 
 
 @app.command()
@@ -51,23 +79,10 @@ def report(
     if output is Format.JSON:
         print_json(found)
     elif output is Format.CSV:
-        print_csv(list(next(iter(found["by_table"]), ["table"])), found["by_table"])
+        columns = list(found["by_table"][0]) if found["by_table"] else ["table"]
+        print_csv(columns, found["by_table"])
     else:
-        totals = {
-            name.removesuffix("_bytes"): _readable(name, each)
-            for name, each in found.items()
-            if not isinstance(each, list)
-        }
-        print_record(totals, output)
-        for rows in filter(
-            None, ([each for each in found["by_kind"] if each["count"]], found["by_database"], found["by_table"])
-        ):
-            print()
-            header = [name.removesuffix("_bytes") for name in rows[0]]
-            print_table(header, [[_readable(*cell) for cell in row.items()] for row in rows])
-        print("" if found["risks"] else "\nNo risks found.")
-        for risk in found["risks"]:
-            print(printable(f"Risk: {risk['problem']}"), printable(f"      {risk['remedy']}"), sep="\n")
+        _print_report(found)
 
 
 def _read_text(path: Path) -> str:
@@ -102,7 +117,8 @@ def sample(
     elif host:
         rows = f"The answer of {host}", frontend.fetch_statistic(host, mysql_port, user, password)
     if metrics is None and host and has_heap:
-        metrics = f"http://{f'[{host}]' if ':' in host else host}:{http_port}/metrics"
+        url_host = f"[{host}]" if ":" in host else host  # An IPv6 address goes in brackets.
+        metrics = f"http://{url_host}:{http_port}/metrics"
     if metrics is not None:
         is_address = metrics.startswith(("http://", "https://"))
         text = metrics, frontend.fetch_metrics(metrics, user, password) if is_address else _read_text(Path(metrics))
@@ -116,13 +132,20 @@ def _home_history(home: Path) -> tuple[History, Profile]:
         return home_history(catalog)
 
 
+def _parse_retention(text: str) -> RetentionChange:
+    """The text is NEW, or OLD:NEW."""
+    old, colon, new = text.partition(":")
+    if not colon:
+        return RetentionChange(parse_days("--retention", text))
+    return RetentionChange(parse_days("--retention", new), previous_days=parse_days("--retention", old))
+
+
 def _print_forecast(result: Forecast) -> None:
     summary = result.summary
-    for title, prefix in (
-        (f"{format_bytes(result.limit_bytes)} in steady running", ""),
-        ("During a checkpoint", "peak_"),
-    ):
-        print("{}: {} ({})".format(title, *readout.describe_date(summary, prefix)))
+    day, interval = readout.describe_date(summary, is_peak=False)
+    print(f"{format_bytes(result.limit_bytes)} in steady running: {day} ({interval})")
+    day, interval = readout.describe_date(summary, is_peak=True)
+    print(f"During a checkpoint: {day} ({interval})")
     print("", *readout.terminal_chart(result), "", sep="\n")
     print_table(None, readout.facts(summary), left_count=2)
     if growers := summary["top_growers"]:
@@ -162,11 +185,7 @@ def forecast(
         raise InputError("--buckets, --partitions, --partition-unit and --keep describe new tables. Give --add-tables.")
     kept_days = None if keep is None else parse_days("--keep", keep)
     new_tables = NewTables(add_tables, buckets, partitions, partition_unit, kept_days) if add_tables else None
-    change = (
-        RetentionChange(*(parse_days("--retention", each) for each in retention.split(":", 1)[::-1]))
-        if retention
-        else None
-    )
+    change = _parse_retention(retention) if retention else None
     source = history_file or common.find_home(home)
     if source is None:
         raise InputError("Name what to forecast: --history FILE, or --home PATH.")
@@ -174,11 +193,13 @@ def forecast(
         from shoal.cli.capacity_history import read_history
 
         history, profile = read_history(history_file, replicas, date_order), find_profile(profile_name or "doris")
-        history.notes += [] if profile_name else ["The doris profile is assumed. Choose another with --profile."]
+        if not profile_name:
+            history.notes.append("The doris profile is assumed. Choose another with --profile.")
     else:
         history, profile = _home_history(source)
         history.heap_limit_bytes = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-        profile = profile if (profile_name or "shoal").lower() == "shoal" else find_profile(profile_name or "")
+        if profile_name and profile_name.lower() != "shoal":  # A home's own profile beats the typical one.
+            profile = find_profile(profile_name)
     limit_bytes = parse_quantity("--memory-limit", memory_limit, "400GB") if memory_limit else history.heap_limit_bytes
     if limit_bytes is None:
         raise InputError("Say how much memory the frontend has, as in --memory-limit 400GB.")
@@ -193,7 +214,7 @@ def forecast(
         print_record(summary, output)
     for line in (*summary["notes"], *(f"Warning: {each}" for each in summary["warnings"])):
         note(line)
-    due = summary["peak_limit_date" if is_peak else "limit_date"]
+    due = summary["peak_limit_date"] if is_peak else summary["limit_date"]
     if alert_days is not None and due is not None and (date.fromisoformat(due) - today).days <= alert_days:
         note(f"The limit is reached by {due}, which is within {alert_days} days.")
         raise typer.Exit(1)
@@ -211,15 +232,17 @@ def fit(
     if (memory_limit is None) == (tablets is None) or (profile_name is None) == (home is None):
         raise InputError("Give either --memory-limit or --tablets, and either --profile or --home.")
     profile = find_profile(profile_name or "") if home is None else _home_history(home)[1]
-    answer: dict[str, Any] = {}
-    for prefix, is_peak in (("", False), ("peak_", True)):
-        if memory_limit is not None:
-            limit_bytes = parse_quantity("--memory-limit", memory_limit, "400GB")
-            answer[f"{prefix}tablets"] = profile.tablets_in(limit_bytes, is_peak=is_peak)
-        else:
-            count = parse_quantity("--tablets", tablets or "", "10M")
-            answer[f"{prefix}bytes"] = round(profile.memory_bytes(count, is_peak=is_peak))
-    answer |= {"bytes_per_tablet": round(profile.bytes_per_tablet, 1), "source": profile.source}
-    print_record(
-        {name: _readable(name, each) for name, each in answer.items()} if output is Format.TABLE else answer, output
-    )
+    answer: dict[str, object] = {}
+    if memory_limit is not None:
+        limit_bytes = parse_quantity("--memory-limit", memory_limit, "400GB")
+        answer["tablets"] = profile.tablets_in(limit_bytes)
+        answer["peak_tablets"] = profile.tablets_in(limit_bytes, is_peak=True)
+    elif tablets is not None:
+        count = parse_quantity("--tablets", tablets, "10M")
+        answer["bytes"] = round(profile.memory_bytes(count))
+        answer["peak_bytes"] = round(profile.memory_bytes(count, is_peak=True))
+    answer["bytes_per_tablet"] = round(profile.bytes_per_tablet, 1)
+    answer["source"] = profile.source
+    if output is Format.TABLE:
+        answer = {name: _readable(name, value) for name, value in answer.items()}
+    print_record(answer, output)

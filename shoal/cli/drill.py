@@ -1,6 +1,7 @@
 """`shoal drill`."""
 
 import secrets
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated
 
@@ -33,6 +34,7 @@ def drill(
     seed, footnote = secrets.randbelow(10**6) if seed is None else seed, _FOOTNOTE
     if is_cluster + bool(tasks) + bool(home or only or faults) > 1:
         raise InputError("--cluster and --tasks each run alone, on a home of their own. Leave the other options out.")
+    rows: Sequence[run.DrillRow]
     with common.progress_on_stderr() as progress:
         if is_cluster:
             rows = run.summarise_by_fault(run.run_on_servers(failover.fail_over, failovers, seed, progress))
@@ -52,7 +54,7 @@ def drill(
         print_csv(list(rows[0]), rows)
     else:
         header = [name.replace("_", " ") for name in rows[0]]
-        print_table(header, [list((row | {"failures": len(row["failures"])}).values()) for row in rows])
+        print_table(header, [list({**row, "failures": len(row["failures"])}.values()) for row in rows])
         print(f"\nLost counts acknowledged commits. {footnote}")
     for failure in failures[:20]:
         note(f"Failed: {failure}")

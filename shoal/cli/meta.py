@@ -80,7 +80,8 @@ def log(
         print_csv(columns, entries)
     else:
         rows = (
-            (*list(each.values())[:3], _shortened(json.dumps(each["fields"], ensure_ascii=False))) for each in entries
+            (each["position"], each["time"], each["edit"], _shortened(json.dumps(each["fields"], ensure_ascii=False)))
+            for each in entries
         )
         print_table(columns, rows, left_count=4)
 
@@ -125,10 +126,8 @@ def restore_command(
     output: common.FormatOption = Format.TABLE,
 ) -> None:
     """Make the home, which must be new or empty, from a backup."""
-    paths, time_ms = (
-        HomePaths(common.require_home(home)),
-        None if moment is None else round(common.parse_time("--to-time", moment).timestamp() * 1000),
-    )
+    paths = HomePaths(common.require_home(home))
+    time_ms = None if moment is None else round(common.parse_time("--to-time", moment).timestamp() * 1000)
     with common.progress_on_stderr() as progress:
         copied = restore(HomePaths(source), paths, _now_ms(), position, time_ms, progress)
     print_record(copied._asdict(), output)
@@ -144,8 +143,10 @@ def salvage_command(
     paths = HomePaths(common.require_home(home))
 
     def confirm(plan: SalvagePlan) -> bool:
-        for line in (*(f"Damage: {each}" for each in plan.damage), *(f"Would be lost: {each}" for each in plan.losses)):
-            note(line)
+        for damage in plan.damage:
+            note(f"Damage: {damage}")
+        for loss in plan.losses:
+            note(f"Would be lost: {loss}")
         note(f"The catalog would be kept to position {plan.kept_position}.{'' if plan.losses else ' Nothing is lost.'}")
         if not is_confirmed:
             print("Go ahead? [y/N] ", end="", file=sys.stderr, flush=True)

@@ -9,7 +9,7 @@ from contextlib import closing, contextmanager
 from dataclasses import dataclass, field
 from itertools import count
 from pathlib import Path
-from typing import Any
+from typing import TypedDict
 
 from shoal.drills import damage, kills, mishaps, power
 from shoal.drills.harness import Stage, Trial
@@ -30,7 +30,36 @@ DRILLS: dict[str, Callable[[Stage, random.Random], Iterable[Trial]]] = {
     "second-writer": mishaps.start_second_writer,
     "backup-restore": mishaps.back_up_and_restore,
 }
-_PHASES = ("image", "replay", "open")
+
+
+class DrillRow(TypedDict):
+    """A line of what `shoal drill` prints."""
+
+    drill: str
+    faults: int
+    lost: int
+    failures: list[str]
+
+
+class RecoveryRow(DrillRow):
+    """The line of a drill that reopens a home. All its times but the slowest are medians."""
+
+    image_ms: float
+    replay_ms: float
+    open_ms: float
+    slowest_open_ms: float
+    seed: int
+
+
+class ServerRow(DrillRow, total=False):
+    """The line of a fault among servers. It has times only if the drill waits for writes to resume."""
+
+    resume_s: float
+    slowest_resume_s: float
+
+
+def _milliseconds(seconds: float) -> float:
+    return round(seconds * 1000, 2)
 
 
 @dataclass
@@ -40,18 +69,18 @@ class DrillReport:
     trials: list[Trial] = field(default_factory=list)
     failures: list[str] = field(default_factory=list)
 
-    def to_dict(self) -> dict[str, Any]:
+    def to_dict(self) -> RecoveryRow:
         timings = [trial.seconds for trial in self.trials if trial.seconds] or [(0.0, 0.0, 0.0)]
+        image, replay, whole = zip(*timings, strict=True)
         return {
             "drill": self.name,
             "faults": len(self.trials),
             "lost": sum(trial.lost for trial in self.trials),
             "failures": self.failures,
-            **{
-                f"{phase}_ms": round(statistics.median(each[at] for each in timings) * 1000, 2)
-                for at, phase in enumerate(_PHASES)
-            },
-            "slowest_open_ms": round(max(each[-1] for each in timings) * 1000, 2),
+            "image_ms": _milliseconds(statistics.median(image)),
+            "replay_ms": _milliseconds(statistics.median(replay)),
+            "open_ms": _milliseconds(statistics.median(whole)),
+            "slowest_open_ms": _milliseconds(max(whole)),
             "seed": self.seed,
         }
 
@@ -81,14 +110,20 @@ def _run_round(folder: Path, original: Path | None, seed: int, reports: list[Dri
             report.failures.append(f"the drill could not go on: {error} ({repeat})")
 
 
-def summarise_by_fault(trials: Sequence[Trial]) -> list[dict[str, Any]]:
+def summarise_by_fault(trials: Sequence[Trial]) -> list[ServerRow]:
     rows = []
     for fault in dict.fromkeys(each.fault for each in trials):
         own = [each for each in trials if each.fault == fault]
-        row: dict[str, Any] = {"drill": fault, "faults": len(own), "lost": sum(each.lost for each in own)}
-        row["failures"] = [f"{fault}: {text}" for each in own for text in each.failures]
-        if seconds := [each.resume_seconds or 0 for each in own if trials[0].resume_seconds]:
-            row |= {"resume_s": round(statistics.median(seconds), 2), "slowest_resume_s": round(max(seconds), 2)}
+        row: ServerRow = {
+            "drill": fault,
+            "faults": len(own),
+            "lost": sum(each.lost for each in own),
+            "failures": [f"{fault}: {text}" for each in own for text in each.failures],
+        }
+        if trials[0].resume_seconds:  # The first trial decides for all, so that every row has the same columns.
+            seconds = [each.resume_seconds or 0 for each in own]
+            row["resume_s"] = round(statistics.median(seconds), 2)
+            row["slowest_resume_s"] = round(max(seconds), 2)
         rows.append(row)
     return rows
 
@@ -96,7 +131,7 @@ def summarise_by_fault(trials: Sequence[Trial]) -> list[dict[str, Any]]:
 def run_on_servers(
     drill: Callable[[Path, int, random.Random], Generator[Trial]], size: int, seed: int, progress: Progress = silent
 ) -> list[Trial]:
-    """Up to the first failure. The seed fixes the faults, but not where they find the servers."""
+    """Stops at the first failure. The seed fixes the faults, but not where they find the servers."""
     trials: list[Trial] = []
     with tempfile.TemporaryDirectory(prefix="shoal-drill-") as name, _without_warnings():
         try:
@@ -127,7 +162,8 @@ def run_drills(
         for round_seed in count(seed):
             with tempfile.TemporaryDirectory(dir=folder) as round_folder:
                 for _ in _run_round(Path(round_folder), original, round_seed, reports):
-                    progress("Injecting faults", done := done + 1, fault_count or None)
+                    done += 1
+                    progress("Injecting faults", done, fault_count or None)
             if done >= fault_count or any(report.failures for report in reports):
                 break
     return reports
