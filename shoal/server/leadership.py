@@ -10,7 +10,7 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib.metadata import version
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from shoal.auth import users
 from shoal.editlog.errors import NotLeaderError, UnavailableError
@@ -21,6 +21,7 @@ from shoal.recovery.paths import HomePaths
 from shoal.recovery.replication import read_marker, replicated_reader, session_for, write_marker, write_private
 from shoal.recovery.status import format_time
 from shoal.server.settings import Settings
+from shoal.sql.host import FrontendCard, FrontendRow
 
 if TYPE_CHECKING:
     from shoal.editlog.zookeeper_log import Term
@@ -33,7 +34,8 @@ _log = get_logger("frontend")
 def _give_root_a_password(home: Home) -> None:
     if users.find_user(home.snapshot(), users.ROOT) is None:
         if not (password := os.environ.get(PASSWORD_VARIABLE)):
-            write_private(path := home.paths.root / PASSWORD_FILE, (password := secrets.token_urlsafe(18)) + "\n")
+            path, password = home.paths.root / PASSWORD_FILE, secrets.token_urlsafe(18)
+            write_private(path, password + "\n")
             _log.warning("made a password for root", file=str(path))
         users.create_user(home, users.ROOT, password)
 
@@ -47,24 +49,18 @@ class Frontend:
         self._leases: Counter[Engine] = Counter()
         self._closers: list[threading.Thread] = []
         self._name, self._reported_at = uuid.uuid4().hex[:12], 0.0
-        self._card = {
-            "Name": f"fe_{self._name}",
-            "Host": settings.public_host,
-            "HttpPort": http_port,
-            "QueryPort": mysql_port,
-        }
-        self._card |= {"LastStartTime": format_time(time.time_ns() // 10**6), "Version": version("shoal")}
+        self._mysql_port, self._http_port, self._host = mysql_port, http_port, settings.public_host
+        self._started_ms, self._version = time.time_ns() // 10**6, version("shoal")
         self._cluster = self._reader = None
         if settings.scheduler:
             from shoal.backends.dask_cluster import Cluster
 
             self._cluster = Cluster(settings.scheduler, self.paths.root)
         if marker := read_marker(self.paths):
-            session_for(self.paths, settings.zookeeper or marker.hosts, settings.session_seconds)
-            self._reader = replicated_reader(
-                self.paths, moved := marker._replace(hosts=settings.zookeeper or marker.hosts)
-            )
-            if self._reader.head() and moved != marker:  # the same ensemble, under other names
+            moved = marker._replace(hosts=settings.zookeeper or marker.hosts)
+            session_for(self.paths, moved.hosts, settings.session_seconds)
+            self._reader = replicated_reader(self.paths, moved)
+            if self._reader.head() and moved != marker:  # It has our log, so it is the same ensemble.
                 write_marker(self.paths, moved)
         self._step()
         self._thread = threading.Thread(target=self._loop, name="shoal-frontend", daemon=True)
@@ -95,27 +91,35 @@ class Frontend:
                     self._changed.notify_all()
 
     def leader_url(self) -> str:
-        """Of another frontend."""
+        """The address of the leader, which must be another frontend than this one."""
         assert self._reader is not None
         url = (self._reader.zookeeper.read(f"{self._reader.folder}/leader", is_current=True) or b"").decode()
         if not url.startswith("http") or url == self.url:
             raise NotLeaderError("The frontends are electing a leader. Nothing was committed; try again shortly.")
         return url
 
-    def rows(self) -> list[dict[str, Any]]:
-        """For SHOW FRONTENDS."""
-        cards = [self._own_card()]
+    def rows(self) -> list[FrontendRow]:
+        """The rows of SHOW FRONTENDS, with this frontend first."""
+        own = self._own_card()
+        cards, leader_url = [own], self.url
         if self._reader is not None:
             zookeeper, folder = self._reader.zookeeper, f"{self._reader.folder}/frontends"
             others = [f"{folder}/{each}" for each in zookeeper.children(folder) if each != self._name]
             cards += [json.loads(found[0]) for found in zookeeper.get_many(others) if found and found[0]]
-        leader = self._reader and self._reader.zookeeper.read(f"{self._reader.folder}/leader", is_current=True)
-        shared = {"Role": "FOLLOWER", "Join": "true", "Alive": "true", "IsHelper": "false", "ErrMsg": ""}
+            leader_url = (zookeeper.read(f"{self._reader.folder}/leader", is_current=True) or b"").decode()
         return [
-            shared | card | {"CurrentConnected": "No" if at else "Yes"}
-            | {"IsMaster": str(self._reader is None or leader == card["url"].encode()).lower()}
-            for at, card in enumerate(cards)
-        ]  # fmt: skip
+            {
+                **card,
+                "Role": "FOLLOWER",
+                "Join": "true",
+                "Alive": "true",
+                "IsHelper": "false",
+                "ErrMsg": "",
+                "CurrentConnected": "Yes" if card is own else "No",
+                "IsMaster": "true" if card["url"] == leader_url else "false",
+            }
+            for card in cards
+        ]
 
     def close(self) -> None:
         self._is_stopping = True
@@ -128,11 +132,17 @@ class Frontend:
         if self._cluster is not None:
             self._cluster.close()
 
-    def _own_card(self) -> dict[str, Any]:
-        position = engine.home.snapshot().position if (engine := self._engine) else None
-        return self._card | {
+    def _own_card(self) -> FrontendCard:
+        engine = self._engine  # Another thread may retire it, so it is read once.
+        return {
+            "Name": f"fe_{self._name}",
+            "Host": self._host,
+            "HttpPort": self._http_port,
+            "QueryPort": self._mysql_port,
+            "LastStartTime": format_time(self._started_ms),
+            "Version": self._version,
             "url": self.url,
-            "ReplayedJournalId": position,
+            "ReplayedJournalId": engine.home.snapshot().position if engine else None,
             "LastHeartbeat": format_time(time.time_ns() // 10**6),
         }
 
@@ -206,4 +216,5 @@ class Frontend:
                 complaint = ""
             except Exception as error:
                 if str(error) != complaint:
-                    _log.warning("cannot take up a role yet", error=(complaint := str(error)))
+                    complaint = str(error)
+                    _log.warning("cannot take up a role yet", error=complaint)

@@ -7,7 +7,7 @@ import time
 from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any, Protocol
+from typing import Protocol, TypedDict
 
 import pyarrow as pa
 
@@ -22,9 +22,10 @@ from shoal.scheduling.priority_queues import PRIORITIES
 from shoal.server.leadership import Frontend
 from shoal.server.prometheus import Metrics
 from shoal.server.settings import Settings
+from shoal.sql import query_log
 from shoal.sql.context import Context
 from shoal.sql.executor.run import Run
-from shoal.sql.host import Host
+from shoal.sql.host import Activity, FrontendRow, Host, ProcessRow
 from shoal.sql.parser.statements import Parsed
 from shoal.sql.show.explain import explain
 
@@ -33,18 +34,32 @@ _MAX_SHOWN_CHARACTERS = 2000
 _log = get_logger("server")
 
 
+class RecentQuery(query_log.Entry):
+    profile: list[str]  # the lines of its plan, with what each step took
+
+
+class FinishedLoad(TypedDict):
+    id: str
+    user: str | None
+    table: str
+    label: str | None
+    status: str
+    rows: int
+    seconds: float
+
+
 class Process(Protocol):
     """A line of SHOW PROCESSLIST."""
 
     user_name: str | None
 
-    def describe(self) -> dict[str, Any]: ...
+    def describe(self) -> Activity: ...
 
     def kill(self, *, is_query: bool) -> None: ...
 
 
 def refused_login(name: str) -> AccessError:
-    """The same whether or not there is such a user."""
+    """The error is the same whether or not there is such a user, so that it gives no names away."""
     _log.warning("login refused")
     return AccessError(f"Access denied for user {name[:64]!r}. Check the name and the password.")
 
@@ -61,8 +76,8 @@ class Service(Host):
     def __init__(self, settings: Settings, frontend: Frontend) -> None:
         self.settings, self.frontend, self.max_seconds = settings, frontend, settings.query_seconds
         self.metrics, self.is_draining = Metrics(frontend), False
-        self.queries: deque[dict[str, Any]] = deque(maxlen=_RECENT_COUNT)
-        self.loads: deque[dict[str, Any]] = deque(maxlen=_RECENT_COUNT)
+        self.queries: deque[RecentQuery] = deque(maxlen=_RECENT_COUNT)
+        self.loads: deque[tuple[int, FinishedLoad]] = deque(maxlen=_RECENT_COUNT)  # each with its end, in ms
         self._processes: dict[int, Process] = {}
         self._ids, self._lock = itertools.count(1), threading.Lock()
 
@@ -84,7 +99,8 @@ class Service(Host):
     @contextmanager
     def listed(self, process: Process) -> Iterator[int]:
         with self._lock:
-            self._processes[own_id := next(self._ids) % 2**32] = process
+            own_id = next(self._ids) % 2**32  # MySQL's protocol has four bytes for it.
+            self._processes[own_id] = process
         try:
             yield own_id
         finally:
@@ -100,8 +116,8 @@ class Service(Host):
             if user.may(users.ADMIN) or each.user_name == user.name
         }
 
-    def processes(self, user: User) -> list[dict[str, Any]]:
-        return [{"Id": at, "User": each.user_name} | each.describe() for at, each in self._visible(user).items()]
+    def processes(self, user: User) -> list[ProcessRow]:
+        return [{"Id": at, "User": each.user_name, **each.describe()} for at, each in self._visible(user).items()]
 
     def kill(self, user: User, connection_id: int, *, is_query: bool) -> None:
         if (process := self._visible(user).get(connection_id)) is None:
@@ -110,7 +126,7 @@ class Service(Host):
             )
         process.kill(is_query=is_query)
 
-    def frontends(self) -> list[dict[str, Any]]:
+    def frontends(self) -> list[FrontendRow]:
         return self.frontend.rows()
 
     def forward(self, context: Context, parsed: Parsed) -> pa.Table:
@@ -121,11 +137,9 @@ class Service(Host):
             self._forwarding_password(name),
             settings.authority or settings.certificate,
         )
-        leader.database, leader.variables, leader.work_id = (
-            context.database,
-            context.variables.changed(),
-            context.job.id,
-        )
+        leader.database = context.database
+        leader.variables = context.variables.changed()
+        leader.work_id = context.job.id
         with context.job.on_cancel(leader.hang_up):
             return leader.sql(
                 parsed.text,
@@ -135,15 +149,15 @@ class Service(Host):
                 timeout=demand.timeout_seconds,
             )
 
-    def note_finished(self, entry: dict[str, Any], runs: list[Run]) -> None:
+    def note_finished(self, entry: query_log.Entry, runs: list[Run]) -> None:
         self.metrics.note_query(entry["kind"], entry["query_time_ms"] / 1000, has_failed="error" in entry)
         fields = {key: value for key, value in entry.items() if key not in ("time", "stmt")}
         _log.info("statement finished", **fields)
         if runs or "error" in entry:
             profile = [line for run in runs[:4] for line in explain(run.plan, run.threads, run)]
-            self.queries.append(entry | {"stmt": entry["stmt"][:_MAX_SHOWN_CHARACTERS], "profile": profile[:200]})
+            self.queries.append({**entry, "stmt": entry["stmt"][:_MAX_SHOWN_CHARACTERS], "profile": profile[:200]})
 
-    def note_load(self, entry: dict[str, Any]) -> None:
+    def note_load(self, entry: FinishedLoad) -> None:
         self.metrics.note_load(entry["status"], entry["rows"], entry["seconds"])
         _log.info("load finished", **entry)
-        self.loads.append(entry | {"time": time.time()})
+        self.loads.append((time.time_ns() // 10**6, entry))

@@ -1,11 +1,12 @@
 """What a session asks of the process that it runs in. A server answers more than this one does."""
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, NotRequired, TypedDict
 
 import pyarrow as pa
 
 from shoal.auth.users import User
 from shoal.editlog.errors import NotFoundError
+from shoal.sql import query_log
 
 if TYPE_CHECKING:
     from shoal.sql.context import Context
@@ -13,13 +14,54 @@ if TYPE_CHECKING:
     from shoal.sql.parser.statements import Parsed
 
 
+class Activity(TypedDict):
+    """What a connection is doing. The keys are columns of SHOW PROCESSLIST; an HTTP call lacks two of them."""
+
+    Host: str
+    db: NotRequired[str | None]
+    Command: str
+    Time: int  # seconds
+    State: NotRequired[str]
+    Info: str | None
+    QueryId: str
+
+
+class ProcessRow(Activity):
+    Id: int
+    User: str | None  # None until the connection has logged in
+
+
+class FrontendCard(TypedDict):
+    """What a frontend tells the others about itself. All the keys but `url` are columns of SHOW FRONTENDS."""
+
+    Name: str
+    Host: str
+    HttpPort: int
+    QueryPort: int
+    LastStartTime: str
+    Version: str
+    url: str
+    ReplayedJournalId: int | None  # None while it has no catalog open
+    LastHeartbeat: str
+
+
+class FrontendRow(FrontendCard):
+    Role: str
+    Join: str
+    Alive: str
+    IsHelper: str
+    ErrMsg: str
+    CurrentConnected: str
+    IsMaster: str
+
+
 class Host:
     max_seconds: float | None = None  # for a statement
 
-    def processes(self, user: User) -> list[dict[str, Any]]:
+    def processes(self, user: User) -> list[ProcessRow]:
         return []
 
-    def frontends(self) -> list[dict[str, Any]]:
+    def frontends(self) -> list[FrontendRow]:
         return []
 
     def kill(self, user: User, connection_id: int, *, is_query: bool) -> None:
@@ -29,5 +71,5 @@ class Host:
         """Has the leader run a statement that writes, if this is a standby."""
         return None
 
-    def note_finished(self, entry: dict[str, Any], runs: "list[Run]") -> None:
+    def note_finished(self, entry: query_log.Entry, runs: "list[Run]") -> None:
         pass

@@ -4,7 +4,7 @@ import json
 import os
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import NotRequired, TypedDict
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -28,14 +28,29 @@ SCHEMA = pa.schema(
 )
 
 
+class Entry(TypedDict):
+    """One statement. The fields are the columns of SCHEMA."""
+
+    time: int  # when it began, in microseconds since 1970
+    id: str
+    user: str | None  # None in a process that opened the home itself, and so had no login
+    db: str
+    kind: str
+    stmt: str
+    query_time_ms: float
+    scan_rows: int
+    return_rows: int
+    error: NotRequired[str]
+
+
 def _files(root: Path) -> tuple[Path, Path]:
     return root / "queries.old.jsonl", root / "queries.jsonl"
 
 
-def append(root: Path, entry: dict[str, Any]) -> None:
-    """One write to a file that is open for appending, so that lines of different processes do not mix."""
+def append(root: Path, entry: Entry) -> None:
+    """The line goes out in one write, in append mode, so that lines of different processes do not mix."""
     older, newer = _files(root)
-    line = json.dumps({"format": FORMAT_VERSION} | entry | {"stmt": entry["stmt"][:MAX_STATEMENT_CHARACTERS]})
+    line = json.dumps({"format": FORMAT_VERSION, **entry, "stmt": entry["stmt"][:MAX_STATEMENT_CHARACTERS]})
     with suppress(OSError):
         descriptor = os.open(newer, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o666)
         try:
@@ -57,6 +72,6 @@ def read(root: Path) -> pa.Table:
 
 
 def queries(root: Path) -> list[tuple[str, str]]:
-    """Those that succeeded, each with its default database."""
+    """The default database and the text of each query that succeeded."""
     entries = read(root).filter((pc.field("kind") == "Query") & pc.field("error").is_null())
     return list(zip(entries["db"].to_pylist(), entries["stmt"].to_pylist(), strict=True))

@@ -176,13 +176,17 @@ class Session:
         statement, home, started = parsed.statement, self.engine.home, time.perf_counter()
         context = self.context(progress, asked, job_id)
         self._job = context.job
-        entry: dict[str, Any] = {
+        entry: query_log.Entry = {
             "time": home.now_ms() * 1000,
             "id": context.job.id,
             "user": self.user_name,
             "db": self.database,
+            "kind": type(statement).__name__,
+            "stmt": loggable_text(parsed),
+            "return_rows": 0,
+            "scan_rows": 0,
+            "query_time_ms": 0,
         }
-        entry |= {"kind": type(statement).__name__, "stmt": loggable_text(parsed), "return_rows": 0}
 
         def counted(reader: pa.RecordBatchReader) -> Iterator[pa.RecordBatch]:
             for batch in reader:

@@ -9,7 +9,7 @@ import time
 import uuid
 from collections.abc import Awaitable, Callable
 from pathlib import Path
-from typing import IO, Any, TypeVar
+from typing import IO, TypeVar
 
 from anyio import CapacityLimiter, to_thread
 from starlette.requests import ClientDisconnect, Request
@@ -21,6 +21,7 @@ from shoal.editlog.errors import AccessError, ShoalError
 from shoal.engine import Engine
 from shoal.ingest.stream.decode import too_large
 from shoal.server.service import Service, explain_failure
+from shoal.sql.host import Activity
 
 Result = TypeVar("Result")
 
@@ -62,7 +63,7 @@ class Call:
         self.doing = ""
         self.cancel: Callable[[], None] = lambda: None
 
-    def describe(self) -> dict[str, Any]:
+    def describe(self) -> Activity:
         host = f"{client.host}:{client.port}" if (client := self.request.client) else ""
         return {
             "Host": host,

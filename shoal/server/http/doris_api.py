@@ -1,8 +1,9 @@
 """The HTTP calls of Doris's clients."""
 
 import time
+from collections.abc import Mapping
 from contextlib import ExitStack
-from typing import Any
+from typing import NotRequired, TypedDict
 
 from starlette.responses import JSONResponse, PlainTextResponse, Response
 
@@ -23,15 +24,35 @@ _REDIRECTED = "redirected"
 _log = get_logger("load")
 
 
-def _enveloped(content: Any) -> Response:
+class _Failure(TypedDict):
+    """The fields of a Stream Load's reply that say why it failed."""
+
+    Status: str
+    Message: str
+    ExistingJobStatus: NotRequired[str]
+    TxnId: NotRequired[int]
+
+
+def _failure(error: Exception, work_id: str) -> _Failure:
+    message = PREFIX + explain_failure(error, work_id)
+    if isinstance(error, LabelClashError):
+        return {
+            "Status": "Label Already Exists",
+            "Message": message,
+            "ExistingJobStatus": error.job_status,
+            "TxnId": -1,
+        }
+    return {"Status": "Fail", "Message": message}
+
+
+def _enveloped(content: object) -> Response:
     return JSONResponse({"msg": "success", "code": 0, "data": content, "count": 0})
 
 
 def _expects_redirect(call: Call) -> bool:
     """A frontend of Doris answers 307, and some clients insist. Python's requests cannot send a stream twice."""
-    is_unrepeatable = "transfer-encoding" in call.headers and call.headers.get("user-agent", "").startswith(
-        "python-requests"
-    )
+    is_from_requests = call.headers.get("user-agent", "").startswith("python-requests")
+    is_unrepeatable = is_from_requests and "transfer-encoding" in call.headers
     return "expect" in call.headers and _REDIRECTED not in call.request.query_params and not is_unrepeatable
 
 
@@ -55,9 +76,9 @@ class DorisApi:
                 raise Redirect(f"{base}{call.request.scope['raw_path'].decode()}?{_REDIRECTED}=1")
             user.require(users.LOAD, database)
             headers = read_headers(call.headers)
-            priority = call.headers.get("priority") or (
-                "P1" if headers.timeout_seconds < PRIORITY_LANE_SECONDS else None
-            )
+            priority = call.headers.get("priority") or None
+            if priority is None and headers.timeout_seconds < PRIORITY_LANE_SECONDS:
+                priority = "P1"
             demand = users.make_demand(user, call.headers.get("compute_group"), priority, headers.timeout_seconds)
             attempts.append(Attempt(database, table, headers, engine.new_job(demand, call.id)))
             call.doing, call.cancel = f"Stream Load {headers.label} into {database}.{table}", attempts[0].job.cancel
@@ -69,7 +90,6 @@ class DorisApi:
                 raise UnavailableError("This frontend is no longer the leader. Nothing was committed; try again.")
             return self._loads.run(engine, attempts[0], body)
 
-        failure: dict[str, Any] = {}
         try:
             with ExitStack() as stack:
                 stack.callback(lambda: self._loads.end(attempts[0]) if attempts else None)
@@ -82,46 +102,44 @@ class DorisApi:
         except (Redirect, LoginError):
             raise
         except Exception as error:
-            failure = {
-                "Status": "Fail",
-                "Message": PREFIX + explain_failure(error, call.id),
-                "headers": retry_header(error),
-            }
-            if isinstance(error, LabelClashError):
-                failure |= {"Status": "Label Already Exists", "ExistingJobStatus": error.job_status, "TxnId": -1}
-        return self._reply(call, attempts, outcome, failure, size_bytes, received)
+            return self._reply(call, attempts, outcome, error, size_bytes, received)
+        return self._reply(call, attempts, outcome, None, size_bytes, received)
 
     def _reply(
         self,
         call: Call,
         attempts: list[Attempt],
-        outcome: Any,
-        failure: dict[str, Any],
+        outcome: Receipt | Transaction | None,
+        error: Exception | None,
         size_bytes: int,
         received: float,
     ) -> Response:
-        headers, seconds = failure.pop("headers", {}), time.monotonic() - call.started
-        reply = {
+        seconds = time.monotonic() - call.started
+        reply: dict[str, object] = {
             "TxnId": -1,
             "Label": call.headers.get("label", ""),
             "TwoPhaseCommit": call.headers.get("two_phase_commit", "false").lower(),
         }
         if attempts:
-            reply = stream_load.reply(attempts[0], outcome, size_bytes, (received - call.started, seconds))
+            reply = dict(stream_load.reply(attempts[0], outcome, size_bytes, (received - call.started, seconds)))
             if reasons := attempts[0].tally.reasons:
-                reply["ErrorURL"] = (
-                    f"{call.request.base_url}api/_load_error_log?file={self._loads.keep_error_log(reasons)}"
-                )
-        reply |= failure
-        names = {
-            "id": call.id,
-            "user": call.user_name,
-            "table": "{db}.{table}".format(**call.request.path_params),
-            "label": reply["Label"],
-        }
+                file = self._loads.keep_error_log(reasons)
+                reply["ErrorURL"] = f"{call.request.base_url}api/_load_error_log?file={file}"
+        headers = {}
+        if error is not None:
+            reply.update(_failure(error, call.id))
+            headers = retry_header(error)
         # Why a load failed may quote its rows, which a log should not keep.
         self._service.note_load(
-            names | {"status": reply["Status"], "rows": reply.get("NumberLoadedRows", 0), "seconds": round(seconds, 3)}
+            {
+                "id": call.id,
+                "user": call.user_name,
+                "table": "{db}.{table}".format(**call.request.path_params),
+                "label": str(reply["Label"]),
+                "status": str(reply["Status"]),
+                "rows": outcome.rows if outcome else 0,
+                "seconds": round(seconds, 3),
+            }
         )
         failpoints.reach("server.before_reply")
         return JSONResponse(reply, headers=headers)
@@ -132,9 +150,8 @@ class DorisApi:
 
         def work(engine: Engine, user: User) -> dict[str, str]:
             user.require(users.LOAD, database)
-            if operation not in ("commit", "abort") or not (
-                (number.isdecimal() and len(number) < 20) or (label and not number)
-            ):
+            is_named = (number.isdecimal() and len(number) < 20) if number else bool(label)
+            if operation not in ("commit", "abort") or not is_named:
                 raise InputError("Give the header txn_operation: commit or abort, with txn_id or label.")
             return self._loads.second_phase(
                 engine, database, int(number) if number else str(label), is_commit=operation == "commit"
@@ -164,7 +181,7 @@ class DorisApi:
         return _enveloped(await call.run(work))
 
     async def schema(self, call: Call) -> Response:
-        def work(engine: Engine, user: User) -> dict[str, Any]:
+        def work(engine: Engine, user: User) -> Mapping[str, object]:
             user.require(None, call.request.path_params["db"])
             if "." in call.request.path_params["table"]:
                 raise NotFoundError("A table's name has no dot.")
@@ -175,7 +192,7 @@ class DorisApi:
         return _enveloped(await call.run(work))
 
     async def backends(self, call: Call) -> Response:
-        """Loads come to the frontend, whoever computes."""
+        """Connectors send their loads to the backends listed here. The frontend takes all loads, so it lists itself."""
         await call.run(lambda engine, user: None)
         url = call.request.url
         return _enveloped({"backends": [{"ip": url.hostname, "http_port": url.port, "is_alive": True}]})

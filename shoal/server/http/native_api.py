@@ -11,12 +11,13 @@ from contextlib import contextmanager, suppress
 from dataclasses import asdict
 from decimal import Decimal
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, TypeVar
 
 import pyarrow as pa
 from starlette.responses import JSONResponse, Response, StreamingResponse
 
 from shoal.api.ab import analyse
+from shoal.api.wire import ABRequest, ListedFile, LoadRequest, Request, Scheduling, SqlRequest
 from shoal.auth import users
 from shoal.auth.users import User
 from shoal.catalog.schema import check_name, split_table_name
@@ -40,15 +41,16 @@ _MAX_LINE_BYTES = 8 * MAX_CHARACTERS  # JSON may take six bytes for a character
 _SOURCES = ("assignments", "events", "users")
 _PIECE_BYTES = 1 << 20
 
+Asked = TypeVar("Asked", bound=Request)
 
-def _read_line(body: IO[bytes]) -> dict[str, Any]:
+
+def _read_line(body: IO[bytes]) -> Any:
+    """The parsed JSON, which the route takes to be its own kind of `Request`."""
     body.seek(0)
+    line = body.readline(_MAX_LINE_BYTES)
     try:
         return dict(
-            json.loads(
-                body.readline(_MAX_LINE_BYTES),
-                object_hook=lambda each: Decimal(each["$decimal"]) if "$decimal" in each else each,
-            )
+            json.loads(line, object_hook=lambda each: Decimal(each["$decimal"]) if "$decimal" in each else each)
         )
     except (ValueError, TypeError, ArithmeticError, RecursionError):
         raise InputError(
@@ -63,14 +65,16 @@ def _check_inflated(upload: FoundFile, most_bytes: int, job: Job) -> int:
     def count(more_bytes: int) -> None:
         nonlocal size_bytes
         job.check()
-        if (size_bytes := size_bytes + more_bytes) > most_bytes:
+        size_bytes += more_bytes
+        if size_bytes > most_bytes:
             raise too_large(most_bytes)
 
     def count_gzipped(file: IO[bytes]) -> None:
-        is_gzipped = file.read(len(GZIP_MAGIC)) == GZIP_MAGIC
+        if file.read(len(GZIP_MAGIC)) != GZIP_MAGIC:
+            return
         file.seek(0)
         with suppress(OSError, EOFError, zlib.error), gzip.open(file) as inflated:  # the reader says what is wrong
-            while is_gzipped and (piece := inflated.read(_PIECE_BYTES)):
+            while piece := inflated.read(_PIECE_BYTES):
                 count(len(piece))
 
     with upload.path.open("rb") as file:
@@ -86,27 +90,30 @@ def _check_inflated(upload: FoundFile, most_bytes: int, job: Job) -> int:
         return sum(member.file_size for member in archive.infolist())
 
 
-def _as_found(path: Path, listed: dict[str, Any]) -> FoundFile:
+def _printable(text: str) -> str:
+    return "".join(filter(str.isprintable, text))
+
+
+def _as_found(path: Path, listed: ListedFile) -> FoundFile:
     """The client's folders give the partition columns and the name. They are never part of a path here."""
     folders, above_count = tuple(map(str, listed.get("folders", ()))), int(listed.get("above_count", 0))
-    sheet = listed.get("sheet") and "".join(filter(str.isprintable, listed["sheet"]))[:100]
+    sheet = listed.get("sheet")
+    if sheet:
+        sheet = _printable(sheet)[:100]
     name, passed_over = "/".join((*folders[above_count:], path.name)), tuple(map(str, listed.get("passed_over", ())))
     return FoundFile(path, name, sheet, folders, above_count, passed_over=passed_over)
 
 
 @contextmanager
-def _unpacked(
-    call: Call, engine: Engine, job: Job, body: IO[bytes], listed: list[dict[str, Any]]
-) -> Iterator[list[Any]]:
+def _unpacked(call: Call, engine: Engine, job: Job, body: IO[bytes], listed: list[ListedFile]) -> Iterator[list[Any]]:
     """Each file as a `FoundFile`, and each frame as a table. Errors name them as the client does."""
     parent = job.dispatcher.data if job.dispatcher else engine.home.paths.root
     with disk.writing(parent), tempfile.TemporaryDirectory(prefix="shoal-scratch-upload-", dir=parent) as folder:
         sources: list[Any] = []
         most_bytes, unzipped_bytes = call.service.settings.max_body_bytes, 0
         for at, each in enumerate(listed):
-            path = Path(
-                folder, str(at), "".join(filter(str.isprintable, Path(each["name"]).name))[-100:].strip(".") or "file"
-            )
+            name = _printable(Path(each["name"]).name)[-100:].strip(".")
+            path = Path(folder, str(at), name or "file")
             path.parent.mkdir()
             with path.open("wb") as file:
                 for done in range(0, each["bytes"], _PIECE_BYTES):
@@ -117,9 +124,12 @@ def _unpacked(
             unzipped_bytes += _check_inflated(upload, most_bytes, job)
             if unzipped_bytes > most_bytes:
                 raise too_large(most_bytes)
-            sources.append(pa.ipc.open_stream(pa.memory_map(str(path))).read_all() if each["is_frame"] else upload)
             if each["is_frame"]:
-                sources[-1].validate(full=True)
+                frame = pa.ipc.open_stream(pa.memory_map(str(path))).read_all()
+                frame.validate(full=True)
+                sources.append(frame)
+            else:
+                sources.append(upload)
         try:
             yield sources
         except ShoalError as error:
@@ -142,7 +152,7 @@ def _require_load(engine: Engine, user: User, name: str, group: str = "") -> Non
 
 
 async def _handle(
-    call: Call, work: Callable[[Engine, User, dict[str, Any], IO[bytes]], Response], *, writes: bool = False
+    call: Call, work: Callable[[Engine, User, Asked, IO[bytes]], Response], *, writes: bool = False
 ) -> Response:
     await call.run(lambda engine, user: None, writes=writes)  # nobody unknown gets to fill the disk
     with await call.receive(call.service.settings.max_body_bytes) as body:
@@ -151,7 +161,7 @@ async def _handle(
         )
 
 
-def _new_job(call: Call, engine: Engine, user: User, asked: dict[str, Any], most_seconds: float | None) -> Job:
+def _new_job(call: Call, engine: Engine, user: User, asked: Scheduling, most_seconds: float | None) -> Job:
     seconds = min(filter(None, (asked.get("timeout"), most_seconds)), default=None)
     job = engine.new_job(users.make_demand(user, asked.get("compute_group"), asked.get("priority"), seconds), call.id)
     call.cancel = job.cancel
@@ -168,17 +178,15 @@ def _streamed(file: IO[bytes]) -> Iterator[bytes]:
 async def sql(call: Call) -> Response:
     """The session is the client's, and travels with each call. The result is whole before any of it is sent."""
 
-    def work(engine: Engine, user: User, asked: dict[str, Any], body: IO[bytes]) -> Response:
+    def work(engine: Engine, user: User, asked: SqlRequest, body: IO[bytes]) -> Response:
         session, most_bytes = Session(engine, call.service, user.name), call.service.settings.max_body_bytes
         session.database, call.cancel = asked["database"], session.cancel
         session.variables.update(asked["variables"])
         file = spooled_file(engine.home.paths.root)
         pa.ipc.new_stream(file, pa.schema([])).close()
+        choices = asked["compute_group"], asked["priority"], asked["timeout"]
         for parsed in parse(asked["sql"], asked["parameters"]):
-            call.doing, choices = (
-                loggable_text(parsed)[:1000],
-                (asked["compute_group"], asked["priority"], asked["timeout"]),
-            )
+            call.doing = loggable_text(parsed)[:1000]
             file.seek(0)
             file.truncate()
             with (
@@ -200,8 +208,8 @@ async def sql(call: Call) -> Response:
 
 
 async def load(call: Call) -> Response:
-    def work(engine: Engine, user: User, asked: dict[str, Any], body: IO[bytes]) -> Response:
-        options = LoadOptions(**asked["options"] | {"bucket_by": tuple(asked["options"]["bucket_by"])})
+    def work(engine: Engine, user: User, asked: LoadRequest, body: IO[bytes]) -> Response:
+        options = LoadOptions(**{**asked["options"], "bucket_by": tuple(asked["options"]["bucket_by"])})
         _require_load(engine, user, asked["table"], options.colocate_with or "")
         call.doing, job, receipt = f"load into {asked['table']}", _new_job(call, engine, user, asked, None), None
         try:
@@ -213,9 +221,17 @@ async def load(call: Call) -> Response:
                 receipt = engine.load(asked["table"], sources, options, reading, job)
             return Response(json.dumps(asdict(receipt)))
         finally:
-            entry = {"id": call.id, "user": user.name, "table": asked["table"], "label": receipt and receipt.label}
-            outcome = {"status": "Success" if receipt else "Fail", "rows": receipt.rows if receipt else 0}
-            call.service.note_load(entry | outcome | {"seconds": round(time.monotonic() - call.started, 3)})
+            call.service.note_load(
+                {
+                    "id": call.id,
+                    "user": user.name,
+                    "table": asked["table"],
+                    "label": receipt.label if receipt else None,
+                    "status": "Success" if receipt else "Fail",
+                    "rows": receipt.rows if receipt else 0,
+                    "seconds": round(time.monotonic() - call.started, 3),
+                }
+            )
 
     return await _handle(call, work, writes=True)
 
@@ -223,7 +239,7 @@ async def load(call: Call) -> Response:
 async def ab(call: Call) -> Response:
     """An input is a table or an upload. No text from the client is ever taken for a path."""
 
-    def work(engine: Engine, user: User, asked: dict[str, Any], body: IO[bytes]) -> Response:
+    def work(engine: Engine, user: User, asked: ABRequest, body: IO[bytes]) -> Response:
         def source(given: str | int) -> Any:
             if isinstance(given, int):
                 return uploads[given]
@@ -253,17 +269,18 @@ async def checkpoint(call: Call) -> Response:
 
 
 async def digest(call: Call) -> Response:
-    """Of this frontend's own catalog. Frontends at one position must agree on it."""
+    """A hash of this frontend's own catalog. Frontends at one position must agree on it."""
 
     def work(engine: Engine, user: User) -> dict[str, object]:
         user.require(users.ADMIN)
-        return {"position": (snapshot := engine.home.snapshot()).position, "digest": snapshot.digest()}
+        snapshot = engine.home.snapshot()
+        return {"position": snapshot.position, "digest": snapshot.digest()}
 
     return JSONResponse(await call.run(work))
 
 
 def remove_leftovers(root: Path) -> None:
-    """Of a server that was killed. Another frontend's uploads are younger."""
+    """Deletes the uploads that a killed server left. Those under a day old stay, as they may be another frontend's."""
     for folder in (*root.glob("shoal-scratch-upload-*"), *root.glob("data/shoal-scratch-upload-*")):
         if time.time() - folder.stat().st_mtime > 86_400:
             shutil.rmtree(folder, ignore_errors=True)

@@ -23,6 +23,7 @@ from shoal.server.mysql import login, rows
 from shoal.server.mysql.prepared import Prepared
 from shoal.server.mysql.wire import TooLargeError, Wire
 from shoal.server.service import Service, explain_failure
+from shoal.sql.host import Activity
 from shoal.sql.parser import ast
 from shoal.sql.parser.quoting import identifier
 from shoal.sql.parser.statements import MAX_CHARACTERS, Parsed, count_parameters, parse
@@ -55,17 +56,15 @@ class Connection:
         self._doing: tuple[str | None, str, float] = None, "", time.monotonic()  # a statement, its id, and since when
         self.is_busy = True
 
-    def describe(self) -> dict[str, Any]:
+    def describe(self) -> Activity:
         text, work_id, since = self._doing
-        state = {
+        return {
             "Command": "Query" if text else "Sleep",
             "State": "executing" if text else "",
             "Info": text,
             "QueryId": work_id,
-        }
-        return state | {
             "Host": self._address,
-            "db": self._session and self._session.database,
+            "db": self._session.database if self._session else None,
             "Time": int(time.monotonic() - since),
         }
 

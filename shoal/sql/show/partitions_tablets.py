@@ -1,6 +1,6 @@
 """SHOW for how a table's rows are laid out. The columns are Doris's; those about replicas say that there is one."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -31,7 +31,7 @@ _TABLETS = """
 """
 
 
-def result(heading: str, rows: Iterator[dict[str, Any]] | list[dict[str, Any]]) -> pa.Table:
+def result(heading: str, rows: Iterable[Mapping[str, object]]) -> pa.Table:
     """In the heading, # marks a column of integers. What a row leaves out is NULL."""
     return pa.Table.from_pylist(list(rows), _schema(heading))
 

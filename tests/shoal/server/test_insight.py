@@ -89,6 +89,18 @@ def test_the_console_in_a_browser(client, program, tmp_path):
     assert "records since the newest image" in visit("/checkpoints") and "<svg" in visit("/capacity")
 
 
+def test_the_console_shows_names_as_text_and_forbids_scripts_and_frames(client):
+    client.sql(f"CREATE TABLE `{MARKUP.replace('.', '')}` (k INT)")
+    listing, missing = client.get("/"), client.get(f"/table?name={client.database}.<img src=y>")
+    assert missing.status_code == 404
+    for page in (listing, missing, client.get(f"/queries?id={MARKUP}")):
+        assert "&lt;img src=" in page.text
+        assert "<img" not in page.text
+        assert page.headers["Content-Security-Policy"] == (
+            "default-src 'none'; style-src 'unsafe-inline'; frame-ancestors 'none'"
+        )
+
+
 def test_connect_gives_what_a_home_gives(client, db, tmp_path, cli, monkeypatch):
     example_data.write_example(tmp_path)
     files, remote = (tmp_path / "assignments.csv", tmp_path / "events.csv"), client.server.connect()

@@ -1,0 +1,46 @@
+"""What `shoal.connect` sends to a server: a line of JSON in one of these shapes, and then the files that it lists."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NotRequired, TypedDict
+
+
+class ListedFile(TypedDict):
+    """What the server has to know of an upload, since it does not see its path. A frame has only the first three."""
+
+    name: str
+    bytes: int
+    is_frame: bool
+    sheet: NotRequired[str | None]
+    folders: NotRequired[Sequence[str]]
+    above_count: NotRequired[int]
+    passed_over: NotRequired[Sequence[str]]
+
+
+class Request(TypedDict):
+    files: list[ListedFile]
+
+
+class Scheduling(TypedDict):
+    compute_group: str | None
+    priority: str | int | None
+    timeout: float | None
+
+
+class SqlRequest(Request, Scheduling):
+    sql: str
+    parameters: list[object]
+    database: str
+    variables: dict[str, str | None]
+
+
+class LoadRequest(Request, Scheduling):
+    table: str
+    options: Mapping[str, Any]  # the user's keywords for `LoadOptions`
+    exclude: NotRequired[list[str]]
+    decimal: str | None
+    date_order: str | None
+
+
+class ABRequest(Request, Scheduling):
+    sources: dict[str, list[str | int]]  # by input; each source is a table's name, or an index into `files`
+    options: Mapping[str, Any]  # the user's keywords for `ABOptions`
