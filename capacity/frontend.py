@@ -1,8 +1,6 @@
 """Asks a running Doris or StarRocks frontend for its statistics and its metrics. The password goes nowhere else."""
 
-import base64
-import http.client
-from contextlib import closing
+from http import HTTPStatus
 from urllib.parse import urlsplit
 
 from shoal.editlog.errors import InputError
@@ -31,37 +29,39 @@ def fetch_statistic(host: str, port: int, user: str, password: str) -> list[dict
             names = [column[0] for column in cursor.description or ()]
             return [dict(zip(names, map(str, row), strict=True)) for row in cursor.fetchall()]
     except pymysql.MySQLError as error:
-        is_denied = error.args[:1] == (_ACCESS_DENIED,)
-        remedy = (
-            f"Check --user, and give its password in {PASSWORD_VARIABLE} or with --ask-password."
-            if is_denied
-            else "Check --host and --mysql-port, and that the user may run SHOW PROC."
-        )
+        if error.args[:1] == (_ACCESS_DENIED,):
+            remedy = f"Check --user, and give its password in {PASSWORD_VARIABLE} or with --ask-password."
+        else:
+            remedy = "Check --host and --mysql-port, and that the user may run SHOW PROC."
         raise InputError(f"Cannot read the statistics of {host}:{port}: {error.args[-1]}. {remedy}") from None
 
 
 def fetch_metrics(url: str, user: str, password: str) -> str:
     """Credentials are sent only if asked for, and neither a redirect nor a proxy can take them elsewhere."""
+    import httpx
+
+    from shoal.http_client import new_client, read_body
+
     address = urlsplit(url)
     if address.username is not None or not address.hostname:
         raise InputError(f"The address of the metrics needs a host and no password; put that in {PASSWORD_VARIABLE}.")
-    connect = http.client.HTTPSConnection if address.scheme == "https" else http.client.HTTPConnection
-    credentials = {"Authorization": "Basic " + base64.b64encode(f"{user}:{password}".encode()).decode()}
     try:
-        for headers in ({}, credentials):
-            with closing(connect(address.hostname, address.port, timeout=_TIMEOUT_SECONDS)) as connection:
-                connection.request("GET", address.path or "/metrics", headers=headers)
-                response = connection.getresponse()
-                content = response.read(MAX_ANSWER_BYTES + 1)
-            if response.status != http.client.UNAUTHORIZED:
-                break
-    except (OSError, ValueError, http.client.HTTPException) as error:
+        target = httpx.URL(
+            scheme=address.scheme, host=address.hostname, port=address.port, path=address.path or "/metrics"
+        )
+        with new_client(uses_tls=address.scheme == "https", timeout=_TIMEOUT_SECONDS) as client:
+            for login in (None, (user, password)):
+                with client.stream("GET", target, auth=login) as response:
+                    content = read_body(response, MAX_ANSWER_BYTES)
+                if response.status_code != HTTPStatus.UNAUTHORIZED:
+                    break
+    except (OSError, ValueError, httpx.HTTPError, httpx.InvalidURL) as error:
         raise InputError(
             f"Cannot read {url}: {error}. Check --http-port, or leave the heap out with --no-heap."
         ) from None
-    if response.status != http.client.OK or len(content) > MAX_ANSWER_BYTES:
-        answer = f"{response.status} {response.reason}" if response.status != http.client.OK else "with over 64 MB"
-        raise InputError(
-            f"{url} answered {answer}. Check --http-port and --user, or leave the heap out with --no-heap."
-        )
+    remedy = "Check --http-port and --user, or leave the heap out with --no-heap."
+    if response.status_code != HTTPStatus.OK:
+        raise InputError(f"{url} answered {response.status_code} {response.reason_phrase}. {remedy}")
+    if len(content) > MAX_ANSWER_BYTES:
+        raise InputError(f"{url} answered with over {MAX_ANSWER_BYTES >> 20} MB. {remedy}")
     return content.decode(errors="replace")

@@ -1,6 +1,5 @@
 """A real server: the rate of Stream Load, and 64 clients for a minute. python -m tools.bench_server"""
 
-import json
 import random
 import statistics
 import tempfile
@@ -45,12 +44,8 @@ def _write_csv(file: Path, row_count: int) -> Path:
 def _stream(server: Server, table: str, file: Path) -> int:
     headers = {"format": "csv_with_names", "column_separator": ",", "Content-Length": str(file.stat().st_size)}
     with file.open("rb") as body:
-        (
-            connection := server.endpoint.send("PUT", f"/api/main/{table}/_stream_load", headers, seconds=900)
-        ).blocksize = 1 << 20
-        connection.send(body)
-        reply = json.load(connection.getresponse())
-    connection.close()
+        pieces = iter(lambda: body.read(1 << 20), b"")
+        reply = server.endpoint.ask("PUT", f"/api/main/{table}/_stream_load", headers, pieces, seconds=900).content
     if reply["Status"] != "Success":
         raise SystemExit(reply["Message"])
     return int(reply["NumberLoadedRows"])

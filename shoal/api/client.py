@@ -1,23 +1,23 @@
 """`shoal.connect`: SQL, loads and A/B runs on a server, with the arguments and the errors that they have in a home."""
 
-import base64
-import http.client
 import json
 import os
 import socket
 import ssl
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import fields
 from datetime import UTC, datetime, timedelta
 from decimal import Decimal
+from http import HTTPStatus
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self, TypeAlias
-from urllib.parse import unquote, urlsplit
+from typing import TYPE_CHECKING, Any, NamedTuple, Self, TypeAlias
+from urllib.parse import SplitResult, unquote, urlsplit
 
 import numpy as np
 import pyarrow as pa
 
+from shoal.api.wire import ABRequest, ListedFile, LoadRequest, Request, Scheduling, SqlRequest
 from shoal.catalog.schema import DEFAULT_DATABASE
 from shoal.editlog import errors
 from shoal.editlog.errors import InputError, OutcomeUnknownError, UnavailableError
@@ -30,16 +30,22 @@ if TYPE_CHECKING:
     from shoal.experiments.report.result import ABResult
 
 PASSWORD_VARIABLE, AUTHORITY_VARIABLE = "SHOAL_PASSWORD", "SHOAL_TLS_CA"
+_DEFAULT_PORT = 8030
 _CONNECT_SECONDS = 15
 _MAX_REDIRECT_COUNT = 3
 _PIECE_BYTES = 1 << 20
-_CHOICES = ("compute_group", "priority", "timeout")
 
 Upload: TypeAlias = FoundFile | pa.Buffer
 
 
+class _Reply(NamedTuple):
+    status: int
+    headers: Mapping[str, str]
+    content: bytes
+
+
 def _plain(value: object) -> object:
-    """What JSON has no form for."""
+    """Turns a value that JSON has no form for into one that the server reads the same way."""
     if isinstance(value, Decimal):
         return {"$decimal": str(value)}
     if isinstance(value, np.generic):
@@ -64,8 +70,7 @@ def _packed(frame: object, excluded_columns: Sequence[str]) -> pa.Buffer:
     return sink.getvalue()
 
 
-def _listing(upload: Upload) -> dict[str, Any]:
-    """What the server has to know of an upload, since it does not see its path."""
+def _listing(upload: Upload) -> ListedFile:
     if not isinstance(upload, FoundFile):
         return {"name": "frame", "bytes": upload.size, "is_frame": True}
     return {
@@ -79,20 +84,40 @@ def _listing(upload: Upload) -> dict[str, Any]:
     }
 
 
-def _pieces(line: bytes, uploads: Sequence[Upload], sizes: Sequence[int]) -> Iterator[bytes | memoryview]:
+def _pieces(line: bytes, uploads: Sequence[Upload], sizes: Sequence[int]) -> Iterator[bytes]:
+    """A request's body. No piece is large, since each is copied on its way to the socket."""
     yield line
     for upload, size_bytes in zip(uploads, sizes, strict=True):
         if not isinstance(upload, FoundFile):
-            yield memoryview(upload)
+            for done in range(0, size_bytes, _PIECE_BYTES):
+                yield upload[done : done + _PIECE_BYTES].to_pybytes()
             continue
         with upload.path.open("rb") as file:
             for done in range(0, size_bytes, _PIECE_BYTES):
-                piece = file.read(wanted := min(_PIECE_BYTES, size_bytes - done))
+                wanted = min(_PIECE_BYTES, size_bytes - done)
+                piece = file.read(wanted)
                 if len(piece) < wanted or upload.path.stat().st_size != size_bytes:
                     raise InputError(
                         f"{upload} changed while it was being read. Wait until it is complete, then try again."
                     )
                 yield piece
+
+
+def _take_scheduling(keywords: dict[str, Any]) -> Scheduling:
+    """Removes the keywords that say how work is scheduled, and returns them."""
+    return {
+        "compute_group": keywords.pop("compute_group", None),
+        "priority": keywords.pop("priority", None),
+        "timeout": keywords.pop("timeout", None),
+    }
+
+
+def _parse_address(url: str) -> SplitResult:
+    with suppress(ValueError):  # Reading the port raises this if it is not a number.
+        address = urlsplit(url if "://" in url else f"http://{url}")
+        if address.scheme in ("http", "https") and address.hostname and address.port != 0:
+            return address
+    raise InputError("A server's address is like http://host:8030 or https://user@host:8030.")
 
 
 class Connection:
@@ -105,19 +130,16 @@ class Connection:
         password: str | None = None,
         ca_file: str | os.PathLike[str] | None = None,
     ) -> None:
-        address = urlsplit(url if "://" in url else f"http://{url}")
-        with suppress(ValueError):
-            if address.scheme in ("http", "https") and address.hostname and address.port != 0:
-                self.url = f"{address.scheme}://{address.netloc.rpartition('@')[2]}"
-        if not hasattr(self, "url"):
-            raise InputError("A server's address is like http://host:8030 or https://user@host:8030.")
-        secret = unquote(address.password or "") or password or os.environ.get(PASSWORD_VARIABLE, "")
+        address = _parse_address(url)
+        self.url = f"{address.scheme}://{address.netloc.rpartition('@')[2]}"
+        self._scheme = address.scheme
         self._login = (
-            "Basic " + base64.b64encode(f"{user or unquote(address.username or 'root')}:{secret}".encode()).decode()
+            user or unquote(address.username or "root"),
+            unquote(address.password or "") or password or os.environ.get(PASSWORD_VARIABLE, ""),
         )
         self._authority = ca_file or os.environ.get(AUTHORITY_VARIABLE)
         self.database, self.variables, self.work_id = DEFAULT_DATABASE, dict[str, str | None](), ""
-        self._open: set[http.client.HTTPConnection] = set()
+        self._sockets: set[socket.socket] = set()  # of the calls that are under way
 
     def __enter__(self) -> Self:
         return self
@@ -127,9 +149,9 @@ class Connection:
 
     def hang_up(self) -> None:
         """Ends the calls of other threads, which makes the server cancel their work."""
-        for each in self._open.copy():
-            with suppress(OSError, AttributeError):
-                socket.socket.shutdown(each.sock, socket.SHUT_RDWR)
+        for each in self._sockets.copy():
+            with suppress(OSError):
+                each.shutdown(socket.SHUT_RDWR)
 
     close = hang_up
 
@@ -142,17 +164,20 @@ class Connection:
         priority: str | int | None = None,
         timeout: float | None = None,
     ) -> pa.Table:
-        asked = {
+        request: SqlRequest = {
             "sql": statements,
             "parameters": list(parameters),
             "database": self.database,
             "variables": self.variables,
+            "compute_group": compute_group,
+            "priority": priority,
+            "timeout": timeout,
+            "files": [],
         }
-        content, headers = self._call(
-            "sql", asked | dict(zip(_CHOICES, (compute_group, priority, timeout), strict=True))
-        )
-        self.database, self.variables = json.loads(headers["X-Shoal-Session"]).values()
-        return pa.ipc.open_stream(content).read_all()
+        reply = self._call("sql", request)
+        session = json.loads(reply.headers["X-Shoal-Session"])
+        self.database, self.variables = session["database"], session["variables"]
+        return pa.ipc.open_stream(reply.content).read_all()
 
     def load(
         self,
@@ -165,17 +190,26 @@ class Connection:
         **keywords: Any,
     ) -> LoadReceipt:
         """The keywords are those of `Database.load`. Files are sent from this machine."""
-        if unknown := keywords.keys() - {*_CHOICES, *(each.name for each in fields(LoadOptions))}:
+        scheduling = _take_scheduling(keywords)
+        if unknown := keywords.keys() - {each.name for each in fields(LoadOptions)}:
             raise InputError(f"There is no option {min(unknown)} of a load. docs/loading.md lists them.")
-        key, choices = keywords.get("bucket_by") or (), {name: keywords.pop(name, None) for name in _CHOICES}
+        key = keywords.get("bucket_by") or ()
         options = keywords | {
             "bucket_by": [key] if isinstance(key, str) else list(key),
             "types": dict(keywords.get("types") or {}),
         }
         excluded = [exclude] if isinstance(exclude, str) else list(exclude or ())
         uploads = _uploads(source, excluded)
-        asked = {"table": table, "options": options, "exclude": excluded, "decimal": decimal, "date_order": date_order}
-        receipt = json.loads(self._call("load", asked | choices, uploads)[0])
+        request: LoadRequest = {
+            "table": table,
+            "options": options,
+            "exclude": excluded,
+            "decimal": decimal,
+            "date_order": date_order,
+            **scheduling,
+            "files": list(map(_listing, uploads)),
+        }
+        receipt = json.loads(self._call("load", request, uploads).content)
         return LoadReceipt(**receipt | {name: tuple(receipt[name]) for name in ("skipped", "guesses")})
 
     def ab(self, assignments: Source = None, events: Source = None, **options: Any) -> "ABResult":
@@ -192,89 +226,120 @@ class Connection:
                 if isinstance(each, str) and os.sep not in each and (Path(each).is_dir() or not find_files(each)):
                     own.append(each)
                 else:
-                    own += range(len(uploads), len(uploads) + len(more := _uploads(each)))
-                    uploads += more
-        choices, page = {name: options.pop(name, None) for name in _CHOICES}, options.pop("html", None)
+                    first = len(uploads)
+                    uploads += _uploads(each)
+                    own += range(first, len(uploads))
+        scheduling, page = _take_scheduling(options), options.pop("html", None)
         options.pop("home", None)
         if page is not None:
             atomic_file.check_destination(page)
         options["for_page"] = page is not None
-        result = ABResult(
-            **json.loads(self._call("ab", {"sources": sources, "options": options} | choices, uploads)[0])
-        )
+        request: ABRequest = {
+            "sources": sources,
+            "options": options,
+            **scheduling,
+            "files": list(map(_listing, uploads)),
+        }
+        result = ABResult(**json.loads(self._call("ab", request, uploads).content))
         if page is not None:
             atomic_file.write_text(page, result.to_html())
         return result
 
     def checkpoint(self) -> int:
-        return int(json.loads(self._call("checkpoint", {})[0])["position"])
+        return int(json.loads(self._call("checkpoint", {"files": []}).content)["position"])
 
-    def _connect(self, url: str) -> http.client.HTTPConnection:
-        address = urlsplit(url)
-        place = address.hostname or "", address.port or 8030
-        try:
-            if self.url.startswith("https"):  # whatever a redirect says
-                context = ssl.create_default_context(cafile=self._authority)
-                connection: http.client.HTTPConnection = http.client.HTTPSConnection(
-                    *place, timeout=_CONNECT_SECONDS, context=context
-                )
-            else:
-                connection = http.client.HTTPConnection(*place, timeout=_CONNECT_SECONDS)
-            connection.connect()
-        except ssl.SSLError as error:
-            raise InputError(
-                f"TLS with {url} failed: {error}. Name its authority's file in {AUTHORITY_VARIABLE}."
-            ) from None
-        except OSError as error:
-            raise UnavailableError(
-                f"Cannot reach {url}: {error}. Check the address, and that `shoal serve` runs there."
-            ) from None
-        connection.sock.settimeout(None)
-        connection.sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-        return connection
+    def _call(self, name: str, request: Request, uploads: Sequence[Upload] = ()) -> _Reply:
+        """A standby redirects a write to the leader, which then gets the login and the whole body again.
 
-    def _call(self, name: str, asked: Mapping[str, Any], uploads: Sequence[Upload] = ()) -> tuple[bytes, Any]:
-        files = list(map(_listing, uploads))
-        sizes = [each["bytes"] for each in files]
-        line, url = json.dumps({**asked, "files": files}, default=_plain).encode() + b"\n", self.url
-        headers = {
-            "Authorization": self._login,
-            "Content-Length": str(len(line) + sum(sizes)),
-            "X-Request-Id": self.work_id,
-        }
+        httpx would drop the login on such a redirect, and cannot repeat a streamed body, so it is followed here.
+        """
+        line = json.dumps(request, default=_plain).encode() + b"\n"
+        sizes = [each["bytes"] for each in request["files"]]
+        url = self.url
         for _ in range(_MAX_REDIRECT_COUNT):
-            self._open.add(connection := self._connect(url))
+            reply = self._put(url, f"/shoal/{name}", _pieces(line, uploads, sizes), len(line) + sum(sizes))
+            if reply.status != HTTPStatus.TEMPORARY_REDIRECT or "Location" not in reply.headers:
+                break
+            url = reply.headers["Location"]
+        if reply.status != HTTPStatus.OK:
+            raise _error_in(reply, self.url)
+        return reply
+
+    def _put(self, url: str, path: str, body: Iterator[bytes], size_bytes: int) -> _Reply:
+        """Only the host and the port of `url` are used, so that a redirect cannot take the password out of TLS."""
+        import httpx
+
+        from shoal.http_client import new_client, read_body
+
+        address = urlsplit(url)
+        headers = {"Content-Length": str(size_bytes), "X-Request-Id": self.work_id}
+        timeout = httpx.Timeout(None, connect=_CONNECT_SECONDS)  # The server enforces the time limit of the work.
+
+        def note_socket(event: str, details: Mapping[str, Any]) -> None:
+            if event == "connection.connect_tcp.complete":
+                # TLS takes over the original socket, but shutting down a duplicate still ends the connection.
+                duplicate = stack.enter_context(details["return_value"].get_extra_info("socket").dup())
+                self._sockets.add(duplicate)
+                stack.callback(self._sockets.discard, duplicate)
+
+        with ExitStack() as stack:
             try:
-                connection.request("PUT", f"/shoal/{name}", _pieces(line, uploads, sizes), headers)
-                content = (response := connection.getresponse()).read()
-            except (OSError, http.client.HTTPException) as error:
+                port = address.port or _DEFAULT_PORT
+                target = httpx.URL(scheme=self._scheme, host=address.hostname or "", port=port, path=path)
+                client = new_client(uses_tls=self._scheme == "https", timeout=timeout, ca_file=self._authority)
+            except (OSError, httpx.InvalidURL) as error:
+                raise _not_connected(url, error) from None
+            try:
+                with (
+                    client,
+                    client.stream(
+                        "PUT",
+                        target,
+                        content=body,
+                        headers=headers,
+                        auth=self._login,
+                        extensions={"trace": note_socket},
+                    ) as response,
+                ):
+                    return _Reply(response.status_code, response.headers, read_body(response))
+            except (httpx.ConnectError, httpx.ConnectTimeout) as error:
+                raise _not_connected(url, error) from None
+            except (OSError, httpx.TransportError) as error:
                 raise OutcomeUnknownError(
                     f"The connection to {url} was lost ({error!r}), so it is not known whether anything was committed. "
                     "A load is safe to repeat under the same label or task key."
                 ) from None
-            finally:
-                self._open.discard(connection)
-                connection.close()
-            if response.status != http.client.TEMPORARY_REDIRECT:
-                break
-            url = response.headers["Location"]
-        if response.status != http.client.OK:
-            raise _error_in(content, response.status, self.url)
-        return content, response.headers
 
 
-def _error_in(content: bytes, status: int, url: str) -> Exception:
+def _not_connected(url: str, error: Exception) -> errors.ShoalError:
+    """Nothing was sent, so the caller knows that nothing was committed."""
+    if _is_tls_failure(error):
+        return InputError(f"TLS with {url} failed: {error}. Name its authority's file in {AUTHORITY_VARIABLE}.")
+    return UnavailableError(f"Cannot reach {url}: {error}. Check the address, and that `shoal serve` runs there.")
+
+
+def _is_tls_failure(error: BaseException | None) -> bool:
+    """httpx wraps an error of TLS as it wraps any other failure to connect, so this looks at what led to it."""
+    while error is not None:
+        if isinstance(error, ssl.SSLError):
+            return True
+        error = error.__context__
+    return False
+
+
+def _error_in(reply: _Reply, url: str) -> errors.ShoalError:
+    """The error that the server raised, or if the reply is not one of Shoal's, what its status suggests."""
     with suppress(ValueError, KeyError, TypeError, AttributeError):
-        reply = json.loads(content)
-        if issubclass(kind := getattr(errors, reply["error"]), errors.ShoalError):
-            error: Exception = (
-                kind(reply["msg"], reply["retry_seconds"]) if kind is errors.BusyError else kind(reply["msg"])
-            )
-            return error
-    if status in (http.client.SERVICE_UNAVAILABLE, http.client.TEMPORARY_REDIRECT):
+        failure = json.loads(reply.content)
+        kind: type = getattr(errors, failure["error"])
+        if kind is errors.BusyError:
+            return errors.BusyError(failure["msg"], failure["retry_seconds"])
+        if issubclass(kind, errors.ShoalError):
+            return kind(failure["msg"])
+    if reply.status in (HTTPStatus.SERVICE_UNAVAILABLE, HTTPStatus.TEMPORARY_REDIRECT):
         return UnavailableError(f"{url} has too many connections, or no leader. Try again shortly.")
     return InputError(
-        f"{url} answered {status}, and not as Shoal does. Check that it is the HTTP port of `shoal serve`."
+        f"{url} answered {reply.status}, and not as Shoal does. Check that it is the HTTP port of `shoal serve`."
     )
 
 

@@ -6,7 +6,7 @@ import time
 import uuid
 from collections import defaultdict
 from collections.abc import Callable, Generator
-from contextlib import ExitStack, closing, suppress
+from contextlib import ExitStack, suppress
 from functools import partial
 from itertools import cycle
 from pathlib import Path
@@ -30,8 +30,7 @@ def _attempt(endpoint: Endpoint, task: int, rng: random.Random) -> int | None:
     headers = {"label": label, "task_key": f"task-{task}", "two_phase_commit": str("two" in way or "second" in way)}
     body = f"{task}\t{label}\n".encode() * _ROWS_PER_TASK
     if way == "lost reply":
-        with closing(endpoint.send("PUT", _LOAD, headers, body)):
-            time.sleep(rng.uniform(0, 0.01))
+        endpoint.abandon("PUT", _LOAD, headers, body, rng.uniform(0, 0.01))
         return None
     reply = endpoint.ask("PUT", _LOAD, headers, body).content
     if reply["Status"] != "Success" or way == "one phase" or reply["Duplicate"]:

@@ -1,7 +1,5 @@
 """`shoal serve` as a process that can be killed, paused and restarted, and a plain HTTP client for it."""
 
-import base64
-import http.client
 import json
 import os
 import runpy
@@ -10,18 +8,20 @@ import signal
 import subprocess
 import sys
 import time
-from collections.abc import Mapping
-from contextlib import closing, suppress
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple, Self
-from urllib.parse import urlsplit
+
+import httpx
 
 from shoal.api.client import Connection
 from shoal.drills.zookeeper import LOOPBACK, free_ports
 from shoal.editlog import failpoints
 from shoal.editlog.errors import UnavailableError
+from shoal.http_client import new_client
 
-NO_REPLY = (OSError, http.client.HTTPException, json.JSONDecodeError)
+NO_REPLY = (httpx.TransportError, json.JSONDecodeError)
 _START_SECONDS = 120
 _PASSWORD = secrets.token_urlsafe(12)
 
@@ -47,20 +47,24 @@ class Endpoint(NamedTuple):
     url: str
     password: str
 
-    def send(
-        self, method: str, path: str, headers: Mapping[str, str], body: bytes = b"", seconds: float = 60
-    ) -> http.client.HTTPConnection:
-        connection = http.client.HTTPConnection(urlsplit(self.url).netloc, timeout=seconds)
-        login = base64.b64encode(f"root:{self.password}".encode()).decode()
-        connection.request(method, path, body, {**headers, "Authorization": f"Basic {login}"})
-        return connection
-
     def ask(
-        self, method: str, path: str, headers: Mapping[str, str] = {}, body: bytes = b"", seconds: float = 60
+        self,
+        method: str,
+        path: str,
+        headers: Mapping[str, str] = {},
+        body: bytes | Iterable[bytes] = b"",
+        seconds: httpx.Timeout | float = 60,
     ) -> Reply:
-        with closing(self.send(method, path, headers, body, seconds)) as connection:
-            response = connection.getresponse()
-            return Reply(response.status, response.headers["Location"] or json.loads(response.read()))
+        with new_client(uses_tls=False, timeout=seconds) as client:
+            response = client.request(
+                method, self.url + path, headers=headers, content=body, auth=("root", self.password)
+            )
+        return Reply(response.status_code, response.headers.get("Location") or response.json())
+
+    def abandon(self, method: str, path: str, headers: Mapping[str, str], body: bytes, seconds: float) -> None:
+        """Sends a whole request, and hangs up `seconds` later. A reply that comes sooner is thrown away."""
+        with suppress(httpx.ReadTimeout):
+            self.ask(method, path, headers, body, httpx.Timeout(60, read=seconds))
 
 
 class Server:

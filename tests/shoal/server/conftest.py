@@ -1,5 +1,7 @@
 """One real server process serves most tests, and each test has a database of its own on it."""
 
+import base64
+import http.client
 import time
 import uuid
 from contextlib import closing
@@ -35,6 +37,14 @@ class Client:
 
     def load(self, table, body, **headers):
         return self.put(f"{table}/_stream_load", body, **headers).json()
+
+    def begin_load(self, table, size_bytes, first_part=b"", **headers):
+        """Sends less of a body than it declares, which a client library refuses to do, and returns the connection."""
+        connection = http.client.HTTPConnection("127.0.0.1", self.server.http_port, timeout=60)
+        login = base64.b64encode(":".join(self.login).encode()).decode()
+        headers |= {"Content-Length": str(size_bytes), "Authorization": f"Basic {login}"}
+        connection.request("PUT", f"/api/{self.database}/{table}/_stream_load", first_part, headers)
+        return connection
 
     def second_phase(self, operation, **headers):
         return self.put("_stream_load_2pc", txn_operation=operation, **headers).json()

@@ -157,10 +157,7 @@ def test_statements_past_the_limits_are_refused(client):
     ):
         with pytest.raises(pymysql.OperationalError, match=wanted):
             client.sql(sql)
-    declared = client.server.endpoint.ask(
-        "PUT", f"/api/{client.database}/t/_stream_load", {"Content-Length": str(10**12)}
-    )
-    assert "larger than" in declared.content["Message"]
+    assert "larger than" in json.load(client.begin_load("t", 10**12).getresponse())["Message"]
 
 
 def test_limits_on_connections_time_and_memory_and_then_a_clean_stop(tmp_path, client_of, eventually):
@@ -173,9 +170,7 @@ def test_limits_on_connections_time_and_memory_and_then_a_clean_stop(tmp_path, c
             with pytest.raises(pymysql.OperationalError, match="memory limit"):
                 first.query("SELECT length(group_concat(md5(number))) FROM numbers('number' = '100000000')")
             first.query("CREATE TABLE t (k INT)")
-            load = server.endpoint.send(
-                "PUT", f"/api/{client.database}/t/_stream_load", {"Content-Length": "3"}, b"1\n"
-            )
+            load = client.begin_load("t", 3, b"1\n")
             endless = "SELECT sum(number) FROM numbers('number' = '1000000000000')"
             second.query("SET query_timeout = 1000")
             running = stack.enter_context(ThreadPoolExecutor()).submit(second.query, endless)

@@ -242,9 +242,7 @@ def test_two_phases_in_the_words_that_connectors_match(client):
 
 
 def test_a_load_under_way_holds_its_label_until_its_client_goes(client, eventually):
-    request = client.server.endpoint.send(
-        "PUT", f"/api/{client.database}/t/_stream_load", {"label": "slow", "Content-Length": "999"}, CSV.encode()
-    )
+    request = client.begin_load("t", 999, CSV.encode(), label="slow")
     eventually(lambda: client.get(f"/api/{client.database}/get_load_state?label=slow").json()["data"] == "PREPARE")
     assert client.load("t", CSV, label="slow")["ExistingJobStatus"] == "RUNNING"
     assert client.second_phase("commit", label="slow")["msg"].endswith("is prepare, not pre-committed.")
