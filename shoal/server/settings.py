@@ -26,7 +26,7 @@ class Settings:
     max_connections: int = 256  # on each port
     query_seconds: float = 900.0
     query_memory_bytes: int = 2_000_000_000
-    max_body_bytes: int = 10_000_000_000  # inflated
+    max_body_bytes: int = 10_000_000_000  # after a compressed body has been inflated
 
     @property
     def is_loopback(self) -> bool:
@@ -41,10 +41,11 @@ class Settings:
 
     def url(self, port: int) -> str:
         host = f"[{self.public_host}]" if ":" in self.public_host else self.public_host
-        return f"http{'s' * bool(self.certificate)}://{host}:{port}"
+        scheme = "https" if self.certificate else "http"
+        return f"{scheme}://{host}:{port}"
 
     def tls(self) -> ssl.SSLContext | None:
-        """Raises unless it is safe to listen."""
+        """The context for both ports, or None for plain text. Plain text is refused where it would be unsafe."""
         if self.certificate is None:
             if self.key or not (self.is_loopback or self.allows_plaintext):
                 raise InputError(
