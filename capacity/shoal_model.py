@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from shoal.catalog import state
 from shoal.catalog.relation import Layout
-from shoal.catalog.snapshot import TABLET
+from shoal.catalog.tablets import TABLET
 
 BASE_BYTES = 2_000_000  # beyond the interpreter and its imports
 PAGE_OVERHEAD = 1.02  # headers, fences and the allocator's rounding

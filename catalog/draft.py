@@ -2,12 +2,10 @@
 
 from shoal.catalog import edits
 from shoal.catalog.apply import apply_commit
-from shoal.catalog.relation import Rows
 from shoal.catalog.schema import Schema, encode_schema
 from shoal.catalog.service import Catalog
 from shoal.catalog.snapshot import Snapshot
-from shoal.catalog.state import MAX_BOUND
-from shoal.catalog.values import Partition, Receipt, Table
+from shoal.catalog.values import MAX_BOUND, Partition, Receipt, Rows, Table
 
 
 class Draft:

@@ -5,10 +5,10 @@ from collections.abc import Iterator
 import numpy as np
 from numpy.typing import NDArray
 
-from shoal.catalog.relation import Relation, Rows
+from shoal.catalog.relation import Relation
 from shoal.catalog.schema import decode_schema
-from shoal.catalog.state import NO_GROUP, NOT_COMMITTED, State
-from shoal.catalog.values import Status
+from shoal.catalog.state import NOT_COMMITTED, State
+from shoal.catalog.values import NO_GROUP, Rows, Status
 
 
 def _is_ascending(relation: Relation) -> bool:

@@ -12,13 +12,13 @@ from struct import Struct
 from typing import Any, Self
 
 import numpy as np
-from numpy.typing import NDArray
+
+from shoal.catalog.values import Rows
 
 PAGE_BYTES = 16 << 10
 FAN_OUT = 32
 _SCAN_BYTES = 1024  # up to here, searching the keys as a string beats a call into numpy
 
-Rows = NDArray[np.void]
 Page = tuple[bytes, bytes]
 # A page is (keys, values). A branch is (fences, children): child i holds fences[i - 1] <= key < fences[i].
 _Node = Any

@@ -1,11 +1,15 @@
 """Packs what an engine wrote into the form in which edits carry it."""
 
-import numpy as np
-from numpy.typing import ArrayLike
+from collections.abc import Sequence
 
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from shoal.catalog import edits
 from shoal.catalog.edits import Rowset
 from shoal.catalog.schema import MAX_BUCKET_COUNT
 from shoal.catalog.state import ENTRIES
+from shoal.catalog.values import Rows
 from shoal.editlog.errors import InputError
 
 
@@ -31,3 +35,12 @@ def pack_rowset(
         if not fits or (entries[field] != values).any():
             raise InputError(f"A rowset's {field} must be whole numbers that fit {entries[field].dtype}, one a bucket.")
     return Rowset(rowset_id, 0, 0, int(entries["rows"].sum()), numbers.astype(">u2").tobytes(), entries.tobytes())
+
+
+def rowset_refs(rowsets: Sequence[np.void]) -> tuple[edits.RowsetRef, ...]:
+    return tuple(edits.RowsetRef(int(row["partition_id"]), int(row["last_version"]), int(row["id"])) for row in rowsets)
+
+
+def unpack_entries(rowset: Rowset) -> tuple[NDArray[np.uint16], Rows]:
+    """The buckets that have rows, and each one's entry."""
+    return np.frombuffer(rowset.buckets, ">u2"), np.frombuffer(rowset.entries, ENTRIES.value_dtype)

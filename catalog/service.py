@@ -9,15 +9,14 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from shoal.catalog import edits
-from shoal.catalog.apply.objects import check_fits_group, check_tablet_count
-from shoal.catalog.rowsets import pack_rowset
+from shoal.catalog.checks import check_fits_group, check_tablet_count
+from shoal.catalog.rowsets import pack_rowset, rowset_refs
 from shoal.catalog.schema import Schema, check_bucket_count, encode_schema, make_schema, split_table_name
 from shoal.catalog.sequencer import Outcome
 from shoal.catalog.snapshot import Snapshot
-from shoal.catalog.state import MAX_BOUND, MIN_BOUND, NO_GROUP
 from shoal.catalog.task_locks import Locks
 from shoal.catalog.tasks import commit_attempt
-from shoal.catalog.values import Group, Partition, Receipt, Table, Transaction
+from shoal.catalog.values import MAX_BOUND, MIN_BOUND, NO_GROUP, Group, Partition, Receipt, Table, Transaction
 from shoal.editlog.errors import AlreadyExistsError, ConflictError, InputError, NotFoundError
 
 DEFAULT_BUCKET_COUNT = 16
@@ -122,7 +121,7 @@ class Catalog:
             buckets = group.buckets if group else DEFAULT_BUCKET_COUNT
         check_bucket_count(buckets)
         if colocate_with is not None and group is None:
-            group = Group(self.reserve_ids(), colocate_with, schema.key_types, buckets, 0)
+            group = Group(self.reserve_ids(), colocate_with, schema.key_types, buckets, 0, database_id)
             commit.append(edits.CreateGroup.of(group.id, database_id, group.name, group.key_types, buckets))
         elif group is not None:
             check_fits_group(group, name, schema.key_types, buckets)
@@ -234,7 +233,3 @@ class Catalog:
             return database_id, []
         database_id = self.reserve_ids()
         return database_id, [edits.CreateDatabase(database_id, name)]
-
-
-def rowset_refs(rowsets: Sequence[np.void]) -> tuple[edits.RowsetRef, ...]:
-    return tuple(edits.RowsetRef(int(row["partition_id"]), int(row["last_version"]), int(row["id"])) for row in rowsets)

@@ -1,21 +1,18 @@
 """The catalog at one log position, for readers. It never changes and never waits for a writer."""
 
 import weakref
+from collections.abc import Callable, Iterator
 from functools import cached_property
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from shoal.catalog.apply.loads import earlier_receipt, read_transaction, task_receipt
-from shoal.catalog.apply.objects import read_group
-from shoal.catalog.relation import Rows, successor
-from shoal.catalog.schema import DEFAULT_DATABASE, decode_schema, split_table_name
+from shoal.catalog.edits import CommitLoad
+from shoal.catalog.queries import earlier_receipt, prepared_load, read_group, read_transaction, task_receipt
+from shoal.catalog.relation import successor
+from shoal.catalog.schema import DEFAULT_DATABASE, Schema, decode_schema, split_table_name
 from shoal.catalog.state import (
     COUNTER_BIT,
-    GLOBAL_PREFIX,
-    MAX_BOUND,
-    MIN_BOUND,
-    NO_BACKEND,
     NOT_COMMITTED,
     PARTITIONS,
     TEMPORARY,
@@ -26,13 +23,23 @@ from shoal.catalog.state import (
     partition_key,
     rows_of,
 )
-from shoal.catalog.values import Counts, Dropped, Group, Partition, Receipt, Status, Table, Transaction
-from shoal.editlog.errors import NotFoundError
-
-TABLET = np.dtype(
-    [("id", "i8"), ("partition_id", "i8"), ("bucket", "i8"), ("backend", "i8"), ("rows", "i8"), ("bytes", "i8")]
+from shoal.catalog.tablets import Tablets
+from shoal.catalog.values import (
+    GLOBAL_PREFIX,
+    MAX_BOUND,
+    MIN_BOUND,
+    NO_BACKEND,
+    Counts,
+    Dropped,
+    Group,
+    Partition,
+    Receipt,
+    Rows,
+    Status,
+    Table,
+    Transaction,
 )
-LOCATION = np.dtype([("table_id", "i8"), ("partition_id", "i8"), ("bucket", "i8")])
+from shoal.editlog.errors import NotFoundError
 
 
 class Snapshot:
@@ -41,6 +48,7 @@ class Snapshot:
     def __init__(self, state: State) -> None:
         self.state = state  # frozen
         self.position = state.position
+        self.incarnation = state.incarnation  # changes with each restore and salvage
 
     def digest(self) -> str:
         """Equal for two snapshots exactly when their content is."""
@@ -87,6 +95,24 @@ class Snapshot:
         """Also finds a dropped table, until it is purged."""
         return self._table(int(table_id), None)
 
+    def find_table_by_id(self, table_id: int) -> Table | None:
+        """Also finds a dropped table, until it is purged."""
+        return None if self.state.table_row(table_id) is None else self._table(table_id, None)
+
+    def is_live(self, table_id: int) -> bool:
+        """Whether there is such a table, and it has not been dropped."""
+        row = self.state.table_row(table_id)
+        return row is not None and bool(row.live)
+
+    def tables_where(self, is_wanted: Callable[[Schema], object], *, with_dropped: bool = False) -> list[Table]:
+        """Equal schemas are stored once, so `is_wanted` is asked once for all tables that share one."""
+        schema_ids = self.state.schemas.scan()["id"].tolist()
+        wanted = [each for each in schema_ids if is_wanted(decode_schema(self.state.blob(each)))]
+        if not wanted:
+            return []
+        tables = self.state.tables.scan()
+        return self._chosen_tables(tables[np.isin(tables["schema_id"], np.array(wanted, np.uint64))], with_dropped)
+
     def find_group(self, name: str, database: str = DEFAULT_DATABASE) -> Group | None:
         parent_id = 0 if name.startswith(GLOBAL_PREFIX) else self.find_database_id(database) or 0
         group_id = self.state.find_id("colocate group", parent_id, name)
@@ -94,6 +120,18 @@ class Snapshot:
 
     def group_by_id(self, group_id: int) -> Group:
         return read_group(self.state, group_id)
+
+    def find_group_by_id(self, group_id: int) -> Group | None:
+        return None if self.state.group_row(group_id) is None else read_group(self.state, group_id)
+
+    def groups(self) -> list[Group]:
+        """The colocate groups, and the groups without tables that hold a column's dictionary."""
+        return [self.group_by_id(group_id) for group_id in self.state.groups.scan()["id"].tolist()]
+
+    def members(self, group_id: int, *, with_dropped: bool = False) -> list[Table]:
+        """The tables of a colocate group, oldest first."""
+        tables = self.state.tables.scan()
+        return self._chosen_tables(tables[tables["group_id"] == group_id], with_dropped)
 
     def partitions(self, table: Table, lower: int = MIN_BOUND, upper: int = MAX_BOUND) -> Rows:
         """The partitions that overlap [lower, upper), in order, by binary search. Fields are as in `Partition`."""
@@ -119,6 +157,13 @@ class Snapshot:
             partitions[field] = held[field]
         return partitions[list(Partition._fields)]
 
+    def dropped_ms(self, table: Table, partition_id: int) -> int:
+        """When a partition that can still be recovered was dropped."""
+        row = self.state.dropped.get(pair_key(table.id, partition_id))
+        if row is None:
+            raise NotFoundError(f"Partition {partition_id} is not among the dropped partitions that can be recovered.")
+        return int(row[0])
+
     def detail(self, partition_id: int) -> bytes:
         return self.state.blob(partition_id)
 
@@ -133,8 +178,17 @@ class Snapshot:
         rowsets = self.state.rowsets.scan(pair_key(table.id, low), pair_key(table.id, high))
         return rowsets if len(ids) == 1 else rowsets[np.isin(rowsets["partition_id"], ids)]
 
+    def stored_rowsets(self, owner_id: int) -> Rows:
+        """All of a table's or a view's, with those of dropped and temporary partitions."""
+        return rows_of(self.state.rowsets, owner_id)
+
     def dictionary_segments(self, group_id: int) -> Rows:
         return rows_of(self.state.rowsets, group_id)
+
+    def slot_counts(self, group: Group) -> NDArray[np.int64]:
+        """How many slots each bucket of a group's dictionary has given out."""
+        entries = rows_of(self.state.entries, group.id)
+        return np.bincount(entries["bucket"], entries["rows"], group.buckets).astype(np.int64)
 
     def entries(self, table_id: int, rowset_id: int) -> Rows:
         """A rowset's share of each tablet that it has rows for, by bucket."""
@@ -142,63 +196,37 @@ class Snapshot:
 
     def placement(self, table: Table) -> NDArray[np.int64]:
         """The backend of each bucket; 0 where none was given."""
-        placed = rows_of(self.state.placements, table.group_id or table.id)["backend"].astype(np.int64)
+        placed = self.placement_of(table.group_id or table.id)
         return placed if len(placed) else np.full(table.buckets, NO_BACKEND, np.int64)
+
+    def placement_of(self, owner_id: int) -> NDArray[np.int64]:
+        """Of a colocate group, or of a table outside any. It is empty if none was given."""
+        return rows_of(self.state.placements, owner_id)["backend"].astype(np.int64)
 
     def tablets(self, table: Table) -> Rows:
         """Every tablet, in partition order, with its backend and its totals of rows and bytes."""
-        partitions = self.partitions(table)
-        partition_ids, sizes = partitions["id"].astype(np.int64), partitions["buckets"].astype(np.int64)
-        starts = sizes.cumsum() - sizes
-        tablets = np.zeros(int(sizes.sum()), TABLET)
-        tablets["partition_id"] = partition_ids.repeat(sizes)
-        tablets["bucket"] = np.arange(len(tablets)) - starts.repeat(sizes)
-        tablets["id"] = tablets["partition_id"] + 1 + tablets["bucket"]
-        tablets["backend"] = self.placement(table)[tablets["bucket"] % table.buckets]
-        rowsets, entries = rows_of(self.state.rowsets, table.id), rows_of(self.state.entries, table.id)
-        entry_partitions = rowsets["partition_id"][_index_in(rowsets["id"], entries["rowset_id"])]
-        at = _index_in(partition_ids, entry_partitions)
-        entries, at = entries[at >= 0], at[at >= 0]  # the others are of dropped partitions
-        targets = starts[at] + entries["bucket"]
-        for field in ("rows", "bytes"):
-            np.add.at(tablets[field], targets, entries[field].astype(np.int64))
-        return tablets
+        return self._tablets.of_table(table, self.partitions(table), self.placement(table))
 
     def locate_tablets(self, tablet_ids: ArrayLike) -> Rows:
         """The table, partition and bucket of each tablet id; zeros for one that is not of a live partition."""
-        ids = np.atleast_1d(np.asarray(tablet_ids, np.int64))
-        last_ids, partition_ids, table_ids = self._tablet_ranges
-        found = np.zeros(len(ids), LOCATION)
-        at = last_ids.searchsorted(ids)
-        inside = at < len(last_ids)
-        inside[inside] = partition_ids[at[inside]] < ids[inside]
-        at = at[inside]
-        found["table_id"][inside], found["partition_id"][inside] = table_ids[at], partition_ids[at]
-        found["bucket"][inside] = ids[inside] - partition_ids[at] - 1
-        return found
+        return self._tablets.locate(tablet_ids)
 
     def backend_tablets(self, backend: int) -> NDArray[np.int64]:
         """The ids of the tablets that are placed on a backend, ascending."""
-        pages = (self.state.placements.layout.join(*page) for page in self.state.placements.pages())
-        placed = np.concatenate([self.state.placements.scan(b"", b"")] + [p[p["backend"] == backend] for p in pages])
-        last_ids, partition_ids, table_ids = self._tablet_ranges
-        tables = self.state.tables.scan()
-        tables = tables[tables["id"].astype(np.int64).searchsorted(table_ids)]
-        owners = np.where(tables["group_id"] > 0, tables["group_id"], tables["id"]).astype(np.int64)
-        placed_owners = placed["owner_id"].astype(np.int64)
-        first = placed_owners.searchsorted(owners)
-        ranges, nth = _expand(placed_owners.searchsorted(owners, "right") - first)
-        buckets = placed["bucket"][first[ranges] + nth].astype(np.int64)
-        # A partition with more buckets than its table repeats the table's placement.
-        period = tables["buckets"][ranges].astype(np.int64)
-        pairs, lap = _expand(-((partition_ids[ranges] + buckets - last_ids[ranges]) // period))
-        return np.sort(partition_ids[ranges[pairs]] + 1 + buckets[pairs] + lap * period[pairs])
+        return self._tablets.on_backend(backend)
 
     def tablets_by_table(self) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
         """The ids of all tables, ascending, and how many tablets each has."""
-        table_ids, (last_ids, partition_ids, owners) = self.table_ids(), self._tablet_ranges
-        tablets = np.bincount(table_ids.searchsorted(owners), last_ids - partition_ids, len(table_ids))
-        return table_ids, tablets.astype(np.int64)
+        table_ids = self.table_ids()
+        return table_ids, self._tablets.counts_by_table(table_ids)
+
+    def tablets_by_backend(self) -> dict[int, int]:
+        """How many tablets are placed on each backend."""
+        return self._tablets.counts_by_backend(self.table_ids())
+
+    def partition_count(self, table_ids: NDArray[np.int64]) -> int:
+        """Of these tables together."""
+        return int(np.isin(self._tablets.ranges[2], table_ids).sum())
 
     def receipt(self, table: Table, label: str, content: int = 0) -> Receipt | None:
         """The receipt of this very load, if it was committed. Raises if the label stands for another load."""
@@ -224,15 +252,30 @@ class Snapshot:
     def transaction(self, transaction_id: int) -> Transaction:
         return read_transaction(self.state, transaction_id)
 
+    def find_committed(self, transaction_id: int) -> Transaction | None:
+        """A committed load by its id, while its label lasts. Labels are kept as hashes, so it has none to show."""
+        labels = self.state.labels.scan()
+        found = labels[(labels["transaction_id"] == transaction_id) & (labels["committed_ms"] != NOT_COMMITTED)]
+        if not len(found):
+            return None
+        table_id, rows, at = found[["table_id", "rows", "committed_ms"]][0].tolist()
+        return Transaction(transaction_id, "", table_id, Status.COMMITTED, rows, at)
+
+    def transactions(self, *statuses: Status) -> Iterator[Transaction]:
+        """The loads of two phases that are still remembered and have one of these statuses, newest first."""
+        rows = self.state.transactions.scan()
+        return map(self.transaction, rows["id"][np.isin(rows["status"], statuses)][::-1].tolist())
+
+    def prepared_load(self, transaction_id: int) -> CommitLoad:
+        """What a load that is still prepared will publish."""
+        return prepared_load(self.state, transaction_id)[1]
+
     def find_prepared(self, label: str, database: str = DEFAULT_DATABASE) -> Transaction | None:
         row = self.state.labels.get(name_key("label", self.find_database_id(database) or 0, label))
         return self.transaction(row[1]) if row is not None and row[-1] == NOT_COMMITTED else None
 
     def prepared(self) -> list[Transaction]:
-        transactions = self.state.transactions.scan()
-        return [
-            self.transaction(each) for each in transactions["id"][transactions["status"] == Status.PREPARED].tolist()
-        ]
+        return list(self.transactions(Status.PREPARED))[::-1]
 
     def dropped(self) -> list[Dropped]:
         return [
@@ -243,7 +286,7 @@ class Snapshot:
 
     def counts(self) -> Counts:
         state = self.state
-        last_ids, partition_ids, _ = self._tablet_ranges
+        last_ids, partition_ids, _ = self._tablets.ranges
         return Counts(
             databases=state.databases.count,
             tables=int(state.databases.scan()["table_count"].sum()),
@@ -259,10 +302,13 @@ class Snapshot:
         )
 
     @cached_property
-    def _tablet_ranges(self) -> tuple[NDArray[np.int64], ...]:
-        ranges, dropped = self.state.tablet_ranges.scan(), self.state.dropped.scan()
-        ranges = ranges[~np.isin(ranges["table_id"], dropped["id"])]
-        return tuple(ranges[field].astype(np.int64) for field in ("last_tablet_id", "partition_id", "table_id"))
+    def _tablets(self) -> Tablets:
+        return Tablets(self.state)
+
+    def _chosen_tables(self, tables: Rows, with_dropped: bool) -> list[Table]:
+        if not with_dropped:
+            tables = tables[tables["live"] == 1]
+        return [self.table_by_id(table_id) for table_id in tables["id"].tolist()]
 
     def _name(self, object_id: int) -> str:
         return self.state.blob(object_id).decode()
@@ -301,19 +347,3 @@ class OpenSnapshots:
 
 def _some(names: list[str]) -> str:
     return ", ".join(names[:20]) + (", ..." if len(names) > 20 else "") or "none"
-
-
-def _index_in(haystack: NDArray[np.integer], needles: NDArray[np.integer]) -> NDArray[np.intp]:
-    """Where each needle is in an unsorted array of distinct ids, or -1."""
-    if not len(haystack):
-        return np.full(len(needles), -1)
-    haystack, needles = haystack.astype(np.int64), needles.astype(np.int64)
-    order = haystack.argsort()
-    at = order[np.minimum(haystack.searchsorted(needles, sorter=order), len(order) - 1)]
-    return np.where(haystack[at] == needles, at, -1)
-
-
-def _expand(counts: NDArray[np.int64]) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
-    """Every pair (i, n) with n < counts[i], as two arrays."""
-    owners = np.arange(len(counts)).repeat(counts)
-    return owners, np.arange(len(owners)) - (counts.cumsum() - counts)[owners]

@@ -4,18 +4,15 @@ import hashlib
 from struct import Struct
 from typing import NamedTuple, Self
 
-from shoal.catalog.relation import Layout, Relation, Rows, successor
+from shoal.catalog.relation import Layout, Relation, successor
+from shoal.catalog.values import MAX_BOUND, MIN_BOUND, Rows
 from shoal.editlog import record
 
-MIN_BOUND, MAX_BOUND = -(2**63), 2**63 - 1  # of partition ranges
-NO_GROUP = 0
-NO_BACKEND = 0
 DICTIONARY_PARTITION = 0  # a group's dictionary is stored like a table with this one partition
 NOT_COMMITTED = -1
 TEMPORARY = MAX_BOUND  # as a time of dropping: a temporary partition is kept like a dropped one that never expires
 COUNTER_BIT = 1 << 62  # with a table's id, the owner of its counter's blob
 REGISTER_BIT = 1 << 61  # with a register's number, the owner of its blob
-GLOBAL_PREFIX = "__global__"  # of a colocate group that belongs to no database
 _BLOB_PIECE_BYTES = 52
 
 NAMES = Layout({"hash": "V16"}, {"id": "u8"})

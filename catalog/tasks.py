@@ -4,23 +4,30 @@ The notes alone would not do: a crash before the Commit note, or a pause past th
 """
 
 from contextlib import suppress
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 from shoal.catalog import edits
+from shoal.catalog.snapshot import Snapshot
+from shoal.catalog.task_locks import Locks
 from shoal.catalog.values import Receipt, Transaction
 from shoal.editlog import failpoints
 from shoal.editlog.errors import InputError
 
-if TYPE_CHECKING:
-    from shoal.catalog.service import Catalog
+
+class _Catalog(Protocol):
+    locks: Locks
+
+    def snapshot(self) -> Snapshot: ...
+
+    def commit_edits(self, *commit: edits.Edit) -> Receipt | None: ...
 
 
-def _roll_back(catalog: "Catalog", transaction_id: int) -> None:
+def _roll_back(catalog: _Catalog, transaction_id: int) -> None:
     with suppress(InputError):  # it has been committed, or forgotten
         catalog.commit_edits(edits.AbortPrepared(transaction_id))
 
 
-def commit_attempt(catalog: "Catalog", attempt: Transaction) -> Receipt:
+def commit_attempt(catalog: _Catalog, attempt: Transaction) -> Receipt:
     """A loser is rolled back, and gets the winner's receipt."""
 
     def rivals() -> list[int]:
@@ -31,7 +38,7 @@ def commit_attempt(catalog: "Catalog", attempt: Transaction) -> Receipt:
         ]
 
     # After a restore, the notes of the abandoned future must not be found.
-    with catalog.locks.hold(f"{catalog.snapshot().state.incarnation} {attempt.table_id} {attempt.task_key}") as notes:
+    with catalog.locks.hold(f"{catalog.snapshot().incarnation} {attempt.table_id} {attempt.task_key}") as notes:
         earlier = notes.record_prepare(attempt.id)
         if earlier is not None and earlier != attempt.id and {earlier, attempt.id} <= set(rivals()):
             _roll_back(catalog, earlier)

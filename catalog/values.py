@@ -3,8 +3,17 @@
 from enum import IntEnum
 from typing import NamedTuple
 
+import numpy as np
+from numpy.typing import NDArray
+
 from shoal.catalog.column_type import ColumnType
 from shoal.catalog.schema import Schema
+
+MIN_BOUND, MAX_BOUND = -(2**63), 2**63 - 1  # of partition ranges
+NO_GROUP = 0
+NO_BACKEND = 0
+GLOBAL_PREFIX = "__global__"  # of a colocate group that belongs to no database
+Rows = NDArray[np.void]
 
 
 class Table(NamedTuple):
@@ -23,6 +32,7 @@ class Group(NamedTuple):
     key_types: tuple[ColumnType, ...]
     buckets: int
     dictionary_length: int  # keys that have a slot, over all buckets
+    database_id: int = 0  # 0 for a global group
 
 
 class Partition(NamedTuple):

@@ -2,9 +2,8 @@
 
 import numpy as np
 
-from shoal.catalog.relation import Rows
 from shoal.catalog.snapshot import Snapshot
-from shoal.catalog.values import Table
+from shoal.catalog.values import Rows, Table
 
 
 def uncovered(snapshot: Snapshot, table: Table, view_id: int, partitions: Rows) -> Rows:

@@ -10,9 +10,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from shoal.catalog.apply.loads import prepared_load
 from shoal.catalog.edits import RowsetRef
-from shoal.catalog.service import rowset_refs
+from shoal.catalog.queries import prepared_load
+from shoal.catalog.rowsets import rowset_refs
 from shoal.catalog.snapshot import Snapshot
 from shoal.catalog.state import ENTRIES, ROWSETS
 from shoal.editlog import disk, failpoints

@@ -92,9 +92,9 @@ class Engine:
     def new_job(self, demand: Demand, job_id: str | None = None) -> Job:
         job = Job(self.threads, self._gate, demand, job_id)
         if self.roster is not None:
-            from shoal.backends.dispatch import Dispatcher
+            from shoal.backends.dispatch import DaskDispatcher
 
-            job.dispatcher = Dispatcher(self.roster, demand.compute_group or DEFAULT_GROUP, self.home.paths.data)
+            job.dispatcher = DaskDispatcher(self.roster, demand.compute_group or DEFAULT_GROUP, self.home.paths.data)
         return job
 
     @contextmanager
@@ -122,7 +122,7 @@ class Engine:
         return Cache(str(self.home.paths.cache), limit_bytes) if limit_bytes > 0 else None
 
     def refresh_dynamic_partitions(self) -> None:
-        for table in dynamic.dynamic_tables(self.home.snapshot()):
+        for table in self.home.snapshot().tables_where(dynamic.has_rule):
             dynamic.refresh(self.home, table)
 
     def close(self) -> None:

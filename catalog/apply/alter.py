@@ -3,21 +3,13 @@
 import zlib
 
 from shoal.catalog import edits
-from shoal.catalog.apply.objects import check_free, hold_schema_and_group, live_table, read_group
+from shoal.catalog.apply.objects import check_free, hold_schema_and_group, live_table
 from shoal.catalog.apply.rowsets import retire_rowsets, retire_views, view_ids
 from shoal.catalog.apply.upkeep import forget_view, release_schema_and_group
+from shoal.catalog.queries import read_group
 from shoal.catalog.schema import check_bucket_count
-from shoal.catalog.state import (
-    COUNTER_BIT,
-    NO_GROUP,
-    REGISTER_BIT,
-    State,
-    id_key,
-    name_key,
-    pair_key,
-    partition_key,
-    rows_of,
-)
+from shoal.catalog.state import COUNTER_BIT, REGISTER_BIT, State, id_key, name_key, pair_key, partition_key, rows_of
+from shoal.catalog.values import NO_GROUP
 from shoal.editlog import record
 from shoal.editlog.errors import ConflictError
 

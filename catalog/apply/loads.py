@@ -13,6 +13,8 @@ from shoal.catalog.apply.rowsets import (
     retire_views,
     view_ids,
 )
+from shoal.catalog.checks import check_label, check_task_key
+from shoal.catalog.queries import earlier_receipt, prepared_load, read_transaction, task_receipt
 from shoal.catalog.state import (
     NOT_COMMITTED,
     TEMPORARY,
@@ -29,73 +31,14 @@ from shoal.editlog.errors import (
     ConflictError,
     InputError,
     LabelError,
-    NotFoundError,
     TransactionAbortedError,
     TransactionExpiredError,
 )
-
-MAX_LABEL_CHARACTERS = 128
-MAX_TASK_KEY_CHARACTERS = 512
-
-
-def check_label(name: str) -> None:
-    if not 0 < len(name) <= MAX_LABEL_CHARACTERS or not name.isprintable():
-        raise InputError(f"{name[:80]!r} cannot be a label. Use 1 to {MAX_LABEL_CHARACTERS} printable characters.")
-
-
-def read_transaction(state: State, transaction_id: int) -> Transaction:
-    row = state.transactions.get(id_key(transaction_id))
-    if row is None:
-        raise NotFoundError(f"There is no prepared load with transaction id {transaction_id}.")
-    table_id, status, until_ms, rows = row
-    label, *more = record.decode(state.blob(transaction_id))
-    task_key = edits.load_from_fields(more[1]).task_key if status == Status.PREPARED else "".join(more)
-    return Transaction(transaction_id, label, table_id, Status(status), rows, until_ms, task_key)
-
-
-def check_task_key(task_key: str) -> None:
-    if not 0 < len(task_key) <= MAX_TASK_KEY_CHARACTERS or not task_key.isprintable():
-        raise InputError(
-            f"{task_key[:80]!r} cannot be a task key. Use 1 to {MAX_TASK_KEY_CHARACTERS} printable characters."
-        )
-
-
-def task_receipt(state: State, table_id: int, task_key: str) -> Receipt | None:
-    """The winner's, if the task is done. Keys are kept among the labels, and expire with them."""
-    if not task_key or (row := state.labels.get(name_key("task", table_id, task_key))) is None:
-        return None
-    _, transaction_id, _, rows, committed_ms = row
-    label, *_ = record.decode(blob) if (blob := state.blob(transaction_id)) else ("",)
-    return Receipt(label, transaction_id, rows, committed_ms, duplicate=True)
 
 
 def _decline_if_done(state: State, table_id: int, task_key: str) -> None:
     if receipt := task_receipt(state, table_id, task_key):
         raise AlreadyCommitted(receipt)
-
-
-def prepared_load(state: State, transaction_id: int) -> tuple[int, edits.CommitLoad, int]:
-    """The database and the content of a prepared load, and the incarnation that named its files."""
-    _, database_id, fields, incarnation = record.decode(state.blob(transaction_id))
-    return database_id, edits.load_from_fields(fields), incarnation
-
-
-def earlier_receipt(state: State, row: tuple[Any, ...], label: str, table_id: int, content: int) -> Receipt | None:
-    """Judge a label's row against a new load: its receipt for a retry, None if the label is free, else an error."""
-    owner_id, transaction_id, owner_content, rows, committed_ms = row
-    owner = state.table_row(owner_id)
-    if owner is None or not owner.live:  # the rows went with their table
-        return None
-    if committed_ms == NOT_COMMITTED:
-        if read_transaction(state, transaction_id).until_ms <= state.time_ms:
-            return None
-        raise LabelError(f"Label {label} is held by prepared transaction {transaction_id}. Commit or abort that one.")
-    if (owner_id, owner_content) != (table_id, content):
-        raise LabelError(
-            f"Label {label} was already used for {'other content' if owner_id == table_id else 'another table'} "
-            f"(transaction {transaction_id}, {rows:,} rows). Give this load a label of its own."
-        )
-    return Receipt(label, transaction_id, rows, committed_ms, duplicate=True)
 
 
 def _check_labels(state: State, database_id: int, load: edits.CommitLoad) -> tuple[list[bytes], set[int]]:

@@ -3,28 +3,15 @@
 import numpy as np
 
 from shoal.catalog import edits
-from shoal.catalog.column_type import ColumnType, parse_type
+from shoal.catalog.checks import check_fits_group, check_tablet_count
+from shoal.catalog.queries import read_group
 from shoal.catalog.relation import Relation, successor
 from shoal.catalog.schema import check_bucket_count, check_name, decode_schema, schema_id
-from shoal.catalog.state import (
-    GLOBAL_PREFIX,
-    MAX_BOUND,
-    MIN_BOUND,
-    NO_GROUP,
-    PLACEMENTS,
-    TEMPORARY,
-    State,
-    TableRow,
-    id_key,
-    name_key,
-    pair_key,
-    partition_key,
-)
-from shoal.catalog.values import Group
+from shoal.catalog.state import PLACEMENTS, TEMPORARY, State, TableRow, id_key, name_key, pair_key, partition_key
+from shoal.catalog.values import GLOBAL_PREFIX, MAX_BOUND, MIN_BOUND, NO_GROUP
 from shoal.editlog import record
-from shoal.editlog.errors import AlreadyExistsError, ConflictError, InputError, NotFoundError
+from shoal.editlog.errors import AlreadyExistsError, InputError, NotFoundError
 
-MAX_NEW_TABLET_COUNT = 10_000_000  # in one edit
 EMPTY_VERSION = 1  # as in Doris, a partition's first load has version 2
 
 
@@ -33,37 +20,6 @@ def live_table(state: State, table_id: int) -> TableRow:
     if row is None or not row.live:
         raise NotFoundError(f"Table {table_id} has been dropped. Recover it, or create a new one.")
     return row
-
-
-def read_group(state: State, group_id: int) -> Group:
-    row = state.group_row(group_id)
-    if row is None:
-        raise ConflictError(f"Colocate group {group_id} no longer exists.")
-    name, type_names = record.decode(state.blob(group_id))
-    return Group(group_id, name, tuple(map(parse_type, type_names)), row.buckets, row.dictionary_length)
-
-
-def check_fits_group(group: Group, table: str, key_types: tuple[ColumnType, ...], buckets: int) -> None:
-    if len(key_types) != len(group.key_types):
-        difference = f"it is bucketed by {len(key_types)} columns and the group by {len(group.key_types)}"
-    elif key_types != group.key_types:
-        own, theirs = (", ".join(map(str, each)) for each in (key_types, group.key_types))
-        difference = f"its key is {own} and the group's is {theirs}"
-    elif buckets != group.buckets:
-        difference = f"it has {buckets} buckets and the group has {group.buckets}"
-    else:
-        return
-    raise InputError(
-        f"Table {table} does not fit colocate group {group.name}: {difference}. Match the group, or name another."
-    )
-
-
-def check_tablet_count(partition_count: int, buckets: int) -> None:
-    if partition_count * buckets > MAX_NEW_TABLET_COUNT:
-        raise InputError(
-            f"{partition_count:,} partitions of {buckets:,} buckets are more than the {MAX_NEW_TABLET_COUNT:,} "
-            "tablets that one commit may create. Use wider partitions or fewer buckets."
-        )
 
 
 def count_table(relation: Relation, owner_id: int, change: int) -> int:

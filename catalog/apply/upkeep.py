@@ -1,8 +1,9 @@
 """Edits that keep the catalog itself in order: ids, incarnations, and forgetting what is no longer needed."""
 
 from shoal.catalog import edits
-from shoal.catalog.apply.objects import count_table, read_group
+from shoal.catalog.apply.objects import count_table
 from shoal.catalog.apply.rowsets import retire_rowsets, retire_views, view_ids
+from shoal.catalog.queries import read_group
 from shoal.catalog.schema import decode_schema
 from shoal.catalog.state import COUNTER_BIT, LABELS, NOT_COMMITTED, State, TableRow, id_key, name_key, pair_key, rows_of
 from shoal.catalog.values import Status

@@ -18,7 +18,6 @@ from shoal.backends.placement import rebalance
 from shoal.backends.worker import Task
 from shoal.catalog import edits
 from shoal.catalog.registers import MAX_ENTRY_COUNT, Entries, Register, change_register, read_register
-from shoal.catalog.state import rows_of
 from shoal.editlog.errors import DamageError, InputError, ShoalError, UnavailableError
 from shoal.recovery.home import Home
 from shoal.scheduling.compute_groups import DEFAULT_GROUP, all_groups
@@ -61,8 +60,7 @@ class Roster:
     def place(self, group: str, owner: Owner, backends: Collection[Backend]) -> list[Backend]:
         """By bucket. The catalog keeps the default group's placement, and this process the others'."""
         by_id = dict(sorted(zip(self.ids(backends).values(), backends, strict=True)))
-        state = self._home.snapshot().state if self._home else None
-        stored = rows_of(state.placements, owner.id)["backend"].astype(np.int64) if state else np.zeros(0, np.int64)
+        stored = self._home.snapshot().placement_of(owner.id) if self._home else np.zeros(0, np.int64)
         current = self._placements.get((group, owner.id), stored)
         current = current if len(current) == owner.buckets else np.zeros(owner.buckets, np.int64)
         placed = rebalance(current, np.array(list(by_id)), owner.id)
@@ -80,7 +78,7 @@ class _Sent(NamedTuple):
     buckets: list[int]
 
 
-class Dispatcher:
+class DaskDispatcher:
     """For one job."""
 
     def __init__(self, roster: Roster, group: str, data: Path) -> None:

@@ -3,7 +3,7 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from shoal.catalog.state import NO_BACKEND
+from shoal.catalog.values import NO_BACKEND
 
 
 def rebalance(current: NDArray[np.int64], backends: NDArray[np.int64], owner_id: int) -> NDArray[np.int64]:

@@ -10,14 +10,12 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
-import numpy as np
 import pyarrow as pa
 
 from shoal.api.database import Database
 from shoal.catalog.expiry import Retention
 from shoal.catalog.service import Clock
 from shoal.catalog.snapshot import Snapshot
-from shoal.catalog.state import rows_of
 from shoal.catalog.values import Transaction
 from shoal.editlog.errors import AlreadyExistsError
 from shoal.recovery.home import Home
@@ -102,11 +100,11 @@ class Workload:
 def other_tables(snapshot: Snapshot) -> str:
     """A digest of the rowsets of every table that is not the drill's."""
     digest = hashlib.sha256()
-    tables = snapshot.state.tables.scan()
-    theirs = tables[(tables["database_id"] != (snapshot.find_database_id(DATABASE) or 0)) & (tables["live"] == 1)]
-    digest.update(theirs.tobytes())
-    rowsets = snapshot.state.rowsets.scan()
-    digest.update(rowsets[np.isin(rowsets["table_id"], theirs["id"])].tobytes())
+    own_id = snapshot.find_database_id(DATABASE)
+    for table in map(snapshot.table_by_id, snapshot.table_ids().tolist()):
+        if table.database_id != own_id:
+            digest.update(repr(table).encode())
+            digest.update(snapshot.stored_rowsets(table.id).tobytes())
     return digest.hexdigest()
 
 
@@ -130,7 +128,7 @@ def audit(db: Database, done: int, at_most: int) -> tuple[int, list[str]]:
     snapshot, faults = db.catalog.snapshot(), []
     events, ledger = snapshot.find_table(EVENTS), snapshot.find_table(LEDGER)
     found = Counter(tuple(row.values()) for row in db.read(EVENTS).to_pylist()) if events else Counter()
-    entries = rows_of(snapshot.state.rowsets, ledger.id)["rows"].tolist() if ledger else []
+    entries = snapshot.stored_rowsets(ledger.id)["rows"].tolist() if ledger else []
     steps = sorted([*{step for _, step, _ in found}, *entries])
     expected = Counter(tuple(row.values()) for step in {row[1] for row in found} for row in rows_for(step).to_pylist())
     if found != expected or len(set(steps)) < len(steps):

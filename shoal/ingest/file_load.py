@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from shoal.catalog import edits
-from shoal.catalog.apply.loads import check_label, check_task_key
+from shoal.catalog.checks import check_label, check_task_key
 from shoal.catalog.draft import Draft
 from shoal.catalog.schema import check_name, split_table_name
 from shoal.catalog.snapshot_subset import Excerpt

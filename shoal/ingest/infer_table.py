@@ -29,8 +29,7 @@ def default_bucket_count(inputs: Sequence[Input]) -> int:
 
 def _group_key(snapshot: Snapshot, group: Group) -> list[str]:
     """The key's names in the group's first table."""
-    tables = snapshot.state.tables.scan()
-    first = snapshot.table_by_id(tables["id"][tables["group_id"] == group.id][0])
+    first = snapshot.members(group.id, with_dropped=True)[0]
     return [column.name for column in first.schema.key_columns]
 
 

@@ -5,16 +5,13 @@ import uuid
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple, TypeVar
+from typing import NamedTuple, Protocol, TypeVar
 
 from shoal.editlog.errors import CancelledError
 from shoal.recovery.progress import Progress
 from shoal.scheduling.cpu_gate import Gate
 from shoal.scheduling.priority_queues import DEFAULT_PRIORITY
 from shoal.scheduling.threads import run_fragments
-
-if TYPE_CHECKING:
-    from shoal.backends.dispatch import Dispatcher
 
 Fragment = TypeVar("Fragment")
 Result = TypeVar("Result")
@@ -35,6 +32,26 @@ class Owner(NamedTuple):
 
     id: int
     buckets: int
+
+
+class Dispatcher(Protocol):
+    """Sends a job's fragments to backends."""
+
+    data: Path  # which every backend can read and write
+
+    def by_bucket(
+        self,
+        job: "Job",
+        run: Callable[[Fragment, "Job"], Result],
+        fragments: Mapping[int, Fragment],
+        owner: Owner,
+        progress: Callable[[int], None],
+        combine: Callable[[list[Result]], Result] | None,
+    ) -> list[Result]: ...
+
+    def anywhere(
+        self, job: "Job", run: Callable[[Fragment, "Job"], Result], make: Callable[[], Fragment]
+    ) -> Result: ...
 
 
 class Job:

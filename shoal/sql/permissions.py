@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import assert_never
 
 from shoal.auth.users import ADMIN, EVERY_DATABASE, LOAD, OWNER, READ
-from shoal.catalog.state import GLOBAL_PREFIX
+from shoal.catalog.values import GLOBAL_PREFIX
 from shoal.editlog.errors import AccessError
 from shoal.sql.context import Context
 from shoal.sql.ddl import properties

@@ -9,9 +9,8 @@ import pyarrow as pa
 
 from shoal.catalog import edits
 from shoal.catalog.draft import Draft
-from shoal.catalog.relation import Rows
 from shoal.catalog.schema import Column
-from shoal.catalog.values import Receipt, Table
+from shoal.catalog.values import Receipt, Rows, Table
 from shoal.expressions.column_values import convert
 from shoal.sql.context import Context
 from shoal.storage.partitions.router import Router

@@ -12,12 +12,11 @@ import numpy as np
 import pyarrow as pa
 
 from shoal.catalog import edits
-from shoal.catalog.relation import Rows
+from shoal.catalog.rowsets import rowset_refs
 from shoal.catalog.schema import Column
-from shoal.catalog.service import rowset_refs
 from shoal.catalog.snapshot import Snapshot
 from shoal.catalog.snapshot_subset import Excerpt
-from shoal.catalog.values import Table
+from shoal.catalog.values import Rows, Table
 from shoal.editlog import failpoints
 from shoal.editlog.errors import ConflictError, NotFoundError, UnavailableError
 from shoal.recovery.home import Home

@@ -17,7 +17,7 @@ import pyarrow.compute as pc
 from shoal.catalog.column_type import ColumnType
 from shoal.catalog.relation import Rows
 from shoal.catalog.snapshot import Snapshot
-from shoal.catalog.values import Table
+from shoal.catalog.values import Rows, Table
 from shoal.editlog import disk
 from shoal.experiments.inputs.sides import Roles, Side
 from shoal.ingest.file_load import Loader

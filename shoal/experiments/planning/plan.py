@@ -7,10 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from shoal.catalog.relation import Rows
 from shoal.catalog.schema import Column
-from shoal.catalog.state import MIN_BOUND
-from shoal.catalog.values import Table
+from shoal.catalog.values import MIN_BOUND, Rows, Table
 from shoal.editlog.errors import InputError
 from shoal.experiments.assignment.experiment_file import Experiment
 from shoal.experiments.inputs.colocate_inputs import Colocated
@@ -21,7 +19,6 @@ from shoal.experiments.spec.options import EARLIEST, EVERY_METRIC, LATEST, ABOpt
 from shoal.experiments.stats import moments
 from shoal.expressions.checked import column_names, to_duckdb
 from shoal.storage.cache.disk_cache import Cache
-from shoal.storage.dictionary.slots import bucket_lengths
 from shoal.storage.key_models import DUPLICATE
 from shoal.storage.scan.tablets import Chunk, cache_folders, plan_chunks
 
@@ -171,7 +168,7 @@ def make_fragments(tables: Colocated, plan: Plan, cache: Cache | None) -> tuple[
     pruned_count = int(snapshot.rowsets(tables.events)["rows"].sum()) - int(event_rowsets["rows"].sum())
     events = plan_chunks(tables.paths, snapshot, tables.events, event_rowsets)
     assignments, users = (tables.chunks(table) if table else {} for table in (tables.assignments, tables.users))
-    slot_counts = bucket_lengths(snapshot, snapshot.group_by_id(tables.assignments.group_id)).tolist()
+    slot_counts = snapshot.slot_counts(snapshot.group_by_id(tables.assignments.group_id)).tolist()
     if cache is not None:
         folders = cache_folders(chunks for side in (assignments, events, users) for chunks in side.values())
         table_ids = [table.id for table in (tables.assignments, tables.events, tables.users) if table]

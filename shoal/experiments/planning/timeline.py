@@ -8,9 +8,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from shoal.catalog.relation import Rows
 from shoal.catalog.schema import Column
-from shoal.catalog.values import Table
+from shoal.catalog.values import Rows, Table
 from shoal.editlog.errors import InputError
 from shoal.experiments.assignment.experiment_file import Experiment
 from shoal.experiments.inputs.colocate_inputs import Colocated

@@ -9,8 +9,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from shoal.catalog.draft import Draft
+from shoal.catalog.rowsets import rowset_refs
 from shoal.catalog.schema import Column, split_table_name
-from shoal.catalog.service import rowset_refs
 from shoal.catalog.snapshot import Snapshot
 from shoal.catalog.values import Table
 from shoal.editlog.errors import ConflictError, InputError

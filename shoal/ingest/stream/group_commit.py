@@ -9,8 +9,7 @@ import pyarrow as pa
 
 from shoal.catalog import edits
 from shoal.catalog.draft import Draft
-from shoal.catalog.relation import Rows
-from shoal.catalog.values import Receipt, Table, Transaction
+from shoal.catalog.values import Receipt, Rows, Table, Transaction
 from shoal.editlog.errors import OutcomeUnknownError, ShoalError
 from shoal.editlog.group_commit import GroupCommit
 from shoal.engine import Engine

@@ -21,7 +21,7 @@ from shoal.api.wire import ABRequest, ListedFile, LoadRequest, Request, Scheduli
 from shoal.auth import users
 from shoal.auth.users import User
 from shoal.catalog.schema import check_name, split_table_name
-from shoal.catalog.state import GLOBAL_PREFIX
+from shoal.catalog.values import GLOBAL_PREFIX
 from shoal.editlog import disk
 from shoal.editlog.errors import InputError, ShoalError
 from shoal.engine import Engine

@@ -6,12 +6,11 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
-from itertools import chain
+from itertools import chain, islice
 from typing import IO, Any
 
 import pyarrow as pa
 
-from shoal.catalog.apply.loads import prepared_load
 from shoal.catalog.values import Receipt, Status, Table, Transaction
 from shoal.editlog.errors import (
     AlreadyExistsError,
@@ -201,7 +200,7 @@ class StreamLoads:
 def _commit(engine: Engine, transaction: Transaction) -> dict[str, str]:
     snapshot = engine.home.snapshot()
     is_prepared = transaction.status == Status.PREPARED == snapshot.transaction(transaction.id).status
-    load = prepared_load(snapshot.state, transaction.id)[1] if is_prepared else None
+    load = snapshot.prepared_load(transaction.id) if is_prepared else None
     receipt = engine.home.commit(transaction)
     if receipt.duplicate and not transaction.task_key:
         raise InputError
@@ -242,16 +241,13 @@ def _in_doris_words(engine: Engine, transaction: Transaction, *, is_commit: bool
 
 def _is_within(engine: Engine, transaction: Transaction, database: str) -> bool:
     snapshot = engine.home.snapshot()
-    return (
-        row := snapshot.state.table_row(transaction.table_id)
-    ) is not None and row.database_id == snapshot.find_database_id(database)
+    table = snapshot.find_table_by_id(transaction.table_id)
+    return table is not None and table.database_id == snapshot.find_database_id(database)
 
 
 def _ended_under(engine: Engine, database: str, label: str) -> Transaction | None:
     """The latest load of two phases that gave the label up."""
-    snapshot = engine.home.snapshot()
-    rows = snapshot.state.transactions.scan()
-    ended = map(snapshot.transaction, rows["id"][rows["status"] >= Status.ABORTED][::-1][:10_000].tolist())
+    ended = islice(engine.home.snapshot().transactions(Status.ABORTED, Status.EXPIRED), 10_000)
     return next((each for each in ended if each.label == label and _is_within(engine, each, database)), None)
 
 

@@ -6,7 +6,7 @@ import uuid
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from shoal.catalog.apply.loads import check_task_key
+from shoal.catalog.checks import check_task_key
 from shoal.catalog.service import PREPARE_TIMEOUT_SECONDS
 from shoal.editlog.errors import InputError
 from shoal.types import time_zones

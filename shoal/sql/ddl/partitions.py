@@ -9,8 +9,7 @@ import numpy as np
 from shoal.catalog import edits
 from shoal.catalog.draft import Draft
 from shoal.catalog.schema import Schema, check_name
-from shoal.catalog.state import MAX_BOUND, MIN_BOUND
-from shoal.catalog.values import Table
+from shoal.catalog.values import MAX_BOUND, MIN_BOUND, Table
 from shoal.editlog.errors import AlreadyExistsError, InputError, NotFoundError
 from shoal.expressions import column_values
 from shoal.sql.parser.ast import MAXVALUE, Constants, PartitionSeries, PartitionSpec

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from shoal.catalog import edits
-from shoal.catalog.apply.objects import check_fits_group
+from shoal.catalog.checks import check_fits_group
 from shoal.catalog.draft import Draft
 from shoal.catalog.schema import split_table_name
 from shoal.catalog.values import Group, Table

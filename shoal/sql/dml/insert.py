@@ -8,12 +8,11 @@ import numpy as np
 import pyarrow as pa
 from sqlglot import exp
 
-from shoal.catalog.apply.loads import check_label
+from shoal.catalog.checks import check_label
 from shoal.catalog.draft import Draft
-from shoal.catalog.relation import Rows
 from shoal.catalog.schema import Column
 from shoal.catalog.snapshot import Snapshot
-from shoal.catalog.values import Receipt, Table
+from shoal.catalog.values import Receipt, Rows, Table
 from shoal.editlog.errors import InputError
 from shoal.ingest.constraints import default_text
 from shoal.sql.context import Context

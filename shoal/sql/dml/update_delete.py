@@ -5,9 +5,8 @@ import pyarrow as pa
 from sqlglot import exp
 
 from shoal.catalog.draft import Draft
-from shoal.catalog.relation import Rows
 from shoal.catalog.schema import Column
-from shoal.catalog.values import Receipt, Table
+from shoal.catalog.values import Receipt, Rows, Table
 from shoal.editlog.errors import InputError
 from shoal.expressions.dialect import quoted_column
 from shoal.sql.context import Context

@@ -10,9 +10,8 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from shoal.catalog.relation import Rows
 from shoal.catalog.schema import Column
-from shoal.catalog.state import MAX_BOUND, MIN_BOUND
+from shoal.catalog.values import MAX_BOUND, MIN_BOUND, Rows
 from shoal.sql.planner.domains import Domain
 from shoal.sql.planner.plan import Scan
 from shoal.storage.format import bloom

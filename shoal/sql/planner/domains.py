@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from shoal.catalog.column_type import ColumnType
 from shoal.catalog.schema import Column
-from shoal.catalog.state import MAX_BOUND, MIN_BOUND
+from shoal.catalog.values import MAX_BOUND, MIN_BOUND
 from shoal.types import arrow, dtypes
 
 Interval = tuple[Any, Any]  # of stored values; both ends are included, and None is no end

@@ -8,10 +8,9 @@ from typing import NamedTuple
 import pyarrow as pa
 from sqlglot import exp
 
-from shoal.catalog.relation import Rows
 from shoal.catalog.schema import Column
 from shoal.catalog.snapshot import Snapshot
-from shoal.catalog.values import Table
+from shoal.catalog.values import Rows, Table
 from shoal.recovery.paths import HomePaths
 from shoal.sql.planner.domains import Domain
 from shoal.storage.scan.tablets import Chunk, Matching, plan_chunks

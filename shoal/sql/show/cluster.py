@@ -5,11 +5,9 @@ from collections.abc import Iterable, Iterator
 from importlib.metadata import version
 from typing import Any
 
-import numpy as np
 import pyarrow as pa
 
 from shoal.auth import users as access
-from shoal.catalog.apply.loads import prepared_load
 from shoal.catalog.registers import Register, read_register
 from shoal.catalog.snapshot import Snapshot
 from shoal.catalog.values import Table
@@ -35,17 +33,6 @@ PROCESSLIST = "Id# User Host db Command Time# State Info QueryId"
 Row = dict[str, Any]
 
 
-def _tablet_counts(snapshot: Snapshot) -> dict[int, int]:
-    state, (table_ids, tablets) = snapshot.state, snapshot.tablets_by_table()
-    tables, placed = state.tables.scan(), state.placements.scan()
-    tables = tables[np.isin(tables["id"], table_ids)]
-    owners, places = np.unique(np.where(tables["group_id"] > 0, tables["group_id"], tables["id"]), return_inverse=True)
-    placed = placed[np.isin(placed["owner_id"], owners)]
-    per_bucket = np.bincount(places, tablets / tables["buckets"], len(owners))[owners.searchsorted(placed["owner_id"])]
-    backends, places = np.unique(placed["backend"], return_inverse=True)
-    return dict(zip(backends.tolist(), np.bincount(places, per_bucket).round().astype(np.int64).tolist(), strict=True))
-
-
 def _backend_rows(engine: Engine) -> Iterator[Row]:
     shared = {"SystemDecommissioned": "false", "NodeRole": "computation", "ErrMsg": "", "Alive": "true"}
     if (roster := engine.roster) is None:
@@ -55,7 +42,7 @@ def _backend_rows(engine: Engine) -> Iterator[Row]:
         return
     backends = roster.cluster.backends(is_fresh=True)
     ids, groups, snapshot = roster.ids(backends), roster.group_names(backends), engine.home.snapshot()
-    complaints, counts = roster.cluster.complaints(backends, engine.home.paths.data), _tablet_counts(snapshot)
+    complaints, counts = roster.cluster.complaints(backends, engine.home.paths.data), snapshot.tablets_by_backend()
     for each in backends:
         breaker, (host, _, port) = roster.cluster.breakers[each.name], each.address.partition("://")[2].rpartition(":")
         yield shared | {
@@ -103,7 +90,7 @@ def views(snapshot: Snapshot, tables: Iterable[Table]) -> pa.Table:
     """A view is finished once it has every load, and no load that was prepared without it is still to come."""
     rows = []
     for table in tables:
-        loads = [prepared_load(snapshot.state, each.id)[1] for each in snapshot.prepared() if each.table_id == table.id]
+        loads = [snapshot.prepared_load(each.id) for each in snapshot.prepared() if each.table_id == table.id]
         for view in table.schema.views:
             is_waiting = any(load.rowsets and view.id not in dict(load.view_rowsets) for load in loads)
             is_behind = is_waiting or len(uncovered(snapshot, table, view.id, snapshot.partitions(table))) > 0

@@ -6,8 +6,7 @@ from shoal.catalog.column_type import ColumnType
 from shoal.catalog.relation import Rows
 from shoal.catalog.schema import Column, Schema
 from shoal.catalog.snapshot import Snapshot
-from shoal.catalog.state import MAX_BOUND
-from shoal.catalog.values import Partition, Table
+from shoal.catalog.values import MAX_BOUND, Partition, Rows, Table
 from shoal.ingest.constraints import NOW, TODAY
 from shoal.sql.ddl.properties import WIDTH_PROPERTY
 from shoal.sql.parser.quoting import identifier, literal

@@ -1,6 +1,7 @@
 """SHOW and DESC."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from datetime import UTC, datetime
 from typing import Any
 
@@ -12,7 +13,6 @@ from sqlglot import exp
 from shoal.capacity.units import format_bytes
 from shoal.catalog.schema import DEFAULT_DATABASE, split_table_name
 from shoal.catalog.snapshot import Snapshot
-from shoal.catalog.state import NOT_COMMITTED, name_key
 from shoal.catalog.values import Status, Table
 from shoal.editlog.errors import InputError, NotFoundError
 from shoal.sql.context import Context
@@ -101,41 +101,32 @@ def _transactions(snapshot: Snapshot, database: str, narrowing: Query | None) ->
         or not isinstance(test.expression, exp.Literal)
     ):
         raise InputError("SHOW TRANSACTION takes WHERE id = N, or WHERE label = 'L'.")
-    label, wanted = (test.expression.name, None) if test.this.name.lower() == "label" else (None, test.expression.name)
-    phased = [
-        snapshot.transaction(each)
-        for each in snapshot.state.transactions.scan()["id"].tolist()
-        if wanted in (None, str(each))
-    ]
-    own_tables: list[int] = snapshot.table_ids(database).tolist() if snapshot.find_database_id(database) else []
-    phased = [each for each in phased if each.table_id in own_tables]
-    if label is None:
-        labels = snapshot.state.labels.scan()
-        is_wanted = labels["transaction_id"] == (
-            int(wanted) if wanted and wanted.isdecimal() and len(wanted) < 19 else 0
-        )
-        found = labels[is_wanted & np.isin(labels["table_id"], own_tables)][
-            ["transaction_id", "committed_ms"]
-        ].tolist()[:1]
+    wanted = test.expression.name
+    if test.this.name.lower() == "label":
+        holder = snapshot.find_label(wanted, database)
+        phased = [each for each in snapshot.transactions(*Status) if each.label == wanted]
     else:
-        row = snapshot.state.labels.get(name_key("label", snapshot.find_database_id(database) or 0, label))
-        found, phased = [(row[1], row[-1])] if row else [], [each for each in phased if each.label == label]
-    states = {each: (label, Status.COMMITTED, at) for each, at in found if at != NOT_COMMITTED}
-    states |= {each.id: (each.label, each.status, each.until_ms) for each in phased}
-    if not states:
-        raise NotFoundError(f"There is no transaction {label or wanted}. Labels are kept for a limited time.")
-    for transaction_id, (own, status, at) in states.items():
-        times = {Status.COMMITTED: ("CommitTime", "PublishTime", "FinishTime"), Status.PREPARED: ()}.get(
-            status, ("FinishTime",)
-        )
-        reason = {Status.ABORTED: "User Abort", Status.EXPIRED: "timeout by txn manager"}.get(status, "")
-        row_values = {
-            "TransactionId": transaction_id,
-            "Label": own,
-            "TransactionStatus": _STATUSES[status],
-            "Reason": reason,
+        wanted_id = int(wanted) if wanted.isdecimal() and len(wanted) < 19 else 0
+        holder, phased = snapshot.find_committed(wanted_id), []
+        with suppress(NotFoundError):
+            phased = [snapshot.transaction(wanted_id)]
+    own_tables = set(snapshot.table_ids(database).tolist()) if snapshot.find_database_id(database) else set()
+    # A load of two phases comes second, since its own record says more than its label's.
+    found = {each.id: each for each in (holder, *phased[::-1]) if each and each.table_id in own_tables}
+    if not found:
+        raise NotFoundError(f"There is no transaction {wanted}. Labels are kept for a limited time.")
+    for each in found.values():
+        row: Row = {
+            "TransactionId": each.id,
+            "Label": each.label or None,
+            "TransactionStatus": _STATUSES[each.status],
+            "Reason": {Status.ABORTED: "User Abort", Status.EXPIRED: "timeout by txn manager"}.get(each.status, ""),
         }
-        yield row_values | dict.fromkeys(times, _time(at))
+        if each.status == Status.COMMITTED:
+            row["CommitTime"] = row["PublishTime"] = _time(each.until_ms)
+        if each.status != Status.PREPARED:
+            row["FinishTime"] = _time(each.until_ms)
+        yield row
 
 
 def _recycle_bin(snapshot: Snapshot) -> Iterator[Row]:
@@ -156,7 +147,6 @@ def _recycle_bin(snapshot: Snapshot) -> Iterator[Row]:
 
 def _statistic(snapshot: Snapshot) -> Iterator[Row]:
     table_ids, tablets = snapshot.tablets_by_table()
-    owners = snapshot.state.partitions.scan()["table_id"].astype(np.int64)
     totals = np.zeros(3, np.int64)
 
     def row(database_id: object, name: object, counts: Any) -> Row:
@@ -169,20 +159,19 @@ def _statistic(snapshot: Snapshot) -> Iterator[Row]:
 
     for name in (databases := snapshot.databases()):
         own = snapshot.table_ids(name)
-        counts = np.array([len(own), np.isin(owners, own).sum(), tablets[np.isin(table_ids, own)].sum()])
+        counts = np.array([len(own), snapshot.partition_count(own), tablets[np.isin(table_ids, own)].sum()])
         totals += counts
         yield row(snapshot.database_id(name), name, counts)
     yield row("Total", len(databases), totals)
 
 
 def _groups(snapshot: Snapshot) -> Iterator[Row]:
-    tables = snapshot.state.tables.scan()
-    for group_id, database_id in snapshot.state.groups.scan()[["id", "database_id"]].tolist():
-        group, members = snapshot.group_by_id(group_id), tables["id"][tables["group_id"] == group_id].tolist()
+    for group in snapshot.groups():
+        database_id, members = group.database_id, [each.id for each in snapshot.members(group.id, with_dropped=True)]
         if not members:  # a column's dictionary
             continue
         yield {
-            "GroupId": f"{database_id}.{group_id}",
+            "GroupId": f"{database_id}.{group.id}",
             "GroupName": f"{database_id}_{group.name}" if database_id else group.name,
             "TableIds": ", ".join(map(str, members)),
             "BucketsNum": group.buckets,

@@ -7,11 +7,9 @@ import numpy as np
 import pyarrow as pa
 
 from shoal.capacity.units import format_bytes
-from shoal.catalog.relation import Rows
 from shoal.catalog.schema import Column
 from shoal.catalog.snapshot import Snapshot
-from shoal.catalog.state import MAX_BOUND
-from shoal.catalog.values import Partition, Table
+from shoal.catalog.values import MAX_BOUND, Partition, Rows, Table
 from shoal.sql.show.create_table import ordered
 from shoal.storage.partitions.details import NULL_RANGE, Detail, Values, bounds_of, value_text
 from shoal.types import arrow, dtypes

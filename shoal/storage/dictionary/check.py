@@ -6,7 +6,6 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from shoal.catalog.snapshot import Snapshot
-from shoal.catalog.state import rows_of
 from shoal.catalog.values import Table
 from shoal.recovery.paths import HomePaths
 from shoal.recovery.progress import Progress
@@ -18,7 +17,7 @@ from shoal.storage.scan.rowsets import empty_rows, plan_scan, scan
 def _count_wrong_slots(paths: HomePaths, snapshot: Snapshot, table: Table, progress: Progress) -> int:
     columns = segment_columns(snapshot.group_by_id(table.group_id))
     segments = plan_scan(paths, snapshot, snapshot.dictionary_segments(table.group_id))
-    rowsets = rows_of(snapshot.state.rowsets, table.id)
+    rowsets = snapshot.stored_rowsets(table.id)
     wrong_count = 0
     # A rowset that was committed through the catalog alone has no file.
     for bucket, pieces in plan_scan(paths, snapshot, rowsets[rowsets["file_bytes"] > 0]).items():

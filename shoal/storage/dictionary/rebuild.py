@@ -6,11 +6,11 @@ import numpy as np
 import pyarrow as pa
 
 from shoal.catalog import edits
-from shoal.catalog.service import rowset_refs
+from shoal.catalog.rowsets import rowset_refs
 from shoal.catalog.snapshot import Snapshot
 from shoal.catalog.state import rows_of
 from shoal.recovery.home import Home
-from shoal.storage.dictionary.slots import bucket_lengths, segment_columns, segment_groups
+from shoal.storage.dictionary.slots import segment_columns, segment_groups
 from shoal.storage.format.layout import NO_SLOT, SLOT
 from shoal.storage.scan.rowsets import empty_rows, plan_scan, scan
 from shoal.storage.write.rowset_writer import stage_file, sync_folder
@@ -42,7 +42,7 @@ def rebuild_dictionary(home: Home, group_id: int) -> None:
     ]
 
     def groups() -> Iterator[tuple[int, pa.Table]]:
-        for bucket, length in enumerate(bucket_lengths(snapshot, group).tolist()):
+        for bucket, length in enumerate(snapshot.slot_counts(group).tolist()):
             is_unused = np.ones(length + 1, np.bool_)
             is_unused[NO_SLOT] = False
             found = [empty_rows(columns)]

@@ -19,7 +19,6 @@ from numpy.typing import NDArray
 
 from shoal.catalog.schema import Column
 from shoal.catalog.snapshot import Snapshot
-from shoal.catalog.state import rows_of
 from shoal.catalog.values import Group
 from shoal.editlog.errors import InputError
 from shoal.recovery.home import Home
@@ -84,12 +83,6 @@ def _candidates(
         start, at = stop, at + 1
 
 
-def bucket_lengths(snapshot: Snapshot, group: Group) -> NDArray[np.int64]:
-    """How many slots each bucket has given out."""
-    entries = rows_of(snapshot.state.entries, group.id)
-    return np.bincount(entries["bucket"], entries["rows"], group.buckets).astype(np.int64)
-
-
 class RecentKeys:
     """The entries of the small segments that this process has appended, from one version of a dictionary on.
 
@@ -110,7 +103,7 @@ class Dictionary:
         """Give `recent` only for a small load: it is searched, and added to, one key at a time."""
         self._snapshot, self._recent = snapshot, recent  # the snapshot keeps the segments' files
         self._key = segment_columns(group)[0]
-        self._lengths = bucket_lengths(snapshot, group)
+        self._lengths = snapshot.slot_counts(group)
         self.length = int(self._lengths.sum())
         segments = snapshot.dictionary_segments(group.id)
         if recent is not None:

@@ -14,11 +14,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from shoal.catalog.relation import Rows
 from shoal.catalog.schema import Column
 from shoal.catalog.snapshot import Snapshot
-from shoal.catalog.state import MAX_BOUND, MIN_BOUND
-from shoal.catalog.values import Partition, Table
+from shoal.catalog.values import MAX_BOUND, MIN_BOUND, Partition, Rows, Table
 from shoal.editlog import record
 from shoal.editlog.errors import NotFoundError
 from shoal.types import dtypes
@@ -151,7 +149,7 @@ _listings: dict[tuple[int, bytes], Listing] = {}
 
 def listing_of(snapshot: Snapshot, partitions: Rows) -> Listing:
     """A partition's values never change, and its range is their hash."""
-    key = snapshot.state.incarnation, np.ascontiguousarray(partitions["lower"]).tobytes()
+    key = snapshot.incarnation, np.ascontiguousarray(partitions["lower"]).tobytes()
     listing = _listings.get(key) or Listing(snapshot, partitions)
     if len(_listings) >= _MAX_LISTING_COUNT:
         _listings.clear()

@@ -1,7 +1,6 @@
 """Doris's `dynamic_partition` properties: partitions that are made ahead of time, and dropped when they are old."""
 
 import re
-from collections.abc import Iterator
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -11,9 +10,7 @@ from shoal.catalog.column_type import ColumnType
 from shoal.catalog.draft import Draft
 from shoal.catalog.schema import Schema
 from shoal.catalog.service import Catalog
-from shoal.catalog.snapshot import Snapshot
-from shoal.catalog.state import MIN_BOUND
-from shoal.catalog.values import Table
+from shoal.catalog.values import MIN_BOUND, Table
 from shoal.editlog.errors import AlreadyExistsError, ConflictError, InputError, NotFoundError
 from shoal.storage.partitions.details import Detail, Range, described
 from shoal.types import arrow, calendar, dtypes
@@ -126,16 +123,11 @@ def bring_up_to_date(draft: Draft, table: Table) -> None:
 
 
 def refresh(catalog: Catalog, table: Table) -> None:
-    if any(key.startswith(PREFIX) for key, _ in table.schema.properties):
+    if has_rule(table.schema):
         with suppress(AlreadyExistsError, ConflictError, NotFoundError):  # a rival has done it
             bring_up_to_date(draft := Draft(catalog), table)
             draft.commit()
 
 
-def dynamic_tables(snapshot: Snapshot) -> Iterator[Table]:
-    state = snapshot.state
-    schemas = [each for each in state.schemas.scan()["id"].tolist() if PREFIX.encode() in state.blob(each)]
-    if schemas:
-        tables = state.tables.scan()
-        chosen = np.isin(tables["schema_id"], np.array(schemas, np.uint64)) & (tables["live"] == 1)
-        yield from map(snapshot.table_by_id, tables["id"][chosen].tolist())
+def has_rule(schema: Schema) -> bool:
+    return any(key.startswith(PREFIX) for key, _ in schema.properties)

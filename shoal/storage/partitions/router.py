@@ -12,8 +12,7 @@ from shoal.catalog.column_type import ColumnType
 from shoal.catalog.relation import Rows
 from shoal.catalog.service import Catalog
 from shoal.catalog.snapshot import Snapshot
-from shoal.catalog.state import MAX_BOUND, MIN_BOUND
-from shoal.catalog.values import Partition, Table
+from shoal.catalog.values import MAX_BOUND, MIN_BOUND, Partition, Rows, Table
 from shoal.editlog.errors import ConflictError, InputError
 from shoal.storage.key_models import number_rows
 from shoal.storage.partitions.details import (

@@ -7,9 +7,9 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from shoal.catalog.relation import Rows
 from shoal.catalog.schema import Column
 from shoal.catalog.snapshot import Snapshot
+from shoal.catalog.values import Rows
 from shoal.editlog.errors import InputError
 from shoal.recovery.paths import FileId, HomePaths
 from shoal.storage.format.reader import DataFile, read_row_groups

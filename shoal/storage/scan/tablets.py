@@ -11,10 +11,9 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from shoal.catalog.relation import Rows
 from shoal.catalog.schema import Column, Schema
 from shoal.catalog.snapshot import Snapshot
-from shoal.catalog.values import Table
+from shoal.catalog.values import Rows, Table
 from shoal.native.counting_sort import slot_order
 from shoal.recovery.paths import HomePaths
 from shoal.storage.cache.columns import Vector, cache_folder, read_vectors

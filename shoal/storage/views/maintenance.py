@@ -9,12 +9,11 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from shoal.catalog import edits
-from shoal.catalog.relation import Rows
+from shoal.catalog.rowsets import rowset_refs
 from shoal.catalog.schema import View, decode_schema
-from shoal.catalog.service import rowset_refs
 from shoal.catalog.snapshot import Snapshot
 from shoal.catalog.state import ENTRIES
-from shoal.catalog.values import Table
+from shoal.catalog.values import Rows, Table
 from shoal.catalog.view_coverage import uncovered
 from shoal.editlog import failpoints
 from shoal.editlog.errors import CancelledError, ConflictError, NotFoundError
