@@ -128,6 +128,31 @@ class ClearPartition(NamedTuple):
     upper: int
 
 
+class RecyclePartition(NamedTuple):
+    """Empties a partition. Its rows become a dropped partition of the same range, which can be recovered."""
+
+    table_id: int
+    id: int
+    upper: int
+    dropped_id: int  # followed by ids for its tablets
+
+
+class DropTemporary(NamedTuple):
+    """Makes a temporary partition a dropped one, in place of another whose rows were written into it."""
+
+    table_id: int
+    id: int
+    dropped_ms: int
+
+
+class ReplaceSchema(NamedTuple):
+    """Changes what a schema says of a table, but not its rows or its layout. It also reaches a dropped table."""
+
+    id: int
+    old_schema_id: int
+    schema: bytes
+
+
 class ExpectPartitions(NamedTuple):
     """Changes nothing, and refuses its commit if loads or other edits have come in between."""
 
@@ -221,6 +246,15 @@ class Compact(NamedTuple):
     merged_rows: int = 0  # that were folded into others with the same key, or were deletions
 
 
+class ReplaceRowset(NamedTuple):
+    """A repair: another file for the same versions. It also reaches dropped tables and partitions."""
+
+    table_id: int
+    old: RowsetRef
+    output: Rowset
+    keeps_views: bool  # they would have the same rows
+
+
 class BuildView(NamedTuple):
     """Gives a view one rowset for these versions of a partition, in place of any that it has."""
 
@@ -282,12 +316,23 @@ ObjectEdit = (
     | RenameGroup
     | DescribePartition
     | ClearPartition
+    | RecyclePartition
+    | DropTemporary
+    | ReplaceSchema
     | ExpectPartitions
     | SetCounter
     | ReplaceRegister
 )
 LoadEdit = (
-    CommitLoad | PrepareLoad | CommitPrepared | AbortPrepared | AppendDictionary | Compact | DiscardRowsets | BuildView
+    CommitLoad
+    | PrepareLoad
+    | CommitPrepared
+    | AbortPrepared
+    | AppendDictionary
+    | Compact
+    | DiscardRowsets
+    | BuildView
+    | ReplaceRowset
 )
 UpkeepEdit = StartIncarnation | ReserveIds | ForgetLabels | ForgetTransactions | ForgetGarbage
 Edit = ObjectEdit | LoadEdit | UpkeepEdit
@@ -327,6 +372,10 @@ TAGS: dict[type[Edit], int] = {
     SetCounter: 31,
     ReplaceRegister: 32,
     BuildView: 33,
+    RecyclePartition: 34,
+    DropTemporary: 35,
+    ReplaceSchema: 36,
+    ReplaceRowset: 37,
 }
 
 
@@ -355,6 +404,9 @@ _DECODERS: dict[int, Callable[[Any], Edit]] = {tag: kind._make for kind, tag in 
     ),
     TAGS[BuildView]: lambda fields: BuildView(
         fields[0], fields[1], Rowset._make(fields[2]), fields[3], fields[4], tuple(map(RowsetRef._make, fields[5]))
+    ),
+    TAGS[ReplaceRowset]: lambda fields: ReplaceRowset(
+        fields[0], RowsetRef._make(fields[1]), Rowset._make(fields[2]), fields[3]
     ),
     TAGS[AddPartitions]: lambda fields: AddPartitions(*fields),
 }

@@ -37,6 +37,7 @@ class View(NamedTuple):
     text: str  # the query, as it was written
     recipe: bytes  # how an engine makes its rows
     dictionary_ids: tuple[int, ...] = ()  # groups without tables, which last as long as a view needs them
+    failure: str = ""  # why it is no longer kept up with its table
 
 
 class Schema(NamedTuple):
@@ -54,6 +55,7 @@ class Schema(NamedTuple):
     comment: str = ""
     last_column_id: int = 0  # once a column has been added or dropped
     epoch: int = 0  # how often the table has been emptied
+    first_key: tuple[int, ...] = ()  # `sort_by` before any column was added to it
 
     @property
     def visible_columns(self) -> tuple[Column, ...]:
@@ -133,7 +135,7 @@ def _encode_column(column: Column) -> tuple[Any, ...]:
 def decode_schema(encoded: bytes) -> Schema:
     columns, *rest = record.decode(encoded)
     schema = Schema(tuple(map(_decode_column, columns)), *rest)
-    return schema._replace(views=tuple(map(View._make, schema.views))) if schema.views else schema
+    return schema._replace(views=tuple(View(*fields) for fields in schema.views)) if schema.views else schema
 
 
 def encode_schema(schema: Schema) -> bytes:

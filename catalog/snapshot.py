@@ -270,6 +270,15 @@ class Snapshot:
         """What a load that is still prepared will publish."""
         return prepared_load(self.state, transaction_id)[1]
 
+    def could_commit(self, load: CommitLoad) -> bool:
+        """Whether its table and its partitions are still as they were when its files were written."""
+        if not self.is_live(load.table_id):
+            return False
+        table = self.table_by_id(load.table_id)
+        present = np.append(self.partitions(table)["id"], self.set_aside(table, are_temporary=True)["id"])
+        wanted = [rowset.partition_id for rowset in load.rowsets]
+        return table.schema_version == load.schema_version and bool(np.isin(wanted, present).all())
+
     def find_prepared(self, label: str, database: str = DEFAULT_DATABASE) -> Transaction | None:
         row = self.state.labels.get(name_key("label", self.find_database_id(database) or 0, label))
         return self.transaction(row[1]) if row is not None and row[-1] == NOT_COMMITTED else None

@@ -10,6 +10,7 @@ from shoal.catalog.column_type import ColumnType
 from shoal.catalog.schema import Schema
 
 MIN_BOUND, MAX_BOUND = -(2**63), 2**63 - 1  # of partition ranges
+EMPTY_VERSION = 1  # as in Doris, a partition's first load has version 2
 NO_GROUP = 0
 NO_BACKEND = 0
 GLOBAL_PREFIX = "__global__"  # of a colocate group that belongs to no database

@@ -7,7 +7,7 @@ import msgpack
 
 from shoal.editlog.errors import FormatVersionError, InputError
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MAX_RECORD_BYTES = 256 << 20
 _CHECKSUM_BYTES = 4
 

@@ -8,14 +8,36 @@ from shoal.catalog.apply.rowsets import retire_rowsets, retire_views, view_ids
 from shoal.catalog.apply.upkeep import forget_view, release_schema_and_group
 from shoal.catalog.queries import read_group
 from shoal.catalog.schema import check_bucket_count
-from shoal.catalog.state import COUNTER_BIT, REGISTER_BIT, State, id_key, name_key, pair_key, partition_key, rows_of
-from shoal.catalog.values import NO_GROUP
+from shoal.catalog.state import (
+    COUNTER_BIT,
+    REGISTER_BIT,
+    ROWSETS,
+    TEMPORARY,
+    State,
+    TableRow,
+    id_key,
+    name_key,
+    pair_key,
+    partition_key,
+    rows_of,
+)
+from shoal.catalog.values import NO_GROUP, Partition
 from shoal.editlog import record
 from shoal.editlog.errors import ConflictError
 
 
 def alter_table(state: State, edit: edits.AlterTable) -> None:
-    old = live_table(state, edit.id)
+    _alter(state, live_table(state, edit.id), edit)
+
+
+def replace_schema(state: State, edit: edits.ReplaceSchema) -> None:
+    old = state.table_row(edit.id)
+    if old is None:
+        raise ConflictError("The table has been purged meanwhile.")
+    _alter(state, old, edits.AlterTable(*edit, old.buckets, old.group_id, stops_loads=False))
+
+
+def _alter(state: State, old: TableRow, edit: edits.AlterTable) -> None:
     check_bucket_count(edit.buckets)
     if old.schema_id != edit.old_schema_id:
         raise ConflictError("The table has been altered meanwhile.")
@@ -48,15 +70,42 @@ def describe_partition(state: State, edit: edits.DescribePartition) -> None:
     state.replace_blob(edit.id, edit.detail)
 
 
-def clear_partition(state: State, edit: edits.ClearPartition) -> None:
+def _next_version(state: State, edit: edits.ClearPartition | edits.RecyclePartition) -> Partition:
+    """Returns the partition as it was."""
     live_table(state, edit.table_id)
     key = partition_key(edit.table_id, edit.upper)
     row = state.partitions.get(key)
     if row is None or row[0] != edit.id:
         raise ConflictError(f"Partition {edit.id} has been dropped meanwhile.")
+    state.partitions.put(key, *row[:-1], row[-1] + 1)
+    return Partition._make(row)
+
+
+def clear_partition(state: State, edit: edits.ClearPartition) -> None:
+    _next_version(state, edit)
     retire_rowsets(state, pair_key(edit.table_id, edit.id))
     retire_views(state, edit.table_id, edit.id)
-    state.partitions.put(key, *row[:-1], row[-1] + 1)
+
+
+def recycle_partition(state: State, edit: edits.RecyclePartition) -> None:
+    """The partition keeps its id, so loads that are on their way to it still arrive."""
+    old = _next_version(state, edit)
+    for owner_id in (edit.table_id, *view_ids(state, edit.table_id)):
+        moved = rows_of(state.rowsets, owner_id, edit.id).copy()
+        moved["partition_id"] = edit.dropped_id
+        state.rowsets.delete(pair_key(owner_id, edit.id))
+        state.rowsets.insert_run(*ROWSETS.split(moved))
+    state.dropped.put(pair_key(edit.table_id, edit.dropped_id), state.time_ms, *old[1:])
+    if detail := state.blob(edit.id):
+        state.put_blob(edit.dropped_id, detail)
+
+
+def drop_temporary(state: State, edit: edits.DropTemporary) -> None:
+    key = pair_key(edit.table_id, edit.id)
+    row = state.dropped.get(key)
+    if row is None or row[0] != TEMPORARY:
+        raise ConflictError(f"Partition {edit.id} is no longer a temporary one.")
+    state.dropped.put(key, edit.dropped_ms, *row[1:])
 
 
 def expect_partitions(state: State, edit: edits.ExpectPartitions) -> None:

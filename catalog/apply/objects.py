@@ -8,11 +8,9 @@ from shoal.catalog.queries import read_group
 from shoal.catalog.relation import Relation, successor
 from shoal.catalog.schema import check_bucket_count, check_name, decode_schema, schema_id
 from shoal.catalog.state import PLACEMENTS, TEMPORARY, State, TableRow, id_key, name_key, pair_key, partition_key
-from shoal.catalog.values import GLOBAL_PREFIX, MAX_BOUND, MIN_BOUND, NO_GROUP
+from shoal.catalog.values import EMPTY_VERSION, GLOBAL_PREFIX, MAX_BOUND, MIN_BOUND, NO_GROUP
 from shoal.editlog import record
 from shoal.editlog.errors import AlreadyExistsError, InputError, NotFoundError
-
-EMPTY_VERSION = 1  # as in Doris, a partition's first load has version 2
 
 
 def live_table(state: State, table_id: int) -> TableRow:

@@ -5,7 +5,7 @@ from typing import Any
 from shoal.catalog import edits
 from shoal.catalog.apply.objects import live_table
 from shoal.catalog.relation import successor
-from shoal.catalog.schema import decode_schema
+from shoal.catalog.schema import MAX_BUCKET_COUNT, decode_schema
 from shoal.catalog.state import (
     DICTIONARY_PARTITION,
     ENTRIES,
@@ -130,6 +130,17 @@ def compact(state: State, edit: edits.Compact) -> None:
         retire_rowsets(state, triple_key(table_id, ref.partition_id, ref.last_version))
     if not is_emptied:
         link_rowset(state, table_id, output, versions, schema_version, state.incarnation)
+
+
+def replace_rowset(state: State, edit: edits.ReplaceRowset) -> None:
+    [(_, first_version, _, schema_version, *_)] = check_current(state, edit.table_id, (edit.old,))
+    _check_rowset(state, edit.table_id, edit.output, MAX_BUCKET_COUNT)
+    partition_id, last_version, _ = edit.old
+    retire_rowsets(state, triple_key(edit.table_id, partition_id, last_version))
+    output = edit.output._replace(partition_id=partition_id)
+    link_rowset(state, edit.table_id, output, (first_version, last_version), schema_version, state.incarnation)
+    if not edit.keeps_views:
+        retire_views(state, edit.table_id, partition_id)
 
 
 def discard_rowsets(state: State, edit: edits.DiscardRowsets) -> None:
