@@ -53,9 +53,13 @@ def add_column(schema: Schema, spec: ColumnSpec, after: str | None, now_ms: int)
     else:
         place = columns.index(find(schema, after)) + 1 if after else 0
     columns.insert(place, column._replace(fill=fill))
+    schema = schema._replace(columns=tuple(columns), last_column_id=column.id)
     # A table without a key has its files in slot order, which giving it one would forget.
-    sort_by = schema.sort_by + (column.id,) * (is_key and bool(schema.sort_by))
-    return schema._replace(columns=tuple(columns), sort_by=sort_by, last_column_id=column.id)
+    if not (is_key and schema.sort_by):
+        return schema
+    if schema.model != key_models.DUPLICATE and not schema.first_key:
+        schema = schema._replace(first_key=schema.sort_by)
+    return schema._replace(sort_by=(*schema.sort_by, column.id))
 
 
 def _users(schema: Schema, column: Column) -> list[Column]:

@@ -12,6 +12,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from shoal.catalog.schema import Column, Schema
 from shoal.editlog import disk
 from shoal.native.counting_sort import counting_sort
 from shoal.storage.key_models import DUPLICATE
@@ -31,14 +32,20 @@ class Run:
     slots: NDArray[np.int32]  # beside the rows; filled in once the dictionary has been consulted
 
 
+def hashed_columns(schema: Schema) -> list[Column]:
+    """Those that decide a row's bucket, for as long as the table lasts."""
+    if schema.bucket_by or schema.model == DUPLICATE:
+        return list(schema.key_columns)
+    # Any bucket would do, but rows that merge must meet in one. They still do after a column is added to the key.
+    return [schema.column(each) for each in schema.first_key or schema.sort_by]
+
+
 def sort_run(rows: pa.RecordBatch, sequence: int, router: Router) -> Run:
     schema = router.table.schema
     ranges, range_codes = router.route(rows)
     counts = np.array([router.buckets(each) for each in ranges], np.uint32)
     firsts = np.append(0, counts.cumsum()).astype(np.int32)
-    # Rows that merge must meet in one tablet, even if any would do.
-    hashed = schema.bucket_by or (() if schema.model == DUPLICATE else schema.sort_by)
-    keys = [rows.column(schema.column(each).name) for each in hashed]
+    keys = [rows.column(column.name) for column in hashed_columns(schema)]
     hashes = hashes_of(keys) if keys else np.full(len(rows), sequence, np.uint32)
     is_even = range_codes is None or counts.min() == counts.max()
     codes = (hashes % (counts[0] if is_even else counts[range_codes])).view(np.int32)
