@@ -5,28 +5,32 @@ from shoal.catalog.apply import apply_commit
 from shoal.catalog.schema import Schema, encode_schema
 from shoal.catalog.service import Catalog
 from shoal.catalog.snapshot import Snapshot
-from shoal.catalog.values import MAX_BOUND, Partition, Receipt, Rows, Table
+from shoal.catalog.state import State
+from shoal.catalog.values import MAX_BOUND, Partition, Rows, Table
 
 
 class Draft:
-    """Nobody else sees it until `commit`, which checks every edit again. After an error, start a new one."""
+    """Nobody else sees it, and its commit checks every edit again. After an error, start a new one."""
 
-    def __init__(self, catalog: Catalog) -> None:
+    def __init__(self, catalog: Catalog, *first: edits.Edit) -> None:
         self.catalog = catalog
-        self.base = self.snapshot = catalog.snapshot()  # `base` keeps the files that the draft reads
-        self._state = self.base.state.draft()
-        self._state.next_id = MAX_BOUND  # ids reserved from now on are good too
-        self._edits: list[edits.Edit] = []
+        self.base = self._snapshot = catalog.snapshot()  # `base` keeps the files that the draft reads
+        self.edits = list(first)
+        # Most drafts are of one small load, and never need a state of their own.
+        self._state: State | None = None
+        self._applied_count = 0
+
+    @property
+    def snapshot(self) -> Snapshot:
+        """The catalog as the edits so far would leave it."""
+        self._apply()
+        return self._snapshot
 
     def add(self, *more: edits.Edit) -> None:
         """Raises as the commit would, if it came now."""
+        self.edits += more
         if more:
-            apply_commit(self._state, self.catalog.now_ms(), more)
-            self._edits += more
-            self.snapshot = Snapshot(self._state.freeze())
-
-    def commit(self, *last: edits.Edit) -> Receipt | None:
-        return self.catalog.commit_edits(*self._edits, *last) if self._edits or last else None
+            self._apply()
 
     def alter(
         self,
@@ -37,11 +41,12 @@ class Draft:
         group_id: int | None = None,
         stops_loads: bool = False,
     ) -> Table:
-        row = self._state.table_row(table.id)
-        assert row is not None
         layout = (buckets or table.buckets, table.group_id if group_id is None else group_id)
-        self.add(edits.AlterTable(table.id, row.schema_id, encode_schema(schema), *layout, stops_loads))
+        self.add(edits.AlterTable(table.id, self._schema_id(table), encode_schema(schema), *layout, stops_loads))
         return self.snapshot.table_by_id(table.id)
+
+    def replace_schema(self, table: Table, schema: Schema) -> None:
+        self.add(edits.ReplaceSchema(table.id, self._schema_id(table), encode_schema(schema)))
 
     def expect(self, table: Table, unchanged: Rows | None = None, *, no_others: bool = False) -> None:
         """Make the commit depend on these partitions' rows, and perhaps on which partitions there are."""
@@ -52,6 +57,15 @@ class Draft:
     def clear(self, table: Table, partitions: Rows) -> None:
         self.add(*(edits.ClearPartition(table.id, *each) for each in partitions[["id", "upper"]].tolist()))
 
+    def recycle(self, table: Table, partitions: Rows) -> None:
+        """Empty these partitions, so that their rows can be recovered as those of dropped ones can."""
+        dropped_id = self.catalog.reserve_ids(int(partitions["buckets"].sum()) + len(partitions))
+        recycling = []
+        for partition_id, upper, buckets in partitions[["id", "upper", "buckets"]].tolist():
+            recycling.append(edits.RecyclePartition(table.id, partition_id, upper, dropped_id))
+            dropped_id += buckets + 1
+        self.add(*recycling)
+
     def drop_partitions(self, table: Table, partitions: Rows, *, for_good: bool = False) -> None:
         dropped = list(map(Partition._make, partitions.tolist()))
         self.add(*(edits.DropPartition(table.id, each.id, each.upper) for each in dropped))
@@ -60,3 +74,18 @@ class Draft:
 
     def purge(self, table: Table, set_aside: Rows) -> None:
         self.add(*(edits.Purge(table.id, partition_id) for partition_id in set_aside["id"].tolist()))
+
+    def _schema_id(self, table: Table) -> int:
+        row = self.snapshot.state.table_row(table.id)
+        assert row is not None
+        return row.schema_id
+
+    def _apply(self) -> None:
+        if self._applied_count == len(self.edits):
+            return
+        if self._state is None:
+            self._state = self.base.state.draft()
+            self._state.next_id = MAX_BOUND  # ids reserved from now on are good too
+        apply_commit(self._state, self.catalog.now_ms(), self.edits[self._applied_count :])
+        self._applied_count = len(self.edits)
+        self._snapshot = Snapshot(self._state.freeze())

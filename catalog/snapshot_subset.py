@@ -6,12 +6,12 @@ from shoal.catalog.state import LAYOUTS, State, id_key, rows_of
 from shoal.catalog.values import Table
 
 
-class Excerpt:
+class SnapshotSubset:
     def __init__(self, snapshot: Snapshot, table: Table, rowset_ids: list[int]) -> None:
         """It has the table's partitions, its group's dictionary, and the entries of these rowsets."""
         state = snapshot.state
         details = rows_of(state.partitions, table.id)["id"].tolist() if table.schema.listed_by else []
-        owners = [table.group_id] * bool(table.group_id)
+        owners = [table.group_id] if table.group_id else []
         prefixes = {
             "partitions": [id_key(table.id)],
             "blobs": list(map(id_key, details + owners)),

@@ -2,6 +2,7 @@
 
 import fcntl
 import os
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -30,6 +31,15 @@ def write_synced(path: Path, content: bytes) -> None:
     failpoints.reach("disk.before_write", path)
     path.write_bytes(content)
     sync(path)
+
+
+def copy(source: Path, target: Path) -> None:
+    """The copy's bytes are durable, and so is its folder. Its name is not until that folder is synced."""
+    if not target.parent.is_dir():
+        make_folder(target.parent)
+    failpoints.reach("disk.before_write", target)
+    shutil.copyfile(source, target)
+    sync(target)
 
 
 def temporary_name(path: Path) -> Path:

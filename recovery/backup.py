@@ -11,18 +11,19 @@ from typing import NamedTuple
 from shoal.catalog import edits
 from shoal.catalog.snapshot import Snapshot
 from shoal.catalog.state import State
-from shoal.editlog import disk, failpoints
+from shoal.editlog import disk
 from shoal.editlog.errors import DamageError, InputError
 from shoal.editlog.lmdb_log import LmdbLog, create_log
 from shoal.editlog.record import Record
 from shoal.recovery.files import check_file, stored_files
-from shoal.recovery.image import list_images, read_manifest, verify_image, write_image
+from shoal.recovery.image import read_manifest, verify_image, write_image
 from shoal.recovery.locks import Pin
-from shoal.recovery.paths import FileId, HomePaths
+from shoal.recovery.paths import HomePaths, images_in
 from shoal.recovery.progress import Progress, silent
 from shoal.recovery.replication import open_reader
 from shoal.recovery.startup import Tail, beside_checkpoints, load_newest_image, recover, replay, require_home
 from shoal.recovery.status import earliest_restorable, format_time
+from shoal.recovery.store import FileId
 from shoal.recovery.writer import new_incarnation
 
 _RECORDS_PER_APPEND = 1024
@@ -63,24 +64,16 @@ def _new_home(target: HomePaths, source: HomePaths) -> Iterator[HomePaths]:
         shutil.rmtree(partial.root, ignore_errors=True)
 
 
-def _copy(source: Path, target: Path) -> None:
-    if not target.parent.is_dir():
-        disk.make_folder(target.parent)
-    failpoints.reach("disk.before_write", target)
-    shutil.copyfile(source, target)
-    disk.sync(target)
-
-
 def _copy_data(source: HomePaths, target: HomePaths, snapshot: Snapshot, progress: Progress) -> int:
     """Each copy is checked against the catalog, so a backup that succeeds can be restored."""
     count = 0
     for count, file in enumerate(stored_files(snapshot), 1):
         with suppress(FileNotFoundError):
-            _copy(source.data_file(file.id), target.data_file(file.id))
+            source.files.copy(file.id, target.files)
         try:
-            check_file(target.data_file(file.id), file)
+            check_file(target.files, file)
         except DamageError:
-            check_file(source.data_file(file.id), file)  # names the original, if the damage is its own
+            check_file(source.files, file)  # names the original, if the damage is its own
             raise
         progress("Copying data files", count, None)
     return count
@@ -88,12 +81,11 @@ def _copy_data(source: HomePaths, target: HomePaths, snapshot: Snapshot, progres
 
 def copy_history(source: HomePaths, meta: Path) -> None:
     with suppress(FileNotFoundError):
-        _copy(source.history, meta / source.history.name)
+        disk.copy(source.history, meta / source.history.name)
 
 
 def _sync_data_folders(paths: HomePaths) -> None:
-    for folder in paths.data.glob("*"):
-        disk.sync(folder)
+    paths.files.sync({file.owner_id for file in paths.files.list()})
 
 
 def write_log(meta: Path, home_id: bytes, after: int, payloads: Iterable[bytes]) -> None:
@@ -110,8 +102,7 @@ def write_log(meta: Path, home_id: bytes, after: int, payloads: Iterable[bytes])
 def write_incarnation(meta: Path, state: State, now_ms: int, repairs: Sequence[edits.Edit] = ()) -> None:
     """A new meta/ that goes on from this state. Its own home id keeps the abandoned log from passing for its own."""
     home_id = secrets.token_bytes(16)
-    disk.make_folder(meta / "images")
-    write_image(meta / "images", state.freeze(), home_id, now_ms)
+    write_image(images_in(meta), state.freeze(), home_id, now_ms)
     commit = [new_incarnation(), edits.ReserveIds(state.next_id + _ABANDONED_ID_COUNT), *repairs]
     write_log(meta, home_id, state.position, [edits.encode_commit(now_ms, commit)])
 
@@ -125,18 +116,16 @@ def back_up(source: HomePaths, target: HomePaths, progress: Progress = silent) -
 
         def copy_all() -> Copied:
             shutil.rmtree(copy.meta, ignore_errors=True)
-            disk.make_folder(copy.images)
+            copy.images.create()
             copy_history(source, copy.meta)
             reader = open_reader(source)
             first_position = reader.first_position()
-            for path in list_images(source.images):
+            for name in source.images.list():
                 try:
-                    for file in path.iterdir():
-                        _copy(file, copy.images / path.name / file.name)
-                    verify_image(read_manifest(copy.images / path.name))
-                    disk.sync(copy.images / path.name)
+                    source.images.copy(name, copy.images)
+                    verify_image(read_manifest(copy.images, name))
                 except (DamageError, FileNotFoundError):
-                    verify_image(read_manifest(path))
+                    verify_image(read_manifest(source.images, name))
                     raise
             write_log(copy.meta, reader.home_id, first_position - 1, (p for _, p in reader.read(first_position - 1)))
             snapshot = Snapshot(recover(copy)[0].freeze())
@@ -144,7 +133,7 @@ def back_up(source: HomePaths, target: HomePaths, progress: Progress = silent) -
             garbage = snapshot.state.garbage.scan()
             for retired in map(FileId.of, garbage[garbage["position"] > earliest_restorable(copy)[0]]):
                 with suppress(FileNotFoundError):  # only a restore to an earlier moment needs it, and that one checks
-                    _copy(source.data_file(retired), copy.data_file(retired))
+                    source.files.copy(retired, copy.files)
             _sync_data_folders(copy)
             return Copied(str(target.root), snapshot.position, format_time(snapshot.state.time_ms), count)
 
@@ -162,20 +151,19 @@ def _state_at(source: HomePaths, position: int | None, time_ms: int | None) -> S
             "Use an older backup."
         )
 
-    def is_early_enough(path: Path) -> bool:
+    def is_early_enough(name: str) -> bool:
+        if position is not None:
+            return int(name) <= position
         with suppress(DamageError):
-            return (
-                int(path.name) <= position
-                if position is not None
-                else read_manifest(path).scalars.time_ms <= (time_ms or 0)
-            )
+            return read_manifest(source.images, name).scalars.time_ms <= (time_ms or 0)
         return False
 
     def is_wanted(record: Record) -> bool:
         return time_ms is None or edits.decode_commit(record.payload)[0] <= time_ms
 
     reader = open_reader(source)
-    state, _ = load_newest_image(list(filter(is_early_enough, list_images(source.images))), reader.home_id)
+    names = list(filter(is_early_enough, source.images.list()))
+    state, _ = load_newest_image(source.images, names, reader.home_id)
     records = islice(reader.read(state.position), None if position is None else position - state.position)
     replay(state, takewhile(is_wanted, records), Tail())
     if position is not None and state.position < position:

@@ -1,6 +1,5 @@
 """Decides when to write an image, and trims the log behind the older of the two that are kept."""
 
-import shutil
 import threading
 from collections.abc import Callable
 from contextlib import suppress
@@ -11,7 +10,7 @@ from shoal.editlog import disk, failpoints
 from shoal.editlog.errors import ShoalError
 from shoal.editlog.log import EditLog
 from shoal.editlog.logging import get_logger
-from shoal.recovery.image import Image, delete_image, list_images, write_image
+from shoal.recovery.image import Image, write_image
 from shoal.recovery.paths import HomePaths
 from shoal.recovery.startup import Recovered
 
@@ -51,11 +50,10 @@ class Checkpointer:
         self._due_bytes = policy.due_bytes(recovered.image.size_bytes if recovered.image else 0)
         self._tail_since_ms = recovered.tail.first_ms
         self._is_requested = bool(recovered.damaged_images)
-        for leftover in paths.images.glob(f"*{disk.TEMPORARY_SUFFIX}"):
-            shutil.rmtree(leftover, ignore_errors=True)  # a deposed leader may still be at it
-        for path, damage in recovered.damaged_images.items():
+        paths.images.delete_unfinished()
+        for name, damage in recovered.damaged_images.items():
             _log.warning("recovered from the log instead of a damaged image", damage=damage)
-            path.rename(path.with_name(f"{path.name}.damaged-{now_ms()}"))
+            paths.images.set_aside(name, now_ms())
 
     def note_logged(self, size_bytes: int) -> bool:
         """Whether these bytes make an image due."""
@@ -85,13 +83,13 @@ class Checkpointer:
 
     def restorable_position(self) -> int:
         """No recovery or restore can land before this position, so no file retired up to it is needed."""
-        images = list_images(self._paths.images)
-        return int(images[0].name) if len(images) > 1 else 0
+        images = self._paths.images.list()
+        return int(images[0]) if len(images) > 1 else 0
 
     def checkpoint(self, take_snapshot: Callable[[], Snapshot]) -> Image:
         with self._lock:
             try:
-                with disk.writing(f"an image in {self._paths.images}"):
+                with disk.writing(f"an image in {self._paths.images.root}"):
                     image = self._checkpoint(take_snapshot)
             except ShoalError as error:
                 self.failed_count += 1
@@ -109,9 +107,9 @@ class Checkpointer:
             self._imaged_bytes, self._is_requested = logged_bytes, False
             return older
         try:
-            for unverified in list_images(self._paths.images):  # left by a checkpoint that failed after its rename
-                if (older.position if older else -1) < int(unverified.name) <= snapshot.position:  # not a successor's
-                    delete_image(unverified)
+            for unverified in self._paths.images.list():  # left by a checkpoint that failed after its rename
+                if (older.position if older else -1) < int(unverified) <= snapshot.position:  # not a successor's
+                    self._paths.images.delete(unverified)
             image = write_image(self._paths.images, snapshot.state, self._home_id, self._now_ms())
         except BaseException:
             self._tail_since_ms = since_ms
@@ -121,9 +119,9 @@ class Checkpointer:
         self.written_count += 1
         failpoints.reach("checkpoint.published", image.path)
         if older is not None:
-            for path in list_images(self._paths.images):
-                if int(path.name) < older.position:
-                    delete_image(path)
+            for name in self._paths.images.list():
+                if int(name) < older.position:
+                    self._paths.images.delete(name)
             failpoints.reach("checkpoint.before_trim")
             self._log.trim(older.position)
         _log.info("checkpoint", position=image.position, bytes=image.size_bytes)

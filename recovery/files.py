@@ -1,23 +1,20 @@
 """The files under data/: which the catalog needs, whether they are whole, and deleting the rest."""
 
-import os
 import shutil
 import zlib
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-import numpy as np
-
 from shoal.catalog.edits import RowsetRef
 from shoal.catalog.queries import prepared_load
-from shoal.catalog.rowsets import rowset_refs
+from shoal.catalog.rowsets import rowset_refs, unpack_entries
 from shoal.catalog.snapshot import Snapshot
-from shoal.catalog.state import ENTRIES, ROWSETS
-from shoal.editlog import disk, failpoints
+from shoal.catalog.state import ROWSETS
+from shoal.editlog import failpoints
 from shoal.editlog.errors import DamageError
-from shoal.recovery.paths import FileId, HomePaths
+from shoal.recovery.paths import HomePaths
+from shoal.recovery.store import FileId, TableFiles
 
 _READ_BYTES = 4 << 20
 
@@ -38,23 +35,24 @@ def stored_files(snapshot: Snapshot) -> Iterator[StoredFile]:
         rowsets = ROWSETS.join(*page)
         for row in rowsets[rowsets["file_bytes"] > 0]:
             file = FileId.of(row)
-            spans = snapshot.entries(file.table_id, file.rowset_id)[["bytes", "checksum"]].tolist()
+            spans = snapshot.entries(file.owner_id, file.rowset_id)[["bytes", "checksum"]].tolist()
             tail = int(row["tail_bytes"]), int(row["tail_checksum"])
             yield StoredFile(file, [*spans, tail], int(row["rows"]), rowset_refs([row])[0])
     for transaction in snapshot.prepared():
         _, load, incarnation = prepared_load(snapshot.state, transaction.id)
         for owner_id, rowset in filter(lambda each: each[1].file_bytes, load.files):
-            spans = np.frombuffer(rowset.entries, ENTRIES.value_dtype)[["bytes", "checksum"]].tolist()
+            spans = unpack_entries(rowset)[1][["bytes", "checksum"]].tolist()
             file, tail = FileId(owner_id, incarnation, rowset.id), (rowset.tail_bytes, rowset.tail_checksum)
             yield StoredFile(file, [*spans, tail], rowset.rows, None, transaction.id)
 
 
-def check_file(path: Path, file: StoredFile) -> None:
+def check_file(store: TableFiles, file: StoredFile) -> None:
     """Reads every byte."""
+    path = store.local_path(file.id)
     try:
-        with path.open("rb") as source:
+        with store.open(file.id) as source:
             size_bytes = sum(size for size, _ in file.spans)
-            if (found_bytes := os.fstat(source.fileno()).st_size) != size_bytes:
+            if (found_bytes := store.size_bytes(file.id) or 0) != size_bytes:
                 raise DamageError(f"{path} has {found_bytes:,} bytes instead of {size_bytes:,}.")
             for size, expected in file.spans:
                 start, checksum = source.tell(), 0
@@ -76,19 +74,19 @@ def garbage_files(snapshot: Snapshot) -> set[FileId]:
 
 def orphan_files(paths: HomePaths, snapshot: Snapshot) -> set[FileId]:
     """Files that no commit names. Beside a running writer, these include the loads that it is staging."""
-    on_disk = set(paths.data_files())
+    on_disk = set(paths.files.list())
     return on_disk and on_disk - needed_files(snapshot) - garbage_files(snapshot)
 
 
 def delete_files(paths: HomePaths, files: Iterable[FileId]) -> None:
-    folders = set()
-    for path in map(paths.data_file, files):
-        shutil.rmtree(paths.cache / path.relative_to(paths.data), ignore_errors=True)
-        path.unlink(missing_ok=True)
-        failpoints.reach("upkeep.file_deleted", path)
-        folders.add(path.parent)
-    for folder in folders:
-        with suppress(FileNotFoundError):
-            disk.sync(folder)
-            if not any(folder.iterdir()):  # nothing that was computed from a dropped table outlives it
-                shutil.rmtree(paths.cache / folder.name, ignore_errors=True)
+    """With whatever the cache has decoded from them."""
+    owner_ids = set()
+    for file in files:
+        shutil.rmtree(paths.cache / file.key, ignore_errors=True)
+        paths.files.delete(file)
+        failpoints.reach("upkeep.file_deleted", Path(paths.files.local_path(file)))
+        owner_ids.add(file.owner_id)
+    paths.files.sync(owner_ids)
+    for owner_id in owner_ids:
+        if not any(paths.files.list(owner_id)):  # nothing that was computed from a dropped table outlives it
+            shutil.rmtree(paths.cache / str(owner_id), ignore_errors=True)

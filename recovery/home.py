@@ -16,13 +16,14 @@ from shoal.catalog.expiry import Retention
 from shoal.catalog.sequencer import Outcome
 from shoal.catalog.service import Catalog, Clock
 from shoal.catalog.snapshot import Snapshot
-from shoal.editlog import disk
 from shoal.editlog.errors import InputError, OutcomeUnknownError
 from shoal.recovery.checkpointer import CheckpointPolicy
 from shoal.recovery.follower import Follower
-from shoal.recovery.paths import FileId, HomePaths
-from shoal.recovery.periodic_task import Chore
+from shoal.recovery.paths import HomePaths
+from shoal.recovery.periodic_task import PeriodicTask
 from shoal.recovery.replication import session_for
+from shoal.recovery.staging import Staging
+from shoal.recovery.store import FileId
 from shoal.recovery.upkeep import Upkeep
 from shoal.recovery.writer import Writer
 
@@ -31,6 +32,7 @@ if TYPE_CHECKING:
 
 _UPKEEP_PERIOD_SECONDS = 5.0
 _STEPS_AT_CLOSE = 2000
+_MAX_KNOWN_OWNER_COUNT = 1000
 
 
 class Home(Catalog):
@@ -55,8 +57,8 @@ class Home(Catalog):
         self.read_only = read_only
         self._process = os.getpid()
         self._closing = threading.Lock()
-        self._stagings: set[object] = set()
-        self._durable_folders: set[int] = set()
+        self._stagings: set[Staging] = set()
+        self._known_owners: set[int] = set()
         self._side: Writer | Follower
         if read_only:
             self._side = Follower(self.paths, threads)
@@ -69,10 +71,10 @@ class Home(Catalog):
             if self._side.term is not None:
                 self.lock_in(self._side.term.reader.zookeeper.hosts)
             self._upkeep = Upkeep(self, self._side, self.paths, retention or Retention())
-            self._chore = Chore("upkeep", self._run_upkeep, _UPKEEP_PERIOD_SECONDS)
-            self._side.on_checkpoint_due = self._chore.wake
+            self._task = PeriodicTask("upkeep", self._run_upkeep, _UPKEEP_PERIOD_SECONDS)
+            self._side.on_checkpoint_due = self._task.wake
             if background:
-                self._chore.start()
+                self._task.start()
         self.recovered = self._side.recovered
         atexit.register(self.close)
 
@@ -148,36 +150,28 @@ class Home(Catalog):
 
     def file_path(self, rowset: np.void) -> Path:
         """The file of a row of `Snapshot.rowsets`."""
-        return self.paths.data_file(FileId.of(rowset))
-
-    def new_file_path(self, table_id: int, rowset_id: int) -> Path:
-        """Where a new rowset's file belongs. Its folder exists, durably."""
-        path = self.paths.data_file(FileId(table_id, self.snapshot().state.incarnation, rowset_id))
-        if table_id not in self._durable_folders:  # ids are never used again, so a folder is not removed and remade
-            disk.make_folder(self.paths.data)
-            disk.make_folder(path.parent)
-            self._durable_folders = {table_id} | (self._durable_folders if len(self._durable_folders) < 1000 else set())
-        return path
+        return Path(self.paths.files.local_path(FileId.of(rowset)))
 
     @contextmanager
-    def staging(self) -> Iterator[list[Path]]:
-        """Encloses writing files and committing them. List them as they are made, and clear the list once committed.
+    def staging(self) -> Iterator[Staging]:
+        """Encloses writing files and committing them.
 
-        What is still listed at the end is deleted, unless a commit's outcome is unknown. Then it stays, and the
+        What no commit has taken by the end is deleted, unless a commit's outcome is unknown. Then it stays, and the
         next writer decides by what the log says.
         """
         self.require_writable()
-        uncommitted: list[Path] = []
-        token = object()
-        self._stagings.add(token)
+        if len(self._known_owners) > _MAX_KNOWN_OWNER_COUNT:
+            self._known_owners.clear()
+        staging = Staging(self.paths.files, self.snapshot().incarnation, self.reserve_ids, self._known_owners)
+        self._stagings.add(staging)
         try:
-            yield uncommitted
+            yield staging
         except OutcomeUnknownError:
             raise
         except Exception:  # after an interrupt, a commit may yet have gone through
-            self._discard(uncommitted, token)
+            self._discard(staging)
             raise
-        self._discard(uncommitted, token)
+        self._discard(staging)
 
     def close(self) -> None:
         """Most processes are too short for the background thread, so overdue upkeep also runs here."""
@@ -188,9 +182,9 @@ class Home(Catalog):
             self._side.close()
             return
         try:
-            self._chore.stop()
+            self._task.stop()
             if not self.is_in_doubt and not self.is_replicated:  # there, the next leader is waiting
-                self._chore.run_once()
+                self._task.run_once()
         finally:
             self._side.close(has_staged_files=bool(self._stagings))
 
@@ -200,7 +194,6 @@ class Home(Catalog):
         else:
             self._upkeep.run(is_periodic=True)
 
-    def _discard(self, files: list[Path], token: object) -> None:
-        for path in files:
-            path.unlink(missing_ok=True)
-        self._stagings.discard(token)
+    def _discard(self, staging: Staging) -> None:
+        staging.discard()
+        self._stagings.discard(staging)

@@ -5,7 +5,6 @@ Loading therefore decodes nothing, and spends its time in reads and checksums, w
 """
 
 import os
-import shutil
 import zlib
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -15,10 +14,11 @@ from typing import NamedTuple
 
 from shoal.catalog.relation import Page, Relation
 from shoal.catalog.state import LAYOUTS, Scalars, State
-from shoal.editlog import disk, failpoints, record
+from shoal.editlog import failpoints, record
 from shoal.editlog.errors import DamageError
+from shoal.recovery.store import ImageFiles
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MANIFEST = "manifest"
 BLOCK_BYTES = 256 << 10
 SHARD_BYTES = 8 << 20
@@ -36,11 +36,17 @@ class Shard(NamedTuple):
 
 
 class Image(NamedTuple):
-    path: Path
+    store: ImageFiles
+    name: str
     home_id: bytes
     scalars: Scalars
     written_ms: int
     shards: tuple[Shard, ...]
+
+    @property
+    def path(self) -> Path:
+        """For messages."""
+        return self.store.location(self.name)
 
     @property
     def position(self) -> int:
@@ -51,18 +57,11 @@ class Image(NamedTuple):
         return sum(shard.size_bytes for shard in self.shards)
 
 
-def list_images(folder: Path) -> list[Path]:
-    """Oldest first. An image is named by its log position."""
-    return sorted(folder.glob("[0-9]" * 20))
-
-
-def write_image(folder: Path, state: State, home_id: bytes, now_ms: int) -> Image:
-    """Write, sync, verify, rename, sync the folder. The state is frozen, so commits go on meanwhile."""
-    final = folder / f"{state.position:020}"
-    temporary = disk.temporary_name(final)
-    disk.make_folder(temporary)
-    try:
-        shards = tuple(chain.from_iterable(_write_shards(temporary, *each) for each in state.relations.items()))
+def write_image(store: ImageFiles, state: State, home_id: bytes, now_ms: int) -> Image:
+    """Write, sync, verify, and only then publish. The state is frozen, so commits go on meanwhile."""
+    name = store.name_of(state.position)
+    with store.creating(name) as unfinished:
+        shards = [shard for each in state.relations.items() for shard in _write_shards(store, unfinished, *each)]
         manifest = {
             "format": FORMAT_VERSION,
             "home": home_id,
@@ -70,46 +69,36 @@ def write_image(folder: Path, state: State, home_id: bytes, now_ms: int) -> Imag
             "written_ms": now_ms,
             "shards": shards,
         }
-        disk.write_synced(temporary / MANIFEST, record.seal(record.encode(manifest)))
-        failpoints.reach("checkpoint.written", temporary)
-        image = read_manifest(temporary)
+        store.write(unfinished, MANIFEST, [[record.seal(record.encode(manifest))]])
+        failpoints.reach("checkpoint.written", store.location(unfinished))
+        image = read_manifest(store, unfinished)
         verify_image(image)
-        disk.publish(temporary, final)
-    except Exception:
-        shutil.rmtree(temporary, ignore_errors=True)
-        raise
-    return image._replace(path=final)
+    return image._replace(name=name)
 
 
-def delete_image(path: Path) -> None:
-    """It loses its name first, so that a crash cannot leave half an image that looks damaged."""
-    doomed = path.rename(disk.temporary_name(path))
-    disk.sync(path.parent)
-    shutil.rmtree(doomed)
-
-
-def read_manifest(path: Path) -> Image:
+def read_manifest(store: ImageFiles, name: str) -> Image:
     try:
-        payload = record.unseal((path / MANIFEST).read_bytes())
+        with store.open(name, MANIFEST) as file:
+            payload = record.unseal(file.read())
     except FileNotFoundError:
         payload = None
     if payload is None:
-        raise DamageError(f"{path / MANIFEST} is missing or damaged.")
+        raise DamageError(f"{store.location(name, MANIFEST)} is missing or damaged.")
     fields = record.decode(payload)
-    record.require_version(fields["format"], FORMAT_VERSION, path)
+    record.require_version(fields["format"], FORMAT_VERSION, store.location(name))
     shards = tuple(map(Shard._make, fields["shards"]))
-    return Image(path, fields["home"], Scalars._make(fields["scalars"]), fields["written_ms"], shards)
+    return Image(store, name, fields["home"], Scalars._make(fields["scalars"]), fields["written_ms"], shards)
 
 
 def verify_image(image: Image) -> None:
     for shard in image.shards:
-        for _ in _read_shard(image.path, shard):
+        for _ in _read_shard(image, shard):
             pass
 
 
 def load_image(image: Image, threads: int | None = None) -> State:
     def load(shard: Shard) -> list[Page]:
-        return list(_read_shard(image.path, shard))
+        return list(_read_shard(image, shard))
 
     with ThreadPoolExecutor(threads or os.cpu_count(), "shoal-image") as pool:
         is_small = image.size_bytes < BLOCK_BYTES  # starting the threads would take longer than the reads
@@ -135,33 +124,39 @@ def _blocks(relation: Relation) -> Iterator[Page]:
         yield b"".join(keys), b"".join(values)
 
 
-def _write_shards(folder: Path, name: str, relation: Relation) -> list[Shard]:
+def _write_shard(store: ImageFiles, image: str, file_name: str, relation: str, blocks: Iterator[Page]) -> Shard:
+    """Takes blocks until the shard is full, and leaves the rest."""
+    shard = Shard(file_name, relation, (), 0)
+
+    def taken() -> Iterator[Page]:
+        nonlocal shard
+        for keys, values in blocks:
+            shard = shard._replace(
+                block_rows=(*shard.block_rows, len(keys) // LAYOUTS[relation].key.size),
+                checksum=zlib.crc32(values, zlib.crc32(keys, shard.checksum)),
+            )
+            yield keys, values
+            if shard.size_bytes >= SHARD_BYTES:
+                return
+
+    store.write(image, file_name, taken())
+    return shard
+
+
+def _write_shards(store: ImageFiles, image: str, name: str, relation: Relation) -> list[Shard]:
     shards: list[Shard] = []
     blocks = _blocks(relation)
     for first_block in blocks:
-        path = folder / f"{name}-{len(shards):05}"
-        block_rows, checksum = [], 0
-        failpoints.reach("disk.before_write", path)
-        with path.open("wb") as file:
-            for keys, values in chain([first_block], blocks):
-                block_rows.append(len(keys) // relation.layout.key.size)
-                checksum = zlib.crc32(values, zlib.crc32(keys, checksum))
-                file.writelines((keys, values))
-                # A commit's sync waits for whatever else the disk has been handed, so hand it little at a time.
-                file.flush()
-                disk.sync(path)
-                if file.tell() >= SHARD_BYTES:
-                    break
-        shards.append(Shard(path.name, name, tuple(block_rows), checksum))
+        shards.append(_write_shard(store, image, f"{name}-{len(shards):05}", name, chain([first_block], blocks)))
     return shards
 
 
-def _read_shard(folder: Path, shard: Shard) -> Iterator[Page]:
+def _read_shard(image: Image, shard: Shard) -> Iterator[Page]:
     """The pages may be trusted only once the last has been read without an error."""
-    path, layout = folder / shard.file_name, LAYOUTS[shard.relation]
+    path, layout = image.store.location(image.name, shard.file_name), LAYOUTS[shard.relation]
     checksum = 0
     try:
-        with path.open("rb", buffering=0) as file:
+        with image.store.open(image.name, shard.file_name) as file:
             for rows in shard.block_rows:
                 keys, values = file.read(rows * layout.key.size), file.read(rows * layout.value.size)
                 checksum = zlib.crc32(values, zlib.crc32(keys, checksum))

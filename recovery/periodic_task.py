@@ -8,7 +8,7 @@ from shoal.editlog.logging import get_logger
 _log = get_logger("chore")
 
 
-class Chore:
+class PeriodicTask:
     """Runs `work` every `period_seconds`, and sooner when woken. A failure is logged and tried again later."""
 
     def __init__(self, name: str, work: Callable[[], object], period_seconds: float) -> None:

@@ -19,12 +19,13 @@ from shoal.editlog.record import Record
 from shoal.editlog.scavenge import scavenge_home_id, scavenge_records
 from shoal.recovery.backup import copy_history, write_incarnation
 from shoal.recovery.files import check_file, orphan_files, stored_files
-from shoal.recovery.image import list_images, read_manifest
+from shoal.recovery.image import read_manifest
 from shoal.recovery.locks import WriterLock, pinned_positions
-from shoal.recovery.paths import FileId, HomePaths
+from shoal.recovery.paths import HomePaths
 from shoal.recovery.progress import Progress, silent
 from shoal.recovery.startup import Tail, is_home, load_newest_image, replay, require_home
 from shoal.recovery.status import format_time
+from shoal.recovery.store import FileId
 from shoal.recovery.verify import verify_home
 
 _MAX_LISTED_COUNT = 50
@@ -40,9 +41,9 @@ class SalvagePlan:
 
 
 def _home_id(paths: HomePaths) -> bytes:
-    for path in reversed(list_images(paths.images)):
+    for name in reversed(paths.images.list()):
         with suppress(DamageError):
-            return read_manifest(path).home_id
+            return read_manifest(paths.images, name).home_id
     with suppress(DamageError):
         return read_head(paths.meta / HEAD_FILE).home_id
     return scavenge_home_id(paths.meta / LOG_FOLDER) or b""
@@ -58,8 +59,8 @@ def _describe(payload: bytes) -> str:
 
 def _best_state(paths: HomePaths, plan: SalvagePlan) -> State:
     """The newest whole image, and the records after it up to the first that is lost. Later ones may rest on that."""
-    home_id, images = _home_id(paths), list_images(paths.images)
-    state, _ = load_newest_image(images, home_id)
+    home_id, images = _home_id(paths), paths.images.list()
+    state, _ = load_newest_image(paths.images, images, home_id)
     payloads = scavenge_records(paths.meta / LOG_FOLDER, home_id)
     for position in takewhile(payloads.__contains__, count(state.position + 1)):
         draft = state.draft()
@@ -70,7 +71,7 @@ def _best_state(paths: HomePaths, plan: SalvagePlan) -> State:
         state = draft
     if not state.position:
         raise DamageError(f"No image and no start of the log are left in {paths.meta}. Restore a backup instead.")
-    last_known = max(state.position, *payloads, *(int(path.name) for path in images), 0)
+    last_known = max(state.position, *payloads, *map(int, images), 0)
     try:
         head = read_head(paths.meta / HEAD_FILE)
     except DamageError:
@@ -95,17 +96,17 @@ def _plan_repairs(
     for done, file in enumerate(stored_files(snapshot), 1):
         progress("Checking data files", done, None)
         try:
-            check_file(paths.data_file(file.id), file)
+            check_file(paths.files, file)
         except DamageError as error:
             damaged.add(file.id)
             plan.damage.append(str(error))
-            if state.group_row(file.id.table_id):
-                plan.dictionaries_to_rebuild = sorted({*plan.dictionaries_to_rebuild, file.id.table_id})
+            if state.group_row(file.id.owner_id):
+                plan.dictionaries_to_rebuild = sorted({*plan.dictionaries_to_rebuild, file.id.owner_id})
             elif file.ref is not None:
-                discarded[file.id.table_id].append(file.ref)
-                if state.table_row(file.id.table_id):  # a view's rows are made again
-                    table = snapshot.table_by_id(file.id.table_id).name
-                    plan.losses.append(f"{file.rows:,} rows of {table}, in {paths.data_file(file.id).name}.")
+                discarded[file.id.owner_id].append(file.ref)
+                if state.table_row(file.id.owner_id):  # a view's rows are made again
+                    table = snapshot.table_by_id(file.id.owner_id).name
+                    plan.losses.append(f"{file.rows:,} rows of {table}, in {Path(file.id.key).name}.")
             elif file.transaction_id is not None and file.transaction_id not in aborted:
                 aborted.add(file.transaction_id)
                 plan.losses.append(f"The prepared load {snapshot.transaction(file.transaction_id).label}.")
@@ -126,9 +127,8 @@ def _carry_out(paths: HomePaths, state: State, repairs: list[edits.Edit], set_as
     failpoints.reach("salvage.set_aside")
     disk.publish(paths.salvaged_meta, paths.meta)
     for file in set_aside:
-        disk.make_folder(original.data_file(file).parent)
         with suppress(FileNotFoundError):
-            paths.data_file(file).rename(original.data_file(file))
+            paths.files.move(file, original.files)
     return original.root
 
 

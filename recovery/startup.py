@@ -5,7 +5,6 @@ import shutil
 import time
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import TypeVar
 
 from shoal.catalog.apply import apply_commit
@@ -18,9 +17,10 @@ from shoal.editlog.lmdb_log import LOG_FOLDER, create_log
 from shoal.editlog.log import Reader
 from shoal.editlog.record import Record
 from shoal.editlog.segment import Segment, list_segments
-from shoal.recovery.image import Image, list_images, load_image, read_manifest
-from shoal.recovery.paths import HomePaths
+from shoal.recovery.image import Image, load_image, read_manifest
+from shoal.recovery.paths import HomePaths, images_in
 from shoal.recovery.replication import open_reader
+from shoal.recovery.store import ImageFiles
 
 Result = TypeVar("Result")
 
@@ -41,7 +41,7 @@ class Recovered:
     """How a state was arrived at."""
 
     image: Image | None = None  # the one that was loaded
-    damaged_images: dict[Path, str] = field(default_factory=dict)  # newer ones, and what is wrong with each
+    damaged_images: dict[str, str] = field(default_factory=dict)  # newer ones, and what is wrong with each
     tail: Tail = field(default_factory=Tail)
     image_seconds: float = 0.0
     replay_seconds: float = 0.0
@@ -53,7 +53,7 @@ def is_home(paths: HomePaths) -> bool:
         return True
     if paths.salvaged_meta.exists():
         raise DamageError(f"A salvage of {paths.root} was interrupted. Run `shoal meta salvage` again.")
-    if any(paths.data_files()):
+    if any(paths.files.list()):
         raise DamageError(f"{paths.meta} is missing, but {paths.data} holds table files. {REMEDY}")
     return False
 
@@ -67,7 +67,7 @@ def create_home(paths: HomePaths) -> None:
     """meta/ appears whole or not at all, so a crash during the first start needs no repair."""
     temporary = disk.temporary_name(paths.meta)
     shutil.rmtree(temporary, ignore_errors=True)
-    disk.make_folder(temporary / paths.images.name)
+    images_in(temporary).create()
     create_log(temporary, secrets.token_bytes(16))
     failpoints.reach("home.created", temporary)
     disk.publish(temporary, paths.meta)
@@ -85,20 +85,22 @@ def replay(state: State, records: Iterable[Record], tail: Tail) -> None:
         tail.first_ms = tail.first_ms or time_ms
 
 
-def load_newest_image(images: list[Path], home_id: bytes, threads: int | None = None) -> tuple[State, Recovered]:
+def load_newest_image(
+    store: ImageFiles, names: list[str], home_id: bytes, threads: int | None = None
+) -> tuple[State, Recovered]:
     """The state of the newest whole image; the empty state if there is none."""
     damaged = {}
-    for path in reversed(images):
+    for name in reversed(names):
         try:
-            image = read_manifest(path)
-            if image.position != int(path.name):
-                raise DamageError(f"{path} holds position {image.position}, so it was renamed.")
+            image = read_manifest(store, name)
+            if image.position != int(name):
+                raise DamageError(f"{image.path} holds position {image.position}, so it was renamed.")
             state = load_image(image, threads)
         except DamageError as error:
-            damaged[path] = str(error)
+            damaged[name] = str(error)
             continue
         if image.home_id != home_id:
-            raise DamageError(f"{path} and the log belong to different homes.")
+            raise DamageError(f"{image.path} and the log belong to different homes.")
         return state, Recovered(image, damaged)
     return State.empty(), Recovered(None, damaged)
 
@@ -106,8 +108,8 @@ def load_newest_image(images: list[Path], home_id: bytes, threads: int | None = 
 def beside_checkpoints(paths: HomePaths, read: Callable[[], Result]) -> Result:
     """Read meta/, and start again if a writer's checkpoint removes what was being read."""
 
-    def listing() -> tuple[list[Path], list[Segment]]:
-        return list_images(paths.images), list_segments(paths.meta / LOG_FOLDER)[:1]
+    def listing() -> tuple[list[str], list[Segment]]:
+        return paths.images.list(), list_segments(paths.meta / LOG_FOLDER)[:1]
 
     while True:
         before = listing()
@@ -128,17 +130,18 @@ def recover(paths: HomePaths, threads: int | None = None) -> tuple[State, Recove
 
 
 def _recover(paths: HomePaths, reader: Reader, threads: int | None) -> tuple[State, Recovered]:
-    started, images = time.perf_counter(), list_images(paths.images)
-    state, recovered = load_newest_image(images, reader.home_id, threads)
+    started, images = time.perf_counter(), paths.images.list()
+    state, recovered = load_newest_image(paths.images, images, reader.home_id, threads)
     recovered.image_seconds = time.perf_counter() - started
     failpoints.reach("recovery.image_loaded")
     try:
         replay(state, reader.read(state.position), recovered.tail)
     except LogGapError as error:
-        reasons = " ".join(recovered.damaged_images.values()) or f"No image in {paths.images} covers it."
+        reasons = " ".join(recovered.damaged_images.values()) or f"No image in {paths.images.root} covers it."
         raise DamageError(f"{error} {reasons}") from error
-    if images and state.position < int(images[-1].name):
-        raise DamageError(f"The log ends at position {state.position}, before the image {images[-1]}.")
+    if images and state.position < int(images[-1]):
+        newest = paths.images.location(images[-1])
+        raise DamageError(f"The log ends at position {state.position}, before the image {newest}.")
     recovered.replay_seconds = time.perf_counter() - started - recovered.image_seconds
     failpoints.reach("recovery.replayed")
     return state, recovered

@@ -10,7 +10,7 @@ from shoal.catalog.column_type import ColumnType
 from shoal.catalog.schema import decode_schema
 from shoal.editlog.errors import DamageError
 from shoal.recovery.home import Home
-from shoal.recovery.image import Image, list_images, read_manifest
+from shoal.recovery.image import Image, read_manifest
 from shoal.recovery.locks import describe_writer
 from shoal.recovery.paths import HomePaths
 from shoal.recovery.replication import open_reader, read_marker
@@ -76,9 +76,9 @@ def format_time(time_ms: int) -> str:
 
 def _readable_images(paths: HomePaths) -> list[Image]:
     images = []
-    for path in list_images(paths.images):
+    for name in paths.images.list():
         with suppress(DamageError):
-            images.append(read_manifest(path))
+            images.append(read_manifest(paths.images, name))
     return images
 
 

@@ -14,8 +14,9 @@ from shoal.editlog.errors import ConflictError, InputError
 from shoal.recovery.files import delete_files
 from shoal.recovery.image import Image
 from shoal.recovery.locks import pinned_positions
-from shoal.recovery.paths import FileId, HomePaths
+from shoal.recovery.paths import HomePaths
 from shoal.recovery.size_history import DAY_MS, record_day
+from shoal.recovery.store import FileId
 from shoal.recovery.writer import Writer
 
 _EXPIRY_PERIOD_MS, _CLEAN_UP_PERIOD_MS = 30_000, 60_000
@@ -76,5 +77,4 @@ class Upkeep:
             self._catalog.commit_edits(edits.ForgetGarbage(int(doomed[-1]["position"]), int(doomed[-1]["id"])))
             for table_id in np.unique(doomed["table_id"]).tolist():
                 if not self._catalog.snapshot().state.blob(table_id):  # every table, group and view has one
-                    with suppress(OSError):  # not empty yet
-                        (self._paths.data / str(table_id)).rmdir()
+                    self._paths.files.remove_owner(table_id)

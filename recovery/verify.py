@@ -5,7 +5,6 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import islice
-from pathlib import Path
 
 from shoal.catalog.invariants import broken_invariants
 from shoal.catalog.snapshot import Snapshot
@@ -13,7 +12,7 @@ from shoal.catalog.state import State
 from shoal.editlog import disk
 from shoal.editlog.errors import DamageError
 from shoal.recovery.files import check_file, orphan_files, stored_files
-from shoal.recovery.image import list_images, load_image, read_manifest, verify_image
+from shoal.recovery.image import load_image, read_manifest, verify_image
 from shoal.recovery.locks import Pin
 from shoal.recovery.paths import HomePaths
 from shoal.recovery.progress import Progress, silent
@@ -33,9 +32,9 @@ class Findings:
     orphans: list[str] = field(default_factory=list)  # harmless; beside a writer they include loads in progress
 
 
-def _check_image(path: Path) -> None:
-    if path.exists():  # otherwise a checkpoint has retired it
-        verify_image(read_manifest(path))
+def _check_image(paths: HomePaths, name: str) -> None:
+    if name in paths.images.list():  # otherwise a checkpoint has retired it
+        verify_image(read_manifest(paths.images, name))
 
 
 def _check_log(paths: HomePaths, findings: Findings) -> None:
@@ -47,7 +46,7 @@ def _check_log(paths: HomePaths, findings: Findings) -> None:
 
 def _check_fallback(paths: HomePaths) -> None:
     """If the newest image were lost, would the one before it and the log give the same catalog?"""
-    reader, images = open_reader(paths), list(map(read_manifest, list_images(paths.images)[-2:]))
+    reader, images = open_reader(paths), [read_manifest(paths.images, name) for name in paths.images.list()[-2:]]
     if len(images) == 2 or (images and reader.first_position() == 1):
         state = load_image(images[0]) if len(images) == 2 else State.empty()
         replay(state, islice(reader.read(state.position), images[-1].position - state.position), Tail())
@@ -72,13 +71,13 @@ def verify_home(paths: HomePaths, progress: Progress = silent, *, read_data: boo
         findings.problems += [f"The catalog breaks its rule that {rule}." for rule in broken_invariants(snapshot.state)]
         for file in stored_files(snapshot) if read_data else ():
             try:
-                check_file(paths.data_file(file.id), file)
+                check_file(paths.files, file)
             except DamageError as error:
                 findings.problems.append(str(error))
             findings.data_files += 1
             findings.data_bytes += sum(size for size, _ in file.spans)
             progress("Checking data files", findings.data_files, None)
-        findings.orphans = sorted(str(paths.data_file(file)) for file in orphan_files(paths, snapshot))
+        findings.orphans = sorted(paths.files.local_path(file) for file in orphan_files(paths, snapshot))
 
     attempt(lambda: require_home(paths))
     if findings.problems:
@@ -86,10 +85,10 @@ def verify_home(paths: HomePaths, progress: Progress = silent, *, read_data: boo
     with disk.writing(paths.pins):
         pin = Pin(paths)
     with pin:
-        images = list_images(paths.images)
+        images = paths.images.list()
         findings.images = len(images)
-        for path in images:
-            attempt(partial(_check_image, path))
+        for name in images:
+            attempt(partial(_check_image, paths, name))
         attempt(lambda: _check_log(paths, findings))
         if not findings.problems:
             attempt(lambda: _check_fallback(paths))

@@ -1,4 +1,4 @@
-"""What runs on an open home: its scheduling, loader, compactor and cache."""
+"""What runs on an open home: its scheduling, transactions, upkeep and cache."""
 
 import os
 from collections.abc import Iterator
@@ -10,12 +10,12 @@ from shoal.capacity.units import parse_quantity
 from shoal.editlog import disk
 from shoal.expressions import duckdb_pool
 from shoal.ingest.constraints import is_optional
-from shoal.ingest.file_load import Loader
+from shoal.ingest.file_load import load_inputs
 from shoal.ingest.options import LoadOptions, LoadReceipt
 from shoal.ingest.sources.base import ReadOptions
 from shoal.ingest.sources.open import Source, open_inputs
 from shoal.recovery.home import Home
-from shoal.recovery.periodic_task import Chore
+from shoal.recovery.periodic_task import PeriodicTask
 from shoal.scheduling.admission import Admission
 from shoal.scheduling.compute_groups import DEFAULT_GROUP, find_group
 from shoal.scheduling.cpu_gate import Gate
@@ -24,9 +24,10 @@ from shoal.scheduling.priority_queues import LOWEST
 from shoal.scheduling.threads import core_count
 from shoal.storage.cache.columns import MAPPED
 from shoal.storage.cache.disk_cache import DEFAULT_LIMIT_BYTES, Cache
-from shoal.storage.compaction import Compactor
 from shoal.storage.partitions import dynamic
-from shoal.storage.views.maintenance import ViewKeeper
+from shoal.storage.upkeep.compaction import Compactor
+from shoal.storage.upkeep.view_maintenance import ViewMaintainer
+from shoal.storage.write.manager import TransactionManager
 
 if TYPE_CHECKING:
     from shoal.backends.dask_cluster import Cluster
@@ -64,11 +65,11 @@ class Engine:
             home.close()
             raise
         is_kept = background and not home.read_only
-        self.views = ViewKeeper(home, self.threads, background=is_kept)
-        self.compactor = Compactor(home, self.views, self._upkeep_job, background=is_kept)
-        self.loader = Loader(home, self.threads, self.compactor.note, self.views)
+        self.transactions = TransactionManager(home, self.threads)
+        self.views = ViewMaintainer(self.transactions, background=is_kept)
+        self.compactor = Compactor(self.transactions, self.views, self._upkeep_job, background=is_kept)
         self.instances = duckdb_pool.Pool(home.paths.root, memory_bytes)
-        self._calendar = Chore("dynamic partitions", self.refresh_dynamic_partitions, _DYNAMIC_PERIOD_SECONDS)
+        self._calendar = PeriodicTask("dynamic partitions", self.refresh_dynamic_partitions, _DYNAMIC_PERIOD_SECONDS)
         if is_kept:
             self._calendar.start()
 
@@ -111,7 +112,7 @@ class Engine:
         if existing:
             expected = tuple(column.name for column in existing.schema.visible_columns if not is_optional(column))
         inputs = open_inputs(source, replace(reading, expected_columns=expected))
-        return self.loader.load(name, inputs, options, reading.progress, job=job)
+        return load_inputs(self.transactions, name, inputs, options, reading.progress, job)
 
     def _upkeep_job(self) -> Job:
         return self.new_job(Demand(priority=LOWEST))
@@ -123,7 +124,7 @@ class Engine:
 
     def refresh_dynamic_partitions(self) -> None:
         for table in self.home.snapshot().tables_where(dynamic.has_rule):
-            dynamic.refresh(self.home, table)
+            self.transactions.refresh_partitions(table.name)
 
     def close(self) -> None:
         if self.home.is_inherited:

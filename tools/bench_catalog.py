@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 
 import shoal
-from shoal.recovery.image import BLOCK_BYTES, list_images, load_image, read_manifest
+from shoal.recovery.image import BLOCK_BYTES, Image, load_image, read_manifest
 from shoal.recovery.paths import HomePaths
 from tools import bench_commits
 from tools import catalog_workloads as workloads
@@ -26,8 +26,9 @@ from tools.measure import folder_bytes, in_new_process, median_seconds, memory_b
 RUN_COUNT = 5
 
 
-def newest_image(home: Path) -> Path:
-    return list_images(HomePaths(home).images)[-1]
+def newest_image(home: Path) -> Image:
+    images = HomePaths(home).images
+    return read_manifest(images, images.list()[-1])
 
 
 def measure_memory(home: Path, *parts: Shape) -> tuple[int, int]:
@@ -60,7 +61,7 @@ def time_restart(home: Path, name: str) -> tuple[float, int]:
 def time_checksum(home: Path) -> tuple[float, int]:
     """The floor: read the image through one small buffer, and keep nothing."""
     buffer, checksum, started = memoryview(bytearray(BLOCK_BYTES)), 0, time.perf_counter()
-    for path in newest_image(home).iterdir():
+    for path in newest_image(home).path.iterdir():
         with path.open("rb", buffering=0) as file:
             while size := file.readinto(buffer):
                 checksum = zlib.crc32(buffer[:size], checksum)
@@ -68,7 +69,7 @@ def time_checksum(home: Path) -> tuple[float, int]:
 
 
 def time_image_load(home: Path, threads: int) -> tuple[float, str]:
-    seconds, state = timed(lambda: load_image(read_manifest(newest_image(home)), threads))
+    seconds, state = timed(lambda: load_image(newest_image(home), threads))
     return seconds, state.digest()
 
 
@@ -121,7 +122,7 @@ def restart_figures(home: Path, shape: Shape) -> dict[str, str]:
     return {
         "tablets": f"{shape.tablets:,}",
         "resident bytes per tablet": f"{resident_bytes / shape.tablets:.1f}",
-        "image bytes per tablet": f"{folder_bytes(newest_image(home)) / shape.tablets:.1f}",
+        "image bytes per tablet": f"{folder_bytes(newest_image(home).path) / shape.tablets:.1f}",
         "  SQLite's file": f"{sqlite.stat().st_size / shape.tablets:.1f}",
         "objects tracked by the collector": f"{object_count:,}",
         "restart, s": f"{restart:.3f}",

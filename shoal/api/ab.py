@@ -46,7 +46,7 @@ def analyse(keywords: Mapping[str, Any], engine: Engine | None, job: Job, progre
     home, cache = (engine.home, engine.cache()) if engine else (None, None)
     result = run_ab(keywords["assignments"], keywords.get("events"), options, home, cache, job, job.watching(progress))
     if engine and options.into is not None:
-        write_into(engine.home, engine.loader, options.into, result)
+        write_into(engine.transactions, options.into, result)
     if options.html is not None:
         atomic_file.write_text(options.html, result.to_html())
     return result

@@ -157,11 +157,13 @@ def salvage_command(
     with common.progress_on_stderr() as progress:
         plan = salvage(paths, confirm, _now_ms(), progress)
     if plan.dictionaries_to_rebuild:
-        from shoal.storage.dictionary.rebuild import rebuild_dictionary
+        from shoal.storage.upkeep.dictionary_rebuild import rebuild_dictionary
+        from shoal.storage.write.manager import TransactionManager
 
         with Home(paths.root) as catalog:
             for group_id in plan.dictionaries_to_rebuild:
-                rebuild_dictionary(catalog, group_id)
+                with TransactionManager(catalog, threads=1).begin() as transaction:
+                    rebuild_dictionary(transaction, group_id)
     if not plan.damage:
         note("Nothing is damaged, so nothing was changed.")
     elif plan.losses:

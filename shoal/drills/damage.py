@@ -44,7 +44,11 @@ def _targets(stage: Stage, rng: random.Random) -> tuple[list[Path], str]:
     with Home(paths.root, read_only=True) as home:
         snapshot = home.snapshot()
     events = snapshot.table(workload.EVENTS)
-    data = [paths.data_file(file) for file in needed_files(snapshot) if file.table_id in (events.id, events.group_id)]
+    data = [
+        Path(paths.files.local_path(file))
+        for file in needed_files(snapshot)
+        if file.owner_id in (events.id, events.group_id)
+    ]
     meta = [path for path in paths.meta.rglob("*") if path.is_file()]
     chosen = [rng.sample(sorted(files), min(len(files), _MAX_FILE_COUNT)) for files in (meta, data)]
     return [path.relative_to(paths.root) for files in chosen for path in files], snapshot.digest()

@@ -142,8 +142,8 @@ def back_up_and_restore(stage: Stage, rng: random.Random) -> Iterator[Trial]:
                 writer.process.kill()
             in_flight = max([done, *writer.finish()[0]]) - done + 1
             restore(backup, restored, time.time_ns() // 1_000_000)
-            before = set(restored.data_files())
+            before = set(restored.files.list())
             trial = stage.check("a restore of a backup taken under writes", restored.root, start, done, in_flight)
-            if (set(restored.data_files()) - before) & set(HomePaths(path).data_files()):
+            if (set(restored.files.list()) - before) & set(HomePaths(path).files.list()):
                 trial.failures.append("a file name from the abandoned future was used again")
             yield trial

@@ -10,8 +10,10 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from shoal.catalog.schema import Column, Schema
+from shoal.catalog.values import Table
 from shoal.editlog.errors import InputError
 from shoal.storage.key_models import DELETE_SIGN
+from shoal.storage.write.transaction import WriteTransaction
 from shoal.types import arrow, dtypes
 from shoal.types.identifiers import find_column
 
@@ -40,23 +42,13 @@ def default_text(column: Column, now_ms: int) -> str | None:
 Reject = Callable[[NDArray[np.bool_], Callable[[int], str]], None]  # is told which rows are bad, and how to say why
 
 
-def _raising(place: Callable[[int], str]) -> Reject:
-    def reject(is_bad: NDArray[np.bool_], why: Callable[[int], str]) -> None:
-        raise InputError(f"{place(row := int(is_bad.argmax()))}, {why(row)}.")
-
-    return reject
-
-
-class Completer:
+class ConstraintChecker:
     def __init__(self, schema: Schema, now_ms: int, count_off: Callable[[int], int]) -> None:
         """`count_off` reserves that many AUTO_INCREMENT values, and returns the first."""
         self._schema, self._now_ms, self._count_off = schema, now_ms, count_off
 
-    def complete(
-        self, given: pa.RecordBatch, place: Callable[[int], str], reject: Reject | None = None
-    ) -> pa.RecordBatch:
+    def complete(self, given: pa.RecordBatch, place: Callable[[int], str], reject: Reject) -> pa.RecordBatch:
         """`given` has some of the columns, under their names and with their types. `place` locates one of its rows."""
-        reject = reject or _raising(place)
         columns, arrays = self._schema.columns, dict(zip(given.schema.names, given.columns, strict=True))
         for column in columns:
             if column.generated is None:
@@ -113,3 +105,15 @@ class Completer:
             is_outside = pa.array((days < _FIRST_DAY) | (days > _LAST_DAY), mask=arrow.as_mask(values.is_null()))
             require(is_outside, "is not within the years 0 to 9999. Correct it")
         return values
+
+
+def constraints_in(transaction: WriteTransaction, table: Table) -> ConstraintChecker:
+    return ConstraintChecker(table.schema, transaction.home.now_ms(), partial(transaction.count_off, table))
+
+
+def check_default(column: Column, now_ms: int) -> None:
+    def refuse(is_bad: NDArray[np.bool_], why: Callable[[int], str]) -> None:
+        raise InputError(f"The default, {why(0)}.")
+
+    checker = ConstraintChecker(Schema((column._replace(counts_from=None),)), now_ms, int)
+    checker.complete(pa.record_batch([pa.nulls(1)], [""]), lambda row: "The default", refuse)

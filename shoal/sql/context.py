@@ -1,7 +1,7 @@
 """What one statement runs in: the engine, its session's database and variables, and one moment."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from functools import cached_property
@@ -10,11 +10,10 @@ from typing import TypeVar
 import pyarrow as pa
 
 from shoal.auth.users import OWNER, ROOT, User
-from shoal.catalog.draft import Draft
 from shoal.catalog.schema import check_name
 from shoal.catalog.snapshot import Snapshot
 from shoal.catalog.values import Table
-from shoal.editlog.errors import AlreadyExistsError, ConflictError
+from shoal.editlog.errors import CancelledError
 from shoal.engine import Engine
 from shoal.expressions.functions.resolve import Calls
 from shoal.recovery.progress import Progress
@@ -25,9 +24,9 @@ from shoal.sql.parser.ast import Name, Query
 from shoal.sql.planner import bind
 from shoal.sql.planner.plan import Plan, Virtual
 from shoal.sql.variables import Variables
+from shoal.storage.write.transaction import WriteTransaction
 
 Result = TypeVar("Result")
-_MAX_ATTEMPTS = 20
 
 
 @dataclass
@@ -41,6 +40,7 @@ class Context:
     session_id: int = 0
     snapshots: list[Snapshot] = field(default_factory=list)  # that keep the files which it reads
     runs: list[Run] = field(default_factory=list)
+    transaction: WriteTransaction | None = None
 
     @cached_property
     def calls(self) -> Calls:
@@ -62,7 +62,11 @@ class Context:
 
     def plan(self, query: Query, snapshot: Snapshot, given: dict[str, Virtual] | None = None) -> Plan:
         self.snapshots.append(snapshot)
-        return rules.optimise(bind.bind(query, self, snapshot, given), self.variables.rules)
+        plan = bind.bind(query, self, snapshot, given)
+        if self.transaction is not None:
+            for scan in plan.scans.values():
+                self.transaction.depend_on(scan.table)
+        return rules.optimise(plan, self.variables.rules)
 
     def start(self, plan: Plan) -> Run:
         self.runs.append(Run(self.engine, plan, self.job, self.progress))
@@ -75,14 +79,20 @@ class Context:
         with self.start(self.plan(query, snapshot, given)).results() as reader:
             yield reader
 
-    def retrying(self, attempt: Callable[[Draft], Result]) -> Result:
-        """`attempt` commits the draft. It gets a new one if another commit has come in its way."""
-        home, attempts_left = self.engine.home, _MAX_ATTEMPTS
-        home.require_writable()
-        while True:
-            draft, attempts_left = Draft(home), attempts_left - 1
+    def transact(self, work: Callable[[WriteTransaction], Result]) -> Result:
+        """`work` commits the transaction, which depends on every table that is queried meanwhile."""
+
+        def attempt(transaction: WriteTransaction) -> Result:
+            self.transaction = transaction
             try:
-                return attempt(draft)
-            except (ConflictError, AlreadyExistsError):
-                if not attempts_left or home.snapshot().position == draft.base.position:
-                    raise
+                return work(transaction)
+            finally:
+                self.transaction = None
+
+        return self.engine.transactions.run(attempt, self.job.watching(self.progress))
+
+    def catch_up_views(self, table_ids: Iterable[int]) -> None:
+        """After a commit, which stands whatever happens here. What is left undone is done in the background."""
+        with suppress(CancelledError):
+            for table_id in table_ids:
+                self.engine.views.catch_up(table_id, self.job.watching(self.progress))

@@ -1,7 +1,7 @@
 """Runs statements, and remembers USE and SET between them."""
 
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from typing import Any, assert_never
 
@@ -10,7 +10,6 @@ from sqlglot import exp
 
 from shoal.auth.users import OWNER, find_user, make_demand
 from shoal.catalog import edits
-from shoal.catalog.draft import Draft
 from shoal.catalog.schema import DEFAULT_DATABASE
 from shoal.catalog.values import Receipt
 from shoal.editlog.errors import AccessError, InputError
@@ -30,6 +29,7 @@ from shoal.sql.permissions import require_permission
 from shoal.sql.show import dispatch
 from shoal.sql.show.explain import explain
 from shoal.sql.variables import Variables
+from shoal.storage.write.transaction import WriteTransaction
 from shoal.types.mysql_text import mysql_text
 
 _NOTHING = pa.table({})
@@ -66,33 +66,36 @@ def _value_of(context: Context, given: str | s.Query | None) -> str | None:
     return text
 
 
-def _define(context: Context, statement: s.Defining) -> None:
-    def committing(fill: Callable[[Draft], object]) -> None:
-        context.retrying(lambda draft: (fill(draft), draft.commit()))
+def _define(context: Context, statement: s.Defining | s.CreateTable) -> Receipt | None:
+    """Each of these statements is one transaction."""
 
-    match statement:
-        case s.CreateDatabase():
-            committing(lambda draft: create_drop.create_database(draft, statement))
-        case s.DropDatabase():
-            committing(lambda draft: create_drop.drop_database(draft, statement))
-        case s.RenameDatabase(name, new_name):
-            committing(lambda draft: draft.add(edits.RenameDatabase(draft.base.database_id(name), new_name)))
-        case s.DropTable():
-            committing(lambda draft: create_drop.drop_table(context, draft, statement))
-        case s.Truncate():
-            committing(lambda draft: create_drop.truncate(context, draft, statement))
-        case s.Recover():
-            committing(lambda draft: create_drop.recover(context, draft, statement))
-        case s.Compact():
-            committing(lambda draft: create_drop.compact(context, draft, statement))
-        case s.Alter():
-            alter_table.alter(context, statement)
-        case s.Rebucket():
-            rebucket.rebucket(context, statement)
-        case _:
-            assert_never(statement)
+    def attempt(transaction: WriteTransaction) -> tuple[Receipt | None, frozenset[int]]:
+        draft = transaction.draft
+        match statement:
+            case s.CreateDatabase():
+                create_drop.create_database(draft, statement)
+            case s.DropDatabase():
+                create_drop.drop_database(transaction, statement)
+            case s.RenameDatabase(name, new_name):
+                draft.add(edits.RenameDatabase(draft.base.database_id(name), new_name))
+            case s.CreateTable():
+                create_drop.create_table(context, transaction, statement)
+            case s.DropTable():
+                create_drop.drop_table(context, transaction, statement)
+            case s.Truncate():
+                create_drop.truncate(context, transaction, statement)
+            case s.Recover():
+                create_drop.recover(context, draft, statement)
+            case s.Rebucket():
+                rebucket.rebucket(context, transaction, statement)
+            case _:
+                assert_never(statement)
+        return transaction.commit(), transaction.claim().table_ids
+
+    receipt, table_ids = context.transact(attempt)
     if isinstance(statement, s.Recover | s.Rebucket):
-        context.engine.views.catch_up_all(context.job.watching(context.progress))
+        context.catch_up_views(sorted(table_ids))
+    return receipt
 
 
 def _is_work(statement: s.Statement) -> bool:
@@ -267,10 +270,12 @@ class Session:
                 return _receipt_rows(insert.insert(context, statement))
             case s.Change():
                 return _receipt_rows(update_delete.change(context, statement))
+            case s.Alter():
+                alter_table.alter(context, statement)
+            case s.Compact():
+                create_drop.compact(context, statement)
             case s.CreateTable():
-                return _receipt_rows(
-                    context.retrying(lambda draft: create_drop.create_table(context, draft, statement))
-                )
+                return _receipt_rows(_define(context, statement))
             case _:
                 _define(context, statement)
         return _NOTHING

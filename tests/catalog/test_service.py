@@ -19,6 +19,7 @@ from shoal.catalog.state import LABELS, State
 from shoal.editlog import failpoints
 from shoal.editlog.lmdb_log import LogReader
 from shoal.recovery.startup import Tail, replay
+from shoal.recovery.store import FileId
 
 DAY = 86_400
 
@@ -214,7 +215,10 @@ def test_a_prepared_load_survives_a_restart_and_can_be_aborted_by_label(catalog,
 @pytest.mark.parametrize("is_swept", [False, True])
 def test_an_expired_prepare_fails_distinctly_frees_its_label_and_loses_its_file(catalog, clock, is_swept):
     load = new_load(catalog, "l")
-    path = catalog.new_file_path(load.table_id, load.rowsets[0].id)
+    catalog.paths.files.add_owner(load.table_id)
+    path = Path(
+        catalog.paths.files.local_path(FileId(load.table_id, catalog.snapshot().incarnation, load.rowsets[0].id))
+    )
     path.write_bytes(b"x" * 20)
     prepared = catalog.prepare(load._replace(rowsets=(load.rowsets[0]._replace(file_bytes=20),)), timeout_seconds=60)
     clock.now += 61

@@ -74,7 +74,7 @@ def test_verify_passes_a_whole_home_and_lists_orphans(cli, home):
 
 
 def test_verify_finds_damage_that_start_up_never_reads(cli, home):
-    harmed = [min(home.images.iterdir()) / "names-00000", home.rowsets[0], home.segments[1]]
+    harmed = [min(home.images.root.iterdir()) / "names-00000", home.rowsets[0], home.segments[1]]
     for path in harmed:
         flip(path)
     home.rowsets[1].unlink()
@@ -125,7 +125,7 @@ def test_after_a_restore_undone_work_loads_once_under_new_names(cli, home, tmp_p
     assert loads_in(tmp_path / "new") == [0, 1, 2, 3]
     newest = snapshot.rowsets(snapshot.table("t"))[-1]
     assert all(
-        newest["incarnation"] != file.incarnation and newest["id"] > file.rowset_id for file in home.data_files()
+        newest["incarnation"] != file.incarnation and newest["id"] > file.rowset_id for file in home.files.list()
     )
 
 
@@ -250,7 +250,7 @@ def test_a_replaced_file_stays_while_anything_can_need_it(home, holder):
         else:
             del held
         age(db)
-        assert set(home.data_files()) == needed_files(db.catalog.snapshot())
+        assert set(home.files.list()) == needed_files(db.catalog.snapshot())
         assert not home.rowsets[0].exists()
 
 
@@ -272,12 +272,12 @@ def test_many_small_loads_leave_few_files_and_the_same_rows(tmp_path, monkeypatc
             if n % 10 == 9:
                 db.maintain()
         assert db.catalog.snapshot().counts().rowsets < 30
-        assert len(list(db.catalog.paths.data_files())) < 130
+        assert len(list(db.catalog.paths.files.list())) < 130
     assert loads_in(tmp_path) == list(range(400))
 
 
 def test_a_stalled_compaction_holds_up_no_load(tmp_path, monkeypatch):
-    monkeypatch.setattr("shoal.storage.compaction.EAGER_COUNT", 8)
+    monkeypatch.setattr("shoal.storage.upkeep.compaction.EAGER_COUNT", 8)
     stalled, release = threading.Event(), threading.Event()
 
     def stall(name, path):

@@ -15,7 +15,7 @@ from shoal.editlog.lmdb_log import LogReader
 from shoal.recovery import image
 from shoal.recovery.checkpointer import CheckpointPolicy
 from shoal.recovery.home import Home
-from shoal.recovery.image import list_images, load_image, read_manifest
+from shoal.recovery.image import load_image, read_manifest
 from shoal.recovery.paths import HomePaths
 from shoal.recovery.startup import Tail, replay
 from shoal.recovery.status import read_status
@@ -58,7 +58,7 @@ def test_every_combination_of_images_and_log_recovers_the_same_state_or_is_refus
     original, digest = aged_home(tmp_path / "original")
     for index, (older, newer, between, tail) in enumerate(itertools.product(STATES, repeat=4)):
         paths = HomePaths(shutil.copytree(original.root, tmp_path / str(index)))
-        parts = [*list_images(paths.images), *(each.path for each in LogReader(paths.meta).segments())]
+        parts = [*sorted(paths.images.root.iterdir()), *(each.path for each in LogReader(paths.meta).segments())]
         for part, how in zip(parts, (older, newer, between, tail), strict=True):
             harm(part, how)
         if tail == "whole" and (newer == "whole" or older == between == "whole"):
@@ -72,12 +72,12 @@ def test_every_combination_of_images_and_log_recovers_the_same_state_or_is_refus
 
 def test_damage_to_each_shard_falls_back_and_the_image_is_kept_aside_and_replaced(tmp_path, caplog):
     original, digest = aged_home(tmp_path / "original")
-    for shard in list_images(original.images)[-1].iterdir():
+    for shard in max(original.images.root.iterdir()).iterdir():
         paths = HomePaths(shutil.copytree(original.root, tmp_path / shard.name))
         harm(paths.root / shard.relative_to(original.root), "damaged")
         assert digest_of(paths) == digest
         assert shard.name in caplog.text
-        assert (len(list_images(paths.images)), len(list(paths.images.glob("*.damaged-*")))) == (2, 1)
+        assert (len(paths.images.list()), len(list(paths.images.root.glob("*.damaged-*")))) == (2, 1)
 
 
 @pytest.mark.parametrize("has_images", [False, True])
@@ -109,8 +109,9 @@ def test_another_homes_log_and_head_do_not_pass_beside_our_images(tmp_path):
 
 
 def test_data_without_a_catalog_is_refused(tmp_path):
-    with Home(tmp_path) as home:
-        home.new_file_path(1, 2).touch()
+    with Home(tmp_path) as home, home.staging() as staging, staging.creating(1) as (file, path):
+        path.touch()
+        staging.keep([file.rowset_id])
     shutil.rmtree(tmp_path / "meta")
     with pytest.raises(DamageError, match="holds table files"):
         Home(tmp_path)
@@ -131,7 +132,7 @@ def test_shards_load_to_one_digest_in_any_order_on_any_number_of_threads(tmp_pat
     with Home(tmp_path) as home:
         add_tables(home, 30)
         home.checkpoint()
-        manifest, digest = read_manifest(list_images(home.paths.images)[0]), home.snapshot().digest()
+        manifest, digest = read_manifest(home.paths.images, home.paths.images.list()[0]), home.snapshot().digest()
     assert len(manifest.shards) > 30
     for threads in (1, 2, 7):
         order = {name: random.Random(f"{threads}{name}").random() for name in State.empty().relations}
@@ -148,7 +149,9 @@ def test_an_image_taken_under_writes_plus_its_tail_equals_a_full_replay(tmp_path
             position = home.checkpoint()
             replayed = State.empty()
             replay(replayed, itertools.islice(LogReader(home.paths.meta).read(0), position), Tail())
-            assert load_image(read_manifest(list_images(home.paths.images)[-1])).digest() == replayed.digest()
+            assert (
+                load_image(read_manifest(home.paths.images, home.paths.images.list()[-1])).digest() == replayed.digest()
+            )
         digest = home.snapshot().digest()
     assert digest_of(home.paths) == digest
 
@@ -165,14 +168,14 @@ def test_the_background_thread_checkpoints_and_trims(tmp_path, monkeypatch, trig
                 if trimmed.wait(0.01):
                     break
             assert trimmed.is_set()
-    assert len(list_images(home.paths.images)) == 2
+    assert len(home.paths.images.list()) == 2
 
 
 def test_a_short_process_checkpoints_at_close_once_it_is_due(tmp_path):
     for seconds, image_count in ((0, 0), (599, 0), (601, 1)):
         with Home(tmp_path, clock=lambda seconds=seconds: 1e9 + seconds) as home:
             add_tables(home, 1)
-        assert len(list_images(home.paths.images)) == image_count
+        assert len(home.paths.images.list()) == image_count
 
 
 def test_failing_checkpoints_show_in_status_and_the_log_shrinks_once_they_work(tmp_path):
@@ -191,7 +194,7 @@ def test_failing_checkpoints_show_in_status_and_the_log_shrinks_once_they_work(t
                 home.checkpoint()
         failing = status()
         assert ("No space" in failing["checkpoint_error"], failing["checkpoint_lag_records"]) == (True, 62)
-        assert not list(home.paths.images.iterdir())
+        assert not list(home.paths.images.root.iterdir())
         for _ in range(2):
             add_tables(home, 1)
             home.checkpoint()
@@ -208,4 +211,4 @@ def test_a_bad_image_is_never_published(tmp_path):
         add_tables(home)
         with pytest.raises(DamageError):
             home.checkpoint()
-        assert not list(home.paths.images.iterdir())
+        assert not list(home.paths.images.root.iterdir())

@@ -15,12 +15,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from shoal.catalog.column_type import ColumnType
-from shoal.catalog.relation import Rows
 from shoal.catalog.snapshot import Snapshot
 from shoal.catalog.values import Rows, Table
 from shoal.editlog import disk
 from shoal.experiments.inputs.sides import Roles, Side
-from shoal.ingest.file_load import Loader
+from shoal.ingest.file_load import load_inputs
 from shoal.ingest.infer_table import default_bucket_count
 from shoal.ingest.inference.text_formats import Want
 from shoal.ingest.options import LoadOptions
@@ -33,6 +32,7 @@ from shoal.recovery.progress import Progress
 from shoal.scheduling.job import Job
 from shoal.storage.format.layout import has_slots
 from shoal.storage.scan.tablets import Chunk, plan_chunks
+from shoal.storage.write.manager import TransactionManager
 from shoal.types import arrow, dtypes
 
 _MADE_KEY = "__unit"  # where no one column is the user id: the number of the row, or the parts of the unit joined
@@ -159,10 +159,13 @@ def colocated(roles: Roles, home: Home | None, job: Job, progress: Progress) -> 
             return
         roles.warnings.append(f"{obstacle} to make this much faster; as it is, every run first copies the rows.")
     with _scratch_home(job.dispatcher.data if job.dispatcher else home.paths.root if home else None) as scratch:
-        loader, names = Loader(scratch, job.threads), [f"input{index}" for index in range(len(targets))]
+        transactions, names = (
+            TransactionManager(scratch, job.threads),
+            [f"input{index}" for index in range(len(targets))],
+        )
         for name, side, wanted in zip(names, roles.sides, targets, strict=True):
             key = (side.unit[0] if len(side.unit) == 1 else _MADE_KEY,)
             options = LoadOptions(bucket_by=key, buckets=default_bucket_count(inputs), colocate_with="users")
-            loader.load(name, [_Projection(side, wanted)], options, progress)
+            load_inputs(transactions, name, [_Projection(side, wanted)], options, progress)
         snapshot = scratch.snapshot()
         yield located(scratch.paths, snapshot, list(map(snapshot.table, names)))

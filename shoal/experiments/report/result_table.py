@@ -1,7 +1,6 @@
 """Stores a result in a table, in one commit that removes earlier rows of the same experiments, dates and metrics."""
 
 from collections.abc import Sequence
-from contextlib import suppress
 from datetime import date
 from itertools import chain
 
@@ -10,21 +9,21 @@ import pyarrow.compute as pc
 
 from shoal.catalog.draft import Draft
 from shoal.catalog.rowsets import rowset_refs
-from shoal.catalog.schema import Column, split_table_name
+from shoal.catalog.schema import Column
 from shoal.catalog.snapshot import Snapshot
 from shoal.catalog.values import Table
-from shoal.editlog.errors import ConflictError, InputError
+from shoal.editlog.errors import InputError
 from shoal.experiments.report.result import ROW_SCHEMA, ABResult
-from shoal.ingest.file_load import Loader
+from shoal.ingest.file_load import commit_inputs
 from shoal.ingest.options import LoadOptions
 from shoal.ingest.sources.arrow import FrameInput
 from shoal.ingest.sources.base import ReadOptions
-from shoal.recovery.home import Home
 from shoal.storage.key_models import DUPLICATE
 from shoal.storage.scan.rowsets import empty_rows, plan_scan, scan
+from shoal.storage.write.manager import TransactionManager
+from shoal.storage.write.transaction import WriteTransaction
 from shoal.types import arrow, dtypes
 
-_RETRY_COUNT = 20
 _FIRST_COLUMN_COUNT = 30  # in the first release. Later columns are added at the end.
 
 
@@ -39,19 +38,17 @@ def find_result_table(snapshot: Snapshot, name: str) -> Table | None:
     return table
 
 
-def _add_newer_columns(home: Home, name: str) -> None:
-    """To a table that an earlier release made. Its rows read as NULL in them."""
-    draft = Draft(home)
-    table = find_result_table(draft.base, name)
-    if table is not None and (missing := list(ROW_SCHEMA)[len(table.schema.columns) :]):
+def _with_newer_columns(draft: Draft, table: Table) -> Table:
+    """A table that an earlier release made gains them. Its rows read as NULL in them."""
+    if missing := list(ROW_SCHEMA)[len(table.schema.columns) :]:
         schema = table.schema
         first_id = max(schema.last_column_id, *(column.id for column in schema.columns)) + 1
         added = [
             Column(at, each.name, arrow.column_type(each.type) or dtypes.STRING)
             for at, each in enumerate(missing, first_id)
         ]
-        draft.alter(table, schema._replace(columns=(*schema.columns, *added), last_column_id=added[-1].id))
-        draft.commit()
+        return draft.alter(table, schema._replace(columns=(*schema.columns, *added), last_column_id=added[-1].id))
+    return table
 
 
 def _is_superseded(rows: pa.Table, result: ABResult) -> pa.ChunkedArray:
@@ -63,24 +60,21 @@ def _is_superseded(rows: pa.Table, result: ABResult) -> pa.ChunkedArray:
     return pc.and_(pc.and_(same_dates, same_experiment), among("metric", list(result.settings["metrics"])))
 
 
-def _replace_rows(home: Home, loader: Loader, name: str, result: ABResult) -> None:
-    snapshot = home.snapshot()
+def _replace_rows(transaction: WriteTransaction, name: str, result: ABResult) -> None:
+    snapshot = transaction.base
     kept, replaced = [], []
     if table := find_result_table(snapshot, name):
+        transaction.will_rewrite(table)
+        table = _with_newer_columns(transaction.draft, table)
         for rowset in snapshot.rowsets(table).reshape(-1, 1):
-            pieces = chain.from_iterable(plan_scan(home.paths, snapshot, rowset).values())
+            pieces = chain.from_iterable(plan_scan(transaction.home.paths, snapshot, rowset).values())
             rows = pa.concat_tables(scan(pieces, table.schema.columns))
             if pc.any(is_superseded := _is_superseded(rows, result)).as_py():
                 kept.append(rows.filter(pc.invert(is_superseded)))
                 replaced.append(rowset[0])
     source = FrameInput(pa.concat_tables([*kept, result.to_arrow()]), ReadOptions(), "the result")
-    loader.load(name, [source], LoadOptions(again=True), replaces=rowset_refs(replaced))
+    commit_inputs(transaction, name, [source], LoadOptions(again=True), replaces=rowset_refs(replaced))
 
 
-def write_into(home: Home, loader: Loader, name: str, result: ABResult) -> None:
-    with loader.locked("into", *split_table_name(name)):
-        _add_newer_columns(home, name)
-        for _ in range(_RETRY_COUNT):
-            with suppress(ConflictError):  # a compaction merged a rowset that was to be replaced
-                return _replace_rows(home, loader, name, result)
-        return _replace_rows(home, loader, name, result)
+def write_into(transactions: TransactionManager, name: str, result: ABResult) -> None:
+    transactions.run(lambda transaction: _replace_rows(transaction, name, result))

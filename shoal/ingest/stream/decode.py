@@ -3,11 +3,11 @@
 import io
 import re
 from codecs import BOM_UTF8
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import partial
 from itertools import count
-from typing import IO, NamedTuple
+from typing import IO
 
 import numpy as np
 import pyarrow as pa
@@ -17,35 +17,20 @@ from numpy.typing import NDArray
 from shoal.capacity.units import format_bytes
 from shoal.editlog.errors import InputError
 from shoal.expressions import duckdb_pool
+from shoal.ingest.pipeline import MAX_LISTED_COUNT, Block, Decoding, complaint
 from shoal.ingest.sources import split_kernels
 from shoal.ingest.sources.arrow import open_parquet
-from shoal.server.http.stream_load_headers import SKIPPED_LINES, LoadHeaders
+from shoal.ingest.stream.spec import StreamSpec
 from shoal.types import arrow, dtypes
 from shoal.types.identifiers import find_column, fold
 
 MAX_ROW_BYTES = 32 << 20
-MAX_LISTED_COUNT = 50  # of bad rows
 _BLOCK_BYTES = 4 << 20
 _BATCH_ROWS = 1 << 16
 
 
-class Block(NamedTuple):
-    fields: dict[str, pa.Array]  # of the rows that could be read; a field that the body does not have is left out
-    row_count: int
-    bad_count: int = 0
-    reasons: Sequence[str] = ()
-    is_absent: dict[str, pa.Array] | None = None  # by field: where a row does not mention it
-
-
-Reading = Callable[[], Block]  # so that threads can share the work
-
-
 def too_large(most_bytes: int) -> InputError:
     return InputError(f"The body is larger than {format_bytes(most_bytes)} when inflated. Send it as several loads.")
-
-
-def complaint(reason: str, line: str) -> str:
-    return f"Reason: {reason}. src line [{line[:1000]}];"
 
 
 class Body:
@@ -63,7 +48,7 @@ class Body:
         if self._size_bytes > self.most_bytes:
             raise too_large(self.most_bytes)
 
-    def blocks(self, cut: Callable[[NDArray[np.uint8], bool], tuple[Reading, int]]) -> Iterator[Reading]:
+    def blocks(self, cut: Callable[[NDArray[np.uint8], bool], tuple[Decoding, int]]) -> Iterator[Decoding]:
         """`cut` says how many bytes it has used."""
         rest = b""
         for number in count():
@@ -107,8 +92,8 @@ def _not_utf8(values: pa.Array) -> NDArray[np.bool_]:
     return np.array([each is not None and each != each.decode(errors="ignore").encode() for each in values.to_pylist()])
 
 
-def read_csv(body: Body, headers: LoadHeaders, names: list[str]) -> Iterator[Reading]:
-    marks, skipped_count = [np.frombuffer(each, np.uint8) for each in (headers.separator, headers.delimiter)], 0
+def read_csv(body: Body, spec: StreamSpec, names: list[str]) -> Iterator[Decoding]:
+    marks, skipped_count = [np.frombuffer(each, np.uint8) for each in (spec.separator, spec.delimiter)], 0
 
     def block(
         text: NDArray[np.uint8],
@@ -130,17 +115,17 @@ def read_csv(body: Body, headers: LoadHeaders, names: list[str]) -> Iterator[Rea
             )
         rows = firsts[:-1][~is_bad]
         fields = {name: values.take(rows + at).view(pa.string()) for at, name in enumerate(names)}
-        if headers.trims_quotes:
+        if spec.trims_quotes:
             fields = {name: pc.replace_substring_regex(each, '(?s)^"(.*)"$', r"\1") for name, each in fields.items()}
         return Block(fields, len(rows), int(is_bad.sum()), reasons)
 
-    def cut(text: NDArray[np.uint8], is_last: bool) -> tuple[Reading, int]:
+    def cut(text: NDArray[np.uint8], is_last: bool) -> tuple[Decoding, int]:
         nonlocal skipped_count, names
         content, ends, is_null, firsts, starts = split_kernels.cut_csv(
-            text, marks[0], marks[1], headers.enclose, headers.escape, is_last
+            text, marks[0], marks[1], spec.enclose, spec.escape, is_last
         )
-        values, skipped = _binary(content, ends, is_null), min(headers.skip_lines - skipped_count, len(firsts) - 1)
-        if skipped and not skipped_count and SKIPPED_LINES[headers.format] and not headers.columns:
+        values, skipped = _binary(content, ends, is_null), min(spec.skip_lines - skipped_count, len(firsts) - 1)
+        if skipped and not skipped_count and spec.has_names and not spec.columns:
             titles = [
                 find_column((each or b"").decode(errors="replace").strip('"'), names)
                 for each in values[: firsts[1]].to_pylist()
@@ -149,9 +134,7 @@ def read_csv(body: Body, headers: LoadHeaders, names: list[str]) -> Iterator[Rea
                 list(map(str, titles)) if sorted(map(str, titles)) == sorted(names) else names
             )  # the same, in another order
         if (
-            skipped
-            and b"\r" not in headers.delimiter
-            and re.search(rb"\r[^\n]", text[: abs(starts[skipped])].tobytes())
+            skipped and b"\r" not in spec.delimiter and re.search(rb"\r[^\n]", text[: abs(starts[skipped])].tobytes())
         ):  # it would all pass as a header
             raise InputError("The body's lines end in \\r. Say so with the header line_delimiter: \\r.")
         skipped_count += skipped
@@ -160,18 +143,18 @@ def read_csv(body: Body, headers: LoadHeaders, names: list[str]) -> Iterator[Rea
     return body.blocks(cut)
 
 
-def _json_block(documents: pa.Array, headers: LoadHeaders, names: list[str], defaulted: set[str]) -> Block:
+def _json_block(documents: pa.Array, spec: StreamSpec, names: list[str], defaulted: set[str]) -> Block:
     is_garbled = _not_utf8(documents)
     rows = pa.table({"line": pc.if_else(is_garbled, b"(not UTF-8)", documents).view(pa.string())})
     source = "SELECT line, CASE WHEN json_valid(line) THEN line END AS row FROM input"
-    if headers.json_root:
-        root = f"json_extract(row, {duckdb_pool.literal(headers.json_root)})"
+    if spec.json_root:
+        root = f"json_extract(row, {duckdb_pool.literal(spec.json_root)})"
         items = f"unnest(CASE WHEN json_type({root}) = 'ARRAY' THEN json_extract({root}, '$[*]') ELSE [NULL] END)"
-        row = items if headers.strips_array else root
+        row = items if spec.strips_array else root
         source = f"SELECT left(line, 1000) AS line, CAST({row} AS VARCHAR) AS row FROM ({source})"
     rows = duckdb_pool.query(source, rows, "the JSON")
-    if headers.json_paths:
-        paths = {name: [path] for name, path in zip(names, headers.json_paths, strict=False)}
+    if spec.json_paths:
+        paths = {name: [path] for name, path in zip(names, spec.json_paths, strict=False)}
     else:  # keys match in any letter case
         keys = duckdb_pool.query("SELECT DISTINCT unnest(json_keys(row)) FROM input", rows, "the JSON")[0].to_pylist()
         pointers = [(fold(key), "/" + key.replace("~", "~0").replace("/", "~1")) for key in sorted(keys)]
@@ -202,21 +185,21 @@ def _json_block(documents: pa.Array, headers: LoadHeaders, names: list[str], def
     return Block(fields, len(values), len(rows) - len(values), reasons, is_absent)
 
 
-def read_json(body: Body, headers: LoadHeaders, names: list[str], defaulted: set[str]) -> Iterator[Reading]:
-    depth, outer = 0, int(headers.strips_array and not headers.json_root)
-    if headers.json_paths and len(headers.json_paths) != len(names):
+def read_json(body: Body, spec: StreamSpec, names: list[str], defaulted: set[str]) -> Iterator[Decoding]:
+    depth, outer = 0, int(spec.strips_array and not spec.json_root)
+    if spec.json_paths and len(spec.json_paths) != len(names):
         raise InputError(
-            f"jsonpaths has {len(headers.json_paths)} paths for {len(names)} fields. "
+            f"jsonpaths has {len(spec.json_paths)} paths for {len(names)} fields. "
             f"Name the fields in the header columns."
         )
 
-    def cut(text: NDArray[np.uint8], is_last: bool) -> tuple[Reading, int]:
+    def cut(text: NDArray[np.uint8], is_last: bool) -> tuple[Decoding, int]:
         nonlocal depth
-        is_by_line = headers.is_by_line and headers.delimiter in (b"\n", b"\r\n")
-        if headers.is_by_line and not is_by_line:
+        is_by_line = spec.is_by_line and spec.delimiter in (b"\n", b"\r\n")
+        if spec.is_by_line and not is_by_line:
             raise InputError("With read_json_by_line, lines end in \\n. Leave line_delimiter out.")
         content, ends, used, depth = split_kernels.cut_json(text, depth, outer, is_by_line, is_last)
-        return partial(_json_block, _binary(content, ends), headers, names, defaulted), used
+        return partial(_json_block, _binary(content, ends), spec, names, defaulted), used
 
     yield from body.blocks(cut)
     if depth == outer == 1:
@@ -230,10 +213,10 @@ def _arrow_batches(body: Body) -> Iterator[pa.RecordBatch]:
         yield from pa.ipc.open_stream(_KeptOpen(stream))
 
 
-def read_typed(body: Body, headers: LoadHeaders, names: list[str]) -> Iterator[Reading]:
+def read_typed(body: Body, spec: StreamSpec, names: list[str]) -> Iterator[Decoding]:
     if body.is_empty:
         return
-    if headers.format == "arrow":
+    if spec.format == "arrow":
         batches = _arrow_batches(body)
     else:
         file = open_parquet(_KeptOpen(body.file))
@@ -247,7 +230,7 @@ def read_typed(body: Body, headers: LoadHeaders, names: list[str]) -> Iterator[R
         batch.validate(full=True)
         body.count(batch.nbytes)
         own = {name: found for name in names if (found := find_column(name, batch.schema.names))}
-        if missing := [name for name in names if name not in own] if headers.columns or not own else []:
+        if missing := [name for name in names if name not in own] if spec.columns or not own else []:
             raise InputError(
                 f"The body has no column {missing[0]}. Its columns are: {', '.join(batch.schema.names[:40])}."
             )

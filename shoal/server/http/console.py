@@ -139,7 +139,7 @@ def _loads(call: Call, engine: Engine, user: User) -> str:
             "expires": format_time(each.until_ms),
         }
         for each in snapshot.prepared()
-        if snapshot.state.table_row(each.table_id)
+        if snapshot.find_table_by_id(each.table_id)
         and user.sees((name := snapshot.table_by_id(each.table_id).name).partition(".")[0])
     ]
     latest = [

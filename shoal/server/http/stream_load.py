@@ -3,17 +3,18 @@
 import secrets
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import chain, islice
 from typing import IO, Any
 
 import pyarrow as pa
 
+from shoal.catalog import edits
 from shoal.catalog.values import Receipt, Status, Table, Transaction
 from shoal.editlog.errors import (
-    AlreadyExistsError,
     ConflictError,
     InputError,
     LabelError,
@@ -21,20 +22,19 @@ from shoal.editlog.errors import (
     TransactionAbortedError,
 )
 from shoal.engine import Engine
-from shoal.ingest.stream import decode
-from shoal.ingest.stream.column_mapping import Mapping, Tally
-from shoal.ingest.stream.group_commit import Load, SharedCommits, commit_rows
+from shoal.ingest.pipeline import Tally
+from shoal.ingest.stream.group_commit import SharedCommits
+from shoal.ingest.stream.rows import StreamRows
 from shoal.recovery.progress import silent
 from shoal.scheduling.job import Job
-from shoal.scheduling.threads import run_fragments
 from shoal.server.http.stream_load_headers import LoadHeaders
-from shoal.storage.partitions import dynamic
 from shoal.storage.partitions.details import find_partitions
 from shoal.storage.partitions.router import Router
+from shoal.storage.write.transaction import WriteTransaction
 
 PREFIX = "errCode = 2, detailMessage = "
 _SMALL_BYTES = 1 << 20
-_MAX_ATTEMPTS, _MAX_LOG_COUNT = 10, 500
+_MAX_LOG_COUNT = 500
 
 
 class LabelClashError(LabelError):
@@ -58,6 +58,22 @@ def state_of(transaction: Transaction, now_ms: int) -> str:
     if transaction.status == Status.PREPARED:
         return "PRECOMMITTED" if transaction.until_ms > now_ms else "ABORTED"
     return "VISIBLE" if transaction.status == Status.COMMITTED else "ABORTED"
+
+
+def _first_batches(batches: Iterator[pa.RecordBatch]) -> tuple[list[pa.RecordBatch], bool]:
+    """Takes as many as a small load has, and says whether those are all."""
+    first = []
+    for batch in batches:
+        first.append(batch)
+        if sum(each.nbytes for each in first) > _SMALL_BYTES:
+            return first, False
+    return first, True
+
+
+def _checking(job: Job, batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
+    for batch in batches:
+        job.check()
+        yield batch
 
 
 class StreamLoads:
@@ -98,72 +114,54 @@ class StreamLoads:
                 del self._running[key]
 
     def run(self, engine: Engine, attempt: Attempt, body: IO[bytes]) -> Receipt | Transaction:
-        attempts_left = _MAX_ATTEMPTS
+        load = partial(self._load, engine, attempt, body)
         with engine.admitted(attempt.job):
-            while True:
-                try:
-                    return self._load(engine, attempt, body)
-                except LabelError:
-                    self._require_free(engine, attempt.database, attempt.headers.label)
-                    raise
-                except (ConflictError, AlreadyExistsError):
-                    if not (attempts_left := attempts_left - 1):
-                        raise
-                    attempt.transaction_id = engine.home.reserve_ids()
+            started = time.perf_counter()
+            try:
+                engine.transactions.refresh_partitions(f"{attempt.database}.{attempt.table}")
+                return engine.transactions.run(load, attempt.job.watching(silent))
+            except LabelError:
+                self._require_free(engine, attempt.database, attempt.headers.label)
+                raise
+            finally:
+                attempt.write_seconds = time.perf_counter() - started
 
-    def _batches(self, engine: Engine, attempt: Attempt, router: Router, file: IO[bytes]) -> Iterator[pa.RecordBatch]:
-        headers, tally = attempt.headers, attempt.tally
-        mapping = Mapping(headers, router, engine.loader.completer(router.table), engine.home.now_ms())
-        try:
-            body = decode.Body(file, headers.codec, self._max_body_bytes)
-            if headers.format == "json":
-                blocks = decode.read_json(body, headers, mapping.names, mapping.defaulted)
-            else:
-                blocks = (decode.read_csv if headers.format.startswith("csv") else decode.read_typed)(
-                    body, headers, mapping.names
-                )
-            for batch, own in run_fragments(lambda read: mapping.rows(read()), blocks, engine.threads):
-                attempt.job.check()
-                tally.add(own)
-                yield from filter(None, [batch])
-        except (OSError, pa.ArrowException) as error:
-            raise InputError(
-                f"The body cannot be read: {str(error).splitlines()[0][:200]}. Check format and compress_type."
-            ) from error
-        if tally.filtered > headers.max_filter_ratio * (tally.filtered + tally.loaded) + 1e-9:
-            raise InputError(
-                f"[DATA_QUALITY_ERROR]too many filtered rows: {tally.filtered:,} of {tally.filtered + tally.loaded:,}. "
-                f"Correct them, or allow some with max_filter_ratio. The first: {tally.reasons[0][:300]}"
-            )
+    def _load(
+        self, engine: Engine, attempt: Attempt, body: IO[bytes], transaction: WriteTransaction
+    ) -> Receipt | Transaction:
+        headers, snapshot = attempt.headers, transaction.base
+        if not transaction.is_first_attempt:  # the earlier id may have been prepared and aborted
+            attempt.transaction_id = engine.home.reserve_ids()
+        table, only = snapshot.table(f"{attempt.database}.{attempt.table}"), None
+        if headers.partitions:
+            only = find_partitions(snapshot, table, headers.partitions, are_temporary=headers.are_temporary)
+        router = Router(table, snapshot, only)
+        stream = StreamRows(transaction, router, headers.spec)
+        attempt.tally = stream.tally
+        batches = stream.read(body, self._max_body_bytes, engine.threads)
+        first, is_small = _first_batches(batches)
 
-    def _load(self, engine: Engine, attempt: Attempt, body: IO[bytes]) -> Receipt | Transaction:
-        home, headers, attempt.tally = engine.home, attempt.headers, Tally()
-        home.require_writable()
-        dynamic.refresh(home, home.snapshot().table(name := f"{attempt.database}.{attempt.table}"))
-        table = (snapshot := home.snapshot()).table(name)
-        only = (
-            find_partitions(snapshot, table, headers.partitions, are_temporary=headers.are_temporary)
-            if headers.partitions
-            else None
+        def label(row_count: int) -> edits.Label:
+            """It stands for its transaction, so that using one again is never taken for a retry."""
+            return edits.Label(headers.label, attempt.transaction_id, row_count)
+
+        is_plain = only is None and not (headers.is_two_phase or headers.task_key)
+        if is_small and is_plain and transaction.is_first_attempt:  # a later one holds locks that the others need
+            attempt.job.check()
+            own = label(sum(map(len, first)))
+            if receipt := self._shared.commit(engine.transactions, table, own, attempt.transaction_id, first):
+                return receipt
+        rows = transaction.sort(router, _checking(attempt.job, chain(first, batches)))
+        transaction.load(
+            transaction.stage(rows),
+            [label(rows.row_count)],
+            transaction_id=attempt.transaction_id,
+            task_key=headers.task_key,
         )
-        seconds = headers.prepared_seconds if headers.is_two_phase else None
-        load = Load(engine, table, attempt.transaction_id, headers.label, headers.task_key, seconds, only)
-        batches, first, started = (
-            self._batches(engine, attempt, Router(table, snapshot, only), body),
-            [],
-            time.perf_counter(),
-        )
-        try:
-            for batch in batches:
-                first.append(batch)
-                if sum(each.nbytes for each in first) > _SMALL_BYTES:
-                    break
-            else:
-                if seconds is None and only is None and not headers.task_key:
-                    return self._shared.commit(load, first)
-            return commit_rows(load, chain(first, batches), attempt.job.watching(silent))
-        finally:
-            attempt.write_seconds = time.perf_counter() - started
+        attempt.job.check()
+        outcome = transaction.prepare(headers.prepared_seconds) if headers.is_two_phase else transaction.commit()
+        assert outcome is not None
+        return outcome
 
     def state(self, engine: Engine, database: str, label: str) -> str:
         if holder := engine.home.snapshot().find_label(label, database):
@@ -198,14 +196,11 @@ class StreamLoads:
 
 
 def _commit(engine: Engine, transaction: Transaction) -> dict[str, str]:
-    snapshot = engine.home.snapshot()
-    is_prepared = transaction.status == Status.PREPARED == snapshot.transaction(transaction.id).status
-    load = snapshot.prepared_load(transaction.id) if is_prepared else None
-    receipt = engine.home.commit(transaction)
+    receipt = engine.transactions.commit_prepared(transaction)
     if receipt.duplicate and not transaction.task_key:
         raise InputError
-    if load is not None and not receipt.duplicate:
-        engine.loader.announce([load])
+    if not receipt.duplicate and engine.home.snapshot().table_by_id(transaction.table_id).schema.views:
+        engine.views.wake()  # a view that is younger than the load lacks its rows
     done = f"transaction [{transaction.id}] commit successfully."
     if receipt.duplicate:
         done = f"The task was done by transaction [{receipt.transaction_id}], so nothing was added."

@@ -9,12 +9,14 @@ from dataclasses import dataclass
 from shoal.catalog.checks import check_task_key
 from shoal.catalog.service import PREPARE_TIMEOUT_SECONDS
 from shoal.editlog.errors import InputError
+from shoal.ingest.pipeline import Policy
+from shoal.ingest.stream.spec import StreamSpec
 from shoal.types import time_zones
 
 PRIORITY_LANE_SECONDS = 300
 DEFAULT_TIMEOUT_SECONDS = 259_200
-SKIPPED_LINES = {"csv": 0, "csv_with_names": 1, "csv_with_names_and_types": 2}
-_FORMATS = (*SKIPPED_LINES, "json", "parquet", "arrow")
+_SKIPPED_LINES = {"csv": 0, "csv_with_names": 1, "csv_with_names_and_types": 2}
+_FORMATS = (*_SKIPPED_LINES, "json", "parquet", "arrow")
 _CODECS = {
     "gz": "gzip",
     "gzip": "gzip",
@@ -35,28 +37,9 @@ class LoadHeaders:
     is_two_phase: bool
     timeout_seconds: int
     prepared_seconds: float
-    format: str
-    codec: str | None
-    separator: bytes
-    delimiter: bytes
-    enclose: int  # a byte, or -1
-    escape: int
-    trims_quotes: bool
-    skip_lines: int
-    is_by_line: bool
-    strips_array: bool
-    json_paths: list[str] | None
-    json_root: str | None
-    columns: str | None
-    hidden_columns: list[str]
-    where: str | None
-    delete: str | None  # the condition under which a row deletes its key
-    sequence: str | None
     partitions: list[str]
     are_temporary: bool
-    is_strict: bool
-    max_filter_ratio: float
-    zone: str
+    spec: StreamSpec
 
 
 def _wrong(name: str, wanted: str, text: str) -> InputError:
@@ -76,7 +59,7 @@ def _as_bytes(name: str, text: str) -> bytes:
     return content
 
 
-def _json_paths(text: str) -> list[str]:
+def _json_paths(text: str) -> tuple[str, ...]:
     try:
         paths = json.loads(text)
     except (ValueError, RecursionError):
@@ -85,7 +68,7 @@ def _json_paths(text: str) -> list[str]:
         isinstance(paths, list) and paths and all(isinstance(each, str) and each.startswith("$") for each in paths)
     ):
         raise _wrong("jsonpaths", 'a list such as ["$.a", "$.b"]', text)
-    return [each.removesuffix(".") for each in paths]
+    return tuple(each.removesuffix(".") for each in paths)
 
 
 def read_headers(given: Mapping[str, str]) -> LoadHeaders:
@@ -130,6 +113,32 @@ def read_headers(given: Mapping[str, str]) -> LoadHeaders:
         choice("content-encoding", (*_PLAIN, *_CODECS))
     )
     is_json = kind == "json"  # some clients send a separator with it all the same
+    spec = StreamSpec(
+        format="csv" if kind in _SKIPPED_LINES else kind,
+        codec=codec,
+        separator=b"\t" if is_json else _as_bytes("column_separator", given.get("column_separator") or "\t"),
+        delimiter=_as_bytes("line_delimiter", given.get("line_delimiter") or "\n"),
+        enclose=byte("enclose"),
+        escape=byte("escape"),
+        trims_quotes=flag("trim_double_quotes"),
+        skip_lines=_SKIPPED_LINES.get(kind) or int(number("skip_lines", 0, 0, 1e9)),
+        has_names=bool(_SKIPPED_LINES.get(kind)),
+        is_by_line=flag("read_json_by_line"),
+        strips_array=flag("strip_outer_array"),
+        json_paths=_json_paths(given["jsonpaths"]) if given.get("jsonpaths") else (),
+        json_root=given.get("json_root", "").removesuffix(".") or None,
+        columns=given.get("columns") or None,
+        hidden_columns=tuple(names("hidden_columns")),
+        where=given.get("where") or None,
+        delete="true" if merge_type == "delete" else given.get("delete"),
+        sequence=given.get("function_column.sequence_col") or None,
+        policy=Policy(
+            zone,
+            is_strict=flag("strict_mode", default=True),
+            is_empty_null=True,
+            max_bad_ratio=number("max_filter_ratio", 0, 0, 1),
+        ),
+    )
     return LoadHeaders(
         label=label,
         task_key=task_key,
@@ -137,26 +146,7 @@ def read_headers(given: Mapping[str, str]) -> LoadHeaders:
         is_two_phase=flag("two_phase_commit"),
         timeout_seconds=int(number("timeout", DEFAULT_TIMEOUT_SECONDS, 1, DEFAULT_TIMEOUT_SECONDS)),
         prepared_seconds=max(PREPARE_TIMEOUT_SECONDS, number("timeout", 1, 1, DEFAULT_TIMEOUT_SECONDS)),
-        format=kind,
-        codec=codec,
-        separator=b"\t" if is_json else _as_bytes("column_separator", given.get("column_separator") or "\t"),
-        delimiter=_as_bytes("line_delimiter", given.get("line_delimiter") or "\n"),
-        enclose=byte("enclose"),
-        escape=byte("escape"),
-        trims_quotes=flag("trim_double_quotes"),
-        skip_lines=SKIPPED_LINES.get(kind) or int(number("skip_lines", 0, 0, 1e9)),
-        is_by_line=flag("read_json_by_line"),
-        strips_array=flag("strip_outer_array"),
-        json_paths=_json_paths(given["jsonpaths"]) if given.get("jsonpaths") else None,
-        json_root=given.get("json_root", "").removesuffix(".") or None,
-        columns=given.get("columns") or None,
-        hidden_columns=names("hidden_columns"),
-        where=given.get("where") or None,
-        delete="true" if merge_type == "delete" else given.get("delete"),
-        sequence=given.get("function_column.sequence_col") or None,
         partitions=names("partitions") or names("temporary_partitions"),
         are_temporary="temporary_partitions" in given,
-        is_strict=flag("strict_mode", default=True),
-        max_filter_ratio=number("max_filter_ratio", 0, 0, 1),
-        zone=zone,
+        spec=spec,
     )

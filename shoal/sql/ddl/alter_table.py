@@ -1,7 +1,7 @@
 """ALTER TABLE. All its clauses are one commit."""
 
 from collections.abc import Iterable
-from contextlib import suppress
+from functools import partial
 
 from shoal.catalog import edits
 from shoal.catalog.draft import Draft
@@ -14,9 +14,9 @@ from shoal.sql.ddl import partitions, properties, rebucket, table_schema
 from shoal.sql.ddl.properties import WIDTH_PROPERTY
 from shoal.sql.ddl.views import add_view
 from shoal.sql.parser import ast as s
-from shoal.sql.writing import Writer, writing
 from shoal.storage.partitions import dynamic
 from shoal.storage.partitions.details import find_partitions
+from shoal.storage.write.transaction import WriteTransaction
 
 _AT_CREATION = (properties.SEQUENCE_COLUMN, properties.SEQUENCE_TYPE, properties.UNSORTED, WIDTH_PROPERTY)
 
@@ -72,8 +72,8 @@ def _changed_schema(context: Context, draft: Draft, table: Table, clause: s.Clau
     return None
 
 
-def _set_properties(context: Context, draft: Draft, writer: Writer, table: Table, clause: s.SetProperties) -> None:
-    given = dict(clause.properties)
+def _set_properties(transaction: WriteTransaction, table: Table, clause: s.SetProperties) -> None:
+    draft, given = transaction.draft, dict(clause.properties)
     properties.check_properties(given)
     if clause.partitions:  # a partition's own are all about its replicas and disks
         find_partitions(draft.snapshot, table, clause.partitions.names, are_temporary=clause.partitions.are_temporary)
@@ -85,22 +85,27 @@ def _set_properties(context: Context, draft: Draft, writer: Writer, table: Table
     table_schema.check_schema(schema, draft.catalog.now_ms())
     dynamic.bring_up_to_date(draft, table := draft.alter(table, schema))
     if group is not None:
-        rebucket.join_group(context, draft, writer, table, group)
+        rebucket.join_group(transaction, table, group)
 
 
 def _drop_partition(draft: Draft, table: Table, clause: s.Drop) -> None:
     if not table.schema.partition_columns:
         raise InputError(f"Table {table.name} is not partitioned. To empty it, use TRUNCATE TABLE.")
     is_temporary = clause.kind.startswith("TEMPORARY")
-    with suppress(*[NotFoundError] * clause.if_exists):
+    try:
         found = find_partitions(draft.snapshot, table, [clause.name], are_temporary=is_temporary)
-        if is_temporary:
-            draft.purge(table, found)
-        else:
-            draft.drop_partitions(table, found, for_good=clause.is_forced)
+    except NotFoundError:
+        if clause.if_exists:
+            return
+        raise
+    if is_temporary:
+        draft.purge(table, found)
+    else:
+        draft.drop_partitions(table, found, for_good=clause.is_forced)
 
 
-def _apply(context: Context, draft: Draft, writer: Writer, table: Table, clause: s.Clause) -> None:
+def _apply(context: Context, transaction: WriteTransaction, table: Table, clause: s.Clause) -> None:
+    draft = transaction.draft
     if (schema := _changed_schema(context, draft, table, clause)) is not None:
         table_schema.check_schema(schema, draft.catalog.now_ms())
         draft.alter(table, schema)
@@ -111,6 +116,8 @@ def _apply(context: Context, draft: Draft, writer: Writer, table: Table, clause:
         case s.Rename(_, name, new_name):
             partitions.rename_partition(draft, table, name, new_name)
         case s.Drop():
+            if clause.is_forced:
+                transaction.abort_prepared_loads()
             _drop_partition(draft, table, clause)
         case s.AddPartitions(spec, is_temporary, distribution):
             buckets = _bucket_count(table, distribution) if distribution else None
@@ -118,33 +125,44 @@ def _apply(context: Context, draft: Draft, writer: Writer, table: Table, clause:
         case s.ReplacePartitions(old, new, given):
             partitions.replace_partitions(draft, table, old, new, given)
         case s.SetProperties():
-            _set_properties(context, draft, writer, table, clause)
+            _set_properties(transaction, table, clause)
         case s.Distribution():
             draft.alter(table, table.schema, buckets=_bucket_count(table, clause))
 
 
-def alter(context: Context, statement: s.Alter) -> None:
-    def attempt(draft: Draft) -> None:
-        table = context.table(draft.base, statement.table)
-        if table.schema.listed_by:  # the catalog can tell that ranges overlap, but not that lists do
-            draft.expect(table, no_others=True)
-        with writing(context, draft) as writer:
-            for clause in statement.clauses:
-                _apply(context, draft, writer, draft.snapshot.table_by_id(table.id), clause)
-            writer.commit()
+def _alter(context: Context, statement: s.Alter, transaction: WriteTransaction) -> tuple[int, list[int]]:
+    """Returns the table's id, and those of its new views."""
+    draft = transaction.draft
+    before = context.table(draft.base, statement.table)
+    transaction.will_change(before)
+    lists_change = any(isinstance(clause, s.AddPartitions | s.ReplacePartitions) for clause in statement.clauses)
+    if before.schema.listed_by and lists_change:  # the catalog can tell that ranges overlap, but not that lists do
+        draft.expect(before, no_others=True)
+    for clause in statement.clauses:
+        _apply(context, transaction, draft.snapshot.table_by_id(before.id), clause)
+    views = draft.snapshot.table_by_id(before.id).schema.views
+    transaction.commit()
+    return before.id, [view.id for view in views if view not in before.schema.views]
 
-    context.engine.home.require_writable()
-    with context.engine.loader.locked("alter", context.full_name(statement.table)):
-        before = context.table(context.engine.home.snapshot(), statement.table)
-        context.retrying(attempt)
+
+def _drop_views(table_id: int, view_ids: list[int], transaction: WriteTransaction) -> None:
+    table = transaction.base.table_by_id(table_id)
+    kept = tuple(view for view in table.schema.views if view.id not in view_ids)
+    transaction.draft.replace_schema(table, table.schema._replace(views=kept))
+    transaction.commit()
+
+
+def alter(context: Context, statement: s.Alter) -> None:
+    """A view that it creates is built before it returns, or is dropped again."""
+    table_id, new_view_ids = context.transact(partial(_alter, context, statement))
+    if not new_view_ids:
+        context.catch_up_views([table_id])
+        return
     try:
-        context.engine.views.catch_up(before.id, context.job.watching(context.progress))
-    except (InputError, KeyboardInterrupt):  # a view that its rows cannot fill would fail every load
-        known = [view.name for view in before.schema.views]
-        new = [
-            s.Drop("VIEW", c.name, True) for c in statement.clauses if isinstance(c, s.AddView) and c.name not in known
-        ]
-        if new:
-            statement = s.Alter(statement.table, list(new))
-            context.retrying(attempt)
+        context.engine.views.catch_up(table_id, context.job.watching(context.progress))
+        for view in context.engine.home.snapshot().table_by_id(table_id).schema.views:
+            if view.failure and view.id in new_view_ids:
+                raise InputError(view.failure)
+    except (InputError, KeyboardInterrupt):
+        context.engine.transactions.run(partial(_drop_views, table_id, new_view_ids))
         raise

@@ -1,23 +1,27 @@
 """Creating, dropping, emptying and recovering databases and tables. Each fills a draft, which is one commit."""
 
+from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 
 import pyarrow as pa
 
 from shoal.catalog import edits
 from shoal.catalog.draft import Draft
 from shoal.catalog.schema import DEFAULT_DATABASE, Schema, split_table_name
-from shoal.catalog.values import Dropped, Receipt, Table
-from shoal.editlog.errors import InputError, NotFoundError
+from shoal.catalog.values import Dropped, Table
+from shoal.editlog.errors import ConflictError, InputError, NotFoundError
 from shoal.sql.context import Context
 from shoal.sql.ddl import partitions as partition_changes
 from shoal.sql.ddl import properties, table_schema
+from shoal.sql.dml.query_rows import take_rows
 from shoal.sql.parser import ast as s
 from shoal.sql.parser.ast import INFORMATION_SCHEMA
-from shoal.sql.writing import new_label, writing
-from shoal.storage.compaction import merge_rowsets
 from shoal.storage.partitions import dynamic
 from shoal.storage.partitions.details import WHOLE_TABLE, find_partitions
+from shoal.storage.partitions.router import Router
+from shoal.storage.upkeep.compaction import merge_rowsets
+from shoal.storage.write.transaction import WriteTransaction
 from shoal.types import arrow, dtypes
 
 
@@ -28,29 +32,34 @@ def create_database(draft: Draft, statement: s.CreateDatabase) -> None:
         draft.add(edits.CreateDatabase(draft.catalog.reserve_ids(), statement.name))
 
 
-def _drop_tables(draft: Draft, table_ids: list[int], *, is_forced: bool) -> None:
-    draft.add(*map(edits.DropTable, table_ids), *(edits.Purge(each, each) for each in table_ids if is_forced))
+def _drop_tables(transaction: WriteTransaction, table_ids: list[int], *, is_forced: bool) -> None:
+    transaction.draft.add(*map(edits.DropTable, table_ids))
+    if is_forced:
+        transaction.abort_prepared_loads()
+        transaction.draft.add(*(edits.Purge(each, each) for each in table_ids))
 
 
-def drop_database(draft: Draft, statement: s.DropDatabase) -> None:
-    if not statement.if_exists or draft.snapshot.find_database_id(statement.name):
-        _drop_tables(draft, draft.snapshot.table_ids(statement.name).tolist(), is_forced=statement.is_forced)
-        draft.add(edits.DropDatabase(draft.snapshot.database_id(statement.name)))
+def drop_database(transaction: WriteTransaction, statement: s.DropDatabase) -> None:
+    snapshot = transaction.base
+    if not statement.if_exists or snapshot.find_database_id(statement.name):
+        _drop_tables(transaction, snapshot.table_ids(statement.name).tolist(), is_forced=statement.is_forced)
+        transaction.draft.add(edits.DropDatabase(snapshot.database_id(statement.name)))
 
 
-def drop_table(context: Context, draft: Draft, statement: s.DropTable) -> None:
-    if not statement.if_exists or draft.snapshot.find_table(context.full_name(statement.name)):
-        _drop_tables(draft, [context.table(draft.snapshot, statement.name).id], is_forced=statement.is_forced)
+def drop_table(context: Context, transaction: WriteTransaction, statement: s.DropTable) -> None:
+    if not statement.if_exists or transaction.base.find_table(context.full_name(statement.name)):
+        _drop_tables(transaction, [context.table(transaction.base, statement.name).id], is_forced=statement.is_forced)
 
 
-def truncate(context: Context, draft: Draft, statement: s.Truncate) -> None:
-    table = context.table(draft.snapshot, statement.table)
+def truncate(context: Context, transaction: WriteTransaction, statement: s.Truncate) -> None:
+    snapshot = transaction.base
+    table = context.table(snapshot, statement.table)
     if statement.partitions and statement.partitions.names:
-        draft.clear(table, find_partitions(draft.snapshot, table, statement.partitions.names))
+        partitions = find_partitions(snapshot, table, statement.partitions.names)
     else:
-        draft.expect(table, no_others=True)
-        draft.clear(table, draft.snapshot.partitions(table))
-        draft.alter(table, table.schema._replace(epoch=table.schema.epoch + 1))
+        partitions = snapshot.partitions(table)
+        transaction.draft.alter(table, table.schema._replace(epoch=table.schema.epoch + 1))
+    transaction.empty(table, partitions, is_recoverable=not statement.is_forced)
 
 
 def _dropped_tables(draft: Draft) -> list[Dropped]:
@@ -98,17 +107,23 @@ def recover(context: Context, draft: Draft, statement: s.Recover) -> None:
         )
 
 
-def compact(context: Context, draft: Draft, statement: s.Compact) -> None:
+def _compact_partition(context: Context, table: Table, lower: int, upper: int, transaction: WriteTransaction) -> None:
+    rowsets = transaction.base.rowsets(table, transaction.base.partitions(table, lower, upper)[:1])
+    if len(rowsets) > 1:
+        merge_rowsets(transaction, rowsets, upper, context.job, is_from_first=True)
+
+
+def compact(context: Context, statement: s.Compact) -> None:
     """Each partition is a commit of its own, since none changes an answer."""
-    snapshot, table = draft.base, context.table(draft.base, statement.table)
+    context.engine.home.require_writable()
+    snapshot = context.engine.home.snapshot()
+    table = context.table(snapshot, statement.table)
     names = statement.partitions.names if statement.partitions else ()
     partitions = find_partitions(snapshot, table, names) if names else snapshot.partitions(table)
-    for done, partition in enumerate(partitions.reshape(-1, 1), 1):
-        if len(rowsets := snapshot.rowsets(table, partition)) > 1:
-            merge_rowsets(
-                context.engine.home, snapshot, rowsets, int(partition["upper"][0]), context.job, is_from_first=True
-            )
-        context.engine.views.tend(table.id, *partition[["lower", "upper"]][0].tolist())
+    for done, (lower, upper) in enumerate(partitions[["lower", "upper"]].tolist(), 1):
+        context.transact(partial(_compact_partition, context, table, lower, upper))
+        with suppress(ConflictError):  # the background has merged them
+            context.engine.views.merge(table.id, lower, upper)
         context.progress("Compacting partitions", done, len(partitions))
 
 
@@ -161,23 +176,20 @@ def _columns_for(results: pa.Schema, names: tuple[str, ...]) -> list[s.ColumnSpe
     return specs
 
 
-def create_table(context: Context, draft: Draft, statement: s.CreateTable) -> Receipt | None:
-    """Commits the draft."""
-    name = context.full_name(statement.name)
+def create_table(context: Context, transaction: WriteTransaction, statement: s.CreateTable) -> None:
+    draft, name = transaction.draft, context.full_name(statement.name)
     if statement.if_not_exists and draft.snapshot.find_table(name):
-        return None
+        return
     if statement.like is not None:
         _create_like(draft, name, context.table(draft.snapshot, statement.like))
     elif statement.query is None:
         _create(draft, name, statement)
     else:
-        with writing(context, draft) as writer:
-            with context.rows(statement.query, draft.base) as reader:
-                columns = statement.columns or _columns_for(reader.schema, statement.column_names)
-                table = _create(draft, name, replace(statement, columns=columns))
-                if len(reader.schema) != len(columns):
-                    raise InputError(f"The query has {len(reader.schema)} columns, and the table {len(columns)}.")
-                stager = writer.read(table, writer.conform(table, table.schema.visible_columns, reader))
-            writer.write(stager, new_label())
-            return writer.commit()
-    return draft.commit()
+        with context.rows(statement.query, draft.base) as reader:
+            columns = statement.columns or _columns_for(reader.schema, statement.column_names)
+            table = _create(draft, name, replace(statement, columns=columns))
+            if len(reader.schema) != len(columns):
+                raise InputError(f"The query has {len(reader.schema)} columns, and the table {len(columns)}.")
+            router = Router(table, draft.snapshot)
+            rows = take_rows(transaction, router, table.schema.visible_columns, reader, context.variables.zone)
+        transaction.load(transaction.stage(rows))

@@ -9,7 +9,7 @@ import numpy as np
 from shoal.catalog import edits
 from shoal.catalog.draft import Draft
 from shoal.catalog.schema import Schema, check_name
-from shoal.catalog.values import MAX_BOUND, MIN_BOUND, Table
+from shoal.catalog.values import MAX_BOUND, MIN_BOUND, Partition, Table
 from shoal.editlog.errors import AlreadyExistsError, InputError, NotFoundError
 from shoal.expressions import column_values
 from shoal.sql.parser.ast import MAXVALUE, Constants, PartitionSeries, PartitionSpec
@@ -158,6 +158,8 @@ def _guard_lists(draft: Draft, table: Table) -> None:
         and draft.base.rowsets(table, draft.base.partitions(table, *defaults[0][1:3])).size
     ):
         raise InputError("The default partition has rows, whose keys could then be in two partitions. Empty it first.")
+    if defaults and schema.model != DUPLICATE:
+        draft.expect(table, draft.snapshot.partitions(table, *defaults[0][1:3]))
     if defaults or schema.partition_unit:
         draft.alter(table, schema, stops_loads=True)
 
@@ -233,6 +235,21 @@ def rename_partition(draft: Draft, table: Table, name: str, new_name: str) -> No
     check_apart(draft, table)
 
 
+def _make_room(draft: Draft, table: Table, coming: Partition) -> None:
+    """TRUNCATE and INSERT OVERWRITE leave a partition in the place of the rows that they remove."""
+    present = draft.snapshot.partitions(table, coming.lower, coming.upper)
+    if present[["lower", "upper"]].tolist() != [(coming.lower, coming.upper)]:
+        return
+    if len(draft.snapshot.rowsets(table, present)):
+        [(name, *_)] = described(draft.snapshot, table, present)
+        raise AlreadyExistsError(
+            f"Partition {name} of {table.name} is in the way, and has rows. Empty it with TRUNCATE TABLE, and then "
+            f"recover the other by its id, which is {coming.id}."
+        )
+    draft.expect(table, present)
+    draft.drop_partitions(table, present, for_good=True)
+
+
 def recover_partition(draft: Draft, table: Table, name: str, partition_id: int | None, new_name: str | None) -> None:
     dropped = described(draft.snapshot, table, draft.snapshot.set_aside(table, are_temporary=False))
     found = [
@@ -245,6 +262,7 @@ def recover_partition(draft: Draft, table: Table, name: str, partition_id: int |
             f"No dropped partition of {table.name} is called {name}. SHOW CATALOG RECYCLE BIN lists them."
         )
     partition, detail = found[-1]
+    _make_room(draft, table, partition)
     draft.add(edits.RecoverPartition(table.id, partition.id))
     if new_name is not None:
         check_name("partition", new_name)

@@ -2,13 +2,11 @@
 
 from collections.abc import Sequence
 
-import pyarrow as pa
-
 from shoal.catalog.column_type import ColumnType, parse_type
 from shoal.catalog.schema import MAX_COLUMN_COUNT, Column, Schema
 from shoal.editlog.errors import InputError
 from shoal.expressions import column_values
-from shoal.ingest.constraints import NOW, TODAY, Completer
+from shoal.ingest.constraints import NOW, TODAY, check_default
 from shoal.sql.ddl import properties
 from shoal.sql.ddl.properties import WIDTH_PROPERTY
 from shoal.sql.parser.ast import ColumnSpec, CreateTable, IndexSpec, Partitioning
@@ -199,8 +197,7 @@ def check_schema(schema: Schema, now_ms: int) -> None:
             known = [each for place, each in enumerate(schema.visible_columns) if place < at or not each.generated]
             column_values.compute(column.generated, empty_rows(known), column, str)
         if column.default is not None:
-            alone = Schema((column._replace(counts_from=None),))
-            Completer(alone, now_ms, int).complete(pa.record_batch([pa.nulls(1)], [""]), lambda row: "The default")
+            check_default(column, now_ms)
     for name in filter(None, map(str.strip, dict(schema.properties).get(bloom.PROPERTY, "").split(","))):
         find(schema, name)
     dynamic.read_rule(schema)

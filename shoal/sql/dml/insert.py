@@ -1,26 +1,29 @@
 """INSERT and INSERT OVERWRITE."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 from sqlglot import exp
 
+from shoal.catalog import edits
 from shoal.catalog.checks import check_label
-from shoal.catalog.draft import Draft
 from shoal.catalog.schema import Column
 from shoal.catalog.snapshot import Snapshot
 from shoal.catalog.values import Receipt, Rows, Table
 from shoal.editlog.errors import InputError
+from shoal.expressions import duckdb_pool
 from shoal.ingest.constraints import default_text
 from shoal.sql.context import Context
+from shoal.sql.dml.query_rows import take_rows
 from shoal.sql.parser.ast import Cell, Default, Insert, Query
-from shoal.sql.writing import new_label, writing
 from shoal.storage.key_models import SEQUENCE, hidden_column
-from shoal.storage.partitions import dynamic
-from shoal.storage.partitions.details import find_partitions
+from shoal.storage.partitions.details import Range, find_partitions
+from shoal.storage.partitions.router import Router
+from shoal.storage.write.transaction import WriteTransaction
 from shoal.types import dtypes
 from shoal.types.identifiers import require_column
 
@@ -107,31 +110,58 @@ def _allowed_partitions(context: Context, snapshot: Snapshot, table: Table, stat
     return None if may_create else snapshot.partitions(table)
 
 
-def insert(context: Context, statement: Insert) -> Receipt:
-    label = new_label() if statement.label is None else (statement.label, int.from_bytes(statement.digest[:8]))
-    check_label(label[0])
-    context.engine.home.require_writable()
-    dynamic.refresh(context.engine.home, context.table(context.engine.home.snapshot(), statement.table))
+class _Content:
+    """A digest of a statement and of its query's rows, in any order. Under one label, a retry has the same."""
 
-    def attempt(draft: Draft) -> Receipt:
-        table = context.table(draft.base, statement.table)
-        if receipt := draft.base.receipt(table, *label):
-            return receipt
-        only = _allowed_partitions(context, draft.base, table, statement)
-        if statement.is_overwrite and statement.partitions is None:
-            table = draft.alter(table, table.schema._replace(epoch=table.schema.epoch + 1))
-            draft.expect(table, no_others=True)
-        with writing(context, draft) as writer:
-            with _source(context, draft.base, table, statement) as (columns, batches):
-                stager = writer.read(table, writer.conform(table, columns, batches), only)
-            if statement.is_overwrite:
-                emptied = draft.base.partitions(table) if only is None else only
-                if statement.partitions and not statement.partitions.names:
-                    emptied = emptied[np.isin(emptied["upper"], [upper for _, upper in stager.ranges])]
-                draft.clear(table, emptied)
-            writer.write(stager, label)
-            receipt = writer.commit()
-        assert receipt is not None
+    def __init__(self, statement: Insert) -> None:
+        self.digest = int.from_bytes(statement.digest[:8])
+
+    def watching(self, batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
+        for batch in filter(len, batches):
+            names = [f"c{at}" for at in range(batch.num_columns)]
+            sql = f"SELECT sum(hash(hash({', '.join(names)}))) FROM input"
+            total = duckdb_pool.query(sql, pa.table(batch.columns, names), "the rows' digest")[0][0].as_py()
+            self.digest = (self.digest + int(total)) % 2**64
+            yield batch
+
+
+def _overwrite(
+    transaction: WriteTransaction, table: Table, statement: Insert, only: Rows | None, written: Sequence[Range]
+) -> None:
+    emptied = transaction.base.partitions(table) if only is None else only
+    if statement.partitions is None:
+        transaction.draft.alter(table, table.schema._replace(epoch=table.schema.epoch + 1))
+    elif not statement.partitions.names:  # PARTITION(*) stands for those that get rows
+        emptied = emptied[np.isin(emptied["upper"], [upper for _, upper in written])]
+    transaction.empty(table, emptied, is_recoverable=True)
+
+
+def _insert(context: Context, statement: Insert, transaction: WriteTransaction) -> Receipt:
+    snapshot, label, content = transaction.base, statement.label, _Content(statement)
+    table = context.table(snapshot, statement.table)
+    is_query = isinstance(statement.source, Query)
+    if label is not None and not is_query and (receipt := snapshot.receipt(table, label, content.digest)):
         return receipt
+    if statement.is_overwrite:
+        transaction.will_rewrite(table)
+    only = _allowed_partitions(context, snapshot, table, statement)
+    with _source(context, snapshot, table, statement) as (columns, batches):
+        if label is not None and is_query:
+            batches = content.watching(batches)
+        rows = take_rows(transaction, Router(table, snapshot, only), columns, batches, context.variables.zone)
+    if label is not None and (receipt := snapshot.receipt(table, label, content.digest)):
+        return receipt
+    if statement.is_overwrite:
+        _overwrite(transaction, table, statement, only, rows.ranges)
+    labels = [] if label is None else [edits.Label(label, content.digest, rows.row_count)]
+    transaction.load(transaction.stage(rows), labels)
+    receipt = transaction.commit()
+    assert receipt is not None
+    return receipt
 
-    return context.retrying(attempt)
+
+def insert(context: Context, statement: Insert) -> Receipt:
+    if statement.label is not None:
+        check_label(statement.label)
+    context.engine.transactions.refresh_partitions(context.full_name(statement.table))
+    return context.transact(partial(_insert, context, statement))

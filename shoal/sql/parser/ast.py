@@ -131,6 +131,7 @@ class DropTable(NamedTuple):
 class Truncate(NamedTuple):
     table: Name
     partitions: PartitionNames | None
+    is_forced: bool
 
 
 class Recover(NamedTuple):
@@ -318,6 +319,6 @@ class ChangeComputeGroup(NamedTuple):
 
 
 Reading = Query | Export | Explain | Show | Use | SetVariables | Transact | Kill
-Defining = CreateDatabase | DropDatabase | RenameDatabase | DropTable | Truncate | Recover | Alter | Rebucket | Compact
+Defining = CreateDatabase | DropDatabase | RenameDatabase | DropTable | Truncate | Recover | Rebucket
 Administering = ChangeUser | Grant | SetUserProperties | ChangeComputeGroup
-Statement = Reading | Defining | Administering | CreateTable | Insert | Change
+Statement = Reading | Defining | Administering | CreateTable | Alter | Compact | Insert | Change

@@ -65,7 +65,7 @@ class StatementParser(TableParser, ServiceParser):
             "SET": self._set,
             "USE": lambda: s.Use(self.table_name().table),
             "SYNC": lambda: s.SetVariables({}),  # every statement already sees all that was committed before it
-            "TRUNCATE": lambda: s.Truncate(*self._table_and_partitions("TABLE")),
+            "TRUNCATE": lambda: s.Truncate(*self._table_and_partitions("TABLE"), self.take("FORCE")),
             "ANALYZE": self._analyze,
             "GRANT": lambda: self.grant(is_revoked=False),
             "REVOKE": lambda: self.grant(is_revoked=True),
@@ -81,9 +81,7 @@ class StatementParser(TableParser, ServiceParser):
 
     def _table_and_partitions(self, phrase: str) -> tuple[s.Name, s.PartitionNames | None]:
         self.expect(phrase)
-        found = self.table_name(), self.partition_names()
-        self.take("FORCE")
-        return found
+        return self.table_name(), self.partition_names()
 
     def _analyze(self) -> s.SetVariables:
         """Every load keeps its own statistics."""

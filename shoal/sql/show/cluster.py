@@ -97,8 +97,11 @@ def views(snapshot: Snapshot, tables: Iterable[Table]) -> pa.Table:
             rowsets = snapshot.rowsets(table._replace(id=view.id), snapshot.partitions(table))
             row = {"TableName": table.name.partition(".")[2], "ViewName": view.name, "CreateStmt": view.text}
             sizes = {"RowCount": int(rowsets["rows"].sum()), "DataSize": int(rowsets["file_bytes"].sum())}
-            rows.append(row | sizes | {"State": "RUNNING" if is_behind else "FINISHED"})
-    return result("TableName ViewName CreateStmt State RowCount# DataSize#", rows)
+            state = {"State": "RUNNING" if is_behind else "FINISHED", "Msg": ""}
+            if view.failure:
+                state = {"State": "CANCELLED", "Msg": f"{view.failure} Correct the row, and create the view again."}
+            rows.append(row | sizes | state)
+    return result("TableName ViewName CreateStmt State RowCount# DataSize# Msg", rows)
 
 
 def show_grants(context: Context, statement: s.Show) -> pa.Table:

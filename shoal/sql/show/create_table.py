@@ -3,7 +3,6 @@
 from collections.abc import Iterable, Iterator
 
 from shoal.catalog.column_type import ColumnType
-from shoal.catalog.relation import Rows
 from shoal.catalog.schema import Column, Schema
 from shoal.catalog.snapshot import Snapshot
 from shoal.catalog.values import MAX_BOUND, Partition, Rows, Table

@@ -24,7 +24,6 @@ from shoal.sql.show import cluster, information_schema, mysql_compat, partitions
 from shoal.sql.show.create_table import create_text, type_text
 from shoal.sql.show.partitions_tablets import ALLOCATION, result
 from shoal.storage.partitions.details import described, find_partitions
-from shoal.storage.views.maintenance import tables_with_views
 
 _LAYOUTS = {
     "PARTITIONS": partitions_tablets.partitions,
@@ -215,10 +214,12 @@ def _sizes(snapshot: Snapshot, database: str) -> Iterator[Row]:
 def _rows(context: Context, host: Host, snapshot: Snapshot, statement: Show) -> pa.Table:
     what, database = statement.what, statement.database or context.database
     if "MATERIALIZED VIEW" in what:
-        named = [context.table(snapshot, statement.table)] if statement.table else None
-        views = cluster.views(
-            snapshot, named or (t for t in tables_with_views(snapshot) if split_table_name(t.name)[0] == database)
-        )
+        if statement.table:
+            tables = [context.table(snapshot, statement.table)]
+        else:
+            with_views = snapshot.tables_where(lambda schema: schema.views)
+            tables = [each for each in with_views if split_table_name(each.name)[0] == database]
+        views = cluster.views(snapshot, tables)
         return views.filter(pc.field("ViewName") == statement.subject) if statement.subject else views
     if what.endswith("GRANTS"):
         return cluster.show_grants(context, statement)

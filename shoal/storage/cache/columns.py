@@ -147,7 +147,7 @@ MAPPED = _Mapped()
 
 def cache_folder(file: DataFile) -> str:
     """Table id/file name, within the cache."""
-    return "/".join(file.path.rsplit("/", 2)[1:])
+    return file.id.key
 
 
 def read_vectors(

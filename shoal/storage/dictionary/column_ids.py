@@ -5,47 +5,36 @@ from collections.abc import Iterator
 import numpy as np
 import pyarrow as pa
 
-from shoal.catalog import edits
+from shoal.catalog.edits import AppendDictionary
 from shoal.catalog.snapshot import Snapshot
-from shoal.editlog.errors import ConflictError
 from shoal.native.counting_sort import counting_sort
-from shoal.recovery.home import Home
 from shoal.recovery.paths import HomePaths
-from shoal.storage.dictionary.slots import Dictionary, appending, segment_columns, segment_groups
+from shoal.recovery.staging import Staging
+from shoal.storage.dictionary.slots import Dictionary, segment_columns
 from shoal.storage.partitions.bucket_hash import buckets_of
 from shoal.storage.scan.rowsets import plan_scan, scan
-from shoal.storage.write.rowset_writer import stage_file, sync_folder
 from shoal.types import arrow
 
 BUCKET_COUNT = 16
 SCHEMA = pa.schema({"value": pa.string(), "id": pa.int64()})
 
 
-def encode(home: Home, group_id: int, values: pa.Array) -> tuple[pa.Array, bool]:
-    """The ids of these texts, and whether any were new. New ones are committed first, and so hold for good."""
+def assign_ids(dictionary: Dictionary, values: pa.Array, staging: Staging) -> tuple[pa.Array, AppendDictionary | None]:
+    """The ids of these texts. Those of new ones hold only if the edit that comes with them is committed."""
     order, starts = counting_sort(buckets_of([values], BUCKET_COUNT), BUCKET_COUNT)
     ids = np.zeros(len(values), np.uint64)
-    with appending(home, group_id), home.staging() as staged:
-        snapshot = home.snapshot()
-        if snapshot.state.group_row(group_id) is None:
-            raise ConflictError("A view was dropped while rows were being written for it.")
-        group = snapshot.group_by_id(group_id)
-        dictionary = Dictionary(home.paths, snapshot, group)
 
-        def new_groups() -> Iterator[tuple[int, pa.Table]]:
-            for bucket in np.flatnonzero(np.diff(starts)).tolist():
-                rows = order[starts[bucket] : starts[bucket + 1]]
-                encoded = values.take(rows).dictionary_encode()
-                if len(encoded.dictionary):
-                    slots, entries = dictionary.assign(bucket, encoded.dictionary)
-                    ids[rows] = slots.astype(np.int64)[encoded.indices.fill_null(0).to_numpy()] * BUCKET_COUNT + bucket
-                    yield from ((bucket, each) for each in segment_groups(entries))
+    def new_entries() -> Iterator[tuple[int, pa.Table]]:
+        for bucket in np.flatnonzero(np.diff(starts)).tolist():
+            rows = order[starts[bucket] : starts[bucket + 1]]
+            encoded = values.take(rows).dictionary_encode()
+            if len(encoded.dictionary):
+                slots, entries = dictionary.assign(bucket, encoded.dictionary)
+                ids[rows] = slots.astype(np.int64)[encoded.indices.fill_null(0).to_numpy()] * BUCKET_COUNT + bucket
+                yield bucket, entries
 
-        if segment := stage_file(home, group_id, segment_columns(group), new_groups(), staged):
-            sync_folder(staged)
-            home.commit_edits(edits.AppendDictionary(group_id, dictionary.length, segment))
-            staged.clear()
-    return pa.array(ids, mask=arrow.as_mask(values.is_null()) if values.null_count else None), segment is not None
+    keys = dictionary.stage(staging, new_entries())
+    return pa.array(ids, mask=arrow.as_mask(values.is_null()) if values.null_count else None), keys
 
 
 class Entries:

@@ -4,11 +4,8 @@ It is a list of immutable segments, each sorted by key within a bucket and cut i
 only the groups whose key range it needs, so a few new rows cost little however many users there are.
 """
 
-import threading
-import weakref
 from bisect import bisect_left, bisect_right
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from collections.abc import Iterable, Iterator, Sequence
 from functools import lru_cache
 from typing import Any
 
@@ -17,32 +14,22 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
+from shoal.catalog.edits import AppendDictionary
 from shoal.catalog.schema import Column
 from shoal.catalog.snapshot import Snapshot
 from shoal.catalog.values import Group
 from shoal.editlog.errors import InputError
-from shoal.recovery.home import Home
 from shoal.recovery.paths import HomePaths
+from shoal.recovery.staging import Staging
 from shoal.storage.format.layout import NO_SLOT, SLOT
 from shoal.storage.format.reader import DataFile, read_footer, read_row_groups
+from shoal.storage.format.writer import write_rowset
 from shoal.storage.scan.rowsets import plan_scan
 from shoal.types.arrow import as_mask, one_array, raw_values
 
 SEGMENT_GROUP_ROWS = 8192
 _MAX_RECENT_COUNT = 100_000
 _MAX_SLOT_COUNT = 2**31 - 2
-
-_guard = threading.Lock()
-_locks: "weakref.WeakValueDictionary[tuple[int, int], threading.Lock]" = weakref.WeakValueDictionary()
-
-
-@contextmanager
-def appending(home: Home, group_id: int) -> Iterator[None]:
-    """Each dictionary has a lock, which only saves work: an append is a compare-and-set on its length."""
-    with _guard:
-        lock = _locks.setdefault((id(home), group_id), threading.Lock())
-    with lock, home.locks.hold(f"dictionary {group_id}") if home.is_replicated else nullcontext():
-        yield
 
 
 def segment_columns(group: Group) -> tuple[Column, Column]:
@@ -102,7 +89,7 @@ class Dictionary:
     def __init__(self, paths: HomePaths, snapshot: Snapshot, group: Group, recent: RecentKeys | None = None) -> None:
         """Give `recent` only for a small load: it is searched, and added to, one key at a time."""
         self._snapshot, self._recent = snapshot, recent  # the snapshot keeps the segments' files
-        self._key = segment_columns(group)[0]
+        self._group_id, self._key = group.id, segment_columns(group)[0]
         self._lengths = snapshot.slot_counts(group)
         self.length = int(self._lengths.sum())
         segments = snapshot.dictionary_segments(group.id)
@@ -126,16 +113,21 @@ class Dictionary:
         found[new_at] = new_slots = np.arange(first, first + len(new_at), dtype=np.int32)
         new_keys = ascending if len(new_at) == len(keys) else ascending.take(new_at)
         if self._recent is not None and len(new_at):
-            self._recent.newest_segment_id = None  # until `note_staged`
+            self._recent.newest_segment_id = None  # until `stage`
             self._recent.slots.update(zip(new_keys.to_pylist(), new_slots.tolist(), strict=True))
         slots = np.empty_like(found)
         slots[slice(None) if order is None else raw_values(order, np.int64)] = found
         return slots, pa.table([new_keys, new_slots], [self._key.name, SLOT.name])
 
-    def note_staged(self, segment_id: int) -> None:
-        """This segment holds all the new keys."""
+    def stage(self, staging: Staging, new_entries: Iterable[tuple[int, pa.Table]]) -> AppendDictionary | None:
+        """Write all that `assign` has returned, by ascending bucket. The slots hold once this edit is committed."""
+        groups = ((bucket, each) for bucket, entries in new_entries for each in segment_groups(entries))
+        segment = write_rowset(staging, self._group_id, (self._key, SLOT), groups)
+        if segment is None:
+            return None
         if self._recent is not None:
-            self._recent.newest_segment_id = segment_id
+            self._recent.newest_segment_id = segment.id
+        return AppendDictionary(self._group_id, self.length, segment)
 
     def _look_up(self, bucket: int, ascending: pa.Array) -> NDArray[np.int32]:
         found = np.full(len(ascending), NO_SLOT, np.int32)

@@ -4,14 +4,12 @@ from functools import lru_cache
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.fs
 
 from shoal.catalog.schema import Column
 from shoal.catalog.values import Table
 from shoal.types import arrow, dtypes
 
 FORMAT_VERSION = 1
-FILESYSTEM = pyarrow.fs.LocalFileSystem()
 CHUNK = np.dtype([("offset", "<u8"), ("bytes", "<u4"), ("checksum", "<u4")])
 SLOT = Column(0, "__slot", dtypes.INT)
 NO_SLOT = -1  # of a row whose key is NULL

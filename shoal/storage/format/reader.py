@@ -5,7 +5,6 @@ from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from functools import lru_cache
 from itertools import accumulate, pairwise
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,7 +16,8 @@ from numpy.typing import NDArray
 from shoal.catalog.schema import Column
 from shoal.editlog import record
 from shoal.editlog.errors import DamageError
-from shoal.storage.format.layout import CHUNK, FILESYSTEM, FORMAT_VERSION
+from shoal.recovery.store import FileId, TableFiles
+from shoal.storage.format.layout import CHUNK, FORMAT_VERSION
 from shoal.storage.key_models import VERSION
 from shoal.types import arrow
 
@@ -27,11 +27,16 @@ _TINY_BYTES, _TINY_ROWS = 1 << 16, 2048
 class DataFile(NamedTuple):
     """A file as the catalog knows it. Files never change, so this is also a cache key."""
 
-    path: str
+    store: TableFiles
+    id: FileId
     size_bytes: int
     tail_bytes: int
     tail_checksum: int
     version: int = 0  # the last that its rowset covers
+
+    @property
+    def path(self) -> str:
+        return self.store.local_path(self.id)
 
 
 class Footer(NamedTuple):
@@ -56,7 +61,7 @@ def _damaged(file: DataFile, reason: str) -> DamageError:
 @contextmanager
 def _opened(file: DataFile) -> Iterator[pa.NativeFile]:
     try:
-        with FILESYSTEM.open_input_file(file.path) as source:
+        with pa.OSFile(file.path) as source:
             if source.size() != file.size_bytes:
                 raise _damaged(file, f"has {source.size():,} bytes instead of {file.size_bytes:,}")
             yield source
@@ -155,7 +160,7 @@ def read_row_groups(
 def check_column(file: DataFile, column: Column) -> None:
     """For a reader that checks nothing itself. It is done once, and again if the file has been touched."""
     with _opened(file):
-        changed_ns = Path(file.path).stat().st_ctime_ns
+        changed_ns = file.store.changed_ns(file.id)
     _check_column(file, column, changed_ns)
 
 

@@ -22,10 +22,11 @@ from shoal.catalog.edits import Rowset
 from shoal.catalog.rowsets import pack_rowset
 from shoal.catalog.schema import Column
 from shoal.catalog.values import Table
-from shoal.editlog import disk, failpoints, record
+from shoal.editlog import record
 from shoal.native.counting_sort import slot_order
+from shoal.recovery.staging import Staging
 from shoal.storage.format import bloom
-from shoal.storage.format.layout import CHUNK, FILESYSTEM, FORMAT_VERSION, SLOT, arrow_schema, stored_columns
+from shoal.storage.format.layout import CHUNK, FORMAT_VERSION, SLOT, arrow_schema, stored_columns
 from shoal.storage.key_models import DUPLICATE, merge_rows
 from shoal.types.arrow import one_array, raw_values
 
@@ -99,13 +100,13 @@ def _encodings(sample: pa.Table) -> dict[str, Any]:
 
 
 def write_rowset(
-    path: Path,
-    rowset_id: int,
+    staging: Staging,
+    owner_id: int,
     columns: Sequence[Column],
     groups: Iterable[tuple[int, pa.Table]],
-    filtered: Sequence[Column],
+    filtered: Sequence[Column] = (),
 ) -> Rowset | None:
-    """Write and sync row groups, given with their buckets in ascending order. Without any, write nothing."""
+    """Stage a file of row groups, given with their buckets in ascending order. Without any, write nothing."""
     remaining = iter(groups)
     first = next(remaining, None)
     if first is None:
@@ -116,10 +117,9 @@ def write_rowset(
     schema = arrow_schema(tuple(columns))
     for at, kind in enumerate(first[1].schema.types):
         schema = schema.set(at, schema.field(at).with_type(kind)) if pa.types.is_dictionary(kind) else schema
-    with disk.writing(path):
-        failpoints.reach("disk.before_write", path)
+    with staging.creating(owner_id) as (file, path):
         with (
-            FILESYSTEM.open_output_stream(str(path), compression=None, buffer_size=1 << 18) as sink,
+            pa.output_stream(str(path), compression=None, buffer_size=1 << 18) as sink,
             pq.ParquetWriter(
                 sink,
                 schema,
@@ -139,10 +139,7 @@ def write_rowset(
                     sink.write(content)
                 writer.write_table(group, len(group))
                 buckets.append(bucket)
-        rowset = _add_checksums(path, rowset_id, columns, buckets, collected[0], filters)
-        disk.sync(path)
-    failpoints.reach("load.file_written", path)
-    return rowset
+        return _add_checksums(path, file.rowset_id, columns, buckets, collected[0], filters)
 
 
 def _add_checksums(

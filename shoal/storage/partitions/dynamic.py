@@ -1,7 +1,6 @@
 """Doris's `dynamic_partition` properties: partitions that are made ahead of time, and dropped when they are old."""
 
 import re
-from contextlib import suppress
 from typing import NamedTuple
 
 import numpy as np
@@ -9,9 +8,8 @@ import numpy as np
 from shoal.catalog.column_type import ColumnType
 from shoal.catalog.draft import Draft
 from shoal.catalog.schema import Schema
-from shoal.catalog.service import Catalog
 from shoal.catalog.values import MIN_BOUND, Table
-from shoal.editlog.errors import AlreadyExistsError, ConflictError, InputError, NotFoundError
+from shoal.editlog.errors import InputError
 from shoal.storage.partitions.details import Detail, Range, described
 from shoal.types import arrow, calendar, dtypes
 from shoal.types.time_zones import offset_seconds
@@ -108,6 +106,9 @@ def bring_up_to_date(draft: Draft, table: Table) -> None:
         is_doomed = old["upper"] <= cutoff
         for lower, upper in rule.reserved:
             is_doomed &= (old["upper"] <= lower) | (old["lower"] > upper)
+        # One that a prepared load is bound for stays until that has ended.
+        loads = [draft.base.prepared_load(each.id) for each in draft.base.prepared() if each.table_id == table.id]
+        is_doomed &= ~np.isin(old["id"], [rowset.partition_id for load in loads for rowset in load.rowsets])
         draft.drop_partitions(table, old[is_doomed])
     edges = np.array(_starts(rule, dtype, now_ms, list(range(rule.made_from, rule.made_to + 2))))
     existing = draft.snapshot.partitions(table, int(edges[0]), int(edges[-1]))
@@ -120,13 +121,6 @@ def bring_up_to_date(draft: Draft, table: Table) -> None:
         taken = {name for name, *_ in described(draft.snapshot, table, draft.snapshot.partitions(table))}
         _, addition = draft.catalog.plan_partitions(table, list(wanted.values()), rule.buckets)
         draft.add(addition._replace(details=tuple(Detail(None if name in taken else name).encode() for name in wanted)))
-
-
-def refresh(catalog: Catalog, table: Table) -> None:
-    if has_rule(table.schema):
-        with suppress(AlreadyExistsError, ConflictError, NotFoundError):  # a rival has done it
-            bring_up_to_date(draft := Draft(catalog), table)
-            draft.commit()
 
 
 def has_rule(schema: Schema) -> bool:

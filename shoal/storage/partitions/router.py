@@ -9,7 +9,6 @@ from numpy.typing import NDArray
 
 from shoal.catalog import edits
 from shoal.catalog.column_type import ColumnType
-from shoal.catalog.relation import Rows
 from shoal.catalog.service import Catalog
 from shoal.catalog.snapshot import Snapshot
 from shoal.catalog.values import MAX_BOUND, MIN_BOUND, Partition, Rows, Table
@@ -72,6 +71,10 @@ def _sortable(columns: Sequence[NDArray[np.int64]]) -> NDArray[np.bytes_]:
     return biased.astype(">u8").view(f"S{8 * len(columns)}")[:, 0]
 
 
+def _temporary_ids(snapshot: Snapshot, table: Table) -> NDArray[np.uint64]:
+    return snapshot.set_aside(table, are_temporary=True)["id"]
+
+
 class NoPartitionError(InputError):
     """`rows` says which of a batch's rows have none."""
 
@@ -81,9 +84,10 @@ class NoPartitionError(InputError):
 class Router:
     """Finds the partitions of one load's rows, and which of them have yet to be created. Threads may share it."""
 
-    def __init__(self, table: Table, snapshot: Snapshot, only: Rows | None = None) -> None:
-        """With `only`, a row for any other partition is an error."""
-        self.table, self._snapshot = table, snapshot
+    def __init__(self, table: Table, snapshot: Snapshot, only: Rows | None = None, *, is_known: bool = False) -> None:
+        """With `only`, a row for any other partition is an error. With `is_known`, all go to its first, unchecked."""
+        self.table, self._snapshot, self._is_known = table, snapshot, is_known
+        self.is_temporary = only is not None and bool(len(only)) and only["id"][0] in _temporary_ids(snapshot, table)
         self._only = None if only is None else np.sort(only, order="upper")
         self._found: dict[Range, Partition] = {}
         self._details: dict[Range, Detail] = {}
@@ -96,6 +100,8 @@ class Router:
         return self._found[within].buckets if within in self._found else self.table.buckets
 
     def route(self, rows: pa.RecordBatch) -> Routes:
+        if self._is_known and self._only is not None:
+            return self._note(self._only[:1]), None
         arrays = [placing_values(rows.column(column.name)) for column in self.table.schema.partition_columns]
         if not arrays:
             found = self._snapshot.partition_at(self.table) if self._only is None else self._only[0].tolist()

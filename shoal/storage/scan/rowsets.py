@@ -11,7 +11,8 @@ from shoal.catalog.schema import Column
 from shoal.catalog.snapshot import Snapshot
 from shoal.catalog.values import Rows
 from shoal.editlog.errors import InputError
-from shoal.recovery.paths import FileId, HomePaths
+from shoal.recovery.paths import HomePaths
+from shoal.recovery.store import FileId
 from shoal.storage.format.reader import DataFile, read_row_groups
 from shoal.types import arrow
 
@@ -34,7 +35,7 @@ def plan_scan(
     for table_id, incarnation, rowset_id, size_bytes, *rest in rowsets[fields].tolist():
         if not size_bytes:
             raise InputError(f"Rowset {rowset_id} was committed through the catalog alone, so it has no file to read.")
-        file = DataFile(paths.data_file_name(FileId(table_id, incarnation, rowset_id)), size_bytes, *rest)
+        file = DataFile(paths.files, FileId(table_id, incarnation, rowset_id), size_bytes, *rest)
         entries = snapshot.entries(table_id, rowset_id)
         ends = entries["row_groups"].cumsum()
         if buckets is not None:

@@ -1,22 +1,19 @@
 """From rows of a table to one file of a view."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from pathlib import Path
+from collections.abc import Callable, Iterable, Iterator
 
 import pyarrow as pa
 
 from shoal.catalog.edits import Rowset
-from shoal.catalog.schema import Column, View
+from shoal.catalog.schema import View
 from shoal.catalog.values import Table
 from shoal.expressions import casts, duckdb_pool
 from shoal.native.allocators import give_back_memory
-from shoal.recovery.home import Home
-from shoal.storage.dictionary import column_ids
-from shoal.storage.format.writer import row_groups
+from shoal.recovery.staging import Staging
+from shoal.storage.format.writer import row_groups, write_rowset
 from shoal.storage.scan.tablets import Chunk, read_rows
 from shoal.storage.views.aggregate import roll_up
 from shoal.storage.views.definition import COUNT, DISTINCT, IDS, SUM, Measure, Recipe, recipe_of, view_table
-from shoal.storage.write.rowset_writer import stage_file, sync_folder
 from shoal.types import arrow, dtypes
 
 _SLICE_ROWS, _SLICE_BYTES = 6_000_000, 1 << 30  # that are grouped together
@@ -24,6 +21,7 @@ _LARGE_ROWS = 500_000
 _MAX_KEPT_DICTIONARY = 1024  # Parquet repeats the whole of one in each row group
 
 Tablets = dict[int, list[Chunk]]
+Encode = Callable[[int, pa.Array], pa.Array]  # from a dictionary's id and some texts, to the ids of those
 
 
 def _input_sql(measure: Measure) -> str:
@@ -98,27 +96,25 @@ def _as_stored(groups: Iterable[pa.Table]) -> Iterator[pa.Table]:
 
 
 class Builder:
-    def __init__(self, home: Home, table: Table, view: View, on_dictionary_grown: Callable[[int], None]) -> None:
-        self._home, self._table, self._view, self._on_grown = home, table, view, on_dictionary_grown
+    def __init__(self, staging: Staging, table: Table, view: View, encode: Encode) -> None:
+        self._staging, self._table, self._view, self._encode = staging, table, view, encode
         self._recipe: Recipe = recipe_of(view)
         self.own = view_table(table, view)
 
-    def from_table(self, tablets: Tablets, staged: list[Path], on_rows: Callable[[int], None]) -> Rowset:
+    def from_table(self, tablets: Tablets, on_rows: Callable[[int], None]) -> Rowset:
         def parts(chunks: Iterable[Chunk]) -> Iterator[pa.Table]:
             return _projected(self._table, self._view, chunks, on_rows)
 
         if self._recipe.is_grouped:
-            return self._write_groups(self._rolled(parts(each for own in tablets.values() for each in own)), staged)
-        return self._write_rows({bucket: parts(chunks) for bucket, chunks in tablets.items()}, staged)
+            return self._write_groups(self._rolled(parts(each for own in tablets.values() for each in own)))
+        return self._write_rows({bucket: parts(chunks) for bucket, chunks in tablets.items()})
 
-    def from_own_rows(self, tablets: Tablets, staged: list[Path]) -> Rowset:
+    def from_own_rows(self, tablets: Tablets) -> Rowset:
         columns, key_count = self.own.schema.columns, len(self.own.schema.sort_by)
         if not self._recipe.is_grouped:
-            return self._write_rows({bucket: read_rows(own, columns) for bucket, own in tablets.items()}, staged)
+            return self._write_rows({bucket: read_rows(own, columns) for bucket, own in tablets.items()})
         slices = _slices(read_rows(tablets.get(0, ()), columns), key_count)
-        return self._write_groups(
-            (g for each in slices for g in roll_up(each[:key_count], each[key_count:], columns)), staged
-        )
+        return self._write_groups(g for each in slices for g in roll_up(each[:key_count], each[key_count:], columns))
 
     def _rolled(self, parts: Iterable[pa.Table]) -> Iterator[pa.Table]:
         recipe, key_count = self._recipe, len(self._recipe.keys)
@@ -131,28 +127,21 @@ class Builder:
     def _ids(self, measure: Measure, values: pa.Array) -> pa.Array:
         if not measure.dictionary_id:
             return values.view(pa.uint64())
-        ids, has_grown = column_ids.encode(self._home, measure.dictionary_id, values)
-        if has_grown:
-            self._on_grown(measure.dictionary_id)
-        return ids
+        return self._encode(measure.dictionary_id, values)
 
-    def _write_groups(self, groups: Iterable[pa.Table], staged: list[Path]) -> Rowset:
-        return self._write(((0, each) for each in _as_stored(groups)), staged)
+    def _write_groups(self, groups: Iterable[pa.Table]) -> Rowset:
+        return self._write((0, each) for each in _as_stored(groups))
 
-    def _write_rows(self, tablets: dict[int, Iterator[pa.Table]], staged: list[Path]) -> Rowset:
+    def _write_rows(self, tablets: dict[int, Iterator[pa.Table]]) -> Rowset:
         names = [column.name for column in self.own.schema.columns]
         groups = (
             (bucket, group)
             for bucket, parts in tablets.items()
             for group in row_groups((each.rename_columns(names) for each in parts if len(each)), self.own)
         )
-        return self._write(groups, staged)
+        return self._write(groups)
 
-    def _write(self, groups: Iterable[tuple[int, pa.Table]], staged: list[Path]) -> Rowset:
+    def _write(self, groups: Iterable[tuple[int, pa.Table]]) -> Rowset:
         """Without rows it is a rowset all the same, which says that these versions have been seen."""
-        columns: Sequence[Column] = self.own.schema.columns
-        rowset = stage_file(self._home, self._view.id, tuple(columns), groups, staged)
-        if rowset is None:
-            return Rowset(self._home.reserve_ids(), 0, 0, 0, b"", b"")
-        sync_folder([self._home.new_file_path(self._view.id, rowset.id)])
-        return rowset
+        rowset = write_rowset(self._staging, self._view.id, self.own.schema.columns, groups)
+        return rowset or Rowset(self._staging.new_id(), 0, 0, 0, b"", b"")

@@ -1,77 +1,104 @@
-"""Staging files on a backend, which has no catalog: it is given an excerpt of one, and a block of ids."""
+"""Staging files on a backend, which has no catalog: it is given a subset of one, and a block of ids."""
 
-from collections.abc import Callable, Sequence
-from contextlib import suppress
-from pathlib import Path
-from typing import Protocol, TypeVar
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import NamedTuple, Protocol, TypeVar
 
-from shoal.catalog.edits import Rowset
-from shoal.editlog import disk
+import pyarrow as pa
+
+from shoal.catalog.edits import AppendDictionary, Rowset
+from shoal.catalog.snapshot import Snapshot
+from shoal.catalog.snapshot_subset import SnapshotSubset
+from shoal.catalog.values import Table
 from shoal.editlog.errors import InputError
 from shoal.recovery.home import Home
-from shoal.recovery.paths import FileId, HomePaths
+from shoal.recovery.paths import HomePaths
+from shoal.recovery.progress import silent
+from shoal.recovery.staging import Staging
 from shoal.scheduling.job import Job
+from shoal.storage.dictionary.slots import Dictionary
+from shoal.storage.format.layout import has_slots
+from shoal.storage.partitions.router import Router
+from shoal.storage.write.rowset_writer import RowsetWriter, StagedRows
 
 _ID_COUNT = 1 << 15  # more than the files of any one load
 
-Outcome = TypeVar("Outcome")
+Outcome = TypeVar("Outcome", covariant=True)
 Files = list[tuple[int, Rowset]]  # each with its owner's id
+Stage = Callable[[HomePaths, Staging, Job], tuple[Files, Outcome]]
 
 
-class Workshop(Protocol):
-    """As much of a home as writing new files needs."""
+class RemoteRows(Protocol[Outcome]):
+    """Rows that a backend can read for itself. This is pickled."""
 
+    def batches(self, router: Router) -> Iterator[pa.RecordBatch]: ...
+
+    def outcome(self) -> Outcome:
+        """What the frontend should know, once all have been read."""
+
+
+class _ReservedIds(NamedTuple):
     paths: HomePaths
-
-    def reserve_ids(self) -> int: ...
-
-    def new_file_path(self, table_id: int, rowset_id: int) -> Path: ...
+    incarnation: int
+    ids: range
 
 
-class Allotment:
-    def __init__(self, home: Home) -> None:
-        self.paths, self._incarnation = home.paths, home.snapshot().state.incarnation
-        first = home.reserve_ids(_ID_COUNT)
-        self.ids = range(first, first + _ID_COUNT)
-        self._unused = iter(self.ids)
-
-    def reserve_ids(self) -> int:
-        return next(self._unused)
-
-    def new_file_path(self, table_id: int, rowset_id: int) -> Path:
-        path = self.paths.data_file(FileId(table_id, self._incarnation, rowset_id))
-        disk.make_folder(path.parent)
-        return path
+def _run(stage: Stage[Outcome], reserved: _ReservedIds, job: Job) -> tuple[Files, Outcome]:
+    staging = Staging(reserved.paths.files, reserved.incarnation, iter(reserved.ids).__next__, set())
+    result = stage(reserved.paths, staging, job)
+    staging.sync()
+    return result
 
 
-def stage_remotely(
-    home: Home,
-    job: Job,
-    stage: Callable[[Allotment, Job], tuple[Files, Outcome]],
-    owner_ids: Sequence[int],
-    staged: list[Path],
-) -> Outcome:
+def stage_remotely(home: Home, staging: Staging, job: Job, stage: Stage[Outcome], owner_ids: Sequence[int]) -> Outcome:
     """Each attempt has ids of its own, so that one which is only thought lost can overwrite nothing."""
     assert job.dispatcher is not None
-    allotments: list[Allotment] = []
-    kept: list[Path] = []
+    attempts: list[range] = []
+    is_clean = False
 
-    def allot() -> Allotment:
-        allotments.append(Allotment(home))
-        return allotments[-1]
+    def reserve() -> _ReservedIds:
+        first = home.reserve_ids(_ID_COUNT)
+        attempts.append(range(first, first + _ID_COUNT))
+        return _ReservedIds(home.paths, staging.incarnation, attempts[-1])
 
     try:
-        files, outcome = job.dispatcher.anywhere(job, stage, allot)
+        files, outcome = job.dispatcher.anywhere(job, partial(_run, stage), reserve)
         for owner_id, rowset in files:
-            path = home.paths.data_file(FileId(owner_id, home.snapshot().state.incarnation, rowset.id))
-            if not path.is_file() or path.stat().st_size != rowset.file_bytes:
-                raise InputError(f"A backend wrote {path}, which is not here. All must share {home.paths.data}.")
-            kept.append(path)
-        staged += kept
+            file = staging.file(owner_id, rowset.id)
+            if staging.store.size_bytes(file) != rowset.file_bytes:
+                path = staging.store.local_path(file)
+                raise InputError(f"A backend wrote {path}, which is not here. All must share {staging.store.root}.")
+            staging.adopt([file])
+        is_clean = len(attempts) == 1
         return outcome
     finally:
-        if len(allotments) > 1 or not kept:
-            for path in (path for each in owner_ids for path in home.paths.data.glob(f"{each}/*.parquet")):
-                with suppress(ValueError):
-                    if path not in kept and any(int(path.stem[17:]) in each.ids for each in allotments):
-                        path.unlink(missing_ok=True)
+        if not is_clean:  # whatever failed attempts have left behind is deleted with the staging
+            found = (file for owner_id in filter(None, owner_ids) for file in staging.store.list(owner_id))
+            staging.adopt(file for file in found if any(file.rowset_id in ids for ids in attempts))
+
+
+def _stage_rows(
+    subset: SnapshotSubset, table: Table, source: RemoteRows[Outcome], paths: HomePaths, staging: Staging, job: Job
+) -> tuple[Files, tuple[StagedRows, AppendDictionary | None, Outcome]]:
+    snapshot = subset.snapshot()
+    rows = RowsetWriter(Router(table, snapshot), job.threads, job.watching(silent), job.local_folder or paths.root)
+    rows.read(source.batches(rows.router))
+    files: Files = []
+    keys, length = None, 0
+    if has_slots(table):
+        group = snapshot.group_by_id(table.group_id)
+        keys, length = rows.assign_slots(Dictionary(paths, snapshot, group), staging), group.dictionary_length
+        if keys is not None:
+            files.append((group.id, keys.segment))
+            length += keys.segment.rows
+    staged = StagedRows(rows.router, rows.write(staging), length)
+    files += [(table.id, each) for each in staged.rowsets.values()]
+    return files, (staged, keys, source.outcome())
+
+
+def stage_rows_remotely(
+    home: Home, staging: Staging, job: Job, snapshot: Snapshot, table: Table, source: RemoteRows[Outcome]
+) -> tuple[StagedRows, AppendDictionary | None, Outcome]:
+    """Also returns the edit for the keys that the dictionary lacks in this snapshot, and the source's outcome."""
+    stage = partial(_stage_rows, SnapshotSubset(snapshot, table, []), table, source)
+    return stage_remotely(home, staging, job, stage, [table.id, table.group_id])

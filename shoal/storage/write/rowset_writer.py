@@ -1,54 +1,35 @@
 """Turns a stream of rows into staged files: sort into runs, give users their slots, write a file per partition."""
 
 import random
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from shoal.catalog.edits import AppendDictionary, Rowset
-from shoal.catalog.schema import Column
-from shoal.catalog.snapshot import Snapshot
-from shoal.catalog.values import Group
-from shoal.editlog import disk
 from shoal.recovery.progress import Progress
+from shoal.recovery.staging import Staging
 from shoal.scheduling.threads import run_fragments
-from shoal.storage.dictionary.slots import Dictionary, RecentKeys, segment_columns, segment_groups
+from shoal.storage.dictionary.slots import Dictionary
 from shoal.storage.format import bloom
 from shoal.storage.format.layout import NO_SLOT, SLOT, stored_columns
 from shoal.storage.format.writer import row_groups, write_rowset
 from shoal.storage.partitions.details import Range
 from shoal.storage.partitions.router import Router, check_partition_count
 from shoal.storage.write import sorted_runs
-from shoal.storage.write.on_backend import Workshop
 from shoal.types.arrow import raw_values
 
 _SMALL_ROWS = 256
 _PARALLEL_ROWS = 20_000  # below this, starting threads costs more than they save
 
 
-def stage_file(
-    home: Workshop,
-    owner_id: int,
-    columns: tuple[Column, ...],
-    groups: Iterable[tuple[int, pa.Table]],
-    staged: list[Path],
-    filtered: Sequence[Column] = (),
-) -> Rowset | None:
-    """Write a file under a new id and add it to `staged`. Its folder has yet to be synced."""
-    rowset_id = home.reserve_ids()
-    with disk.writing(home.paths.data):
-        path = home.new_file_path(owner_id, rowset_id)
-    staged.append(path)
-    return write_rowset(path, rowset_id, columns, groups, filtered)
-
-
-def sync_folder(staged: list[Path]) -> None:
-    """Make the name of the newest staged file durable, and so those of all in its folder."""
-    with disk.writing(staged[-1].parent):
-        disk.sync(staged[-1].parent)
+class StagedRows(NamedTuple):
+    router: Router
+    rowsets: dict[Range, Rowset]
+    dictionary_length: int  # every slot in them is among this many
 
 
 def _chunks(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
@@ -65,15 +46,13 @@ def _chunks(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
         yield pa.concat_batches(gathered) if len(gathered) > 1 else gathered[0]
 
 
-class Stager:
+class RowsetWriter:
     """Call `read`, then `assign_slots` if the table has slots, then `write`."""
 
-    def __init__(
-        self, home: Workshop, router: Router, threads: int, progress: Progress, spill_folder: Path | None = None
-    ) -> None:
-        self._home, self._threads, self.progress = home, threads, progress
+    def __init__(self, router: Router, threads: int, progress: Progress, spill_folder: Path) -> None:
+        self._threads, self.progress = threads, progress
         self.router, self._table = router, router.table
-        self._store = sorted_runs.RunStore(spill_folder or home.paths.root)
+        self._store = sorted_runs.RunStore(spill_folder)
 
     @property
     def row_count(self) -> int:
@@ -101,38 +80,30 @@ class Stager:
         if self.row_count < _PARALLEL_ROWS:
             self._threads = 1
 
-    def assign_slots(
-        self, snapshot: Snapshot, group: Group, recent: RecentKeys | None, staged: list[Path]
-    ) -> AppendDictionary | None:
+    def assign_slots(self, dictionary: Dictionary, staging: Staging) -> AppendDictionary | None:
         """The slots hold only if the edit that this returns is committed."""
-        dictionary = Dictionary(self._home.paths, snapshot, group, recent if self.is_small else None)
         key = self._table.schema.key_columns[0].name
 
         def assign(bucket: int) -> pa.Table:
             cells = list(self._store.cells(bucket))
             encoded = pc.dictionary_encode(pa.chunked_array([run.rows.column(key)[span] for run, span in cells]))
-            slots, new_entries = dictionary.assign(bucket, encoded.chunks[-1].dictionary)
+            slots, entries = dictionary.assign(bucket, encoded.chunks[-1].dictionary)
             slots = np.append(slots, np.int32(NO_SLOT))
             for (run, span), chunk in zip(cells, encoded.chunks, strict=True):
                 codes = chunk.indices.fill_null(len(slots) - 1) if chunk.null_count else chunk.indices
                 run.slots[span] = slots[raw_values(codes, np.int32)]
             self._store.release(len(encoded))
-            return new_entries
+            return entries
 
-        def new_groups() -> Iterator[tuple[int, pa.Table]]:
+        def new_entries() -> Iterator[tuple[int, pa.Table]]:
             buckets = self._store.buckets()
             for done, entries in enumerate(run_fragments(assign, buckets, self._threads)):
-                yield from ((buckets[done], each) for each in segment_groups(entries))
+                yield buckets[done], entries
                 self.progress("Giving users their slots", done + 1, len(buckets))
 
-        segment = stage_file(self._home, group.id, segment_columns(group), new_groups(), staged)
-        if segment is None:
-            return None
-        sync_folder(staged)
-        dictionary.note_staged(segment.id)
-        return AppendDictionary(group.id, dictionary.length, segment)
+        return dictionary.stage(staging, new_entries())
 
-    def write(self, staged: list[Path]) -> dict[Range, Rowset]:
+    def write(self, staging: Staging) -> dict[Range, Rowset]:
         ranges, columns = self._store.ranges, stored_columns(self._table)
         filtered, written_rows = bloom.filtered_columns(self._table.schema), 0
 
@@ -151,9 +122,7 @@ class Stager:
 
         def write_partition(within: Range) -> Rowset | None:
             groups = (each for bucket in self._store.buckets(within) for each in tablet_groups(bucket, within))
-            return stage_file(self._home, self._table.id, columns, groups, staged, filtered)
+            return write_rowset(staging, self._table.id, columns, groups, filtered)
 
         rowsets = list(run_fragments(write_partition, ranges, self._threads))
-        if rowsets:
-            sync_folder(staged)
         return {each: rowset for each, rowset in zip(ranges, rowsets, strict=True) if rowset is not None}

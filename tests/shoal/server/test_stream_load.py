@@ -286,7 +286,7 @@ def test_fields_are_cut_as_pythons_modules_wrote_them_wherever_a_block_ends(monk
         (json.dumps(rows, indent=seed or None), {"format": "json", "strip_outer_array": "true"}),
         ("\n".join(map(json.dumps, rows)), {"format": "json", "read_json_by_line": "true"}),
     ]:
-        arguments = decode.Body(io.BytesIO(body.encode()), None, 10**6), read_headers(given), ["x", "y"]
+        arguments = decode.Body(io.BytesIO(body.encode()), None, 10**6), read_headers(given).spec, ["x", "y"]
         blocks = decode.read_json(*arguments, set()) if "format" in given else decode.read_csv(*arguments)
         assert [row for read in blocks for row in pa.table(read().fields).to_pylist()] == rows
 
@@ -333,3 +333,10 @@ def test_every_arrow_stream_of_a_body_is_loaded(client, codec):
     assert load(written(write_streams) + b"not a stream")["Status"] == "Fail"
     assert load(written(write_streams))["NumberLoadedRows"] == 2500
     assert client.sql("SELECT count(*), count(DISTINCT k) FROM t") == [(2500, 2500)]
+
+
+def test_auto_increment_values_follow_the_order_of_the_body(client):
+    client.sql("CREATE TABLE counted (id BIGINT NOT NULL AUTO_INCREMENT, name STRING) DUPLICATE KEY(id)")
+    for _ in range(40):  # a last row without a newline is a block of its own, which another thread may reach first
+        client.load("counted", "a\nb\nc", columns="name")
+    assert "".join(name for [name] in client.sql("SELECT name FROM counted ORDER BY id")) == "abc" * 40

@@ -8,37 +8,34 @@ import pyarrow as pa
 from shoal.catalog import edits
 from shoal.catalog.rowsets import rowset_refs
 from shoal.catalog.snapshot import Snapshot
-from shoal.catalog.state import rows_of
-from shoal.recovery.home import Home
 from shoal.storage.dictionary.slots import segment_columns, segment_groups
 from shoal.storage.format.layout import NO_SLOT, SLOT
+from shoal.storage.format.writer import write_rowset
 from shoal.storage.scan.rowsets import empty_rows, plan_scan, scan
-from shoal.storage.write.rowset_writer import stage_file, sync_folder
+from shoal.storage.write.transaction import WriteTransaction
 
 
 def _views_given_up(snapshot: Snapshot, group_id: int) -> Iterator[edits.DiscardRowsets]:
     """No row has the values of a column's dictionary beside their ids. Its views are built again, with new ids."""
-    for table in map(snapshot.table_by_id, snapshot.state.tables.scan()["id"].tolist()):
+    for table in snapshot.tables_where(lambda schema: group_id in schema.dictionary_ids, with_dropped=True):
         for view in table.schema.views:
             if group_id in view.dictionary_ids:
-                yield edits.DiscardRowsets(view.id, rowset_refs(list(rows_of(snapshot.state.rowsets, view.id))))
+                yield edits.DiscardRowsets(view.id, rowset_refs(list(snapshot.stored_rowsets(view.id))))
 
 
-def rebuild_dictionary(home: Home, group_id: int) -> None:
+def rebuild_dictionary(transaction: WriteTransaction, group_id: int) -> None:
     """A slot that no row uses gets a NULL key, so that every other slot stays what it was."""
-    for transaction in home.snapshot().prepared():  # its rows cannot be scanned, and their slots would be orphaned
-        table = home.snapshot().state.table_row(transaction.table_id) and home.snapshot().table_by_id(
-            transaction.table_id
-        )
+    paths, snapshot = transaction.home.paths, transaction.base
+    for prepared in snapshot.prepared():  # its rows cannot be scanned, and their slots would be orphaned
+        table = snapshot.find_table_by_id(prepared.table_id)
         if table and group_id in (table.group_id, *table.schema.dictionary_ids):
-            home.abort(transaction)
-    snapshot = home.snapshot()
-    group, tables = snapshot.group_by_id(group_id), snapshot.state.tables.scan()
+            transaction.draft.add(edits.AbortPrepared(prepared.id))
+    group = snapshot.group_by_id(group_id)
     columns = segment_columns(group)
     names = [column.name for column in columns]
     members = [
-        (snapshot.table_by_id(table_id), plan_scan(home.paths, snapshot, rows_of(snapshot.state.rowsets, table_id)))
-        for table_id in tables["id"][tables["group_id"] == group_id].tolist()
+        (table, plan_scan(paths, snapshot, snapshot.stored_rowsets(table.id)))
+        for table in snapshot.members(group_id, with_dropped=True)
     ]
 
     def groups() -> Iterator[tuple[int, pa.Table]]:
@@ -55,10 +52,7 @@ def rebuild_dictionary(home: Home, group_id: int) -> None:
             found.append(pa.table([pa.nulls(len(unused), found[0].schema.types[0]), unused], names))
             yield from ((bucket, each) for each in segment_groups(pa.concat_tables(found).sort_by(names[0])))
 
-    with home.staging() as staged:
-        output = stage_file(home, group_id, columns, groups(), staged)
-        assert output is not None
-        sync_folder(staged)
-        segments = rowset_refs(list(snapshot.dictionary_segments(group_id)))
-        home.commit_edits(*_views_given_up(snapshot, group_id), edits.Compact(group_id, segments, output))
-        staged.clear()
+    output = write_rowset(transaction.staging, group_id, columns, groups())
+    assert output is not None
+    segments = rowset_refs(list(snapshot.dictionary_segments(group_id)))
+    transaction.commit(*_views_given_up(snapshot, group_id), edits.Compact(group_id, segments, output))

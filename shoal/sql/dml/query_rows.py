@@ -1,0 +1,37 @@
+"""Puts the rows that a statement produces before the ingest pipeline."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
+
+import pyarrow as pa
+
+from shoal.catalog.schema import Column
+from shoal.ingest.constraints import constraints_in
+from shoal.ingest.pipeline import Block, Decoding, Pipeline, Policy
+from shoal.storage.partitions.router import Router
+from shoal.storage.write.rowset_writer import RowsetWriter
+from shoal.storage.write.transaction import WriteTransaction
+
+
+def _locate(first_row: int, row: int) -> str:
+    return f"Row {first_row + row + 1:,}"
+
+
+def _decodings(columns: Sequence[Column], batches: Iterable[pa.RecordBatch]) -> Iterator[Decoding]:
+    first_row = 0
+    for batch in batches:
+        fields = {column.name: values for column, values in zip(columns, batch.columns, strict=False)}
+        yield partial(Block, fields, len(batch), locate=partial(_locate, first_row))
+        first_row += len(batch)
+
+
+def take_rows(
+    transaction: WriteTransaction,
+    router: Router,
+    columns: Sequence[Column],
+    batches: Iterable[pa.RecordBatch],
+    zone: str,
+) -> RowsetWriter:
+    """The batches have these columns, in this order and of any type."""
+    pipeline = Pipeline(router, constraints_in(transaction, router.table), Policy(zone))
+    return transaction.sort(router, pipeline.run(_decodings(columns, batches)))

@@ -1,0 +1,76 @@
+"""Begins transactions, and starts one again when a rival has come in its way."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import TypeVar
+
+from shoal.catalog.values import Receipt, Transaction
+from shoal.editlog.errors import ConflictError
+from shoal.recovery.home import Home
+from shoal.recovery.progress import Progress, silent
+from shoal.storage.partitions import dynamic
+from shoal.storage.write.locks import Claim
+from shoal.storage.write.shared import Shared
+from shoal.storage.write.transaction import WriteTransaction
+
+Result = TypeVar("Result")
+
+_MAX_ATTEMPT_COUNT = 20
+
+
+class TransactionManager:
+    """One for each open home. Safe from many threads."""
+
+    def __init__(self, home: Home, threads: int) -> None:
+        self.home, self.threads = home, threads
+        self.shared = Shared(home, threads)
+
+    @contextmanager
+    def begin(self, progress: Progress = silent, claim: Claim | None = None) -> Iterator[WriteTransaction]:
+        """One attempt, for work that can as well be left undone. Whatever it has not committed by the end is gone."""
+        with self.home.staging() as staging, self.shared.history.taking_part() as participant:
+            transaction = WriteTransaction(self.shared, participant, staging, progress, claim)
+            try:
+                yield transaction
+            finally:
+                transaction.abort()
+
+    def run(self, work: Callable[[WriteTransaction], Result], progress: Progress = silent) -> Result:
+        """`work` commits the transaction that it is given. After a conflict it is given a new one.
+
+        The first attempt holds nobody up while it works. Later ones hold their tables from the start, so that however
+        many rivals there are, and however small, it gets its turn.
+        """
+        claim = None
+        for attempts_left in reversed(range(_MAX_ATTEMPT_COUNT)):
+            try:
+                with self.begin(progress, claim) as transaction:
+                    return work(transaction)
+            except ConflictError:
+                had_no_rival = claim is not None and self.home.snapshot().position == transaction.base.position
+                if had_no_rival or not attempts_left:
+                    raise
+                claim = transaction.claim().joined(claim)
+        raise AssertionError
+
+    def refresh_partitions(self, name: str) -> None:
+        """If there is such a table and it has dynamic partitions, bring them up to date. This comes before a load."""
+
+        def refresh(transaction: WriteTransaction) -> None:
+            if current := transaction.base.find_table(name):
+                dynamic.bring_up_to_date(transaction.draft, current)
+                transaction.commit()
+
+        table = self.home.snapshot().find_table(name)
+        if table is not None and dynamic.has_rule(table.schema):
+            self.run(refresh)
+
+    def commit_prepared(self, transaction: Transaction, progress: Progress = silent) -> Receipt:
+        """The second phase of `WriteTransaction.prepare`."""
+        claim = Claim(frozenset({transaction.table_id}), is_exclusive=False)
+        self.shared.tables.acquire(claim, partial(progress, "Waiting for another write", 0, None))
+        try:
+            return self.shared.commit_prepared(transaction)
+        finally:
+            self.shared.tables.release(claim)

@@ -1,0 +1,82 @@
+"""What the transactions of one home share: their locks, their history, and the last step of every commit."""
+
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+
+from shoal.catalog import edits
+from shoal.catalog.effects import new_rowsets
+from shoal.catalog.snapshot import Snapshot
+from shoal.catalog.values import Group, Receipt, Status, Transaction
+from shoal.editlog.errors import ConflictError
+from shoal.recovery.home import Home
+from shoal.recovery.staging import Staging
+from shoal.storage.dictionary.slots import RecentKeys
+from shoal.storage.partitions.details import WHOLE_TABLE
+from shoal.storage.write.locks import NamedLocks, TableLocks
+from shoal.storage.write.serial_order import Footprint, History
+
+_MAX_RECENT_GROUP_COUNT = 8
+
+OnRowset = Callable[[int, int, int], None]  # a table or a group, and a range within the partition that has gained one
+
+
+class Shared:
+    def __init__(self, home: Home, threads: int) -> None:
+        self.home, self.threads = home, threads
+        self.names, self.tables, self.history = NamedLocks(), TableLocks(), History()
+        self.on_rowset: OnRowset = lambda owner_id, lower, upper: None
+        self._recent_keys: dict[int, RecentKeys] = {}  # by group, the least recently used first
+        self._recent_keys_lock = threading.Lock()
+
+    def commit(self, staging: Staging, commit: Sequence[edits.Edit]) -> Receipt | None:
+        """The files that these edits name pass from the staging to the catalog."""
+        staging.sync()
+        receipt = self.home.commit_edits(*commit)
+        if receipt is None or not receipt.duplicate:
+            staging.keep(rowset.id for edit in commit for rowset in new_rowsets(edit))
+            for edit in commit:
+                self._announce(edit)
+        return receipt
+
+    def commit_prepared(self, transaction: Transaction) -> Receipt:
+        """The caller holds the table's lock."""
+        snapshot = self.home.snapshot()
+        is_waiting = transaction.status == Status.PREPARED == snapshot.transaction(transaction.id).status
+        receipt = self.home.commit(transaction)
+        if is_waiting and not receipt.duplicate:
+            self.history.record(Footprint(appended=frozenset({transaction.table_id})))
+            self._announce(snapshot.prepared_load(transaction.id))
+        return receipt
+
+    @contextmanager
+    def appending(self, group_id: int) -> Iterator[tuple[Snapshot, Group]]:
+        """A dictionary as it is now, and as it stays until the end.
+
+        The lock only saves work, since an append is a compare-and-set on the dictionary's length.
+        """
+        with self.names.holding("dictionary", group_id), ExitStack() as stack:
+            if self.home.is_replicated:
+                stack.enter_context(self.home.locks.hold(f"dictionary {group_id}"))
+            snapshot = self.home.snapshot()
+            if (group := snapshot.find_group_by_id(group_id)) is None:
+                raise ConflictError("A colocate group or a view was dropped while rows were being written for it.")
+            yield snapshot, group
+
+    def recent_keys(self, group_id: int, *, is_wanted: bool) -> RecentKeys | None:
+        """A load that does not want them would leave them incomplete, so they are forgotten."""
+        with self._recent_keys_lock:
+            recent = self._recent_keys.pop(group_id, None) or RecentKeys()
+            if not is_wanted:
+                return None
+            self._recent_keys[group_id] = recent
+            if len(self._recent_keys) > _MAX_RECENT_GROUP_COUNT:
+                del self._recent_keys[next(iter(self._recent_keys))]
+        return recent
+
+    def _announce(self, edit: edits.Edit) -> None:
+        if isinstance(edit, edits.AppendDictionary):
+            self.on_rowset(edit.group_id, *WHOLE_TABLE)
+        elif isinstance(edit, edits.CommitLoad):
+            for rowset in edit.rowsets:
+                self.on_rowset(edit.table_id, rowset.partition_upper - 1, rowset.partition_upper)
