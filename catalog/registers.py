@@ -4,10 +4,10 @@ import zlib
 from collections.abc import Callable
 from contextlib import suppress
 from enum import IntEnum
-from functools import lru_cache
 from typing import Any
 
 from shoal.catalog import edits
+from shoal.catalog.memory_cache import cached
 from shoal.catalog.service import Catalog
 from shoal.catalog.snapshot import Snapshot
 from shoal.catalog.state import REGISTER_BIT
@@ -25,7 +25,7 @@ class Register(IntEnum):
     COMPUTE_GROUPS = 3
 
 
-@lru_cache(maxsize=16)
+@cached(32 << 20, lambda entries, content: 10 * len(content))
 def _decoded(content: bytes) -> Entries:
     return dict(record.decode(content)) if content else {}
 

@@ -2,10 +2,10 @@
 
 import hashlib
 from collections.abc import Mapping, Sequence
-from functools import lru_cache
 from typing import Any, NamedTuple
 
 from shoal.catalog.column_type import ColumnType, parse_type
+from shoal.catalog.memory_cache import cached
 from shoal.editlog import record
 from shoal.editlog.errors import InputError
 
@@ -131,7 +131,7 @@ def _encode_column(column: Column) -> tuple[Any, ...]:
     return (*head, declared, *column[3:])
 
 
-@lru_cache(maxsize=256)
+@cached(32 << 20, lambda schema, encoded: 300 * len(schema.columns) + 2 * len(encoded))
 def decode_schema(encoded: bytes) -> Schema:
     columns, *rest = record.decode(encoded)
     schema = Schema(tuple(map(_decode_column, columns)), *rest)

@@ -1,7 +1,6 @@
 """Goes back to the tables for users' ids: to name a few, and to find those that two inputs spell differently."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -9,6 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
+from shoal.catalog.memory_cache import cached
 from shoal.catalog.schema import Column
 from shoal.catalog.values import Table
 from shoal.experiments.bucket.evidence import SAMPLE_COUNT
@@ -42,7 +42,7 @@ def _likeness(ids: pa.ChunkedArray) -> NDArray[np.uint64]:
     return np.asarray(duckdb_pool.query(_LIKENESS, pa.table({"id": ids}), "the ids")[0].to_numpy())
 
 
-@lru_cache(maxsize=4)
+@cached(64 << 20, lambda shared, pieces, key: shared.nbytes + 200 * len(pieces))
 def _shared_likenesses(pieces: Sequence[Piece], key: Column) -> NDArray[np.uint64]:
     """Of a dictionary, which has each spelling once. Its files never change."""
     parts = [_likeness(rows[0].drop_null()) for rows in scan(pieces, [key])]

@@ -6,7 +6,6 @@ only the groups whose key range it needs, so a few new rows cost little however 
 
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Iterator, Sequence
-from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -15,6 +14,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from shoal.catalog.edits import AppendDictionary
+from shoal.catalog.memory_cache import cached
 from shoal.catalog.schema import Column
 from shoal.catalog.snapshot import Snapshot
 from shoal.catalog.values import Group
@@ -41,7 +41,7 @@ def segment_groups(entries: pa.Table) -> Iterator[pa.Table]:
     return (entries.slice(start, SEGMENT_GROUP_ROWS) for start in range(0, len(entries), SEGMENT_GROUP_ROWS))
 
 
-@lru_cache(maxsize=256)
+@cached(128 << 20, lambda entries, *_: entries[0].nbytes + entries[1].nbytes)
 def _read_group(file: DataFile, row_group: int, key: Column) -> tuple[pa.Array, NDArray[np.int32]]:
     [entries] = read_row_groups(file, [row_group], (key, SLOT))
     return one_array(entries[0]), raw_values(one_array(entries[1]), np.int32)

@@ -1,10 +1,9 @@
 """What the writer and the reader of table files agree on. docs/formats.md has the layout."""
 
-from functools import lru_cache
-
 import numpy as np
 import pyarrow as pa
 
+from shoal.catalog.memory_cache import cached
 from shoal.catalog.schema import Column
 from shoal.catalog.values import Table
 from shoal.types import arrow, dtypes
@@ -25,7 +24,7 @@ def stored_columns(table: Table) -> tuple[Column, ...]:
     return (*table.schema.columns, SLOT) if has_slots(table) else table.schema.columns
 
 
-@lru_cache(maxsize=256)
+@cached(16 << 20, lambda schema, columns: 500 * len(columns))
 def arrow_schema(columns: tuple[Column, ...]) -> pa.Schema:
     return pa.schema(
         pa.field(column.name, arrow.data_type(column.type), metadata={"PARQUET:field_id": str(column.id)})

@@ -3,7 +3,6 @@
 import zlib
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
-from functools import lru_cache
 from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
@@ -13,6 +12,7 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
+from shoal.catalog.memory_cache import cached
 from shoal.catalog.schema import Column
 from shoal.editlog import record
 from shoal.editlog.errors import DamageError
@@ -22,6 +22,7 @@ from shoal.storage.key_models import VERSION
 from shoal.types import arrow
 
 _TINY_BYTES, _TINY_ROWS = 1 << 16, 2048
+_CHUNK_METADATA_BYTES, _ARRAY_BYTES, _RANGE_BYTES = 1000, 300, 200  # in memory, roughly
 
 
 class DataFile(NamedTuple):
@@ -71,7 +72,7 @@ def _opened(file: DataFile) -> Iterator[pa.NativeFile]:
         raise _damaged(file, f"cannot be read ({error})") from error
 
 
-@lru_cache(maxsize=512)
+@cached(512 << 20, lambda footer, file: file.tail_bytes + _CHUNK_METADATA_BYTES * footer.chunks.size)
 def read_footer(file: DataFile) -> Footer:
     with _opened(file) as source:
         tail = source.read_at(file.tail_bytes, file.size_bytes - file.tail_bytes)
@@ -91,6 +92,12 @@ class ValueRange(NamedTuple):
     high: Any
     null_count: int
     row_count: int
+
+
+def ranges_bytes(ranges: Sequence[ValueRange]) -> int:
+    """Roughly, in memory."""
+    texts = (end for each in ranges for end in each[:2] if isinstance(end, str | bytes))
+    return _RANGE_BYTES * len(ranges) + sum(map(len, texts))
 
 
 def range_of(values: pa.Array) -> ValueRange:
@@ -120,7 +127,7 @@ def read_filter(file: DataFile, row_group: int, column: Column) -> bytes | None:
     return content
 
 
-@lru_cache(maxsize=4096)
+@cached(128 << 20, lambda ranges, *_: ranges_bytes(ranges))
 def column_ranges(file: DataFile, column: Column) -> list[ValueRange]:
     """Of every row group."""
     footer = read_footer(file)
@@ -164,7 +171,7 @@ def check_column(file: DataFile, column: Column) -> None:
     _check_column(file, column, changed_ns)
 
 
-@lru_cache(maxsize=1 << 16)
+@cached(64 << 20)
 def _check_column(file: DataFile, column: Column, changed_ns: int) -> None:
     footer = read_footer(file)
     spans = footer.chunks[:, footer.positions[column.id]].tolist() if column.id in footer.positions else []
@@ -192,7 +199,7 @@ def is_tiny(file: DataFile) -> bool:
     return file.size_bytes - file.tail_bytes <= _TINY_BYTES and read_footer(file).metadata.num_rows <= _TINY_ROWS
 
 
-@lru_cache(maxsize=2048)
+@cached(64 << 20, lambda arrays, *_: sum(each.nbytes + _ARRAY_BYTES for each in arrays))
 def _tiny_column(file: DataFile, column: Column) -> list[pa.Array]:
     """By row group. Such files come from a stream of small loads, and each query would decode all of them again."""
     values, metadata = arrow.one_array(read_small_file(file, [column])[0]), read_footer(file).metadata

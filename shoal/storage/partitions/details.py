@@ -14,6 +14,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from shoal.catalog.memory_cache import MemoryCache
 from shoal.catalog.schema import Column
 from shoal.catalog.snapshot import Snapshot
 from shoal.catalog.values import MAX_BOUND, MIN_BOUND, Partition, Rows, Table
@@ -28,7 +29,7 @@ WHOLE_TABLE = (MIN_BOUND, MAX_BOUND)
 NULL_RANGE = (MIN_BOUND, MIN_BOUND + 1)  # as in Doris, NULL belongs to the range that starts at the minimum
 LARGEINT_RANGE = (MIN_BOUND + 2, MAX_BOUND - 1)
 _MAX_NAME_CHARACTERS = 50
-_MAX_LISTING_COUNT = 64
+_LISTED_VALUE_BYTES = 250  # in memory, roughly
 
 
 class Detail(NamedTuple):
@@ -144,16 +145,16 @@ class Listing:
         return [at for *_, at in self.bounds[start:stop]]
 
 
-_listings: dict[tuple[int, bytes], Listing] = {}
+_listings = MemoryCache[Listing](128 << 20)
 
 
 def listing_of(snapshot: Snapshot, partitions: Rows) -> Listing:
     """A partition's values never change, and its range is their hash."""
     key = snapshot.incarnation, np.ascontiguousarray(partitions["lower"]).tobytes()
-    listing = _listings.get(key) or Listing(snapshot, partitions)
-    if len(_listings) >= _MAX_LISTING_COUNT:
-        _listings.clear()
-    return _listings.setdefault(key, listing)
+    if (listing := _listings.get(key)) is None:
+        listing = Listing(snapshot, partitions)
+        _listings.put(key, listing, _LISTED_VALUE_BYTES * (len(listing.places) + len(partitions)))
+    return listing
 
 
 def bounds_of(partition: Partition, detail: Detail) -> tuple[Values, Values]:

@@ -137,9 +137,10 @@ def test_ten_rows_make_two_files_whatever_the_bucket_count(db):
 def test_a_few_rows_read_only_a_few_pieces_of_a_large_dictionary(db, monkeypatch):
     monkeypatch.setattr(dictionary, "SEGMENT_GROUP_ROWS", 100)
     db.load("t", pa.table({"uid": range(0, 40_000, 2)}), buckets=2, **COLOCATED)
-    dictionary._read_group.cache_clear()
+    dictionary._read_group.cache.clear()
+    misses_before = dictionary._read_group.miss_count
     db.load("t", pa.table({"uid": [10, 11, 39_000]}))
-    assert 2 <= dictionary._read_group.cache_info().misses <= 3
+    assert 2 <= dictionary._read_group.miss_count - misses_before <= 3
     assert_one_dense_slot_each(db, ["t"], 2)
 
 
@@ -259,7 +260,7 @@ def test_no_flipped_bit_in_a_table_file_changes_what_is_read(db):
     whole, refusal_count = path.read_bytes(), 0
     for at in range(0, len(whole), 7):
         path.write_bytes(whole[:at] + bytes([whole[at] ^ 1 << at % 8]) + whole[at + 1 :])
-        reader.read_footer.cache_clear()
+        reader.read_footer.cache.clear()
         try:
             assert db.read("t").sort_by("uid").equals(rows)
         except shoal.DamageError as error:
