@@ -212,7 +212,7 @@ class ZooKeeperLog:
                 with suppress(NodeExistsError):
                     self._zookeeper.create(parent)
                 self._folders = {parent}
-            head = self._head._replace(last_position=start + len(payloads) - 1, batch_position=start)
+            head = Head(record.FORMAT_VERSION, self._head.first_position, start + len(payloads) - 1, start)
             failpoints.reach("log.before_append")
             self._advance(head, lambda multi: multi.create(self._zookeeper.path(path), node), (path, node))
 
