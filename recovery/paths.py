@@ -24,4 +24,6 @@ class HomePaths:
         self.salvaged_meta = self.root / "meta.salvaged"  # about to take the place of meta/
         self.data = self.root / "data"
         self.cache = self.root / "cache"  # laid out as data/ is, with a folder for each file
+        self.scratch = self.root / "scratch"  # the home's disk is the one that has room for its data
+        self.shared_scratch = self.data / "scratch"  # for what backends have to see
         self.files = TableFiles(str(self.data))

@@ -16,6 +16,7 @@ from shoal.ingest.sources.base import ReadOptions
 from shoal.ingest.sources.open import Source, open_inputs
 from shoal.recovery.home import Home
 from shoal.recovery.periodic_task import PeriodicTask
+from shoal.recovery.scratch import remove_abandoned
 from shoal.scheduling.admission import Admission
 from shoal.scheduling.compute_groups import DEFAULT_GROUP, find_group
 from shoal.scheduling.cpu_gate import Gate
@@ -65,6 +66,8 @@ class Engine:
             home.close()
             raise
         is_kept = background and not home.read_only
+        for parent in (home.paths.scratch, home.paths.shared_scratch):
+            remove_abandoned(parent)
         self.transactions = TransactionManager(home, self.threads)
         self.views = ViewMaintainer(self.transactions, background=is_kept)
         self.compactor = Compactor(self.transactions, self.views, self._upkeep_job, background=is_kept)

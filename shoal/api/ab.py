@@ -1,7 +1,6 @@
 """`shoal.ab` and `Database.ab`: from keywords and a config file to a result, and to where it is stored."""
 
 import os
-import tempfile
 from collections.abc import Mapping
 from contextlib import ExitStack
 from dataclasses import fields
@@ -19,6 +18,7 @@ from shoal.ingest.sources.open import Source
 from shoal.recovery.home import Home
 from shoal.recovery.paths import HomePaths
 from shoal.recovery.progress import Progress, silent
+from shoal.recovery.scratch import Scratch
 from shoal.recovery.startup import is_home
 from shoal.scheduling.job import Job
 from shoal.scheduling.threads import core_count
@@ -75,6 +75,6 @@ def ab(
             with (job := Job(threads or core_count(), demand=demand)).running():
                 return analyse(keywords, None, job, progress)
         else:  # backends have to see it, which on other machines takes a home
-            catalog = Home(keywords.get("home") or stack.enter_context(tempfile.TemporaryDirectory(prefix="shoal-")))
+            catalog = Home(keywords.get("home") or stack.enter_context(Scratch()).path)
         engine = stack.enter_context(Engine(catalog, threads, scheduler=scheduler))
         return analyse(keywords, engine, stack.enter_context(engine.admitted(engine.new_job(demand))), progress)

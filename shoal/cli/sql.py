@@ -1,7 +1,6 @@
 """`shoal sql`."""
 
 import sys
-import tempfile
 from contextlib import ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -13,6 +12,7 @@ from shoal.cli.output import Format, note
 from shoal.editlog.errors import InputError
 from shoal.recovery.home import Home
 from shoal.recovery.paths import HomePaths
+from shoal.recovery.scratch import Scratch
 from shoal.recovery.startup import is_home
 
 if TYPE_CHECKING:
@@ -87,7 +87,7 @@ def sql(
     with ExitStack() as stack:
         if (folder := common.find_home(home)) is None and not server:
             note(f"Without --home or {common.HOME_VARIABLE}, tables last only as long as this command.")
-            folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="shoal-")))
+            folder = stack.enter_context(Scratch()).path
         choices = compute_group, priority
         runner = (
             Runner(folder, output, scheduler, choices)

@@ -3,7 +3,6 @@
 import logging
 import random
 import statistics
-import tempfile
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, field
@@ -17,6 +16,7 @@ from shoal.editlog.errors import InputError, ShoalError, UnavailableError
 from shoal.recovery.backup import back_up
 from shoal.recovery.paths import HomePaths
 from shoal.recovery.progress import Progress, silent
+from shoal.recovery.scratch import Scratch
 
 DRILLS: dict[str, Callable[[Stage, random.Random], Iterable[Trial]]] = {
     "failpoints": kills.kill_at_failpoints,
@@ -133,9 +133,9 @@ def run_on_servers(
 ) -> list[Trial]:
     """Stops at the first failure. The seed fixes the faults, but not where they find the servers."""
     trials: list[Trial] = []
-    with tempfile.TemporaryDirectory(prefix="shoal-drill-") as name, _without_warnings():
+    with Scratch() as scratch, _without_warnings():
         try:
-            with closing(drill(Path(name).resolve(), size, random.Random(seed))) as running:
+            with closing(drill(scratch.path.resolve(), size, random.Random(seed))) as running:
                 for trial in running:
                     trials.append(trial)
                     progress("Injecting faults", len(trials), None)
@@ -154,14 +154,14 @@ def run_drills(
         raise InputError(f"There is no drill {unknown[0]}. The drills are: {', '.join(DRILLS)}.")
     reports = [DrillReport(name, seed) for name in DRILLS if name in only or not only]
 
-    with tempfile.TemporaryDirectory(prefix="shoal-drill-") as name, _without_warnings():
-        folder, original = Path(name).resolve(), None
+    with Scratch() as scratch, _without_warnings():
+        folder, original = scratch.path.resolve(), None
         if home is not None:
             original = Path(back_up(HomePaths(home), HomePaths(folder / "original"), progress).path)
         done = 0
         for round_seed in count(seed):
-            with tempfile.TemporaryDirectory(dir=folder) as round_folder:
-                for _ in _run_round(Path(round_folder), original, round_seed, reports):
+            with Scratch(folder) as own:
+                for _ in _run_round(own.path, original, round_seed, reports):
                     done += 1
                     progress("Injecting faults", done, fault_count or None)
             if done >= fault_count or any(report.failures for report in reports):

@@ -108,7 +108,6 @@ def serve(settings: Settings) -> None:
         for number in (signal.SIGTERM, signal.SIGINT):
             signal.signal(number, lambda *_: is_stopping.set())
         stack.callback((frontend := Frontend(settings, *ports)).close)
-        native_api.remove_leftovers(frontend.paths.root)
         service = Service(settings, frontend)
         configuration = uvicorn.Config(
             _application(service),

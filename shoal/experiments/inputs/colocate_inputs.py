@@ -1,13 +1,8 @@
 """Gets a run's inputs into tables that are colocated on the user id, copying them to a scratch home if need be."""
 
-import os
-import shutil
-import tempfile
-import time
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from functools import cached_property
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -17,7 +12,6 @@ import pyarrow.compute as pc
 from shoal.catalog.column_type import ColumnType
 from shoal.catalog.snapshot import Snapshot
 from shoal.catalog.values import Rows, Table
-from shoal.editlog import disk
 from shoal.experiments.inputs.sides import Roles, Side
 from shoal.ingest.file_load import load_inputs
 from shoal.ingest.infer_table import default_bucket_count
@@ -26,9 +20,9 @@ from shoal.ingest.options import LoadOptions
 from shoal.ingest.sources.arrow import TableInput
 from shoal.ingest.sources.base import Input, Target, settle_types
 from shoal.recovery.home import Home
-from shoal.recovery.locks import try_lock
 from shoal.recovery.paths import HomePaths
 from shoal.recovery.progress import Progress
+from shoal.recovery.scratch import Scratch
 from shoal.scheduling.job import Job
 from shoal.storage.format.layout import has_slots
 from shoal.storage.scan.tablets import Chunk, plan_chunks
@@ -36,8 +30,6 @@ from shoal.storage.write.manager import TransactionManager
 from shoal.types import arrow, dtypes
 
 _MADE_KEY = "__unit"  # where no one column is the user id: the number of the row, or the parts of the unit joined
-_SCRATCH_PREFIX = "shoal-scratch-"
-_STALE_SECONDS = 60
 
 
 class Colocated(NamedTuple):
@@ -127,18 +119,12 @@ def _obstacle(roles: Roles, targets: list[list[Target]]) -> str | None:
 
 
 @contextmanager
-def _scratch_home(parent: Path | None) -> Iterator[Home]:
-    for stale in parent.glob(f"{_SCRATCH_PREFIX}*") if parent else ():  # left by runs that were killed
-        with suppress(OSError):
-            descriptor = os.open(stale, os.O_RDONLY)
-            is_abandoned = try_lock(descriptor) and time.time() - stale.stat().st_mtime > _STALE_SECONDS
-            os.close(descriptor)
-            if is_abandoned:
-                shutil.rmtree(stale)
-    with disk.writing(parent or tempfile.gettempdir()):
-        folder = tempfile.TemporaryDirectory(prefix=_SCRATCH_PREFIX, dir=parent)
-    with folder, Home(folder.name, background=False) as home:
-        yield home
+def _scratch_home(home: Home | None, job: Job) -> Iterator[Home]:
+    parent = None
+    if home is not None:
+        parent = home.paths.shared_scratch if job.dispatcher else home.paths.scratch
+    with Scratch(parent) as scratch, Home(scratch.path, background=False) as own:
+        yield own
 
 
 @contextmanager
@@ -158,7 +144,7 @@ def colocated(roles: Roles, home: Home | None, job: Job, progress: Progress) -> 
             yield located(stored[0].paths, stored[0].snapshot, [each.table for each in stored])
             return
         roles.warnings.append(f"{obstacle} to make this much faster; as it is, every run first copies the rows.")
-    with _scratch_home(job.dispatcher.data if job.dispatcher else home.paths.root if home else None) as scratch:
+    with _scratch_home(home, job) as scratch:
         transactions, names = (
             TransactionManager(scratch, job.threads),
             [f"input{index}" for index in range(len(targets))],

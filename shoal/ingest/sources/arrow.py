@@ -3,7 +3,6 @@
 import hashlib
 import json
 import sys
-import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import cached_property
@@ -22,6 +21,7 @@ from shoal.ingest.sources.base import Input, ReadOptions
 from shoal.ingest.sources.file import FileInput
 from shoal.ingest.sources.find import FoundFile
 from shoal.recovery.paths import HomePaths
+from shoal.recovery.scratch import Scratch
 from shoal.storage.scan.rowsets import empty_rows
 from shoal.storage.scan.tablets import scan_table
 from shoal.types import arrow, dtypes
@@ -205,8 +205,9 @@ def _from_series(series: Any) -> pa.Array:
 
 def _spooled(stream: pa.RecordBatchReader) -> pa.Table:
     """A stream can be read only once, so it goes to a mapped temporary file."""
-    with disk.writing(tempfile.gettempdir()), tempfile.NamedTemporaryFile(prefix="shoal-") as file:
-        with pa.ipc.new_stream(file.name, stream.schema) as writer:
+    with Scratch() as scratch, disk.writing(scratch.path):
+        path = str(scratch.path / "stream")
+        with pa.ipc.new_stream(path, stream.schema) as writer:
             for batch in stream:
                 writer.write_batch(batch)
-        return pa.ipc.open_stream(pa.memory_map(file.name)).read_all()
+        return pa.ipc.open_stream(pa.memory_map(path)).read_all()

@@ -3,16 +3,13 @@
 import glob
 import os
 import re
-import shutil
-import tempfile
-import weakref
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import takewhile
 from pathlib import Path
 
-from shoal.editlog import disk
 from shoal.editlog.errors import InputError
+from shoal.recovery.scratch import Scratch
 
 _PARTITION_FOLDER = re.compile(r"[^=]+=.*", re.DOTALL)
 # What Spark, Hive, file managers and publishers leave beside the data.
@@ -21,15 +18,6 @@ _MARKER = re.compile(
     r"|Thumbs\.db|desktop\.ini|__MACOSX|_spark_metadata|(?i:readme|licen[cs]e)(\.md|\.txt)?"
 )
 _TABLE_FORMATS = {"_delta_log": "a Delta Lake", ".hoodie": "a Hudi", "metadata/*.metadata.json": "an Iceberg"}
-
-
-class Scratch:
-    """A temporary folder that lasts as long as this object does. A pickled copy does not own it."""
-
-    def __init__(self) -> None:
-        with disk.writing(tempfile.gettempdir()):
-            self.path = Path(tempfile.mkdtemp(prefix="shoal-"))
-        weakref.finalize(self, shutil.rmtree, self.path, ignore_errors=True)
 
 
 @dataclass(frozen=True)

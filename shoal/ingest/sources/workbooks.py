@@ -14,7 +14,8 @@ from shoal.editlog.errors import InputError
 from shoal.ingest.sources.archives import most_inflated_bytes
 from shoal.ingest.sources.base import ReadOptions
 from shoal.ingest.sources.delimited import DelimitedInput
-from shoal.ingest.sources.find import FoundFile, Scratch
+from shoal.ingest.sources.find import FoundFile
+from shoal.recovery.scratch import Scratch
 
 XLS_MAGIC = b"\xd0\xcf\x11\xe0"  # a workbook with a password starts so too
 MAX_SHEET_MEMORY_BYTES = 2 << 30

@@ -2,8 +2,6 @@
 
 import gzip
 import json
-import shutil
-import tempfile
 import time
 import zlib
 from collections.abc import Callable, Iterator
@@ -32,6 +30,7 @@ from shoal.ingest.sources.file import GZIP_MAGIC
 from shoal.ingest.sources.find import FoundFile
 from shoal.ingest.stream.decode import too_large
 from shoal.recovery.progress import silent
+from shoal.recovery.scratch import Scratch
 from shoal.scheduling.job import Job
 from shoal.server.http.call import Call, spooled_file
 from shoal.sql.parser.statements import MAX_CHARACTERS, parse
@@ -107,8 +106,9 @@ def _as_found(path: Path, listed: ListedFile) -> FoundFile:
 @contextmanager
 def _unpacked(call: Call, engine: Engine, job: Job, body: IO[bytes], listed: list[ListedFile]) -> Iterator[list[Any]]:
     """Each file as a `FoundFile`, and each frame as a table. Errors name them as the client does."""
-    parent = job.dispatcher.data if job.dispatcher else engine.home.paths.root
-    with disk.writing(parent), tempfile.TemporaryDirectory(prefix="shoal-scratch-upload-", dir=parent) as folder:
+    parent = engine.home.paths.shared_scratch if job.dispatcher else engine.home.paths.scratch
+    with disk.writing(parent), Scratch(parent) as scratch:
+        folder = scratch.path
         sources: list[Any] = []
         most_bytes, unzipped_bytes = call.service.settings.max_body_bytes, 0
         for at, each in enumerate(listed):
@@ -277,10 +277,3 @@ async def digest(call: Call) -> Response:
         return {"position": snapshot.position, "digest": snapshot.digest()}
 
     return JSONResponse(await call.run(work))
-
-
-def remove_leftovers(root: Path) -> None:
-    """Deletes the uploads that a killed server left. Those under a day old stay, as they may be another frontend's."""
-    for folder in (*root.glob("shoal-scratch-upload-*"), *root.glob("data/shoal-scratch-upload-*")):
-        if time.time() - folder.stat().st_mtime > 86_400:
-            shutil.rmtree(folder, ignore_errors=True)

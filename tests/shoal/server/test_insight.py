@@ -133,4 +133,4 @@ def test_connect_gives_what_a_home_gives(client, db, tmp_path, cli, monkeypatch)
     monkeypatch.setenv("SHOAL_PASSWORD", client.login[1])
     assert cli("load", tables[0], files[0], "--server", client.url, "--format", "json").json["duplicate"]
     assert remote.load(f"{client.database}.frame", pa.table({"k": [1, 2]})).rows == 2
-    assert not list(client.server.home.glob("shoal-scratch*"))
+    assert not list(client.server.home.glob("scratch/*/*/0"))  # where an upload's first file would be
