@@ -13,7 +13,7 @@ from shoal.auth.users import OWNER, ROOT, User
 from shoal.catalog.schema import check_name
 from shoal.catalog.snapshot import Snapshot
 from shoal.catalog.values import Table
-from shoal.editlog.errors import CancelledError
+from shoal.editlog.errors import ShoalError
 from shoal.engine import Engine
 from shoal.expressions.functions.resolve import Calls
 from shoal.recovery.progress import Progress
@@ -93,6 +93,6 @@ class Context:
 
     def catch_up_views(self, table_ids: Iterable[int]) -> None:
         """After a commit, which stands whatever happens here. What is left undone is done in the background."""
-        with suppress(CancelledError):
+        with suppress(ShoalError):
             for table_id in table_ids:
                 self.engine.views.catch_up(table_id, self.job.watching(self.progress))

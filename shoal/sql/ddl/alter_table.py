@@ -1,13 +1,14 @@
 """ALTER TABLE. All its clauses are one commit."""
 
 from collections.abc import Iterable
+from contextlib import suppress
 from functools import partial
 
 from shoal.catalog import edits
 from shoal.catalog.draft import Draft
 from shoal.catalog.schema import Schema
 from shoal.catalog.values import Table
-from shoal.editlog.errors import InputError, NotFoundError
+from shoal.editlog.errors import InputError, NotFoundError, ShoalError
 from shoal.sql.context import Context
 from shoal.sql.ddl import columns as column_changes
 from shoal.sql.ddl import partitions, properties, rebucket, table_schema
@@ -163,6 +164,7 @@ def alter(context: Context, statement: s.Alter) -> None:
         for view in context.engine.home.snapshot().table_by_id(table_id).schema.views:
             if view.failure and view.id in new_view_ids:
                 raise InputError(view.failure)
-    except (InputError, KeyboardInterrupt):
-        context.engine.transactions.run(partial(_drop_views, table_id, new_view_ids))
+    except BaseException:
+        with suppress(ShoalError):  # the first error says more, and a view that stays is built in the background
+            context.engine.transactions.run(partial(_drop_views, table_id, new_view_ids))
         raise
