@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install -q -c constraints.txt
 
-.PHONY: demo test lint programs bench drill simulate
+.PHONY: demo test lint programs bench drill simulate model
 
 demo: .venv/installed
 	$(BIN)/python -m tools.example_data build/example
@@ -14,6 +14,10 @@ demo: .venv/installed
 
 test: .venv/dev-installed programs
 	$(BIN)/pytest -q -n auto --maxprocesses 4 --dist worksteal $(OPTIONS)
+
+# The long run of the model test. OPTIONS=--help lists its options.
+model: .venv/dev-installed
+	$(BIN)/python -m tests.model $(OPTIONS)
 
 programs:
 	tools/install_programs.sh

@@ -1,0 +1,234 @@
+"""The real thing: one home, open in this process and served over HTTP, and the requests that can be sent to it.
+
+Requests are plain values, so that they can be printed, and handed to a child process.
+"""
+
+import contextlib
+import io
+import json
+import runpy
+import socket
+import threading
+import uuid
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from types import SimpleNamespace
+from unittest import mock
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import requests
+
+import shoal
+from tests.model.model import DONE, REPEATED, Row
+
+PATIENCE_SECONDS = 120  # after which something is taken to hang
+RESULTS_TABLE = "results"
+_USER, _PASSWORD = "loader", "only on loopback"
+
+Progress = Callable[..., None]
+
+
+@contextlib.contextmanager
+def serving(system: "System") -> Iterator[str]:
+    """Serves whichever database the system has open, on loopback, and yields the URL.
+
+    This alone reaches into Shoal. `shoal serve` would keep the home to itself, whereas here Stream Loads share
+    locks, caches and failpoints with the other statements.
+    """
+    import uvicorn
+
+    from shoal.server.serve import _application
+    from shoal.server.service import Service
+    from shoal.server.settings import Settings
+
+    frontend = SimpleNamespace(
+        engine=lambda: contextlib.nullcontext(system.db._engine), paths=system.db.catalog.paths, is_replicated=False
+    )
+    application = _application(Service(Settings(home=system.home), frontend))
+    server = uvicorn.Server(uvicorn.Config(application, http="h11", ws="none", lifespan="off", log_config=None))
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
+        thread.start()
+        try:
+            yield f"http://127.0.0.1:{listener.getsockname()[1]}"
+        finally:
+            server.should_exit = True
+            thread.join(PATIENCE_SECONDS)
+
+
+class System:
+    def __init__(self, folder: Path) -> None:
+        self.folder, self.home = folder, folder / "home"
+        self._url, self._server, self._starting = None, contextlib.ExitStack(), threading.Lock()
+        is_new = not self.home.exists()
+        self.open()
+        if is_new:
+            self.db.sql(f"CREATE USER {_USER} IDENTIFIED BY '{_PASSWORD}'; GRANT ADMIN ON *.* TO {_USER}")
+
+    def open(self) -> None:
+        # Retired files go as soon as Shoal believes that nothing needs them, so that a wrong belief shows.
+        self.db = shoal.open(self.home, retention=shoal.Retention(garbage_seconds=0))
+        self.sessions = {"on": self.db.session(), "off": self.db.session()}
+        self.sessions["off"].sql("SET disable_rules = 'all'")
+
+    def stop(self) -> None:
+        self._server.close()
+        self.db.close()
+
+    def close_and_verify(self) -> None:
+        self.db.close()
+        arguments = ["shoal", "meta", "verify", "--home", str(self.home), "--format", "json"]
+        output = io.TextIOWrapper(io.BytesIO(), encoding="utf-8", write_through=True)
+        with mock.patch("sys.argv", arguments), contextlib.redirect_stdout(output), contextlib.suppress(SystemExit):
+            runpy.run_module("shoal", run_name="__main__")
+        findings = json.loads(output.buffer.getvalue())
+        assert not findings["problems"], f"verify finds: {findings['problems']}"
+        assert not findings["orphans"], f"A clean close has left orphans: {findings['orphans']}"
+
+    def put(self, path: str, headers: dict[str, str], body: str = "") -> dict:
+        with self._starting:
+            self._url = self._url or self._server.enter_context(serving(self))
+        with requests.Session() as http:
+            http.auth, http.trust_env = (_USER, _PASSWORD), False
+            return http.put(f"{self._url}/api/main/{path}", body, headers=headers, timeout=PATIENCE_SECONDS).json()
+
+    def ab(self, assignments: str, events: str, metric: str, **options: object) -> "shoal.ABResult":
+        settled = {"assigned_at": "none", "event_time": "none", "repeats": "keep"}
+        roles = {"unit": "uid", "group": "grp", "control": "A"}
+        return self.db.ab(assignments, events, metrics={metric: "sum(n)"}, **roles, **settled, **options)
+
+
+class HttpError(Exception):
+    """HTTP tells what went wrong, but not the kind of error."""
+
+
+def csv_text(rows: list[Row]) -> str:
+    return "".join(",".join(r"\N" if value is None else str(value) for value in row.values()) + "\n" for row in rows)
+
+
+def _shown(rows: list[Row]) -> str:
+    rest = f" and {len(rows) - 12} more" if len(rows) > 12 else ""
+    return f"({', '.join(rows[0])}) {[tuple(row.values()) for row in rows[:12]]}{rest}"
+
+
+@dataclass
+class Sql:
+    text: str
+
+    def __str__(self) -> str:
+        return self.text
+
+    def send(self, system: System, progress: Progress) -> str:
+        receipts = system.db.sql(self.text, progress=progress).to_pylist()
+        return REPEATED if receipts and receipts[0].get("duplicate") else DONE
+
+
+@dataclass
+class Load:
+    table: str
+    rows: list[Row]
+    form: str  # frame, csv or parquet
+    options: dict[str, object]  # of `db.load`
+
+    def __str__(self) -> str:
+        return f"db.load {self.table}, {self.form}, {self.options}: {_shown(self.rows)}"
+
+    def _frame(self) -> pa.Table:
+        columns = {}
+        for name in self.rows[0]:
+            values = [row[name] for row in self.rows]
+            if name == "grp" or any(isinstance(value, str) for value in values):
+                columns[name] = pa.array([None if value is None else str(value) for value in values], pa.string())
+            else:
+                columns[name] = pa.array(values, pa.int64())
+        return pa.table(columns)
+
+    def send(self, system: System, progress: Progress) -> str:
+        source = system.folder / f"{uuid.uuid4().hex}.{self.form}"
+        if self.form == "csv":
+            source.write_text(",".join(self.rows[0]) + "\n" + csv_text(self.rows))
+        elif self.form == "parquet":
+            pq.write_table(self._frame(), source)
+        else:
+            source = self._frame()
+        receipt = system.db.load(self.table, source, progress=progress, **self.options)
+        return REPEATED if receipt.duplicate else DONE
+
+
+@dataclass
+class StreamLoad:
+    table: str
+    rows: list[Row]
+    label: str
+    is_two_phase: bool = False
+
+    def __str__(self) -> str:
+        verb = "prepare" if self.is_two_phase else "Stream Load"
+        return f"{verb} {self.table}, label {self.label}: {_shown(self.rows)}"
+
+    def send(self, system: System, progress: Progress) -> str:
+        headers = {"label": self.label, "column_separator": ",", "columns": ",".join(self.rows[0])}
+        headers["two_phase_commit"] = str(self.is_two_phase).lower()
+        reply = system.put(f"{self.table}/_stream_load", headers, csv_text(self.rows))
+        if reply.get("ExistingJobStatus") == "FINISHED":
+            return REPEATED
+        if reply["Status"] != "Success":
+            raise HttpError(reply["Message"])
+        return DONE
+
+
+@dataclass
+class SecondPhase:
+    label: str
+    operation: str  # commit or abort
+
+    def __str__(self) -> str:
+        return f"{self.operation} {self.label}"
+
+    def send(self, system: System, progress: Progress) -> str:
+        reply = system.put("_stream_load_2pc", {"label": self.label, "txn_operation": self.operation})
+        if reply["status"] != "Success":
+            raise HttpError(reply["msg"])
+        return DONE
+
+
+@dataclass
+class StoreExperiment:
+    assignments: str
+    events: str
+    metric: str
+
+    def __str__(self) -> str:
+        return f"db.ab {self.assignments}, {self.events}, {self.metric}=sum(n), into {RESULTS_TABLE}"
+
+    def send(self, system: System, progress: Progress) -> str:
+        system.ab(self.assignments, self.events, self.metric, into=RESULTS_TABLE, progress=progress)
+        return DONE
+
+
+@dataclass
+class Call:
+    method: str
+
+    def __str__(self) -> str:
+        return f"db.{self.method}()"
+
+    def send(self, system: System, progress: Progress) -> str:
+        getattr(system.db, self.method)()
+        return DONE
+
+
+@dataclass
+class Reopen:
+    def __str__(self) -> str:
+        return "close, verify and reopen"
+
+    def send(self, system: System, progress: Progress) -> str:
+        system.close_and_verify()
+        system.open()
+        return DONE
+
+
+Request = Sql | Load | StreamLoad | SecondPhase | StoreExperiment | Call | Reopen
