@@ -16,7 +16,7 @@ import shoal
 from shoal.editlog import failpoints
 from tests.model.system import PATIENCE_SECONDS, HttpError, Progress, Request, System
 
-ERROR_POINTS = ("load.file_written", "load.file_written", "load.staged", "disk.before_write")
+ERROR_POINTS = ("load.file_written", "load.staged", "load.staged", "disk.before_write")
 DOUBT_POINTS = ("disk.before_sync", "commit.logged")  # an error here may leave the outcome unknown
 KILL_POINTS = ("load.file_written", "load.staged", "load.committed", "commit.logged", "disk.before_sync", "disk.synced")
 MEETING_POINTS = ("progress", "progress", "load.file_written", "load.staged")

@@ -56,6 +56,7 @@ class Draw(random.Random):
         self.labelled: list = []  # statements that can be sent again
         self.focus = ""  # the table that was drawn last
         self.is_focus_fixed = False
+        self.colocated_share = 0.0  # of the changes of focus, those that must go to a colocated table
         self._numbers, self._last_user = itertools.count(1), 3
 
     def chance(self, probability: float) -> bool:
@@ -72,7 +73,8 @@ class Draw(random.Random):
     def table(self, suits: Callable[[Table], object] = lambda table: True) -> Table:
         suitable = {name: table for name, table in self.model.tables.items() if suits(table)}
         if self.focus not in suitable or not (self.is_focus_fixed or self.chance(0.6)):
-            self.focus = self.one_of(suitable)
+            colocated = [name for name, table in suitable.items() if table.group]
+            self.focus = self.one_of(colocated if colocated and self.chance(self.colocated_share) else suitable)
         return suitable[self.focus]
 
     def group(self) -> str:
@@ -86,8 +88,13 @@ class Draw(random.Random):
         self._last_user += 1
         return self._last_user
 
-    def known_user(self) -> int:
-        return self.randint(max(1, self._last_user - 2) if self.chance(0.5) else 1, self._last_user)
+    def known_user(self, table: Table) -> int:
+        """Mostly one who has rows in the table's group. Now and then any recent one, whose load may have failed."""
+        if self.chance(0.06):
+            return self._last_user - self.randint(0, 2)
+        tables = self.model.members(table.group) if table.group else self.model.tables.values()
+        users = sorted({row["uid"] for each in tables for row in each.rows()} - {None}) or [1, 2, 3]
+        return self.choice(users[-2:] if self.chance(0.5) else users)
 
     def _parts(self, table: Table, partitions: list[str] | None) -> list[int | None]:
         if not table.is_partitioned:
@@ -110,8 +117,8 @@ class Draw(random.Random):
 
     def rows(self, table: Table, partitions: list[str] | None = None) -> list[Row]:
         """A few: mostly with one new user, often with keys that the table has, and now and then with a bad last row."""
-        users = [self.known_user() if self.chance(0.9) else None for _ in range(self.randint(1, 4))]
-        if self.chance(0.8):
+        users = [self.known_user(table) if self.chance(0.9) else None for _ in range(self.randint(1, 4))]
+        if self.chance(0.9):
             users.append(self.new_user())
         rows = [self.row(table, user, partitions) for user in users]
         present = [row for row in table.rows() if row["part"] in self._parts(table, partitions)]

@@ -95,7 +95,7 @@ def _streamed(table: Table, rows: list[Row]) -> list[Row]:
     return [{name: value for name, value in row.items() if name in table.columns} for row in rows]
 
 
-@operation(6, "failures", "races", writes_rows=True)
+@operation(7, "failures", "races", writes_rows=True)
 def load(draw: Draw) -> Statement:
     table = draw.table()
     return _load(draw, table, draw.rows(table), None)
@@ -156,7 +156,7 @@ def second_phase(model: Model, label: str, verb: str) -> Statement:
     )
 
 
-@operation(1.5, "prepared")
+@operation(2, "prepared")
 def commit_or_abort(draw: Draw) -> Statement:
     label = draw.one_of(sorted(draw.model.prepared))
     return second_phase(draw.model, label, "commit" if draw.chance(0.8) else "abort")
@@ -318,7 +318,7 @@ def load_new_table(draw: Draw) -> Statement:
     if table.is_partitioned:
         table.partitions, table.is_automatic = {}, True
         options |= {"partition_by": "part", "partition_unit": 10}
-    rows = [draw.row(table, user) for user in (draw.known_user(), draw.new_user())]
+    rows = [draw.row(table, user) for user in (draw.known_user(table), draw.new_user())]
     draw.focus = table.name
 
     def effect(model: Model) -> None:

@@ -113,6 +113,8 @@ class Run:
         self.topic = TOPICS[seed % len(TOPICS)]
         self.history: list[str] = []
         self._draw, self._models = Draw(seed), [Model()]
+        if self.topic in ("failures", "prepared", "recycling"):  # a group's dictionary and buckets are at stake
+            self._draw.colocated_share = 0.85
 
     def run(self, folder: Path) -> None:
         self._system = System(folder)
@@ -151,7 +153,7 @@ class Run:
             self._disturb("SIGKILL", delivery.send_and_kill, Moment(draw.choice(delivery.KILL_POINTS), 1))
         elif draw.chance(0.5 if self.topic == "races" else 0.1):
             self._race()
-        elif draw.chance(0.3 if self.topic == "failures" else 0.06):
+        elif draw.chance(0.35 if self.topic == "failures" else 0.06):
             self._disturb("an error", delivery.send_into_error, self._moment(delivery.ERROR_POINTS))
         elif draw.chance(0.02):
             self._disturb("a failed sync", delivery.send_into_doubt, self._moment(delivery.DOUBT_POINTS))
