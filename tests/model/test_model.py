@@ -1,13 +1,13 @@
-"""A short run on each topic. `make model` is the long one, and README.md in this folder explains both."""
+"""Short runs on every topic. `make model` is the long run, and README.md in this folder explains both."""
 
 import pytest
 
 from tests.model.run import TOPICS, Run
 
-STEP_COUNT = 36
+SEED_COUNT, STEP_COUNT = 11, 30
+SEEDS_WITH_A_KILL = (1, 6)  # a child process costs as much as twenty steps
 
 
-@pytest.mark.parametrize("seed", range(len(TOPICS)), ids=lambda seed: f"{seed}-{TOPICS[seed]}")
+@pytest.mark.parametrize("seed", range(SEED_COUNT), ids=lambda seed: f"{seed}-{TOPICS[seed % len(TOPICS)]}")
 def test_shoal_agrees_with_the_model(seed, tmp_path):
-    kill_count = 1 if seed % 4 == 1 else 0  # a child process costs as much as twenty steps
-    Run(seed, STEP_COUNT, kill_count).run(tmp_path)
+    Run(seed, STEP_COUNT, kill_count=1 if seed in SEEDS_WITH_A_KILL else 0).run(tmp_path)
