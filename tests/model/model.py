@@ -254,7 +254,6 @@ class Model:
 
     def truncate(self, name: str, partitions: list[str] | None, *, is_forced: bool = False) -> None:
         table = self.table(name)
-        self.allow_refusal_for_prepared(table)
         for partition in map(table.partition, table.partitions if partitions is None else partitions):
             if table.is_partitioned and not is_forced:
                 has_rows = bool(partition.visible_rows())
@@ -270,7 +269,6 @@ class Model:
         self.prepared.add(label)
 
     def finish_prepared(self, label: str, *, is_commit: bool) -> None:
-        """Rows whose partition or table has been dropped meanwhile follow it into the recycle bin."""
         require(label in self.prepared, f"{label} is not prepared")
         self.prepared.remove(label)
         for table in self.all_tables():
@@ -278,6 +276,12 @@ class Model:
                 rows = partition.prepared.pop(label, [])
                 if is_commit:
                     table.merge_into(partition, rows)
+
+    def _strand(self, labels: set[str], *, is_forced: bool) -> None:
+        """The place where these prepared loads would go is being dropped."""
+        require(is_forced or not labels, "a prepared load could not commit afterwards")
+        for label in labels:
+            self.finish_prepared(label, is_commit=False)
 
     # Tables and groups
 
@@ -289,7 +293,7 @@ class Model:
 
     def drop_table(self, name: str, *, is_forced: bool) -> None:
         table = self.table(name)
-        self.allow_refusal_for_prepared(table)
+        self._strand(table.prepared_labels(), is_forced=is_forced)
         del self.tables[name]
         if not is_forced:
             self.dropped_tables[name] = table
@@ -327,8 +331,8 @@ class Model:
 
     def drop_partition(self, name: str, partition: str, *, is_forced: bool) -> None:
         table = self.table(name)
-        self.allow_refusal_for_prepared(table)
         dropped = table.partition(partition)
+        self._strand(set(dropped.prepared), is_forced=is_forced)
         del table.partitions[partition]
         if not is_forced:
             table.dropped_partitions.append(dropped)
@@ -347,7 +351,6 @@ class Model:
         table = self.table(name)
         if column.is_key:
             require(table.kind == DUPLICATE or SORTED_VIEW not in table.views, "a view merges its rows by the key")
-            self.allow_refusal_for_prepared(table)
         table.columns[column_name] = column
         table.reshape_rows(lambda row: row | {column_name: column.default})
 
