@@ -1,4 +1,7 @@
-"""Kernels are compiled on their first use after an installation, which takes long enough to need saying."""
+"""Kernels are compiled on their first use after an installation, which takes long enough to need saying.
+
+This is the one module that imports from within numba.
+"""
 
 from contextlib import AbstractContextManager
 from typing import Any

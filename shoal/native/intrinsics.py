@@ -1,34 +1,41 @@
-"""What kernels need of raw memory that numba does not offer. These can be called only from compiled code."""
+"""What kernels need that numba's public names do not offer. These can be called only from compiled code."""
 
 from typing import Any
 
 from llvmlite import ir
-from numba import types
-from numba.core import cgutils
+from numba import carray, types  # type: ignore[attr-defined]
 from numba.extending import intrinsic
-from numba.np.numpy_support import carray
 
 _READ, _SECOND_LEVEL, _DATA = 0, 2, 1
 
 
 def _pointer(typing_context: Any, address: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        return builder.inttoptr(arguments[0], cgutils.voidptr_t)
+        return builder.inttoptr(arguments[0], context.get_value_type(types.voidptr))
 
     return types.voidptr(types.int64), generate
 
 
 def _prefetch(typing_context: Any, address: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, *[cgutils.int32_t] * 3])
-        function = builder.module.declare_intrinsic("llvm.prefetch", [cgutils.voidptr_t], kind)
-        hints = map(cgutils.int32_t, (_READ, _SECOND_LEVEL, _DATA))
-        builder.call(function, [builder.inttoptr(arguments[0], cgutils.voidptr_t), *hints])
+        address_type, hint_type = context.get_value_type(types.voidptr), ir.IntType(32)
+        kind = ir.FunctionType(ir.VoidType(), [address_type, hint_type, hint_type, hint_type])
+        function = builder.module.declare_intrinsic("llvm.prefetch", [address_type], kind)
+        hints = map(hint_type, (_READ, _SECOND_LEVEL, _DATA))
+        builder.call(function, [builder.inttoptr(arguments[0], address_type), *hints])
         return context.get_dummy_value()
 
     return types.void(types.int64), generate
 
 
+def _trailing_zeros(typing_context: Any, word: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return builder.cttz(arguments[0], ir.IntType(1)(0))
+
+    return types.uint64(types.uint64), generate
+
+
 pointer: Any = intrinsic(_pointer)
+trailing_zeros: Any = intrinsic(_trailing_zeros)
 prefetch: Any = intrinsic(_prefetch)  # a hint, so any address will do
 array_at: Any = carray  # of a pointer, a length and a type

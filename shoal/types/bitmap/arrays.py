@@ -12,18 +12,17 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 from numba import njit
-from numba.cpython.unsafe import numbers
 from numpy.typing import NDArray
 from pyroaring import BitMap, BitMap64
 
 from shoal.editlog.errors import InputError
+from shoal.native.intrinsics import trailing_zeros
 from shoal.types.arrow import text_buffers
 
 NARROW, ROARING, WIDE, ROARING_64 = 1, 2, 3, 4  # the first byte; the empty set has none
 MAX_SMALL_COUNT = 1024
 _MAX_BITS_PER_ID = 256
 _ONE, _SIX, _LOW_SIX = map(np.uint64, (1, 6, 63))  # numba would make a float of a signed and an unsigned integer
-_trailing_zeros: Any = numbers.trailing_zeros
 
 Ids = NDArray[np.uint64]
 Offsets = NDArray[np.int64]  # one more than there are sets
@@ -39,10 +38,10 @@ def _sort_by_bits(own: Ids, low: np.uint64, words: Ids, used: Ids, into: Ids) ->
     count = 0
     for at in range(len(used)):
         while used[at]:
-            word = np.uint64(64 * at) + _trailing_zeros(used[at])
+            word = np.uint64(64 * at) + trailing_zeros(used[at])
             bits, words[word], used[at] = words[word], 0, used[at] & (used[at] - _ONE)
             while bits:
-                into[np.uint64(count)] = low + (word << _SIX) + _trailing_zeros(bits)
+                into[np.uint64(count)] = low + (word << _SIX) + trailing_zeros(bits)
                 bits, count = bits & (bits - _ONE), count + 1
     return count
 
