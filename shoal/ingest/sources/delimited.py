@@ -119,7 +119,10 @@ class DelimitedInput(FileInput):
             return "error" if row.text.replace(separator, "").strip() else "skip"
 
         with open_text(self.path) as probe:
-            start_bytes = self._header_bytes + len(BOM_UTF8) * (probe.read(len(BOM_UTF8)) == BOM_UTF8)
+            head = probe.read(len(BOM_UTF8) + self._header_bytes + 1)
+        start_bytes = self._header_bytes + (len(BOM_UTF8) if head.startswith(BOM_UTF8) else 0)
+        if len(head) <= start_bytes:  # Arrow refuses to parse nothing.
+            return
         stream = open_text(self.path)  # closed by its last reference, since the parser reads ahead on a thread
         stream.read(start_bytes)
         last_value = None
@@ -135,8 +138,7 @@ class DelimitedInput(FileInput):
                 last_value = batch.columns[-1][-1].as_py() if len(batch) else last_value
                 yield _without_blank_rows(batch)
         except pa.ArrowInvalid as error:
-            if "Empty CSV file" not in str(error):
-                raise self._find_malformed(is_strict=False) or self.unreadable(error) from error
+            raise self._find_malformed(is_strict=False) or self.unreadable(error) from error
         # A quote left open in the last column swallows the rest of the file, and Arrow does not object.
         if {"\r", "\n"} & set(last_value or "") and (malformed := self._find_malformed(is_strict=True)):
             raise malformed

@@ -119,7 +119,7 @@ class FileInput(Input):
                 yield line
 
     def unreadable(self, error: Exception) -> InputError:
-        if isinstance(error, UnicodeError) or "invalid utf8" in str(error).lower():
+        if isinstance(error, UnicodeError):
             return InputError(f"{self.name} is not UTF-8 text. Save it as CSV UTF-8, JSON Lines or Parquet.")
         return InputError(f"Cannot read {self.name}: {str(error).splitlines()[0][:300]}. Export the file again.")
 
