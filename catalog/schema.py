@@ -35,7 +35,7 @@ class View(NamedTuple):
     id: int
     name: str
     text: str  # the query, as it was written
-    recipe: bytes  # how an engine makes its rows
+    definition: bytes  # how an engine makes its rows
     dictionary_ids: tuple[int, ...] = ()  # groups without tables, which last as long as a view needs them
     failure: str = ""  # why it is no longer kept up with its table
 

@@ -39,7 +39,7 @@ from shoal.experiments.result_types import (
 )
 from shoal.experiments.spec.metrics import Metric
 from shoal.experiments.spec.options import DEFAULT_LOOKBACK, ABOptions, as_names
-from shoal.expressions.checked import column_names
+from shoal.expressions.nodes import column_names
 from shoal.ingest.sources.arrow import TableInput
 from shoal.ingest.sources.base import Input, ReadOptions
 from shoal.ingest.sources.open import Source, as_list, find_files, open_inputs

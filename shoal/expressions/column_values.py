@@ -2,22 +2,18 @@
 
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from datetime import UTC, datetime
 
 import pyarrow as pa
 import pyarrow.compute as pc
-from sqlglot import exp
 
 from shoal.catalog.column_type import ColumnType
 from shoal.catalog.schema import Column
 from shoal.editlog.errors import InputError
-from shoal.expressions import casts, duckdb_pool
-from shoal.expressions.dialect import folded, for_duckdb, parse_expression
-from shoal.expressions.functions.resolve import Calls
-from shoal.expressions.translate import Meaning
+from shoal.expressions import rows
+from shoal.expressions.duckdb_sql import for_duckdb
+from shoal.expressions.functions import conversions, registry
+from shoal.expressions.nodes import Typed, quoted_column
 from shoal.types import arrow, dtypes
-
-UNSTEADY_FUNCTIONS = {"now", "current_timestamp", "curdate", "current_date", "utc_timestamp", "rand", "random", "uuid"}
 
 
 def _quickly(values: pa.Array, column: Column) -> pa.Array | None:
@@ -32,14 +28,21 @@ def _quickly(values: pa.Array, column: Column) -> pa.Array | None:
     return None
 
 
+def _cast_sql(name: str, values: pa.Array, dtype: ColumnType, zone: str) -> str:
+    """Lengths and precisions are left to the table's constraints, which refuse what a cast would cut short."""
+    value = Typed(quoted_column(name), arrow.expression_type(values.type))
+    node = conversions.cast(value, dtype if dtype == dtypes.LARGEINT else dtype.stored).node
+    registry.localise(node, zone)
+    return for_duckdb(node)
+
+
 def try_convert(given: Mapping[Column, pa.Array], zone: str = "UTC") -> dict[Column, pa.Array]:
     """What cannot be converted becomes NULL."""
     results = {column: _quickly(values, column) for column, values in given.items()}
     if pending := [column for column, result in results.items() if result is None]:
-        sqls = [casts.cast_sql(arrow.expression_type(given[c].type), c.type) for c in pending]
-        items = [casts.in_zone(sql, zone).replace("{0}", f"c{at}") for at, sql in enumerate(sqls)]
-        rows = pa.table([given[each] for each in pending], [f"c{at}" for at in range(len(pending))])
-        converted = duckdb_pool.query(f"SELECT {', '.join(items)} FROM input", rows, "the values")
+        named = {f"c{at}": given[column] for at, column in enumerate(pending)}
+        items = [_cast_sql(name, named[name], c.type, zone) for name, c in zip(named, pending, strict=True)]
+        converted = rows.query(f"SELECT {', '.join(items)} FROM input", pa.table(named), "the values")
         results |= {
             c: arrow.as_type(arrow.one_array(each), c.type) for c, each in zip(pending, converted.columns, strict=True)
         }
@@ -69,23 +72,13 @@ def convert_texts(texts: list[str | None], column: Column, what: str) -> pa.Arra
     return convert({column: pa.array(texts, pa.string())}, lambda row: what)[column]
 
 
-def compute(expression: str, rows: pa.Table, column: Column, place: Callable[[int], str]) -> pa.Array:
+def compute(expression: str, given: pa.Table, column: Column, place: Callable[[int], str]) -> pa.Array:
     """A generated column's values."""
-    tree, known = parse_expression(expression), {folded(field.name): field for field in rows.schema}
-    calls = [each.name for each in tree.find_all(exp.Anonymous)]
-    if tree.find(exp.AggFunc, exp.Window, exp.CurrentTimestamp, exp.CurrentDate) or UNSTEADY_FUNCTIONS.intersection(
-        calls
-    ):
-        raise InputError(f"Column {column.name} must be generated from the values of its own row alone.")
-
-    def kind_of(reference: exp.Column) -> ColumnType:
-        if folded(reference.name) not in known:
-            raise InputError(
-                f"Column {column.name} cannot be generated from {reference.name}. Name a column before it."
-            )
-        reference.set("this", exp.to_identifier(known[folded(reference.name)].name, quoted=True))
-        return arrow.expression_type(known[folded(reference.name)].type)
-
-    sql = for_duckdb(Meaning(Calls(datetime.now(UTC)), "", kind_of)(tree).node)
-    computed = duckdb_pool.query(f"SELECT {sql} FROM input", rows, f"column {column.name}")
-    return convert({column: arrow.one_array(computed[0])}, place)[column]
+    arrays = dict(zip(given.column_names, given.columns, strict=True))
+    try:
+        values = rows.evaluate(expression, arrays, len(given), f"column {column.name}")
+    except rows.UnknownColumnError as error:
+        raise InputError(
+            f"Column {column.name} cannot be generated from {error.name}. Name a column before it."
+        ) from None
+    return convert({column: values}, place)[column]

@@ -1,41 +1,36 @@
-"""Doris's SQL as Shoal reads it, and DuckDB's as Shoal writes it.
+"""Doris's SQL as Shoal reads it.
 
-sqlglot supplies the grammar. Calls are left as they were written, by name, since functions.py gives them their meaning.
+sqlglot supplies the grammar. Calls are left as they were written, by name, since the registry gives them their meaning.
 """
 
 import re
 import sys
-from collections.abc import Sequence
 from itertools import accumulate
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple, NoReturn
 
 from sqlglot import TokenType, exp
 from sqlglot.dialects.dialect import NormalizationStrategy
 from sqlglot.dialects.doris import Doris
-from sqlglot.dialects.duckdb import DuckDB
-from sqlglot.errors import ErrorLevel, ParseError, SqlglotError
-from sqlglot.generators.duckdb import DuckDBGenerator
+from sqlglot.errors import ParseError, SqlglotError
 from sqlglot.parsers.doris import DorisParser
 from sqlglot.tokenizer_core import Token
 
+from shoal.catalog.column_type import ColumnType
 from shoal.editlog.errors import InputError
-from shoal.expressions import duckdb_pool
-from shoal.expressions.functions.registry import AGGREGATES, is_known
+from shoal.expressions.functions import registry
+from shoal.expressions.nodes import without_modifiers
+from shoal.types import dtypes
 
-MAX_GENERATED_CHARACTERS = 64 << 20
 TITLE = "title"  # in a projection's meta: how it was written
 _OWN_SYNTAX = ("CAST", "TRY_CAST", "CONVERT", "EXTRACT", "GROUP_CONCAT", "POSITION", "SUBSTRING", "SUBSTR", "TRIM")
-_PLACES = re.compile(r"\{(\d+|\*)\}")
+# These are written as calls and are not functions. Knowing that saves asking DuckDB, which takes a tenth of a second.
+_NOT_FUNCTIONS = ("numbers", "dictionary", "ratio")
+_TYPE_NAMES = {"INT128": "LARGEINT", "UBIGINT": "LARGEINT", "TIMESTAMPTZ": "DATETIME"}
+_EXTRACTED = {"dow": "dayofweek", "doy": "dayofyear"}
 
 
-class Template(exp.Expression, exp.Condition):
-    """DuckDB's SQL, in which {0} stands for the first of `expressions`, and {*} for all."""
-
-    arg_types: ClassVar = {"this": True, "expressions": False}
-
-
-def template(text: str, *arguments: exp.Expr) -> Template:
-    return Template(this=text, expressions=list(arguments))
+class PlacedError(InputError):
+    """Its message points at a place in the SQL."""
 
 
 def pointing_at(sql: str, start: int, end: int, message: str) -> InputError:
@@ -45,9 +40,8 @@ def pointing_at(sql: str, start: int, end: int, message: str) -> InputError:
     skipped = max(column - 60, 0)
     marks = " " * (column - skipped) + "^" * max(min(end - start + 1, len(line) - column, 40), 1)
     place = f"Line {sql.count(chr(10), 0, start) + 1}, column {column + 1}"
-    return InputError(
-        f"{message.rstrip('.')}{'.' * (message[-1] != '?')} {place}:\n{line[skipped : column + 60]}\n{marks}"
-    )
+    sentence = message if message.endswith("?") else f"{message.rstrip('.')}."
+    return PlacedError(f"{sentence} {place}:\n{line[skipped : column + 60]}\n{marks}")
 
 
 def blaming(node: exp.Expr | None, sql: str, message: str) -> InputError:
@@ -67,26 +61,33 @@ class ExpressionParser(DorisParser):
     FUNCTIONS: ClassVar = {"TIMESTAMPDIFF": _by_unit("diff"), "TIMESTAMPADD": _by_unit("add")}
     FUNCTION_PARSERS: ClassVar = {name: DorisParser.FUNCTION_PARSERS[name] for name in _OWN_SYNTAX}
 
-    def raise_error(self, message: str, token: Any = None) -> None:
+    def fail(self, message: str, token: Token | None = None) -> NoReturn:
         at: Token = token or self._curr or self._prev
         is_at_end = not (token or self._curr)
         start, end = (at.end + 1, at.end + 1) if is_at_end and at else (at.start, at.end)
-        if re.search(r"Required keyword|Unexpected token|<Token|<class", message):
-            message = "The statement ends too soon" if is_at_end else "This is not valid SQL here"
-        raise ParseError(str(pointing_at(self.sql, start, end, message)))
+        raise ParseError.new(str(pointing_at(self.sql, start, end, message)))
+
+    def raise_error(self, message: str, token: Any = None) -> None:
+        """sqlglot's messages name its own classes and tokens, so only the place is passed on."""
+        self.fail("This is not valid SQL here" if token or self._curr else "The statement ends too soon", token)
+
+    def _match_r_paren(self, expression: exp.Expr | None = None) -> None:
+        if not self._match(TokenType.R_PAREN, expression=expression):
+            self.fail("Expected )")
 
     def _parse_function_call(self, *arguments: Any, **keywords: Any) -> exp.Expr | None:
         first = self._curr
         parsed = super()._parse_function_call(*arguments, **keywords)
-        call = parsed
-        while isinstance(call, exp.Window | exp.Filter | exp.WithinGroup | exp.IgnoreNulls | exp.RespectNulls):
-            call = call.this
-        if isinstance(call, exp.Anonymous):
-            name = call.name.lower()
-            is_aggregate = name in AGGREGATES or (not is_known(name) and duckdb_pool.pure_functions().get(name))
-            named = (exp.AnonymousAggFunc if is_aggregate else exp.Anonymous)(this=name, expressions=call.expressions)
-            named.meta.update(start=first.start, end=first.end)
-            return named if call is parsed else call.replace(named) and parsed
+        call = parsed and without_modifiers(parsed)
+        if not isinstance(call, exp.Anonymous):
+            return parsed
+        name = call.name.lower()
+        is_aggregate = name not in _NOT_FUNCTIONS and registry.is_aggregate(name)
+        named = (exp.AnonymousAggFunc if is_aggregate else exp.Anonymous)(this=name, expressions=call.expressions)
+        named.meta.update(start=first.start, end=first.end)
+        if call is parsed:
+            return named
+        call.replace(named)
         return parsed
 
     def _parse_projections(self) -> tuple[list[exp.Expr], list[exp.Expr] | None]:
@@ -137,6 +138,10 @@ class Shoal(Doris):
 
     Parser = ExpressionParser
 
+    def to_json_path(self, path: exp.Expr | None) -> exp.Expr | None:
+        """The path after -> stays text, as it is in a call."""
+        return path
+
 
 DIALECT = Shoal()
 MAX_DEPTH = 100
@@ -157,69 +162,69 @@ def tokenize(sql: str) -> list[Token]:
     return tokens
 
 
-def parse_expression(sql: str) -> exp.Expr:
+def parse_expression(sql: str, tokens: list[Token] | None = None) -> exp.Expr:
     try:
-        [tree] = ExpressionParser(dialect=DIALECT).parse_into(exp.Condition, tokenize(sql), sql)
+        trees = ExpressionParser(dialect=DIALECT).parse_into(exp.Condition, tokens or tokenize(sql), sql)
     except ParseError as error:
-        raise InputError(f"{sql[:200]} is not a valid expression.") from error
-    assert tree is not None
-    return tree
+        raise InputError(f"This is not valid SQL, or is not one SQL expression: {sql[:200]}") from error
+    except RecursionError:
+        raise InputError("The expression is nested too deeply. Simplify it.") from None
+    if len(trees) != 1 or trees[0] is None:
+        raise InputError(f"This must be one SQL expression: {sql[:200]}")
+    return trees[0]
 
 
 def folded(name: str) -> str:
+    """As SQL compares names, which is without regard to letter case and to nothing else."""
     return str(DIALECT.normalize_identifier(exp.Identifier(this=name, quoted=True)).name)
 
 
-def _write_template(writer: DuckDBGenerator, node: Template) -> str:
-    texts = [writer.sql(each) for each in node.expressions]
-    if len(_PLACES.findall(node.this)) * max(map(len, texts), default=0) > MAX_GENERATED_CHARACTERS:
-        raise InputError("The statement nests too many functions. Compute the inner ones in a subquery.")
-    filled = _PLACES.sub(lambda place: ", ".join(texts) if place[1] == "*" else f"({texts[int(place[1])]})", node.this)
-    return f"({filled})"
+def cast_target(to: exp.DataType) -> ColumnType:
+    """Text is cut short only by a length that was written, and not by a column's default one."""
+    name = to.this.name if isinstance(to.this, exp.DType) else str(to.this)
+    sizes = [int(each.name) for each in to.expressions if each.name.isdecimal()]
+    target = dtypes.from_sql(_TYPE_NAMES.get(name, name), sizes)
+    if target is None:
+        raise InputError(f"The type {to.sql(DIALECT)} is not supported. See docs/sql.md.")
+    if target.is_text:
+        return ColumnType("VARCHAR", sizes[0], storage=dtypes.STRING) if sizes else dtypes.STRING
+    return target
 
 
-def _write_lateral(writer: DuckDBGenerator, node: exp.Lateral) -> str:
-    if not node.args.get("view"):
-        return writer.lateral_sql(node)
-    return f"UNNEST({writer.sql(node.this)}) AS {writer.sql(node, 'alias')}"
+class WrittenCall(NamedTuple):
+    name: str
+    arguments: list[exp.Expr]
 
 
-def _write_call(writer: DuckDBGenerator, node: exp.Expr) -> str:
-    return f"{node.name}({', '.join(writer.sql(each) for each in node.expressions)})"
+# Scalar functions that have a syntax of their own: the function's name, and the keys of its arguments in the node.
+CALL_SYNTAX: dict[type[exp.Expr], tuple[str, ...]] = {
+    exp.Anonymous: ("",),
+    exp.Concat: ("concat",),  # of texts that are written side by side
+    exp.Substring: ("substring", "this", "start", "length"),
+    exp.Trim: ("trim", "this", "expression"),
+    exp.StrPosition: ("locate", "substr", "this", "position"),
+    exp.Extract: ("", "expression"),
+    exp.RegexpLike: ("regexp", "this", "expression"),
+    exp.JSONExtract: ("json_extract", "this", "expression"),
+    exp.JSONExtractScalar: ("json_extract_string", "this", "expression"),
+    exp.TsOrDsToDatetime: ("timestamp", "this"),
+    exp.CurrentTimestamp: ("now", "this"),
+    exp.Localtimestamp: ("now", "this"),
+    exp.Localtime: ("now", "this"),
+    exp.CurrentDate: ("curdate",),
+    exp.CurrentUser: ("user",),
+}
 
 
-class _Writer(DuckDBGenerator):
-    TRANSFORMS: ClassVar = {
-        **DuckDBGenerator.TRANSFORMS,
-        Template: _write_template,
-        exp.Lateral: _write_lateral,
-        exp.Anonymous: _write_call,
-        exp.AnonymousAggFunc: _write_call,
-    }
-
-
-_DUCKDB = DuckDB()
-
-
-def for_duckdb(tree: exp.Expr) -> str:
-    try:
-        return _Writer(dialect=_DUCKDB, unsupported_level=ErrorLevel.RAISE, comments=False).generate(tree)
-    except SqlglotError as error:
-        raise InputError(f"That cannot be run here: {error}") from error
-
-
-def quoted_column(name: str, table: str | None = None) -> exp.Column:
-    return exp.column(name, table, quoted=True)
-
-
-def conjuncts(condition: exp.Expr | None) -> Sequence[exp.Expr]:
-    found, pending = [], [condition] if condition else []
-    while pending:
-        node = pending.pop()
-        if isinstance(node, exp.And):
-            pending += [node.right, node.left]
-        elif isinstance(node, exp.Paren | exp.Where):
-            pending.append(node.this)
-        else:
-            found.append(node)
-    return found
+def written_call(node: exp.Expr) -> WrittenCall | None:
+    """A parsed node as a plain call, if it is a scalar function in any syntax."""
+    if type(node) not in CALL_SYNTAX:
+        return None
+    name, *keys = CALL_SYNTAX[type(node)]
+    if isinstance(node, exp.Anonymous):
+        name = node.name.lower()
+    elif isinstance(node, exp.Extract):
+        name = _EXTRACTED.get(node.name.lower(), node.name.lower())
+    elif isinstance(node, exp.Trim):
+        name = {"LEADING": "ltrim", "TRAILING": "rtrim"}.get(node.text("position").upper(), name)
+    return WrittenCall(name, [node.args[key] for key in keys if node.args.get(key)] + node.expressions)

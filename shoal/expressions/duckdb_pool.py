@@ -5,8 +5,7 @@ import re
 import shutil
 import threading
 import uuid
-import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache, lru_cache
 from pathlib import Path
@@ -14,7 +13,9 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import pyarrow as pa
 
+from shoal.catalog.column_type import ColumnType
 from shoal.editlog.errors import InputError
+from shoal.types import dtypes
 
 if TYPE_CHECKING:
     from duckdb import DuckDBPyConnection
@@ -102,22 +103,16 @@ class Pool:
 
 _SHARED = Pool()
 pool_in = lru_cache(maxsize=4)(Pool)  # on a backend, which may work for several homes
-_provided: "weakref.WeakKeyDictionary[DuckDBPyConnection, set[str]]" = weakref.WeakKeyDictionary()
+_DUCK_TYPES = {dtypes.STRING: "VARCHAR", dtypes.DATETIME: "TIMESTAMP", dtypes.BITMAP: "BLOB"}
 
 
 def reason(error: Exception) -> str:
     return re.sub(r"^([\w ]+ Error: |Python exception [\w ]+: (InputError: )?)+", "", str(error).splitlines()[0])
 
 
-def provide(connection: "DuckDBPyConnection", sql: str) -> None:
-    """Gives an instance the bitmap functions that this SQL calls."""
-    if "shoal_bitmap_" in sql:
-        from shoal.expressions.functions import bitmap_udfs
-
-        bitmap_udfs.provide(connection, sql, _provided.setdefault(connection, set()))
-
-
-def query(sql: str, rows: pa.Table | None, what: str) -> pa.Table:
+def query(
+    sql: str, rows: pa.Table | None, what: str, prepare: Callable[["DuckDBPyConnection", str], None] | None = None
+) -> pa.Table:
     """Run a SELECT over one table, which it calls `input`. `what` names the user's part in it, for errors."""
     import duckdb
 
@@ -125,7 +120,8 @@ def query(sql: str, rows: pa.Table | None, what: str) -> pa.Table:
         if rows is not None:
             connection.register("input", rows)
         try:
-            provide(connection, sql)
+            if prepare is not None:
+                prepare(connection, sql)
             return connection.sql(sql).to_arrow_table()
         except duckdb.Error as error:
             raise InputError(f"Cannot evaluate {what}: {reason(error)}") from error
@@ -135,17 +131,21 @@ def query(sql: str, rows: pa.Table | None, what: str) -> pa.Table:
 
 
 @cache
-def pure_functions() -> dict[str, bool]:
-    """DuckDB's own that compute a value from their arguments alone, and whether each is an aggregate."""
+def pure_functions() -> dict[str, str]:
+    """DuckDB's own that compute a value from their arguments alone. Each is a scalar, aggregate, window or macro."""
     sql = """
-        SELECT function_name, bool_or(function_type = 'aggregate') FROM duckdb_functions()
+        SELECT function_name, min(function_type) FROM duckdb_functions()
         WHERE function_type IN ('scalar', 'aggregate', 'macro', 'window') AND schema_name = 'main' GROUP BY 1
         HAVING bool_and(coalesce(stability, 'CONSISTENT') = 'CONSISTENT')
             AND NOT bool_or(regexp_matches(coalesce(macro_definition, ''), 'duckdb_|current_|pragma_|random'))
     """
     shunned = re.compile(r"current_|get_?(env|var|block)|duckdb|pg_|__|json_(de)?serialize|sleep|write_|stats|\W")
-    names, flags = query(sql, None, "the list of functions").to_pydict().values()
-    return {name: flag for name, flag in zip(names, flags, strict=True) if not shunned.match(name)}
+    names, kinds = query(sql, None, "the list of functions").to_pydict().values()
+    return {name: kind for name, kind in zip(names, kinds, strict=True) if not shunned.match(name)}
+
+
+def duck_type(dtype: ColumnType) -> str:
+    return _DUCK_TYPES.get(dtype.stored) or str(dtype.stored)
 
 
 def literal(text: str | None) -> str:

@@ -10,12 +10,11 @@ from typing import TypeVar
 import pyarrow as pa
 
 from shoal.auth.users import OWNER, ROOT, User
-from shoal.catalog.schema import check_name
 from shoal.catalog.snapshot import Snapshot
 from shoal.catalog.values import Table
 from shoal.editlog.errors import ShoalError
 from shoal.engine import Engine
-from shoal.expressions.functions.resolve import Calls
+from shoal.expressions.functions.definition import Environment
 from shoal.recovery.progress import Progress
 from shoal.scheduling.job import Job
 from shoal.sql.executor.run import Run
@@ -43,26 +42,30 @@ class Context:
     transaction: WriteTransaction | None = None
 
     @cached_property
-    def calls(self) -> Calls:
-        return Calls(
+    def environment(self) -> Environment:
+        return Environment(
             datetime.fromtimestamp(self.engine.home.now_ms() / 1000, UTC),
             self.variables.zone,
             self.database,
             self.user.name or ROOT,
             self.session_id,
+            self.variables.all(),
         )
 
     def full_name(self, name: Name) -> str:
-        check_name("table", name.table)
-        check_name("database", name.database or self.database)
-        return f"{name.database or self.database}.{name.table}"
+        return name.within(self.database)
 
     def table(self, snapshot: Snapshot, name: Name) -> Table:
         return snapshot.table(self.full_name(name))
 
+    def bind(self, query: Query, snapshot: Snapshot, given: dict[str, Virtual] | None = None) -> Plan:
+        shows_hidden = self.variables.is_on("show_hidden_columns")
+        namespace = bind.Namespace(snapshot, self.engine.home.paths, self.user, shows_hidden, given or {})
+        return bind.bind(query, namespace, self.environment)
+
     def plan(self, query: Query, snapshot: Snapshot, given: dict[str, Virtual] | None = None) -> Plan:
         self.snapshots.append(snapshot)
-        plan = bind.bind(query, self, snapshot, given)
+        plan = self.bind(query, snapshot, given)
         if self.transaction is not None:
             for scan in plan.scans.values():
                 self.transaction.depend_on(scan.table)

@@ -83,6 +83,15 @@ def not_a_type(dtype: ColumnType) -> InputError:
     return InputError(f"{dtype} is not a column type. Use one of: {', '.join(map(str, _UNSIZED))}, DECIMAL(p,s).")
 
 
+def as_shown(dtype: ColumnType) -> ColumnType:
+    """With the name and the sizes that Doris would show for a column."""
+    if dtype == DATETIME:
+        return dtype._replace(precision=6)
+    if dtype.stored == DATETIME and dtype.precision == 0:
+        return DATETIME
+    return ColumnType("TEXT") if dtype == STRING else dtype
+
+
 def widened(dtype: ColumnType) -> ColumnType:
     """The widest type of its family. An expression's values have such a type, and so does a stored sum."""
     if dtype.is_integer:

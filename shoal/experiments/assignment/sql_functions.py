@@ -1,22 +1,15 @@
-"""The assignment kernel as SQL functions, which functions.py calls ab_hash and ab_group."""
+"""The assignment kernel over Arrow's arrays, which DuckDB calls for SQL's ab_hash and ab_group."""
 
-import weakref
 from collections.abc import Callable
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from shoal.types import arrow
-
 if TYPE_CHECKING:
-    from duckdb import DuckDBPyConnection
-
     from shoal.experiments.assignment.experiment_file import Experiment
-
-_provided: "weakref.WeakSet[DuckDBPyConnection]" = weakref.WeakSet()
 
 
 @lru_cache(maxsize=256)
@@ -37,7 +30,7 @@ def _for_each_setting(compute: Callable[..., pa.Array], ids: pa.Array, *settings
     """The settings are nearly always constants, but may be columns."""
     from shoal.storage.key_models import number_rows
 
-    arrays = [arrow.one_array(pa.chunked_array(each)) for each in (ids, *settings)]
+    arrays = [ids, *settings]
     numbers, examples = number_rows(arrays[1:])
     order = numbers.argsort(kind="stable")
     parts = [
@@ -64,11 +57,5 @@ def _groups(ids: pa.Array, *settings: Any) -> pa.Array:
     return pa.array(experiment.groups).take(pa.array(groups, mask=groups < 0))
 
 
-def provide(connection: "DuckDBPyConnection", sql: str) -> None:
-    if ("shoal_position(" in sql or "shoal_group(" in sql) and connection not in _provided:
-        create: Any = connection.create_function
-        options = {"type": "arrow", "null_handling": "special"}
-        create("shoal_position", lambda a, b: _for_each_setting(_positions, a, b), ["VARCHAR"] * 2, "DOUBLE", **options)
-        takes = ["VARCHAR"] * 3 + ["DOUBLE"]
-        create("shoal_group", lambda a, b, c, d: _for_each_setting(_groups, a, b, c, d), takes, "VARCHAR", **options)
-        _provided.add(connection)
+positions = partial(_for_each_setting, _positions)
+groups = partial(_for_each_setting, _groups)

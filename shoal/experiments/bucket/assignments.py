@@ -13,7 +13,7 @@ from shoal.experiments.bucket.row_selection import Coded, Rows, Share, every_row
 from shoal.experiments.kernels.events import Ints, Longs
 from shoal.experiments.planning.plan import Condition, Fragment, Plan
 from shoal.experiments.spec.options import EARLIEST, LATEST
-from shoal.expressions import duckdb_pool
+from shoal.expressions.rows import query
 from shoal.native.working_arrays import scratch
 from shoal.storage.format.layout import SLOT
 from shoal.storage.format.reader import ValueRange
@@ -42,7 +42,7 @@ class Sieve:
     def require(self, rows: Rows, condition: Condition | None) -> None:
         if condition is not None:
             sql = f"SELECT CAST({condition.sql} AS BOOLEAN) FROM input"
-            holds = duckdb_pool.query(sql, rows.table([SLOT, *condition.columns]), "--where")[0]
+            holds = query(sql, rows.table([SLOT, *condition.columns]), "--where")[0]
             self.drop("where", ~arrow.as_mask(arrow.one_array(holds)))
 
 

@@ -13,7 +13,7 @@ from shoal.experiments.kernels.events import Longs
 from shoal.experiments.planning.plan import Fragment
 from shoal.experiments.spec.metrics import Aggregate, Kind, inputs_of
 from shoal.experiments.spec.options import EARLIEST, LATEST
-from shoal.expressions import duckdb_pool
+from shoal.expressions.rows import query
 from shoal.storage.cache.columns import Vector, as_table
 from shoal.storage.format.layout import SLOT
 from shoal.storage.scan.tablets import Chunk
@@ -77,7 +77,7 @@ class Events:
     def waves(self, parts: Iterable[Part], aggregates: Sequence[Aggregate]) -> Iterator[list[Batch]]:
         """With what these aggregates need, in helpings of bounded size."""
         columns = inputs_of(aggregates)
-        expressions = list(dict.fromkeys(each.sql for each in aggregates if each.sql and each.kind is not Kind.OTHER))
+        expressions = {each.sql: each.text for each in aggregates if each.sql and each.kind is not Kind.OTHER}
         # Each wave also costs a step for every user, which its rows must outweigh.
         most_rows = max(
             WAVE_VALUES // (len(columns) + len(expressions)), _WAVE_ROWS_PER_SLOT * self.fragment.slot_count
@@ -110,10 +110,11 @@ class Events:
         return batch.take(np.flatnonzero(is_in), part.first, part.last)
 
 
-def _completed(wave: list[Batch], columns: list[Column], expressions: list[str]) -> list[Batch]:
+def _completed(wave: list[Batch], columns: list[Column], expressions: dict[str, str]) -> list[Batch]:
+    """`expressions` are DuckDB's SQL, each with the text that it was compiled from."""
     if expressions:
         rows = as_table([batch.columns for batch in wave], columns)
-        computed, start = duckdb_pool.query(f"SELECT {', '.join(expressions)} FROM input", rows, "the metrics"), 0
+        computed, start = query(f"SELECT {', '.join(expressions)} FROM input", rows, "the metrics"), 0
         for batch in wave:
             own: pa.Table = computed.slice(start, len(batch.slots.array))
             batch.values.update(zip(expressions, (Vector(arrow.one_array(each)) for each in own.columns), strict=True))
@@ -121,5 +122,5 @@ def _completed(wave: list[Batch], columns: list[Column], expressions: list[str])
     for batch in wave:
         for name, vector in batch.values.items():
             if not vector.is_finite:
-                raise not_finite(f"{name} of the events")
+                raise not_finite(f"{expressions.get(name, name)} of the events")
     return wave

@@ -9,15 +9,16 @@ from numpy.typing import NDArray
 from sqlglot import exp
 
 from shoal.editlog.errors import InputError
-from shoal.expressions import duckdb_pool
-from shoal.expressions.checked import to_duckdb
+from shoal.expressions import rows
+from shoal.expressions.functions.conversions import CAST
+from shoal.expressions.nodes import Call, as_call
 from shoal.native.working_arrays import scratch
-from shoal.types import arrow
+from shoal.types import arrow, dtypes
 
 Floats = NDArray[np.float64]
 Totals: TypeAlias = "Floats | pa.Array"  # a value for each user; Arrow where DuckDB computed other than numbers
 
-_ARITHMETIC: dict[type[exp.Expr], np.ufunc] = {exp.Add: np.add, exp.Sub: np.subtract, exp.Mul: np.multiply}
+_ARITHMETIC: dict[str, np.ufunc] = {"+": np.add, "-": np.subtract, "*": np.multiply, "/": np.divide}
 _COMPARISONS: dict[type[exp.Expr], np.ufunc] = {
     exp.EQ: np.equal,
     exp.NEQ: np.not_equal,
@@ -26,7 +27,6 @@ _COMPARISONS: dict[type[exp.Expr], np.ufunc] = {
     exp.LT: np.less,
     exp.LTE: np.less_equal,
 }
-_OPERATORS = _ARITHMETIC | _COMPARISONS | {exp.Div: np.divide}
 
 
 def not_finite(what: str) -> InputError:
@@ -44,20 +44,33 @@ def as_floats(values: pa.Array, what: str) -> Floats:
     return floats
 
 
-def _is_comparison(node: exp.Expr) -> bool:
-    """As the planner writes it: false where a side is NULL."""
+def _comparison(node: exp.Expr) -> exp.Expr | None:
+    """The comparison in a condition as the planner writes it, which is false where a side is NULL."""
     node = node.unnest()
-    return isinstance(node, exp.Coalesce) and type(node.this) in _COMPARISONS and node.expressions == [exp.false()]
+    if (
+        as_call(node, "coalesce")
+        and node.expressions[1:] == [exp.false()]
+        and type(node.expressions[0]) in _COMPARISONS
+    ):
+        comparison: exp.Expr = node.expressions[0]
+        return comparison
+    return None
 
 
 def _is_native(node: exp.Expr) -> bool:
-    if _is_comparison(node):
-        return all(map(_is_native, node.unnest().this.iter_expressions()))
-    if isinstance(node, exp.Cast):
-        return node.is_type("BIGINT") and _is_comparison(node.this) and _is_native(node.this)
-    if isinstance(node, (*_ARITHMETIC, exp.Div, exp.Neg, exp.Paren)):
-        return all(map(_is_native, node.iter_expressions()))
-    return isinstance(node, exp.Column) or (isinstance(node, exp.Literal) and node.is_number)
+    """Whether numpy's floats give what DuckDB would. They are several times faster than a query for each bucket."""
+    if comparison := _comparison(node):
+        return all(map(_is_native, comparison.iter_expressions()))
+    if not isinstance(node, Call):
+        return isinstance(node, exp.Column) or node.is_number
+    if node.name == CAST:
+        return (
+            node.dtype == dtypes.BIGINT
+            and node.arguments[0].dtype == dtypes.BOOLEAN
+            and _is_native(node.expressions[0])
+        )
+    is_cut_short = node.name == "/" and node.dtype.is_decimal
+    return node.name in _ARITHMETIC and not is_cut_short and all(map(_is_native, node.expressions))
 
 
 def evaluate(formula: exp.Expr, totals: Sequence[Totals], what: str) -> Floats:
@@ -66,26 +79,28 @@ def evaluate(formula: exp.Expr, totals: Sequence[Totals], what: str) -> Floats:
     if _is_native(formula) and all(isinstance(each, np.ndarray) for each in totals):
         with np.errstate(all="ignore"):
             values = np.asarray(_evaluate(formula, totals), np.float64)
-        if not _is_comparison(formula) and np.isinf(values).any():
+        if _comparison(formula) is None and np.isinf(values).any():
             raise not_finite(what)
         return np.full(len(totals[0]), values) if values.ndim == 0 else values
     columns = {f"a{index}": pa.array(each, from_pandas=True) for index, each in enumerate(totals)}
-    result = duckdb_pool.query(f"SELECT {to_duckdb(formula)} FROM input", pa.table(columns), what)
-    return as_floats(arrow.one_array(result[0]), what)
+    return as_floats(rows.compute(formula, pa.table(columns), what), what)
 
 
 def _evaluate(node: exp.Expr, totals: Sequence[Floats]) -> Any:
     if isinstance(node, exp.Column):
         return totals[int(node.name[1:])]
-    if isinstance(node, exp.Literal):
-        return np.float64(node.name)
-    left = _evaluate(node.this, totals)
-    if isinstance(node, exp.Paren | exp.Neg | exp.Cast | exp.Coalesce):
-        return -left if isinstance(node, exp.Neg) else left
-    right, result = _evaluate(node.expression, totals), scratch(len(totals[0]), np.float64)
-    _OPERATORS[type(node)](left, right, out=result)
-    if isinstance(node, exp.Div):
+    if node.is_number:
+        return np.float64(node.to_py())
+    if as_call(node, CAST):
+        return _evaluate(node.expressions[0], totals)
+    comparison = _comparison(node)
+    operands = (comparison.this, comparison.expression) if comparison else node.expressions
+    left, right = (_evaluate(each, totals) for each in operands)
+    operator = _COMPARISONS[type(comparison)] if comparison else _ARITHMETIC[node.name]
+    result = scratch(len(totals[0]), np.float64)
+    operator(left, right, out=result)
+    if operator is np.divide:
         np.copyto(result, np.nan, where=right == 0)
-    elif isinstance(node, exp.NEQ):  # the only comparison that holds for NaN
+    elif operator is np.not_equal:  # It is the only comparison that holds for NaN.
         np.copyto(result, 0, where=np.isnan(left) | np.isnan(right))
     return result

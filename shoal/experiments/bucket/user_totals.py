@@ -16,7 +16,7 @@ from shoal.experiments.kernels import events as kernels
 from shoal.experiments.kernels.events import Floats, Ints, Longs
 from shoal.experiments.spec.metrics import Aggregate, Kind, inputs_of
 from shoal.experiments.spec.options import EARLIEST, LATEST
-from shoal.expressions import duckdb_pool
+from shoal.expressions.rows import query
 from shoal.native.counting_sort import counting_sort
 from shoal.native.working_arrays import scratch
 from shoal.storage.cache.columns import as_table
@@ -125,13 +125,13 @@ class Totaller:
         """What the kernels do not do, such as count(distinct day): DuckDB groups the events that they matched."""
         nothing = as_table([], inputs_of(self._others)).append_column(_TARGET, pa.array([], pa.int32()))
         sql = f"SELECT {_TARGET}, {', '.join(str(each.sql) for each in self._others)} FROM input GROUP BY 1"
-        grouped = duckdb_pool.query(sql, pa.concat_tables(self._matched or [nothing]), "the metrics")
+        grouped = query(sql, pa.concat_tables(self._matched or [nothing]), "the metrics")
         positions = np.full(len(self.spans), -1)
         positions[arrow.integer_values(arrow.one_array(grouped[0]))] = np.arange(len(grouped))
         for aggregate, column in zip(self._others, grouped.columns[1:], strict=True):
             values = arrow.one_array(column).take(pa.array(positions, mask=positions < 0))
             if arrow.is_number(values.type):
-                floats = as_floats(values, str(aggregate.sql))
+                floats = as_floats(values, aggregate.text)
                 yield np.nan_to_num(floats) if aggregate.is_zero_if_empty else floats
             else:
                 yield values

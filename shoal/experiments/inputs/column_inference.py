@@ -14,7 +14,8 @@ from shoal.experiments.inputs.sides import Roles, Side
 from shoal.experiments.inputs.time_columns import find_times, numbered_columns
 from shoal.experiments.spec.metrics import parse_metrics
 from shoal.experiments.spec.options import NO_COLUMN, ABOptions, as_names
-from shoal.expressions.checked import column_names, parse_expression
+from shoal.experiments.spec.parsing import parse_option
+from shoal.expressions.nodes import column_names
 from shoal.ingest.inference.text_formats import Want
 from shoal.ingest.sources.arrow import FrameInput, TableInput
 from shoal.ingest.sources.base import Input
@@ -149,7 +150,7 @@ def _place_where(roles: Roles, text: str) -> None:
     """A condition on the users' columns alone narrows the list of users."""
     assigned, users = roles.assignments, roles.users
     where = " or ".join(side.name for side in (assigned, users) if side)
-    tree = parse_expression(text, assigned.columns + (users.columns if users else []), "--where", where)
+    tree = parse_option(text, assigned.columns + (users.columns if users else []), "--where", where)
     if tree.find(exp.AggFunc):
         raise InputError("--where looks at one assignment at a time, so it cannot hold an aggregate. Use a metric.")
     for part in list(tree.flatten()) if isinstance(tree, exp.And) else [tree]:
@@ -176,7 +177,7 @@ def _find_covariates(roles: Roles, options: ABOptions) -> None:
     for metric, text in options.covariate_texts.items():
         named = [text]
         if text.strip().lower().startswith("ratio(") and not find_column(text, columns):
-            parts = parse_expression(text, columns, "--covariate", where, ["ratio"]).expressions
+            parts = parse_option(text, columns, "--covariate", where, may_be_ratio=True).expressions
             if len(parts) != 2 or not all(isinstance(part, exp.Column) for part in parts):
                 raise InputError(f"--covariate is a column, or ratio(COLUMN, COLUMN); not {text}.")
             named = [part.name for part in parts]

@@ -13,9 +13,10 @@ from shoal.editlog.errors import InputError
 from shoal.experiments.inputs import name_hints
 from shoal.experiments.inputs.sides import Roles, Side
 from shoal.experiments.spec.options import NO_COLUMN, ABOptions
+from shoal.experiments.spec.parsing import RATIO, calls, is_call
 from shoal.experiments.stats.inference import CHECK_LEVEL, sample_ratio_p
 from shoal.expressions import duckdb_pool
-from shoal.expressions.checked import column_names
+from shoal.expressions.nodes import column_names
 from shoal.ingest.inference import text_formats
 from shoal.ingest.inference.text_formats import Want
 from shoal.ingest.sources.arrow import TableInput
@@ -130,7 +131,9 @@ def _require_like_totals(roles: Roles, numeric: list[str]) -> None:
     sums = [
         name
         for name, tree in roles.metrics.items()
-        if heads not in column_names(tree) and tree.find(exp.Sum, exp.Avg) and not tree.find(exp.Anonymous, exp.Div)
+        if heads not in column_names(tree)
+        and calls(tree, "sum", "avg")
+        and not (calls(tree, RATIO) or tree.find(exp.Div))
     ]
     if heads is None or not sums:
         return
@@ -150,16 +153,17 @@ def _feels_repeats(metric: exp.Expr) -> bool:
     def is_unmoved(call: exp.Expr) -> bool:
         whole = call.parent if isinstance(call.parent, exp.Filter) else call
         is_any = isinstance(whole.parent, exp.GT) and whole.parent.expression.sql() == "0"
-        if isinstance(call, exp.Count | exp.CountIf):
-            return is_any or isinstance(call.this, exp.Distinct)
-        return isinstance(call, exp.Min | exp.Max | exp.LogicalOr | exp.LogicalAnd)
+        if is_call(call, "count", "count_if"):
+            return is_any or any(isinstance(each, exp.Distinct) for each in call.expressions)
+        return is_call(call, "min", "max", "bool_or", "bool_and", "ndv")
 
     return not all(map(is_unmoved, metric.find_all(exp.AggFunc)))
 
 
 def _feels_blanks(metric: exp.Expr) -> bool:
     """An average leaves them out anyway, and `coalesce` says what they are."""
-    return any(not call.find(exp.Coalesce) for call in metric.find_all(exp.Sum, exp.Count, exp.CountIf, exp.Predicate))
+    uses = [*calls(metric, "sum", "count", "count_if"), *metric.find_all(exp.Predicate)]
+    return any(not calls(each, "coalesce", "ifnull", "nvl") for each in uses)
 
 
 def _is_large(roles: Roles) -> bool:

@@ -11,7 +11,7 @@ from sqlglot import exp
 from shoal.catalog.column_type import ColumnType
 from shoal.experiments.assignment.experiment_file import Experiment
 from shoal.experiments.spec.metrics import numeric_columns
-from shoal.expressions.checked import column_names
+from shoal.expressions.nodes import column_names
 from shoal.ingest.inference.text_formats import Want
 from shoal.ingest.sources.base import Input, all_columns
 from shoal.types.identifiers import require_column

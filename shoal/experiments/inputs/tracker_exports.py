@@ -12,15 +12,16 @@ from shoal.experiments.inputs import name_hints
 from shoal.experiments.inputs.screening import text_rows
 from shoal.experiments.inputs.sides import Roles, Side
 from shoal.experiments.spec.options import NO_COLUMN, ABOptions, as_names
+from shoal.experiments.spec.parsing import parse_option
 from shoal.expressions import duckdb_pool
-from shoal.expressions.checked import column_names, parse_expression
+from shoal.expressions.nodes import column_names
 from shoal.ingest.sources.json_fields import Field, WithFields, find_fields
 from shoal.types.identifiers import fold, match_column, squash
 
 
 def _named_in(expressions: Iterable[str | None], what: str) -> Iterator[str]:
     for text in filter(None, expressions):
-        yield from column_names(parse_expression(text, None, what, "", ["ratio"]))
+        yield from column_names(parse_option(text, None, what, "", may_be_ratio=True))
 
 
 def _wanted_names(roles: Roles, side: Side, options: ABOptions) -> list[str]:
@@ -140,7 +141,7 @@ def leave_out_unflagged(roles: Roles) -> None:
             if fold(response) != "true":
                 (with_false if fold(response) == "false" else with_variants).add(name)
     if flags := sorted(with_variants & with_false):
-        is_false = exp.Lower(this=exp.column(group, quoted=True)).eq("false")
+        is_false = exp.Anonymous(this="lower", expressions=[exp.column(group, quoted=True)]).eq("false")
         outside = exp.and_(is_false, exp.column(flag, quoted=True).isin(*flags))
         roles.where = exp.and_(*filter(None, [roles.where, exp.not_(outside)]))
         roles.guesses.append(f"outside the rollout of {', '.join(flags)}: users whose {group} is false")

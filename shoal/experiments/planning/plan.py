@@ -6,6 +6,7 @@ from collections.abc import Collection, Iterable, Mapping
 from typing import NamedTuple
 
 import numpy as np
+from sqlglot import exp
 
 from shoal.catalog.schema import Column
 from shoal.catalog.values import MIN_BOUND, Rows, Table
@@ -17,7 +18,9 @@ from shoal.experiments.planning.timeline import Timeline, plan_timeline
 from shoal.experiments.spec.metrics import Attribute, Metric, plan_metric
 from shoal.experiments.spec.options import EARLIEST, EVERY_METRIC, LATEST, ABOptions
 from shoal.experiments.stats import moments
-from shoal.expressions.checked import column_names, to_duckdb
+from shoal.expressions import rows
+from shoal.expressions.duckdb_sql import for_duckdb
+from shoal.expressions.nodes import column_names
 from shoal.storage.cache.disk_cache import Cache
 from shoal.storage.key_models import DUPLICATE
 from shoal.storage.scan.tablets import Chunk, cache_folders, plan_chunks
@@ -77,6 +80,14 @@ def _columns(table: Table | None) -> dict[str, Column]:
     return {column.name: column for column in table.schema.visible_columns} if table else {}
 
 
+def _condition(tree: exp.Expr | None, columns: Mapping[str, Column]) -> Condition | None:
+    if tree is None:
+        return None
+    used = tuple(columns[name] for name in column_names(tree))
+    typed = rows.compile_expression(tree, {column.name: column.type for column in used}, is_condition=True)
+    return Condition(for_duckdb(typed.node), used)
+
+
 def require_metrics(option: str, names: Iterable[str], metrics: Collection[str]) -> None:
     if unknown := [name for name in names if name not in metrics]:
         raise InputError(f"{option} names {unknown[0]!r}, which is not a metric. They are: {', '.join(metrics)}.")
@@ -97,10 +108,7 @@ def _with_covariate(metric: Metric, covariates: dict[str, tuple[Attribute, ...]]
 
 def make_plan(tables: Colocated, roles: Roles, options: ABOptions) -> Plan:
     assigned, events, users = map(_columns, (tables.assignments, tables.events, tables.users))
-    where, users_where = (
-        None if tree is None else Condition(to_duckdb(tree), tuple(columns[name] for name in column_names(tree)))
-        for tree, columns in ((roles.where, assigned), (roles.users_where, users))
-    )
+    where, users_where = _condition(roles.where, assigned), _condition(roles.users_where, users)
 
     def attributes(named: list[tuple[Side, str]]) -> tuple[Attribute, ...]:
         return tuple(

@@ -4,22 +4,43 @@ from collections.abc import Iterable, Mapping, Sequence
 from enum import Enum
 from typing import NamedTuple
 
-import pyarrow as pa
 from sqlglot import exp
 
 from shoal.catalog.column_type import ColumnType
 from shoal.catalog.schema import Column
 from shoal.editlog.errors import InputError
-from shoal.expressions import duckdb_pool
-from shoal.expressions.checked import column_names, parse_expression, to_duckdb
+from shoal.experiments.spec.parsing import RATIO, calls, is_call, parse_option
+from shoal.expressions import rows
+from shoal.expressions.doris_sql import for_doris
+from shoal.expressions.duckdb_sql import for_duckdb
+from shoal.expressions.nodes import column_names, is_modifier, quoted_column, without_modifiers
 from shoal.storage.cache.columns import as_table
 from shoal.storage.format.layout import SLOT
 from shoal.types import arrow, dtypes
 
 MAX_METRIC_COUNT = 2000
 _COMPARISONS = (exp.EQ, exp.NEQ, exp.GT, exp.GTE, exp.LT, exp.LTE)
-_QUANTILES = (exp.Median, exp.Quantile, exp.PercentileCont)
-_NUMERIC_USES = (exp.Sum, exp.Avg, exp.Mul, exp.Div, exp.Neg, exp.Abs, exp.Median, exp.Stddev, exp.Variance)
+_QUANTILES = (
+    "median",
+    "quantile",
+    "percentile",
+    "percentile_cont",
+    "percentile_disc",
+    "quantile_cont",
+    "quantile_disc",
+)
+_NUMERIC_FUNCTIONS = ("sum", "avg", "abs", "median", "stddev_pop", "stddev_samp", "var_pop", "var_samp")
+# For a user without events these are 0, and other aggregates have no value.
+_ZERO_IF_EMPTY = (
+    "count",
+    "count_if",
+    "ndv",
+    "sum",
+    "multi_distinct_sum",
+    "bool_or",
+    "bitmap_union_count",
+    "bitmap_union_int",
+)
 
 
 class Kind(Enum):
@@ -32,9 +53,10 @@ class Kind(Enum):
 
 class Aggregate(NamedTuple):
     kind: Kind
-    sql: str | None = None  # of each row's value, or for OTHER of the whole call; None for a bare column or *
+    sql: str | None = None  # DuckDB's, of each row's value or for OTHER of the whole call; None for a bare column or *
     columns: tuple[Column, ...] = ()
     is_zero_if_empty: bool = True
+    text: str = ""  # what `sql` was compiled from, for messages
 
     @property
     def value_name(self) -> str | None:
@@ -57,7 +79,7 @@ class Attribute(NamedTuple):
 
 
 class Metric(NamedTuple):
-    """In the formulas, the column a0 stands for the first aggregate, and so on."""
+    """The formulas are typed trees, in which the column a0 stands for the first aggregate, and so on."""
 
     name: str
     aggregates: tuple[Aggregate, ...]
@@ -80,13 +102,17 @@ class Metric(NamedTuple):
         return self.looks_back or bool(self.covariate)
 
 
-ANY_EVENT = Metric("", (EVENT_COUNT,), (exp.Coalesce(this=exp.column("a0") > 0, expressions=[exp.false()]),))
+ANY_EVENT = Metric(
+    "", (EVENT_COUNT,), (rows.compile_expression("coalesce(a0 > 0, false)", {"a0": dtypes.DOUBLE}).node,)
+)
 
 
 def parse_metrics(texts: Mapping[str, str], columns: Sequence[str] | None, where: str) -> dict[str, exp.Expr]:
     if len(texts) > MAX_METRIC_COUNT:
         raise InputError(f"One run takes up to {MAX_METRIC_COUNT:,} metrics. Split these into several runs.")
-    return {name: parse_expression(text, columns, f"Metric {name}", where, ["ratio"]) for name, text in texts.items()}
+    return {
+        name: parse_option(text, columns, f"Metric {name}", where, may_be_ratio=True) for name, text in texts.items()
+    }
 
 
 def numeric_columns(tree: exp.Expr) -> set[str]:
@@ -94,124 +120,122 @@ def numeric_columns(tree: exp.Expr) -> set[str]:
 
     def is_number(node: exp.Expr) -> bool:
         parent = node.parent
-        if isinstance(parent, exp.Paren | exp.Coalesce):
+        if parent is not None and (isinstance(parent, exp.Paren) or is_call(parent, "coalesce", "ifnull", "nvl")):
             return is_number(parent)
         if isinstance(parent, _COMPARISONS):
             return bool(parent.left.is_number or parent.right.is_number)
-        return isinstance(parent, _NUMERIC_USES)
+        return isinstance(parent, exp.Mul | exp.Div | exp.Neg) or is_call(parent, *_NUMERIC_FUNCTIONS)
 
     return {column.name for column in tree.find_all(exp.Column) if is_number(column)}
+
+
+def _aggregate(name: str, argument: exp.Expr) -> exp.Expr:
+    return exp.AnonymousAggFunc(this=name, expressions=[argument])
 
 
 class _Planner:
     def __init__(self, name: str, columns: Mapping[str, Column]) -> None:
         self._what, self._columns = f"metric {name}", columns
         self.aggregates: list[Aggregate] = []
+        self._total_types: dict[str, ColumnType] = {}
 
     def formula(self, tree: exp.Expr) -> exp.Expr:
         def replace(node: exp.Expr) -> exp.Expr:
-            if isinstance(node, exp.Filter | exp.WithinGroup | exp.AggFunc):
+            if is_modifier(node) or isinstance(node, exp.AggFunc):
                 return self._replace_call(node)
             if isinstance(node, exp.Column):
                 raise InputError(f"In {self._what}, a user may have many values of {node.name}. Try sum({node.name}).")
-            if isinstance(node, exp.Anonymous):
-                raise InputError(f"In {self._what}, ratio() must be outermost, as in ratio(sum(clicks), sum(views)).")
             return node
 
-        return tree.transform(replace)
+        if calls(tree, RATIO):
+            raise InputError(f"In {self._what}, ratio() must be outermost, as in ratio(sum(clicks), sum(views)).")
+        return self._compile(tree.transform(replace), self._total_types)
+
+    def _compile(self, tree: exp.Expr, types: Mapping[str, ColumnType]) -> exp.Expr:
+        try:
+            return rows.compile_expression(tree, types, may_aggregate=True).node
+        except InputError as error:
+            raise InputError(f"In {self._what}: {error}") from None
 
     def _replace_call(self, node: exp.Expr) -> exp.Expr:
-        if len(list(node.find_all(exp.AggFunc, exp.Anonymous))) != 1:
+        if len(list(node.find_all(exp.AggFunc))) != 1:
             raise InputError(f"In {self._what}, one aggregate is inside another. Use one, such as sum(spent).")
         call, condition = (node.this, node.expression.this) if isinstance(node, exp.Filter) else (node, None)
-        value = None if isinstance(call.this, exp.Star) else call.this
-        if isinstance(call, exp.CountIf):
+        is_plain = len(call.expressions) <= 1 and not call.find(exp.Distinct, exp.Order)
+        is_simple = is_plain and is_call(call, "count", "count_if", "sum", "avg", "min", "max")
+        if is_simple and (total := self._by_kernels(call, condition)):
+            return total
+        aggregate, dtype = self._compiled(Kind.OTHER, node)
+        is_zero_if_empty = is_call(without_modifiers(node), *_ZERO_IF_EMPTY)
+        return self._refer(aggregate._replace(is_zero_if_empty=is_zero_if_empty), dtype)
+
+    def _by_kernels(self, call: exp.Expr, condition: exp.Expr | None) -> exp.Expr | None:
+        """None for the least or the greatest of what are not numbers."""
+        value = next((each for each in call.expressions if not isinstance(each, exp.Star)), None)
+        if call.name == "count_if":
             value, condition = None, exp.and_(*filter(None, [value, condition]))
-        is_count = isinstance(call, exp.Count | exp.CountIf)
-        is_plain = not isinstance(value, exp.Distinct | exp.Order) and not call.expressions
-        if is_plain and (is_count or isinstance(call, exp.Sum | exp.Avg | exp.Min | exp.Max)):
-            if condition is not None:
-                value = exp.case().when(condition, value or exp.Literal.number(1))
-            is_number = value is None or self._type_of(value).is_number
-            if is_count:
-                return self._add(Kind.COUNT, value)
-            if is_number and isinstance(call, exp.Avg):
-                return exp.paren(
-                    exp.Div(this=self._add(Kind.SUM, value), expression=self._add(Kind.COUNT, value), safe=True)
-                )
-            if is_number:
-                return self._add(Kind(call.key), value)
-            if isinstance(call, exp.Sum | exp.Avg):
-                raise InputError(
-                    f"In {self._what}, {call.this.sql('doris')} is not a number, so it cannot be added up."
-                )
-        sql = to_duckdb(node)
-        self._try(node)
-        return self._refer(
-            Aggregate(Kind.OTHER, sql, self._inputs(node), is_count or isinstance(call, exp.Sum | exp.LogicalOr))
-        )
+        if condition is not None:
+            value = exp.case().when(condition, value or exp.Literal.number(1))
+        if value is None:
+            return self._refer(EVENT_COUNT)
+        if isinstance(value, exp.Column):
+            column = self._columns[value.name]
+            count, dtype = Aggregate(Kind.COUNT, None, (column,)), column.type
+        else:
+            count, dtype = self._compiled(Kind.COUNT, value)
+        if call.name in ("count", "count_if"):
+            return self._refer(count)
+        if call.name in ("min", "max"):
+            return (
+                self._refer(count._replace(kind=Kind(call.name), is_zero_if_empty=False)) if dtype.is_number else None
+            )
+        if not dtype.is_number:
+            text = for_doris(call.expressions[0])
+            raise InputError(f"In {self._what}, {text} is not a number, so it cannot be added up.")
+        total = self._refer(count._replace(kind=Kind.SUM))
+        return total if call.name == "sum" else exp.Paren(this=exp.Div(this=total, expression=self._refer(count)))
 
-    def _inputs(self, tree: exp.Expr) -> tuple[Column, ...]:
-        return tuple(self._columns[name] for name in column_names(tree))
+    def _compiled(self, kind: Kind, tree: exp.Expr) -> tuple[Aggregate, ColumnType]:
+        """It is also run on no rows, which finds its faults, and its type where only DuckDB knows that."""
+        inputs = tuple(self._columns[name] for name in column_names(tree))
+        sql = f"({for_duckdb(self._compile(tree, {column.name: column.type for column in inputs}))})"
+        [own] = rows.query(f"SELECT {sql} FROM input", as_table([], [SLOT, *inputs]), self._what).schema.types
+        return Aggregate(kind, sql, inputs, text=for_doris(tree)), arrow.expression_type(own)
 
-    def _try(self, tree: exp.Expr) -> pa.DataType:
-        """On no rows, which finds its faults and its type."""
-        no_events = as_table([], [SLOT, *self._inputs(tree)])
-        return duckdb_pool.query(f"SELECT {to_duckdb(tree)} FROM input", no_events, self._what).schema.types[0]
-
-    def _type_of(self, value: exp.Expr) -> ColumnType:
-        return (
-            self._columns[value.name].type if isinstance(value, exp.Column) else arrow.expression_type(self._try(value))
-        )
-
-    def _add(self, kind: Kind, value: exp.Expr | None) -> exp.Expr:
-        if value is None and kind is not Kind.COUNT:
-            raise InputError(f"In {self._what}, {kind.value}() needs a column.")
-        sql = None if value is None or isinstance(value, exp.Column) else f"({to_duckdb(value)})"
-        columns = () if value is None else self._inputs(value)
-        return self._refer(Aggregate(kind, sql, columns, kind in (Kind.SUM, Kind.COUNT)))
-
-    def _refer(self, aggregate: Aggregate) -> exp.Expr:
+    def _refer(self, aggregate: Aggregate, dtype: ColumnType = dtypes.DOUBLE) -> exp.Expr:
         if aggregate not in self.aggregates:
             self.aggregates.append(aggregate)
-        return exp.column(f"a{self.aggregates.index(aggregate)}")
-
-
-def _with_numeric_truth(tree: exp.Expr, columns: Mapping[str, Column]) -> exp.Expr:
-    """As in Doris, a condition is 1 or 0 in arithmetic. DuckDB needs that said."""
-    tree = tree.copy()
-    for operation in list(tree.find_all(exp.Add, exp.Sub, exp.Mul, exp.Div)):
-        for operand in (operation.left, operation.right):
-            inner = operand.unnest()
-            is_flag = isinstance(inner, exp.Column) and columns[inner.name].type == dtypes.BOOLEAN
-            if is_flag or isinstance(inner, exp.Predicate | exp.Connector | exp.Not):
-                cast = exp.Cast(to=exp.DataType.build("BIGINT"))
-                operand.replace(cast)
-                cast.set("this", operand)
-    return tree
+        name = f"a{self.aggregates.index(aggregate)}"
+        self._total_types[name] = dtypes.DOUBLE if dtype.is_number else dtype  # Totals of numbers are kept as floats.
+        return quoted_column(name)
 
 
 def _with_false_for_missing(formula: exp.Expr) -> exp.Expr:
     """A condition on a value that a user lacks is false. As NULL it would leave out those who did not do the thing."""
 
+    def or_false(condition: exp.Expr) -> exp.Expr:
+        return exp.Anonymous(this="coalesce", expressions=[condition, exp.false()])
+
     def settle(node: exp.Expr) -> exp.Expr:
-        call = node.this if isinstance(node, exp.Filter) else node
+        call = without_modifiers(node)
         if isinstance(call, exp.Predicate | exp.Connector | exp.Not | exp.Escape):
-            return exp.Coalesce(this=node.copy(), expressions=[exp.false()])
-        if isinstance(call, exp.LogicalAnd):  # its totals are numbers
-            return exp.Coalesce(this=node.neq(0), expressions=[exp.false()])
-        if isinstance(call, exp.WithinGroup | exp.AggFunc):
-            return node.copy()  # a copy is not searched further: conditions within it are on events
+            return or_false(node.copy())
+        if is_call(call, "bool_and"):  # Its totals are numbers.
+            return or_false(node.neq(0))
+        if isinstance(call, exp.AggFunc):
+            return node.copy()  # A copy is not searched further, and conditions within it are on events.
         return node
 
     return formula.transform(settle)
 
 
-def _quantile_level(name: str, tree: exp.Expr) -> float | None:
-    """A quantile of an aggregate is over users. A quantile of a column is an aggregate, over one user's events."""
-    if not isinstance(tree, _QUANTILES) or not tree.this.find(exp.AggFunc):
-        return None
-    level = exp.Literal.number(0.5) if isinstance(tree, exp.Median) else tree.args.get("quantile") or tree.expression
+def _is_over_users(tree: exp.Expr, *names: str) -> bool:
+    """An aggregate of an aggregate is over users. One of a column is over one user's events."""
+    return is_call(tree, *names) and tree.expressions[0].find(exp.AggFunc) is not None
+
+
+def _quantile_level(name: str, tree: exp.Expr) -> float:
+    level = exp.Literal.number(0.5) if tree.name == "median" else tree.expressions[-1]
     if not (isinstance(level, exp.Literal) and level.is_number and 0 < float(level.name) < 1):
         raise InputError(f"In metric {name}, a quantile's level is between 0 and 1, as in quantile(sum(spent), 0.9).")
     return float(level.name)
@@ -219,12 +243,10 @@ def _quantile_level(name: str, tree: exp.Expr) -> float | None:
 
 def _refuse_bare_quantile(name: str, text: str, tree: exp.Expr) -> None:
     """Most who write one mean that of all events, which the mean of users' own may be far from."""
-    for call in tree.find_all(*_QUANTILES, exp.PercentileDisc):
-        if not call.find_ancestor(exp.Predicate, exp.AggFunc) and not call.this.find(exp.AggFunc):
-            argument = (
-                call.parent.expression.expressions[0].this if isinstance(call.parent, exp.WithinGroup) else call.this
-            )
-            value = argument.sql("doris")
+    for call in calls(tree, *_QUANTILES):
+        if not call.find_ancestor(exp.Predicate, exp.AggFunc) and not _is_over_users(call, *_QUANTILES):
+            order = call.parent.expression if isinstance(call.parent, exp.WithinGroup) else None
+            value = for_doris(order.expressions[0].this if order else call.expressions[0])
             raise InputError(
                 f"In metric {name}, the quantile could be over all events, or the mean of each user's own. For the "
                 f"second, write avg({text}). The first has no test here, since a user's events are not independent; "
@@ -234,16 +256,20 @@ def _refuse_bare_quantile(name: str, text: str, tree: exp.Expr) -> None:
 
 
 def plan_metric(name: str, text: str, tree: exp.Expr, columns: Mapping[str, Column], *, are_rows_users: bool) -> Metric:
-    planner, tree = _Planner(name, columns), _with_numeric_truth(tree.unnest(), columns)
-    if are_rows_users and isinstance(tree, _QUANTILES) and not tree.this.find(exp.AggFunc):
-        tree.set("this", exp.Max(this=tree.this.copy()))  # of one row, which makes the quantile one over users
+    planner, tree = _Planner(name, columns), tree.unnest().copy()
+    if are_rows_users and is_call(tree, *_QUANTILES) and not _is_over_users(tree, *_QUANTILES):
+        # Each user has one row, so its greatest value is its only one.
+        tree.expressions[0].replace(_aggregate("max", tree.expressions[0].copy()))
     _refuse_bare_quantile(name, text, tree)
-    if isinstance(tree, exp.Avg) and tree.this.find(exp.AggFunc):  # over users, as every metric is by default
-        tree = tree.this.pop()
-    level = _quantile_level(name, tree)
-    parts = tree.expressions if isinstance(tree, exp.Anonymous) else [tree if level is None else tree.this.pop()]
-    if isinstance(tree, exp.Anonymous) and len(parts) != 2:
-        raise InputError(f"In metric {name}, ratio() takes two aggregates, as in ratio(sum(clicks), sum(views)).")
+    if _is_over_users(tree, "avg"):  # Every metric is that by default.
+        tree = tree.expressions[0].pop()
+    level, parts = None, [tree]
+    if _is_over_users(tree, *_QUANTILES):
+        level, parts = _quantile_level(name, tree), tree.expressions[:1]
+    elif is_call(tree, RATIO):
+        parts = tree.expressions
+        if len(parts) != 2:
+            raise InputError(f"In metric {name}, ratio() takes two aggregates, as in ratio(sum(clicks), sum(views)).")
     formulas = tuple(planner.formula(_with_false_for_missing(part)) for part in parts)
     if not planner.aggregates:
         raise InputError(f"Metric {name} does not look at a user's events. Use an aggregate, such as count(*).")

@@ -1,1 +1,1 @@
-"""Doris's functions: their names, their types, and how DuckDB computes each."""
+"""Doris's functions and operators. Each is one `Function` in its family's list, and `registry.py` joins the lists."""

@@ -1,121 +1,225 @@
-"""Doris's bitmap functions as DuckDB's SQL over those of bitmap_functions.py."""
+"""Functions of bitmaps. DuckDB has no aggregates in Python, so those are given a list of each group's values."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial, reduce
 
 from sqlglot import exp
 
-from shoal.catalog.column_type import ColumnType
 from shoal.editlog.errors import InputError
-from shoal.expressions import operators
-from shoal.expressions.dialect import Template, template
-from shoal.expressions.operators import Typed, applied
+from shoal.expressions.functions.conversions import comparable, number_literal, to_number, to_text
+from shoal.expressions.functions.definition import CallSite, Function, Role, Template, Udf, as_is, within
+from shoal.expressions.nodes import Call, Typed, aggregate_call, as_call, call
 from shoal.types import dtypes
+from shoal.types.dtypes import BIGINT, BITMAP, BOOLEAN, STRING, UNKNOWN
 
-OF, FROM, UNION, UNION_COUNT = (f"shoal_bitmap_{name}({{0}})" for name in ("of", "from", "union", "union_count"))
+ONLY_ID = "$only_id"  # It gives the id of a bitmap that `has_one_id`, without making the bitmap.
 _REFUSAL = (
     "error('to_bitmap() takes whole numbers from 0 to 2^64 - 1, not ' || left(CAST({0} AS VARCHAR), "
     "80) || '. For other ids, use count(distinct ...).')"
 )
-INTEGER_IDS = f"CASE WHEN {{0}} < 0 THEN {_REFUSAL} ELSE CAST({{0}} AS UBIGINT) END"
-_CHECKED_IDS = (
-    f"CASE WHEN {{0}} IS NOT NULL THEN coalesce(CASE WHEN %s THEN TRY_CAST({{0}} AS UBIGINT) END, {_REFUSAL}) END"
-)
-
-Dress = Callable[[str, list[exp.Expr]], exp.Expr]  # makes a call with the DISTINCT, ORDER BY, FILTER and OVER given
 
 
-def _ids(value: Typed) -> Typed:
-    """Doris makes nothing of an id that it cannot hold, and so a user vanishes from every count."""
-    if value.kind == dtypes.STRING:
-        return applied(_CHECKED_IDS % r"regexp_full_match({0}, '\s*\d+\s*')", dtypes.UNKNOWN, value)
-    value = operators.to_number(value)
-    return applied(
-        INTEGER_IDS if value.kind == dtypes.BIGINT else _CHECKED_IDS % "{0} = trunc({0})", dtypes.UNKNOWN, value
-    )
+def _udf(name: str, takes: Sequence[str], gives: str) -> Udf:
+    return Udf(f"shoal_bitmap_{name}", takes, gives, "shoal.expressions.functions.bitmap_udfs", f"bitmap_{name}")
 
 
-def _bitmap(value: Typed) -> Typed:
-    if value.kind not in (dtypes.BITMAP, dtypes.NULL):
+_OF = _udf("of", ["UBIGINT"], "BLOB")
+_OF_LIST = _udf("from", ["UBIGINT[]"], "BLOB")
+_UNION = _udf("union", ["BLOB[]"], "BLOB")
+_IDS = _udf("ids", ["BLOB"], "UBIGINT[]")
+
+
+def has_one_id(node: exp.Expr) -> bool:
+    """Whether it makes a bitmap from one value. To unite those, none of them has to be made."""
+    return as_call(node, "to_bitmap", "bitmap_hash", "bitmap_hash64") is not None
+
+
+def _id_sql(node: Call) -> str:
+    """Doris makes nothing of an id that it cannot hold, and so a user vanishes from every count. Here it is refused."""
+    if node.name != "to_bitmap":
+        return f"shoal_{node.name}({{0}})"
+    source = node.arguments[0].dtype
+    if source == BIGINT:
+        return f"CASE WHEN {{0}} < 0 THEN {_REFUSAL} ELSE CAST({{0}} AS UBIGINT) END"
+    is_whole = r"regexp_full_match({0}, '\s*\d+\s*')" if source == STRING else "{0} = trunc({0})"
+    checked = f"CASE WHEN {is_whole} THEN TRY_CAST({{0}} AS UBIGINT) END"
+    return f"CASE WHEN {{0}} IS NOT NULL THEN coalesce({checked}, {_REFUSAL}) END"
+
+
+def _of_id_sql(node: Call) -> str:
+    return within("shoal_bitmap_of({0})", _id_sql(node))
+
+
+def _over_id(text: str, node: Call) -> Template:
+    """SQL in which {0} is the one id of the call's argument."""
+    [bitmap] = node.expressions
+    return Template(within(text, _id_sql(bitmap)), bitmap.expressions)
+
+
+def _to_id(value: Typed) -> Typed:
+    return value if value.dtype == STRING else to_number(value)
+
+
+def _to_bitmap(value: Typed) -> Typed:
+    if value.dtype not in (BITMAP, dtypes.NULL):
         raise InputError("That function takes a bitmap. Make one with to_bitmap().")
     return value
 
 
-def _call(name: str, kind: ColumnType, *arguments: Typed) -> Typed:
-    return applied(f"shoal_bitmap_{name}({{*}})", kind, *arguments)
+def _of_id(value: Typed) -> Typed:
+    return call("to_bitmap", BITMAP, _to_id(value))
 
 
-def _folded(name: str, first: Typed, second: Typed, *others: Typed) -> Typed:
-    sets = list(map(_bitmap, (first, second, *others)))
-    if name == "or":
-        return applied("shoal_bitmap_union([{*}]::BLOB[])", dtypes.BITMAP, *sets)
-    return reduce(partial(_call, name, dtypes.BITMAP), sets)
+def _count(site: CallSite, bitmap: Typed) -> Typed:
+    """A union is counted without being made."""
+    if united := as_call(bitmap.node, "bitmap_union"):
+        return aggregate_call("bitmap_union_count", BIGINT, *united.arguments)
+    return call("bitmap_count", BIGINT, bitmap)
 
 
-def _count(value: Typed) -> Typed:
-    if isinstance(value.node, Template) and value.node.this == UNION:
-        return Typed(template(UNION_COUNT, *value.node.expressions), dtypes.BIGINT)
-    return _call("count", dtypes.BIGINT, _bitmap(value))
+def _combined_count(name: str, site: CallSite, *bitmaps: Typed) -> Typed:
+    return _count(site, call(name, BITMAP, *bitmaps))
 
 
-def _listed(sql: str, kind: ColumnType) -> Callable[[Typed], Typed]:
-    return lambda value: applied(sql, kind, _call("ids", dtypes.UNKNOWN, _bitmap(value)))
+def _pairwise_sql(udf: Udf, node: Call) -> str:
+    places = [f"{{{at}}}" for at in range(len(node.expressions))]
+    return reduce(lambda first, second: f"{udf.name}({first}, {second})", places)
 
 
-def _hashed(name: str) -> Callable[[Typed], Typed]:
-    return lambda value: applied(OF, dtypes.BITMAP, _call(name, dtypes.UNKNOWN, operators.to_text(value)))
+def _pairwise(names: str, operation: str) -> Function:
+    udf = _udf(operation, ["BLOB", "BLOB"], "BLOB")
+    return Function(names, [_to_bitmap, _to_bitmap], BITMAP, partial(_pairwise_sql, udf), is_variadic=True, udfs=[udf])
 
 
-def _counted(name: str) -> Callable[..., Typed]:
-    return lambda first, second, *others: _count(_folded(name, first, second, *others))
+def _has_any(site: CallSite, first: Typed, second: Typed) -> Typed:
+    shared = _combined_count("bitmap_and", site, first, second)
+    return Typed(exp.Paren(this=exp.GT(this=shared.node, expression=number_literal("0").node)), BOOLEAN)
 
 
-SCALARS: dict[str, Callable[..., Typed]] = {
-    "to_bitmap": lambda value: applied(OF, dtypes.BITMAP, _ids(value)),
-    "to_bitmap_with_check": lambda value: applied(OF, dtypes.BITMAP, _ids(value)),
-    "bitmap_hash": _hashed("hash"),
-    "bitmap_hash64": _hashed("hash64"),
-    "bitmap_empty": lambda: applied("''::BLOB", dtypes.BITMAP),
-    "bitmap_from_string": lambda text: _call("parse", dtypes.BITMAP, operators.to_text(text)),
-    "bitmap_from_array": lambda ids: applied("shoal_bitmap_from({0}::UBIGINT[])", dtypes.BITMAP, ids),
-    "bitmap_from_base64": lambda text: _call("from_base64", dtypes.BITMAP, operators.to_text(text)),
-    "bitmap_to_base64": lambda value: _call("to_base64", dtypes.STRING, _bitmap(value)),
-    "bitmap_to_string": _listed("array_to_string({0}, ',')", dtypes.STRING),
-    "bitmap_to_array": _listed("{0}", dtypes.UNKNOWN),
-    "bitmap_min": _listed("{0}[1]", dtypes.BIGINT),
-    "bitmap_max": _listed("{0}[-1]", dtypes.BIGINT),
-    "explode_bitmap": _listed("{0}", dtypes.BIGINT),
-    "bitmap_count": _count,
-    "bitmap_contains": lambda value, wanted: applied(
-        "CASE WHEN {1} < 0 THEN false ELSE shoal_bitmap_contains({0}, TRY_CAST({1} AS UBIGINT)) END",
-        dtypes.BOOLEAN,
-        _bitmap(value),
-        operators.to_number(wanted),
+def _has_all(site: CallSite, first: Typed, second: Typed) -> Typed:
+    lacking = _combined_count("bitmap_and_not", site, second, first)
+    return Typed(exp.Paren(this=exp.EQ(this=lacking.node, expression=number_literal("0").node)), BOOLEAN)
+
+
+def _united(name: str, site: CallSite, bitmap: Typed) -> Typed:
+    """DISTINCT changes no union, and would hide from the rules what is united."""
+    dtype = BITMAP if name == "bitmap_union" else BIGINT
+    return site._replace(is_distinct=False).with_modifiers(aggregate_call(name, dtype, bitmap))
+
+
+def _union_sql(over_ids: str, node: Call) -> str | Template:
+    return _over_id(over_ids, node) if has_one_id(node.expressions[0]) else "list({*})"
+
+
+def _union_finish(over_ids: str, over_bitmaps: str, node: Call) -> str:
+    return over_ids if has_one_id(node.expressions[0]) else over_bitmaps
+
+
+def _intersect_count(site: CallSite, bitmap: Typed, *values: Typed) -> Typed:
+    bare = aggregate_call("intersect_count", BIGINT, bitmap, *comparable(values))
+    return site._replace(is_distinct=False).with_modifiers(bare)
+
+
+def _intersect_count_sql(node: Call) -> str:
+    cases = (f"CASE WHEN {{1}} = {{{at}}} THEN {{0}} END" for at in range(2, len(node.expressions)))
+    return f"list([{', '.join(cases)}])"
+
+
+_aggregate = partial(Function, role=Role.AGGREGATE)
+
+FUNCTIONS = [
+    Function("to_bitmap to_bitmap_with_check", [_to_id], BITMAP, _of_id_sql, udfs=[_OF]),
+    Function("bitmap_hash", [to_text], BITMAP, _of_id_sql, udfs=[_OF, _udf("hash", ["VARCHAR"], "UBIGINT")]),
+    Function("bitmap_hash64", [to_text], BITMAP, _of_id_sql, udfs=[_OF, _udf("hash64", ["VARCHAR"], "UBIGINT")]),
+    Function(ONLY_ID, [as_is], sql=partial(_over_id, "{0}")),
+    Function("bitmap_empty", [], BITMAP, "''::BLOB"),
+    Function("bitmap_from_array", [as_is], BITMAP, "shoal_bitmap_from({0}::UBIGINT[])", udfs=[_OF_LIST]),
+    Function(
+        "bitmap_from_string", [to_text], BITMAP, "shoal_bitmap_parse({0})", udfs=[_udf("parse", ["VARCHAR"], "BLOB")]
     ),
-    "bitmap_has_any": lambda first, second: applied("{0} > 0", dtypes.BOOLEAN, _counted("and")(first, second)),
-    "bitmap_has_all": lambda first, second: applied("{0} = 0", dtypes.BOOLEAN, _counted("and_not")(second, first)),
-    "bitmap_not": partial(_folded, "and_not"),
-    **{f"bitmap_{name}": partial(_folded, name) for name in ("or", "and", "xor", "and_not")},
-    **{f"bitmap_{name}_count": _counted(name) for name in ("or", "and", "xor", "and_not")},
-}
-
-
-def aggregate(name: str, given: Sequence[Typed], dress: Dress) -> Typed:
-    if name == "intersect_count" and len(given) >= 3:
-        wanted = operators.comparable(given[1:])
-        cases = ", ".join(f"CASE WHEN {{1}} = {{{at}}} THEN {{0}} END" for at in range(2, len(given)))
-        rows = dress("list", [applied(f"[{cases}]", dtypes.UNKNOWN, _bitmap(given[0]), *wanted).node])
-        return Typed(template("shoal_bitmap_common_count({0})", rows), dtypes.BIGINT)
-    if len(given) != 1 or name == "intersect_count":
-        raise InputError(f"{name}() does not take {len(given)} arguments.")
-    value = SCALARS["to_bitmap"](given[0]) if name in ("bitmap_agg", "bitmap_union_int") else _bitmap(given[0])
-    is_counted = name in ("bitmap_union_count", "bitmap_union_int")
-    if name == "bitmap_intersect":
-        return Typed(template("shoal_bitmap_intersect({0})", dress("list", [value.node])), dtypes.BITMAP)
-    if not (isinstance(value.node, Template) and value.node.this == OF):
-        united = Typed(template(UNION, dress("list", [value.node])), dtypes.BITMAP)
-        return _count(united) if is_counted else united
-    [ids] = value.node.expressions  # no bitmap need be made for each row
-    if is_counted:
-        return Typed(dress("count", [exp.Distinct(expressions=[ids])]), dtypes.BIGINT)
-    return Typed(template(FROM, dress("list", [ids])), dtypes.BITMAP)
+    Function(
+        "bitmap_from_base64",
+        [to_text],
+        BITMAP,
+        "shoal_bitmap_from_base64({0})",
+        udfs=[_udf("from_base64", ["VARCHAR"], "BLOB")],
+    ),
+    Function(
+        "bitmap_to_base64",
+        [_to_bitmap],
+        STRING,
+        "shoal_bitmap_to_base64({0})",
+        udfs=[_udf("to_base64", ["BLOB"], "VARCHAR")],
+    ),
+    Function("bitmap_to_string", [_to_bitmap], STRING, "array_to_string(shoal_bitmap_ids({0}), ',')", udfs=[_IDS]),
+    Function("bitmap_to_array", [_to_bitmap], UNKNOWN, "shoal_bitmap_ids({0})", udfs=[_IDS]),
+    Function("explode_bitmap", [_to_bitmap], BIGINT, "shoal_bitmap_ids({0})", udfs=[_IDS]),
+    Function("bitmap_min", [_to_bitmap], BIGINT, "shoal_bitmap_ids({0})[1]", udfs=[_IDS]),
+    Function("bitmap_max", [_to_bitmap], BIGINT, "shoal_bitmap_ids({0})[-1]", udfs=[_IDS]),
+    Function(
+        "bitmap_count",
+        [_to_bitmap],
+        sql="shoal_bitmap_count({0})",
+        rewrite=_count,
+        udfs=[_udf("count", ["BLOB"], "BIGINT")],
+    ),
+    Function(
+        "bitmap_contains",
+        [_to_bitmap, to_number],
+        BOOLEAN,
+        "CASE WHEN {1} < 0 THEN false ELSE shoal_bitmap_contains({0}, TRY_CAST({1} AS UBIGINT)) END",
+        udfs=[_udf("contains", ["BLOB", "UBIGINT"], "BOOLEAN")],
+    ),
+    Function("bitmap_has_any", [_to_bitmap, _to_bitmap], rewrite=_has_any),
+    Function("bitmap_has_all", [_to_bitmap, _to_bitmap], rewrite=_has_all),
+    Function(
+        "bitmap_or",
+        [_to_bitmap, _to_bitmap],
+        BITMAP,
+        "shoal_bitmap_union([{*}]::BLOB[])",
+        is_variadic=True,
+        udfs=[_UNION],
+    ),
+    _pairwise("bitmap_and", "and"),
+    _pairwise("bitmap_xor", "xor"),
+    _pairwise("bitmap_and_not bitmap_not", "and_not"),
+    *(
+        Function(f"{name}_count", [_to_bitmap, _to_bitmap], is_variadic=True, rewrite=partial(_combined_count, name))
+        for name in ("bitmap_or", "bitmap_and", "bitmap_xor", "bitmap_and_not")
+    ),
+    _aggregate(
+        "bitmap_union",
+        [_to_bitmap],
+        sql=partial(_union_sql, "list({0})"),
+        finish=partial(_union_finish, "shoal_bitmap_from({0})", "shoal_bitmap_union({0})"),
+        rewrite=partial(_united, "bitmap_union"),
+        udfs=[_OF_LIST, _UNION],
+    ),
+    _aggregate(
+        "bitmap_union_count",
+        [_to_bitmap],
+        sql=partial(_union_sql, "count(DISTINCT {0})"),
+        finish=partial(_union_finish, "{0}", "shoal_bitmap_union_count({0})"),
+        rewrite=partial(_united, "bitmap_union_count"),
+        udfs=[_udf("union_count", ["BLOB[]"], "BIGINT")],
+    ),
+    _aggregate("bitmap_agg", [_of_id], rewrite=partial(_united, "bitmap_union")),
+    _aggregate("bitmap_union_int", [_of_id], rewrite=partial(_united, "bitmap_union_count")),
+    _aggregate(
+        "bitmap_intersect",
+        [_to_bitmap],
+        BITMAP,
+        "list({*})",
+        finish="shoal_bitmap_intersect({0})",
+        udfs=[_udf("intersect", ["BLOB[]"], "BLOB")],
+    ),
+    _aggregate(
+        "intersect_count",
+        [_to_bitmap, as_is, as_is],
+        sql=_intersect_count_sql,
+        is_variadic=True,
+        finish="shoal_bitmap_common_count({0})",
+        rewrite=_intersect_count,
+        udfs=[_udf("common_count", ["BLOB[][]"], "BIGINT")],
+    ),
+]

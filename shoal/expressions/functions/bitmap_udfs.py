@@ -1,8 +1,7 @@
-"""What DuckDB calls for bitmaps. Python has no aggregates there, so those take a list of each group's values."""
+"""What DuckDB calls for the functions of `bitmap.py`."""
 
 import base64
 import operator
-import re
 from collections.abc import Callable
 from functools import partial, reduce
 from typing import Any
@@ -27,12 +26,12 @@ def _runs(lists: pa.Array) -> tuple[pa.Array, Offsets]:
     return members.drop_null(), offsets
 
 
-def _of_lists(lists: pa.Array) -> pa.Array:
+def bitmap_from(lists: pa.Array) -> pa.Array:
     ids, offsets = _runs(lists)
     return arrays.from_ids(ids.to_numpy(), offsets)
 
 
-def _of_each(ids: pa.Array) -> pa.Array:
+def bitmap_of(ids: pa.Array) -> pa.Array:
     return arrays.from_ids(ids.drop_null().to_numpy(), np.append(0, arrow.as_mask(ids.is_valid()).cumsum()))
 
 
@@ -45,12 +44,12 @@ def _each(compute: Callable[..., Any], *sets: pa.Array) -> list[Any]:
     return [None if None in row else compute(*map(as_roaring, row)) for row in rows]
 
 
-def _intersections(lists: pa.Array) -> pa.Array:
+def bitmap_intersect(lists: pa.Array) -> pa.Array:
     runs = ([as_roaring(each) for each in run or () if each is not None] for run in lists.to_pylist())
     return arrays.from_roaring(reduce(operator.and_, run) if run else BitMap64() for run in runs)
 
 
-def _common_counts(lists: pa.Array) -> pa.Array:
+def bitmap_common_count(lists: pa.Array) -> pa.Array:
     """Each list has a bitmap, or NULL, for each wanted value, for each row."""
 
     def common(rows: list[list[bytes | None]]) -> int:
@@ -60,7 +59,7 @@ def _common_counts(lists: pa.Array) -> pa.Array:
     return pa.array([common(rows or []) for rows in lists.to_pylist()], pa.int64())
 
 
-def _from_texts(texts: pa.Array) -> pa.Array:
+def bitmap_parse(texts: pa.Array) -> pa.Array:
     is_wrong = pc.invert(pc.match_substring_regex(texts, r"^\s*(\d{1,20}\s*(,\s*\d{1,20}\s*)*)?$"))
     try:
         if not is_wrong.true_count:
@@ -72,7 +71,7 @@ def _from_texts(texts: pa.Array) -> pa.Array:
     raise InputError("bitmap_from_string() takes whole numbers from 0 to 2^64 - 1, with commas between them.")
 
 
-def _from_base64(texts: pa.Array) -> pa.Array:
+def bitmap_from_base64(texts: pa.Array) -> pa.Array:
     try:
         return arrays.from_roaring(
             None if each is None else doris_format.from_doris(base64.b64decode(each, validate=True))
@@ -82,7 +81,7 @@ def _from_base64(texts: pa.Array) -> pa.Array:
         raise InputError("bitmap_from_base64() was given something other than a bitmap as Doris writes it.") from None
 
 
-def _contains(sets: pa.Array, ids: pa.Array) -> pa.Array:
+def bitmap_contains(sets: pa.Array, ids: pa.Array) -> pa.Array:
     """Often one bitmap is asked about a whole column of ids."""
     encoded, found = sets.dictionary_encode(), np.zeros(len(ids), np.bool_)
     codes, wanted = encoded.indices.fill_null(-1).to_numpy(), ids.fill_null(0).to_numpy()
@@ -93,52 +92,32 @@ def _contains(sets: pa.Array, ids: pa.Array) -> pa.Array:
     return pa.array(found, mask=(codes < 0) | arrow.as_mask(ids.is_null()))
 
 
-def _pairwise(combine: Callable[[Any, Any], Any]) -> Callable[..., pa.Array]:
-    return lambda first, second: arrays.from_roaring(_each(combine, first, second))
+def bitmap_union(lists: pa.Array) -> pa.Array:
+    return arrays.union(*_runs(lists))
 
 
-# By name: the arguments, the result and the function.
-_FUNCTIONS: dict[str, tuple[list[str], str, Callable[..., Any]]] = {
-    "of": (["UBIGINT"], "BLOB", _of_each),
-    "from": (["UBIGINT[]"], "BLOB", _of_lists),
-    "union": (["BLOB[]"], "BLOB", lambda lists: arrays.union(*_runs(lists))),
-    "union_count": (["BLOB[]"], "BIGINT", lambda lists: pa.array(arrays.union_count(*_runs(lists)))),
-    "intersect": (["BLOB[]"], "BLOB", _intersections),
-    "common_count": (["BLOB[][]"], "BIGINT", _common_counts),
-    "count": (["BLOB"], "BIGINT", lambda sets: pa.array(arrays.count(sets))),
-    "hash": (["VARCHAR"], "UBIGINT", partial(_hashed, murmur.hash_32)),
-    "hash64": (["VARCHAR"], "UBIGINT", partial(_hashed, murmur.hash_64)),
-    "parse": (["VARCHAR"], "BLOB", _from_texts),
-    "ids": (["BLOB"], "UBIGINT[]", lambda sets: pa.array(_each(list, sets), pa.list_(pa.uint64()))),
-    "contains": (["BLOB", "UBIGINT"], "BOOLEAN", _contains),
-    "and": (["BLOB"] * 2, "BLOB", _pairwise(operator.and_)),
-    "xor": (["BLOB"] * 2, "BLOB", _pairwise(operator.xor)),
-    "and_not": (["BLOB"] * 2, "BLOB", _pairwise(operator.sub)),
-    "from_base64": (["VARCHAR"], "BLOB", _from_base64),
-    "to_base64": (
-        ["BLOB"],
-        "VARCHAR",
-        lambda sets: pa.array(
-            _each(lambda each: base64.b64encode(doris_format.to_doris(each)).decode(), sets), pa.string()
-        ),
-    ),
-}
+def bitmap_union_count(lists: pa.Array) -> pa.Array:
+    return pa.array(arrays.union_count(*_runs(lists)))
 
 
-def _taking_arrays(compute: Callable[..., Any], count: int) -> Callable[..., Any]:
-    """DuckDB counts a function's parameters."""
-
-    def call(*given: Any) -> Any:
-        return compute(*(arrow.one_array(pa.chunked_array(each)) for each in given))
-
-    return (lambda only: call(only)) if count == 1 else lambda first, second: call(first, second)
+def bitmap_count(sets: pa.Array) -> pa.Array:
+    return pa.array(arrays.count(sets))
 
 
-def provide(connection: Any, sql: str, provided: set[str]) -> None:
-    for name in set(re.findall(r"shoal_bitmap_(\w+)\(", sql)) & _FUNCTIONS.keys() - provided:
-        takes, gives, compute = _FUNCTIONS[name]
-        function = _taking_arrays(compute, len(takes))
-        connection.create_function(
-            f"shoal_bitmap_{name}", function, takes, gives, type="arrow", null_handling="special"
-        )
-        provided.add(name)
+def bitmap_ids(sets: pa.Array) -> pa.Array:
+    return pa.array(_each(list, sets), pa.list_(pa.uint64()))
+
+
+def bitmap_to_base64(sets: pa.Array) -> pa.Array:
+    return pa.array(_each(lambda each: base64.b64encode(doris_format.to_doris(each)).decode(), sets), pa.string())
+
+
+def _pairwise(combine: Callable[[Any, Any], Any], first: pa.Array, second: pa.Array) -> pa.Array:
+    return arrays.from_roaring(_each(combine, first, second))
+
+
+bitmap_and = partial(_pairwise, operator.and_)
+bitmap_xor = partial(_pairwise, operator.xor)
+bitmap_and_not = partial(_pairwise, operator.sub)
+bitmap_hash = partial(_hashed, murmur.hash_32)
+bitmap_hash64 = partial(_hashed, murmur.hash_64)

@@ -1,214 +1,175 @@
-"""Doris's functions whose meaning is a line of DuckDB's SQL. Those that need more are in calls.py.
+"""Every function, by name. A name that Doris lacks may be one of DuckDB's own, if that only computes a value.
 
-Each line has the names, the arguments, the result and the SQL. Arguments are converted by their letter: t to text,
-n to a number, f to a float, i to an integer, d to a date or time, s to a time, b to a boolean, a not at all, and u to
-what all the u have in common. A star repeats the one before it. The result is a kind's name, or 0 for the first
-argument's kind. Without SQL, DuckDB's function of the same name is called.
+A name that is no identifier, such as `+` or `$cast`, cannot be called by users.
 """
 
-from collections import defaultdict
-from typing import NamedTuple
+import difflib
+import inspect
+import re
+import weakref
+from collections.abc import Callable, Sequence
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
 
-_SUBSTRING = "CASE WHEN {1} = 0 OR -{1} > length({0}) THEN left({0}, 0) ELSE substring({0}, {1}%s) END"
-_BOUNDED = "CASE WHEN %s > 16777216 THEN error('A function may make text of up to 16 MB.') ELSE %s END"
-_JSON_VALUE = "CASE WHEN json_valid({0}) THEN json_extract_string({0}, {1}) END"
-_TABLE = f"""
-abs | n | 0 |
-sign | n | integer |
-ceil ceiling dceil | n | whole | ceil({{0}})
-floor dfloor | n | whole | floor({{0}})
-sqrt dsqrt | f | float | CASE WHEN {{0}} >= 0 THEN sqrt({{0}}) END
-ln log dlog1 | f | float | CASE WHEN {{0}} > 0 THEN ln({{0}}) END
-log | ff | float | CASE WHEN {{0}} > 0 AND {{0}} <> 1 AND {{1}} > 0 THEN ln({{1}}) / ln({{0}}) END
-log2 | f | float | CASE WHEN {{0}} > 0 THEN log2({{0}}) END
-log10 dlog10 | f | float | CASE WHEN {{0}} > 0 THEN log10({{0}}) END
-asin | f | float | CASE WHEN abs({{0}}) <= 1 THEN asin({{0}}) END
-acos | f | float | CASE WHEN abs({{0}}) <= 1 THEN acos({{0}}) END
-exp sin cos tan atan cbrt degrees radians | f | float |
-pow power dpow fpow | ff | float | pow({{0}}, {{1}})
-atan2 | ff | float |
-pi | | float |
-e | | float | exp(1)
-rand random | | float | random()
-uuid | | text | CAST(uuid() AS VARCHAR)
-positive | n | 0 | {{0}}
-negative | n | 0 | -{{0}}
-pmod | uu | 0 | ({{0}} % nullif({{1}}, 0) + {{1}}) % nullif({{1}}, 0)
-bitand | ii | integer | {{0}} & {{1}}
-bitor | ii | integer | {{0}} | {{1}}
-bitxor | ii | integer | xor({{0}}, {{1}})
-bitnot | i | integer | ~{{0}}
-bin | i | text |
+import pyarrow as pa
+from sqlglot import exp
 
-if | buu | common | CASE WHEN {{0}} THEN {{1}} ELSE {{2}} END
-ifnull nvl | uu | common | coalesce({{*}})
-coalesce | u* | common |
-nullif | uu | common |
-isnull | a | boolean | {{0}} IS NULL
-null_or_empty | t | boolean | coalesce({{0}} = '', true)
-not_null_or_empty | t | boolean | coalesce({{0}} <> '', false)
-
-length octet_length | t | integer | strlen({{0}})
-char_length character_length | t | integer | length({{0}})
-bit_length | t | integer | 8 * strlen({{0}})
-lower lcase | t | text | lower({{0}})
-upper ucase | t | text | upper({{0}})
-trim ltrim rtrim md5 | t | text |
-ltrim | tt | text | regexp_replace({{0}}, '^(?:' || regexp_escape({{1}}) || ')+', '')
-rtrim | tt | text | regexp_replace({{0}}, '(?:' || regexp_escape({{1}}) || ')+$', '')
-trim | tt | text | regexp_replace({{0}}, '^(?:' || regexp_escape({{1}}) || ')+|(?:' || regexp_escape({{1}}) || ')+$', '', 'g')
-reverse | a | 0 |
-ascii | t | integer |
-concat_ws | t* | text |
-substring substr mid | ti | text | {_SUBSTRING % ""}
-substring substr mid | tii | text | {_SUBSTRING % ", ({2} + abs({2})) // 2"}
-left strleft | ti | text | left({{0}}, ({{1}} + abs({{1}})) // 2)
-right strright | ti | text | CASE WHEN {{1}} < 0 THEN substring({{0}}, -{{1}}) ELSE right({{0}}, {{1}}) END
-lpad | tit | text | CASE WHEN {{1}} >= 0 AND ({{2}} <> '' OR length({{0}}) >= {{1}}) THEN lpad({{0}}, {_BOUNDED % ("{1}", "{1}")}::INT, {{2}}) END
-rpad | tit | text | CASE WHEN {{1}} >= 0 AND ({{2}} <> '' OR length({{0}}) >= {{1}}) THEN rpad({{0}}, {_BOUNDED % ("{1}", "{1}")}::INT, {{2}}) END
-repeat | ti | text | repeat({{0}}, {_BOUNDED % ("{1} * strlen({0})", "{1}")})
-space | i | text | repeat(' ', {_BOUNDED % ("{0}", "{0}")})
-replace translate | ttt | text |
-instr | tt | integer |
-locate | tt | integer | instr({{1}}, {{0}})
-locate | tti | integer | CASE WHEN {{2}} < 1 OR instr({{1}}[{{2}}:], {{0}}) = 0 THEN 0 ELSE instr({{1}}[{{2}}:], {{0}}) + {{2}} - 1 END
-strcmp | tt | integer | CAST({{0}} > {{1}} AS INT) - CAST({{0}} < {{1}} AS INT)
-starts_with ends_with | tt | boolean |
-find_in_set | tt | integer | coalesce(list_position(string_split({{1}}, ','), {{0}}), 0 * strlen({{0}} || {{1}}))
-split_part | tti | text | string_split({{0}}, {{1}})[nullif({{2}}, 0)]
-split_by_string split | tt | other | CASE WHEN {{0}} = '' THEN [] ELSE string_split({{0}}, {{1}}) END
-substring_index | tti | text | array_to_string(CASE WHEN {{2}} >= 0 THEN string_split({{0}}, {{1}})[:{{2}}] ELSE string_split({{0}}, {{1}})[{{2}}:] END, {{1}})
-regexp rlike | tt | boolean | regexp_matches({{0}}, {{1}})
-regexp_extract | tti | text | regexp_extract({{0}}, {{1}}, {{2}}::INT)
-regexp_replace | ttt | text | regexp_replace({{0}}, {{1}}, {{2}}, 'g')
-regexp_replace_one | ttt | text | regexp_replace({{0}}, {{1}}, {{2}})
-hex | a | text |
-field | u* | integer | coalesce(list_position([{{*}}][2:], {{0}}), 0)
-money_format | f | text | printf('%,.2f', {{0}})
-to_base64 | t | text | to_base64(encode({{0}}))
-from_base64 | t | text | TRY(decode(from_base64({{0}})))
-get_json_string json_extract_string jsonb_extract_string | tt | text | {_JSON_VALUE}
-get_json_int get_json_bigint json_extract_int json_extract_bigint | tt | integer | TRY_CAST({_JSON_VALUE} AS BIGINT)
-get_json_double json_extract_double | tt | float | TRY_CAST({_JSON_VALUE} AS DOUBLE)
-json_extract jsonb_extract | tt | text | CASE WHEN json_valid({{0}}) THEN CAST(json_extract({{0}}, {{1}}) AS VARCHAR) END
-
-array | a* | other | [{{*}}]
-array | | other | []
-size array_size cardinality | a | integer | len({{0}})
-array_contains | aa | boolean | list_contains({{0}}, {{1}})
-array_join | at | text | array_to_string({{0}}, {{1}})
-array_sort | a | other | list_sort({{0}}, 'ASC', 'NULLS FIRST')
-element_at | ai | other | {{0}}[{{1}}]
-
-date to_date datev2 to_datev2 | d | date | CAST({{0}} AS DATE)
-day_floor | s | datetime | CAST(date_trunc('day', {{0}}) AS TIMESTAMP)
-hour_floor | s | datetime | date_trunc('hour', {{0}})
-minute_floor | s | datetime | date_trunc('minute', {{0}})
-timestamp | s | datetime | {{0}}
-year quarter month day dayofmonth dayofyear | d | integer |
-hour minute second | s | integer |
-microsecond | s | integer | microsecond({{0}}) % 1000000
-dayofweek | d | integer | dayofweek({{0}}) + 1
-weekday | d | integer | isodow({{0}}) - 1
-weekofyear | d | integer |
-dayname monthname | d | text |
-last_day | d | date |
-to_monday | d | date | CAST(date_trunc('week', {{0}}) AS DATE)
-to_days | d | integer | CAST({{0}} AS DATE) - DATE '1970-01-01' + 719528
-from_days | i | date | DATE '1970-01-01' + CAST({{0}} - 719528 AS INT)
-makedate | ii | date | CASE WHEN {{1}} > 0 THEN make_date({{0}}, 1, 1) + CAST({{1}} - 1 AS INT) END
-datediff | dd | integer | CAST({{0}} AS DATE) - CAST({{1}} AS DATE)
-
-explode | a | other | {{0}}
-explode_outer | a | other | CASE WHEN len({{0}}) > 0 THEN {{0}} ELSE [NULL] END
-explode_split | tt | text | string_split({{0}}, {{1}})
-explode_split_outer | tt | text | coalesce(string_split({{0}}, {{1}}), [NULL])
-explode_numbers | i | integer | range({{0}})
-explode_numbers_outer | i | integer | CASE WHEN {{0}} > 0 THEN range({{0}}) ELSE [NULL] END
-
-grouping grouping_id | a* | integer | grouping({{*}})
-ab_hash | tt | float | shoal_position({{0}}, {{1}}) / 10000
-ab_group | ttt | text | shoal_group({{0}}, {{1}}, {{2}}, 1::DOUBLE)
-ab_group | tttf | text | shoal_group({{0}}, {{1}}, {{2}}, {{3}})
-"""  # noqa: E501
-# An aggregate's or a window function's SQL is the name of DuckDB's, since FILTER and OVER have to follow the call.
-_AGGREGATE_TABLE = """
-count | a* | integer |
-count | | integer |
-count_if | b | integer |
-sum | n | 0 |
-avg | n | float |
-min max any_value | a | 0 |
-any | a | 0 | any_value
-min_by | aa | 0 | arg_min_null
-max_by | aa | 0 | arg_max_null
-variance var_pop variance_pop | f | float | var_pop
-var_samp variance_samp | f | float | var_samp
-stddev std stddev_pop | f | float | stddev_pop
-stddev_samp median | f | float |
-covar covar_pop | ff | float | covar_pop
-covar_samp corr | ff | float |
-percentile percentile_approx | ff | float | quantile_cont
-percentile_array | fa | other | quantile_cont
-avg_weighted | ff | float | weighted_avg
-group_concat | tt | text | string_agg
-group_bit_and | i | integer | bit_and
-group_bit_or | i | integer | bit_or
-group_bit_xor | i | integer | bit_xor
-bool_and bool_or | b | boolean |
-array_agg | a | other | list
-"""
-_WINDOW_TABLE = """
-row_number rank dense_rank | | integer |
-percent_rank cume_dist | | float |
-ntile | i | integer |
-first_value last_value lag lead | u | common |
-lag lead nth_value | ui | common |
-lag lead | uiu | common |
-"""
-UNITS = ("microsecond", "millisecond", "second", "minute", "hour", "day", "week", "month", "quarter", "year")
-_SPECIAL_NAMES = """
-    concat greatest least round truncate mod date_add date_sub adddate subdate add_months date_trunc date_format
-    str_to_date unix_timestamp from_unixtime convert_tz now current_timestamp localtime localtimestamp utc_timestamp
-    curdate current_date week yearweek database schema version user current_user connection_id
-"""
-SPECIAL = {*_SPECIAL_NAMES.split(), *(f"{unit}s_{verb}" for unit in UNITS for verb in ("add", "sub", "diff"))}
-BITMAP_AGGREGATES = set(
-    "bitmap_union bitmap_union_count bitmap_union_int bitmap_agg bitmap_intersect intersect_count".split()
+from shoal.catalog.column_type import ColumnType
+from shoal.editlog.errors import InputError
+from shoal.expressions import duckdb_pool
+from shoal.expressions.functions import (
+    aggregates,
+    assignment,
+    bitmap,
+    conversions,
+    datetime,
+    operators,
+    scalars,
+    session,
+    text,
 )
-SPECIAL_AGGREGATES = {  # each is another aggregate, perhaps with DISTINCT
-    **dict.fromkeys(("ndv", "approx_count_distinct", "multi_distinct_count"), ("count", True)),
-    "multi_distinct_sum": ("sum", True),
-    "collect_list": ("array_agg", False),
-    "collect_set": ("array_agg", True),
-}
+from shoal.expressions.functions.definition import (
+    CallSite,
+    Environment,
+    Function,
+    Role,
+    Udf,
+    Volatility,
+    alike,
+    as_is,
+    miscounted,
+)
+from shoal.expressions.nodes import Call, Typed, aggregate_call, call
+from shoal.types import arrow
+
+if TYPE_CHECKING:
+    from duckdb import DuckDBPyConnection
+
+_FAMILIES = (conversions, operators, scalars, text, datetime, session, assignment, bitmap, aggregates)
+FUNCTIONS: list[Function] = [function for family in _FAMILIES for function in family.FUNCTIONS]
+_UDFS = {udf.name: udf for function in FUNCTIONS for udf in function.udfs}
+_UDF_CALL = re.compile(r"\b(shoal_\w+)\(")
+_provided: "weakref.WeakKeyDictionary[DuckDBPyConnection, set[str]]" = weakref.WeakKeyDictionary()
 
 
-class Signature(NamedTuple):
-    letters: str
-    result: str
-    sql: str
-
-    def letters_for(self, count: int) -> str | None:
-        if self.letters.endswith("*") and count >= len(self.letters) - 1:
-            return self.letters[:-1].ljust(count, self.letters[-2])
-        return self.letters if len(self.letters) == count and "*" not in self.letters else None
+def _by_name() -> dict[str, list[Function]]:
+    found: dict[str, list[Function]] = {}
+    for function in FUNCTIONS:
+        for name in function.names.split():
+            found.setdefault(name, []).append(function)
+    return found
 
 
-def _read(table: str) -> dict[str, list[Signature]]:
-    signatures = defaultdict(list)
-    for line in filter(None, table.splitlines()):
-        names, letters, result, sql = map(str.strip, line.split("|", 3))
-        for name in names.split():
-            signatures[name].append(Signature(letters, result, sql))
-    return dict(signatures)
+_BY_NAME = _by_name()
 
 
-SCALARS, AGGREGATE_SIGNATURES, WINDOWED = map(_read, (_TABLE, _AGGREGATE_TABLE, _WINDOW_TABLE))
-AGGREGATES = AGGREGATE_SIGNATURES.keys() | SPECIAL_AGGREGATES.keys() | BITMAP_AGGREGATES
+def _duckdbs(name: str, role: Role = Role.SCALAR) -> Function:
+    return Function(name, [as_is], optional=1, is_variadic=True, role=role)
 
 
-def is_known(name: str) -> bool:
-    """HLL's functions count, so that they get a message of their own."""
-    is_own = name in SCALARS or name in AGGREGATES or name in WINDOWED or name in SPECIAL
-    return is_own or name in ("numbers", "dictionary") or "bitmap" in name or name.startswith("hll_")
+def overloads(name: str) -> Sequence[Function]:
+    """The functions that a user may mean by a name in lower case. Raises if there is none."""
+    if name.isidentifier() and name in _BY_NAME:
+        return _BY_NAME[name]
+    if name.startswith("hll_"):
+        raise InputError(f"{name}() is not supported, as there is no HLL type. Use a bitmap, or count(distinct ...).")
+    if (kind := duckdb_pool.pure_functions().get(name)) is not None:
+        return [_duckdbs(name, {"aggregate": Role.AGGREGATE, "window": Role.WINDOW}.get(kind, Role.SCALAR))]
+    close = difflib.get_close_matches(name, filter(str.isidentifier, _BY_NAME), 1)
+    raise InputError(f"There is no function {name}. " + (f"Did you mean {close[0]}?" if close else "See docs/sql.md."))
+
+
+def find(name: str, count: int) -> Function:
+    """The function that a user means by a name and that many arguments."""
+    for function in overloads(name):
+        if function.takes(count):
+            return function
+    raise miscounted(name, count)
+
+
+def named(name: str, count: int) -> Function:
+    """The function of a `Call` with that name and that many arguments."""
+    for function in _BY_NAME.get(name, ()):
+        if function.takes(count):
+            return function
+    return _duckdbs(name)
+
+
+def function_of(node: Call) -> Function:
+    return named(node.this, len(node.expressions))
+
+
+def is_aggregate(name: str) -> bool:
+    if name in _BY_NAME:
+        return _BY_NAME[name][0].role is Role.AGGREGATE
+    return duckdb_pool.pure_functions().get(name) == "aggregate"
+
+
+def varies_by_row(node: exp.Expr) -> bool:
+    """Whether a node, as it was parsed or as it was translated, calls something like rand()."""
+    if not isinstance(node, Call | exp.Anonymous):
+        return False
+    return named(node.name, len(node.expressions)).volatility is Volatility.PER_ROW
+
+
+def require_allowed(function: Function, name: str, environment: Environment) -> None:
+    if function.volatility is not Volatility.NEVER and environment.now is None:
+        raise not_steady(f"{name}()")
+
+
+def not_steady(what: str) -> InputError:
+    return InputError(
+        f"{what} is not supported here: a value must come from its own row alone, "
+        "and not from the clock, chance or the session."
+    )
+
+
+def bind(function: Function, site: CallSite, given: Sequence[Typed]) -> Typed:
+    """Converts the arguments, and makes the typed node."""
+    last = len(function.parameters) - 1
+    parameters = [function.parameters[min(at, last)] for at in range(len(given))]
+    arguments = [convert(each) for convert, each in zip(parameters, given, strict=True)]
+    if places := [at for at, each in enumerate(parameters) if each is alike]:
+        for at, each in zip(places, conversions.unified([arguments[at] for at in places])[0], strict=True):
+            arguments[at] = each
+    if function.rewrite is not None:
+        return function.rewrite(site, *arguments)
+    dtype = function.result if isinstance(function.result, ColumnType) else function.result(arguments)
+    if function.role is Role.SCALAR:
+        return call(function.name, dtype, *arguments)
+    make = aggregate_call if function.role is Role.AGGREGATE else call
+    return site.with_modifiers(make(function.name, dtype, *arguments))
+
+
+def localise(tree: exp.Expr, zone: str) -> None:
+    """Gives a time zone to the calls that depend on one."""
+    if zone == "UTC":
+        return
+    for node in tree.find_all(Call):
+        uses_zone = function_of(node).uses_zone
+        if uses_zone if isinstance(uses_zone, bool) else uses_zone(node):
+            node.set("zone", zone)
+
+
+def _taking_arrays(udf: Udf) -> Callable[..., Any]:
+    compute = getattr(import_module(udf.module), udf.attribute)
+
+    def adapted(*given: Any) -> Any:
+        return compute(*(arrow.one_array(pa.chunked_array(each)) for each in given))
+
+    # DuckDB counts a function's parameters.
+    parameters = [inspect.Parameter(f"a{at}", inspect.Parameter.POSITIONAL_ONLY) for at in range(len(udf.takes))]
+    adapted.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    return adapted
+
+
+def provide_udfs(connection: "DuckDBPyConnection", sql: str) -> None:
+    """Gives an instance of DuckDB the Python functions that some SQL calls."""
+    if "shoal_" not in sql:
+        return
+    provided = _provided.setdefault(connection, set())
+    create: Any = connection.create_function
+    for name in set(_UDF_CALL.findall(sql)) & _UDFS.keys() - provided:
+        udf = _UDFS[name]
+        create(name, _taking_arrays(udf), list(udf.takes), udf.gives, type="arrow", null_handling="special")
+        provided.add(name)

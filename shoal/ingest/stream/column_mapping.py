@@ -10,17 +10,16 @@ from numpy.typing import NDArray
 from sqlglot import exp
 from sqlglot.errors import ParseError
 
-from shoal.catalog.column_type import ColumnType
 from shoal.catalog.schema import Column, Schema
 from shoal.editlog.errors import InputError
-from shoal.expressions import casts, duckdb_pool
-from shoal.expressions.dialect import DIALECT, for_duckdb, parse_expression, quoted_column, tokenize
-from shoal.expressions.functions.resolve import Calls
-from shoal.expressions.translate import Meaning
+from shoal.expressions import rows
+from shoal.expressions.dialect import DIALECT, parse_expression, tokenize
+from shoal.expressions.functions.definition import Environment
+from shoal.expressions.nodes import quoted_column
+from shoal.expressions.word_parser import WordParser
 from shoal.ingest.constraints import default_text
 from shoal.ingest.pipeline import Block, Mapped
 from shoal.ingest.stream.spec import StreamSpec
-from shoal.sql.parser.base import WordParser
 from shoal.storage.key_models import DELETE_SIGN, SEQUENCE, hidden_column
 from shoal.types import arrow
 from shoal.types.identifiers import fold
@@ -46,7 +45,7 @@ class ColumnMapping:
 
     def __init__(self, spec: StreamSpec, schema: Schema, now_ms: int) -> None:
         self._spec, self._now_ms = spec, now_ms
-        self._calls = Calls(datetime.fromtimestamp(now_ms / 1000, UTC), spec.policy.zone)
+        self._environment = Environment(datetime.fromtimestamp(now_ms / 1000, UTC), spec.policy.zone)
         self._columns = {fold(column.name): column for column in schema.columns if not column.generated}
         listed = _ColumnsParser(dialect=DIALECT).read(spec.columns) if spec.columns else []
         self.names = [name for name, value in listed if value is None]
@@ -101,23 +100,12 @@ class ColumnMapping:
     def _evaluate(
         self, tree: exp.Expr, known: dict[str, pa.Array], row_count: int, *, is_condition: bool = False
     ) -> pa.Array:
-        used = {"row": pa.nulls(row_count)}
-
-        def kind_of(column: exp.Column) -> ColumnType:
-            if fold(column.name) not in known:
-                raise InputError(f"There is no field {column.name} in the load. Name it in the header columns.")
-            used[name := f"c{len(used)}"] = known[fold(column.name)]
-            column.args = quoted_column(name).args
-            return arrow.expression_type(used[name].type)
-
-        if tree.find(exp.AggFunc, exp.Window):
-            raise InputError("A load's expressions take one row at a time, and no aggregates.")
-        meaning = Meaning(self._calls, "", kind_of)
-        node = meaning.condition(tree.copy()) if is_condition else meaning(tree.copy()).node
-        casts.localise(node, self._spec.policy.zone)
-        return arrow.one_array(
-            duckdb_pool.query(f"SELECT {for_duckdb(node)} FROM input", pa.table(used), "the load's headers")[0]
-        )
+        try:
+            return rows.evaluate(
+                tree, known, row_count, "the load's headers", self._environment, is_condition=is_condition
+            )
+        except rows.UnknownColumnError as error:
+            raise InputError(f"There is no field {error.name} in the load. Name it in the header columns.") from None
 
     def _given(self, block: Block) -> dict[str, pa.Array]:
         """By folded name."""

@@ -9,19 +9,17 @@ from typing import Any, NamedTuple
 
 from sqlglot import exp
 
-from shoal.catalog.draft import Draft
 from shoal.catalog.schema import View
 from shoal.catalog.values import Table
 from shoal.editlog.errors import InputError, ShoalError
 from shoal.recovery.progress import Progress
 from shoal.sql.advisor.workload import Need, Subject, needs_of
-from shoal.sql.ddl.views import compile_view
 from shoal.sql.optimizer import choose_view
 from shoal.sql.optimizer.view_rewrite import MismatchError
 from shoal.sql.parser.ast import AddView, Alter, Query
 from shoal.sql.parser.quoting import identifier, literal
 from shoal.sql.parser.statements import count_parameters, parse
-from shoal.sql.planner import bind
+from shoal.sql.planner.views import define_view
 from shoal.sql.session import Session
 from shoal.storage.partitions.details import described
 
@@ -183,14 +181,16 @@ def _trial_view(session: Session, sql: str) -> View:
     assert isinstance(statement, Alter)
     [clause] = statement.clauses
     assert isinstance(clause, AddView)
-    recipe = compile_view(session.context(), Draft(session.engine.home), clause.query, lambda sql: 1)
-    return View(0, clause.name, clause.text, recipe.encode())
+    context = session.context()
+    schema = context.table(session.engine.home.snapshot(), statement.table).schema
+    definition = define_view(clause.query, schema, context.variables.zone, lambda sql: 1)
+    return View(0, clause.name, clause.text, definition.encode())
 
 
 def _is_answered(session: Session, database: str, query: Query, views: dict[int, list[View]]) -> bool:
     """As the planner sees it."""
     session.database = database
-    plan = bind.bind(query, session.context(), session.engine.home.snapshot())
+    plan = session.context().bind(query, session.engine.home.snapshot())
     for select in plan.query.find_all(exp.Select) if plan.is_resolved else ():
         if (first := select.args.get("from_")) and (scan := plan.scan_of(first.this)):
             for view in views.get(scan.table.id, ()):

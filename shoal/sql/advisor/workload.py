@@ -7,7 +7,8 @@ from sqlglot import exp
 
 from shoal.catalog.snapshot import Snapshot
 from shoal.catalog.values import Table
-from shoal.expressions.dialect import DIALECT, conjuncts, folded
+from shoal.expressions.dialect import DIALECT, folded
+from shoal.expressions.nodes import conjuncts
 from shoal.sql.parser.quoting import identifier
 from shoal.sql.planner.plan import grouping_sets, is_aggregation, own_nodes
 from shoal.storage.key_models import DUPLICATE

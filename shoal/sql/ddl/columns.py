@@ -12,7 +12,7 @@ from shoal.sql.parser.ast import ColumnSpec, ModifyColumn
 from shoal.sql.parser.quoting import identifier
 from shoal.storage import key_models
 from shoal.storage.format import bloom
-from shoal.storage.views.definition import recipe_of
+from shoal.storage.views.definition import definition_of
 from shoal.types import dtypes
 from shoal.types.identifiers import find_column, fold
 
@@ -24,7 +24,7 @@ def _require_new(schema: Schema, name: str) -> None:
 
 def _require_unviewed(schema: Schema, column: Column) -> None:
     for view in schema.views:
-        if column.id in dict(recipe_of(view).sources).values():
+        if column.id in dict(definition_of(view).sources).values():
             raise InputError(f"The materialized view {view.name} uses column {column.name}. Drop the view first.")
 
 
@@ -44,7 +44,11 @@ def add_column(schema: Schema, spec: ColumnSpec, after: str | None, now_ms: int)
         raise InputError(f"The default of a new SUM column, {spec.name}, must be 0 or NULL.")
     fill = default_text(column, now_ms)
     is_key = spec.is_key or (schema.model == key_models.AGGREGATE and not column.aggregate)
-    if is_key and schema.model != key_models.DUPLICATE and any(not recipe_of(view).is_grouped for view in schema.views):
+    if (
+        is_key
+        and schema.model != key_models.DUPLICATE
+        and any(not definition_of(view).is_grouped for view in schema.views)
+    ):
         raise InputError("A materialized view merges its rows by the table's key. Drop it before adding to the key.")
     columns = list(schema.columns)
     if after is None:

@@ -8,7 +8,7 @@ from shoal.catalog.schema import Column
 from shoal.catalog.snapshot import Snapshot
 from shoal.catalog.values import Receipt, Rows, Table
 from shoal.editlog.errors import InputError
-from shoal.expressions.dialect import quoted_column
+from shoal.expressions.nodes import quoted_column
 from shoal.sql.context import Context
 from shoal.sql.ddl.table_schema import find
 from shoal.sql.dml.query_rows import take_rows

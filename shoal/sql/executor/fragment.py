@@ -17,13 +17,14 @@ import pyarrow as pa
 
 from shoal.editlog import disk
 from shoal.editlog.errors import CancelledError, InputError
-from shoal.experiments.assignment import sql_functions
 from shoal.expressions import duckdb_pool
 from shoal.expressions.dialect import folded
+from shoal.expressions.functions import registry
 from shoal.recovery.progress import Progress, silent
 from shoal.scheduling.job import Job
 from shoal.scheduling.threads import run_fragments
-from shoal.sql.executor.arrow_source import Feed, ScanReader, batched
+from shoal.sql.executor.arrow_source import ScanReader, batched
+from shoal.sql.executor.feed import Feed
 from shoal.sql.optimizer.direct_read import DirectScan
 from shoal.sql.planner.plan import Virtual
 from shoal.storage.format.reader import DataFile, check_column
@@ -96,9 +97,9 @@ class Execution:
         self._job.check()
         if self._errors:
             return self._errors[0]
-        if isinstance(error, duckdb.InterruptException) or "INTERRUPT" in str(error)[:30].upper():
+        if isinstance(error, duckdb.InterruptException):
             return KeyboardInterrupt()
-        if isinstance(error, duckdb.OutOfMemoryException) or str(error).startswith("Out of Memory"):
+        if isinstance(error, duckdb.OutOfMemoryException):
             return InputError(f"The query is past its memory limit: {duckdb_pool.reason(error)}. Narrow it down.")
         kind = UnresolvedError if isinstance(error, duckdb.BinderException) else InputError
         return kind(f"The query failed: {duckdb_pool.reason(error)}")
@@ -111,15 +112,14 @@ class Execution:
         files = frozenset(file.path for each in sources.values() if isinstance(each, DirectScan) for file in each.files)
         try:
             with pool.connection(self._threads, files) as connection, ExitStack() as stack:
-                sql_functions.provide(connection, sql)
-                duckdb_pool.provide(connection, sql)
+                registry.provide_udfs(connection, sql)
                 for name, source in sources.items():
                     if isinstance(source, DirectScan):
                         self._check_files(name, source)
                         connection.execute(f"CREATE TEMP VIEW {name} AS {source.sql}")
                         stack.callback(connection.execute, f"DROP VIEW {name}")
                     else:
-                        connection._register_arrow_source(name, self._feed(name, source))
+                        self._feed(name, source).register(connection, name)
                         stack.callback(connection.unregister, name)
                 if self._progress is not silent and any(isinstance(each, DirectScan) for each in sources.values()):
                     stack.enter_context(self._reporting(connection))

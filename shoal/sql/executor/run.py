@@ -12,7 +12,7 @@ from pathlib import Path
 import pyarrow as pa
 
 from shoal.engine import Engine
-from shoal.expressions.dialect import for_duckdb
+from shoal.expressions.duckdb_sql import for_duckdb
 from shoal.recovery.progress import Progress
 from shoal.scheduling.job import Job, Owner
 from shoal.sql.executor.arrow_source import ScanReader

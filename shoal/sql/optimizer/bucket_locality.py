@@ -6,7 +6,8 @@ from typing import NamedTuple
 
 from sqlglot import exp
 
-from shoal.expressions.dialect import conjuncts, folded
+from shoal.expressions.dialect import folded
+from shoal.expressions.nodes import conjuncts
 from shoal.sql.optimizer.predicate_pushdown import equalities
 from shoal.sql.planner.plan import Plan, Reference, Scan, grouping_sets, own_nodes, reference_to, sources_of
 
@@ -69,7 +70,7 @@ def _joined(left: Local, right: Local, join: exp.Join, where: list[exp.Expr]) ->
     _require_alike(left, right)
     is_inner = not join.side and join.kind in ("", "INNER", "CROSS")
     on = list(conjuncts(join.args.get("on")))
-    strict, null_safe = equalities(on + where * is_inner), equalities(on, exp.NullSafeEQ)
+    strict, null_safe = equalities(on + where if is_inner else on), equalities(on, exp.NullSafeEQ)
 
     def match(ours: Key, theirs: Key) -> bool:
         pairs = strict | null_safe if ours.places_nulls and theirs.places_nulls else strict

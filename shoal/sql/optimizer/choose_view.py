@@ -12,7 +12,8 @@ from shoal.expressions.dialect import folded
 from shoal.sql.optimizer.predicate_pushdown import domains_within
 from shoal.sql.optimizer.view_rewrite import Matcher, MismatchError
 from shoal.sql.planner.plan import Plan, Scan, sources_of
-from shoal.storage.views.definition import recipe_of, view_table
+from shoal.storage.views.compiled import CompiledView, compiled_view
+from shoal.storage.views.definition import definition_of, is_current, view_table
 
 _BITMAP_COST = 2  # of uniting a stored bitmap, in rows of the table
 _NEGLIGIBLE_ROWS = 10_000
@@ -25,13 +26,18 @@ class _Candidate(NamedTuple):
     weight: int
 
 
+def _compiled(select: exp.Select, scan: Scan, view: View) -> CompiledView:
+    return compiled_view(scan.table.schema, view, sources_of(select)[0].alias)
+
+
 def match(select: exp.Select, scan: Scan, view: View) -> _Candidate:
     """Raises `MismatchError`."""
-    recipe, table = recipe_of(view), view_table(scan.table, view)
+    definition, table = definition_of(view), view_table(scan.table, view)
     columns = {folded(column.name): column for column in table.schema.columns}
     if scan.shows_deleted:
         raise MismatchError("hidden columns are shown")
-    matcher = Matcher(select, scan, recipe, list(columns)[2 * bool(recipe.exploded) :])
+    names = list(columns)[2:] if definition.exploded else list(columns)
+    matcher = Matcher(select, scan, definition, _compiled(select, scan, view), names)
     clauses = matcher.clauses()
     own = Scan(
         scan.name, scan.paths, scan.snapshot, table, columns, False, scan.partitions, base=scan, view_name=view.name
@@ -43,12 +49,14 @@ def _choose(select: exp.Select, scan: Scan, prune: Callable[[Scan], None], notes
     def stored_rows(view: View) -> int:
         return int(scan.snapshot.rowsets(scan.table._replace(id=view.id), scan.chosen)["rows"].sum())
 
-    costs: dict[str, tuple[int, _Candidate]] = {}
+    costs: dict[exp.Expr | None, tuple[int, _Candidate]] = {}
     for view in sorted(scan.table.schema.views, key=stored_rows):
-        recipe = recipe_of(view)
-        leading = recipe.exploded or "".join(key.sql for key in recipe.keys[:1])
         try:
-            if leading in costs:  # sorted alike, so the smaller reads less
+            if not is_current(view):
+                raise MismatchError("it is of an earlier release, and is upgraded when the home is opened for writing")
+            compiled = _compiled(select, scan, view)
+            leading = compiled.exploded or next(iter(compiled.keys), None)
+            if leading in costs:  # They are sorted alike, so the smaller reads less.
                 raise MismatchError(f"{costs[leading][1].view.name} is smaller")
             each = match(select, scan, view)
             if len(uncovered(scan.snapshot, scan.table, view.id, scan.partitions)):

@@ -35,7 +35,10 @@ def _split(select: exp.Select, name: str, local: Local, rules: Collection[str]) 
             if is_final:
                 return splitter, [*notes, "aggregate: LOCAL, as each group lies in one bucket"]
             if is_worthwhile or counts_distinct:
-                return splitter, [*notes, "aggregate: partial" + ", with LOCAL DISTINCT" * counts_distinct]
+                return splitter, [
+                    *notes,
+                    "aggregate: partial, with LOCAL DISTINCT" if counts_distinct else "aggregate: partial",
+                ]
     if not is_worthwhile:
         raise NotLocalError("one DuckDB does as well")
     (splitter := Splitter(select, name)).after_rows()

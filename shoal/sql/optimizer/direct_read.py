@@ -6,7 +6,7 @@ from typing import NamedTuple
 from sqlglot import exp
 
 from shoal.catalog.schema import Column
-from shoal.expressions import casts, duckdb_pool
+from shoal.expressions import duckdb_pool
 from shoal.sql.planner.plan import Plan, Scan, grouping_sets
 from shoal.storage.format.reader import DataFile, read_footer
 from shoal.storage.key_models import VERSION
@@ -53,13 +53,13 @@ def _select(columns: dict[str, Column], files: list[DataFile]) -> str:
     stored = dict(zip(*layouts.pop(), strict=True)) if len(layouts) == 1 else {}
     if all(column.id in stored for column in columns.values()):
         named = ", ".join(
-            f"CAST({duckdb_pool.quote(stored[column.id])} AS {casts.duck_type(column.type)}) "
+            f"CAST({duckdb_pool.quote(stored[column.id])} AS {duckdb_pool.duck_type(column.type)}) "
             f"AS {duckdb_pool.quote(name)}"
             for name, column in columns.items()
         )
         return f"SELECT {named} FROM read_parquet({source})"
     by_id = ", ".join(
-        f"{column.id}: {{name: {duckdb_pool.literal(name)}, type: '{casts.duck_type(column.type)}', "
+        f"{column.id}: {{name: {duckdb_pool.literal(name)}, type: '{duckdb_pool.duck_type(column.type)}', "
         f"default_value: {duckdb_pool.literal(column.fill)}}}"
         for name, column in columns.items()
     )

@@ -4,6 +4,7 @@ import pyarrow as pa
 from sqlglot import exp
 
 from shoal.catalog.schema import Column
+from shoal.expressions.nodes import as_call
 from shoal.sql.planner.plan import Plan, Scan
 from shoal.storage.cache.columns import narrowest
 from shoal.storage.scan.tablets import RowGroup
@@ -15,9 +16,7 @@ def find_summed(plan: Plan) -> None:
             scan, select = plan.scan_of(table), table.parent_select
             if scan and select and all(isinstance(each, RowGroup) for own in scan.chunks.values() for each in own):
                 uses = [each for each in select.find_all(exp.Column) if each.table in (table.alias_or_name, "")]
-                others = {
-                    each.name for each in uses if not (isinstance(p := each.parent, exp.AggFunc) and p.name == "sum")
-                }
+                others = {each.name for each in uses if not as_call(each.parent, "sum")}
                 names = ({each.name for each in uses} - others) & scan.columns.keys()
                 scan.summed = {scan.columns[name] for name in names if scan.columns[name].type.is_integer}
 

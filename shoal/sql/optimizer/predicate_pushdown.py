@@ -11,7 +11,10 @@ from sqlglot import exp
 from shoal.catalog.schema import Column
 from shoal.editlog.errors import InputError
 from shoal.expressions import duckdb_pool
-from shoal.expressions.dialect import Template, conjuncts, for_duckdb
+from shoal.expressions.duckdb_sql import for_duckdb
+from shoal.expressions.functions import registry
+from shoal.expressions.functions.definition import Volatility
+from shoal.expressions.nodes import Call, conjuncts
 from shoal.sql.planner.domains import AND, IS_NULL, OR, Domain, Test, domain_of
 from shoal.sql.planner.plan import Plan, Reference, Scan, grouping_sets, own_nodes, reference_to, sources_of
 
@@ -36,15 +39,11 @@ def written(node: exp.Expr) -> Any:
         return node.this if isinstance(node, exp.Boolean) else None
     if isinstance(node, exp.Literal):
         text = node.name
-        return (
-            text
-            if node.is_string
-            else float(text)
-            if "e" in text.lower()
-            else Decimal(text)
-            if "." in text
-            else int(text)
-        )
+        if node.is_string:
+            return text
+        if "e" in text.lower():
+            return float(text)
+        return Decimal(text) if "." in text else int(text)
     if isinstance(node, exp.Neg) and isinstance(node.this, exp.Literal):
         return value.copy_negate() if isinstance(value := written(node.this), Decimal) else -value
     if isinstance(node, exp.Cast) and node.this.is_string:  # only a time is cast like this
@@ -52,19 +51,20 @@ def written(node: exp.Expr) -> Any:
     return _UNKNOWN
 
 
-def is_unsteady(node: exp.Expr) -> bool:
-    return isinstance(node, Template) and ("random(" in node.this or "uuid(" in node.this)
+def _is_computed_early(node: exp.Expr) -> bool:
+    """A function in Python would cost more to import than pruning by its value is likely to save."""
+    if isinstance(node, Call):
+        function = registry.function_of(node)
+        return function.volatility is not Volatility.PER_ROW and not function.udfs
+    return not isinstance(node, exp.Column | exp.Query | exp.Any | exp.All)
 
 
 def constant(node: exp.Expr) -> Any:
     if (value := written(node)) is not _UNKNOWN:
         return value
-    for each in node.walk():
-        is_foreign = isinstance(each, Template) and "shoal_" in each.this
-        if is_foreign or is_unsteady(each) or isinstance(each, exp.Column | exp.Query | exp.Any | exp.All):
-            return _UNKNOWN
-    with suppress(InputError, OverflowError, ValueError):
-        return duckdb_pool.query(f"SELECT {for_duckdb(node)}", None, "a constant")[0][0].as_py()
+    if all(map(_is_computed_early, node.walk())):
+        with suppress(InputError, OverflowError, ValueError):
+            return duckdb_pool.query(f"SELECT {for_duckdb(node)}", None, "a constant")[0][0].as_py()
     return _UNKNOWN
 
 

@@ -32,7 +32,7 @@ def _ranges(domain: Domain) -> list[tuple[int, int]]:
     ranges = [
         (MIN_BOUND if low is None else low, MAX_BOUND if high is None else high) for low, high in domain.intervals
     ]
-    return [(MIN_BOUND, MIN_BOUND)] * domain.has_null + ranges
+    return [(MIN_BOUND, MIN_BOUND), *ranges] if domain.has_null else ranges
 
 
 def _by_range(scan: Scan, domain: Domain) -> Rows:

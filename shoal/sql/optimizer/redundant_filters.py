@@ -6,7 +6,7 @@ from typing import Any
 from sqlglot import exp
 
 from shoal.catalog.schema import Column
-from shoal.expressions.dialect import conjuncts
+from shoal.expressions.nodes import conjuncts
 from shoal.sql.optimizer.predicate_pushdown import OPERATORS, written
 from shoal.sql.planner.domains import Test, domain_of
 from shoal.sql.planner.plan import Plan, Scan, reference_to, sources_of

@@ -1,46 +1,57 @@
 """Times at a grain: which expressions truncate one, and which need no more of it than a truncated one has."""
 
-import re
 from datetime import date
+from typing import NamedTuple
 
 from sqlglot import exp
 
 from shoal.catalog.schema import Column
-from shoal.expressions.dialect import Template
+from shoal.expressions.functions.conversions import CAST, PLAIN_CAST
+from shoal.expressions.functions.datetime import specifiers
+from shoal.expressions.nodes import Call, as_call
 from shoal.sql.optimizer.predicate_pushdown import constant, tests_of
 from shoal.sql.planner.domains import domain_of
-from shoal.types import calendar
+from shoal.types import calendar, dtypes
 
 _UNITS = list(calendar.UNITS)
-_TRUNCATION = re.compile(r"(?:TRY_)?CAST\((?:\{0\} AS DATE|date_trunc\('(\w+)', \{0\}\) AS \w+)\)")
-_PART = re.compile(r"(year|quarter|month|day|weekofyear|isodow|last_day|hour|minute)\w*\(\{[0*]\}\)( [-+] 1)?")
-_FORMAT_UNITS = {"year": "Yy", "month": "mbB", "day": "djaAwUVG", "hour": "HIp", "minute": "M"}
+_TRUNCATIONS = {"date": "day", "day_floor": "day", "to_monday": "week", "hour_floor": "hour", "minute_floor": "minute"}
+# The finest unit of a time that each of these functions looks at.
+_PARTS = {name: name for name in ("year", "quarter", "month", "hour", "minute")} | {"monthname": "month"}
+_PARTS |= dict.fromkeys("day dayofmonth dayofyear dayofweek dayname weekday weekofyear last_day".split(), "day")
+_FORMAT_LETTERS = {"year": "Yy", "month": "bcMm", "day": "adejUvWwx", "hour": "HhIklp", "minute": "i"}
+_FORMAT_UNITS = {letter: unit for unit, letters in _FORMAT_LETTERS.items() for letter in letters}
 
 
-def _column_under(node: exp.Expr) -> exp.Column | None:
-    is_widened = isinstance(node, Template) and node.this == "CAST({0} AS TIMESTAMP)"
-    inner = node.expressions[0] if is_widened else node
-    return inner if isinstance(inner, exp.Column) else None
+class Grain(NamedTuple):
+    unit: str
+    time: exp.Column
 
 
-def truncation(node: exp.Expr) -> tuple[str, exp.Column] | None:
-    if isinstance(node, Template) and (match := _TRUNCATION.fullmatch(node.this)):
-        column = _column_under(node.expressions[0])
-        return (match[1] or "day", column) if column and (match[1] or "day") in _UNITS else None
-    return None
+def _grain(unit: str | None, node: Call) -> Grain | None:
+    """Of the call's first argument, if that is a column, or a column of dates as times."""
+    time = node.expressions[0]
+    if (widened := as_call(time, PLAIN_CAST)) and widened.dtype == dtypes.DATETIME:
+        time = time.expressions[0]
+    return Grain(unit, time) if unit in _UNITS and isinstance(time, exp.Column) else None
 
 
-def _needed(node: exp.Expr) -> tuple[str, exp.Column] | None:
-    if (found := truncation(node)) or not isinstance(node, Template) or not node.expressions:
-        return found
-    column = _column_under(node.expressions[0])
-    if column and (match := _PART.fullmatch(node.this)):
-        return match[1] if match[1] in _UNITS else "day", column
-    if column and node.this == "strftime({0}, {1})":
-        letters = re.findall("%-?(.)", node.expressions[1].name)
-        units = [next((unit for unit, own in _FORMAT_UNITS.items() if each in own), "") for each in letters]
-        return (min(units, key=_UNITS.index), column) if units and all(units) else None
-    return None
+def truncation(node: exp.Expr) -> Grain | None:
+    if not isinstance(node, Call):
+        return None
+    if node.name == "date_trunc":
+        return _grain(node.expressions[1].name, node)
+    if node.name == CAST and node.dtype == dtypes.DATE and node.arguments[0].dtype.is_time:
+        return _grain("day", node)
+    return _grain(_TRUNCATIONS[node.name], node) if node.name in _TRUNCATIONS else None
+
+
+def _needed(node: exp.Expr) -> Grain | None:
+    if found := as_call(node, *_PARTS):
+        return _grain(_PARTS[found.name], found)
+    if found := as_call(node, "date_format"):
+        units = {_FORMAT_UNITS.get(letter) for letter in specifiers(found.expressions[1])}
+        return None if None in units else _grain(next((each for each in _UNITS if each in units), None), found)
+    return truncation(node)
 
 
 def _is_aligned(node: exp.Expr, column: Column, grain: str) -> bool:
@@ -59,12 +70,10 @@ def _is_aligned(node: exp.Expr, column: Column, grain: str) -> bool:
     return bool(starts.tolist() == edges)
 
 
-def needs_only(node: exp.Expr, name: str, column: Column, grain: str) -> bool:
-    """Whether an expression over just this column gives the same for all the times of a period."""
-    if not column.type.is_time:
-        return False
+def needs_only(node: exp.Expr, grain: Grain, column: Column) -> bool:
+    """Whether an expression over just the grain's column gives the same for all the times of a period."""
     if isinstance(node, exp.LT | exp.LTE | exp.GT | exp.GTE | exp.Between):
-        return isinstance(node.this, exp.Column) and node.this.name == name and _is_aligned(node, column, grain)
-    if (found := _needed(node)) is None or found[1].name != name:
+        return node.this == grain.time and _is_aligned(node, column, grain.unit)
+    if (needed := _needed(node)) is None or needed.time != grain.time:
         return False
-    return found[0] == grain or (_UNITS.index(grain) < _UNITS.index(found[0]) and grain != "week")
+    return needed.unit == grain.unit or (_UNITS.index(grain.unit) < _UNITS.index(needed.unit) and grain.unit != "week")

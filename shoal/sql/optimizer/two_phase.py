@@ -4,34 +4,54 @@ from collections.abc import Callable
 
 from sqlglot import exp
 
-from shoal.expressions.dialect import Template, quoted_column, template
+from shoal.catalog.column_type import ColumnType
+from shoal.expressions.functions.aggregates import MERGED_SQUARES, ROW, as_count
+from shoal.expressions.functions.conversions import number_literal
+from shoal.expressions.functions.operators import arithmetic, divided
+from shoal.expressions.nodes import (
+    AggregateCall,
+    Typed,
+    aggregate_call,
+    as_call,
+    call,
+    quoted_column,
+    without_modifiers,
+)
 from shoal.sql.optimizer.bucket_locality import Local, NotLocalError
 from shoal.sql.planner.plan import is_aggregation, reference_to
+from shoal.types import dtypes
 
 _ABOVE = ("expressions", "having", "qualify", "windows", "order", "distinct")
 _BELOW = ("from_", "joins", "where")
-REPEATABLE = ("min", "max", "any_value", "bool_and", "bool_or", "bit_and", "bit_or", "bit_xor", "sum")
-_TOTAL = "CAST(coalesce(sum({0}), 0) AS BIGINT)"
-# Of counts {0}, means {1} and variances {2}. Raw squares would lose the variance of large values to rounding.
-_SQUARES = (
-    "list_sum(list_transform(list(row(CAST({0} AS DOUBLE), {1}, {2})), "
-    "lambda part: part[1] * (part[3] + pow(part[2] - sum({0} * {1}) / sum({0}), 2))))"
-)
-_SPREADS = {"var_pop": "%s / nullif(sum({0}), 0)", "var_samp": "%s / nullif(greatest(sum({0}) - 1, 0), 0)"}
-_SPREADS |= {f"stddev_{name[4:]}": f"sqrt({sql})" for name, sql in _SPREADS.items()}
+# Each of these, over its own results for parts of a group, gives its result for the whole group.
+REPEATABLE = ("min", "max", "any_value", "bool_and", "bool_or", "group_bit_and", "group_bit_or", "group_bit_xor", "sum")
+_SPREADS = ("var_pop", "var_samp", "stddev_pop", "stddev_samp")
 
 
 def counted_distinctly(node: exp.Expr) -> list[exp.Expr] | None:
     """The arguments of a COUNT(DISTINCT ...)."""
-    call = node.this if isinstance(node, exp.Filter) else node
-    if not (
-        isinstance(call, exp.AggFunc)
-        and call.name == "count"
-        and isinstance(next(iter(call.expressions), None), exp.Distinct)
-    ):
+    count = as_call(without_modifiers(node), "count")
+    if count is None or not count.expressions or not isinstance(count.expressions[0], exp.Distinct):
         return None
-    [value] = call.expressions[0].expressions
-    return list(value.expressions) if isinstance(value, Template) and "THEN row({*})" in value.this else [value]
+    [value] = count.expressions[0].expressions
+    return list(value.expressions) if as_call(value, ROW) else [value]
+
+
+def grouping_of(key: exp.Expr) -> exp.Expr:
+    return call("grouping", dtypes.BIGINT, Typed(key, dtypes.UNKNOWN)).node
+
+
+def _total(parts: Typed) -> Typed:
+    return aggregate_call("sum", parts.dtype, parts)
+
+
+def _spread(name: str, part: Callable[[str, ColumnType], Typed]) -> Typed:
+    parts = (part("count", dtypes.BIGINT), part("avg", dtypes.DOUBLE), part("var_pop", dtypes.DOUBLE))
+    count = _total(part("count", dtypes.BIGINT))
+    if name in ("var_samp", "stddev_samp"):
+        count = call("greatest", dtypes.BIGINT, arithmetic("-", count, number_literal("1")), number_literal("0"))
+    variance = divided(aggregate_call(MERGED_SQUARES, dtypes.DOUBLE, *parts), count)
+    return variance if name in ("var_pop", "var_samp") else call("sqrt", dtypes.DOUBLE, variance)
 
 
 class Splitter:
@@ -72,12 +92,12 @@ class Splitter:
         keys = list(dict.fromkeys(each for own in sets for each in own if not isinstance(each, exp.Literal)))
         outer_keys = [self._passed(each) for each in keys]
         if len(sets) > 1:
-            outer_keys += [self._passed(exp.Anonymous(this="grouping", expressions=[each.copy()])) for each in keys]
+            outer_keys += [self._passed(grouping_of(each.copy())) for each in keys]
 
         def replace(node: exp.Expr) -> exp.Expr:
             if is_aggregation(node):
-                return self._passed(node) if is_final else self._merged(node, local, may_add_distinct)
-            if isinstance(node, exp.Anonymous) and node.name == "grouping":
+                return self._passed(node) if is_final else self._merged(node, local, may_add_distinct).node
+            if as_call(node, "grouping"):
                 outer_keys.append(self._passed(node))
                 return outer_keys[-1].copy()
             if node in keys and not isinstance(node, exp.Alias | exp.Ordered):
@@ -102,13 +122,16 @@ class Splitter:
             self._above |= {"having": None, "where": exp.Where(this=having.this)}
         self._above["group"] = exp.Group(expressions=outer_keys) if outer_keys and not is_final else None
 
-    def _merged(self, node: exp.Expr, local: Local, may_add_distinct: bool) -> exp.Expr:
-        call = node.this if isinstance(node, exp.Filter) else node
+    def _merged(self, node: exp.Expr, local: Local, may_add_distinct: bool) -> Typed:
+        bare = without_modifiers(node)
+        assert isinstance(bare, AggregateCall)
 
-        def part(name: str) -> exp.Column:
+        def part(name: str, dtype: ColumnType) -> Typed:
+            """What the buckets give for another aggregate of the same arguments."""
             own = node.copy()
-            (own.this if isinstance(own, exp.Filter) else own).set("this", name)
-            return self._passed(own)
+            without_modifiers(own).set("this", name)
+            without_modifiers(own).set("gives", dtype)
+            return Typed(self._passed(own), dtype)
 
         if (counted := counted_distinctly(node)) is not None:
             if not local.key_within(counted, with_nulls=False):
@@ -116,19 +139,17 @@ class Splitter:
                 raise NotLocalError(f"COUNT(DISTINCT {names}) does not count the bucket columns")
             if not may_add_distinct:
                 raise NotLocalError("local distinct is off")
-            return template(_TOTAL, part("count"))
-        is_plain = isinstance(call, exp.AggFunc) and not any(
-            isinstance(e, exp.Distinct | exp.Order) for e in call.expressions
-        )
-        if is_plain and call.name in ("count", "count_if"):
-            return template(_TOTAL, part(call.name))
-        if is_plain and call.name in REPEATABLE:
-            return template(f"{call.name}({{0}})", part(call.name))
-        if is_plain and call.name == "avg":
-            return template("CAST(sum({0}) AS DOUBLE) / nullif(sum({1}), 0)", part("sum"), part("count"))
-        if is_plain and call.name in _SPREADS:
-            return template(_SPREADS[call.name] % _SQUARES, part("count"), part("avg"), part("var_pop"))
-        raise NotLocalError(f"{call.name}() cannot be put together from the buckets' results")
+            return as_count(_total(part("count", dtypes.BIGINT)))
+        is_plain = not any(isinstance(each, exp.Distinct | exp.Order) for each in bare.expressions)
+        if is_plain and bare.name in ("count", "count_if"):
+            return as_count(_total(part(bare.name, dtypes.BIGINT)))
+        if is_plain and bare.name in REPEATABLE:
+            return aggregate_call(bare.name, bare.dtype, part(bare.name, bare.dtype))
+        if is_plain and bare.name == "avg":
+            return divided(_total(part("sum", bare.arguments[0].dtype)), _total(part("count", dtypes.BIGINT)))
+        if is_plain and bare.name in _SPREADS:
+            return _spread(bare.name, part)
+        raise NotLocalError(f"{bare.name}() cannot be put together from the buckets' results")
 
     def finish(self) -> exp.Select:
         """Makes the SELECT read the buckets' results, and returns the query that gives them."""

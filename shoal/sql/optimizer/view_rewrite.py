@@ -1,91 +1,83 @@
 """Rewrites a SELECT on a table as one on a view of it, or says why that would not give the same answer."""
 
-import pyarrow as pa
 from sqlglot import exp
 
-from shoal.expressions import casts, duckdb_pool
-from shoal.expressions.dialect import Template, conjuncts, for_duckdb, quoted_column, template
-from shoal.expressions.functions import bitmap, registry
+from shoal.expressions import rows
+from shoal.expressions.functions import operators, registry
+from shoal.expressions.functions.aggregates import as_count
+from shoal.expressions.functions.conversions import CAST, plain_cast
+from shoal.expressions.nodes import (
+    AggregateCall,
+    Typed,
+    aggregate_call,
+    as_call,
+    call,
+    conjuncts,
+    quoted_column,
+    with_table,
+)
 from shoal.sql.optimizer import time_granularity
-from shoal.sql.optimizer.predicate_pushdown import is_unsteady
 from shoal.sql.planner.plan import Scan, grouping_sets, is_aggregation, own_nodes
+from shoal.sql.planner.views import explosion_of, without_text_cast
 from shoal.storage.scan.rowsets import empty_rows
-from shoal.storage.views import definition as r
-from shoal.storage.views.definition import Recipe
+from shoal.storage.views.compiled import CompiledView
+from shoal.storage.views.definition import COUNT, DISTINCT, IS_REPEAT, MAX, MIN, SUM, TAG, UNION, ViewDefinition
+from shoal.types import arrow, dtypes
 
 _CLAUSES = ("expressions", "group", "having", "qualify", "windows", "order", "distinct")
-_IDEMPOTENT = ("min", "max", "any_value", "bool_and", "bool_or", "bit_and", "bit_or")  # repeating a row changes nothing
-_FIND_IN_SET, _SPLIT, _EXPLODE = (
-    registry.SCALARS[name][0].sql for name in ("find_in_set", "split_by_string", "explode_split")
-)
-_TOTAL = "CAST(coalesce({0}, 0) AS BIGINT)"
+_UNIONS = ("bitmap_union", "bitmap_union_count")
+# Repeating a row changes none of these.
+_IDEMPOTENT = ("min", "max", "any_value", "bool_and", "bool_or", "group_bit_and", "group_bit_or", *_UNIONS)
 
 
 class MismatchError(Exception):
     """The message is for EXPLAIN."""
 
 
-def bare_sql(node: exp.Expr) -> str:
-    """Without the table's name, as a recipe has it."""
-    if isinstance(node, exp.Column):
-        return duckdb_pool.quote(node.name)
-    node = node.unnest().copy()
-    for column in node.find_all(exp.Column):
-        column.set("table", None)
-    return for_duckdb(node)
-
-
-def is_template(node: exp.Expr, text: str) -> bool:
-    return isinstance(node, Template) and node.this == text
-
-
-def exploding(select: exp.Select) -> tuple[str, exp.Expr, str] | None:
-    """A lateral view's alias, list and separator, if that is all that is joined."""
-    joins = select.args.get("joins") or []
-    call = joins[0].this.this if len(joins) == 1 and joins[0].this.args.get("view") else None
-    if joins and not (
-        call and is_template(call, _EXPLODE) and call.expressions[1].is_string and call.expressions[1].name
-    ):
-        raise MismatchError("it has a join, or a lateral view other than explode_split")
-    return call and (joins[0].this.alias, call.expressions[0], call.expressions[1].name)
-
-
 def _membership(condition: exp.Expr) -> tuple[exp.Expr, str, exp.Expr] | None:
     """The list, its separator and the one item that a condition looks for."""
     node = condition.unnest()
-    if is_template(node, "list_contains({0}, {1})") and is_template(split := node.expressions[0], _SPLIT):
+    if as_call(node, "array_contains") and (split := as_call(node.expressions[0], "split_by_string")):
         (listed, separator), item = split.expressions, node.expressions[1]
         return (listed, separator.name, item) if separator.is_string and item.is_string and item.name else None
     is_tested = (type(node), node.text("expression")) in ((exp.GT, "0"), (exp.NEQ, "0"), (exp.GTE, "1"))
     if is_tested and node.expression.is_int:
         node = node.this
-    elif is_template(node, "TRY_CAST({0} AS BOOLEAN)"):
+    elif (truth := as_call(node, CAST)) and truth.dtype == dtypes.BOOLEAN:
         node = node.expressions[0]
     else:
         return None
-    if is_template(node, _FIND_IN_SET) and not node.expressions[0].find(exp.Column, exp.Query):
+    if as_call(node, "find_in_set") and not node.expressions[0].find(exp.Column, exp.Query):
         return node.expressions[1], ",", node.expressions[0]
     return None
 
 
 class Matcher:
-    def __init__(self, select: exp.Select, scan: Scan, recipe: Recipe, names: list[str]) -> None:
-        """`names` are those of the view's keys and measures."""
-        self._select, self._scan, self._recipe = select, scan, recipe
+    """A part of the query is one of the view's if their typed trees are equal."""
+
+    def __init__(
+        self, select: exp.Select, scan: Scan, definition: ViewDefinition, view: CompiledView, names: list[str]
+    ) -> None:
+        """`names` are those of the view's columns for its keys and measures."""
+        self._select, self._scan, self._definition, self._view = select, scan, definition, view
         self._alias, self._tag_alias = select.args["from_"].this.alias, ""
-        self._keys = {key.sql: name for key, name in zip(recipe.keys, names, strict=False)}
-        self._measures = list(zip(recipe.measures, names[len(recipe.keys) :], strict=True))
-        self._has_computed_keys = any(not key.sql.startswith('"') or key.sql.count('"') > 2 for key in recipe.keys)
+        self._key_names, measure_names = names[: len(view.keys)], names[len(view.keys) :]
+        self._keys = dict(zip(view.keys, self._key_names, strict=True))
+        self._measures = {
+            (measure.function, node): name
+            for measure, node, name in zip(definition.measures, view.measures, measure_names, strict=True)
+        }
+        self._has_computed_keys = not all(key.source_id for key in definition.keys)
         self.uses_bitmaps = False
 
     def clauses(self) -> dict[str, object]:
         """The SELECT's, as they would be on the view."""
-        select, recipe = self._select, self._recipe
+        select = self._select
         nodes = list(own_nodes(select))
-        if any(isinstance(each, exp.Query) and each is not select for each in nodes) or any(map(is_unsteady, nodes)):
+        if any(registry.varies_by_row(each) or (isinstance(each, exp.Query) and each is not select) for each in nodes):
             raise MismatchError("it has a subquery, or a random value")
         is_distinct = select.args.get("distinct") and not any(isinstance(each, exp.Window) for each in nodes)
-        if recipe.is_grouped and grouping_sets(select) is None and not is_distinct:
+        if self._definition.is_grouped and grouping_sets(select) is None and not is_distinct:
             raise MismatchError("it does not aggregate")
         conditions = self._unfiltered(list(conjuncts(select.args.get("where"))))
         kept = [*self._pick_items(conditions), *(each.transform(self._keyed) for each in conditions)]
@@ -94,150 +86,143 @@ class Matcher:
             "where": exp.Where(this=exp.and_(*kept, copy=False)) if kept else None,
         }
         for key in _CLAUSES:
-            if value := select.args.get(key):
-                clauses[key] = (
-                    [e.transform(self._lifted) for e in value]
-                    if isinstance(value, list)
-                    else value.transform(self._lifted)
-                )
+            value = select.args.get(key)
+            if value and isinstance(value, list):
+                clauses[key] = [each.transform(self._lifted) for each in value]
+            elif value:
+                clauses[key] = value.transform(self._lifted)
         return clauses
 
     def _own(self, name: str) -> exp.Column:
         return quoted_column(name, self._alias)
 
-    def _sql(self, node: exp.Expr) -> str | None:
-        """None unless all its columns are the table's."""
-        return bare_sql(node) if all(each.table == self._alias for each in node.find_all(exp.Column)) else None
-
     def _unfiltered(self, conditions: list[exp.Expr]) -> list[exp.Expr]:
-        texts = [self._sql(each) for each in conditions] if self._recipe.conditions else [None] * len(conditions)
-        if not set(self._recipe.conditions) <= set(texts):
+        if not all(each in conditions for each in self._view.conditions):
             raise MismatchError("it does not repeat the view's WHERE")
-        return [each for each, text in zip(conditions, texts, strict=True) if text not in self._recipe.conditions]
+        return [each for each in conditions if each not in self._view.conditions]
 
     def _pick_items(self, conditions: list[exp.Expr]) -> list[exp.Expr]:
         """The view has a row once for each item of its list. Takes the condition that picks one out of the others."""
-        wanted, lateral = (self._recipe.exploded, self._recipe.separator), exploding(self._select)
-        if lateral and (self._sql(lateral[1]), lateral[2]) != wanted:
-            raise MismatchError("it explodes a list that the view does not")
-        if lateral or not self._recipe.exploded:
-            self._tag_alias = lateral[0] if lateral else ""
+        wanted, explosion = (self._view.exploded, self._definition.separator), explosion_of(self._select)
+        if explosion is None and self._select.args.get("joins"):
+            raise MismatchError("it has a join, or a lateral view other than explode_split")
+        if explosion is not None:
+            if (explosion.listed, explosion.separator) != wanted:
+                raise MismatchError("it explodes a list that the view does not")
+            self._tag_alias = explosion.alias
+        if explosion is not None or self._view.exploded is None:
             return []
         for at, condition in enumerate(conditions):
-            if (found := _membership(condition)) and (self._sql(found[0]), found[1]) == wanted:
+            if (found := _membership(condition)) and found[:2] == wanted:
                 del conditions[at]
-                is_first = exp.EQ(this=self._own(r.IS_REPEAT.name), expression=exp.false())
-                return [exp.EQ(this=self._own(r.TAG.name), expression=found[2].copy()), is_first]
-        if any(self._sql(like.this) == wanted[0] for each in conditions for like in each.find_all(exp.Like)):
+                is_first = exp.EQ(this=self._own(IS_REPEAT.name), expression=exp.false())
+                return [exp.EQ(this=self._own(TAG.name), expression=found[2].copy()), is_first]
+        if any(like.this == self._view.exploded for each in conditions for like in each.find_all(exp.Like)):
             raise MismatchError("LIKE also matches longer ids; use find_in_set")
         raise MismatchError("it does not pick one item of the list with find_in_set, so rows would count once for each")
 
     def _keyed(self, node: exp.Expr) -> exp.Expr:
         if isinstance(node, exp.Column):
-            if not node.table:  # the name of a result
+            if not node.table:  # It is the name of a result.
                 return node
             if node.table == self._tag_alias:
-                return self._own(r.TAG.name)
-            if (name := self._keys.get(self._sql(node) or "")) is None:
+                return self._own(TAG.name)
+            if node not in self._keys:
                 raise MismatchError(f"it needs {node.name}")
-            return self._own(name)
-        if not self._has_computed_keys or not isinstance(node, exp.Condition) or not node.find(exp.Column):
+            return self._own(self._keys[node])
+        if not self._has_computed_keys or not isinstance(node, exp.Condition):
             return node
-        if name := self._keys.get(self._sql(node) or ""):
+        if name := self._keys.get(node.unnest()):
             return self._own(name)
-        for key in self._recipe.keys:
-            column = self._scan.columns[key.of] if key.grain else None
-            if column and self._sql(node) and time_granularity.needs_only(node, key.of, column, key.grain):
-                truncated = self._own(self._keys[key.sql])
-                as_it_was = (
-                    truncated
-                    if key.type == column.type.stored
-                    else template(f"CAST({{0}} AS {casts.duck_type(column.type)})", truncated)
-                )
-                return node.transform(lambda each: as_it_was.copy() if isinstance(each, exp.Column) else each)  # noqa: B023
-        return node
+        return self._over_truncated(node) or node
+
+    def _over_truncated(self, node: exp.Expr) -> exp.Expr | None:
+        """The expression over a key that truncates its time, if it needs no more of the time than that."""
+        for key, own, name in zip(self._view.keys, self._definition.keys, self._key_names, strict=True):
+            if (found := time_granularity.truncation(key)) is None:
+                continue
+            column = self._scan.columns[found.time.name]
+            if time_granularity.needs_only(node, found, column):
+                time = Typed(self._own(name), own.type)
+                if own.type != column.type.stored:
+                    time = plain_cast(time, column.type.stored)
+                rewritten = node.copy()
+                for each in list(rewritten.find_all(exp.Column)):
+                    each.replace(time.node.copy())
+                return rewritten
+        return None
 
     def _measure(self, function: str, argument: exp.Expr | None) -> exp.Column | None:
-        sql = "" if argument is None else self._sql(argument)
-        return next(
-            (self._own(name) for each, name in self._measures if (each.function, each.sql) == (function, sql)), None
-        )
+        name = self._measures.get((function, argument and argument.unnest()))
+        return None if name is None else self._own(name)
+
+    def _distinct_values(self, value: exp.Expr) -> exp.Column | None:
+        """A bitmap that has one id for each distinct value."""
+        as_ids = call("to_bitmap", dtypes.BITMAP, Typed(value.copy(), dtypes.BIGINT)).node
+        return self._measure(DISTINCT, without_text_cast(value)) or self._measure(UNION, as_ids)
 
     def _lifted(self, node: exp.Expr) -> exp.Expr:
-        if not self._recipe.is_grouped:
-            return self._keyed(node)
-        if isinstance(node, Template) and node.this in (
-            bitmap.FROM,
-            bitmap.UNION,
-            bitmap.UNION_COUNT,
-        ):
-            call = node.expressions[0].this if isinstance(node.expressions[0], exp.Filter) else node.expressions[0]
-            function = r.IDS if node.this == bitmap.FROM else r.UNION
-            if is_aggregation(node.expressions[0]) and (column := self._measure(function, call.expressions[0])):
-                self.uses_bitmaps = True
-                united = bitmap.UNION if function == r.IDS else node.this
-                return template(united, self._call("list", column, node.expressions[0]))
-        return self._aggregate(node) if is_aggregation(node) else self._keyed(node)
+        return self._aggregate(node) if self._definition.is_grouped and is_aggregation(node) else self._keyed(node)
 
-    def _call(self, name: str, argument: exp.Expr, like: exp.Expr) -> exp.Expr:
+    def _filtered(self, bare: Typed, like: exp.Expr) -> Typed:
         """With the FILTER of `like`."""
-        call = exp.AnonymousAggFunc(this=name, expressions=[argument])
-        return (
-            exp.Filter(this=call, expression=like.expression.transform(self._keyed))
-            if isinstance(like, exp.Filter)
-            else call
-        )
+        if not isinstance(like, exp.Filter):
+            return bare
+        return bare._replace(node=exp.Filter(this=bare.node, expression=like.expression.transform(self._keyed)))
+
+    def _merged(self, name: str, stored: Typed, like: exp.Expr) -> Typed:
+        dtype = dtypes.BIGINT if name == "bitmap_union_count" else stored.dtype
+        self.uses_bitmaps |= name in _UNIONS
+        return self._filtered(aggregate_call(name, dtype, stored), like)
 
     def _aggregate(self, node: exp.Expr) -> exp.Expr:
-        call = node.this if isinstance(node, exp.Filter) else node
-        if not isinstance(call, exp.AggFunc):
+        bare = node.this if isinstance(node, exp.Filter) else node
+        if not isinstance(bare, AggregateCall):
             raise MismatchError("it has an aggregate that a view cannot serve")
-        [first, *others] = call.expressions or [exp.Star()]
-        if call.name == "count" and isinstance(first, exp.Distinct):
-            sql = self._sql(first.expressions[0])
-            for each, name in self._measures:
-                if each.function in (r.DISTINCT, r.IDS) and sql in (each.sql, each.of):
-                    self.uses_bitmaps = True
-                    return template(bitmap.UNION_COUNT, self._call("list", self._own(name), node))
-        if call.name in (r.MIN, r.MAX) and not others and (column := self._measure(call.name, first)):
-            return self._call(call.name, column, node)
-        if isinstance(first, exp.Distinct) or call.name in _IDEMPOTENT:
+        name, [first, *_] = bare.name, bare.arguments or [Typed(exp.Star(), dtypes.UNKNOWN)]
+        is_distinct = isinstance(first.node, exp.Distinct)
+        if name == COUNT and is_distinct and (column := self._distinct_values(first.node.expressions[0])):
+            return self._merged("bitmap_union_count", Typed(column, dtypes.BITMAP), node).node
+        if name in (MIN, MAX, *_UNIONS) and (column := self._measure(UNION if name in _UNIONS else name, first.node)):
+            return self._merged(name, Typed(column, first.dtype), node).node
+        if is_distinct or name in _IDEMPOTENT:
             return node.transform(self._keyed)
-        if call.name in (r.SUM, r.COUNT):
-            return self._sum(first, node) if call.name == r.SUM else self._count(first, node)
-        if call.name == "avg":
-            return template("CAST({0} AS DOUBLE) / nullif({1}, 0)", self._sum(first, node), self._count(first, node))
-        if call.name == "count_if":
-            return self._sum(template("CAST({0} AS TINYINT)", first.copy()), node)
-        raise MismatchError(f"{call.name}() cannot be put together from a view's rows")
+        if name == SUM:
+            return self._sum(first, node).node
+        if name == COUNT:
+            return self._count(first, node).node
+        if name == "avg":
+            total = self._sum(first, node)._replace(dtype=dtypes.DOUBLE)
+            return operators.divided(total, self._count(first, node)).node
+        if name == "count_if":
+            return self._sum(plain_cast(first._replace(node=first.node.copy()), dtypes.TINYINT), node).node
+        raise MismatchError(f"{name}() cannot be put together from a view's rows")
 
-    def _row_count(self) -> exp.Column:
-        if (column := self._measure(r.COUNT, None)) is None:
+    def _row_count(self) -> Typed:
+        if (column := self._measure(COUNT, None)) is None:
             raise MismatchError("it counts rows, which a table that merges them has fewer of")
-        return column
+        return Typed(column, dtypes.BIGINT)
 
-    def _count(self, argument: exp.Expr, like: exp.Expr) -> exp.Expr:
-        counts: exp.Expr | None = self._row_count() if argument.is_star else self._measure(r.COUNT, argument)
-        if counts is None and (column := self._scan.columns.get(argument.name)) and isinstance(argument, exp.Column):
-            counts = None if column.is_nullable or argument.table != self._alias else self._row_count()
-        counts = counts or template(
-            "CASE WHEN {0} IS NOT NULL THEN {1} END", argument.transform(self._keyed), self._row_count()
-        )
-        return template(_TOTAL, self._call("sum", counts, like))
+    def _is_never_null(self, node: exp.Expr) -> bool:
+        is_own = isinstance(node, exp.Column) and node.table == self._alias
+        return node.is_star or (is_own and not self._scan.columns[node.name].is_nullable)
 
-    def _sum(self, argument: exp.Expr, like: exp.Expr) -> exp.Expr:
-        if column := self._measure(r.SUM, argument):
-            return self._call("sum", column, like)
-        value = argument.transform(self._keyed)  # a dimension, which counts once for each of its rows
-        columns = [c._replace(name=name) for c, name in zip(self._recipe.key_columns, self._keys.values(), strict=True)]
-        kind = duckdb_pool.query(
-            f"SELECT {bare_sql(value)} FROM input", empty_rows([r.TAG, *columns]), "a sum"
-        ).schema.types[0]
-        wide = (
-            f"DECIMAL(38, {kind.scale})"
-            if pa.types.is_decimal(kind)
-            else "DOUBLE"
-            if pa.types.is_floating(kind)
-            else "HUGEINT"
-        )
-        return self._call("sum", template(f"CAST({{0}} AS {wide}) * {{1}}", value, self._row_count()), like)
+    def _count(self, argument: Typed, like: exp.Expr) -> Typed:
+        if column := self._measure(COUNT, argument.node):
+            counts = Typed(column, dtypes.BIGINT)
+        elif self._is_never_null(argument.node):
+            counts = self._row_count()
+        else:
+            is_null = call("isnull", dtypes.BOOLEAN, argument._replace(node=argument.node.transform(self._keyed)))
+            counts = call("if", dtypes.BIGINT, is_null, Typed(exp.Null(), dtypes.NULL), self._row_count())
+        return as_count(self._merged(SUM, counts, like))
+
+    def _sum(self, argument: Typed, like: exp.Expr) -> Typed:
+        if column := self._measure(SUM, argument.node):
+            return self._merged(SUM, Typed(column, argument.dtype), like)
+        # It is a dimension, which counts once for each of its rows. The product has to be as wide as DuckDB's sum.
+        value = argument.node.transform(self._keyed)
+        keys = [c._replace(name=name) for c, name in zip(self._definition.key_columns, self._key_names, strict=True)]
+        dtype = arrow.expression_type(rows.compute(with_table(value, None), empty_rows([TAG, *keys]), "a sum").type)
+        wide = dtype if dtype.is_decimal or dtype.is_float else dtypes.LARGEINT
+        return self._merged(SUM, call("*", wide, Typed(value, wide), self._row_count()), like)

@@ -4,7 +4,7 @@ from sqlglot import TokenType
 
 from shoal.auth import users
 from shoal.sql.parser import ast as s
-from shoal.sql.parser.base import WordParser
+from shoal.sql.parser.base import ClauseParser
 
 _PRIVILEGES = {
     **dict.fromkeys(("READ", "SELECT_PRIV", "SELECT", "READ_ONLY"), users.READ),
@@ -13,7 +13,7 @@ _PRIVILEGES = {
 }
 
 
-class ServiceParser(WordParser):
+class ServiceParser(ClauseParser):
     def name_or_text(self) -> str:
         return self.text() if self._curr.token_type == TokenType.STRING else self.name()
 

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from sqlglot import exp
 
 from shoal.catalog.column_type import ColumnType
+from shoal.catalog.schema import check_name
 
 Properties = dict[str, str]
 Constants = tuple[str | None, ...]  # as written, without quotes
@@ -27,6 +28,12 @@ INFORMATION_SCHEMA = "information_schema"
 class Name(NamedTuple):
     database: str | None
     table: str
+
+    def within(self, database: str) -> str:
+        """As the catalog names it, in this database unless it has one of its own."""
+        check_name("table", self.table)
+        check_name("database", self.database or database)
+        return f"{self.database or database}.{self.table}"
 
 
 class PartitionNames(NamedTuple):

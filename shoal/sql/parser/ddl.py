@@ -5,7 +5,7 @@ from sqlglot import TokenType
 from shoal.catalog.column_type import ColumnType
 from shoal.ingest.constraints import NOW, TODAY
 from shoal.sql.parser import ast as s
-from shoal.sql.parser.base import WordParser
+from shoal.sql.parser.base import ClauseParser
 from shoal.storage import key_models
 from shoal.types import dtypes
 
@@ -14,7 +14,7 @@ _MODELS |= {"AGGREGATE KEY": key_models.AGGREGATE, "AGG KEY": key_models.AGGREGA
 _UNITS = ("HOUR", "DAY", "WEEK", "MONTH", "QUARTER", "YEAR")
 
 
-class TableParser(WordParser):
+class TableParser(ClauseParser):
     def create_table(self) -> s.CreateTable:
         if_not_exists = self.take("IF NOT EXISTS")
         table = s.CreateTable(self.table_name(), if_not_exists)

@@ -1,41 +1,42 @@
 """From a parsed query to a plan. Here its tables are found in the catalog; DuckDB is given no other way to data."""
 
-import difflib
-import re
-from collections.abc import Iterator
-from typing import TYPE_CHECKING
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 from sqlglot import exp
-from sqlglot.errors import SqlglotError
-from sqlglot.optimizer.normalize_identifiers import normalize_identifiers
-from sqlglot.optimizer.qualify import qualify
-from sqlglot.schema import MappingSchema
 
-from shoal.auth.users import READ
+from shoal.auth.users import READ, User
 from shoal.catalog.snapshot import Snapshot
 from shoal.catalog.values import Table
 from shoal.editlog.errors import InputError, NotFoundError
-from shoal.expressions import casts, duckdb_pool
-from shoal.expressions.dialect import DIALECT, TITLE, blaming, folded
+from shoal.expressions.dialect import blaming, folded
+from shoal.expressions.functions import registry
+from shoal.expressions.functions.definition import Environment
+from shoal.recovery.paths import HomePaths
 from shoal.sql.parser.ast import INFORMATION_SCHEMA, PARTITIONS, Name, Query
-from shoal.sql.planner.bind_clauses import Clauses, Columns
+from shoal.sql.planner import information_schema
 from shoal.sql.planner.plan import Plan, Scan, Virtual, grouping_sets
-from shoal.sql.show import information_schema
+from shoal.sql.planner.resolve import Tables, point_at, resolve
 from shoal.storage.dictionary import column_ids
 from shoal.storage.key_models import DELETE_SIGN, UNIQUE, VERSION
 from shoal.storage.partitions.details import find_partitions
-from shoal.storage.views.definition import recipe_of
-from shoal.types import arrow, dtypes
-
-if TYPE_CHECKING:
-    from shoal.sql.context import Context
+from shoal.storage.views.definition import definition_of, is_current
 
 MAX_TABLE_COUNT = 1000
 _MAX_INLINED_NODES = 20_000
 _NUMBERS_BATCH_ROWS = 1 << 20
-_UNRESOLVED = re.compile(r"Column '(?:.*\.)?\W?(.*?)\W?' could not be resolved|Unknown column: (.*)")
+
+
+class Namespace(NamedTuple):
+    """The tables that a query may name, and who is asking."""
+
+    snapshot: Snapshot
+    paths: HomePaths
+    user: User
+    shows_hidden: bool
+    given: Mapping[str, Virtual]  # These hide stored tables of the same names.
 
 
 def _mentions(scope: exp.Expr, name: str) -> list[exp.Table]:
@@ -43,7 +44,7 @@ def _mentions(scope: exp.Expr, name: str) -> list[exp.Table]:
 
 
 def _is_cheap_to_repeat(query: exp.Expr) -> bool:
-    is_random = any(each.name in ("rand", "random", "uuid") for each in query.find_all(exp.Anonymous))
+    is_random = any(map(registry.varies_by_row, query.walk()))
     is_plain = isinstance(query, exp.Select) and grouping_sets(query) is None and not query.args.get("distinct")
     return is_plain and not is_random and not query.find(exp.Join, exp.Limit, exp.Window, exp.Subquery)
 
@@ -130,21 +131,6 @@ def _drop_dual(tree: exp.Expr) -> None:
             first.pop()
 
 
-def _filter_early(tree: exp.Expr) -> None:
-    """Without aggregates, MySQL's HAVING is one more WHERE. By now, the aliases in it have been spelled out."""
-    for select in tree.find_all(exp.Select):
-        if (having := select.args.get("having")) and grouping_sets(select) is None:
-            select.where(having.pop().this, copy=False)
-
-
-def _simplify_using(tree: exp.Expr) -> None:
-    """A column of USING has become a COALESCE of both sides. Unless the left can be padded, it is the left's."""
-    for node in list(tree.find_all(exp.Coalesce)):
-        select, sides = node.parent_select, [node.this, *node.expressions]
-        is_padded = select is None or any(join.side in ("RIGHT", "FULL") for join in select.args.get("joins") or ())
-        node.replace(exp.Anonymous(this="coalesce", expressions=sides) if is_padded else node.this)
-
-
 def _numbers(call: exp.Expr) -> Virtual:
     given = {each.this.name: each.expression.name for each in call.expressions if isinstance(each, exp.EQ)}
     if list(given) != ["number"] or not given["number"].isdecimal():
@@ -159,99 +145,76 @@ def _numbers(call: exp.Expr) -> Virtual:
 
 
 class _Binder:
-    def __init__(self, context: "Context", snapshot: Snapshot, sql: str, given: dict[str, Virtual]) -> None:
-        self._context, self._snapshot, self._sql, self._given = context, snapshot, sql, given
+    def __init__(self, namespace: Namespace, database: str) -> None:
+        self._namespace, self._snapshot, self._database = namespace, namespace.snapshot, database
         self.scans: dict[str, Scan] = {}
         self.virtuals: dict[str, Virtual] = {}
-        self.columns: dict[str, Columns] = {}
-        self.visible: dict[str, set[str]] = {}
-        self.spellings: dict[str, str] = {}
+        self.tables = Tables()
 
     def add(self, node: exp.Table, name: str) -> None:
         written = Name(node.db or None, node.name)
-        if isinstance(node.this, exp.Anonymous):
-            self._add_virtual(name, _numbers(node.this) if node.this.name == "numbers" else self._dictionary(node.this))
-        elif node.catalog not in ("", "internal"):
-            raise InputError(f"There is no catalog {node.catalog}. Load its rows into a table.")
-        elif written.table in self._given or (written.database or self._context.database).lower() == INFORMATION_SCHEMA:
-            self._add_virtual(
-                name,
-                self._given.get(written.table) or information_schema.find(self._context, self._snapshot, written.table),
-            )
-        else:
+        if (virtual := self._virtual(node, written)) is None:
             self._add_stored(node, name, written)
-        node.set(
-            "alias", node.args.get("alias") or exp.TableAlias(this=exp.to_identifier(node.name or node.this.name, True))
-        )
-        for key in ("db", "catalog", "hints"):
-            node.set(key, None)
-        node.set("this", exp.to_identifier(name, quoted=True))
+        else:
+            self.virtuals[name] = virtual
+            self.tables.add_virtual(name, virtual.schema)
+        point_at(node, name)
+
+    def _virtual(self, node: exp.Table, written: Name) -> Virtual | None:
+        namespace = self._namespace
+        if isinstance(node.this, exp.Anonymous):
+            return _numbers(node.this) if node.this.name == "numbers" else self._dictionary(node.this)
+        if node.catalog not in ("", "internal"):
+            raise InputError(f"There is no catalog {node.catalog}. Load its rows into a table.")
+        if written.table in namespace.given:
+            return namespace.given[written.table]
+        if (written.database or self._database).lower() == INFORMATION_SCHEMA:
+            return information_schema.find(namespace.user, self._snapshot, namespace.paths, written.table)
+        return None
 
     def _readable(self, name: Name) -> Table:
-        self._context.user.require(READ, name.database or self._context.database)
-        return self._context.table(self._snapshot, name)
+        self._namespace.user.require(READ, name.database or self._database)
+        return self._snapshot.table(name.within(self._database))
 
     def _dictionary(self, call: exp.Expr) -> Virtual:
         if len(call.expressions) != 2 or not all(each.is_string for each in call.expressions):
             raise InputError("dictionary() takes a table's name and a column's, as in dictionary('events', 'user_id').")
         (database, _, name), column = call.expressions[0].name.rpartition("."), call.expressions[1].name
-        table, paths, snapshot = (
-            self._readable(Name(database or None, name)),
-            self._context.engine.home.paths,
-            self._snapshot,
-        )
-        for each in (measure for view in table.schema.views for measure in recipe_of(view).measures):
-            if each.dictionary_id and each.of == duckdb_pool.quote(folded(column)):
-                count = snapshot.group_by_id(each.dictionary_id).dictionary_length
-                return Virtual(column_ids.SCHEMA, count, column_ids.Entries(paths, snapshot, each.dictionary_id))
+        schema = self._readable(Name(database or None, name)).schema
+        ids = [each.id for each in schema.columns if folded(each.name) == folded(column)]
+        for view in filter(is_current, schema.views):
+            for each in definition_of(view).measures:
+                if each.dictionary_id and each.source_id in ids:
+                    count = self._snapshot.group_by_id(each.dictionary_id).dictionary_length
+                    entries = column_ids.Entries(self._namespace.paths, self._snapshot, each.dictionary_id)
+                    return Virtual(column_ids.SCHEMA, count, entries)
         raise NotFoundError(f"Column {column} has no dictionary. Make one with CREATE DICTIONARY ON {name} ({column}).")
 
-    def _add_virtual(self, name: str, virtual: Virtual) -> None:
-        self.virtuals[name] = virtual
-        self.columns[name] = [(folded(field.name), arrow.expression_type(field.type)) for field in virtual.schema]
-        self.visible[name] = {own for own, _ in self.columns[name]}
-        self.spellings = {folded(each): each for each in virtual.schema.names} | self.spellings
-
     def _add_stored(self, node: exp.Table, name: str, written: Name) -> None:
-        table = self._readable(written)
-        shows_all = self._context.variables.is_on("show_hidden_columns")
+        table, shows_hidden = self._readable(written), self._namespace.shows_hidden
         listed = list(table.schema.columns)
         if table.schema.model == UNIQUE:
             listed.insert([each.name for each in listed].index(DELETE_SIGN) + 1, VERSION)
         columns, chosen = {folded(column.name): column for column in listed}, None
         if (named := node.meta.get(PARTITIONS)) and named.names:
             chosen = find_partitions(self._snapshot, table, named.names, are_temporary=named.are_temporary)
-        paths = self._context.engine.home.paths
-        self.scans[name] = Scan(name, paths, self._snapshot, table, columns, shows_all, chosen)
-        self.columns[name] = [(own, dtypes.widened(column.type)) for own, column in columns.items()]
-        self.visible[name] = {own for own, column in columns.items() if shows_all or not column.is_hidden}
-        self.spellings = {own: column.name for own, column in columns.items()} | self.spellings
-
-    def explain(self, error: SqlglotError, tree: exp.Expr) -> InputError | None:
-        if not (match := _UNRESOLVED.search(str(error))):
-            return None
-        name, known = match[1] or match[2], [own for columns in self.columns.values() for own, _ in columns]
-        close = difflib.get_close_matches(name, known, 1)
-        message = f"There is no column {name} here." + (f" Did you mean {self.spellings[close[0]]}?" if close else "")
-        if known.count(name) > 1:
-            message = f"Column {name} is in several tables, or not in this one. Put its table's name in front."
-        return blaming(
-            next((each for each in tree.find_all(exp.Column) if folded(each.name) == name), None), self._sql, message
-        )
+        self.scans[name] = Scan(name, self._namespace.paths, self._snapshot, table, columns, shows_hidden, chosen)
+        self.tables.add_stored(name, columns, shows_hidden=shows_hidden)
 
 
-def _titles(tree: exp.Expr, spellings: dict[str, str]) -> list[str] | None:
-    assert isinstance(tree, exp.Query)
-    if any(each.is_star for each in tree.selects):
-        return None
-    return [
-        e.meta.get(TITLE) or e.unalias().meta.get(TITLE) or spellings.get(e.alias_or_name, e.alias_or_name)
-        for e in tree.selects
-    ]
+def _drop_databases(tree: exp.Expr, snapshot: Snapshot) -> None:
+    """Once tables have been found, a column's database says nothing that its table does not."""
+    for column in tree.find_all(exp.Column):
+        database = column.db
+        if database and (
+            column.catalog or snapshot.find_database_id(database) or database.lower() == INFORMATION_SCHEMA
+        ):
+            column.set("db", None)
+            column.set("catalog", None)
 
 
-def bind(query: Query, context: "Context", snapshot: Snapshot, given: dict[str, Virtual] | None = None) -> Plan:
-    tree, binder = query.tree.copy(), _Binder(context, snapshot, query.sql, given or {})
+def bind(query: Query, namespace: Namespace, environment: Environment) -> Plan:
+    tree, binder = query.tree.copy(), _Binder(namespace, environment.database)
     _inline_ctes(tree)
     _turn_right_semi_joins(tree)
     _drop_dual(tree)
@@ -268,25 +231,6 @@ def bind(query: Query, context: "Context", snapshot: Snapshot, given: dict[str, 
         except InputError as error:
             placed = blaming(table, query.sql, str(error))
             raise type(error)(str(placed)) from None
-    for column in tree.find_all(exp.Column):
-        if column.db and (
-            column.catalog or snapshot.find_database_id(column.db) or column.db.lower() == INFORMATION_SCHEMA
-        ):
-            column.set("db", None)
-            column.set("catalog", None)
-    spellings = {folded(title): title for each in tree.walk() if (title := each.meta.get(TITLE))} | binder.spellings
-    shapes = {name: dict.fromkeys(dict(columns), "UNKNOWN") for name, columns in binder.columns.items()}
-    schema = MappingSchema(dict(shapes), dict(binder.visible), DIALECT, normalize=False)
-    try:
-        resolved, doubt = qualify(tree.copy(), dialect=DIALECT, schema=schema), None
-    except SqlglotError as error:  # DuckDB may know better
-        resolved, doubt = normalize_identifiers(tree.copy(), DIALECT), binder.explain(error, tree)
-        is_resolved = False
-    else:
-        is_resolved = not any(each.is_star for select in resolved.find_all(exp.Select) for each in select.expressions)
-    titles = _titles(resolved, spellings)
-    _simplify_using(resolved)
-    _filter_early(resolved)
-    Clauses(context.calls, query.sql, context.variables.all()).rewrite(resolved, binder.columns)
-    casts.localise(resolved, context.variables.zone)
-    return Plan(resolved, titles, binder.scans, binder.virtuals, is_resolved, doubt)
+    _drop_databases(tree, namespace.snapshot)
+    resolved = resolve(tree, query.sql, binder.tables, environment)
+    return Plan(resolved.query, resolved.titles, binder.scans, binder.virtuals, resolved.is_resolved, resolved.doubt)

@@ -1,4 +1,4 @@
-"""Gives every expression of a query its meaning, clause by clause, and finds the kinds of the query's columns."""
+"""Gives every expression of a query its meaning, clause by clause, and finds the types of the query's columns."""
 
 from collections import ChainMap
 from collections.abc import Mapping
@@ -9,8 +9,8 @@ from sqlglot import exp
 from shoal.catalog.column_type import ColumnType
 from shoal.editlog.errors import InputError
 from shoal.expressions.dialect import DIALECT, blaming
-from shoal.expressions.functions.resolve import Calls
-from shoal.expressions.translate import Meaning
+from shoal.expressions.functions.definition import Environment
+from shoal.expressions.translate import Translator
 from shoal.types import dtypes
 
 MAX_GROUPING_SET_COUNT = 1024
@@ -38,7 +38,7 @@ def _alternatives(node: exp.Expr) -> list[list[exp.Expr]]:
     return [list(chain(*chosen)) for count in range(len(units), -1, -1) for chosen in combinations(units, count)]
 
 
-def _rewrite_group(group: exp.Group, meaning: Meaning) -> exp.Group:
+def _rewrite_group(group: exp.Group, translator: Translator) -> exp.Group:
     """As a plain list, or as one GROUPING SETS with every set spelled out."""
     items = [each for key in ("expressions", "grouping_sets", "rollup", "cube") for each in group.args.get(key) or ()]
     if group.args.get("all"):
@@ -50,15 +50,15 @@ def _rewrite_group(group: exp.Group, meaning: Meaning) -> exp.Group:
         sets = [first + second for first, second in product(sets, _alternatives(item))]
         if len(sets) > MAX_GROUPING_SET_COUNT:
             raise InputError(f"That is more than {MAX_GROUPING_SET_COUNT:,} grouping sets. Name those that you need.")
-    sets = [[meaning(each.copy()).node for each in own] for own in sets]
+    sets = [[translator.translate(each.copy()).node for each in own] for own in sets]
     if len(sets) == 1 and sets[0]:
         return exp.Group(expressions=sets[0])
     return exp.Group(expressions=[exp.GroupingSets(expressions=[exp.Tuple(expressions=own) for own in sets])])
 
 
 class Clauses:
-    def __init__(self, calls: Calls, sql: str, variables: Mapping[str, str]) -> None:
-        self._calls, self._sql, self._variables = calls, sql, variables
+    def __init__(self, environment: Environment, sql: str, translator: type[Translator]) -> None:
+        self._environment, self._sql, self._new_translator = environment, sql, translator
 
     def rewrite(self, query: exp.Expr, tables: Mapping[str, Columns], outer: Visible | None = None) -> Columns:
         """In place. `tables` has the scans, and the common table expressions so far."""
@@ -69,73 +69,77 @@ class Clauses:
             tables[cte.alias] = _renamed(cte, self.rewrite(cte.this, tables, outer))
         visible: Visible = outer.new_child()
         results: dict[str, ColumnType] = {}
-        meaning = self._meaning(tables, visible, results)
+        translator = self._translator(tables, visible, results)
         if isinstance(query, exp.Select):
-            columns = self._select(query, tables, visible, meaning, results)
+            columns = self._select(query, tables, visible, translator, results)
         else:
             sides = [self.rewrite(side, tables, outer) for side in (query.this, query.args.get("expression")) if side]
-            columns = [(alike[0][0], dtypes.common(kind for _, kind in alike)) for alike in zip(*sides, strict=False)]
+            columns = [(alike[0][0], dtypes.common(dtype for _, dtype in alike)) for alike in zip(*sides, strict=False)]
         results.update(columns)
         if order := query.args.get("order"):
-            meaning(order)
+            translator.translate(order)
         for each in filter(None, (query.args.get("limit"), query.args.get("offset"))):
             if not each.expression or not (each.expression.is_int and each.expression.name.isdecimal()):
                 raise blaming(each, self._sql, "LIMIT and OFFSET take whole numbers.")
         return columns
 
-    def _meaning(self, tables: Mapping[str, Columns], visible: Visible, results: dict[str, ColumnType]) -> Meaning:
-        def kind_of(column: exp.Column) -> ColumnType:
+    def _translator(
+        self, tables: Mapping[str, Columns], visible: Visible, results: dict[str, ColumnType]
+    ) -> Translator:
+        def type_of(column: exp.Column) -> ColumnType:
             if column.table:
                 return visible.get(column.table, {}).get(column.name, dtypes.UNKNOWN)
             found = (own[column.name] for level in visible.maps for own in level.values() if column.name in own)
             return results.get(column.name) or next(found, dtypes.UNKNOWN)
 
-        def query_kinds(query: exp.Expr) -> list[ColumnType]:
-            return [kind for _, kind in self.rewrite(query, tables, visible)]
+        def query_types(query: exp.Expr) -> list[ColumnType]:
+            return [dtype for _, dtype in self.rewrite(query, tables, visible)]
 
-        return Meaning(self._calls, self._sql, kind_of, query_kinds, self._variables)
+        return self._new_translator(self._environment, self._sql, type_of, query_types)
 
     def _select(
         self,
         select: exp.Select,
         tables: Mapping[str, Columns],
         visible: Visible,
-        meaning: Meaning,
+        translator: Translator,
         results: dict[str, ColumnType],
     ) -> Columns:
         select.set("operation_modifiers", None)
         if first := select.args.get("from_"):
-            self._source(first.this, tables, visible, meaning)
-        self._joins(select, tables, visible, meaning)
-        typed = [meaning(each) for each in select.expressions]
+            self._source(first.this, tables, visible, translator)
+        self._joins(select, tables, visible, translator)
+        typed = [translator.translate(each) for each in select.expressions]
         select.set("expressions", [each.node for each in typed])
-        columns = [(each.node.alias_or_name, each.kind) for each in typed]
-        if any(each.node.is_star for each in typed):  # unresolved, so positions mean nothing
+        columns = [(each.node.alias_or_name, each.dtype) for each in typed]
+        if any(each.node.is_star for each in typed):  # It is unresolved, so positions mean nothing.
             columns = [pair for own in visible.maps[0].values() for pair in own.items()] + columns
         if where := select.args.get("where"):
-            where.set("this", meaning.condition(where.this))
+            where.set("this", translator.condition(where.this))
         if group := select.args.get("group"):
-            select.set("group", _rewrite_group(group, meaning))
+            select.set("group", _rewrite_group(group, translator))
         results.update(columns)
         for clause in filter(None, (select.args.get("having"), select.args.get("qualify"))):
-            clause.set("this", meaning.condition(clause.this))
+            clause.set("this", translator.condition(clause.this))
         for window in select.args.get("windows") or ():
-            meaning.rewrite_parts(window, but="this")
+            translator.translate_parts(window, but="this")
         if distinct := select.args.get("distinct"):
-            meaning(distinct)
+            translator.translate(distinct)
         return columns
 
-    def _joins(self, node: exp.Expr, tables: Mapping[str, Columns], visible: Visible, meaning: Meaning) -> None:
+    def _joins(self, node: exp.Expr, tables: Mapping[str, Columns], visible: Visible, translator: Translator) -> None:
         for join in node.args.get("joins") or ():
-            self._source(join.this, tables, visible, meaning)
+            self._source(join.this, tables, visible, translator)
             if on := join.args.get("on"):
-                join.set("on", meaning.condition(on))
+                join.set("on", translator.condition(on))
             if join.kind == "STRAIGHT_JOIN" or (join.kind == "CROSS" and on):
                 join.set("kind", None)
             elif not (on or join.args.get("using") or join.method or join.side) and join.kind == "INNER":
                 join.set("kind", "CROSS")
 
-    def _source(self, source: exp.Expr, tables: Mapping[str, Columns], visible: Visible, meaning: Meaning) -> None:
+    def _source(
+        self, source: exp.Expr, tables: Mapping[str, Columns], visible: Visible, translator: Translator
+    ) -> None:
         columns: Columns = []
         if any(source.args.get(key) for key in ("pivots", "sample", "laterals", "when", "version")):
             raise blaming(source, self._sql, "That way of reading a table is not supported. See docs/sql.md.")
@@ -144,23 +148,23 @@ class Clauses:
         elif isinstance(source, exp.Subquery | exp.Lateral) and isinstance(source.this, exp.Query):
             columns = self.rewrite(source.this, tables, visible)
         elif isinstance(source, exp.Subquery | exp.Table) and isinstance(source.this, exp.Table | exp.Values):
-            self._source(source.this, tables, visible, meaning)
+            self._source(source.this, tables, visible, translator)
         elif isinstance(source, exp.Lateral) and source.args.get("view"):
-            name = source.this.name + "_outer" * bool(source.args.get("outer"))
+            name = f"{source.this.name}_outer" if source.args.get("outer") else source.this.name
             if not name.startswith("explode"):
                 raise blaming(source, self._sql, "A lateral view takes explode, explode_split or explode_numbers.")
             source.this.set("this", name)
-            node, kind = meaning(source.this)
+            node, dtype = translator.translate(source.this)
             source.set("this", node)
-            columns = [("", kind)]
+            columns = [("", dtype)]
         elif isinstance(source, exp.Values | exp.Unnest):
-            source.set("expressions", [meaning(each).node for each in source.expressions])
+            source.set("expressions", [translator.translate(each).node for each in source.expressions])
         else:
             raise blaming(source, self._sql, f"{source.sql(DIALECT)[:60]} is not a table. To read a file, load it.")
         visible[source.alias_or_name] = dict(_renamed(source, columns))
-        self._joins(source, tables, visible, meaning)
+        self._joins(source, tables, visible, translator)
 
 
 def _renamed(source: exp.Expr, columns: Columns) -> Columns:
     names = source.alias_column_names
-    return [(names[at] if at < len(names) else name, kind) for at, (name, kind) in enumerate(columns)]
+    return [(names[at] if at < len(names) else name, dtype) for at, (name, dtype) in enumerate(columns)]

@@ -40,7 +40,8 @@ class Domain(NamedTuple):
         """Its values, None among them, if it is a list of single values."""
         if any(low is None or low != high for low, high in self.intervals):
             return None
-        return [low for low, _ in self.intervals] + [None] * self.has_null
+        values = [low for low, _ in self.intervals]
+        return [*values, None] if self.has_null else values
 
     def overlaps(self, low: Any, high: Any) -> bool:
         at = bisect_left(self.intervals, True, key=lambda each: each[1] is None or each[1] >= low)
@@ -98,7 +99,7 @@ def _compared(operator: str, value: Any, dtype: ColumnType) -> Domain:
             max(math.floor(place) + 1 if operator == ">" else math.ceil(place), least) if operator[0] != "<" else least
         )
         high = min(math.ceil(place) - 1 if operator == "<" else math.floor(place), most) if operator[0] != ">" else most
-        return Domain([(low, high)] * (low <= high))
+        return Domain([(low, high)] if low <= high else [])
     is_comparable = isinstance(value, str if dtype.is_text else int | Decimal) and not dtype.is_float
     if not is_comparable:
         return _ANY_VALUE

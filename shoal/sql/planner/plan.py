@@ -11,6 +11,7 @@ from sqlglot import exp
 from shoal.catalog.schema import Column
 from shoal.catalog.snapshot import Snapshot
 from shoal.catalog.values import Rows, Table
+from shoal.expressions.nodes import is_modified, is_modifier
 from shoal.recovery.paths import HomePaths
 from shoal.sql.planner.domains import Domain
 from shoal.storage.scan.tablets import Chunk, Matching, plan_chunks
@@ -124,13 +125,10 @@ def own_nodes(root: exp.Expr) -> Iterator[exp.Expr]:
 
 def is_aggregation(node: exp.Expr) -> bool:
     """An aggregate with its FILTER, unless it is a window function."""
-    call = node
-    while isinstance(call, exp.Filter | exp.IgnoreNulls | exp.RespectNulls | exp.WithinGroup):
-        call = call.this
-    is_inner = node.arg_key == "this" and isinstance(
-        node.parent, exp.Window | exp.Filter | exp.IgnoreNulls | exp.RespectNulls | exp.WithinGroup
-    )
-    return isinstance(call, exp.AggFunc) and not is_inner
+    bare = node
+    while is_modifier(bare) and not isinstance(bare, exp.Window):
+        bare = bare.this
+    return isinstance(bare, exp.AggFunc) and not is_modified(node)
 
 
 def grouping_sets(select: exp.Select) -> list[list[exp.Expr]] | None:

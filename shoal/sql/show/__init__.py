@@ -1,1 +1,1 @@
-"""SHOW statements and information_schema."""
+"""SHOW statements, and EXPLAIN."""

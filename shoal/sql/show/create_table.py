@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Iterator
 
-from shoal.catalog.column_type import ColumnType
 from shoal.catalog.schema import Column, Schema
 from shoal.catalog.snapshot import Snapshot
 from shoal.catalog.values import MAX_BOUND, Partition, Rows, Table
@@ -15,18 +14,8 @@ from shoal.types import dtypes
 SINGLE = "'"  # in a column's line, for clients that read it as MySQL's
 
 
-def shown_type(column: Column) -> ColumnType:
-    """With the name and the sizes that Doris would show."""
-    dtype = column.type
-    if dtype == dtypes.DATETIME:
-        return dtype._replace(precision=6)
-    if dtype.stored == dtypes.DATETIME and dtype.precision == 0:
-        return dtypes.DATETIME
-    return ColumnType("TEXT") if dtype == dtypes.STRING else dtype
-
-
 def type_text(column: Column) -> str:
-    return str(shown_type(column)).lower()
+    return str(dtypes.as_shown(column.type)).lower()
 
 
 def _names(columns: Iterable[Column]) -> str:

@@ -19,8 +19,9 @@ from shoal.sql.context import Context
 from shoal.sql.host import Host
 from shoal.sql.parser.ast import INFORMATION_SCHEMA, Query, Show
 from shoal.sql.parser.quoting import identifier
+from shoal.sql.planner import information_schema
 from shoal.sql.planner.plan import Virtual
-from shoal.sql.show import cluster, information_schema, mysql_compat, partitions_tablets
+from shoal.sql.show import cluster, mysql_compat, partitions_tablets
 from shoal.sql.show.create_table import create_text, type_text
 from shoal.sql.show.partitions_tablets import ALLOCATION, result
 from shoal.storage.partitions.details import described, find_partitions
@@ -243,7 +244,7 @@ def _rows(context: Context, host: Host, snapshot: Snapshot, statement: Show) -> 
     if statement.table is not None:
         return _of_table(context, snapshot, context.table(snapshot, statement.table), statement)
     if what in ("DATABASES", "SCHEMAS"):
-        return pa.table({"Database": information_schema.databases(context, snapshot)})
+        return pa.table({"Database": information_schema.databases(context.user, snapshot)})
     if what.endswith("TABLES"):
         is_empty = database in (DEFAULT_DATABASE, INFORMATION_SCHEMA) and snapshot.find_database_id(database) is None
         names = pa.array(

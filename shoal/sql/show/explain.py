@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from shoal.expressions.dialect import for_duckdb
+from shoal.expressions.duckdb_sql import for_duckdb
 from shoal.sql.executor.run import Run
 from shoal.sql.planner.plan import Plan, Scan
 from shoal.storage.partitions.details import described

@@ -7,14 +7,15 @@ import pyarrow as pa
 from shoal.catalog.edits import Rowset
 from shoal.catalog.schema import View
 from shoal.catalog.values import Table
-from shoal.expressions import casts, duckdb_pool
+from shoal.expressions import rows
 from shoal.native.allocators import give_back_memory
 from shoal.recovery.staging import Staging
 from shoal.storage.format.writer import row_groups, write_rowset
 from shoal.storage.scan.tablets import Chunk, read_rows
 from shoal.storage.views.aggregate import roll_up
-from shoal.storage.views.definition import COUNT, DISTINCT, IDS, SUM, Measure, Recipe, recipe_of, view_table
-from shoal.types import arrow, dtypes
+from shoal.storage.views.compiled import projection_sql
+from shoal.storage.views.definition import DISTINCT, Measure, definition_of, view_table
+from shoal.types import arrow
 
 _SLICE_ROWS, _SLICE_BYTES = 6_000_000, 1 << 30  # that are grouped together
 _LARGE_ROWS = 500_000
@@ -24,24 +25,12 @@ Tablets = dict[int, list[Chunk]]
 Encode = Callable[[int, pa.Array], pa.Array]  # from a dictionary's id and some texts, to the ids of those
 
 
-def _input_sql(measure: Measure) -> str:
-    if measure.function == COUNT:
-        return f"({measure.sql or 1}) IS NOT NULL"
-    if measure.function == DISTINCT:
-        return f"CAST(({measure.sql}) AS {'VARCHAR' if measure.dictionary_id else 'BIGINT'})"
-    is_wide = measure.function == SUM and measure.type != dtypes.BIGINT  # small integers are widened as they are added
-    return f"CAST(({measure.sql}) AS {casts.duck_type(measure.type)})" if is_wide else measure.sql
-
-
 def _projected(table: Table, view: View, chunks: Iterable[Chunk], on_rows: Callable[[int], None]) -> Iterator[pa.Table]:
     """The keys, the measures' inputs, and last any list."""
-    recipe = recipe_of(view)
-    items = [*(key.sql for key in recipe.keys), *map(_input_sql, recipe.measures), *filter(None, [recipe.exploded])]
-    where = " AND ".join(f"({each})" for each in recipe.conditions) or "true"
-    sql = f"SELECT {', '.join(f'{item} AS c{at}' for at, item in enumerate(items))} FROM input WHERE {where}"
-    for rows in read_rows(chunks, [table.schema.column(column_id) for _, column_id in recipe.sources]):
-        yield duckdb_pool.query(sql, rows.rename_columns([name for name, _ in recipe.sources]), f"the view {view.name}")
-        on_rows(len(rows))
+    sql, sources = projection_sql(table.schema, view), dict(definition_of(view).sources)
+    for given in read_rows(chunks, list(map(table.schema.column, sources.values()))):
+        yield rows.query(sql, given.rename_columns(list(sources)), f"the view {view.name}")
+        on_rows(len(given))
 
 
 def _narrowed(values: pa.Array) -> pa.Array:
@@ -98,30 +87,30 @@ def _as_stored(groups: Iterable[pa.Table]) -> Iterator[pa.Table]:
 class Builder:
     def __init__(self, staging: Staging, table: Table, view: View, encode: Encode) -> None:
         self._staging, self._table, self._view, self._encode = staging, table, view, encode
-        self._recipe: Recipe = recipe_of(view)
+        self._definition = definition_of(view)
         self.own = view_table(table, view)
 
     def from_table(self, tablets: Tablets, on_rows: Callable[[int], None]) -> Rowset:
         def parts(chunks: Iterable[Chunk]) -> Iterator[pa.Table]:
             return _projected(self._table, self._view, chunks, on_rows)
 
-        if self._recipe.is_grouped:
+        if self._definition.is_grouped:
             return self._write_groups(self._rolled(parts(each for own in tablets.values() for each in own)))
         return self._write_rows({bucket: parts(chunks) for bucket, chunks in tablets.items()})
 
     def from_own_rows(self, tablets: Tablets) -> Rowset:
         columns, key_count = self.own.schema.columns, len(self.own.schema.sort_by)
-        if not self._recipe.is_grouped:
+        if not self._definition.is_grouped:
             return self._write_rows({bucket: read_rows(own, columns) for bucket, own in tablets.items()})
         slices = _slices(read_rows(tablets.get(0, ()), columns), key_count)
         return self._write_groups(g for each in slices for g in roll_up(each[:key_count], each[key_count:], columns))
 
     def _rolled(self, parts: Iterable[pa.Table]) -> Iterator[pa.Table]:
-        recipe, key_count = self._recipe, len(self._recipe.keys)
+        definition, key_count = self._definition, len(self._definition.keys)
         for arrays in _slices(parts, key_count):
-            exploded = (arrays.pop(), recipe.separator) if recipe.exploded else None
-            for at, measure in enumerate(recipe.measures, key_count):
-                arrays[at] = self._ids(measure, arrays[at]) if measure.function in (IDS, DISTINCT) else arrays[at]
+            exploded = (arrays.pop(), definition.separator) if definition.exploded else None
+            for at, measure in enumerate(definition.measures, key_count):
+                arrays[at] = self._ids(measure, arrays[at]) if measure.function == DISTINCT else arrays[at]
             yield from roll_up(arrays[:key_count], arrays[key_count:], self.own.schema.columns, exploded)
 
     def _ids(self, measure: Measure, values: pa.Array) -> pa.Array:

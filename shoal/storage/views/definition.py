@@ -1,4 +1,4 @@
-"""A view's definition as plain data. Expressions are DuckDB's SQL over its table's columns, from a checked tree."""
+"""A view's definition as plain data. Its expressions are Doris's SQL over its table's columns."""
 
 from functools import lru_cache
 from typing import NamedTuple
@@ -7,13 +7,13 @@ from shoal.catalog.column_type import ColumnType, parse_type
 from shoal.catalog.schema import Column, Schema, View
 from shoal.catalog.values import Table
 from shoal.editlog import record
-from shoal.expressions import duckdb_pool
+from shoal.editlog.errors import FormatVersionError
 from shoal.storage import key_models
 from shoal.types import dtypes
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 COUNT, SUM, MIN, MAX = "count", "sum", "min", "max"
-UNION, IDS, DISTINCT = "union", "ids", "distinct"  # bitmaps: of bitmaps, of checked ids, and of any values
+UNION, DISTINCT = "union", "distinct"  # Both are kept as bitmaps: the first of bitmaps, and the second of any values.
 TAG = Column(1, "tag", dtypes.STRING)  # one item of an exploded list
 IS_REPEAT = Column(2, "is_repeat", dtypes.BOOLEAN)  # the row's list had that item before
 _FIRST_ID = 3
@@ -23,19 +23,18 @@ _MERGED_BY = {COUNT: key_models.SUM, SUM: key_models.SUM, MIN: key_models.MIN, M
 class Key(NamedTuple):
     sql: str
     type: ColumnType
-    grain: str = ""  # of a time that has been truncated
-    of: str = ""  # that time
+    source_id: int = 0  # the table's column, if `sql` is no more than that
 
 
 class Measure(NamedTuple):
     function: str
     sql: str  # empty for count(*)
     type: ColumnType
-    of: str = ""  # what it also counts distinctly
+    source_id: int = 0  # as for a key
     dictionary_id: int = 0
 
 
-class Recipe(NamedTuple):
+class ViewDefinition(NamedTuple):
     sources: tuple[tuple[str, int], ...]  # the names that its SQL uses, with their columns' ids
     conditions: tuple[str, ...]
     keys: tuple[Key, ...]  # of a view without groups, all its columns
@@ -43,10 +42,11 @@ class Recipe(NamedTuple):
     is_grouped: bool
     exploded: str = ""
     separator: str = ""
+    zone: str = "UTC"  # of the session that created it
 
     def encode(self) -> bytes:
-        keys = [(each.sql, str(each.type), *each[2:]) for each in self.keys]
-        measures = [(*each[:2], str(each.type), *each[3:]) for each in self.measures]
+        keys = [(sql, str(dtype), *rest) for sql, dtype, *rest in self.keys]
+        measures = [(function, sql, str(dtype), *rest) for function, sql, dtype, *rest in self.measures]
         return record.encode((FORMAT_VERSION, self.sources, self.conditions, keys, measures, *self[4:]))
 
     @property
@@ -62,28 +62,36 @@ class Recipe(NamedTuple):
 
 
 @lru_cache(maxsize=1024)
-def recipe_of(view: View) -> Recipe:
-    version, sources, conditions, keys, measures, *rest = record.decode(view.recipe)
+def is_current(view: View) -> bool:
+    """A view of an earlier release is not, until its home has been opened for writing. Readers pass over it."""
+    version: int = record.decode(view.definition)[0]
+    return version >= FORMAT_VERSION
+
+
+@lru_cache(maxsize=1024)
+def definition_of(view: View) -> ViewDefinition:
+    if not is_current(view):
+        raise FormatVersionError(f"The view {view.name} is of an earlier release. Drop it, and create it again.")
+    version, sources, conditions, keys, measures, *rest = record.decode(view.definition)
     record.require_version(version, FORMAT_VERSION, f"The view {view.name}")
     keys = tuple(Key(sql, parse_type(name), *more) for sql, name, *more in keys)
     measures = tuple(Measure(function, sql, parse_type(name), *more) for function, sql, name, *more in measures)
-    return Recipe(sources, conditions, keys, measures, *rest)
+    return ViewDefinition(sources, conditions, keys, measures, *rest)
 
 
 def view_table(table: Table, view: View) -> Table:
     """Its rows as a table. Groups are left for a query to merge; rows without groups merge as their table's do."""
-    recipe = recipe_of(view)
-    columns = [*(TAG, IS_REPEAT) * bool(recipe.exploded), *recipe.key_columns]
-    schema = Schema((*columns, *recipe.measure_columns), sort_by=tuple(each.id for each in columns))
-    if not recipe.is_grouped and table.schema.model != key_models.DUPLICATE:
-        ids = {duckdb_pool.quote(name): column_id for name, column_id in recipe.sources}
-        own = [table.schema.column(ids[key.sql]) for key in recipe.keys]
+    definition = definition_of(view)
+    columns = [TAG, IS_REPEAT, *definition.key_columns] if definition.exploded else definition.key_columns
+    schema = Schema((*columns, *definition.measure_columns), sort_by=tuple(each.id for each in columns))
+    if not definition.is_grouped and table.schema.model != key_models.DUPLICATE:
+        own = [table.schema.column(key.source_id) for key in definition.keys]
         columns = [
             new._replace(aggregate=old.aggregate, name=old.name if old.is_hidden else new.name)
             for new, old in zip(columns, own, strict=True)
         ]
         keys = tuple(new.id for new, old in zip(columns, own, strict=True) if old.id in table.schema.sort_by)
         schema = Schema(tuple(columns), model=table.schema.model, sort_by=keys)
-    elif not recipe.is_grouped:
+    elif not definition.is_grouped:
         schema = schema._replace(sort_by=tuple(each.id for each in columns if each.type != dtypes.BITMAP)[:3])
     return table._replace(id=view.id, schema=schema, group_id=0)

@@ -205,7 +205,7 @@ def test_a_bad_column_that_is_not_used_does_no_harm(run):
         ({"metrics": {"m": "1 + ratio(sum(x), count(*))"}}, "outermost"),
         ({"metrics": {"m": "sum(x); select 1"}}, "one SQL expression"),
         ({"metrics": {"m": "sum((select 1 from read_csv('0.csv')))"}}, "not supported"),
-        ({"metrics": {"m": "sum(length(getenv('HOME')))"}}, "not supported"),
+        ({"metrics": {"m": "sum(length(getenv('HOME')))"}}, "no function getenv"),
         ({"metrics": {"m": "sum(rand())"}}, "not supported"),
         ({"metrics": {"m": "sum(x" + " + 1" * 5000 + ")"}}, "nested too deeply"),
         ({"metrics": {"m": "sum(x) * 1e308 * 1e308"}}, "infinity"),

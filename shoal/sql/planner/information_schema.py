@@ -1,23 +1,20 @@
 """The tables of information_schema."""
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from shoal.auth.users import ADMIN
+from shoal.auth.users import ADMIN, User
 from shoal.catalog.schema import DEFAULT_DATABASE
 from shoal.catalog.snapshot import Snapshot
 from shoal.editlog.errors import NotFoundError
+from shoal.recovery.paths import HomePaths
 from shoal.sql import query_log
 from shoal.sql.parser.ast import INFORMATION_SCHEMA
 from shoal.sql.planner.plan import Virtual
-from shoal.sql.show.create_table import shown_type, type_text
 from shoal.types import dtypes
-
-if TYPE_CHECKING:
-    from shoal.sql.context import Context
 
 # A # marks a number.
 _COLUMNS = {
@@ -31,17 +28,17 @@ _COLUMNS = {
 }
 
 
-def databases(context: "Context", snapshot: Snapshot) -> list[str]:
-    return sorted({INFORMATION_SCHEMA, *filter(context.user.sees, {DEFAULT_DATABASE, *snapshot.databases()})})
+def databases(user: User, snapshot: Snapshot) -> list[str]:
+    return sorted({INFORMATION_SCHEMA, *filter(user.sees, {DEFAULT_DATABASE, *snapshot.databases()})})
 
 
-def _rows(context: "Context", snapshot: Snapshot, name: str) -> Iterator[tuple[Any, ...]]:
+def _rows(user: User, snapshot: Snapshot, name: str) -> Iterator[tuple[Any, ...]]:
     if name == "schemata":
-        yield from (("internal", each) for each in databases(context, snapshot))
+        yield from (("internal", each) for each in databases(user, snapshot))
         return
     for table in map(snapshot.table_by_id, snapshot.table_ids().tolist()):
         place, schema = ("internal", *table.name.split(".")), table.schema
-        if not context.user.sees(place[1]):
+        if not user.sees(place[1]):
             continue
         if name == "tables":
             rowsets = snapshot.rowsets(table)
@@ -55,9 +52,9 @@ def _rows(context: "Context", snapshot: Snapshot, name: str) -> Iterator[tuple[A
             )
             continue
         for at, column in enumerate(schema.visible_columns, 1):
-            kind, key = type_text(column), schema.model[:3] * (column.id in schema.sort_by)
+            key = schema.model[:3] if column.id in schema.sort_by else ""
             nullable = "YES" if column.is_nullable else "NO"
-            shown = shown_type(column)
+            shown = dtypes.as_shown(column.type)
             sizes = (
                 shown.precision if shown.length is None else shown.length,
                 shown.scale if shown.is_decimal else None,
@@ -69,10 +66,10 @@ def _rows(context: "Context", snapshot: Snapshot, name: str) -> Iterator[tuple[A
                 column.default,
                 nullable,
                 shown.name.lower(),
-                kind,
+                str(shown).lower(),
                 key,
                 column.comment,
-                "auto_increment" * (column.counts_from is not None),
+                "" if column.counts_from is None else "auto_increment",
                 *sizes,
                 *((sizes[0], sizes[0], "utf8mb4", "utf8mb4_bin") if column.type.is_text else [None] * 4),
                 *(sizes if shown.is_decimal else [None] * 2),
@@ -80,18 +77,16 @@ def _rows(context: "Context", snapshot: Snapshot, name: str) -> Iterator[tuple[A
             )
 
 
-def find(context: "Context", snapshot: Snapshot, name: str) -> Virtual:
+def find(user: User, snapshot: Snapshot, paths: HomePaths, name: str) -> Virtual:
     name = name.lower()
     if name == "query_log":
-        entries = query_log.read(context.engine.home.paths.root)
-        return Virtual.of(entries if context.user.may(ADMIN) else entries.filter(pc.field("user") == context.user.name))
+        entries = query_log.read(paths.root)
+        return Virtual.of(entries if user.may(ADMIN) else entries.filter(pc.field("user") == user.name))
     if name not in _COLUMNS:
         raise NotFoundError(f"There is no table {INFORMATION_SCHEMA}.{name}. It has: {', '.join(_COLUMNS)}, query_log.")
     schema = pa.schema(
         {each.rstrip("#"): pa.int64() if "#" in each else pa.string() for each in _COLUMNS[name].split()}
     )
     return Virtual.of(
-        pa.Table.from_pylist(
-            [dict(zip(schema.names, row, strict=True)) for row in _rows(context, snapshot, name)], schema
-        )
+        pa.Table.from_pylist([dict(zip(schema.names, row, strict=True)) for row in _rows(user, snapshot, name)], schema)
     )

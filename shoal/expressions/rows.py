@@ -1,0 +1,84 @@
+"""The way in for an expression that is not part of a query, but is over the columns of one row.
+
+Metrics, `--where`, views, generated columns and a load's mapping all come through here, and so mean what SQL does.
+"""
+
+from collections.abc import Mapping
+
+import pyarrow as pa
+from sqlglot import exp
+
+from shoal.catalog.column_type import ColumnType
+from shoal.editlog.errors import InputError
+from shoal.expressions import duckdb_pool
+from shoal.expressions.dialect import parse_expression
+from shoal.expressions.duckdb_sql import for_duckdb
+from shoal.expressions.functions import registry
+from shoal.expressions.functions.conversions import to_truth
+from shoal.expressions.functions.definition import TIMELESS, Environment
+from shoal.expressions.nodes import Typed, column_names, quoted_column
+from shoal.expressions.translate import Translator
+from shoal.types import arrow, dtypes
+from shoal.types.identifiers import find_column
+
+
+class UnknownColumnError(InputError):
+    def __init__(self, name: str) -> None:
+        super().__init__(f"There is no column {name} here.")
+        self.name = name
+
+
+def compile_expression(
+    written: str | exp.Expr,
+    columns: Mapping[str, ColumnType],
+    environment: Environment = TIMELESS,
+    *,
+    is_condition: bool = False,
+    may_aggregate: bool = False,
+) -> Typed:
+    """A typed tree, whose columns are spelled as in `columns`. A tree that is given stays as it is."""
+    tree = parse_expression(written) if isinstance(written, str) else written.copy()
+    if tree.find(exp.Window) or (not may_aggregate and tree.find(exp.AggFunc)):
+        raise InputError("An expression here takes its own row alone, so it cannot hold an aggregate or a window.")
+
+    def type_of(column: exp.Column) -> ColumnType:
+        name = column.name if column.name in columns else find_column(column.name, list(columns))
+        if name is None:
+            raise UnknownColumnError(column.name)
+        column.args.clear()
+        column.set("this", exp.to_identifier(name, quoted=True))
+        return dtypes.widened(columns[name])
+
+    typed = Translator(environment, "", type_of).translate(tree)
+    typed = to_truth(typed) if is_condition else typed
+    registry.localise(typed.node, environment.zone)
+    return typed
+
+
+def query(sql: str, rows: pa.Table | None, what: str) -> pa.Table:
+    """Runs a SELECT of compiled expressions over one table, which it calls `input`. `what` names them, for errors."""
+    return duckdb_pool.query(sql, rows, what, registry.provide_udfs)
+
+
+def compute(node: exp.Expr, rows: pa.Table, what: str) -> pa.Array:
+    """The values of a compiled expression. Without rows, this finds its faults and the type that DuckDB gives it."""
+    return arrow.one_array(query(f"SELECT {for_duckdb(node)} FROM input", rows, what)[0])
+
+
+def evaluate(
+    written: str | exp.Expr,
+    arrays: Mapping[str, pa.Array],
+    row_count: int,
+    what: str,
+    environment: Environment = TIMELESS,
+    *,
+    is_condition: bool = False,
+) -> pa.Array:
+    """Compiles an expression for these arrays, and computes it."""
+    columns = {name: arrow.expression_type(values.type) for name, values in arrays.items()}
+    node = compile_expression(written, columns, environment, is_condition=is_condition).node
+    # DuckDB cannot take every name that a field of a file may have.
+    safe_names = {name: f"c{at}" for at, name in enumerate(column_names(node))}
+    node = node.transform(lambda each: quoted_column(safe_names[each.name]) if isinstance(each, exp.Column) else each)
+    used = {"row": pa.nulls(row_count)} | {safe: arrays[name] for name, safe in safe_names.items()}
+    return compute(node, pa.table(used), what)

@@ -1,0 +1,1 @@
+"""Brings a home of an earlier release up to date. No other code knows the earlier formats."""

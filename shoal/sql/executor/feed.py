@@ -1,0 +1,51 @@
+"""Hands rows to DuckDB as it asks for them, and only the columns that it asks for.
+
+This is the one module that uses DuckDB's private names. The public way to register a stream tells DuckDB no row count,
+so that it may build a join's table from the larger side, and tells the stream no columns. This is why pyproject.toml
+holds DuckDB to one minor version.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import pyarrow as pa
+from duckdb import DuckDBPyConnection
+from duckdb._sources import ArrowScanSource
+
+Producer = Callable[[Sequence[int]], Iterator[pa.Table]]  # of the columns at these places
+
+
+class Feed(ArrowScanSource):
+    schema_is_stable = True
+
+    def __init__(
+        self, schema: pa.Schema, row_count: int | None, produce: Producer, on_error: Callable[[BaseException], None]
+    ) -> None:
+        """An error reaches DuckDB only as text, so `on_error` is told of it too."""
+        super().__init__(None)
+        self._schema, self._row_count, self._produce, self._on_error = schema, row_count, produce, on_error
+
+    def register(self, connection: DuckDBPyConnection, name: str) -> None:
+        connection._register_arrow_source(name, self)
+
+    def __arrow_c_schema__(self) -> object:
+        return self._schema.__arrow_c_schema__()
+
+    def rows(self) -> int | None:
+        return self._row_count
+
+    def stream(self, columns: Sequence[int] | None, filters: Sequence[Any]) -> tuple[object, bool]:
+        places = range(len(self._schema)) if columns is None else list(columns)
+        schema = pa.schema([self._schema.field(at) for at in places])
+
+        def batches() -> Iterator[pa.RecordBatch]:
+            try:
+                for rows in self._produce(places):
+                    yield from rows.rename_columns(schema.names).to_batches() if len(schema) else rows.to_batches()
+            except GeneratorExit:
+                raise
+            except BaseException as error:
+                self._on_error(error)
+                raise
+
+        return pa.RecordBatchReader.from_batches(schema, batches()).__arrow_c_stream__(), columns is not None

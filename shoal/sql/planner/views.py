@@ -1,0 +1,257 @@
+"""From a view's query to its definition. Only what can be added to, a load at a time, is accepted."""
+
+from collections.abc import Callable, Iterator, Mapping
+from typing import NamedTuple
+
+import pyarrow as pa
+from sqlglot import exp
+
+from shoal.catalog.column_type import ColumnType
+from shoal.catalog.schema import Column, Schema
+from shoal.editlog.errors import InputError
+from shoal.expressions import rows
+from shoal.expressions.dialect import folded
+from shoal.expressions.doris_sql import for_doris
+from shoal.expressions.functions.conversions import CAST
+from shoal.expressions.functions.definition import Environment
+from shoal.expressions.nodes import Typed, as_call, conjuncts, quoted_column, with_table
+from shoal.expressions.translate import Translator
+from shoal.sql.parser.ast import PARTITIONS, Query
+from shoal.sql.parser.quoting import identifier
+from shoal.sql.planner.plan import grouping_sets, is_aggregation, sources_of
+from shoal.sql.planner.resolve import Resolved, Tables, point_at, resolve
+from shoal.storage import key_models
+from shoal.storage.scan.rowsets import empty_rows
+from shoal.storage.views.definition import COUNT, DISTINCT, MAX, MIN, SUM, UNION, Key, Measure, ViewDefinition
+from shoal.types import arrow, dtypes
+
+_SPELLING = "spelling"  # in a typed node's meta: the Doris's SQL that it was translated from
+_WRONG_SHAPE = (
+    "A materialized view is one SELECT on one table, with at most one LATERAL VIEW explode_split, "
+    "and without HAVING, LIMIT, DISTINCT, grouping sets, windows or subqueries."
+)
+
+
+class Explosion(NamedTuple):
+    alias: str
+    listed: exp.Expr
+    separator: str
+
+
+def explosion_of(select: exp.Select) -> Explosion | None:
+    """Its lateral view, if that is all that it joins, and splits text at a constant."""
+    joins = select.args.get("joins") or []
+    lateral = joins[0].this if len(joins) == 1 else None
+    if lateral is None or not lateral.args.get("view") or not as_call(lateral.this, "explode_split"):
+        return None
+    listed, separator = lateral.this.expressions
+    return Explosion(lateral.alias, listed, separator.name) if separator.is_string and separator.name else None
+
+
+def without_text_cast(node: exp.Expr) -> exp.Expr:
+    """The value that it makes text of, if a dictionary would make the same text. The two then count alike."""
+    cast = as_call(node, CAST)
+    if cast is None or cast.dtype != dtypes.STRING:
+        return node
+    [inner] = cast.arguments
+    return node if inner.dtype in (dtypes.BOOLEAN, dtypes.DOUBLE, dtypes.UNKNOWN) else inner.node
+
+
+class _SpellingTranslator(Translator):
+    """Notes on each typed node what it was translated from, since that is what a definition stores."""
+
+    def translate(self, node: exp.Expr) -> Typed:
+        text = for_doris(with_table(node, None)) if isinstance(node, exp.Condition) else None
+        typed = super().translate(node)
+        if text is not None:
+            typed.node.meta.setdefault(_SPELLING, text)
+        return typed
+
+
+def spelling_of(node: exp.Expr) -> str | None:
+    """Doris's SQL for a node that `resolve_over` made. A conversion that was only implied is written out."""
+    if isinstance(node, exp.Column):
+        return identifier(node.name)
+    if text := node.meta.get(_SPELLING):
+        return str(text)
+    implied = as_call(node, CAST, "to_bitmap")
+    if implied is None or (inner := spelling_of(implied.expressions[0])) is None:
+        return None
+    return f"CAST({inner} AS {implied.dtype})" if implied.name == CAST else f"to_bitmap({inner})"
+
+
+def resolve_over(query: Query, columns: Mapping[str, Column], zone: str) -> Resolved:
+    """A view's query over these columns, whatever it calls their table."""
+    tree, tables = query.tree.copy(), Tables()
+    for node in list(tree.find_all(exp.Table)):
+        point_at(node, "__table")
+    for column in tree.find_all(exp.Column):
+        column.set("db", None)
+        column.set("catalog", None)
+    tables.add_stored("__table", columns, shows_hidden=False)
+    return resolve(tree, query.sql, tables, Environment(zone=zone), _SpellingTranslator)
+
+
+class _Definer:
+    def __init__(self, schema: Schema, alias: str, zone: str, dictionary_for: Callable[[str], int]) -> None:
+        self._schema, self._alias, self._dictionary_for = schema, alias, dictionary_for
+        self._columns = {folded(column.name): column for column in schema.columns}
+        self._environment = Environment(zone=zone)
+        self.used: dict[str, Column] = {}
+
+    def _use(self, node: exp.Expr) -> None:
+        for column in node.find_all(exp.Column):
+            if column.table != self._alias:
+                raise InputError(f"In a materialized view, {column.name} can only be grouped by as it is.")
+            self.used[column.name] = self._columns[column.name]
+
+    def sql(self, node: exp.Expr) -> str:
+        """The view's rows will be computed from this text, so it is checked to mean what the query did."""
+        self._use(node)
+        text, types = spelling_of(node), {name: column.type for name, column in self.used.items()}
+        again = text and rows.compile_expression(text, types, self._environment).node
+        if not text or not again or with_table(again, self._alias) != node.unnest():
+            raise InputError(f"A materialized view cannot keep {text or 'that expression'}. Write it in another way.")
+        return text
+
+    def type_of(self, node: exp.Expr) -> ColumnType:
+        """As DuckDB computes it, which may be narrower than the expression's type."""
+        self._use(node)
+        nothing = empty_rows([column._replace(name=name) for name, column in self._columns.items()])
+        own = rows.compute(with_table(node, None), nothing, "the view").type
+        dtype = dtypes.BITMAP if own == pa.binary() else arrow.column_type(own)
+        if dtype is None or own == pa.uint64():
+            raise InputError(f"A materialized view cannot hold values of the type {own}. Cast them to text or numbers.")
+        return dtype
+
+    def is_of_key(self, node: exp.Expr) -> bool:
+        """Whether merging rows leaves it as it is."""
+        if self._schema.model == key_models.DUPLICATE:
+            return True
+        self._use(node)
+        return all(self._columns[each.name].id in self._schema.sort_by for each in node.find_all(exp.Column))
+
+    def _column(self, node: exp.Expr) -> Column | None:
+        return self._columns.get(node.name) if isinstance(node, exp.Column) else None
+
+    def _source_id(self, node: exp.Expr) -> int:
+        return column.id if (column := self._column(node)) else 0
+
+    def key(self, node: exp.Expr) -> Key:
+        dtype = self.type_of(node)
+        return Key(self.sql(node), dtype, self._source_id(node))
+
+    def _measure(self, function: str, node: exp.Expr, dtype: ColumnType) -> Measure:
+        return Measure(function, self.sql(node), dtype, self._source_id(node))
+
+    def measures(self, node: exp.Expr) -> Iterator[Measure]:
+        """What an aggregate is put together from."""
+        [argument, *_] = node.expressions or [exp.Star()]
+        is_distinct = isinstance(argument, exp.Distinct)
+        argument = argument.expressions[0] if is_distinct else argument
+        if node.name in ("bitmap_union", "bitmap_union_count"):
+            self._require_mergeable(argument, key_models.BITMAP_UNION)
+            yield self._measure(UNION, argument, dtypes.BITMAP)
+        elif node.name == "count" and is_distinct:
+            self._require_mergeable(argument, None)
+            yield self._distinct(argument)
+        elif node.name in (MIN, MAX):
+            self._require_mergeable(argument, node.name.upper())
+            yield self._measure(node.name, argument, self.type_of(argument))
+        elif node.name in (SUM, COUNT, "avg") and not is_distinct:
+            yield from self._totals(node.name, argument)
+        else:
+            raise InputError(
+                f"A materialized view cannot keep {node.name}(). It keeps sum, count, min, max, avg, "
+                "count(distinct) and bitmap_union."
+            )
+
+    def _distinct(self, argument: exp.Expr) -> Measure:
+        """Integers are their own ids. Other values get theirs from a dictionary, by their text."""
+        dtype = self.type_of(argument)
+        if dtype.is_float or dtype == dtypes.BITMAP:
+            raise InputError("A materialized view cannot count distinct floats. Cast them to DECIMAL.")
+        if dtype.is_integer:
+            return self._measure(DISTINCT, argument, dtypes.BITMAP)
+        measure = self._measure(DISTINCT, without_text_cast(argument), dtypes.BITMAP)
+        return measure._replace(dictionary_id=self._dictionary_for(measure.sql))
+
+    def _totals(self, function: str, argument: exp.Expr) -> Iterator[Measure]:
+        column, is_detail = self._column(argument), self._schema.model == key_models.DUPLICATE
+        if not is_detail and not (function == SUM and column and column.aggregate == key_models.SUM):
+            raise InputError("On an AGGREGATE KEY table, a view can add up only SUM columns, and cannot count rows.")
+        if function != COUNT:
+            dtype = self.type_of(argument)
+            yield self._measure(SUM, argument, dtypes.decimal(0) if dtype == dtypes.BIGINT else dtypes.widened(dtype))
+        if is_detail and not argument.is_star and (column is None or column.is_nullable):
+            yield self._measure(COUNT, argument, dtypes.BIGINT)
+
+    def _require_mergeable(self, argument: exp.Expr, aggregate: str | None) -> None:
+        column = self._column(argument)
+        if not self.is_of_key(argument) and not (aggregate and column and column.aggregate == aggregate):
+            raise InputError(
+                "On an AGGREGATE KEY table, a view aggregates a value column as the table does, and no other way."
+            )
+
+
+def _key_nodes(select: exp.Select, schema: Schema, tag_alias: str | None) -> list[exp.Expr]:
+    """In the order that the view is sorted by."""
+    sets = grouping_sets(select)
+    named = {each.alias: each.unalias() for each in select.expressions}
+    order = [each.this for each in select.args["order"].expressions] if select.args.get("order") else []
+    listed = [named.get(each.name, each) if isinstance(each, exp.Column) and not each.table else each for each in order]
+    listed += named.values()
+    nodes = listed if sets is None else [*(each for each in listed if each in sets[0]), *sets[0]]
+    if sets is None and schema.model != key_models.DUPLICATE:  # Its rows have to merge as the table's do.
+        if not all(isinstance(each, exp.Column) for each in nodes):
+            raise InputError(f"On a table of the {schema.model} model, a view without GROUP BY has only plain columns.")
+        alias = sources_of(select)[0].alias
+        nodes += [quoted_column(folded(column.name), alias) for column in key_models.deciding_columns(schema)]
+    others = [each for each in nodes if not (isinstance(each, exp.Column) and each.table == tag_alias)]
+    if tag_alias is not None and (sets is None or len(others) == len(nodes)):
+        raise InputError("A materialized view with a LATERAL VIEW must group by the exploded item.")
+    return list(dict.fromkeys(each for each in others if each.find(exp.Column)))
+
+
+def _resolved_select(query: Query, schema: Schema, zone: str) -> exp.Select:
+    tree = query.tree
+    is_nested = len(list(tree.find_all(exp.Query))) > 1 or tree.find(exp.Having, exp.Limit, exp.Window, exp.Filter)
+    is_partial = any(PARTITIONS in each.meta for each in tree.find_all(exp.Table))
+    if not isinstance(tree, exp.Select) or is_nested or is_partial or tree.args.get("distinct"):
+        raise InputError(_WRONG_SHAPE)
+    resolved = resolve_over(query, {folded(column.name): column for column in schema.columns}, zone)
+    select = resolved.query
+    if not resolved.is_resolved:
+        raise resolved.doubt or InputError(_WRONG_SHAPE)
+    assert isinstance(select, exp.Select)
+    if len(grouping_sets(select) or ()) > 1 or (select.args.get("joins") and explosion_of(select) is None):
+        raise InputError(_WRONG_SHAPE)
+    return select
+
+
+def define_view(query: Query, schema: Schema, zone: str, dictionary_for: Callable[[str], int]) -> ViewDefinition:
+    """`dictionary_for` gives the id of a dictionary for the values of an expression."""
+    select = _resolved_select(query, schema, zone)
+    explosion, is_grouped = explosion_of(select), grouping_sets(select) is not None
+    if is_grouped and schema.model == key_models.UNIQUE:
+        raise InputError("A materialized view on a UNIQUE KEY table cannot aggregate.")
+    definer = _Definer(schema, sources_of(select)[0].alias, zone, dictionary_for)
+    conditions = conjuncts(select.args.get("where"))
+    nodes = _key_nodes(select, schema, explosion.alias if explosion else None)
+    keys = tuple(map(definer.key, nodes))
+    deciding = [*conditions, *(nodes if is_grouped else ()), *([explosion.listed] if explosion else ())]
+    if not all(map(definer.is_of_key, deciding)):
+        raise InputError(f"On a table of the {schema.model} model, a view filters and groups only by key columns.")
+    if is_grouped and any(key.type == dtypes.BITMAP for key in keys):
+        raise InputError("A materialized view cannot group by a bitmap.")
+    measures = [Measure(COUNT, "", dtypes.BIGINT)] if is_grouped and schema.model == key_models.DUPLICATE else []
+    for item in select.expressions:
+        measures += (each for node in item.walk() if is_aggregation(node) for each in definer.measures(node))
+    filters = tuple(map(definer.sql, conditions))
+    exploded, separator = (definer.sql(explosion.listed), explosion.separator) if explosion else ("", "")
+    if not keys and not measures and not exploded:
+        raise InputError("A materialized view needs a column of its table.")
+    # Even a view that only counts rows has to read some column.
+    used = definer.used or {folded(schema.columns[0].name): schema.columns[0]}
+    sources = tuple((name, column.id) for name, column in used.items())
+    return ViewDefinition(sources, filters, keys, tuple(dict.fromkeys(measures)), is_grouped, exploded, separator, zone)

@@ -1,0 +1,80 @@
+"""A view's expressions as typed trees: for queries to be matched with, and for its rows to be computed by."""
+
+from functools import lru_cache
+from typing import NamedTuple
+
+from sqlglot import exp
+
+from shoal.catalog.column_type import ColumnType
+from shoal.catalog.schema import Schema, View
+from shoal.expressions import rows
+from shoal.expressions.duckdb_sql import for_duckdb
+from shoal.expressions.functions import bitmap
+from shoal.expressions.functions.conversions import plain_cast
+from shoal.expressions.functions.definition import Environment
+from shoal.expressions.nodes import Typed, call, with_table
+from shoal.storage.views.definition import COUNT, DISTINCT, SUM, UNION, Measure, definition_of
+from shoal.types import dtypes
+
+
+class CompiledView(NamedTuple):
+    """These trees are shared between queries, so only copies of them may go into a plan."""
+
+    conditions: list[exp.Expr]
+    keys: list[exp.Expr]
+    measures: list[exp.Expr | None]  # None for count(*)
+    exploded: exp.Expr | None
+
+
+def _source_types(schema: Schema, view: View) -> tuple[tuple[str, ColumnType], ...]:
+    types = {column.id: column.type for column in schema.columns}
+    return tuple((name, types[column_id]) for name, column_id in definition_of(view).sources)
+
+
+@lru_cache(maxsize=1024)
+def _compiled(view: View, types: tuple[tuple[str, ColumnType], ...], alias: str | None) -> CompiledView:
+    definition, columns = definition_of(view), dict(types)
+
+    def typed(sql: str) -> exp.Expr:
+        return with_table(rows.compile_expression(sql, columns, Environment(zone=definition.zone)).node, alias)
+
+    return CompiledView(
+        list(map(typed, definition.conditions)),
+        [typed(key.sql) for key in definition.keys],
+        [typed(each.sql) if each.sql else None for each in definition.measures],
+        typed(definition.exploded) if definition.exploded else None,
+    )
+
+
+def compiled_view(schema: Schema, view: View, alias: str) -> CompiledView:
+    """Its columns are of the table that a query calls `alias`."""
+    return _compiled(view, _source_types(schema, view), alias)
+
+
+def _measure_input(measure: Measure, node: exp.Expr | None) -> exp.Expr:
+    if node is None:
+        return exp.true()
+    value = Typed(node.copy(), dtypes.UNKNOWN)
+    if measure.function == COUNT:
+        return exp.Not(this=call("isnull", dtypes.BOOLEAN, value).node)
+    if measure.function == DISTINCT:
+        return plain_cast(value, dtypes.STRING if measure.dictionary_id else dtypes.BIGINT).node
+    if measure.function == UNION and bitmap.has_one_id(node):
+        return call(bitmap.ONLY_ID, dtypes.UNKNOWN, value).node
+    if measure.function == SUM and measure.type != dtypes.BIGINT:  # Small integers are widened as they are added.
+        return plain_cast(value, measure.type).node
+    return node
+
+
+@lru_cache(maxsize=1024)
+def _projection_sql(view: View, types: tuple[tuple[str, ColumnType], ...]) -> str:
+    own = _compiled(view, types, None)
+    items = [*own.keys, *map(_measure_input, definition_of(view).measures, own.measures), *filter(None, [own.exploded])]
+    selected = ", ".join(f"{for_duckdb(item)} AS c{at}" for at, item in enumerate(items))
+    where = " AND ".join(f"({for_duckdb(each)})" for each in own.conditions) or "true"
+    return f"SELECT {selected} FROM input WHERE {where}"
+
+
+def projection_sql(schema: Schema, view: View) -> str:
+    """For `rows.query` over the view's sources: the keys, the measures' inputs, and last any list."""
+    return _projection_sql(view, _source_types(schema, view))
