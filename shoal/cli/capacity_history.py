@@ -17,7 +17,7 @@ from shoal.ingest.sources.base import Input, ReadOptions, Target, all_columns, m
 from shoal.ingest.sources.find import FoundFile
 from shoal.ingest.sources.open import open_file
 from shoal.types import arrow, dtypes
-from shoal.types.identifiers import fold
+from shoal.types.identifiers import fold_header
 
 MAX_HISTORY_BYTES = 256 << 20
 # For each part, the patterns that a column's name may have, the best first.
@@ -34,7 +34,7 @@ _LISTED_SAMPLE_COUNT = 2000  # of the newest, for the top growers
 
 def _find(source: Input, part: str) -> str | None:
     for pattern in _COLUMNS[part]:
-        found = [name for name in all_columns([source]) if re.fullmatch(pattern, fold(name))]
+        found = [name for name in all_columns([source]) if re.fullmatch(pattern, fold_header(name))]
         if len(found) > 1:
             raise InputError(
                 f"{source.name} has several columns that could be the {part}: {', '.join(found)}. Keep one."
@@ -74,7 +74,7 @@ def _read_table(source: Input, replicas: float | None) -> History:
     when, tablets, heap, limit, largest = names.values()
     if when is None or tablets is None:
         raise InputError(f"{source.name} needs the columns date and tablets. It has: {', '.join(source.columns)}.")
-    if "_fe_tablet_num" in fold(tablets) and "/" not in tablets and replicas is None:
+    if "_fe_tablet_num" in fold_header(tablets) and "/" not in tablets and replicas is None:
         raise ask_for_replicas(f"Column {tablets} of {source.name}")
     source.survey({when: Want.TIME})
     time_type = merge_types([each for each in [source.checked_type(when, Want.TIME)] if each], Want.TIME)
@@ -86,7 +86,7 @@ def _read_table(source: Input, replicas: float | None) -> History:
     times = _days(source, arrow.one_array(rows[when]).drop_null(), when)
     history = History(source.name, times, _quantities(source, rows, tablets)[is_dated] / (replicas or 1))
     if heap is not None:
-        unit = _UNIT.search(fold(heap))  # as in "heap (GB)"
+        unit = _UNIT.search(fold_header(heap))  # as in "heap (GB)"
         history.heap_bytes = _quantities(source, rows, heap)[is_dated] * (
             (unit and parse_quantities([f"1{unit[1]}"])[0]) or 1
         )

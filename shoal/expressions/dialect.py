@@ -174,7 +174,7 @@ def parse_expression(sql: str, tokens: list[Token] | None = None) -> exp.Expr:
     return trees[0]
 
 
-def folded(name: str) -> str:
+def fold_identifier(name: str) -> str:
     """As SQL compares names, which is without regard to letter case and to nothing else."""
     return str(DIALECT.normalize_identifier(exp.Identifier(this=name, quoted=True)).name)
 

@@ -15,7 +15,7 @@ from shoal.ingest.sources.base import Input, Target, all_columns, settle_types
 from shoal.storage.format.layout import SLOT
 from shoal.storage.partitions.router import settle_unit
 from shoal.types import dtypes
-from shoal.types.identifiers import find_column, fold, match_column, require_column
+from shoal.types.identifiers import find_column, fold_header, match_column, require_column
 
 _INPUT_BYTES_PER_BUCKET = 256 << 20
 _MAX_DEFAULT_BUCKET_COUNT = 256
@@ -75,15 +75,27 @@ def check_options(table: Table, group: Group | None, options: LoadOptions) -> No
     partition_by = None if schema.partition_by is None else schema.column(schema.partition_by).name
 
     def meant(name: str) -> str:
-        return fold(match_column(name, [column.name for column in schema.columns]) or name)
+        return fold_header(match_column(name, [column.name for column in schema.columns]) or name)
 
-    stored_types = {fold(column.name): column.type.stored for column in schema.columns}
+    stored_types = {fold_header(column.name): column.type.stored for column in schema.columns}
     comparisons = [
-        ("--bucket-by", ", ".join(map(meant, options.bucket_by)), ", ".join(fold(c.name) for c in schema.key_columns)),
+        (
+            "--bucket-by",
+            ", ".join(map(meant, options.bucket_by)),
+            ", ".join(fold_header(c.name) for c in schema.key_columns),
+        ),
         ("--buckets", None if options.buckets is None else str(options.buckets), str(table.buckets)),
         ("--colocate-with", options.colocate_with, group and group.name),
-        ("--partition-by", options.partition_by and meant(options.partition_by), partition_by and fold(partition_by)),
-        ("--partition-unit", options.partition_unit and fold(str(options.partition_unit)), schema.partition_unit),
+        (
+            "--partition-by",
+            options.partition_by and meant(options.partition_by),
+            partition_by and fold_header(partition_by),
+        ),
+        (
+            "--partition-unit",
+            options.partition_unit and fold_header(str(options.partition_unit)),
+            schema.partition_unit,
+        ),
         *((f"--type {c}", dtypes.from_option(text), stored_types.get(meant(c))) for c, text in options.types.items()),
     ]
     for option, asked, actual in comparisons:
@@ -103,8 +115,8 @@ def match_columns(table: Table, group: Group | None, source: Input) -> list[Targ
             f"Column {bitmaps[0]} is a BITMAP, which no file holds. Use INSERT ... SELECT to_bitmap(...), "
             f"or Stream Load."
         )
-    known = {fold(column.name) for column in table.schema.columns}
-    extra = [column for column in source.columns if fold(column) not in known]
+    known = {fold_header(column.name) for column in table.schema.columns}
+    extra = [column for column in source.columns if fold_header(column) not in known]
     for column in source.partition_columns:
         if column in extra:
             extra.remove(column)

@@ -7,18 +7,18 @@ from collections.abc import Sequence
 from shoal.editlog.errors import InputError
 
 
-def fold(name: str) -> str:
-    """Names of columns and groups match whatever their letter case, Unicode form and surrounding space."""
+def fold_header(name: str) -> str:
+    """As names from files and options are compared: whatever their letter case, Unicode form and surrounding space."""
     return unicodedata.normalize("NFKC", name).strip().casefold()
 
 
 def find_column(name: str, columns: Sequence[str]) -> str | None:
-    return next((column for column in columns if fold(column) == fold(name)), None)
+    return next((column for column in columns if fold_header(column) == fold_header(name)), None)
 
 
 def squash(name: str) -> str:
     """Only the letters and digits, which `User Id`, `userId` and `user_id` have in common."""
-    return re.sub(r"[\W_]", "", fold(name))
+    return re.sub(r"[\W_]", "", fold_header(name))
 
 
 def match_column(name: str, columns: Sequence[str]) -> str | None:

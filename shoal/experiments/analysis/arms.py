@@ -8,7 +8,7 @@ from shoal.editlog.errors import InputError
 from shoal.experiments.assignment.experiment_file import Experiment
 from shoal.experiments.inputs.sides import Roles
 from shoal.experiments.spec.options import ABOptions
-from shoal.types.identifiers import fold
+from shoal.types.identifiers import fold_header
 
 _CONTROL_NAMES = ("control", "ctrl", "baseline", "control group", "control_group")
 
@@ -38,10 +38,12 @@ def _listed(names: list[str]) -> str:
 
 def _planned(names: dict[str, str], steps: list[dict[str, float]], of: str) -> list[dict[str, float]]:
     """As fractions, under the groups' own spellings."""
-    planned = {fold(name) for shares in steps for name in shares}
+    planned = {fold_header(name) for shares in steps for name in shares}
     if unplanned := [name for group, name in names.items() if group not in planned]:
         raise InputError(f"--split has no share for {_listed(unplanned)}{of}. List every group.")
-    return [{names[fold(name)]: share / sum(shares.values()) for name, share in shares.items()} for shares in steps]
+    return [
+        {names[fold_header(name)]: share / sum(shares.values()) for name, share in shares.items()} for shares in steps
+    ]
 
 
 class GroupFinder:
@@ -53,9 +55,9 @@ class GroupFinder:
         self._spellings: dict[str | None, dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
         planned = [((each.name, group), 0) for each in roles.design for group in each.groups]
         for (experiment, spelled), _ in sorted([*spellings.items(), *planned], key=lambda item: (-item[1], item[0][1])):
-            self._spellings[experiment][fold(spelled)].append(spelled.strip())
+            self._spellings[experiment][fold_header(spelled)].append(spelled.strip())
         known = {group: spelled[0] for each in self._spellings.values() for group, spelled in each.items()}
-        if self._control is not None and fold(str(self._control)) not in known:
+        if self._control is not None and fold_header(str(self._control)) not in known:
             raise InputError(
                 f"There is no group {str(self._control)!r} to be the control. "
                 f"The groups are: {_listed(sorted(known.values()))}."
@@ -73,7 +75,7 @@ class GroupFinder:
         ]
         given = [design.shares] if design else self._shares
         for shares in given:  # a group that was planned but got nobody is a mismatch too
-            names |= {fold(name): name for name in shares if fold(name) not in names}
+            names |= {fold_header(name): name for name in shares if fold_header(name) not in names}
         plans = _planned(names, given or [dict.fromkeys(sorted(names.values(), key=natural_order), 1)], of)
         control = self._find_control(names, design, of)
         if len(names) < 2:
@@ -83,12 +85,12 @@ class GroupFinder:
 
     def _find_control(self, names: dict[str, str], design: Experiment | None, of: str) -> str:
         if self._control is not None:
-            control = fold(str(self._control))
+            control = fold_header(str(self._control))
             if control not in names:
                 self._roles.warnings.append(f"No group{of} is {self._control}, so there are no comparisons.")
             return control
         if design is not None:
-            return fold(design.control)
+            return fold_header(design.control)
         obvious = [group for group in names if group in _CONTROL_NAMES or len(names) == 1]
         if not obvious and any(group in _CONTROL_NAMES for each in self._spellings.values() for group in each):
             self._roles.warnings.append(

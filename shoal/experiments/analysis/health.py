@@ -26,7 +26,7 @@ from shoal.experiments.stats.inference import CHECK_LEVEL, sample_ratio_p
 from shoal.experiments.stats.moments import LEAST, MEAN, MOST, PAIR, USERS, VALUE, Moments
 from shoal.experiments.stats.periods import Arrivals
 from shoal.experiments.stats.sample_ratio import rounded_split
-from shoal.types.identifiers import fold
+from shoal.types.identifiers import fold_header
 
 _DOMINANT_SHARE = 0.2  # of a group's variance: five users like that one would be all of it
 _MIN_USERS = 200  # among fewer, such a share is nothing unusual
@@ -112,7 +112,7 @@ def _dropped_rows(experiment: MeasuredExperiment, key: str | None, run: Circumst
             "Check that they are outside the experiment."
         )
     for reason, lacking in _LACKING.items():
-        lost = {group: run.evidence.lost_rows[key, fold(group), reason] for group in users}
+        lost = {group: run.evidence.lost_rows[key, fold_header(group), reason] for group in users}
         total, p = sum(lost.values()), sample_ratio_p(list(lost.values()), list(users.values()))
         is_lopsided = (
             total >= max(_MIN_LOPSIDED_ROWS, _NOTABLE_SHARE * user_count) and p is not None and p < CHECK_LEVEL
@@ -140,7 +140,9 @@ def _early_events(
     """No treatment acts before assignment, so the groups must be alike in how many users had events by then."""
     control, *others = groups = list(experiment["users"])
     cohorts = range(len(users))
-    early = np.array([[run.evidence.early_users[key, fold(group), at] for at in cohorts] for group in groups], float)
+    early = np.array(
+        [[run.evidence.early_users[key, fold_header(group), at] for at in cohorts] for group in groups], float
+    )
     for at, group in enumerate(others, 1):
         ours, our_users, theirs, their_users = early[at], users[:, at].copy(), early[0], users[:, 0].copy()
         level = CHECK_LEVEL / (len(others) * len(cohorts))

@@ -18,7 +18,7 @@ from shoal.experiments.assignment.growthbook_hash import POSITION_COUNTS, Hash, 
 from shoal.experiments.spec.days import day_start
 from shoal.experiments.spec.options import EARLIEST, LATEST, parse_day
 from shoal.experiments.spec.toml import DateOrText, Table, convert_table, read_toml
-from shoal.types.identifiers import find_column, fold
+from shoal.types.identifiers import find_column, fold_header
 
 MAX_EXPERIMENT_COUNT = 2000
 _MAX_GROUP_COUNT = 1000
@@ -110,7 +110,7 @@ def _layer_hash(name: str, table: object, where: str) -> Hash:
 
 def _weights(groups: dict[str, float] | Sequence[object], where: str) -> tuple[list[str], list[float]]:
     names = [str(name) for name in groups]
-    distinct = {fold(name) for name in names if fold(name)}
+    distinct = {fold_header(name) for name in names if fold_header(name)}
     if len(distinct) < len(names) or not 2 <= len(names) <= _MAX_GROUP_COUNT:
         raise InputError(f"In {where}, groups must be {_GROUPS}.")
     weights = list(groups.values()) if isinstance(groups, dict) else [1 / len(names) for _ in names]
@@ -122,9 +122,9 @@ def _weights(groups: dict[str, float] | Sequence[object], where: str) -> tuple[l
 
 def _control(given: str | int | None, groups: list[str], where: str) -> str:
     """By default it is the group called control, or else the first."""
-    wanted = "control" if given is None else fold(str(given))
+    wanted = "control" if given is None else fold_header(str(given))
     for group in groups:
-        if fold(group) == wanted:
+        if fold_header(group) == wanted:
             return group
     if given is not None:
         raise InputError(f"In {where}, control must be one of the groups: {', '.join(groups)}.")

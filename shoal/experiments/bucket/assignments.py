@@ -18,7 +18,7 @@ from shoal.native.working_arrays import scratch
 from shoal.storage.format.layout import SLOT
 from shoal.storage.format.reader import ValueRange
 from shoal.types import arrow
-from shoal.types.identifiers import fold
+from shoal.types.identifiers import fold_header
 
 
 class Sieve:
@@ -115,7 +115,7 @@ def read_assignments(fragment: Fragment, tally: Counter[str]) -> Assignments:
         experiments = Coded(scratch(len(rows), np.int32, 0), [*plan.experiments, None])
     groups = rows.labels(plan.group)
     for code, name in enumerate(groups.names):
-        if not fold(name or ""):
+        if not fold_header(name or ""):
             sieve.drop("null_group", np.equal(groups.codes, code))
     times = _times(rows, plan, sieve)
     sieve.require(rows, plan.where)

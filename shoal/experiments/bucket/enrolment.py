@@ -19,7 +19,7 @@ from shoal.experiments.stats.periods import BucketArrivals
 from shoal.native.counting_sort import counting_sort
 from shoal.native.working_arrays import scratch
 from shoal.storage.format.layout import SLOT
-from shoal.types.identifiers import fold
+from shoal.types.identifiers import fold_header
 
 Arm = tuple[str | None, str, int]  # an experiment, one of its groups, and a cohort of its users
 
@@ -79,7 +79,9 @@ class _Repeats:
         self.is_in_two_groups = np.zeros(0, np.bool_)
         self._ties = np.zeros((2, 0), np.intp)
         if assignments.may_repeat(slots, experiments.codes, slot_count, len(experiments.names)):
-            folded = np.unique([fold(name or "") for name in groups.names], return_inverse=True)[1].astype(np.int32)
+            folded = np.unique([fold_header(name or "") for name in groups.names], return_inverse=True)[1].astype(
+                np.int32
+            )
             order, _ = counting_sort(slots, slot_count)
             owners, earliest, enrolled = assignments.enrol(
                 order, slots, experiments.codes, folded.take(groups.codes), times, len(experiments.names)
@@ -101,7 +103,7 @@ def _note_lost_rows(sieve: Sieve, experiments: Coded, groups: Coded, evidence: E
         [rows] = np.nonzero(sieve.dropped[reason])
         paired = pair_up(experiments.codes[rows], len(experiments.names), groups.codes[rows], len(groups.names))
         for (experiment, group), count in zip(paired.pairs, paired.counts[paired.counts > 0].tolist(), strict=True):
-            evidence.lost_rows[experiments.names[experiment], fold(groups.names[group] or ""), reason] += count
+            evidence.lost_rows[experiments.names[experiment], fold_header(groups.names[group] or ""), reason] += count
 
 
 def _note_two_groups(slots: Ints, experiments: Coded, bucket: int, evidence: Evidence) -> None:
@@ -177,7 +179,9 @@ def enrol_users(fragment: Fragment, tally: Counter[str], users_tally: Counter[st
     tally.update(used=len(slots), repeated=row_count - len(slots))
 
     arm_codes = paired.codes[repeats.earliest][staying]
-    arms = {code: (name, fold(group), 0) for code, (name, group) in zip(used_codes.tolist(), spelled, strict=True)}
+    arms = {
+        code: (name, fold_header(group), 0) for code, (name, group) in zip(used_codes.tolist(), spelled, strict=True)
+    }
     if len(slots) and plan.cohorts:
         arm_codes, arms = _by_cohort(arm_codes, arms, timeline.arrivals_of(starts), plan)
     elif len(slots) and timeline.assigned_at:

@@ -20,7 +20,7 @@ from shoal.ingest.inference.text_formats import Want
 from shoal.ingest.sources.arrow import FrameInput, TableInput
 from shoal.ingest.sources.base import Input
 from shoal.types import dtypes
-from shoal.types.identifiers import find_column, fold, match_column, require_column
+from shoal.types.identifiers import find_column, fold_header, match_column, require_column
 
 
 def find_roles(
@@ -48,7 +48,7 @@ def find_roles(
     if options.where is not None:
         _place_where(roles, options.where)
     for side, given in ((assigned, options.assigned_at), (roles.events, options.event_time)):
-        if given is not None and fold(given) != NO_COLUMN:
+        if given is not None and fold_header(given) != NO_COLUMN:
             side.need(given, Want.TIME)
     for tree in roles.metrics.values():
         roles.events.need_expression(tree)
@@ -87,7 +87,7 @@ def _pass_over_empty_files(roles: Roles, options: ABOptions) -> None:
         options.event_time,
         *(c for tree in trees for c in column_names(tree)),
     ]
-    columns = {fold(name): pa.nulls(0) for name in named if name}
+    columns = {fold_header(name): pa.nulls(0) for name in named if name}
     events.inputs = [FrameInput(pa.table(columns), events.inputs[0].options, events.name)]
 
 
@@ -126,7 +126,9 @@ def _id_of_users(roles: Roles, users: Side, spellings: list[str], *, is_whole_id
     if known := next(filter(None, (match_column(name, users.columns) for name in spellings)), None):
         return known
     likely = (
-        users.columns if len(users.columns) == 1 else [c for c in users.columns if fold(c) in ("id", "uid", "user_id")]
+        users.columns
+        if len(users.columns) == 1
+        else [c for c in users.columns if fold_header(c) in ("id", "uid", "user_id")]
     )
     if len(likely) != 1 or not is_whole_id:
         raise InputError(f"Say which column of {users.name} holds the user id: --users-unit COL.")
@@ -205,7 +207,7 @@ def _find_labels(roles: Roles, options: ABOptions) -> None:
             raise InputError(f"Say which column holds the group: --group COL. {assigned.name} has: {columns}.")
         roles.group = as_written(groups[0])
         roles.guesses += [] if options.group else [f"group: {roles.group}"]
-    for name in dict.fromkeys(map(fold, options.by_columns)):
+    for name in dict.fromkeys(map(fold_header, options.by_columns)):
         roles.by.append((side := _describing(roles, name), label(side, name, Want.LABEL)))
     if roles.design:
         return
@@ -228,7 +230,7 @@ def _find_labels(roles: Roles, options: ABOptions) -> None:
         roles.guesses += [f"experiment: {experiment}"] if experiment else []
         if experiment is None and options.experiments:
             raise InputError("--experiment needs --experiment-column. To name an only experiment, use --name.")
-    if experiment is not None and fold(experiment) != NO_COLUMN:
+    if experiment is not None and fold_header(experiment) != NO_COLUMN:
         roles.experiment = as_written(experiment)
 
 

@@ -18,7 +18,7 @@ from shoal.ingest.inference import text_formats
 from shoal.ingest.inference.epoch_units import scale_for
 from shoal.ingest.inference.text_formats import Want
 from shoal.types import dtypes
-from shoal.types.identifiers import find_column, fold
+from shoal.types.identifiers import find_column, fold_header
 
 _SAMPLE_ROWS = 1000
 _LEAST_TIME_NUMBER = 19_000_101  # as yyyymmdd. Smaller numbers may as well be amounts.
@@ -153,13 +153,13 @@ def _take(roles: Roles, side: Side, guess: str | None, part: str) -> str | None:
 
 
 def _given(side: Side, name: str) -> str | None:
-    return None if fold(name) == NO_COLUMN else side.need(name)
+    return None if fold_header(name) == NO_COLUMN else side.need(name)
 
 
 def find_times(roles: Roles, options: ABOptions) -> None:
     assigned, events = roles.assignments, roles.events
     assigned_at = options.assigned_at or (NO_COLUMN if roles.design else None)
-    is_waived = NO_COLUMN in (fold(assigned_at or ""), fold(options.event_time or ""))
+    is_waived = NO_COLUMN in (fold_header(assigned_at or ""), fold_header(options.event_time or ""))
     ours = ([], []) if assigned_at else _candidates(roles, assigned)
     theirs = ([], []) if options.event_time else _candidates(roles, events)
     # Numbers are taken for times only where there is something to compare them with.

@@ -16,7 +16,7 @@ from shoal.experiments.spec.parsing import parse_option
 from shoal.expressions import duckdb_pool
 from shoal.expressions.nodes import column_names
 from shoal.ingest.sources.json_fields import Field, WithFields, find_fields
-from shoal.types.identifiers import fold, match_column, squash
+from shoal.types.identifiers import fold_header, match_column, squash
 
 
 def _named_in(expressions: Iterable[str | None], what: str) -> Iterator[str]:
@@ -38,7 +38,7 @@ def _wanted_names(roles: Roles, side: Side, options: ABOptions) -> list[str]:
         wanted += [*options.by_columns, *options.covariate_texts.values(), *_named_in([options.where], "--where")]
     if side is roles.users:
         wanted += as_names(options.users_unit)
-    return [name for name in wanted if name and fold(name) != NO_COLUMN]
+    return [name for name in wanted if name and fold_header(name) != NO_COLUMN]
 
 
 def _resolve(name: str, fields: Sequence[Field], where: str) -> Field | None:
@@ -138,8 +138,8 @@ def leave_out_unflagged(roles: Roles) -> None:
         for name, response in zip(
             *rows.drop_null().group_by(["c0", "c1"]).aggregate([]).to_pydict().values(), strict=True
         ):
-            if fold(response) != "true":
-                (with_false if fold(response) == "false" else with_variants).add(name)
+            if fold_header(response) != "true":
+                (with_false if fold_header(response) == "false" else with_variants).add(name)
     if flags := sorted(with_variants & with_false):
         is_false = exp.Anonymous(this="lower", expressions=[exp.column(group, quoted=True)]).eq("false")
         outside = exp.and_(is_false, exp.column(flag, quoted=True).isin(*flags))

@@ -31,7 +31,7 @@ from shoal.experiments.stats.inference import Looks, sample_ratio_p
 from shoal.experiments.stats.moments import MEAN, USERS, VALUE
 from shoal.experiments.stats.periods import find_periods
 from shoal.experiments.stats.quantiles import Distribution, pooled
-from shoal.types.identifiers import fold
+from shoal.types.identifiers import fold_header
 
 View = tuple[int, str | int | None]  # as in a cell, with a split's value folded
 _LEAST_SHARE = 1e-9  # stands for 0, so that a user in a group that had no share is unlikely, and not undefined
@@ -55,7 +55,7 @@ class Summariser:
         self._goals, self._roles, self._options = goals, roles, options
         views: dict[str | None, dict[View, list[int]]] = defaultdict(lambda: defaultdict(list))
         for at, (experiment, _, _, view, value) in enumerate(merged.cells):
-            views[experiment][view, fold(value) if isinstance(value, str) else value].append(at)
+            views[experiment][view, fold_header(value) if isinstance(value, str) else value].append(at)
             if view == 0:
                 views[experiment][WHOLE, None].append(at)
         finder = GroupFinder(merged.spellings, roles, options)

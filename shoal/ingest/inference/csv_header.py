@@ -8,7 +8,7 @@ from itertools import dropwhile, islice
 from typing import NamedTuple
 
 from shoal.editlog.errors import InputError
-from shoal.types.identifiers import fold
+from shoal.types.identifiers import fold_header
 
 SEPARATORS = "\t;,|"  # in order of preference, since commas are also decimal marks
 _SAMPLE_RECORDS = 200
@@ -53,8 +53,8 @@ def _find(records: list[_Record], expected: set[str]) -> tuple[tuple[int, ...], 
     if not spoken:
         return None
     widths = Counter(len(record.fields) for record in spoken)
-    named = max(spoken, key=lambda record: len(expected.intersection(map(fold, record.fields))))
-    if hit_count := len(expected.intersection(map(fold, named.fields))):
+    named = max(spoken, key=lambda record: len(expected.intersection(map(fold_header, record.fields))))
+    if hit_count := len(expected.intersection(map(fold_header, named.fields))):
         return (hit_count, widths[len(named.fields)], len(named.fields)), named
     width = max(widths, key=lambda each: (widths[each] * (2 if each > 1 else 1), each))
     body = [record for record in spoken if len(record.fields) == width]
@@ -91,7 +91,7 @@ def find_header(
     declared = re.fullmatch(r'"?sep=(.)"?\s*', lines[0], re.IGNORECASE | re.ASCII) if lines else None
     if declared:
         lines = ["\n", *lines[1:]]
-    expected = set(map(fold, expected_columns))
+    expected = set(map(fold_header, expected_columns))
     records = {separator: _records(lines, separator) for separator in (declared[1] if declared else separators)}
     found = {separator: best for separator, each in records.items() if (best := _find(each, expected))}
     if not found:

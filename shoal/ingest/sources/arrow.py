@@ -25,7 +25,7 @@ from shoal.recovery.scratch import Scratch
 from shoal.storage.scan.rowsets import empty_rows
 from shoal.storage.scan.tablets import scan_table
 from shoal.types import arrow, dtypes
-from shoal.types.identifiers import fold
+from shoal.types.identifiers import fold_header
 
 _PARQUET_COMPRESSION = 8
 _BATCH_BYTES = 8 << 20
@@ -153,10 +153,10 @@ class TableInput(Input):
 
 def as_arrow(frame: Any, excluded_columns: Sequence[str] = ()) -> pa.Table:
     """An excluded column keeps its name, and has no values."""
-    excluded = set(map(fold, excluded_columns))
+    excluded = set(map(fold_header, excluded_columns))
     rows = _converted(frame, excluded)
     for at, name in enumerate(rows.column_names):
-        if fold(name) in excluded:
+        if fold_header(name) in excluded:
             rows = rows.set_column(at, name, pa.nulls(len(rows)))
     return rows
 
@@ -186,7 +186,8 @@ def _from_pandas(frame: Any, excluded: set[str]) -> pa.Table:
         levels = [name for name in frame.index.names if name not in frame.columns]
         frame = frame.assign(**{str(name): frame.index.get_level_values(name) for name in levels})
     arrays = [
-        pa.nulls(len(frame)) if fold(str(name)) in excluded else _from_series(series) for name, series in frame.items()
+        pa.nulls(len(frame)) if fold_header(str(name)) in excluded else _from_series(series)
+        for name, series in frame.items()
     ]
     return pa.table(arrays, list(map(str, frame.columns)))
 

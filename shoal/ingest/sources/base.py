@@ -16,7 +16,7 @@ from shoal.ingest.inference.column_survey import ColumnSurvey, Problem, describe
 from shoal.ingest.inference.text_formats import Spelling, Want
 from shoal.recovery.progress import Progress, silent
 from shoal.types import arrow, dtypes
-from shoal.types.identifiers import fold
+from shoal.types.identifiers import fold_header
 
 Converter = Callable[[pa.Array], pa.Array]
 
@@ -98,17 +98,17 @@ class Input(ABC):
     @cached_property
     def _names(self) -> dict[str, str]:
         names: dict[str, str] = {}
-        excluded = set(map(fold, self.options.excluded_columns))
+        excluded = set(map(fold_header, self.options.excluded_columns))
         for name in self.schema.names:
-            if fold(name) in excluded:
+            if fold_header(name) in excluded:
                 continue
-            if fold(name) in names:
+            if fold_header(name) in names:
                 raise InputError(f"{self.name} has two columns named {name!r}. Rename one of them.")
-            names[fold(name)] = name
+            names[fold_header(name)] = name
         return names
 
     def own_name(self, name: str) -> str | None:
-        return self._names.get(fold(name))
+        return self._names.get(fold_header(name))
 
     def holds_text(self, name: str) -> bool:
         own = self.own_name(name)
@@ -260,7 +260,7 @@ def all_columns(inputs: Sequence[Input]) -> list[str]:
     names: dict[str, str] = {}
     for each in inputs:
         for name in each.columns:
-            names.setdefault(fold(name), name)
+            names.setdefault(fold_header(name), name)
     if not names and inputs[0].schema.names:
         raise InputError(f"Every column of {inputs[0].name} is excluded. Leave at least one in.")
     if not names:

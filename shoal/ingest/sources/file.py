@@ -15,7 +15,7 @@ from shoal.editlog.errors import InputError
 from shoal.ingest.sources.base import Converter, Input, ReadOptions, Target
 from shoal.ingest.sources.find import FoundFile
 from shoal.ingest.sources.hive import Partition
-from shoal.types.identifiers import fold
+from shoal.types.identifiers import fold_header
 
 MAX_LINE_BYTES = 4 << 20
 GZIP_MAGIC = b"\x1f\x8b"
@@ -48,8 +48,8 @@ class FileInput(Input):
     @cached_property
     def partition_columns(self) -> Sequence[str]:
         """A column that is in the file too is read from the file. An empty file stays empty."""
-        own = set(map(fold, self._file_schema.names))
-        return [name for name in self.partition.values if own and fold(name) not in own]
+        own = set(map(fold_header, self._file_schema.names))
+        return [name for name in self.partition.values if own and fold_header(name) not in own]
 
     @property
     def digest(self) -> bytes:

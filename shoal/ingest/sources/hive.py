@@ -9,7 +9,7 @@ import pyarrow as pa
 from shoal.ingest.inference import text_formats
 from shoal.ingest.inference.text_formats import Want
 from shoal.ingest.sources.find import FoundFile
-from shoal.types.identifiers import fold
+from shoal.types.identifiers import fold_header
 
 _NULL_MARKS = ("__HIVE_DEFAULT_PARTITION__", "NULL", "")
 # Only spellings that keep every digit and leave no doubt: 007, 1.10 and 01-02-2024 stay text.
@@ -37,7 +37,7 @@ def find_partitions(files: Sequence[FoundFile], expected_columns: Sequence[str])
     files apart, as it does when the shell has expanded the glob.
     """
     paths = [_parse(each.folders) for each in files]
-    expected = set(map(fold, expected_columns))
+    expected = set(map(fold_header, expected_columns))
     names: dict[str, str] = {}
     for file, path in zip(files, paths, strict=True):
         for key, folder in path.items():
@@ -62,7 +62,7 @@ def _parse(folders: Sequence[str]) -> dict[str, _Folder]:
     for depth, name in enumerate(folders):
         key, _, value = name.partition("=")
         key = unquote(key).strip()
-        parsed[fold(key)] = _Folder(key, None if value in _NULL_MARKS else unquote(value), depth)
+        parsed[fold_header(key)] = _Folder(key, None if value in _NULL_MARKS else unquote(value), depth)
     return parsed
 
 

@@ -18,7 +18,7 @@ from shoal.editlog.errors import InputError
 from shoal.expressions import duckdb_pool
 from shoal.ingest.sources.file import MAX_LINE_BYTES, FileInput
 from shoal.types.arrow import one_array
-from shoal.types.identifiers import fold
+from shoal.types.identifiers import fold_header
 
 _START_CHARACTERS = 1 << 16
 
@@ -51,7 +51,7 @@ class JsonInput(FileInput):
                     "JSON object. Each row is an object, with names in double quotes and every bracket closed."
                 )
             for key in pc.unique(found.flatten()).to_pylist():
-                if key not in (spelled := keys.setdefault(fold(key), [])):
+                if key not in (spelled := keys.setdefault(fold_header(key), [])):
                     spelled.append(key)
             if len(keys) > MAX_COLUMN_COUNT:
                 raise InputError(
@@ -63,10 +63,10 @@ class JsonInput(FileInput):
         return keys
 
     def _file_batches(self, columns: Sequence[str]) -> Iterator[pa.RecordBatch]:
-        keys = [key for column in columns for key in self._keys[fold(column)]]
+        keys = [key for column in columns for key in self._keys[fold_header(column)]]
         pointers = ", ".join(pointer_sql([key]) for key in keys)
         picks = (
-            f"coalesce({', '.join(f'found[{keys.index(key) + 1}]' for key in self._keys[fold(column)])})"
+            f"coalesce({', '.join(f'found[{keys.index(key) + 1}]' for key in self._keys[fold_header(column)])})"
             for column in columns
         )
         sql = f"SELECT {', '.join(picks)} FROM (SELECT json_extract_string(line, [{pointers}]) AS found FROM input)"

@@ -22,7 +22,7 @@ from shoal.ingest.pipeline import Block, Mapped
 from shoal.ingest.stream.spec import StreamSpec
 from shoal.storage.key_models import DELETE_SIGN, SEQUENCE, hidden_column
 from shoal.types import arrow
-from shoal.types.identifiers import fold
+from shoal.types.identifiers import fold_header
 
 
 class _ColumnsParser(WordParser):
@@ -46,14 +46,14 @@ class ColumnMapping:
     def __init__(self, spec: StreamSpec, schema: Schema, now_ms: int) -> None:
         self._spec, self._now_ms = spec, now_ms
         self._environment = Environment(datetime.fromtimestamp(now_ms / 1000, UTC), spec.policy.zone)
-        self._columns = {fold(column.name): column for column in schema.columns if not column.generated}
+        self._columns = {fold_header(column.name): column for column in schema.columns if not column.generated}
         listed = _ColumnsParser(dialect=DIALECT).read(spec.columns) if spec.columns else []
         self.names = [name for name, value in listed if value is None]
         self.names = self.names or [
             *(c.name for c in schema.visible_columns if not c.generated),
             *spec.hidden_columns,
         ]
-        if len(set(map(fold, self.names))) < len(self.names):
+        if len(set(map(fold_header, self.names))) < len(self.names):
             raise InputError("The header columns names a field twice. Give each a name of its own.")
         self._derived = [(name, value) for name, value in listed if value is not None]
         if spec.delete is not None:
@@ -77,7 +77,7 @@ class ColumnMapping:
             raise InputError("The table has no sequence column. Leave the header function_column.sequence_col out.")
         if sequence is not None and not sequence.generated:
             self._derived += [(SEQUENCE, quoted_column(self._spec.sequence))] if self._spec.sequence else []
-            if fold(SEQUENCE) not in map(fold, [*self.names, *dict(self._derived)]):
+            if fold_header(SEQUENCE) not in map(fold_header, [*self.names, *dict(self._derived)]):
                 raise InputError(
                     "The table has a sequence type. Name its field in the header function_column.sequence_col."
                 )
@@ -85,17 +85,21 @@ class ColumnMapping:
     def _require_known(self) -> None:
         """A field that is no column is passed over, but a derived one that nothing uses is a misspelling."""
         trees = [*(value for _, value in self._derived), *filter(None, [self._where])]
-        used = {fold(each.name) for tree in trees for each in tree.find_all(exp.Column)} | self._columns.keys()
-        if unused := [name for name, _ in self._derived if fold(name) not in used]:
+        used = {fold_header(each.name) for tree in trees for each in tree.find_all(exp.Column)} | self._columns.keys()
+        if unused := [name for name, _ in self._derived if fold_header(name) not in used]:
             raise InputError(
                 f"The header columns derives {unused[0]}, which is not a column of the table that takes values."
             )
-        if not self._columns.keys() & map(fold, [*self.names, *dict(self._derived)]):
+        if not self._columns.keys() & map(fold_header, [*self.names, *dict(self._derived)]):
             raise InputError("The header columns names none of the table's columns.")
 
     @property
     def defaulted(self) -> set[str]:
-        return {name for name in self.names if (column := self._columns.get(fold(name))) and column.default is not None}
+        return {
+            name
+            for name in self.names
+            if (column := self._columns.get(fold_header(name))) and column.default is not None
+        }
 
     def _evaluate(
         self, tree: exp.Expr, known: dict[str, pa.Array], row_count: int, *, is_condition: bool = False
@@ -109,14 +113,14 @@ class ColumnMapping:
 
     def _given(self, block: Block) -> dict[str, pa.Array]:
         """By folded name."""
-        known = {fold(name): values for name, values in block.fields.items()}
+        known = {fold_header(name): values for name, values in block.fields.items()}
         for name, is_absent in (block.is_absent or {}).items():
-            known[fold(name)] = pc.if_else(
-                is_absent, default_text(self._columns[fold(name)], self._now_ms), known[fold(name)]
+            known[fold_header(name)] = pc.if_else(
+                is_absent, default_text(self._columns[fold_header(name)], self._now_ms), known[fold_header(name)]
             )
-        fields = dict.fromkeys(map(fold, self.names), pa.nulls(block.row_count, pa.string())) | known
+        fields = dict.fromkeys(map(fold_header, self.names), pa.nulls(block.row_count, pa.string())) | known
         for name, tree in self._derived:  # a field keeps its name, even once a column has been derived under it
-            known[fold(name)] = self._evaluate(tree, known | fields, block.row_count)
+            known[fold_header(name)] = self._evaluate(tree, known | fields, block.row_count)
         return known
 
     def __call__(self, block: Block) -> Mapped:
@@ -130,9 +134,9 @@ class ColumnMapping:
         self, where: exp.Expr, known: dict[str, pa.Array], row_count: int, converted: dict[Column, pa.Array]
     ) -> NDArray[np.bool_]:
         """The condition sees columns as they will be stored, and other fields as they came."""
-        values = dict.fromkeys(map(fold, self.names), pa.nulls(row_count))
+        values = dict.fromkeys(map(fold_header, self.names), pa.nulls(row_count))
         for name, column in self._columns.items():
             if name not in known:
                 values[name] = arrow.constant(default_text(column, self._now_ms), column.type, row_count)
-        values |= known | {fold(column.name): each for column, each in converted.items()}
+        values |= known | {fold_header(column.name): each for column, each in converted.items()}
         return arrow.as_mask(self._evaluate(where, values, row_count, is_condition=True))

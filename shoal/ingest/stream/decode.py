@@ -22,7 +22,7 @@ from shoal.ingest.sources import split_kernels
 from shoal.ingest.sources.arrow import open_parquet
 from shoal.ingest.stream.spec import StreamSpec
 from shoal.types import arrow, dtypes
-from shoal.types.identifiers import find_column, fold
+from shoal.types.identifiers import find_column, fold_header
 
 MAX_ROW_BYTES = 32 << 20
 _BLOCK_BYTES = 4 << 20
@@ -157,8 +157,10 @@ def _json_block(documents: pa.Array, spec: StreamSpec, names: list[str], default
         paths = {name: [path] for name, path in zip(names, spec.json_paths, strict=False)}
     else:  # keys match in any letter case
         keys = duckdb_pool.query("SELECT DISTINCT unnest(json_keys(row)) FROM input", rows, "the JSON")[0].to_pylist()
-        pointers = [(fold(key), "/" + key.replace("~", "~0").replace("/", "~1")) for key in sorted(keys)]
-        paths = {name: own for name in names if (own := [pointer for key, pointer in pointers if key == fold(name)])}
+        pointers = [(fold_header(key), "/" + key.replace("~", "~0").replace("/", "~1")) for key in sorted(keys)]
+        paths = {
+            name: own for name in names if (own := [pointer for key, pointer in pointers if key == fold_header(name)])
+        }
     listed = [path for own in paths.values() for path in own] or ["/"]
     wanted = f"[{', '.join(map(duckdb_pool.literal, listed))}]"
     found = duckdb_pool.query(

@@ -7,7 +7,7 @@ from sqlglot import exp
 
 from shoal.catalog.snapshot import Snapshot
 from shoal.catalog.values import Table
-from shoal.expressions.dialect import DIALECT, folded
+from shoal.expressions.dialect import DIALECT, fold_identifier
 from shoal.expressions.nodes import conjuncts
 from shoal.sql.parser.quoting import identifier
 from shoal.sql.planner.plan import grouping_sets, is_aggregation, own_nodes
@@ -37,20 +37,24 @@ class Need(NamedTuple):
 
 class _Reader:
     def __init__(self, table: Table) -> None:
-        self._columns = {folded(column.name): column for column in table.schema.visible_columns}
+        self._columns = {fold_identifier(column.name): column for column in table.schema.visible_columns}
 
     def is_column(self, node: exp.Expr) -> bool:
-        return isinstance(node, exp.Column) and folded(node.name) in self._columns
+        return isinstance(node, exp.Column) and fold_identifier(node.name) in self._columns
 
     def sql(self, node: exp.Expr) -> str:
         def spelled(each: exp.Expr) -> exp.Expr:
-            return exp.column(self._columns[folded(each.name)].name, quoted=True) if self.is_column(each) else each
+            return (
+                exp.column(self._columns[fold_identifier(each.name)].name, quoted=True)
+                if self.is_column(each)
+                else each
+            )
 
         return node.transform(spelled).sql(DIALECT, normalize_functions="lower")
 
     def dimension(self, node: exp.Expr) -> str:
         """A time that is only compared or truncated is needed by the day, or by the hour."""
-        column, user = self._columns[folded(node.name)], node.parent
+        column, user = self._columns[fold_identifier(node.name)], node.parent
         assert user is not None
         call = user.name if isinstance(user, exp.Anonymous) else ""
         if column.type.stored != dtypes.DATETIME or not (isinstance(user, _RANGES) or call in (*_DAILY, "hour")):

@@ -14,7 +14,7 @@ from shoal.storage import key_models
 from shoal.storage.format import bloom
 from shoal.storage.views.definition import definition_of
 from shoal.types import dtypes
-from shoal.types.identifiers import find_column, fold
+from shoal.types.identifiers import find_column, fold_header
 
 
 def _require_new(schema: Schema, name: str) -> None:
@@ -68,14 +68,19 @@ def add_column(schema: Schema, spec: ColumnSpec, after: str | None, now_ms: int)
 
 def _users(schema: Schema, column: Column) -> list[Column]:
     def mentions(expression: str) -> bool:
-        return any(fold(each.name) == fold(column.name) for each in parse_expression(expression).find_all(exp.Column))
+        return any(
+            fold_header(each.name) == fold_header(column.name)
+            for each in parse_expression(expression).find_all(exp.Column)
+        )
 
     return [each for each in schema.columns if each.generated and mentions(each.generated)]
 
 
 def _with_filtered(schema: Schema, column: Column, new_name: str | None) -> tuple[tuple[str, str], ...]:
     def renamed(listed: str) -> str:
-        names = (new_name if fold(name) == fold(column.name) else name.strip() for name in listed.split(","))
+        names = (
+            new_name if fold_header(name) == fold_header(column.name) else name.strip() for name in listed.split(",")
+        )
         return ",".join(filter(None, names))
 
     named = (bloom.PROPERTY, properties.SEQUENCE_COLUMN)

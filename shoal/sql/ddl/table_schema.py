@@ -19,10 +19,10 @@ from shoal.storage.partitions import dynamic
 from shoal.storage.partitions.router import EACH_VALUE, settle_unit
 from shoal.storage.scan.rowsets import empty_rows
 from shoal.types import arrow, dtypes
-from shoal.types.identifiers import fold, require_column
+from shoal.types.identifiers import fold_header, require_column
 
 _PREFIX_COLUMNS, _PREFIX_BYTES = 3, 36
-_RESERVED = {fold(name) for name in (SLOT.name, DELETE_SIGN, SEQUENCE, VERSION.name)}
+_RESERVED = {fold_header(name) for name in (SLOT.name, DELETE_SIGN, SEQUENCE, VERSION.name)}
 
 
 def find(schema: Schema, name: str) -> Column:
@@ -39,7 +39,7 @@ def ids_of(schema: Schema, names: Sequence[str]) -> tuple[int, ...]:
 
 def make_column(spec: ColumnSpec, column_id: int) -> Column:
     """Sums are stored as wide as there is room for, so that they do not overflow."""
-    if fold(spec.name) in _RESERVED or not spec.name.strip():
+    if fold_header(spec.name) in _RESERVED or not spec.name.strip():
         raise InputError(f"The column name {spec.name!r} is reserved. Choose another.")
     dtype = spec.type
     if spec.aggregate == key_models.SUM:
@@ -164,7 +164,7 @@ def _with_partitioning(schema: Schema, given: Partitioning, width: str | None) -
 
 def check_schema(schema: Schema, now_ms: int) -> None:
     """Also after a change."""
-    names = [fold(column.name) for column in schema.columns]
+    names = [fold_header(column.name) for column in schema.columns]
     if not 0 < len(schema.visible_columns) <= MAX_COLUMN_COUNT or len(set(names)) < len(names):
         raise InputError(f"A table has 1 to {MAX_COLUMN_COUNT:,} columns, whose names differ in more than letter case.")
     if len({name for name, *_ in schema.indexes}) < len(schema.indexes):

@@ -18,7 +18,7 @@ import pyarrow as pa
 from shoal.editlog import disk
 from shoal.editlog.errors import CancelledError, InputError
 from shoal.expressions import duckdb_pool
-from shoal.expressions.dialect import folded
+from shoal.expressions.dialect import fold_identifier
 from shoal.expressions.functions import registry
 from shoal.recovery.progress import Progress, silent
 from shoal.scheduling.job import Job
@@ -169,7 +169,7 @@ class Execution:
                     self._require_running()
                     yield rows.select(places)
 
-            schema = pa.schema(zip(map(folded, source.schema.names), source.schema.types, strict=True))
+            schema = pa.schema(zip(map(fold_identifier, source.schema.names), source.schema.types, strict=True))
             return Feed(schema, source.row_count, select, self._errors.append)
 
         def read(places: Sequence[int], chunks: list[Chunk]) -> pa.Table:

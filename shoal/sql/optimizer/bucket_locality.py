@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from sqlglot import exp
 
-from shoal.expressions.dialect import folded
+from shoal.expressions.dialect import fold_identifier
 from shoal.expressions.nodes import conjuncts
 from shoal.sql.optimizer.predicate_pushdown import equalities
 from shoal.sql.planner.plan import Plan, Reference, Scan, grouping_sets, own_nodes, reference_to, sources_of
@@ -43,7 +43,7 @@ class Local:
 
 def _scanned(scan: Scan, alias: str) -> Local:
     table, counts = scan.table, set(scan.partitions["buckets"].tolist())
-    key = Key(tuple((alias, folded(column.name)) for column in table.schema.key_columns), True)
+    key = Key(tuple((alias, fold_identifier(column.name)) for column in table.schema.key_columns), True)
     local = Local(table.group_id or table.id, min(counts, default=table.buckets), [key], [scan], [])
     if not key.columns:
         return replace(local, keys=[], why_keyless=f"{table.name} is distributed at random")

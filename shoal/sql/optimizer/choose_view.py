@@ -8,7 +8,7 @@ from sqlglot import exp
 
 from shoal.catalog.schema import View
 from shoal.catalog.view_coverage import uncovered
-from shoal.expressions.dialect import folded
+from shoal.expressions.dialect import fold_identifier
 from shoal.sql.optimizer.predicate_pushdown import domains_within
 from shoal.sql.optimizer.view_rewrite import Matcher, MismatchError
 from shoal.sql.planner.plan import Plan, Scan, sources_of
@@ -33,7 +33,7 @@ def _compiled(select: exp.Select, scan: Scan, view: View) -> CompiledView:
 def match(select: exp.Select, scan: Scan, view: View) -> _Candidate:
     """Raises `MismatchError`."""
     definition, table = definition_of(view), view_table(scan.table, view)
-    columns = {folded(column.name): column for column in table.schema.columns}
+    columns = {fold_identifier(column.name): column for column in table.schema.columns}
     if scan.shows_deleted:
         raise MismatchError("hidden columns are shown")
     names = list(columns)[2:] if definition.exploded else list(columns)

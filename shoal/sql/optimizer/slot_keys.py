@@ -5,7 +5,7 @@ Slots are small dense integers, so DuckDB joins and groups by position, and no t
 
 from sqlglot import exp
 
-from shoal.expressions.dialect import folded
+from shoal.expressions.dialect import fold_identifier
 from shoal.sql.planner.plan import Plan, Reference, own_nodes, reference_to, sources_of
 from shoal.storage.format.layout import has_slots
 
@@ -27,7 +27,7 @@ def _key_positions(plan: Plan, query: exp.Expr) -> set[int]:
     sources = sources_of(query)
     for source in sources:
         if scan := plan.scan_of(source):
-            keys.add((source.alias_or_name, folded(scan.table.schema.key_columns[0].name)))
+            keys.add((source.alias_or_name, fold_identifier(scan.table.schema.key_columns[0].name)))
         elif isinstance(source, exp.Subquery):
             keys.update((source.alias, source.this.named_selects[at]) for at in _key_positions(plan, source.this))
     known = {source.alias_or_name for source in sources}

@@ -11,7 +11,7 @@ from shoal.auth.users import READ, User
 from shoal.catalog.snapshot import Snapshot
 from shoal.catalog.values import Table
 from shoal.editlog.errors import InputError, NotFoundError
-from shoal.expressions.dialect import blaming, folded
+from shoal.expressions.dialect import blaming, fold_identifier
 from shoal.expressions.functions import registry
 from shoal.expressions.functions.definition import Environment
 from shoal.recovery.paths import HomePaths
@@ -40,7 +40,11 @@ class Namespace(NamedTuple):
 
 
 def _mentions(scope: exp.Expr, name: str) -> list[exp.Table]:
-    return [each for each in scope.find_all(exp.Table) if not each.db and folded(each.name) == folded(name)]
+    return [
+        each
+        for each in scope.find_all(exp.Table)
+        if not each.db and fold_identifier(each.name) == fold_identifier(name)
+    ]
 
 
 def _is_cheap_to_repeat(query: exp.Expr) -> bool:
@@ -52,7 +56,7 @@ def _is_cheap_to_repeat(query: exp.Expr) -> bool:
 def _inline_ctes(tree: exp.Expr) -> None:
     """As subqueries, the rules can see through them. Those with work in them that is used twice stay as they are."""
     budget = _MAX_INLINED_NODES
-    names = [folded(cte.alias) for cte in tree.find_all(exp.CTE)]
+    names = [fold_identifier(cte.alias) for cte in tree.find_all(exp.CTE)]
     for ctes in list(tree.find_all(exp.With))[::-1] if len(set(names)) == len(names) else ():
         query = ctes.parent
         assert query is not None
@@ -91,7 +95,7 @@ def _find_cte(table: exp.Table) -> exp.Expr | None:
         elif (ctes := parent.args.get("with_")) and ctes is not node:
             visible = ctes.expressions
         for cte in reversed(visible):
-            if folded(cte.alias) == folded(table.name):
+            if fold_identifier(cte.alias) == fold_identifier(table.name):
                 return cte
         node = parent
     return None
@@ -181,7 +185,7 @@ class _Binder:
             raise InputError("dictionary() takes a table's name and a column's, as in dictionary('events', 'user_id').")
         (database, _, name), column = call.expressions[0].name.rpartition("."), call.expressions[1].name
         schema = self._readable(Name(database or None, name)).schema
-        ids = [each.id for each in schema.columns if folded(each.name) == folded(column)]
+        ids = [each.id for each in schema.columns if fold_identifier(each.name) == fold_identifier(column)]
         for view in filter(is_current, schema.views):
             for each in definition_of(view).measures:
                 if each.dictionary_id and each.source_id in ids:
@@ -195,7 +199,7 @@ class _Binder:
         listed = list(table.schema.columns)
         if table.schema.model == UNIQUE:
             listed.insert([each.name for each in listed].index(DELETE_SIGN) + 1, VERSION)
-        columns, chosen = {folded(column.name): column for column in listed}, None
+        columns, chosen = {fold_identifier(column.name): column for column in listed}, None
         if (named := node.meta.get(PARTITIONS)) and named.names:
             chosen = find_partitions(self._snapshot, table, named.names, are_temporary=named.are_temporary)
         self.scans[name] = Scan(name, self._namespace.paths, self._snapshot, table, columns, shows_hidden, chosen)

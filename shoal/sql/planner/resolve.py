@@ -16,7 +16,7 @@ from sqlglot.schema import MappingSchema
 
 from shoal.catalog.schema import Column
 from shoal.editlog.errors import InputError
-from shoal.expressions.dialect import DIALECT, TITLE, blaming, folded
+from shoal.expressions.dialect import DIALECT, TITLE, blaming, fold_identifier
 from shoal.expressions.functions import registry
 from shoal.expressions.functions.definition import Environment
 from shoal.expressions.translate import Translator
@@ -34,9 +34,9 @@ class Tables:
         self.spellings: dict[str, str] = {}
 
     def add_virtual(self, name: str, schema: pa.Schema) -> None:
-        self.columns[name] = [(folded(field.name), arrow.expression_type(field.type)) for field in schema]
+        self.columns[name] = [(fold_identifier(field.name), arrow.expression_type(field.type)) for field in schema]
         self.visible[name] = {own for own, _ in self.columns[name]}
-        self.spellings = {folded(each): each for each in schema.names} | self.spellings
+        self.spellings = {fold_identifier(each): each for each in schema.names} | self.spellings
 
     def add_stored(self, name: str, columns: Mapping[str, Column], *, shows_hidden: bool) -> None:
         self.columns[name] = [(own, dtypes.widened(column.type)) for own, column in columns.items()]
@@ -108,7 +108,9 @@ def _doubt(tree: exp.Expr, schema: MappingSchema, tables: Tables, sql: str) -> I
         message = f"Column {name} is in several tables, or not in this one. Put its table's name in front."
     elif close := difflib.get_close_matches(name, known, 1):
         message += f" Did you mean {tables.spellings[close[0]]}?"
-    return blaming(next((each for each in tree.find_all(exp.Column) if folded(each.name) == name), None), sql, message)
+    return blaming(
+        next((each for each in tree.find_all(exp.Column) if fold_identifier(each.name) == name), None), sql, message
+    )
 
 
 def _titles(tree: exp.Expr, spellings: dict[str, str]) -> list[str] | None:
@@ -125,7 +127,9 @@ def resolve(
     tree: exp.Expr, sql: str, tables: Tables, environment: Environment, translator: type[Translator] = Translator
 ) -> Resolved:
     """Where a column cannot be traced the query is translated all the same, since DuckDB may know better."""
-    spellings = {folded(title): title for each in tree.walk() if (title := each.meta.get(TITLE))} | tables.spellings
+    spellings = {
+        fold_identifier(title): title for each in tree.walk() if (title := each.meta.get(TITLE))
+    } | tables.spellings
     shapes = {name: dict.fromkeys(dict(columns), "UNKNOWN") for name, columns in tables.columns.items()}
     schema = MappingSchema(dict(shapes), dict(tables.visible), DIALECT, normalize=False)
     try:

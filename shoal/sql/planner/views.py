@@ -10,7 +10,7 @@ from shoal.catalog.column_type import ColumnType
 from shoal.catalog.schema import Column, Schema
 from shoal.editlog.errors import InputError
 from shoal.expressions import rows
-from shoal.expressions.dialect import folded
+from shoal.expressions.dialect import fold_identifier
 from shoal.expressions.doris_sql import for_doris
 from shoal.expressions.functions.conversions import CAST
 from shoal.expressions.functions.definition import Environment
@@ -95,7 +95,7 @@ def resolve_over(query: Query, columns: Mapping[str, Column], zone: str) -> Reso
 class _Definer:
     def __init__(self, schema: Schema, alias: str, zone: str, dictionary_for: Callable[[str], int]) -> None:
         self._schema, self._alias, self._dictionary_for = schema, alias, dictionary_for
-        self._columns = {folded(column.name): column for column in schema.columns}
+        self._columns = {fold_identifier(column.name): column for column in schema.columns}
         self._environment = Environment(zone=zone)
         self.used: dict[str, Column] = {}
 
@@ -206,7 +206,7 @@ def _key_nodes(select: exp.Select, schema: Schema, tag_alias: str | None) -> lis
         if not all(isinstance(each, exp.Column) for each in nodes):
             raise InputError(f"On a table of the {schema.model} model, a view without GROUP BY has only plain columns.")
         alias = sources_of(select)[0].alias
-        nodes += [quoted_column(folded(column.name), alias) for column in key_models.deciding_columns(schema)]
+        nodes += [quoted_column(fold_identifier(column.name), alias) for column in key_models.deciding_columns(schema)]
     others = [each for each in nodes if not (isinstance(each, exp.Column) and each.table == tag_alias)]
     if tag_alias is not None and (sets is None or len(others) == len(nodes)):
         raise InputError("A materialized view with a LATERAL VIEW must group by the exploded item.")
@@ -219,7 +219,7 @@ def _resolved_select(query: Query, schema: Schema, zone: str) -> exp.Select:
     is_partial = any(PARTITIONS in each.meta for each in tree.find_all(exp.Table))
     if not isinstance(tree, exp.Select) or is_nested or is_partial or tree.args.get("distinct"):
         raise InputError(_WRONG_SHAPE)
-    resolved = resolve_over(query, {folded(column.name): column for column in schema.columns}, zone)
+    resolved = resolve_over(query, {fold_identifier(column.name): column for column in schema.columns}, zone)
     select = resolved.query
     if not resolved.is_resolved:
         raise resolved.doubt or InputError(_WRONG_SHAPE)
@@ -252,6 +252,6 @@ def define_view(query: Query, schema: Schema, zone: str, dictionary_for: Callabl
     if not keys and not measures and not exploded:
         raise InputError("A materialized view needs a column of its table.")
     # Even a view that only counts rows has to read some column.
-    used = definer.used or {folded(schema.columns[0].name): schema.columns[0]}
+    used = definer.used or {fold_identifier(schema.columns[0].name): schema.columns[0]}
     sources = tuple((name, column.id) for name, column in used.items())
     return ViewDefinition(sources, filters, keys, tuple(dict.fromkeys(measures)), is_grouped, exploded, separator, zone)
