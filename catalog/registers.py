@@ -23,6 +23,7 @@ class Register(IntEnum):
     USERS = 1
     BACKENDS = 2
     COMPUTE_GROUPS = 3
+    FORMAT = 4
 
 
 @cached(32 << 20, lambda entries, content: 10 * len(content))

@@ -1,7 +1,7 @@
 """The catalog at one log position, for readers. It never changes and never waits for a writer."""
 
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from functools import cached_property
 
 import numpy as np
@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike, NDArray
 from shoal.catalog.edits import CommitLoad
 from shoal.catalog.queries import earlier_receipt, prepared_load, read_group, read_transaction, task_receipt
 from shoal.catalog.relation import successor
-from shoal.catalog.schema import DEFAULT_DATABASE, Schema, decode_schema, split_table_name
+from shoal.catalog.schema import DEFAULT_DATABASE, Schema, View, decode_schema, split_table_name
 from shoal.catalog.state import (
     COUNTER_BIT,
     NOT_COMMITTED,
@@ -337,6 +337,19 @@ class Snapshot:
             return None
         row = self.state.partitions.first(partition_key(table.id, value + 1), successor(id_key(table.id)))
         return None if row is None else Partition._make(row[2:])
+
+
+class WithViews(Snapshot):
+    """A snapshot that shows other views in place of some of those that are stored."""
+
+    def __init__(self, stored: Snapshot, views: Mapping[View, View]) -> None:
+        super().__init__(stored.state)
+        self._stored, self._views = stored, views  # the first keeps the files
+
+    def _table(self, table_id: int, name: str | None) -> Table:
+        table = super()._table(table_id, name)
+        views = tuple(self._views.get(view, view) for view in table.schema.views)
+        return table._replace(schema=table.schema._replace(views=views))
 
 
 class OpenSnapshots:

@@ -4,7 +4,7 @@ import atexit
 import os
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Self
@@ -13,9 +13,10 @@ import numpy as np
 
 from shoal.catalog.edits import Edit
 from shoal.catalog.expiry import Retention
+from shoal.catalog.schema import View
 from shoal.catalog.sequencer import Outcome
 from shoal.catalog.service import Catalog, Clock
-from shoal.catalog.snapshot import Snapshot
+from shoal.catalog.snapshot import Snapshot, WithViews
 from shoal.editlog.errors import InputError, OutcomeUnknownError
 from shoal.recovery.checkpointer import CheckpointPolicy
 from shoal.recovery.follower import Follower
@@ -59,6 +60,7 @@ class Home(Catalog):
         self._closing = threading.Lock()
         self._stagings: set[Staging] = set()
         self._known_owners: set[int] = set()
+        self._shown_views: Mapping[View, View] = {}
         self._side: Writer | Follower
         if read_only:
             self._side = Follower(self.paths, threads)
@@ -118,7 +120,12 @@ class Home(Catalog):
 
     def snapshot(self) -> Snapshot:
         self._require_own()
-        return super().snapshot()
+        snapshot = super().snapshot()
+        return WithViews(snapshot, self._shown_views) if self._shown_views else snapshot
+
+    def show_views(self, views: Mapping[View, View]) -> None:
+        """From now on, snapshots show each value in place of its key. This is for a reader, which can store nothing."""
+        self._shown_views = views
 
     def _submit(self, commits: Sequence[Sequence[Edit]]) -> list[Outcome]:
         self._require_own()

@@ -6,6 +6,7 @@ from contextlib import ExitStack
 from dataclasses import fields
 from typing import Any
 
+from shoal.api.opening import start_engine
 from shoal.auth.users import OWNER, make_demand
 from shoal.editlog.errors import InputError
 from shoal.engine import Engine
@@ -76,5 +77,5 @@ def ab(
                 return analyse(keywords, None, job, progress)
         else:  # backends have to see it, which on other machines takes a home
             catalog = Home(keywords.get("home") or stack.enter_context(Scratch()).path)
-        engine = stack.enter_context(Engine(catalog, threads, scheduler=scheduler))
+        engine = stack.enter_context(start_engine(catalog, threads, scheduler=scheduler, progress=progress))
         return analyse(keywords, engine, stack.enter_context(engine.admitted(engine.new_job(demand))), progress)

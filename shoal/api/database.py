@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any, Self
 
 import pyarrow as pa
 
+from shoal.api.opening import start_engine
 from shoal.auth.users import OWNER, make_demand
-from shoal.engine import Engine
 from shoal.ingest.options import LoadOptions, LoadReceipt
 from shoal.ingest.sources.base import ReadOptions
 from shoal.ingest.sources.open import Source
@@ -40,7 +40,7 @@ class Database:
         scheduler: str | os.PathLike[str] | None = None,
     ) -> None:
         self.catalog = catalog
-        self._engine = Engine(catalog, threads, cache_bytes, background=background, scheduler=scheduler)
+        self._engine = start_engine(catalog, threads, cache_bytes, background=background, scheduler=scheduler)
         self._sessions = threading.local()
         atexit.register(self.close)
 

@@ -84,7 +84,7 @@ def advise(
     output: common.FormatOption = Format.TABLE,
 ) -> None:
     """Propose materialized views for the queries that have been run."""
-    from shoal.engine import Engine
+    from shoal.api.opening import start_engine
     from shoal.sql import query_log
     from shoal.sql.advisor import proposals as advice
     from shoal.sql.session import Session
@@ -96,8 +96,8 @@ def advise(
     require_home(paths := HomePaths(common.require_home(home)))
     statements = _read_statements(file, database) if file else query_log.queries(paths.root)
     with (
-        Engine(Home(paths.root, read_only=bool(server) or not is_applied)) as engine,
         common.progress_on_stderr() as progress,
+        start_engine(Home(paths.root, read_only=bool(server) or not is_applied), progress=progress) as engine,
     ):
         session = Session(engine, is_logged=False)
         found = advice.advise(session, statements, advice.Limits(share, budget, max_values), progress)

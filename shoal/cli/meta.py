@@ -63,6 +63,17 @@ def checkpoint(
 
 
 @app.command()
+def migrate(home: common.HomeOption = None, output: common.FormatOption = Format.TABLE) -> None:
+    """Bring a home of an earlier release to the current format now. Its first write would do so too."""
+    from shoal.api.opening import start_engine
+
+    require_home(paths := HomePaths(common.require_home(home)))
+    with common.progress_on_stderr() as progress, start_engine(Home(paths.root), progress=progress) as engine:
+        engine.views.catch_up_all(progress)
+        print_record({"position": engine.home.snapshot().position}, output)
+
+
+@app.command()
 def log(
     first: Annotated[int | None, typer.Option("--from", min=1, help="The first position to show.")] = None,
     last_count: Annotated[

@@ -35,8 +35,8 @@ class Runner:
         return self._session.database if self._session else "main"
 
     def run(self, text: str) -> None:
+        from shoal.api.opening import start_engine
         from shoal.cli.results import print_result
-        from shoal.engine import Engine
         from shoal.sql.parser import ast as statements
         from shoal.sql.parser.statements import parse
         from shoal.sql.session import Session
@@ -45,7 +45,10 @@ class Runner:
         only_reads = all(isinstance(each.statement, statements.Reading) for each in parsed) and is_home(
             HomePaths(self._folder)
         )
-        with Engine(Home(self._folder, read_only=only_reads), scheduler=self._scheduler) as engine:
+        with common.progress_on_stderr() as progress:
+            home = Home(self._folder, read_only=only_reads)
+            engine = start_engine(home, scheduler=self._scheduler, progress=progress)
+        with engine:
             self._session = session = self._session or Session(engine)
             session.engine = engine
             for each in parsed:

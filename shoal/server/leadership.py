@@ -12,6 +12,7 @@ from contextlib import contextmanager
 from importlib.metadata import version
 from typing import TYPE_CHECKING
 
+from shoal.api.opening import start_engine
 from shoal.auth import users
 from shoal.editlog.errors import NotLeaderError, UnavailableError
 from shoal.editlog.logging import get_logger
@@ -157,7 +158,8 @@ class Frontend:
         except BaseException:
             home.close()
             raise
-        engine = Engine(home, scheduler=self._cluster, memory_bytes=self._settings.query_memory_bytes)
+        memory_bytes = self._settings.query_memory_bytes
+        engine = start_engine(home, scheduler=self._cluster, memory_bytes=memory_bytes, is_standby=read_only)
         if self._engine is not None:
             self._retire(self._engine)
         with self._changed:

@@ -1,0 +1,36 @@
+"""Starts the engine on a home, which may be of an earlier release."""
+
+import os
+from typing import TYPE_CHECKING
+
+from shoal.engine import Engine
+from shoal.migration import format_1
+from shoal.recovery.home import Home
+from shoal.recovery.progress import Progress, silent
+
+if TYPE_CHECKING:
+    from shoal.backends.dask_cluster import Cluster
+
+
+def start_engine(
+    home: Home,
+    threads: int | None = None,
+    cache_bytes: int | None = None,
+    *,
+    background: bool = True,
+    scheduler: "str | os.PathLike[str] | Cluster | None" = None,
+    memory_bytes: int | None = None,
+    progress: Progress = silent,
+    is_standby: bool = False,
+) -> Engine:
+    """The engine owns the home from now on. A standby leaves the checking of old rows to its leader."""
+    try:
+        if not format_1.is_migrated(home.snapshot()):
+            if home.read_only:
+                format_1.read_in_place(home, progress, is_checked=not is_standby)
+            else:
+                format_1.migrate(home, progress)
+    except BaseException:
+        home.close()
+        raise
+    return Engine(home, threads, cache_bytes, background=background, scheduler=scheduler, memory_bytes=memory_bytes)

@@ -1,0 +1,77 @@
+"""Brings a home from format 1 to format 2.
+
+Each step is one commit that leaves the home whole, and finds by itself whether it is still needed. The format is
+recorded last. So after a kill at any point, the next writer simply starts over.
+"""
+
+from functools import partial
+
+from shoal.catalog.registers import Register, change_register, read_register
+from shoal.catalog.schema import Schema, View
+from shoal.catalog.snapshot import Snapshot
+from shoal.catalog.values import Table
+from shoal.editlog import failpoints
+from shoal.editlog.errors import InputError
+from shoal.editlog.logging import get_logger
+from shoal.migration import misplaced_rows
+from shoal.recovery.home import Home
+from shoal.recovery.progress import Progress
+from shoal.scheduling.threads import core_count
+from shoal.storage.views.definition import is_current
+from shoal.storage.write.manager import TransactionManager
+from shoal.storage.write.transaction import WriteTransaction
+
+FORMAT_VERSION = 2
+_NOT_UPGRADED = "An earlier release computed its rows in a way that its query no longer means."
+
+_log = get_logger("migration")
+
+
+def is_migrated(snapshot: Snapshot) -> bool:
+    """Format 1 did not record itself here."""
+    return "version" in read_register(snapshot, Register.FORMAT)
+
+
+def _has_old_view(schema: Schema) -> bool:
+    return any(not is_current(view) and not view.failure for view in schema.views)
+
+
+def _upgraded(snapshot: Snapshot, table: Table, view: View) -> View:
+    from shoal.migration.views import upgrade_view  # it needs the SQL parser, which is slow to import
+
+    return upgrade_view(snapshot, table, view) or view._replace(failure=_NOT_UPGRADED)
+
+
+def _upgrade_views(table_id: int, transaction: WriteTransaction) -> None:
+    table = transaction.base.table_by_id(table_id)
+    views = tuple(_upgraded(transaction.base, table, view) for view in table.schema.views)
+    transaction.draft.replace_schema(table, table.schema._replace(views=views))
+    transaction.commit()
+
+
+def migrate(home: Home, progress: Progress) -> None:
+    """Nothing else writes to the home yet."""
+    transactions, snapshot = TransactionManager(home, core_count()), home.snapshot()
+    for table in snapshot.tables_where(_has_old_view, with_dropped=True):
+        transactions.run(partial(_upgrade_views, table.id))
+        failpoints.reach("migration.step_done")
+    for misplaced in list(misplaced_rows.find(home.paths, snapshot, progress)):
+        misplaced_rows.mend(transactions, misplaced, progress)
+        _log.warning("mended rows that were in a wrong slot or bucket", table=misplaced.table.name)
+        failpoints.reach("migration.step_done")
+    # A prepared load may yet bring rows in the wrong buckets. Then the next writer has to look again.
+    doubtful = {table.id for table in snapshot.tables_where(misplaced_rows.may_have_wrong_buckets)}
+    if not any(each.table_id in doubtful for each in snapshot.prepared()):
+        change_register(home, Register.FORMAT, lambda entries: entries.update(version=FORMAT_VERSION))
+
+
+def read_in_place(home: Home, progress: Progress, *, is_checked: bool) -> None:
+    """A reader may change nothing. Its views are upgraded in memory, and it refuses rows that need mending."""
+    snapshot = home.snapshot()
+    if is_checked and (misplaced := next(misplaced_rows.find(home.paths, snapshot, progress), None)):
+        raise InputError(
+            f"An earlier release put rows of {misplaced.table.name} in a wrong slot or bucket, so answers would be "
+            f"wrong. No row is lost. `shoal meta migrate --home {home.paths.root}` mends it, as does any write."
+        )
+    tables = snapshot.tables_where(_has_old_view)
+    home.show_views({view: _upgraded(snapshot, table, view) for table in tables for view in table.schema.views})
