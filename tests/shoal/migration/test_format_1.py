@@ -1,7 +1,8 @@
 """A home in which the release of format 1 put rows in wrong slots and buckets. That release wrote the archive.
 
-- `asg` has users 1, 101, 201, 301 and 401. `ev`, `merged`, `gone` and `trimmed` have user 1, and one of 100, 200, 300 and
-  400, who was given the slot of the next. Then `merged` was compacted, `gone` dropped, and the partition of `trimmed` too.
+- `asg` has users 1, 101, 201, 301 and 401. `ev`, `merged`, `gone` and `trimmed` have user 1, and one of 100, 200, 300
+  and 400, who was given the slot of the next. Then `merged` was compacted, `gone` was dropped, and so was the
+  partition of `trimmed`.
 - `latest` and `compacted` are UNIQUE tables that got a KEY column, and then `v = 1` for their ten keys. Five keys were
   deleted from `latest`. `sums` is an AGGREGATE table whose three keys got 1 before its KEY column and 2 after.
 """
@@ -58,7 +59,8 @@ def assert_mended(home, cli):
         db.sql("RECOVER TABLE gone; RECOVER PARTITION p_1_2 FROM trimmed")
         for table, stranger in (("ev", 100), ("merged", 200), ("gone", 300), ("trimmed", 400)):
             assert rows(db, f"SELECT uid FROM {table} ORDER BY uid") == [(1,), (stranger,)]
-            assert rows(db, f"SELECT uid FROM asg JOIN {table} USING (uid)") == [(1,)]
+            result = db.ab("asg", table, unit="uid", control="A", metrics={"n": "count(*)"})
+            assert result.rows["events"]["used"] == 1
             report = f"SELECT day, bitmap_union_count(to_bitmap(item)) FROM {table} GROUP BY day"
             assert rows(db, report) == [(1, 2)]
             assert "view v: chosen" in str(rows(db, f"EXPLAIN {report}"))
