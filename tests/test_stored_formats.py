@@ -8,18 +8,8 @@ import pytest
 
 import shoal
 from shoal.auth import users
-from shoal.catalog.draft import Draft
-from shoal.migration.views import upgrade_view
 from shoal.recovery.verify import verify_home
 from tools.fixture_home import WRITTEN_SECONDS, event_rows
-
-
-def upgrade_views(catalog):
-    draft = Draft(catalog)
-    for table in draft.base.tables_where(lambda schema: schema.views):
-        views = tuple(upgrade_view(draft.base, table, view) for view in table.schema.views)
-        draft.alter(table, table.schema._replace(views=views))
-    catalog.commit_edits(*draft.edits)
 
 
 def check_sql(db, database):
@@ -47,7 +37,6 @@ def test_a_kept_home_opens_whole_and_takes_more(tmp_path, version):
     with shoal.Database(shoal.open_catalog(tmp_path / "home", clock=lambda: WRITTEN_SECONDS + 60)) as db:
         catalog, snapshot = db.catalog, db.catalog.snapshot()
         assert verify_home(catalog.paths).problems == []
-        upgrade_views(catalog)
         expected = pa.concat_tables(map(event_rows, range(10))).to_pylist()
         assert sorted(db.read("events").to_pylist(), key=str) == sorted(expected, key=str)
         assert db.load("events", event_rows(3), label="l3").duplicate

@@ -10,19 +10,20 @@ from shoal.catalog.registers import Register, change_register, read_register
 from shoal.catalog.schema import Schema, View
 from shoal.catalog.snapshot import Snapshot
 from shoal.catalog.values import Table
-from shoal.editlog import failpoints
+from shoal.editlog import failpoints, record
 from shoal.editlog.errors import InputError
 from shoal.editlog.logging import get_logger
 from shoal.migration import misplaced_rows
 from shoal.recovery.home import Home
 from shoal.recovery.progress import Progress
 from shoal.scheduling.threads import core_count
-from shoal.storage.views.definition import is_current
+from shoal.storage.views.definition import ViewDefinition
 from shoal.storage.write.manager import TransactionManager
 from shoal.storage.write.transaction import WriteTransaction
 
 FORMAT_VERSION = 2
 _NOT_UPGRADED = "An earlier release computed its rows in a way that its query no longer means."
+_NO_DEFINITION = ViewDefinition(sources=(), conditions=(), keys=(), measures=(), is_grouped=True)
 
 _log = get_logger("migration")
 
@@ -32,19 +33,25 @@ def is_migrated(snapshot: Snapshot) -> bool:
     return "version" in read_register(snapshot, Register.FORMAT)
 
 
+def _is_old(view: View) -> bool:
+    return bool(record.decode(view.definition)[0] == 1)
+
+
 def _has_old_view(schema: Schema) -> bool:
-    return any(not is_current(view) and not view.failure for view in schema.views)
+    return any(map(_is_old, schema.views))
 
 
-def _upgraded(snapshot: Snapshot, table: Table, view: View) -> View:
+def _upgraded(table: Table, view: View) -> View:
     from shoal.migration.views import upgrade_view  # it needs the SQL parser, which is slow to import
 
-    return upgrade_view(snapshot, table, view) or view._replace(failure=_NOT_UPGRADED)
+    if not _is_old(view):
+        return view
+    return upgrade_view(table, view) or view._replace(definition=_NO_DEFINITION.encode(), failure=_NOT_UPGRADED)
 
 
 def _upgrade_views(table_id: int, transaction: WriteTransaction) -> None:
     table = transaction.base.table_by_id(table_id)
-    views = tuple(_upgraded(transaction.base, table, view) for view in table.schema.views)
+    views = tuple(_upgraded(table, view) for view in table.schema.views)
     transaction.draft.replace_schema(table, table.schema._replace(views=views))
     transaction.commit()
 
@@ -74,4 +81,4 @@ def read_in_place(home: Home, progress: Progress, *, is_checked: bool) -> None:
             f"wrong. No row is lost. `shoal meta migrate --home {home.paths.root}` mends it, as does any write."
         )
     tables = snapshot.tables_where(_has_old_view)
-    home.show_views({view: _upgraded(snapshot, table, view) for table in tables for view in table.schema.views})
+    home.show_views({view: _upgraded(table, view) for table in tables for view in table.schema.views})

@@ -15,7 +15,6 @@ from sqlglot.errors import SqlglotError
 
 from shoal.catalog.column_type import parse_type
 from shoal.catalog.schema import View
-from shoal.catalog.snapshot import Snapshot
 from shoal.catalog.values import Table
 from shoal.editlog import record
 from shoal.editlog.errors import InputError
@@ -28,7 +27,7 @@ from shoal.sql.parser.ast import Query
 from shoal.sql.parser.quoting import identifier
 from shoal.sql.parser.statements import parse
 from shoal.sql.planner.views import resolve_over, spelling_of
-from shoal.storage.views.definition import UNION, Key, Measure, ViewDefinition, is_current
+from shoal.storage.views.definition import UNION, Key, Measure, ViewDefinition
 from shoal.types import dtypes
 
 _IDS = "ids"  # This measure was a bitmap of checked ids, and its SQL gave the id and not a bitmap.
@@ -136,13 +135,11 @@ def _upgraded(table: Table, view: View, old: _OldDefinition, zone: str) -> ViewD
     return ViewDefinition(old.sources, conditions, keys, measures, old.is_grouped, exploded, old.separator, zone)
 
 
-def upgrade_view(snapshot: Snapshot, table: Table, view: View) -> View | None:
+def upgrade_view(table: Table, view: View) -> View | None:
     """The view with a current definition. None if its rows were computed in a way that Doris's SQL no longer says.
 
     Only the table's schema is read, so the table may have been renamed or dropped.
     """
-    if is_current(view):
-        return view
     old = _decode(view)
     for zone in _zones(old):
         with suppress(InputError):  # What looked like a zone's name may be none.

@@ -9,7 +9,7 @@ from shoal.sql.context import Context
 from shoal.sql.parser.ast import AddView
 from shoal.sql.planner.views import define_view
 from shoal.storage.dictionary import column_ids
-from shoal.storage.views.definition import definition_of, is_current
+from shoal.storage.views.definition import definition_of
 from shoal.types import dtypes
 
 MAX_VIEW_COUNT = 64
@@ -17,7 +17,7 @@ MAX_VIEW_COUNT = 64
 
 def dictionaries(schema: Schema) -> dict[str, int]:
     """By the SQL of their values."""
-    measures = (each for view in filter(is_current, schema.views) for each in definition_of(view).measures)
+    measures = (each for view in schema.views for each in definition_of(view).measures)
     return {each.sql: each.dictionary_id for each in measures if each.dictionary_id}
 
 

@@ -13,7 +13,7 @@ from shoal.sql.optimizer.predicate_pushdown import domains_within
 from shoal.sql.optimizer.view_rewrite import Matcher, MismatchError
 from shoal.sql.planner.plan import Plan, Scan, sources_of
 from shoal.storage.views.compiled import CompiledView, compiled_view
-from shoal.storage.views.definition import definition_of, is_current, view_table
+from shoal.storage.views.definition import definition_of, view_table
 
 _BITMAP_COST = 2  # of uniting a stored bitmap, in rows of the table
 _NEGLIGIBLE_ROWS = 10_000
@@ -52,8 +52,8 @@ def _choose(select: exp.Select, scan: Scan, prune: Callable[[Scan], None], notes
     costs: dict[exp.Expr | None, tuple[int, _Candidate]] = {}
     for view in sorted(scan.table.schema.views, key=stored_rows):
         try:
-            if not is_current(view):
-                raise MismatchError("it is of an earlier release, and is upgraded when the home is opened for writing")
+            if view.failure:
+                raise MismatchError("it has failed, and SHOW MATERIALIZED VIEWS says why")
             compiled = _compiled(select, scan, view)
             leading = compiled.exploded or next(iter(compiled.keys), None)
             if leading in costs:  # They are sorted alike, so the smaller reads less.

@@ -22,7 +22,7 @@ from shoal.sql.planner.resolve import Tables, point_at, resolve
 from shoal.storage.dictionary import column_ids
 from shoal.storage.key_models import DELETE_SIGN, UNIQUE, VERSION
 from shoal.storage.partitions.details import find_partitions
-from shoal.storage.views.definition import definition_of, is_current
+from shoal.storage.views.definition import definition_of
 
 MAX_TABLE_COUNT = 1000
 _MAX_INLINED_NODES = 20_000
@@ -186,7 +186,7 @@ class _Binder:
         (database, _, name), column = call.expressions[0].name.rpartition("."), call.expressions[1].name
         schema = self._readable(Name(database or None, name)).schema
         ids = [each.id for each in schema.columns if fold_identifier(each.name) == fold_identifier(column)]
-        for view in filter(is_current, schema.views):
+        for view in schema.views:
             for each in definition_of(view).measures:
                 if each.dictionary_id and each.source_id in ids:
                     count = self._snapshot.group_by_id(each.dictionary_id).dictionary_length

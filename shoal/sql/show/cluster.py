@@ -99,7 +99,10 @@ def views(snapshot: Snapshot, tables: Iterable[Table]) -> pa.Table:
             sizes = {"RowCount": int(rowsets["rows"].sum()), "DataSize": int(rowsets["file_bytes"].sum())}
             state = {"State": "RUNNING" if is_behind else "FINISHED", "Msg": ""}
             if view.failure:
-                state = {"State": "CANCELLED", "Msg": f"{view.failure} Correct the row, and create the view again."}
+                state = {
+                    "State": "CANCELLED",
+                    "Msg": f"{view.failure} Drop the view, mend the cause, and create it again.",
+                }
             rows.append(row | sizes | state)
     return result("TableName ViewName CreateStmt State RowCount# DataSize# Msg", rows)
 

@@ -89,11 +89,13 @@ class ViewMaintainer:
     def merge(self, table_id: int, lower: int, upper: int) -> None:
         """After loads into a partition: merge its views' small rowsets, as compaction does the table's."""
         for view in self._home.snapshot().table_by_id(table_id).schema.views:
+            if view.failure:
+                continue
             with self._transactions.begin() as transaction:
                 snapshot = transaction.base
                 table = snapshot.table_by_id(table_id)
                 partition = snapshot.partitions(table, lower, upper)[:1]
-                if not view.failure and len(uncovered(snapshot, table, view.id, partition)):
+                if len(uncovered(snapshot, table, view.id, partition)):
                     self.wake()
                     continue
                 rowsets = snapshot.rowsets(view_table(table, view), partition)

@@ -1,13 +1,12 @@
 """A view's definition as plain data. Its expressions are Doris's SQL over its table's columns."""
 
-from functools import lru_cache
 from typing import NamedTuple
 
 from shoal.catalog.column_type import ColumnType, parse_type
+from shoal.catalog.memory_cache import cached
 from shoal.catalog.schema import Column, Schema, View
 from shoal.catalog.values import Table
 from shoal.editlog import record
-from shoal.editlog.errors import FormatVersionError
 from shoal.storage import key_models
 from shoal.types import dtypes
 
@@ -61,17 +60,8 @@ class ViewDefinition(NamedTuple):
         ]
 
 
-@lru_cache(maxsize=1024)
-def is_current(view: View) -> bool:
-    """A view of an earlier release is not, until its home has been opened for writing. Readers pass over it."""
-    version: int = record.decode(view.definition)[0]
-    return version >= FORMAT_VERSION
-
-
-@lru_cache(maxsize=1024)
+@cached(16 << 20, lambda definition, view: 20 * len(view.definition))
 def definition_of(view: View) -> ViewDefinition:
-    if not is_current(view):
-        raise FormatVersionError(f"The view {view.name} is of an earlier release. Drop it, and create it again.")
     version, sources, conditions, keys, measures, *rest = record.decode(view.definition)
     record.require_version(version, FORMAT_VERSION, f"The view {view.name}")
     keys = tuple(Key(sql, parse_type(name), *more) for sql, name, *more in keys)

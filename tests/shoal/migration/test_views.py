@@ -10,9 +10,6 @@ from pathlib import Path
 import pytest
 
 import shoal
-from shoal.catalog.draft import Draft
-from shoal.migration.views import upgrade_view
-from shoal.storage.views.definition import is_current
 
 WRITTEN_SECONDS = 1_790_000_000
 MORE_ROWS = """INSERT INTO {} (at, uid, n, ids, g, x, p)
@@ -57,10 +54,6 @@ def open_old(folder, **options):
     return shoal.Database(catalog, background=False)
 
 
-def all_tables(snapshot):
-    return snapshot.tables_where(lambda schema: schema.views, with_dropped=True)
-
-
 def rows(db, sql):
     return Counter(zip(*(column.to_pylist() for column in db.sql(sql).columns), strict=True))
 
@@ -72,14 +65,7 @@ def explained(db, sql):
 @pytest.fixture(scope="module")
 def upgraded(tmp_path_factory):
     with open_old(tmp_path_factory.mktemp("old")) as db:
-        snapshot = db.catalog.snapshot()
-        new = {v.id: upgrade_view(snapshot, table, v) for table in all_tables(snapshot) for v in table.schema.views}
         db.sql("RECOVER TABLE gone")
-        draft = Draft(db.catalog)
-        for table in all_tables(draft.base):
-            views = tuple(filter(None, (new[view.id] for view in table.schema.views)))
-            draft.alter(table, table.schema._replace(views=views))
-        db.catalog.commit_edits(*draft.edits)
         # The old rows and new ones have to add up, and so to share their dictionaries and their columns.
         db.sql(MORE_ROWS.format("renamed"))
         db.sql("INSERT INTO gone VALUES (1, 3); INSERT INTO sets VALUES (3, 1, 1, to_bitmap(2))")
@@ -104,15 +90,13 @@ def test_a_view_that_depends_on_a_zone_serves_no_other(upgraded):
     assert "chosen" not in explained(upgraded, VIEWS["named_zone"][1].format(t="renamed"))
 
 
-def test_a_view_that_holds_something_of_its_session_cannot_be_upgraded(upgraded):
-    assert set(upgraded.sql("SHOW MATERIALIZED VIEWS")["ViewName"].to_pylist()) == VIEWS.keys() - {"of_session"}
+def test_a_view_that_holds_something_of_its_session_fails_alone_and_can_be_dropped(upgraded):
+    states = {row["ViewName"]: row["State"] for row in upgraded.sql("SHOW MATERIALIZED VIEWS").to_pylist()}
+    assert states == dict.fromkeys(VIEWS, "FINISHED") | {"of_session": "CANCELLED"}
+    upgraded.sql("ADMIN COMPACT TABLE renamed; DROP MATERIALIZED VIEW of_session ON renamed")
 
 
-def test_a_reader_passes_over_views_that_have_not_been_upgraded(tmp_path):
+def test_a_reader_uses_them_as_they_are(tmp_path):
     with open_old(tmp_path, read_only=True) as db:
-        assert not any(map(is_current, db.catalog.snapshot().table("renamed").schema.views))
-        assert "view plain: passed over, as it is of an earlier release" in explained(
-            db, "SELECT count(*) FROM renamed"
-        )
+        assert ": chosen" in explained(db, "SELECT count(*) FROM renamed")
         assert rows(db, "SELECT count(*) FROM renamed") == {(40,): 1}
-        assert "plain" in db.sql("SHOW MATERIALIZED VIEWS")["ViewName"].to_pylist()
