@@ -12,6 +12,7 @@ from shoal.editlog.errors import InputError
 from shoal.expressions import rows
 from shoal.expressions.duckdb_sql import for_duckdb
 from shoal.expressions.functions import conversions, registry
+from shoal.expressions.functions.definition import TIMELESS, Environment
 from shoal.expressions.nodes import Typed, quoted_column
 from shoal.types import arrow, dtypes
 
@@ -72,11 +73,13 @@ def convert_texts(texts: list[str | None], column: Column, what: str) -> pa.Arra
     return convert({column: pa.array(texts, pa.string())}, lambda row: what)[column]
 
 
-def compute(expression: str, given: pa.Table, column: Column, place: Callable[[int], str]) -> pa.Array:
+def compute(
+    expression: str, given: pa.Table, column: Column, place: Callable[[int], str], environment: Environment = TIMELESS
+) -> pa.Array:
     """A generated column's values."""
     arrays = dict(zip(given.column_names, given.columns, strict=True))
     try:
-        values = rows.evaluate(expression, arrays, len(given), f"column {column.name}")
+        values = rows.evaluate(expression, arrays, len(given), f"column {column.name}", environment)
     except rows.UnknownColumnError as error:
         raise InputError(
             f"Column {column.name} cannot be generated from {error.name}. Name a column before it."

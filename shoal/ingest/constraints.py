@@ -75,12 +75,15 @@ class ConstraintChecker:
 
     def _generate(self, column: Column, arrays: dict[str, pa.Array], place: Callable[[int], str]) -> pa.Array:
         from shoal.expressions.column_values import compute
+        from shoal.expressions.functions.definition import Environment
 
         assert column.generated is not None
         source = find_column(column.generated.strip("`").replace("``", "`"), list(arrays))
         if source and arrays[source].type == arrow.data_type(column.type):
             return arrays[source]
-        return compute(column.generated, pa.table(arrays), column, place)
+        # CREATE TABLE refuses one that reads the clock, but a table that has one must still take rows.
+        environment = Environment(datetime.fromtimestamp(self._now_ms / 1000, UTC))
+        return compute(column.generated, pa.table(arrays), column, place, environment)
 
     def _fitted(self, column: Column, values: pa.Array, reject: Reject) -> pa.Array:
         def require(is_wrong: pa.Array, problem: str) -> None:

@@ -13,7 +13,8 @@ from shoal.experiments.spec.parsing import RATIO, calls, is_call, parse_option
 from shoal.expressions import rows
 from shoal.expressions.doris_sql import for_doris
 from shoal.expressions.duckdb_sql import for_duckdb
-from shoal.expressions.nodes import column_names, is_modifier, quoted_column, without_modifiers
+from shoal.expressions.functions.conversions import CAST
+from shoal.expressions.nodes import Call, as_call, column_names, is_modifier, quoted_column, without_modifiers
 from shoal.storage.cache.columns import as_table
 from shoal.storage.format.layout import SLOT
 from shoal.types import arrow, dtypes
@@ -129,6 +130,18 @@ def numeric_columns(tree: exp.Expr) -> set[str]:
     return {column.name for column in tree.find_all(exp.Column) if is_number(column)}
 
 
+def without_date_arithmetic(node: exp.Expr) -> exp.Expr:
+    """To SQL, 1 March less 29 February is 20240301 - 20240229. Nobody means that, and a mean of it would hide it."""
+    for call in node.find_all(Call):
+        operands = call.expressions if as_call(call, "+", "-") else ()
+        if any(
+            (cast := as_call(each.unnest(), CAST)) and cast.dtype.is_number and cast.arguments[0].dtype.is_time
+            for each in operands
+        ):
+            raise InputError("+ and - would take a date for a number such as 20240131. Use datediff() or date_add().")
+    return node
+
+
 def _aggregate(name: str, argument: exp.Expr) -> exp.Expr:
     return exp.AnonymousAggFunc(this=name, expressions=[argument])
 
@@ -153,7 +166,7 @@ class _Planner:
 
     def _compile(self, tree: exp.Expr, types: Mapping[str, ColumnType]) -> exp.Expr:
         try:
-            return rows.compile_expression(tree, types, may_aggregate=True).node
+            return without_date_arithmetic(rows.compile_expression(tree, types, may_aggregate=True).node)
         except InputError as error:
             raise InputError(f"In {self._what}: {error}") from None
 
