@@ -71,7 +71,7 @@ class Engine:
         self.transactions = TransactionManager(home, self.threads)
         self.views = ViewMaintainer(self.transactions, background=is_kept)
         self.compactor = Compactor(self.transactions, self.views, self._upkeep_job, background=is_kept)
-        self.instances = duckdb_pool.Pool(home.paths.root, memory_bytes)
+        self.instances = duckdb_pool.Pool(home.paths.scratch, memory_bytes)
         self._calendar = PeriodicTask("dynamic partitions", self.refresh_dynamic_partitions, _DYNAMIC_PERIOD_SECONDS)
         if is_kept:
             self._calendar.start()

@@ -2,11 +2,10 @@
 
 import os
 import re
-import shutil
 import threading
 import uuid
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cache, lru_cache
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
@@ -14,13 +13,13 @@ from typing import TYPE_CHECKING, NamedTuple
 import pyarrow as pa
 
 from shoal.catalog.column_type import ColumnType
-from shoal.editlog.errors import InputError
+from shoal.editlog.errors import DiskError, InputError
+from shoal.recovery.scratch import Scratch
 from shoal.types import dtypes
 
 if TYPE_CHECKING:
     from duckdb import DuckDBPyConnection
 
-_SPILL_PREFIX = "shoal-spill-"
 _MAX_IDLE_COUNT = 32
 _MAX_IDLE_WITH_FILES = 8  # these serve only queries of the very same files
 _SPILL_FACTOR = 10  # how many times a stated memory limit may spill to disk
@@ -49,6 +48,7 @@ class Pool:
 
     def __init__(self, folder: Path | None = None, memory_bytes: int | None = None) -> None:
         self._folder, self.memory_bytes, self._lock = folder, memory_bytes, threading.Lock()
+        self._scratch: Scratch | None = None
         self._idle: list[_Idle] = []  # the least recently used first
 
     def __reduce__(self) -> tuple[object, ...]:
@@ -77,16 +77,20 @@ class Pool:
             idle, self._idle = self._idle, []
         for each in idle:
             each.connection.close()
+        self._scratch = None
+
+    def _spill_folder(self) -> str:
+        """DuckDB makes it once it is needed. If there is no room for one, a query that fits in memory still runs."""
+        with self._lock, suppress(DiskError):
+            if self._folder is not None:
+                self._scratch = self._scratch or Scratch(self._folder)
+                return str(self._scratch.path / uuid.uuid4().hex)
+        return ""
 
     def _connect(self, threads: int, files: frozenset[str]) -> "DuckDBPyConnection":
         import duckdb
 
-        spill = ""
-        if self._folder is not None:
-            for stale in self._folder.glob(f"{_SPILL_PREFIX}*"):  # left by a process that was killed
-                if not Path("/proc", stale.name.split("-")[2]).exists() and Path("/proc/self").exists():
-                    shutil.rmtree(stale, ignore_errors=True)
-            spill = str(self._folder / f"{_SPILL_PREFIX}{os.getpid()}-{uuid.uuid4().hex[:8]}")
+        spill = self._spill_folder()
         machine_bytes = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
         limit_bytes = self.memory_bytes or max(
             machine_bytes * _MEMORY_SHARE * min(threads / (os.cpu_count() or 1), 1), 1e9

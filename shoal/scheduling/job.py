@@ -37,8 +37,6 @@ class Owner(NamedTuple):
 class Dispatcher(Protocol):
     """Sends a job's fragments to backends."""
 
-    data: Path  # which every backend can read and write
-
     def by_bucket(
         self,
         job: "Job",

@@ -208,7 +208,6 @@ def _parcel(reader: pa.RecordBatchReader, folder: Path) -> tuple[pa.Table | Path
         batches.append(batch)
         if (size_bytes := size_bytes + batch.nbytes) > _MAX_SENT_BYTES:
             with disk.writing(path := folder / f"{uuid.uuid4().hex}.arrow"):
-                folder.mkdir(parents=True, exist_ok=True)
                 with pa.ipc.new_stream(str(path), reader.schema) as writer:
                     for each in chain(batches, reader):
                         writer.write_batch(each)

@@ -1,11 +1,8 @@
 """Runs a plan. Rows stream from the scans, through the buckets' queries if there are any, into one last DuckDB."""
 
-import shutil
-import time
-import uuid
 from collections import defaultdict
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
 
@@ -14,6 +11,7 @@ import pyarrow as pa
 from shoal.engine import Engine
 from shoal.expressions.duckdb_sql import for_duckdb
 from shoal.recovery.progress import Progress
+from shoal.recovery.scratch import Scratch
 from shoal.scheduling.job import Job, Owner
 from shoal.sql.executor.arrow_source import ScanReader
 from shoal.sql.executor.fragment import (
@@ -32,7 +30,6 @@ from shoal.storage.scan.tablets import cache_folders
 
 _ROWS_PER_THREAD = 100_000  # fewer do not pay for starting one
 _MIN_CACHED_ROWS = 500_000  # a look-up of a few rows should not fill the cache, or wait for it
-_STALE_SECONDS = 86_400
 
 
 class Run:
@@ -51,7 +48,8 @@ class Run:
         if plan.scans:
             engine.compactor.note_query()
         self._readers = {scan: ScanReader(scan, cache) for scan in fed}
-        self._folder = job.dispatcher.data / "results" / uuid.uuid4().hex if job.dispatcher else None
+        self._shared_scratch = engine.home.paths.shared_scratch
+        self._folder: Path | None = None  # for results that are too large for a backend to send
 
     @property
     def scanned_count(self) -> int:
@@ -63,7 +61,8 @@ class Run:
         scans = {name: self._source(scan, None) for name, scan in plan.scans.items() if scan not in in_buckets}
         try:
             with ExitStack() as stack:
-                stack.callback(self._remove_results)
+                if self._job.dispatcher:
+                    self._folder = stack.enter_context(Scratch(self._shared_scratch)).path
                 sources = plan.virtuals | scans | {each.name: self._exchanged(each) for each in plan.exchanges}
                 fragment = Fragment(for_duckdb(plan.query), sources, self.threads, self._pool)
                 if self._job.dispatcher and scans:
@@ -81,12 +80,6 @@ class Run:
                 yield pa.RecordBatchReader.from_batches(schema, (each.rename_columns(schema.names) for each in reader))
         except UnresolvedError as error:
             raise plan.doubt or error from None
-
-    def _remove_results(self) -> None:
-        for folder in self._folder.parent.glob("*") if self._folder else ():
-            with suppress(OSError):
-                if folder == self._folder or folder.stat().st_mtime < time.time() - _STALE_SECONDS:
-                    shutil.rmtree(folder)
 
     def _count(self, steps: dict[str, Step]) -> None:
         for name, step in steps.copy().items():

@@ -3,19 +3,19 @@
 import math
 from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
-from functools import lru_cache
 from itertools import accumulate, product
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
+from shoal.catalog.memory_cache import cached
 from shoal.catalog.schema import Column
 from shoal.catalog.values import MAX_BOUND, MIN_BOUND, Rows
 from shoal.sql.planner.domains import Domain
 from shoal.sql.planner.plan import Scan
 from shoal.storage.format import bloom
-from shoal.storage.format.reader import DataFile, column_ranges, read_filter
+from shoal.storage.format.reader import DataFile, column_ranges, ranges_bytes, read_filter
 from shoal.storage.key_models import DUPLICATE
 from shoal.storage.partitions.bucket_hash import hashes_of
 from shoal.storage.partitions.details import LARGEINT_RANGE, listing_of
@@ -96,7 +96,7 @@ def prune_buckets(scan: Scan) -> None:
             scan.buckets = {count: set((hashes % count).tolist()) for count in counts}
 
 
-@lru_cache(maxsize=4096)
+@cached(64 << 20, lambda envelope, file, column: ranges_bytes(column_ranges(file, column)))
 def _envelope(file: DataFile, column: Column) -> tuple[list[Any], list[Any]] | None:
     """By row group: the least value from there on, and the greatest up to there. Both ascend."""
     lows, highs, *_ = zip(*column_ranges(file, column), strict=True)

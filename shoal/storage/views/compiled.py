@@ -1,11 +1,11 @@
 """A view's expressions as typed trees: for queries to be matched with, and for its rows to be computed by."""
 
-from functools import lru_cache
 from typing import NamedTuple
 
 from sqlglot import exp
 
 from shoal.catalog.column_type import ColumnType
+from shoal.catalog.memory_cache import cached
 from shoal.catalog.schema import Schema, View
 from shoal.expressions import rows
 from shoal.expressions.duckdb_sql import for_duckdb
@@ -31,7 +31,7 @@ def _source_types(schema: Schema, view: View) -> tuple[tuple[str, ColumnType], .
     return tuple((name, types[column_id]) for name, column_id in definition_of(view).sources)
 
 
-@lru_cache(maxsize=1024)
+@cached(64 << 20, lambda compiled, view, *_: 200 * len(view.definition))
 def _compiled(view: View, types: tuple[tuple[str, ColumnType], ...], alias: str | None) -> CompiledView:
     definition, columns = definition_of(view), dict(types)
 
@@ -66,7 +66,7 @@ def _measure_input(measure: Measure, node: exp.Expr | None) -> exp.Expr:
     return node
 
 
-@lru_cache(maxsize=1024)
+@cached(16 << 20, lambda sql, view, types: len(sql) + len(view.definition))
 def _projection_sql(view: View, types: tuple[tuple[str, ColumnType], ...]) -> str:
     own = _compiled(view, types, None)
     items = [*own.keys, *map(_measure_input, definition_of(view).measures, own.measures), *filter(None, [own.exploded])]

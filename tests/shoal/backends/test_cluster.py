@@ -116,7 +116,7 @@ def test_the_same_answers_with_nothing_read_here(both, monkeypatch, trial):
     monkeypatch.setattr(pq, "ParquetFile", None)
     assert figures(both[1]) == pytest.approx(expected[0]) and [rows(both[1], sql) for sql in QUERIES] == expected[1]
     monkeypatch.undo()
-    assert not list((both[1].catalog.paths.data / "results").iterdir())
+    assert not list(both[1].catalog.paths.shared_scratch.iterdir())
     files = trial[0] / "assignments.csv", trial[0] / "events.csv"
     assert shoal.ab(*files, scheduler=trial[0], **OPTIONS).rows == shoal.ab(*files, **OPTIONS).rows
     with pytest.raises(shoal.InputError, match="to_bitmap"):
