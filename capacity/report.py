@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from shoal.capacity import shoal_model
 from shoal.capacity.units import format_bytes
+from shoal.catalog.internals import state_of
 from shoal.catalog.service import DEFAULT_BUCKET_COUNT
 from shoal.catalog.snapshot import Snapshot
 from shoal.recovery.checkpointer import CheckpointPolicy
@@ -89,7 +90,7 @@ class Report(TypedDict):
 
 
 def _table_figures(snapshot: Snapshot) -> tuple[NDArray[np.int64], Figures]:
-    state, (table_ids, tablets) = snapshot.state, snapshot.tablets_by_table()
+    state, (table_ids, tablets) = state_of(snapshot), snapshot.tablets_by_table()
 
     def totals(name: str, *fields: str) -> list[NDArray[np.int64]]:
         """For each table, how many rows of a relation it has, and then the sum of each field over them.
@@ -170,9 +171,9 @@ def _table_risks(snapshot: Snapshot, table_ids: NDArray[np.int64], figures: Figu
 def make_report(home: Home, top_count: int = 20) -> Report:
     """`home` was opened just now. Only the largest `top_count` databases and tables are listed."""
     snapshot, status, recovered = home.snapshot(), read_status(home), home.recovered
-    relations, tables = snapshot.state.relations, snapshot.state.tables.scan()
+    relations, tables = state_of(snapshot).relations, state_of(snapshot).tables.scan()
     table_ids, figures = _table_figures(snapshot)
-    database_ids = snapshot.state.databases.scan()["id"]
+    database_ids = state_of(snapshot).databases.scan()["id"]
     owners = database_ids.searchsorted(tables["database_id"][tables["live"] == 1])
     by_database = {
         name: np.bincount(owners, values, len(database_ids)).astype(np.int64)
@@ -211,7 +212,7 @@ def make_report(home: Home, top_count: int = 20) -> Report:
         ],
         "by_database": [
             {
-                "database": snapshot.state.blob(int(database_ids[at])).decode(),
+                "database": state_of(snapshot).blob(int(database_ids[at])).decode(),
                 "tables": int(by_database["tables"][at]),
                 **_sizes(by_database, at),
             }

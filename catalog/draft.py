@@ -2,6 +2,7 @@
 
 from shoal.catalog import edits
 from shoal.catalog.apply import apply_commit
+from shoal.catalog.internals import state_of
 from shoal.catalog.schema import Schema, encode_schema
 from shoal.catalog.service import Catalog
 from shoal.catalog.snapshot import Snapshot
@@ -76,7 +77,7 @@ class Draft:
         self.add(*(edits.Purge(table.id, partition_id) for partition_id in set_aside["id"].tolist()))
 
     def _schema_id(self, table: Table) -> int:
-        row = self.snapshot.state.table_row(table.id)
+        row = state_of(self.snapshot).table_row(table.id)
         assert row is not None
         return row.schema_id
 
@@ -84,7 +85,7 @@ class Draft:
         if self._applied_count == len(self.edits):
             return
         if self._state is None:
-            self._state = self.base.state.draft()
+            self._state = state_of(self.base).draft()
             self._state.next_id = MAX_BOUND  # ids reserved from now on are good too
         apply_commit(self._state, self.catalog.now_ms(), self.edits[self._applied_count :])
         self._applied_count = len(self.edits)

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from shoal.catalog import edits
+from shoal.catalog.internals import state_of
 from shoal.catalog.snapshot import Snapshot
 from shoal.catalog.state import LABELS, NOT_COMMITTED
 from shoal.catalog.values import Status
@@ -21,7 +22,7 @@ class Retention:
 
 def overdue_edits(snapshot: Snapshot, now_ms: int, retention: Retention) -> Iterator[edits.Edit]:
     """Each edit stands alone, so the caller may stop at any point."""
-    state = snapshot.state
+    state = state_of(snapshot)
     label_cutoff_ms = now_ms - int(retention.label_seconds * 1000)
 
     transactions = state.transactions.scan()

@@ -7,6 +7,7 @@ from enum import IntEnum
 from typing import Any
 
 from shoal.catalog import edits
+from shoal.catalog.internals import state_of
 from shoal.catalog.memory_cache import cached
 from shoal.catalog.service import Catalog
 from shoal.catalog.snapshot import Snapshot
@@ -33,13 +34,13 @@ def _decoded(content: bytes) -> Entries:
 
 def read_register(snapshot: Snapshot, register: Register) -> Entries:
     """Not to be changed."""
-    return _decoded(snapshot.state.blob(REGISTER_BIT | register))
+    return _decoded(state_of(snapshot).blob(REGISTER_BIT | register))
 
 
 def change_register(catalog: Catalog, register: Register, change: Callable[[Entries], object]) -> None:
     """`change` alters a copy, and is called again if another change came first."""
     while True:
-        before = catalog.snapshot().state.blob(REGISTER_BIT | register)
+        before = state_of(catalog.snapshot()).blob(REGISTER_BIT | register)
         change(entries := dict(record.decode(before)) if before else {})
         if len(entries) > MAX_ENTRY_COUNT:
             raise InputError(f"A home holds up to {MAX_ENTRY_COUNT:,} {register.name.lower().replace('_', ' ')}.")

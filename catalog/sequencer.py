@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 
 from shoal.catalog.apply import apply_commit
 from shoal.catalog.edits import Edit, encode_commit
+from shoal.catalog.internals import state_of
 from shoal.catalog.snapshot import OpenSnapshots, Snapshot
 from shoal.catalog.state import State
 from shoal.catalog.values import AlreadyCommitted, Receipt
@@ -64,7 +65,7 @@ class Sequencer:
             if failure is None:
                 self._commit(group)
         except (DiskError, UnavailableError) as error:
-            self._head = self._published.state.draft()
+            self._head = state_of(self._published).draft()
             failure = error
         except BaseException as error:  # an interrupt included: the log may now be ahead of memory
             failure = self._doubt = (
@@ -97,6 +98,6 @@ class Sequencer:
 
     def _rebuild_head(self, accepted: list[_Request]) -> None:
         """Undo a commit that failed halfway."""
-        self._head = self._published.state.draft()
+        self._head = state_of(self._published).draft()
         for request in accepted:
             apply_commit(self._head, request.time_ms, request.edits)

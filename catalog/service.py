@@ -10,6 +10,7 @@ from numpy.typing import ArrayLike
 
 from shoal.catalog import edits
 from shoal.catalog.checks import check_fits_group, check_tablet_count
+from shoal.catalog.internals import state_of
 from shoal.catalog.rowsets import pack_rowset, rowset_refs
 from shoal.catalog.schema import Schema, check_bucket_count, encode_schema, make_schema, split_table_name
 from shoal.catalog.sequencer import Outcome
@@ -42,7 +43,7 @@ class Catalog:
         self._clock = clock
         self.locks = Locks()
         self._ids_lock = threading.Lock()
-        self._next_id = self._reserved_id = source.snapshot().state.next_id
+        self._next_id = self._reserved_id = state_of(source.snapshot()).next_id
 
     def snapshot(self) -> Snapshot:
         """The catalog as of the newest commit."""

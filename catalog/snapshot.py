@@ -46,19 +46,20 @@ class Snapshot:
     """While a snapshot is referenced, no file that it lists is deleted."""
 
     def __init__(self, state: State) -> None:
-        self.state = state  # frozen
+        self._state = state  # frozen
         self.position = state.position
+        self.time_ms = state.time_ms  # of the newest commit
         self.incarnation = state.incarnation  # changes with each restore and salvage
 
     def digest(self) -> str:
         """Equal for two snapshots exactly when their content is."""
-        return self.state.digest()
+        return self._state.digest()
 
     def databases(self) -> list[str]:
-        return sorted(self._name(database_id) for database_id in self.state.databases.scan()["id"].tolist())
+        return sorted(self._name(database_id) for database_id in self._state.databases.scan()["id"].tolist())
 
     def find_database_id(self, name: str) -> int | None:
-        return self.state.find_id("database", 0, name)
+        return self._state.find_id("database", 0, name)
 
     def database_id(self, name: str) -> int:
         database_id = self.find_database_id(name)
@@ -67,7 +68,7 @@ class Snapshot:
         return database_id
 
     def table_ids(self, database: str | None = None) -> NDArray[np.int64]:
-        tables = self.state.tables.scan()
+        tables = self._state.tables.scan()
         chosen = tables["live"] == 1
         if database is not None:
             chosen &= tables["database_id"] == self.database_id(database)
@@ -79,7 +80,7 @@ class Snapshot:
 
     def find_table(self, name: str) -> Table | None:
         database, table = split_table_name(name)
-        table_id = self.state.find_id("table", self.find_database_id(database) or 0, table)
+        table_id = self._state.find_id("table", self.find_database_id(database) or 0, table)
         return None if table_id is None else self._table(table_id, f"{database}.{table}")
 
     def table(self, name: str) -> Table:
@@ -97,40 +98,40 @@ class Snapshot:
 
     def find_table_by_id(self, table_id: int) -> Table | None:
         """Also finds a dropped table, until it is purged."""
-        return None if self.state.table_row(table_id) is None else self._table(table_id, None)
+        return None if self._state.table_row(table_id) is None else self._table(table_id, None)
 
     def is_live(self, table_id: int) -> bool:
         """Whether there is such a table, and it has not been dropped."""
-        row = self.state.table_row(table_id)
+        row = self._state.table_row(table_id)
         return row is not None and bool(row.live)
 
     def tables_where(self, is_wanted: Callable[[Schema], object], *, with_dropped: bool = False) -> list[Table]:
         """Equal schemas are stored once, so `is_wanted` is asked once for all tables that share one."""
-        schema_ids = self.state.schemas.scan()["id"].tolist()
-        wanted = [each for each in schema_ids if is_wanted(decode_schema(self.state.blob(each)))]
+        schema_ids = self._state.schemas.scan()["id"].tolist()
+        wanted = [each for each in schema_ids if is_wanted(decode_schema(self._state.blob(each)))]
         if not wanted:
             return []
-        tables = self.state.tables.scan()
+        tables = self._state.tables.scan()
         return self._chosen_tables(tables[np.isin(tables["schema_id"], np.array(wanted, np.uint64))], with_dropped)
 
     def find_group(self, name: str, database: str = DEFAULT_DATABASE) -> Group | None:
         parent_id = 0 if name.startswith(GLOBAL_PREFIX) else self.find_database_id(database) or 0
-        group_id = self.state.find_id("colocate group", parent_id, name)
+        group_id = self._state.find_id("colocate group", parent_id, name)
         return None if group_id is None else self.group_by_id(group_id)
 
     def group_by_id(self, group_id: int) -> Group:
-        return read_group(self.state, group_id)
+        return read_group(self._state, group_id)
 
     def find_group_by_id(self, group_id: int) -> Group | None:
-        return None if self.state.group_row(group_id) is None else read_group(self.state, group_id)
+        return None if self._state.group_row(group_id) is None else read_group(self._state, group_id)
 
     def groups(self) -> list[Group]:
         """The colocate groups, and the groups without tables that hold a column's dictionary."""
-        return [self.group_by_id(group_id) for group_id in self.state.groups.scan()["id"].tolist()]
+        return [self.group_by_id(group_id) for group_id in self._state.groups.scan()["id"].tolist()]
 
     def members(self, group_id: int, *, with_dropped: bool = False) -> list[Table]:
         """The tables of a colocate group, oldest first."""
-        tables = self.state.tables.scan()
+        tables = self._state.tables.scan()
         return self._chosen_tables(tables[tables["group_id"] == group_id], with_dropped)
 
     def partitions(self, table: Table, lower: int = MIN_BOUND, upper: int = MAX_BOUND) -> Rows:
@@ -140,7 +141,7 @@ class Snapshot:
             last = self._partition_above(table, upper - 1)
             start = partition_key(table.id, lower + 1)
             stop = successor(id_key(table.id) if last is None else partition_key(table.id, last.upper)) or b""
-        partitions = self.state.partitions.scan(start, stop)
+        partitions = self._state.partitions.scan(start, stop)
         return partitions[partitions["lower"] < upper][list(Partition._fields)]
 
     def partition_at(self, table: Table, value: int = MIN_BOUND) -> Partition | None:
@@ -150,7 +151,7 @@ class Snapshot:
 
     def set_aside(self, table: Table, *, are_temporary: bool) -> Rows:
         """Its temporary partitions, or its dropped ones, the oldest first. Fields are as in `Partition`."""
-        held = rows_of(self.state.dropped, table.id)
+        held = rows_of(self._state.dropped, table.id)
         held = held[(held["id"] != table.id) & ((held["dropped_ms"] == TEMPORARY) == are_temporary)]
         held, partitions = held[held["dropped_ms"].argsort(kind="stable")], np.zeros(len(held), PARTITIONS.dtype)
         for field in Partition._fields:
@@ -159,40 +160,40 @@ class Snapshot:
 
     def dropped_ms(self, table: Table, partition_id: int) -> int:
         """When a partition that can still be recovered was dropped."""
-        row = self.state.dropped.get(pair_key(table.id, partition_id))
+        row = self._state.dropped.get(pair_key(table.id, partition_id))
         if row is None:
             raise NotFoundError(f"Partition {partition_id} is not among the dropped partitions that can be recovered.")
         return int(row[0])
 
     def detail(self, partition_id: int) -> bytes:
-        return self.state.blob(partition_id)
+        return self._state.blob(partition_id)
 
     def counter(self, table: Table) -> int | None:
-        stored = self.state.blob(table.id | COUNTER_BIT)
+        stored = self._state.blob(table.id | COUNTER_BIT)
         return int.from_bytes(stored, "little") if stored else None
 
     def rowsets(self, table: Table, partitions: Rows | None = None) -> Rows:
         """The rowsets of these partitions, or of all: by partition id, and oldest first."""
         ids = (self.partitions(table) if partitions is None else partitions)["id"]
         low, high = (int(ids.min()), int(ids.max()) + 1) if len(ids) else (0, 0)
-        rowsets = self.state.rowsets.scan(pair_key(table.id, low), pair_key(table.id, high))
+        rowsets = self._state.rowsets.scan(pair_key(table.id, low), pair_key(table.id, high))
         return rowsets if len(ids) == 1 else rowsets[np.isin(rowsets["partition_id"], ids)]
 
     def stored_rowsets(self, owner_id: int) -> Rows:
         """All of a table's or a view's, with those of dropped and temporary partitions."""
-        return rows_of(self.state.rowsets, owner_id)
+        return rows_of(self._state.rowsets, owner_id)
 
     def dictionary_segments(self, group_id: int) -> Rows:
-        return rows_of(self.state.rowsets, group_id)
+        return rows_of(self._state.rowsets, group_id)
 
     def slot_counts(self, group: Group) -> NDArray[np.int64]:
         """How many slots each bucket of a group's dictionary has given out."""
-        entries = rows_of(self.state.entries, group.id)
+        entries = rows_of(self._state.entries, group.id)
         return np.bincount(entries["bucket"], entries["rows"], group.buckets).astype(np.int64)
 
     def entries(self, table_id: int, rowset_id: int) -> Rows:
         """A rowset's share of each tablet that it has rows for, by bucket."""
-        return rows_of(self.state.entries, table_id, rowset_id)
+        return rows_of(self._state.entries, table_id, rowset_id)
 
     def placement(self, table: Table) -> NDArray[np.int64]:
         """The backend of each bucket; 0 where none was given."""
@@ -201,7 +202,7 @@ class Snapshot:
 
     def placement_of(self, owner_id: int) -> NDArray[np.int64]:
         """Of a colocate group, or of a table outside any. It is empty if none was given."""
-        return rows_of(self.state.placements, owner_id)["backend"].astype(np.int64)
+        return rows_of(self._state.placements, owner_id)["backend"].astype(np.int64)
 
     def tablets(self, table: Table) -> Rows:
         """Every tablet, in partition order, with its backend and its totals of rows and bytes."""
@@ -230,19 +231,19 @@ class Snapshot:
 
     def receipt(self, table: Table, label: str, content: int = 0) -> Receipt | None:
         """The receipt of this very load, if it was committed. Raises if the label stands for another load."""
-        row = self.state.labels.get(name_key("label", table.database_id, label))
+        row = self._state.labels.get(name_key("label", table.database_id, label))
         if row is None or row[-1] == NOT_COMMITTED:
             return None
-        return earlier_receipt(self.state, row, label, table.id, content)
+        return earlier_receipt(self._state, row, label, table.id, content)
 
     def task_receipt(self, table: Table, task_key: str) -> Receipt | None:
         """The receipt of the attempt that did a task, if one has."""
-        return task_receipt(self.state, table.id, task_key)
+        return task_receipt(self._state, table.id, task_key)
 
     def find_label(self, label: str, database: str = DEFAULT_DATABASE) -> Transaction | None:
         """The load that holds a label: a committed one, or a prepared one, which may be past its deadline."""
-        row = self.state.labels.get(name_key("label", self.find_database_id(database) or 0, label))
-        if row is None or not ((owner := self.state.table_row(row[0])) and owner.live):
+        row = self._state.labels.get(name_key("label", self.find_database_id(database) or 0, label))
+        if row is None or not ((owner := self._state.table_row(row[0])) and owner.live):
             return None
         table_id, transaction_id, _, rows, at = row
         if at == NOT_COMMITTED:
@@ -250,11 +251,11 @@ class Snapshot:
         return Transaction(transaction_id, label, table_id, Status.COMMITTED, rows, at)
 
     def transaction(self, transaction_id: int) -> Transaction:
-        return read_transaction(self.state, transaction_id)
+        return read_transaction(self._state, transaction_id)
 
     def find_committed(self, transaction_id: int) -> Transaction | None:
         """A committed load by its id, while its label lasts. Labels are kept as hashes, so it has none to show."""
-        labels = self.state.labels.scan()
+        labels = self._state.labels.scan()
         found = labels[(labels["transaction_id"] == transaction_id) & (labels["committed_ms"] != NOT_COMMITTED)]
         if not len(found):
             return None
@@ -263,12 +264,12 @@ class Snapshot:
 
     def transactions(self, *statuses: Status) -> Iterator[Transaction]:
         """The loads of two phases that are still remembered and have one of these statuses, newest first."""
-        rows = self.state.transactions.scan()
+        rows = self._state.transactions.scan()
         return map(self.transaction, rows["id"][np.isin(rows["status"], statuses)][::-1].tolist())
 
     def prepared_load(self, transaction_id: int) -> CommitLoad:
         """What a load that is still prepared will publish."""
-        return prepared_load(self.state, transaction_id)[1]
+        return prepared_load(self._state, transaction_id)[1]
 
     def could_commit(self, load: CommitLoad) -> bool:
         """Whether its table and its partitions are still as they were when its files were written."""
@@ -280,7 +281,7 @@ class Snapshot:
         return table.schema_version == load.schema_version and bool(np.isin(wanted, present).all())
 
     def find_prepared(self, label: str, database: str = DEFAULT_DATABASE) -> Transaction | None:
-        row = self.state.labels.get(name_key("label", self.find_database_id(database) or 0, label))
+        row = self._state.labels.get(name_key("label", self.find_database_id(database) or 0, label))
         return self.transaction(row[1]) if row is not None and row[-1] == NOT_COMMITTED else None
 
     def prepared(self) -> list[Transaction]:
@@ -289,12 +290,12 @@ class Snapshot:
     def dropped(self) -> list[Dropped]:
         return [
             Dropped(own_id, table_id, self.table_by_id(table_id).name, None if own_id == table_id else (low, high), at)
-            for table_id, own_id, at, low, high, *_ in self.state.dropped.scan().tolist()
+            for table_id, own_id, at, low, high, *_ in self._state.dropped.scan().tolist()
             if at != TEMPORARY
         ]
 
     def counts(self) -> Counts:
-        state = self.state
+        state = self._state
         last_ids, partition_ids, _ = self._tablets.ranges
         return Counts(
             databases=state.databases.count,
@@ -312,7 +313,7 @@ class Snapshot:
 
     @cached_property
     def _tablets(self) -> Tablets:
-        return Tablets(self.state)
+        return Tablets(self._state)
 
     def _chosen_tables(self, tables: Rows, with_dropped: bool) -> list[Table]:
         if not with_dropped:
@@ -320,22 +321,22 @@ class Snapshot:
         return [self.table_by_id(table_id) for table_id in tables["id"].tolist()]
 
     def _name(self, object_id: int) -> str:
-        return self.state.blob(object_id).decode()
+        return self._state.blob(object_id).decode()
 
     def _table(self, table_id: int, name: str | None) -> Table:
-        row = self.state.table_row(table_id)
+        row = self._state.table_row(table_id)
         if row is None:
             raise NotFoundError(f"There is no table with id {table_id}.")
         name = name or self._name(table_id)
         name = name if "." in name else f"{self._name(row.database_id)}.{name}"
-        schema = decode_schema(self.state.blob(row.schema_id))
+        schema = decode_schema(self._state.blob(row.schema_id))
         return Table(table_id, row.database_id, name, schema, row.schema_version, row.buckets, row.group_id)
 
     def _partition_above(self, table: Table, value: int) -> Partition | None:
         """The first partition whose upper bound is above the value."""
         if value >= MAX_BOUND:
             return None
-        row = self.state.partitions.first(partition_key(table.id, value + 1), successor(id_key(table.id)))
+        row = self._state.partitions.first(partition_key(table.id, value + 1), successor(id_key(table.id)))
         return None if row is None else Partition._make(row[2:])
 
 
@@ -343,7 +344,7 @@ class WithViews(Snapshot):
     """A snapshot that shows other views in place of some of those that are stored."""
 
     def __init__(self, stored: Snapshot, views: Mapping[View, View]) -> None:
-        super().__init__(stored.state)
+        super().__init__(stored._state)
         self._stored, self._views = stored, views  # the first keeps the files
 
     def _table(self, table_id: int, name: str | None) -> Table:

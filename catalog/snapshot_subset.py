@@ -1,5 +1,6 @@
 """The part of a snapshot that writing one table's files needs, small enough to send to another machine."""
 
+from shoal.catalog.internals import state_of
 from shoal.catalog.relation import Page, Relation, successor
 from shoal.catalog.snapshot import Snapshot
 from shoal.catalog.state import LAYOUTS, State, id_key, rows_of
@@ -9,7 +10,7 @@ from shoal.catalog.values import Table
 class SnapshotSubset:
     def __init__(self, snapshot: Snapshot, table: Table, rowset_ids: list[int]) -> None:
         """It has the table's partitions, its group's dictionary, and the entries of these rowsets."""
-        state = snapshot.state
+        state = state_of(snapshot)
         details = rows_of(state.partitions, table.id)["id"].tolist() if table.schema.listed_by else []
         owners = [table.group_id] if table.group_id else []
         prefixes = {

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from shoal.catalog import edits
+from shoal.catalog.internals import state_of
 from shoal.catalog.snapshot import Snapshot
 from shoal.catalog.state import State
 from shoal.editlog import disk
@@ -130,12 +131,12 @@ def back_up(source: HomePaths, target: HomePaths, progress: Progress = silent) -
             write_log(copy.meta, reader.home_id, first_position - 1, (p for _, p in reader.read(first_position - 1)))
             snapshot = Snapshot(recover(copy)[0].freeze())
             count = _copy_data(source, copy, snapshot, progress)
-            garbage = snapshot.state.garbage.scan()
+            garbage = state_of(snapshot).garbage.scan()
             for retired in map(FileId.of, garbage[garbage["position"] > earliest_restorable(copy)[0]]):
                 with suppress(FileNotFoundError):  # only a restore to an earlier moment needs it, and that one checks
                     source.files.copy(retired, copy.files)
             _sync_data_folders(copy)
-            return Copied(str(target.root), snapshot.position, format_time(snapshot.state.time_ms), count)
+            return Copied(str(target.root), snapshot.position, format_time(snapshot.time_ms), count)
 
         return beside_checkpoints(source, copy_all)
 

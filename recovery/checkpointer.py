@@ -5,6 +5,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 
+from shoal.catalog.internals import state_of
 from shoal.catalog.snapshot import Snapshot
 from shoal.editlog import disk, failpoints
 from shoal.editlog.errors import ShoalError
@@ -110,7 +111,7 @@ class Checkpointer:
             for unverified in self._paths.images.list():  # left by a checkpoint that failed after its rename
                 if (older.position if older else -1) < int(unverified) <= snapshot.position:  # not a successor's
                     self._paths.images.delete(unverified)
-            image = write_image(self._paths.images, snapshot.state, self._home_id, self._now_ms())
+            image = write_image(self._paths.images, state_of(snapshot), self._home_id, self._now_ms())
         except BaseException:
             self._tail_since_ms = since_ms
             raise

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from shoal.catalog.edits import RowsetRef
+from shoal.catalog.internals import state_of
 from shoal.catalog.queries import prepared_load
 from shoal.catalog.rowsets import rowset_refs, unpack_entries
 from shoal.catalog.snapshot import Snapshot
@@ -31,7 +32,7 @@ class StoredFile(NamedTuple):
 
 def stored_files(snapshot: Snapshot) -> Iterator[StoredFile]:
     """Those of tables, dictionaries, dropped objects that can be recovered, and prepared loads."""
-    for page in snapshot.state.rowsets.pages():
+    for page in state_of(snapshot).rowsets.pages():
         rowsets = ROWSETS.join(*page)
         for row in rowsets[rowsets["file_bytes"] > 0]:
             file = FileId.of(row)
@@ -39,7 +40,7 @@ def stored_files(snapshot: Snapshot) -> Iterator[StoredFile]:
             tail = int(row["tail_bytes"]), int(row["tail_checksum"])
             yield StoredFile(file, [*spans, tail], int(row["rows"]), rowset_refs([row])[0])
     for transaction in snapshot.prepared():
-        _, load, incarnation = prepared_load(snapshot.state, transaction.id)
+        _, load, incarnation = prepared_load(state_of(snapshot), transaction.id)
         for owner_id, rowset in filter(lambda each: each[1].file_bytes, load.files):
             spans = unpack_entries(rowset)[1][["bytes", "checksum"]].tolist()
             file, tail = FileId(owner_id, incarnation, rowset.id), (rowset.tail_bytes, rowset.tail_checksum)
@@ -69,7 +70,7 @@ def needed_files(snapshot: Snapshot) -> set[FileId]:
 
 
 def garbage_files(snapshot: Snapshot) -> set[FileId]:
-    return set(map(FileId._make, snapshot.state.garbage.scan()[["table_id", "incarnation", "id"]].tolist()))
+    return set(map(FileId._make, state_of(snapshot).garbage.scan()[["table_id", "incarnation", "id"]].tolist()))
 
 
 def orphan_files(paths: HomePaths, snapshot: Snapshot) -> set[FileId]:

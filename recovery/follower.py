@@ -4,6 +4,7 @@ import threading
 from collections.abc import Sequence
 
 from shoal.catalog.edits import Edit
+from shoal.catalog.internals import state_of
 from shoal.catalog.sequencer import Outcome
 from shoal.catalog.snapshot import OpenSnapshots, Snapshot
 from shoal.editlog import disk
@@ -35,7 +36,7 @@ class Follower:
             if self._pin is None:
                 raise InputError("The home is closed. Open it again.")
             if self._reader.may_have_records(self._newest.position):
-                state = self._newest.state.draft()
+                state = state_of(self._newest).draft()
                 try:
                     replay(state, self._reader.read(state.position), Tail())
                 except LogGapError:  # this reader fell behind the trimmed log

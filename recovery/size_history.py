@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from shoal.catalog.internals import state_of
 from shoal.catalog.snapshot import Snapshot
 from shoal.editlog import disk, record
 from shoal.editlog.errors import DamageError
@@ -30,7 +31,7 @@ def measure_day(snapshot: Snapshot, now_ms: int) -> Day:
     table_ids, tablets = snapshot.tablets_by_table()
     top = np.argsort(-tablets, kind="stable")[:_LISTED_TABLE_COUNT]
     largest = {snapshot.table_by_id(table_ids[at]).name: int(tablets[at]) for at in top}
-    return Day(now_ms, int(tablets.sum()), snapshot.state.size_bytes, largest)
+    return Day(now_ms, int(tablets.sum()), state_of(snapshot).size_bytes, largest)
 
 
 def read_days(paths: HomePaths) -> list[Day]:

@@ -106,7 +106,7 @@ def read_status(home: Home) -> HomeStatus:
         "home": str(paths.root),
         "writer": describe_writer(paths),
         "position": snapshot.position,
-        "last_commit": format_time(snapshot.state.time_ms),
+        "last_commit": format_time(snapshot.time_ms),
         "databases": counts.databases,
         "tables": counts.tables,
         "partitions": counts.partitions,

@@ -8,6 +8,7 @@ import numpy as np
 
 from shoal.catalog import edits
 from shoal.catalog.expiry import Retention, overdue_edits
+from shoal.catalog.internals import state_of
 from shoal.catalog.service import Catalog
 from shoal.editlog import disk
 from shoal.editlog.errors import ConflictError, InputError
@@ -58,7 +59,7 @@ class Upkeep:
     def _collect_garbage(self, now_ms: int, step_count: int | None) -> None:
         checkpointer = self._writer.checkpointer
         self._writer.move_pin()
-        garbage = self._catalog.snapshot().state.garbage.scan()
+        garbage = state_of(self._catalog.snapshot()).garbage.scan()
         if not len(garbage):
             return
         is_ripe = garbage["retired_ms"] <= now_ms - self._retention.garbage_seconds * 1000
@@ -76,5 +77,5 @@ class Upkeep:
             delete_files(self._paths, map(FileId.of, doomed))
             self._catalog.commit_edits(edits.ForgetGarbage(int(doomed[-1]["position"]), int(doomed[-1]["id"])))
             for table_id in np.unique(doomed["table_id"]).tolist():
-                if not self._catalog.snapshot().state.blob(table_id):  # every table, group and view has one
+                if not state_of(self._catalog.snapshot()).blob(table_id):  # every table, group and view has one
                     self._paths.files.remove_owner(table_id)

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from itertools import islice
 
+from shoal.catalog.internals import state_of
 from shoal.catalog.invariants import broken_invariants
 from shoal.catalog.snapshot import Snapshot
 from shoal.catalog.state import State
@@ -68,7 +69,9 @@ def verify_home(paths: HomePaths, progress: Progress = silent, *, read_data: boo
     def check_state() -> None:
         snapshot = Snapshot(recover(paths)[0].freeze())
         findings.position = snapshot.position
-        findings.problems += [f"The catalog breaks its rule that {rule}." for rule in broken_invariants(snapshot.state)]
+        findings.problems += [
+            f"The catalog breaks its rule that {rule}." for rule in broken_invariants(state_of(snapshot))
+        ]
         for file in stored_files(snapshot) if read_data else ():
             try:
                 check_file(paths.files, file)

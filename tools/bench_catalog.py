@@ -16,6 +16,7 @@ from typing import Any
 import numpy as np
 
 import shoal
+from shoal.catalog.internals import state_of
 from shoal.recovery.image import BLOCK_BYTES, Image, load_image, read_manifest
 from shoal.recovery.paths import HomePaths
 from tools import bench_commits
@@ -90,7 +91,7 @@ def lookup_figures(home: Path, sqlite: Path, shape: Shape) -> dict[str, str]:
     with shoal.open_catalog(home, read_only=True) as catalog, closing(sqlite3.connect(sqlite)) as database:
         snapshot = catalog.snapshot()
         name = shape.table_name(shape.tables // 2)
-        ids = np.random.default_rng(0).integers(1, snapshot.state.next_id, 1_000_000)
+        ids = np.random.default_rng(0).integers(1, state_of(snapshot).next_id, 1_000_000)
         owner = "SELECT table_id FROM partitions WHERE id < ? ORDER BY id DESC LIMIT 1"
         if [each for (each,) in database.execute(workloads.SQLITE_BACKEND_TABLETS, [7])] != snapshot.backend_tablets(
             7

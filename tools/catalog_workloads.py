@@ -10,6 +10,7 @@ import numpy as np
 
 import shoal
 from shoal.catalog import edits
+from shoal.catalog.internals import state_of
 from shoal.catalog.schema import make_schema
 from shoal.catalog.state import rows_of
 
@@ -128,7 +129,7 @@ def build_sqlite(home: Path, path: Path) -> None:
     partial.unlink(missing_ok=True)
     with shoal.open_catalog(home, read_only=True) as catalog, closing(sqlite3.connect(partial)) as database, database:
         snapshot = catalog.snapshot()
-        state = snapshot.state
+        state = state_of(snapshot)
         database.executescript(SQLITE_SCHEMA)
         schemas = ((each >> 1, state.blob(each)) for each in state.schemas.scan()["id"].tolist())
         database.executemany("INSERT INTO schemas VALUES (?, ?)", schemas)

@@ -10,6 +10,7 @@ import pytest
 
 import shoal
 from shoal.catalog import edits
+from shoal.catalog.internals import state_of
 from shoal.catalog.invariants import broken_invariants
 from shoal.editlog import failpoints
 from shoal.recovery import upkeep
@@ -52,7 +53,7 @@ def home(tmp_path, cli, monkeypatch):
             now[0] += 1
             load(db, n)
             snapshot = db.catalog.snapshot()
-            paths.moments.append((snapshot.position, format_time(snapshot.state.time_ms)))
+            paths.moments.append((snapshot.position, format_time(snapshot.time_ms)))
             if n in (1, 3):
                 db.checkpoint()
         table = snapshot.table("t")
@@ -89,7 +90,7 @@ def test_verify_finds_damage_that_start_up_never_reads(cli, home):
 )
 def test_the_invariants_notice_a_lost_row(home, relation):
     with shoal.open_catalog(home.root, read_only=True) as catalog:
-        state = catalog.snapshot().state.draft()
+        state = state_of(catalog.snapshot()).draft()
     assert not list(broken_invariants(state))
     keys, _ = next(state.relations[relation].pages())
     state.relations[relation].delete(keys[: state.relations[relation].layout.key.size])

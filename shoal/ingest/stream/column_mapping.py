@@ -36,7 +36,7 @@ class _ColumnsParser(WordParser):
         try:
             self._parse(whole, tokenize(text), text)
         except (ParseError, RecursionError) as error:
-            raise InputError(f"The header columns is not valid: {str(error).splitlines()[0]}") from None
+            raise InputError(f"The option columns is not valid: {str(error).splitlines()[0]}") from None
         return found
 
 
@@ -54,11 +54,11 @@ class ColumnMapping:
             *spec.hidden_columns,
         ]
         if len(set(map(fold_header, self.names))) < len(self.names):
-            raise InputError("The header columns names a field twice. Give each a name of its own.")
+            raise InputError("The option columns names a field twice. Give each a name of its own.")
         self._derived = [(name, value) for name, value in listed if value is not None]
         if spec.delete is not None:
             if hidden_column(schema, DELETE_SIGN) is None:
-                raise InputError("merge_type DELETE and MERGE need a UNIQUE KEY table. Leave the header out.")
+                raise InputError("merge_type DELETE and MERGE need a UNIQUE KEY table. Leave it out.")
             self._derived.append(
                 (
                     DELETE_SIGN,
@@ -74,12 +74,12 @@ class ColumnMapping:
 
     def _require_sequence(self, sequence: Column | None) -> None:
         if self._spec.sequence and sequence is None:
-            raise InputError("The table has no sequence column. Leave the header function_column.sequence_col out.")
+            raise InputError("The table has no sequence column. Leave the option function_column.sequence_col out.")
         if sequence is not None and not sequence.generated:
             self._derived += [(SEQUENCE, quoted_column(self._spec.sequence))] if self._spec.sequence else []
             if fold_header(SEQUENCE) not in map(fold_header, [*self.names, *dict(self._derived)]):
                 raise InputError(
-                    "The table has a sequence type. Name its field in the header function_column.sequence_col."
+                    "The table has a sequence type. Name its field in the option function_column.sequence_col."
                 )
 
     def _require_known(self) -> None:
@@ -88,10 +88,10 @@ class ColumnMapping:
         used = {fold_header(each.name) for tree in trees for each in tree.find_all(exp.Column)} | self._columns.keys()
         if unused := [name for name, _ in self._derived if fold_header(name) not in used]:
             raise InputError(
-                f"The header columns derives {unused[0]}, which is not a column of the table that takes values."
+                f"The option columns derives {unused[0]}, which is not a column of the table that takes values."
             )
         if not self._columns.keys() & map(fold_header, [*self.names, *dict(self._derived)]):
-            raise InputError("The header columns names none of the table's columns.")
+            raise InputError("The option columns names none of the table's columns.")
 
     @property
     def defaulted(self) -> set[str]:
@@ -106,10 +106,10 @@ class ColumnMapping:
     ) -> pa.Array:
         try:
             return rows.evaluate(
-                tree, known, row_count, "the load's headers", self._environment, is_condition=is_condition
+                tree, known, row_count, "the load's expressions", self._environment, is_condition=is_condition
             )
         except rows.UnknownColumnError as error:
-            raise InputError(f"There is no field {error.name} in the load. Name it in the header columns.") from None
+            raise InputError(f"There is no field {error.name} in the load. Name it in the option columns.") from None
 
     def _given(self, block: Block) -> dict[str, pa.Array]:
         """By folded name."""

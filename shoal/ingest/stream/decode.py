@@ -136,7 +136,7 @@ def read_csv(body: Body, spec: StreamSpec, names: list[str]) -> Iterator[Decodin
         if (
             skipped and b"\r" not in spec.delimiter and re.search(rb"\r[^\n]", text[: abs(starts[skipped])].tobytes())
         ):  # it would all pass as a header
-            raise InputError("The body's lines end in \\r. Say so with the header line_delimiter: \\r.")
+            raise InputError("The body's lines end in \\r. Say so with the option line_delimiter: \\r.")
         skipped_count += skipped
         return partial(block, text, values, firsts[skipped:].copy(), starts[skipped:].copy(), names), int(starts[-1])
 
@@ -192,7 +192,7 @@ def read_json(body: Body, spec: StreamSpec, names: list[str], defaulted: set[str
     if spec.json_paths and len(spec.json_paths) != len(names):
         raise InputError(
             f"jsonpaths has {len(spec.json_paths)} paths for {len(names)} fields. "
-            f"Name the fields in the header columns."
+            f"Name the fields in the option columns."
         )
 
     def cut(text: NDArray[np.uint8], is_last: bool) -> tuple[Decoding, int]:

@@ -7,9 +7,10 @@ from shoal.editlog.errors import AlreadyExistsError, InputError
 from shoal.expressions.dialect import parse_expression
 from shoal.ingest.constraints import default_text
 from shoal.sql.ddl import properties
-from shoal.sql.ddl.table_schema import find, make_column
+from shoal.sql.ddl.table_schema import make_column
 from shoal.sql.parser.ast import ColumnSpec, ModifyColumn
 from shoal.sql.parser.quoting import identifier
+from shoal.sql.table_columns import find
 from shoal.storage import key_models
 from shoal.storage.format import bloom
 from shoal.storage.views.definition import definition_of

@@ -14,9 +14,9 @@ from shoal.editlog.errors import ConflictError, InputError, NotFoundError
 from shoal.sql.context import Context
 from shoal.sql.ddl import partitions as partition_changes
 from shoal.sql.ddl import properties, table_schema
-from shoal.sql.dml.query_rows import take_rows
 from shoal.sql.parser import ast as s
 from shoal.sql.parser.ast import INFORMATION_SCHEMA
+from shoal.sql.query_rows import take_rows
 from shoal.storage.partitions import dynamic
 from shoal.storage.partitions.details import WHOLE_TABLE, find_partitions
 from shoal.storage.partitions.router import Router

@@ -11,6 +11,7 @@ from shoal.sql.ddl import properties
 from shoal.sql.ddl.properties import WIDTH_PROPERTY
 from shoal.sql.parser.ast import ColumnSpec, CreateTable, IndexSpec, Partitioning
 from shoal.sql.parser.quoting import identifier
+from shoal.sql.table_columns import find
 from shoal.storage import key_models
 from shoal.storage.format import bloom
 from shoal.storage.format.layout import SLOT
@@ -19,15 +20,10 @@ from shoal.storage.partitions import dynamic
 from shoal.storage.partitions.router import EACH_VALUE, settle_unit
 from shoal.storage.scan.rowsets import empty_rows
 from shoal.types import arrow, dtypes
-from shoal.types.identifiers import fold_header, require_column
+from shoal.types.identifiers import fold_header
 
 _PREFIX_COLUMNS, _PREFIX_BYTES = 3, 36
 _RESERVED = {fold_header(name) for name in (SLOT.name, DELETE_SIGN, SEQUENCE, VERSION.name)}
-
-
-def find(schema: Schema, name: str) -> Column:
-    by_name = {column.name: column for column in schema.visible_columns}
-    return by_name[require_column(name, list(by_name), "the table")]
 
 
 def ids_of(schema: Schema, names: Sequence[str]) -> tuple[int, ...]:

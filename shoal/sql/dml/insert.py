@@ -18,8 +18,8 @@ from shoal.editlog.errors import InputError
 from shoal.expressions import duckdb_pool
 from shoal.ingest.constraints import default_text
 from shoal.sql.context import Context
-from shoal.sql.dml.query_rows import take_rows
 from shoal.sql.parser.ast import Cell, Default, Insert, Query
+from shoal.sql.query_rows import take_rows
 from shoal.storage.key_models import SEQUENCE, hidden_column
 from shoal.storage.partitions.details import Range, find_partitions
 from shoal.storage.partitions.router import Router

@@ -10,9 +10,9 @@ from shoal.catalog.values import Receipt, Rows, Table
 from shoal.editlog.errors import InputError
 from shoal.expressions.nodes import quoted_column
 from shoal.sql.context import Context
-from shoal.sql.ddl.table_schema import find
-from shoal.sql.dml.query_rows import take_rows
 from shoal.sql.parser.ast import PARTITIONS, Change, Name, PartitionNames, Query
+from shoal.sql.query_rows import take_rows
+from shoal.sql.table_columns import find
 from shoal.storage.key_models import DELETE_SIGN, UNIQUE
 from shoal.storage.partitions.details import described
 from shoal.storage.partitions.router import Router
