@@ -53,8 +53,8 @@ def _stored(snapshot: Snapshot, table: Table) -> Rows:
 
 def _partition_of(snapshot: Snapshot, table: Table, rowset: Rows) -> Rows:
     set_aside = (snapshot.set_aside(table, are_temporary=each) for each in (False, True))
-    partitions = np.concatenate([snapshot.partitions(table), *set_aside])
-    return partitions[partitions["id"] == rowset["partition_id"][0]]
+    partitions: Rows = np.concatenate([snapshot.partitions(table), *set_aside])
+    return partitions.compress(partitions["id"] == rowset["partition_id"][0])
 
 
 def _key_lengths(rows: pa.Table, schema: Schema, bucket: int, bucket_count: int) -> NDArray[np.int64]:

@@ -207,11 +207,11 @@ def _parcel(reader: pa.RecordBatchReader, folder: Path) -> tuple[pa.Table | Path
     for batch in reader:
         batches.append(batch)
         if (size_bytes := size_bytes + batch.nbytes) > _MAX_SENT_BYTES:
-            with disk.writing(path := folder / f"{uuid.uuid4().hex}.arrow"):
-                with pa.ipc.new_stream(str(path), reader.schema) as writer:
-                    for each in chain(batches, reader):
-                        writer.write_batch(each)
-                        row_count += len(each)
+            path = folder / f"{uuid.uuid4().hex}.arrow"
+            with disk.writing(path), pa.ipc.new_stream(str(path), reader.schema) as writer:
+                for each in chain(batches, reader):
+                    writer.write_batch(each)
+                    row_count += len(each)
             return path, row_count
     return pa.Table.from_batches(batches, reader.schema), sum(map(len, batches))
 
