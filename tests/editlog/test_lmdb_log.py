@@ -173,7 +173,7 @@ def test_either_slot_of_the_head_is_enough_but_not_neither(tmp_path):
 
 def test_a_newer_format_asks_for_an_upgrade(tmp_path, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(record, "FORMAT_VERSION", 2)
+        patch.setattr(record, "FORMAT_VERSION", record.FORMAT_VERSION + 1)
         fill(tmp_path, 1).close()
     with pytest.raises(FormatVersionError, match="Upgrade"):
         read(tmp_path)
