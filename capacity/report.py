@@ -98,7 +98,9 @@ def _table_figures(snapshot: Snapshot) -> tuple[NDArray[np.int64], Figures]:
         The relation is read a page at a time, since it may have tens of millions of rows.
         """
         relation, sums = state.relations[name], np.zeros((1 + len(fields), len(table_ids)), np.int64)
-        for page in relation.pages() if len(table_ids) else ():
+        if not len(table_ids):
+            return list(sums)
+        for page in relation.pages():
             rows = relation.layout.join(*page)
             at = np.minimum(table_ids.searchsorted(rows["table_id"].astype(np.int64)), len(table_ids) - 1)
             is_live = table_ids[at] == rows["table_id"].astype(np.int64)

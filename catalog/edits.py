@@ -388,9 +388,9 @@ def load_from_fields(fields: Sequence[Any]) -> CommitLoad:
         schema_version,
         tuple(map(Label._make, labels)),
         tuple(map(Rowset._make, rowsets)),
-        replaces and tuple(map(RowsetRef._make, replaces)),
+        tuple(map(RowsetRef._make, replaces)) if replaces else (),
         task_key,
-        view_rowsets and tuple((view_id, Rowset._make(each)) for view_id, each in view_rowsets),
+        tuple((view_id, Rowset._make(each)) for view_id, each in view_rowsets) if view_rowsets else (),
     )
 
 

@@ -23,7 +23,7 @@ def pack_rowset(
 ) -> Rowset:
     """A rowset that is not yet bound to a partition. The other arrays run beside `buckets`, or are scalars."""
     numbers = np.asarray(buckets, np.int64)
-    is_ascending = numbers.ndim == 1 and len(numbers) and (numbers[1:] > numbers[:-1]).all()
+    is_ascending = numbers.ndim == 1 and len(numbers) > 0 and (numbers[1:] > numbers[:-1]).all()
     if not is_ascending or numbers[0] < 0 or numbers[-1] >= MAX_BUCKET_COUNT:
         raise InputError("A rowset needs one or more bucket numbers, from 0 up, ascending and each once.")
     entries = np.empty(len(numbers), ENTRIES.value_dtype)

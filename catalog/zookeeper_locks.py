@@ -79,7 +79,8 @@ class ZooKeeperLocks(Locks):
         raise UnavailableError(f"Another attempt has held the lock for {WAIT_SECONDS:.0f} s. Try again.")
 
     def _release(self, stem: str, *, has_prepare: bool = True) -> None:
-        for path in (f"{stem}-prepare", f"{stem}-lock")[not has_prepare :]:
+        paths = [f"{stem}-prepare", f"{stem}-lock"] if has_prepare else [f"{stem}-lock"]
+        for path in paths:
             with suppress(NoNodeError):
                 if self._zookeeper.owns(path):  # after an expiry it may be a rival's
                     self._zookeeper.delete(path)

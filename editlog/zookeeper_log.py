@@ -98,8 +98,12 @@ class ZooKeeperReader:
             raise DamageError(f"{self._where('head')} ends at position {head.last_position}, before {after}.")
         if after + 1 < head.first_position:
             raise self._gap(after + 1)
-        is_near = head.batch_position <= after + 1
-        starts = [head.batch_position] * (after < head.last_position) if is_near else self.batch_positions(after)
+        if head.batch_position > after + 1:
+            starts = self.batch_positions(after)
+        elif after < head.last_position:
+            starts = [head.batch_position]
+        else:
+            starts = []
         starts = [each for each in starts if each <= head.last_position]
         nodes = self.zookeeper.get_many([_batch_path(self.folder, each) for each in starts])
         for start, found in zip(starts, nodes, strict=True):

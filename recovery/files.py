@@ -76,7 +76,9 @@ def garbage_files(snapshot: Snapshot) -> set[FileId]:
 def orphan_files(paths: HomePaths, snapshot: Snapshot) -> set[FileId]:
     """Files that no commit names. Beside a running writer, these include the loads that it is staging."""
     on_disk = set(paths.files.list())
-    return on_disk and on_disk - needed_files(snapshot) - garbage_files(snapshot)
+    if not on_disk:
+        return set()
+    return on_disk - needed_files(snapshot) - garbage_files(snapshot)
 
 
 def delete_files(paths: HomePaths, files: Iterable[FileId]) -> None:

@@ -72,14 +72,15 @@ def verify_home(paths: HomePaths, progress: Progress = silent, *, read_data: boo
         findings.problems += [
             f"The catalog breaks its rule that {rule}." for rule in broken_invariants(state_of(snapshot))
         ]
-        for file in stored_files(snapshot) if read_data else ():
-            try:
-                check_file(paths.files, file)
-            except DamageError as error:
-                findings.problems.append(str(error))
-            findings.data_files += 1
-            findings.data_bytes += sum(size for size, _ in file.spans)
-            progress("Checking data files", findings.data_files, None)
+        if read_data:
+            for file in stored_files(snapshot):
+                try:
+                    check_file(paths.files, file)
+                except DamageError as error:
+                    findings.problems.append(str(error))
+                findings.data_files += 1
+                findings.data_bytes += sum(size for size, _ in file.spans)
+                progress("Checking data files", findings.data_files, None)
         findings.orphans = sorted(paths.files.local_path(file) for file in orphan_files(paths, snapshot))
 
     attempt(lambda: require_home(paths))

@@ -40,7 +40,9 @@ _DYNAMIC_PERIOD_SECONDS = 600
 
 def default_cache_bytes() -> int:
     text = os.environ.get(CACHE_VARIABLE, "").strip()
-    return DEFAULT_LIMIT_BYTES if not text else 0 if text == "0" else int(parse_quantity(CACHE_VARIABLE, text, "20GB"))
+    if not text:
+        return DEFAULT_LIMIT_BYTES
+    return 0 if text == "0" else int(parse_quantity(CACHE_VARIABLE, text, "20GB"))
 
 
 class Engine:

@@ -47,7 +47,8 @@ class User(NamedTuple):
             raise AccessError(
                 f"User {self.name} works in compute group {self.compute_group}, and may not choose another."
             )
-        level = priority if priority is not None else DEFAULT_PRIORITY if self.priority is None else self.priority
+        own_level = DEFAULT_PRIORITY if self.priority is None else self.priority
+        level = own_level if priority is None else priority
         level = level if self.may(ADMIN) else max(level, self.priority or 0)
         return Demand(compute_group or self.compute_group, level, timeout_seconds, self.name, self.max_per_second)
 

@@ -42,7 +42,8 @@ def security_in(folder: Path) -> Any:
 
 def locate(given: str, home: Path | None) -> tuple[str, Any]:
     """A trial cluster is known by its folder, or by its address if the folder is in the home."""
-    for folder in filter(None, (Path(given), home and home / TRIAL_FOLDER)):
+    folders = [Path(given)] if home is None else [Path(given), home / TRIAL_FOLDER]
+    for folder in folders:
         with suppress(OSError, ValueError, KeyError):
             address = json.loads((folder / ADDRESS_FILE).read_bytes())["address"]
             if folder == Path(given) or address == given:

@@ -118,11 +118,14 @@ class DaskDispatcher:
                     Task(_new_key(job), job.demand, run, [fragments[b] for b in own], combine, False),
                 )
 
+        if not fragments:
+            return []
         results: dict[int, Result] = {}
         done = 0
-        for buckets, own_results in self._gather(job, list(fragments), share_out) if fragments else ():
+        for buckets, own_results in self._gather(job, list(fragments), share_out):
             results.update(zip(buckets, own_results, strict=False))
-            progress(done := done + len(buckets))
+            done += len(buckets)
+            progress(done)
         return [results[bucket] for bucket in sorted(results)]
 
     def anywhere(self, job: Job, run: Callable[[Fragment, Job], Result], make: Callable[[], Fragment]) -> Result:

@@ -41,7 +41,7 @@ def _print_advice(advice: dict[str, Any]) -> None:
             end="\n\n",
         )
         rows = [
-            (d["dimension"], f"{d['uses']:,}", f"{d['values']:,}", "left out" * d["left_out"])
+            (d["dimension"], f"{d['uses']:,}", f"{d['values']:,}", "left out" if d["left_out"] else "")
             for d in each["dimensions"]
         ]
         print_table(("dimension", "uses", "values", ""), rows)
@@ -52,18 +52,15 @@ def _print_advice(advice: dict[str, Any]) -> None:
                 f"+ {p['added']}" if p["added"] else "no dimension",
                 f"{p['rows']:,}",
                 f"{p['coverage']:.0%}",
-                "#" * round(_BAR_WIDTH * p["coverage"]) + "  <- a view" * (p["dimensions"] in chosen),
+                "#" * round(_BAR_WIDTH * p["coverage"]) + ("  <- a view" if p["dimensions"] in chosen else ""),
             )
             for p in each["curve"]
         ]
         print_table(("a view with", "rows", "coverage", ""), curve, right={1, 2})
         for view in each["views"]:
-            print(
-                "",
-                *map(printable, f"{view['sql']};".split("\n")),
-                *["-- It exists already."] * view["exists"],
-                sep="\n",
-            )
+            print("", *map(printable, f"{view['sql']};".split("\n")), sep="\n")
+            if view["exists"]:
+                print("-- It exists already.")
         print("" if each["views"] else f"\nNo view within {each['row_budget']:,} rows would help these queries.\n")
     print(f"The planner would answer {advice['coverage']:.0%} of these {advice['queries']:,} queries from these views.")
 
@@ -113,5 +110,8 @@ def advise(
         for line in found["notes"]:
             note(line)
         for view in [each for each in views if is_applied and not each["exists"]]:
-            common.connect(server, home).sql(view["sql"]) if server else session.sql(view["sql"], progress=progress)
+            if server:
+                common.connect(server, home).sql(view["sql"])
+            else:
+                session.sql(view["sql"], progress=progress)
             note(f"Done: {view['sql'].partition(' AS')[0]}.")

@@ -87,16 +87,16 @@ def _read_table(source: Input, replicas: float | None) -> History:
     history = History(source.name, times, _quantities(source, rows, tablets)[is_dated] / (replicas or 1))
     if heap is not None:
         unit = _UNIT.search(fold_header(heap))  # as in "heap (GB)"
-        history.heap_bytes = _quantities(source, rows, heap)[is_dated] * (
-            (unit and parse_quantities([f"1{unit[1]}"])[0]) or 1
-        )
+        sizes = _quantities(source, rows, heap)[is_dated]
+        unit_bytes = parse_quantities([f"1{unit[1]}"])[0] if unit else None
+        history.heap_bytes = sizes * (unit_bytes or 1)
     newest = times.argsort(kind="stable")[-_LISTED_SAMPLE_COUNT:]
     if limit is not None:
         limits = _quantities(source, rows, limit)[is_dated][newest]
         history.heap_limit_bytes = next(iter(limits[limits > 0][::-1].tolist()), None)
-    for at, text in (
-        zip(newest, rows[largest].filter(is_dated).take(newest).to_pylist(), strict=True) if largest else ()
-    ):
+    if not largest:
+        return history
+    for at, text in zip(newest, rows[largest].filter(is_dated).take(newest).to_pylist(), strict=True):
         with suppress(ValueError, TypeError, AttributeError, RecursionError):  # a spreadsheet's column of the same name
             history.largest.append((float(times[at]), {name: int(count) for name, count in json.loads(text).items()}))
     return history

@@ -32,7 +32,7 @@ def drill(
     from shoal.drills import failover, rivals, run
 
     seed, footnote = secrets.randbelow(10**6) if seed is None else seed, _FOOTNOTE
-    if is_cluster + bool(tasks) + bool(home or only or faults) > 1:
+    if [is_cluster, bool(tasks), bool(home or only or faults)].count(True) > 1:
         raise InputError("--cluster and --tasks each run alone, on a home of their own. Leave the other options out.")
     rows: Sequence[run.DrillRow]
     with common.progress_on_stderr() as progress:

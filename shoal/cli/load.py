@@ -67,7 +67,12 @@ def load(
         if output is not Format.TABLE:
             print_record(asdict(receipt), output)
         elif receipt.duplicate:
-            remedy = "give another --task-key" if task_key else "give another --label" if label else "say --again"
+            if task_key:
+                remedy = "give another --task-key"
+            elif label:
+                remedy = "give another --label"
+            else:
+                remedy = "say --again"
             print(
                 printable(
                     f"Nothing added: {receipt.table} has these {receipt.rows:,} rows already (label {receipt.label})."

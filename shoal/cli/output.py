@@ -85,7 +85,9 @@ def print_record(record: Mapping[str, Any], output: Format) -> None:
             return ", ".join(f"{name.replace('_', ' ')} {words(each)}" for name, each in value.items())
         if isinstance(value, bool):
             return "yes" if value else "no"
-        return "none" if value is None else f"{value:,}" if isinstance(value, int) else str(value)
+        if value is None:
+            return "none"
+        return f"{value:,}" if isinstance(value, int) else str(value)
 
     if output is Format.JSON:
         print_json(record)

@@ -55,7 +55,11 @@ def _print_pages(reader: pa.RecordBatchReader) -> None:
         page += [["NULL" if each is None else each for each in row] for row in _texts(batch)]
         row_count += len(batch)
     print_table(names, page, right=right)
-    note(f"{row_count:,} row{'s' * (row_count != 1)}.")
+    note(f"{_counted_rows(row_count)}.")
+
+
+def _counted_rows(count: int) -> str:
+    return "1 row" if count == 1 else f"{count:,} rows"
 
 
 def print_result(reader: pa.RecordBatchReader, output: Format, *, is_receipt: bool) -> None:
@@ -66,7 +70,7 @@ def print_result(reader: pa.RecordBatchReader, output: Format, *, is_receipt: bo
         done = (
             f"Nothing added: label {receipt['label']} was committed before, with" if receipt["duplicate"] else "Done:"
         )
-        note(f"{done} {receipt['rows']:,} row{'s' * (receipt['rows'] != 1)}.")
+        note(f"{done} {_counted_rows(receipt['rows'])}.")
     elif output is Format.JSON:
         _print_json(reader)
     elif output is Format.CSV:

@@ -27,7 +27,9 @@ def _flip(content: bytes, rng: random.Random) -> bytes:
     """Zeros are mostly padding, where a flip would prove little."""
     [places] = np.nonzero(np.frombuffer(content, np.uint8))
     at = int(places[rng.randrange(len(places))]) if len(places) else 0
-    return content and content[:at] + bytes([content[at] ^ 1 << rng.randrange(8)]) + content[at + 1 :]
+    if not content:
+        return content
+    return content[:at] + bytes([content[at] ^ 1 << rng.randrange(8)]) + content[at + 1 :]
 
 
 _HARMS: dict[str, Callable[[bytes, random.Random], bytes | None]] = {

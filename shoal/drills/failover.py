@@ -73,7 +73,8 @@ class _Traffic:
                     pass
                 with suppress(ShoalError):
                     found = self._rng.choice(self._servers).connect().sql(f"SELECT * FROM ledger WHERE entry = {entry}")
-                    self.stale += [entry] * (entry in self.acknowledged and not found)
+                    if entry in self.acknowledged and not found:
+                        self.stale.append(entry)
 
     def paused(self) -> ExitStack:
         stack = ExitStack()
@@ -131,7 +132,8 @@ class _Drill:
         victims = self._rng.sample(range(self._ensemble.size), 2)
         self._ensemble.kill(*victims)
         time.sleep(self._rng.uniform(0.1, 2 * SESSION_SECONDS))
-        self._traffic.errors += ["a load was acknowledged without a quorum"] * self._traffic.load()
+        if self._traffic.load():
+            self._traffic.errors.append("a load was acknowledged without a quorum")
         self._ensemble.start(*victims)
         return self._seconds_to_resume()
 
@@ -166,7 +168,8 @@ class _Drill:
             }
         trial.lost = len(complaints["are lost"])
         trial.failures = [f"entries {own[:10]} {text}" for text, own in complaints.items() if own] + traffic.errors
-        trial.failures += ["the frontends' digests differ"] * (len(digests) > 1)
+        if len(digests) > 1:
+            trial.failures.append("the frontends' digests differ")
         return trial
 
 

@@ -30,11 +30,11 @@ class SimulatedDisk:
 
     def __init__(self, home: Path, original: Path | None) -> None:
         """`home` is a fresh copy of `original`, all of which counts as durable."""
-        self._unchanging = {
-            path.stat().st_ino: path
-            for path in (original.rglob("*") if original else ())
-            if path.is_file() and is_immutable(path.relative_to(original or home))
-        }
+        self._unchanging: dict[Inode, Path] = {}
+        if original:
+            for path in original.rglob("*"):
+                if path.is_file() and is_immutable(path.relative_to(original)):
+                    self._unchanging[path.stat().st_ino] = path
         # Holding an inode open keeps its content readable after a delete, and its number from being used again.
         self._handles: dict[Inode, int] = {}
         self._folders: dict[Inode, dict[str, Inode]] = {}

@@ -46,9 +46,10 @@ def pointing_at(sql: str, start: int, end: int, message: str) -> InputError:
 
 def blaming(node: exp.Expr | None, sql: str, message: str) -> InputError:
     """Points at the first part of a tree that knows where it was written."""
-    for each in node.walk(bfs=False) if node else ():
-        if sql and isinstance(start := each.meta.get("start"), int) and isinstance(each.meta.get("end"), int):
-            return pointing_at(sql, start, each.meta["end"], message)
+    if node:
+        for each in node.walk(bfs=False):
+            if sql and isinstance(start := each.meta.get("start"), int) and isinstance(each.meta.get("end"), int):
+                return pointing_at(sql, start, each.meta["end"], message)
     return InputError(message)
 
 
@@ -78,7 +79,7 @@ class ExpressionParser(DorisParser):
     def _parse_function_call(self, *arguments: Any, **keywords: Any) -> exp.Expr | None:
         first = self._curr
         parsed = super()._parse_function_call(*arguments, **keywords)
-        call = parsed and without_modifiers(parsed)
+        call = without_modifiers(parsed) if parsed else None
         if not isinstance(call, exp.Anonymous):
             return parsed
         name = call.name.lower()

@@ -45,9 +45,8 @@ def design_schema(
         raise InputError(f"The column name {SLOT.name} in {where} is reserved. Rename that column.")
     key = [require_column(each, columns, where, loosely=True) for each in options.bucket_by]
     if options.colocate_with is not None and not key:
-        key = [
-            column for each in (_group_key(snapshot, group) if group else []) if (column := match_column(each, columns))
-        ]
+        if group:
+            key = [column for each in _group_key(snapshot, group) if (column := match_column(each, columns))]
         if not key:
             raise InputError(f"Say which column of {name} holds the key of group {options.colocate_with}: --bucket-by.")
     fixed = {
@@ -57,7 +56,9 @@ def design_schema(
     if group is not None and len(key) == len(group.key_types):
         fixed = dict(zip(key, group.key_types, strict=True)) | fixed
     wants: dict[str, Want | ColumnType] = dict.fromkeys(columns, Want.ANY) | fixed | dict.fromkeys(key, Want.KEY)
-    partition_by = options.partition_by and require_column(options.partition_by, columns, where, loosely=True)
+    partition_by = options.partition_by
+    if partition_by:
+        partition_by = require_column(partition_by, columns, where, loosely=True)
     if partition_by and wants[partition_by] is Want.ANY:
         wants[partition_by] = Want.TIME
     for each in inputs:
@@ -85,15 +86,15 @@ def check_options(table: Table, group: Group | None, options: LoadOptions) -> No
             ", ".join(fold_header(c.name) for c in schema.key_columns),
         ),
         ("--buckets", None if options.buckets is None else str(options.buckets), str(table.buckets)),
-        ("--colocate-with", options.colocate_with, group and group.name),
+        ("--colocate-with", options.colocate_with, group.name if group else None),
         (
             "--partition-by",
-            options.partition_by and meant(options.partition_by),
-            partition_by and fold_header(partition_by),
+            meant(options.partition_by) if options.partition_by else options.partition_by,
+            fold_header(partition_by) if partition_by else None,
         ),
         (
             "--partition-unit",
-            options.partition_unit and fold_header(str(options.partition_unit)),
+            fold_header(str(options.partition_unit)) if options.partition_unit else options.partition_unit,
             schema.partition_unit,
         ),
         *((f"--type {c}", dtypes.from_option(text), stored_types.get(meant(c))) for c, text in options.types.items()),

@@ -20,7 +20,8 @@ def _needs(context: Context, statement: s.Statement) -> Iterator[tuple[str | Non
         return name.database or context.database
 
     def of_group(group: str) -> Iterator[tuple[str, str]]:
-        yield from [(ADMIN, EVERY_DATABASE)] * group.startswith(GLOBAL_PREFIX)
+        if group.startswith(GLOBAL_PREFIX):
+            yield ADMIN, EVERY_DATABASE
 
     match statement:
         case s.Query() | s.Explain() | s.SetVariables() | s.Transact() | s.Kill():
@@ -30,9 +31,11 @@ def _needs(context: Context, statement: s.Statement) -> Iterator[tuple[str | Non
                 "A statement from the network cannot write the server's files. Save the result in your client."
             )
         case s.Use(database):
-            yield from [(None, database)] * (database != INFORMATION_SCHEMA)
+            if database != INFORMATION_SCHEMA:
+                yield None, database
         case s.Show(what, database, table):
-            yield from [(ADMIN, EVERY_DATABASE)] * (what in _OF_THE_HOME)
+            if what in _OF_THE_HOME:
+                yield ADMIN, EVERY_DATABASE
             if table is not None:  # partitions are named after values
                 yield READ if "PARTITIONS" in what or what in ("CREATE TABLE", "DATA SKEW") else None, within(table)
             elif what in s.SHOWN_OF_DATABASE and (database or context.database) != INFORMATION_SCHEMA:
@@ -75,5 +78,7 @@ def _needs(context: Context, statement: s.Statement) -> Iterator[tuple[str | Non
 
 
 def require_permission(context: Context, statement: s.Statement) -> None:
-    for privilege, database in _needs(context, statement) if context.user is not OWNER else ():
+    if context.user is OWNER:
+        return
+    for privilege, database in _needs(context, statement):
         context.user.require(privilege, database)

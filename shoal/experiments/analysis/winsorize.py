@@ -27,7 +27,9 @@ def _percentile(parts: list[Distribution], percent: float) -> float:
     """Of the users whose value is not 0. Where few buy anything, the 99th percentile of all would be 0."""
     values, counts = pooled(parts)
     cap = Quantile(Distribution(values[values != 0], counts[values != 0]), percent / 100).value
-    return math.inf if math.isnan(cap) else max(cap, 0.0) if (values == 0).any() else cap
+    if math.isnan(cap):
+        return math.inf
+    return max(cap, 0.0) if (values == 0).any() else cap
 
 
 def with_caps(plan: Plan, rules: Mapping[str, Cap], run: Callable[[Plan], Partial]) -> Plan:

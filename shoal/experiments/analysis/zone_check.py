@@ -66,9 +66,10 @@ def confirm_zone(
         return
     name, first = time.column.name, side.inputs[0]
     is_stored = isinstance(first, TableInput)
-    for source in () if is_stored else side.inputs:
-        if (own := source.own_name(name)) and (value := _first_shifted(source, own)):
-            raise _question(side, name, f"{value} is on another day in UTC")
+    if not is_stored:
+        for source in side.inputs:
+            if (own := source.own_name(name)) and (value := _first_shifted(source, own)):
+                raise _question(side, name, f"{value} is on another day in UTC")
     # Tables and numbers since 1970 are in UTC, whatever zone the dates are in. Only the events can tell.
     is_in_utc = is_stored or time.column.type.stored != dtypes.DATETIME
     if early_count and is_in_utc and not run(plan.probe(shifted)).tallies["events"]["before_assignment"]:

@@ -78,7 +78,7 @@ def _shares(fragment: Fragment, tally: Counter[str]) -> Iterator[Share]:
     plan, time = fragment.plan, fragment.plan.timeline.assigned_at
     columns, encoded = columns_for(
         [plan.group, plan.experiment, *(each.column for each in plan.splits if not each.is_of_users)],
-        [plan.key, time and time.column, *(each.column for each in plan.covariates if not each.is_of_users)],
+        [plan.key, time.column if time else None, *(each.column for each in plan.covariates if not each.is_of_users)],
         plan.where,
     )
     for chunk in fragment.assignments:

@@ -100,7 +100,7 @@ class Events:
         vectors = part.chunk.read(needed, (), self.fragment.cache, by_slot=True)
         if time is not None and not vectors[time.column].is_finite:
             raise not_finite(f"{time.column.name} of the events")
-        times = time and time.ticks(vectors[time.column].numbers, timeline.tick_microseconds)
+        times = None if time is None else time.ticks(vectors[time.column].numbers, timeline.tick_microseconds)
         kept = {column: vectors[column] for column in columns}
         batch = Batch(part.first, part.last, times, kept, {column.name: kept[column] for column in columns})
         if part.is_whole:

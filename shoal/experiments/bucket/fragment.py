@@ -36,7 +36,11 @@ def _aggregates(metrics: Mapping[int, Metric]) -> list[Aggregate]:
 
 def _scans(plan: Plan, enrolment_count: int) -> Iterator[dict[int, Metric]]:
     """The metrics that share each scan, by their place in the moments. The first scan starts with ANY_EVENT."""
-    copies = 1 + (plan.timeline.lookback is not None) + bool(plan.timeline.days)
+    copies = 1
+    if plan.timeline.lookback is not None:
+        copies += 1
+    if plan.timeline.days:
+        copies += 1
     most = TOTALS_BUDGET_BYTES // (8 * copies * max(enrolment_count, 1))
     numbered = list(enumerate((ANY_EVENT, *plan.metrics)))
     # DuckDB's aggregates cannot be saved, and must not keep the others from it.
@@ -118,7 +122,8 @@ class _Measurer:
 
 
 def run_fragment(fragment: Fragment, job: Job) -> Partial:
-    fragment = fragment._replace(cache=fragment.cache and fragment.cache.on(job))
+    if fragment.cache:
+        fragment = fragment._replace(cache=fragment.cache.on(job))
     plan, timeline = fragment.plan, fragment.plan.timeline
     tallies: dict[str, Counter[str]] = {"assignments": Counter(), "users": Counter()}
     evidence = Evidence()

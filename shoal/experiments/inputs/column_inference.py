@@ -32,7 +32,7 @@ def find_roles(
 ) -> Roles:
     """With a design, give the events as `assignments`."""
     assigned = Side(assignments)
-    roles = Roles(assigned, assigned if events is None else Side(events), (users and Side(users)) or None, design)
+    roles = Roles(assigned, assigned if events is None else Side(events), Side(users) if users else None, design)
     if events is not None:
         _pass_over_empty_files(roles, options)
     tracker_exports.add_fields(roles, options)

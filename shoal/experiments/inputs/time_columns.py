@@ -223,7 +223,7 @@ def confirm_times(roles: Roles, options: ABOptions, tallies: Mapping[str, Counte
     is_log = (
         roles.has_one_input
         and assignments["null_group"] + assignments["null_experiment"] > 0
-        and roles.assignments.unit
+        and bool(roles.assignments.unit)
     )
     if is_log and not roles.assigned_at and options.assigned_at is None and (suspects := _suspects(roles.events)):
         raise InputError(

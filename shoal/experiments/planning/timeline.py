@@ -162,7 +162,9 @@ def _is_always_midnight(tables: Colocated, table: Table, column: Column) -> bool
         first, last = (end or 0 for end in chunk.range(column)[:2])
         if first % DAY_MICROSECONDS or last % DAY_MICROSECONDS:
             return False
-        for rows in read_rows([chunk], [column]) if first != last else ():
+        if first == last:
+            continue
+        for rows in read_rows([chunk], [column]):
             if (arrow.integer_values(arrow.one_array(rows[0].drop_null())) % DAY_MICROSECONDS).any():
                 return False
     return True
@@ -249,7 +251,10 @@ def plan_timeline(tables: Colocated, roles: Roles, options: ABOptions) -> Timeli
     for option, length, given in (("--window", window, options.window), ("--cuped", lookback, options.cuped)):
         if length is not None and length % tick:
             raise InputError(f"One side has only dates, so {option} must be a whole number of days, not {given}.")
-    window, lookback = window and window // tick, lookback and lookback // tick
+    if window is not None:
+        window //= tick
+    if lookback is not None:
+        lookback //= tick
     timeline = Timeline(assigned_at, event_time, tick, EARLIEST, LATEST, window, LATEST, lookback, range(0), zone)
     if options.first_day is not None:
         timeline = timeline._replace(events_from=timeline.start_of(options.first_day))

@@ -113,7 +113,9 @@ class ABOptions:
 
     @property
     def cap_rules(self) -> dict[str, "Cap"]:
-        given = self.caps if isinstance(self.caps, Mapping) else {} if self.caps is None else {EVERY_METRIC: self.caps}
+        if self.caps is None:
+            return {}
+        given = self.caps if isinstance(self.caps, Mapping) else {EVERY_METRIC: self.caps}
         return {name: _parse_cap(text) for name, text in given.items()}
 
     @property

@@ -137,7 +137,8 @@ class ColumnSurvey:
 
     def settle(self, proven: Collection[str], presumed: Collection[str]) -> None:
         self._resolve_doubt(proven, presumed)
-        self.spelling = self.spelling and self._narrowest(self.spelling)
+        if self.spelling:
+            self.spelling = self._narrowest(self.spelling)
 
     @property
     def type(self) -> ColumnType | None:

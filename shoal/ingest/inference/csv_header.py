@@ -63,13 +63,16 @@ def _find(records: list[_Record], expected: set[str]) -> tuple[tuple[int, ...], 
 
     def is_wide(record: _Record) -> bool:
         # One name may be missing: pandas leaves its index's empty.
-        return len(record.filled) >= used_count - (not record.fields[0] and used_count > 1)
+        may_lack_one = not record.fields[0] and used_count > 1
+        return len(record.filled) >= (used_count - 1 if may_lack_one else used_count)
 
     def is_preamble(record: _Record) -> bool:
         """Details above a table of two columns are as wide as it is, but a blank row and then names follow them."""
         gap = next((each for each in records if each.last_line > record.last_line and not each.filled), None)
-        after = gap and next((each for each in body if each.last_line > gap.last_line), None)
-        if gap is None or after is None or gap.last_line > 12 or after.last_line not in following:
+        if gap is None:
+            return False
+        after = next((each for each in body if each.last_line > gap.last_line), None)
+        if after is None or gap.last_line > 12 or after.last_line not in following:
             return False
         next_fields = following[after.last_line].filled
         return (
@@ -81,7 +84,7 @@ def _find(records: list[_Record], expected: set[str]) -> tuple[tuple[int, ...], 
         header = spoken[0]  # too wide for a title: the rows below it are the ones that are wrong
     elif any(map(_VALUE.fullmatch, header.filled)) and len(body[0].filled) > 1 and not is_preamble(body[0]):
         header = body[0]  # the widest row is data, so some columns have no name
-    return (0, widths[width] * (width > 1), width), header
+    return (0, widths[width] if width > 1 else 0, width), header
 
 
 def find_header(

@@ -28,7 +28,9 @@ class Scale(NamedTuple):
         numbers = values.astype(np.int64, copy=False)
         numbers = numbers - self.origin if self.origin else numbers
         ratio = self.microseconds / tick_microseconds
-        return numbers if ratio == 1 else numbers * round(ratio) if ratio > 1 else numbers // round(1 / ratio)
+        if ratio == 1:
+            return numbers
+        return numbers * round(ratio) if ratio > 1 else numbers // round(1 / ratio)
 
 
 DAYS = Scale("days", DAY_MICROSECONDS)

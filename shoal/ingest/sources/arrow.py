@@ -105,22 +105,23 @@ class FrameInput(Input):
         for name in sorted(self.columns):
             dtype = arrow.column_type(self.schema.field(name).type)
             nulls, lengths, values = hashlib.sha256(), hashlib.sha256(), hashlib.sha256()
-            for batch in self.raw_batches([name]) if dtype else ():
-                column = batch.column(0)
-                column = column.dictionary_decode() if pa.types.is_dictionary(column.type) else column
-                if column.null_count:
-                    nulls.update(arrow.as_mask(column.is_null()).data)
-                    column = column.drop_null()
-                else:
-                    nulls.update(bytes(len(column)))
-                if dtype == dtypes.STRING:
-                    offsets, content = arrow.text_buffers(column.cast(pa.string()))
-                    lengths.update(np.diff(offsets).data)
-                    values.update(content[offsets[0] : offsets[-1]].data)
-                elif dtype == dtypes.BOOLEAN:
-                    values.update(arrow.as_mask(column).data)
-                else:
-                    values.update(arrow.raw_values(column, f"V{column.type.byte_width}").view(np.uint8).data)
+            if dtype:
+                for batch in self.raw_batches([name]):
+                    column = batch.column(0)
+                    column = column.dictionary_decode() if pa.types.is_dictionary(column.type) else column
+                    if column.null_count:
+                        nulls.update(arrow.as_mask(column.is_null()).data)
+                        column = column.drop_null()
+                    else:
+                        nulls.update(bytes(len(column)))
+                    if dtype == dtypes.STRING:
+                        offsets, content = arrow.text_buffers(column.cast(pa.string()))
+                        lengths.update(np.diff(offsets).data)
+                        values.update(content[offsets[0] : offsets[-1]].data)
+                    elif dtype == dtypes.BOOLEAN:
+                        values.update(arrow.as_mask(column).data)
+                    else:
+                        values.update(arrow.raw_values(column, f"V{column.type.byte_width}").view(np.uint8).data)
             total.update(f"{name}\0{dtype}\0{len(self._rows)}\0".encode())
             total.update(nulls.digest() + lengths.digest() + values.digest())
         return total.digest()

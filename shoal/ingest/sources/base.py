@@ -140,14 +140,15 @@ class Input(ABC):
         self._surveys |= surveys
         names = [name for name, survey in surveys.items() if not survey.is_finished]
         first_row = 0
-        for batch in self.raw_batches(names) if names else ():
-            for name in names:
-                if not surveys[name].is_finished:
-                    surveys[name].observe(_plain_text(batch.column(name)), first_row)
-            first_row += len(batch)
-            self.options.progress(f"Checking {self.name}", first_row, None)
-            if all(survey.is_finished for survey in surveys.values()):
-                break
+        if names:
+            for batch in self.raw_batches(names):
+                for name in names:
+                    if not surveys[name].is_finished:
+                        surveys[name].observe(_plain_text(batch.column(name)), first_row)
+                first_row += len(batch)
+                self.options.progress(f"Checking {self.name}", first_row, None)
+                if all(survey.is_finished for survey in surveys.values()):
+                    break
         proven = {survey.proven for survey in self._surveys.values() if survey.proven}
         for survey in surveys.values():
             survey.settle(proven, self.presumed_conventions)

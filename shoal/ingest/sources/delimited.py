@@ -44,10 +44,11 @@ class DelimitedInput(FileInput):
     def _file_schema(self) -> pa.Schema:
         """A column with neither a name nor values is what a separator at the end of each line leaves."""
         unused = {name for name, given in zip(self._field_names, self._header.names, strict=True) if not given}
-        for batch in self._checked(self._file_batches(sorted(unused))) if unused else ():
-            unused = {name for name in unused if batch.column(name).null_count == len(batch)}
-            if not unused:
-                break
+        if unused:
+            for batch in self._checked(self._file_batches(sorted(unused))):
+                unused = {name for name in unused if batch.column(name).null_count == len(batch)}
+                if not unused:
+                    break
         return pa.schema([(name, pa.string()) for name in self._field_names if name not in unused])
 
     def locate(self, row: int) -> str:

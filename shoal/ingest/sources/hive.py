@@ -43,9 +43,10 @@ def find_partitions(files: Sequence[FoundFile], expected_columns: Sequence[str])
         for key, folder in path.items():
             if folder.depth >= file.above_count or key in expected:
                 names.setdefault(key, folder.key)
-    for key, folder in paths[0].items() if paths else ():
-        if all(key in path for path in paths) and any(path[key].value != folder.value for path in paths):
-            names.setdefault(key, folder.key)
+    if paths:
+        for key, folder in paths[0].items():
+            if all(key in path for path in paths) and any(path[key].value != folder.value for path in paths):
+                names.setdefault(key, folder.key)
     texts = [{name: path[key].value if key in path else None for key, name in names.items()} for path in paths]
     columns = {name: _typed([each[name] for each in texts]) for name in names.values()}
     partitions = []

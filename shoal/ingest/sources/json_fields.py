@@ -76,8 +76,11 @@ def find_fields(inputs: Sequence[Input]) -> list[Field]:
     """Of every row, since the one kind of event that has a field may come last."""
     found: dict[Field, None] = {}
     for source in inputs:
-        columns, row_count = _may_hold_json(source), 0
-        for batch in source.raw_batches(columns) if columns else ():
+        columns = _may_hold_json(source)
+        if not columns:
+            continue
+        row_count = 0
+        for batch in source.raw_batches(columns):
             for column in columns:
                 found |= dict.fromkeys(_fields_in(column, _documents(batch.column(column)), source.name))
             if len(found) > MAX_COLUMN_COUNT:

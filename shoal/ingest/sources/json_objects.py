@@ -70,7 +70,9 @@ class JsonInput(FileInput):
             for column in columns
         )
         sql = f"SELECT {', '.join(picks)} FROM (SELECT json_extract_string(line, [{pointers}]) AS found FROM input)"
-        for lines in self._blocks() if columns else ():
+        if not columns:
+            return
+        for lines in self._blocks():
             yield pa.record_batch(list(map(one_array, duckdb_pool.query(sql, lines, self.name).columns)), list(columns))
 
     @cached_property

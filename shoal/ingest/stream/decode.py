@@ -106,8 +106,13 @@ def read_csv(body: Body, spec: StreamSpec, names: list[str]) -> Iterator[Decodin
         is_bad = (np.diff(firsts) != len(names)) | (starts[:-1] < 0) | is_garbled
         places, reasons = np.where(starts < 0, -1 - starts, starts), []
         for row in np.flatnonzero(is_bad)[:MAX_LISTED_COUNT].tolist():
-            why = f"it has {firsts[row + 1] - firsts[row]} fields, not {len(names)}; check column_separator and columns"
-            why = "it is not UTF-8" if is_garbled[row] else "a quote is not closed" if starts[row] < 0 else why
+            if is_garbled[row]:
+                why = "it is not UTF-8"
+            elif starts[row] < 0:
+                why = "a quote is not closed"
+            else:
+                field_count = firsts[row + 1] - firsts[row]
+                why = f"it has {field_count} fields, not {len(names)}; check column_separator and columns"
             reasons.append(
                 complaint(
                     why, text[places[row] : places[row + 1]][:1000].tobytes().decode(errors="replace").rstrip("\r\n")

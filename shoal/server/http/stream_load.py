@@ -263,13 +263,12 @@ def reply(
     """`seconds` are those of receiving, and of it all."""
     tally, is_loser = attempt.tally, isinstance(outcome, Receipt) and outcome.duplicate
     loaded = outcome.rows if outcome else 0
-    own_id = (
-        attempt.transaction_id
-        if outcome is None
-        else outcome.transaction_id
-        if isinstance(outcome, Receipt)
-        else outcome.id
-    )
+    if outcome is None:
+        own_id = attempt.transaction_id
+    elif isinstance(outcome, Receipt):
+        own_id = outcome.transaction_id
+    else:
+        own_id = outcome.id
     return {
         "TxnId": own_id,
         "Label": outcome.label if outcome else attempt.headers.label,

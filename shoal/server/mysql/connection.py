@@ -218,7 +218,7 @@ class Connection:
                 "This connection takes one statement at a time. Send them apart, or turn on multi-statements."
             )
         for at, each in enumerate(parsed, 1):
-            self._answer(each, _MORE_RESULTS * (at < len(parsed)), is_binary=is_binary)
+            self._answer(each, _MORE_RESULTS if at < len(parsed) else 0, is_binary=is_binary)
         if not parsed:
             self._ok()
 

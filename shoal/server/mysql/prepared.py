@@ -34,7 +34,8 @@ def _read_value(source: io.BytesIO, kind: int, flags: int) -> Any:
         return moment.date() if kind == ColumnType.DATE else moment
     if kind == ColumnType.TIME:
         is_negative, days, hours, minutes, seconds, _ = struct.unpack("<BI3BI", content.ljust(12, b"\0"))
-        return f"{'-' * is_negative}{24 * days + hours:02}:{minutes:02}:{seconds:02}"
+        sign = "-" if is_negative else ""
+        return f"{sign}{24 * days + hours:02}:{minutes:02}:{seconds:02}"
     if kind in (ColumnType.DECIMAL, ColumnType.NEWDECIMAL):
         return Decimal(content.decode())
     return None if kind == ColumnType.NULL else content.decode()

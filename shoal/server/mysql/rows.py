@@ -38,7 +38,7 @@ _BATCH_ROWS = 8192
 def _describe(kind: pa.DataType) -> tuple[Any, int, int]:
     """The type, the display width and the digits after the point."""
     if kind in _NUMBERS:
-        return *_NUMBERS[kind], 31 * pa.types.is_floating(kind)
+        return *_NUMBERS[kind], 31 if pa.types.is_floating(kind) else 0
     if pa.types.is_decimal(kind) or pa.types.is_unsigned_integer(kind):
         return ColumnType.NEWDECIMAL, getattr(kind, "precision", 20) + 2, getattr(kind, "scale", 0)
     if pa.types.is_date(kind) or pa.types.is_timestamp(kind):

@@ -128,12 +128,15 @@ def _choose_tiers(curve: list[Point], query_count: int, target: float, budget: i
 def _statement(
     table: Table, subject: Subject, dimensions: Sequence[str], measures: Sequence[str], taken: set[str]
 ) -> str:
-    stem = f"{table.name.partition('.')[2][:200]}_by_{len(dimensions) + bool(subject.listed)}"
+    key_list = [_TAG, *dimensions] if subject.listed else dimensions
+    stem = f"{table.name.partition('.')[2][:200]}_by_{len(key_list)}"
     name = next(each for each in (stem, *(f"{stem}_{n}" for n in range(2, 999))) if each not in taken)
     taken.add(name)
-    keys = ", ".join([_TAG] * bool(subject.listed) + list(dimensions))
+    keys = ", ".join(key_list)
     select = f"SELECT {', '.join(filter(None, [keys, *measures]))}\nFROM {_full_name(table)}{_lateral(subject)}"
-    return f"CREATE MATERIALIZED VIEW {identifier(name)} AS\n{select}" + f"\nGROUP BY {keys}" * bool(keys)
+    if keys:
+        select += f"\nGROUP BY {keys}"
+    return f"CREATE MATERIALIZED VIEW {identifier(name)} AS\n{select}"
 
 
 def _advise_on(
@@ -191,7 +194,9 @@ def _is_answered(session: Session, database: str, query: Query, views: dict[int,
     """As the planner sees it."""
     session.database = database
     plan = session.context().bind(query, session.engine.home.snapshot())
-    for select in plan.query.find_all(exp.Select) if plan.is_resolved else ():
+    if not plan.is_resolved:
+        return False
+    for select in plan.query.find_all(exp.Select):
         if (first := select.args.get("from_")) and (scan := plan.scan_of(first.this)):
             for view in views.get(scan.table.id, ()):
                 with suppress(MismatchError):
@@ -219,7 +224,8 @@ def advise(
     by_subject, queries = defaultdict[Subject, list[Need]](list), []
     for database, query, count in _understood(statements, notes):
         found = list(needs_of(query.tree, database, snapshot))
-        queries += [(database, query, count)] * bool(found)
+        if found:
+            queries.append((database, query, count))
         for subject, need in found:
             by_subject[subject] += [need] * count
             notes.update(dict.fromkeys(need.remarks, count))
@@ -235,7 +241,8 @@ def advise(
     answered = 0
     for database, query, count in queries:
         with suppress(ShoalError):
-            answered += count * _is_answered(session, database, query, views)
+            if _is_answered(session, database, query, views):
+                answered += count
     total = sum(count for *_, count in queries)
     remarks = [f"{count:,} queries {text}" for text, count in notes.items()]
     if total and answered < limits.coverage * total:

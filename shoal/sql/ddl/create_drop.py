@@ -144,18 +144,20 @@ def _create_like(draft: Draft, name: str, source: Table) -> None:
     columns = tuple(column._replace(fill=None) for column in source.schema.columns)
     group = snapshot.group_by_id(source.group_id).name if source.group_id else None
     table = _add_table(draft, name, source.schema._replace(columns=columns, epoch=0, views=()), source.buckets, group)
-    for partition_id, lower, upper, buckets, _ in (
-        sorted(snapshot.partitions(source).tolist()) if table.schema.partition_columns else ()
-    ):
-        _, addition = draft.catalog.plan_partitions(table, [(lower, upper)], buckets)
-        draft.add(addition._replace(details=(snapshot.detail(partition_id),)))
+    if table.schema.partition_columns:
+        for partition_id, lower, upper, buckets, _ in sorted(snapshot.partitions(source).tolist()):
+            _, addition = draft.catalog.plan_partitions(table, [(lower, upper)], buckets)
+            draft.add(addition._replace(details=(snapshot.detail(partition_id),)))
 
 
 def _create(draft: Draft, name: str, statement: s.CreateTable) -> Table:
     schema, how = table_schema.make_schema(statement, draft.catalog.now_ms()), statement.distribution
-    buckets = (
-        properties.automatic_bucket_count(statement.properties) if how and how.is_auto else how.buckets if how else None
-    )
+    if how is None:
+        buckets = None
+    elif how.is_auto:
+        buckets = properties.automatic_bucket_count(statement.properties)
+    else:
+        buckets = how.buckets
     table = _add_table(draft, name, schema, buckets, statement.properties.get(properties.COLOCATE))
     if statement.partitioning:
         partition_changes.add_partitions(draft, table, statement.partitioning.partitions)

@@ -59,10 +59,8 @@ def _stored(rows: Sequence[Constants], schema: Schema) -> list[Values]:
                 dtypes.DATETIME: _FIRST_DAY * dtypes.DAY_MICROSECONDS,
             }.get(column.type.stored)
             lowest = lowest or -(2 ** (converted.type.bit_width - 1))
-            values = [
-                MAX_BOUND if t == MAXVALUE else MIN_BOUND if v in (None, lowest) else v
-                for t, v in zip(texts, values, strict=True)
-            ]
+            values = [MIN_BOUND if value in (None, lowest) else value for value in values]
+            values = [MAX_BOUND if text == MAXVALUE else value for text, value in zip(texts, values, strict=True)]
         by_column.append(values)
     return list(zip(*by_column, strict=True))
 
@@ -103,7 +101,8 @@ def check_apart(draft: Draft, table: Table, new: Sequence[_Entry] = (), *, are_t
     clashes = [
         (owners[value], entry)
         for entry in entries
-        for value in (entry.values or [()] if entry.values is not None else ())
+        if entry.values is not None
+        for value in entry.values or [()]
         if owners.setdefault(value, entry) is not entry
     ]
     ranges = sorted((entry.bounds, entry) for entry in entries if entry.bounds)
@@ -183,8 +182,11 @@ def add_partitions(
     for name, values, bounds in entries:
         detail = Detail(name, values, bounds) if schema.listed_by else Detail(name)
         details[(bounds[0][0], bounds[1][0]) if bounds and not schema.listed_by else detail.range] = detail
+    if not details:
+        return
     # A list is shown in the order of its ids, and one edit's ids follow the ranges.
-    for ranges in [[each] for each in details] if schema.is_list else [sorted(details)] * bool(details):
+    batches = [[each] for each in details] if schema.is_list else [sorted(details)]
+    for ranges in batches:
         _, addition = draft.catalog.plan_partitions(table, ranges, buckets)
         draft.add(
             addition._replace(details=tuple(details[each].encode() for each in ranges), is_temporary=are_temporary)

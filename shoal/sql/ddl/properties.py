@@ -43,4 +43,8 @@ def automatic_bucket_count(properties: dict[str, str]) -> int:
         return DEFAULT_BUCKET_COUNT
     size = re.sub(r"(?i)([kmgt])b?$", r"\1ib", properties[ESTIMATE].strip())
     gibibytes = parse_quantity(ESTIMATE, size, "10G") / 5 / 2**30
-    return 1 if gibibytes <= 100 / 1024 else 2 if gibibytes <= 1 else min(math.ceil(gibibytes), 128)
+    if gibibytes <= 100 / 1024:
+        return 1
+    if gibibytes <= 1:
+        return 2
+    return min(math.ceil(gibibytes), 128)

@@ -155,7 +155,9 @@ def _with_partitioning(schema: Schema, given: Partitioning, width: str | None) -
     if len(ids) > 1:
         return schema._replace(listed_by=ids)
     column, unit = schema.column(ids[0]), given.unit or width
-    return schema._replace(partition_by=column.id, partition_unit=unit and settle_unit(column.name, column.type, unit))
+    if unit:
+        unit = settle_unit(column.name, column.type, unit)
+    return schema._replace(partition_by=column.id, partition_unit=unit)
 
 
 def check_schema(schema: Schema, now_ms: int) -> None:

@@ -51,7 +51,8 @@ def administer(context: Context, statement: s.Administering) -> None:
     home = context.engine.home
     home.require_writable()
     is_lenient = isinstance(statement, s.ChangeUser | s.ChangeComputeGroup) and statement.is_lenient
-    with suppress(*(AlreadyExistsError, NotFoundError) * is_lenient):
+    ignored = (AlreadyExistsError, NotFoundError) if is_lenient else ()
+    with suppress(*ignored):
         if isinstance(statement, s.ChangeComputeGroup):
             if statement.verb != "DROP":
                 compute_groups.set_group(home, statement.name, statement.properties, is_new=statement.verb == "CREATE")

@@ -33,8 +33,12 @@ _CELLS_PER_QUERY = 500
 def _targets(table: Table, statement: Insert, width: int) -> list[Column]:
     schema = table.schema
     if statement.columns is None:
-        every, given = schema.visible_columns, [each for each in schema.visible_columns if not each.generated]
-        targets = [] if not width else list(every) if width == len(every) else given
+        if not width:
+            targets = []
+        elif width == len(schema.visible_columns):
+            targets = list(schema.visible_columns)
+        else:
+            targets = [each for each in schema.visible_columns if not each.generated]
     else:
         by_name = {column.name: column for column in schema.columns}
         targets = [by_name[require_column(name, list(by_name), table.name)] for name in statement.columns]

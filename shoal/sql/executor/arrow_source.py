@@ -54,7 +54,7 @@ class ScanReader:
         self.schema = pa.schema(zip(scan.columns, narrow, strict=True))
 
     def read(self, chunks: Sequence[Chunk], places: Sequence[int], job: Job) -> pa.Table:
-        cache = self._cache and self._cache.on(job)
+        cache = self._cache.on(job) if self._cache else None
         if not places:
             counts = (
                 c.row_count if isinstance(c, RowGroup) else c.range(self._columns[0], cache).row_count for c in chunks

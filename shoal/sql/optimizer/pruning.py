@@ -64,7 +64,7 @@ def _by_listing(scan: Scan, domains: list[Domain | None]) -> Rows:
 
 def _placing_domain(domain: Domain | None, column: Column) -> Domain | None:
     def placed(end: Any) -> int | None:
-        return end and min(max(int(end), LARGEINT_RANGE[0]), LARGEINT_RANGE[1])
+        return None if end is None else min(max(int(end), LARGEINT_RANGE[0]), LARGEINT_RANGE[1])
 
     if domain is None or column.type != dtypes.LARGEINT:
         return domain
@@ -134,8 +134,9 @@ def prune_row_groups(scan: Scan) -> None:
 
     def matching(groups: Sequence[int], file: DataFile) -> list[int]:
         near = groups
-        for column, domain in domains.items() if len(groups) > _MAX_TESTED_COUNT else ():
-            near = _within_envelope(near, file, column, domain)
+        if len(groups) > _MAX_TESTED_COUNT:
+            for column, domain in domains.items():
+                near = _within_envelope(near, file, column, domain)
         found = [at for at in near if all(may_hold(RowGroup(file, at, False), *each) for each in domains.items())]
         scan.skipped_count += len(groups) - len(found)
         return found

@@ -47,8 +47,9 @@ def optimise(plan: Plan, rules: Collection[str]) -> Plan:
 
     if plan.is_resolved:
         predicate_pushdown.find_domains(plan)
-        for scan in plan.scans.values() if "partition_pruning" in rules else ():
-            pruning.prune_partitions(scan)
+        if "partition_pruning" in rules:
+            for scan in plan.scans.values():
+                pruning.prune_partitions(scan)
         if "routing" in rules:
             choose_view.route(plan, prune)
         for scan in plan.scans.values():

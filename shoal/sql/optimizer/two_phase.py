@@ -83,7 +83,8 @@ class Splitter:
             return self._passed(node) if isinstance(node, exp.Column) and node.table else node
 
         self._lift(replace)
-        self._above["group"] = (group := self._select.args.get("group")) and group.transform(replace)
+        group = self._select.args.get("group")
+        self._above["group"] = group.transform(replace) if group else None
 
     def after_groups(self, sets: list[list[exp.Expr]], local: Local, *, is_final: bool, may_add_distinct: bool) -> None:
         """The buckets also aggregate. With `is_final`, each group lies within one bucket."""

@@ -153,7 +153,7 @@ class Matcher:
         return None
 
     def _measure(self, function: str, argument: exp.Expr | None) -> exp.Column | None:
-        name = self._measures.get((function, argument and argument.unnest()))
+        name = self._measures.get((function, argument.unnest() if argument else None))
         return None if name is None else self._own(name)
 
     def _distinct_values(self, value: exp.Expr) -> exp.Column | None:

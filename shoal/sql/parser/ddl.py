@@ -57,14 +57,7 @@ class TableParser(ClauseParser):
         elif self.take("DISTRIBUTED BY"):
             table.distribution = self._distribution()
         elif self.take("ROLLUP"):
-            self.bracketed(
-                lambda: (
-                    self.name(),
-                    self.names(),
-                    self.take("DUPLICATE KEY") and self.names(),
-                    self.optional_properties(),
-                )
-            )
+            self.bracketed(self._skip_created_rollup)
         elif self.take("PROPERTIES"):
             table.properties |= self.properties()
         elif self.take("AS") or self.sees("SELECT"):
@@ -160,7 +153,7 @@ class TableParser(ClauseParser):
         stop = self.constants()
         self.expect("INTERVAL")
         step, unit = self.integer(), self.take_any(*_UNITS)
-        return s.PartitionSeries(start, stop, step, unit and unit.lower())
+        return s.PartitionSeries(start, stop, step, unit.lower() if unit else None)
 
     def _partition(self) -> s.PartitionSpec | s.PartitionSeries:
         if self.expect("PARTITION", "FROM") == "FROM":
@@ -181,10 +174,23 @@ class TableParser(ClauseParser):
             self.properties()
         return spec
 
+    def _skip_created_rollup(self) -> None:
+        self.name()
+        self.names()
+        if self.take("DUPLICATE KEY"):
+            self.names()
+        self.optional_properties()
+
+    def _skip_altered_rollup(self) -> None:
+        self.name()
+        if self.sees("("):
+            self.names()
+        self.optional_properties()
+
     def alter_clause(self, table: str) -> s.Clause:
         verb = self.expect("ADD", "DROP", "RENAME", "REPLACE", "MODIFY", "SET")
         if verb in ("ADD", "DROP") and self.take("ROLLUP"):  # as in CREATE TABLE, it would change no answer
-            self.listed(lambda: (self.name(), self.sees("(") and self.names(), self.optional_properties()))
+            self.listed(self._skip_altered_rollup)
             return s.SetProperties({})
         if word := self.take_any("ROLLUP", "CONSTRAINT", "WITH TABLE", "ENGINE"):
             self.refuse(f"ALTER TABLE {verb} {word}")
@@ -216,7 +222,9 @@ class TableParser(ClauseParser):
         return clause
 
     def _position(self) -> str | None:
-        return "" if self.take("FIRST") else self.name() if self.take("AFTER") else None
+        if self.take("FIRST"):
+            return ""
+        return self.name() if self.take("AFTER") else None
 
     def _addition(self) -> s.Clause:
         if self.take("INDEX"):

@@ -297,8 +297,10 @@ class StatementParser(TableParser, ServiceParser):
 
         def assignment() -> tuple[str, str | s.Query | None]:
             if self.take_any("NAMES", "CHARACTER SET"):
-                found = self.name_or_text().lower(), self.take("COLLATE") and self.name_or_text()
-                return "names", found[0]
+                character_set = self.name_or_text().lower()
+                if self.take("COLLATE"):
+                    self.name_or_text()
+                return "names", character_set
             if self.take("@"):
                 self.refuse("A user variable", "Pass the value as a parameter")
             self.take("@@")
@@ -328,7 +330,9 @@ def _tokens_for(value: Any, at: Token) -> Iterator[Token]:
         ]
     elif isinstance(value, int | float | Decimal) and (isinstance(value, int) or math.isfinite(value)):
         digits = f"{value:.17e}" if isinstance(value, float) else f"{Decimal(value):f}"
-        kinds = [(TokenType.DASH, "-")] * digits.startswith("-") + [(TokenType.NUMBER, digits.lstrip("-"))]
+        kinds = [(TokenType.NUMBER, digits.lstrip("-"))]
+        if digits.startswith("-"):
+            kinds.insert(0, (TokenType.DASH, "-"))
     elif isinstance(value, str | date):
         if isinstance(value, datetime) and value.tzinfo is not None:
             value = value.astimezone(UTC).replace(tzinfo=None)

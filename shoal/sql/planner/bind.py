@@ -57,20 +57,23 @@ def _inline_ctes(tree: exp.Expr) -> None:
     """As subqueries, the rules can see through them. Those with work in them that is used twice stay as they are."""
     budget = _MAX_INLINED_NODES
     names = [fold_identifier(cte.alias) for cte in tree.find_all(exp.CTE)]
-    for ctes in list(tree.find_all(exp.With))[::-1] if len(set(names)) == len(names) else ():
+    if len(set(names)) < len(names):
+        return
+    for ctes in list(tree.find_all(exp.With))[::-1]:
         query = ctes.parent
         assert query is not None
-        for cte in [] if ctes.args.get("recursive") else list(ctes.expressions):
-            uses = _mentions(query, cte.alias)
-            # Within its own text, or an earlier one, its name is a table's.
-            is_shadowing = any(_mentions(each, cte.alias) for each in ctes.expressions[: cte.index + 1])
-            budget -= len(uses) * sum(1 for _ in cte.walk())
-            if not is_shadowing and budget > 0 and (len(uses) <= 1 or _is_cheap_to_repeat(cte.this)):
-                cte.pop()
-                for use in uses:
-                    alias = use.args.get("alias") or exp.TableAlias(this=use.this)
-                    alias.set("columns", alias.columns or [each.copy() for each in cte.args["alias"].columns])
-                    use.replace(exp.Subquery(this=cte.this.copy(), alias=alias, joins=use.args.get("joins")))
+        if not ctes.args.get("recursive"):
+            for cte in list(ctes.expressions):
+                uses = _mentions(query, cte.alias)
+                # Within its own text, or an earlier one, its name is a table's.
+                is_shadowing = any(_mentions(each, cte.alias) for each in ctes.expressions[: cte.index + 1])
+                budget -= len(uses) * sum(1 for _ in cte.walk())
+                if not is_shadowing and budget > 0 and (len(uses) <= 1 or _is_cheap_to_repeat(cte.this)):
+                    cte.pop()
+                    for use in uses:
+                        alias = use.args.get("alias") or exp.TableAlias(this=use.this)
+                        alias.set("columns", alias.columns or [each.copy() for each in cte.args["alias"].columns])
+                        use.replace(exp.Subquery(this=cte.this.copy(), alias=alias, joins=use.args.get("joins")))
         if not ctes.expressions:
             ctes.pop()
 

@@ -65,8 +65,9 @@ class Clauses:
         if unknown := [key for key, value in query.args.items() if value and key not in _CLAUSES]:
             raise InputError(f"A query with {unknown[0].strip('_').upper()} is not supported. See docs/sql.md.")
         outer, tables = outer or ChainMap(), dict(tables)
-        for cte in ctes.expressions if (ctes := query.args.get("with_")) else ():
-            tables[cte.alias] = _renamed(cte, self.rewrite(cte.this, tables, outer))
+        if ctes := query.args.get("with_"):
+            for cte in ctes.expressions:
+                tables[cte.alias] = _renamed(cte, self.rewrite(cte.this, tables, outer))
         visible: Visible = outer.new_child()
         results: dict[str, ColumnType] = {}
         translator = self._translator(tables, visible, results)

@@ -88,8 +88,10 @@ def _stray_name(tree: exp.Expr, schema: MappingSchema) -> str | None:
             validate_qualify_columns=False,
         )
         for scope in traverse_scope(partly):
+            if not isinstance(scope.expression, exp.Select):
+                continue
             resolver = Resolver(scope, schema)
-            for column in scope.columns if isinstance(scope.expression, exp.Select) else ():
+            for column in scope.columns:
                 if column.table in scope.sources:
                     names = resolver.get_source_columns(column.table)
                     if names and column.name not in names and "*" not in names:

@@ -109,7 +109,7 @@ class _Definer:
         """The view's rows will be computed from this text, so it is checked to mean what the query did."""
         self._use(node)
         text, types = spelling_of(node), {name: column.type for name, column in self.used.items()}
-        again = text and rows.compile_expression(text, types, self._environment).node
+        again = rows.compile_expression(text, types, self._environment).node if text else None
         if not text or not again or with_table(again, self._alias) != node.unnest():
             raise InputError(f"A materialized view cannot keep {text or 'that expression'}. Write it in another way.")
         return text

@@ -22,20 +22,26 @@ def _names(columns: Iterable[Column]) -> str:
     return ", ".join(identifier(column.name) for column in columns)
 
 
+def _default_text(column: Column, default: str) -> str:
+    if column.type.is_time and default in (NOW, TODAY):
+        return default
+    return "BITMAP_EMPTY" if column.type == dtypes.BITMAP else literal(default, SINGLE)
+
+
 def _column_text(column: Column) -> str:
-    is_clock = column.type.is_time and column.default in (NOW, TODAY)
-    word = column.default if is_clock else column.type == dtypes.BITMAP and "BITMAP_EMPTY"
-    parts = [
-        identifier(column.name),
-        type_text(column),
-        column.aggregate,
-        column.generated and f"AS ({column.generated})",
-        "NULL" if column.is_nullable else "NOT NULL",
-        column.counts_from is not None and f"AUTO_INCREMENT({column.counts_from})",
-        column.default is not None and f"DEFAULT {word or literal(column.default, SINGLE)}",
-        column.comment and f"COMMENT {literal(column.comment, SINGLE)}",
-    ]
-    return " ".join(part for part in parts if isinstance(part, str) and part)
+    parts = [identifier(column.name), type_text(column)]
+    if column.aggregate:
+        parts.append(column.aggregate)
+    if column.generated:
+        parts.append(f"AS ({column.generated})")
+    parts.append("NULL" if column.is_nullable else "NOT NULL")
+    if column.counts_from is not None:
+        parts.append(f"AUTO_INCREMENT({column.counts_from})")
+    if column.default is not None:
+        parts.append(f"DEFAULT {_default_text(column, column.default)}")
+    if column.comment:
+        parts.append(f"COMMENT {literal(column.comment, SINGLE)}")
+    return " ".join(parts)
 
 
 def _values_text(values: Values, schema: Schema) -> str:
@@ -53,7 +59,7 @@ def _partition_lines(snapshot: Snapshot, table: Table) -> Iterator[str]:
         else:
             form = "{}" if len(schema.listed_by) == 1 else "({})"
             listed = ", ".join(form.format(_values_text(each, schema)) for each in detail.values)
-            values = listed and f" VALUES IN ({listed})"
+            values = f" VALUES IN ({listed})" if listed else ""
         yield f"PARTITION {identifier(name)}{values}"
 
 
@@ -75,14 +81,16 @@ def create_text(snapshot: Snapshot, table: Table) -> str:
         ",\n".join(f"  {each}" for each in members),
         ") ENGINE=OLAP",
     ]
-    lines += [f"{schema.model} KEY({_names(map(schema.column, schema.sort_by))})"] * bool(schema.sort_by)
-    lines += [f"COMMENT {literal(schema.comment)}"] * bool(schema.comment)
+    if schema.sort_by:
+        lines.append(f"{schema.model} KEY({_names(map(schema.column, schema.sort_by))})")
+    if schema.comment:
+        lines.append(f"COMMENT {literal(schema.comment)}")
     if columns := _names(schema.partition_columns):
         unit = schema.partition_unit
         if unit and unit.isdecimal():
             properties[WIDTH_PROPERTY], unit = unit, None
         columns = f"date_trunc({columns}, '{unit}')" if unit and not schema.is_list else columns
-        lines.append(f"{'AUTO ' * bool(unit)}PARTITION BY {'LIST' if schema.is_list else 'RANGE'} ({columns})")
+        lines.append(f"{'AUTO ' if unit else ''}PARTITION BY {'LIST' if schema.is_list else 'RANGE'} ({columns})")
         lines.append("(" + ",\n".join(_partition_lines(snapshot, table)) + ")")
     how = f"HASH({_names(schema.key_columns)})" if schema.bucket_by else "RANDOM"
     lines.append(f"DISTRIBUTED BY {how} BUCKETS {table.buckets}")

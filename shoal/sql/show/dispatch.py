@@ -93,7 +93,7 @@ def _of_table(context: Context, snapshot: Snapshot, table: Table, statement: Sho
 
 def _transactions(snapshot: Snapshot, database: str, narrowing: Query | None) -> Iterator[Row]:
     """Labels are kept as hashes, so a load of one phase that is found by its id has none to show."""
-    where = narrowing and narrowing.tree.args.get("where")
+    where = narrowing.tree.args.get("where") if narrowing else None
     test = where.this if where else None
     if (
         not isinstance(test, exp.EQ)
@@ -247,9 +247,8 @@ def _rows(context: Context, host: Host, snapshot: Snapshot, statement: Show) -> 
         return pa.table({"Database": information_schema.databases(context.user, snapshot)})
     if what.endswith("TABLES"):
         is_empty = database in (DEFAULT_DATABASE, INFORMATION_SCHEMA) and snapshot.find_database_id(database) is None
-        names = pa.array(
-            [split_table_name(each)[1] for each in ([] if is_empty else snapshot.tables(database))], pa.string()
-        )
+        tables = [] if is_empty else snapshot.tables(database)
+        names = pa.array([split_table_name(each)[1] for each in tables], pa.string())
         kinds = {"Table_type": pa.repeat("BASE TABLE", len(names))} if what.startswith("FULL") else {}
         return pa.table({f"Tables_in_{database}": names} | kinds)
     if what == "PROC":

@@ -17,13 +17,17 @@ def _measured(run: Run | None, name: str) -> str:
 
 
 def _sql(text: str) -> str:
-    return f"sql: {text[:_MAX_SQL_CHARACTERS]}{'...' * (len(text) > _MAX_SQL_CHARACTERS)}"
+    if len(text) > _MAX_SQL_CHARACTERS:
+        return f"sql: {text[:_MAX_SQL_CHARACTERS]}..."
+    return f"sql: {text}"
 
 
 def _scan_lines(scan: Scan, run: Run | None) -> Iterator[str]:
     partitions, table = scan.partitions, (scan.base or scan).table
     names = [name for name, *_ in described(scan.snapshot, table, partitions[:_MAX_NAME_COUNT])]
-    listed = ",".join(names + ["..."] * (len(partitions) > _MAX_NAME_COUNT))
+    if len(partitions) > _MAX_NAME_COUNT:
+        names.append("...")
+    listed = ",".join(names)
     counts = partitions["buckets"].tolist()
     chosen = sum(counts) if scan.buckets is None else sum(len(scan.buckets[count]) for count in counts)
     chunks = [chunk for own in scan.chunks.values() for chunk in own]
@@ -50,7 +54,8 @@ def explain(plan: Plan, threads: int, run: Run | None = None, heading: str = "")
     yield from (f"  {line}" for line in (*notes, _sql(for_duckdb(plan.query))))
     for exchange in plan.exchanges:
         yield f"  PER BUCKET {exchange.name}: buckets={len(exchange.buckets)}{_measured(run, exchange.name)}"
-        yield from (f"    {'VHASH JOIN, ' * line.startswith('join')}{line}" for line in exchange.notes)
+        for line in exchange.notes:
+            yield f"    VHASH JOIN, {line}" if line.startswith("join") else f"    {line}"
         yield f"    {_sql(for_duckdb(exchange.query))}"
         yield from (f"    {line}" for scan in exchange.scans for line in _scan_lines(scan, run))
     for scan in plan.scans.values():

@@ -161,12 +161,13 @@ def read_vectors(
     """Columns in `encoded` come as dictionary arrays."""
     vectors, names = {}, {}
     if cache is not None:
-        prefix = f"{cache_folder(file)}/{file.tail_checksum:08x}-{row_group}{'s' * sorts_by_slot}"
-        names = {column: f"{prefix}-{column.id}{'d' * (column in encoded)}" for column in columns}
+        prefix = f"{cache_folder(file)}/{file.tail_checksum:08x}-{row_group}{'s' if sorts_by_slot else ''}"
+        names = {column: f"{prefix}-{column.id}{'d' if column in encoded else ''}" for column in columns}
         vectors = {column: found for column, name in names.items() if (found := MAPPED.get(f"{cache.root}/{name}"))}
     if missing := [column for column in columns if column not in vectors]:
         texts = [column for column in missing if column in encoded and column.type.is_text]
-        [rows] = read_row_groups(file, [row_group], list(dict.fromkeys(missing + [SLOT] * sorts_by_slot)), texts)
+        wanted = [*missing, SLOT] if sorts_by_slot else missing
+        [rows] = read_row_groups(file, [row_group], list(dict.fromkeys(wanted)), texts)
         if sorts_by_slot:
             rows = rows.take(slot_order(arrow.raw_values(arrow.one_array(rows[SLOT.name]), np.int32)))
         for column, chunks in zip(missing, rows.columns, strict=False):

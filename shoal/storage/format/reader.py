@@ -81,7 +81,7 @@ def read_footer(file: DataFile) -> Footer:
     version, *index = record.decode(tail[4 : 4 + int.from_bytes(tail[:4], "little")])
     record.require_version(version, FORMAT_VERSION, file.path)
     column_ids, chunks, *more = index
-    filters = {column_id: np.frombuffer(spans, CHUNK) for column_id, spans in (more[0] if more else ())}
+    filters = {column_id: np.frombuffer(spans, CHUNK) for column_id, spans in more[0]} if more else {}
     positions = {column_id: position for position, column_id in enumerate(column_ids)}
     metadata = pq.read_metadata(pa.BufferReader(tail))
     return Footer(metadata, positions, np.frombuffer(chunks, CHUNK).reshape(-1, len(column_ids)), filters)

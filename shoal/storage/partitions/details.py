@@ -39,7 +39,8 @@ class Detail(NamedTuple):
 
     @property
     def range(self) -> Range:
-        content = record.encode((self.values and sorted(self.values, key=repr), self.bounds))
+        values = sorted(self.values, key=repr) if self.values else self.values
+        content = record.encode((values, self.bounds))
         place = int.from_bytes(hashlib.blake2b(content, digest_size=7).digest())
         return place, place + 1
 
@@ -78,7 +79,7 @@ def _listed_name(values: Values, columns: Iterable[Column]) -> str:
         else "".join(c if c.isascii() and c.isalnum() else f"{ord(c):x}" for c in text) + str(len(text))
         for text in texts
     )
-    name = f"p{'_' * (texts[0] or '').startswith('-')}{spelled}"
+    name = f"p_{spelled}" if (texts[0] or "").startswith("-") else f"p{spelled}"
     return (
         name
         if len(name) <= _MAX_NAME_CHARACTERS
@@ -112,7 +113,8 @@ def find_partitions(snapshot: Snapshot, table: Table, names: Iterable[str], *, a
     folded, found = {name.casefold(): at for name, at in places.items()}, []
     for name in names:
         if name.casefold() not in folded:
-            kind, known = "temporary " * are_temporary, ", ".join(list(places)[:20]) or "none"
+            kind = "temporary " if are_temporary else ""
+            known = ", ".join(list(places)[:20]) or "none"
             raise NotFoundError(f"There is no {kind}partition {name} in {table.name}. It has: {known}.")
         found.append(places.get(name, folded[name.casefold()]))
     return partitions[list(dict.fromkeys(found))]

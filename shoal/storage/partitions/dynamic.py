@@ -68,7 +68,9 @@ def read_rule(schema: Schema) -> Rule | None:
         raise _wrong("prefix", "the start of a name, such as p")
     start, end = number("start", _NEVER, 0, _NEVER), number("end", 0, MAX_COUNT)
     history = number("history_partition_num", -1, -_NEVER, -1)
-    made_from = (start if history < 0 else max(start, -history)) if flag("create_history_partition", "false") else 0
+    made_from = 0
+    if flag("create_history_partition", "false"):
+        made_from = start if history < 0 else max(start, -history)
     if end - made_from > MAX_COUNT:
         raise InputError(f"That is more than {MAX_COUNT} dynamic partitions. Bring {PREFIX}start and end closer.")
     late = {"week": number("start_day_of_week", 1, 7, 1), "month": number("start_day_of_month", 1, 28, 1)}.get(unit, 1)

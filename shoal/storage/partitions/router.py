@@ -152,7 +152,7 @@ class Router:
     def _new_ranges(self, values: NDArray[np.int64], rows: NDArray[np.bool_]) -> list[Range]:
         unit = self._require_automatic((None if values[0] == MIN_BOUND else int(values[0]),), rows)
         dtype, present = self.table.schema.partition_columns[0].type, values[values != MIN_BOUND]
-        ranges = [NULL_RANGE] * (len(present) < len(values))
+        ranges = [NULL_RANGE] if len(present) < len(values) else []
         if dtype.is_integer:
             steps, width = _distinct(present // int(unit)), int(unit)
             check_partition_count(len(steps), self.table)

@@ -68,18 +68,20 @@ def _slices(parts: Iterable[pa.Table], key_count: int) -> Iterator[list[pa.Array
         yield from joined()
 
 
+def _written_field(field: pa.Field, column: pa.ChunkedArray) -> pa.Field:
+    if not pa.types.is_dictionary(field.type):
+        return field
+    if field.type.value_type != pa.string() or len(column.chunk(0).dictionary) > _MAX_KEPT_DICTIONARY:
+        return field.with_type(field.type.value_type)
+    return field.with_type(pa.dictionary(pa.int32(), pa.string()))
+
+
 def _as_stored(groups: Iterable[pa.Table]) -> Iterator[pa.Table]:
     """Text with few values stays a dictionary, which is quicker to write. The first row group decides."""
     schema = None
     for group in groups:
         schema = schema or pa.schema(
-            field.with_type(field.type.value_type)
-            if pa.types.is_dictionary(field.type)
-            and (field.type.value_type != pa.string() or len(column.chunk(0).dictionary) > _MAX_KEPT_DICTIONARY)
-            else field.with_type(pa.dictionary(pa.int32(), pa.string()))
-            if pa.types.is_dictionary(field.type)
-            else field
-            for field, column in zip(group.schema, group.columns, strict=True)
+            _written_field(field, column) for field, column in zip(group.schema, group.columns, strict=True)
         )
         yield group.cast(schema)
 
