@@ -85,7 +85,8 @@ def _crossings(memory: Floats, limit_bytes: float) -> Floats:
     """For each row, the day on which it reaches the limit, interpolated between those of `_SOME_DAYS`."""
     is_reached = memory >= limit_bytes * (1 - 1e-9)
     after = is_reached.argmax(axis=1)
-    rows, before = np.arange(len(memory)), np.maximum(after - 1, 0)
+    rows = np.arange(len(memory))
+    before = np.maximum(after - 1, 0)
     share = (limit_bytes - memory[rows, before]) / np.maximum(memory[rows, after] - memory[rows, before], 1e-9)
     days = _SOME_DAYS[before] + np.ceil(np.clip(share, 1e-9, 1) * (_SOME_DAYS[after] - _SOME_DAYS[before]))
     return np.where(is_reached[rows, after], days, np.inf)
@@ -124,7 +125,8 @@ def make_forecast(
 ) -> Forecast:
     days, counts = history.daily()
     _require_enough(history, days)
-    rng, growth = np.random.default_rng(0), Growth(days, counts)
+    rng = np.random.default_rng(0)
+    growth = Growth(days, counts)
     lines = np.array([[profile.base_bytes, profile.bytes_per_tablet]])
     notes = list(history.notes)
     if history.heap_bytes is not None:
@@ -154,7 +156,8 @@ def make_forecast(
 
     expected = growth.expected(_EVERY_DAY)[None]
     expected[0, 0] = counts[-1]
-    draws, drawn_lines = growth.draw(_SOME_DAYS, _DRAW_COUNT, rng), rng.choice(lines, _DRAW_COUNT)
+    draws = growth.draw(_SOME_DAYS, _DRAW_COUNT, rng)
+    drawn_lines = rng.choice(lines, _DRAW_COUNT)
     best_line = np.array([[profile.base_bytes, profile.bytes_per_tablet]])
 
     def outlook(*, is_peak: bool) -> _Outlook:
@@ -165,7 +168,8 @@ def make_forecast(
         return _Outlook(expected_bytes, drawn_bytes, days_left, (min(earliest, days_left), max(latest, days_left)))
 
     steady, peak = outlook(is_peak=False), outlook(is_peak=True)
-    slope, is_compound = float(growth.trend.slope), growth.model == COMPOUND
+    slope = float(growth.trend.slope)
+    is_compound = growth.model == COMPOUND
     notes += [
         f"A one-off change of {size:+,.0f} tablets on {to_date(day)} is left out of the trend."
         for day, size in growth.steps

@@ -153,7 +153,8 @@ class Trend:
     is_weekly_relative: bool
 
     def at(self, ahead: Floats, today: float, wander: Floats | float = 0.0) -> Floats:
-        line, swing = self.level + self.slope * ahead + wander, self.weekly[(today + ahead).astype(int) % 7]
+        line = self.level + self.slope * ahead + wander
+        swing = self.weekly[(today + ahead).astype(int) % 7]
         counts = np.exp(np.minimum(line, _MAX_EXPONENT)) if self.is_compound else np.maximum(line, 0)
         return np.asarray(counts * np.exp(swing) if self.is_weekly_relative else counts + swing, np.float64)
 
@@ -163,7 +164,8 @@ def _trend(series: Series, model: str, fit: Fit) -> tuple[Trend, Floats, float]:
     unit = float(series.scale[-1]) if model == LINEAR else 1.0
     picks = np.eye(len(fit.coefficients))
     level, level_row, own_variance = series.regression.last_level(fit, picks[0])
-    rows, variance = np.stack([level_row, picks[_SLOPE] / 100]), fit.squares / fit.freedom * unit**2
+    rows = np.stack([level_row, picks[_SLOPE] / 100])
+    variance = fit.squares / fit.freedom * unit**2
     covariance = variance * (rows @ fit.covariance @ rows.T + np.diag([own_variance, 0]))
     weekly = _weekdays(np.arange(7.0)) @ fit.coefficients[2:8] if series.has_weeks else np.zeros(7)
     is_relative = model == COMPOUND or not series.has_weeks or series.is_rhythm_relative
@@ -177,7 +179,8 @@ def _backtest(series: Series) -> dict[str, float]:
     count = len(series.days)
     errors: dict[str, list[float]] = {LINEAR: [], COMPOUND: []}
     for cut in sorted({max(round(count * share), 4) for share in (0.5, 0.65, 0.8)}):
-        past, ahead = series.part(0, cut), series.days[cut:] - series.days[cut - 1]
+        past = series.part(0, cut)
+        ahead = series.days[cut:] - series.days[cut - 1]
         for model, found in errors.items():
             predicted = _trend(past, model, best(past.fits(model)))[0].at(ahead, past.days[-1])
             for at in sorted(each for each in series.steps if each >= cut):  # No model could have foreseen these.

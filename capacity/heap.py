@@ -25,8 +25,10 @@ class HeapFit(NamedTuple):
 
 def _quantile_slopes(tablets: Floats, heap: Floats) -> Floats:
     """A slope for each row. The loss is convex in the slope, so its derivative's sign steers a bisection."""
-    low, high = np.zeros((len(heap), 1)), np.full((len(heap), 1), 20 * float((heap / tablets).max()))
-    centred, rank = tablets - tablets.mean(axis=1, keepdims=True), max(round(_LOW * heap.shape[1]), 2)
+    low = np.zeros((len(heap), 1))
+    high = np.full((len(heap), 1), 20 * float((heap / tablets).max()))
+    centred = tablets - tablets.mean(axis=1, keepdims=True)
+    rank = max(round(_LOW * heap.shape[1]), 2)
     for _ in range(32):
         middle = (low + high) / 2
         lowest = np.argpartition(heap - middle * tablets, rank - 1, axis=1)[:, :rank]

@@ -32,7 +32,9 @@ class _Chart(NamedTuple):
 
 
 def _chart(forecast: Forecast) -> _Chart:
-    top, first, last = chart_top(forecast), forecast.past_days[0], forecast.future_days[-1]
+    top = chart_top(forecast)
+    first = forecast.past_days[0]
+    last = forecast.future_days[-1]
 
     def x(day: float) -> float:
         return round(float(_LEFT + (day - first) / (last - first) * (_RIGHT - _LEFT)), 1)

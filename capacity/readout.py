@@ -59,7 +59,8 @@ def terminal_chart(forecast: Forecast) -> list[str]:
     """The chart is plain ASCII, so that it survives being mailed by cron."""
     top = chart_top(forecast)
     days = np.linspace(forecast.past_days[0], forecast.future_days[-1], _WIDTH)
-    grid, is_past = np.full((_HEIGHT, _WIDTH), " "), days <= forecast.past_days[-1]
+    grid = np.full((_HEIGHT, _WIDTH), " ")
+    is_past = days <= forecast.past_days[-1]
     rows = np.arange(_HEIGHT)[:, None]
 
     def row_of(values: Floats | float) -> Floats:
@@ -74,7 +75,8 @@ def terminal_chart(forecast: Forecast) -> list[str]:
     labels = {0: "0", _HEIGHT // 2: format_bytes(top * (_HEIGHT // 2) / (_HEIGHT - 1)), _HEIGHT - 1: format_bytes(top)}
     labels[int(row_of(forecast.limit_bytes))] = format_bytes(forecast.limit_bytes)
     lines = [f"{labels.get(row, ''):>10} |{''.join(grid[row])}".rstrip() for row in reversed(range(_HEIGHT))]
-    first, last = to_date(days[0]).isoformat(), to_date(days[-1]).isoformat()
+    first = to_date(days[0]).isoformat()
+    last = to_date(days[-1]).isoformat()
     return [
         *lines,
         f"{'':10} +{'-' * _WIDTH}",

@@ -36,19 +36,24 @@ class Regression:
 
     def fits(self, design: Floats, values: Floats) -> list[Fit]:
         """One for each walk ratio."""
-        design, values, fits = self._basis.T @ design, self._basis.T @ values, []
+        design = self._basis.T @ design
+        values = self._basis.T @ values
+        fits = []
         for ratio in WALK_RATIOS:
             weights = 1 / np.sqrt(1 + ratio * self._spectrum)
             whitened = design * weights[:, None]
             left, singular, right = np.linalg.svd(whitened, full_matrices=False)
             rank = int((singular > singular[0] * 1e-9).sum())
-            left, inverse = left[:, :rank], right[:rank].T / singular[:rank]
+            left = left[:, :rank]
+            inverse = right[:rank].T / singular[:rank]
             residuals = values * weights - left @ (projected := left.T @ (values * weights))
-            squares, freedom = float(residuals @ residuals) + self._floor / (1 + ratio), max(len(values) - rank, 1)
+            squares = float(residuals @ residuals) + self._floor / (1 + ratio)
+            freedom = max(len(values) - rank, 1)
             volume = float(np.log(weights).sum())
             restricted = volume - freedom / 2 * np.log(squares) - float(np.log(singular[:rank]).sum())
             likelihood = volume - len(values) / 2 * np.log(squares)
-            coefficients, covariance = inverse @ projected, inverse @ inverse.T
+            coefficients = inverse @ projected
+            covariance = inverse @ inverse.T
             fits.append(
                 Fit(
                     ratio,

@@ -90,14 +90,16 @@ class Report(TypedDict):
 
 
 def _table_figures(snapshot: Snapshot) -> tuple[NDArray[np.int64], Figures]:
-    state, (table_ids, tablets) = state_of(snapshot), snapshot.tablets_by_table()
+    state = state_of(snapshot)
+    (table_ids, tablets) = snapshot.tablets_by_table()
 
     def totals(name: str, *fields: str) -> list[NDArray[np.int64]]:
         """For each table, how many rows of a relation it has, and then the sum of each field over them.
 
         The relation is read a page at a time, since it may have tens of millions of rows.
         """
-        relation, sums = state.relations[name], np.zeros((1 + len(fields), len(table_ids)), np.int64)
+        relation = state.relations[name]
+        sums = np.zeros((1 + len(fields), len(table_ids)), np.int64)
         if not len(table_ids):
             return list(sums)
         for page in relation.pages():
@@ -110,11 +112,9 @@ def _table_figures(snapshot: Snapshot) -> tuple[NDArray[np.int64], Figures]:
                 np.add.at(total, at[is_live], amounts)
         return list(sums)
 
-    [partitions], [files], (entries, rows, data_bytes) = (
-        totals("partitions"),
-        totals("rowsets"),
-        totals("entries", "rows", "bytes"),
-    )
+    [partitions] = totals("partitions")
+    [files] = totals("rowsets")
+    (entries, rows, data_bytes) = totals("entries", "rows", "bytes")
     own_bytes = (
         partitions * shoal_model.PARTITION_BYTES + files * shoal_model.FILE_BYTES + entries * shoal_model.TABLET_BYTES
     )
@@ -139,8 +139,11 @@ def _sizes(figures: Figures, at: int) -> Sizes:
 
 
 def _table_risks(snapshot: Snapshot, table_ids: NDArray[np.int64], figures: Figures) -> Iterator[Risk]:
-    tablets, partitions, data_bytes = figures["tablets"], figures["partitions"], figures["data_bytes"]
-    buckets, is_tiny = tablets // np.maximum(partitions, 1), data_bytes < tablets * TINY_TABLET_BYTES
+    tablets = figures["tablets"]
+    partitions = figures["partitions"]
+    data_bytes = figures["data_bytes"]
+    buckets = tablets // np.maximum(partitions, 1)
+    is_tiny = data_bytes < tablets * TINY_TABLET_BYTES
     is_overbucketed = is_tiny & (buckets > DEFAULT_BUCKET_COUNT) & (figures["rows"] > 0)
     kinds = {
         "many_partitions": (
@@ -162,7 +165,8 @@ def _table_risks(snapshot: Snapshot, table_ids: NDArray[np.int64], figures: Figu
     for kind, (is_at_risk, problem, remedy) in kinds.items():
         [at_risk] = np.nonzero(is_at_risk)
         for at in at_risk[np.argsort(-tablets[at_risk], kind="stable")][:_RISKS_OF_A_KIND].tolist():
-            name, size = snapshot.table_by_id(table_ids[at]).name, format_bytes(data_bytes[at] / tablets[at])
+            name = snapshot.table_by_id(table_ids[at]).name
+            size = format_bytes(data_bytes[at] / tablets[at])
             words = problem.format(partitions=partitions[at], tablets=tablets[at], buckets=buckets[at], size=size)
             yield {"risk": kind, "table": name, "problem": f"{name} {words}", "remedy": remedy}
         if len(at_risk) > _RISKS_OF_A_KIND:
@@ -172,8 +176,11 @@ def _table_risks(snapshot: Snapshot, table_ids: NDArray[np.int64], figures: Figu
 
 def make_report(home: Home, top_count: int = 20) -> Report:
     """`home` was opened just now. Only the largest `top_count` databases and tables are listed."""
-    snapshot, status, recovered = home.snapshot(), read_status(home), home.recovered
-    relations, tables = state_of(snapshot).relations, state_of(snapshot).tables.scan()
+    snapshot = home.snapshot()
+    status = read_status(home)
+    recovered = home.recovered
+    relations = state_of(snapshot).relations
+    tables = state_of(snapshot).tables.scan()
     table_ids, figures = _table_figures(snapshot)
     database_ids = state_of(snapshot).databases.scan()["id"]
     owners = database_ids.searchsorted(tables["database_id"][tables["live"] == 1])

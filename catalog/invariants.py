@@ -44,14 +44,20 @@ def _rows_by_rowset(entries: Relation) -> tuple[NDArray[np.integer], NDArray[np.
 
 def broken_invariants(state: State) -> Iterator[str]:
     databases, groups, tables = state.databases.scan(), state.groups.scan(), state.tables.scan()
-    partitions, rowsets, dropped = state.partitions.scan(), state.rowsets.scan(), state.dropped.scan()
-    ranges, transactions, labels = state.tablet_ranges.scan(), state.transactions.scan(), state.labels.scan()
-    live, grouped = tables[tables["live"] == 1], tables[tables["group_id"] != NO_GROUP]
+    partitions = state.partitions.scan()
+    rowsets = state.rowsets.scan()
+    dropped = state.dropped.scan()
+    ranges = state.tablet_ranges.scan()
+    transactions = state.transactions.scan()
+    labels = state.labels.scan()
+    live = tables[tables["live"] == 1]
+    grouped = tables[tables["group_id"] != NO_GROUP]
     schemas = {each: decode_schema(state.blob(each)) for each in state.schemas.scan()["id"].tolist()}
     views = np.array([view.id for each in schemas.values() for view in each.views], np.uint64)
     held = np.array([each for schema in schemas.values() for each in schema.dictionary_ids], np.uint64)
     is_segment = np.isin(rowsets["table_id"], groups["id"])
-    segments, loaded = rowsets[is_segment], rowsets[~is_segment]
+    segments = rowsets[is_segment]
+    loaded = rowsets[~is_segment]
     last_tablets = np.sort(partitions["id"] + partitions["buckets"])
     follows = partitions["table_id"][1:] == partitions["table_id"][:-1]
     is_same_partition = rowsets["partition_id"][1:] == rowsets["partition_id"][:-1]

@@ -82,7 +82,10 @@ class Relation:
         self._root = _freeze(self._root, self._height)
         twin = object.__new__(type(self))
         twin.layout, twin._key_bytes, twin._value_bytes = self.layout, self._key_bytes, self._value_bytes
-        twin._root, twin._height, twin.count, twin._frozen = self._root, self._height, self.count, None
+        twin._root = self._root
+        twin._height = self._height
+        twin.count = self.count
+        twin._frozen = None
         return twin
 
     def freeze(self) -> Self:

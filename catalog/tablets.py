@@ -28,14 +28,16 @@ class Tablets:
         return tuple(ranges[field].astype(np.int64) for field in ("last_tablet_id", "partition_id", "table_id"))
 
     def of_table(self, table: Table, partitions: Rows, placement: NDArray[np.int64]) -> Rows:
-        partition_ids, sizes = partitions["id"].astype(np.int64), partitions["buckets"].astype(np.int64)
+        partition_ids = partitions["id"].astype(np.int64)
+        sizes = partitions["buckets"].astype(np.int64)
         starts = sizes.cumsum() - sizes
         tablets = np.zeros(int(sizes.sum()), TABLET)
         tablets["partition_id"] = partition_ids.repeat(sizes)
         tablets["bucket"] = np.arange(len(tablets)) - starts.repeat(sizes)
         tablets["id"] = tablets["partition_id"] + 1 + tablets["bucket"]
         tablets["backend"] = placement[tablets["bucket"] % table.buckets]
-        rowsets, entries = rows_of(self._state.rowsets, table.id), rows_of(self._state.entries, table.id)
+        rowsets = rows_of(self._state.rowsets, table.id)
+        entries = rows_of(self._state.entries, table.id)
         entry_partitions = rowsets["partition_id"][_index_in(rowsets["id"], entries["rowset_id"])]
         at = _index_in(partition_ids, entry_partitions)
         entries, at = entries[at >= 0], at[at >= 0]  # the others are of dropped partitions

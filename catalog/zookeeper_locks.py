@@ -66,7 +66,8 @@ class ZooKeeperLocks(Locks):
                     self._release(stem, has_prepare=notes.has_prepare)
 
     def _acquire(self, path: str) -> None:
-        deadline, is_changed = time.monotonic() + WAIT_SECONDS, threading.Event()
+        deadline = time.monotonic() + WAIT_SECONDS
+        is_changed = threading.Event()
         while time.monotonic() < deadline:
             is_changed.clear()
             with suppress(NodeExistsError):

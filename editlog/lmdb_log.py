@@ -149,7 +149,8 @@ class LmdbLog:
         with disk.writing(self._folder):
             self._head.settle(self.last_position)
             created = segment.create_segment(self._folder, self._home_id, self.last_position + 1)
-        previous, self._writer = self._writer, SegmentWriter(created, self._home_id)
+        previous = self._writer
+        self._writer = SegmentWriter(created, self._home_id)
         previous.close()
         self._must_roll = False
 

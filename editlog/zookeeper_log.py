@@ -64,7 +64,9 @@ def delete_log(zookeeper: ZooKeeper, home_id: bytes) -> None:
 
 class ZooKeeperReader:
     def __init__(self, zookeeper: ZooKeeper, home_id: bytes) -> None:
-        self.zookeeper, self.home_id, self.folder = zookeeper, home_id, _folder_of(home_id)
+        self.zookeeper = zookeeper
+        self.home_id = home_id
+        self.folder = _folder_of(home_id)
 
     def head(self) -> tuple[Head, int]:
         """As of now, with its node's version."""
@@ -116,7 +118,9 @@ class ZooKeeperReader:
             raise self._gap(after + 1)
 
     def _payloads(self, start: int, node: bytes) -> Sequence[bytes]:
-        attempt, part_count, rest = node[:8], int.from_bytes(node[8:12]), node[12:]
+        attempt = node[:8]
+        part_count = int.from_bytes(node[8:12])
+        rest = node[12:]
         parts = list(self.zookeeper.get_many([_part_path(self.folder, start, attempt, n) for n in range(part_count)]))
         if None in parts:
             raise self._gap(start)
@@ -205,13 +209,16 @@ class ZooKeeperLog:
     def append(self, payloads: Sequence[bytes]) -> None:
         with self._lock:
             self._refuse_if_failed()
-            start, attempt, folder = self.last_position + 1, secrets.token_bytes(8), self._reader.folder
+            start = self.last_position + 1
+            attempt = secrets.token_bytes(8)
+            folder = self._reader.folder
             content = record.seal(record.encode_any(list(payloads)), _context(self._reader.home_id, start))
             *parts, rest = (content[at : at + NODE_BYTES] for at in range(0, len(content), NODE_BYTES))
             for number, part in enumerate(parts):  # they count only once a batch names them
                 with suppress(NodeExistsError):
                     self._zookeeper.create(_part_path(folder, start, attempt, number), part)
-            path, node = _batch_path(folder, start), attempt + len(parts).to_bytes(4) + rest
+            path = _batch_path(folder, start)
+            node = attempt + len(parts).to_bytes(4) + rest
             if (parent := path.rpartition("/")[0]) not in self._folders:
                 with suppress(NodeExistsError):
                     self._zookeeper.create(parent)
@@ -226,7 +233,8 @@ class ZooKeeperLog:
             raise self._deposed()
 
     def trim(self, through: int) -> None:
-        folder, starts = self._reader.folder, self._reader.batch_positions()
+        folder = self._reader.folder
+        starts = self._reader.batch_positions()
         first = max((each for each in starts if each <= through + 1), default=0)
         if first > self._head.first_position:
             with self._lock:
@@ -248,7 +256,8 @@ class ZooKeeperLog:
     def _advance(self, head: Head, fill: Callable[[Any], object], proof: tuple[str, bytes] | None) -> None:
         """The head's version lets only one of the repeats happen. `proof` is a node that shows whether one did."""
         sealed = record.seal(record.encode(head), self._reader.home_id)
-        head_path, is_in_doubt = f"{self._reader.folder}/head", False
+        head_path = f"{self._reader.folder}/head"
+        is_in_doubt = False
         deadline = time.monotonic() + self._zookeeper.session_seconds
 
         def whole(multi: Any) -> None:
@@ -260,7 +269,8 @@ class ZooKeeperLog:
                 try:
                     refusal = self._term.attempt(whole)
                 except LOST:
-                    refusal, is_in_doubt = self._zookeeper.unavailable(), True
+                    refusal = self._zookeeper.unavailable()
+                    is_in_doubt = True
                 if not isinstance(refusal, UnavailableError) or time.monotonic() > deadline:
                     break
                 time.sleep(0.02)

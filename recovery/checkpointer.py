@@ -42,7 +42,11 @@ class Checkpointer:
         policy: CheckpointPolicy,
         now_ms: Callable[[], int],
     ) -> None:
-        self._paths, self._log, self._home_id, self._policy, self._now_ms = paths, log, home_id, policy, now_ms
+        self._paths = paths
+        self._log = log
+        self._home_id = home_id
+        self._policy = policy
+        self._now_ms = now_ms
         self._lock = threading.Lock()
         self.written_count = self.failed_count = 0
         self._newest = recovered.image  # loaded or verified by this process, so fit to fall back on

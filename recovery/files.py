@@ -43,7 +43,8 @@ def stored_files(snapshot: Snapshot) -> Iterator[StoredFile]:
         _, load, incarnation = prepared_load(state_of(snapshot), transaction.id)
         for owner_id, rowset in filter(lambda each: each[1].file_bytes, load.files):
             spans = unpack_entries(rowset)[1][["bytes", "checksum"]].tolist()
-            file, tail = FileId(owner_id, incarnation, rowset.id), (rowset.tail_bytes, rowset.tail_checksum)
+            file = FileId(owner_id, incarnation, rowset.id)
+            tail = (rowset.tail_bytes, rowset.tail_checksum)
             yield StoredFile(file, [*spans, tail], rowset.rows, None, transaction.id)
 
 

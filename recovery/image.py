@@ -153,7 +153,8 @@ def _write_shards(store: ImageFiles, image: str, name: str, relation: Relation) 
 
 def _read_shard(image: Image, shard: Shard) -> Iterator[Page]:
     """The pages may be trusted only once the last has been read without an error."""
-    path, layout = image.store.location(image.name, shard.file_name), LAYOUTS[shard.relation]
+    path = image.store.location(image.name, shard.file_name)
+    layout = LAYOUTS[shard.relation]
     checksum = 0
     try:
         with image.store.open(image.name, shard.file_name) as file:

@@ -92,7 +92,9 @@ def _plan_repairs(
     paths: HomePaths, state: State, plan: SalvagePlan, progress: Progress
 ) -> tuple[list[edits.Edit], set[FileId]]:
     snapshot = Snapshot(state.freeze())
-    damaged, aborted, discarded = set(), set(), defaultdict(list)
+    damaged = set()
+    aborted = set()
+    discarded = defaultdict(list)
     for done, file in enumerate(stored_files(snapshot), 1):
         progress("Checking data files", done, None)
         try:

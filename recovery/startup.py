@@ -130,7 +130,8 @@ def recover(paths: HomePaths, threads: int | None = None) -> tuple[State, Recove
 
 
 def _recover(paths: HomePaths, reader: Reader, threads: int | None) -> tuple[State, Recovered]:
-    started, images = time.perf_counter(), paths.images.list()
+    started = time.perf_counter()
+    images = paths.images.list()
     state, recovered = load_newest_image(paths.images, images, reader.home_id, threads)
     recovered.image_seconds = time.perf_counter() - started
     failpoints.reach("recovery.image_loaded")

@@ -96,8 +96,12 @@ def earliest_restorable(paths: HomePaths) -> tuple[int, int]:
 
 def read_status(home: Home) -> HomeStatus:
     """Sizes and times are as of opening the home, so open it just before."""
-    snapshot, recovered, paths = home.snapshot(), home.recovered, home.paths
-    images, reader, earliest = _readable_images(paths), open_reader(paths), earliest_restorable(paths)
+    snapshot = home.snapshot()
+    recovered = home.recovered
+    paths = home.paths
+    images = _readable_images(paths)
+    reader = open_reader(paths)
+    earliest = earliest_restorable(paths)
     counts, marker = snapshot.counts(), read_marker(paths)
     checkpoint_error = None
     with suppress(FileNotFoundError):

@@ -28,7 +28,10 @@ MAX_WAITING_FILE_COUNT = 256
 
 class Upkeep:
     def __init__(self, catalog: Catalog, writer: Writer, paths: HomePaths, retention: Retention) -> None:
-        self._catalog, self._writer, self._paths, self._retention = catalog, writer, paths, retention
+        self._catalog = catalog
+        self._writer = writer
+        self._paths = paths
+        self._retention = retention
         self._lock = threading.Lock()
         self._expired_ms = self._cleaned_ms = self._recorded_day = 0
 

@@ -47,7 +47,8 @@ def _check_log(paths: HomePaths, findings: Findings) -> None:
 
 def _check_fallback(paths: HomePaths) -> None:
     """If the newest image were lost, would the one before it and the log give the same catalog?"""
-    reader, images = open_reader(paths), [read_manifest(paths.images, name) for name in paths.images.list()[-2:]]
+    reader = open_reader(paths)
+    images = [read_manifest(paths.images, name) for name in paths.images.list()[-2:]]
     if len(images) == 2 or (images and reader.first_position() == 1):
         state = load_image(images[0]) if len(images) == 2 else State.empty()
         replay(state, islice(reader.read(state.position), images[-1].position - state.position), Tail())

@@ -59,8 +59,11 @@ class Engine:
         memory_bytes: int | None = None,
     ) -> None:
         """`memory_bytes` is for one DuckDB."""
-        self.home, self.threads, self._cache_bytes = home, threads or core_count(), cache_bytes
-        self.admission, self._gate = Admission(), Gate(self.threads)
+        self.home = home
+        self.threads = threads or core_count()
+        self._cache_bytes = cache_bytes
+        self.admission = Admission()
+        self._gate = Gate(self.threads)
         self._owns_cluster = isinstance(scheduler, str | os.PathLike)
         try:
             self.roster = None if scheduler is None else self._join(scheduler)

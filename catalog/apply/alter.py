@@ -59,7 +59,8 @@ def _alter(state: State, old: TableRow, edit: edits.AlterTable) -> None:
 
 
 def rename_group(state: State, edit: edits.RenameGroup) -> None:
-    group, row = read_group(state, edit.id), state.group_row(edit.id)
+    group = read_group(state, edit.id)
+    row = state.group_row(edit.id)
     assert row is not None
     state.names.put(check_free(state, "colocate group", row.database_id, edit.name), edit.id)
     state.names.delete(name_key("colocate group", row.database_id, group.name))

@@ -100,7 +100,8 @@ def append_dictionary(state: State, edit: edits.AppendDictionary) -> None:
     if group is None or group.dictionary_length != edit.expected_length:
         raise ConflictError("The dictionary changed while new keys were being given their slots.")
     _check_rowset(state, edit.group_id, edit.segment, group.buckets)
-    version, length = group.dictionary_version + 1, group.dictionary_length + edit.segment.rows
+    version = group.dictionary_version + 1
+    length = group.dictionary_length + edit.segment.rows
     state.groups.put(id_key(edit.group_id), *group._replace(dictionary_version=version, dictionary_length=length))
     segment = edit.segment._replace(partition_id=DICTIONARY_PARTITION)
     link_rowset(state, edit.group_id, segment, (version, version), 1, state.incarnation)
@@ -154,7 +155,8 @@ def discard_rowsets(state: State, edit: edits.DiscardRowsets) -> None:
 def build_view(state: State, edit: edits.BuildView) -> None:
     (first, last), partition_id = edit.versions, edit.output.partition_id
     check_current(state, edit.source_id, edit.sources)
-    low, high = triple_key(edit.view_id, partition_id, first), pair_key(edit.view_id, partition_id + 1)
+    low = triple_key(edit.view_id, partition_id, first)
+    high = pair_key(edit.view_id, partition_id + 1)
     later = state.rowsets.scan(low, high)
     replaced, kept = later[later["last_version"] <= last], later[later["last_version"] > last]
     is_straddled = (kept["first_version"] <= last).any() or (replaced["first_version"] < first).any()

@@ -64,7 +64,8 @@ def _uploads(source: Source, excluded_columns: Sequence[str] = ()) -> list[Uploa
 
 
 def _packed(frame: object, excluded_columns: Sequence[str]) -> pa.Buffer:
-    rows, sink = as_arrow(frame, excluded_columns), pa.BufferOutputStream()
+    rows = as_arrow(frame, excluded_columns)
+    sink = pa.BufferOutputStream()
     with pa.ipc.new_stream(sink, rows.schema) as writer:
         writer.write_table(rows)
     return sink.getvalue()
@@ -138,7 +139,9 @@ class Connection:
             unquote(address.password or "") or password or os.environ.get(PASSWORD_VARIABLE, ""),
         )
         self._authority = ca_file or os.environ.get(AUTHORITY_VARIABLE)
-        self.database, self.variables, self.work_id = DEFAULT_DATABASE, dict[str, str | None](), ""
+        self.database = DEFAULT_DATABASE
+        self.variables = dict[str, str | None]()
+        self.work_id = ""
         self._sockets: set[socket.socket] = set()  # of the calls that are under way
 
     def __enter__(self) -> Self:
@@ -229,7 +232,8 @@ class Connection:
                     first = len(uploads)
                     uploads += _uploads(each)
                     own += range(first, len(uploads))
-        scheduling, page = _take_scheduling(options), options.pop("html", None)
+        scheduling = _take_scheduling(options)
+        page = options.pop("html", None)
         options.pop("home", None)
         if page is not None:
             atomic_file.check_destination(page)

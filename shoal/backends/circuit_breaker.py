@@ -17,6 +17,7 @@ class Breaker:
 
     def note_failure(self, error: str, now: float) -> None:
         """A failed trial after a rest doubles the rest."""
-        self.failure_count, self.last_error = self.failure_count + 1, error
+        self.failure_count = self.failure_count + 1
+        self.last_error = error
         if (excess := self.failure_count - MAX_FAILURE_COUNT) >= 0:
             self._rests_until = now + min(FIRST_REST_SECONDS * 2 ** min(excess, 10), _MAX_REST_SECONDS)

@@ -38,7 +38,8 @@ class Roster:
 
     def ids(self, backends: Collection[Backend]) -> dict[str, int]:
         """By name. The catalog records those that are new."""
-        home, names = self._home, [each.name for each in backends]
+        home = self._home
+        names = [each.name for each in backends]
 
         def add(entries: Entries) -> None:
             first = max(entries.values(), default=0) + 1
@@ -82,12 +83,16 @@ class DaskDispatcher:
     """For one job."""
 
     def __init__(self, roster: Roster, group: str, data: Path) -> None:
-        self._roster, self._cluster, self._group, self.data = roster, roster.cluster, group, data
+        self._roster = roster
+        self._cluster = roster.cluster
+        self._group = group
+        self.data = data
         self._failed: dict[Backend, str] = {}
 
     def _usable(self) -> list[Backend]:
         listed = self._roster.group_names(self._cluster.backends(is_fresh=bool(self._failed)))
-        members, now = [each for each, name in listed.items() if name == self._group], time.monotonic()
+        members = [each for each, name in listed.items() if name == self._group]
+        now = time.monotonic()
         breakers = self._cluster.breakers
         usable = [each for each in members if each not in self._failed and not breakers[each.name].is_open(now)]
         for backend, complaint in self._cluster.complaints(usable, self.data).items():
@@ -109,7 +114,8 @@ class DaskDispatcher:
         combine: Callable[[list[Result]], Result] | None,
     ) -> list[Result]:
         def share_out(buckets: list[int]) -> Iterator[tuple[_Sent, Task]]:
-            placed, shares = self._roster.place(self._group, owner, self._usable()), defaultdict(list)
+            placed = self._roster.place(self._group, owner, self._usable())
+            shares = defaultdict(list)
             for bucket in buckets:
                 shares[placed[bucket % owner.buckets]].append(bucket)
             for backend, own in shares.items():

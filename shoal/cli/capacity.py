@@ -192,7 +192,8 @@ def forecast(
     if history_file is not None:
         from shoal.cli.capacity_history import read_history
 
-        history, profile = read_history(history_file, replicas, date_order), find_profile(profile_name or "doris")
+        history = read_history(history_file, replicas, date_order)
+        profile = find_profile(profile_name or "doris")
         if not profile_name:
             history.notes.append("The doris profile is assumed. Choose another with --profile.")
     else:

@@ -31,7 +31,8 @@ def drill(
     """Rehearse crashes and recovery on a copy. Exits 1 if anything is lost."""
     from shoal.drills import failover, rivals, run
 
-    seed, footnote = secrets.randbelow(10**6) if seed is None else seed, _FOOTNOTE
+    seed = secrets.randbelow(10**6) if seed is None else seed
+    footnote = _FOOTNOTE
     if [is_cluster, bool(tasks), bool(home or only or faults)].count(True) > 1:
         raise InputError("--cluster and --tasks each run alone, on a home of their own. Leave the other options out.")
     rows: Sequence[run.DrillRow]

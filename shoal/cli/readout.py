@@ -86,7 +86,8 @@ def _print_days(experiment: ExperimentResult) -> None:
     for metric in experiment["metrics"]:
         for group in experiment["verdicts"]:
             for day in experiment.get("days", ()):
-                own, so_far = day["that_day"]["metrics"][metric][group], day["so_far"]["metrics"][metric][group]
+                own = day["that_day"]["metrics"][metric][group]
+                so_far = day["so_far"]["metrics"][metric][group]
                 if not so_far["users"]:
                     continue
                 lifts = phrases.percent(own["lift"]), phrases.percent(so_far["lift"])

@@ -27,7 +27,10 @@ class Runner:
     """It has the home open for writing only while its statements write, so that an idle prompt blocks nobody."""
 
     def __init__(self, folder: Path, output: Format, scheduler: str | None, choices: Choices) -> None:
-        self._folder, self._output, self._scheduler, self._choices = folder, output, scheduler, choices
+        self._folder = folder
+        self._output = output
+        self._scheduler = scheduler
+        self._choices = choices
         self._session: Session | None = None
 
     @property

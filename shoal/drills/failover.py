@@ -39,7 +39,9 @@ class _Traffic:
     """Each entry is loaded under its own label until it is acknowledged, and then looked for on any frontend."""
 
     def __init__(self, servers: list[Server], rng: random.Random) -> None:
-        self._servers, self._rng, self._numbers = servers, rng, count()
+        self._servers = servers
+        self._rng = rng
+        self._numbers = count()
         self.acknowledged, self.stale, self.errors = set[int](), list[int](), list[str]()
         self._is_over = threading.Event()
         self._threads = [threading.Thread(target=self._write, daemon=True) for _ in range(_WRITER_COUNT)]
@@ -86,7 +88,10 @@ class _Traffic:
 
 class _Drill:
     def __init__(self, ensemble: Ensemble, servers: list[Server], traffic: _Traffic, rng: random.Random) -> None:
-        self._ensemble, self._servers, self._traffic, self._rng = ensemble, servers, traffic, rng
+        self._ensemble = ensemble
+        self._servers = servers
+        self._traffic = traffic
+        self._rng = rng
         self.faults: dict[str, Callable[[], float]] = {
             "a killed leader": self._kill_leader,
             "a leader paused past its session": self._pause_leader,
@@ -160,7 +165,8 @@ class _Drill:
         trial, traffic = Trial(fault), self._traffic
         trial.resume_seconds = self.faults[fault]()
         with traffic.paused():
-            digests, entries = _wait_for("the frontends to catch up", self._digests), self._entries(self._leader())
+            digests = _wait_for("the frontends to catch up", self._digests)
+            entries = self._entries(self._leader())
             complaints = {
                 "are lost": sorted(traffic.acknowledged - entries.keys()),
                 "are there twice": [entry for entry, times in entries.items() if times > 1],
@@ -176,7 +182,8 @@ class _Drill:
 def fail_over(folder: Path, failover_count: int, rng: random.Random) -> Generator[Trial]:
     """Only a leader's faults count as failovers. One of ZooKeeper's follows every few."""
     with ExitStack() as stack:
-        ensemble, paths = stack.enter_context(Ensemble(folder / "zookeeper", 3)), HomePaths(folder / "home")
+        ensemble = stack.enter_context(Ensemble(folder / "zookeeper", 3))
+        paths = HomePaths(folder / "home")
         Child(lambda _: replicate(paths, ensemble.hosts)).finish()  # so that this process keeps no session
         servers = [stack.enter_context(Server(paths.root, "--session-timeout", SESSION_SECONDS)) for _ in range(3)]
         servers[0].connect().sql("CREATE TABLE ledger (entry BIGINT) DISTRIBUTED BY HASH(entry) BUCKETS 2")

@@ -35,7 +35,9 @@ def fill_disk(stage: Stage, rng: random.Random) -> Iterator[Trial]:
     start = stage.running
 
     def attempt(first_failing: int) -> Trial:
-        moments, acknowledged, failures = count(), [start.steps.start], []
+        moments = count()
+        acknowledged = [start.steps.start]
+        failures = []
 
         def handler(name: str, file: Path | None) -> None:
             if next(moments) >= first_failing and name == "disk.before_write":
@@ -133,7 +135,8 @@ def back_up_and_restore(stage: Stage, rng: random.Random) -> Iterator[Trial]:
     start = stage.running
     for _ in range(3):
         with stage.copy_of(start) as path:
-            backup, restored = HomePaths(path.with_name("backup")), HomePaths(path.with_name("restored"))
+            backup = HomePaths(path.with_name("backup"))
+            restored = HomePaths(path.with_name("restored"))
             writer = _busy_writer(path, start.steps.start)
             try:
                 done = max(islice(writer.receive(), rng.randint(1, 12)))

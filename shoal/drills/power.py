@@ -62,7 +62,8 @@ class SimulatedDisk:
             os.link(self._unchanging[inode], target)
         elif inode in self._folders:
             target.mkdir(exist_ok=True)
-            synced, current = self._folders[inode], self._entries(inode)
+            synced = self._folders[inode]
+            current = self._entries(inode)
             for name in sorted(synced.keys() | current.keys()):
                 if child := (current if rng and rng.random() < 0.5 else synced).get(name):
                     self.write_survivor(target / name, rng, child)
@@ -108,7 +109,8 @@ def _torn(old: bytes, new: bytes, rng: random.Random, *, is_lmdb: bool) -> bytes
 def _cut_power(stage: Stage, start: Start, cut_count: int, rng: random.Random) -> Iterator[Trial]:
     """One run of the steps. At each chosen moment the disk's surviving content is written aside, to be checked."""
     moment_count = len(stage.trace(start))
-    chosen, moments = set(rng.sample(range(moment_count), min(cut_count, moment_count))), count()
+    chosen = set(rng.sample(range(moment_count), min(cut_count, moment_count)))
+    moments = count()
     survivors: list[tuple[str, Path, int]] = []
     acknowledged = [start.steps.start]
     with stage.copy_of(start) as path, closing(SimulatedDisk(path, start.path)) as simulated:

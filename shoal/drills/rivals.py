@@ -26,7 +26,8 @@ _LOAD, _SECOND_PHASE = "/api/main/tasks/_stream_load", "/api/main/_stream_load_2
 
 def _attempt(endpoint: Endpoint, task: int, rng: random.Random) -> int | None:
     """The transaction that the server says did the task."""
-    label, way = uuid.uuid4().hex, rng.choice(["one phase", "two phases"] * 2 + ["lost reply", "lost second reply"])
+    label = uuid.uuid4().hex
+    way = rng.choice(["one phase", "two phases"] * 2 + ["lost reply", "lost second reply"])
     headers = {"label": label, "task_key": f"task-{task}", "two_phase_commit": str("two" in way or "second" in way)}
     body = f"{task}\t{label}\n".encode() * _ROWS_PER_TASK
     if way == "lost reply":
@@ -40,7 +41,8 @@ def _attempt(endpoint: Endpoint, task: int, rng: random.Random) -> int | None:
 
 
 def _work_through(endpoint: Endpoint, tasks: range, seed: float, report: Callable[[tuple[int, int]], None]) -> None:
-    rng, deadline = random.Random(seed), time.monotonic() + _PATIENCE_SECONDS
+    rng = random.Random(seed)
+    deadline = time.monotonic() + _PATIENCE_SECONDS
     for task in tasks:
         while time.monotonic() < deadline:
             with suppress(*NO_REPLY):
@@ -53,7 +55,9 @@ def _work_through(endpoint: Endpoint, tasks: range, seed: float, report: Callabl
 class _Drill:
     def __init__(self, ensemble: Ensemble, server: Server, rng: random.Random) -> None:
         self._ensemble, self._server, self._rng = ensemble, server, rng
-        self._tasks, self._clients, self._killed = range(0), list[Child](), list[Child]()
+        self._tasks = range(0)
+        self._clients = list[Child]()
+        self._killed = list[Child]()
         self.faults: dict[str, Callable[[], None]] = {
             "a killed client": self._kill_client,
             "a crash between the commit and its Commit node": partial(self._crash_at, "task.before_commit_node"),
@@ -101,7 +105,8 @@ class _Drill:
 
     def _restore(self) -> None:
         """The tasks are done, and undone. Their Commit nodes stay where the restored home can see them."""
-        home, position = self._server.home, self._server.endpoint.ask("GET", "/api/health").content["data"]["position"]
+        home = self._server.home
+        position = self._server.endpoint.ask("GET", "/api/health").content["data"]["position"]
         self._new_client().finish()
         self._server.kill()
         old = HomePaths(home.rename(home.with_name(f"abandoned-{position}")))

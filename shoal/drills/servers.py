@@ -72,7 +72,9 @@ class Server:
 
     def __init__(self, home: Path, *options: object, preamble: str = "") -> None:
         """`preamble` is Python to run first, with which a test can break the server on purpose."""
-        self.home, self._options, self._preamble = home, list(map(str, options)), preamble
+        self.home = home
+        self._options = list(map(str, options))
+        self._preamble = preamble
         self.mysql_port, self.http_port = free_ports(2)
         self.endpoint = Endpoint(f"http://{LOOPBACK}:{self.http_port}", _PASSWORD)
         self._folder = home.with_name(f"{home.name}-server-{self.http_port}")

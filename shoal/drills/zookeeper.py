@@ -43,7 +43,8 @@ class Ensemble:
         if (classpath := find_classpath()) is None:
             raise InputError(f"There is no ZooKeeper on this machine. {HOW_TO_INSTALL}")
         self._classpath, self._folder, self.size = classpath, folder, size
-        self._ports, self._running = free_ports(3 * size), dict[int, subprocess.Popen[bytes]]()
+        self._ports = free_ports(3 * size)
+        self._running = dict[int, subprocess.Popen[bytes]]()
         self.hosts = ",".join(f"{LOOPBACK}:{port}" for port in self._ports[:size])
         peers = [f"server.{at + 1}={LOOPBACK}:{self._ports[size + at]}:{self._ports[-1 - at]}" for at in range(size)]
         for at in range(size):

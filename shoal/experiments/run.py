@@ -172,7 +172,8 @@ def _settings(plan: Plan, goals: list[Goal], roles: Roles, options: ABOptions) -
 
 def _compute(tables: Colocated, cache: Cache | None, job: Job, progress: Progress, step: str, plan: Plan) -> Partial:
     fragments, pruned = make_fragments(tables, plan, cache)
-    owner, merge = Owner(tables.assignments.group_id, tables.assignments.buckets), partial(merge_partials, plan=plan)
+    owner = Owner(tables.assignments.group_id, tables.assignments.buckets)
+    merge = partial(merge_partials, plan=plan)
     by_bucket = {each.bucket: each for each in fragments}
     with reporting_compilation(progress):
         merged = merge(
@@ -190,9 +191,11 @@ def _circumstances(
     roles: Roles,
     options: ABOptions,
 ) -> Circumstances:
-    events, samples = merged.tallies["events"], merged.evidence.samples
+    events = merged.tallies["events"]
+    samples = merged.evidence.samples
     has_strangers = events["user_left_out" if roles.has_one_input else "unassigned_user"]
-    misspelled_count, misspellings = 0, list[sample_ids.Misspelling]()
+    misspelled_count = 0
+    misspellings = list[sample_ids.Misspelling]()
     if plan.group and has_strangers:
         misspelled_count, misspellings = sample_ids.find_misspellings(tables, plan.group)
     # A log has rows that assign nobody, and a --where on the group shows that the user knows of them.

@@ -47,7 +47,9 @@ class Pool:
     """Starting an instance takes longer than a small query. What does not fit in memory spills under `folder`."""
 
     def __init__(self, folder: Path | None = None, memory_bytes: int | None = None) -> None:
-        self._folder, self.memory_bytes, self._lock = folder, memory_bytes, threading.Lock()
+        self._folder = folder
+        self.memory_bytes = memory_bytes
+        self._lock = threading.Lock()
         self._scratch: Scratch | None = None
         self._idle: list[_Idle] = []  # the least recently used first
 

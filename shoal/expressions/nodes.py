@@ -41,12 +41,14 @@ class AggregateCall(Call, exp.AggFunc):
 
 
 def call(name: str, dtype: ColumnType, *arguments: Typed) -> Typed:
-    nodes, takes = [each.node for each in arguments], tuple(each.dtype for each in arguments)
+    nodes = [each.node for each in arguments]
+    takes = tuple(each.dtype for each in arguments)
     return Typed(Call(this=name, expressions=nodes, takes=takes, gives=dtype), dtype)
 
 
 def aggregate_call(name: str, dtype: ColumnType, *arguments: Typed) -> Typed:
-    nodes, takes = [each.node for each in arguments], tuple(each.dtype for each in arguments)
+    nodes = [each.node for each in arguments]
+    takes = tuple(each.dtype for each in arguments)
     return Typed(AggregateCall(this=name, expressions=nodes, takes=takes, gives=dtype), dtype)
 
 

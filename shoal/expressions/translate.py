@@ -242,7 +242,8 @@ class Translator:
                 self.translate_parts(each, but="this")
         name, given = node.name, list(node.expressions)
         if isinstance(node, exp.GroupConcat):
-            name, given = "group_concat", [node.this, *filter(None, [node.args.get("separator")])]
+            name = "group_concat"
+            given = [node.this, *filter(None, [node.args.get("separator")])]
         elif (
             not isinstance(node, exp.Anonymous | exp.AnonymousAggFunc)
             or registry.overloads(name)[0].role is Role.SCALAR

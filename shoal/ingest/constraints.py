@@ -49,7 +49,8 @@ class ConstraintChecker:
 
     def complete(self, given: pa.RecordBatch, place: Callable[[int], str], reject: Reject) -> pa.RecordBatch:
         """`given` has some of the columns, under their names and with their types. `place` locates one of its rows."""
-        columns, arrays = self._schema.columns, dict(zip(given.schema.names, given.columns, strict=True))
+        columns = self._schema.columns
+        arrays = dict(zip(given.schema.names, given.columns, strict=True))
         for column in columns:
             if column.generated is None:
                 values = arrays.get(column.name)

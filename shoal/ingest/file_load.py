@@ -38,7 +38,9 @@ def _check_request(name: str, options: LoadOptions) -> None:
 @contextmanager
 def _creating(transactions: TransactionManager, name: str, group: str | None) -> Iterator[None]:
     """Loads that would create the same table or group take turns, as all but one would have to start again."""
-    home, names, (database, table) = transactions.home, transactions.shared.names, split_table_name(name)
+    home = transactions.home
+    names = transactions.shared.names
+    (database, table) = split_table_name(name)
     with ExitStack() as locks:
         if home.snapshot().find_table(name) is None:
             locks.enter_context(names.holding("table", database, table))
@@ -59,7 +61,8 @@ def _find_or_create(
         check_options(table, group, options)
         return table, group
     group = snapshot.find_group(options.colocate_with, split_table_name(name)[0]) if options.colocate_with else None
-    schema, buckets = design_schema(name, inputs, options, snapshot, group), options.buckets
+    schema = design_schema(name, inputs, options, snapshot, group)
+    buckets = options.buckets
     if buckets is None and group is None:
         buckets = default_bucket_count(inputs) if schema.bucket_by else 1
     table, group, creation = transaction.home.plan_table(snapshot, name, schema, buckets, options.colocate_with)
@@ -92,8 +95,10 @@ def commit_inputs(
     """Commit those of the inputs that the table does not have yet."""
     _check_request(name, options)
     table, group = _find_or_create(transaction, name, inputs, options)
-    task_key, label_name = options.task_key or "", labels.label_name(options)
-    receipt, fresh = transaction.base.task_receipt(table, task_key), list(inputs)
+    task_key = options.task_key or ""
+    label_name = labels.label_name(options)
+    receipt = transaction.base.task_receipt(table, task_key)
+    fresh = list(inputs)
     if receipt is None and not options.again:
         receipt, fresh = labels.look_back(transaction.base, table, inputs, label_name)
     if receipt is None:

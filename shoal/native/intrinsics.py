@@ -18,7 +18,8 @@ def _pointer(typing_context: Any, address: Any) -> Any:
 
 def _prefetch(typing_context: Any, address: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        address_type, hint_type = context.get_value_type(types.voidptr), ir.IntType(32)
+        address_type = context.get_value_type(types.voidptr)
+        hint_type = ir.IntType(32)
         kind = ir.FunctionType(ir.VoidType(), [address_type, hint_type, hint_type, hint_type])
         function = builder.module.declare_intrinsic("llvm.prefetch", [address_type], kind)
         hints = map(hint_type, (_READ, _SECOND_LEVEL, _DATA))

@@ -62,8 +62,11 @@ class Job:
         local_folder: Path | None = None,
     ) -> None:
         """`local_folder` is a backend's own, for its cache and for what spills."""
-        self.id, self.threads, self.demand = job_id or uuid.uuid4().hex[:16], threads, demand or Demand()
-        self.local_folder, self._gate = local_folder, gate or Gate(threads)
+        self.id = job_id or uuid.uuid4().hex[:16]
+        self.threads = threads
+        self.demand = demand or Demand()
+        self.local_folder = local_folder
+        self._gate = gate or Gate(threads)
         self.dispatcher: Dispatcher | None = None  # with one, fragments run on backends
         self._reason: str | None = None
         self._callbacks: list[Callable[[], object]] = []
@@ -94,7 +97,8 @@ class Job:
     @contextmanager
     def running(self) -> Iterator[None]:
         """Keeps the time limit. A cancellation is repeated, as DuckDB overlooks one that comes before its query."""
-        is_over, seconds = threading.Event(), self.demand.timeout_seconds
+        is_over = threading.Event()
+        seconds = self.demand.timeout_seconds
 
         def watch() -> None:
             if not is_over.wait(seconds):

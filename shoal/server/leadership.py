@@ -35,7 +35,8 @@ _log = get_logger("frontend")
 def _give_root_a_password(home: Home) -> None:
     if users.find_user(home.snapshot(), users.ROOT) is None:
         if not (password := os.environ.get(PASSWORD_VARIABLE)):
-            path, password = home.paths.root / PASSWORD_FILE, secrets.token_urlsafe(18)
+            path = home.paths.root / PASSWORD_FILE
+            password = secrets.token_urlsafe(18)
             write_private(path, password + "\n")
             _log.warning("made a password for root", file=str(path))
         users.create_user(home, users.ROOT, password)
@@ -43,15 +44,21 @@ def _give_root_a_password(home: Home) -> None:
 
 class Frontend:
     def __init__(self, settings: Settings, mysql_port: int, http_port: int) -> None:
-        self._settings, self.paths, self.url = settings, HomePaths(settings.home), settings.url(http_port)
-        self._changed, self._woken, self._is_stopping = threading.Condition(), threading.Event(), False
+        self._settings = settings
+        self.paths = HomePaths(settings.home)
+        self.url = settings.url(http_port)
+        self._changed = threading.Condition()
+        self._woken = threading.Event()
+        self._is_stopping = False
         self._engine: Engine | None = None
         self._term: Term | None = None
         self._leases: Counter[Engine] = Counter()
         self._closers: list[threading.Thread] = []
-        self._name, self._reported_at = uuid.uuid4().hex[:12], 0.0
+        self._name = uuid.uuid4().hex[:12]
+        self._reported_at = 0.0
         self._mysql_port, self._http_port, self._host = mysql_port, http_port, settings.public_host
-        self._started_ms, self._version = time.time_ns() // 10**6, version("shoal")
+        self._started_ms = time.time_ns() // 10**6
+        self._version = version("shoal")
         self._cluster = self._reader = None
         if settings.scheduler:
             from shoal.backends.dask_cluster import Cluster
@@ -104,7 +111,8 @@ class Frontend:
         own = self._own_card()
         cards, leader_url = [own], self.url
         if self._reader is not None:
-            zookeeper, folder = self._reader.zookeeper, f"{self._reader.folder}/frontends"
+            zookeeper = self._reader.zookeeper
+            folder = f"{self._reader.folder}/frontends"
             others = [f"{folder}/{each}" for each in zookeeper.children(folder) if each != self._name]
             cards += [json.loads(found[0]) for found in zookeeper.get_many(others) if found and found[0]]
             leader_url = (zookeeper.read(f"{self._reader.folder}/leader", is_current=True) or b"").decode()

@@ -17,7 +17,8 @@ _SECONDS = (0.005, 0.02, 0.1, 0.5, 2, 10, 60, 600)
 
 def _of_engine(engine: Engine) -> Iterator[Metric]:
     snapshot = engine.home.snapshot()
-    counts, (lag, written_count, failed_count) = snapshot.counts(), engine.home.checkpoint_lag()
+    counts = snapshot.counts()
+    (lag, written_count, failed_count) = engine.home.checkpoint_lag()
     gauges = {
         **{
             name: (f"How many {name} the catalog has.", getattr(counts, name))

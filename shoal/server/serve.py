@@ -46,7 +46,8 @@ class _JsonLines(logging.Formatter):
 
 
 def _log_as_json() -> None:
-    handler, ours = logging.StreamHandler(), logging.getLogger("shoal")
+    handler = logging.StreamHandler()
+    ours = logging.getLogger("shoal")
     handler.setFormatter(_JsonLines())
     logging.basicConfig(handlers=[handler], force=True)
     logging.captureWarnings(True)
@@ -70,7 +71,8 @@ async def _metrics(call: Call) -> Response:
 
 def _application(service: Service) -> Starlette:
     """Whatever changes anything is a PUT, which no other site's page can make a browser send."""
-    doris, serving = DorisApi(service), partial(endpoint, service, CapacityLimiter(service.settings.max_connections))
+    doris = DorisApi(service)
+    serving = partial(endpoint, service, CapacityLimiter(service.settings.max_connections))
     reads = {
         "/api/health": _health,
         "/metrics": _metrics,
@@ -125,7 +127,8 @@ def serve(settings: Settings) -> None:
             ssl_certfile=settings.certificate,
             ssl_keyfile=settings.key,
         )
-        web, listener = uvicorn.Server(configuration), Listener(mysql, service, tls)
+        web = uvicorn.Server(configuration)
+        listener = Listener(mysql, service, tls)
         (web_thread := threading.Thread(target=web.run, args=([http],), name="shoal-http", daemon=True)).start()
         _log.info("ready", mysql_port=ports[0], http_port=ports[1], url=frontend.url)
         while not is_stopping.wait(0.2) and web_thread.is_alive():

@@ -79,7 +79,8 @@ class Service(Host):
         self.queries: deque[RecentQuery] = deque(maxlen=_RECENT_COUNT)
         self.loads: deque[tuple[int, FinishedLoad]] = deque(maxlen=_RECENT_COUNT)  # each with its end, in ms
         self._processes: dict[int, Process] = {}
-        self._ids, self._lock = itertools.count(1), threading.Lock()
+        self._ids = itertools.count(1)
+        self._lock = threading.Lock()
 
     def _forwarding_password(self, name: str) -> str:
         return hmac.digest(cluster_secret(self.frontend.paths).encode(), name.encode(), "sha256").hex()

@@ -47,7 +47,9 @@ def _receipt_rows(receipt: Receipt | None) -> pa.Table:
 def _explain(context: Context, statement: s.Explain) -> pa.Table:
     started = time.perf_counter()
     plan = context.plan(statement.query, context.engine.home.snapshot())
-    run, planned, heading = context.start(plan), time.perf_counter(), ""
+    run = context.start(plan)
+    planned = time.perf_counter()
+    heading = ""
     if statement.is_analysed:
         with run.results() as reader:
             row_count = sum(map(len, reader))
@@ -131,8 +133,12 @@ class Session:
         is_logged: bool = True,
     ) -> None:
         """Without a user's name, it is the owner's."""
-        self.engine, self.database, self.variables = engine, DEFAULT_DATABASE, Variables()
-        self._host, self.user_name, self._id = host or Host(), user_name, session_id
+        self.engine = engine
+        self.database = DEFAULT_DATABASE
+        self.variables = Variables()
+        self._host = host or Host()
+        self.user_name = user_name
+        self._id = session_id
         self._job: Job | None = None
         self._is_logged = is_logged
         self._is_in_transaction = self._has_written = False
@@ -167,7 +173,8 @@ class Session:
             raise AccessError(f"Access denied: user {self.user_name} has been dropped.")
         group, priority, seconds = asked
         limits = filter(None, (seconds or float(self.variables.get("query_timeout")), self._host.max_seconds))
-        group, priority = group or self.variables.get("compute_group"), priority or self.variables.get("priority")
+        group = group or self.variables.get("compute_group")
+        priority = priority or self.variables.get("priority")
         job = self.engine.new_job(make_demand(user, group, priority, min(limits, default=None)), job_id)
         return Context(self.engine, self.database, self.variables, progress, job, user, self._id)
 
@@ -176,7 +183,9 @@ class Session:
         self, parsed: Parsed, progress: Progress = silent, asked: Asked = (None, None, None), job_id: str | None = None
     ) -> Iterator[pa.RecordBatchReader]:
         """A query's rows stream."""
-        statement, home, started = parsed.statement, self.engine.home, time.perf_counter()
+        statement = parsed.statement
+        home = self.engine.home
+        started = time.perf_counter()
         context = self.context(progress, asked, job_id)
         self._job = context.job
         entry: query_log.Entry = {

@@ -64,11 +64,9 @@ class GroupFinder:
             )
 
     def find(self, experiment: str | None) -> Groups:
-        spellings, of, design = (
-            self._spellings[experiment],
-            of_experiment(experiment),
-            self._designs.get(experiment or ""),
-        )
+        spellings = self._spellings[experiment]
+        of = of_experiment(experiment)
+        design = self._designs.get(experiment or "")
         names = {group: spelled[0] for group, spelled in spellings.items()}
         self._roles.guesses += [
             f"one group{of}: {', '.join(dict.fromkeys(each))}" for each in spellings.values() if len(set(each)) > 1

@@ -87,7 +87,10 @@ def _whole_numbers(values: Floats) -> NDArray[np.object_]:
 
 class Figures:
     def __init__(self, arms: Arms, metrics: Sequence[Metric], goals: Sequence[Goal], looks: Looks) -> None:
-        self._arms, self._metrics, self._goals, self._looks = arms, metrics, goals, looks
+        self._arms = arms
+        self._metrics = metrics
+        self._goals = goals
+        self._looks = looks
         self._is_ratio = np.array([metric.is_ratio for metric in metrics])
         self._is_quantile = np.array([metric.quantile is not None for metric in metrics])
         [self._treated] = np.nonzero(arms.controls >= 0)
@@ -224,7 +227,8 @@ class Figures:
         compared, row = self._compared, self._rows.get(arm)
         if compared is None or row is None:
             return figures
-        is_judged, has_cohorts = self._arms.families[arm] != NO_FAMILY, self._arms.cohort_counts[arm] > 1
+        is_judged = self._arms.families[arm] != NO_FAMILY
+        has_cohorts = self._arms.cohort_counts[arm] > 1
         for at, (own, metric) in enumerate(zip(figures, self._metrics, strict=True)):
             own["difference"] = compared.difference[row][at]
             own["interval"] = compared.interval[row][at]

@@ -60,7 +60,8 @@ def is_mismatched(block: Block, check_count: int = 1) -> bool:
 
 def _expected_split(experiment: MeasuredExperiment) -> str:
     """The words for what the groups' sizes were tested against."""
-    is_assumed, periods = experiment["equal_shares_assumed"], experiment.get("periods", [])
+    is_assumed = experiment["equal_shares_assumed"]
+    periods = experiment.get("periods", [])
     if is_mismatched(experiment) and len(periods) > 1:
         plan = "an equal split" if is_assumed else "what was planned"
         seen = dict.fromkeys(f"--split {rounded_split(period['users'])}" for period in periods)
@@ -98,7 +99,8 @@ def _split_by_day(experiment: MeasuredExperiment, where: str) -> Iterator[str]:
 
 
 def _dropped_rows(experiment: MeasuredExperiment, key: str | None, run: Circumstances, where: str) -> Iterator[str]:
-    users, user_count = experiment["users"], sum(experiment["users"].values())
+    users = experiment["users"]
+    user_count = sum(experiment["users"].values())
     torn_count = run.evidence.in_two_groups[key]
     if torn_count > _LARGE_SHARE * (user_count + torn_count):
         yield (
@@ -113,7 +115,8 @@ def _dropped_rows(experiment: MeasuredExperiment, key: str | None, run: Circumst
         )
     for reason, lacking in _LACKING.items():
         lost = {group: run.evidence.lost_rows[key, fold_header(group), reason] for group in users}
-        total, p = sum(lost.values()), sample_ratio_p(list(lost.values()), list(users.values()))
+        total = sum(lost.values())
+        p = sample_ratio_p(list(lost.values()), list(users.values()))
         is_lopsided = (
             total >= max(_MIN_LOPSIDED_ROWS, _NOTABLE_SHARE * user_count) and p is not None and p < CHECK_LEVEL
         )
@@ -144,7 +147,10 @@ def _early_events(
         [[run.evidence.early_users[key, fold_header(group), at] for at in cohorts] for group in groups], float
     )
     for at, group in enumerate(others, 1):
-        ours, our_users, theirs, their_users = early[at], users[:, at].copy(), early[0], users[:, 0].copy()
+        ours = early[at]
+        our_users = users[:, at].copy()
+        theirs = early[0]
+        their_users = users[:, 0].copy()
         level = CHECK_LEVEL / (len(others) * len(cohorts))
         if (ours + theirs).any() and fisher_p(ours, our_users, theirs, their_users).min() < level:
             yield (
@@ -164,11 +170,15 @@ def _ids(experiment: MeasuredExperiment, run: Circumstances) -> Iterator[str]:
 
 
 def _outliers(groups: list[str], measured: Moments, plan: Plan, where: str) -> Iterator[str]:
-    mean, least, most = measured[..., MEAN[VALUE]], measured[..., LEAST], measured[..., MOST]
-    extremes, squares = np.where(most - mean >= mean - least, most, least), measured[..., PAIR[VALUE, VALUE]]
+    mean = measured[..., MEAN[VALUE]]
+    least = measured[..., LEAST]
+    most = measured[..., MOST]
+    extremes = np.where(most - mean >= mean - least, most, least)
+    squares = measured[..., PAIR[VALUE, VALUE]]
     shares = (extremes - mean) ** 2 / np.where((measured[..., USERS] >= _MIN_USERS) & (squares > 0), squares, np.inf)
     for at in np.flatnonzero(shares.max(axis=0) >= _DOMINANT_SHARE).tolist():
-        metric, group = plan.metrics[at], int(shares[:, at].argmax())
+        metric = plan.metrics[at]
+        group = int(shares[:, at].argmax())
         if metric.quantile is not None:  # An extreme user does not move a quantile.
             continue
         can_cap = metric.caps is None and extremes[group, at] > max(mean[group, at], 1)

@@ -29,7 +29,8 @@ def _question(column: str) -> InputError:
 def _may_be_an_effect(roles: Roles, first_pass: Partial, changed: ByExperiment) -> bool:
     """A treatment can move a first purchase or a last visit, and a comparison within such days would be wrong."""
     assert roles.assigned_at is not None
-    kind, tally = name_hints.time_kind(roles.assigned_at), first_pass.tallies["assignments"]
+    kind = name_hints.time_kind(roles.assigned_at)
+    tally = first_pass.tallies["assignments"]
     has_exposures = tally["null_group"] or tally["null_experiment"] or tally["where"]
     if kind is TimeKind.ASSIGNMENT or not roles.has_one_input or has_exposures:
         return False
@@ -44,7 +45,8 @@ def plan_cohorts(
     tables: Colocated, roles: Roles, options: ABOptions, plan: Plan, first_pass: Partial, run: Callable[[Plan], Partial]
 ) -> tuple[Plan, ByExperiment]:
     """The plan has cohorts only if a split changed. The arrivals are by its timeline's days or hours."""
-    timeline, arrivals = plan.timeline, periods.by_experiment(first_pass.evidence.arrivals)
+    timeline = plan.timeline
+    arrivals = periods.by_experiment(first_pass.evidence.arrivals)
 
     def count(on: Timeline) -> ByExperiment:
         return periods.by_experiment(run(plan.probe(on)).evidence.arrivals)

@@ -32,7 +32,8 @@ class Misspelling(NamedTuple):
 
 def ids_at(tables: Colocated, places: Iterable[tuple[int, int]]) -> Iterator[str]:
     """Of assigned users, by bucket and slot."""
-    plan, columns = tables.chunks(tables.assignments), [*tables.assignments.schema.key_columns, SLOT]
+    plan = tables.chunks(tables.assignments)
+    columns = [*tables.assignments.schema.key_columns, SLOT]
     for bucket, slot in places:
         found = (rows[0].filter(pc.equal(rows[1], slot)) for rows in read_rows(plan[bucket], columns))
         yield next(str(ids[0].as_py()) for ids in found if len(ids))

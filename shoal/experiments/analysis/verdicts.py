@@ -63,7 +63,8 @@ def find_goals(metrics: Mapping[str, exp.Expr], options: ABOptions) -> list[Goal
     directions = dict.fromkeys(lower, LOWER) | dict.fromkeys(higher, HIGHER)
     goals = []
     for name, tree in metrics.items():
-        role, better = roles.get(name, SECONDARY), directions.get(name)
+        role = roles.get(name, SECONDARY)
+        better = directions.get(name)
         if better is None and (options.metrics or role != SECONDARY):
             word = _harmful_word(name, tree)
             if word or role == GUARDRAIL:

@@ -55,13 +55,13 @@ def confirm_zone(
         return
     # Far to the west, assignment falls on an earlier day; far to the east, an event falls on a later one.
     if not assigned_at.has_only_dates and assigned_at != event_time:
-        side, time, shifted = (
-            roles.assignments,
-            assigned_at,
-            timeline._replace(assigned_at=assigned_at._replace(zone="-10:00")),
-        )
+        side = roles.assignments
+        time = assigned_at
+        shifted = timeline._replace(assigned_at=assigned_at._replace(zone="-10:00"))
     elif not event_time.has_only_dates:
-        side, time, shifted = roles.events, event_time, timeline._replace(event_time=event_time._replace(zone="+10:00"))
+        side = roles.events
+        time = event_time
+        shifted = timeline._replace(event_time=event_time._replace(zone="+10:00"))
     else:
         return
     name, first = time.column.name, side.inputs[0]

@@ -172,7 +172,8 @@ def make_experiment(
     lows = np.cumsum([0, *weights]).tolist()
     bounds = [(low, low + fields.coverage * weight) for low, weight in zip(lows, weights, strict=False)]
     control = _control(fields.control, groups, where)
-    start, end = _moment(fields.start, "start", where, zone), _moment(fields.end, "end", where, zone)
+    start = _moment(fields.start, "start", where, zone)
+    end = _moment(fields.end, "end", where, zone)
     if start >= end:
         raise InputError(f"In {where}, the end is before the start. Swap them.")
     ranges = _expand(Hash(fields.salt or name, fields.hash_version), bounds)

@@ -102,7 +102,8 @@ class Positions:
     def of(self, hash_: Hash, *, is_shared: bool) -> NDArray[np.int16]:
         if hash_ in self._known:
             return self._known[hash_]
-        ids, positions = self._ids, np.empty(len(self._ids), np.int16)
+        ids = self._ids
+        positions = np.empty(len(self._ids), np.int16)
         salt = np.frombuffer(hash_.salt.encode("utf-16-le"), np.uint16)
         if not pa.types.is_string(ids.type):
             _of_integers(arrow.raw_values(ids, np.int64), salt, hash_.version, positions)

@@ -103,10 +103,12 @@ def _times(rows: Rows, plan: Plan, sieve: Sieve) -> Longs:
 
 
 def read_assignments(fragment: Fragment, tally: Counter[str]) -> Assignments:
-    plan, rows = fragment.plan, Rows(_shares(fragment, tally))
+    plan = fragment.plan
+    rows = Rows(_shares(fragment, tally))
     if plan.group is None:
         return _assign(fragment, rows, tally)
-    slots, sieve = rows.numbers(SLOT, np.int32), Sieve(len(rows), tally)
+    slots = rows.numbers(SLOT, np.int32)
+    sieve = Sieve(len(rows), tally)
     sieve.drop("null_id", slots < 0)
     if plan.experiment and len(plan.experiments) != 1:
         experiments = rows.labels(plan.experiment)
@@ -134,7 +136,8 @@ class _Arrivals(NamedTuple):
 def _arrivals(fragment: Fragment, rows: Rows, start: int, end: int) -> _Arrivals:
     plan, dropped = fragment.plan, Counter[str]()
     assert plan.key is not None
-    slots, sieve = rows.numbers(SLOT, np.int32), Sieve(len(rows), dropped)
+    slots = rows.numbers(SLOT, np.int32)
+    sieve = Sieve(len(rows), dropped)
     sieve.drop("null_id", slots < 0)
     times = _times(rows, plan, sieve)
     sieve.require(rows, plan.where)
@@ -166,7 +169,8 @@ def _assign(fragment: Fragment, candidates: Rows, tally: Counter[str]) -> Assign
                 shares += arrivals.rows.take(members).shares
                 codes = np.array([names.index(group) for group in experiment.groups], np.int32)
                 parts.append((np.full(len(members), code, np.int32), codes[groups[members]], arrivals.times[members]))
-    rows, (experiments, arms, times) = Rows(shares), map(np.concatenate, zip(*parts, strict=True))
+    rows = Rows(shares)
+    (experiments, arms, times) = map(np.concatenate, zip(*parts, strict=True))
     return Assignments(
         rows,
         Sieve(len(rows), tally),

@@ -52,7 +52,8 @@ def _read_users(fragment: Fragment, is_assigned: NDArray[np.bool_], tally: Count
     splits, covariates = ([each for each in given if each.is_of_users] for given in (plan.splits, plan.covariates))
     columns = columns_for((each.column for each in splits), (each.column for each in covariates), plan.users_where)
     rows = Rows(every_row(chunk.read(*columns, fragment.cache)) for chunk in fragment.users)
-    slots, sieve = rows.numbers(SLOT, np.int32), Sieve(len(rows), tally)
+    slots = rows.numbers(SLOT, np.int32)
+    sieve = Sieve(len(rows), tally)
     sieve.drop("null_id", slots < 0)
     sieve.require(rows, plan.users_where)
     sieve.drop("unassigned_user", ~is_assigned[slots + 1])
@@ -86,7 +87,8 @@ class _Repeats:
             owners, earliest, enrolled = assignments.enrol(
                 order, slots, experiments.codes, folded.take(groups.codes), times, len(experiments.names)
             )
-            self.earliest, self.is_in_two_groups = earliest.astype(np.intp), enrolled == assignments.TWO_GROUPS
+            self.earliest = earliest.astype(np.intp)
+            self.is_in_two_groups = enrolled == assignments.TWO_GROUPS
             self.row_counts = np.bincount(owners, minlength=len(earliest))
             [tied] = np.nonzero((times == times.take(earliest).take(owners)) & (self.row_counts.take(owners) > 1))
             self._ties = np.stack([owners[tied], tied])
@@ -108,7 +110,8 @@ def _note_lost_rows(sieve: Sieve, experiments: Coded, groups: Coded, evidence: E
 
 def _note_two_groups(slots: Ints, experiments: Coded, bucket: int, evidence: Evidence) -> None:
     for code in np.unique(experiments.codes).tolist():
-        own, name = slots[experiments.codes == code], experiments.names[code]
+        own = slots[experiments.codes == code]
+        name = experiments.names[code]
         evidence.in_two_groups[name] = len(own)
         evidence.samples[name] = [(bucket, slot) for slot in own[:SAMPLE_COUNT].tolist()]
 
@@ -151,7 +154,10 @@ def enrol_users(fragment: Fragment, tally: Counter[str], users_tally: Counter[st
 
     _note_lost_rows(sieve, experiments, groups, evidence)
     kept = sieve.selection()
-    slots, times, experiments, groups = slots[kept], times[kept], experiments.take(kept), groups.take(kept)
+    slots = slots[kept]
+    times = times[kept]
+    experiments = experiments.take(kept)
+    groups = groups.take(kept)
     paired = pair_up(experiments.codes, len(experiments.names), groups.codes, len(groups.names))
     [used_codes] = np.nonzero(paired.counts)
     spelled = [(experiments.names[experiment], groups.names[group] or "") for experiment, group in paired.pairs]
@@ -174,7 +180,8 @@ def enrol_users(fragment: Fragment, tally: Counter[str], users_tally: Counter[st
             counted.drop("window_incomplete", ends > stops, repeats.row_counts)
         ends = stops if ends is None else np.minimum(ends, stops)
     staying = counted.selection()
-    slots, starts = slots[repeats.earliest][staying], starts[staying]
+    slots = slots[repeats.earliest][staying]
+    starts = starts[staying]
     row_count = len(slots) if repeats.row_counts is None else int(repeats.row_counts[staying].sum())
     tally.update(used=len(slots), repeated=row_count - len(slots))
 

@@ -114,7 +114,8 @@ def _completed(wave: list[Batch], columns: list[Column], expressions: dict[str, 
     """`expressions` are DuckDB's SQL, each with the text that it was compiled from."""
     if expressions:
         rows = as_table([batch.columns for batch in wave], columns)
-        computed, start = query(f"SELECT {', '.join(expressions)} FROM input", rows, "the metrics"), 0
+        computed = query(f"SELECT {', '.join(expressions)} FROM input", rows, "the metrics")
+        start = 0
         for batch in wave:
             own: pa.Table = computed.slice(start, len(batch.slots.array))
             batch.values.update(zip(expressions, (Vector(arrow.one_array(each)) for each in own.columns), strict=True))

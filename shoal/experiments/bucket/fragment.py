@@ -63,7 +63,8 @@ class _Measurer:
     def __init__(self, fragment: Fragment, enrolments: Enrolments) -> None:
         self._plan, self._enrolments = fragment.plan, enrolments
         self.targets, self._groupings = divide(enrolments)
-        first, cells = self._groupings[0].cells, [cell for each in self._groupings for cell in each.cells]
+        first = self._groupings[0].cells
+        cells = [cell for each in self._groupings for cell in each.cells]
         self._first_day_cell = len(cells)
         for day in self._plan.timeline.days:
             cells += [cell._replace(view=view, value=day) for view in (SO_FAR, THAT_DAY) for cell in first]
@@ -77,7 +78,8 @@ class _Measurer:
         return ordered
 
     def values(self, metric: Metric, totals: Mapping[Aggregate, Totals]) -> Pair:
-        own, pair = [totals[aggregate] for aggregate in metric.aggregates], [ABSENT, ABSENT]
+        own = [totals[aggregate] for aggregate in metric.aggregates]
+        pair = [ABSENT, ABSENT]
         for side, formula in enumerate(metric.formulas):
             pair[side] = np.require(evaluate(formula, own, f"metric {metric.name}"), requirements="W")
             if metric.caps:
@@ -103,7 +105,8 @@ class _Measurer:
         moments.measure(x, y, u, v, grouping.edges, into, at)
 
     def measure(self, at: int, metric: Metric, variables: Sequence[Floats]) -> None:
-        places, first_cell = [(self._groupings[0], self._first_bucket_cell)] if self._plan.per_bucket else [], 0
+        places = [(self._groupings[0], self._first_bucket_cell)] if self._plan.per_bucket else []
+        first_cell = 0
         for grouping in self._groupings:
             places.append((grouping, first_cell))
             first_cell += len(grouping.cells)
@@ -116,7 +119,8 @@ class _Measurer:
 
     def measure_day(self, at: int, step: int, is_assigned: NDArray[np.bool_], variables: Sequence[Floats]) -> None:
         """Steps count each day's two views."""
-        grouping, (value, *others) = self._groupings[0], variables
+        grouping = self._groupings[0]
+        (value, *others) = variables
         first_cell = self._first_day_cell + step * len(grouping.cells)
         self._measure(at, grouping, first_cell, [np.where(is_assigned, value, np.nan), *others])
 
@@ -149,7 +153,8 @@ def run_fragment(fragment: Fragment, job: Job) -> Partial:
         return totallers[0].results()
 
     for metrics in _scans(plan, len(spans)):
-        totals, earlier = counted_totals(_aggregates(metrics)), earlier_totals(metrics)
+        totals = counted_totals(_aggregates(metrics))
+        earlier = earlier_totals(metrics)
         covariates = {at: measurer.covariate(metric, earlier) for at, metric in metrics.items()}
         for at, metric in metrics.items():
             measurer.measure(at, metric, (*measurer.values(metric, totals), *covariates[at]))

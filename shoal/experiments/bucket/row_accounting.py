@@ -36,7 +36,8 @@ class Account:
 
     def tally(self, events: Events, enrolments: Enrolments, evidence: Evidence) -> Counter[str]:
         spans, slot_rows = self._started.spans, self._started.slot_rows
-        counts, early = self._started.totals[0], np.zeros(max(enrolments.arms, default=0) + 1, np.int64)
+        counts = self._started.totals[0]
+        early = np.zeros(max(enrolments.arms, default=0) + 1, np.int64)
         unassigned, left_out, enrolled, started = kernels.count_fates(
             spans.slots, spans.targets, enrolments.arm_codes, counts, slot_rows, enrolments.is_assigned, early
         )

@@ -90,7 +90,9 @@ def _resume(totaller: Totaller, saved: _Saved) -> Spans:
 
 def feed(events: Events, totallers: Sequence[Totaller], purpose: str) -> None:
     """The first totaller's aggregates cover what the others need."""
-    fragment, aggregates, fresh = events.fragment, totallers[0].aggregates, events.parts
+    fragment = events.fragment
+    aggregates = totallers[0].aggregates
+    fresh = events.parts
     is_saved = fragment.plan.saved_folder and fragment.cache and totallers[0].native == aggregates
     names = [_entry_name(events, each, f"{purpose} {at}") for at, each in enumerate(totallers)] if is_saved else []
     saved = [each for name in names if (each := _load(events, name))]

@@ -55,10 +55,13 @@ def divide(enrolments: Enrolments) -> tuple[Ints, list[Grouping]]:
     """Also gives each enrolment its place in the totals, such that the first grouping needs no rearranging."""
     count, arms = len(enrolments.slots), enrolments.arms
     splits = dict(enumerate(enrolments.splits)) or {WHOLE: Coded(scratch(count, np.int32, 0), [None])}
-    targets, groupings = np.zeros(0, np.int32), list[Grouping]()
+    targets = np.zeros(0, np.int32)
+    groupings = list[Grouping]()
     for view, (codes, names) in splits.items():
         paired = pair_up(enrolments.arm_codes, max(arms, default=0) + 1, codes, len(names))
-        ends, ranks, order = paired.counts.cumsum(), scratch(count, np.int32), None
+        ends = paired.counts.cumsum()
+        ranks = scratch(count, np.int32)
+        order = None
         assignments.rank(paired.codes, ends - paired.counts, ranks)
         if groupings:
             order = np.empty(count, np.intp)

@@ -40,8 +40,13 @@ class Spans:
     """Without `ends`, they have none."""
 
     def __init__(self, slots: Ints, starts: Longs, ends: Longs | None, targets: Ints, slot_count: int) -> None:
-        self.slots, self.starts, self.ends, self.targets, self.slot_count = slots, starts, ends, targets, slot_count
-        self.first_start, self.last_start = int(starts.min(initial=LATEST)), int(starts.max(initial=EARLIEST))
+        self.slots = slots
+        self.starts = starts
+        self.ends = ends
+        self.targets = targets
+        self.slot_count = slot_count
+        self.first_start = int(starts.min(initial=LATEST))
+        self.last_start = int(starts.max(initial=EARLIEST))
         self.first_end = LATEST if ends is None else int(ends.min(initial=LATEST))
         self.last_end = LATEST if ends is None else int(ends.max(initial=EARLIEST))
         self._by_slot: BySlot | None = None
@@ -106,7 +111,8 @@ class Totaller:
 
     def _sweep(self, spans: Spans, batches: list[Batch], columns: Longs, slot_rows: Longs) -> None:
         floors = np.array([batch.first for batch in reversed(batches)], np.int64)
-        keys, stops = scratch(len(spans), np.int32), scratch((len(spans), 2), np.int32)
+        keys = scratch(len(spans), np.int32)
+        stops = scratch((len(spans), 2), np.int32)
         edges = kernels.schedule(spans.slots, spans.starts, spans.targets, floors, spans.slot_count, keys, stops)
         slots = np.array([(batch.slots.address, len(batch.slots.array)) for batch in batches], np.int64)
         kernels.sweep(slots, columns, self._kinds, edges, stops, self.totals, slot_rows)
@@ -153,7 +159,8 @@ def _describe(aggregate: Aggregate, batch: Batch, masks: list[object]) -> tuple[
 def _pairs(batch: Batch, spans: Spans, floor: int) -> Iterator[tuple[int, int, Ints, Ints]]:
     """A few rows at a time: the first, their number, and the matches. The next overwrites these."""
     first_of, table, most_per_slot = spans.by_slot()
-    slots, step = batch.slots.numbers, max(_MAX_PAIR_COUNT // most_per_slot, 1)
+    slots = batch.slots.numbers
+    step = max(_MAX_PAIR_COUNT // most_per_slot, 1)
     times = np.full(len(slots), batch.first) if batch.times is None else batch.times
     times.flags.writeable = False  # one compiled variant serves all
     pairs = scratch((2, min(step, len(slots)) * most_per_slot + 1), np.int32)

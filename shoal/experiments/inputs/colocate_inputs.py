@@ -145,10 +145,8 @@ def colocated(roles: Roles, home: Home | None, job: Job, progress: Progress) -> 
             return
         roles.warnings.append(f"{obstacle} to make this much faster; as it is, every run first copies the rows.")
     with _scratch_home(home, job) as scratch:
-        transactions, names = (
-            TransactionManager(scratch, job.threads),
-            [f"input{index}" for index in range(len(targets))],
-        )
+        transactions = TransactionManager(scratch, job.threads)
+        names = [f"input{index}" for index in range(len(targets))]
         for name, side, wanted in zip(names, roles.sides, targets, strict=True):
             key = (side.unit[0] if len(side.unit) == 1 else _MADE_KEY,)
             options = LoadOptions(bucket_by=key, buckets=default_bucket_count(inputs), colocate_with="users")

@@ -38,7 +38,8 @@ def find_roles(
     tracker_exports.add_fields(roles, options)
     _find_units(roles, options)
     if design and roles.users:
-        roles.assignments, roles.users = (assigned := roles.users), None
+        roles.assignments = (assigned := roles.users)
+        roles.users = None
     for name, text in options.types.items():
         holders = [side for side in roles.sides if match_column(name, side.columns)] or [assigned]
         for side in holders:
@@ -175,7 +176,8 @@ def _describing(roles: Roles, name: str) -> Side:
 
 def _find_covariates(roles: Roles, options: ABOptions) -> None:
     sides = [side for side in (roles.assignments, roles.users) if side]
-    columns, where = [column for side in sides for column in side.columns], " or ".join(side.name for side in sides)
+    columns = [column for side in sides for column in side.columns]
+    where = " or ".join(side.name for side in sides)
     for metric, text in options.covariate_texts.items():
         named = [text]
         if text.strip().lower().startswith("ratio(") and not find_column(text, columns):

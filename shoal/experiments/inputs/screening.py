@@ -61,7 +61,8 @@ def _comparable_rows(side: Side, columns: Sequence[str]) -> Iterator[pa.Table]:
 
 def _hash_rows(side: Side, columns: Sequence[str]) -> Hashes:
     """A row that has nothing in these columns gets 0."""
-    parts, listed = [np.zeros(0, np.uint64)], ", ".join(f"c{at}" for at in range(len(columns)))
+    parts = [np.zeros(0, np.uint64)]
+    listed = ", ".join(f"c{at}" for at in range(len(columns)))
     row_count = 0
     for rows in _comparable_rows(side, columns):
         sql = f"SELECT if(coalesce({listed}) IS NULL, 0, hash({listed}))::UBIGINT FROM input"
@@ -127,7 +128,8 @@ def _require_one_row_per_user(side: Side, group: str) -> None:
 
 def _require_like_totals(roles: Roles, numeric: list[str]) -> None:
     """Where a row is the total of many users, as of a day, the group that has more of them has more of everything."""
-    side, heads = roles.events, next(filter(name_hints.is_head_count, numeric), None)
+    side = roles.events
+    heads = next(filter(name_hints.is_head_count, numeric), None)
     sums = [
         name
         for name, tree in roles.metrics.items()
@@ -272,7 +274,8 @@ def _screen_blank_rows(roles: Roles, options: ABOptions, numeric: list[str]) -> 
     is_only_figure = len(figures) < 2 and not are_days
     if options.blank_rows is None and is_only_figure and (options.metrics or not _writes_zeros(side, figures)):
         return
-    share, count = is_blank.mean(), np.count_nonzero(is_blank)
+    share = is_blank.mean()
+    count = np.count_nonzero(is_blank)
     if options.blank_rows is None and share >= _LEAST_IDLE:
         roles.guesses.append(f"the {count:,} rows without any figure: 0")
         return

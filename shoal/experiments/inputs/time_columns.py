@@ -200,7 +200,8 @@ def confirm_times(roles: Roles, options: ABOptions, tallies: Mapping[str, Counte
     """After a run, asks about a guess that turned out to matter in a way that its name does not vouch for."""
     assignments, events = tallies["assignments"], tallies["events"]
     if roles.assigned_at and options.assigned_at is None and not roles.design:
-        kind, untimed = name_hints.time_kind(roles.assigned_at), assignments["null_time"]
+        kind = name_hints.time_kind(roles.assigned_at)
+        untimed = assignments["null_time"]
         remedy = ask_if_assignment(roles.assigned_at)
         is_strict = kind is TimeKind.UNKNOWN or (roles.has_one_input and not assignments["repeated"])
         if kind is not TimeKind.ASSIGNMENT and untimed > (0 if is_strict else _MOST_UNTIMED * assignments.total()):

@@ -15,7 +15,8 @@ def last_recorded_day(rows_by_day: Counter[int]) -> int:
     days = np.array(sorted(rows_by_day))
     counts = np.array([rows_by_day[day] for day in days.tolist()])
     gaps, before = np.diff(days) - 1, counts.cumsum()[:-1]
-    after, peaks = counts.sum() - before, np.maximum.accumulate(counts[::-1])[::-1][1:]
+    after = counts.sum() - before
+    peaks = np.maximum.accumulate(counts[::-1])[::-1][1:]
     levels = np.minimum.reduce([counts[np.maximum(np.arange(len(gaps)) - back, 0)] for back in range(3)])
 
     is_far = (gaps > np.maximum(_FAR_DAYS, np.arange(len(gaps)))) & (after <= np.maximum(2, _STRAY_SHARE * before))

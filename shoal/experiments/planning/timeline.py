@@ -127,7 +127,8 @@ def _first_day(tables: Colocated, table: Table, time: TimeColumn | None) -> int 
 
 def _rows_by_day(tables: Colocated, time: TimeColumn) -> Counter[int]:
     """Of the events. A row group that is all of one day is not read."""
-    partitions, counts = tables.snapshot.partitions(tables.events), Counter[int]()
+    partitions = tables.snapshot.partitions(tables.events)
+    counts = Counter[int]()
     if time.column.id == tables.events.schema.partition_by:
         partitions = partitions[-_REACH_PARTITION_COUNT:]
     for chunks in tables.chunks(tables.events, partitions).values():

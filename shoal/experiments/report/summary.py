@@ -71,7 +71,8 @@ class Summariser:
         self._strata = np.zeros((stratum_count, *merged.moments.shape[1:]))
         arms = self._pool(np.array(cohort_counts))
         self._figures = Figures(arms, self._plan.metrics, goals, Looks(options.tuning_users))
-        users, firsts = self._strata[:, 0, USERS], arms.cohort_counts.cumsum() - arms.cohort_counts
+        users = self._strata[:, 0, USERS]
+        firsts = arms.cohort_counts.cumsum() - arms.cohort_counts
         self._users = np.add.reduceat(users, firsts).astype(np.int64).tolist()
         self._active = (
             np.rint(np.add.reduceat(users * self._strata[:, 0, MEAN[VALUE]], firsts)).astype(np.int64).tolist()
@@ -82,13 +83,17 @@ class Summariser:
 
     def _pool(self, cohort_counts: np.ndarray) -> Arms:
         """An experiment's overall comparisons are one family, and those of all its splits another."""
-        merged, sources, targets = self._merged, list[int](), list[int]()
-        controls, families = np.full(len(cohort_counts), -1), np.full(len(cohort_counts), NO_FAMILY)
+        merged = self._merged
+        sources = list[int]()
+        targets = list[int]()
+        controls = np.full(len(cohort_counts), -1)
+        families = np.full(len(cohort_counts), NO_FAMILY)
         is_compared = np.ones(len(self._strata), np.bool_)
         quantiles = [at for at, each in enumerate(self._plan.metrics) if each.quantile is not None]
         parts: dict[tuple[int, int], list[list[Distribution]]] = {}
         for number, (name, groups) in enumerate(self._groups.items()):
-            places, cohort_count = {group: at for at, group in enumerate(groups.names)}, self._cohort_count(name)
+            places = {group: at for at, group in enumerate(groups.names)}
+            cohort_count = self._cohort_count(name)
             mixed = list(self._mixed_cohorts(name).values())
             for (view, _), (first, first_stratum, cells) in self._blocks[name].items():
                 is_compared[first_stratum:][: len(places) * cohort_count].reshape(len(places), -1)[:, mixed] = False
@@ -158,7 +163,8 @@ class Summariser:
 
     def _days(self, name: str | None) -> list[DayResult]:
         """Days before the experiment's first user are left out."""
-        blocks, group_count = self._blocks[name], len(self._groups[name].names)
+        blocks = self._blocks[name]
+        group_count = len(self._groups[name].names)
         return [
             {
                 "date": self._plan.timeline.name_day(day),
@@ -171,7 +177,8 @@ class Summariser:
 
     def _judge(self, name: str | None, measured: MeasuredExperiment) -> JudgedExperiment:
         """Adds the health checks and the verdicts."""
-        groups, whole = self._groups[name], self._blocks[name][WHOLE, None]
+        groups = self._groups[name]
+        whole = self._blocks[name][WHOLE, None]
         by_group = self._figures.moments[whole.first_arm :][: len(groups.names)]
         checked = health.check_health(measured, name, by_group, self._users_by_cohort(name, whole), self._run)
         failed = checked["failed_checks"]
@@ -197,7 +204,8 @@ class Summariser:
     def _users_by_day(self, name: str | None) -> Floats:
         """How many users were assigned, by day and then by group."""
         _, groups, counts = self._run.arrivals[name]
-        columns, nobody = dict(zip(groups, counts.T, strict=True)), np.zeros(len(counts))
+        columns = dict(zip(groups, counts.T, strict=True))
+        nobody = np.zeros(len(counts))
         return np.transpose([columns.get(group, nobody) for group in self._groups[name].names])
 
     def _mixed_cohorts(self, name: str | None) -> dict[int, int]:
@@ -207,7 +215,8 @@ class Summariser:
         """
         if len(self._groups[name].plans) < 2 or self._plan.timeline.counts_hours:
             return {}
-        days, firsts = self._run.arrivals[name].days, self._plan.cohorts[name]
+        days = self._run.arrivals[name].days
+        firsts = self._plan.cohorts[name]
         cohorts = np.searchsorted(firsts, days, side="right") - 1
         changeovers = sample_ratio.find_changeovers(self._users_by_day(name), self._plans(name))
         return {int(days[at]): int(cohorts[at]) for at in changeovers if np.count_nonzero(cohorts == cohorts[at]) == 1}
@@ -215,7 +224,8 @@ class Summariser:
     def _ramp(self, name: str | None) -> Ramp:
         if name not in self._plan.cohorts:
             return {}
-        arrivals, counts = self._run.arrivals[name], self._users_by_day(name)
+        arrivals = self._run.arrivals[name]
+        counts = self._users_by_day(name)
         periods: list[Period] = []
         for first, end in find_periods(arrivals.counts):
             first_day, last_day = map(self._plan.timeline.name_arrival, arrivals.days[[first, end - 1]].tolist())
@@ -242,7 +252,8 @@ class Summariser:
         return plans[int(sample_ratio.plans_by_day(self._users_by_day(name), self._plans(name))[-1])]
 
     def _srm_p(self, name: str | None, block: _Block, users: Mapping[str, int]) -> float | None:
-        whole, plans = self._blocks[name][WHOLE, None], self._groups[name].plans
+        whole = self._blocks[name][WHOLE, None]
+        plans = self._groups[name].plans
         if block is not whole and name in self._plan.cohorts:
             return sample_ratio.part_ratio_p(self._users_by_cohort(name, block), self._users_by_cohort(name, whole))
         if len(plans) > 1:

@@ -193,7 +193,8 @@ class _Planner:
             return self._refer(EVENT_COUNT)
         if isinstance(value, exp.Column):
             column = self._columns[value.name]
-            count, dtype = Aggregate(Kind.COUNT, None, (column,)), column.type
+            count = Aggregate(Kind.COUNT, None, (column,))
+            dtype = column.type
         else:
             count, dtype = self._compiled(Kind.COUNT, value)
         if call.name in ("count", "count_if"):
@@ -269,7 +270,8 @@ def _refuse_bare_quantile(name: str, text: str, tree: exp.Expr) -> None:
 
 
 def plan_metric(name: str, text: str, tree: exp.Expr, columns: Mapping[str, Column], *, are_rows_users: bool) -> Metric:
-    planner, tree = _Planner(name, columns), tree.unnest().copy()
+    planner = _Planner(name, columns)
+    tree = tree.unnest().copy()
     if are_rows_users and is_call(tree, *_QUANTILES) and not _is_over_users(tree, *_QUANTILES):
         # Each user has one row, so its greatest value is its only one.
         tree.expressions[0].replace(_aggregate("max", tree.expressions[0].copy()))
@@ -278,7 +280,8 @@ def plan_metric(name: str, text: str, tree: exp.Expr, columns: Mapping[str, Colu
         tree = tree.expressions[0].pop()
     level, parts = None, [tree]
     if _is_over_users(tree, *_QUANTILES):
-        level, parts = _quantile_level(name, tree), tree.expressions[:1]
+        level = _quantile_level(name, tree)
+        parts = tree.expressions[:1]
     elif is_call(tree, RATIO):
         parts = tree.expressions
         if len(parts) != 2:

@@ -136,7 +136,10 @@ class ABOptions:
 
     def check(self) -> None:
         """Refuse malformed options before any file is read."""
-        first, last, _, _ = self.first_day, self.last_day, self.window_microseconds, self.planned_shares
+        first = self.first_day
+        last = self.last_day
+        _ = self.window_microseconds
+        _ = self.planned_shares
         if first is not None and last is not None and first > last:
             raise InputError(f"--from {self.from_} is after --to {self.to}. Swap them.")
         _ = self.lookback_microseconds, self.cap_rules

@@ -75,10 +75,12 @@ class Contrast:
         units = treatment.units + control.units
         squares = sum(each.variance * (each.users - 1) * each.denominator**2 for each in groups)
         cubes = sum(each.third_moment * each.users * each.denominator**3 for each in groups)
-        variance, third_moment = squares / (ours + theirs) * units / (units - 2), cubes / (ours + theirs)
+        variance = squares / (ours + theirs) * units / (units - 2)
+        third_moment = cubes / (ours + theirs)
 
         # Where there are only two values, as for a conversion, their moments follow from the mean.
-        least, most = np.minimum(treatment.least, control.least), np.maximum(treatment.most, control.most)
+        least = np.minimum(treatment.least, control.least)
+        most = np.maximum(treatment.most, control.most)
         highs = [(each.mean - least) / (most - least) for each in groups]
         is_binary = ~self.has_cohorts.repeat(self._cohort_counts, axis=0)
         for each, high in zip(groups, highs, strict=True):

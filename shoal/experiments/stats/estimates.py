@@ -43,7 +43,9 @@ class _Ratios:
     """A metric and its covariate as ratios of means, by the delta method. A plain mean is a ratio to 1."""
 
     def __init__(self, measured: Moments, is_ratio: Flags) -> None:
-        self._measured, self._is_ratio, self.users = measured, is_ratio, measured[..., USERS]
+        self._measured = measured
+        self._is_ratio = is_ratio
+        self.users = measured[..., USERS]
 
     def _denominator(self, variable: int) -> Floats:
         mean = self._measured[..., MEAN[variable + 1]]

@@ -31,7 +31,8 @@ class Looks(NamedTuple):
     def p(self, one_look_p: Floats, users: Floats | float) -> Floats:
         if self.planned_users is None:
             return one_look_p
-        r, z = self._information(users), special.ndtri(one_look_p / 2)
+        r = self._information(users)
+        z = special.ndtri(one_look_p / 2)
         return np.asarray(np.minimum(np.sqrt(1 + r) * np.exp(-z * z * r / (2 * (1 + r))), 1))
 
     def tail(self, alpha: Floats | float, users: Floats | float) -> Floats:
@@ -62,7 +63,8 @@ def fieller(
     ends = []
     for side in (0, 1):
         # With a negative control, the lift is that of both values negated, with its sign turned.
-        ours, theirs = treatment_reach[side], control_reach[1 - side]
+        ours = treatment_reach[side]
+        theirs = control_reach[1 - side]
         room = control**2 - theirs**2
         root = np.sqrt(np.maximum(treatment**2 * theirs**2 + ours**2 * room, 0))
         end = (treatment * abs(control) + (2 * side - 1) * root) / room - np.sign(control)
@@ -72,7 +74,8 @@ def fieller(
 
 def holm(p: Floats, families: NDArray[np.int64]) -> tuple[Floats, Floats]:
     """Adjusted p within each family. Also the level at which the intervals of those not rejected hold together."""
-    adjusted, levels = np.full(len(p), np.nan), np.full(len(p), ALPHA)
+    adjusted = np.full(len(p), np.nan)
+    levels = np.full(len(p), ALPHA)
     [known] = np.nonzero(~np.isnan(p))
     order = known[np.lexsort((p[known], families[known]))]
     for family in np.split(order, np.flatnonzero(np.diff(families[order])) + 1):

@@ -23,7 +23,8 @@ ABSENT = np.zeros(0)
 
 def _lay_out() -> tuple[Longs, Longs, Longs]:
     """Where in a row each mean, product of two and product of three is, by its variables in any order."""
-    tables, places = [np.zeros((4,) * order, np.int64) for order in (1, 2, 3)], count(MOST + 1)
+    tables = [np.zeros((4,) * order, np.int64) for order in (1, 2, 3)]
+    places = count(MOST + 1)
     for last in range(4):
         for other_count, table in enumerate(tables):
             for others in combinations_with_replacement(range(last + 1), other_count):

@@ -52,14 +52,16 @@ def by_experiment(parts: Sequence[BucketArrivals]) -> dict[str | None, Arrivals]
         by_code[list(part.arms)] = [numbers.setdefault(arm, len(numbers)) for arm in part.arms.values()]
         numbered.append(by_code[part.codes])
     order, edges = counting_sort(np.concatenate(numbered).astype(np.int32), len(numbers))
-    days, counts = np.concatenate([part.days for part in parts]), np.concatenate([part.counts for part in parts])
+    days = np.concatenate([part.days for part in parts])
+    counts = np.concatenate([part.counts for part in parts])
     entries: dict[str | None, dict[str, Ints]] = defaultdict(dict)
     for (experiment, group), number in numbers.items():
         if len(own := order[edges[number] : edges[number + 1]]):
             entries[experiment][group] = own
     tables = {}
     for experiment, by_group in entries.items():
-        own_days, groups = np.unique(days[np.concatenate(list(by_group.values()))]), sorted(by_group)
+        own_days = np.unique(days[np.concatenate(list(by_group.values()))])
+        groups = sorted(by_group)
         columns = [
             np.bincount(own_days.searchsorted(days[by_group[each]]), counts[by_group[each]], len(own_days))
             for each in groups
@@ -92,7 +94,9 @@ def _find_change(counts: Floats, level: float) -> list[int]:
 
 def _trend_p(counts: Floats) -> float:
     """Whether one group's users came later than another's, which a slow ramp shows best."""
-    ranks, by_day, by_group = np.arange(len(counts)), counts.sum(axis=1), counts.sum(axis=0)
+    ranks = np.arange(len(counts))
+    by_day = counts.sum(axis=1)
+    by_group = counts.sum(axis=0)
     centred = ranks - by_day @ ranks / by_day.sum()
     statistic = ((centred @ counts) ** 2 / by_group).sum() / (by_day @ centred**2 / by_day.sum())
     return float(special.chdtrc(len(by_group) - 1, statistic))

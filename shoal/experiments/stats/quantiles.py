@@ -31,7 +31,8 @@ def distribution_of(values: Floats) -> Distribution:
 def pooled(parts: Sequence[Distribution]) -> Distribution:
     values = np.concatenate([np.zeros(0), *(part.values for part in parts)])
     order = values.argsort(kind="stable")  # merges sorted runs
-    values, counts = values[order], np.concatenate([np.zeros(0, np.int64), *(part.counts for part in parts)])[order]
+    values = values[order]
+    counts = np.concatenate([np.zeros(0, np.int64), *(part.counts for part in parts)])[order]
     [firsts] = np.nonzero(np.diff(values, prepend=-np.inf))
     return Distribution(values[firsts], np.add.reduceat(counts, firsts) if len(firsts) else counts)
 
@@ -61,7 +62,8 @@ class Quantile:
         self._ranks = np.append(0, distribution.counts.cumsum())
         self._level = level
         self.users = users = distribution.users
-        self._centre, self._spread = users * level, math.sqrt(users * level * (1 - level))
+        self._centre = users * level
+        self._spread = math.sqrt(users * level * (1 - level))
         self.value = math.nan
         if users:  # between the two nearest users, as numpy and SQL's percentile_cont have it
             below, share = divmod((users - 1) * level, 1)
@@ -104,7 +106,8 @@ class QuantileComparison:
         self.baseline = abs(control.value) or math.nan
         self.values = treatment.value, control.value
         # Without a user on either side of the estimate's interval, it has no end there.
-        fewest, reaches = min(treatment.users, control.users), self._reach(self._z(ALPHA))
+        fewest = min(treatment.users, control.users)
+        reaches = self._reach(self._z(ALPHA))
         self._is_testable = fewest >= MIN_USERS and bool(np.isfinite(reaches).all())
         self.more_users_needed = math.nan if self._is_testable else max(treatment.least_users() - fewest, 1)
 
@@ -129,7 +132,9 @@ class QuantileComparison:
         return self.difference - float(below), self.difference + float(above)
 
     def lift_interval(self, alpha: float) -> Floats:
-        ours, theirs, z = self._treatment, self._control, self._z(alpha)
+        ours = self._treatment
+        theirs = self._control
+        z = self._z(alpha)
         return fieller(np.asarray(ours.value), ours.reach(z), np.asarray(theirs.value), theirs.reach(z))
 
     def detectable(self) -> float:

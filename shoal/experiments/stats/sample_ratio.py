@@ -15,7 +15,8 @@ def plans_by_day(counts: Floats, plans: Floats) -> Longs:
     """Which plan each day most likely had, by Viterbi's algorithm. Both arrays have a column for each group."""
     deviances = -2 * counts @ np.log(plans).T
     penalty = 2 * np.log(len(counts) + 1)  # a step must fit this much better, so that noise does not choose the plan
-    totals, origins = deviances[0], np.zeros(deviances.shape, np.int64)
+    totals = deviances[0]
+    origins = np.zeros(deviances.shape, np.int64)
     for day in range(1, len(counts)):
         stepped = totals.min() + penalty
         origins[day] = np.where(totals <= stepped, np.arange(len(plans)), totals.argmin())
@@ -43,7 +44,8 @@ def find_changeovers(counts: Floats, plans: Floats) -> list[int]:
 
 def stepped_ratio_p(counts: Floats, plans: Floats) -> float | None:
     """Of each run of days against its own plan, without the changeovers."""
-    chosen, checked = plans_by_day(counts, plans), counts.copy()
+    chosen = plans_by_day(counts, plans)
+    checked = counts.copy()
     checked[find_changeovers(counts, plans)] = 0
     [steps] = np.nonzero(np.diff(chosen))
     firsts = np.append(0, steps + 1)

@@ -34,7 +34,8 @@ class Comparisons:
     def __init__(self, contrast: Contrast, is_ratio: Flags, looks: Looks) -> None:
         self._contrast, self._looks = contrast, looks
         treatment, control = contrast.treatment, contrast.control
-        self._users, fewest = treatment.users + control.users, np.minimum(treatment.users, control.users)
+        self._users = treatment.users + control.users
+        fewest = np.minimum(treatment.users, control.users)
         self.difference = contrast.difference
         self.baseline = np.where(control.mean == 0, np.nan, abs(control.mean))  # so a lift has its difference's sign
 
@@ -115,7 +116,9 @@ class Comparisons:
 
     def _exact_interval(self, tail: Floats) -> tuple[Floats, Floats]:
         """The score interval with Yates's correction, whose end nearer to zero is brought in line with Fisher's p."""
-        contrast, z, exact_z = self._contrast, -special.ndtri(tail), -special.ndtri(self._one_look_p / 2)
+        contrast = self._contrast
+        z = -special.ndtri(tail)
+        exact_z = -special.ndtri(self._one_look_p / 2)
         half_step = contrast.step / 2 * (1 / contrast.treatment.users + 1 / contrast.control.users)
         low, high = self._score_interval(z, half_step)
         is_clear = exact_z > z
@@ -133,7 +136,8 @@ class Comparisons:
 
     def intervals(self, alpha: Floats | float) -> tuple[Floats, Floats]:
         """Of the difference and of the lift. The last axis has the two ends."""
-        contrast, tail = self._contrast, self._looks.tail(alpha, self._users)
+        contrast = self._contrast
+        tail = self._looks.tail(alpha, self._users)
         reach = t_quantile(self._freedom, tail)
         ours, theirs = (reach * np.sqrt(each) for each in self._variances)
         absolute = self.difference[..., None] + np.hypot(ours, theirs)[..., None] * [-1, 1]

@@ -19,7 +19,8 @@ from shoal.types.bitmap.arrays import Offsets, as_roaring
 
 def _runs(lists: pa.Array) -> tuple[pa.Array, Offsets]:
     """Without NULLs."""
-    members, lengths = lists.flatten(), pc.list_value_length(lists).fill_null(0)
+    members = lists.flatten()
+    lengths = pc.list_value_length(lists).fill_null(0)
     offsets = np.append(0, lengths.to_numpy().cumsum(dtype=np.int64))
     if members.null_count:
         offsets = np.append(0, arrow.as_mask(members.is_valid()).cumsum())[offsets]
@@ -83,8 +84,10 @@ def bitmap_from_base64(texts: pa.Array) -> pa.Array:
 
 def bitmap_contains(sets: pa.Array, ids: pa.Array) -> pa.Array:
     """Often one bitmap is asked about a whole column of ids."""
-    encoded, found = sets.dictionary_encode(), np.zeros(len(ids), np.bool_)
-    codes, wanted = encoded.indices.fill_null(-1).to_numpy(), ids.fill_null(0).to_numpy()
+    encoded = sets.dictionary_encode()
+    found = np.zeros(len(ids), np.bool_)
+    codes = encoded.indices.fill_null(-1).to_numpy()
+    wanted = ids.fill_null(0).to_numpy()
     for code, content in enumerate(encoded.dictionary.to_pylist()):
         rows = np.flatnonzero(codes == code)
         common = as_roaring(content) & BitMap64(wanted[rows].tolist())

@@ -52,7 +52,8 @@ def arithmetic(sign: str, left: Typed, right: Typed) -> Typed:
 
 def _arithmetic_sql(node: Call) -> str:
     """DuckDB keeps to its operands' width, where Doris widens them."""
-    first, second = "{0}", "nullif({1}, 0)" if node.name == "%" else "{1}"
+    first = "{0}"
+    second = "nullif({1}, 0)" if node.name == "%" else "{1}"
     if node.dtype != dtypes.UNKNOWN and not node.dtype.is_time:
         wide = _WIDE_TYPES.get(node.dtype) or f"DECIMAL(38, {node.arguments[0].dtype.scale})"
         first = f"CAST({{0}} AS {wide})"

@@ -105,7 +105,9 @@ class ColumnSurvey:
             return
         start = self._candidates.index(self.spelling) if self.spelling else 0
         family = [each for each in self._candidates[start:] if self._may_follow(each)]
-        fit, bare, units = _first_fit(text, family), text, None
+        fit = _first_fit(text, family)
+        bare = text
+        units = None
         if fit is None and _may_have_units(self.want) and self._looks_like_amounts(text):
             self.has_amounts = True
             bare, units = amounts.without_units(text), amounts.units(text)

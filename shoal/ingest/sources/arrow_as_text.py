@@ -37,7 +37,8 @@ def storable(values: pa.Array, *, has_parquet_intervals: bool = False) -> pa.Arr
     """Arrow reads a Parquet interval as 12 plain bytes, so only the caller can know that it is one."""
     if _is_storable(values.type):
         return values
-    target, values = storable_type(values.type), _decoded(values)
+    target = storable_type(values.type)
+    values = _decoded(values)
     if target != pa.string():
         return values
     if pa.types.is_nested(values.type):

@@ -161,7 +161,8 @@ class DelimitedInput(FileInput):
             for fields in reader:
                 if any(field.strip() and field not in NULL_MARKS for field in fields):
                     yield line, fields
-                line, row_size = self._header.line_count + reader.line_num + 1, 0
+                line = self._header.line_count + reader.line_num + 1
+                row_size = 0
         except csv.Error:
             yield line, []
 

@@ -109,7 +109,10 @@ class JsonInput(FileInput):
     def _cut_objects(self, file: io.TextIOWrapper) -> Iterator[pa.Array]:
         from shoal.ingest.sources.split_kernels import cut_json  # numba is slow to import, and a client never needs it
 
-        rest, depth, outer, is_last = b"", 0, int(self._is_array), False
+        rest = b""
+        depth = 0
+        outer = int(self._is_array)
+        is_last = False
         while not is_last:
             more = file.read(MAX_LINE_BYTES).encode()
             text, is_last = rest + more, not more

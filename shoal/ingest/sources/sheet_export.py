@@ -33,11 +33,13 @@ def _read_sheet(workbook: calamine.CalamineWorkbook, name: str) -> tuple[list[li
         sheet = workbook.get_sheet_by_name(name, load_merged_cells=True)
         merged = sheet.merged_cell_ranges
     except calamine.MergedCellsNotSupported:  # in an .ods file
-        sheet, merged = workbook.get_sheet_by_name(name, load_merged_cells=False), []
+        sheet = workbook.get_sheet_by_name(name, load_merged_cells=False)
+        merged = []
     rows: list[list[Any]] = sheet.to_python(preserve_errors=True)
     first_row, first_column = sheet.start or (0, 0)
     for (top, left), (bottom, right) in merged:
-        spanned, at = rows[max(top - first_row, 0) : max(bottom - first_row + 1, 0)], left - first_column
+        spanned = rows[max(top - first_row, 0) : max(bottom - first_row + 1, 0)]
+        at = left - first_column
         # A merged number is left in its first row alone, or a sum would count it several times.
         if left == right and spanned and 0 <= at < sheet.width and isinstance(spanned[0][at], str | date):
             for row in spanned[1:]:

@@ -93,7 +93,8 @@ def _not_utf8(values: pa.Array) -> NDArray[np.bool_]:
 
 
 def read_csv(body: Body, spec: StreamSpec, names: list[str]) -> Iterator[Decoding]:
-    marks, skipped_count = [np.frombuffer(each, np.uint8) for each in (spec.separator, spec.delimiter)], 0
+    marks = [np.frombuffer(each, np.uint8) for each in (spec.separator, spec.delimiter)]
+    skipped_count = 0
 
     def block(
         text: NDArray[np.uint8],
@@ -104,7 +105,8 @@ def read_csv(body: Body, spec: StreamSpec, names: list[str]) -> Iterator[Decodin
     ) -> Block:
         is_garbled = np.diff(np.append(0, _not_utf8(values).cumsum())[firsts]) > 0
         is_bad = (np.diff(firsts) != len(names)) | (starts[:-1] < 0) | is_garbled
-        places, reasons = np.where(starts < 0, -1 - starts, starts), []
+        places = np.where(starts < 0, -1 - starts, starts)
+        reasons = []
         for row in np.flatnonzero(is_bad)[:MAX_LISTED_COUNT].tolist():
             if is_garbled[row]:
                 why = "it is not UTF-8"
@@ -184,7 +186,10 @@ def _json_block(documents: pa.Array, spec: StreamSpec, names: list[str], default
         )
         for row in np.flatnonzero(~is_good)[:MAX_LISTED_COUNT].tolist()
     ]
-    values, is_there, fields, is_absent = values.filter(is_good), is_there[is_good], {}, dict[str, pa.Array]()
+    values = values.filter(is_good)
+    is_there = is_there[is_good]
+    fields = {}
+    is_absent = dict[str, pa.Array]()
     for name, own in paths.items():
         places = [listed.index(each) for each in own]
         fields[name] = pc.coalesce(*(pc.list_element(values, at) for at in places))

@@ -54,7 +54,10 @@ class Call:
     """One request. While it is listed as a process, KILL reaches it."""
 
     def __init__(self, service: Service, request: Request, threads: CapacityLimiter) -> None:
-        self.service, self.request, self._threads, self.started = service, request, threads, time.monotonic()
+        self.service = service
+        self.request = request
+        self._threads = threads
+        self.started = time.monotonic()
         given = request.headers.get("x-request-id", "")
         self.id = given if re.fullmatch(r"[\w-]{8,64}", given, re.ASCII) else uuid.uuid4().hex[:16]
         # Starlette reads headers as Latin-1, and clients send names and expressions as UTF-8.

@@ -100,7 +100,8 @@ def _tablet_rows(snapshot: Snapshot, table: Table, partition: str) -> list[Row]:
 
 
 def _partition_rows(snapshot: Snapshot, table: Table) -> list[Row]:
-    newest, tablets = snapshot.partitions(table)[-_MAX_ROW_COUNT - 1 :], snapshot.tablets(table)
+    newest = snapshot.partitions(table)[-_MAX_ROW_COUNT - 1 :]
+    tablets = snapshot.tablets(table)
     rows: list[Row] = []
     for each in partitions_tablets.partitions(snapshot, table, newest).to_pylist():
         counts = tablets["rows"][tablets["partition_id"] == each["PartitionId"]]
@@ -115,7 +116,8 @@ def _partition_rows(snapshot: Snapshot, table: Table) -> list[Row]:
 
 
 def _one_table(call: Call, engine: Engine, user: User) -> str:
-    name, snapshot = call.request.query_params.get("name", ""), engine.home.snapshot()
+    name = call.request.query_params.get("name", "")
+    snapshot = engine.home.snapshot()
     user.require(users.READ, name.rpartition(".")[0] or "main")
     table = snapshot.table(name)
     if partition := call.request.query_params.get("partition"):

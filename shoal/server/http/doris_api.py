@@ -58,7 +58,8 @@ def _expects_redirect(call: Call) -> bool:
 
 class DorisApi:
     def __init__(self, service: Service) -> None:
-        self._service, self._loads = service, StreamLoads(service.settings.max_body_bytes)
+        self._service = service
+        self._loads = StreamLoads(service.settings.max_body_bytes)
 
     async def stream_load(self, call: Call) -> Response:
         database, table = (call.request.path_params[each] for each in ("db", "table"))

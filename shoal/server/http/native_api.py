@@ -95,11 +95,13 @@ def _printable(text: str) -> str:
 
 def _as_found(path: Path, listed: ListedFile) -> FoundFile:
     """The client's folders give the partition columns and the name. They are never part of a path here."""
-    folders, above_count = tuple(map(str, listed.get("folders", ()))), int(listed.get("above_count", 0))
+    folders = tuple(map(str, listed.get("folders", ())))
+    above_count = int(listed.get("above_count", 0))
     sheet = listed.get("sheet")
     if sheet:
         sheet = _printable(sheet)[:100]
-    name, passed_over = "/".join((*folders[above_count:], path.name)), tuple(map(str, listed.get("passed_over", ())))
+    name = "/".join((*folders[above_count:], path.name))
+    passed_over = tuple(map(str, listed.get("passed_over", ())))
     return FoundFile(path, name, sheet, folders, above_count, passed_over=passed_over)
 
 
@@ -179,8 +181,10 @@ async def sql(call: Call) -> Response:
     """The session is the client's, and travels with each call. The result is whole before any of it is sent."""
 
     def work(engine: Engine, user: User, asked: SqlRequest, body: IO[bytes]) -> Response:
-        session, most_bytes = Session(engine, call.service, user.name), call.service.settings.max_body_bytes
-        session.database, call.cancel = asked["database"], session.cancel
+        session = Session(engine, call.service, user.name)
+        most_bytes = call.service.settings.max_body_bytes
+        session.database = asked["database"]
+        call.cancel = session.cancel
         session.variables.update(asked["variables"])
         file = spooled_file(engine.home.paths.root)
         pa.ipc.new_stream(file, pa.schema([])).close()

@@ -78,7 +78,9 @@ def _checking(job: Job, batches: Iterable[pa.RecordBatch]) -> Iterator[pa.Record
 
 class StreamLoads:
     def __init__(self, max_body_bytes: int) -> None:
-        self._max_body_bytes, self._shared, self._lock = max_body_bytes, SharedCommits(), threading.Lock()
+        self._max_body_bytes = max_body_bytes
+        self._shared = SharedCommits()
+        self._lock = threading.Lock()
         self._running: dict[tuple[str, str], Attempt] = {}
         self.error_logs: dict[str, str] = {}  # the latest, by a name that cannot be guessed
 
@@ -96,7 +98,8 @@ class StreamLoads:
 
     def begin(self, engine: Engine, attempt: Attempt) -> Receipt | None:
         """Holds its label until `end`. Returns the winner's receipt if its task is done."""
-        snapshot, key = engine.home.snapshot(), (attempt.database, attempt.headers.label)
+        snapshot = engine.home.snapshot()
+        key = (attempt.database, attempt.headers.label)
         if receipt := snapshot.task_receipt(
             snapshot.table(f"{attempt.database}.{attempt.table}"), attempt.headers.task_key
         ):
@@ -132,7 +135,8 @@ class StreamLoads:
         headers, snapshot = attempt.headers, transaction.base
         if not transaction.is_first_attempt:  # the earlier id may have been prepared and aborted
             attempt.transaction_id = engine.home.reserve_ids()
-        table, only = snapshot.table(f"{attempt.database}.{attempt.table}"), None
+        table = snapshot.table(f"{attempt.database}.{attempt.table}")
+        only = None
         if headers.partitions:
             only = find_partitions(snapshot, table, headers.partitions, are_temporary=headers.are_temporary)
         router = Router(table, snapshot, only)
@@ -261,7 +265,8 @@ def reply(
     attempt: Attempt, outcome: Receipt | Transaction | None, size_bytes: int, seconds: tuple[float, float]
 ) -> dict[str, Any]:
     """`seconds` are those of receiving, and of it all."""
-    tally, is_loser = attempt.tally, isinstance(outcome, Receipt) and outcome.duplicate
+    tally = attempt.tally
+    is_loser = isinstance(outcome, Receipt) and outcome.duplicate
     loaded = outcome.rows if outcome else 0
     if outcome is None:
         own_id = attempt.transaction_id

@@ -96,14 +96,16 @@ def read_headers(given: Mapping[str, str]) -> LoadHeaders:
     def names(name: str) -> list[str]:
         return [each.strip(" `") for each in given.get(name, "").split(",") if each.strip()]
 
-    label, task_key = given.get("label") or str(uuid.uuid4()), given.get("task_key", "")
+    label = given.get("label") or str(uuid.uuid4())
+    task_key = given.get("task_key", "")
     if not re.fullmatch(r"[-_A-Za-z0-9:]{1,128}", label):
         raise _wrong("label", "1 to 128 letters, digits, - _ or :", label)
     if "task_key" in given:
         check_task_key(task_key)
     choice("partial_columns", ("false",))
     choice("unique_key_update_mode", ("upsert",))
-    merge_type, kind = choice("merge_type", ("append", "delete", "merge")), choice("format", _FORMATS)
+    merge_type = choice("merge_type", ("append", "delete", "merge"))
+    kind = choice("format", _FORMATS)
     if (merge_type == "merge") != ("delete" in given):
         raise InputError("The headers merge_type: MERGE and delete go together. Give both, or neither.")
     if "partitions" in given and "temporary_partitions" in given:

@@ -47,7 +47,10 @@ def error_packet(code: int, state: str, message: str) -> bytes:
 
 class Connection:
     def __init__(self, connection: socket.socket, address: str, service: Service, tls: ssl.SSLContext | None) -> None:
-        self._wire, self._address, self._service, self._tls = Wire(connection), address, service, tls
+        self._wire = Wire(connection)
+        self._address = address
+        self._service = service
+        self._tls = tls
         self.user_name: str | None = None
         self._session: Session | None = None
         self._capabilities, self._id = login.CAPABILITIES, 0

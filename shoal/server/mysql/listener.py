@@ -48,7 +48,8 @@ class Listener:
             self._connections.discard(connection)
 
     def _cancel_abandoned(self) -> None:
-        poll, busy = select.poll(), {each.fileno(): each for each in self._connections.copy() if each.is_busy}
+        poll = select.poll()
+        busy = {each.fileno(): each for each in self._connections.copy() if each.is_busy}
         for descriptor in busy.keys() - {-1}:
             poll.register(descriptor, getattr(select, "POLLRDHUP", 0))
         for descriptor, _ in poll.poll(0):

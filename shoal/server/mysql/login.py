@@ -38,7 +38,8 @@ def _read_response(wire: Wire, offered: Any) -> Any:
 
 
 def log_in(wire: Wire, service: Service, connection_id: int, tls: ssl.SSLContext | None) -> Login:
-    offered, nonce = CAPABILITIES | (Capabilities.CLIENT_SSL if tls else 0), utils.nonce(20)
+    offered = CAPABILITIES | (Capabilities.CLIENT_SSL if tls else 0)
+    nonce = utils.nonce(20)
     status = ServerStatus.SERVER_STATUS_AUTOCOMMIT
     wire.write(
         packets.make_handshake_v10(

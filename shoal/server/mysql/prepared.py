@@ -54,7 +54,9 @@ class Prepared:
 
     def read_parameters(self, payload: bytes) -> list[Any]:
         """`payload` follows the statement's id, its flags and a count of iterations."""
-        source, values, long_values = io.BytesIO(payload), list[Any](), self.long_values
+        source = io.BytesIO(payload)
+        values = list[Any]()
+        long_values = self.long_values
         self.long_values = {}
         try:
             nulls = int.from_bytes(source.read((self.count + 7) // 8), "little")

@@ -75,8 +75,10 @@ def _with_lengths(values: pa.Array, null: bytes) -> list[pa.Array]:
     lengths = pc.binary_length(text).fill_null(0).to_numpy().astype("<u8")
     steps = np.array([251, 1 << 16, 1 << 24], np.uint64).searchsorted(lengths, "right")
     prefixes = np.empty(len(text), [("mark", "u1"), ("length", "<u8")])
-    prefixes["mark"], prefixes["length"] = np.where(steps, 251 + steps, lengths.astype(np.int64)), lengths
-    sizes, is_null = np.array([1, 3, 4, 9]).take(steps), arrow.as_mask(text.is_null())
+    prefixes["mark"] = np.where(steps, 251 + steps, lengths.astype(np.int64))
+    prefixes["length"] = lengths
+    sizes = np.array([1, 3, 4, 9]).take(steps)
+    is_null = arrow.as_mask(text.is_null())
     prefixes["mark"][is_null], sizes[is_null] = 0xFB, len(null)
     return [_pieces(prefixes, sizes), text.fill_null(b"")]
 
@@ -88,7 +90,8 @@ def _binary_fields(values: pa.Array) -> list[pa.Array]:
         return [_pieces(numbers, is_there * numbers.itemsize)]
     if _describe(values.type)[0] not in (ColumnType.DATE, ColumnType.DATETIME):
         return _with_lengths(values, b"")
-    moments, packed = values.cast(pa.timestamp("us"), safe=False), np.zeros(len(values), _TIME)
+    moments = values.cast(pa.timestamp("us"), safe=False)
+    packed = np.zeros(len(values), _TIME)
     for name in ("year", "month", "day", "hour", "minute", "second"):
         packed[name] = getattr(pc, name)(moments).fill_null(0).to_numpy()
     packed["size"], packed["fraction"] = (

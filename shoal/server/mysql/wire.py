@@ -35,7 +35,8 @@ class Wire:
         payload = b""
         while True:
             header = self._receive(4)
-            size_bytes, self.sequence = int.from_bytes(header[:3], "little"), header[3] + 1
+            size_bytes = int.from_bytes(header[:3], "little")
+            self.sequence = header[3] + 1
             if len(payload) + size_bytes > most_bytes:
                 self._skip(size_bytes, most_bytes)
                 raise TooLargeError(f"A packet may have up to {most_bytes:,} bytes. For many rows, use Stream Load.")
@@ -50,7 +51,8 @@ class Wire:
             if size_bytes < MAX_PAYLOAD_BYTES:
                 return
             header = self._receive(4)
-            size_bytes, self.sequence = int.from_bytes(header[:3], "little"), header[3] + 1
+            size_bytes = int.from_bytes(header[:3], "little")
+            self.sequence = header[3] + 1
 
     def write(self, payload: bytes) -> None:
         for start in range(0, len(payload) + 1, MAX_PAYLOAD_BYTES):

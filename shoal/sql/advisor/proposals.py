@@ -69,7 +69,9 @@ class _Estimator:
         [(largest, self._rows)] = sizes.most_common(1) or [(0, 0)]
         names = [name for name, *_ in described(snapshot, table, partitions[partitions["id"] == largest])]
         self._source = _full_name(table) + "".join(f" PARTITION ({identifier(name)})" for name in names)
-        self._session, self._subject, self.table_rows = session, subject, sizes.total()
+        self._session = session
+        self._subject = subject
+        self.table_rows = sizes.total()
 
     def _row(self, items: Iterable[str], rest: str = "") -> list[Any]:
         return [
@@ -82,7 +84,9 @@ class _Estimator:
 
     def view_rows(self, dimensions: Sequence[str]) -> list[int]:
         """With none of the dimensions, with the first, and so on."""
-        rest, share, step = _lateral(self._subject), 1.0, self._rows // _SAMPLE_ROWS + 1
+        rest = _lateral(self._subject)
+        share = 1.0
+        step = self._rows // _SAMPLE_ROWS + 1
         if rest:
             found = self._session.sql(
                 f"SELECT {_TAG}, count(*) FROM {self._source}{rest} GROUP BY 1 ORDER BY 2 DESC, 1"
@@ -91,7 +95,8 @@ class _Estimator:
             step = max(min(sum(counts) // _SAMPLE_ROWS + 1, len(items)), len(items) // 1000 + 1)
             chosen = slice(step // 2, None, step)
             rest += f" WHERE {_TAG} IN ({', '.join(map(literal, items[chosen])) or 'NULL'})"
-            share, step = sum(counts[chosen]) / max(sum(counts), 1) or 1, 1
+            share = sum(counts[chosen]) / max(sum(counts), 1) or 1
+            step = 1
         hashes = [f"hash({each})" for each in accumulate([_TAG if rest else "0", *dimensions], "{}, {}".format)]
         counts = self._row((f"count(DISTINCT if({each} % {step} = 0, {each}, NULL))" for each in hashes), rest)
         scaled = (math.ceil(max(each * step, 1) / share * self.table_rows / max(self._rows, 1)) for each in counts)
@@ -143,10 +148,8 @@ def _advise_on(
     session: Session, table: Table, subject: Subject, needs: list[Need], limits: Limits, taken: set[str]
 ) -> dict[str, Any]:
     uses = Counter(each for need in needs for each in sorted(need.dimensions))
-    estimator, ranked = (
-        _Estimator(session, table, subject),
-        [each for each, _ in uses.most_common(_MAX_DIMENSION_COUNT)],
-    )
+    estimator = _Estimator(session, table, subject)
+    ranked = [each for each, _ in uses.most_common(_MAX_DIMENSION_COUNT)]
     values = dict(zip(ranked, estimator.value_counts(ranked), strict=True))
     kept = [each for each in ranked if values[each] <= limits.max_values]
     servable = [need for need in needs if need.is_servable]
@@ -220,8 +223,10 @@ def advise(
     session: Session, statements: Iterable[tuple[str, str]], limits: Limits, progress: Progress
 ) -> dict[str, Any]:
     """`statements` are pairs of a default database and SQL."""
-    snapshot, notes = session.engine.home.snapshot(), Counter[str]()
-    by_subject, queries = defaultdict[Subject, list[Need]](list), []
+    snapshot = session.engine.home.snapshot()
+    notes = Counter[str]()
+    by_subject = defaultdict[Subject, list[Need]](list)
+    queries = []
     for database, query, count in _understood(statements, notes):
         found = list(needs_of(query.tree, database, snapshot))
         if found:
@@ -229,7 +234,9 @@ def advise(
         for subject, need in found:
             by_subject[subject] += [need] * count
             notes.update(dict.fromkeys(need.remarks, count))
-    advice, views, taken = [], defaultdict[int, list[View]](list), defaultdict[int, set[str]](set)
+    advice = []
+    views = defaultdict[int, list[View]](list)
+    taken = defaultdict[int, set[str]](set)
     for done, (subject, needs) in enumerate(sorted(by_subject.items(), key=lambda pair: -len(pair[1]))):
         progress("Estimating rollups", done, len(by_subject))
         table = snapshot.table_by_id(subject.table_id)

@@ -54,7 +54,8 @@ class _Reader:
 
     def dimension(self, node: exp.Expr) -> str:
         """A time that is only compared or truncated is needed by the day, or by the hour."""
-        column, user = self._columns[fold_identifier(node.name)], node.parent
+        column = self._columns[fold_identifier(node.name)]
+        user = node.parent
         assert user is not None
         call = user.name if isinstance(user, exp.Anonymous) else ""
         if column.type.stored != dtypes.DATETIME or not (isinstance(user, _RANGES) or call in (*_DAILY, "hour")):
@@ -79,9 +80,11 @@ class _Reader:
 
 
 def _need(select: exp.Select, table: Table) -> tuple[Subject, Need] | None:
-    reader, joins = _Reader(table), select.args.get("joins") or []
+    reader = _Reader(table)
+    joins = select.args.get("joins") or []
     conditions = conjuncts(select.args.get("where"))
-    listed, separator = next(filter(None, map(reader.picked_list, conditions)), None), ","
+    listed = next(filter(None, map(reader.picked_list, conditions)), None)
+    separator = ","
     if joins:
         call = joins[0].this.this
         if (
@@ -91,7 +94,8 @@ def _need(select: exp.Select, table: Table) -> tuple[Subject, Need] | None:
             or len(call.expressions) != 2
         ):
             return None
-        listed, separator = call.expressions[0], call.expressions[1].name
+        listed = call.expressions[0]
+        separator = call.expressions[1].name
     aggregates = [
         node.this if isinstance(node, exp.Filter) else node for node in own_nodes(select) if is_aggregation(node)
     ]

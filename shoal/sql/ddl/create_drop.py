@@ -151,7 +151,8 @@ def _create_like(draft: Draft, name: str, source: Table) -> None:
 
 
 def _create(draft: Draft, name: str, statement: s.CreateTable) -> Table:
-    schema, how = table_schema.make_schema(statement, draft.catalog.now_ms()), statement.distribution
+    schema = table_schema.make_schema(statement, draft.catalog.now_ms())
+    how = statement.distribution
     if how is None:
         buckets = None
     elif how.is_auto:
@@ -179,7 +180,8 @@ def _columns_for(results: pa.Schema, names: tuple[str, ...]) -> list[s.ColumnSpe
 
 
 def create_table(context: Context, transaction: WriteTransaction, statement: s.CreateTable) -> None:
-    draft, name = transaction.draft, context.full_name(statement.name)
+    draft = transaction.draft
+    name = context.full_name(statement.name)
     if statement.if_not_exists and draft.snapshot.find_table(name):
         return
     if statement.like is not None:

@@ -68,7 +68,8 @@ def _stored(rows: Sequence[Constants], schema: Schema) -> list[Values]:
 def _series(series: PartitionSeries, schema: Schema) -> Iterator[_Entry]:
     if schema.partition_by is None:
         raise InputError("FROM ... TO ... INTERVAL needs PARTITION BY RANGE on one column.")
-    dtype, unit = schema.partition_columns[0].type, series.unit
+    dtype = schema.partition_columns[0].type
+    unit = series.unit
     [(start,), (stop,)] = _stored([series.start, series.stop], schema)
     if unit not in (calendar.units_for(dtype) if dtype.is_time else [None]):
         raise InputError("The INTERVAL of dates has a unit such as DAY, and that of integers has none.")
@@ -203,10 +204,8 @@ def replace_partitions(
 ) -> None:
     if unknown := given.keys() - {"strict_range", "use_temp_partition_name"}:
         raise InputError(f"There is no property {min(unknown)} of REPLACE PARTITION.")
-    leaving, coming = (
-        find_partitions(draft.snapshot, table, old),
-        find_partitions(draft.snapshot, table, new, are_temporary=True),
-    )
+    leaving = find_partitions(draft.snapshot, table, old)
+    coming = find_partitions(draft.snapshot, table, new, are_temporary=True)
     sides = [list(described(draft.snapshot, table, each)) for each in (leaving, coming)]
     entries = [
         [_Entry(n, d.values, None if table.schema.is_list else bounds_of(p, d)) for n, p, d in side] for side in sides

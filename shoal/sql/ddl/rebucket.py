@@ -39,7 +39,8 @@ def _move(transaction: WriteTransaction, old: Table, group: Group) -> None:
     if len(before.set_aside(old, are_temporary=True)):
         raise InputError(f"Table {old.name} has temporary partitions. Replace or drop them first.")
     transaction.will_move(old)
-    partitions, dropped = before.partitions(old), before.set_aside(old, are_temporary=False)
+    partitions = before.partitions(old)
+    dropped = before.set_aside(old, are_temporary=False)
     draft.purge(old, dropped)
     draft.drop_partitions(old, partitions, for_good=True)
     table = draft.alter(old, old.schema, buckets=group.buckets, group_id=group.id, stops_loads=True)

@@ -103,7 +103,8 @@ def _key_prefix(columns: Sequence[Column]) -> tuple[int, ...]:
 
 def _with_model(schema: Schema, statement: CreateTable) -> Schema:
     is_aggregated = any(column.aggregate for column in schema.columns)
-    model, key = statement.model or (AGGREGATE if is_aggregated else DUPLICATE), ids_of(schema, statement.key)
+    model = statement.model or (AGGREGATE if is_aggregated else DUPLICATE)
+    key = ids_of(schema, statement.key)
     if not key and is_aggregated:
         key = tuple(column.id for column in schema.columns if not column.aggregate)
     elif not key and statement.properties.get(properties.UNSORTED, "").lower() != "true":

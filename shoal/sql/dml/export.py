@@ -66,7 +66,9 @@ def _write(reader: pa.RecordBatchReader, path: Path, kind: str | None, given: di
 
 
 def export(context: Context, statement: Export) -> pa.Table:
-    given, home, written = statement.properties, context.engine.home, statement.path.removeprefix("file://")
+    given = statement.properties
+    home = context.engine.home
+    written = statement.path.removeprefix("file://")
     kind = given.get("format", "").lower() or ("parquet" if written.lower().endswith(".parquet") else None)
     if unknown := [key for key in given if key not in _PROPERTIES]:
         raise InputError(

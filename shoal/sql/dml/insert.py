@@ -141,7 +141,9 @@ def _overwrite(
 
 
 def _insert(context: Context, statement: Insert, transaction: WriteTransaction) -> Receipt:
-    snapshot, label, content = transaction.base, statement.label, _Content(statement)
+    snapshot = transaction.base
+    label = statement.label
+    content = _Content(statement)
     table = context.table(snapshot, statement.table)
     is_query = isinstance(statement.source, Query)
     if label is not None and not is_query and (receipt := snapshot.receipt(table, label, content.digest)):

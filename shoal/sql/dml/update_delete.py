@@ -47,7 +47,8 @@ def _new_values(table: Table, statement: Change) -> dict[Column, exp.Expr]:
 
 def _upsert(context: Context, transaction: WriteTransaction, table: Table, statement: Change) -> int:
     """The rows as they are to be, or marked as deleted, are one more load."""
-    values, select = _new_values(table, statement), statement.query.tree.copy()
+    values = _new_values(table, statement)
+    select = statement.query.tree.copy()
     select.set("expressions", list(values.values()))
     with context.rows(Query(select, statement.query.sql), transaction.base) as reader:
         rows = take_rows(transaction, Router(table, transaction.base), list(values), reader, context.variables.zone)
@@ -57,7 +58,9 @@ def _upsert(context: Context, transaction: WriteTransaction, table: Table, state
 
 def _find_matches(context: Context, snapshot: Snapshot, table: Table, statement: Change) -> tuple[int, Rows]:
     """How many rows match, and the partitions that may hold them."""
-    select, schema, alias = statement.query.tree.copy(), table.schema, statement.table.alias_or_name
+    select = statement.query.tree.copy()
+    schema = table.schema
+    alias = statement.table.alias_or_name
     placing = [quoted_column(column.name, alias) for column in schema.partition_columns]
     select.set("expressions", [*placing, exp.AnonymousAggFunc(this="count", expressions=[exp.Star()])])
     select.set("group", exp.Group(expressions=[each.copy() for each in placing]) if placing else None)
@@ -65,7 +68,9 @@ def _find_matches(context: Context, snapshot: Snapshot, table: Table, statement:
     own_scans = [scan for scan in plan.scans.values() if (scan.base or scan).table.id == table.id]
     partitions = np.unique(np.concatenate([scan.partitions for scan in own_scans]))
     names = [*(column.name for column in schema.partition_columns), ""]
-    router, uppers, row_count = Router(table, snapshot), set[int](), 0
+    router = Router(table, snapshot)
+    uppers = set[int]()
+    row_count = 0
     with context.start(plan).results() as reader:
         for batch in reader:
             if matched := int(batch.columns[-1].to_numpy().sum()):
@@ -87,7 +92,8 @@ def _rewrite(context: Context, transaction: WriteTransaction, table: Table, stat
     if not row_count:
         return 0
     transaction.empty(table, touched, is_recoverable=False)
-    kept, where = statement.query.tree.copy(), statement.query.tree.args.get("where")
+    kept = statement.query.tree.copy()
+    where = statement.query.tree.args.get("where")
     kept.set("expressions", [quoted_column(column.name, alias) for column in schema.columns])
     is_doomed = exp.Is(this=exp.Paren(this=where.this.copy()), expression=exp.true()) if where else exp.true()
     kept.set("where", exp.Where(this=exp.Not(this=is_doomed)))
@@ -101,7 +107,8 @@ def _rewrite(context: Context, transaction: WriteTransaction, table: Table, stat
 
 
 def change(context: Context, statement: Change) -> Receipt:
-    node, name = _target_node(statement.query.tree, statement), target_name(statement)
+    node = _target_node(statement.query.tree, statement)
+    name = target_name(statement)
     if (named := node.meta.get(PARTITIONS)) and named.are_temporary:
         raise InputError("DELETE and UPDATE do not reach temporary partitions. Drop the partition, and fill it again.")
 

@@ -60,14 +60,16 @@ class ScanReader:
                 c.row_count if isinstance(c, RowGroup) else c.range(self._columns[0], cache).row_count for c in chunks
             )
             return pa.table([pa.nulls(sum(counts))], ["none"]).select([])
-        columns, arrays = [self._columns[at] for at in places], []
+        columns = [self._columns[at] for at in places]
+        arrays = []
         if len(chunks) > 1:
             groups = [(each.file, each.number) for chunk in chunks for each in chunk.row_groups]
             vectors = {column: Vector(read_tiny_row_groups(groups, column)) for column in columns}
         else:
             vectors = chunks[0].read(columns, self._encoded, cache)
         for at, column in zip(places, columns, strict=True):
-            array, kind = vectors[column].array, self.schema.field(at).type
+            array = vectors[column].array
+            kind = self.schema.field(at).type
             if column == SLOT and len(array) and vectors[column].numbers.min() == NO_SLOT:
                 array = pc.if_else(pc.equal(array, NO_SLOT), None, array)
             arrays.append(array if array.type == kind else array.cast(kind, safe=False))

@@ -23,7 +23,10 @@ class Feed(ArrowScanSource):
     ) -> None:
         """An error reaches DuckDB only as text, so `on_error` is told of it too."""
         super().__init__(None)
-        self._schema, self._row_count, self._produce, self._on_error = schema, row_count, produce, on_error
+        self._schema = schema
+        self._row_count = row_count
+        self._produce = produce
+        self._on_error = on_error
 
     def register(self, connection: DuckDBPyConnection, name: str) -> None:
         connection._register_arrow_source(name, self)

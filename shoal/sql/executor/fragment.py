@@ -67,7 +67,9 @@ class Execution:
         self._fragment, self._job, self._progress = fragment, job, progress
         self._threads = min(fragment.threads, job.threads)
         self.steps: dict[str, Step] = defaultdict(Step)  # by source
-        self._lock, self._errors, self._is_over = threading.Lock(), list[BaseException](), False
+        self._lock = threading.Lock()
+        self._errors = list[BaseException]()
+        self._is_over = False
         self._row_count = sum(each.row_count for each in fragment.sources.values() if not isinstance(each, Virtual))
 
     @contextmanager
@@ -174,7 +176,8 @@ class Execution:
 
         def read(places: Sequence[int], chunks: list[Chunk]) -> pa.Table:
             self._require_running()
-            started, rows = time.perf_counter(), source.reader.read(chunks, places, self._job)
+            started = time.perf_counter()
+            rows = source.reader.read(chunks, places, self._job)
             with self._lock:
                 self.steps[name].rows += len(rows)
                 self.steps[name].seconds += time.perf_counter() - started
@@ -217,7 +220,8 @@ def _parcel(reader: pa.RecordBatchReader, folder: Path) -> tuple[pa.Table | Path
 
 
 def run_fragment(fragment: Fragment, job: Job) -> Outcome:
-    started, execution = time.perf_counter(), Execution(fragment, job)
+    started = time.perf_counter()
+    execution = Execution(fragment, job)
     if fragment.result_folder is None:
         content = execution.table()
         row_count = len(content)

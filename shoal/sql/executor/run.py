@@ -34,7 +34,10 @@ _MIN_CACHED_ROWS = 500_000  # a look-up of a few rows should not fill the cache,
 
 class Run:
     def __init__(self, engine: Engine, plan: Plan, job: Job, progress: Progress) -> None:
-        self._pool, self.plan, self._job, self._progress = engine.instances, plan, job, progress
+        self._pool = engine.instances
+        self.plan = plan
+        self._job = job
+        self._progress = progress
         self.steps: dict[str, Step] = defaultdict(Step)  # by the name of a scan or an exchange
         row_count = sum(scan.row_count() for scan in plan.scans.values())
         other_count = sum(each.row_count or 0 for each in plan.virtuals.values())
@@ -57,7 +60,8 @@ class Run:
 
     @contextmanager
     def results(self) -> Iterator[pa.RecordBatchReader]:
-        plan, in_buckets = self.plan, {scan for exchange in self.plan.exchanges for scan in exchange.scans}
+        plan = self.plan
+        in_buckets = {scan for exchange in self.plan.exchanges for scan in exchange.scans}
         scans = {name: self._source(scan, None) for name, scan in plan.scans.items() if scan not in in_buckets}
         try:
             with ExitStack() as stack:
@@ -93,7 +97,8 @@ class Run:
         return FedScan(self._readers[scan], chunks, scan.row_count(bucket))
 
     def _exchanged(self, exchange: Exchange) -> Virtual:
-        sql, table = for_duckdb(exchange.query), exchange.scans[0].table
+        sql = for_duckdb(exchange.query)
+        table = exchange.scans[0].table
 
         def fragment(bucket: int, folder: Path | None) -> Fragment:
             return Fragment(

@@ -42,7 +42,8 @@ class Local:
 
 
 def _scanned(scan: Scan, alias: str) -> Local:
-    table, counts = scan.table, set(scan.partitions["buckets"].tolist())
+    table = scan.table
+    counts = set(scan.partitions["buckets"].tolist())
     key = Key(tuple((alias, fold_identifier(column.name)) for column in table.schema.key_columns), True)
     local = Local(table.group_id or table.id, min(counts, default=table.buckets), [key], [scan], [])
     if not key.columns:
@@ -70,7 +71,8 @@ def _joined(left: Local, right: Local, join: exp.Join, where: list[exp.Expr]) ->
     _require_alike(left, right)
     is_inner = not join.side and join.kind in ("", "INNER", "CROSS")
     on = list(conjuncts(join.args.get("on")))
-    strict, null_safe = equalities(on + where if is_inner else on), equalities(on, exp.NullSafeEQ)
+    strict = equalities(on + where if is_inner else on)
+    null_safe = equalities(on, exp.NullSafeEQ)
 
     def match(ours: Key, theirs: Key) -> bool:
         pairs = strict | null_safe if ours.places_nulls and theirs.places_nulls else strict
@@ -95,12 +97,14 @@ class Locality:
 
     def of_rows(self, select: exp.Select) -> Local:
         """Of its FROM and WHERE."""
-        sources, joins = sources_of(select), select.args.get("joins") or []
+        sources = sources_of(select)
+        joins = select.args.get("joins") or []
         if not sources:
             raise NotLocalError("it reads no table")
         if any(join.side in ("RIGHT", "FULL") for join in joins) and any(map(_is_comma, joins)):
             raise NotLocalError("it mixes commas with outer joins")
-        local, where = self._of_source(sources[0]), list(conjuncts(select.args.get("where")))
+        local = self._of_source(sources[0])
+        where = list(conjuncts(select.args.get("where")))
         for join in joins:
             if not (isinstance(join.this, exp.Unnest) or join.this.args.get("view")):
                 local = _joined(local, self._of_source(join.this), join, where)
@@ -131,7 +135,8 @@ class Locality:
             return _scanned(scan, alias)
         if not (isinstance(source, exp.Subquery) and isinstance(source.this, exp.Query)):
             raise NotLocalError(f"{alias} is not a stored table")
-        local, names = self.of_result(source.this), source.this.named_selects
+        local = self.of_result(source.this)
+        names = source.this.named_selects
         keys = [key._replace(columns=tuple((alias, names[int(at)]) for _, at in key.columns)) for key in local.keys]
         return replace(local, keys=keys)
 

@@ -32,7 +32,8 @@ def _compiled(select: exp.Select, scan: Scan, view: View) -> CompiledView:
 
 def match(select: exp.Select, scan: Scan, view: View) -> _Candidate:
     """Raises `MismatchError`."""
-    definition, table = definition_of(view), view_table(scan.table, view)
+    definition = definition_of(view)
+    table = view_table(scan.table, view)
     columns = {fold_identifier(column.name): column for column in table.schema.columns}
     if scan.shows_deleted:
         raise MismatchError("hidden columns are shown")

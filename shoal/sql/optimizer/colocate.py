@@ -71,7 +71,8 @@ def distribute(plan: Plan, rules: Collection[str]) -> None:
     """From the top down, and not into a subquery within an expression, which may depend on the row at hand."""
     if plan.scans and all(scan.base and scan.chunks.keys() <= {0} for scan in plan.scans.values()):
         return  # a view's groups are one bucket
-    locality, pending = Locality(plan, may_join=COLOCATE_JOIN in rules), [plan.query]
+    locality = Locality(plan, may_join=COLOCATE_JOIN in rules)
+    pending = [plan.query]
     while pending:
         query = pending.pop()
         if (ctes := query.args.get("with_")) and not ctes.args.get("recursive"):

@@ -115,7 +115,8 @@ def equalities(conditions: list[exp.Expr], kind: type[exp.Expr] = exp.EQ) -> set
 
 def _from_above(select: exp.Select, wanted: dict[int, Test]) -> Tests:
     """Tests of its results, by position, that may as well be made of its sources."""
-    sets, distinct = grouping_sets(select), select.args.get("distinct")
+    sets = grouping_sets(select)
+    distinct = select.args.get("distinct")
     is_distinct_on = bool(distinct and distinct.args.get("on"))
     is_barrier = is_distinct_on or any(select.args.get(key) for key in ("limit", "offset", "qualify"))
     if is_barrier or len(sets or ()) > 1 or any(isinstance(node, exp.Window) for node in own_nodes(select)):

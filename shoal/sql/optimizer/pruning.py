@@ -50,7 +50,8 @@ def _by_range(scan: Scan, domain: Domain) -> Rows:
 
 def _by_listing(scan: Scan, domains: list[Domain | None]) -> Rows:
     partitions = scan.snapshot.partitions(scan.table) if scan.chosen is None else scan.chosen
-    listing, first = listing_of(scan.snapshot, partitions), domains[0] or Domain([(None, None)], True)
+    listing = listing_of(scan.snapshot, partitions)
+    first = domains[0] or Domain([(None, None)], True)
     if not scan.table.schema.is_list:
         return partitions[sorted({at for low, high in _ranges(first) for at in listing.ranges_between(low, high)})]
     candidates = [each for low, high in first.intervals for each in listing.values_between(low, high)]
@@ -92,7 +93,8 @@ def prune_buckets(scan: Scan) -> None:
     if columns and len(lists) == len(columns) and 0 < math.prod(map(len, lists)) <= _MAX_KEY_COUNT:
         keys = [_as_array(list(each), c) for each, c in zip(zip(*product(*lists), strict=True), columns, strict=True)]
         if all(each is not None for each in keys):
-            hashes, counts = hashes_of(keys), set(scan.partitions["buckets"].tolist())
+            hashes = hashes_of(keys)
+            counts = set(scan.partitions["buckets"].tolist())
             scan.buckets = {count: set((hashes % count).tolist()) for count in counts}
 
 
@@ -107,7 +109,8 @@ def _within_envelope(groups: Sequence[int], file: DataFile, column: Column, doma
     """Of a file that is sorted by the column, two binary searches leave only the row groups that match."""
     if domain.has_null or not domain.intervals or (envelope := _envelope(file, column)) is None:
         return groups
-    low, high = domain.intervals[0][0], domain.intervals[-1][1]
+    low = domain.intervals[0][0]
+    high = domain.intervals[-1][1]
     start = 0 if low is None else bisect_left(groups, bisect_left(envelope[1], low))
     return groups[start : None if high is None else bisect_left(groups, bisect_right(envelope[0], high))]
 

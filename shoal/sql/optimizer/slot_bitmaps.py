@@ -45,7 +45,8 @@ def _rewrite(query: exp.Select, slot: exp.Expr, sets: list[list[exp.Expr]]) -> e
     by_block: dict[str, exp.Expr] = {}
     by_group: dict[str, exp.Expr] = {}
     for item in query.expressions:
-        node, own = item.unalias().copy(), quoted_column(item.alias)
+        node = item.unalias().copy()
+        own = quoted_column(item.alias)
         if not is_aggregation(node):
             by_block[item.alias] = node.transform(lambda each: keys[each].copy() if each in keys else each)
             by_group[item.alias] = own

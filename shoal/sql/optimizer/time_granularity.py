@@ -59,7 +59,8 @@ def _is_aligned(node: exp.Expr, column: Column, grain: str) -> bool:
     ends = [node.args["low"], node.args["high"]] if isinstance(node, exp.Between) else [node.expression]
     if not all(isinstance(constant(each), date) for each in ends) or not (tests := tests_of(node)):
         return False
-    [test], step = tests.values(), 1_000_000 if column.type.precision == 0 else 1
+    [test] = tests.values()
+    step = 1_000_000 if column.type.precision == 0 else 1
     edges = [
         -(-edge // step) * step
         for low, high in domain_of(test, column).intervals

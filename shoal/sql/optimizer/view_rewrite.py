@@ -38,7 +38,8 @@ def _membership(condition: exp.Expr) -> tuple[exp.Expr, str, exp.Expr] | None:
     """The list, its separator and the one item that a condition looks for."""
     node = condition.unnest()
     if as_call(node, "array_contains") and (split := as_call(node.expressions[0], "split_by_string")):
-        (listed, separator), item = split.expressions, node.expressions[1]
+        (listed, separator) = split.expressions
+        item = node.expressions[1]
         return (listed, separator.name, item) if separator.is_string and item.is_string and item.name else None
     is_tested = (type(node), node.text("expression")) in ((exp.GT, "0"), (exp.NEQ, "0"), (exp.GTE, "1"))
     if is_tested and node.expression.is_int:
@@ -59,8 +60,12 @@ class Matcher:
         self, select: exp.Select, scan: Scan, definition: ViewDefinition, view: CompiledView, names: list[str]
     ) -> None:
         """`names` are those of the view's columns for its keys and measures."""
-        self._select, self._scan, self._definition, self._view = select, scan, definition, view
-        self._alias, self._tag_alias = select.args["from_"].this.alias, ""
+        self._select = select
+        self._scan = scan
+        self._definition = definition
+        self._view = view
+        self._alias = select.args["from_"].this.alias
+        self._tag_alias = ""
         self._key_names, measure_names = names[: len(view.keys)], names[len(view.keys) :]
         self._keys = dict(zip(view.keys, self._key_names, strict=True))
         self._measures = {
@@ -103,7 +108,8 @@ class Matcher:
 
     def _pick_items(self, conditions: list[exp.Expr]) -> list[exp.Expr]:
         """The view has a row once for each item of its list. Takes the condition that picks one out of the others."""
-        wanted, explosion = (self._view.exploded, self._definition.separator), explosion_of(self._select)
+        wanted = (self._view.exploded, self._definition.separator)
+        explosion = explosion_of(self._select)
         if explosion is None and self._select.args.get("joins"):
             raise MismatchError("it has a join, or a lateral view other than explode_split")
         if explosion is not None:
@@ -179,7 +185,8 @@ class Matcher:
         bare = node.this if isinstance(node, exp.Filter) else node
         if not isinstance(bare, AggregateCall):
             raise MismatchError("it has an aggregate that a view cannot serve")
-        name, [first, *_] = bare.name, bare.arguments or [Typed(exp.Star(), dtypes.UNKNOWN)]
+        name = bare.name
+        [first, *_] = bare.arguments or [Typed(exp.Star(), dtypes.UNKNOWN)]
         is_distinct = isinstance(first.node, exp.Distinct)
         if name == COUNT and is_distinct and (column := self._distinct_values(first.node.expressions[0])):
             return self._merged("bitmap_union_count", Typed(column, dtypes.BITMAP), node).node

@@ -24,7 +24,8 @@ class ServiceParser(ClauseParser):
         return name
 
     def user(self, verb: str) -> s.ChangeUser:
-        is_lenient, name = bool(self.take_any("IF NOT EXISTS", "IF EXISTS")), self.user_name()
+        is_lenient = bool(self.take_any("IF NOT EXISTS", "IF EXISTS"))
+        name = self.user_name()
         password = self.text() if verb != "DROP" and self.expect("IDENTIFIED BY") else None
         return s.ChangeUser(verb, name, is_lenient, password)
 
@@ -57,7 +58,8 @@ class ServiceParser(ClauseParser):
         return s.Grant(self.user_name(), database, tuple(_PRIVILEGES[each] for each in privileges), is_revoked)
 
     def compute_group(self, verb: str) -> s.ChangeComputeGroup:
-        is_lenient, name = bool(self.take_any("IF NOT EXISTS", "IF EXISTS")), self.name_or_text()
+        is_lenient = bool(self.take_any("IF NOT EXISTS", "IF EXISTS"))
+        name = self.name_or_text()
         return s.ChangeComputeGroup(
             verb, name, is_lenient, self.properties() if self.take_any("PROPERTIES", "SET") else {}
         )

@@ -74,7 +74,8 @@ class TableParser(ClauseParser):
         return s.IndexSpec(name, kind, columns)
 
     def _type(self) -> ColumnType:
-        start, name = self._index, "DOUBLE" if self.take("DOUBLE PRECISION") else self.name("a type")
+        start = self._index
+        name = "DOUBLE" if self.take("DOUBLE PRECISION") else self.name("a type")
         sizes: tuple[int, ...] = ()
         if dtypes.from_sql(name, ()) and not self.take("( * )") and self.sees("("):
             sizes = tuple(self.bracketed(self.integer))

@@ -105,7 +105,8 @@ class StatementParser(TableParser, ServiceParser):
 
     def _create(self) -> s.Statement:
         if self.take("DICTIONARY"):
-            if_not_exists, (table, column, name) = self.take("IF NOT EXISTS"), self._dictionary()
+            if_not_exists = self.take("IF NOT EXISTS")
+            (table, column, name) = self._dictionary()
             text = (
                 f"SELECT count(DISTINCT CAST({identifier(column)} AS STRING)) "
                 f"FROM {'.'.join(map(identifier, filter(None, table)))}"
@@ -118,14 +119,16 @@ class StatementParser(TableParser, ServiceParser):
             return self.create_table()
         if kind is None:
             self.refuse(f"CREATE {self.name().upper()}")
-        if_not_exists, name = self.take("IF NOT EXISTS"), self.name()
+        if_not_exists = self.take("IF NOT EXISTS")
+        name = self.name()
         if kind == "INDEX":
             self.expect("ON")
             return s.Alter(self.table_name(), [s.AddIndex(self.index(name), if_not_exists)])
         if kind == "MATERIALIZED VIEW":
             self.expect("AS")
             first, query = self._curr, self.query()
-            text, tables = self._find_sql(first, self._prev), list(query.tree.find_all(exp.Table))
+            text = self._find_sql(first, self._prev)
+            tables = list(query.tree.find_all(exp.Table))
             self.optional_properties()
             if len(tables) != 1:
                 self.refuse("A materialized view that is not over one table")
@@ -135,12 +138,14 @@ class StatementParser(TableParser, ServiceParser):
 
     def _drop(self) -> s.Statement:
         if self.take("DICTIONARY"):
-            if_exists, (table, _, view) = self.take("IF EXISTS"), self._dictionary()
+            if_exists = self.take("IF EXISTS")
+            (table, _, view) = self._dictionary()
             return s.Alter(table, [s.Drop("VIEW", view, if_exists)])
         kind = self.take_any("TABLE", "DATABASE", "SCHEMA", "INDEX", "MATERIALIZED VIEW")
         if kind is None:
             self.refuse(f"DROP {self.name().upper()}")
-        if_exists, name = self.take("IF EXISTS"), self.table_name()
+        if_exists = self.take("IF EXISTS")
+        name = self.table_name()
         if kind in ("INDEX", "MATERIALIZED VIEW"):
             self.expect("ON")
             return s.Alter(self.table_name(), [s.Drop(kind.split()[-1], name.table, if_exists)])
@@ -152,14 +157,16 @@ class StatementParser(TableParser, ServiceParser):
         )
 
     def _alter(self) -> s.Statement:
-        kind, name = self.expect("TABLE", "DATABASE", "COLOCATE GROUP"), self.table_name()
+        kind = self.expect("TABLE", "DATABASE", "COLOCATE GROUP")
+        name = self.table_name()
         if kind == "TABLE":
             return s.Alter(name, self.listed(lambda: self.alter_clause(name.table)))
         self.expect("RENAME" if kind == "DATABASE" else "SET")
         return s.RenameDatabase(name.table, self.name()) if kind == "DATABASE" else s.Rebucket(name, self.properties())
 
     def _recover(self) -> s.Recover:
-        kind, name = self.expect("DATABASE", "TABLE", "PARTITION"), self.table_name()
+        kind = self.expect("DATABASE", "TABLE", "PARTITION")
+        name = self.table_name()
         number = self.integer() if self._curr.token_type == TokenType.NUMBER else None
         new_name = self.name() if self.take("AS") else None
         table = self.table_name() if kind == "PARTITION" and self.expect("FROM") else None
@@ -167,7 +174,8 @@ class StatementParser(TableParser, ServiceParser):
 
     def _cell(self) -> s.Cell:
         """A plain constant stays text, which spares building a tree for each of thousands."""
-        token, is_last = self._curr, self._next.token_type in (TokenType.COMMA, TokenType.R_PAREN)
+        token = self._curr
+        is_last = self._next.token_type in (TokenType.COMMA, TokenType.R_PAREN)
         if is_last and token.token_type in (TokenType.STRING, TokenType.NUMBER, TokenType.NULL):
             self._advance()
             return None if token.token_type == TokenType.NULL else token.text
@@ -372,7 +380,8 @@ def parse(sql: str, parameters: Sequence[Any] = ()) -> list[Parsed]:
 
     def parsed(run: list[Token]) -> Parsed:
         own = list(islice(values, _place_count(run))) if parameters else []
-        text, unused = sql[run[0].start : run[-1].end + 1], iter(own)
+        text = sql[run[0].start : run[-1].end + 1]
+        unused = iter(own)
         if own:
             run = [
                 e for t in run for e in (_tokens_for(next(unused), t) if t.token_type == TokenType.PLACEHOLDER else [t])

@@ -186,7 +186,8 @@ class _Binder:
     def _dictionary(self, call: exp.Expr) -> Virtual:
         if len(call.expressions) != 2 or not all(each.is_string for each in call.expressions):
             raise InputError("dictionary() takes a table's name and a column's, as in dictionary('events', 'user_id').")
-        (database, _, name), column = call.expressions[0].name.rpartition("."), call.expressions[1].name
+        (database, _, name) = call.expressions[0].name.rpartition(".")
+        column = call.expressions[1].name
         schema = self._readable(Name(database or None, name)).schema
         ids = [each.id for each in schema.columns if fold_identifier(each.name) == fold_identifier(column)]
         for view in schema.views:
@@ -198,11 +199,13 @@ class _Binder:
         raise NotFoundError(f"Column {column} has no dictionary. Make one with CREATE DICTIONARY ON {name} ({column}).")
 
     def _add_stored(self, node: exp.Table, name: str, written: Name) -> None:
-        table, shows_hidden = self._readable(written), self._namespace.shows_hidden
+        table = self._readable(written)
+        shows_hidden = self._namespace.shows_hidden
         listed = list(table.schema.columns)
         if table.schema.model == UNIQUE:
             listed.insert([each.name for each in listed].index(DELETE_SIGN) + 1, VERSION)
-        columns, chosen = {fold_identifier(column.name): column for column in listed}, None
+        columns = {fold_identifier(column.name): column for column in listed}
+        chosen = None
         if (named := node.meta.get(PARTITIONS)) and named.names:
             chosen = find_partitions(self._snapshot, table, named.names, are_temporary=named.are_temporary)
         self.scans[name] = Scan(name, self._namespace.paths, self._snapshot, table, columns, shows_hidden, chosen)
@@ -221,7 +224,8 @@ def _drop_databases(tree: exp.Expr, snapshot: Snapshot) -> None:
 
 
 def bind(query: Query, namespace: Namespace, environment: Environment) -> Plan:
-    tree, binder = query.tree.copy(), _Binder(namespace, environment.database)
+    tree = query.tree.copy()
+    binder = _Binder(namespace, environment.database)
     _inline_ctes(tree)
     _turn_right_semi_joins(tree)
     _drop_dual(tree)

@@ -65,7 +65,9 @@ def _united(domains: Sequence[Domain]) -> Domain:
 
 
 def _shared(first: Domain, second: Domain) -> Domain:
-    found, ours, theirs = [], first.intervals[::-1], second.intervals[::-1]
+    found = []
+    ours = first.intervals[::-1]
+    theirs = second.intervals[::-1]
     while ours and theirs:
         lows, highs = ([end for end in ends if end is not None] for ends in zip(ours[-1], theirs[-1], strict=True))
         low, high = max(lows, default=None), min(highs, default=None)

@@ -37,7 +37,8 @@ def _rows(user: User, snapshot: Snapshot, name: str) -> Iterator[tuple[Any, ...]
         yield from (("internal", each) for each in databases(user, snapshot))
         return
     for table in map(snapshot.table_by_id, snapshot.table_ids().tolist()):
-        place, schema = ("internal", *table.name.split(".")), table.schema
+        place = ("internal", *table.name.split("."))
+        schema = table.schema
         if not user.sees(place[1]):
             continue
         if name == "tables":

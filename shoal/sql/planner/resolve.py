@@ -72,7 +72,8 @@ def _filter_early(tree: exp.Expr) -> None:
 def _simplify_using(tree: exp.Expr) -> None:
     """A column of USING has become a COALESCE of both sides. Unless the left can be padded, it is the left's."""
     for node in list(tree.find_all(exp.Coalesce)):
-        select, sides = node.parent_select, [node.this, *node.expressions]
+        select = node.parent_select
+        sides = [node.this, *node.expressions]
         is_padded = select is None or any(join.side in ("RIGHT", "FULL") for join in select.args.get("joins") or ())
         node.replace(exp.Anonymous(this="coalesce", expressions=sides) if is_padded else node.this)
 
@@ -135,7 +136,8 @@ def resolve(
     shapes = {name: dict.fromkeys(dict(columns), "UNKNOWN") for name, columns in tables.columns.items()}
     schema = MappingSchema(dict(shapes), dict(tables.visible), DIALECT, normalize=False)
     try:
-        query, doubt = qualify(tree.copy(), dialect=DIALECT, schema=schema), None
+        query = qualify(tree.copy(), dialect=DIALECT, schema=schema)
+        doubt = None
     except SqlglotError:
         query, doubt = normalize_identifiers(tree.copy(), DIALECT), _doubt(tree, schema, tables, sql)
         is_resolved = False

@@ -108,7 +108,8 @@ class _Definer:
     def sql(self, node: exp.Expr) -> str:
         """The view's rows will be computed from this text, so it is checked to mean what the query did."""
         self._use(node)
-        text, types = spelling_of(node), {name: column.type for name, column in self.used.items()}
+        text = spelling_of(node)
+        types = {name: column.type for name, column in self.used.items()}
         again = rows.compile_expression(text, types, self._environment).node if text else None
         if not text or not again or with_table(again, self._alias) != node.unnest():
             raise InputError(f"A materialized view cannot keep {text or 'that expression'}. Write it in another way.")
@@ -177,7 +178,8 @@ class _Definer:
         return measure._replace(dictionary_id=self._dictionary_for(measure.sql))
 
     def _totals(self, function: str, argument: exp.Expr) -> Iterator[Measure]:
-        column, is_detail = self._column(argument), self._schema.model == key_models.DUPLICATE
+        column = self._column(argument)
+        is_detail = self._schema.model == key_models.DUPLICATE
         if not is_detail and not (function == SUM and column and column.aggregate == key_models.SUM):
             raise InputError("On an AGGREGATE KEY table, a view can add up only SUM columns, and cannot count rows.")
         if function != COUNT:
@@ -232,7 +234,8 @@ def _resolved_select(query: Query, schema: Schema, zone: str) -> exp.Select:
 def define_view(query: Query, schema: Schema, zone: str, dictionary_for: Callable[[str], int]) -> ViewDefinition:
     """`dictionary_for` gives the id of a dictionary for the values of an expression."""
     select = _resolved_select(query, schema, zone)
-    explosion, is_grouped = explosion_of(select), grouping_sets(select) is not None
+    explosion = explosion_of(select)
+    is_grouped = grouping_sets(select) is not None
     if is_grouped and schema.model == key_models.UNIQUE:
         raise InputError("A materialized view on a UNIQUE KEY table cannot aggregate.")
     definer = _Definer(schema, sources_of(select)[0].alias, zone, dictionary_for)

@@ -41,10 +41,14 @@ def _backend_rows(engine: Engine) -> Iterator[Row]:
         yield shared | own | {"BackendId": 0, "Host": "127.0.0.1", "TabletNum": tablets}
         return
     backends = roster.cluster.backends(is_fresh=True)
-    ids, groups, snapshot = roster.ids(backends), roster.group_names(backends), engine.home.snapshot()
-    complaints, counts = roster.cluster.complaints(backends, engine.home.paths.data), snapshot.tablets_by_backend()
+    ids = roster.ids(backends)
+    groups = roster.group_names(backends)
+    snapshot = engine.home.snapshot()
+    complaints = roster.cluster.complaints(backends, engine.home.paths.data)
+    counts = snapshot.tablets_by_backend()
     for each in backends:
-        breaker, (host, _, port) = roster.cluster.breakers[each.name], each.address.partition("://")[2].rpartition(":")
+        breaker = roster.cluster.breakers[each.name]
+        (host, _, port) = each.address.partition("://")[2].rpartition(":")
         yield shared | {
             "BackendId": ids[each.name],
             "Host": host,

@@ -70,7 +70,8 @@ def ordered(snapshot: Snapshot, table: Table, partitions: Rows | None = None) ->
 
 
 def create_text(snapshot: Snapshot, table: Table) -> str:
-    schema, properties = table.schema, dict(table.schema.properties)
+    schema = table.schema
+    properties = dict(table.schema.properties)
     members = [*map(_column_text, schema.visible_columns)]
     members += [
         f"INDEX {identifier(name)} ({_names(map(schema.column, ids))}) USING {kind}"

@@ -67,7 +67,8 @@ def _columns(context: Context, table: Table, *, is_full: bool) -> pa.Table:
 
 
 def _of_table(context: Context, snapshot: Snapshot, table: Table, statement: Show) -> pa.Table:
-    what, name = statement.what, split_table_name(table.name)[1]
+    what = statement.what
+    name = split_table_name(table.name)[1]
     if what == "CREATE TABLE":
         return pa.table({"Table": [name], "Create Table": [create_text(snapshot, table)]})
     if what.endswith("COLUMNS"):
@@ -167,7 +168,8 @@ def _statistic(snapshot: Snapshot) -> Iterator[Row]:
 
 def _groups(snapshot: Snapshot) -> Iterator[Row]:
     for group in snapshot.groups():
-        database_id, members = group.database_id, [each.id for each in snapshot.members(group.id, with_dropped=True)]
+        database_id = group.database_id
+        members = [each.id for each in snapshot.members(group.id, with_dropped=True)]
         if not members:  # a column's dictionary
             continue
         yield {
@@ -201,7 +203,8 @@ def _proc(snapshot: Snapshot, path: str) -> pa.Table:
 def _sizes(snapshot: Snapshot, database: str) -> Iterator[Row]:
     is_unmade = database == DEFAULT_DATABASE and snapshot.find_database_id(database) is None
     for table in map(snapshot.table, [] if is_unmade else snapshot.tables(database)):
-        name, rowsets = split_table_name(table.name)[1], snapshot.rowsets(table)
+        name = split_table_name(table.name)[1]
+        rowsets = snapshot.rowsets(table)
         row_count, size_bytes = int(rowsets["rows"].sum()), int(rowsets["file_bytes"].sum())
         status = {"Name": name, "Engine": "OLAP", "Rows": row_count, "Data_length": size_bytes}
         data = {"TableName": name, "Size": format_bytes(size_bytes), "RowCount": row_count}
@@ -213,7 +216,8 @@ def _sizes(snapshot: Snapshot, database: str) -> Iterator[Row]:
 
 
 def _rows(context: Context, host: Host, snapshot: Snapshot, statement: Show) -> pa.Table:
-    what, database = statement.what, statement.database or context.database
+    what = statement.what
+    database = statement.database or context.database
     if "MATERIALIZED VIEW" in what:
         if statement.table:
             tables = [context.table(snapshot, statement.table)]
@@ -247,8 +251,8 @@ def _rows(context: Context, host: Host, snapshot: Snapshot, statement: Show) -> 
         return pa.table({"Database": information_schema.databases(context.user, snapshot)})
     if what.endswith("TABLES"):
         is_empty = database in (DEFAULT_DATABASE, INFORMATION_SCHEMA) and snapshot.find_database_id(database) is None
-        tables = [] if is_empty else snapshot.tables(database)
-        names = pa.array([split_table_name(each)[1] for each in tables], pa.string())
+        full_names = [] if is_empty else snapshot.tables(database)
+        names = pa.array([split_table_name(each)[1] for each in full_names], pa.string())
         kinds = {"Table_type": pa.repeat("BASE TABLE", len(names))} if what.startswith("FULL") else {}
         return pa.table({f"Tables_in_{database}": names} | kinds)
     if what == "PROC":

@@ -23,7 +23,8 @@ def _sql(text: str) -> str:
 
 
 def _scan_lines(scan: Scan, run: Run | None) -> Iterator[str]:
-    partitions, table = scan.partitions, (scan.base or scan).table
+    partitions = scan.partitions
+    table = (scan.base or scan).table
     names = [name for name, *_ in described(scan.snapshot, table, partitions[:_MAX_NAME_COUNT])]
     if len(partitions) > _MAX_NAME_COUNT:
         names.append("...")
@@ -31,7 +32,8 @@ def _scan_lines(scan: Scan, run: Run | None) -> Iterator[str]:
     counts = partitions["buckets"].tolist()
     chosen = sum(counts) if scan.buckets is None else sum(len(scan.buckets[count]) for count in counts)
     chunks = [chunk for own in scan.chunks.values() for chunk in own]
-    group_count, merged_count = sum(len(c.row_groups) for c in chunks), sum(isinstance(c, MergedTablet) for c in chunks)
+    group_count = sum(len(c.row_groups) for c in chunks)
+    merged_count = sum(isinstance(c, MergedTablet) for c in chunks)
     yield (
         f"SCAN {scan.name}: TABLE: "
         f"{table.name}({scan.view_name or table.name.partition('.')[2]}){_measured(run, scan.name)}"

@@ -58,7 +58,8 @@ def _range_text(table: Table, partition: Partition, detail: Detail) -> str:
 
 
 def partitions(snapshot: Snapshot, table: Table, chosen: Rows) -> pa.Table:
-    rowsets, schema = snapshot.rowsets(table, chosen), table.schema
+    rowsets = snapshot.rowsets(table, chosen)
+    schema = table.schema
     ids, places = np.unique(rowsets["partition_id"], return_inverse=True)
     totals = {
         field: dict(zip(ids.tolist(), np.bincount(places, rowsets[field]).tolist(), strict=True))
@@ -99,7 +100,8 @@ def _tablets_of(snapshot: Snapshot, table: Table, chosen: Rows) -> Rows:
 
 
 def tablets(snapshot: Snapshot, table: Table, chosen: Rows) -> pa.Table:
-    own, by_id = _tablets_of(snapshot, table, chosen), np.sort(chosen, order="id")
+    own = _tablets_of(snapshot, table, chosen)
+    by_id = np.sort(chosen, order="id")
     versions = by_id["version"][by_id["id"].astype(np.int64).searchsorted(own["partition_id"])].astype(np.int64)
     owners = np.sort(snapshot.rowsets(table, chosen)["partition_id"].astype(np.int64))
     counts = owners.searchsorted(own["partition_id"], "right") - owners.searchsorted(own["partition_id"])

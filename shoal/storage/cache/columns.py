@@ -68,7 +68,8 @@ class Vector:
             if pa.types.is_string(values.type):
                 keys = texts = values.to_pylist()
             else:
-                numbers, texts = Vector(values).numbers, arrow.as_text(values).to_pylist()
+                numbers = Vector(values).numbers
+                texts = arrow.as_text(values).to_pylist()
                 keys = (np.nan_to_num(numbers, nan=np.inf) if numbers.dtype.kind == "f" else numbers).tolist()
             self._labels = list(zip(keys, texts, strict=True))
         return self._labels

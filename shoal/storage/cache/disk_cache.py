@@ -97,7 +97,8 @@ class Cache:
         sink = pa.BufferOutputStream()
         with pa.ipc.new_stream(sink, rows.schema) as writer:
             writer.write_table(rows)
-        payload, temporary = sink.getvalue(), Path(f"{path}.{uuid.uuid4().hex}{disk.TEMPORARY_SUFFIX}")
+        payload = sink.getvalue()
+        temporary = Path(f"{path}.{uuid.uuid4().hex}{disk.TEMPORARY_SUFFIX}")
         try:
             temporary.parent.mkdir(parents=True, exist_ok=True)
             with temporary.open("wb") as file:

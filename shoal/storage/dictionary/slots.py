@@ -51,7 +51,9 @@ def _candidates(
     file: DataFile, row_groups: Sequence[int], key: Column, ascending: pa.Array
 ) -> Iterator[tuple[int, int, int]]:
     """The row groups that may hold some of these keys, each with the keys' range. Groups are found by binary search."""
-    footer, start, at = read_footer(file), 0, 0
+    footer = read_footer(file)
+    start = 0
+    at = 0
 
     def highest(row_group: int) -> Any:
         bounds = footer.value_range(row_group, key)
@@ -89,7 +91,8 @@ class Dictionary:
     def __init__(self, paths: HomePaths, snapshot: Snapshot, group: Group, recent: RecentKeys | None = None) -> None:
         """Give `recent` only for a small load: it is searched, and added to, one key at a time."""
         self._snapshot, self._recent = snapshot, recent  # the snapshot keeps the segments' files
-        self._group_id, self._key = group.id, segment_columns(group)[0]
+        self._group_id = group.id
+        self._key = segment_columns(group)[0]
         self._lengths = snapshot.slot_counts(group)
         self.length = int(self._lengths.sum())
         segments = snapshot.dictionary_segments(group.id)
@@ -133,7 +136,8 @@ class Dictionary:
         found = np.full(len(ascending), NO_SLOT, np.int32)
         if self._recent is not None:
             found[:] = [self._recent.slots.get(key, NO_SLOT) for key in ascending.to_pylist()]
-        missing_at, missing = np.arange(len(ascending)), ascending
+        missing_at = np.arange(len(ascending))
+        missing = ascending
         for file, row_groups in self._pieces.get(bucket, ()):
             if np.count_nonzero(found == NO_SLOT) < len(missing):
                 missing_at = np.flatnonzero(found == NO_SLOT)

@@ -111,7 +111,8 @@ def _absent(file: DataFile, column: Column, row_count: int) -> pa.Array:
 
 
 def _with_absent(file: DataFile, stored: pa.Table, columns: Sequence[Column], row_count: int) -> pa.Table:
-    arrays, positions = iter(stored.columns), read_footer(file).positions
+    arrays = iter(stored.columns)
+    positions = read_footer(file).positions
     whole = [next(arrays) if column.id in positions else _absent(file, column, row_count) for column in columns]
     return pa.table(whole, [column.name for column in columns])
 
@@ -149,7 +150,8 @@ def read_row_groups(
     """Text columns in `encoded` come as dictionary arrays, which spares making a string for every row."""
     footer = read_footer(file)
     stored = [column for column in columns if column.id in footer.positions]
-    positions, names = [footer.positions[column.id] for column in stored], [column.name for column in stored]
+    positions = [footer.positions[column.id] for column in stored]
+    names = [column.name for column in stored]
     with _opened(file) as source:
         reader = pq.ParquetReader()
         as_dictionary = [footer.positions[column.id] for column in encoded if column.id in footer.positions]
@@ -202,7 +204,8 @@ def is_tiny(file: DataFile) -> bool:
 @cached(64 << 20, lambda arrays, *_: sum(each.nbytes + _ARRAY_BYTES for each in arrays))
 def _tiny_column(file: DataFile, column: Column) -> list[pa.Array]:
     """By row group. Such files come from a stream of small loads, and each query would decode all of them again."""
-    values, metadata = arrow.one_array(read_small_file(file, [column])[0]), read_footer(file).metadata
+    values = arrow.one_array(read_small_file(file, [column])[0])
+    metadata = read_footer(file).metadata
     starts = accumulate((metadata.row_group(at).num_rows for at in range(metadata.num_row_groups)), initial=0)
     return [values[start:stop] for start, stop in pairwise(starts)]
 

@@ -63,7 +63,8 @@ def hashes_of(keys: list[pa.Array]) -> NDArray[np.uint32]:
             offsets = narrow_offsets.astype(np.int64)
         else:
             values = _fixed_width(column)
-            content, offsets = values.view(np.uint8), np.arange(0, values.nbytes + 1, values.itemsize)
+            content = values.view(np.uint8)
+            offsets = np.arange(0, values.nbytes + 1, values.itemsize)
         content.flags.writeable = False
         _advance(crcs, content, offsets, as_mask(column.is_null()) if column.null_count else _NO_NULLS)
     return ~crcs

@@ -110,7 +110,8 @@ def find_partitions(snapshot: Snapshot, table: Table, names: Iterable[str], *, a
     """In the order of the names, which match in any letter case unless that is what tells two apart."""
     partitions = snapshot.set_aside(table, are_temporary=True) if are_temporary else snapshot.partitions(table)
     places = {name: at for at, (name, *_) in enumerate(described(snapshot, table, partitions))}
-    folded, found = {name.casefold(): at for name, at in places.items()}, []
+    folded = {name.casefold(): at for name, at in places.items()}
+    found = []
     for name in names:
         if name.casefold() not in folded:
             kind = "temporary " if are_temporary else ""

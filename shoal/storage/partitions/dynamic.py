@@ -66,7 +66,8 @@ def read_rule(schema: Schema) -> Rule | None:
         raise _wrong("time_unit", f"one of {', '.join(units).upper()}")
     if not re.fullmatch(r"[A-Za-z][\w-]{0,40}", given.get("prefix", "")):
         raise _wrong("prefix", "the start of a name, such as p")
-    start, end = number("start", _NEVER, 0, _NEVER), number("end", 0, MAX_COUNT)
+    start = number("start", _NEVER, 0, _NEVER)
+    end = number("end", 0, MAX_COUNT)
     history = number("history_partition_num", -1, -_NEVER, -1)
     made_from = 0
     if flag("create_history_partition", "false"):
@@ -98,7 +99,8 @@ def _starts(rule: Rule, dtype: ColumnType, now_ms: int, offsets: list[int]) -> l
 
 
 def bring_up_to_date(draft: Draft, table: Table) -> None:
-    rule, now_ms = read_rule(table.schema), draft.catalog.now_ms()
+    rule = read_rule(table.schema)
+    now_ms = draft.catalog.now_ms()
     if rule is None:
         return
     dtype = table.schema.partition_columns[0].type

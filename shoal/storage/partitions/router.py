@@ -151,7 +151,8 @@ class Router:
 
     def _new_ranges(self, values: NDArray[np.int64], rows: NDArray[np.bool_]) -> list[Range]:
         unit = self._require_automatic((None if values[0] == MIN_BOUND else int(values[0]),), rows)
-        dtype, present = self.table.schema.partition_columns[0].type, values[values != MIN_BOUND]
+        dtype = self.table.schema.partition_columns[0].type
+        present = values[values != MIN_BOUND]
         ranges = [NULL_RANGE] if len(present) < len(values) else []
         if dtype.is_integer:
             steps, width = _distinct(present // int(unit)), int(unit)
@@ -169,7 +170,8 @@ class Router:
             name = self.table.schema.partition_columns[0].name
             raise InputError(f"Column {name} holds the lowest or highest BIGINT, which no partition can take.")
         existing = self._snapshot.partitions(self.table, lowest, highest + 1) if self._only is None else self._only
-        ranges, is_covered = list[Range](), np.zeros(len(values), np.bool_)
+        ranges = list[Range]()
+        is_covered = np.zeros(len(values), np.bool_)
         if len(existing):
             at = np.minimum(existing["upper"].searchsorted(values, "right"), len(existing) - 1)
             is_covered = (existing["lower"][at] <= values) & (values < existing["upper"][at])
@@ -182,7 +184,8 @@ class Router:
 
     def _by_list(self, arrays: list[pa.Array], partitions: Rows) -> Routes:
         """The default partition takes only values that no other lists, whether that one was named or not."""
-        listing, (numbers, examples) = listing_of(self._snapshot, partitions), number_rows(arrays)
+        listing = listing_of(self._snapshot, partitions)
+        (numbers, examples) = number_rows(arrays)
         listed = listing if self._only is None else listing_of(self._snapshot, self._snapshot.partitions(self.table))
         ranges: dict[Range, int] = {}
         by_place: dict[int, Range] = {}
@@ -201,7 +204,8 @@ class Router:
         return list(ranges), np.array(codes, np.int32).take(numbers)
 
     def _by_bounds(self, arrays: list[pa.Array], partitions: Rows) -> Routes:
-        bounds, keys = listing_of(self._snapshot, partitions).bounds, _sortable(list(map(_ordinals, arrays)))
+        bounds = listing_of(self._snapshot, partitions).bounds
+        keys = _sortable(list(map(_ordinals, arrays)))
         is_covered, at = np.zeros(len(keys), np.bool_), np.zeros(len(keys), np.intp)
         if bounds:
             lowers, uppers = (_sortable(list(np.array([each[side] for each in bounds]).T)) for side in (0, 1))

@@ -99,7 +99,8 @@ def plan_chunks(
 
     `buckets` says, by partition id, which are wanted. Where rows merge, `matching` must go by key columns alone.
     """
-    schema, sign = table.schema, hidden_column(table.schema, DELETE_SIGN)
+    schema = table.schema
+    sign = hidden_column(table.schema, DELETE_SIGN)
     chunks: dict[int, list[Chunk]] = defaultdict(list)
     is_together = schema.model == DUPLICATE and buckets is None
     for own in [rowsets] if is_together else np.split(rowsets, np.flatnonzero(np.diff(rowsets["partition_id"])) + 1):

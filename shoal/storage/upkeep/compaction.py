@@ -119,7 +119,10 @@ class Compactor:
     def __init__(
         self, transactions: TransactionManager, views: ViewMaintainer, new_job: Callable[[], Job], *, background: bool
     ) -> None:
-        self._transactions, self._home, self._views, self._new_job = transactions, transactions.home, views, new_job
+        self._transactions = transactions
+        self._home = transactions.home
+        self._views = views
+        self._new_job = new_job
         transactions.shared.on_rowset = self.note
         self._touched: dict[tuple[int, int, int], int] = {}  # new rowsets since the last look
         self._lock, self._read_until = threading.Lock(), 0.0

@@ -40,7 +40,8 @@ def _build(
     """Commit one rowset for these versions of a partition, from the table's rowsets or from the view's own."""
     from shoal.storage.views.build import Builder  # most homes have no view, and its kernels are slow to import
 
-    paths, source_id = transaction.home.paths, int(sources["table_id"][0])
+    paths = transaction.home.paths
+    source_id = int(sources["table_id"][0])
     builder = Builder(transaction.staging, table, view, transaction.encode_values)
     if source_id == table.id:
         output = builder.from_table(plan_chunks(paths, snapshot, table, sources, keeps_deletions=True), on_rows)

@@ -92,7 +92,8 @@ def _measure(
 
 def _row_groups(rows: pa.Table, leading: NDArray[np.integer]) -> Iterator[pa.Table]:
     """Cut where the first key changes, so that a query for one value reads little else."""
-    changes, start = np.append(np.flatnonzero(np.diff(leading)) + 1, len(rows)), 0
+    changes = np.append(np.flatnonzero(np.diff(leading)) + 1, len(rows))
+    start = 0
     while start < len(rows):
         stop = min(
             int(changes[min(int(changes.searchsorted(start + _MIN_GROUP_ROWS)), len(changes) - 1)]),
@@ -118,7 +119,8 @@ def roll_up(
         is_first = np.append(True, np.diff(numbers.take(rows)) != 0)
         if tag_starts is not None:
             is_first[tag_starts[(start <= tag_starts) & (tag_starts < stop)] - start] = True
-        starts, groups = np.flatnonzero(is_first), is_first.cumsum(dtype=np.int32) - 1
+        starts = np.flatnonzero(is_first)
+        groups = is_first.cumsum(dtype=np.int32) - 1
         firsts = pa.array(rows.take(starts))
         arrays = [key.take(firsts) for key in keys]
         if tags is not None and tag_starts is not None:

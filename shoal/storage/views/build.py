@@ -27,7 +27,8 @@ Encode = Callable[[int, pa.Array], pa.Array]  # from a dictionary's id and some 
 
 def _projected(table: Table, view: View, chunks: Iterable[Chunk], on_rows: Callable[[int], None]) -> Iterator[pa.Table]:
     """The keys, the measures' inputs, and last any list."""
-    sql, sources = projection_sql(table.schema, view), dict(definition_of(view).sources)
+    sql = projection_sql(table.schema, view)
+    sources = dict(definition_of(view).sources)
     for given in read_rows(chunks, list(map(table.schema.column, sources.values()))):
         yield rows.query(sql, given.rename_columns(list(sources)), f"the view {view.name}")
         on_rows(len(given))
@@ -60,7 +61,8 @@ def _slices(parts: Iterable[pa.Table], key_count: int) -> Iterator[list[pa.Array
         arrays = [arrow.one_array(each) for each in part.columns]
         arrays[:key_count] = (each.dictionary_encode() for each in arrays[:key_count])
         gathered.append(pa.table(arrays, part.column_names))
-        row_count, size_bytes = row_count + len(part), size_bytes + gathered[-1].nbytes
+        row_count = row_count + len(part)
+        size_bytes = size_bytes + gathered[-1].nbytes
         if row_count >= _SLICE_ROWS or size_bytes >= _SLICE_BYTES:
             yield from joined()
             row_count = size_bytes = 0
@@ -88,7 +90,10 @@ def _as_stored(groups: Iterable[pa.Table]) -> Iterator[pa.Table]:
 
 class Builder:
     def __init__(self, staging: Staging, table: Table, view: View, encode: Encode) -> None:
-        self._staging, self._table, self._view, self._encode = staging, table, view, encode
+        self._staging = staging
+        self._table = table
+        self._view = view
+        self._encode = encode
         self._definition = definition_of(view)
         self.own = view_table(table, view)
 
@@ -101,14 +106,16 @@ class Builder:
         return self._write_rows({bucket: parts(chunks) for bucket, chunks in tablets.items()})
 
     def from_own_rows(self, tablets: Tablets) -> Rowset:
-        columns, key_count = self.own.schema.columns, len(self.own.schema.sort_by)
+        columns = self.own.schema.columns
+        key_count = len(self.own.schema.sort_by)
         if not self._definition.is_grouped:
             return self._write_rows({bucket: read_rows(own, columns) for bucket, own in tablets.items()})
         slices = _slices(read_rows(tablets.get(0, ()), columns), key_count)
         return self._write_groups(g for each in slices for g in roll_up(each[:key_count], each[key_count:], columns))
 
     def _rolled(self, parts: Iterable[pa.Table]) -> Iterator[pa.Table]:
-        definition, key_count = self._definition, len(self._definition.keys)
+        definition = self._definition
+        key_count = len(self._definition.keys)
         for arrays in _slices(parts, key_count):
             exploded = (arrays.pop(), definition.separator) if definition.exploded else None
             for at, measure in enumerate(definition.measures, key_count):

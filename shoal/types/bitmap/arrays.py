@@ -120,7 +120,8 @@ def _survey(sets: pa.Array) -> tuple[NDArray[np.int64], NDArray[np.intp]]:
     sizes = np.diff(ends).astype(np.int64)
     tags = np.where(sizes > 0, content[np.minimum(ends[:-1], len(content) - 1)] if len(content) else 0, 0)
     counts, rest = np.divmod(sizes - 1, np.where(tags == WIDE, 8, 4))
-    is_small, is_large = (tags == NARROW) | (tags == WIDE), (tags == ROARING) | (tags == ROARING_64)
+    is_small = (tags == NARROW) | (tags == WIDE)
+    is_large = (tags == ROARING) | (tags == ROARING_64)
     if ((sizes > 0) & ~is_large & ~(is_small & (rest == 0))).any():
         raise _malformed()
     return counts * is_small, np.flatnonzero(is_large)
@@ -177,7 +178,8 @@ def _united(sets: pa.Array, offsets: Offsets) -> tuple[Ids, Offsets, dict[int, A
     counts, large_at = _survey(sets)
     starts = np.append(0, counts.cumsum())
     ids = _unpack(*text_buffers(sets), starts)
-    settled, members = _settle(ids, starts[offsets]), defaultdict(list)
+    settled = _settle(ids, starts[offsets])
+    members = defaultdict(list)
     for run, content in zip(
         (offsets.searchsorted(large_at, "right") - 1).tolist(), sets.take(large_at).to_pylist(), strict=True
     ):
