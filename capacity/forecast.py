@@ -9,7 +9,7 @@ import numpy as np
 from shoal.capacity import shoal_model
 from shoal.capacity.growth import COMPOUND, FLAT, Growth
 from shoal.capacity.heap import fit_heap
-from shoal.capacity.history import Floats, Grower, History, to_date
+from shoal.capacity.history import Floats, Grower, SampleHistory, to_date
 from shoal.capacity.profiles import Profile
 from shoal.capacity.what_if import NewTables, RetentionChange
 from shoal.editlog.errors import InputError
@@ -92,7 +92,7 @@ def _crossings(memory: Floats, limit_bytes: float) -> Floats:
     return np.where(is_reached[rows, after], days, np.inf)
 
 
-def _require_enough(history: History, days: Floats) -> None:
+def _require_enough(history: SampleHistory, days: Floats) -> None:
     span = int(np.ptp(days)) if len(days) else 0
     if len(days) < MIN_DAY_COUNT or span < MIN_SPAN_DAYS:
         raise InputError(
@@ -116,7 +116,7 @@ def _warnings(summary: Summary, days: Floats, days_left: float, today: date) -> 
 
 
 def make_forecast(
-    history: History,
+    history: SampleHistory,
     profile: Profile,
     limit_bytes: float,
     today: date,

@@ -36,7 +36,7 @@ class Grower(TypedDict):
 
 
 @dataclass
-class History:
+class SampleHistory:
     """Samples in any order. NaN marks a missing value."""
 
     name: str
@@ -48,7 +48,7 @@ class History:
     notes: list[str] = field(default_factory=list)
 
     @classmethod
-    def of_days(cls, name: str, days: list[Day]) -> "History":
+    def of_days(cls, name: str, days: list[Day]) -> "SampleHistory":
         times, tablets = np.array([(day.time_ms / DAY_MS, day.tablets) for day in days]).T
         return cls(name, times, tablets, largest=[(day.time_ms / DAY_MS, day.largest) for day in days if day.largest])
 
@@ -73,7 +73,7 @@ class History:
         return [{"name": name, "tablets": newest[name], "tablets_per_day": rates[name]} for name in names]
 
 
-def read_prometheus(name: str, content: bytes, replicas: float | None) -> History:
+def read_prometheus(name: str, content: bytes, replicas: float | None) -> SampleHistory:
     """The saved answer of /api/v1/query_range: tablets, and the used heap if the query has it too."""
     tablets: dict[str, dict[float, float]] = defaultdict(dict)  # by backend
     heap: dict[float, float] = {}
@@ -110,7 +110,7 @@ def read_prometheus(name: str, content: bytes, replicas: float | None) -> Histor
     seconds = sorted({moment for each in tablets.values() for moment in each})
     totals = np.array([[each.get(moment, 0) for moment in seconds] for each in tablets.values()]).sum(axis=0)
     heaps = np.array([heap.get(moment, np.nan) for moment in seconds]) if heap else None
-    history = History(name, np.array(seconds) / 86_400, totals / (replicas or 1), heaps)
+    history = SampleHistory(name, np.array(seconds) / 86_400, totals / (replicas or 1), heaps)
     if replicas is None:
         history.notes.append("The series is taken as tablets. If it is a sum over backends, give --replicas.")
     return history

@@ -15,7 +15,7 @@ from shoal.recovery.checkpointer import CheckpointPolicy
 from shoal.recovery.home import Home
 from shoal.recovery.status import read_status
 
-Figures = dict[str, NDArray[np.int64]]  # each with an entry for every table, or for every database
+FiguresByName = dict[str, NDArray[np.int64]]  # each with an entry for every table, or for every database
 
 MANY_PARTITIONS = 8000
 TINY_TABLET_BYTES = 1 << 20
@@ -57,7 +57,7 @@ class DatabaseRow(Sizes):
     tables: int
 
 
-class TableRow(Sizes):
+class TableUsage(Sizes):
     table: str
 
 
@@ -85,11 +85,11 @@ class Report(TypedDict):
     expected_restart_seconds: float
     by_kind: list[KindRow]
     by_database: list[DatabaseRow]
-    by_table: list[TableRow]
+    by_table: list[TableUsage]
     risks: list[Risk]
 
 
-def _table_figures(snapshot: Snapshot) -> tuple[NDArray[np.int64], Figures]:
+def _table_figures(snapshot: Snapshot) -> tuple[NDArray[np.int64], FiguresByName]:
     state = state_of(snapshot)
     (table_ids, tablets) = snapshot.tablets_by_table()
 
@@ -122,12 +122,12 @@ def _table_figures(snapshot: Snapshot) -> tuple[NDArray[np.int64], Figures]:
     return table_ids, figures | {"catalog_bytes": own_bytes + shoal_model.TABLE_BYTES}
 
 
-def _largest(figures: Figures, count: int) -> list[int]:
+def _largest(figures: FiguresByName, count: int) -> list[int]:
     """The indexes of the entries that take the most of the catalog."""
     return [int(at) for at in np.argsort(-figures["catalog_bytes"], kind="stable")[:count]]
 
 
-def _sizes(figures: Figures, at: int) -> Sizes:
+def _sizes(figures: FiguresByName, at: int) -> Sizes:
     return {
         "partitions": int(figures["partitions"][at]),
         "tablets": int(figures["tablets"][at]),
@@ -138,7 +138,7 @@ def _sizes(figures: Figures, at: int) -> Sizes:
     }
 
 
-def _table_risks(snapshot: Snapshot, table_ids: NDArray[np.int64], figures: Figures) -> Iterator[Risk]:
+def _table_risks(snapshot: Snapshot, table_ids: NDArray[np.int64], figures: FiguresByName) -> Iterator[Risk]:
     tablets = figures["tablets"]
     partitions = figures["partitions"]
     data_bytes = figures["data_bytes"]

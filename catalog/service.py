@@ -27,7 +27,7 @@ _ID_BLOCK = 1 << 16
 Clock = Callable[[], float]  # seconds since 1970
 
 
-class Source(Protocol):
+class SnapshotSource(Protocol):
     """Where snapshots come from and commits go: the sequencer, or a follower of another process's log."""
 
     def snapshot(self) -> Snapshot: ...
@@ -38,7 +38,7 @@ class Source(Protocol):
 class Catalog:
     """Safe from many threads. A method that changes anything returns once the change is durable."""
 
-    def __init__(self, source: Source, clock: Clock = time.time) -> None:
+    def __init__(self, source: SnapshotSource, clock: Clock = time.time) -> None:
         self._source = source
         self._clock = clock
         self.locks = Locks()

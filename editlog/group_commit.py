@@ -13,12 +13,12 @@ MAX_GROUP_COUNT = 4096
 MAX_GROUP_BYTES = 64 << 20
 
 
-class Request(Protocol):
+class PendingCommit(Protocol):
     @property
     def size_bytes(self) -> int: ...
 
 
-R = TypeVar("R", bound=Request)
+R = TypeVar("R", bound=PendingCommit)
 
 
 class _Caller(Generic[R]):

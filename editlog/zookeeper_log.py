@@ -19,7 +19,7 @@ _BATCHES_PER_FOLDER = 4096  # at most, so that a listing fits one packet
 _DELETES_PER_MULTI = 256
 
 
-class Head(NamedTuple):
+class HeadNode(NamedTuple):
     format: int
     first_position: int
     last_position: int
@@ -52,7 +52,7 @@ def create_log(zookeeper: ZooKeeper, home_id: bytes, after: int = 0) -> None:
     """An empty log whose first record will follow position `after`."""
     folder = _folder_of(home_id)
     zookeeper.delete_tree(folder)
-    head = record.seal(record.encode(Head(record.FORMAT_VERSION, after + 1, after, 0)), home_id)
+    head = record.seal(record.encode(HeadNode(record.FORMAT_VERSION, after + 1, after, 0)), home_id)
     for name, value in (("epoch", b""), ("parts", b""), ("head", head)):
         with suppress(NodeExistsError):
             zookeeper.create(f"{folder}/{name}", value)
@@ -68,13 +68,13 @@ class ZooKeeperReader:
         self.home_id = home_id
         self.folder = _folder_of(home_id)
 
-    def head(self) -> tuple[Head, int]:
+    def head(self) -> tuple[HeadNode, int]:
         """As of now, with its node's version."""
         found = self.zookeeper.get(f"{self.folder}/head", is_current=True)
         if found is None or (payload := record.unseal(found[0], self.home_id)) is None:
             raise DamageError(f"{self._where('head')} is missing or damaged. Is this the ensemble that had the log?")
         record.require_version(record.decode(payload)[0], record.FORMAT_VERSION, self._where("head"))
-        return Head(*record.decode(payload)), found[1].version
+        return HeadNode(*record.decode(payload)), found[1].version
 
     def first_position(self) -> int:
         return self.head()[0].first_position
@@ -223,7 +223,7 @@ class ZooKeeperLog:
                 with suppress(NodeExistsError):
                     self._zookeeper.create(parent)
                 self._folders = {parent}
-            head = Head(record.FORMAT_VERSION, self._head.first_position, start + len(payloads) - 1, start)
+            head = HeadNode(record.FORMAT_VERSION, self._head.first_position, start + len(payloads) - 1, start)
             failpoints.reach("log.before_append")
             self._advance(head, lambda multi: multi.create(self._zookeeper.path(path), node), (path, node))
 
@@ -253,7 +253,7 @@ class ZooKeeperLog:
     def close(self) -> None:
         self._term.resign()
 
-    def _advance(self, head: Head, fill: Callable[[Any], object], proof: tuple[str, bytes] | None) -> None:
+    def _advance(self, head: HeadNode, fill: Callable[[Any], object], proof: tuple[str, bytes] | None) -> None:
         """The head's version lets only one of the repeats happen. `proof` is a node that shows whether one did."""
         sealed = record.seal(record.encode(head), self._reader.home_id)
         head_path = f"{self._reader.folder}/head"

@@ -20,7 +20,7 @@ from shoal.recovery.scratch import remove_abandoned
 from shoal.scheduling.admission import Admission
 from shoal.scheduling.compute_groups import DEFAULT_GROUP, find_group
 from shoal.scheduling.cpu_gate import Gate
-from shoal.scheduling.job import Demand, Job
+from shoal.scheduling.job import Job, ResourceRequest
 from shoal.scheduling.priority_queues import LOWEST
 from shoal.scheduling.threads import core_count
 from shoal.storage.cache.columns import MAPPED
@@ -98,18 +98,18 @@ class Engine:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def new_job(self, demand: Demand, job_id: str | None = None) -> Job:
-        job = Job(self.threads, self._gate, demand, job_id)
+    def new_job(self, resources: ResourceRequest, job_id: str | None = None) -> Job:
+        job = Job(self.threads, self._gate, resources, job_id)
         if self.roster is not None:
             from shoal.backends.dispatch import DaskDispatcher
 
-            job.dispatcher = DaskDispatcher(self.roster, demand.compute_group or DEFAULT_GROUP, self.home.paths.data)
+            job.dispatcher = DaskDispatcher(self.roster, resources.compute_group or DEFAULT_GROUP, self.home.paths.data)
         return job
 
     @contextmanager
     def admitted(self, job: Job) -> Iterator[Job]:
         """Waits for the job's turn."""
-        name = job.demand.compute_group or DEFAULT_GROUP
+        name = job.resources.compute_group or DEFAULT_GROUP
         with job.running(), self.admission.admitting(job, name, find_group(self.home.snapshot(), name)):
             yield job
 
@@ -123,7 +123,7 @@ class Engine:
         return load_inputs(self.transactions, name, inputs, options, reading.progress, job)
 
     def _upkeep_job(self) -> Job:
-        return self.new_job(Demand(priority=LOWEST))
+        return self.new_job(ResourceRequest(priority=LOWEST))
 
     def cache(self) -> Cache | None:
         """For one run."""

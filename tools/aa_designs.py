@@ -15,10 +15,10 @@ import pyarrow as pa
 from scipy import special, stats
 
 import shoal
-from shoal.experiments.kernels.events import Floats
+from shoal.experiments.kernels.event_kernels import Floats
 from shoal.experiments.result_types import (
-    Block,
     ExperimentResult,
+    ResultBlock,
 )
 from shoal.experiments.stats import estimates, moments
 from shoal.experiments.stats.contrasts import Contrast
@@ -188,7 +188,7 @@ def _users(design: Design, rng: np.random.Generator, user_count: int, run_count:
 
 
 def _alarms(experiment: ExperimentResult, design: Design) -> Iterator[tuple[str, bool]]:
-    def is_alarm(block: Block, metric: str) -> bool:
+    def is_alarm(block: ResultBlock, metric: str) -> bool:
         groups = block["metrics"][metric]
         p = groups["new"].get("p") if "new" in groups else None
         return p is not None and p < ALPHA

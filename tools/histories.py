@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from shoal.capacity.history import Floats, History
+from shoal.capacity.history import Floats, SampleHistory
 
 SHAPES = ("linear", "compound", "weekly", "gaps", "clean-up", "plateau")
 FIRST_DAY = 20_000
@@ -13,7 +13,7 @@ _FUTURE_DAYS = 2000
 
 class Case(NamedTuple):
     shape: str
-    history: History
+    history: SampleHistory
     limit: float  # in tablets
     days_left: float  # from the history's last day; infinite on a plateau
 
@@ -45,5 +45,5 @@ def make_case(seed: int) -> Case:
         is_kept[outage : outage + 21], is_kept[-1] = False, True
     limit = counts[length - 1] * 1.3 if shape == "plateau" else counts[length - 1 : length + horizon].max()
     [reached] = np.nonzero(counts[length - 1 :] >= limit)
-    history = History(shape, (FIRST_DAY + days[:length][is_kept]).astype(np.float64), observed[is_kept])
+    history = SampleHistory(shape, (FIRST_DAY + days[:length][is_kept]).astype(np.float64), observed[is_kept])
     return Case(shape, history, float(limit), float(reached[0]) if len(reached) else np.inf)

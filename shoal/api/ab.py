@@ -7,7 +7,7 @@ from dataclasses import fields
 from typing import Any
 
 from shoal.api.opening import start_engine
-from shoal.auth.users import OWNER, make_demand
+from shoal.auth.users import OWNER, make_resource_request
 from shoal.editlog.errors import InputError
 from shoal.engine import Engine
 from shoal.experiments.report.result import ABResult
@@ -68,14 +68,14 @@ def ab(
 ) -> ABResult:
     """Experiment results from files or frames, or the tables of a `home`. The options are those of `Database.ab`."""
     keywords = with_config({"assignments": assignments, "events": events, "home": home} | options)
-    demand = make_demand(OWNER, compute_group, priority, timeout)
+    resources = make_resource_request(OWNER, compute_group, priority, timeout)
     with ExitStack() as stack:
         if "home" in keywords and ("into" in keywords or is_home(HomePaths(keywords["home"]))):
             catalog = Home(keywords["home"], read_only="into" not in keywords)
         elif scheduler is None or "into" in keywords:
-            with (job := Job(threads or core_count(), demand=demand)).running():
+            with (job := Job(threads or core_count(), resources=resources)).running():
                 return analyse(keywords, None, job, progress)
         else:  # backends have to see it, which on other machines takes a home
             catalog = Home(keywords.get("home") or stack.enter_context(Scratch()).path)
         engine = stack.enter_context(start_engine(catalog, threads, scheduler=scheduler, progress=progress))
-        return analyse(keywords, engine, stack.enter_context(engine.admitted(engine.new_job(demand))), progress)
+        return analyse(keywords, engine, stack.enter_context(engine.admitted(engine.new_job(resources))), progress)

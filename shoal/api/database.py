@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Self
 import pyarrow as pa
 
 from shoal.api.opening import start_engine
-from shoal.auth.users import OWNER, make_demand
+from shoal.auth.users import OWNER, make_resource_request
 from shoal.ingest.options import LoadOptions, LoadReceipt
 from shoal.ingest.sources.base import ReadOptions
 from shoal.ingest.sources.open import Source
@@ -88,7 +88,9 @@ class Database:
     def _admitted(
         self, compute_group: str | None, priority: object, timeout: float | None
     ) -> AbstractContextManager[Job]:
-        return self._engine.admitted(self._engine.new_job(make_demand(OWNER, compute_group, priority, timeout)))
+        return self._engine.admitted(
+            self._engine.new_job(make_resource_request(OWNER, compute_group, priority, timeout))
+        )
 
     def read(self, table: str, columns: Sequence[str] | None = None) -> pa.Table:
         """A table's rows, in no promised order."""

@@ -9,7 +9,7 @@ from shoal.catalog.registers import Entries, Register, change_register, read_reg
 from shoal.catalog.service import Catalog
 from shoal.catalog.snapshot import Snapshot
 from shoal.editlog.errors import AccessError, AlreadyExistsError, InputError, NotFoundError
-from shoal.scheduling.job import Demand
+from shoal.scheduling.job import ResourceRequest
 from shoal.scheduling.priority_queues import DEFAULT_PRIORITY, parse_priority
 
 ROOT, EVERY_DATABASE = "root", "*"
@@ -41,7 +41,9 @@ class User(NamedTuple):
     def has_password(self, password: bytes) -> bool:
         return hmac.compare_digest(hash_password(password), self.password_hash)
 
-    def demand(self, compute_group: str | None, priority: int | None, timeout_seconds: float | None) -> Demand:
+    def resource_request(
+        self, compute_group: str | None, priority: int | None, timeout_seconds: float | None
+    ) -> ResourceRequest:
         """What has been set for a user binds that user."""
         if self.compute_group and compute_group not in (None, self.compute_group) and not self.may(ADMIN):
             raise AccessError(
@@ -50,17 +52,21 @@ class User(NamedTuple):
         own_level = DEFAULT_PRIORITY if self.priority is None else self.priority
         level = own_level if priority is None else priority
         level = level if self.may(ADMIN) else max(level, self.priority or 0)
-        return Demand(compute_group or self.compute_group, level, timeout_seconds, self.name, self.max_per_second)
+        return ResourceRequest(
+            compute_group or self.compute_group, level, timeout_seconds, self.name, self.max_per_second
+        )
 
 
 OWNER = User("", b"", ((EVERY_DATABASE, ADMIN),))
 
 
-def make_demand(user: User, compute_group: str | None, priority: object, timeout_seconds: float | None) -> Demand:
+def make_resource_request(
+    user: User, compute_group: str | None, priority: object, timeout_seconds: float | None
+) -> ResourceRequest:
     """From a call's keywords."""
     if timeout_seconds is not None and not 0 < timeout_seconds < 1e9:
         raise InputError(f"A timeout is a number of seconds above 0, not {timeout_seconds!r}.")
-    return user.demand(compute_group or None, parse_priority(priority) if priority else None, timeout_seconds)
+    return user.resource_request(compute_group or None, parse_priority(priority) if priority else None, timeout_seconds)
 
 
 def hash_password(password: bytes) -> bytes:

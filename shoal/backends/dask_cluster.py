@@ -131,7 +131,7 @@ class Cluster:
                 cloudpickle.dumps(task),
                 key=task.key,
                 workers=[backend.address],
-                priority=-task.demand.priority,
+                priority=-task.resources.priority,
             )
         except (OSError, RuntimeError) as error:
             raise self._lost(error) from None

@@ -121,7 +121,7 @@ class DaskDispatcher:
             for backend, own in shares.items():
                 yield (
                     _Sent(backend, own),
-                    Task(_new_key(job), job.demand, run, [fragments[b] for b in own], combine, False),
+                    Task(_new_key(job), job.resources, run, [fragments[b] for b in own], combine, False),
                 )
 
         if not fragments:
@@ -140,7 +140,7 @@ class DaskDispatcher:
         def share_out(buckets: list[int]) -> Iterator[tuple[_Sent, Task]]:
             yield (
                 _Sent(random.choice(self._usable()), buckets),
-                Task(_new_key(job), job.demand, run, [make()], None, True),
+                Task(_new_key(job), job.resources, run, [make()], None, True),
             )
 
         [(_, [result])] = self._gather(job, [0], share_out)

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from shoal.editlog.errors import ShoalError
 from shoal.scheduling.cpu_gate import Gate
-from shoal.scheduling.job import Demand, Job
+from shoal.scheduling.job import Job, ResourceRequest
 
 _lock = threading.Lock()
 _gates: dict[str, Gate] = {}
@@ -19,7 +19,7 @@ _cancelled: deque[str] = deque(maxlen=1000)  # a cancellation may overtake its t
 
 class Task(NamedTuple):
     key: str
-    demand: Demand
+    resources: ResourceRequest
     run: Callable[[Any, Job], Any]
     fragments: list[Any]
     combine: Callable[[list[Any]], Any] | None
@@ -34,7 +34,7 @@ def run_task(payload: bytes) -> bytes:
     secede()  # the gate decides what runs, by priority, and not Dask's pool
     with _lock:
         gate = _gates.setdefault(worker.address, Gate(worker.state.nthreads))
-        job = _jobs[task.key] = Job(worker.state.nthreads, gate, task.demand, task.key, Path(worker.local_directory))
+        job = _jobs[task.key] = Job(worker.state.nthreads, gate, task.resources, task.key, Path(worker.local_directory))
         if task.key in _cancelled:
             job.cancel()
     try:

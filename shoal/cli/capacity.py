@@ -11,7 +11,7 @@ import typer
 
 from shoal.capacity import frontend, readout
 from shoal.capacity.forecast import Forecast, make_forecast
-from shoal.capacity.history import History
+from shoal.capacity.history import SampleHistory
 from shoal.capacity.home_history import home_history
 from shoal.capacity.page import render_page
 from shoal.capacity.profiles import Profile, find_profile
@@ -127,7 +127,7 @@ def sample(
     print_record(row, output)
 
 
-def _home_history(home: Path) -> tuple[History, Profile]:
+def _home_history(home: Path) -> tuple[SampleHistory, Profile]:
     with Home(home, read_only=True) as catalog:
         return home_history(catalog)
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 
-from shoal.capacity.history import Floats, History, ask_for_replicas, read_prometheus
+from shoal.capacity.history import Floats, SampleHistory, ask_for_replicas, read_prometheus
 from shoal.capacity.units import parse_quantities
 from shoal.editlog.errors import InputError
 from shoal.ingest.inference import epoch_units
@@ -69,7 +69,7 @@ def _days(source: Input, column: pa.Array, name: str) -> Floats:
     return np.asarray(scale.ticks(values, 1) / dtypes.DAY_MICROSECONDS)
 
 
-def _read_table(source: Input, replicas: float | None) -> History:
+def _read_table(source: Input, replicas: float | None) -> SampleHistory:
     names = {part: _find(source, part) for part in _COLUMNS}
     when, tablets, heap, limit, largest = names.values()
     if when is None or tablets is None:
@@ -84,7 +84,7 @@ def _read_table(source: Input, replicas: float | None) -> History:
     rows = pa.Table.from_batches(source.read(targets), pa.schema([(t.name, arrow.data_type(t.type)) for t in targets]))
     is_dated = arrow.as_mask(arrow.one_array(rows[when]).is_valid())
     times = _days(source, arrow.one_array(rows[when]).drop_null(), when)
-    history = History(source.name, times, _quantities(source, rows, tablets)[is_dated] / (replicas or 1))
+    history = SampleHistory(source.name, times, _quantities(source, rows, tablets)[is_dated] / (replicas or 1))
     if heap is not None:
         unit = _UNIT.search(fold_header(heap))  # as in "heap (GB)"
         sizes = _quantities(source, rows, heap)[is_dated]
@@ -102,7 +102,7 @@ def _read_table(source: Input, replicas: float | None) -> History:
     return history
 
 
-def read_history(path: Path, replicas: float | None = None, date_order: str | None = None) -> History:
+def read_history(path: Path, replicas: float | None = None, date_order: str | None = None) -> SampleHistory:
     if not path.is_file():
         raise InputError(f"There is no file {path}. Check the path; `shoal capacity sample` starts a history.")
     if path.stat().st_size > MAX_HISTORY_BYTES:

@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING
 from shoal.cli.output import print_table, printable
 from shoal.experiments import phrases
 from shoal.experiments.result_types import (
-    Block,
     ExperimentResult,
     GroupFigures,
     MetricDefinition,
+    ResultBlock,
     RunSettings,
 )
 
@@ -45,7 +45,7 @@ def _cells(figures: GroupFigures) -> dict[str, str]:
     }
 
 
-def _print_effects(block: Block, definitions: dict[str, MetricDefinition]) -> None:
+def _print_effects(block: ResultBlock, definitions: dict[str, MetricDefinition]) -> None:
     rows = []
     for metric, groups in block["metrics"].items():
         notes = ", ".join(phrases.metric_notes(definitions[metric]))
@@ -57,7 +57,7 @@ def _print_effects(block: Block, definitions: dict[str, MetricDefinition]) -> No
     print()
 
 
-def _sample_ratio(block: Block, experiment: ExperimentResult) -> str:
+def _sample_ratio(block: ResultBlock, experiment: ExperimentResult) -> str:
     from shoal.experiments.analysis.health import is_mismatched
 
     status = "not checked"
@@ -97,7 +97,7 @@ def _print_days(experiment: ExperimentResult) -> None:
     print()
 
 
-def _activity(block: Block) -> str:
+def _activity(block: ResultBlock) -> str:
     return f"{block['share_with_events']:.1%} of these users have an event."
 
 

@@ -12,7 +12,7 @@ import pyarrow as pa
 
 from shoal.api.database import Database
 from shoal.drills import workload
-from shoal.drills.harness import Child, Stage, Trial
+from shoal.drills.harness import Child, DrillStage, Trial
 from shoal.editlog.errors import DamageError
 from shoal.recovery.files import needed_files
 from shoal.recovery.home import Home
@@ -39,7 +39,7 @@ _HARMS: dict[str, Callable[[bytes, random.Random], bytes | None]] = {
 }
 
 
-def _targets(stage: Stage, rng: random.Random) -> tuple[list[Path], str]:
+def _targets(stage: DrillStage, rng: random.Random) -> tuple[list[Path], str]:
     """The files to harm, relative to the home, and the home's digest. Data files are the drill's own."""
     assert stage.running.path is not None
     paths = HomePaths(stage.running.path)
@@ -72,7 +72,7 @@ def _examine(path: Path, file: Path, digest: str, done: int, trial: Trial) -> Tr
     return trial
 
 
-def damage_files(stage: Stage, rng: random.Random) -> Iterator[Trial]:
+def damage_files(stage: DrillStage, rng: random.Random) -> Iterator[Trial]:
     start = stage.running
     files, digest = _targets(stage, rng)
     remaining = deque((file, harm, rng.random()) for file in files for harm in _HARMS)
@@ -97,7 +97,7 @@ def damage_files(stage: Stage, rng: random.Random) -> Iterator[Trial]:
             yield Trial(f"{harm} {file}", failures=[f"the process died with status {exit_code}"])
 
 
-def damage_cache(stage: Stage, rng: random.Random) -> Iterator[Trial]:
+def damage_cache(stage: DrillStage, rng: random.Random) -> Iterator[Trial]:
     """No refusal will do here: a run must give the answer that it gave without a cache."""
     users = np.arange(2 * MIN_CACHED_ROWS)
     rows = pa.table({"uid": users, "grp": np.where(users % 2, "A", "B"), "x": users % 200, "y": users / 4})

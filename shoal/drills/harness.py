@@ -72,7 +72,7 @@ class Child:
         return messages, self.process.exitcode
 
 
-class Stage:
+class DrillStage:
     def __init__(self, folder: Path, original: Path | None, rng: random.Random) -> None:
         """`original` is a private copy of the user's home, or None to start from nothing."""
         self._folder = folder

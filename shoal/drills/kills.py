@@ -9,7 +9,7 @@ from contextlib import closing
 from itertools import count
 from pathlib import Path
 
-from shoal.drills.harness import Child, Stage, Start, Trial
+from shoal.drills.harness import Child, DrillStage, Start, Trial
 from shoal.drills.workload import Workload
 from shoal.editlog import failpoints
 
@@ -33,7 +33,7 @@ def _kill_at(path: Path, start: Start, name: str, occurrence: int) -> tuple[int,
     return max(acknowledged, default=start.steps.start), complaints
 
 
-def _kill_at_each(stage: Stage, start: Start, during: str, rng: random.Random) -> Iterator[Trial]:
+def _kill_at_each(stage: DrillStage, start: Start, during: str, rng: random.Random) -> Iterator[Trial]:
     names = [name for name, _ in stage.trace(start)]
     for name in dict.fromkeys(names):
         for occurrence in rng.sample(range(names.count(name)), min(names.count(name), 3 if "disk" in name else 1)):
@@ -44,7 +44,7 @@ def _kill_at_each(stage: Stage, start: Start, during: str, rng: random.Random) -
                 yield trial
 
 
-def kill_at_failpoints(stage: Stage, rng: random.Random) -> Iterator[Trial]:
+def kill_at_failpoints(stage: DrillStage, rng: random.Random) -> Iterator[Trial]:
     yield from _kill_at_each(stage, stage.running, "at work", rng)
     yield from _kill_at_each(stage, stage.first, "in the first start", rng)
     # A home left with staged files, so that the next start has something to clean up and can be killed doing it.
@@ -53,7 +53,7 @@ def kill_at_failpoints(stage: Stage, rng: random.Random) -> Iterator[Trial]:
     yield from _kill_at_each(stage, stage.running._replace(path=crashed, steps=range(done, done)), "in recovery", rng)
 
 
-def kill_at_random(stage: Stage, rng: random.Random) -> Iterator[Trial]:
+def kill_at_random(stage: DrillStage, rng: random.Random) -> Iterator[Trial]:
     """The seed fixes the delays. Where the victim has got to by then is up to the machine."""
     start = stage.running
     for _ in range(_RANDOM_KILL_COUNT):

@@ -10,7 +10,7 @@ from itertools import count, islice
 from pathlib import Path
 
 from shoal.drills import workload
-from shoal.drills.harness import Child, Stage, Trial
+from shoal.drills.harness import Child, DrillStage, Trial
 from shoal.drills.workload import Workload
 from shoal.editlog import failpoints, segment
 from shoal.editlog.errors import DiskError, LockedError, ShoalError
@@ -21,7 +21,7 @@ from shoal.recovery.paths import HomePaths
 _SAMPLE_COUNT = 10
 
 
-def _moments(stage: Stage, is_candidate: Callable[[str, str], bool], rng: random.Random) -> list[int]:
+def _moments(stage: DrillStage, is_candidate: Callable[[str, str], bool], rng: random.Random) -> list[int]:
     candidates = [at for at, reached in enumerate(stage.trace(stage.running)) if is_candidate(*reached)]
     return sorted(rng.sample(candidates, min(len(candidates), _SAMPLE_COUNT)))
 
@@ -30,7 +30,7 @@ def _os_error(number: int) -> OSError:
     return OSError(number, os.strerror(number))
 
 
-def fill_disk(stage: Stage, rng: random.Random) -> Iterator[Trial]:
+def fill_disk(stage: DrillStage, rng: random.Random) -> Iterator[Trial]:
     """From some write on, every write fails. Memory must not get ahead of the log, and writes must resume."""
     start = stage.running
 
@@ -62,7 +62,7 @@ def fill_disk(stage: Stage, rng: random.Random) -> Iterator[Trial]:
     return map(attempt, _moments(stage, lambda name, suffix: name == "disk.before_write", rng))
 
 
-def fail_syncs(stage: Stage, rng: random.Random) -> Iterator[Trial]:
+def fail_syncs(stage: DrillStage, rng: random.Random) -> Iterator[Trial]:
     """One sync reports an error. For the log's it may have worked all the same, and the outcome is then unknown."""
     start = stage.running
 
@@ -84,7 +84,7 @@ def fail_syncs(stage: Stage, rng: random.Random) -> Iterator[Trial]:
     return map(attempt, _moments(stage, is_sync, rng))
 
 
-def step_clock(stage: Stage, rng: random.Random) -> Iterator[Trial]:
+def step_clock(stage: DrillStage, rng: random.Random) -> Iterator[Trial]:
     """The clock jumps by an hour between steps. Every step is then repeated, so every label must have held."""
     start = stage.running
 
@@ -112,7 +112,7 @@ def _busy_writer(path: Path, first_step: int) -> Child:
     return Child(work)
 
 
-def start_second_writer(stage: Stage, rng: random.Random) -> Iterator[Trial]:
+def start_second_writer(stage: DrillStage, rng: random.Random) -> Iterator[Trial]:
     start = stage.running
     for _ in range(2):
         with stage.copy_of(start) as path:
@@ -130,7 +130,7 @@ def start_second_writer(stage: Stage, rng: random.Random) -> Iterator[Trial]:
             yield trial
 
 
-def back_up_and_restore(stage: Stage, rng: random.Random) -> Iterator[Trial]:
+def back_up_and_restore(stage: DrillStage, rng: random.Random) -> Iterator[Trial]:
     """The backup is taken under writes, and the original is then given up. What it undid must load again, once."""
     start = stage.running
     for _ in range(3):

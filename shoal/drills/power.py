@@ -15,7 +15,7 @@ from contextlib import closing
 from itertools import count
 from pathlib import Path
 
-from shoal.drills.harness import Stage, Start, Trial, is_immutable
+from shoal.drills.harness import DrillStage, Start, Trial, is_immutable
 from shoal.drills.workload import Workload
 from shoal.editlog import failpoints, segment
 
@@ -106,7 +106,7 @@ def _torn(old: bytes, new: bytes, rng: random.Random, *, is_lmdb: bool) -> bytes
     return b"".join(sectors)[:size]
 
 
-def _cut_power(stage: Stage, start: Start, cut_count: int, rng: random.Random) -> Iterator[Trial]:
+def _cut_power(stage: DrillStage, start: Start, cut_count: int, rng: random.Random) -> Iterator[Trial]:
     """One run of the steps. At each chosen moment the disk's surviving content is written aside, to be checked."""
     moment_count = len(stage.trace(start))
     chosen = set(rng.sample(range(moment_count), min(cut_count, moment_count)))
@@ -131,6 +131,6 @@ def _cut_power(stage: Stage, start: Start, cut_count: int, rng: random.Random) -
         shutil.rmtree(survivor.parent)
 
 
-def lose_power(stage: Stage, rng: random.Random) -> Iterator[Trial]:
+def lose_power(stage: DrillStage, rng: random.Random) -> Iterator[Trial]:
     for start, cut_count in zip((stage.running, stage.first), _CUT_COUNTS, strict=True):
         yield from _cut_power(stage, start, cut_count, rng)

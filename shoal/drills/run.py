@@ -11,14 +11,14 @@ from pathlib import Path
 from typing import TypedDict
 
 from shoal.drills import damage, kills, mishaps, power
-from shoal.drills.harness import Stage, Trial
+from shoal.drills.harness import DrillStage, Trial
 from shoal.editlog.errors import InputError, ShoalError, UnavailableError
 from shoal.recovery.backup import back_up
 from shoal.recovery.paths import HomePaths
 from shoal.recovery.progress import Progress, silent
 from shoal.recovery.scratch import Scratch
 
-DRILLS: dict[str, Callable[[Stage, random.Random], Iterable[Trial]]] = {
+DRILLS: dict[str, Callable[[DrillStage, random.Random], Iterable[Trial]]] = {
     "failpoints": kills.kill_at_failpoints,
     "random-kills": kills.kill_at_random,
     "power-loss": power.lose_power,
@@ -98,7 +98,7 @@ def _without_warnings() -> Iterator[None]:
 
 
 def _run_round(folder: Path, original: Path | None, seed: int, reports: list[DrillReport]) -> Iterator[Trial]:
-    stage = Stage(folder, original, random.Random(seed))
+    stage = DrillStage(folder, original, random.Random(seed))
     for report in reports:
         repeat = f"--seed {seed} --only {report.name}"
         try:

@@ -5,11 +5,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from shoal.experiments.result_types import (
-    Block,
     ExperimentResult,
     GroupFigures,
     MetricDefinition,
     Period,
+    ResultBlock,
     RunSettings,
     SplitResult,
 )
@@ -155,7 +155,7 @@ def not_checked(experiment: ExperimentResult) -> Iterator[str]:
         yield f"Not checked: {'; '.join(f'{CHECKS[check].title.lower()} ({why})' for check, why in reasons.items())}."
 
 
-def other_tests(block: Block) -> Iterator[str]:
+def other_tests(block: ResultBlock) -> Iterator[str]:
     for test, words in _TESTS.items():
         used = [
             metric

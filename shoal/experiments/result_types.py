@@ -5,7 +5,7 @@ docs/ab.md describes the fields. A figure that is undefined is None.
 
 from typing import NotRequired, Required, TypedDict
 
-Interval = list[float]  # the low end, then the high end
+ConfidenceInterval = list[float]  # the low end, then the high end
 
 
 class GroupFigures(TypedDict, total=False):
@@ -16,17 +16,17 @@ class GroupFigures(TypedDict, total=False):
     variance: Required[float | None]
     # Every group that is compared with a control has these.
     difference: float | None
-    interval: Interval | None
+    interval: ConfidenceInterval | None
     lift: float | None
-    lift_interval: Interval | None
+    lift_interval: ConfidenceInterval | None
     p: float | None
     # A comparison in a whole experiment or in a split has these too. One in a day gets no verdict.
     p_holm: float | None
     test: str | None
     more_users_needed: int | None
     verdict: str
-    possible_difference: Interval | None
-    possible_lift: Interval | None
+    possible_difference: ConfidenceInterval | None
+    possible_lift: ConfidenceInterval | None
     detectable_difference: float | None
     detectable_lift: float | None
     # With CUPED or a ramp, the means that are compared are not the plain ones.
@@ -41,7 +41,7 @@ class GroupFigures(TypedDict, total=False):
     denominator_total: float | None
 
 
-class Block(TypedDict):
+class ResultBlock(TypedDict):
     """The results for one set of users: a whole experiment, a split, a day or a bucket."""
 
     users: dict[str, int]  # by group, with the control first
@@ -51,20 +51,20 @@ class Block(TypedDict):
     metrics: dict[str, dict[str, GroupFigures]]  # by metric, and then by group
 
 
-class SplitResult(Block):
+class SplitResult(ResultBlock):
     by: str
     value: str | int | None
     failed_checks: list[str]
 
 
-class BucketResult(Block):
+class BucketResult(ResultBlock):
     bucket: int
 
 
 class DayResult(TypedDict):
     date: str
-    so_far: Block
-    that_day: Block
+    so_far: ResultBlock
+    that_day: ResultBlock
 
 
 # A stretch of days on which users were assigned in the same shares. `from` cannot be an attribute of a class.
@@ -77,7 +77,7 @@ class Ramp(TypedDict):
     periods: NotRequired[list[Period]]
 
 
-class MeasuredExperiment(Block, Ramp):
+class MeasuredExperiment(ResultBlock, Ramp):
     """What is known of an experiment before its health is checked."""
 
     name: str | None

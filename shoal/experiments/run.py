@@ -29,7 +29,7 @@ from shoal.experiments.inputs.colocate_inputs import Colocated, colocated
 from shoal.experiments.inputs.column_inference import find_roles
 from shoal.experiments.inputs.sides import Roles, Side
 from shoal.experiments.inputs.time_columns import confirm_times
-from shoal.experiments.planning.plan import Plan, make_fragments, make_plan
+from shoal.experiments.planning.plan import ExperimentPlan, make_fragments, make_plan
 from shoal.experiments.report.result import ABResult
 from shoal.experiments.report.summary import Summariser
 from shoal.experiments.result_types import (
@@ -148,7 +148,7 @@ def _definition(metric: Metric, goal: Goal, roles: Roles, options: ABOptions) ->
     }
 
 
-def _settings(plan: Plan, goals: list[Goal], roles: Roles, options: ABOptions) -> RunSettings:
+def _settings(plan: ExperimentPlan, goals: list[Goal], roles: Roles, options: ABOptions) -> RunSettings:
     metrics = {
         metric.name: _definition(metric, goal, roles, options) for metric, goal in zip(plan.metrics, goals, strict=True)
     }
@@ -170,7 +170,9 @@ def _settings(plan: Plan, goals: list[Goal], roles: Roles, options: ABOptions) -
     }
 
 
-def _compute(tables: Colocated, cache: Cache | None, job: Job, progress: Progress, step: str, plan: Plan) -> Partial:
+def _compute(
+    tables: Colocated, cache: Cache | None, job: Job, progress: Progress, step: str, plan: ExperimentPlan
+) -> Partial:
     fragments, pruned = make_fragments(tables, plan, cache)
     owner = Owner(tables.assignments.group_id, tables.assignments.buckets)
     merge = partial(merge_partials, plan=plan)
@@ -185,7 +187,7 @@ def _compute(tables: Colocated, cache: Cache | None, job: Job, progress: Progres
 
 def _circumstances(
     tables: Colocated,
-    plan: Plan,
+    plan: ExperimentPlan,
     merged: Partial,
     arrivals: ByExperiment,
     roles: Roles,

@@ -49,7 +49,7 @@ def try_convert(given: Mapping[Column, pa.Array], zone: str = "UTC") -> dict[Col
         }
     for column, values in results.items():
         if column.type == dtypes.BITMAP:
-            from shoal.types.bitmap import arrays
+            from shoal.types.bitmap import bitmaps as arrays
 
             arrays.count(values)  # raises for other bytes
     return results

@@ -27,7 +27,7 @@ from shoal.sql.parser.ast import Query
 from shoal.sql.parser.quoting import identifier
 from shoal.sql.parser.statements import parse
 from shoal.sql.planner.views import resolve_over, spelling_of
-from shoal.storage.views.definition import UNION, Key, Measure, ViewDefinition
+from shoal.storage.views.definition import UNION, Measure, ViewDefinition, ViewKey
 from shoal.types import dtypes
 
 _IDS = "ids"  # This measure was a bitmap of checked ids, and its SQL gave the id and not a bitmap.
@@ -126,7 +126,7 @@ def _upgraded(table: Table, view: View, old: _OldDefinition, zone: str) -> ViewD
 
     try:
         keys = tuple(
-            Key(in_doris(each.sql), parse_type(each.type_name), source_ids.get(each.sql, 0)) for each in old.keys
+            ViewKey(in_doris(each.sql), parse_type(each.type_name), source_ids.get(each.sql, 0)) for each in old.keys
         )
         conditions, measures = tuple(map(in_doris, old.conditions)), tuple(map(measure, old.measures))
         exploded = in_doris(old.exploded)

@@ -41,10 +41,10 @@ class Admission:
 
     @contextmanager
     def admitting(self, job: Job, name: str, group: ComputeGroup) -> Iterator[None]:
-        level, turn = job.demand.priority, threading.Event()
+        level, turn = job.resources.priority, threading.Event()
         with self._lock:
-            if job.demand.max_per_second:
-                self._count_against_rate(job.demand.user, job.demand.max_per_second)
+            if job.resources.max_per_second:
+                self._count_against_rate(job.resources.user, job.resources.max_per_second)
             queues = self._queues.get(name) or self._queues.setdefault(name, Queues(1, 0))
             queues.max_running, queues.max_queued = group.max_concurrency, group.max_queue_size
             delay_seconds = queues.delay_seconds(level)

@@ -17,7 +17,7 @@ Fragment = TypeVar("Fragment")
 Result = TypeVar("Result")
 
 
-class Demand(NamedTuple):
+class ResourceRequest(NamedTuple):
     """What a caller asks for."""
 
     compute_group: str | None = None
@@ -57,14 +57,14 @@ class Job:
         self,
         threads: int,
         gate: Gate | None = None,
-        demand: Demand | None = None,
+        resources: ResourceRequest | None = None,
         job_id: str | None = None,
         local_folder: Path | None = None,
     ) -> None:
         """`local_folder` is a backend's own, for its cache and for what spills."""
         self.id = job_id or uuid.uuid4().hex[:16]
         self.threads = threads
-        self.demand = demand or Demand()
+        self.resources = resources or ResourceRequest()
         self.local_folder = local_folder
         self._gate = gate or Gate(threads)
         self.dispatcher: Dispatcher | None = None  # with one, fragments run on backends
@@ -98,7 +98,7 @@ class Job:
     def running(self) -> Iterator[None]:
         """Keeps the time limit. A cancellation is repeated, as DuckDB overlooks one that comes before its query."""
         is_over = threading.Event()
-        seconds = self.demand.timeout_seconds
+        seconds = self.resources.timeout_seconds
 
         def watch() -> None:
             if not is_over.wait(seconds):
@@ -110,7 +110,7 @@ class Job:
 
         if seconds is not None:
             threading.Thread(target=watch, name="shoal-time-limit", daemon=True).start()
-        self._gate.announce(self.demand.priority)
+        self._gate.announce(self.resources.priority)
         try:
             yield
         finally:
@@ -130,7 +130,7 @@ class Job:
     ) -> Iterator[Result]:
         def gated(fragment: Fragment) -> Result:
             self.check()
-            with self._gate.turn(self.demand.priority, self.check):
+            with self._gate.turn(self.resources.priority, self.check):
                 return run(fragment, self)
 
         return run_fragments(gated, fragments, threads)

@@ -20,7 +20,7 @@ from shoal.editlog.errors import UnavailableError
 from shoal.editlog.logging import get_logger
 from shoal.recovery.status import format_time
 from shoal.server.http import console, native_api
-from shoal.server.http.call import Call, endpoint
+from shoal.server.http.call import HttpCall, endpoint
 from shoal.server.http.doris_api import DorisApi
 from shoal.server.leadership import Frontend
 from shoal.server.mysql.listener import Listener
@@ -55,7 +55,7 @@ def _log_as_json() -> None:
     ours.setLevel(min(ours.level or logging.INFO, logging.INFO))
 
 
-async def _health(call: Call) -> Response:
+async def _health(call: HttpCall) -> Response:
     def look() -> dict[str, object]:
         with call.service.frontend.engine() as engine:
             if call.service.is_draining or users.find_user(snapshot := engine.home.snapshot(), users.ROOT) is None:
@@ -65,7 +65,7 @@ async def _health(call: Call) -> Response:
     return JSONResponse({"msg": "success", "code": 0, "data": await to_thread.run_sync(look), "count": 0})
 
 
-async def _metrics(call: Call) -> Response:
+async def _metrics(call: HttpCall) -> Response:
     return Response(await to_thread.run_sync(call.service.metrics.text), media_type=CONTENT_TYPE_LATEST)
 
 

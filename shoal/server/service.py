@@ -24,7 +24,7 @@ from shoal.server.prometheus import Metrics
 from shoal.server.settings import Settings
 from shoal.sql import query_log
 from shoal.sql.context import Context
-from shoal.sql.executor.run import Run
+from shoal.sql.executor.run import QueryRun
 from shoal.sql.host import Activity, FrontendRow, Host, ProcessRow
 from shoal.sql.parser.statements import Parsed
 from shoal.sql.show.explain import explain
@@ -131,7 +131,7 @@ class Service(Host):
         return self.frontend.rows()
 
     def forward(self, context: Context, parsed: Parsed) -> pa.Table:
-        name, demand, settings = context.user.name, context.job.demand, self.settings
+        name, resources, settings = context.user.name, context.job.resources, self.settings
         leader = Connection(
             self.frontend.leader_url(),
             name,
@@ -145,12 +145,12 @@ class Service(Host):
             return leader.sql(
                 parsed.text,
                 parsed.parameters,
-                compute_group=demand.compute_group,
-                priority=PRIORITIES[demand.priority],
-                timeout=demand.timeout_seconds,
+                compute_group=resources.compute_group,
+                priority=PRIORITIES[resources.priority],
+                timeout=resources.timeout_seconds,
             )
 
-    def note_finished(self, entry: query_log.Entry, runs: list[Run]) -> None:
+    def note_finished(self, entry: query_log.Entry, runs: list[QueryRun]) -> None:
         self.metrics.note_query(entry["kind"], entry["query_time_ms"] / 1000, has_failed="error" in entry)
         fields = {key: value for key, value in entry.items() if key not in ("time", "stmt")}
         _log.info("statement finished", **fields)

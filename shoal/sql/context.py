@@ -17,11 +17,11 @@ from shoal.engine import Engine
 from shoal.expressions.functions.definition import Environment
 from shoal.recovery.progress import Progress
 from shoal.scheduling.job import Job
-from shoal.sql.executor.run import Run
+from shoal.sql.executor.run import QueryRun
 from shoal.sql.optimizer import rules
 from shoal.sql.parser.ast import Name, Query
 from shoal.sql.planner import bind
-from shoal.sql.planner.plan import Plan, Virtual
+from shoal.sql.planner.plan import QueryPlan, Virtual
 from shoal.sql.variables import Variables
 from shoal.storage.write.transaction import WriteTransaction
 
@@ -38,7 +38,7 @@ class Context:
     user: User = OWNER
     session_id: int = 0
     snapshots: list[Snapshot] = field(default_factory=list)  # that keep the files which it reads
-    runs: list[Run] = field(default_factory=list)
+    runs: list[QueryRun] = field(default_factory=list)
     transaction: WriteTransaction | None = None
 
     @cached_property
@@ -58,12 +58,12 @@ class Context:
     def table(self, snapshot: Snapshot, name: Name) -> Table:
         return snapshot.table(self.full_name(name))
 
-    def bind(self, query: Query, snapshot: Snapshot, given: dict[str, Virtual] | None = None) -> Plan:
+    def bind(self, query: Query, snapshot: Snapshot, given: dict[str, Virtual] | None = None) -> QueryPlan:
         shows_hidden = self.variables.is_on("show_hidden_columns")
         namespace = bind.Namespace(snapshot, self.engine.home.paths, self.user, shows_hidden, given or {})
         return bind.bind(query, namespace, self.environment)
 
-    def plan(self, query: Query, snapshot: Snapshot, given: dict[str, Virtual] | None = None) -> Plan:
+    def plan(self, query: Query, snapshot: Snapshot, given: dict[str, Virtual] | None = None) -> QueryPlan:
         self.snapshots.append(snapshot)
         plan = self.bind(query, snapshot, given)
         if self.transaction is not None:
@@ -71,8 +71,8 @@ class Context:
                 self.transaction.depend_on(scan.table)
         return rules.optimise(plan, self.variables.rules)
 
-    def start(self, plan: Plan) -> Run:
-        self.runs.append(Run(self.engine, plan, self.job, self.progress))
+    def start(self, plan: QueryPlan) -> QueryRun:
+        self.runs.append(QueryRun(self.engine, plan, self.job, self.progress))
         return self.runs[-1]
 
     @contextmanager

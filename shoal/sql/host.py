@@ -10,7 +10,7 @@ from shoal.sql import query_log
 
 if TYPE_CHECKING:
     from shoal.sql.context import Context
-    from shoal.sql.executor.run import Run
+    from shoal.sql.executor.run import QueryRun
     from shoal.sql.parser.statements import Parsed
 
 
@@ -71,5 +71,5 @@ class Host:
         """Has the leader run a statement that writes, if this is a standby."""
         return None
 
-    def note_finished(self, entry: query_log.Entry, runs: "list[Run]") -> None:
+    def note_finished(self, entry: query_log.Entry, runs: "list[QueryRun]") -> None:
         pass

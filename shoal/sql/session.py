@@ -8,7 +8,7 @@ from typing import Any, assert_never
 import pyarrow as pa
 from sqlglot import exp
 
-from shoal.auth.users import OWNER, find_user, make_demand
+from shoal.auth.users import OWNER, find_user, make_resource_request
 from shoal.catalog import edits
 from shoal.catalog.schema import DEFAULT_DATABASE
 from shoal.catalog.values import Receipt
@@ -34,7 +34,9 @@ from shoal.types.mysql_text import mysql_text
 
 _NOTHING = pa.table({})
 
-Asked = tuple[str | None, str | int | None, float | None]  # by a call: a compute group, a priority and a time limit
+SchedulingChoices = tuple[
+    str | None, str | int | None, float | None
+]  # by a call: a compute group, a priority and a time limit
 
 
 def _receipt_rows(receipt: Receipt | None) -> pa.Table:
@@ -165,7 +167,7 @@ class Session:
             job.cancel()
 
     def context(
-        self, progress: Progress = silent, asked: Asked = (None, None, None), job_id: str | None = None
+        self, progress: Progress = silent, asked: SchedulingChoices = (None, None, None), job_id: str | None = None
     ) -> Context:
         """A user is looked up each time, so that a revoked grant is gone at once."""
         user = OWNER if self.user_name is None else find_user(self.engine.home.snapshot(), self.user_name)
@@ -175,12 +177,16 @@ class Session:
         limits = filter(None, (seconds or float(self.variables.get("query_timeout")), self._host.max_seconds))
         group = group or self.variables.get("compute_group")
         priority = priority or self.variables.get("priority")
-        job = self.engine.new_job(make_demand(user, group, priority, min(limits, default=None)), job_id)
+        job = self.engine.new_job(make_resource_request(user, group, priority, min(limits, default=None)), job_id)
         return Context(self.engine, self.database, self.variables, progress, job, user, self._id)
 
     @contextmanager
     def run(
-        self, parsed: Parsed, progress: Progress = silent, asked: Asked = (None, None, None), job_id: str | None = None
+        self,
+        parsed: Parsed,
+        progress: Progress = silent,
+        asked: SchedulingChoices = (None, None, None),
+        job_id: str | None = None,
     ) -> Iterator[pa.RecordBatchReader]:
         """A query's rows stream."""
         statement = parsed.statement
@@ -260,7 +266,8 @@ class Session:
                 values = {name: _value_of(context, each) for name, each in given.items()}
                 if group := values.get("compute_group"):
                     find_group(
-                        self.engine.home.snapshot(), context.user.demand(group, None, None).compute_group or group
+                        self.engine.home.snapshot(),
+                        context.user.resource_request(group, None, None).compute_group or group,
                     )
                 self.variables.update(values)
             case s.Explain():

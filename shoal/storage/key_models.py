@@ -67,7 +67,7 @@ def _last_rows(numbers: Indexes, count: int, rows: Indexes) -> Indexes:
 def fold_values(values: pa.Array, numbers: Indexes, count: int, aggregate: str) -> pa.Array:
     """One value for each number below `count`, all of which occur."""
     if aggregate == BITMAP_UNION:
-        from shoal.types.bitmap import arrays as bitmaps
+        from shoal.types.bitmap import bitmaps
 
         order, starts = counting_sort(numbers.astype(np.int32), count)
         return bitmaps.union(values.take(order), starts)

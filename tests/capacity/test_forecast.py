@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from shoal.capacity.forecast import make_forecast
-from shoal.capacity.history import History, to_date
+from shoal.capacity.history import SampleHistory, to_date
 from shoal.capacity.profiles import PROFILES, Profile
 from shoal.capacity.regression import WALK_RATIOS, Regression
 from shoal.capacity.units import parse_quantities
@@ -23,7 +23,7 @@ KILOBYTE_EACH = Profile("test", 1000, 0, 2, "")
 
 
 def forecast(counts, limit_tablets, days=DAYS, heap=None, profile=KILOBYTE_EACH, **changes):
-    history = History("h", 20_000 + days, np.round(counts), heap)
+    history = SampleHistory("h", 20_000 + days, np.round(counts), heap)
     return make_forecast(history, profile, limit_tablets * 1000, LAST, **changes).summary
 
 

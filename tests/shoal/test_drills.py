@@ -11,7 +11,7 @@ import pyarrow as pa
 import pytest
 
 import shoal
-from shoal.drills.harness import Stage
+from shoal.drills.harness import DrillStage
 
 ROOT = Path(__file__).parents[2]
 
@@ -34,7 +34,7 @@ def test_a_seeded_round_of_every_drill_loses_nothing():
 def test_the_kills_reach_every_failpoint_of_the_write_path(tmp_path):
     sources = [path for name in ("editlog", "catalog", "recovery", "shoal") for path in (ROOT / name).rglob("*.py")]
     named = {name for path in sources for name in re.findall(r'failpoints\.reach\("([\w.]+)"', path.read_text())}
-    stage = Stage(tmp_path, None, random.Random(1))
+    stage = DrillStage(tmp_path, None, random.Random(1))
     reached = {name for start in (stage.running, stage.first) for name, _ in stage.trace(start)}
     elsewhere = (
         "salvage.set_aside move.copied view.staged server.before_reply task.before_commit task.before_commit_node"

@@ -8,10 +8,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shoal.experiments.analysis.verdicts import ROLES, UNCLEAR, Goal
-from shoal.experiments.kernels.events import Floats, Longs
+from shoal.experiments.kernels.event_kernels import Floats, Longs
 from shoal.experiments.result_types import (
+    ConfidenceInterval,
     GroupFigures,
-    Interval,
 )
 from shoal.experiments.spec.metrics import Metric
 from shoal.experiments.stats import estimates, inference, moments
@@ -53,16 +53,16 @@ class _Compared(NamedTuple):
     """The comparison of every treated arm with its control. The fields are those of `GroupFigures`."""
 
     difference: Grid[float]
-    interval: Grid[Interval]
+    interval: Grid[ConfidenceInterval]
     lift: Grid[float]
-    lift_interval: Grid[Interval]
+    lift_interval: Grid[ConfidenceInterval]
     p: Grid[float]
     p_holm: Grid[float]
     test: Grid[str]
     more_users_needed: Grid[int]
     verdict: list[list[str]]
-    possible_difference: Grid[Interval]
-    possible_lift: Grid[Interval]
+    possible_difference: Grid[ConfidenceInterval]
+    possible_lift: Grid[ConfidenceInterval]
     detectable_difference: Grid[float]
     detectable_lift: Grid[float]
     adjusted_means: _AdjustedMeans | None  # None unless the run has CUPED or a ramp

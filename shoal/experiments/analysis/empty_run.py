@@ -12,7 +12,7 @@ from shoal.experiments.analysis.arms import natural_order
 from shoal.experiments.bucket.segments import Partial
 from shoal.experiments.inputs.colocate_inputs import Colocated
 from shoal.experiments.inputs.sides import Roles
-from shoal.experiments.planning.plan import Plan
+from shoal.experiments.planning.plan import ExperimentPlan
 from shoal.storage.format.layout import NO_SLOT, SLOT
 from shoal.storage.scan.tablets import scan_table
 from shoal.types import arrow
@@ -51,7 +51,7 @@ def _reasons(tally: Counter[str]) -> str:
     return ", ".join(f"{reason.replace('_', ' ')}: {count:,}" for reason, count in (+tally).most_common())
 
 
-def check_outcome(merged: Partial, tables: Colocated, roles: Roles, plan: Plan) -> None:
+def check_outcome(merged: Partial, tables: Colocated, roles: Roles, plan: ExperimentPlan) -> None:
     events, assignments = merged.tallies["events"], merged.tallies["assignments"]
     if plan.experiment and (empty := set(plan.experiments) - {cell.experiment for cell in merged.cells}):
         batches = scan_table(tables.paths, tables.snapshot, tables.assignments, [plan.experiment])

@@ -13,13 +13,13 @@ from shoal.experiments import phrases
 from shoal.experiments.analysis.arms import of_experiment
 from shoal.experiments.analysis.sample_ids import Misspelling
 from shoal.experiments.bucket.evidence import Evidence
-from shoal.experiments.kernels.events import Floats
-from shoal.experiments.planning.plan import Plan
+from shoal.experiments.kernels.event_kernels import Floats
+from shoal.experiments.planning.plan import ExperimentPlan
 from shoal.experiments.result_types import (
-    Block,
     Health,
     JudgedExperiment,
     MeasuredExperiment,
+    ResultBlock,
 )
 from shoal.experiments.stats.fisher import fisher_p
 from shoal.experiments.stats.inference import CHECK_LEVEL, sample_ratio_p
@@ -40,7 +40,7 @@ _LACKING = {"null_id": "a user id", "null_time": "a time"}
 class Circumstances(NamedTuple):
     """What the checks need to know of the whole run."""
 
-    plan: Plan
+    plan: ExperimentPlan
     evidence: Evidence
     arrivals: Mapping[str | None, Arrivals]  # by experiment
     ungrouped_count: int  # of rows that should each have assigned a user
@@ -54,7 +54,7 @@ class Circumstances(NamedTuple):
     accepted: Sequence[str]  # checks that do not withhold the verdicts
 
 
-def is_mismatched(block: Block, check_count: int = 1) -> bool:
+def is_mismatched(block: ResultBlock, check_count: int = 1) -> bool:
     return block["srm_p"] is not None and block["srm_p"] < CHECK_LEVEL / check_count
 
 
@@ -70,7 +70,7 @@ def _expected_split(experiment: MeasuredExperiment) -> str:
 
 
 def _sample_ratio(experiment: MeasuredExperiment, where: str) -> Iterator[str]:
-    def finding(block: Block, place: str, suspect: str) -> str:
+    def finding(block: ResultBlock, place: str, suspect: str) -> str:
         return (
             f"Sample ratio mismatch{place} (p = {block['srm_p']:.2g}): the groups' sizes do not fit "
             f"{_expected_split(experiment)}. Find the cause before trusting {suspect}."
@@ -169,7 +169,7 @@ def _ids(experiment: MeasuredExperiment, run: Circumstances) -> Iterator[str]:
         )
 
 
-def _outliers(groups: list[str], measured: Moments, plan: Plan, where: str) -> Iterator[str]:
+def _outliers(groups: list[str], measured: Moments, plan: ExperimentPlan, where: str) -> Iterator[str]:
     mean = measured[..., MEAN[VALUE]]
     least = measured[..., LEAST]
     most = measured[..., MOST]
@@ -208,7 +208,7 @@ def _balance(experiment: MeasuredExperiment, where: str) -> Iterator[str]:
             )
 
 
-def unadjusted_metrics(experiment: JudgedExperiment, plan: Plan) -> Iterator[str]:
+def unadjusted_metrics(experiment: JudgedExperiment, plan: ExperimentPlan) -> Iterator[str]:
     """A warning about the metrics that were to be adjusted by a covariate, and could not be."""
     adjusted = {metric for _, metric, _ in _covariate_tests(experiment)}
     missed = [metric for metric in plan.metrics if metric.is_adjusted and metric.name not in adjusted]

@@ -8,12 +8,12 @@ import numpy as np
 from shoal.experiments.bucket.formula import not_finite
 from shoal.experiments.bucket.row_selection import check_label_count
 from shoal.experiments.bucket.segments import Cell, Partial
-from shoal.experiments.planning.plan import Plan
+from shoal.experiments.planning.plan import ExperimentPlan
 from shoal.experiments.stats import moments
 from shoal.experiments.stats.quantiles import pooled
 
 
-def _check_label_counts(cells: Iterable[Cell], plan: Plan) -> None:
+def _check_label_counts(cells: Iterable[Cell], plan: ExperimentPlan) -> None:
     groups, values = set[str](), defaultdict(set)
     for cell in cells:
         groups.add(cell.group)
@@ -23,7 +23,7 @@ def _check_label_counts(cells: Iterable[Cell], plan: Plan) -> None:
         check_label_count(len(values[view]), split.column.name)
 
 
-def merge_partials(partials: Iterable[Partial], plan: Plan) -> Partial:
+def merge_partials(partials: Iterable[Partial], plan: ExperimentPlan) -> Partial:
     """In what comes back, each cell is listed once."""
     merged = Partial([], np.zeros((0, *plan.moments_shape)), tallies=defaultdict(Counter))
     places: dict[Cell, int] = {}

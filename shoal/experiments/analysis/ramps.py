@@ -9,7 +9,7 @@ from shoal.experiments.inputs.colocate_inputs import Colocated
 from shoal.experiments.inputs.name_hints import TimeKind
 from shoal.experiments.inputs.sides import Roles
 from shoal.experiments.inputs.time_columns import ask_if_assignment
-from shoal.experiments.planning.plan import Plan
+from shoal.experiments.planning.plan import ExperimentPlan
 from shoal.experiments.planning.timeline import Timeline, time_column
 from shoal.experiments.spec.options import ABOptions
 from shoal.experiments.stats import periods
@@ -42,8 +42,13 @@ def _may_be_an_effect(roles: Roles, first_pass: Partial, changed: ByExperiment) 
 
 
 def plan_cohorts(
-    tables: Colocated, roles: Roles, options: ABOptions, plan: Plan, first_pass: Partial, run: Callable[[Plan], Partial]
-) -> tuple[Plan, ByExperiment]:
+    tables: Colocated,
+    roles: Roles,
+    options: ABOptions,
+    plan: ExperimentPlan,
+    first_pass: Partial,
+    run: Callable[[ExperimentPlan], Partial],
+) -> tuple[ExperimentPlan, ByExperiment]:
     """The plan has cohorts only if a split changed. The arrivals are by its timeline's days or hours."""
     timeline = plan.timeline
     arrivals = periods.by_experiment(first_pass.evidence.arrivals)

@@ -10,7 +10,7 @@ from shoal.experiments import phrases
 from shoal.experiments.inputs import name_hints
 from shoal.experiments.planning.plan import require_metrics
 from shoal.experiments.result_types import (
-    Block,
+    ResultBlock,
     Verdict,
 )
 from shoal.experiments.spec.options import ABOptions, as_names
@@ -79,7 +79,7 @@ def find_goals(metrics: Mapping[str, exp.Expr], options: ABOptions) -> list[Goal
     return goals
 
 
-def withhold_verdicts(block: Block, goals: Sequence[Goal]) -> None:
+def withhold_verdicts(block: ResultBlock, goals: Sequence[Goal]) -> None:
     """Makes the verdicts unclear, after a failed check. That a guardrail got worse is too important to withhold."""
     for goal in goals:
         for figures in block["metrics"][goal.metric].values():

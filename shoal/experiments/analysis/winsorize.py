@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 
 from shoal.editlog.errors import InputError
 from shoal.experiments.bucket.segments import Partial
-from shoal.experiments.planning.plan import Plan
+from shoal.experiments.planning.plan import ExperimentPlan
 from shoal.experiments.spec.metrics import Metric
 from shoal.experiments.spec.options import EVERY_METRIC, Cap
 from shoal.experiments.stats.quantiles import Distribution, Quantile, pooled
@@ -32,7 +32,9 @@ def _percentile(parts: list[Distribution], percent: float) -> float:
     return max(cap, 0.0) if (values == 0).any() else cap
 
 
-def with_caps(plan: Plan, rules: Mapping[str, Cap], run: Callable[[Plan], Partial]) -> Plan:
+def with_caps(
+    plan: ExperimentPlan, rules: Mapping[str, Cap], run: Callable[[ExperimentPlan], Partial]
+) -> ExperimentPlan:
     chosen = {metric.name: rule for metric in plan.metrics if (rule := _rule(metric, rules))}
     probes = [
         Metric(metric.name, metric.aggregates, (formula,), quantile=0.5)

@@ -9,7 +9,7 @@ import pyarrow.compute as pc
 from shoal.editlog.errors import InputError
 from shoal.experiments.bucket.segments import Partial
 from shoal.experiments.inputs.sides import Roles, Side
-from shoal.experiments.planning.plan import Plan
+from shoal.experiments.planning.plan import ExperimentPlan
 from shoal.experiments.spec.options import ABOptions
 from shoal.ingest.inference import dates
 from shoal.ingest.sources.arrow import TableInput
@@ -46,7 +46,7 @@ def _question(side: Side, column: str, evidence: str) -> InputError:
 
 
 def confirm_zone(
-    roles: Roles, options: ABOptions, plan: Plan, early_count: int, run: Callable[[Plan], Partial]
+    roles: Roles, options: ABOptions, plan: ExperimentPlan, early_count: int, run: Callable[[ExperimentPlan], Partial]
 ) -> None:
     """`early_count` is of the events that were dropped as before assignment."""
     timeline = plan.timeline

@@ -17,7 +17,7 @@ from shoal.editlog.errors import InputError
 from shoal.experiments.assignment.growthbook_hash import POSITION_COUNTS, Hash, Positions
 from shoal.experiments.spec.days import day_start
 from shoal.experiments.spec.options import EARLIEST, LATEST, parse_day
-from shoal.experiments.spec.toml import DateOrText, Table, convert_table, read_toml
+from shoal.experiments.spec.toml import DateOrText, TomlTable, convert_table, read_toml
 from shoal.types.identifiers import find_column, fold_header
 
 MAX_EXPERIMENT_COUNT = 2000
@@ -33,20 +33,20 @@ _Position = Annotated[float, Meta(ge=0, le=1)]
 _HashVersion = Annotated[Literal[1, 2], Meta(description="1 or 2")]
 
 
-class _File(Table, frozen=True):
+class _File(TomlTable, frozen=True):
     """Each layer and each experiment is converted alone, so that an error can name it."""
 
     layers: dict[str, Any] = field(default_factory=dict)
     experiments: dict[str, Any] = field(default_factory=dict)
 
 
-class _LayerTable(Table, frozen=True):
+class _LayerTable(TomlTable, frozen=True):
     salt: str | None = None
     namespace: str | None = None
     hash_version: _HashVersion | None = None
 
 
-class _ExperimentTable(Table, frozen=True):
+class _ExperimentTable(TomlTable, frozen=True):
     groups: Annotated[dict[str, _Weight] | list[Any], Meta(description=_GROUPS)] = field(default_factory=list)
     control: str | int | None = None
     salt: str | None = None

@@ -9,9 +9,9 @@ from numpy.typing import NDArray
 
 from shoal.catalog.schema import Column
 from shoal.experiments.assignment.growthbook_hash import Positions
-from shoal.experiments.bucket.row_selection import Coded, Rows, Share, every_row, rows_among
-from shoal.experiments.kernels.events import Ints, Longs
-from shoal.experiments.planning.plan import Condition, Fragment, Plan
+from shoal.experiments.bucket.row_selection import Coded, SelectedRows, Share, every_row, rows_among
+from shoal.experiments.kernels.event_kernels import Ints, Longs
+from shoal.experiments.planning.plan import Condition, ExperimentFragment, ExperimentPlan
 from shoal.experiments.spec.options import EARLIEST, LATEST
 from shoal.expressions.rows import query
 from shoal.native.working_arrays import scratch
@@ -39,7 +39,7 @@ class Sieve:
             self._tally[reason] += int(np.count_nonzero(is_dropped) if weights is None else weights[is_dropped].sum())
             self.kept &= ~is_dropped
 
-    def require(self, rows: Rows, condition: Condition | None) -> None:
+    def require(self, rows: SelectedRows, condition: Condition | None) -> None:
         if condition is not None:
             sql = f"SELECT CAST({condition.sql} AS BOOLEAN) FROM input"
             holds = query(sql, rows.table([SLOT, *condition.columns]), "--where")[0]
@@ -49,7 +49,7 @@ class Sieve:
 class Assignments(NamedTuple):
     """Arrays with an entry for each row. Those that the sieve has dropped hold anything."""
 
-    rows: Rows
+    rows: SelectedRows
     sieve: Sieve
     slots: Ints
     experiments: Coded
@@ -73,7 +73,7 @@ def _may_hold(column: Column, bounds: ValueRange, names: Sequence[str]) -> bool:
     return any(bounds.low <= name <= bounds.high for name in wanted)
 
 
-def _shares(fragment: Fragment, tally: Counter[str]) -> Iterator[Share]:
+def _shares(fragment: ExperimentFragment, tally: Counter[str]) -> Iterator[Share]:
     """Row groups whose statistics rule out every experiment that was asked for are not read."""
     plan, time = fragment.plan, fragment.plan.timeline.assigned_at
     columns, encoded = columns_for(
@@ -93,7 +93,7 @@ def _shares(fragment: Fragment, tally: Counter[str]) -> Iterator[Share]:
             yield share
 
 
-def _times(rows: Rows, plan: Plan, sieve: Sieve) -> Longs:
+def _times(rows: SelectedRows, plan: ExperimentPlan, sieve: Sieve) -> Longs:
     time = plan.timeline.assigned_at
     if time is None:
         return scratch(len(rows), np.int64, EARLIEST)
@@ -102,9 +102,9 @@ def _times(rows: Rows, plan: Plan, sieve: Sieve) -> Longs:
     return time.ticks(numbers, plan.timeline.tick_microseconds)
 
 
-def read_assignments(fragment: Fragment, tally: Counter[str]) -> Assignments:
+def read_assignments(fragment: ExperimentFragment, tally: Counter[str]) -> Assignments:
     plan = fragment.plan
-    rows = Rows(_shares(fragment, tally))
+    rows = SelectedRows(_shares(fragment, tally))
     if plan.group is None:
         return _assign(fragment, rows, tally)
     slots = rows.numbers(SLOT, np.int32)
@@ -127,13 +127,13 @@ def read_assignments(fragment: Fragment, tally: Counter[str]) -> Assignments:
 class _Arrivals(NamedTuple):
     """The rows with which users arrive within some dates: each user's earliest, and any that tie with it."""
 
-    rows: Rows
+    rows: SelectedRows
     times: Longs
     positions: Positions
     dropped: Counter[str]
 
 
-def _arrivals(fragment: Fragment, rows: Rows, start: int, end: int) -> _Arrivals:
+def _arrivals(fragment: ExperimentFragment, rows: SelectedRows, start: int, end: int) -> _Arrivals:
     plan, dropped = fragment.plan, Counter[str]()
     assert plan.key is not None
     slots = rows.numbers(SLOT, np.int32)
@@ -153,7 +153,7 @@ def _arrivals(fragment: Fragment, rows: Rows, start: int, end: int) -> _Arrivals
     return _Arrivals(firsts, times[kept], Positions(arrow.one_array(firsts.table([plan.key])[0])), dropped)
 
 
-def _assign(fragment: Fragment, candidates: Rows, tally: Counter[str]) -> Assignments:
+def _assign(fragment: ExperimentFragment, candidates: SelectedRows, tally: Counter[str]) -> Assignments:
     """Each row is a candidate for each experiment. Only a user's first within its dates is hashed."""
     plan = fragment.plan
     names = sorted({group for experiment in plan.design for group in experiment.groups})
@@ -169,7 +169,7 @@ def _assign(fragment: Fragment, candidates: Rows, tally: Counter[str]) -> Assign
                 shares += arrivals.rows.take(members).shares
                 codes = np.array([names.index(group) for group in experiment.groups], np.int32)
                 parts.append((np.full(len(members), code, np.int32), codes[groups[members]], arrivals.times[members]))
-    rows = Rows(shares)
+    rows = SelectedRows(shares)
     (experiments, arms, times) = map(np.concatenate, zip(*parts, strict=True))
     return Assignments(
         rows,

@@ -9,10 +9,10 @@ from numpy.typing import NDArray
 
 from shoal.experiments.bucket.assignments import Sieve, columns_for, read_assignments
 from shoal.experiments.bucket.evidence import SAMPLE_COUNT, Evidence
-from shoal.experiments.bucket.row_selection import Coded, Rows, every_row, pair_up
-from shoal.experiments.kernels import assignments
-from shoal.experiments.kernels.events import Floats, Ints, Longs
-from shoal.experiments.planning.plan import Fragment, Plan
+from shoal.experiments.bucket.row_selection import Coded, SelectedRows, every_row, pair_up
+from shoal.experiments.kernels import assignment_kernels
+from shoal.experiments.kernels.event_kernels import Floats, Ints, Longs
+from shoal.experiments.planning.plan import ExperimentFragment, ExperimentPlan
 from shoal.experiments.spec.metrics import Attribute
 from shoal.experiments.spec.options import EARLIEST, LATEST
 from shoal.experiments.stats.periods import BucketArrivals
@@ -47,11 +47,11 @@ class _Users(NamedTuple):
     covariates: dict[Attribute, Floats]
 
 
-def _read_users(fragment: Fragment, is_assigned: NDArray[np.bool_], tally: Counter[str]) -> _Users:
+def _read_users(fragment: ExperimentFragment, is_assigned: NDArray[np.bool_], tally: Counter[str]) -> _Users:
     plan = fragment.plan
     splits, covariates = ([each for each in given if each.is_of_users] for given in (plan.splits, plan.covariates))
     columns = columns_for((each.column for each in splits), (each.column for each in covariates), plan.users_where)
-    rows = Rows(every_row(chunk.read(*columns, fragment.cache)) for chunk in fragment.users)
+    rows = SelectedRows(every_row(chunk.read(*columns, fragment.cache)) for chunk in fragment.users)
     slots = rows.numbers(SLOT, np.int32)
     sieve = Sieve(len(rows), tally)
     sieve.drop("null_id", slots < 0)
@@ -79,16 +79,16 @@ class _Repeats:
         self.row_counts: Longs | None = None
         self.is_in_two_groups = np.zeros(0, np.bool_)
         self._ties = np.zeros((2, 0), np.intp)
-        if assignments.may_repeat(slots, experiments.codes, slot_count, len(experiments.names)):
+        if assignment_kernels.may_repeat(slots, experiments.codes, slot_count, len(experiments.names)):
             folded = np.unique([fold_header(name or "") for name in groups.names], return_inverse=True)[1].astype(
                 np.int32
             )
             order, _ = counting_sort(slots, slot_count)
-            owners, earliest, enrolled = assignments.enrol(
+            owners, earliest, enrolled = assignment_kernels.enrol(
                 order, slots, experiments.codes, folded.take(groups.codes), times, len(experiments.names)
             )
             self.earliest = earliest.astype(np.intp)
-            self.is_in_two_groups = enrolled == assignments.TWO_GROUPS
+            self.is_in_two_groups = enrolled == assignment_kernels.TWO_GROUPS
             self.row_counts = np.bincount(owners, minlength=len(earliest))
             [tied] = np.nonzero((times == times.take(earliest).take(owners)) & (self.row_counts.take(owners) > 1))
             self._ties = np.stack([owners[tied], tied])
@@ -125,7 +125,7 @@ def _count_arrivals(arm_codes: Ints, arms: dict[int, Arm], days: Longs, evidence
     evidence.arrivals.append(BucketArrivals(named, codes, first_day + own_offsets, paired.counts[paired.counts > 0]))
 
 
-def _by_cohort(arm_codes: Ints, arms: dict[int, Arm], days: Longs, plan: Plan) -> tuple[Ints, dict[int, Arm]]:
+def _by_cohort(arm_codes: Ints, arms: dict[int, Arm], days: Longs, plan: ExperimentPlan) -> tuple[Ints, dict[int, Arm]]:
     """Cuts each arm of an experiment whose split changed into one for each cohort."""
     most = max(map(len, plan.cohorts.values()))
     firsts = np.full((most, max(arms) + 1), LATEST)  # by cohort and arm
@@ -142,11 +142,13 @@ def _by_cohort(arm_codes: Ints, arms: dict[int, Arm], days: Longs, plan: Plan) -
     }
 
 
-def enrol_users(fragment: Fragment, tally: Counter[str], users_tally: Counter[str], evidence: Evidence) -> Enrolments:
+def enrol_users(
+    fragment: ExperimentFragment, tally: Counter[str], users_tally: Counter[str], evidence: Evidence
+) -> Enrolments:
     plan, timeline = fragment.plan, fragment.plan.timeline
     rows, sieve, slots, experiments, groups, times = read_assignments(fragment, tally)
     is_assigned = np.zeros(fragment.slot_count + 1, np.bool_)
-    assignments.mark(slots, is_assigned)
+    assignment_kernels.mark(slots, is_assigned)
     users = _Users(is_assigned, {}, {})
     if plan.has_users:
         users = _read_users(fragment, is_assigned, users_tally)

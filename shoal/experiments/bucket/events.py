@@ -9,8 +9,8 @@ import pyarrow as pa
 
 from shoal.catalog.schema import Column
 from shoal.experiments.bucket.formula import not_finite
-from shoal.experiments.kernels.events import Longs
-from shoal.experiments.planning.plan import Fragment
+from shoal.experiments.kernels.event_kernels import Longs
+from shoal.experiments.planning.plan import ExperimentFragment
 from shoal.experiments.spec.metrics import Aggregate, Kind, inputs_of
 from shoal.experiments.spec.options import EARLIEST, LATEST
 from shoal.expressions.rows import query
@@ -53,7 +53,7 @@ class Batch(NamedTuple):
 
 
 class Events:
-    def __init__(self, fragment: Fragment, since: int = EARLIEST, until: int = LATEST) -> None:
+    def __init__(self, fragment: ExperimentFragment, since: int = EARLIEST, until: int = LATEST) -> None:
         self.fragment, self._since, self._until = fragment, since, until
         self.parts: list[Part] = []
         self.row_count = self.untimed_count = 0

@@ -17,8 +17,8 @@ from shoal.experiments.bucket.row_accounting import Account
 from shoal.experiments.bucket.saved_totals import feed
 from shoal.experiments.bucket.segments import BUCKET, SO_FAR, THAT_DAY, Grouping, Partial, divide
 from shoal.experiments.bucket.user_totals import Spans, Totaller
-from shoal.experiments.kernels.events import Floats
-from shoal.experiments.planning.plan import Fragment, Plan
+from shoal.experiments.kernels.event_kernels import Floats
+from shoal.experiments.planning.plan import ExperimentFragment, ExperimentPlan
 from shoal.experiments.spec.metrics import ANY_EVENT, Aggregate, Kind, Metric
 from shoal.experiments.stats import moments
 from shoal.experiments.stats.moments import ABSENT
@@ -34,7 +34,7 @@ def _aggregates(metrics: Mapping[int, Metric]) -> list[Aggregate]:
     return list(dict.fromkeys(aggregate for metric in metrics.values() for aggregate in metric.aggregates))
 
 
-def _scans(plan: Plan, enrolment_count: int) -> Iterator[dict[int, Metric]]:
+def _scans(plan: ExperimentPlan, enrolment_count: int) -> Iterator[dict[int, Metric]]:
     """The metrics that share each scan, by their place in the moments. The first scan starts with ANY_EVENT."""
     copies = 1
     if plan.timeline.lookback is not None:
@@ -60,7 +60,7 @@ def _scans(plan: Plan, enrolment_count: int) -> Iterator[dict[int, Metric]]:
 class _Measurer:
     """Turns totals into each user's values, and those into each cell's moments. Arrays are in the totals' order."""
 
-    def __init__(self, fragment: Fragment, enrolments: Enrolments) -> None:
+    def __init__(self, fragment: ExperimentFragment, enrolments: Enrolments) -> None:
         self._plan, self._enrolments = fragment.plan, enrolments
         self.targets, self._groupings = divide(enrolments)
         first = self._groupings[0].cells
@@ -125,7 +125,7 @@ class _Measurer:
         self._measure(at, grouping, first_cell, [np.where(is_assigned, value, np.nan), *others])
 
 
-def run_fragment(fragment: Fragment, job: Job) -> Partial:
+def run_fragment(fragment: ExperimentFragment, job: Job) -> Partial:
     if fragment.cache:
         fragment = fragment._replace(cache=fragment.cache.on(job))
     plan, timeline = fragment.plan, fragment.plan.timeline

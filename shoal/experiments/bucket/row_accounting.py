@@ -8,7 +8,7 @@ from shoal.experiments.bucket.enrolment import Enrolments
 from shoal.experiments.bucket.events import Events
 from shoal.experiments.bucket.evidence import Evidence
 from shoal.experiments.bucket.user_totals import Spans, Totaller
-from shoal.experiments.kernels import events as kernels
+from shoal.experiments.kernels import event_kernels
 from shoal.experiments.spec.metrics import EVENT_COUNT, Aggregate
 
 
@@ -16,7 +16,7 @@ def _without_overlap(spans: Spans) -> Spans:
     """The same stretches of each user's time, each covered once. Where spans overlap, the later one is cut."""
     ordered = spans.take(np.lexsort((spans.starts, spans.slots)))
     assert ordered.ends is not None
-    starts = kernels.cut_overlaps(ordered.slots, ordered.starts, ordered.ends)
+    starts = event_kernels.cut_overlaps(ordered.slots, ordered.starts, ordered.ends)
     return Spans(ordered.slots, starts, ordered.ends, ordered.targets, ordered.slot_count)
 
 
@@ -38,7 +38,7 @@ class Account:
         spans, slot_rows = self._started.spans, self._started.slot_rows
         counts = self._started.totals[0]
         early = np.zeros(max(enrolments.arms, default=0) + 1, np.int64)
-        unassigned, left_out, enrolled, started = kernels.count_fates(
+        unassigned, left_out, enrolled, started = event_kernels.count_fates(
             spans.slots, spans.targets, enrolments.arm_codes, counts, slot_rows, enrolments.is_assigned, early
         )
         for code, arm in enrolments.arms.items():

@@ -11,10 +11,10 @@ from numpy.typing import NDArray
 from shoal.catalog.schema import Column
 from shoal.editlog.errors import InputError
 from shoal.experiments.bucket.formula import not_finite
-from shoal.experiments.kernels import assignments
-from shoal.experiments.kernels.events import Floats, Ints, Longs
+from shoal.experiments.kernels import assignment_kernels
+from shoal.experiments.kernels.event_kernels import Floats, Ints, Longs
 from shoal.native.working_arrays import scratch
-from shoal.storage.cache.columns import Label, Vector, as_table
+from shoal.storage.cache.columns import SortableText, Vector, as_table
 from shoal.storage.format.layout import SLOT
 from shoal.storage.format.writer import ROW_GROUP_ROWS
 from shoal.types import arrow
@@ -55,10 +55,10 @@ def rows_among(columns: dict[Column, Vector], column: Column, names: Sequence[st
     indexes, wanted = _indexes(columns[column]), set(names)
     is_wanted = np.array([*(text in wanted for _, text in columns[column].labels), False])
     chosen = scratch(len(indexes) + 1, np.int32)
-    return columns, chosen[: assignments.choose(indexes, is_wanted, chosen)]
+    return columns, chosen[: assignment_kernels.choose(indexes, is_wanted, chosen)]
 
 
-class Rows:
+class SelectedRows:
     def __init__(self, shares: Iterable[Share]) -> None:
         self.shares = [share for share in shares if len(share[1])]
         self._edges = np.cumsum([0, *(len(chosen) for _, chosen in self.shares)]).tolist()
@@ -70,9 +70,9 @@ class Rows:
         for at, (columns, chosen) in enumerate(self.shares):
             yield columns[column], chosen, into[self._edges[at] : self._edges[at + 1]]
 
-    def take(self, ascending: NDArray[np.integer]) -> "Rows":
+    def take(self, ascending: NDArray[np.integer]) -> "SelectedRows":
         parts = np.split(ascending, ascending.searchsorted(self._edges[1:-1])) if self.shares else []
-        return Rows(
+        return SelectedRows(
             (columns, chosen[part - first])
             for (columns, chosen), part, first in zip(self.shares, parts, self._edges, strict=False)
         )
@@ -82,7 +82,7 @@ class Rows:
         for vector, chosen, into in self._each(column, numbers):
             if not vector.is_finite:
                 raise not_finite(column.name)
-            assignments.gather(vector.numbers, chosen, into)
+            assignment_kernels.gather(vector.numbers, chosen, into)
         return numbers
 
     def nulls(self, column: Column) -> NDArray[np.bool_]:
@@ -103,7 +103,7 @@ class Rows:
     def labels(self, column: Column) -> Coded:
         codes = scratch(len(self), np.int32)
         parts = [(_indexes(vector), vector.labels, rows, into) for vector, rows, into in self._each(column, codes)]
-        used: set[Label] = set()
+        used: set[SortableText] = set()
         for indexes, labels, chosen, _ in parts:
             is_many = len(labels) > _FEW_LABELS
             used.update(compress(labels, np.bincount(indexes[chosen]).tolist()) if is_many else labels)
@@ -111,7 +111,7 @@ class Rows:
         ranks = {label: rank for rank, label in enumerate(sorted(used))}
         for indexes, labels, chosen, into in parts:
             by_index = np.array([*(ranks.get(label, 0) for label in labels), len(ranks)], np.int32)
-            assignments.recode(indexes, chosen, by_index, into)
+            assignment_kernels.recode(indexes, chosen, by_index, into)
         return Coded(codes, [*(text for _, text in ranks), None])
 
 
@@ -134,6 +134,6 @@ def pair_up(first: Ints, first_count: int, second: Ints, second_count: int) -> P
         codes = dense.astype(np.int32)
     else:
         codes = scratch(len(first), np.int32)
-        counts = assignments.count_pairs(first, second, second_count, first_count * second_count, codes)
+        counts = assignment_kernels.count_pairs(first, second, second_count, first_count * second_count, codes)
         used = np.flatnonzero(counts)
     return Paired(codes, counts, np.divmod(used, second_count))

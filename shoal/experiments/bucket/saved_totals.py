@@ -13,8 +13,8 @@ import pyarrow as pa
 
 from shoal.experiments.bucket.events import Events, Part
 from shoal.experiments.bucket.user_totals import Spans, Totaller
-from shoal.experiments.kernels import events as kernels
-from shoal.experiments.kernels.events import Floats, Longs
+from shoal.experiments.kernels import event_kernels
+from shoal.experiments.kernels.event_kernels import Floats, Longs
 from shoal.experiments.spec.options import LATEST
 from shoal.storage.cache.columns import narrowest
 from shoal.storage.cache.disk_cache import read_entry
@@ -81,9 +81,9 @@ def _resume(totaller: Totaller, saved: _Saved) -> Spans:
     spans = totaller.spans
     ends = np.full(len(spans), LATEST) if spans.ends is None else spans.ends
     sources = np.empty(len(spans), np.int32)
-    kernels.find_spans(spans.slots, spans.starts, ends, spans.targets, *saved.spans.by_slot()[:2], sources)
+    event_kernels.find_spans(spans.slots, spans.starts, ends, spans.targets, *saved.spans.by_slot()[:2], sources)
     for totals, known in zip(totaller.totals, saved.totals, strict=True):
-        kernels.copy_known(known, sources, totals)
+        event_kernels.copy_known(known, sources, totals)
     totaller.slot_rows[: len(saved.slot_rows)] = saved.slot_rows
     return spans.take(np.flatnonzero((sources < 0).take(spans.targets)))
 

@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 from shoal.experiments.bucket.enrolment import Enrolments
 from shoal.experiments.bucket.evidence import Evidence
 from shoal.experiments.bucket.row_selection import Coded, pair_up
-from shoal.experiments.kernels import assignments
-from shoal.experiments.kernels.events import Floats, Ints, Longs
+from shoal.experiments.kernels import assignment_kernels
+from shoal.experiments.kernels.event_kernels import Floats, Ints, Longs
 from shoal.experiments.stats import moments
 from shoal.experiments.stats.quantiles import Distribution
 from shoal.native.working_arrays import scratch
@@ -62,7 +62,7 @@ def divide(enrolments: Enrolments) -> tuple[Ints, list[Grouping]]:
         ends = paired.counts.cumsum()
         ranks = scratch(count, np.int32)
         order = None
-        assignments.rank(paired.codes, ends - paired.counts, ranks)
+        assignment_kernels.rank(paired.codes, ends - paired.counts, ranks)
         if groupings:
             order = np.empty(count, np.intp)
             order[ranks] = targets

@@ -12,8 +12,8 @@ import pyarrow as pa
 
 from shoal.experiments.bucket.events import Batch, Part
 from shoal.experiments.bucket.formula import Totals, as_floats
-from shoal.experiments.kernels import events as kernels
-from shoal.experiments.kernels.events import Floats, Ints, Longs
+from shoal.experiments.kernels import event_kernels
+from shoal.experiments.kernels.event_kernels import Floats, Ints, Longs
 from shoal.experiments.spec.metrics import Aggregate, Kind, inputs_of
 from shoal.experiments.spec.options import EARLIEST, LATEST
 from shoal.expressions.rows import query
@@ -24,12 +24,17 @@ from shoal.types import arrow
 
 _MAX_PAIR_COUNT = 1 << 18
 _TARGET = "__target"
-_KINDS = {Kind.SUM: kernels.SUM, Kind.COUNT: kernels.COUNT, Kind.MIN: kernels.MIN, Kind.MAX: kernels.MAX}
+_KINDS = {
+    Kind.SUM: event_kernels.SUM,
+    Kind.COUNT: event_kernels.COUNT,
+    Kind.MIN: event_kernels.MIN,
+    Kind.MAX: event_kernels.MAX,
+}
 _NO_ROWS = np.zeros(0, np.int64)
 
 
 class BySlot(NamedTuple):
-    """Spans as `kernels.match` takes them."""
+    """Spans as `event_kernels.match` takes them."""
 
     first_of: Ints
     spans: Longs
@@ -105,7 +110,7 @@ class Totaller:
             floor = batch.first if batch.last < spans.first_end else EARLIEST - 1
             if floor < min(spans.last_start, batch.last) and self.native and spans.overlap(batch):
                 for first, count, rows, targets in _pairs(batch, spans, floor):
-                    kernels.add_pairs(rows, targets, own, first, count, self._kinds, self.totals)
+                    event_kernels.add_pairs(rows, targets, own, first, count, self._kinds, self.totals)
             if self._others and spans.overlap(batch):
                 self._keep_matched(batch, spans)
 
@@ -113,9 +118,9 @@ class Totaller:
         floors = np.array([batch.first for batch in reversed(batches)], np.int64)
         keys = scratch(len(spans), np.int32)
         stops = scratch((len(spans), 2), np.int32)
-        edges = kernels.schedule(spans.slots, spans.starts, spans.targets, floors, spans.slot_count, keys, stops)
+        edges = event_kernels.schedule(spans.slots, spans.starts, spans.targets, floors, spans.slot_count, keys, stops)
         slots = np.array([(batch.slots.address, len(batch.slots.array)) for batch in batches], np.int64)
-        kernels.sweep(slots, columns, self._kinds, edges, stops, self.totals, slot_rows)
+        event_kernels.sweep(slots, columns, self._kinds, edges, stops, self.totals, slot_rows)
 
     def _keep_matched(self, batch: Batch, spans: Spans) -> None:
         needed = as_table([batch.columns], inputs_of(self._others))
@@ -153,7 +158,11 @@ def _describe(aggregate: Aggregate, batch: Batch, masks: list[object]) -> tuple[
         is_valid = mask.ctypes.data
     if aggregate.kind is Kind.COUNT:
         return 0, 0, is_valid
-    return vector.address, kernels.FLOAT if vector.numbers.dtype.kind == "f" else vector.numbers.itemsize, is_valid
+    return (
+        vector.address,
+        event_kernels.FLOAT if vector.numbers.dtype.kind == "f" else vector.numbers.itemsize,
+        is_valid,
+    )
 
 
 def _pairs(batch: Batch, spans: Spans, floor: int) -> Iterator[tuple[int, int, Ints, Ints]]:
@@ -166,5 +175,5 @@ def _pairs(batch: Batch, spans: Spans, floor: int) -> Iterator[tuple[int, int, I
     pairs = scratch((2, min(step, len(slots)) * most_per_slot + 1), np.int32)
     for first in range(0, len(slots), step):
         chosen = slice(first, first + step)
-        count = kernels.match(slots[chosen], times[chosen], floor, first_of, table, pairs)
+        count = event_kernels.match(slots[chosen], times[chosen], floor, first_of, table, pairs)
         yield first, len(slots[chosen]), pairs[0, :count], pairs[1, :count]

@@ -31,7 +31,7 @@ class Condition(NamedTuple):
     columns: tuple[Column, ...]
 
 
-class Plan(NamedTuple):
+class ExperimentPlan(NamedTuple):
     group: Column | None  # None with a design
     experiment: Column | None
     experiments: tuple[str, ...]  # those asked for; none means all
@@ -50,7 +50,7 @@ class Plan(NamedTuple):
         str | None, list[int]
     ]  # their first days, for experiments whose split changed; a first pass finds them
 
-    def probe(self, timeline: Timeline) -> "Plan":
+    def probe(self, timeline: Timeline) -> "ExperimentPlan":
         """One that only counts users and rows, as they would be on another timeline."""
         return self._replace(
             metrics=(), splits=(), per_bucket=False, saved_folder=None, timeline=timeline._replace(days=range(0))
@@ -66,8 +66,8 @@ class Plan(NamedTuple):
         return list(dict.fromkeys(each for metric in self.metrics for each in metric.covariate))
 
 
-class Fragment(NamedTuple):
-    plan: Plan
+class ExperimentFragment(NamedTuple):
+    plan: ExperimentPlan
     bucket: int
     slot_count: int
     assignments: list[Chunk]
@@ -107,7 +107,7 @@ def _with_covariate(metric: Metric, covariates: dict[str, tuple[Attribute, ...]]
     return metric._replace(covariate=covariate, looks_back=not covariate and timeline.lookback is not None)
 
 
-def make_plan(tables: Colocated, roles: Roles, options: ABOptions) -> Plan:
+def make_plan(tables: Colocated, roles: Roles, options: ABOptions) -> ExperimentPlan:
     assigned, events, users = map(_columns, (tables.assignments, tables.events, tables.users))
     where, users_where = _condition(roles.where, assigned), _condition(roles.users_where, users)
 
@@ -134,7 +134,7 @@ def make_plan(tables: Colocated, roles: Roles, options: ABOptions) -> Plan:
     )
     question += (tuple(metric.aggregates for metric in metrics),)
     saved_folder = f"{tables.events.id}/totals-{hashlib.sha256(repr(question).encode()).hexdigest()[:16]}"
-    return Plan(
+    return ExperimentPlan(
         group=assigned[roles.group] if roles.group else None,
         experiment=assigned[roles.experiment] if roles.experiment else None,
         experiments=options.experiments or tuple(each.name for each in roles.design),
@@ -170,7 +170,9 @@ def _event_partitions(tables: Colocated, timeline: Timeline) -> Rows | None:
     return np.concatenate(parts)
 
 
-def make_fragments(tables: Colocated, plan: Plan, cache: Cache | None) -> tuple[list[Fragment], Counter[str]]:
+def make_fragments(
+    tables: Colocated, plan: ExperimentPlan, cache: Cache | None
+) -> tuple[list[ExperimentFragment], Counter[str]]:
     """Also tallies the events that pruning passes over unread."""
     snapshot = tables.snapshot
     event_rowsets = snapshot.rowsets(tables.events, _event_partitions(tables, plan.timeline))
@@ -183,7 +185,9 @@ def make_fragments(tables: Colocated, plan: Plan, cache: Cache | None) -> tuple[
         table_ids = [table.id for table in (tables.assignments, tables.events, tables.users) if table]
         cache.begin(table_ids, [*folders, *filter(None, [plan.saved_folder])])
     fragments = [
-        Fragment(plan, at, slot_counts[at], assignments.get(at, []), events.get(at, []), users.get(at, []), cache)
+        ExperimentFragment(
+            plan, at, slot_counts[at], assignments.get(at, []), events.get(at, []), users.get(at, []), cache
+        )
         for at in sorted({*assignments, *events, *users})
     ]
     return fragments, Counter(outside_dates=pruned_count)

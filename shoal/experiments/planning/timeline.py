@@ -14,7 +14,7 @@ from shoal.editlog.errors import InputError
 from shoal.experiments.assignment.experiment_file import Experiment
 from shoal.experiments.inputs.colocate_inputs import Colocated
 from shoal.experiments.inputs.sides import Roles
-from shoal.experiments.kernels.events import Longs
+from shoal.experiments.kernels.event_kernels import Longs
 from shoal.experiments.planning.event_reach import last_recorded_day
 from shoal.experiments.spec.days import day_start, local_day, local_days
 from shoal.experiments.spec.options import EARLIEST, LATEST, ABOptions

@@ -8,10 +8,10 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from shoal.experiments.result_types import (
-    Block,
     DayResult,
     ExperimentResult,
     GroupFigures,
+    ResultBlock,
 )
 
 _BAR_WIDTH = 170
@@ -63,7 +63,7 @@ def _round_reach(values: Iterable[float]) -> float:
     return next(step * magnitude for step in (1, 1.5, 2, 3, 5, 7.5, 10, 20) if step * magnitude >= largest)
 
 
-def reach_of_intervals(block: Block) -> float:
+def reach_of_intervals(block: ResultBlock) -> float:
     """The bars of one scorecard share a scale, so that they can be compared by eye."""
     ends: list[float] = []
     for groups in block["metrics"].values():

@@ -5,7 +5,7 @@ from collections import Counter
 from shoal.experiments import phrases
 from shoal.experiments.report import charts
 from shoal.experiments.result_types import (
-    Block,
+    ResultBlock,
     ResultDict,
 )
 from shoal.pages.render import render
@@ -48,7 +48,7 @@ def _general_warnings(result: ResultDict) -> list[str]:
     return [warning for warning in result["warnings"] if warning not in findings]
 
 
-def _count_moves(block: Block) -> dict[str, int]:
+def _count_moves(block: ResultBlock) -> dict[str, int]:
     """How many comparisons are better, and how many are worse. A verdict that none has is left out."""
     counts = Counter(figures.get("verdict") for groups in block["metrics"].values() for figures in groups.values())
     return {verdict: counts[verdict] for verdict in ("better", "worse") if counts[verdict]}

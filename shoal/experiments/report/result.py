@@ -11,8 +11,8 @@ import pyarrow as pa
 from shoal.experiments import phrases
 from shoal.experiments.report import html
 from shoal.experiments.result_types import (
-    Block,
     ExperimentResult,
+    ResultBlock,
     ResultDict,
     RowAccount,
     RunSettings,
@@ -49,7 +49,7 @@ ROW_SCHEMA = pa.schema(
 class _Grain(NamedTuple):
     """One block of an experiment, with the columns that tell its rows from those of the other blocks."""
 
-    block: Block
+    block: ResultBlock
     columns: dict[str, object]
     failed_checks: list[str]
 

@@ -13,9 +13,8 @@ from shoal.experiments.analysis.comparisons import NO_FAMILY, Arms, Figures
 from shoal.experiments.analysis.verdicts import Goal, decide, withhold_verdicts
 from shoal.experiments.bucket.segments import BUCKET, SO_FAR, THAT_DAY, WHOLE, Partial
 from shoal.experiments.inputs.sides import Roles
-from shoal.experiments.kernels.events import Floats
+from shoal.experiments.kernels.event_kernels import Floats
 from shoal.experiments.result_types import (
-    Block,
     DayResult,
     ExperimentResult,
     JudgedExperiment,
@@ -23,6 +22,7 @@ from shoal.experiments.result_types import (
     OptionalParts,
     Period,
     Ramp,
+    ResultBlock,
     SplitResult,
 )
 from shoal.experiments.spec.options import ABOptions
@@ -33,11 +33,11 @@ from shoal.experiments.stats.periods import find_periods
 from shoal.experiments.stats.quantiles import Distribution, pooled
 from shoal.types.identifiers import fold_header
 
-View = tuple[int, str | int | None]  # as in a cell, with a split's value folded
+BlockKey = tuple[int, str | int | None]  # as in a cell, with a split's value folded
 _LEAST_SHARE = 1e-9  # stands for 0, so that a user in a group that had no share is unlikely, and not undefined
 
 
-class _Block(NamedTuple):
+class _BlockPlace(NamedTuple):
     """Where a block of results lies in the arrays of the whole run."""
 
     first_arm: int  # There is an arm for each group, in the groups' order.
@@ -53,19 +53,19 @@ class Summariser:
     ) -> None:
         self._merged, self._run, self._plan = merged, run, run.plan
         self._goals, self._roles, self._options = goals, roles, options
-        views: dict[str | None, dict[View, list[int]]] = defaultdict(lambda: defaultdict(list))
+        views: dict[str | None, dict[BlockKey, list[int]]] = defaultdict(lambda: defaultdict(list))
         for at, (experiment, _, _, view, value) in enumerate(merged.cells):
             views[experiment][view, fold_header(value) if isinstance(value, str) else value].append(at)
             if view == 0:
                 views[experiment][WHOLE, None].append(at)
         finder = GroupFinder(merged.spellings, roles, options)
         self._groups = {name: finder.find(name) for name in sorted(views, key=natural_order)}
-        self._blocks: dict[str | None, dict[View, _Block]] = defaultdict(dict)
+        self._blocks: dict[str | None, dict[BlockKey, _BlockPlace]] = defaultdict(dict)
         cohort_counts: list[int] = []  # by arm
         stratum_count = 0
         for name, groups in self._groups.items():
             for key in sorted(views[name], key=lambda key: (key[0], natural_order(key[1]))):
-                self._blocks[name][key] = _Block(len(cohort_counts), stratum_count, views[name][key])
+                self._blocks[name][key] = _BlockPlace(len(cohort_counts), stratum_count, views[name][key])
                 cohort_counts += [self._cohort_count(name)] * len(groups.names)
                 stratum_count += self._cohort_count(name) * len(groups.names)
         self._strata = np.zeros((stratum_count, *merged.moments.shape[1:]))
@@ -235,7 +235,7 @@ class Summariser:
             periods.append({"from": first_day, "to": last_day, "users": users, "is_compared": not is_mixed})
         return {"periods": periods}
 
-    def _users_by_cohort(self, name: str | None, block: _Block) -> Floats:
+    def _users_by_cohort(self, name: str | None, block: _BlockPlace) -> Floats:
         """How many users a block has, by cohort and then by group."""
         shape = len(self._groups[name].names), self._cohort_count(name)
         return self._strata[block.first_stratum :][: math.prod(shape), 0, USERS].reshape(shape).T
@@ -251,7 +251,7 @@ class Summariser:
             return plans[0]
         return plans[int(sample_ratio.plans_by_day(self._users_by_day(name), self._plans(name))[-1])]
 
-    def _srm_p(self, name: str | None, block: _Block, users: Mapping[str, int]) -> float | None:
+    def _srm_p(self, name: str | None, block: _BlockPlace, users: Mapping[str, int]) -> float | None:
         whole = self._blocks[name][WHOLE, None]
         plans = self._groups[name].plans
         if block is not whole and name in self._plan.cohorts:
@@ -260,7 +260,7 @@ class Summariser:
             return sample_ratio.stepped_ratio_p(self._users_by_day(name), self._plans(name))
         return sample_ratio_p(list(users.values()), [plans[0][group] for group in users])
 
-    def _spelling(self, block: _Block) -> str | int | None:
+    def _spelling(self, block: _BlockPlace) -> str | int | None:
         """How most users' rows spell a split's value."""
         users: Counter[str | int | None] = Counter()
         for cell in block.cells:
@@ -270,7 +270,7 @@ class Summariser:
             self._roles.guesses.append(f"one value: {', '.join(map(str, values))}")
         return values[0]
 
-    def _block(self, name: str | None, block: _Block, *, has_totals: bool = False) -> Block:
+    def _block(self, name: str | None, block: _BlockPlace, *, has_totals: bool = False) -> ResultBlock:
         arms = {group: arm for arm, group in enumerate(self._groups[name].names.values(), block.first_arm)}
         users, active = ({group: each[arm] for group, arm in arms.items()} for each in (self._users, self._active))
         figures_of = self._figures.totals_of if has_totals else self._figures.of

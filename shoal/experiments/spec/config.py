@@ -10,7 +10,7 @@ import msgspec
 
 from shoal.editlog.errors import InputError
 from shoal.experiments.spec.options import EVERY_METRIC, as_names
-from shoal.experiments.spec.toml import DateOrText, Table, convert_table, read_toml
+from shoal.experiments.spec.toml import DateOrText, TomlTable, convert_table, read_toml
 
 Keywords = dict[str, Any]  # of `shoal.ab`, whose `ABOptions` gives each its type
 Names = str | list[str]
@@ -23,7 +23,7 @@ _DIRECTION_KEYWORDS = {"higher": "higher_is_better", "lower": "lower_is_better"}
 _FILE_ENDINGS = (".csv", ".tsv", ".txt", ".json", ".jsonl", ".ndjson", ".gz", ".parquet", ".toml", ".xlsx", ".zip")
 
 
-class _Config(Table, frozen=True):
+class _Config(TomlTable, frozen=True):
     """The keys are keywords of `shoal.ab`. What is Any here is checked with the options, wherever they came from."""
 
     assignments: Names | None = None
@@ -70,7 +70,7 @@ class _Config(Table, frozen=True):
     date_order: str | None = None
 
 
-class _Metric(Table, frozen=True):
+class _Metric(TomlTable, frozen=True):
     sql: str | None = None
     role: str | None = None
     better: str | None = None

@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from shoal.experiments.kernels.events import Longs
+from shoal.experiments.kernels.event_kernels import Longs
 from shoal.types import arrow, time_zones
 from shoal.types.dtypes import DAY_MICROSECONDS
 

@@ -1,4 +1,4 @@
-"""Reads TOML into a `Table` class, whose fields declare every key and what it takes.
+"""Reads TOML into a `TomlTable` class, whose fields declare every key and what it takes.
 
 msgspec does the checking. Its errors are for programmers, so they are put in plain words here.
 """
@@ -17,7 +17,7 @@ from shoal.editlog.errors import InputError
 MAX_BYTES = 4 << 20
 
 
-class Table(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+class TomlTable(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     """TOML has no null, so None always means that a key was left out.
 
     To say in other words what a key takes, annotate its type with `msgspec.Meta(description=...)`.
@@ -33,7 +33,7 @@ class DateOrText:
         self.value = value
 
 
-SomeTable = TypeVar("SomeTable", bound=Table)
+SomeTable = TypeVar("SomeTable", bound=TomlTable)
 
 _WORDS: dict[object, str] = {
     str: "text in quotes",
@@ -89,11 +89,11 @@ def _construct(kind: Any, value: object) -> object:
     return kind(value)
 
 
-def _types(kind: type[Table]) -> dict[str, Any]:
+def _types(kind: type[TomlTable]) -> dict[str, Any]:
     return {field.encode_name: field.type for field in msgspec.structs.fields(kind)}
 
 
-def _first_problem(table: dict[str, object], kind: type[Table], where: str) -> str | None:
+def _first_problem(table: dict[str, object], kind: type[TomlTable], where: str) -> str | None:
     """Finds the key at fault by converting each value alone, since msgspec names it only within its message."""
     types = _types(kind)
     for written, value in table.items():

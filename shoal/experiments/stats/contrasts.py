@@ -8,13 +8,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from shoal.experiments.kernels.events import Floats, Longs
+from shoal.experiments.kernels.event_kernels import Floats, Longs
 from shoal.experiments.stats.estimates import Estimates, Flags
 
 _MIN_UNITS = 1.5  # a variance takes more than one user
 
 
-class Side(NamedTuple):
+class GroupEstimate(NamedTuple):
     """One of the two groups."""
 
     users: Floats
@@ -63,10 +63,10 @@ class Contrast:
         weights = np.where(self._spread(self._sum(testable)) > 0, testable, weights)
         return weights / self._spread(self._sum(weights))
 
-    def _side(self, group: Estimates) -> Side:
+    def _side(self, group: Estimates) -> GroupEstimate:
         variances = (self._total(each, 2) for each in (group.variance / group.users, _unit_variance(group)))
         users = self._sum(np.where(self._weights > 0, group.users, 0))
-        return Side(users, 1 / self._total(1 / group.units, 2), self._total(group.mean, 1), *variances)
+        return GroupEstimate(users, 1 / self._total(1 / group.units, 2), self._total(group.mean, 1), *variances)
 
     def _pool(self) -> None:
         """If there is no effect, both groups have one distribution, and the larger knows its tail better."""

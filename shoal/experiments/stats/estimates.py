@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from shoal.experiments.kernels.events import Floats
+from shoal.experiments.kernels.event_kernels import Floats
 from shoal.experiments.stats import moments
 from shoal.experiments.stats.moments import (
     COVARIATE,

@@ -5,7 +5,7 @@ import math
 import numpy as np
 from numba import njit
 
-from shoal.experiments.kernels.events import Floats
+from shoal.experiments.kernels.event_kernels import Floats
 
 _REACH = 12  # standard deviations, past which no outcome adds to p
 

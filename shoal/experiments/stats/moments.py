@@ -12,7 +12,7 @@ import numpy as np
 from numba import njit
 from numpy.typing import NDArray
 
-from shoal.experiments.kernels.events import Floats, Longs
+from shoal.experiments.kernels.event_kernels import Floats, Longs
 
 Moments = NDArray[np.float64]
 

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy import special
 
-from shoal.experiments.kernels.events import Floats, Ints, Longs
+from shoal.experiments.kernels.event_kernels import Floats, Ints, Longs
 from shoal.native.counting_sort import counting_sort
 
 _FIRST_CHANGE_P = 0.001
@@ -39,7 +39,7 @@ class Arrivals(NamedTuple):
     counts: Floats  # of users, by day and group
 
 
-Run = tuple[int, int]  # of rows of `Arrivals.counts`, the end excluded
+DayRange = tuple[int, int]  # of rows of `Arrivals.counts`, the end excluded
 
 
 def by_experiment(parts: Sequence[BucketArrivals]) -> dict[str | None, Arrivals]:
@@ -102,7 +102,7 @@ def _trend_p(counts: Floats) -> float:
     return float(special.chdtrc(len(by_group) - 1, statistic))
 
 
-def find_periods(counts: Floats) -> list[Run]:
+def find_periods(counts: Floats) -> list[DayRange]:
     """Runs of days with one split, as far as the counts can tell."""
     if min(counts.shape) < 2:
         return [(0, len(counts))]

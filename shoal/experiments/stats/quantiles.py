@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 from scipy import special
 
-from shoal.experiments.kernels.events import Floats
+from shoal.experiments.kernels.event_kernels import Floats
 from shoal.experiments.stats.inference import ALPHA, MIN_USERS, POWER, Looks, fieller
 
 _Z_GRID = np.append(np.arange(0, 6, 0.002), np.arange(6, 38, 0.1))

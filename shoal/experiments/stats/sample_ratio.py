@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import numpy as np
 from scipy import special
 
-from shoal.experiments.kernels.events import Floats, Longs
+from shoal.experiments.kernels.event_kernels import Floats, Longs
 from shoal.experiments.stats.inference import pearson, sample_ratio_p
 
 _MISFIT = 7  # a chi-square that chance gives a day about once in a hundred

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy import special
 
-from shoal.experiments.kernels.events import Floats
+from shoal.experiments.kernels.event_kernels import Floats
 from shoal.experiments.stats.contrasts import Contrast
 from shoal.experiments.stats.estimates import Flags
 from shoal.experiments.stats.fisher import fisher_p

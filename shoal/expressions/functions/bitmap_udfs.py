@@ -13,8 +13,8 @@ from pyroaring import BitMap64
 
 from shoal.editlog.errors import InputError
 from shoal.types import arrow
-from shoal.types.bitmap import arrays, doris_format, murmur
-from shoal.types.bitmap.arrays import Offsets, as_roaring
+from shoal.types.bitmap import bitmaps, doris_format, murmur
+from shoal.types.bitmap.bitmaps import Offsets, as_roaring
 
 
 def _runs(lists: pa.Array) -> tuple[pa.Array, Offsets]:
@@ -29,11 +29,11 @@ def _runs(lists: pa.Array) -> tuple[pa.Array, Offsets]:
 
 def bitmap_from(lists: pa.Array) -> pa.Array:
     ids, offsets = _runs(lists)
-    return arrays.from_ids(ids.to_numpy(), offsets)
+    return bitmaps.from_ids(ids.to_numpy(), offsets)
 
 
 def bitmap_of(ids: pa.Array) -> pa.Array:
-    return arrays.from_ids(ids.drop_null().to_numpy(), np.append(0, arrow.as_mask(ids.is_valid()).cumsum()))
+    return bitmaps.from_ids(ids.drop_null().to_numpy(), np.append(0, arrow.as_mask(ids.is_valid()).cumsum()))
 
 
 def _hashed(kernel: Any, texts: pa.Array) -> pa.Array:
@@ -47,7 +47,7 @@ def _each(compute: Callable[..., Any], *sets: pa.Array) -> list[Any]:
 
 def bitmap_intersect(lists: pa.Array) -> pa.Array:
     runs = ([as_roaring(each) for each in run or () if each is not None] for run in lists.to_pylist())
-    return arrays.from_roaring(reduce(operator.and_, run) if run else BitMap64() for run in runs)
+    return bitmaps.from_roaring(reduce(operator.and_, run) if run else BitMap64() for run in runs)
 
 
 def bitmap_common_count(lists: pa.Array) -> pa.Array:
@@ -66,7 +66,7 @@ def bitmap_parse(texts: pa.Array) -> pa.Array:
         if not is_wrong.true_count:
             digits = pc.replace_substring_regex(texts, r"\s", "")
             ids, offsets = _runs(pc.split_pattern(pc.if_else(pc.equal(digits, ""), None, digits), ","))
-            return pc.if_else(texts.is_null(), None, arrays.from_ids(ids.cast(pa.uint64()).to_numpy(), offsets))
+            return pc.if_else(texts.is_null(), None, bitmaps.from_ids(ids.cast(pa.uint64()).to_numpy(), offsets))
     except pa.ArrowInvalid:
         pass
     raise InputError("bitmap_from_string() takes whole numbers from 0 to 2^64 - 1, with commas between them.")
@@ -74,7 +74,7 @@ def bitmap_parse(texts: pa.Array) -> pa.Array:
 
 def bitmap_from_base64(texts: pa.Array) -> pa.Array:
     try:
-        return arrays.from_roaring(
+        return bitmaps.from_roaring(
             None if each is None else doris_format.from_doris(base64.b64decode(each, validate=True))
             for each in texts.to_pylist()
         )
@@ -96,15 +96,15 @@ def bitmap_contains(sets: pa.Array, ids: pa.Array) -> pa.Array:
 
 
 def bitmap_union(lists: pa.Array) -> pa.Array:
-    return arrays.union(*_runs(lists))
+    return bitmaps.union(*_runs(lists))
 
 
 def bitmap_union_count(lists: pa.Array) -> pa.Array:
-    return pa.array(arrays.union_count(*_runs(lists)))
+    return pa.array(bitmaps.union_count(*_runs(lists)))
 
 
 def bitmap_count(sets: pa.Array) -> pa.Array:
-    return pa.array(arrays.count(sets))
+    return pa.array(bitmaps.count(sets))
 
 
 def bitmap_ids(sets: pa.Array) -> pa.Array:
@@ -116,7 +116,7 @@ def bitmap_to_base64(sets: pa.Array) -> pa.Array:
 
 
 def _pairwise(combine: Callable[[Any, Any], Any], first: pa.Array, second: pa.Array) -> pa.Array:
-    return arrays.from_roaring(_each(combine, first, second))
+    return bitmaps.from_roaring(_each(combine, first, second))
 
 
 bitmap_and = partial(_pairwise, operator.and_)

@@ -14,7 +14,7 @@ import pyarrow as pa
 from shoal.editlog.errors import InputError
 from shoal.ingest.sources.base import Converter, Input, ReadOptions, Target
 from shoal.ingest.sources.find import FoundFile
-from shoal.ingest.sources.hive import Partition
+from shoal.ingest.sources.hive import HivePartition
 from shoal.types.identifiers import fold_header
 
 MAX_LINE_BYTES = 4 << 20
@@ -34,7 +34,9 @@ class FileInput(Input):
     def __init__(self, file: FoundFile, options: ReadOptions) -> None:
         self.file = file
         self.path = file.path.absolute()  # a backend has another working directory
-        self.partition = Partition({}, {}, ())  # set before the first read, once all the files of the source are known
+        self.partition = HivePartition(
+            {}, {}, ()
+        )  # set before the first read, once all the files of the source are known
         self._stamp = self._read_stamp()
         super().__init__(file.name, self._stamp[0], options)
         if file.passed_over:

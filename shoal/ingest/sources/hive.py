@@ -16,7 +16,7 @@ _NULL_MARKS = ("__HIVE_DEFAULT_PARTITION__", "NULL", "")
 _SPELLINGS = [each for each in text_formats.candidates(Want.LABEL) if each.convention is None]
 
 
-class Partition(NamedTuple):
+class HivePartition(NamedTuple):
     """What one file's path adds to its rows."""
 
     values: dict[str, pa.Scalar]
@@ -30,7 +30,7 @@ class _Folder(NamedTuple):
     depth: int
 
 
-def find_partitions(files: Sequence[FoundFile], expected_columns: Sequence[str]) -> list[Partition]:
+def find_partitions(files: Sequence[FoundFile], expected_columns: Sequence[str]) -> list[HivePartition]:
     """For each file. All get the same columns, of the same types.
 
     A folder above what the user named gives a column only if that column is expected, or if the folder tells the
@@ -53,7 +53,7 @@ def find_partitions(files: Sequence[FoundFile], expected_columns: Sequence[str])
     for at, (file, path) in enumerate(zip(files, paths, strict=True)):
         depth = min((path[key].depth for key in names if key in path), default=len(file.folders))
         values = {name: column[at] for name, column in columns.items()}
-        partitions.append(Partition(values, texts[at], file.folders[depth:]))
+        partitions.append(HivePartition(values, texts[at], file.folders[depth:]))
     return partitions
 
 

@@ -50,7 +50,7 @@ def spooled_file(folder: Path) -> IO[bytes]:
     return tempfile.SpooledTemporaryFile(_IN_MEMORY_BYTES, dir=str(folder))
 
 
-class Call:
+class HttpCall:
     """One request. While it is listed as a process, KILL reaches it."""
 
     def __init__(self, service: Service, request: Request, threads: CapacityLimiter) -> None:
@@ -154,7 +154,7 @@ def retry_header(error: Exception) -> dict[str, str]:
     return {"Retry-After": str(math.ceil(seconds))} if isinstance(error, errors.UnavailableError) else {}
 
 
-def error_response(call: Call, error: Exception) -> Response:
+def error_response(call: HttpCall, error: Exception) -> Response:
     message = explain_failure(error, call.id)
     status = (
         401
@@ -172,10 +172,10 @@ def error_response(call: Call, error: Exception) -> Response:
 
 
 def endpoint(
-    service: Service, threads: CapacityLimiter, handle: Callable[[Call], Awaitable[Response]]
+    service: Service, threads: CapacityLimiter, handle: Callable[[HttpCall], Awaitable[Response]]
 ) -> Callable[[Request], Awaitable[Response]]:
     async def respond(request: Request) -> Response:
-        call = Call(service, request, threads)
+        call = HttpCall(service, request, threads)
         try:
             response = await handle(call)
         except Redirect as redirect:

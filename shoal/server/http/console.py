@@ -20,7 +20,7 @@ from shoal.editlog.errors import AccessError, InputError, NotFoundError
 from shoal.engine import Engine
 from shoal.pages.render import Link, render
 from shoal.recovery.status import format_time, read_status
-from shoal.server.http.call import Call, LoginError
+from shoal.server.http.call import HttpCall, LoginError
 from shoal.sql.show import cluster, partitions_tablets
 from shoal.storage.partitions.details import find_partitions
 
@@ -29,7 +29,7 @@ _POLICY = "default-src 'none'; style-src 'unsafe-inline'; frame-ancestors 'none'
 _PAGES = {"": "Tables", "loads": "Loads", "queries": "Queries", "checkpoints": "Checkpoints", "capacity": "Capacity"}
 _NAVIGATION = [Link(title, f"/{name}") for name, title in _PAGES.items()]
 
-Row = Mapping[str, object]  # by the column's title; a value is a number, text, None, a `Link` or a `_Bar`
+PageRow = Mapping[str, object]  # by the column's title; a value is a number, text, None, a `Link` or a `_Bar`
 
 
 class _Bar(NamedTuple):
@@ -38,7 +38,7 @@ class _Bar(NamedTuple):
 
 class _Table(NamedTuple):
     title: str
-    rows: Sequence[Row]
+    rows: Sequence[PageRow]
 
 
 class _Page(NamedTuple):
@@ -55,7 +55,7 @@ def _link(text: str, page: str, **query: str) -> Link:
     return Link(text, f"/{page}?{urlencode(query)}")
 
 
-def _picked(row: Row, names: str) -> Row:
+def _picked(row: PageRow, names: str) -> PageRow:
     return {name: row[name] for name in names.split()}
 
 
@@ -63,10 +63,10 @@ def _may_see(user: User, owner: str | None) -> bool:
     return user.may(users.ADMIN) or owner == user.name
 
 
-def _tables(call: Call, engine: Engine, user: User) -> str:
+def _tables(call: HttpCall, engine: Engine, user: User) -> str:
     snapshot, tables = engine.home.snapshot(), []
     for database in list(filter(user.sees, snapshot.databases()))[:100]:
-        rows: list[Row] = []
+        rows: list[PageRow] = []
         for table in map(snapshot.table_by_id, snapshot.table_ids(database)[: _MAX_ROW_COUNT + 1].tolist()):
             partitions, rowsets = snapshot.partitions(table), snapshot.rowsets(table)
             rows.append(
@@ -85,7 +85,7 @@ def _tables(call: Call, engine: Engine, user: User) -> str:
     return _Page("Tables", tables).to_html()
 
 
-def _tablet_rows(snapshot: Snapshot, table: Table, partition: str) -> list[Row]:
+def _tablet_rows(snapshot: Snapshot, table: Table, partition: str) -> list[PageRow]:
     tablets = partitions_tablets.tablets(snapshot, table, find_partitions(snapshot, table, [partition])).to_pylist()
     most_bytes = max(each["LocalDataSize"] for each in tablets) or 1
     return [
@@ -99,10 +99,10 @@ def _tablet_rows(snapshot: Snapshot, table: Table, partition: str) -> list[Row]:
     ]
 
 
-def _partition_rows(snapshot: Snapshot, table: Table) -> list[Row]:
+def _partition_rows(snapshot: Snapshot, table: Table) -> list[PageRow]:
     newest = snapshot.partitions(table)[-_MAX_ROW_COUNT - 1 :]
     tablets = snapshot.tablets(table)
-    rows: list[Row] = []
+    rows: list[PageRow] = []
     for each in partitions_tablets.partitions(snapshot, table, newest).to_pylist():
         counts = tablets["rows"][tablets["partition_id"] == each["PartitionId"]]
         rows.append(
@@ -115,7 +115,7 @@ def _partition_rows(snapshot: Snapshot, table: Table) -> list[Row]:
     return rows
 
 
-def _one_table(call: Call, engine: Engine, user: User) -> str:
+def _one_table(call: HttpCall, engine: Engine, user: User) -> str:
     name = call.request.query_params.get("name", "")
     snapshot = engine.home.snapshot()
     user.require(users.READ, name.rpartition(".")[0] or "main")
@@ -130,7 +130,7 @@ def _one_table(call: Call, engine: Engine, user: User) -> str:
     return _Page(table.name, tables).to_html()
 
 
-def _loads(call: Call, engine: Engine, user: User) -> str:
+def _loads(call: HttpCall, engine: Engine, user: User) -> str:
     snapshot = engine.home.snapshot()
     prepared = [
         {
@@ -152,7 +152,7 @@ def _loads(call: Call, engine: Engine, user: User) -> str:
     return _Page("Loads", [_Table("Prepared", prepared), _Table("Latest", latest)]).to_html()
 
 
-def _queries(call: Call, engine: Engine, user: User) -> str:
+def _queries(call: HttpCall, engine: Engine, user: User) -> str:
     queries = [each for each in reversed(call.service.queries.copy()) if _may_see(user, each["user"])]
     if wanted := call.request.query_params.get("id"):
         listings = [
@@ -179,7 +179,7 @@ def _queries(call: Call, engine: Engine, user: User) -> str:
     return _Page("Queries", [_Table("Running", running), _Table("Latest", latest)]).to_html()
 
 
-def _checkpoints(call: Call, engine: Engine, user: User) -> str:
+def _checkpoints(call: HttpCall, engine: Engine, user: User) -> str:
     user.require(users.ADMIN)
     status = read_status(engine.home)
     newest = max((each["position"] for each in status["images"]), default=0)
@@ -197,7 +197,7 @@ def _checkpoints(call: Call, engine: Engine, user: User) -> str:
     return _Page("Checkpoints", tables).to_html()
 
 
-def _capacity(call: Call, engine: Engine, user: User) -> str:
+def _capacity(call: HttpCall, engine: Engine, user: User) -> str:
     user.require(users.ADMIN)
     limit_bytes = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     history, profile = home_history(engine.home)
@@ -205,7 +205,7 @@ def _capacity(call: Call, engine: Engine, user: User) -> str:
     return render_page(forecast, "This home", _NAVIGATION)
 
 
-_VIEWS: dict[str, Callable[[Call, Engine, User], str]] = {
+_VIEWS: dict[str, Callable[[HttpCall, Engine, User], str]] = {
     "": _tables,
     "table": _one_table,
     "loads": _loads,
@@ -224,7 +224,7 @@ def _status_of(error: InputError) -> int:
     return 200  # The request was sound, as when a forecast still lacks history. The page says what is missing.
 
 
-async def page(call: Call) -> Response:
+async def page(call: HttpCall) -> Response:
     name, status = call.request.url.path.strip("/"), 200
     try:
         html = await call.run(lambda engine, user: _VIEWS[name](call, engine, user))

@@ -15,7 +15,7 @@ from shoal.editlog.errors import InputError, NotFoundError, UnavailableError
 from shoal.editlog.logging import get_logger
 from shoal.engine import Engine
 from shoal.server.http import stream_load
-from shoal.server.http.call import Call, LoginError, Redirect, retry_header
+from shoal.server.http.call import HttpCall, LoginError, Redirect, retry_header
 from shoal.server.http.stream_load import PREFIX, Attempt, LabelClashError, StreamLoads
 from shoal.server.http.stream_load_headers import PRIORITY_LANE_SECONDS, read_headers
 from shoal.server.service import Service, explain_failure
@@ -49,7 +49,7 @@ def _enveloped(content: object) -> Response:
     return JSONResponse({"msg": "success", "code": 0, "data": content, "count": 0})
 
 
-def _expects_redirect(call: Call) -> bool:
+def _expects_redirect(call: HttpCall) -> bool:
     """A frontend of Doris answers 307, and some clients insist. Python's requests cannot send a stream twice."""
     is_from_requests = call.headers.get("user-agent", "").startswith("python-requests")
     is_unrepeatable = is_from_requests and "transfer-encoding" in call.headers
@@ -61,7 +61,7 @@ class DorisApi:
         self._service = service
         self._loads = StreamLoads(service.settings.max_body_bytes)
 
-    async def stream_load(self, call: Call) -> Response:
+    async def stream_load(self, call: HttpCall) -> Response:
         database, table = (call.request.path_params[each] for each in ("db", "table"))
         attempts: list[Attempt] = []
         size_bytes, received = 0, call.started
@@ -80,8 +80,10 @@ class DorisApi:
             priority = call.headers.get("priority") or None
             if priority is None and headers.timeout_seconds < PRIORITY_LANE_SECONDS:
                 priority = "P1"
-            demand = users.make_demand(user, call.headers.get("compute_group"), priority, headers.timeout_seconds)
-            attempts.append(Attempt(database, table, headers, engine.new_job(demand, call.id)))
+            resources = users.make_resource_request(
+                user, call.headers.get("compute_group"), priority, headers.timeout_seconds
+            )
+            attempts.append(Attempt(database, table, headers, engine.new_job(resources, call.id)))
             call.doing, call.cancel = f"Stream Load {headers.label} into {database}.{table}", attempts[0].job.cancel
             _log.info("load started", id=call.id, label=headers.label, table=f"{database}.{table}", user=user.name)
             return self._loads.begin(engine, attempts[0])
@@ -108,7 +110,7 @@ class DorisApi:
 
     def _reply(
         self,
-        call: Call,
+        call: HttpCall,
         attempts: list[Attempt],
         outcome: Receipt | Transaction | None,
         error: Exception | None,
@@ -145,7 +147,7 @@ class DorisApi:
         failpoints.reach("server.before_reply")
         return JSONResponse(reply, headers=headers)
 
-    async def second_phase(self, call: Call) -> Response:
+    async def second_phase(self, call: HttpCall) -> Response:
         database, operation = call.request.path_params["db"], call.headers.get("txn_operation", "").lower()
         number, label = call.headers.get("txn_id", ""), call.headers.get("label")
 
@@ -174,14 +176,14 @@ class DorisApi:
         failpoints.reach("server.before_reply")
         return JSONResponse(reply)
 
-    async def load_state(self, call: Call) -> Response:
+    async def load_state(self, call: HttpCall) -> Response:
         def work(engine: Engine, user: User) -> str:
             user.require(None, database := call.request.path_params["db"])
             return self._loads.state(engine, database, call.request.query_params.get("label", ""))
 
         return _enveloped(await call.run(work))
 
-    async def schema(self, call: Call) -> Response:
+    async def schema(self, call: HttpCall) -> Response:
         def work(engine: Engine, user: User) -> Mapping[str, object]:
             user.require(None, call.request.path_params["db"])
             if "." in call.request.path_params["table"]:
@@ -192,13 +194,13 @@ class DorisApi:
 
         return _enveloped(await call.run(work))
 
-    async def backends(self, call: Call) -> Response:
+    async def backends(self, call: HttpCall) -> Response:
         """Connectors send their loads to the backends listed here. The frontend takes all loads, so it lists itself."""
         await call.run(lambda engine, user: None)
         url = call.request.url
         return _enveloped({"backends": [{"ip": url.hostname, "http_port": url.port, "is_alive": True}]})
 
-    async def error_log(self, call: Call) -> Response:
+    async def error_log(self, call: HttpCall) -> Response:
         """Connectors fetch it without logging in. Its name is known only to whoever sent the rows."""
         if (text := self._loads.error_logs.get(call.request.query_params.get("file", ""))) is None:
             raise NotFoundError("There is no such error log. Only those of the latest loads are kept, until a restart.")

@@ -32,7 +32,7 @@ from shoal.ingest.stream.decode import too_large
 from shoal.recovery.progress import silent
 from shoal.recovery.scratch import Scratch
 from shoal.scheduling.job import Job
-from shoal.server.http.call import Call, spooled_file
+from shoal.server.http.call import HttpCall, spooled_file
 from shoal.sql.parser.statements import MAX_CHARACTERS, parse
 from shoal.sql.session import Session, loggable_text
 
@@ -106,7 +106,9 @@ def _as_found(path: Path, listed: ListedFile) -> FoundFile:
 
 
 @contextmanager
-def _unpacked(call: Call, engine: Engine, job: Job, body: IO[bytes], listed: list[ListedFile]) -> Iterator[list[Any]]:
+def _unpacked(
+    call: HttpCall, engine: Engine, job: Job, body: IO[bytes], listed: list[ListedFile]
+) -> Iterator[list[Any]]:
     """Each file as a `FoundFile`, and each frame as a table. Errors name them as the client does."""
     parent = engine.home.paths.shared_scratch if job.dispatcher else engine.home.paths.scratch
     with disk.writing(parent), Scratch(parent) as scratch:
@@ -154,7 +156,7 @@ def _require_load(engine: Engine, user: User, name: str, group: str = "") -> Non
 
 
 async def _handle(
-    call: Call, work: Callable[[Engine, User, Asked, IO[bytes]], Response], *, writes: bool = False
+    call: HttpCall, work: Callable[[Engine, User, Asked, IO[bytes]], Response], *, writes: bool = False
 ) -> Response:
     await call.run(lambda engine, user: None, writes=writes)  # nobody unknown gets to fill the disk
     with await call.receive(call.service.settings.max_body_bytes) as body:
@@ -163,9 +165,11 @@ async def _handle(
         )
 
 
-def _new_job(call: Call, engine: Engine, user: User, asked: Scheduling, most_seconds: float | None) -> Job:
+def _new_job(call: HttpCall, engine: Engine, user: User, asked: Scheduling, most_seconds: float | None) -> Job:
     seconds = min(filter(None, (asked.get("timeout"), most_seconds)), default=None)
-    job = engine.new_job(users.make_demand(user, asked.get("compute_group"), asked.get("priority"), seconds), call.id)
+    job = engine.new_job(
+        users.make_resource_request(user, asked.get("compute_group"), asked.get("priority"), seconds), call.id
+    )
     call.cancel = job.cancel
     return job
 
@@ -177,7 +181,7 @@ def _streamed(file: IO[bytes]) -> Iterator[bytes]:
             yield piece
 
 
-async def sql(call: Call) -> Response:
+async def sql(call: HttpCall) -> Response:
     """The session is the client's, and travels with each call. The result is whole before any of it is sent."""
 
     def work(engine: Engine, user: User, asked: SqlRequest, body: IO[bytes]) -> Response:
@@ -211,7 +215,7 @@ async def sql(call: Call) -> Response:
     return await _handle(call, work)
 
 
-async def load(call: Call) -> Response:
+async def load(call: HttpCall) -> Response:
     def work(engine: Engine, user: User, asked: LoadRequest, body: IO[bytes]) -> Response:
         options = LoadOptions(**{**asked["options"], "bucket_by": tuple(asked["options"]["bucket_by"])})
         _require_load(engine, user, asked["table"], options.colocate_with or "")
@@ -240,7 +244,7 @@ async def load(call: Call) -> Response:
     return await _handle(call, work, writes=True)
 
 
-async def ab(call: Call) -> Response:
+async def ab(call: HttpCall) -> Response:
     """An input is a table or an upload. No text from the client is ever taken for a path."""
 
     def work(engine: Engine, user: User, asked: ABRequest, body: IO[bytes]) -> Response:
@@ -264,7 +268,7 @@ async def ab(call: Call) -> Response:
     return await _handle(call, work)
 
 
-async def checkpoint(call: Call) -> Response:
+async def checkpoint(call: HttpCall) -> Response:
     def work(engine: Engine, user: User) -> int:
         user.require(users.ADMIN)
         return engine.home.checkpoint()
@@ -272,7 +276,7 @@ async def checkpoint(call: Call) -> Response:
     return JSONResponse({"position": await call.run(work, writes=True)})
 
 
-async def digest(call: Call) -> Response:
+async def digest(call: HttpCall) -> Response:
     """A hash of this frontend's own catalog. Frontends at one position must agree on it."""
 
     def work(engine: Engine, user: User) -> dict[str, object]:

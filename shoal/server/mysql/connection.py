@@ -45,7 +45,7 @@ def error_packet(code: int, state: str, message: str) -> bytes:
     return b"\xff" + code.to_bytes(2, "little") + f"#{state}{message}".encode(errors="replace")
 
 
-class Connection:
+class MysqlConnection:
     def __init__(self, connection: socket.socket, address: str, service: Service, tls: ssl.SSLContext | None) -> None:
         self._wire = Wire(connection)
         self._address = address

@@ -7,7 +7,7 @@ import threading
 import time
 from contextlib import suppress
 
-from shoal.server.mysql.connection import Connection, error_packet
+from shoal.server.mysql.connection import MysqlConnection, error_packet
 from shoal.server.mysql.wire import Wire
 from shoal.server.service import Service
 
@@ -17,7 +17,7 @@ _POLL_SECONDS = 0.2
 class Listener:
     def __init__(self, listener: socket.socket, service: Service, tls: ssl.SSLContext | None) -> None:
         self._listener, self._service, self._tls = listener, service, tls
-        self._connections: set[Connection] = set()
+        self._connections: set[MysqlConnection] = set()
         self._thread = threading.Thread(target=self._accept, name="shoal-mysql", daemon=True)
         self._thread.start()
 
@@ -28,7 +28,9 @@ class Listener:
             with suppress(OSError):
                 client, (host, port, *_) = self._listener.accept()
                 if len(self._connections) < (most := self._service.settings.max_connections):
-                    self._connections.add(connection := Connection(client, f"{host}:{port}", self._service, self._tls))
+                    self._connections.add(
+                        connection := MysqlConnection(client, f"{host}:{port}", self._service, self._tls)
+                    )
                     threading.Thread(target=self._serve, args=(connection,), daemon=True).start()
                     continue
                 with client:
@@ -41,7 +43,7 @@ class Listener:
                     wire.flush()
         self._listener.close()
 
-    def _serve(self, connection: Connection) -> None:
+    def _serve(self, connection: MysqlConnection) -> None:
         try:
             connection.serve()
         finally:

@@ -22,7 +22,7 @@ from shoal.storage.write.transaction import WriteTransaction
 _AT_CREATION = (properties.SEQUENCE_COLUMN, properties.SEQUENCE_TYPE, properties.UNSORTED, WIDTH_PROPERTY)
 
 
-def _bucket_count(table: Table, given: s.Distribution) -> int:
+def _bucket_count(table: Table, given: s.DistributedBy) -> int:
     if table_schema.ids_of(table.schema, given.columns) != table.schema.bucket_by:
         raise InputError("Only the number of buckets can change, not what is hashed. Use CREATE TABLE ... AS SELECT.")
     if table.group_id and given.buckets not in (None, table.buckets):
@@ -127,7 +127,7 @@ def _apply(context: Context, transaction: WriteTransaction, table: Table, clause
             partitions.replace_partitions(draft, table, old, new, given)
         case s.SetProperties():
             _set_properties(transaction, table, clause)
-        case s.Distribution():
+        case s.DistributedBy():
             draft.alter(table, table.schema, buckets=_bucket_count(table, clause))
 
 

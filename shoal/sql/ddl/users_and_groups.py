@@ -2,7 +2,7 @@
 
 from contextlib import suppress
 
-from shoal.auth import users as access
+from shoal.auth import users
 from shoal.auth.users import User
 from shoal.editlog.errors import AlreadyExistsError, InputError, NotFoundError
 from shoal.scheduling import compute_groups
@@ -30,11 +30,11 @@ def _with_property(context: Context, user: User, key: str, text: str) -> User:
 def _changed(context: Context, user: User, statement: s.ChangeUser | s.Grant | s.SetUserProperties) -> User | None:
     match statement:
         case s.ChangeUser(password=password):
-            return None if password is None else user._replace(password_hash=access.checked_hash(password))
+            return None if password is None else user._replace(password_hash=users.checked_hash(password))
         case s.Grant(_, database, privileges, is_revoked):
             named = {(database, each) for each in privileges}
-            if is_revoked and access.ADMIN in privileges:  # which is also what ALL stands for
-                named = {(database, each) for each in access.PRIVILEGES}
+            if is_revoked and users.ADMIN in privileges:  # which is also what ALL stands for
+                named = {(database, each) for each in users.PRIVILEGES}
             if is_revoked and not named & set(user.grants):
                 raise InputError(
                     f"User {user.name} has no such grant on {database}.*. See SHOW GRANTS FOR {user.name}."
@@ -56,17 +56,17 @@ def administer(context: Context, statement: s.Administering) -> None:
         if isinstance(statement, s.ChangeComputeGroup):
             if statement.verb != "DROP":
                 compute_groups.set_group(home, statement.name, statement.properties, is_new=statement.verb == "CREATE")
-            elif users := [
-                each.name for each in access.all_users(home.snapshot()) if each.compute_group == statement.name
+            elif members := [
+                each.name for each in users.all_users(home.snapshot()) if each.compute_group == statement.name
             ]:
                 raise InputError(
-                    f"User {users[0]} works in compute group {statement.name}. Give that user another first."
+                    f"User {members[0]} works in compute group {statement.name}. Give that user another first."
                 )
             else:
                 compute_groups.drop_group(home, statement.name)
         elif isinstance(statement, s.ChangeUser) and statement.verb == "CREATE":
-            access.create_user(home, statement.name or "", statement.password or "")
+            users.create_user(home, statement.name or "", statement.password or "")
         else:
-            access.change_user(
+            users.change_user(
                 home, statement.name or context.user.name, lambda user: _changed(context, user, statement)
             )

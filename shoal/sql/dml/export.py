@@ -9,7 +9,7 @@ import pyarrow.parquet as pq
 from shoal.editlog.errors import InputError
 from shoal.sql.context import Context
 from shoal.sql.parser.ast import Export
-from shoal.storage import atomic_file as files
+from shoal.storage import atomic_file
 from shoal.types.mysql_text import mysql_text
 
 _FORMATS = ("parquet", "csv", "csv_with_names")
@@ -76,12 +76,12 @@ def export(context: Context, statement: Export) -> pa.Table:
         )
     if kind not in (*_FORMATS, None) or "://" in written:
         raise InputError(f"An export goes to a file on this machine, as one of: {', '.join(_FORMATS)}.")
-    path = files.check_destination(written)
+    path = atomic_file.check_destination(written)
     if path.resolve().is_relative_to(home.paths.root):
         raise InputError(f"{path} is inside the home. Export to another folder.")
     if path.exists() and given.get("overwrite", "").lower() != "true":
         raise InputError(f'{path} exists. Choose another name, or add PROPERTIES ("overwrite" = "true").')
-    with context.rows(statement.query, home.snapshot()) as reader, files.replacing(path) as temporary:
+    with context.rows(statement.query, home.snapshot()) as reader, atomic_file.replacing(path) as temporary:
         if kind == "parquet" and len(set(reader.schema.names)) < len(reader.schema):
             raise InputError("Two columns have the same name, which Parquet does not allow. Rename one with AS.")
         row_count = _write(reader, temporary, kind, given)

@@ -18,7 +18,7 @@ from shoal.editlog.errors import InputError
 from shoal.expressions import duckdb_pool
 from shoal.ingest.constraints import default_text
 from shoal.sql.context import Context
-from shoal.sql.parser.ast import Cell, Default, Insert, Query
+from shoal.sql.parser.ast import Default, Insert, InsertValue, Query
 from shoal.sql.query_rows import take_rows
 from shoal.storage.key_models import SEQUENCE, hidden_column
 from shoal.storage.partitions.details import Range, find_partitions
@@ -64,12 +64,14 @@ def _as_array(cells: list[Any], column: Column) -> pa.Array:
     return pa.array(cells, pa.binary() if column.type == dtypes.BITMAP else pa.string())
 
 
-def _values(context: Context, snapshot: Snapshot, rows: list[list[Cell]], columns: Sequence[Column]) -> pa.RecordBatch:
+def _values(
+    context: Context, snapshot: Snapshot, rows: list[list[InsertValue]], columns: Sequence[Column]
+) -> pa.RecordBatch:
     """As text, which every type can be read from."""
     if odd := [at for at, row in enumerate(rows, 1) if len(row) != len(columns)]:
         raise InputError(f"Row {odd[0]:,} of VALUES does not have {len(columns)} values, as the first has.")
-    texts: list[list[Cell]] = [list(cells) for cells in zip(*rows, strict=True)]
-    pending: list[tuple[list[Cell], int, exp.Expr]] = []
+    texts: list[list[InsertValue]] = [list(cells) for cells in zip(*rows, strict=True)]
+    pending: list[tuple[list[InsertValue], int, exp.Expr]] = []
     for column, cells in zip(columns, texts, strict=True):
         for at, cell in enumerate(cells):
             if isinstance(cell, Default):

@@ -47,12 +47,12 @@ class FedScan(NamedTuple):
     row_count: int
 
 
-Source = FedScan | DirectScan | Virtual
+FragmentInput = FedScan | DirectScan | Virtual
 
 
-class Fragment(NamedTuple):
+class QueryFragment(NamedTuple):
     sql: str
-    sources: Mapping[str, Source]
+    sources: Mapping[str, FragmentInput]
     threads: int
     pool: duckdb_pool.Pool
     result_folder: Path | None = None  # for a backend
@@ -63,7 +63,7 @@ class UnresolvedError(InputError):
 
 
 class Execution:
-    def __init__(self, fragment: Fragment, job: Job, progress: Progress = silent) -> None:
+    def __init__(self, fragment: QueryFragment, job: Job, progress: Progress = silent) -> None:
         self._fragment, self._job, self._progress = fragment, job, progress
         self._threads = min(fragment.threads, job.threads)
         self.steps: dict[str, Step] = defaultdict(Step)  # by source
@@ -191,7 +191,7 @@ class Execution:
         return Feed(source.reader.schema, source.row_count, produce, self._errors.append)
 
 
-class Outcome(NamedTuple):
+class FragmentResult(NamedTuple):
     content: pa.Table | Path
     steps: dict[str, Step]
     whole: Step
@@ -219,7 +219,7 @@ def _parcel(reader: pa.RecordBatchReader, folder: Path) -> tuple[pa.Table | Path
     return pa.Table.from_batches(batches, reader.schema), sum(map(len, batches))
 
 
-def run_fragment(fragment: Fragment, job: Job) -> Outcome:
+def run_fragment(fragment: QueryFragment, job: Job) -> FragmentResult:
     started = time.perf_counter()
     execution = Execution(fragment, job)
     if fragment.result_folder is None:
@@ -228,4 +228,4 @@ def run_fragment(fragment: Fragment, job: Job) -> Outcome:
     else:
         with execution.results() as reader:
             content, row_count = _parcel(reader, fragment.result_folder)
-    return Outcome(content, dict(execution.steps), Step(row_count, time.perf_counter() - started))
+    return FragmentResult(content, dict(execution.steps), Step(row_count, time.perf_counter() - started))

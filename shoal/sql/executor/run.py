@@ -17,23 +17,23 @@ from shoal.sql.executor.arrow_source import ScanReader
 from shoal.sql.executor.fragment import (
     Execution,
     FedScan,
-    Fragment,
-    Outcome,
-    Source,
+    FragmentInput,
+    FragmentResult,
+    QueryFragment,
     Step,
     UnresolvedError,
     run_fragment,
 )
 from shoal.sql.optimizer import direct_read
-from shoal.sql.planner.plan import Exchange, Plan, Scan, Virtual
+from shoal.sql.planner.plan import Exchange, QueryPlan, Scan, Virtual
 from shoal.storage.scan.tablets import cache_folders
 
 _ROWS_PER_THREAD = 100_000  # fewer do not pay for starting one
 _MIN_CACHED_ROWS = 500_000  # a look-up of a few rows should not fill the cache, or wait for it
 
 
-class Run:
-    def __init__(self, engine: Engine, plan: Plan, job: Job, progress: Progress) -> None:
+class QueryRun:
+    def __init__(self, engine: Engine, plan: QueryPlan, job: Job, progress: Progress) -> None:
         self._pool = engine.instances
         self.plan = plan
         self._job = job
@@ -68,7 +68,7 @@ class Run:
                 if self._job.dispatcher:
                     self._folder = stack.enter_context(Scratch(self._shared_scratch)).path
                 sources = plan.virtuals | scans | {each.name: self._exchanged(each) for each in plan.exchanges}
-                fragment = Fragment(for_duckdb(plan.query), sources, self.threads, self._pool)
+                fragment = QueryFragment(for_duckdb(plan.query), sources, self.threads, self._pool)
                 if self._job.dispatcher and scans:
                     sent = fragment._replace(
                         threads=self.threads if self.threads == 1 else 1 << 10, result_folder=self._folder
@@ -90,7 +90,7 @@ class Run:
             self.steps[name].rows += step.rows
             self.steps[name].seconds += step.seconds
 
-    def _source(self, scan: Scan, bucket: int | None) -> Source:
+    def _source(self, scan: Scan, bucket: int | None) -> FragmentInput:
         if scan.direct_columns:
             return direct_read.direct_scan(scan)
         chunks = [c for own in scan.chunks.values() for c in own] if bucket is None else scan.chunks.get(bucket, [])
@@ -100,12 +100,12 @@ class Run:
         sql = for_duckdb(exchange.query)
         table = exchange.scans[0].table
 
-        def fragment(bucket: int, folder: Path | None) -> Fragment:
-            return Fragment(
+        def fragment(bucket: int, folder: Path | None) -> QueryFragment:
+            return QueryFragment(
                 sql, {scan.name: self._source(scan, bucket) for scan in exchange.scans}, 1, self._pool, folder
             )
 
-        def outcomes() -> Iterator[Outcome]:
+        def outcomes() -> Iterator[FragmentResult]:
             fragments = {bucket: fragment(bucket, self._folder) for bucket in exchange.buckets}
             owner = Owner(table.group_id or table.id, table.buckets)
 
@@ -122,5 +122,5 @@ class Run:
         return Virtual(schema, None, lambda: _tables(outcomes()))
 
 
-def _tables(outcomes: Iterator[Outcome] | list[Outcome]) -> Iterator[pa.Table]:
+def _tables(outcomes: Iterator[FragmentResult] | list[FragmentResult]) -> Iterator[pa.Table]:
     return (pa.Table.from_batches([batch]) for outcome in outcomes for batch in outcome.open())

@@ -9,14 +9,14 @@ from sqlglot import exp
 from shoal.expressions.dialect import fold_identifier
 from shoal.expressions.nodes import conjuncts
 from shoal.sql.optimizer.predicate_pushdown import equalities
-from shoal.sql.planner.plan import Plan, Reference, Scan, grouping_sets, own_nodes, reference_to, sources_of
+from shoal.sql.planner.plan import QueryPlan, Reference, Scan, grouping_sets, own_nodes, reference_to, sources_of
 
 
 class NotLocalError(Exception):
     """The message is for EXPLAIN."""
 
 
-class Key(NamedTuple):
+class BucketKey(NamedTuple):
     """Columns whose values say which bucket a row is in."""
 
     columns: tuple[Reference, ...]
@@ -27,24 +27,24 @@ class Key(NamedTuple):
 class Local:
     owner_id: int  # the colocate group, or the table outside any, whose buckets these are
     bucket_count: int
-    keys: list[Key]
+    keys: list[BucketKey]
     scans: list[Scan]
     joins: list[str]
     is_worthwhile: bool = False  # it joins or groups, which small hash tables make faster
     why_keyless: str = "the bucket columns are not among its results"
 
-    def key_within(self, nodes: Iterable[exp.Expr], *, with_nulls: bool = True) -> list[Key]:
+    def key_within(self, nodes: Iterable[exp.Expr], *, with_nulls: bool = True) -> list[BucketKey]:
         references = set(map(reference_to, nodes))
         return [key for key in self.keys if references.issuperset(key.columns) and key.places_nulls >= with_nulls]
 
-    def keys_in_every(self, sets: list[list[exp.Expr]]) -> list[Key]:
+    def keys_in_every(self, sets: list[list[exp.Expr]]) -> list[BucketKey]:
         return [key for key in self.keys if all(key in self.key_within(each) for each in sets)]
 
 
 def _scanned(scan: Scan, alias: str) -> Local:
     table = scan.table
     counts = set(scan.partitions["buckets"].tolist())
-    key = Key(tuple((alias, fold_identifier(column.name)) for column in table.schema.key_columns), True)
+    key = BucketKey(tuple((alias, fold_identifier(column.name)) for column in table.schema.key_columns), True)
     local = Local(table.group_id or table.id, min(counts, default=table.buckets), [key], [scan], [])
     if not key.columns:
         return replace(local, keys=[], why_keyless=f"{table.name} is distributed at random")
@@ -61,7 +61,7 @@ def _require_alike(left: Local, right: Local) -> None:
         raise NotLocalError("Tables are not in the same group")
 
 
-def _together(left: Local, right: Local, keys: list[Key], join: str | None) -> Local:
+def _together(left: Local, right: Local, keys: list[BucketKey], join: str | None) -> Local:
     joins = [*left.joins, *right.joins, *filter(None, [join])]
     is_worthwhile = bool(join) or left.is_worthwhile or right.is_worthwhile
     return replace(left, keys=keys, scans=left.scans + right.scans, joins=joins, is_worthwhile=is_worthwhile)
@@ -74,14 +74,14 @@ def _joined(left: Local, right: Local, join: exp.Join, where: list[exp.Expr]) ->
     strict = equalities(on + where if is_inner else on)
     null_safe = equalities(on, exp.NullSafeEQ)
 
-    def match(ours: Key, theirs: Key) -> bool:
+    def match(ours: BucketKey, theirs: BucketKey) -> bool:
         pairs = strict | null_safe if ours.places_nulls and theirs.places_nulls else strict
         return pairs.issuperset(zip(ours.columns, theirs.columns, strict=True))
 
     if join.method or not any(match(ours, theirs) for ours in left.keys for theirs in right.keys):
         raise NotLocalError("the join does not equate all the bucket columns of both sides, unchanged and in order")
 
-    def padded(keys: list[Key], is_padded: bool) -> list[Key]:
+    def padded(keys: list[BucketKey], is_padded: bool) -> list[BucketKey]:
         return [key._replace(places_nulls=False) for key in keys] if is_padded else keys
 
     keys = padded(left.keys, join.side in ("RIGHT", "FULL"))
@@ -92,7 +92,7 @@ def _joined(left: Local, right: Local, join: exp.Join, where: list[exp.Expr]) ->
 
 
 class Locality:
-    def __init__(self, plan: Plan, *, may_join: bool) -> None:
+    def __init__(self, plan: QueryPlan, *, may_join: bool) -> None:
         self._plan, self._may_join = plan, may_join
 
     def of_rows(self, select: exp.Select) -> Local:
@@ -150,7 +150,7 @@ class Locality:
             left, right = self.of_result(query.this), self.of_result(query.expression)
             _require_alike(left, right)
             keys = [
-                Key(a.columns, a.places_nulls and b.places_nulls)
+                BucketKey(a.columns, a.places_nulls and b.places_nulls)
                 for a in left.keys
                 for b in right.keys
                 if a.columns == b.columns

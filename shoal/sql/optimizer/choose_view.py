@@ -11,7 +11,7 @@ from shoal.catalog.view_coverage import uncovered
 from shoal.expressions.dialect import fold_identifier
 from shoal.sql.optimizer.predicate_pushdown import domains_within
 from shoal.sql.optimizer.view_rewrite import Matcher, MismatchError
-from shoal.sql.planner.plan import Plan, Scan, sources_of
+from shoal.sql.planner.plan import QueryPlan, Scan, sources_of
 from shoal.storage.views.compiled import CompiledView, compiled_view
 from shoal.storage.views.definition import definition_of, view_table
 
@@ -89,7 +89,7 @@ def _choose(select: exp.Select, scan: Scan, prune: Callable[[Scan], None], notes
     return best
 
 
-def route(plan: Plan, prune: Callable[[Scan], None]) -> None:
+def route(plan: QueryPlan, prune: Callable[[Scan], None]) -> None:
     """`prune` chooses a scan's buckets and row groups."""
     if not any(scan.table.schema.views for scan in plan.scans.values()):
         return

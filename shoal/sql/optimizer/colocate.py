@@ -7,7 +7,7 @@ from sqlglot import exp
 from shoal.editlog.errors import InputError
 from shoal.sql.optimizer.bucket_locality import Local, Locality, NotLocalError
 from shoal.sql.optimizer.two_phase import Splitter, counted_distinctly
-from shoal.sql.planner.plan import Exchange, Plan, grouping_sets, is_aggregation, own_nodes, sources_of
+from shoal.sql.planner.plan import Exchange, QueryPlan, grouping_sets, is_aggregation, own_nodes, sources_of
 
 COLOCATE_JOIN, LOCAL_AGGREGATE, LOCAL_DISTINCT = "colocate_join", "local_aggregate", "local_distinct"
 FORCE, FORBID = "LOCAL_DISTINCT", "NO_LOCAL_DISTINCT"
@@ -45,7 +45,7 @@ def _split(select: exp.Select, name: str, local: Local, rules: Collection[str]) 
     return splitter, notes
 
 
-def _distribute_select(plan: Plan, select: exp.Select, locality: Locality, rules: Collection[str]) -> bool:
+def _distribute_select(plan: QueryPlan, select: exp.Select, locality: Locality, rules: Collection[str]) -> bool:
     name, local = f"__buckets{len(plan.exchanges)}", None
     try:
         local = locality.of_rows(select)
@@ -67,7 +67,7 @@ def _distribute_select(plan: Plan, select: exp.Select, locality: Locality, rules
     return True
 
 
-def distribute(plan: Plan, rules: Collection[str]) -> None:
+def distribute(plan: QueryPlan, rules: Collection[str]) -> None:
     """From the top down, and not into a subquery within an expression, which may depend on the row at hand."""
     if plan.scans and all(scan.base and scan.chunks.keys() <= {0} for scan in plan.scans.values()):
         return  # a view's groups are one bucket

@@ -7,7 +7,7 @@ from sqlglot import exp
 
 from shoal.catalog.schema import Column
 from shoal.expressions import duckdb_pool
-from shoal.sql.planner.plan import Plan, Scan, grouping_sets
+from shoal.sql.planner.plan import QueryPlan, Scan, grouping_sets
 from shoal.storage.format.reader import DataFile, read_footer
 from shoal.storage.key_models import VERSION
 from shoal.storage.scan.tablets import RowGroup
@@ -31,7 +31,7 @@ def _may_stop_early(query: exp.Expr) -> bool:
     )
 
 
-def read_directly(plan: Plan) -> None:
+def read_directly(plan: QueryPlan) -> None:
     in_buckets = {scan for exchange in plan.exchanges for scan in exchange.scans}
     for scan in plan.scans.values():
         if scan in in_buckets or scan.base or scan.buckets is not None or scan.row_count() < MIN_ROWS:

@@ -5,12 +5,12 @@ from sqlglot import exp
 
 from shoal.catalog.schema import Column
 from shoal.expressions.nodes import as_call
-from shoal.sql.planner.plan import Plan, Scan
+from shoal.sql.planner.plan import QueryPlan, Scan
 from shoal.storage.cache.columns import narrowest
 from shoal.storage.scan.tablets import RowGroup
 
 
-def find_summed(plan: Plan) -> None:
+def find_summed(plan: QueryPlan) -> None:
     for exchange in plan.exchanges:
         for table in exchange.query.find_all(exp.Table):
             scan, select = plan.scan_of(table), table.parent_select

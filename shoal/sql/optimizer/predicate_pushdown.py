@@ -16,7 +16,7 @@ from shoal.expressions.functions import registry
 from shoal.expressions.functions.definition import Volatility
 from shoal.expressions.nodes import Call, conjuncts
 from shoal.sql.planner.domains import AND, IS_NULL, OR, Domain, Test, domain_of
-from shoal.sql.planner.plan import Plan, Reference, Scan, grouping_sets, own_nodes, reference_to, sources_of
+from shoal.sql.planner.plan import QueryPlan, Reference, Scan, grouping_sets, own_nodes, reference_to, sources_of
 
 OPERATORS: dict[type, str] = {
     exp.EQ: "==",
@@ -147,7 +147,7 @@ def _select_tests(select: exp.Select, wanted: dict[int, Test]) -> Tests:
     return _combined(AND, [tests, *implied])
 
 
-def _narrow(plan: Plan, query: exp.Expr, wanted: dict[int, Test]) -> None:
+def _narrow(plan: QueryPlan, query: exp.Expr, wanted: dict[int, Test]) -> None:
     if isinstance(query, exp.Subquery | exp.SetOperation):
         is_open = not (query.args.get("limit") or query.args.get("offset") or query.args.get("by_name"))
         for side in filter(None, (query.this, query.args.get("expression"))):
@@ -171,7 +171,7 @@ def domains_within(where: exp.Where, scan: Scan) -> dict[Column, Domain]:
     return {scan.columns[name]: domain_of(test, scan.columns[name]) for (_, name), test in tests_of(where.this).items()}
 
 
-def find_domains(plan: Plan) -> None:
+def find_domains(plan: QueryPlan) -> None:
     for query in plan.query.find_all(exp.Query):
         parent = query.parent
         is_source = isinstance(parent, exp.From | exp.Join) and query.arg_key == "this"

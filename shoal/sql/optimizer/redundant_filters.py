@@ -9,7 +9,7 @@ from shoal.catalog.schema import Column
 from shoal.expressions.nodes import conjuncts
 from shoal.sql.optimizer.predicate_pushdown import OPERATORS, written
 from shoal.sql.planner.domains import Test, domain_of
-from shoal.sql.planner.plan import Plan, Scan, reference_to, sources_of
+from shoal.sql.planner.plan import QueryPlan, Scan, reference_to, sources_of
 from shoal.storage.scan.tablets import RowGroup
 from shoal.types import dtypes
 
@@ -48,7 +48,7 @@ def _is_proven(node: exp.Expr, alias: str, scan: Scan) -> bool:
     return True
 
 
-def drop_conditions(plan: Plan) -> None:
+def drop_conditions(plan: QueryPlan) -> None:
     """It comes after `direct_read`, as DuckDB reads whole files, with the row groups that were ruled out."""
     for query in (plan.query, *(each.query for each in plan.exchanges)):
         for where in list(query.find_all(exp.Where)):

@@ -15,13 +15,13 @@ from shoal.sql.optimizer import (
     slot_bitmaps,
     slot_keys,
 )
-from shoal.sql.planner.plan import Plan, Scan
+from shoal.sql.planner.plan import QueryPlan, Scan
 
 _PRUNING: dict[str, Callable[[Scan], None]] = {
     "bucket_pruning": pruning.prune_buckets,
     "row_group_pruning": pruning.prune_row_groups,
 }
-_READING: dict[str, Callable[[Plan], None]] = {
+_READING: dict[str, Callable[[QueryPlan], None]] = {
     "slots": slot_keys.use_slots,
     "slot_bitmaps": slot_bitmaps.use_bitmaps,
     "narrow_sums": narrow_sums.find_summed,
@@ -39,7 +39,7 @@ RULES = (
 )
 
 
-def optimise(plan: Plan, rules: Collection[str]) -> Plan:
+def optimise(plan: QueryPlan, rules: Collection[str]) -> QueryPlan:
     def prune(scan: Scan) -> None:
         for name, rule in _PRUNING.items():
             if name in rules:

@@ -9,7 +9,7 @@ from shoal.expressions.functions.aggregates import COUNT_BITS, SET_BITS
 from shoal.expressions.functions.conversions import number_literal
 from shoal.expressions.nodes import Typed, aggregate_call, call, quoted_column, without_modifiers
 from shoal.sql.optimizer.two_phase import REPEATABLE, counted_distinctly, grouping_of
-from shoal.sql.planner.plan import Exchange, Plan, grouping_sets, is_aggregation
+from shoal.sql.planner.plan import Exchange, QueryPlan, grouping_sets, is_aggregation
 from shoal.types import dtypes
 
 _BLOCK_BITS = 10
@@ -85,7 +85,7 @@ def _count_by_bits(exchange: Exchange) -> None:
         exchange.notes.append("distinct: by bitmaps of slots")
 
 
-def use_bitmaps(plan: Plan) -> None:
+def use_bitmaps(plan: QueryPlan) -> None:
     for exchange in plan.exchanges:
         if exchange.is_partial and all(scan.has_slot_as_key for scan in exchange.scans):
             _count_by_bits(exchange)

@@ -6,7 +6,7 @@ Slots are small dense integers, so DuckDB joins and groups by position, and no t
 from sqlglot import exp
 
 from shoal.expressions.dialect import fold_identifier
-from shoal.sql.planner.plan import Plan, Reference, own_nodes, reference_to, sources_of
+from shoal.sql.planner.plan import QueryPlan, Reference, own_nodes, reference_to, sources_of
 from shoal.storage.format.layout import has_slots
 
 
@@ -14,7 +14,7 @@ class _ValueNeededError(Exception):
     pass
 
 
-def _key_positions(plan: Plan, query: exp.Expr) -> set[int]:
+def _key_positions(plan: QueryPlan, query: exp.Expr) -> set[int]:
     """Which of its results are the key. Raises if anything in it needs the key's value."""
     if isinstance(query, exp.Subquery):
         return _key_positions(plan, query.this)
@@ -64,7 +64,7 @@ def _is_only_compared(column: exp.Column, select: exp.Select, keys: set[Referenc
     return is_grouped or (isinstance(parent, exp.Alias) and parent.parent is select)
 
 
-def use_slots(plan: Plan) -> None:
+def use_slots(plan: QueryPlan) -> None:
     for exchange in plan.exchanges:
         if all(has_slots(scan.table) for scan in exchange.scans):
             try:

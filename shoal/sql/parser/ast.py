@@ -85,7 +85,7 @@ class Partitioning(NamedTuple):
     partitions: list[PartitionSpec | PartitionSeries]
 
 
-class Distribution(NamedTuple):
+class DistributedBy(NamedTuple):
     columns: tuple[str, ...]  # none for RANDOM
     buckets: int | None
     is_auto: bool = False
@@ -107,7 +107,7 @@ class CreateTable:
     key: tuple[str, ...] = ()
     comment: str = ""
     partitioning: Partitioning | None = None
-    distribution: Distribution | None = None
+    distribution: DistributedBy | None = None
     properties: Properties = field(default_factory=dict)
     like: Name | None = None
     query: Query | None = None
@@ -186,7 +186,7 @@ class Rename(NamedTuple):
 class AddPartitions(NamedTuple):
     spec: PartitionSpec | PartitionSeries
     is_temporary: bool
-    distribution: Distribution | None
+    distribution: DistributedBy | None
 
 
 class ReplacePartitions(NamedTuple):
@@ -227,7 +227,7 @@ Clause = (
     | SetComment
     | AddIndex
     | AddView
-    | Distribution
+    | DistributedBy
 )
 
 
@@ -240,7 +240,7 @@ class Default(NamedTuple):
     """The word DEFAULT among VALUES."""
 
 
-Cell = str | exp.Expr | Default | None
+InsertValue = str | exp.Expr | Default | None
 
 
 class Insert(NamedTuple):
@@ -249,7 +249,7 @@ class Insert(NamedTuple):
     partitions: PartitionNames | None
     label: str | None
     columns: tuple[str, ...] | None
-    source: Query | list[list[Cell]]
+    source: Query | list[list[InsertValue]]
     digest: bytes  # of the statement, which tells a retry under a label from another load
 
 

@@ -125,11 +125,11 @@ class TableParser(ClauseParser):
             else:
                 return column
 
-    def _distribution(self) -> s.Distribution:
+    def _distribution(self) -> s.DistributedBy:
         columns = self.names() if self.expect("HASH", "RANDOM") == "HASH" else ()
         if not self.take("BUCKETS"):
-            return s.Distribution(columns, None)
-        return s.Distribution(columns, None, True) if self.take("AUTO") else s.Distribution(columns, self.integer())
+            return s.DistributedBy(columns, None)
+        return s.DistributedBy(columns, None, True) if self.take("AUTO") else s.DistributedBy(columns, self.integer())
 
     def _partitioning(self, *, is_auto: bool) -> s.Partitioning:
         kind, units = self.take_any("RANGE", "LIST"), list[str]()

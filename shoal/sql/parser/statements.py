@@ -172,7 +172,7 @@ class StatementParser(TableParser, ServiceParser):
         table = self.table_name() if kind == "PARTITION" and self.expect("FROM") else None
         return s.Recover(kind, name, number, new_name, table)
 
-    def _cell(self) -> s.Cell:
+    def _cell(self) -> s.InsertValue:
         """A plain constant stays text, which spares building a tree for each of thousands."""
         token = self._curr
         is_last = self._next.token_type in (TokenType.COMMA, TokenType.R_PAREN)

@@ -17,7 +17,7 @@ from shoal.expressions.functions.definition import Environment
 from shoal.recovery.paths import HomePaths
 from shoal.sql.parser.ast import INFORMATION_SCHEMA, PARTITIONS, Name, Query
 from shoal.sql.planner import information_schema
-from shoal.sql.planner.plan import Plan, Scan, Virtual, grouping_sets
+from shoal.sql.planner.plan import QueryPlan, Scan, Virtual, grouping_sets
 from shoal.sql.planner.resolve import Tables, point_at, resolve
 from shoal.storage.dictionary import column_ids
 from shoal.storage.key_models import DELETE_SIGN, UNIQUE, VERSION
@@ -194,7 +194,7 @@ class _Binder:
             for each in definition_of(view).measures:
                 if each.dictionary_id and each.source_id in ids:
                     count = self._snapshot.group_by_id(each.dictionary_id).dictionary_length
-                    entries = column_ids.Entries(self._namespace.paths, self._snapshot, each.dictionary_id)
+                    entries = column_ids.ColumnDictionary(self._namespace.paths, self._snapshot, each.dictionary_id)
                     return Virtual(column_ids.SCHEMA, count, entries)
         raise NotFoundError(f"Column {column} has no dictionary. Make one with CREATE DICTIONARY ON {name} ({column}).")
 
@@ -223,7 +223,7 @@ def _drop_databases(tree: exp.Expr, snapshot: Snapshot) -> None:
             column.set("catalog", None)
 
 
-def bind(query: Query, namespace: Namespace, environment: Environment) -> Plan:
+def bind(query: Query, namespace: Namespace, environment: Environment) -> QueryPlan:
     tree = query.tree.copy()
     binder = _Binder(namespace, environment.database)
     _inline_ctes(tree)
@@ -244,4 +244,6 @@ def bind(query: Query, namespace: Namespace, environment: Environment) -> Plan:
             raise type(error)(str(placed)) from None
     _drop_databases(tree, namespace.snapshot)
     resolved = resolve(tree, query.sql, binder.tables, environment)
-    return Plan(resolved.query, resolved.titles, binder.scans, binder.virtuals, resolved.is_resolved, resolved.doubt)
+    return QueryPlan(
+        resolved.query, resolved.titles, binder.scans, binder.virtuals, resolved.is_resolved, resolved.doubt
+    )

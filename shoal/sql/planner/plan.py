@@ -90,7 +90,7 @@ class Exchange:
 
 
 @dataclass
-class Plan:
+class QueryPlan:
     query: exp.Expr
     titles: list[str] | None  # of its columns
     scans: dict[str, Scan]
@@ -100,7 +100,7 @@ class Plan:
     exchanges: list[Exchange] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
 
-    def without_rows(self) -> "Plan":
+    def without_rows(self) -> "QueryPlan":
         scans = {name: replace(scan, chosen=scan.partitions[:0]) for name, scan in self.scans.items()}
         return replace(self, scans=scans)
 

@@ -22,7 +22,7 @@ from shoal.sql.planner.plan import grouping_sets, is_aggregation, sources_of
 from shoal.sql.planner.resolve import Resolved, Tables, point_at, resolve
 from shoal.storage import key_models
 from shoal.storage.scan.rowsets import empty_rows
-from shoal.storage.views.definition import COUNT, DISTINCT, MAX, MIN, SUM, UNION, Key, Measure, ViewDefinition
+from shoal.storage.views.definition import COUNT, DISTINCT, MAX, MIN, SUM, UNION, Measure, ViewDefinition, ViewKey
 from shoal.types import arrow, dtypes
 
 _SPELLING = "spelling"  # in a typed node's meta: the Doris's SQL that it was translated from
@@ -138,9 +138,9 @@ class _Definer:
     def _source_id(self, node: exp.Expr) -> int:
         return column.id if (column := self._column(node)) else 0
 
-    def key(self, node: exp.Expr) -> Key:
+    def key(self, node: exp.Expr) -> ViewKey:
         dtype = self.type_of(node)
-        return Key(self.sql(node), dtype, self._source_id(node))
+        return ViewKey(self.sql(node), dtype, self._source_id(node))
 
     def _measure(self, function: str, node: exp.Expr, dtype: ColumnType) -> Measure:
         return Measure(function, self.sql(node), dtype, self._source_id(node))

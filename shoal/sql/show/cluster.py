@@ -7,7 +7,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from shoal.auth import users as access
+from shoal.auth import users
 from shoal.catalog.registers import Register, read_register
 from shoal.catalog.snapshot import Snapshot
 from shoal.catalog.values import Table
@@ -114,7 +114,7 @@ def views(snapshot: Snapshot, tables: Iterable[Table]) -> pa.Table:
 def show_grants(context: Context, statement: s.Show) -> pa.Table:
     wanted = statement.subject or (context.user.name if statement.what == "GRANTS" else None)
     if wanted != context.user.name:
-        context.user.require(access.ADMIN)
+        context.user.require(users.ADMIN)
     rows = [
         {
             "User": user.name,
@@ -123,7 +123,7 @@ def show_grants(context: Context, statement: s.Show) -> pa.Table:
             "Priority": None if user.priority is None else PRIORITIES[user.priority],
             "MaxRequestsPerSecond": None if user.max_per_second is None else f"{user.max_per_second:g}",
         }
-        for user in access.all_users(context.engine.home.snapshot())
+        for user in users.all_users(context.engine.home.snapshot())
         if not wanted or user.name == wanted
     ]
     return result("User Grants ComputeGroup Priority MaxRequestsPerSecond", rows)

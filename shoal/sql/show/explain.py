@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 
 from shoal.expressions.duckdb_sql import for_duckdb
-from shoal.sql.executor.run import Run
-from shoal.sql.planner.plan import Plan, Scan
+from shoal.sql.executor.run import QueryRun
+from shoal.sql.planner.plan import QueryPlan, Scan
 from shoal.storage.partitions.details import described
 from shoal.storage.scan.tablets import MergedTablet
 
@@ -12,7 +12,7 @@ _MAX_NAME_COUNT = 20
 _MAX_SQL_CHARACTERS = 2000
 
 
-def _measured(run: Run | None, name: str) -> str:
+def _measured(run: QueryRun | None, name: str) -> str:
     return f" [rows={run.steps[name].rows:,}, time={run.steps[name].seconds * 1000:.1f} ms]" if run else ""
 
 
@@ -22,7 +22,7 @@ def _sql(text: str) -> str:
     return f"sql: {text}"
 
 
-def _scan_lines(scan: Scan, run: Run | None) -> Iterator[str]:
+def _scan_lines(scan: Scan, run: QueryRun | None) -> Iterator[str]:
     partitions = scan.partitions
     table = (scan.base or scan).table
     names = [name for name, *_ in described(scan.snapshot, table, partitions[:_MAX_NAME_COUNT])]
@@ -49,7 +49,7 @@ def _scan_lines(scan: Scan, run: Run | None) -> Iterator[str]:
         yield f"  {table.schema.key_columns[0].name} is read as its slot"
 
 
-def explain(plan: Plan, threads: int, run: Run | None = None, heading: str = "") -> Iterator[str]:
+def explain(plan: QueryPlan, threads: int, run: QueryRun | None = None, heading: str = "") -> Iterator[str]:
     """The times of a run are summed over its threads, and include those of the steps within."""
     yield f"RESULT: threads={threads}{heading}"
     notes = plan.notes if plan.is_resolved else ["no rule applies, as not every column could be traced to its table"]

@@ -21,7 +21,7 @@ MIN_CACHED_ROWS = 1024  # fewer decode as fast as a file can be mapped
 _MAX_MAPPED_COUNT = 30_000  # Linux allows a process 65,530 mappings
 _WIDTHS = ((pa.int8(), 2**7), (pa.int16(), 2**15), (pa.int32(), 2**31))
 
-Label = tuple[Any, str]  # a value: something that sorts as it does, and its text
+SortableText = tuple[Any, str]  # a value: something that sorts as it does, and its text
 
 
 class Vector:
@@ -31,7 +31,7 @@ class Vector:
         self.array = array
         self.null_count: int = array.null_count
         self._is_finite: bool | None = None
-        self._labels: list[Label] | None = None
+        self._labels: list[SortableText] | None = None
         self._address: int | None = None
         self._numbers: NDArray[Any] | None = None
 
@@ -61,7 +61,7 @@ class Vector:
         return self.array if pa.types.is_dictionary(self.array.type) else self.array.dictionary_encode()
 
     @property
-    def labels(self) -> list[Label]:
+    def labels(self) -> list[SortableText]:
         """The values of the dictionary of `encoded`."""
         if self._labels is None:
             values = self.encoded.dictionary

@@ -37,7 +37,7 @@ def assign_ids(dictionary: Dictionary, values: pa.Array, staging: Staging) -> tu
     return pa.array(ids, mask=arrow.as_mask(values.is_null()) if values.null_count else None), keys
 
 
-class Entries:
+class ColumnDictionary:
     """As of a snapshot, which the caller keeps."""
 
     def __init__(self, paths: HomePaths, snapshot: Snapshot, group_id: int) -> None:

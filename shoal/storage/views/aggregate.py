@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from shoal.catalog.schema import Column
 from shoal.storage.key_models import fold_values
 from shoal.types import arrow
-from shoal.types.bitmap import arrays as bitmaps
+from shoal.types.bitmap import bitmaps
 
 _WINDOW_ROWS = 1 << 19  # a group that straddles two windows is stored as two, which queries add up anyway
 _MIN_GROUP_ROWS, _MAX_GROUP_ROWS = 1 << 11, 1 << 17  # of a row group

@@ -21,7 +21,7 @@ _SLICE_ROWS, _SLICE_BYTES = 6_000_000, 1 << 30  # that are grouped together
 _LARGE_ROWS = 500_000
 _MAX_KEPT_DICTIONARY = 1024  # Parquet repeats the whole of one in each row group
 
-Tablets = dict[int, list[Chunk]]
+TabletChunks = dict[int, list[Chunk]]
 Encode = Callable[[int, pa.Array], pa.Array]  # from a dictionary's id and some texts, to the ids of those
 
 
@@ -97,7 +97,7 @@ class Builder:
         self._definition = definition_of(view)
         self.own = view_table(table, view)
 
-    def from_table(self, tablets: Tablets, on_rows: Callable[[int], None]) -> Rowset:
+    def from_table(self, tablets: TabletChunks, on_rows: Callable[[int], None]) -> Rowset:
         def parts(chunks: Iterable[Chunk]) -> Iterator[pa.Table]:
             return _projected(self._table, self._view, chunks, on_rows)
 
@@ -105,7 +105,7 @@ class Builder:
             return self._write_groups(self._rolled(parts(each for own in tablets.values() for each in own)))
         return self._write_rows({bucket: parts(chunks) for bucket, chunks in tablets.items()})
 
-    def from_own_rows(self, tablets: Tablets) -> Rowset:
+    def from_own_rows(self, tablets: TabletChunks) -> Rowset:
         columns = self.own.schema.columns
         key_count = len(self.own.schema.sort_by)
         if not self._definition.is_grouped:

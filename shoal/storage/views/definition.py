@@ -19,7 +19,7 @@ _FIRST_ID = 3
 _MERGED_BY = {COUNT: key_models.SUM, SUM: key_models.SUM, MIN: key_models.MIN, MAX: key_models.MAX}
 
 
-class Key(NamedTuple):
+class ViewKey(NamedTuple):
     sql: str
     type: ColumnType
     source_id: int = 0  # the table's column, if `sql` is no more than that
@@ -36,7 +36,7 @@ class Measure(NamedTuple):
 class ViewDefinition(NamedTuple):
     sources: tuple[tuple[str, int], ...]  # the names that its SQL uses, with their columns' ids
     conditions: tuple[str, ...]
-    keys: tuple[Key, ...]  # of a view without groups, all its columns
+    keys: tuple[ViewKey, ...]  # of a view without groups, all its columns
     measures: tuple[Measure, ...]
     is_grouped: bool
     exploded: str = ""
@@ -64,7 +64,7 @@ class ViewDefinition(NamedTuple):
 def definition_of(view: View) -> ViewDefinition:
     version, sources, conditions, keys, measures, *rest = record.decode(view.definition)
     record.require_version(version, FORMAT_VERSION, f"The view {view.name}")
-    keys = tuple(Key(sql, parse_type(name), *more) for sql, name, *more in keys)
+    keys = tuple(ViewKey(sql, parse_type(name), *more) for sql, name, *more in keys)
     measures = tuple(Measure(function, sql, parse_type(name), *more) for function, sql, name, *more in measures)
     return ViewDefinition(sources, conditions, keys, measures, *rest)
 

@@ -15,7 +15,7 @@ from shoal.backends.placement import rebalance
 from shoal.scheduling import admission
 from shoal.scheduling.compute_groups import ComputeGroup
 from shoal.scheduling.cpu_gate import Gate
-from shoal.scheduling.job import Demand, Job
+from shoal.scheduling.job import Job, ResourceRequest
 from shoal.scheduling.priority_queues import Queues
 
 ENDLESS = "SELECT sum(number) FROM numbers('number' = '1000000000000')"
@@ -58,7 +58,9 @@ def test_a_users_rate(monkeypatch):
 
     def is_let_in(user):
         try:
-            with gatekeeper.admitting(Job(1, demand=Demand(user=user, max_per_second=2)), "g", ComputeGroup()):
+            with gatekeeper.admitting(
+                Job(1, resources=ResourceRequest(user=user, max_per_second=2)), "g", ComputeGroup()
+            ):
                 return True
         except shoal.BusyError as error:
             now[0] += error.retry_seconds

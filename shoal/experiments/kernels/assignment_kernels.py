@@ -6,7 +6,7 @@ import numpy as np
 from numba import njit
 from numpy.typing import NDArray
 
-from shoal.experiments.kernels.events import Ints, Longs
+from shoal.experiments.kernels.event_kernels import Ints, Longs
 
 TWO_GROUPS = -1
 _MAX_SEEN_WORDS = 8
