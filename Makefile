@@ -30,7 +30,7 @@ lint: .venv/dev-installed
 
 bench: bench-ab
 
-# ab, aa, sql, catalog, capacity, server, cluster or report
+# ab, aa, sql, catalog, capacity, server, cluster, report or release
 bench-%: .venv/bench-installed
 	$(BIN)/python -m tools.bench_$* $(OPTIONS)
 
