@@ -80,6 +80,10 @@ class History:
             for participant in self._open:
                 participant.rivals.add(footprint)
 
+    def forget_rivals(self, participant: Participant) -> None:
+        with self._lock:
+            participant.rivals.clear()
+
     def rivals_of(self, participant: Participant) -> list[Footprint]:
         with self._lock:
             return list(participant.rivals)

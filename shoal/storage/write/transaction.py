@@ -74,6 +74,7 @@ class WriteTransaction:
         self._pending_keys: list[edits.AppendDictionary] = []  # that go with the rows, under that lock
         if claim is not None:
             self._hold(claim)
+        shared.history.forget_rivals(participant)  # those that it has waited for will be in its snapshot
         try:
             self.draft = Draft(self.home)
         except BaseException:

@@ -153,3 +153,10 @@ def test_an_exclusive_claim_goes_before_shared_ones_that_came_after_it():
         locks.acquire(Claim(frozenset({2}), is_exclusive=True), give_up)
         locks.release(first)
         granted.result()
+
+
+def test_many_updates_of_one_table_all_succeed(db):
+    db.sql(f"CREATE TABLE t {MODELS['UNIQUE']} {COLOCATED}; INSERT INTO t VALUES (0, 0)")
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(db.sql, ["UPDATE t SET n = n + 1"] * 40))
+    assert rows_of(db, "t") == [(0, 40)]
