@@ -52,7 +52,8 @@ def _upsert(context: Context, transaction: WriteTransaction, table: Table, state
     select.set("expressions", list(values.values()))
     with context.rows(Query(select, statement.query.sql), transaction.base) as reader:
         rows = take_rows(transaction, Router(table, transaction.base), list(values), reader, context.variables.zone)
-    transaction.load(transaction.stage(rows))
+    if rows.row_count:
+        transaction.load(transaction.stage(rows))
     return rows.row_count
 
 
@@ -119,7 +120,7 @@ def change(context: Context, statement: Change) -> Receipt:
             row_count = _upsert(context, transaction, table, statement)
         else:
             row_count = _rewrite(context, transaction, table, statement)
-        receipt = transaction.commit() if row_count else None
+        receipt = transaction.commit()
         return receipt._replace(rows=row_count) if receipt else Receipt("", 0, 0, 0)
 
     return context.transact(attempt)

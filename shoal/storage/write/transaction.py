@@ -304,6 +304,8 @@ class WriteTransaction:
 
     def _publish(self, prepared_until_ms: int | None) -> Receipt | None:
         if not (self.draft.edits or self._loads or self._last_edits):
+            if self._read_ids:  # that it found nothing to change holds only at its place in the serial order
+                self._shared.history.record(self._take_turn()[0])
             return None
         if self._loads:
             failpoints.reach("load.staged")

@@ -160,3 +160,12 @@ def test_many_updates_of_one_table_all_succeed(db):
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(db.sql, ["UPDATE t SET n = n + 1"] * 40))
     assert rows_of(db, "t") == [(0, 40)]
+
+
+def test_a_delete_that_matches_nothing_has_its_place_in_the_order_too(db):
+    db.sql(f"CREATE TABLE a {MODELS['UNIQUE']}; INSERT INTO a VALUES (1, 1), (2, 5)")
+    db.sql("CREATE TABLE b (k INT); INSERT INTO b VALUES (9)")
+    rivals = "INSERT INTO a VALUES (1, 7)", "DELETE FROM b WHERE EXISTS (SELECT * FROM a WHERE n = 0)"
+    run_beside(db, "UPDATE a SET n = 0", *rivals)
+    assert rows_of(db, "b") == [(9,)]
+    assert rows_of(db, "a") == [(1, 0), (2, 0)]  # so the UPDATE came after the DELETE, and so after the INSERT
