@@ -102,6 +102,8 @@ def commit_inputs(
     if receipt is None and not options.again:
         receipt, fresh = labels.look_back(transaction.base, table, inputs, label_name)
     if receipt is None:
+        if label_name is None:
+            transaction.assume_epoch(table)
         staged = _stage(transaction, table, group, fresh, job)
         own_labels = labels.labels_of(table, inputs, fresh, label_name)
         transaction.load(staged, own_labels, task_key=task_key, replaces=replaces)

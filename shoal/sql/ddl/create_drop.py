@@ -58,7 +58,7 @@ def truncate(context: Context, transaction: WriteTransaction, statement: s.Trunc
         partitions = find_partitions(snapshot, table, statement.partitions.names)
     else:
         partitions = snapshot.partitions(table)
-        transaction.draft.alter(table, table.schema._replace(epoch=table.schema.epoch + 1))
+        transaction.start_epoch(table)
     transaction.empty(table, partitions, is_recoverable=not statement.is_forced)
 
 

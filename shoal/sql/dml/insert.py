@@ -136,7 +136,7 @@ def _overwrite(
 ) -> None:
     emptied = transaction.base.partitions(table) if only is None else only
     if statement.partitions is None:
-        transaction.draft.alter(table, table.schema._replace(epoch=table.schema.epoch + 1))
+        transaction.start_epoch(table)
     elif not statement.partitions.names:  # PARTITION(*) stands for those that get rows
         emptied = emptied[np.isin(emptied["upper"], [upper for _, upper in written])]
     transaction.empty(table, emptied, is_recoverable=True)

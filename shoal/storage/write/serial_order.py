@@ -25,7 +25,7 @@ class Footprint(NamedTuple):
     read: frozenset[int] = frozenset()
     appended: frozenset[int] = frozenset()  # rows were added
     changed: frozenset[int] = frozenset()  # rows were removed, or the definition or the partitions changed
-    joined: frozenset[int] = frozenset()  # groups that gained a table
+    assumed: frozenset[int] = frozenset()  # must not have changed: a group that it joins, or a table's epoch
     is_backdated: bool = False
 
     @property
@@ -33,10 +33,15 @@ class Footprint(NamedTuple):
         return self.appended | self.changed
 
 
+def epoch_id(table_id: int) -> int:
+    """Stands in a footprint for a table's epoch, which is in the names of the labels that loads derive from content."""
+    return -table_id
+
+
 def must_backdate(own: Footprint, rivals: Collection[Footprint]) -> bool:
     """Raises if it can come neither after its rivals nor before them."""
     for rival in rivals:
-        if own.changed & (rival.changed | rival.joined) or own.joined & rival.changed:
+        if own.changed & (rival.changed | rival.assumed) or own.assumed & rival.changed:
             raise ConflictError("Another statement has changed the same table meanwhile. Try it again.")
     if not any(own.read & rival.written for rival in rivals):
         return False

@@ -40,7 +40,7 @@ from shoal.storage.write import late_rows, prepared_loads
 from shoal.storage.write.locks import Claim
 from shoal.storage.write.on_backend import Outcome, RemoteRows, stage_rows_remotely
 from shoal.storage.write.rowset_writer import RowsetWriter, StagedRows
-from shoal.storage.write.serial_order import Footprint, Participant, must_backdate
+from shoal.storage.write.serial_order import Footprint, Participant, epoch_id, must_backdate
 from shoal.storage.write.shared import Shared
 
 _ATTEMPT_SECONDS = 120.0  # within which a task's attempt gets its lock
@@ -66,6 +66,7 @@ class WriteTransaction:
         self._held: Claim | None = None
         self._read_ids: set[int] = set()
         self._changed_ids: set[int] = set()
+        self._assumed_ids: set[int] = set()
         self._loads: list[_Load] = []
         self._emptied: list[late_rows.Emptied] = []
         self._last_edits: list[edits.Edit] = []
@@ -106,6 +107,15 @@ class WriteTransaction:
             self.draft.recycle(table, filled)
         else:
             self.draft.clear(table, filled)
+
+    def start_epoch(self, table: Table) -> None:
+        """The whole table is being emptied, so content that was loaded before may be loaded again."""
+        self._changed_ids.add(epoch_id(table.id))
+        self.draft.alter(table, table.schema._replace(epoch=table.schema.epoch + 1))
+
+    def assume_epoch(self, table: Table) -> None:
+        """Say that its labels are of the table's epoch in `base`, so its rows must not outlive that."""
+        self._assumed_ids.add(epoch_id(table.id))
 
     def will_move(self, table: Table) -> None:
         """Say that its edits replace all of a table's partitions. Whatever is loaded meanwhile is moved too."""
@@ -240,7 +250,7 @@ class WriteTransaction:
         """The locks that it needs for what it has done so far."""
         own = self._footprint()
         is_exclusive = bool(own.read or own.changed)
-        return Claim(own.read | own.written | own.joined, is_exclusive)
+        return Claim(own.read | own.written | own.assumed, is_exclusive)
 
     def _watch(self, table: Table) -> None:
         """Keep compaction from mixing later loads with this table's rows in `base`, which would cost a new start."""
@@ -284,7 +294,7 @@ class WriteTransaction:
             read=frozenset(self._read_ids),
             appended=frozenset(each.edit.table_id for each in self._loads),
             changed=frozenset(each for each in changed - created if each),
-            joined=frozenset(each for each in joined - created if each),
+            assumed=frozenset(each for each in (self._assumed_ids | joined) - created if each),
         )
 
     def _hold(self, claim: Claim) -> None:

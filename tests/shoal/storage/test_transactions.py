@@ -169,3 +169,11 @@ def test_a_delete_that_matches_nothing_has_its_place_in_the_order_too(db):
     run_beside(db, "UPDATE a SET n = 0", *rivals)
     assert rows_of(db, "b") == [(9,)]
     assert rows_of(db, "a") == [(1, 0), (2, 0)]  # so the UPDATE came after the DELETE, and so after the INSERT
+
+
+def test_a_frame_that_is_loaded_during_an_overwrite_and_again_after_it_is_there_once(db):
+    db.load("t", pa.table({"k": [1]}))
+    frame = pa.table({"k": [2]})
+    run_beside(db, "INSERT OVERWRITE TABLE t SELECT 1", lambda: db.load("t", frame))
+    db.load("t", frame)
+    assert rows_of(db, "t") == [(1,), (2,)]
