@@ -62,8 +62,8 @@ class Draft:
         """Empty these partitions, so that their rows can be recovered as those of dropped ones can."""
         dropped_id = self.catalog.reserve_ids(int(partitions["buckets"].sum()) + len(partitions))
         recycling = []
-        for partition_id, upper, buckets in partitions[["id", "upper", "buckets"]].tolist():
-            recycling.append(edits.RecyclePartition(table.id, partition_id, upper, dropped_id))
+        for partition_id, _, upper, buckets, version in partitions.tolist():
+            recycling.append(edits.RecyclePartition(table.id, partition_id, upper, dropped_id, version))
             dropped_id += buckets + 1
         self.add(*recycling)
 

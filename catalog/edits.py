@@ -135,6 +135,7 @@ class RecyclePartition(NamedTuple):
     id: int
     upper: int
     dropped_id: int  # followed by ids for its tablets
+    version: int  # the rows of later loads are not kept, as the same commit adds them again
 
 
 class DropTemporary(NamedTuple):

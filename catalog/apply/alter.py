@@ -20,6 +20,7 @@ from shoal.catalog.state import (
     pair_key,
     partition_key,
     rows_of,
+    triple_key,
 )
 from shoal.catalog.values import NO_GROUP, Partition
 from shoal.editlog import record
@@ -92,11 +93,16 @@ def recycle_partition(state: State, edit: edits.RecyclePartition) -> None:
     """The partition keeps its id, so loads that are on their way to it still arrive."""
     old = _next_version(state, edit)
     for owner_id in (edit.table_id, *view_ids(state, edit.table_id)):
-        moved = rows_of(state.rowsets, owner_id, edit.id).copy()
+        rowsets = rows_of(state.rowsets, owner_id, edit.id)
+        for version in rowsets["last_version"][rowsets["last_version"] > edit.version].tolist():
+            retire_rowsets(state, triple_key(owner_id, edit.id, version))
+        moved = rowsets[rowsets["last_version"] <= edit.version]
         moved["partition_id"] = edit.dropped_id
         state.rowsets.delete(pair_key(owner_id, edit.id))
         state.rowsets.insert_run(*ROWSETS.split(moved))
-    state.dropped.put(pair_key(edit.table_id, edit.dropped_id), state.time_ms, *old[1:])
+    state.dropped.put(
+        pair_key(edit.table_id, edit.dropped_id), state.time_ms, old.lower, old.upper, old.buckets, edit.version
+    )
     if detail := state.blob(edit.id):
         state.put_blob(edit.dropped_id, detail)
 

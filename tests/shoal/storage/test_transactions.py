@@ -177,3 +177,11 @@ def test_a_frame_that_is_loaded_during_an_overwrite_and_again_after_it_is_there_
     run_beside(db, "INSERT OVERWRITE TABLE t SELECT 1", lambda: db.load("t", frame))
     db.load("t", frame)
     assert rows_of(db, "t") == [(1,), (2,)]
+
+
+def test_the_recycle_bin_gets_only_what_an_overwrite_removed(db):
+    db.sql("CREATE TABLE t (k INT); INSERT INTO t VALUES (1)")
+    run_beside(db, "INSERT OVERWRITE TABLE t VALUES (3)", "INSERT INTO t VALUES (2)")
+    assert rows_of(db, "t") == [(2,), (3,)]
+    db.sql("TRUNCATE TABLE t FORCE; RECOVER PARTITION t FROM t")
+    assert rows_of(db, "t") == [(1,)]
