@@ -127,4 +127,6 @@ def load_inputs(
 ) -> LoadReceipt:
     transactions.refresh_partitions(name)
     with _creating(transactions, name, options.colocate_with):
-        return transactions.run(lambda transaction: commit_inputs(transaction, name, inputs, options, job), progress)
+        return transactions.run(
+            lambda transaction: commit_inputs(transaction, name, inputs, options, job), progress, job
+        )

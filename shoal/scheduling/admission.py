@@ -53,16 +53,24 @@ class Admission:
         with self._lock:
             queues.offer(turn, level, time.monotonic())
             self._start_next(queues)
-        started = time.monotonic()
-        try:
-            while not turn.wait(0.05):
-                job.check()
-            started = time.monotonic()
-            yield
-        finally:
+        started, has_left = time.monotonic(), False
+
+        def leave() -> None:
+            nonlocal has_left
             with self._lock:
+                if has_left:
+                    return
+                has_left = True
                 if turn.is_set():
                     queues.finish(level, time.monotonic() - started)
                 else:
                     queues.waiting[level].remove(turn)
                 self._start_next(queues)
+
+        try:
+            while not turn.wait(0.05):
+                job.check()
+            started, job.step_aside = time.monotonic(), leave
+            yield
+        finally:
+            leave()

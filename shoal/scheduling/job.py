@@ -68,6 +68,8 @@ class Job:
         self.local_folder = local_folder
         self._gate = gate or Gate(threads)
         self.dispatcher: Dispatcher | None = None  # with one, fragments run on backends
+        # This gives up its place among its compute group's running jobs, when it has to wait for another job.
+        self.step_aside: Callable[[], None] = lambda: None
         self._reason: str | None = None
         self._callbacks: list[Callable[[], object]] = []
         self._lock = threading.Lock()

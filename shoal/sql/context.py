@@ -92,7 +92,7 @@ class Context:
             finally:
                 self.transaction = None
 
-        return self.engine.transactions.run(attempt, self.job.watching(self.progress))
+        return self.engine.transactions.run(attempt, self.job.watching(self.progress), self.job)
 
     def catch_up_views(self, table_ids: Iterable[int]) -> None:
         """After a commit, which stands whatever happens here. What is left undone is done in the background."""

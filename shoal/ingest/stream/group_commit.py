@@ -3,20 +3,20 @@
 import threading
 import weakref
 from dataclasses import dataclass
-from functools import partial
 
 import pyarrow as pa
 
 from shoal.catalog import edits
 from shoal.catalog.values import Receipt, Table
-from shoal.editlog.errors import OutcomeUnknownError, ShoalError
+from shoal.editlog.errors import ConflictError, OutcomeUnknownError, ShoalError
 from shoal.editlog.group_commit import GroupCommit
 from shoal.storage.partitions.router import Router
-from shoal.storage.write.manager import TransactionManager
+from shoal.storage.write.transaction import WriteTransaction
 
 
 @dataclass
 class _Request:
+    transaction: WriteTransaction
     table: Table
     label: edits.Label
     transaction_id: int
@@ -25,18 +25,21 @@ class _Request:
     outcome: Receipt | Exception | None = None  # None leaves it to commit alone
 
 
-def _flush(transactions: TransactionManager, requests: list[_Request]) -> None:
-    first = requests[0]
+def _flush(requests: list[_Request]) -> None:
+    """The first one's transaction serves for all. Its own thread is waiting, or is the one that does this."""
+    first, transaction = requests[0], requests[0].transaction
     alike = [each for each in requests if each.table == first.table]
     try:
-        with transactions.begin() as transaction:
-            batches = (batch for each in alike for batch in each.batches)
-            rows = transaction.stage(transaction.sort(Router(first.table, transaction.base), batches))
-            transaction.load(rows, [each.label for each in alike], transaction_id=first.transaction_id)
-            receipt = transaction.commit()
+        batches = (batch for each in alike for batch in each.batches)
+        rows = transaction.stage(transaction.sort(Router(first.table, transaction.base), batches))
+        transaction.load(rows, [each.label for each in alike], transaction_id=first.transaction_id)
+        receipt = transaction.commit()
     except Exception as error:
         may_be_one_loads_fault = isinstance(error, ShoalError) and not isinstance(error, OutcomeUnknownError)
-        if len(alike) == 1 or not may_be_one_loads_fault:
+        if len(alike) > 1 and may_be_one_loads_fault:
+            transaction.abort()  # the others now go alone, and need the dictionary's lock
+            first.outcome = ConflictError("A load that this one shared its commit with has failed. Try it again.")
+        else:
             for each in alike:
                 each.outcome = error
         return
@@ -54,16 +57,16 @@ class SharedCommits:
 
     def commit(
         self,
-        transactions: TransactionManager,
+        transaction: WriteTransaction,
         table: Table,
         label: edits.Label,
         transaction_id: int,
         batches: list[pa.RecordBatch],
     ) -> Receipt | None:
-        """None if it could not go with the others, and has to be committed alone."""
+        """The transaction holds the table's lock. None if the load has to be committed alone, in that transaction."""
         with self._lock:
-            group = self._groups.setdefault((transactions, table.id), GroupCommit(partial(_flush, transactions)))
-        request = _Request(table, label, transaction_id, batches, sum(each.nbytes for each in batches))
+            group = self._groups.setdefault((transaction.home, table.id), GroupCommit(_flush))
+        request = _Request(transaction, table, label, transaction_id, batches, sum(each.nbytes for each in batches))
         group.submit([request])
         if isinstance(request.outcome, Exception):
             raise request.outcome

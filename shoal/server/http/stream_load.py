@@ -122,7 +122,7 @@ class StreamLoads:
             started = time.perf_counter()
             try:
                 engine.transactions.refresh_partitions(f"{attempt.database}.{attempt.table}")
-                return engine.transactions.run(load, attempt.job.watching(silent))
+                return engine.transactions.run(load, attempt.job.watching(silent), attempt.job)
             except LabelError:
                 self._require_free(engine, attempt.database, attempt.headers.label)
                 raise
@@ -150,10 +150,11 @@ class StreamLoads:
             return edits.Label(headers.label, attempt.transaction_id, row_count)
 
         is_plain = only is None and not (headers.is_two_phase or headers.task_key)
-        if is_small and is_plain and transaction.is_first_attempt:  # a later one holds locks that the others need
+        if is_small and is_plain and transaction.is_first_attempt:
+            transaction.hold_for_load(table)  # it can still be cancelled while it waits for that
             attempt.job.check()
             own = label(sum(map(len, first)))
-            if receipt := self._shared.commit(engine.transactions, table, own, attempt.transaction_id, first):
+            if receipt := self._shared.commit(transaction, table, own, attempt.transaction_id, first):
                 return receipt
         rows = transaction.sort(router, _checking(attempt.job, chain(first, batches)))
         transaction.load(

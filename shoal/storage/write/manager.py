@@ -9,6 +9,7 @@ from shoal.catalog.values import Receipt, Transaction
 from shoal.editlog.errors import ConflictError
 from shoal.recovery.home import Home
 from shoal.recovery.progress import Progress, silent
+from shoal.scheduling.job import Job
 from shoal.storage.partitions import dynamic
 from shoal.storage.write.locks import Claim
 from shoal.storage.write.shared import Shared
@@ -27,16 +28,20 @@ class TransactionManager:
         self.shared = Shared(home, threads)
 
     @contextmanager
-    def begin(self, progress: Progress = silent, claim: Claim | None = None) -> Iterator[WriteTransaction]:
+    def begin(
+        self, progress: Progress = silent, job: Job | None = None, claim: Claim | None = None
+    ) -> Iterator[WriteTransaction]:
         """One attempt, for work that can as well be left undone. Whatever it has not committed by the end is gone."""
         with self.home.staging() as staging, self.shared.history.taking_part() as participant:
-            transaction = WriteTransaction(self.shared, participant, staging, progress, claim)
+            transaction = WriteTransaction(self.shared, participant, staging, progress, job, claim)
             try:
                 yield transaction
             finally:
                 transaction.abort()
 
-    def run(self, work: Callable[[WriteTransaction], Result], progress: Progress = silent) -> Result:
+    def run(
+        self, work: Callable[[WriteTransaction], Result], progress: Progress = silent, job: Job | None = None
+    ) -> Result:
         """`work` commits the transaction that it is given. After a conflict it is given a new one.
 
         The first attempt holds nobody up while it works. Later ones hold their tables from the start, so that however
@@ -45,7 +50,7 @@ class TransactionManager:
         claim = None
         for attempts_left in reversed(range(_MAX_ATTEMPT_COUNT)):
             try:
-                with self.begin(progress, claim) as transaction:
+                with self.begin(progress, job, claim) as transaction:
                     return work(transaction)
             except ConflictError:
                 had_no_rival = claim is not None and self.home.snapshot().position == transaction.base.position

@@ -8,7 +8,6 @@ import time
 import uuid
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack, suppress
-from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -58,11 +57,17 @@ class WriteTransaction:
     """For one thread. `TransactionManager` begins it, and aborts it unless it was committed."""
 
     def __init__(
-        self, shared: Shared, participant: Participant, staging: Staging, progress: Progress, claim: Claim | None
+        self,
+        shared: Shared,
+        participant: Participant,
+        staging: Staging,
+        progress: Progress,
+        job: Job | None,
+        claim: Claim | None,
     ) -> None:
         """With a claim, it holds those tables from before its snapshot, and so has no rival there."""
         self.home, self.staging, self.progress = shared.home, staging, progress
-        self._shared, self._participant = shared, participant
+        self._shared, self._participant, self._job = shared, participant, job
         self._held: Claim | None = None
         self._read_ids: set[int] = set()
         self._changed_ids: set[int] = set()
@@ -124,6 +129,10 @@ class WriteTransaction:
 
     def add_after_rows(self, *last: edits.Edit) -> None:
         self._last_edits += last
+
+    def hold_for_load(self, table: Table) -> None:
+        """Take now, and not at the commit, the lock that loads into a table share."""
+        self._hold(self.claim().joined(Claim(frozenset({table.id}), is_exclusive=False)))
 
     def abort_prepared_loads(self) -> None:
         """Give up the prepared loads that it leaves no way to commit. Otherwise it is refused for their sake."""
@@ -268,10 +277,9 @@ class WriteTransaction:
             return self.draft.snapshot.group_by_id(table.group_id).dictionary_length
         # New keys are committed first, so that rivals need not wait for the rows to be written. A small load saves
         # that commit, and keeps the dictionary's lock instead.
-        claim = self.claim()
-        goes_with_rows = is_small and not claim.is_exclusive and not self._loads
+        goes_with_rows = is_small and not self.claim().is_exclusive and not self._loads
         if goes_with_rows:
-            self._hold(claim.joined(Claim(frozenset({table.id}), is_exclusive=False)))
+            self.hold_for_load(table)
         snapshot, group = self._dictionary_lock.enter_context(self._shared.appending(table.group_id))
         keys = assign(snapshot, group)
         self._pending_keys = [keys] if keys else []
@@ -304,8 +312,13 @@ class WriteTransaction:
         claim = claim.joined(self._held)
         self._commit_keys()
         self._release()
-        self._shared.tables.acquire(claim, partial(self.progress, "Waiting for another write", 0, None))
+        self._shared.tables.acquire(claim, self._note_waiting)
         self._held = claim
+
+    def _note_waiting(self) -> None:
+        if self._job is not None:
+            self._job.step_aside()  # writers that wait for one table must not keep queries from starting
+        self.progress("Waiting for another write", 0, None)
 
     def _release(self) -> None:
         if self._held is not None:

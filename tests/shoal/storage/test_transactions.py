@@ -185,3 +185,21 @@ def test_the_recycle_bin_gets_only_what_an_overwrite_removed(db):
     assert rows_of(db, "t") == [(2,), (3,)]
     db.sql("TRUNCATE TABLE t FORCE; RECOVER PARTITION t FROM t")
     assert rows_of(db, "t") == [(1,)]
+
+
+def test_a_writer_that_waits_for_a_table_keeps_no_query_from_starting(db):
+    db.sql(f"CREATE TABLE t {MODELS['UNIQUE']}; INSERT INTO t VALUES (1, 0)")
+    db.sql("CREATE COMPUTE GROUP one PROPERTIES ('max_concurrency' = '1')")
+    locks, claim = db._engine.transactions.shared.tables, Claim(frozenset({db.catalog.snapshot().table("t").id}), True)
+    locks.acquire(claim, lambda: None)
+    is_waiting = threading.Event()
+    with ThreadPoolExecutor(1) as pool:
+        try:
+            writer = pool.submit(
+                db.sql, "INSERT INTO t VALUES (2, 0)", compute_group="one", progress=lambda *_: is_waiting.set()
+            )
+            is_waiting.wait()
+            assert len(db.sql("SELECT * FROM t", compute_group="one", timeout=60)) == 1
+        finally:
+            locks.release(claim)
+    assert writer.result()["rows"].to_pylist() == [1]
