@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import pyarrow as pa
 
 from shoal.catalog.column_type import ColumnType
-from shoal.editlog.errors import DiskError, InputError
+from shoal.editlog.errors import DiskError, InputError, UnavailableError
 from shoal.recovery.scratch import Scratch
 from shoal.types import dtypes
 
@@ -129,6 +129,8 @@ def query(
             if prepare is not None:
                 prepare(connection, sql)
             return connection.sql(sql).to_arrow_table()
+        except duckdb.OutOfMemoryException as error:  # the expression is not to blame, and may succeed later
+            raise UnavailableError(f"There was not enough memory to evaluate {what}. Try again.") from error
         except duckdb.Error as error:
             raise InputError(f"Cannot evaluate {what}: {reason(error)}") from error
         finally:

@@ -41,7 +41,12 @@ def read_directly(plan: QueryPlan) -> None:
         chunks = [chunk for own in scan.chunks.values() for chunk in own]
         is_as_stored = all(isinstance(each, RowGroup) for each in chunks) and VERSION not in columns.values()
         is_pattern = re.search(r"[*?\[]", scan.paths.files.root)  # to DuckDB
-        if is_as_stored and scan.skipped_count <= len(chunks) and not is_pattern and not _may_stop_early(plan.query):
+        if (
+            is_as_stored
+            and sum(scan.skipped_counts) <= len(chunks)
+            and not is_pattern
+            and not _may_stop_early(plan.query)
+        ):
             scan.direct_columns = columns
 
 

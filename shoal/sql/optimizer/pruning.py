@@ -135,13 +135,15 @@ def prune_row_groups(scan: Scan) -> None:
         content = read_filter(group.file, group.number, column) if column in probes else None
         return content is None or bloom.may_hold(content, probes[column])
 
+    skipped_counts = scan.skipped_counts  # the scan holds `matching`, which must not hold it and so keep its files
+
     def matching(groups: Sequence[int], file: DataFile) -> list[int]:
         near = groups
         if len(groups) > _MAX_TESTED_COUNT:
             for column, domain in domains.items():
                 near = _within_envelope(near, file, column, domain)
         found = [at for at in near if all(may_hold(RowGroup(file, at, False), *each) for each in domains.items())]
-        scan.skipped_count += len(groups) - len(found)
+        skipped_counts.append(len(groups) - len(found))
         return found
 
     scan.matching = matching if domains else None

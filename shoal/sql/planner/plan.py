@@ -33,7 +33,7 @@ class Scan:
     domains: dict[Column, Domain] = field(default_factory=dict)  # outside which no row matters
     buckets: dict[int, set[int]] | None = None  # those wanted, by how many a partition has
     matching: Matching | None = None
-    skipped_count: int = 0  # of row groups
+    skipped_counts: list[int] = field(default_factory=list)  # of row groups, for each tablet's share of a file
     has_slot_as_key: bool = False
     base: "Scan | None" = None  # that this scan of a view stands in for
     view_name: str = ""

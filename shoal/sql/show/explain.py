@@ -40,7 +40,7 @@ def _scan_lines(scan: Scan, run: QueryRun | None) -> Iterator[str]:
     )
     yield f"  partitions={len(partitions)}/{len(scan.snapshot.partitions(table))} ({listed})"
     yield f"  tablets={chosen}/{sum(counts)}"
-    yield f"  row groups={group_count}/{group_count + scan.skipped_count}, with {scan.row_count():,} rows"
+    yield f"  row groups={group_count}/{group_count + sum(scan.skipped_counts)}, with {scan.row_count():,} rows"
     if merged_count:
         yield f"  rows with equal keys merge in {merged_count} tablets"
     if scan.direct_columns:
