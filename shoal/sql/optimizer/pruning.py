@@ -135,7 +135,8 @@ def prune_row_groups(scan: Scan) -> None:
         content = read_filter(group.file, group.number, column) if column in probes else None
         return content is None or bloom.may_hold(content, probes[column])
 
-    skipped_counts = scan.skipped_counts  # the scan holds `matching`, which must not hold it and so keep its files
+    # The scan holds `matching`. If that held the scan, the cycle would keep the snapshot and its files.
+    skipped_counts = scan.skipped_counts = list[int]()
 
     def matching(groups: Sequence[int], file: DataFile) -> list[int]:
         near = groups
