@@ -126,7 +126,7 @@ class Engine:
         return self.new_job(ResourceRequest(priority=LOWEST))
 
     def cache(self) -> Cache | None:
-        """For one run."""
+        """Returns the disk cache for one run to use, or None if it is turned off."""
         limit_bytes = default_cache_bytes() if self._cache_bytes is None else self._cache_bytes
         return Cache(str(self.home.paths.cache), limit_bytes) if limit_bytes > 0 else None
 

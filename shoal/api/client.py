@@ -122,7 +122,7 @@ def _parse_address(url: str) -> SplitResult:
 
 
 class Connection:
-    """Each call makes its own HTTP connection. USE and SET are remembered here."""
+    """A client of a Shoal server. Each call makes its own HTTP connection. USE and SET are remembered here."""
 
     def __init__(
         self,

@@ -31,7 +31,7 @@ class User(NamedTuple):
         return any(on in (database, EVERY_DATABASE) for on, _ in self.grants)
 
     def require(self, privilege: str | None, database: str = EVERY_DATABASE) -> None:
-        """None is any."""
+        """Raises unless the user has the privilege on the database. With None, any privilege will do."""
         if not (self.sees(database) if privilege is None else self.may(privilege, database)):
             raise AccessError(
                 f"Access denied: user {self.name} needs a grant. "
@@ -63,7 +63,7 @@ OWNER = User("", b"", ((EVERY_DATABASE, ADMIN),))
 def make_resource_request(
     user: User, compute_group: str | None, priority: object, timeout_seconds: float | None
 ) -> ResourceRequest:
-    """From a call's keywords."""
+    """Checks the scheduling keywords of a call, and turns them into a request."""
     if timeout_seconds is not None and not 0 < timeout_seconds < 1e9:
         raise InputError(f"A timeout is a number of seconds above 0, not {timeout_seconds!r}.")
     return user.resource_request(compute_group or None, parse_priority(priority) if priority else None, timeout_seconds)
@@ -102,7 +102,7 @@ def create_user(catalog: Catalog, name: str, password: str) -> None:
 
 
 def change_user(catalog: Catalog, name: str, change: Callable[[User], User | None]) -> None:
-    """None drops the user."""
+    """Replaces a user with what `change` returns. If it returns None, the user is dropped."""
 
     def apply(entries: Entries) -> None:
         if name not in entries:

@@ -65,7 +65,7 @@ def _make_probe() -> Callable[[str], tuple[str | None, bool]]:
 
 
 class Cluster:
-    """Safe from many threads."""
+    """A connection to a Dask cluster, which many threads may share."""
 
     def __init__(self, scheduler: str | os.PathLike[str], home: Path | None) -> None:
         try:
@@ -106,7 +106,10 @@ class Cluster:
             return self._listed[1]
 
     def complaints(self, backends: Sequence[Backend], data: Path) -> dict[Backend, str]:
-        """Of those that cannot work on this folder. One that does not answer is left to fail at its task."""
+        """Says why each unfit backend cannot work on this folder.
+
+        One that does not answer is left to fail at its task.
+        """
         unknown = {each.address: each for each in backends if (each.address, data) not in self._fit}
         if not unknown:
             return {}

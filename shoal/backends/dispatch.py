@@ -37,7 +37,7 @@ class Roster:
         self._placements: dict[tuple[str, int], np.ndarray[Any, Any]] = {}
 
     def ids(self, backends: Collection[Backend]) -> dict[str, int]:
-        """By name. The catalog records those that are new."""
+        """Returns each backend's id by its name. The catalog records the backends that are new."""
         home = self._home
         names = [each.name for each in backends]
 
@@ -59,7 +59,10 @@ class Roster:
         return {each: listed.get(each.name, DEFAULT_GROUP) for each in backends}
 
     def place(self, group: str, owner: Owner, backends: Collection[Backend]) -> list[Backend]:
-        """By bucket. The catalog keeps the default group's placement, and this process the others'."""
+        """Returns the backend of each bucket.
+
+        The catalog keeps the default group's placement, and this process the others'.
+        """
         by_id = dict(sorted(zip(self.ids(backends).values(), backends, strict=True)))
         stored = self._home.snapshot().placement_of(owner.id) if self._home else np.zeros(0, np.int64)
         current = self._placements.get((group, owner.id), stored)
@@ -80,7 +83,7 @@ class _Sent(NamedTuple):
 
 
 class DaskDispatcher:
-    """For one job."""
+    """Sends the fragments of one job to the backends, and gathers their results."""
 
     def __init__(self, roster: Roster, group: str, data: Path) -> None:
         self._roster = roster
@@ -135,7 +138,7 @@ class DaskDispatcher:
         return [results[bucket] for bucket in sorted(results)]
 
     def anywhere(self, job: Job, run: Callable[[Fragment, Job], Result], make: Callable[[], Fragment]) -> Result:
-        """On one backend. Each attempt gets a fragment of its own."""
+        """Runs one fragment on any usable backend. Each attempt gets a fragment of its own."""
 
         def share_out(buckets: list[int]) -> Iterator[tuple[_Sent, Task]]:
             yield (

@@ -27,7 +27,11 @@ class Task(NamedTuple):
 
 
 def run_task(payload: bytes) -> bytes:
-    """Both ways are pickled here, so that Dask does not search them. Shoal's own errors are results."""
+    """Runs a task on a backend.
+
+    The task and its results are pickled here, so that Dask does not search them. Shoal's own errors come back as
+    results.
+    """
     from distributed import get_worker, secede
 
     worker, task = get_worker(), Task(*pickle.loads(payload))

@@ -81,7 +81,7 @@ def parse_pairs(option: str, texts: list[str] | None, example: str) -> dict[str,
 
 
 def parse_time(option: str, text: str) -> datetime:
-    """In UTC, which is also the zone of a time without one."""
+    """Parses a time and returns it in UTC. A time without a zone is taken to be in UTC."""
     try:
         moment = datetime.fromisoformat(text)
     except ValueError:

@@ -47,7 +47,10 @@ def shoal(
 
 
 class _WithoutPandas:
-    """No command is handed a frame, but pyarrow would import pandas just to look for one."""
+    """An import hook that hides pandas.
+
+    No command is handed a frame, but pyarrow would import pandas just to look for one.
+    """
 
     def find_spec(self, name: str, *_: object) -> None:
         if name == "pandas":

@@ -35,7 +35,7 @@ def print_json(value: object) -> None:
 
 
 def print_error(message: str) -> None:
-    """One about SQL has two more lines, which point at the place."""
+    """Prints an error. An error in SQL has two more lines, which point at the place."""
     first, *others = message.rsplit("\n", 2) if message.endswith("^") else [message]
     print(*map(printable, (f"Error: {first}", *others)), sep="\n", file=sys.stderr, flush=True)
 
@@ -78,7 +78,7 @@ def print_table(
 
 
 def print_record(record: Mapping[str, Any], output: Format) -> None:
-    """One object with named fields."""
+    """Prints one object with named fields."""
 
     def words(value: Any) -> str:
         if isinstance(value, dict):

@@ -24,7 +24,10 @@ Choices = tuple[str | None, str | None]  # a compute group and a priority
 
 
 class Runner:
-    """It has the home open for writing only while its statements write, so that an idle prompt blocks nobody."""
+    """Runs the prompt's statements.
+
+    It has the home open for writing only while its statements write, so that an idle prompt blocks nobody.
+    """
 
     def __init__(self, folder: Path, output: Format, scheduler: str | None, choices: Choices) -> None:
         self._folder = folder

@@ -98,7 +98,7 @@ def damage_files(stage: DrillStage, rng: random.Random) -> Iterator[Trial]:
 
 
 def damage_cache(stage: DrillStage, rng: random.Random) -> Iterator[Trial]:
-    """No refusal will do here: a run must give the answer that it gave without a cache."""
+    """Damages the cache. A refusal is a failure here: a run must give the answer that it gave without a cache."""
     users = np.arange(2 * MIN_CACHED_ROWS)
     rows = pa.table({"uid": users, "grp": np.where(users % 2, "A", "B"), "x": users % 200, "y": users / 4})
 

@@ -133,7 +133,7 @@ class _Drill:
         return seconds
 
     def _lose_quorum(self) -> float:
-        """Counted from when it is back."""
+        """Kills ZooKeeper's quorum, and returns the seconds from its restart until writes resume."""
         victims = self._rng.sample(range(self._ensemble.size), 2)
         self._ensemble.kill(*victims)
         time.sleep(self._rng.uniform(0.1, 2 * SESSION_SECONDS))
@@ -143,7 +143,7 @@ class _Drill:
         return self._seconds_to_resume()
 
     def _digests(self) -> set[str] | None:
-        """Once all are at one position. Compaction may move them on."""
+        """Returns the frontends' digests, or None unless all are at one position. Compaction may move them on."""
         with suppress(*NO_REPLY, KeyError):
             replies = [each.endpoint.ask("GET", "/shoal/digest").content for each in self._servers]
             return {each["digest"] for each in replies} if len({each["position"] for each in replies}) == 1 else None
@@ -180,7 +180,10 @@ class _Drill:
 
 
 def fail_over(folder: Path, failover_count: int, rng: random.Random) -> Generator[Trial]:
-    """Only a leader's faults count as failovers. One of ZooKeeper's follows every few."""
+    """Makes a cluster fail over again and again.
+
+    Only a leader's faults count, and a ZooKeeper fault follows every few.
+    """
     with ExitStack() as stack:
         ensemble = stack.enter_context(Ensemble(folder / "zookeeper", 3))
         paths = HomePaths(folder / "home")

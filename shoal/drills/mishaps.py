@@ -100,7 +100,7 @@ def step_clock(stage: DrillStage, rng: random.Random) -> Iterator[Trial]:
 
 
 def _busy_writer(path: Path, first_step: int) -> Child:
-    """It never closes the home, so its lock is held throughout."""
+    """Starts a writer that never closes the home, so that its lock is held throughout."""
 
     def work(acknowledge: Callable[[int], None]) -> None:
         victim = Workload(path)

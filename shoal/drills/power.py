@@ -107,7 +107,7 @@ def _torn(old: bytes, new: bytes, rng: random.Random, *, is_lmdb: bool) -> bytes
 
 
 def _cut_power(stage: DrillStage, start: Start, cut_count: int, rng: random.Random) -> Iterator[Trial]:
-    """One run of the steps. At each chosen moment the disk's surviving content is written aside, to be checked."""
+    """Runs the steps once. At each chosen moment the disk's surviving content is written aside, to be checked."""
     moment_count = len(stage.trace(start))
     chosen = set(rng.sample(range(moment_count), min(cut_count, moment_count)))
     moments = count()

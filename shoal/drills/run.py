@@ -149,7 +149,7 @@ def run_on_servers(
 def run_drills(
     home: Path | None, seed: int, only: Sequence[str] = (), fault_count: int = 0, progress: Progress = silent
 ) -> list[DrillReport]:
-    """One round, or as many as it takes to inject `fault_count` faults. Round n has the seed `seed + n`."""
+    """Runs one round, or as many as it takes to inject `fault_count` faults. Round n has the seed `seed + n`."""
     if unknown := [name for name in only if name not in DRILLS]:
         raise InputError(f"There is no drill {unknown[0]}. The drills are: {', '.join(DRILLS)}.")
     reports = [DrillReport(name, seed) for name in DRILLS if name in only or not only]

@@ -27,7 +27,7 @@ _PASSWORD = secrets.token_urlsafe(12)
 
 
 def serve_until_told(orders: str) -> None:
-    """In the server's process. It is killed at the failpoint whose name appears as a file in `orders`."""
+    """Runs in the server's process. It is killed at the failpoint whose name appears as a file in `orders`."""
 
     def handler(name: str, file: Path | None) -> None:
         if Path(orders, name).exists():
@@ -68,7 +68,7 @@ class Endpoint(NamedTuple):
 
 
 class Server:
-    """It keeps its ports over restarts."""
+    """A server in a process of its own, which keeps its ports over restarts."""
 
     def __init__(self, home: Path, *options: object, preamble: str = "") -> None:
         """`preamble` is Python to run first, with which a test can break the server on purpose."""

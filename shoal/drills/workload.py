@@ -38,13 +38,16 @@ def kind_of(step: int) -> str:
 
 
 def rows_for(step: int) -> pa.Table:
-    """Some users are new and some known. Now and then a partition is new, or the load is not a small one."""
+    """Makes the rows that a step loads.
+
+    Some users are new and some known. Now and then a partition is new, or the load is not a small one.
+    """
     users = [f"u{n}" for n in range(step * 3, step * 3 + 8)] * (40 if step % 7 == 1 else 1)
     return pa.table({"uid": users, "step": [step] * len(users), "part": [0] * (len(users) - 1) + [step // 5]})
 
 
 def open_home(path: Path, clock: Clock = time.time) -> Database:
-    """Without background threads, so that a seed fixes the order of everything."""
+    """Opens a home without background threads, so that a seed fixes the order of everything."""
     return Database(
         Home(path, retention=_NO_WAITING, clock=clock, background=False),
         threads=1,

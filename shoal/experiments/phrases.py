@@ -87,7 +87,7 @@ def p_value(value: float | None) -> str:
 
 
 def span(lifts: Sequence[float] | None, differences: Sequence[float] | None = None) -> str:
-    """Where the control's mean could be 0 a lift has no bounds, and the differences stand in."""
+    """Writes an interval. Where the control's mean could be 0 a lift has no bounds, and the differences stand in."""
     if lifts:
         return " to ".join(map(percent, lifts))
     return f"difference {' to '.join(number(each, '+') for each in differences)}" if differences else "-"

@@ -60,7 +60,7 @@ def describe_misfit(column: Column, value: object) -> str:
 
 
 def convert(given: Mapping[Column, pa.Array], place: Callable[[int], str], zone: str = "UTC") -> dict[Column, pa.Array]:
-    """`place` says where a row is."""
+    """Converts values to their columns' types, or raises. `place` says where a row is, for the message."""
     results = try_convert(given, zone)
     for column, values in given.items():
         if results[column].null_count > values.null_count:
@@ -76,7 +76,7 @@ def convert_texts(texts: list[str | None], column: Column, what: str) -> pa.Arra
 def compute(
     expression: str, given: pa.Table, column: Column, place: Callable[[int], str], environment: Environment = TIMELESS
 ) -> pa.Array:
-    """A generated column's values."""
+    """Computes a generated column's values."""
     arrays = dict(zip(given.column_names, given.columns, strict=True))
     try:
         values = rows.evaluate(expression, arrays, len(given), f"column {column.name}", environment)

@@ -30,7 +30,7 @@ _EXTRACTED = {"dow": "dayofweek", "doy": "dayofyear"}
 
 
 class PlacedError(InputError):
-    """Its message points at a place in the SQL."""
+    """An error whose message points at a place in the SQL."""
 
 
 def pointing_at(sql: str, start: int, end: int, message: str) -> InputError:
@@ -176,7 +176,7 @@ def parse_expression(sql: str, tokens: list[Token] | None = None) -> exp.Expr:
 
 
 def fold_identifier(name: str) -> str:
-    """As SQL compares names, which is without regard to letter case and to nothing else."""
+    """Folds a name as SQL compares names, which ignores letter case and nothing else."""
     return str(DIALECT.normalize_identifier(exp.Identifier(this=name, quoted=True)).name)
 
 

@@ -37,7 +37,7 @@ class Call(exp.Expression, exp.Condition):
 
 
 class AggregateCall(Call, exp.AggFunc):
-    """Its first argument may be within a `Distinct`, and its last within an `Order`."""
+    """A call of an aggregate. Its first argument may be within a `Distinct`, and its last within an `Order`."""
 
 
 def call(name: str, dtype: ColumnType, *arguments: Typed) -> Typed:

@@ -12,7 +12,7 @@ Item = TypeVar("Item")
 
 class WordParser(ExpressionParser):
     def refuse(self, what: str, remedy: str = "See docs/sql.md") -> NoReturn:
-        """Of the word just taken."""
+        """Raises, pointing at the word just taken, to say that it is not supported."""
         self._retreat(self._index - 1)
         self.fail(f"{what} is not supported. {remedy}")
 

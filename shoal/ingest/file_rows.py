@@ -68,5 +68,5 @@ class RemoteSources(NamedTuple):
         return read_sources(router, self.sources, ConstraintChecker(router.table.schema, self.now_ms, int))
 
     def outcome(self) -> list[tuple[int, list[str]]]:
-        """Each input's row count and guesses."""
+        """Returns each input's row count and guesses."""
         return [(source.rows_read, source.guesses) for source, _ in self.sources]

@@ -22,7 +22,7 @@ def _label(table: Table, digests: Iterable[bytes], name: str | None = None, rows
 
 
 def label_name(options: LoadOptions) -> str | None:
-    """None if it is to follow from the content."""
+    """Returns the load's label, or None if it is to follow from the content."""
     if options.label is not None:
         return options.label
     if options.task_key is not None:  # two tasks may have the same rows

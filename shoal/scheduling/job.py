@@ -18,7 +18,7 @@ Result = TypeVar("Result")
 
 
 class ResourceRequest(NamedTuple):
-    """What a caller asks for."""
+    """Where a caller wants a job to run, how urgently, and within what limits."""
 
     compute_group: str | None = None
     priority: int = DEFAULT_PRIORITY
@@ -75,7 +75,7 @@ class Job:
         self._lock = threading.Lock()
 
     def cancel(self, reason: str = "The statement was cancelled.") -> None:
-        """From any thread."""
+        """Cancels the job. Any thread may call this."""
         with self._lock:
             self._reason = self._reason or reason
             for callback in self._callbacks:

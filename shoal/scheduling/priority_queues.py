@@ -37,7 +37,7 @@ class Queues(Generic[Item]):
         self._usual_seconds = 0.1
 
     def delay_seconds(self, level: int) -> float:
-        """For a submitter to hold back. It grows from nothing at a half-full queue."""
+        """Returns how long a submitter should hold back. It grows from nothing at a half-full queue."""
         excess = 2 * len(self.waiting[level]) / max(self.max_queued, 1) - 1
         return excess * min(4 * self._usual_seconds, _MAX_DELAY_SECONDS) if 0 < excess < 1 else 0.0
 

@@ -80,7 +80,7 @@ class Frontend:
 
     @contextmanager
     def engine(self) -> Iterator[Engine]:
-        """Its snapshots have every commit that any frontend acknowledged before this call."""
+        """Lends the engine, whose snapshots have every commit that any frontend acknowledged before this call."""
         deadline = time.monotonic() + self._settings.session_seconds
         while True:
             with self._changed:

@@ -100,7 +100,7 @@ def _application(service: Service) -> Starlette:
 
 
 def serve(settings: Settings) -> None:
-    """Until SIGTERM or Ctrl-C."""
+    """Runs the server until SIGTERM or Ctrl-C."""
     tls, is_stopping = settings.tls(), threading.Event()
     _log_as_json()
     with ExitStack() as stack:

@@ -65,7 +65,7 @@ def refused_login(name: str) -> AccessError:
 
 
 def explain_failure(error: Exception, work_id: str) -> str:
-    """Only what is raised on purpose is fit to be shown."""
+    """Returns the message for a client. Only an error that was raised on purpose is fit to be shown."""
     if isinstance(error, ShoalError):
         return str(error)
     _log.error("unexpected error", id=work_id, exc_info=error)

@@ -95,7 +95,10 @@ class Context:
         return self.engine.transactions.run(attempt, self.job.watching(self.progress), self.job)
 
     def catch_up_views(self, table_ids: Iterable[int]) -> None:
-        """After a commit, which stands whatever happens here. What is left undone is done in the background."""
+        """Brings views up to date after a commit, which stands whatever happens here.
+
+        What is left undone is done in the background.
+        """
         with suppress(ShoalError):
             for table_id in table_ids:
                 self.engine.views.catch_up(table_id, self.job.watching(self.progress))

@@ -71,7 +71,7 @@ def _value_of(context: Context, given: str | s.Query | None) -> str | None:
 
 
 def _define(context: Context, statement: s.Defining | s.CreateTable) -> Receipt | None:
-    """Each of these statements is one transaction."""
+    """Runs a statement that changes definitions, as one transaction."""
 
     def attempt(transaction: WriteTransaction) -> tuple[Receipt | None, frozenset[int]]:
         draft = transaction.draft
@@ -123,7 +123,7 @@ def loggable_text(parsed: Parsed) -> str:
 
 
 class Session:
-    """For one thread at a time, except that any may call `cancel`."""
+    """Runs one client's statements. It is for one thread at a time, except that any may call `cancel`."""
 
     def __init__(
         self,
@@ -134,7 +134,7 @@ class Session:
         *,
         is_logged: bool = True,
     ) -> None:
-        """Without a user's name, it is the owner's."""
+        """Without a user's name, the session is the owner's."""
         self.engine = engine
         self.database = DEFAULT_DATABASE
         self.variables = Variables()
@@ -188,7 +188,7 @@ class Session:
         asked: SchedulingChoices = (None, None, None),
         job_id: str | None = None,
     ) -> Iterator[pa.RecordBatchReader]:
-        """A query's rows stream."""
+        """Runs a statement. A query's rows are computed as they are read."""
         statement = parsed.statement
         home = self.engine.home
         started = time.perf_counter()

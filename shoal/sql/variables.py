@@ -82,7 +82,7 @@ class Variables:
         return set() if "all" in disabled else set(RULES) - disabled
 
     def update(self, given: dict[str, str | None]) -> None:
-        """None is the default."""
+        """Sets variables. A value of None puts one back to its default."""
         values = dict(self._values)
         for name, value in given.items():
             values.pop(name, None)

@@ -58,14 +58,14 @@ def number_rows(arrays: Sequence[pa.Array]) -> tuple[Indexes, Indexes]:
 
 
 def _last_rows(numbers: Indexes, count: int, rows: Indexes) -> Indexes:
-    """Of these rows, in this order, the last with each number, or -1."""
+    """Returns, for each number, the last of these rows that has it, or -1."""
     lasts = np.full(count, -1)
     np.maximum.at(lasts, numbers[rows], np.arange(len(rows)))
     return np.append(rows, -1).take(lasts)
 
 
 def fold_values(values: pa.Array, numbers: Indexes, count: int, aggregate: str) -> pa.Array:
-    """One value for each number below `count`, all of which occur."""
+    """Aggregates the values into one for each number below `count`, all of which must occur."""
     if aggregate == BITMAP_UNION:
         from shoal.types.bitmap import bitmaps
 
@@ -83,7 +83,7 @@ def fold_values(values: pa.Array, numbers: Indexes, count: int, aggregate: str) 
 
 
 class Merge:
-    """Of rows that are given oldest first. `column_of` need only give the deciding columns."""
+    """Merges rows with equal keys, which are given oldest first. `column_of` need only give the deciding columns."""
 
     def __init__(self, schema: Schema, column_of: Callable[[Column], pa.Array], *, keeps_deletions: bool) -> None:
         self._numbers, self._winners = number_rows([column_of(schema.column(each)) for each in schema.sort_by])

@@ -91,7 +91,7 @@ def text_buffers(array: pa.Array) -> tuple[NDArray[np.int32], NDArray[np.uint8]]
 
 
 def stored_values(array: pa.Array) -> list[Any]:
-    """As Python's values, with dates, times and booleans as integers."""
+    """Returns Python values, with dates, times and booleans as integers."""
     if pa.types.is_temporal(array.type) or pa.types.is_boolean(array.type):
         array = array.cast(pa.int64() if pa.types.is_timestamp(array.type) else pa.int32())
     values: list[Any] = array.to_pylist()
@@ -105,7 +105,7 @@ def from_stored(values: Sequence[Any], dtype: ColumnType) -> pa.Array:
 
 
 def from_text(texts: Sequence[str | None], dtype: ColumnType) -> pa.Array:
-    """Of values that are spelled as Arrow spells them."""
+    """Parses values that are spelled as Arrow spells them."""
     return pa.array(texts, pa.string()).cast(data_type(dtype))
 
 
@@ -126,7 +126,7 @@ def as_text(values: pa.Array) -> pa.Array:
 
 
 def as_mask(booleans: pa.Array) -> NDArray[np.bool_]:
-    """NULL is false."""
+    """Converts booleans to a NumPy mask, in which NULL is false."""
     mask: NDArray[np.bool_] = (booleans.fill_null(False) if booleans.null_count else booleans).to_numpy(False)
     return mask
 

@@ -40,7 +40,10 @@ def start_of(periods: ArrayLike, dtype: ColumnType, unit: str) -> NDArray[np.int
 
 
 def period_name(value: int, dtype: ColumnType, unit: str) -> str:
-    """As Doris names the partition that begins then. A year's first week is the one that has its first day."""
+    """Returns the name that Doris gives the partition that begins then.
+
+    A year's first week is the one that has its first day.
+    """
     moment = np.datetime64(value, "D" if dtype == dtypes.DATE else "us").astype("M8[s]").item()
     if unit == "week":
         new_year = moment.replace(month=1, day=1)

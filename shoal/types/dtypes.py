@@ -84,7 +84,7 @@ def not_a_type(dtype: ColumnType) -> InputError:
 
 
 def as_shown(dtype: ColumnType) -> ColumnType:
-    """With the name and the sizes that Doris would show for a column."""
+    """Returns the type with the name and the sizes that Doris would show for a column."""
     if dtype == DATETIME:
         return dtype._replace(precision=6)
     if dtype.stored == DATETIME and dtype.precision == 0:

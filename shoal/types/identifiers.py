@@ -8,7 +8,7 @@ from shoal.editlog.errors import InputError
 
 
 def fold_header(name: str) -> str:
-    """As names from files and options are compared: whatever their letter case, Unicode form and surrounding space."""
+    """Folds a name from a file or an option, so that letter case, Unicode form and surrounding space do not count."""
     return unicodedata.normalize("NFKC", name).strip().casefold()
 
 
@@ -17,12 +17,12 @@ def find_column(name: str, columns: Sequence[str]) -> str | None:
 
 
 def squash(name: str) -> str:
-    """Only the letters and digits, which `User Id`, `userId` and `user_id` have in common."""
+    """Keeps only the letters and digits, which `User Id`, `userId` and `user_id` have in common."""
     return re.sub(r"[\W_]", "", fold_header(name))
 
 
 def match_column(name: str, columns: Sequence[str]) -> str | None:
-    """For a name that was typed as an option. Spaces and punctuation may differ, if only one column can be meant."""
+    """Finds the column that an option names. Spaces and punctuation may differ, if only one column can be meant."""
     if exact := find_column(name, columns):
         return exact
     alike = [column for column in columns if squash(column) == squash(name)] if squash(name) else []

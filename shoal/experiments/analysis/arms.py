@@ -21,7 +21,7 @@ class Groups(NamedTuple):
 
 
 def natural_order(name: str | int | None) -> tuple[bool, list[Any]]:
-    """9 before 10, and NULL last."""
+    """A sort key that puts 9 before 10, and NULL last."""
     if isinstance(name, int):
         return False, [name]
     parts = re.split(r"([0-9]{1,18})", name or "")
@@ -37,7 +37,7 @@ def _listed(names: list[str]) -> str:
 
 
 def _planned(names: dict[str, str], steps: list[dict[str, float]], of: str) -> list[dict[str, float]]:
-    """As fractions, under the groups' own spellings."""
+    """Returns the planned shares of each step as fractions, under the groups' own spellings."""
     planned = {fold_header(name) for shares in steps for name in shares}
     if unplanned := [name for group, name in names.items() if group not in planned]:
         raise InputError(f"--split has no share for {_listed(unplanned)}{of}. List every group.")

@@ -119,7 +119,7 @@ class Figures:
         return means, variances
 
     def _contrast(self) -> tuple[Contrast, _Cuped | None]:
-        """Each treated arm against its control, by metric, and what adjusting by covariates did to that."""
+        """Compares each treated arm with its control, by metric. Also returns what adjusting by covariates did."""
         arms, is_ratio = self._arms, self._is_ratio
         counts = arms.cohort_counts[self._treated]
         firsts = counts.cumsum() - counts
@@ -255,7 +255,7 @@ class Figures:
         return figures
 
     def totals_of(self, arm: int) -> list[GroupFigures]:
-        """As `of`, with the sums from which any set of buckets can be rolled up."""
+        """Returns the figures of `of`, with the sums from which any set of buckets can be rolled up."""
         figures = self.of(arm)
         totals, denominators = estimates.totals(self.moments[arm])
         for own, metric, total, denominator in zip(

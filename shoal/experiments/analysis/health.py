@@ -221,7 +221,7 @@ def unadjusted_metrics(experiment: JudgedExperiment, plan: ExperimentPlan) -> It
 
 
 def _obstacles(experiment: MeasuredExperiment, measured: Moments, run: Circumstances) -> dict[str, str]:
-    """Why checks cannot run."""
+    """Returns, for each check that cannot run, the reason why."""
     plan, reasons = run.plan, {}
     if not run.has_ids:
         reasons["ids"] = "each row is a user"

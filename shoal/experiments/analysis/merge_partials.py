@@ -24,7 +24,7 @@ def _check_label_counts(cells: Iterable[Cell], plan: ExperimentPlan) -> None:
 
 
 def merge_partials(partials: Iterable[Partial], plan: ExperimentPlan) -> Partial:
-    """In what comes back, each cell is listed once."""
+    """Adds up the buckets' partial results, so that each cell is listed once."""
     merged = Partial([], np.zeros((0, *plan.moments_shape)), tallies=defaultdict(Counter))
     places: dict[Cell, int] = {}
     for partial in partials:

@@ -31,7 +31,7 @@ class Misspelling(NamedTuple):
 
 
 def ids_at(tables: Colocated, places: Iterable[tuple[int, int]]) -> Iterator[str]:
-    """Of assigned users, by bucket and slot."""
+    """Yields the ids of the assigned users at these buckets and slots."""
     plan = tables.chunks(tables.assignments)
     columns = [*tables.assignments.schema.key_columns, SLOT]
     for bucket, slot in places:
@@ -45,7 +45,10 @@ def _likeness(ids: pa.ChunkedArray) -> NDArray[np.uint64]:
 
 @cached(64 << 20, lambda shared, pieces, key: shared.nbytes + 200 * len(pieces))
 def _shared_likenesses(pieces: Sequence[Piece], key: Column) -> NDArray[np.uint64]:
-    """Of a dictionary, which has each spelling once. Its files never change."""
+    """Returns the likenesses that several of a dictionary's ids share.
+
+    A dictionary has each spelling once, and its files never change.
+    """
     parts = [_likeness(rows[0].drop_null()) for rows in scan(pieces, [key])]
     ordered = np.sort(np.concatenate([np.zeros(0, np.uint64), *parts]))
     return np.unique(ordered[1:][ordered[1:] == ordered[:-1]])

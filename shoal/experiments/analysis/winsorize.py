@@ -24,7 +24,10 @@ def _rule(metric: Metric, rules: Mapping[str, Cap]) -> Cap | None:
 
 
 def _percentile(parts: list[Distribution], percent: float) -> float:
-    """Of the users whose value is not 0. Where few buy anything, the 99th percentile of all would be 0."""
+    """Returns the percentile among users whose value is not 0.
+
+    Where few buy anything, the 99th percentile of all would be 0.
+    """
     values, counts = pooled(parts)
     cap = Quantile(Distribution(values[values != 0], counts[values != 0]), percent / 100).value
     if math.isnan(cap):

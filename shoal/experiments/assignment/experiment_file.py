@@ -34,7 +34,10 @@ _HashVersion = Annotated[Literal[1, 2], Meta(description="1 or 2")]
 
 
 class _File(TomlTable, frozen=True):
-    """Each layer and each experiment is converted alone, so that an error can name it."""
+    """The experiments file as it is first read.
+
+    Each layer and each experiment is converted alone, so that an error can name it.
+    """
 
     layers: dict[str, Any] = field(default_factory=dict)
     experiments: dict[str, Any] = field(default_factory=dict)
@@ -79,7 +82,7 @@ class Experiment(NamedTuple):
         return dict(zip(self.groups, counts.tolist(), strict=True))
 
     def groups_of(self, positions: Positions) -> NDArray[np.int16]:
-        """Each id's index into `groups`, or -1."""
+        """Returns each id's index into `groups`, or -1 for an id that is in none."""
         groups = self.ranges.owners.take(positions.of(self.ranges.hash, is_shared=False))
         if self.traffic is not None:
             groups |= np.minimum(self.traffic.owners, 0).take(positions.of(self.traffic.hash, is_shared=True))
@@ -121,7 +124,7 @@ def _weights(groups: dict[str, float] | Sequence[object], where: str) -> tuple[l
 
 
 def _control(given: str | int | None, groups: list[str], where: str) -> str:
-    """By default it is the group called control, or else the first."""
+    """Returns the control group. By default it is the group called control, or else the first."""
     wanted = "control" if given is None else fold_header(str(given))
     for group in groups:
         if fold_header(group) == wanted:

@@ -28,7 +28,7 @@ def _step(state: Any, unit: Any) -> Any:
 
 @njit(inline="always")
 def _digits(state: Any, number: Any) -> Any:
-    """Of a number as it is written. Four digits at a time are stacked, last first, in one register."""
+    """Adds a number's decimal digits to the hash. Four digits at a time are stacked, last first, in one register."""
     stack, count = np.uint64(0), 0
     while number >= _FOUR_DIGITS:
         rest = number // _FOUR_DIGITS

@@ -154,7 +154,10 @@ def _arrivals(fragment: ExperimentFragment, rows: SelectedRows, start: int, end:
 
 
 def _assign(fragment: ExperimentFragment, candidates: SelectedRows, tally: Counter[str]) -> Assignments:
-    """Each row is a candidate for each experiment. Only a user's first within its dates is hashed."""
+    """Assigns users to groups by hashing.
+
+    Each row is a candidate for each experiment. Only a user's first within its dates is hashed.
+    """
     plan = fragment.plan
     names = sorted({group for experiment in plan.design for group in experiment.groups})
     shares: list[Share] = []

@@ -31,7 +31,7 @@ def _cut_by_day(batch: Batch, timeline: Timeline, earliest: int) -> Iterator[tup
 def total_by_day(
     events: Events, spans: Spans, aggregates: Sequence[Aggregate]
 ) -> Iterator[tuple[dict[Aggregate, Totals], dict[Aggregate, Totals]]]:
-    """For each of the timeline's days: the totals up to its end, and its own. The next day overwrites them."""
+    """Yields, for each of the timeline's days, the totals up to its end and its own. The next day overwrites them."""
     timeline = events.fragment.plan.timeline
     days = timeline.days
     unread = deque(sorted(filter(spans.overlap, events.parts), key=lambda part: part.first))

@@ -40,7 +40,7 @@ class Enrolments:
 
 
 class _Users(NamedTuple):
-    """By slot. Of a user's several values, the smallest."""
+    """What is known of each user, indexed by slot. Of a user's several values, the smallest is kept."""
 
     is_listed: NDArray[np.bool_]
     splits: dict[Attribute, Coded]
@@ -94,7 +94,7 @@ class _Repeats:
             self._ties = np.stack([owners[tied], tied])
 
     def smallest(self, values: NDArray[Any]) -> NDArray[Any]:
-        """Each enrolment's value: of its earliest row, and on a tie the smallest."""
+        """Returns each enrolment's value from its earliest row. On a tie the smallest value wins."""
         chosen = values[self.earliest]
         np.fmin.at(chosen, self._ties[0], values[self._ties[1]])
         return chosen

@@ -75,7 +75,7 @@ class Events:
         return Counter(null_time=self.untimed_count, outside_dates=self.row_count - self.untimed_count - dated_count)
 
     def waves(self, parts: Iterable[Part], aggregates: Sequence[Aggregate]) -> Iterator[list[Batch]]:
-        """With what these aggregates need, in helpings of bounded size."""
+        """Yields the events in waves of bounded size, with the columns that these aggregates need."""
         columns = inputs_of(aggregates)
         expressions = {each.sql: each.text for each in aggregates if each.sql and each.kind is not Kind.OTHER}
         # Each wave also costs a step for every user, which its rows must outweigh.

@@ -89,7 +89,10 @@ class _Measurer:
         return pair[0], pair[1]
 
     def covariate(self, metric: Metric, earlier: Mapping[Aggregate, Totals]) -> Pair:
-        """It is always a ratio: a user without a value is 0 over 0, which counts as being at the mean."""
+        """Returns a metric's covariate.
+
+        It is always a ratio: a user without a value is 0 over 0, which counts as being at the mean.
+        """
         if metric.covariate:
             top, bottom, *_ = [*(self.in_order(self._enrolments.covariates[each]) for each in metric.covariate), ABSENT]
         elif metric.looks_back:

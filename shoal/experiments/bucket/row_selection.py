@@ -93,7 +93,7 @@ class SelectedRows:
         return nulls
 
     def floats(self, column: Column) -> Floats:
-        """NULL is NaN."""
+        """Returns the column as floats, with NaN for NULL."""
         return np.where(self.nulls(column), np.nan, self.numbers(column, np.float64))
 
     def table(self, columns: Sequence[Column]) -> pa.Table:
@@ -116,7 +116,7 @@ class SelectedRows:
 
 
 class Paired(NamedTuple):
-    """Rows by their two codes."""
+    """Rows that are numbered by the pair of codes that each has."""
 
     codes: Ints
     counts: NDArray[np.int64]  # of rows, by code; some may be 0
@@ -128,7 +128,10 @@ class Paired(NamedTuple):
 
 
 def pair_up(first: Ints, first_count: int, second: Ints, second_count: int) -> Paired:
-    """Where few of the possible pairs can occur, they are numbered without gaps."""
+    """Gives each row one code for its two.
+
+    Where few of the possible pairs can occur, they are numbered without gaps.
+    """
     if first_count * second_count > max(len(first), 1 << 16):
         used, dense, counts = np.unique(first * np.int64(second_count) + second, False, True, True)
         codes = dense.astype(np.int32)

@@ -40,7 +40,7 @@ def _entry_name(events: Events, totaller: Totaller, purpose: str) -> str:
 
 
 def _packed(values: Longs | Floats) -> pa.Array:
-    """As a list, so that arrays of different lengths make one row."""
+    """Packs the values into one list, so that arrays of different lengths make one row."""
     low, high = values.min(initial=0), values.max(initial=0)
     array = pa.array(values)
     if -(2**31) < low <= high < 2**31:

@@ -52,7 +52,10 @@ class Grouping(NamedTuple):
 
 
 def divide(enrolments: Enrolments) -> tuple[Ints, list[Grouping]]:
-    """Also gives each enrolment its place in the totals, such that the first grouping needs no rearranging."""
+    """Divides the enrolments into cells.
+
+    It also gives each its place in the totals, such that the first grouping needs no rearranging.
+    """
     count, arms = len(enrolments.slots), enrolments.arms
     splits = dict(enumerate(enrolments.splits)) or {WHOLE: Coded(scratch(count, np.int32, 0), [None])}
     targets = np.zeros(0, np.int32)

@@ -42,7 +42,7 @@ class BySlot(NamedTuple):
 
 
 class Spans:
-    """Without `ends`, they have none."""
+    """The spans of time in which users' events count. Without `ends`, the spans never end."""
 
     def __init__(self, slots: Ints, starts: Longs, ends: Longs | None, targets: Ints, slot_count: int) -> None:
         self.slots = slots
@@ -128,7 +128,7 @@ class Totaller:
             self._matched.append(needed.slice(first).take(rows).append_column(_TARGET, pa.array(targets.copy())))
 
     def results(self) -> dict[Aggregate, Totals]:
-        """By target. More may be added afterwards, which changes the arrays."""
+        """Returns each aggregate's totals, indexed by target. Adding more rows afterwards changes these arrays."""
         results: dict[Aggregate, Totals] = dict(zip(self.native, self.totals, strict=True))
         return results | dict(zip(self._others, self._other_totals(), strict=True)) if self._others else results
 

@@ -76,7 +76,10 @@ def _joined(parts: list[pa.Array]) -> pa.Array:
 
 
 def _targets(roles: Roles) -> list[list[Target]]:
-    """By side. All sides get one key type: integers if every id is one, otherwise text, in which 7 is "7"."""
+    """Returns the columns to load from each side.
+
+    All sides get one key type: integers if every id is one, otherwise text, in which 7 is "7".
+    """
     keys = [
         each.checked_type(side.unit[0], Want.KEY) for side in roles.sides if len(side.unit) == 1 for each in side.inputs
     ]

@@ -30,7 +30,7 @@ def find_roles(
     options: ABOptions,
     design: tuple[Experiment, ...] = (),
 ) -> Roles:
-    """With a design, give the events as `assignments`."""
+    """Works out which column plays which role. With a design, give the events as `assignments`."""
     assigned = Side(assignments)
     roles = Roles(assigned, assigned if events is None else Side(events), Side(users) if users else None, design)
     if events is not None:
@@ -138,7 +138,7 @@ def _id_of_users(roles: Roles, users: Side, spellings: list[str], *, is_whole_id
 
 
 def _named_like(side: Side, is_likely: Callable[[str], bool], taken: Container[str | None] = ()) -> list[str]:
-    """Of a name and an id of the same thing, only the name."""
+    """Returns the columns with likely names. Where one thing has both a name and an id, only the name is kept."""
     found = {
         tuple(name_hints.words(column)): column for column in side.columns if is_likely(column) and column not in taken
     }
@@ -168,7 +168,7 @@ def _place_where(roles: Roles, text: str) -> None:
 
 
 def _describing(roles: Roles, name: str) -> Side:
-    """Which side a column that describes users is of."""
+    """Returns the side that holds this column, which describes users."""
     if roles.users and not match_column(name, roles.assignments.columns) and match_column(name, roles.users.columns):
         return roles.users
     return roles.assignments

@@ -70,7 +70,7 @@ def words(name: str) -> list[str]:
 
 
 def last_key(name: str) -> str:
-    """Of a field such as properties.variant."""
+    """Returns the last part of a field's name, such as variant in properties.variant."""
     return squash(name.rpartition(".")[2])
 
 
@@ -107,7 +107,10 @@ def is_user_id(name: str) -> bool:
 
 
 def is_code(name: str) -> bool:
-    """Its numbers name things, so their sum means nothing. `column1` is an index that was saved without a name."""
+    """Whether a column's numbers name things, so that their sum means nothing.
+
+    `column1` is an index that was saved without a name.
+    """
     own = words(name)
     if own == ["no"]:  # beside yes
         return False
@@ -149,7 +152,7 @@ def harmful_word(text: str) -> str | None:
 
 
 def turns_harm_around(name: str) -> bool:
-    """As in crash_free and bugs_fixed."""
+    """Whether the name makes a good thing of a bad one, as crash_free and bugs_fixed do."""
     return harmful_word(name) is not None and not _AGAINST.isdisjoint(words(name))
 
 

@@ -38,7 +38,7 @@ _MOST_MISSING, _LEAST_IDLE = 0.25, 0.5  # of all rows: few blank ones are gaps i
 
 
 def text_rows(side: Side, columns: Sequence[str]) -> Iterator[pa.Table]:
-    """As they are written, under their places for names."""
+    """Yields the columns as the text that was written, named c0, c1 and so on."""
     for source in side.inputs:
         own = [source.own_name(column) for column in columns]
         for batch in source.raw_batches([name for name in own if name] or source.columns[:1]):
@@ -73,7 +73,7 @@ def _hash_rows(side: Side, columns: Sequence[str]) -> Hashes:
 
 
 def _count_repeats(hashes: Hashes, distance: int = 1) -> int:
-    """With a distance of 2, counts the rows that are there for the third time or more."""
+    """Counts the rows that repeat an earlier one. With a distance of 2, only a third or later appearance counts."""
     ordered = np.sort(hashes[hashes != 0])
     return int(np.count_nonzero(ordered[distance:] == ordered[:-distance]))
 
@@ -230,7 +230,10 @@ def _screen_repeats(roles: Roles, choice: str | None, further_row_count: int) ->
 
 
 def _blank_rows(side: Side, figures: list[str]) -> Mask | None:
-    """None if there is none, which the first column mostly shows."""
+    """Marks the rows that have no figures.
+
+    Returns None if there is no such row, which the first column mostly shows.
+    """
     is_blank = None
     for columns in filter(None, (figures[:1], figures[1:])):
         parts = [np.zeros(0, np.bool_)]

@@ -79,7 +79,7 @@ class Roles:
 
     @property
     def has_one_input(self) -> bool:
-        """Its rows say both who is in which group and what they did."""
+        """Whether the same rows say both who is in which group and what they did."""
         return self.events is self.assignments and not self.design
 
     @property

@@ -48,7 +48,7 @@ def _dated_columns(side: Side, free: list[str]) -> list[str]:
 
 
 def numbered_columns(side: Side, free: list[str]) -> list[str]:
-    """Those that are named like times, and hold numbers such as 20260302 or seconds since 1970."""
+    """Returns the columns that are named like times, and hold numbers such as 20260302 or seconds since 1970."""
     found = []
     for column, values in _sample(side, list(filter(name_hints.is_time, free))).items():
         if (numbers := text_formats.POINT.try_parse(values)) is not None and numbers.null_count < len(numbers):

@@ -25,7 +25,7 @@ def _named_in(expressions: Iterable[str | None], what: str) -> Iterator[str]:
 
 
 def _wanted_names(roles: Roles, side: Side, options: ABOptions) -> list[str]:
-    """Those that options give, and that may be of this side."""
+    """Returns the column names that the options give, and that may belong to this side."""
     wanted: list[str | None] = []
     if side is roles.events:
         wanted += [options.event_time, *(unit.split("=")[-1] for unit in options.unit_columns)]
@@ -42,7 +42,7 @@ def _wanted_names(roles: Roles, side: Side, options: ABOptions) -> list[str]:
 
 
 def _resolve(name: str, fields: Sequence[Field], where: str) -> Field | None:
-    """By its whole name, or by its last key if only one field has that."""
+    """Finds a field by its whole name, or by its last key if only one field has that."""
     by_name = {field.name: field for field in fields}
     if whole := match_column(name, list(by_name)):
         return by_name[whole]
@@ -67,7 +67,7 @@ def _exposure_names(side: Side) -> tuple[str, list[str]] | None:
 
 
 def _of_exposures(side: Side, fields: list[Field]) -> list[Field]:
-    """Those that exposures have. A product has a variant too."""
+    """Keeps the fields that exposure events have, since other events may have a product's variant."""
     if len(fields) < 2 or (found := _exposure_names(side)) is None:
         return fields
     widened = Side([WithFields(each, {field.name: field for field in fields}) for each in side.inputs])

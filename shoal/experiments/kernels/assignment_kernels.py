@@ -36,14 +36,14 @@ def recode(indexes: NDArray[Any], rows: Ints, codes: Ints, into: Ints) -> None:
 
 @njit(nogil=True, cache=True)
 def mark(slots: Ints, is_marked: NDArray[np.bool_]) -> None:
-    """By slot + 1."""
+    """Marks each slot that occurs. `is_marked` is indexed by slot + 1."""
     for slot in slots:
         is_marked[np.uint32(slot + 1)] = True
 
 
 @njit(nogil=True, cache=True)
 def may_repeat(slots: Ints, experiments: Ints, slot_count: int, experiment_count: int) -> bool:
-    """False only if no user has two rows in one experiment. Past 512 experiments, some share a bit."""
+    """Returns False only if no user has two rows in one experiment. Past 512 experiments, some share a bit."""
     shift = 0
     while 8 << shift < min(experiment_count, 64 * _MAX_SEEN_WORDS):
         shift += 1

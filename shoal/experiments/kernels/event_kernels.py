@@ -39,7 +39,10 @@ def _combined(total: float, value: float, kind: int) -> float:
 
 @njit(nogil=True, cache=True)
 def _fold(totals: Floats, places: Ints, mask: Any, values: Any, rows: Any, is_valid: Any, kind: int) -> None:
-    """With `rows` None, the values lie beside the places. Numba compiles away the branches on None."""
+    """Folds values into the totals at their places.
+
+    With `rows` None, the values lie beside the places. Numba compiles away the branches on None.
+    """
     if kind <= COUNT and not len(is_valid):
         done = 0
         if rows is None:  # what follows these rows is wanted in the next block, and memory is slow to start on it
@@ -66,7 +69,7 @@ def _fold(totals: Floats, places: Ints, mask: Any, values: Any, rows: Any, is_va
 def _fold_column(
     totals: Floats, places: Ints, mask: Any, column: Longs, first: int, count: int, rows: Any, kind: int
 ) -> None:
-    """Of `count` rows from `first` on."""
+    """Folds `count` rows of a column, from `first` on, into the totals."""
     width = column[WIDTH]
     values = pointer(column[ADDRESS] + first * abs(width))
     is_valid = array_at(pointer(column[IS_VALID] + first), count if column[IS_VALID] else 0, np.bool_)
@@ -117,7 +120,10 @@ def schedule(
 
 @njit(nogil=True, cache=True)
 def _first_from(slots: Ints, at: int, slot: int) -> int:
-    """Where the slots reach this one. Walking on from `at` reads only what is wanted next anyway."""
+    """Returns the first place from `at` on that has this slot or a later one.
+
+    Walking on from `at` reads only what is wanted next anyway.
+    """
     for step in (256, 16, 1):
         while at + step <= len(slots) and slots[np.uint64(at + step - 1)] < slot:
             at += step
@@ -225,7 +231,7 @@ def count_fates(
 def find_spans(
     slots: Ints, starts: Longs, ends: Longs, targets: Ints, first_of: Ints, known: Longs, into: Ints
 ) -> None:
-    """By target: that of the known span that is the same, or -1. `known` is laid out as for `match`."""
+    """Writes, at each span's target, the target of the equal known span, or -1. `known` is laid out as for `match`."""
     for span in range(len(slots)):
         found, slot = -1, np.uint32(slots[span] + 1)
         for at in range(np.uint32(first_of[slot]), np.uint32(first_of[slot + 1])):
@@ -242,7 +248,7 @@ def copy_known(known: NDArray[Any], sources: Ints, totals: Floats) -> None:
 
 @njit(nogil=True, cache=True)
 def cut_overlaps(slots: Ints, starts: Longs, ends: Longs) -> Longs:
-    """For spans in order of slot and start: starts that leave out what the user's earlier spans cover."""
+    """Returns starts that leave out what a user's earlier spans cover. The spans are in order of slot and start."""
     cut, covered = starts.copy(), 0
     for span in range(len(slots)):
         if span and slots[span] == slots[span - 1]:

@@ -51,14 +51,14 @@ class ExperimentPlan(NamedTuple):
     ]  # their first days, for experiments whose split changed; a first pass finds them
 
     def probe(self, timeline: Timeline) -> "ExperimentPlan":
-        """One that only counts users and rows, as they would be on another timeline."""
+        """Returns a plan that only counts users and rows, as they would be on another timeline."""
         return self._replace(
             metrics=(), splits=(), per_bucket=False, saved_folder=None, timeline=timeline._replace(days=range(0))
         )
 
     @property
     def moments_shape(self) -> tuple[int, int]:
-        """Of one cell's. Before the plan's metrics comes one for having any event."""
+        """The shape of one cell's moments. A metric for having any event comes before the plan's own."""
         return 1 + len(self.metrics), moments.row_width(has_covariates=any(each.is_adjusted for each in self.metrics))
 
     @property
@@ -154,7 +154,10 @@ def make_plan(tables: Colocated, roles: Roles, options: ABOptions) -> Experiment
 
 
 def _event_partitions(tables: Colocated, timeline: Timeline) -> Rows | None:
-    """Those that overlap the dates asked for, with the one that holds NULL times. None if all must be read."""
+    """Returns the partitions that overlap the dates asked for, and the one that holds NULL times.
+
+    None means that all must be read.
+    """
     time, table = timeline.event_time, tables.events
     if table.schema.model != DUPLICATE:  # how many rows a partition has is known only once they are merged
         return None
@@ -173,7 +176,7 @@ def _event_partitions(tables: Colocated, timeline: Timeline) -> Rows | None:
 def make_fragments(
     tables: Colocated, plan: ExperimentPlan, cache: Cache | None
 ) -> tuple[list[ExperimentFragment], Counter[str]]:
-    """Also tallies the events that pruning passes over unread."""
+    """Makes a fragment for each bucket, and tallies the events that pruning passes over unread."""
     snapshot = tables.snapshot
     event_rowsets = snapshot.rowsets(tables.events, _event_partitions(tables, plan.timeline))
     pruned_count = int(snapshot.rowsets(tables.events)["rows"].sum()) - int(event_rowsets["rows"].sum())

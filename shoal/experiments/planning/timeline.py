@@ -47,7 +47,7 @@ class TimeColumn(NamedTuple):
         return local_days(self.scale.ticks(values, 1), self.zone)
 
     def first_value(self, tick: int, tick_microseconds: int) -> int:
-        """Of a DATE or DATETIME column, in this tick."""
+        """Returns the first value of a DATE or DATETIME column that lies in this tick."""
         return (tick if tick_microseconds == 1 else day_start(tick, self.zone)) // int(self.scale.microseconds)
 
     def bounds(self, low: float | None, high: float | None, tick_microseconds: int) -> tuple[int, int]:
@@ -82,18 +82,21 @@ class Timeline(NamedTuple):
         return tick if self.is_by_date else local_day(tick, self.zone)
 
     def arrivals_of(self, ticks: Longs) -> Longs:
-        """As days or hours since 1970."""
+        """Converts ticks to days or hours since 1970."""
         return ticks // _HOUR_MICROSECONDS if self.counts_hours else self.days_of(ticks)
 
     def name_arrival(self, arrival: int) -> str:
-        """Its day."""
+        """Names the day that an arrival falls on."""
         return self.name_day(self.day_of(arrival * _HOUR_MICROSECONDS) if self.counts_hours else arrival)
 
     def start_of(self, day: int) -> int:
         return day if self.is_by_date else day_start(day, self.zone)
 
     def dates_of(self, experiment: Experiment) -> tuple[int, int]:
-        """Its start and end in ticks. Where dates are compared, a day that it ran for part of is in."""
+        """Returns an experiment's start and end in ticks.
+
+        Where dates are compared, a day that it ran for part of counts.
+        """
         if not self.is_by_date:
             return experiment.start, experiment.end
         start = EARLIEST if experiment.start == EARLIEST else local_day(experiment.start, self.zone)
@@ -111,7 +114,10 @@ def _chunks(tables: Colocated, table: Table, partitions: Rows) -> Iterator[Chunk
 
 
 def _extreme(tables: Colocated, table: Table, column: Column, *, is_largest: bool = True) -> float | None:
-    """From the files' statistics; if the table is partitioned by the column, from one partition's alone."""
+    """Returns a column's least or greatest value from the files' statistics.
+
+    If the table is partitioned by the column, one partition is enough.
+    """
     partitions = tables.snapshot.partitions(table)[:: -1 if is_largest else 1]
     for candidates in partitions.reshape(-1, 1) if column.id == table.schema.partition_by else [partitions]:
         ends = (chunk.range(column)[is_largest] for chunk in _chunks(tables, table, candidates))
@@ -126,7 +132,7 @@ def _first_day(tables: Colocated, table: Table, time: TimeColumn | None) -> int 
 
 
 def _rows_by_day(tables: Colocated, time: TimeColumn) -> Counter[int]:
-    """Of the events. A row group that is all of one day is not read."""
+    """Counts the events of each day. A row group that is all of one day is not read."""
     partitions = tables.snapshot.partitions(tables.events)
     counts = Counter[int]()
     if time.column.id == tables.events.schema.partition_by:
@@ -147,7 +153,7 @@ def _rows_by_day(tables: Colocated, time: TimeColumn) -> Counter[int]:
 
 
 def _last_day(tables: Colocated, timeline: Timeline, guesses: list[str]) -> int | None:
-    """On which events were recorded."""
+    """Returns the last day on which events were recorded."""
     if timeline.event_time is None or not (rows_by_day := _rows_by_day(tables, timeline.event_time)):
         return None
     last = last_recorded_day(rows_by_day)
@@ -158,7 +164,10 @@ def _last_day(tables: Colocated, timeline: Timeline, guesses: list[str]) -> int 
 
 
 def _is_always_midnight(tables: Colocated, table: Table, column: Column) -> bool:
-    """As when pandas holds dates. With real times, the first row group's statistics settle it."""
+    """Whether every time is midnight, as when pandas holds dates.
+
+    With real times, the first row group's statistics settle it.
+    """
     for chunk in _chunks(tables, table, tables.snapshot.partitions(table)[::-1]):
         first, last = (end or 0 for end in chunk.range(column)[:2])
         if first % DAY_MICROSECONDS or last % DAY_MICROSECONDS:
@@ -216,7 +225,7 @@ def _check_needs(columns: list[TimeColumn], has_event_time: bool, roles: Roles, 
 
 
 def _days(tables: Colocated, timeline: Timeline, roles: Roles, last: int) -> range:
-    """From the first on which an event can count to the last on which events were recorded."""
+    """Returns the days from the first on which an event can count to the last on which events were recorded."""
     starts, ends = zip(*map(timeline.dates_of, roles.design), strict=True) if roles.design else ([EARLIEST], [LATEST])
     firsts = [
         _first_day(tables, tables.events, timeline.event_time),

@@ -73,7 +73,7 @@ def reach_of_intervals(block: ResultBlock) -> float:
 
 
 def interval_bar(figures: GroupFigures, reach: float) -> IntervalBar | None:
-    """Zero is in the middle, and either end is `reach` away."""
+    """Lays out a lift's bar. Zero is in the middle, and either end is `reach` away."""
     if figures["lift"] is None or figures["lift_interval"] is None:
         return None
 

@@ -128,7 +128,7 @@ class ABResult:
         return copy.deepcopy(self._fields())
 
     def to_html(self) -> str:
-        """One page, with no script and nothing to fetch."""
+        """Renders the result as one page, with no script and nothing to fetch."""
         return html.render_page(self._fields())
 
     def to_arrow(self) -> pa.Table:

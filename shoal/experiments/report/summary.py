@@ -149,7 +149,7 @@ class Summariser:
         }
 
     def _splits(self, name: str | None) -> list[SplitResult]:
-        """Their failed checks are left for `_judge` to fill in."""
+        """Returns an experiment's splits, whose failed checks are left for `_judge` to fill in."""
         return [
             {
                 "by": self._plan.splits[view].column.name,
@@ -246,7 +246,7 @@ class Summariser:
         return np.maximum(plans, _LEAST_SHARE)
 
     def _planned_shares(self, name: str | None) -> dict[str, float]:
-        """If a ramp has several plans, this is the one under which the latest users were assigned."""
+        """Returns the groups' planned shares. For a ramp, they are those under which the latest users were assigned."""
         if len(plans := self._groups[name].plans) == 1:
             return plans[0]
         return plans[int(sample_ratio.plans_by_day(self._users_by_day(name), self._plans(name))[-1])]

@@ -131,7 +131,10 @@ def numeric_columns(tree: exp.Expr) -> set[str]:
 
 
 def without_date_arithmetic(node: exp.Expr) -> exp.Expr:
-    """To SQL, 1 March less 29 February is 20240301 - 20240229. Nobody means that, and a mean of it would hide it."""
+    """Refuses + and - on dates.
+
+    To SQL, 1 March less 29 February is 20240301 - 20240229. Nobody means that, and a mean of it would hide it.
+    """
     for call in node.find_all(Call):
         operands = call.expressions if as_call(call, "+", "-") else ()
         if any(
@@ -183,7 +186,7 @@ class _Planner:
         return self._refer(aggregate._replace(is_zero_if_empty=is_zero_if_empty), dtype)
 
     def _by_kernels(self, call: exp.Expr, condition: exp.Expr | None) -> exp.Expr | None:
-        """None for the least or the greatest of what are not numbers."""
+        """Rewrites an aggregate for the kernels. Returns None for the least or the greatest of what are not numbers."""
         value = next((each for each in call.expressions if not isinstance(each, exp.Star)), None)
         if call.name == "count_if":
             value, condition = None, exp.and_(*filter(None, [value, condition]))

@@ -73,7 +73,7 @@ class ABOptions:
 
     @property
     def unit_columns(self) -> tuple[str, ...]:
-        """Each is COL or COL=EVENT_COL. There are none if each row is a user."""
+        """The columns that identify a user, each as COL or COL=EVENT_COL. There are none if each row is a user."""
         return () if as_names(self.unit) == (NO_COLUMN,) else tuple(dict.fromkeys(as_names(self.unit)))
 
     @property
@@ -120,7 +120,7 @@ class ABOptions:
 
     @property
     def planned_shares(self) -> list[dict[str, float]]:
-        """One for each phase of a ramp."""
+        """The groups' shares, once for each phase of a ramp."""
         if self.split is None:
             return []
         steps = [self.split] if isinstance(self.split, str | Mapping) else self.split
@@ -168,7 +168,7 @@ def as_names(given: str | Sequence[str] | None) -> tuple[str, ...]:
 
 
 def _parse_split(given: Split, *, is_step: bool) -> dict[str, float]:
-    """In a step of a ramp, a group may have no share."""
+    """Parses the groups' shares. In a step of a ramp, a group may have no share."""
     wrong = InputError(f"--split gives each group a positive share, as in A=20,B=80; not {given!r}.")
     if not isinstance(given, str | Mapping):
         raise wrong
@@ -199,7 +199,7 @@ def _parse_cap(given: str | float) -> Cap:
 
 
 def _parse_length(option: str, given: str | int | timedelta) -> int:
-    """In microseconds."""
+    """Parses a length of time into microseconds."""
     length = given
     if not isinstance(length, timedelta):
         form = r"(\d{1,6}(?:\.\d+)?) ?(s|sec|seconds?|m|min|minutes?|h|hours?|d|days?|w|weeks?|)"
@@ -211,7 +211,7 @@ def _parse_length(option: str, given: str | int | timedelta) -> int:
 
 
 def parse_day(option: str, value: str | date, date_order: str | None) -> int:
-    """In days since 1970."""
+    """Parses a date into days since 1970."""
     text = pa.array([str(value.date() if isinstance(value, datetime) else value).strip()])
     allowed = [each for each in text_formats.TIMES if date_order is None or each.convention in (None, date_order)]
     readings = [each.try_parse(text) for each in allowed if each.type == dtypes.DATE]

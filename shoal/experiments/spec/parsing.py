@@ -16,7 +16,10 @@ RATIO = "ratio"
 
 
 def is_call(node: exp.Expr | None, *names: str) -> bool:
-    """For a tree from `parse_option`, in which an aggregate has the first of its names."""
+    """Whether a node calls one of these functions.
+
+    The tree is from `parse_option`, in which an aggregate has the first of its names.
+    """
     return isinstance(node, exp.Anonymous | exp.AnonymousAggFunc) and node.name in names
 
 

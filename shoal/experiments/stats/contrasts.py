@@ -15,7 +15,7 @@ _MIN_UNITS = 1.5  # a variance takes more than one user
 
 
 class GroupEstimate(NamedTuple):
-    """One of the two groups."""
+    """The estimates for one of the two groups that are compared."""
 
     users: Floats
     units: Floats
@@ -69,7 +69,10 @@ class Contrast:
         return GroupEstimate(users, 1 / self._total(1 / group.units, 2), self._total(group.mean, 1), *variances)
 
     def _pool(self) -> None:
-        """If there is no effect, both groups have one distribution, and the larger knows its tail better."""
+        """Pools the two groups.
+
+        If there is no effect, both groups have one distribution, and the larger knows its tail better.
+        """
         treatment, control = groups = self._groups
         ours, theirs = (each.users * each.denominator for each in groups)
         units = treatment.units + control.units

@@ -93,7 +93,7 @@ def estimate(measured: Moments, is_ratio: Flags, variable: int = VALUE) -> Estim
 
 
 def totals(measured: Moments) -> tuple[Floats, Floats]:
-    """Of the value and of the denominator."""
+    """Returns the sums of the value and of the denominator."""
     return measured[..., USERS] * measured[..., MEAN[VALUE]], measured[..., USERS] * measured[..., MEAN[DENOMINATOR]]
 
 

@@ -44,7 +44,10 @@ class Looks(NamedTuple):
 
 
 def t_quantile(freedom: Floats, tail: Floats | float) -> Floats:
-    """With many users, three terms of Fisher's series agree with SciPy to 1e-10, in a small part of its time."""
+    """Returns quantiles of Student's t.
+
+    With many users, three terms of Fisher's series agree with SciPy to 1e-10, in a small part of its time.
+    """
     z = -special.ndtri(tail)
     terms = (z**3 + z) / 4, (5 * z**5 + 16 * z**3 + 3 * z) / 96, (3 * z**7 + 19 * z**5 + 17 * z**3 - 15 * z) / 384
     quantile: Floats = z + (terms[0] + (terms[1] + terms[2] / freedom) / freedom) / freedom

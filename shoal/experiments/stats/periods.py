@@ -32,7 +32,7 @@ class BucketArrivals(NamedTuple):
 
 
 class Arrivals(NamedTuple):
-    """Of one experiment."""
+    """How many users of one experiment were assigned on each day."""
 
     days: Longs  # ascending; those on which anyone was assigned
     groups: list[str]
@@ -71,7 +71,7 @@ def by_experiment(parts: Sequence[BucketArrivals]) -> dict[str | None, Arrivals]
 
 
 def _log_likelihood(counts: Floats) -> Floats:
-    """Of users by group, which is the last axis, under their own shares."""
+    """Returns the log likelihood of the counts under their own shares. The last axis is the group."""
     totals = counts.sum(axis=-1)
     return np.asarray(special.xlogy(counts, counts).sum(axis=-1) - special.xlogy(totals, totals))
 

@@ -24,7 +24,7 @@ class Distribution(NamedTuple):
 
 
 def distribution_of(values: Floats) -> Distribution:
-    """NaN is left out."""
+    """Counts each distinct value, and leaves NaN out."""
     return Distribution(*np.unique(values[~np.isnan(values)], return_counts=True))
 
 
@@ -81,7 +81,7 @@ class Quantile:
         return np.maximum(self.value - low, 0), np.maximum(high - self.value, 0)
 
     def least_users(self) -> int:
-        """With which an interval has both its ends, at one look."""
+        """The fewest users with which an interval has both its ends, at one look."""
         share = min(self._level, 1 - self._level)
         spread = -special.ndtri(ALPHA / 2) * math.sqrt(share * (1 - share))
         return math.ceil(((spread + math.sqrt(spread**2 + 2 * share)) / (2 * share)) ** 2)
@@ -112,7 +112,7 @@ class QuantileComparison:
         self.more_users_needed = math.nan if self._is_testable else max(treatment.least_users() - fewest, 1)
 
     def _reach(self, z: Floats) -> tuple[Floats, Floats]:
-        """Below and above the difference."""
+        """Returns how far the interval reaches below and above the difference."""
         ours, theirs = self._treatment.reach(z), self._control.reach(z)
         return np.hypot(ours[0], theirs[1]), np.hypot(ours[1], theirs[0])
 

@@ -43,7 +43,7 @@ def find_changeovers(counts: Floats, plans: Floats) -> list[int]:
 
 
 def stepped_ratio_p(counts: Floats, plans: Floats) -> float | None:
-    """Of each run of days against its own plan, without the changeovers."""
+    """Returns the p-value of each run of days against its own plan, leaving out the changeovers."""
     chosen = plans_by_day(counts, plans)
     checked = counts.copy()
     checked[find_changeovers(counts, plans)] = 0
@@ -56,11 +56,11 @@ def stepped_ratio_p(counts: Floats, plans: Floats) -> float | None:
 
 
 def part_ratio_p(own: Floats, whole: Floats) -> float | None:
-    """Of some of a ramped experiment's users, against the shares that all of them have, by cohort and group."""
+    """Returns the p-value of some of a ramp's users against the shares of all. Both are counted by cohort and group."""
     expected = own.sum(axis=1) @ (whole / np.maximum(whole.sum(axis=1, keepdims=True), 1))
     return sample_ratio_p(own.sum(axis=0).tolist(), expected.tolist())
 
 
 def rounded_split(users: Mapping[str, int]) -> str:
-    """As --split takes it."""
+    """Writes the observed shares, rounded, as --split takes them."""
     return ",".join(f"{group}={float(f'{100 * count / sum(users.values()):.2g}'):g}" for group, count in users.items())

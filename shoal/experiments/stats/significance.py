@@ -135,7 +135,7 @@ class Comparisons:
         return np.where(baseline * control.mean > 0, end / abs(baseline), np.nan)
 
     def intervals(self, alpha: Floats | float) -> tuple[Floats, Floats]:
-        """Of the difference and of the lift. The last axis has the two ends."""
+        """Returns the intervals of the difference and of the lift. The last axis has the two ends."""
         contrast = self._contrast
         tail = self._looks.tail(alpha, self._users)
         reach = t_quantile(self._freedom, tail)

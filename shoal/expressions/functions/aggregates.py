@@ -68,7 +68,7 @@ def _count_if(site: CallSite, condition: Typed) -> Typed:
 
 
 def _average(site: CallSite, value: Typed) -> Typed:
-    """That of decimals is exact, where DuckDB's would be a float."""
+    """Translates avg(). The average of decimals is exact, where DuckDB's would be a float."""
     if not value.dtype.is_decimal:
         return site.with_modifiers(aggregate_call("avg", DOUBLE, value))
     count = site.with_modifiers(aggregate_call("count", BIGINT, value._replace(node=value.node.copy())))

@@ -18,7 +18,7 @@ from shoal.types.bitmap.bitmaps import Offsets, as_roaring
 
 
 def _runs(lists: pa.Array) -> tuple[pa.Array, Offsets]:
-    """Without NULLs."""
+    """Returns the lists' members without NULLs, and the offset at which each list starts."""
     members = lists.flatten()
     lengths = pc.list_value_length(lists).fill_null(0)
     offsets = np.append(0, lengths.to_numpy().cumsum(dtype=np.int64))
@@ -51,7 +51,10 @@ def bitmap_intersect(lists: pa.Array) -> pa.Array:
 
 
 def bitmap_common_count(lists: pa.Array) -> pa.Array:
-    """Each list has a bitmap, or NULL, for each wanted value, for each row."""
+    """Counts the ids that all wanted values have in common.
+
+    Each list has a bitmap, or NULL, for each wanted value, for each row.
+    """
 
     def common(rows: list[list[bytes | None]]) -> int:
         unions = [BitMap64.union(BitMap64(), *map(as_roaring, filter(None, own))) for own in zip(*rows, strict=True)]

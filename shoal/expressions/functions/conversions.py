@@ -36,7 +36,7 @@ def text_literal(text: str) -> Typed:
 
 
 def time_literal(moment: datetime, *, is_date: bool) -> Typed:
-    """This is the only `exp.Cast` in a typed tree."""
+    """Makes a date or time constant, which is the only `exp.Cast` in a typed tree."""
     text = moment.date().isoformat() if is_date else moment.replace(tzinfo=None).isoformat(" ")
     to = exp.DataType(this=exp.DType.DATE if is_date else exp.DType.TIMESTAMP)
     return Typed(exp.Cast(this=exp.Literal.string(text), to=to), dtypes.DATE if is_date else dtypes.DATETIME)

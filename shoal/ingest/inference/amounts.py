@@ -26,7 +26,7 @@ def is_amount(text: pa.Array) -> pa.Array:
 
 
 def is_loss(text: pa.Array) -> pa.Array:
-    """Of numbers without a unit."""
+    """Marks the numbers that are written as losses. The text must have no units."""
     return pc.match_substring_regex(text, f"^(?:{_LOSS})$")
 
 
@@ -36,7 +36,10 @@ def units(text: pa.Array) -> pa.Array:
 
 
 def without_units(text: pa.Array) -> pa.Array:
-    """Each amount as a signed number, with its decimal and thousands marks as they were. Other text is unchanged."""
+    """Rewrites each amount as a signed number, with its decimal and thousands marks as they were.
+
+    Other text is unchanged.
+    """
     numbers = pc.replace_substring_regex(text, _UNIT, "")
     numbers = pc.if_else(pc.equal(numbers, "-"), "0", numbers)
     numbers = pc.if_else(is_amount(text), numbers, text)

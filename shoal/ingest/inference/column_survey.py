@@ -200,7 +200,7 @@ class ColumnSurvey:
         return self._whole.get(spelling.convention, spelling)
 
     def _resolve_doubt(self, proven: Collection[str], presumed: Collection[str]) -> None:
-        """By what the file's other columns prove, else by what its format presumes."""
+        """Settles an ambiguous spelling by what the file's other columns prove, or else by what its format presumes."""
         if self._doubt is None or self.proven or self.problem or self.spelling is None:
             return
         ours = self.spelling.convention or ""
@@ -238,7 +238,10 @@ class ColumnSurvey:
             self._doubt = Problem(first_row + index, text[index].as_py(), question)
 
     def _find_problem(self, text: pa.Array, family: list[Spelling], first_row: int) -> Problem | None:
-        """No spelling fits every value. Either the column is text, or some of its values are bad."""
+        """Finds the value to blame when no spelling fits them all.
+
+        Either the column is text, or some of its values are bad.
+        """
         if self.want in (Want.LABEL, dtypes.STRING):
             return None
         if self.want is Want.KEY:

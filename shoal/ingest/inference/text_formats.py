@@ -54,12 +54,12 @@ class Spelling:
 
 
 def tidy(text: pa.Array) -> pa.Array:
-    """For a column that is not text: spaces go, and the usual marks for a missing value become NULL."""
+    """Cleans a column that is not text: spaces go, and the usual marks for a missing value become NULL."""
     return _nulled(pc.utf8_trim_whitespace(text), _MISSING)
 
 
 def tidy_words(text: pa.Array) -> pa.Array:
-    """For a column that is text: only the marks that cannot be words become NULL."""
+    """Cleans a column that is text: only the marks that cannot be words become NULL."""
     lengths = pc.min_max(pc.binary_length(text)).as_py()  # far cheaper than looking each value up
     if lengths["min"] is None or not any(lengths["min"] <= len(mark) <= lengths["max"] for mark in _MISSING_ANYWHERE):
         return text

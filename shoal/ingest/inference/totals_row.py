@@ -53,7 +53,7 @@ def adds_up(total: Total, rows_above: Iterable[pa.RecordBatch]) -> bool:
 
 
 def first_subtotal(total: Total, rows_above: Iterable[pa.RecordBatch]) -> tuple[int, str] | None:
-    """Its row and its label."""
+    """Returns the row and the label of the first subtotal, if there is one."""
     first_row = 0
     for batch in rows_above:
         labels = batch.column(total.label_column)
@@ -74,7 +74,7 @@ def _are_figures(cells: list[str]) -> bool:
 
 
 def _sums(text: pa.Array) -> NDArray[np.float64]:
-    """Of the numbers among these values, for each decimal mark, since that is not settled yet."""
+    """Sums the numbers among these values once for each decimal mark, since that is not settled yet."""
     bare = amounts.without_units(text_formats.tidy(text))
     numbers = [each.parse(bare.filter(each.matches(bare))) for each in text_formats.GROUPED_NUMBERS]
     return np.array([pc.sum(each, min_count=0).as_py() for each in numbers])

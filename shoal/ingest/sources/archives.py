@@ -77,7 +77,10 @@ def unzip(file: FoundFile) -> list[FoundFile]:
 
 
 def _check_names(file: FoundFile, archive: zipfile.ZipFile) -> None:
-    """Of two members with one name, the second would replace the first. Other bad names would pass for a bad disk."""
+    """Refuses members with bad names.
+
+    Of two members with one name, the second would replace the first. Other bad names would pass for a bad disk.
+    """
     paths = {each: PurePosixPath(each.filename.lstrip("/")) for each in archive.infolist()}
     for path in paths.values():
         if len(path.parts) > _MAX_DEPTH or any(len(part.encode()) > _MAX_NAME_BYTES for part in path.parts):

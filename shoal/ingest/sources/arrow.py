@@ -37,7 +37,7 @@ def _batch_rows(row_count: int, size_bytes: int) -> int:
 
 
 def _delivered(schema: pa.Schema) -> pa.Schema:
-    """With trimmed names, and text in place of the types that Shoal lacks."""
+    """Returns the schema with trimmed names, and text in place of the types that Shoal lacks."""
     return pa.schema(
         [(field.name.strip() or f"column{at + 1}", storable_type(field.type)) for at, field in enumerate(schema)]
     )

@@ -51,7 +51,7 @@ def _is_storable(arrow_type: pa.DataType) -> bool:
 
 
 def _decoded(values: pa.Array) -> pa.Array:
-    """Without the encodings and extension types that say nothing about how a value is written."""
+    """Strips the encodings and extension types that say nothing about how a value is written."""
     if pa.types.is_dictionary(values.type):
         return _decoded(values.dictionary_decode())
     if pa.types.is_run_end_encoded(values.type):
@@ -64,7 +64,7 @@ def _decoded(values: pa.Array) -> pa.Array:
 
 
 def _text(values: pa.Array, has_parquet_intervals: bool) -> pa.Array:
-    """Of values that are not nested."""
+    """Writes values that are not nested as text."""
     kind = values.type
     if isinstance(kind, pa.UuidType):
         return _uuid(values.storage)
@@ -89,7 +89,7 @@ def _text(values: pa.Array, has_parquet_intervals: bool) -> pa.Array:
 
 
 def _joined(*parts: pa.Array | str) -> pa.Array:
-    """NULL where any part is."""
+    """Joins the parts of each row. The result is NULL where any part is."""
     return pc.binary_join_element_wise(*parts, "")
 
 
@@ -114,7 +114,7 @@ def _seconds(ticks: pa.Array, unit: str) -> pa.Array:
 
 
 def _interval(parts: NDArray[np.void], seconds: pa.Array) -> pa.Array:
-    """In ISO 8601, since a month has no length in seconds."""
+    """Writes intervals in ISO 8601, since a month has no length in seconds."""
     months, days = (pa.array(parts[name]).cast(pa.string()) for name in ("months", "days"))
     return _joined("P", months, "M", days, "DT", seconds, "S")
 
@@ -134,7 +134,10 @@ def _uuid(values: pa.Array) -> pa.Array:
 
 
 def _text_or_hex(values: pa.Array) -> pa.Array:
-    """Each value is judged alone, so that an id is spelled the same in every batch and every file."""
+    """Writes bytes as text if they are readable, and otherwise in hex.
+
+    Each value is judged alone, so that an id is spelled the same in every batch and every file.
+    """
     is_readable = pc.match_substring_regex(values, _READABLE)
     if not is_readable.false_count:
         return values.cast(pa.string())
@@ -151,7 +154,10 @@ def _quoted(text: pa.Array) -> pa.Array:
 
 
 def _json(values: pa.Array, has_parquet_intervals: bool) -> pa.Array:
-    """NULL stays NULL. DuckDB's to_json would write NaN, and refuses wide decimals and maps with a repeated key."""
+    """Writes values as JSON, and leaves NULL as it is.
+
+    DuckDB's to_json would write NaN, and refuses wide decimals and maps with a repeated key.
+    """
 
     def member(inner: pa.Array) -> pa.Array:
         return _json(inner, has_parquet_intervals).fill_null("null")
@@ -196,7 +202,7 @@ def _type_codes(union: pa.Array) -> pa.Array:
 
 
 def _spread(union: pa.Array, at: int) -> pa.Array:
-    """One child of a dense union, with a place for every row."""
+    """Returns one child of a dense union, with a place for every row."""
     places = np.frombuffer(union.buffers()[2], np.int32, len(union), union.offset * 4)
     is_other = arrow.as_mask(pc.not_equal(_type_codes(union), union.type.type_codes[at]))
     return union.field(at).take(pa.array(places, mask=is_other))

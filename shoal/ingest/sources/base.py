@@ -41,7 +41,7 @@ class ReadOptions:
 
 
 class Target(NamedTuple):
-    """A column to deliver."""
+    """A column that an input is asked to deliver."""
 
     name: str
     type: ColumnType  # a stored type
@@ -72,7 +72,7 @@ class Input(ABC):
     @property
     @abstractmethod
     def digest(self) -> bytes:
-        """Of the content, whatever its name or place."""
+        """Returns a hash of the content, whatever its name or place."""
 
     @property
     def known_digests(self) -> list[bytes]:
@@ -81,7 +81,7 @@ class Input(ABC):
 
     @property
     def partition_columns(self) -> Sequence[str]:
-        """Those whose one value comes from the name of a folder."""
+        """The columns whose one value comes from the name of a folder."""
         return ()
 
     @abstractmethod
@@ -115,7 +115,7 @@ class Input(ABC):
         return own is not None and arrow.column_type(self.schema.field(own).type) == dtypes.STRING
 
     def unit(self, name: str) -> str | None:
-        """After `survey`: the currency or percent sign that a column's numbers carry."""
+        """Returns the currency or percent sign that a column's numbers carry. Call `survey` first."""
         survey = self._surveys.get(self.own_name(name) or "")
         return survey.unit if survey else None
 
@@ -158,7 +158,7 @@ class Input(ABC):
                 self.note(survey.reading)
 
     def likely_type(self, name: str) -> ColumnType | None:
-        """After `survey`, and overlooking bad values. None for a column that has no values."""
+        """Returns a column's type, overlooking bad values, or None if it has no values. Call `survey` first."""
         own = self.own_name(name)
         if own is None:
             return None
@@ -186,7 +186,7 @@ class Input(ABC):
             raise InputError(f"Column {own} of {self.name} has the type {arrow_type}, which cannot be read here.")
 
     def survey_for(self, targets: Sequence[Target]) -> None:
-        """Those of the targets' columns that have not been surveyed yet."""
+        """Surveys those of the targets' columns that have not been surveyed yet."""
         self.survey({each.name: _want(each) for each in targets if self.own_name(each.name) not in self._surveys})
 
     def read(self, targets: Sequence[Target]) -> Iterator[pa.RecordBatch]:
@@ -257,7 +257,7 @@ class Input(ABC):
 
 
 def all_columns(inputs: Sequence[Input]) -> list[str]:
-    """In the first input's order and spelling."""
+    """Returns the columns of all the inputs, in the first input's order and spelling."""
     names: dict[str, str] = {}
     for each in inputs:
         for name in each.columns:
@@ -272,7 +272,7 @@ def all_columns(inputs: Sequence[Input]) -> list[str]:
 def settle_types(
     inputs: Sequence[Input], columns: Sequence[str], wants: Mapping[str, Want | ColumnType]
 ) -> dict[str, ColumnType]:
-    """One type for each column of all these inputs, which have been surveyed."""
+    """Chooses one type for each column of these inputs, which must have been surveyed."""
     settled = {}
     for column in columns:
         want = wants.get(column, Want.ANY)
@@ -323,7 +323,7 @@ def _want(target: Target) -> Want | ColumnType:
 
 
 def _text_converter(surveyed: Spelling | None, target: Target) -> Converter:
-    """From a text file's column to a text column."""
+    """Returns the converter from a text file's column to a text column."""
     if surveyed is text_formats.FLOAT_ID:  # 1000.0 has to meet the 1000 of another input
         return lambda text: text_formats.FLOAT_ID.plain(text_formats.tidy(text))
     if surveyed is text_formats.TIME_OF_DAY:

@@ -112,7 +112,7 @@ class DelimitedInput(FileInput):
             count = max(count - len(batch), 0)
 
     def _rows(self) -> Iterator[pa.RecordBatch]:
-        """With every field. Blank rows, and rows of bare separators, are not rows."""
+        """Yields the rows with all their fields. Blank rows, and rows of bare separators, are left out."""
         positions = [str(index) for index in range(len(self._field_names))]
         separator = self._header.separator
 
@@ -145,7 +145,10 @@ class DelimitedInput(FileInput):
             raise malformed
 
     def _numbered_records(self, *, is_strict: bool = False) -> Iterator[tuple[int, list[str]]]:
-        """Each row with the line that it starts on; no fields if it cannot be parsed. Slow: only for errors."""
+        """Yields each row with the line that it starts on, and no fields if it cannot be parsed.
+
+        This is slow, and only for errors.
+        """
         line, row_size = self._header.line_count + 1, 0
 
         def body() -> Iterator[str]:

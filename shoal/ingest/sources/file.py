@@ -111,7 +111,10 @@ class FileInput(Input):
             raise self.unreadable(error) from error
 
     def _lines(self) -> Iterator[str]:
-        """With their line ends. A line that is over the limit is refused before the rest of it is read."""
+        """Yields the lines with their line ends.
+
+        A line that is over the limit is refused before the rest of it is read.
+        """
         with self._text(newline="") as file:
             for number, line in enumerate(iter(lambda: file.readline(MAX_LINE_BYTES + 1), ""), 1):
                 if len(line) > MAX_LINE_BYTES:
@@ -138,7 +141,7 @@ class FileInput(Input):
 
 
 class EmptyFile(FileInput):
-    """Has not even a header."""
+    """A file that has not even a header."""
 
     _file_schema = pa.schema([])
 

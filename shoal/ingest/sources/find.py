@@ -69,7 +69,7 @@ def without_markers(sources: Sequence[object]) -> list[object]:
 
 
 def files_in(folder: Path, name: str) -> list[FoundFile]:
-    """At any depth. `name` is what messages call the folder."""
+    """Finds the files in a folder, at any depth. `name` is what messages call the folder."""
     named = _absolute(folder)
     _refuse_enclosing_table(named)
     # A folder that is itself a partition, such as one day's, brings its own key and those just above it.
@@ -145,7 +145,10 @@ def _is_hidden(name: str) -> bool:
 
 
 def _with_passed_over(found: list[FoundFile], hidden: Iterable[Path]) -> list[FoundFile]:
-    """To Spark, _2024.csv is hidden. To the person who named it, it may be data."""
+    """Notes the hidden files that were passed over.
+
+    To Spark, _2024.csv is hidden. To the person who named it, it may be data.
+    """
     names = sorted(str(each) for each in hidden if each.name.startswith("_") and not _MARKER.fullmatch(each.name))
     return [replace(found[0], passed_over=tuple(names)), *found[1:]] if found else []
 

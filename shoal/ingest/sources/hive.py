@@ -58,7 +58,7 @@ def find_partitions(files: Sequence[FoundFile], expected_columns: Sequence[str])
 
 
 def _parse(folders: Sequence[str]) -> dict[str, _Folder]:
-    """By folded key. Of two folders with one key, the inner one counts."""
+    """Parses key=value folders, and returns them by folded key. Of two folders with one key, the inner one counts."""
     parsed = {}
     for depth, name in enumerate(folders):
         key, _, value = name.partition("=")

@@ -64,7 +64,10 @@ def _documents(values: pa.Array) -> pa.Array:
 
 
 def _may_hold_json(source: Input) -> list[str]:
-    """By the first rows. A column that is empty there is given the benefit of the doubt, if another holds JSON."""
+    """Returns the columns whose first rows hold JSON.
+
+    A column that is empty there is given the benefit of the doubt, if another holds JSON.
+    """
     texts = list(filter(source.holds_text, source.columns))
     batch = next(source.raw_batches(texts), None) if texts else None
     if batch is None or not (found := [name for name in texts if len(_documents(batch.column(name)))]):
@@ -73,7 +76,7 @@ def _may_hold_json(source: Input) -> list[str]:
 
 
 def find_fields(inputs: Sequence[Input]) -> list[Field]:
-    """Of every row, since the one kind of event that has a field may come last."""
+    """Finds the fields in every row, since the one kind of event that has a field may come last."""
     found: dict[Field, None] = {}
     for source in inputs:
         columns = _may_hold_json(source)

@@ -93,7 +93,7 @@ class JsonInput(FileInput):
             return False
 
     def _blocks(self) -> Iterator[pa.Table]:
-        """The text of each object."""
+        """Yields the text of each object, a block at a time."""
         with self._text() as file:
             for objects in self._split_lines(file) if self._is_by_line else self._cut_objects(file):
                 yield pa.table({"line": objects})

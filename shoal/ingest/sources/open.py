@@ -31,12 +31,12 @@ def as_list(source: Source) -> Sequence[Source]:
 
 
 def find_files(pattern: str | os.PathLike[str]) -> list[Path]:
-    """Those of a name, a folder or a glob. For a sheet, its workbook."""
+    """Returns the files that a name, a folder or a glob stands for. A sheet stands for its workbook."""
     return [each.path for each in find(pattern)]
 
 
 def find_sources(source: Source) -> list[Any]:
-    """Each file as a `FoundFile`, and each frame as it is. A file that is named twice is there once."""
+    """Returns each file as a `FoundFile`, and each frame as it is. A file that is named twice is there once."""
     found: dict[object, Any] = {}
     for index, each in enumerate(without_markers(as_list(source))):
         if isinstance(each, str | os.PathLike):

@@ -23,7 +23,10 @@ _EXPORTER = Path(__file__).with_name("sheet_export.py")
 
 
 class SheetInput(DelimitedInput):
-    """Its digest is that of its cells, so a change to another sheet does not make it new content."""
+    """One sheet of a workbook.
+
+    Its digest is that of its cells, so a change to another sheet does not make it new content.
+    """
 
     def __init__(self, workbook: FoundFile, options: ReadOptions) -> None:
         scratch = Scratch()

@@ -41,7 +41,7 @@ class _ColumnsParser(WordParser):
 
 
 class ColumnMapping:
-    """Threads may share it."""
+    """Turns a Stream Load's fields into the table's columns. Threads may share it."""
 
     def __init__(self, spec: StreamSpec, schema: Schema, now_ms: int) -> None:
         self._spec, self._now_ms = spec, now_ms
@@ -112,7 +112,7 @@ class ColumnMapping:
             raise InputError(f"There is no field {error.name} in the load. Name it in the option columns.") from None
 
     def _given(self, block: Block) -> dict[str, pa.Array]:
-        """By folded name."""
+        """Returns a block's fields and the values computed from them, by folded name."""
         known = {fold_header(name): values for name, values in block.fields.items()}
         for name, is_absent in (block.is_absent or {}).items():
             known[fold_header(name)] = pc.if_else(

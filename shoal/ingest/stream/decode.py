@@ -34,7 +34,7 @@ def too_large(most_bytes: int) -> InputError:
 
 
 class Body:
-    """Inflated as it is read."""
+    """A request's body, which is decompressed as it is read."""
 
     def __init__(self, file: IO[bytes], codec: str | None, most_bytes: int) -> None:
         is_empty = not file.seek(0, 2)

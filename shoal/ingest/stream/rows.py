@@ -16,7 +16,7 @@ from shoal.storage.write.transaction import WriteTransaction
 
 
 class StreamRows:
-    """For one attempt at one load."""
+    """Reads the rows of a Stream Load's body. Each attempt at a load needs a new one."""
 
     def __init__(self, transaction: WriteTransaction, router: Router, spec: StreamSpec) -> None:
         self._spec = spec
@@ -25,7 +25,7 @@ class StreamRows:
         self.tally = self._pipeline.tally
 
     def read(self, file: IO[bytes], most_bytes: int, threads: int) -> Iterator[pa.RecordBatch]:
-        """From the file's start. `most_bytes` limits what it may inflate to."""
+        """Yields the rows from the file's start. `most_bytes` limits what the file may decompress to."""
         spec, names = self._spec, self._mapping.names
         try:
             body = decode.Body(file, spec.codec, most_bytes)

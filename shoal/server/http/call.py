@@ -51,7 +51,7 @@ def spooled_file(folder: Path) -> IO[bytes]:
 
 
 class HttpCall:
-    """One request. While it is listed as a process, KILL reaches it."""
+    """One HTTP request. While it is listed as a process, KILL reaches it."""
 
     def __init__(self, service: Service, request: Request, threads: CapacityLimiter) -> None:
         self.service = service

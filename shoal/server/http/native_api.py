@@ -109,7 +109,7 @@ def _as_found(path: Path, listed: ListedFile) -> FoundFile:
 def _unpacked(
     call: HttpCall, engine: Engine, job: Job, body: IO[bytes], listed: list[ListedFile]
 ) -> Iterator[list[Any]]:
-    """Each file as a `FoundFile`, and each frame as a table. Errors name them as the client does."""
+    """Yields each uploaded file as a `FoundFile`, and each frame as a table. Errors name them as the client does."""
     parent = engine.home.paths.shared_scratch if job.dispatcher else engine.home.paths.scratch
     with disk.writing(parent), Scratch(parent) as scratch:
         folder = scratch.path

@@ -146,7 +146,7 @@ class StreamLoads:
         first, is_small = _first_batches(batches)
 
         def label(row_count: int) -> edits.Label:
-            """It stands for its transaction, so that using one again is never taken for a retry."""
+            """The label's digest is the transaction's id, so that using a label again is never taken for a retry."""
             return edits.Label(headers.label, attempt.transaction_id, row_count)
 
         is_plain = only is None and not (headers.is_two_phase or headers.task_key)
@@ -176,7 +176,7 @@ class StreamLoads:
         return "ABORTED" if _ended_under(engine, database, label) else "UNKNOWN"
 
     def second_phase(self, engine: Engine, database: str, wanted: int | str, *, is_commit: bool) -> dict[str, str]:
-        """`wanted` is an id or a label."""
+        """Commits or aborts a prepared load. `wanted` is an id or a label."""
         transaction = _find(engine, database, wanted)
         with self._lock:
             running = [

@@ -123,7 +123,7 @@ class MysqlConnection:
         self._run(f"USE {identifier(database)}" if database else "")
 
     def _reset(self) -> None:
-        """As in MySQL, variables and prepared statements go, and the current database stays."""
+        """Starts a new session. As in MySQL, variables and prepared statements go, and the current database stays."""
         with self._service.frontend.engine() as engine:
             session = Session(engine, self._service, self.user_name, self._id)
         if self._session:
@@ -141,7 +141,7 @@ class MysqlConnection:
         self._wire.write(packets.make_ok(self._capabilities, self._status(), affected_rows=row_count, flags=flags))
 
     def _end(self, flags: int = 0, *, is_last: bool) -> None:
-        """Of a list of columns, or of rows."""
+        """Sends the packet that ends a list of columns or of rows."""
         if Capabilities.CLIENT_DEPRECATE_EOF not in self._capabilities:
             self._wire.write(packets.make_eof(self._capabilities, self._status(), flags=flags))
         elif is_last:
@@ -187,7 +187,7 @@ class MysqlConnection:
             )
 
     def _prepare(self, sql: str) -> None:
-        """Its columns are told when it is executed, since they depend on the values."""
+        """Prepares a statement. Its columns are sent when it is executed, since they depend on the values."""
         self._require_room(len(sql))
         if (count := count_parameters(sql)) >= 2**16:
             raise InputError("A statement takes up to 65,535 parameters. For many rows, use Stream Load.")

@@ -14,7 +14,10 @@ class TooLargeError(InputError):
 
 
 class Wire:
-    """It reads no further than it is asked to, so that TLS can take over between two packets."""
+    """Reads and writes MySQL packets.
+
+    It reads no further than it is asked to, so that TLS can take over between two packets.
+    """
 
     def __init__(self, connection: socket.socket) -> None:
         self.socket, self.sequence = connection, 0

@@ -38,7 +38,7 @@ class Limits(NamedTuple):
 
 
 class Point(NamedTuple):
-    """Of a view with the first so many dimensions."""
+    """The size and the coverage of a view that has the first so many dimensions."""
 
     dimensions: int
     rows: int
@@ -58,7 +58,10 @@ def _lateral(subject: Subject) -> str:
 
 
 class _Estimator:
-    """From the largest partition. Groups are sampled whole, by item or by hash, so that counts scale up fairly."""
+    """Estimates the sizes of views from the largest partition.
+
+    Groups are sampled whole, by item or by hash, so that counts scale up fairly.
+    """
 
     def __init__(self, session: Session, table: Table, subject: Subject) -> None:
         snapshot = session.engine.home.snapshot()
@@ -83,7 +86,7 @@ class _Estimator:
         return [self._row([f"count(DISTINCT {each})"])[0] for each in dimensions]
 
     def view_rows(self, dimensions: Sequence[str]) -> list[int]:
-        """With none of the dimensions, with the first, and so on."""
+        """Estimates the rows of a view with none of the dimensions, with the first, and so on."""
         rest = _lateral(self._subject)
         share = 1.0
         step = self._rows // _SAMPLE_ROWS + 1
@@ -115,7 +118,7 @@ def _choose_tiers(curve: list[Point], query_count: int, target: float, budget: i
     tiers = [next(filter(is_enough, possible), None) or max(possible, key=lambda each: each.coverage)]
 
     def rows_read(chosen: list[Point]) -> float:
-        """By the average query, which takes the narrowest view that covers it."""
+        """Returns the rows that the average query reads, if it takes the narrowest view that covers it."""
         return sum(
             (wide.coverage - narrow.coverage) * wide.rows
             for narrow, wide in pairwise([Point(0, 0, 0), *sorted(chosen)])
@@ -194,7 +197,7 @@ def _trial_view(session: Session, sql: str) -> View:
 
 
 def _is_answered(session: Session, database: str, query: Query, views: dict[int, list[View]]) -> bool:
-    """As the planner sees it."""
+    """Whether the planner would answer the query from one of these views."""
     session.database = database
     plan = session.context().bind(query, session.engine.home.snapshot())
     if not plan.is_resolved:

@@ -119,7 +119,7 @@ def _need(select: exp.Select, table: Table) -> tuple[Subject, Need] | None:
 
 
 def needs_of(tree: exp.Expr, database: str, snapshot: Snapshot) -> Iterator[tuple[Subject, Need]]:
-    """Of each SELECT in it that aggregates one detail table."""
+    """Yields what a view would need for each SELECT in the tree that aggregates one detail table."""
     for select in tree.find_all(exp.Select):
         source = first.this if (first := select.args.get("from_")) else None
         table = snapshot.find_table(f"{source.db or database}.{source.name}") if isinstance(source, exp.Table) else None

@@ -39,7 +39,7 @@ def _without(kind: str, entries: Iterable[tuple[str, ...]], clause: s.Drop) -> N
 
 
 def _changed_schema(context: Context, draft: Draft, table: Table, clause: s.Clause) -> Schema | None:
-    """None for a clause that is not about the schema alone."""
+    """Returns the schema after the clause, or None for a clause that is not about the schema alone."""
     schema = table.schema
     match clause:
         case s.AddColumns(columns, after):

@@ -69,7 +69,7 @@ def _dropped_tables(draft: Draft) -> list[Dropped]:
 
 
 def _recover_database(draft: Draft, name: str, database_id: int | None, new_name: str) -> None:
-    """With the tables that went with it."""
+    """Recovers a database, and the tables that were dropped with it."""
     snapshot = draft.snapshot
     found = [
         (each, snapshot.table_by_id(each.id).database_id)
@@ -114,7 +114,7 @@ def _compact_partition(context: Context, table: Table, lower: int, upper: int, t
 
 
 def compact(context: Context, statement: s.Compact) -> None:
-    """Each partition is a commit of its own, since none changes an answer."""
+    """Compacts a table. Each partition is a commit of its own, since none changes an answer."""
     context.engine.home.require_writable()
     snapshot = context.engine.home.snapshot()
     table = context.table(snapshot, statement.table)

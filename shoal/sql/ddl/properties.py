@@ -38,7 +38,7 @@ def check_properties(properties: dict[str, str]) -> None:
 
 
 def automatic_bucket_count(properties: dict[str, str]) -> int:
-    """As Doris has it, for rows that compress to a fifth."""
+    """Chooses the bucket count as Doris does, for rows that compress to a fifth."""
     if ESTIMATE not in properties:
         return DEFAULT_BUCKET_COUNT
     size = re.sub(r"(?i)([kmgt])b?$", r"\1ib", properties[ESTIMATE].strip())

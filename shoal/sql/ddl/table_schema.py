@@ -87,7 +87,7 @@ def make_index(spec: IndexSpec, schema: Schema) -> tuple[str, str, tuple[int, ..
 
 
 def _key_prefix(columns: Sequence[Column]) -> tuple[int, ...]:
-    """As Doris chooses one: up to a float, or through the first text."""
+    """Chooses a sort key as Doris does: the first columns, up to a float or through the first text."""
     key, size_bytes = list[int](), 0
     for column in columns[:_PREFIX_COLUMNS]:
         if column.type.is_float or column.type == dtypes.BITMAP:
@@ -162,7 +162,7 @@ def _with_partitioning(schema: Schema, given: Partitioning, width: str | None) -
 
 
 def check_schema(schema: Schema, now_ms: int) -> None:
-    """Also after a change."""
+    """Raises if a new or altered schema is not valid."""
     names = [fold_header(column.name) for column in schema.columns]
     if not 0 < len(schema.visible_columns) <= MAX_COLUMN_COUNT or len(set(names)) < len(names):
         raise InputError(f"A table has 1 to {MAX_COLUMN_COUNT:,} columns, whose names differ in more than letter case.")

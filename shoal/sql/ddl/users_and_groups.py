@@ -14,7 +14,7 @@ _PROPERTIES = ("default_compute_group", "priority", "max_requests_per_second")
 
 
 def _with_property(context: Context, user: User, key: str, text: str) -> User:
-    """An empty value removes it."""
+    """Returns the user with a property set. An empty value removes the property."""
     if key == "default_compute_group":
         compute_groups.find_group(context.engine.home.snapshot(), text or compute_groups.DEFAULT_GROUP)
         return user._replace(compute_group=text or None)

@@ -16,7 +16,7 @@ MAX_VIEW_COUNT = 64
 
 
 def dictionaries(schema: Schema) -> dict[str, int]:
-    """By the SQL of their values."""
+    """Returns the ids of the views' dictionaries, by the SQL of their values."""
     measures = (each for view in schema.views for each in definition_of(view).measures)
     return {each.sql: each.dictionary_id for each in measures if each.dictionary_id}
 

@@ -67,7 +67,7 @@ def _as_array(cells: list[Any], column: Column) -> pa.Array:
 def _values(
     context: Context, snapshot: Snapshot, rows: list[list[InsertValue]], columns: Sequence[Column]
 ) -> pa.RecordBatch:
-    """As text, which every type can be read from."""
+    """Returns the rows of VALUES as text, which every type can be read from."""
     if odd := [at for at, row in enumerate(rows, 1) if len(row) != len(columns)]:
         raise InputError(f"Row {odd[0]:,} of VALUES does not have {len(columns)} values, as the first has.")
     texts: list[list[InsertValue]] = [list(cells) for cells in zip(*rows, strict=True)]

@@ -205,7 +205,7 @@ class FragmentResult(NamedTuple):
 
 
 def _parcel(reader: pa.RecordBatchReader, folder: Path) -> tuple[pa.Table | Path, int]:
-    """With its row count."""
+    """Collects a fragment's rows, in a file if they are many. Returns them with their count."""
     batches, size_bytes, row_count = [], 0, 0
     for batch in reader:
         batches.append(batch)

@@ -13,7 +13,7 @@ from shoal.sql.planner.plan import QueryPlan, Reference, Scan, grouping_sets, ow
 
 
 class NotLocalError(Exception):
-    """The message is for EXPLAIN."""
+    """A query cannot run bucket by bucket. The message says why, for EXPLAIN."""
 
 
 class BucketKey(NamedTuple):
@@ -96,7 +96,7 @@ class Locality:
         self._plan, self._may_join = plan, may_join
 
     def of_rows(self, select: exp.Select) -> Local:
-        """Of its FROM and WHERE."""
+        """Returns the locality of the rows that a SELECT's FROM and WHERE produce."""
         sources = sources_of(select)
         joins = select.args.get("joins") or []
         if not sources:
@@ -141,7 +141,7 @@ class Locality:
         return replace(local, keys=keys)
 
     def of_result(self, query: exp.Expr) -> Local:
-        """Its keys' columns are positions among its results."""
+        """Returns the locality of a query's result. The keys' columns are positions in that result."""
         if any(query.args.get(key) for key in ("limit", "offset", "with_", "by_name")):
             raise NotLocalError("a subquery has a LIMIT or a WITH of its own")
         if isinstance(query, exp.Subquery):

@@ -31,7 +31,7 @@ def _compiled(select: exp.Select, scan: Scan, view: View) -> CompiledView:
 
 
 def match(select: exp.Select, scan: Scan, view: View) -> _Candidate:
-    """Raises `MismatchError`."""
+    """Returns how the view would answer the SELECT, or raises `MismatchError`."""
     definition = definition_of(view)
     table = view_table(scan.table, view)
     columns = {fold_identifier(column.name): column for column in table.schema.columns}

@@ -18,7 +18,10 @@ def _hints(select: exp.Select) -> set[str]:
 
 
 def _split(select: exp.Select, name: str, local: Local, rules: Collection[str]) -> tuple[Splitter, list[str]]:
-    """As late as it can be cut, with what EXPLAIN says of that. Raises if no cut would gain anything."""
+    """Cuts a SELECT as late as it can be cut, and returns EXPLAIN's notes on that.
+
+    Raises if no cut would gain anything.
+    """
     notes = [f"join op: {join}(COLOCATE[])[]" for join in local.joins]
     counts_distinct = any(counted_distinctly(node) for node in own_nodes(select) if is_aggregation(node))
     may_add = FORCE in _hints(select) or (LOCAL_DISTINCT in rules and FORBID not in _hints(select))
@@ -68,7 +71,10 @@ def _distribute_select(plan: QueryPlan, select: exp.Select, locality: Locality, 
 
 
 def distribute(plan: QueryPlan, rules: Collection[str]) -> None:
-    """From the top down, and not into a subquery within an expression, which may depend on the row at hand."""
+    """Moves what it can of a plan into the buckets.
+
+    It works from the top down, and stays out of a subquery within an expression, which may depend on the row at hand.
+    """
     if plan.scans and all(scan.base and scan.chunks.keys() <= {0} for scan in plan.scans.values()):
         return  # a view's groups are one bucket
     locality = Locality(plan, may_join=COLOCATE_JOIN in rules)

@@ -72,6 +72,6 @@ def _select(columns: dict[str, Column], files: list[DataFile]) -> str:
 
 
 def direct_scan(scan: Scan) -> DirectScan:
-    """It has only the columns that have been checked."""
+    """Makes the scan with which DuckDB reads the files itself. It has only the columns that have been checked."""
     files = sorted({each.file for own in scan.chunks.values() for chunk in own for each in chunk.row_groups})
     return DirectScan(_select(scan.direct_columns, files), files, list(scan.direct_columns.values()), scan.row_count())

@@ -108,7 +108,7 @@ def tests_of(node: exp.Expr) -> Tests:
 
 
 def equalities(conditions: list[exp.Expr], kind: type[exp.Expr] = exp.EQ) -> set[tuple[Reference, Reference]]:
-    """Of two columns, both ways round."""
+    """Returns the pairs of columns that the conditions equate, both ways round."""
     pairs = [(reference_to(each.this), reference_to(each.expression)) for each in conditions if type(each) is kind]
     return {pair for left, right in pairs if left and right for pair in ((left, right), (right, left))}
 
@@ -167,7 +167,7 @@ def _narrow(plan: QueryPlan, query: exp.Expr, wanted: dict[int, Test]) -> None:
 
 
 def domains_within(where: exp.Where, scan: Scan) -> dict[Column, Domain]:
-    """For a condition on one table alone."""
+    """Returns the values that a condition on one table alone allows for each column."""
     return {scan.columns[name]: domain_of(test, scan.columns[name]) for (_, name), test in tests_of(where.this).items()}
 
 

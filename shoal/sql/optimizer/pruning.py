@@ -28,7 +28,7 @@ _MAX_TESTED_COUNT = 2  # of row groups; among more, a search comes first
 
 
 def _ranges(domain: Domain) -> list[tuple[int, int]]:
-    """Both ends are included."""
+    """Returns a domain as ranges of partition bounds. Both ends are included."""
     ranges = [
         (MIN_BOUND if low is None else low, MAX_BOUND if high is None else high) for low, high in domain.intervals
     ]
@@ -100,13 +100,16 @@ def prune_buckets(scan: Scan) -> None:
 
 @cached(64 << 20, lambda envelope, file, column: ranges_bytes(column_ranges(file, column)))
 def _envelope(file: DataFile, column: Column) -> tuple[list[Any], list[Any]] | None:
-    """By row group: the least value from there on, and the greatest up to there. Both ascend."""
+    """Returns, for each row group, the least value from there on and the greatest up to there. Both lists ascend."""
     lows, highs, *_ = zip(*column_ranges(file, column), strict=True)
     return None if None in lows else (list(accumulate(lows[::-1], min))[::-1], list(accumulate(highs, max)))
 
 
 def _within_envelope(groups: Sequence[int], file: DataFile, column: Column, domain: Domain) -> Sequence[int]:
-    """Of a file that is sorted by the column, two binary searches leave only the row groups that match."""
+    """Narrows the row groups by two binary searches.
+
+    If the file is sorted by the column, only those that match are left.
+    """
     if domain.has_null or not domain.intervals or (envelope := _envelope(file, column)) is None:
         return groups
     low = domain.intervals[0][0]

@@ -49,7 +49,10 @@ def _is_proven(node: exp.Expr, alias: str, scan: Scan) -> bool:
 
 
 def drop_conditions(plan: QueryPlan) -> None:
-    """It comes after `direct_read`, as DuckDB reads whole files, with the row groups that were ruled out."""
+    """Drops the conditions that pruning has made true of every row.
+
+    It comes after `direct_read`, as DuckDB reads whole files, with the row groups that were ruled out.
+    """
     for query in (plan.query, *(each.query for each in plan.exchanges)):
         for where in list(query.find_all(exp.Where)):
             sources = sources_of(where.parent) if isinstance(where.parent, exp.Select) else []

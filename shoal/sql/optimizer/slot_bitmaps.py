@@ -20,7 +20,7 @@ def _of_slot(operator: str, slot: exp.Expr, number: int) -> Typed:
 
 
 def _bits_set(node: exp.Expr, slot: exp.Expr) -> exp.Expr:
-    """In place of a count of distinct slots, with its FILTER."""
+    """Returns the aggregate that replaces a count of distinct slots, with the same FILTER."""
     last = 2**_BLOCK_BITS - 1
     bounds = number_literal("0"), number_literal(str(last))
     bits = aggregate_call(SET_BITS, dtypes.UNKNOWN, _of_slot("&", slot, last), *bounds).node

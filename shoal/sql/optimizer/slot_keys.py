@@ -15,7 +15,7 @@ class _ValueNeededError(Exception):
 
 
 def _key_positions(plan: QueryPlan, query: exp.Expr) -> set[int]:
-    """Which of its results are the key. Raises if anything in it needs the key's value."""
+    """Returns the positions of the query's results that are the key. Raises if anything in it needs the key's value."""
     if isinstance(query, exp.Subquery):
         return _key_positions(plan, query.this)
     if isinstance(query, exp.SetOperation):

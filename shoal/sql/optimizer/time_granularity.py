@@ -28,7 +28,7 @@ class Grain(NamedTuple):
 
 
 def _grain(unit: str | None, node: Call) -> Grain | None:
-    """Of the call's first argument, if that is a column, or a column of dates as times."""
+    """Returns the grain of the call's first argument, if that is a column, or a column of dates cast to times."""
     time = node.expressions[0]
     if (widened := as_call(time, PLAIN_CAST)) and widened.dtype == dtypes.DATETIME:
         time = time.expressions[0]

@@ -55,7 +55,10 @@ def _spread(name: str, part: Callable[[str, ColumnType], Typed]) -> Typed:
 
 
 class Splitter:
-    """It works on copies, so the SELECT is as it was until `finish`."""
+    """Splits a SELECT into a part for each bucket and a part above them.
+
+    It works on copies, so the SELECT is as it was until `finish`.
+    """
 
     def __init__(self, select: exp.Select, name: str) -> None:
         self._select, self._name = select, name

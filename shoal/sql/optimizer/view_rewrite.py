@@ -31,7 +31,7 @@ _IDEMPOTENT = ("min", "max", "any_value", "bool_and", "bool_or", "group_bit_and"
 
 
 class MismatchError(Exception):
-    """The message is for EXPLAIN."""
+    """A view cannot answer a query. The message says why, for EXPLAIN."""
 
 
 def _membership(condition: exp.Expr) -> tuple[exp.Expr, str, exp.Expr] | None:
@@ -171,7 +171,7 @@ class Matcher:
         return self._aggregate(node) if self._definition.is_grouped and is_aggregation(node) else self._keyed(node)
 
     def _filtered(self, bare: Typed, like: exp.Expr) -> Typed:
-        """With the FILTER of `like`."""
+        """Gives an aggregate the FILTER of `like`, if that has one."""
         if not isinstance(like, exp.Filter):
             return bare
         return bare._replace(node=exp.Filter(this=bare.node, expression=like.expression.transform(self._keyed)))

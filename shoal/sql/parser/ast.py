@@ -30,7 +30,7 @@ class Name(NamedTuple):
     table: str
 
     def within(self, database: str) -> str:
-        """As the catalog names it, in this database unless it has one of its own."""
+        """Returns the name as the catalog has it, in this database unless it names its own."""
         check_name("table", self.table)
         check_name("database", self.database or database)
         return f"{self.database or database}.{self.table}"

@@ -96,7 +96,10 @@ class StatementParser(TableParser, ServiceParser):
         return compaction
 
     def _dictionary(self) -> tuple[s.Name, str, str]:
-        """It is the dictionary of a view that counts the column's values."""
+        """Parses a dictionary's table and column.
+
+        Also returns the name of the view that counts the column's values, and so holds the dictionary.
+        """
         self.expect("ON")
         table, [column, *others] = self.table_name(), self.names()
         if others:

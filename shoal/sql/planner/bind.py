@@ -54,7 +54,10 @@ def _is_cheap_to_repeat(query: exp.Expr) -> bool:
 
 
 def _inline_ctes(tree: exp.Expr) -> None:
-    """As subqueries, the rules can see through them. Those with work in them that is used twice stay as they are."""
+    """Turns common table expressions into subqueries, which the rules can see through.
+
+    One that does real work and is used twice stays as it is.
+    """
     budget = _MAX_INLINED_NODES
     names = [fold_identifier(cte.alias) for cte in tree.find_all(exp.CTE)]
     if len(set(names)) < len(names):

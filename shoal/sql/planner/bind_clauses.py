@@ -39,7 +39,7 @@ def _alternatives(node: exp.Expr) -> list[list[exp.Expr]]:
 
 
 def _rewrite_group(group: exp.Group, translator: Translator) -> exp.Group:
-    """As a plain list, or as one GROUPING SETS with every set spelled out."""
+    """Rewrites GROUP BY as a plain list, or as one GROUPING SETS with every set spelled out."""
     items = [each for key in ("expressions", "grouping_sets", "rollup", "cube") for each in group.args.get(key) or ()]
     if group.args.get("all"):
         raise InputError("GROUP BY ALL is not supported. List the columns.")
@@ -61,7 +61,10 @@ class Clauses:
         self._environment, self._sql, self._new_translator = environment, sql, translator
 
     def rewrite(self, query: exp.Expr, tables: Mapping[str, Columns], outer: Visible | None = None) -> Columns:
-        """In place. `tables` has the scans, and the common table expressions so far."""
+        """Translates a query in place, and returns its columns.
+
+        `tables` has the scans, and the common table expressions so far.
+        """
         if unknown := [key for key, value in query.args.items() if value and key not in _CLAUSES]:
             raise InputError(f"A query with {unknown[0].strip('_').upper()} is not supported. See docs/sql.md.")
         outer, tables = outer or ChainMap(), dict(tables)

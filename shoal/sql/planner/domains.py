@@ -37,7 +37,7 @@ class Domain(NamedTuple):
 
     @property
     def points(self) -> list[Any] | None:
-        """Its values, None among them, if it is a list of single values."""
+        """Returns the domain's values, with None for NULL, or None if it holds more than single values."""
         if any(low is None or low != high for low, high in self.intervals):
             return None
         values = [low for low, _ in self.intervals]

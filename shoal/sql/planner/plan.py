@@ -46,7 +46,7 @@ class Scan:
 
     @cached_property
     def chunks(self) -> dict[int, list[Chunk]]:
-        """By bucket. Not to be asked for before the pruning is done."""
+        """The chunks to read, by bucket. They must not be asked for before the pruning is done."""
         partitions, wanted = self.partitions, None
         if self.buckets is not None:
             wanted = {each: self.buckets[count] for each, count in partitions[["id", "buckets"]].tolist()}
@@ -57,7 +57,7 @@ class Scan:
         )
 
     def row_count(self, bucket: int | None = None) -> int:
-        """Before rows merge."""
+        """Counts the stored rows, before those with equal keys merge."""
         tablets = self.chunks.values() if bucket is None else [self.chunks.get(bucket, [])]
         return sum(each.row_count for chunks in tablets for chunk in chunks for each in chunk.row_groups)
 
@@ -132,7 +132,7 @@ def is_aggregation(node: exp.Expr) -> bool:
 
 
 def grouping_sets(select: exp.Select) -> list[list[exp.Expr]] | None:
-    """None if it does not aggregate."""
+    """Returns the sets of expressions that a SELECT groups by, or None if it does not aggregate."""
     if not (group := select.args.get("group")):
         return [[]] if any(map(is_aggregation, own_nodes(select))) else None
     [first, *_] = group.expressions or [None]

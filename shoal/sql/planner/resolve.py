@@ -129,7 +129,10 @@ def _titles(tree: exp.Expr, spellings: dict[str, str]) -> list[str] | None:
 def resolve(
     tree: exp.Expr, sql: str, tables: Tables, environment: Environment, translator: type[Translator] = Translator
 ) -> Resolved:
-    """Where a column cannot be traced the query is translated all the same, since DuckDB may know better."""
+    """Traces each column to its table.
+
+    Where a column cannot be traced the query is translated all the same, since DuckDB may know better.
+    """
     spellings = {
         fold_identifier(title): title for each in tree.walk() if (title := each.meta.get(TITLE))
     } | tables.spellings

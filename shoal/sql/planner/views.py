@@ -39,7 +39,7 @@ class Explosion(NamedTuple):
 
 
 def explosion_of(select: exp.Select) -> Explosion | None:
-    """Its lateral view, if that is all that it joins, and splits text at a constant."""
+    """Returns a SELECT's lateral view, if that is all that it joins, and it splits text at a constant."""
     joins = select.args.get("joins") or []
     lateral = joins[0].this if len(joins) == 1 else None
     if lateral is None or not lateral.args.get("view") or not as_call(lateral.this, "explode_split"):
@@ -116,7 +116,7 @@ class _Definer:
         return text
 
     def type_of(self, node: exp.Expr) -> ColumnType:
-        """As DuckDB computes it, which may be narrower than the expression's type."""
+        """Returns the type that DuckDB computes, which may be narrower than the expression's own."""
         self._use(node)
         nothing = empty_rows([column._replace(name=name) for name, column in self._columns.items()])
         own = rows.compute(with_table(node, None), nothing, "the view").type
@@ -197,7 +197,7 @@ class _Definer:
 
 
 def _key_nodes(select: exp.Select, schema: Schema, tag_alias: str | None) -> list[exp.Expr]:
-    """In the order that the view is sorted by."""
+    """Returns the view's keys, in the order that it is sorted by."""
     sets = grouping_sets(select)
     named = {each.alias: each.unalias() for each in select.expressions}
     order = [each.this for each in select.args["order"].expressions] if select.args.get("order") else []

@@ -30,7 +30,7 @@ _TABLETS = """
 
 
 def result(heading: str, rows: Iterable[Mapping[str, object]]) -> pa.Table:
-    """In the heading, # marks a column of integers. What a row leaves out is NULL."""
+    """Makes a SHOW statement's result. In the heading, # marks a column of integers. What a row leaves out is NULL."""
     return pa.Table.from_pylist(list(rows), _schema(heading))
 
 

@@ -51,7 +51,7 @@ class Vector:
 
     @property
     def address(self) -> int:
-        """Of `numbers`, for as long as this vector lives."""
+        """The address of `numbers` in memory, which is valid for as long as this vector lives."""
         if self._address is None:
             self._address = self.numbers.ctypes.data
         return self._address
@@ -88,7 +88,10 @@ class Vector:
 
 
 def as_table(batches: Sequence[dict[Column, Vector]], columns: Sequence[Column]) -> pa.Table:
-    """For DuckDB, which keeps to its operands' width and would overflow on the product of two small integers."""
+    """Makes a table for DuckDB.
+
+    Integers are widened, since DuckDB keeps to its operands' width and would overflow on the product of two small ones.
+    """
     kinds = [pa.int64() if column.type.is_integer else arrow.data_type(column.type) for column in columns]
     arrays = [
         pa.chunked_array([batch[column].array.cast(kind) for batch in batches], kind)

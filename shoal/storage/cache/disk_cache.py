@@ -31,7 +31,7 @@ def _header(path: str, payload: pa.Buffer) -> bytes:
 
 
 def read_entry(path: str) -> pa.Table | None:
-    """None if it is absent, damaged or of another version."""
+    """Returns a cached table, or None if it is absent, damaged or of another version."""
     try:
         with pa.memory_map(path) as source:
             header, payload = source.read(_HEADER_BYTES), source.read_buffer()

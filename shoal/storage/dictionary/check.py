@@ -19,7 +19,10 @@ from shoal.storage.scan.rowsets import empty_rows, plan_scan, scan
 def count_wrong_slots(
     paths: HomePaths, snapshot: Snapshot, table: Table, rowsets: Rows, progress: Progress
 ) -> NDArray[np.int64]:
-    """For each of these rowsets. One bucket of the dictionary is in memory at a time."""
+    """Counts, for each rowset, the rows whose slot differs from the dictionary's.
+
+    One bucket of the dictionary is in memory at a time.
+    """
     columns = segment_columns(snapshot.group_by_id(table.group_id))
     segments = plan_scan(paths, snapshot, snapshot.dictionary_segments(table.group_id))
     places = {rowset_id: at for at, rowset_id in enumerate(rowsets["id"].tolist())}

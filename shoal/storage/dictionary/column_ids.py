@@ -38,7 +38,7 @@ def assign_ids(dictionary: Dictionary, values: pa.Array, staging: Staging) -> tu
 
 
 class ColumnDictionary:
-    """As of a snapshot, which the caller keeps."""
+    """A column's dictionary of ids as of one snapshot, which the caller must keep alive."""
 
     def __init__(self, paths: HomePaths, snapshot: Snapshot, group_id: int) -> None:
         self._columns = segment_columns(snapshot.group_by_id(group_id))

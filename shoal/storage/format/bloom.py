@@ -13,7 +13,10 @@ _VALUES_PER_WORD = 4  # about 1 probe in 200 is then a false positive
 
 
 def filtered_columns(schema: Schema) -> list[Column]:
-    """Those that the property or an index names. Floats are left out, since 0.0 and -0.0 are equal."""
+    """Returns the columns that get a Bloom filter: those that the property or an index names.
+
+    Floats are left out, since 0.0 and -0.0 are equal.
+    """
     names = {name.strip().casefold() for name in dict(schema.properties).get(PROPERTY, "").split(",")}
     indexed = {each for *_, ids in schema.indexes for each in ids}
     return [

@@ -95,7 +95,7 @@ class ValueRange(NamedTuple):
 
 
 def ranges_bytes(ranges: Sequence[ValueRange]) -> int:
-    """Roughly, in memory."""
+    """Estimates the memory that these ranges take."""
     texts = (end for each in ranges for end in each[:2] if isinstance(end, str | bytes))
     return _RANGE_BYTES * len(ranges) + sum(map(len, texts))
 
@@ -130,7 +130,7 @@ def read_filter(file: DataFile, row_group: int, column: Column) -> bytes | None:
 
 @cached(128 << 20, lambda ranges, *_: ranges_bytes(ranges))
 def column_ranges(file: DataFile, column: Column) -> list[ValueRange]:
-    """Of every row group."""
+    """Returns the column's range of values in each row group."""
     footer = read_footer(file)
     if column.id not in footer.positions:
         low, high, null_count, _ = range_of(_absent(file, column, 1))
@@ -167,7 +167,10 @@ def read_row_groups(
 
 
 def check_column(file: DataFile, column: Column) -> None:
-    """For a reader that checks nothing itself. It is done once, and again if the file has been touched."""
+    """Verifies a column's checksums, for a reader that checks nothing itself.
+
+    It is done once, and again if the file has been touched.
+    """
     with _opened(file):
         changed_ns = file.store.changed_ns(file.id)
     _check_column(file, column, changed_ns)
@@ -184,7 +187,7 @@ def _check_column(file: DataFile, column: Column, changed_ns: int) -> None:
 
 
 def read_small_file(file: DataFile, columns: Sequence[Column]) -> pa.Table:
-    """All row groups in one read and one decode, for a file so small that each call costs more than its bytes."""
+    """Reads all row groups at once, for a file so small that each call costs more than its bytes."""
     footer = read_footer(file)
     positions = [footer.positions[column.id] for column in columns if column.id in footer.positions]
     with _opened(file) as source:
@@ -203,7 +206,10 @@ def is_tiny(file: DataFile) -> bool:
 
 @cached(64 << 20, lambda arrays, *_: sum(each.nbytes + _ARRAY_BYTES for each in arrays))
 def _tiny_column(file: DataFile, column: Column) -> list[pa.Array]:
-    """By row group. Such files come from a stream of small loads, and each query would decode all of them again."""
+    """Returns a tiny file's column, by row group.
+
+    Such files come from a stream of small loads, and each query would decode all of them again.
+    """
     values = arrow.one_array(read_small_file(file, [column])[0])
     metadata = read_footer(file).metadata
     starts = accumulate((metadata.row_group(at).num_rows for at in range(metadata.num_row_groups)), initial=0)

@@ -38,7 +38,7 @@ def _packed_dates(days: NDArray[np.int64]) -> NDArray[np.int64]:
 
 
 def _fixed_width(column: pa.Array) -> NDArray[np.generic]:
-    """Each value as Doris lays it out."""
+    """Returns each value in the bytes that Doris hashes."""
     kind = column.type
     if pa.types.is_boolean(kind):
         return as_mask(column)

@@ -107,7 +107,7 @@ def described(snapshot: Snapshot, table: Table, partitions: Rows) -> Iterator[tu
 
 
 def find_partitions(snapshot: Snapshot, table: Table, names: Iterable[str], *, are_temporary: bool = False) -> Rows:
-    """In the order of the names, which match in any letter case unless that is what tells two apart."""
+    """Finds partitions by name, in the order given. Letter case is ignored unless it is what tells two apart."""
     partitions = snapshot.set_aside(table, are_temporary=True) if are_temporary else snapshot.partitions(table)
     places = {name: at for at, (name, *_) in enumerate(described(snapshot, table, partitions))}
     folded = {name.casefold(): at for name, at in places.items()}
@@ -133,7 +133,10 @@ class Listing:
         self._ascending = sorted(self.places.keys() - self.with_null, key=lambda values: values[0])
 
     def values_between(self, low: Any, high: Any) -> list[Values]:
-        """By their first value. Both ends are included, and None is no end."""
+        """Returns the listed tuples whose first value is in a range.
+
+        Both ends are included, and None means no limit.
+        """
         start = 0 if low is None else bisect_left(self._ascending, low, key=lambda values: values[0])
         stop = None if high is None else bisect_right(self._ascending, high, key=lambda values: values[0])
         return self._ascending[start:stop]

@@ -93,7 +93,7 @@ class Router:
         self._details: dict[Range, Detail] = {}
 
     def __getstate__(self) -> dict[str, object]:
-        """One that has routed its rows on a backend comes back only to `bind`."""
+        """Leaves the snapshot out, since a router that comes back from a backend is only used to `bind`."""
         return {name: value for name, value in vars(self).items() if name != "_snapshot"}
 
     def buckets(self, within: Range) -> int:
@@ -115,7 +115,7 @@ class Router:
     def bind(
         self, catalog: Catalog, snapshot: Snapshot, ranges: Iterable[Range]
     ) -> tuple[dict[Range, int], list[edits.AddPartitions]]:
-        """Each range's partition id, and the edits that create those that are still missing in this snapshot."""
+        """Returns each range's partition id, and the edits that create the partitions that this snapshot lacks."""
         ids, missing = {}, []
         for each in sorted(ranges):
             found = self._found.get(each) or snapshot.partition_at(self.table, each[0])

@@ -16,7 +16,10 @@ from shoal.storage.write.transaction import WriteTransaction
 
 
 def _views_given_up(snapshot: Snapshot, group_id: int) -> Iterator[edits.DiscardRowsets]:
-    """No row has the values of a column's dictionary beside their ids. Its views are built again, with new ids."""
+    """Yields the edits that discard the views that use a column's dictionary.
+
+    No row has its values beside their ids, so the views are built again, with new ids.
+    """
     for table in snapshot.tables_where(lambda schema: group_id in schema.dictionary_ids, with_dropped=True):
         for view in table.schema.views:
             if group_id in view.dictionary_ids:

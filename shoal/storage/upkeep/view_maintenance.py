@@ -116,7 +116,7 @@ class ViewMaintainer:
             self.catch_up_all(give_way)
 
     def _build_missing(self, table_id: int, progress: Progress) -> bool:
-        """Whether anything was missing."""
+        """Builds the rowsets that a table's views lack, and returns whether there were any."""
         snapshot = self._home.snapshot()  # it keeps the files of the rowsets below
         table = snapshot.table_by_id(table_id)
         work = [

@@ -25,7 +25,7 @@ def _ranks(values: pa.DictionaryArray) -> NDArray[np.int32]:
 
 
 def _key_numbers(keys: Sequence[pa.DictionaryArray], row_count: int) -> NDArray[np.int64]:
-    """They sort as the rows of keys do."""
+    """Gives each row a number that sorts as its keys do."""
     numbers, limit = np.zeros(row_count, np.int64), 1
     for key in keys:
         if limit * (count := len(key.dictionary) + 1) >= 2**62:

@@ -43,7 +43,7 @@ def _narrowed(values: pa.Array) -> pa.Array:
 
 
 def _slices(parts: Iterable[pa.Table], key_count: int) -> Iterator[list[pa.Array]]:
-    """Keys are dictionary arrays."""
+    """Gathers the parts into slices of bounded size, in which the keys are dictionary arrays."""
 
     def joined() -> Iterator[list[pa.Array]]:
         release = give_back_memory if row_count >= _LARGE_ROWS else lambda: None
@@ -140,6 +140,6 @@ class Builder:
         return self._write(groups)
 
     def _write(self, groups: Iterable[tuple[int, pa.Table]]) -> Rowset:
-        """Without rows it is a rowset all the same, which says that these versions have been seen."""
+        """Writes a view's rowset. Even one without rows is returned, to say that these versions have been seen."""
         rowset = write_rowset(self._staging, self._view.id, self.own.schema.columns, groups)
         return rowset or Rowset(self._staging.new_id(), 0, 0, 0, b"", b"")

@@ -18,7 +18,7 @@ from shoal.types import dtypes
 
 
 class CompiledView(NamedTuple):
-    """These trees are shared between queries, so only copies of them may go into a plan."""
+    """A view's expressions as trees. They are shared between queries, so only copies may go into a plan."""
 
     conditions: list[exp.Expr]
     keys: list[exp.Expr]
@@ -47,7 +47,7 @@ def _compiled(view: View, types: tuple[tuple[str, ColumnType], ...], alias: str 
 
 
 def compiled_view(schema: Schema, view: View, alias: str) -> CompiledView:
-    """Its columns are of the table that a query calls `alias`."""
+    """Compiles a view so that its columns are those of the table that a query calls `alias`."""
     return _compiled(view, _source_types(schema, view), alias)
 
 
@@ -76,5 +76,5 @@ def _projection_sql(view: View, types: tuple[tuple[str, ColumnType], ...]) -> st
 
 
 def projection_sql(schema: Schema, view: View) -> str:
-    """For `rows.query` over the view's sources: the keys, the measures' inputs, and last any list."""
+    """Returns the SQL for `rows.query` over the view's sources: the keys, the measures' inputs, and last any list."""
     return _projection_sql(view, _source_types(schema, view))

@@ -70,7 +70,10 @@ def definition_of(view: View) -> ViewDefinition:
 
 
 def view_table(table: Table, view: View) -> Table:
-    """Its rows as a table. Groups are left for a query to merge; rows without groups merge as their table's do."""
+    """Describes a view's rows as a table.
+
+    Groups are left for a query to merge; rows without groups merge as their table's do.
+    """
     definition = definition_of(view)
     columns = [TAG, IS_REPEAT, *definition.key_columns] if definition.exploded else definition.key_columns
     schema = Schema((*columns, *definition.measure_columns), sort_by=tuple(each.id for each in columns))

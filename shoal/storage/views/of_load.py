@@ -46,7 +46,11 @@ def stage_views(
     *,
     may_refuse: bool,
 ) -> list[ViewRowset]:
-    """Unless a view `may_refuse` a row that it cannot take, it goes without that partition, and is not used there."""
+    """Writes the views' rowsets for a load.
+
+    If a view cannot take a row, the load fails when `may_refuse` is set. Otherwise the view goes without that
+    partition, and is not used there.
+    """
     from shoal.storage.views.build import Builder  # most tables have no view, and its kernels are slow to import
 
     work = [(view, within) for within in rowsets for view in table.schema.views if not view.failure]

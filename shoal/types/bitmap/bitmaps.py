@@ -74,7 +74,7 @@ def _settle(ids: Ids, offsets: Offsets) -> Offsets:
 
 @njit(nogil=True, cache=True)
 def _pack(ids: Ids, offsets: Offsets) -> tuple[Offsets, NDArray[np.uint8]]:
-    """Large sets are left empty."""
+    """Serializes each run of ids as a small set. Large sets are left empty."""
     ends, content, at = np.zeros(len(offsets), np.int64), np.empty(8 * len(ids) + len(offsets), np.uint8), 0
     for run in range(len(offsets) - 1):
         start, stop = offsets[run], offsets[run + 1]
@@ -128,7 +128,7 @@ def _survey(sets: pa.Array) -> tuple[NDArray[np.int64], NDArray[np.intp]]:
 
 
 def _roaring(ids: Ids) -> Any:
-    """Of ascending ids."""
+    """Makes a Roaring bitmap of ids that ascend."""
     if len(ids) and ids[-1] >> np.uint64(32):
         return BitMap64(array.array("Q", ids.tobytes()))
     return BitMap(array.array("I", ids.astype(np.uint32).tobytes()))
@@ -168,13 +168,13 @@ def _assembled(ids: Ids, offsets: Offsets, large: dict[int, Any]) -> pa.Array:
 
 
 def from_ids(ids: Ids, offsets: Offsets) -> pa.Array:
-    """A set of each run of ids."""
+    """Makes a set of each run of ids."""
     ids = ids.astype(np.uint64)
     return _assembled(ids, _settle(ids, offsets.astype(np.int64)), {})
 
 
 def _united(sets: pa.Array, offsets: Offsets) -> tuple[Ids, Offsets, dict[int, Any]]:
-    """Each run's small sets as ids, and the whole union of each run that has a large one."""
+    """Returns each run's small sets as ids, and the whole union of each run that has a large one."""
     counts, large_at = _survey(sets)
     starts = np.append(0, counts.cumsum())
     ids = _unpack(*text_buffers(sets), starts)
@@ -193,7 +193,7 @@ def _united(sets: pa.Array, offsets: Offsets) -> tuple[Ids, Offsets, dict[int, A
 
 
 def union(sets: pa.Array, offsets: Offsets) -> pa.Array:
-    """Of each run of sets."""
+    """Returns the union of each run of sets."""
     return _assembled(*_united(sets, offsets))
 
 
@@ -221,7 +221,7 @@ def as_roaring(content: bytes | None) -> Any:
 
 
 def from_roaring(bitmaps: Iterable[Any]) -> pa.Array:
-    """None is NULL."""
+    """Serializes Roaring bitmaps. None becomes NULL."""
     given = list(bitmaps)
     runs = [np.array(each.to_array() if each else [], np.uint64) for each in given]
     sets = from_ids(np.concatenate([np.zeros(0, np.uint64), *runs]), np.cumsum([0, *map(len, runs)]))
