@@ -1,7 +1,7 @@
 """`shoal advise`."""
 
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -12,6 +12,9 @@ from shoal.editlog.errors import InputError
 from shoal.recovery.home import Home
 from shoal.recovery.paths import HomePaths
 from shoal.recovery.startup import require_home
+
+if TYPE_CHECKING:
+    from shoal.sql.advisor.proposals import Advice
 
 _BAR_WIDTH = 30
 
@@ -33,7 +36,7 @@ def _read_statements(file: Path, database: str) -> list[tuple[str, str]]:
     return statements
 
 
-def _print_advice(advice: dict[str, Any]) -> None:
+def _print_advice(advice: "Advice") -> None:
     for each in advice["tables"]:
         by_item = f", by the items of {each['exploded']}" if each["exploded"] else ""
         print(
@@ -98,11 +101,12 @@ def advise(
     ):
         session = Session(engine, is_logged=False)
         found = advice.advise(session, statements, advice.Limits(share, budget, max_values), progress)
-        views = [view | {"table": each["table"]} for each in found["tables"] for view in each["views"]]
+        views = [view for each in found["tables"] for view in each["views"]]
         if output is Format.JSON:
             print_json(found)
         elif output is Format.CSV:
-            print_csv(("table", "dimensions", "rows", "coverage", "exists", "sql"), views)
+            rows = [{**view, "table": each["table"]} for each in found["tables"] for view in each["views"]]
+            print_csv(("table", "dimensions", "rows", "coverage", "exists", "sql"), rows)
         elif found["queries"]:
             _print_advice(found)
         else:

@@ -1,4 +1,4 @@
-"""The grant that each statement needs. What its query reads is checked where tables are found, in binding.py."""
+"""The grant that each statement needs. What its query reads is checked as tables are found, in planner/bind.py."""
 
 from collections.abc import Iterator
 from typing import assert_never

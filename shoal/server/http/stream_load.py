@@ -8,11 +8,12 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import chain, islice
-from typing import IO, Any
+from typing import IO, NotRequired, TypedDict
 
 import pyarrow as pa
 
 from shoal.catalog import edits
+from shoal.catalog.schema import Column
 from shoal.catalog.values import Receipt, Status, Table, Transaction
 from shoal.editlog.errors import (
     ConflictError,
@@ -52,6 +53,48 @@ class Attempt:
     transaction_id: int = -1
     tally: Tally = field(default_factory=Tally)
     write_seconds: float = 0.0
+
+
+class LoadReply(TypedDict):
+    """The reply to a Stream Load, under Doris's names."""
+
+    TxnId: int
+    Label: str
+    Comment: str
+    TwoPhaseCommit: str
+    Status: str
+    Message: str
+    NumberTotalRows: int
+    NumberLoadedRows: int
+    NumberFilteredRows: int
+    NumberUnselectedRows: int
+    LoadBytes: int
+    LoadTimeMs: int
+    BeginTxnTimeMs: int
+    StreamLoadPutTimeMs: int
+    ReadDataTimeMs: int
+    WriteDataTimeMs: int
+    ReceiveDataTimeMs: int
+    CommitAndPublishTimeMs: int
+    Duplicate: NotRequired[bool]  # Only a load with a task key has this.
+
+
+class ColumnReply(TypedDict):
+    name: str
+    type: str
+    comment: str
+    aggregation_type: str
+    precision: NotRequired[str]  # Only a decimal has a precision and a scale.
+    scale: NotRequired[str]
+    is_nullable: str
+
+
+class SchemaReply(TypedDict):
+    """A table's schema, as Doris's connectors ask for it."""
+
+    status: int
+    keysType: str
+    properties: list[ColumnReply]
 
 
 def state_of(transaction: Transaction, now_ms: int) -> str:
@@ -264,8 +307,8 @@ def _find(engine: Engine, database: str, wanted: int | str) -> Transaction | Non
 
 def reply(
     attempt: Attempt, outcome: Receipt | Transaction | None, size_bytes: int, seconds: tuple[float, float]
-) -> dict[str, Any]:
-    """`seconds` are those of receiving, and of it all."""
+) -> LoadReply:
+    """`seconds` holds the time that it took to receive the body, and the time of the whole load."""
     tally = attempt.tally
     is_loser = isinstance(outcome, Receipt) and outcome.duplicate
     loaded = outcome.rows if outcome else 0
@@ -275,7 +318,7 @@ def reply(
         own_id = outcome.transaction_id
     else:
         own_id = outcome.id
-    return {
+    fields: LoadReply = {
         "TxnId": own_id,
         "Label": outcome.label if outcome else attempt.headers.label,
         "Comment": attempt.headers.comment,
@@ -294,17 +337,26 @@ def reply(
         "WriteDataTimeMs": round(attempt.write_seconds * 1000),
         "ReceiveDataTimeMs": round(seconds[0] * 1000),
         "CommitAndPublishTimeMs": 0,
-    } | ({"Duplicate": is_loser} if attempt.headers.task_key else {})
+    }
+    if attempt.headers.task_key:
+        fields["Duplicate"] = is_loser
+    return fields
 
 
-def table_schema(table: Table) -> dict[str, Any]:
-    def described(column: Any) -> dict[str, Any]:
-        name = column.type.name
-        digits = (
-            {"precision": str(column.type.precision), "scale": str(column.type.scale)} if column.type.is_decimal else {}
-        )
-        own = {"name": column.name, "type": name, "comment": column.comment, "aggregation_type": column.aggregate or ""}
-        return own | digits | {"is_nullable": "Yes" if column.is_nullable else "No"}
+def _column_reply(column: Column) -> ColumnReply:
+    described: ColumnReply = {
+        "name": column.name,
+        "type": column.type.name,
+        "comment": column.comment,
+        "aggregation_type": column.aggregate or "",
+        "is_nullable": "Yes" if column.is_nullable else "No",
+    }
+    if column.type.is_decimal:
+        described["precision"] = str(column.type.precision)
+        described["scale"] = str(column.type.scale)
+    return described
 
+
+def table_schema(table: Table) -> SchemaReply:
     kind = {"UNIQUE": "UNIQUE_KEYS", "AGGREGATE": "AGG_KEYS"}.get(table.schema.model, "DUP_KEYS")
-    return {"status": 200, "keysType": kind, "properties": list(map(described, table.schema.visible_columns))}
+    return {"status": 200, "keysType": kind, "properties": list(map(_column_reply, table.schema.visible_columns))}

@@ -5,7 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from itertools import accumulate, pairwise
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NotRequired, TypedDict
 
 from sqlglot import exp
 
@@ -35,6 +35,48 @@ class Limits(NamedTuple):
     coverage: float = DEFAULT_COVERAGE
     row_budget: int | None = None
     max_values: int = DEFAULT_MAX_VALUES
+
+
+class DimensionAdvice(TypedDict):
+    dimension: str
+    uses: int
+    values: int
+    left_out: bool
+
+
+class CurvePoint(TypedDict):
+    dimensions: int
+    rows: int
+    coverage: float
+    added: str | None  # The dimension that the point before this one lacks.
+
+
+class ProposedView(TypedDict):
+    dimensions: int
+    rows: int
+    coverage: float
+    sql: str
+    exists: NotRequired[bool]  # `advise` fills this in.
+
+
+class TableAdvice(TypedDict):
+    table: str
+    exploded: str | None
+    queries: int
+    table_rows: int
+    row_budget: int
+    dimensions: list[DimensionAdvice]
+    curve: list[CurvePoint]
+    views: list[ProposedView]
+
+
+class Advice(TypedDict):
+    """What `shoal advise` prints as JSON."""
+
+    queries: int
+    coverage: float | None
+    tables: list[TableAdvice]
+    notes: list[str]
 
 
 class Point(NamedTuple):
@@ -149,7 +191,7 @@ def _statement(
 
 def _advise_on(
     session: Session, table: Table, subject: Subject, needs: list[Need], limits: Limits, taken: set[str]
-) -> dict[str, Any]:
+) -> TableAdvice:
     uses = Counter(each for need in needs for each in sorted(need.dimensions))
     estimator = _Estimator(session, table, subject)
     ranked = [each for each, _ in uses.most_common(_MAX_DIMENSION_COUNT)]
@@ -177,10 +219,18 @@ def _advise_on(
             {"dimension": each, "uses": uses[each], "values": values[each], "left_out": each not in kept}
             for each in ranked
         ],
-        "curve": [point._asdict() | {"added": ([None, *kept])[point.dimensions]} for point in curve],
+        "curve": [
+            {"dimensions": count, "rows": rows, "coverage": coverage, "added": kept[count - 1] if count else None}
+            for count, rows, coverage in curve
+        ],
         "views": [
-            point._asdict() | {"sql": _statement(table, subject, kept[: point.dimensions], wanted, taken)}
-            for point in tiers
+            {
+                "dimensions": count,
+                "rows": rows,
+                "coverage": coverage,
+                "sql": _statement(table, subject, kept[:count], wanted, taken),
+            }
+            for count, rows, coverage in tiers
         ],
     }
 
@@ -222,9 +272,7 @@ def _understood(statements: Iterable[tuple[str, str]], notes: Counter[str]) -> I
             notes["could not be parsed, and were left out"] += count
 
 
-def advise(
-    session: Session, statements: Iterable[tuple[str, str]], limits: Limits, progress: Progress
-) -> dict[str, Any]:
+def advise(session: Session, statements: Iterable[tuple[str, str]], limits: Limits, progress: Progress) -> Advice:
     """`statements` are pairs of a default database and SQL."""
     snapshot = session.engine.home.snapshot()
     notes = Counter[str]()

@@ -11,7 +11,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import TypedDict
 
 import numpy as np
 import pyarrow as pa
@@ -81,14 +81,22 @@ def _repeats(values: pa.ChunkedArray) -> bool:
     return len(pc.unique(values)) < (1.5 * len(pc.unique(values[::2])) if is_float else 0.9 * len(values))
 
 
-def _encodings(sample: pa.Table) -> dict[str, Any]:
+class _Encodings(TypedDict, total=False):
+    """Keywords for pyarrow's `ParquetWriter`."""
+
+    use_dictionary: bool | list[str]
+    column_encoding: dict[str, str] | None
+    write_statistics: list[str]
+
+
+def _encodings(sample: pa.Table) -> _Encodings:
     """A dictionary decodes fastest, but building one for values that never repeat is most of the cost of a write."""
-    comparable = [field for field in sample.schema if field.type != pa.binary()]  # bitmaps are not
-    statistics = (
-        {"write_statistics": [field.name for field in comparable]} if len(comparable) < len(sample.schema) else {}
-    )
+    comparable = [field for field in sample.schema if field.type != pa.binary()]  # Bitmaps have no order.
+    statistics: _Encodings = {}
+    if len(comparable) < len(sample.schema):
+        statistics["write_statistics"] = [field.name for field in comparable]
     if len(sample) < _TINY_ROWS:
-        return {"use_dictionary": False} | statistics
+        return {"use_dictionary": False, **statistics}
     repeating, deltas = [], {}
     for field in comparable:
         is_encoded = pa.types.is_dictionary(field.type)
@@ -96,7 +104,7 @@ def _encodings(sample: pa.Table) -> dict[str, Any]:
             repeating.append(field.name)
         elif pa.types.is_integer(field.type) or pa.types.is_temporal(field.type):
             deltas[field.name] = "DELTA_BINARY_PACKED"
-    return {"use_dictionary": repeating, "column_encoding": deltas or None} | statistics
+    return {"use_dictionary": repeating, "column_encoding": deltas or None, **statistics}
 
 
 def write_rowset(

@@ -1,4 +1,4 @@
-"""Rowsets as they are stored, before rows with equal keys merge. For a table's rows, see chunks.py."""
+"""Rowsets as they are stored, before rows with equal keys merge. For a table's rows, see tablets.py."""
 
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Sequence
