@@ -46,7 +46,7 @@ def default_cache_bytes() -> int:
 
 
 class Engine:
-    """Closing it closes the home, and a cluster's connection if it was given as an address."""
+    """Runs work on one home. Closing it closes the home, and a cluster's connection if it was given as an address."""
 
     def __init__(
         self,
@@ -58,7 +58,7 @@ class Engine:
         scheduler: "str | os.PathLike[str] | Cluster | None" = None,
         memory_bytes: int | None = None,
     ) -> None:
-        """`memory_bytes` is for one DuckDB."""
+        """`memory_bytes` limits each instance of DuckDB."""
         self.home = home
         self.threads = threads or core_count()
         self._cache_bytes = cache_bytes
@@ -85,7 +85,7 @@ class Engine:
         from shoal.backends.dask_cluster import Cluster
         from shoal.backends.dispatch import Roster
 
-        with disk.writing(self.home.paths.data):  # what a backend is asked to see
+        with disk.writing(self.home.paths.data):  # Backends are asked whether they see this folder.
             if not self.home.paths.data.is_dir():
                 disk.make_folder(self.home.paths.data)
         return Roster(

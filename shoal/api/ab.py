@@ -75,7 +75,7 @@ def ab(
         elif scheduler is None or "into" in keywords:
             with (job := Job(threads or core_count(), resources=resources)).running():
                 return analyse(keywords, None, job, progress)
-        else:  # backends have to see it, which on other machines takes a home
+        else:  # Backends have to see the scratch folder, and on other machines that takes a home.
             catalog = Home(keywords.get("home") or stack.enter_context(Scratch()).path)
         engine = stack.enter_context(start_engine(catalog, threads, scheduler=scheduler, progress=progress))
         return analyse(keywords, engine, stack.enter_context(engine.admitted(engine.new_job(resources))), progress)

@@ -86,7 +86,7 @@ def _listing(upload: Upload) -> ListedFile:
 
 
 def _pieces(line: bytes, uploads: Sequence[Upload], sizes: Sequence[int]) -> Iterator[bytes]:
-    """A request's body. No piece is large, since each is copied on its way to the socket."""
+    """Yields a request's body in small pieces, since each is copied on its way to the socket."""
     yield line
     for upload, size_bytes in zip(uploads, sizes, strict=True):
         if not isinstance(upload, FoundFile):
@@ -316,7 +316,7 @@ class Connection:
 
 
 def _not_connected(url: str, error: Exception) -> errors.ShoalError:
-    """Nothing was sent, so the caller knows that nothing was committed."""
+    """Makes the error for a failed connection. Nothing was sent, so the caller knows that nothing was committed."""
     if _is_tls_failure(error):
         return InputError(f"TLS with {url} failed: {error}. Name its authority's file in {AUTHORITY_VARIABLE}.")
     return UnavailableError(f"Cannot reach {url}: {error}. Check the address, and that `shoal serve` runs there.")
@@ -354,5 +354,8 @@ def connect(
     password: str | None = None,
     ca_file: str | os.PathLike[str] | None = None,
 ) -> Connection:
-    """The user is root by default, and the password that in SHOAL_PASSWORD. `ca_file` is for https."""
+    """Connects to a server.
+
+    The user is root by default, and the password is read from SHOAL_PASSWORD. `ca_file` is for https.
+    """
     return Connection(url, user, password, ca_file)

@@ -28,7 +28,10 @@ if TYPE_CHECKING:
 
 
 class Database:
-    """Safe from many threads. Each call sees one snapshot, which includes every load acknowledged before it."""
+    """An open home, which many threads may share.
+
+    Each call sees one snapshot, which includes every load acknowledged before it.
+    """
 
     def __init__(
         self,

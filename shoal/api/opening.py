@@ -23,7 +23,7 @@ def start_engine(
     progress: Progress = silent,
     is_standby: bool = False,
 ) -> Engine:
-    """The engine owns the home from now on. A standby leaves the checking of old rows to its leader."""
+    """Starts an engine, which owns the home from now on. A standby leaves the checking of old rows to its leader."""
     try:
         if not format_1.is_migrated(home.snapshot()):
             if home.read_only:

@@ -44,7 +44,7 @@ class User(NamedTuple):
     def resource_request(
         self, compute_group: str | None, priority: int | None, timeout_seconds: float | None
     ) -> ResourceRequest:
-        """What has been set for a user binds that user."""
+        """Makes a job's request, within the compute group, priority and rate that have been set for this user."""
         if self.compute_group and compute_group not in (None, self.compute_group) and not self.may(ADMIN):
             raise AccessError(
                 f"User {self.name} works in compute group {self.compute_group}, and may not choose another."

@@ -1,6 +1,6 @@
 """Stops sending to a backend that keeps failing, and tries it again later."""
 
-MAX_FAILURE_COUNT = 3  # in a row
+MAX_FAILURE_COUNT = 3  # A backend rests after this many failures in a row.
 FIRST_REST_SECONDS, _MAX_REST_SECONDS = 10.0, 300.0
 
 

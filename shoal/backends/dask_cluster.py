@@ -16,7 +16,7 @@ from shoal.backends.circuit_breaker import Breaker
 from shoal.editlog.errors import InputError, UnavailableError
 
 ADDRESS_FILE, CERTIFICATE_FILE, KEY_FILE = "scheduler.json", "certificate.pem", "key.pem"
-TRIAL_FOLDER = "cluster"  # in a home
+TRIAL_FOLDER = "cluster"  # A trial cluster keeps its files in this folder of the home.
 _LIST_SECONDS = 0.5
 _CONNECT_SECONDS = 15
 
@@ -28,7 +28,7 @@ class Backend(NamedTuple):
 
 
 def security_in(folder: Path) -> Any:
-    """Mutual TLS, in which every party shows the one certificate."""
+    """Returns Dask's settings for mutual TLS, in which every party shows the same certificate."""
     from distributed import Security
 
     certificate, key = str(folder / CERTIFICATE_FILE), str(folder / KEY_FILE)
@@ -41,7 +41,10 @@ def security_in(folder: Path) -> Any:
 
 
 def locate(given: str, home: Path | None) -> tuple[str, Any]:
-    """A trial cluster is known by its folder, or by its address if the folder is in the home."""
+    """Returns a scheduler's address and its security settings.
+
+    A trial cluster is known by its folder, or by its address if the folder is in the home.
+    """
     folders = [Path(given)] if home is None else [Path(given), home / TRIAL_FOLDER]
     for folder in folders:
         with suppress(OSError, ValueError, KeyError):

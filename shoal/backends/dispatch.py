@@ -23,9 +23,9 @@ from shoal.recovery.home import Home
 from shoal.scheduling.compute_groups import DEFAULT_GROUP, all_groups
 from shoal.scheduling.job import Fragment, Job, Owner, Result
 
-_MAX_ATTEMPTS = 3  # for a bucket, as it may be what kills its workers
+_MAX_ATTEMPTS = 3  # A bucket is tried only this often, since it may be what kills its workers.
 _POLL_SECONDS = 0.2
-_UNRECORDED_IDS = 1 << 31  # and up, in a process that only reads
+_UNRECORDED_IDS = 1 << 31  # A process that only reads numbers new backends from here.
 _MAX_REMEMBERED_COUNT = 10_000
 
 

@@ -7,7 +7,10 @@ from shoal.catalog.values import NO_BACKEND
 
 
 def rebalance(current: NDArray[np.int64], backends: NDArray[np.int64], owner_id: int) -> NDArray[np.int64]:
-    """An even spread over `backends`, ascending ids, by the fewest moves. Small groups start on different ones."""
+    """Spreads buckets evenly over `backends`, which are ascending ids, with the fewest moves.
+
+    Small groups start on different backends.
+    """
     places = np.minimum(backends.searchsorted(current), len(backends) - 1)
     places[(backends[places] != current) | (current == NO_BACKEND)] = -1
     counts = np.bincount(places[places >= 0], minlength=len(backends))

@@ -29,7 +29,7 @@ _COLUMNS = {
     "largest": ("largest",),
 }
 _UNIT = re.compile(r"(?<![a-z])([kmgt]i?b)\b")
-_LISTED_SAMPLE_COUNT = 2000  # of the newest, for the top growers
+_LISTED_SAMPLE_COUNT = 2000  # The top growers are found from this many of the newest samples.
 
 
 def _find(source: Input, part: str) -> str | None:
@@ -97,7 +97,8 @@ def _read_table(source: Input, replicas: float | None) -> SampleHistory:
     if not largest:
         return history
     for at, text in zip(newest, rows[largest].filter(is_dated).take(newest).to_pylist(), strict=True):
-        with suppress(ValueError, TypeError, AttributeError, RecursionError):  # a spreadsheet's column of the same name
+        # A spreadsheet may have another column of this name.
+        with suppress(ValueError, TypeError, AttributeError, RecursionError):
             history.largest.append((float(times[at]), {name: int(count) for name, count in json.loads(text).items()}))
     return history
 

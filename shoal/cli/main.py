@@ -58,7 +58,7 @@ class _WithoutPandas:
 
 
 def run_as_program() -> None:
-    """What only a process of its own may do. These take a third off a short command."""
+    """Runs the command with settings that only a process of its own may make. They take a third off a short command."""
     gc.set_threshold(100_000)  # importing makes a million objects, none of them garbage
     if not {"serve", "cluster", "--scheduler"} & {each.partition("=")[0] for each in sys.argv}:
         sys.meta_path.insert(0, _WithoutPandas())

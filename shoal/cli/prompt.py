@@ -20,7 +20,7 @@ _SECRET = re.compile("identified|password", re.IGNORECASE)
 def _is_complete(text: str) -> bool:
     try:
         tokens = tokenize(text)
-    except InputError:  # within a quote or a comment
+    except InputError:  # The text so far ends within a quote or a comment.
         return False
     return not tokens or tokens[-1].token_type == TokenType.SEMICOLON
 

@@ -20,11 +20,11 @@ from shoal.recovery.paths import HomePaths
 from shoal.storage.cache.columns import MIN_CACHED_ROWS
 
 _SCORES = f"{workload.DATABASE}.scores"
-_MAX_FILE_COUNT = 60  # of meta/, and of data/; a larger home is sampled
+_MAX_FILE_COUNT = 60  # At most this many files of meta/, and of data/, are damaged.
 
 
 def _flip(content: bytes, rng: random.Random) -> bytes:
-    """Zeros are mostly padding, where a flip would prove little."""
+    """Flips one bit of a byte that is not zero. Zeros are mostly padding, where a flip would prove little."""
     [places] = np.nonzero(np.frombuffer(content, np.uint8))
     at = int(places[rng.randrange(len(places))]) if len(places) else 0
     if not content:

@@ -20,7 +20,7 @@ from shoal.drills.workload import Workload
 from shoal.editlog import failpoints, segment
 
 _SECTOR_BYTES = 512
-_CUT_COUNTS = (40, 10)  # at work, and in the first start
+_CUT_COUNTS = (40, 10)  # The power is cut this often while at work, and in the first start.
 
 Inode = int
 
@@ -89,7 +89,7 @@ class SimulatedDisk:
 
 
 def _is_lock_file(name: str) -> bool:
-    """Closing any handle on one of LMDB's would drop this process's locks on it."""
+    """Whether a file is a lock file. Closing any handle on one of LMDB's would drop this process's locks on it."""
     return name.endswith("-lock")
 
 

@@ -27,7 +27,10 @@ def find_classpath() -> str | None:
 
 
 def free_ports(count: int) -> list[int]:
-    """Below those that the system lends to outgoing connections, so that none is taken while its server restarts."""
+    """Finds free ports.
+
+    They lie below those that the system lends to outgoing connections, so that none is taken while its server restarts.
+    """
     ports: list[int] = []
     with ExitStack() as stack:
         while len(ports) < count:
@@ -84,7 +87,7 @@ class Ensemble:
             process.wait()
 
     def mode(self, number: int) -> str:
-        """leader, follower or standalone; or nothing while it does not serve."""
+        """Returns leader, follower or standalone, or empty text while the server does not serve."""
         with suppress(OSError), socket.create_connection((LOOPBACK, self._ports[number]), 1) as connection:
             connection.sendall(b"srvr")
             return connection.makefile().read().partition("Mode: ")[2].partition("\n")[0]

@@ -222,7 +222,10 @@ def _circumstances(
 
 @contextmanager
 def _without_collection() -> Iterator[None]:
-    """A large result is a hundred thousand containers and no garbage. Searching them would take most of its time."""
+    """Pauses the garbage collector.
+
+    A large result is a hundred thousand containers and no garbage. Searching them would take most of its time.
+    """
     was_enabled = gc.isenabled()
     gc.disable()
     try:

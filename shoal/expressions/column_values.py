@@ -18,7 +18,10 @@ from shoal.types import arrow, dtypes
 
 
 def _quickly(values: pa.Array, column: Column) -> pa.Array | None:
-    """Arrow reads plain spellings several times faster than DuckDB's SQL for all of Doris's, and refuses the others."""
+    """Converts plain spellings with Arrow, or returns None.
+
+    Arrow is several times faster than the SQL that reads all of Doris's spellings.
+    """
     wanted = arrow.data_type(column.type)
     if values.type == wanted or values.null_count == len(values):
         return values if values.type == wanted else pa.nulls(len(values), wanted)
@@ -38,7 +41,7 @@ def _cast_sql(name: str, values: pa.Array, dtype: ColumnType, zone: str) -> str:
 
 
 def try_convert(given: Mapping[Column, pa.Array], zone: str = "UTC") -> dict[Column, pa.Array]:
-    """What cannot be converted becomes NULL."""
+    """Converts values to their columns' types. What cannot be converted becomes NULL."""
     results = {column: _quickly(values, column) for column, values in given.items()}
     if pending := [column for column, result in results.items() if result is None]:
         named = {f"c{at}": given[column] for at, column in enumerate(pending)}

@@ -146,7 +146,7 @@ class Shoal(Doris):
 
 DIALECT = Shoal()
 MAX_DEPTH = 100
-_FRAMES_PER_LEVEL = 60  # that sqlglot may need
+_FRAMES_PER_LEVEL = 60  # sqlglot may need this many stack frames for each level of nesting.
 _DEPTH_STEPS = {TokenType.L_PAREN: 1, TokenType.L_BRACKET: 1, TokenType.R_PAREN: -1, TokenType.R_BRACKET: -1}
 
 

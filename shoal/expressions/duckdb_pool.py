@@ -44,7 +44,10 @@ class _Idle(NamedTuple):
 
 
 class Pool:
-    """Starting an instance takes longer than a small query. What does not fit in memory spills under `folder`."""
+    """Keeps instances of DuckDB, since starting one takes longer than a small query.
+
+    What does not fit in memory spills under `folder`.
+    """
 
     def __init__(self, folder: Path | None = None, memory_bytes: int | None = None) -> None:
         self._folder = folder
@@ -82,7 +85,10 @@ class Pool:
         self._scratch = None
 
     def _spill_folder(self) -> str:
-        """DuckDB makes it once it is needed. If there is no room for one, a query that fits in memory still runs."""
+        """Names a folder for spills.
+
+        DuckDB makes it once it is needed. If there is no room for one, a query that fits in memory still runs.
+        """
         with self._lock, suppress(DiskError):
             if self._folder is not None:
                 self._scratch = self._scratch or Scratch(self._folder)
@@ -108,7 +114,7 @@ class Pool:
 
 
 _SHARED = Pool()
-pool_in = lru_cache(maxsize=4)(Pool)  # on a backend, which may work for several homes
+pool_in = lru_cache(maxsize=4)(Pool)  # A backend may work for several homes, and has a pool for each.
 _DUCK_TYPES = {dtypes.STRING: "VARCHAR", dtypes.DATETIME: "TIMESTAMP", dtypes.BITMAP: "BLOB"}
 
 
@@ -140,7 +146,10 @@ def query(
 
 @cache
 def pure_functions() -> dict[str, str]:
-    """DuckDB's own that compute a value from their arguments alone. Each is a scalar, aggregate, window or macro."""
+    """Lists DuckDB's functions that compute a value from their arguments alone.
+
+    Each is a scalar, aggregate, window or macro.
+    """
     sql = """
         SELECT function_name, min(function_type) FROM duckdb_functions()
         WHERE function_type IN ('scalar', 'aggregate', 'macro', 'window') AND schema_name = 'main' GROUP BY 1

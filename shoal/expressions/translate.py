@@ -50,7 +50,7 @@ class Translator:
         self._depth = 0
 
     def translate(self, node: exp.Expr) -> Typed:
-        """The result takes over the node's parts."""
+        """Translates a node. The result reuses the node's parts, so the node must not be used again."""
         self._depth += 1
         try:
             if self._depth > MAX_DEPTH:
@@ -98,7 +98,7 @@ class Translator:
         return registry.bind(function, self._site, given)
 
     def _chain(self, node: exp.Expr) -> Typed:
-        """a + b + c leans left, and may be much longer than anything is deep."""
+        """Translates a chain such as a + b + c, which leans left and may be too long for recursion."""
         steps = []
         while type(node) in _ARITHMETIC:
             steps.append((_ARITHMETIC[type(node)], node.expression))
@@ -276,7 +276,7 @@ def _with(node: exp.Expr, **parts: exp.Expr) -> exp.Expr:
 
 
 def _enclosed(node: exp.Expr) -> exp.Expr:
-    """DuckDB does not let comparisons follow one another."""
+    """Puts brackets where they are needed, since DuckDB does not let comparisons follow one another."""
     return (
         exp.Paren(this=node)
         if isinstance(node, exp.Predicate | exp.Escape) and not isinstance(node, exp.Any | exp.All)

@@ -22,7 +22,10 @@ class WordParser(ExpressionParser):
         return is_there
 
     def take(self, phrase: str) -> bool:
-        """The tokenizer makes one token of some pairs of words, such as PARTITION BY."""
+        """Takes a phrase if it comes next.
+
+        The tokenizer makes one token of some pairs of words, such as PARTITION BY.
+        """
         start, wanted = self._index, phrase.split()
         while wanted and self._curr and self._curr.token_type not in (TokenType.STRING, TokenType.IDENTIFIER):
             words = self._curr.text.upper().split()
@@ -66,7 +69,7 @@ class WordParser(ExpressionParser):
         return items
 
     def bracketed(self, item: Callable[[], Item]) -> list[Item]:
-        """Perhaps none, and perhaps with a comma after the last."""
+        """Parses a list in brackets, which may be empty or have a comma after its last item."""
         self.expect("(")
         items = []
         while not self.take(")"):

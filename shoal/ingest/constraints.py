@@ -18,11 +18,14 @@ from shoal.types import arrow, dtypes
 from shoal.types.identifiers import find_column
 
 NOW, TODAY = "CURRENT_TIMESTAMP", "CURRENT_DATE"
-_FIRST_DAY, _LAST_DAY = -719_528, 2_932_896  # of the years 0 and 9999
+_FIRST_DAY, _LAST_DAY = -719_528, 2_932_896  # These are the first day of the year 0 and the last of 9999.
 
 
 def is_optional(column: Column) -> bool:
-    """A file may leave it out. A merely nullable column may not, since that is how a misspelled header would look."""
+    """Whether a file may leave the column out.
+
+    A merely nullable column may not, since that is how a misspelled header would look.
+    """
     return column.is_hidden or (column.default, column.generated, column.counts_from) != (None, None, None)
 
 

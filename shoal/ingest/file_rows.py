@@ -18,7 +18,10 @@ Sources = list[tuple[Input, list[Target]]]
 
 
 def is_portable(table: Table, inputs: Sequence[Input]) -> bool:
-    """Frames, sheets and unzipped files are on this machine only, and AUTO_INCREMENT has to ask the catalog."""
+    """Whether a backend can read these inputs.
+
+    Frames, sheets and unzipped files are on this machine only, and AUTO_INCREMENT has to ask the catalog.
+    """
     counts = any(column.counts_from is not None for column in table.schema.columns)
     return not counts and all(isinstance(each, FileInput) and each.file.scratch is None for each in inputs)
 

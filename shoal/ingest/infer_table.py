@@ -22,7 +22,7 @@ _MAX_DEFAULT_BUCKET_COUNT = 256
 
 
 def default_bucket_count(inputs: Sequence[Input]) -> int:
-    """There is a floor, since a first load may be tiny beside those that follow."""
+    """Chooses a new table's bucket count. There is a floor, since a first load may be tiny beside those that follow."""
     needed = sum(each.size_bytes * each.compression for each in inputs) // _INPUT_BYTES_PER_BUCKET
     return min(max(1 << needed.bit_length(), DEFAULT_BUCKET_COUNT), _MAX_DEFAULT_BUCKET_COUNT)
 

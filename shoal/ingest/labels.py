@@ -16,7 +16,8 @@ from shoal.ingest.sources.base import Input
 def _label(table: Table, digests: Iterable[bytes], name: str | None = None, rows: int = 0) -> edits.Label:
     """The default name has the table's id in it, so the same rows can go to another table, or to its successor."""
     content = hashlib.sha256(b"".join(sorted(digests))).digest()
-    epoch = f"{table.schema.epoch}-" if table.schema.epoch else ""  # so do they after a TRUNCATE
+    # The same rows may also be loaded again after a TRUNCATE.
+    epoch = f"{table.schema.epoch}-" if table.schema.epoch else ""
     name = name or f"auto-{table.id}-{epoch}{content[:16].hex()}"
     return edits.Label(name, int.from_bytes(content[-8:], "little"), rows)
 
@@ -53,7 +54,7 @@ def look_back(
 
 
 def labels_of(table: Table, inputs: Sequence[Input], fresh: Sequence[Input], name: str | None) -> list[edits.Label]:
-    """The load's own comes first. The `fresh` inputs have been read."""
+    """Returns the labels to commit, with the load's own first. The `fresh` inputs must have been read."""
     own = _label(table, [each.digest for each in inputs], name, sum(each.rows_read for each in fresh))
     if name is not None or len(inputs) == 1:
         return [own]

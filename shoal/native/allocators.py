@@ -4,7 +4,8 @@ import ctypes
 
 import pyarrow as pa
 
-_trim = getattr(ctypes.CDLL(None), "malloc_trim", lambda pad: 0)  # glibc's, which DuckDB and numpy allocate from
+# DuckDB and numpy allocate from glibc, which has this function.
+_trim = getattr(ctypes.CDLL(None), "malloc_trim", lambda pad: 0)
 
 
 def give_back_memory() -> None:

@@ -21,8 +21,8 @@ def counting_sort(codes: NDArray[np.int32], code_count: int) -> tuple[NDArray[np
 
 
 def slot_order(slots: NDArray[np.int32]) -> NDArray[np.integer]:
-    """Rows without a slot, which is -1, come first."""
+    """Returns the order that sorts rows by slot. Rows without a slot, which is -1, come first."""
     code_count = int(slots.max()) + 2
-    if code_count > 16 * len(slots):  # a few rows of a large dictionary
+    if code_count > 16 * len(slots):  # These are a few rows of a large dictionary.
         return slots.argsort(kind="stable")
     return counting_sort(slots + 1, code_count)[0]

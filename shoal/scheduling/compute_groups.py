@@ -15,7 +15,7 @@ _RANGES = {"max_concurrency": (1, 10_000), "max_queue_size": (0, 100_000)}
 
 class ComputeGroup(NamedTuple):
     max_concurrency: int = 32
-    max_queue_size: int = 256  # for each priority
+    max_queue_size: int = 256  # Each priority has a queue of this size.
     backends: tuple[str, ...] = ()  # the names of Dask workers
 
 

@@ -34,7 +34,7 @@ class Gate:
 
     @contextmanager
     def turn(self, level: int, check: Callable[[], None]) -> Iterator[None]:
-        """`check` raises if the job has been cancelled."""
+        """Waits for a core, and holds it. `check` raises if the job has been cancelled."""
         ticket, queue = object(), self._waiting[level]
         with self._changed:
             if not queue:

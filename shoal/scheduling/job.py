@@ -24,11 +24,11 @@ class ResourceRequest(NamedTuple):
     priority: int = DEFAULT_PRIORITY
     timeout_seconds: float | None = None  # waiting in a queue counts
     user: str | None = None
-    max_per_second: float | None = None  # jobs of this user
+    max_per_second: float | None = None  # This limits how many jobs the user may start.
 
 
 class Owner(NamedTuple):
-    """Whose buckets fragments are for: a colocate group, or a table outside any."""
+    """The owner of the buckets that fragments work on: a colocate group, or a table outside any."""
 
     id: int
     buckets: int
@@ -146,7 +146,7 @@ class Job:
         combine: Callable[[list[Result]], Result] | None = None,
         threads: int | None = None,
     ) -> Iterator[Result]:
-        """`combine` lets a backend send one result for all its buckets."""
+        """Runs a fragment for each bucket. `combine` lets a backend send one result for all its buckets."""
         if self.dispatcher is not None:
             yield from self.dispatcher.by_bucket(self, run, fragments, owner, progress, combine)
             return

@@ -16,7 +16,10 @@ def core_count() -> int:
 
 
 def run_fragments(run: Callable[[Fragment], Result], fragments: Iterable[Fragment], threads: int) -> Iterator[Result]:
-    """Results in order. Fragments are drawn only as threads come free, so a stream of them stays a stream."""
+    """Runs fragments on threads, and yields the results in order.
+
+    Fragments are drawn only as threads come free, so a stream of them stays a stream.
+    """
     remaining = iter(fragments)
     first_two = deque(islice(remaining, 2))
     is_serial = threads <= 1 or len(first_two) < 2

@@ -18,7 +18,7 @@ class Settings:
     http_port: int = 8030
     certificate: Path | None = None
     key: Path | None = None
-    authority: Path | None = None  # that signed the other frontends' certificates
+    authority: Path | None = None  # This authority signed the other frontends' certificates.
     allows_plaintext: bool = False
     zookeeper: str | None = None
     session_seconds: float = 6.0

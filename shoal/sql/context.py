@@ -37,7 +37,8 @@ class Context:
     job: Job
     user: User = OWNER
     session_id: int = 0
-    snapshots: list[Snapshot] = field(default_factory=list)  # that keep the files which it reads
+    # These keep the files that the statement reads from being deleted.
+    snapshots: list[Snapshot] = field(default_factory=list)
     runs: list[QueryRun] = field(default_factory=list)
     transaction: WriteTransaction | None = None
 
@@ -83,7 +84,7 @@ class Context:
             yield reader
 
     def transact(self, work: Callable[[WriteTransaction], Result]) -> Result:
-        """`work` commits the transaction, which depends on every table that is queried meanwhile."""
+        """Runs `work`, which commits the transaction. That depends on every table that is queried meanwhile."""
 
         def attempt(transaction: WriteTransaction) -> Result:
             self.transaction = transaction

@@ -32,6 +32,6 @@ def take_rows(
     batches: Iterable[pa.RecordBatch],
     zone: str,
 ) -> RowsetWriter:
-    """The batches have these columns, in this order and of any type."""
+    """Takes a query's rows into a load. The batches have these columns, in this order and of any type."""
     pipeline = Pipeline(router, constraints_in(transaction, router.table), Policy(zone))
     return transaction.sort(router, pipeline.run(_decodings(columns, batches)))

@@ -34,9 +34,8 @@ from shoal.types.mysql_text import mysql_text
 
 _NOTHING = pa.table({})
 
-SchedulingChoices = tuple[
-    str | None, str | int | None, float | None
-]  # by a call: a compute group, a priority and a time limit
+# A call may ask for a compute group, a priority and a time limit.
+SchedulingChoices = tuple[str | None, str | int | None, float | None]
 
 
 def _receipt_rows(receipt: Receipt | None) -> pa.Table:
@@ -103,7 +102,10 @@ def _define(context: Context, statement: s.Defining | s.CreateTable) -> Receipt 
 
 
 def _is_work(statement: s.Statement) -> bool:
-    """What is not needs no turn in a queue, so that a busy server can still be looked at and steered."""
+    """Whether a statement waits its turn in a queue.
+
+    Others do not, so that a busy server can still be looked at and steered.
+    """
     if isinstance(statement, s.Query):
         return any(each.db.lower() != INFORMATION_SCHEMA for each in statement.tree.find_all(exp.Table))
     is_filled = isinstance(statement, s.CreateTable) and statement.query is not None
@@ -155,7 +157,10 @@ class Session:
         timeout: float | None = None,
         progress: Progress = silent,
     ) -> pa.Table:
-        """The last statement's result. Each is a commit of its own, and the first that fails stops the rest."""
+        """Runs statements, and returns the last one's result.
+
+        Each is a commit of its own, and the first that fails stops the rest.
+        """
         rows = _NOTHING
         for each in parse(statements, parameters):
             with self.run(each, progress, (compute_group, priority, timeout)) as reader:

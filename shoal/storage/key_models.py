@@ -106,7 +106,7 @@ class Merge:
 
 
 def merge_rows(rows: pa.Table, schema: Schema, columns: Sequence[Column], *, keeps_deletions: bool) -> pa.Table:
-    """`rows` has these columns, in this order."""
+    """Merges rows with equal keys. `rows` has these columns, in this order."""
     arrays = dict(zip(columns, map(arrow.one_array, rows.columns), strict=True))
     merge = Merge(schema, arrays.__getitem__, keeps_deletions=keeps_deletions)
     return pa.table([merge.apply(*each) for each in arrays.items()], rows.column_names)

@@ -47,7 +47,7 @@ def _planned(names: dict[str, str], steps: list[dict[str, float]], of: str) -> l
 
 
 class GroupFinder:
-    """Adds to the run's guesses and warnings."""
+    """Works out each experiment's groups and control, and adds to the run's guesses and warnings."""
 
     def __init__(self, spellings: Counter[tuple[str | None, str]], roles: Roles, options: ABOptions) -> None:
         self._roles, self._control, self._shares = roles, options.control, options.planned_shares

@@ -28,7 +28,10 @@ Grid = list[list[Cell | None]]  # by treated arm, and then by metric
 
 
 class Arms(NamedTuple):
-    """A stratum is the users of one arm in one cohort. An arm's strata follow each other."""
+    """The arms of a run, by stratum.
+
+    A stratum is the users of one arm in one cohort. An arm's strata follow each other.
+    """
 
     moments: Moments  # by stratum and metric
     is_compared: NDArray[np.bool_]  # by stratum

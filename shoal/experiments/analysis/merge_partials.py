@@ -38,7 +38,8 @@ def merge_partials(partials: Iterable[Partial], plan: ExperimentPlan) -> Partial
         for (cell, metric), parts in partial.distributions.items():
             kept = merged.distributions.setdefault((int(targets[cell]), metric), [])
             kept += parts
-            if sum(len(each.values) for each in kept[1:]) >= len(kept[0].values):  # so each is merged only a few times
+            # Waiting until then merges each value only a few times.
+            if sum(len(each.values) for each in kept[1:]) >= len(kept[0].values):
                 kept[:] = [pooled(kept)]
         for name, tally in partial.tallies.items():
             merged.tallies[name].update(tally)

@@ -27,7 +27,10 @@ def _question(column: str) -> InputError:
 
 
 def _may_be_an_effect(roles: Roles, first_pass: Partial, changed: ByExperiment) -> bool:
-    """A treatment can move a first purchase or a last visit, and a comparison within such days would be wrong."""
+    """Whether the change of split may be the treatment's doing.
+
+    A treatment can move a first purchase or a last visit, and a comparison within such days would be wrong.
+    """
     assert roles.assigned_at is not None
     kind = name_hints.time_kind(roles.assigned_at)
     tally = first_pass.tallies["assignments"]

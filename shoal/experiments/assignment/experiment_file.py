@@ -94,7 +94,10 @@ def is_experiment_file(source: object) -> bool:
 
 
 def _expand(hash_: Hash, bounds: Sequence[Sequence[float]]) -> Ranges:
-    """Positions are compared as floats, as in GrowthBook's SDKs, so that ids on an edge fall as they do there."""
+    """Works out which range each hash position is in.
+
+    Positions are compared as floats, as in GrowthBook's SDKs, so that ids on an edge fall as they do there.
+    """
     positions = np.arange(POSITION_COUNTS[hash_.version]) / POSITION_COUNTS[hash_.version]
     owners = np.full(len(positions) + 1, -1, np.int16)
     for index, (low, high) in reversed(list(enumerate(bounds))):

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from shoal.types import arrow
 
 POSITION_COUNTS = {1: 1000, 2: 10_000}  # by version
-NO_POSITION = -1  # of an id that is NULL or empty
+NO_POSITION = -1  # An id that is NULL or empty has this position.
 _BASIS, _PRIME = np.uint32(0x811C9DC5), np.uint32(0x01000193)
 _FOUR_DIGITS, _BITS = np.uint64(10_000), np.uint64(16)
 _WRITTEN = (np.arange(10_000)[:, None] // [1000, 100, 10, 1] % 10 + ord("0")).astype(np.uint8)

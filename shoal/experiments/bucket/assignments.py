@@ -47,7 +47,7 @@ class Sieve:
 
 
 class Assignments(NamedTuple):
-    """Arrays with an entry for each row. Those that the sieve has dropped hold anything."""
+    """The assignment rows, as arrays. The entries of rows that the sieve has dropped are undefined."""
 
     rows: SelectedRows
     sieve: Sieve
@@ -74,7 +74,10 @@ def _may_hold(column: Column, bounds: ValueRange, names: Sequence[str]) -> bool:
 
 
 def _shares(fragment: ExperimentFragment, tally: Counter[str]) -> Iterator[Share]:
-    """Row groups whose statistics rule out every experiment that was asked for are not read."""
+    """Reads the assignment rows.
+
+    Row groups whose statistics rule out every experiment that was asked for are not read.
+    """
     plan, time = fragment.plan, fragment.plan.timeline.assigned_at
     columns, encoded = columns_for(
         [plan.group, plan.experiment, *(each.column for each in plan.splits if not each.is_of_users)],
@@ -141,7 +144,7 @@ def _arrivals(fragment: ExperimentFragment, rows: SelectedRows, start: int, end:
     sieve.drop("null_id", slots < 0)
     times = _times(rows, plan, sieve)
     sieve.require(rows, plan.where)
-    if plan.lists_users:  # who was there before the start is there at the start
+    if plan.lists_users:  # A user who was there before the start arrives at the start.
         times = np.maximum(times, start)
     if plan.lists_users or plan.timeline.assigned_at:
         sieve.drop("outside_experiment", (times < start) | (times >= end))

@@ -26,7 +26,7 @@ Arm = tuple[str | None, str, int]  # an experiment, one of its groups, and a coh
 
 @dataclass
 class Enrolments:
-    """The arrays have an entry for each enrolment."""
+    """The users of each experiment, as arrays with an entry for each enrolment."""
 
     slots: Ints
     starts: Longs

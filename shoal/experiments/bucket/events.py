@@ -59,7 +59,7 @@ class Events:
         self.row_count = self.untimed_count = 0
         timeline = fragment.plan.timeline
         time = timeline.event_time
-        may_be_nan = time is not None and time.column.type.is_float  # which statistics leave out
+        may_be_nan = time is not None and time.column.type.is_float  # Statistics leave NaN out.
         for chunk in fragment.events:
             low, high, null_count, row_count = chunk.range(time.column if time else SLOT, fragment.cache)
             self.row_count += row_count

@@ -121,7 +121,7 @@ class _Measurer:
                     self.partial.distributions[cell, at] = [distribution_of(values)]
 
     def measure_day(self, at: int, step: int, is_assigned: NDArray[np.bool_], variables: Sequence[Floats]) -> None:
-        """Steps count each day's two views."""
+        """Measures one step of the results by day. Each day has two steps, one for each of its views."""
         grouping = self._groupings[0]
         (value, *others) = variables
         first_cell = self._first_day_cell + step * len(grouping.cells)

@@ -21,7 +21,10 @@ def _without_overlap(spans: Spans) -> Spans:
 
 
 class Account:
-    """Give all of `totallers` the events. The first has the aggregates, of which the first must be count(*)."""
+    """Accounts for every event.
+
+    Give all of `totallers` the events. The first has the aggregates, of which the first must be count(*).
+    """
 
     def __init__(self, spans: Spans, aggregates: list[Aggregate]) -> None:
         self._started = self._used = main = Totaller(spans, aggregates, counts_slots=spans.ends is None)

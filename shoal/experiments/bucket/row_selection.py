@@ -40,7 +40,7 @@ def check_label_count(count: int, column: str) -> None:
 
 
 def _indexes(vector: Vector) -> NDArray[Any]:
-    """Into the vector's labels. A NULL's index is one past them."""
+    """Returns each row's index into the vector's labels. A NULL's index is one past them."""
     encoded = vector.encoded
     indexes = encoded.indices.fill_null(len(encoded.dictionary)) if vector.null_count else encoded.indices
     return arrow.raw_values(indexes, f"i{indexes.type.byte_width}")

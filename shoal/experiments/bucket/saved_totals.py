@@ -25,7 +25,7 @@ class _Saved(NamedTuple):
     parts: set[str]
     spans: Spans
     slot_rows: Longs
-    totals: list[Floats]  # or integers, where that loses nothing
+    totals: list[Floats]  # Totals are saved as integers where that loses nothing.
 
 
 def _identity(part: Part) -> str:
@@ -33,7 +33,10 @@ def _identity(part: Part) -> str:
 
 
 def _entry_name(events: Events, totaller: Totaller, purpose: str) -> str:
-    """What totals mean is in the name. The rest of it only keeps different runs from overwriting each other."""
+    """Names the cache entry of saved totals.
+
+    What totals mean is in the name. The rest of it only keeps different runs from overwriting each other.
+    """
     fragment, timeline = events.fragment, events.fragment.plan.timeline
     meaning = (totaller.aggregates, timeline.event_time, timeline.tick_microseconds, purpose, fragment.bucket)
     return f"{fragment.plan.saved_folder}/{hashlib.sha256(repr(meaning).encode()).hexdigest()[:32]}"
@@ -89,7 +92,7 @@ def _resume(totaller: Totaller, saved: _Saved) -> Spans:
 
 
 def feed(events: Events, totallers: Sequence[Totaller], purpose: str) -> None:
-    """The first totaller's aggregates cover what the others need."""
+    """Gives the events to the totallers. The first one's aggregates must cover what the others need."""
     fragment = events.fragment
     aggregates = totallers[0].aggregates
     fresh = events.parts

@@ -33,8 +33,9 @@ class Partial:
     """What one bucket, or all of them, found. A cell may be listed more than once, for different users."""
 
     cells: list[Cell]
-    moments: moments.Moments  # by cell, then as `Plan.moments_shape` says
-    distributions: dict[tuple[int, int], list[Distribution]] = field(default_factory=dict)  # by the same two
+    moments: moments.Moments  # These are by cell, and then as `ExperimentPlan.moments_shape` says.
+    # The key is a cell and a metric.
+    distributions: dict[tuple[int, int], list[Distribution]] = field(default_factory=dict)
     tallies: dict[str, Counter[str]] = field(default_factory=dict)
     spellings: Counter[tuple[str | None, str]] = field(default_factory=Counter)
     evidence: Evidence = field(default_factory=Evidence)

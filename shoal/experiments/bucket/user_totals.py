@@ -77,7 +77,10 @@ class Spans:
 
 
 class Totaller:
-    """Give it waves of events in any order. With `counts_slots`, the first aggregate must be count(*)."""
+    """Adds up each user's events, given in waves in any order.
+
+    With `counts_slots`, the first aggregate must be count(*).
+    """
 
     def __init__(self, spans: Spans, aggregates: Sequence[Aggregate], *, counts_slots: bool = False) -> None:
         self.spans, self.aggregates = spans, list(aggregates)
@@ -149,7 +152,7 @@ class Totaller:
 
 
 def _describe(aggregate: Aggregate, batch: Batch, masks: list[object]) -> tuple[int, int, int]:
-    """A line of the kernels' table of columns."""
+    """Returns an aggregate's line in the kernels' table of columns."""
     if aggregate.value_name is None:
         return 0, 0, 0
     vector, is_valid = batch.values[aggregate.value_name], 0
@@ -166,7 +169,10 @@ def _describe(aggregate: Aggregate, batch: Batch, masks: list[object]) -> tuple[
 
 
 def _pairs(batch: Batch, spans: Spans, floor: int) -> Iterator[tuple[int, int, Ints, Ints]]:
-    """A few rows at a time: the first, their number, and the matches. The next overwrites these."""
+    """Matches rows to spans, a few at a time.
+
+    It yields the first row, the row count and the matches, which the next step overwrites.
+    """
     first_of, table, most_per_slot = spans.by_slot()
     slots = batch.slots.numbers
     step = max(_MAX_PAIR_COUNT // most_per_slot, 1)

@@ -70,7 +70,10 @@ class _Projection(Input):
 
 
 def _joined(parts: list[pa.Array]) -> pa.Array:
-    """Bars within a part are escaped, so that different parts never give one key. It is NULL if any part is."""
+    """Joins the parts of a unit into one key.
+
+    Bars within a part are escaped, so that different parts never give one key. It is NULL if any part is.
+    """
     escaped = (pc.replace_substring_regex(arrow.as_text(part), r"([|\\])", r"\\\1") for part in parts)
     return pc.binary_join_element_wise(*escaped, "|")
 

@@ -65,7 +65,7 @@ class TimeKind(Enum):
 
 
 def words(name: str) -> list[str]:
-    """`userId`, `user_id` and `User ID` have the same."""
+    """Splits a name into words, so that `userId`, `user_id` and `User ID` have the same ones."""
     return re.findall(r"[^\W_]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).casefold())
 
 
@@ -112,7 +112,7 @@ def is_code(name: str) -> bool:
     `column1` is an index that was saved without a name.
     """
     own = words(name)
-    if own == ["no"]:  # beside yes
+    if own == ["no"]:  # A column named no is the opposite of yes, and not a number.
         return False
     return is_user_id(name) or name == "column1" or bool(own and (own[-1] in _CODES or own[0] in ("id", "unnamed")))
 
@@ -128,7 +128,7 @@ def is_time(name: str) -> bool:
 
 
 def is_of_delivery(name: str) -> bool:
-    """Trackers note, beside when a thing happened, when they heard of it."""
+    """Whether a column says when a tracker heard of an event, and not when it happened."""
     return not _OF_DELIVERY.isdisjoint(words(name))
 
 

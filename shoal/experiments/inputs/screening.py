@@ -26,14 +26,14 @@ from shoal.types import arrow, dtypes
 Mask = NDArray[np.bool_]
 Hashes = NDArray[np.uint64]
 
-_MAX_SCREENED_EVENT_BYTES = 256 << 20  # as text
+_MAX_SCREENED_EVENT_BYTES = 256 << 20  # The size is that of the events as text.
 _MAX_ROWS_PER_USER = 4  # of a table that is read whole for this; one with more is a log, and was loaded once
 _MIN_CLUSTER_COUNT, _SAMPLE_BATCH_COUNT = 10, 8
 _UNEVEN_TOTALS = 1.05
 _CHANCE_REPEATS = 0.01  # of a log's rows, which may be alike because its clock is coarse
 _DOUBLED_SHARE, _DOUBLED_ROWS = 0.1, 20
 _THRICE_SHARE = 0.02  # of repeats. Chance makes at least three times as many come in threes.
-_BEYOND_CHANCE = 10  # times the repeats to be expected
+_BEYOND_CHANCE = 10  # Repeats are suspect at this many times the number that chance would give.
 _MOST_MISSING, _LEAST_IDLE = 0.25, 0.5  # of all rows: few blank ones are gaps in the data, and most are idle users
 
 
@@ -163,13 +163,13 @@ def _feels_repeats(metric: exp.Expr) -> bool:
 
 
 def _feels_blanks(metric: exp.Expr) -> bool:
-    """An average leaves them out anyway, and `coalesce` says what they are."""
+    """Whether blank values change a metric. An average leaves them out anyway, and `coalesce` says what they are."""
     uses = [*calls(metric, "sum", "count", "count_if"), *metric.find_all(exp.Predicate)]
     return any(not calls(each, "coalesce", "ifnull", "nvl") for each in uses)
 
 
 def _is_large(roles: Roles) -> bool:
-    """Too large to read whole on every run, only in order to ask."""
+    """Whether the input is too large to read whole on every run, only in order to ask a question."""
     first = roles.events.inputs[0]
     if not isinstance(first, TableInput):
         size_bytes = sum(each.size_bytes * each.compression for each in roles.events.inputs)
@@ -181,7 +181,7 @@ def _is_large(roles: Roles) -> bool:
 
 
 def _repeats_by_chance(side: Side) -> float:
-    """How many to expect if users drew their events from one urn."""
+    """Returns how many repeated rows to expect if all users drew their events from one distribution."""
     others = [column for column in side.columns if column not in side.unit]
     if not others:
         return np.inf
@@ -190,7 +190,10 @@ def _repeats_by_chance(side: Side) -> float:
 
 
 def _may_be_mistakes(roles: Roles, hashes: Hashes, repeat_count: int, further_row_count: int) -> bool:
-    """`further_row_count` is of rows that are not their user's first."""
+    """Whether the repeated rows may be mistakes.
+
+    `further_row_count` counts the rows that are not their user's first.
+    """
     if any(map(name_hints.is_event_id, roles.events.columns)):
         return True
     if roles.has_one_input and 2 * repeat_count >= further_row_count:
@@ -247,7 +250,7 @@ def _blank_rows(side: Side, figures: list[str]) -> Mask | None:
 
 
 def _writes_zeros(side: Side, figures: list[str]) -> bool:
-    """Then a blank is not how this file says 0."""
+    """Whether the file writes zeros out, in which case a blank is not its way to say 0."""
     for rows in text_rows(side, figures):
         zeros = [
             arrow.as_mask(pc.match_substring_regex(arrow.one_array(each), r"^\s*0([.,]0*)?\s*$"))
@@ -295,7 +298,7 @@ def _screen_blank_rows(roles: Roles, options: ABOptions, numeric: list[str]) -> 
 
 
 def screen(roles: Roles, options: ABOptions, numeric: list[str]) -> None:
-    """`numeric` has the events' columns that hold figures."""
+    """Looks for signs that the rows would be misread. `numeric` names the events' columns that hold figures."""
     side, is_large = roles.events, _is_large(roles)
     if options.blank_rows == "missing" and not roles.has_one_input:
         raise InputError(

@@ -5,7 +5,7 @@ from collections import Counter
 import numpy as np
 
 _FAR_DAYS, _REMOTE_DAYS = 30, 365
-_STRAY_SHARE = 0.05  # of the rows before them, or of a day's
+_STRAY_SHARE = 0.05  # Late rows are strays below this share of the rows before them, or of a day's.
 _TELLING_ROWS = 15  # had the log gone on, this many would have fallen in the gap
 _LONE_ROW_LEVEL = 100  # after days of this many rows, a day with one has not been recorded
 

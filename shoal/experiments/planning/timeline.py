@@ -51,7 +51,7 @@ class TimeColumn(NamedTuple):
         return (tick if tick_microseconds == 1 else day_start(tick, self.zone)) // int(self.scale.microseconds)
 
     def bounds(self, low: float | None, high: float | None, tick_microseconds: int) -> tuple[int, int]:
-        """A least and a greatest value, in ticks."""
+        """Converts a least and a greatest value to ticks."""
         if low is None:
             return EARLIEST, LATEST - 1
         first, last = self.ticks(np.array([low, high]), tick_microseconds).tolist()
@@ -108,7 +108,7 @@ class Timeline(NamedTuple):
 
 
 def _chunks(tables: Colocated, table: Table, partitions: Rows) -> Iterator[Chunk]:
-    """Opening no file before it is needed."""
+    """Yields the table's chunks, and opens no file before it is needed."""
     for partition in partitions.reshape(-1, 1):
         yield from chain.from_iterable(tables.chunks(table, partition).values())
 

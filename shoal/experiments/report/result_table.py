@@ -39,7 +39,7 @@ def find_result_table(snapshot: Snapshot, name: str) -> Table | None:
 
 
 def _with_newer_columns(draft: Draft, table: Table) -> Table:
-    """A table that an earlier release made gains them. Its rows read as NULL in them."""
+    """Adds the newer columns to a table that an earlier release made. Its old rows read as NULL in them."""
     if missing := list(ROW_SCHEMA)[len(table.schema.columns) :]:
         schema = table.schema
         first_id = max(schema.last_column_id, *(column.id for column in schema.columns)) + 1

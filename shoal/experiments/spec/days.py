@@ -12,7 +12,7 @@ from shoal.types import arrow, time_zones
 from shoal.types.dtypes import DAY_MICROSECONDS
 
 _EPOCH = datetime(1970, 1, 1)
-_FIRST_DAY, _LAST_DAY = -719_160, 2_932_894  # just inside the years 1 to 9999, for which zones have rules
+_FIRST_DAY, _LAST_DAY = -719_160, 2_932_894  # These are just inside the years 1 to 9999, for which zones have rules.
 
 
 def local_days(times: Longs, zone: str | None) -> Longs:

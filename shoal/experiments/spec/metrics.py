@@ -213,7 +213,7 @@ class _Planner:
         return total if call.name == "sum" else exp.Paren(this=exp.Div(this=total, expression=self._refer(count)))
 
     def _compiled(self, kind: Kind, tree: exp.Expr) -> tuple[Aggregate, ColumnType]:
-        """It is also run on no rows, which finds its faults, and its type where only DuckDB knows that."""
+        """Compiles an aggregate. Running it on no rows finds its faults, and a type that only DuckDB knows."""
         inputs = tuple(self._columns[name] for name in column_names(tree))
         sql = f"({for_duckdb(self._compile(tree, {column.name: column.type for column in inputs}))})"
         [own] = rows.query(f"SELECT {sql} FROM input", as_table([], [SLOT, *inputs]), self._what).schema.types
@@ -228,7 +228,10 @@ class _Planner:
 
 
 def _with_false_for_missing(formula: exp.Expr) -> exp.Expr:
-    """A condition on a value that a user lacks is false. As NULL it would leave out those who did not do the thing."""
+    """Makes a condition false on a value that a user lacks.
+
+    As NULL it would leave out those who did not do the thing.
+    """
 
     def or_false(condition: exp.Expr) -> exp.Expr:
         return exp.Anonymous(this="coalesce", expressions=[condition, exp.false()])
@@ -259,7 +262,10 @@ def _quantile_level(name: str, tree: exp.Expr) -> float:
 
 
 def _refuse_bare_quantile(name: str, text: str, tree: exp.Expr) -> None:
-    """Most who write one mean that of all events, which the mean of users' own may be far from."""
+    """Refuses a quantile of each user's events.
+
+    Most who write one mean that of all events, which may be far from it.
+    """
     for call in calls(tree, *_QUANTILES):
         if not call.find_ancestor(exp.Predicate, exp.AggFunc) and not _is_over_users(call, *_QUANTILES):
             order = call.parent.expression if isinstance(call.parent, exp.WithinGroup) else None
@@ -279,7 +285,7 @@ def plan_metric(name: str, text: str, tree: exp.Expr, columns: Mapping[str, Colu
         # Each user has one row, so its greatest value is its only one.
         tree.expressions[0].replace(_aggregate("max", tree.expressions[0].copy()))
     _refuse_bare_quantile(name, text, tree)
-    if _is_over_users(tree, "avg"):  # Every metric is that by default.
+    if _is_over_users(tree, "avg"):  # Every metric is an average over users by default.
         tree = tree.expressions[0].pop()
     level, parts = None, [tree]
     if _is_over_users(tree, *_QUANTILES):

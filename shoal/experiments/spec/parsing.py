@@ -38,7 +38,10 @@ def _parsed(text: str, columns: Sequence[str] | None) -> exp.Expr:
 
 
 def _check(node: exp.Expr, *, may_be_ratio: bool) -> None:
-    """The compiler would refuse the same, but only once the columns' types are known, after all has been read."""
+    """Refuses a bad expression early.
+
+    The compiler would refuse the same, but only once the columns' types are known, after all has been read.
+    """
     if node.depth > MAX_EXPRESSION_DEPTH:
         raise InputError("It is nested too deeply. Simplify it, for example with IN in place of many ORs.")
     if isinstance(node, exp.Query | exp.Window):

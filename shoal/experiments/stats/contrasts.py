@@ -54,7 +54,10 @@ class Contrast:
         return self._sum(np.where(self._weights > 0, by_cohort, 0) * self._weights**power)
 
     def _weigh(self) -> Floats:
-        """A cohort in which a group has too few users for a variance is left out, unless that would leave none."""
+        """Weighs the cohorts.
+
+        A cohort in which a group has too few users for a variance is left out, unless that would leave none.
+        """
         treatment, control = self._groups
         weights = treatment.users * control.users / (treatment.users + control.users)
         weights = np.where(np.isfinite(treatment.mean - control.mean), weights, 0)

@@ -22,7 +22,7 @@ from shoal.experiments.stats.moments import (
     Moments,
 )
 
-MIN_ADJUSTED_USERS = 50  # in a comparison; a slope fitted to fewer would understate the variance
+MIN_ADJUSTED_USERS = 50  # A slope fitted to fewer users in a comparison would understate the variance.
 
 Flags = NDArray[np.bool_]
 Weights = Mapping[int, Floats]  # by variable: a user's linearised value is this sum of their centred variables

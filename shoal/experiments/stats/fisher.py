@@ -7,7 +7,7 @@ from numba import njit
 
 from shoal.experiments.kernels.event_kernels import Floats
 
-_REACH = 12  # standard deviations, past which no outcome adds to p
+_REACH = 12  # Past this many standard deviations, no outcome adds to p.
 
 
 @njit(nogil=True, cache=True)

@@ -18,8 +18,8 @@ from shoal.native.counting_sort import counting_sort
 _FIRST_CHANGE_P = 0.001
 _STEP_ODDS, _MOST_STEPS = 3, 3
 _FURTHER_CHANGE_P = 0.01  # once a split is known to change, missing a step costs more than seeing one too many
-_COHORT_USERS = 4  # to be expected in the smallest group
-_MAX_COHORT_COUNT = 40  # beside one for each period
+_COHORT_USERS = 4  # A cohort should expect this many users in its smallest group.
+_MAX_COHORT_COUNT = 40  # This many cohorts are allowed beside the one for each period.
 
 
 class BucketArrivals(NamedTuple):

@@ -88,7 +88,7 @@ class Quantile:
 
     @property
     def variance(self) -> float:
-        """Such that variance / users is that of the estimate, as for a mean."""
+        """The variance for which variance / users is that of the estimate, as for a mean."""
         z = -special.ndtri(ALPHA / 2)
         return float((sum(self.reach(np.asarray(z))) / (2 * z)) ** 2 * self.users)
 

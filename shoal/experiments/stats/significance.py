@@ -29,7 +29,7 @@ def _t_test(difference: Floats, variance: Floats, freedom: Floats) -> Floats:
 
 
 class Comparisons:
-    """An interval leaves out zero exactly if p is below its level."""
+    """Tests and intervals for many comparisons. An interval leaves out zero exactly if p is below its level."""
 
     def __init__(self, contrast: Contrast, is_ratio: Flags, looks: Looks) -> None:
         self._contrast, self._looks = contrast, looks
@@ -129,7 +129,10 @@ class Comparisons:
         return np.maximum(low, -contrast.step), np.minimum(high, contrast.step)
 
     def _as_lift(self, end: Floats) -> Floats:
-        """Were the difference at this end, the control's mean would have taken its share of the error."""
+        """Converts one end of a difference's interval to a lift.
+
+        Were the difference at this end, the control's mean would have taken its share of the error.
+        """
         treatment, control = self._contrast.treatment, self._contrast.control
         baseline = control.mean + (self.difference - end) * treatment.units / (treatment.units + control.units)
         return np.where(baseline * control.mean > 0, end / abs(baseline), np.nan)

@@ -51,7 +51,7 @@ def _of_id_sql(node: Call) -> str:
 
 
 def _over_id(text: str, node: Call) -> Template:
-    """SQL in which {0} is the one id of the call's argument."""
+    """Returns SQL in which {0} is the one id of the call's argument."""
     [bitmap] = node.expressions
     return Template(within(text, _id_sql(bitmap)), bitmap.expressions)
 

@@ -79,7 +79,10 @@ def to_truth(value: Typed) -> Typed:
 
 
 def to_time(value: Typed) -> Typed:
-    """A date stays a date. A constant becomes one of the right type here, so that it can prune."""
+    """Converts a value to a date or a time.
+
+    A date stays a date. A constant becomes one of the right type here, so that it can prune.
+    """
     if value.dtype.is_time:
         return value
     text = value.node.name.strip() if isinstance(value.node, exp.Literal) else ""
@@ -97,7 +100,10 @@ def to_timestamp(value: Typed) -> Typed:
 
 
 def unified(values: Sequence[Typed]) -> tuple[list[Typed], ColumnType]:
-    """Alternatives, as in a CASE. Beside times, constant texts are times too, if every one of them reads as one."""
+    """Converts alternatives, as in a CASE, to one type.
+
+    Beside times, constant texts are times too, if every one of them reads as one.
+    """
     others = [each for each in values if not each.dtype.is_time]
     if len(others) < len(values) and all(each.dtype == dtypes.NULL or each.node.is_string for each in others):
         read = {id(each): to_time(each) for each in others if each.node.is_string}
@@ -112,7 +118,10 @@ def unified(values: Sequence[Typed]) -> tuple[list[Typed], ColumnType]:
 
 
 def comparable(values: Sequence[Typed]) -> list[Typed]:
-    """Beside a date, text and numbers are read as dates. Beside a number, text is read as a number."""
+    """Converts values so that they can be compared.
+
+    Beside a date, text and numbers are read as dates. Beside a number, text is read as a number.
+    """
     found = {each.dtype for each in values}
 
     def as_number(value: Typed) -> Typed:

@@ -144,7 +144,7 @@ class ColumnSurvey:
 
     @property
     def type(self) -> ColumnType | None:
-        """Overlooking bad values. None for a column that has no values."""
+        """The column's type, overlooking bad values, or None if it has no values."""
         if self.is_text:
             return dtypes.STRING
         if self.unit:  # the next file may have the cents that this one lacks
@@ -167,7 +167,10 @@ class ColumnSurvey:
         self.has_amounts, self.unit = False, None
 
     def _looks_like_amounts(self, text: pa.Array) -> bool:
-        """Brackets mean a loss only beside other numbers. A column of (212) and (415) is something else."""
+        """Whether the values are amounts of money or the like.
+
+        Brackets mean a loss only beside other numbers. A column of (212) and (415) is something else.
+        """
         if self.has_amounts or amounts.is_amount(text).true_count:
             return True
         loss_count: int = amounts.is_loss(text).true_count

@@ -67,7 +67,10 @@ def _find(records: list[_Record], expected: set[str]) -> tuple[tuple[int, ...], 
         return len(record.filled) >= (used_count - 1 if may_lack_one else used_count)
 
     def is_preamble(record: _Record) -> bool:
-        """Details above a table of two columns are as wide as it is, but a blank row and then names follow them."""
+        """Whether a row is above the table.
+
+        Details above a table of two columns are as wide as it is, but a blank row and then names follow them.
+        """
         gap = next((each for each in records if each.last_line > record.last_line and not each.filled), None)
         if gap is None:
             return False

@@ -22,7 +22,7 @@ class Scale(NamedTuple):
             months = (digits // 10_000 - 1970) * 12 + digits // 100 % 100 - 1
             values = months.astype("M8[M]").astype("M8[D]").astype(np.int64) + digits % 100 - 1
         if values.dtype.kind == "f":
-            with np.errstate(invalid="ignore"):  # under NULLs
+            with np.errstate(invalid="ignore"):  # The numbers that lie under NULLs may be anything.
                 microseconds = np.rint((values.astype(np.float64) - self.origin) * self.microseconds)
                 return microseconds.astype(np.int64) // tick_microseconds
         numbers = values.astype(np.int64, copy=False)

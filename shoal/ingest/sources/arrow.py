@@ -100,7 +100,7 @@ class FrameInput(Input):
 
     @cached_property
     def digest(self) -> bytes:
-        """The same for the same values, however they are chunked and whichever library holds them."""
+        """Hashes the values, however they are chunked and whichever library holds them."""
         total = hashlib.sha256()
         for name in sorted(self.columns):
             dtype = arrow.column_type(self.schema.field(name).type)

@@ -34,7 +34,10 @@ def storable_type(arrow_type: pa.DataType) -> pa.DataType:
 
 
 def storable(values: pa.Array, *, has_parquet_intervals: bool = False) -> pa.Array:
-    """Arrow reads a Parquet interval as 12 plain bytes, so only the caller can know that it is one."""
+    """Converts values to a type that Shoal can store.
+
+    Arrow reads a Parquet interval as 12 plain bytes, so only the caller can know that it is one.
+    """
     if _is_storable(values.type):
         return values
     target = storable_type(values.type)
@@ -98,7 +101,7 @@ def _where_valid(values: pa.Array, text: pa.Array) -> pa.Array:
 
 
 def _without_trailing_zeros(text: pa.Array) -> pa.Array:
-    """The values have a fraction all or none, as Arrow writes those of one type."""
+    """Trims the zeros that end a fraction. Either all values have a fraction or none has, as Arrow writes them."""
     has_fraction = pc.any(pc.match_substring(text, ".")).as_py()
     return pc.utf8_rtrim(pc.utf8_rtrim(text, "0"), ".") if has_fraction else text
 

@@ -30,7 +30,7 @@ class ReadOptions:
     progress: Progress = silent
 
     def __reduce__(self) -> tuple[object, ...]:
-        """Progress stays with the process that shows it."""
+        """Leaves the progress callback out of a pickle, since it belongs to the process that shows it."""
         return ReadOptions, (self.decimal, self.date_order, self.expected_columns, self.excluded_columns)
 
     def __post_init__(self) -> None:
@@ -124,7 +124,10 @@ class Input(ABC):
             self.guesses.append(guess)
 
     def is_untyped(self, own: str) -> bool:
-        """A partition column has been given its type already, from the values of all the files."""
+        """Whether a column's type has yet to be worked out.
+
+        A partition column has been given its type already, from the values of all the files.
+        """
         return self.is_text and own not in self.partition_columns
 
     def survey(self, wants: Mapping[str, Want | ColumnType]) -> None:
@@ -182,7 +185,8 @@ class Input(ABC):
         if (survey := self._surveys.get(own)) and survey.problem:
             raise self._bad_value(own, survey.problem)
         arrow_type = self.schema.field(own).type
-        if arrow.column_type(arrow_type) is None and not pa.types.is_null(arrow_type):  # a table's BITMAP
+        # This is a table's BITMAP column.
+        if arrow.column_type(arrow_type) is None and not pa.types.is_null(arrow_type):
             raise InputError(f"Column {own} of {self.name} has the type {arrow_type}, which cannot be read here.")
 
     def survey_for(self, targets: Sequence[Target]) -> None:

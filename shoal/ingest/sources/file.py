@@ -29,7 +29,7 @@ def open_text(path: Path) -> pa.NativeFile:
 
 
 class FileInput(Input):
-    """The file's own columns, and then those of its partition."""
+    """An input that has a file's own columns, and then those of its partition."""
 
     def __init__(self, file: FoundFile, options: ReadOptions) -> None:
         self.file = file
@@ -55,7 +55,7 @@ class FileInput(Input):
 
     @property
     def digest(self) -> bytes:
-        """Two days with the same bytes are different rows."""
+        """Hashes the file with its partition, since two days with the same bytes are different rows."""
         return self._digest_within(self.partition.folders)
 
     @property

@@ -63,7 +63,7 @@ def require_files(pattern: str | os.PathLike[str]) -> list[FoundFile]:
 
 
 def without_markers(sources: Sequence[object]) -> list[object]:
-    """The shell makes `ev/*` a list of names, with `ev/_SUCCESS` among them."""
+    """Leaves out marker files. The shell makes `ev/*` a list of names, with `ev/_SUCCESS` among them."""
     kept = [each for each in sources if not (isinstance(each, str | Path) and _MARKER.fullmatch(Path(each).name))]
     return kept or list(sources)
 

@@ -82,7 +82,7 @@ class JsonInput(FileInput):
 
     @cached_property
     def _is_by_line(self) -> bool:
-        """Lines need no cutting, and let an error name its line."""
+        """Whether each object is on a line of its own. Lines need no cutting, and let an error name its line."""
         if self._is_array:
             return False
         with self._text() as file:

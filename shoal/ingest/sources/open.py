@@ -98,7 +98,10 @@ def open_inputs(source: Source, options: ReadOptions) -> list[Input]:
 
 
 def _zipped_copies(files: Sequence[FileInput], zips: Mapping[Input, FoundFile]) -> set[Input]:
-    """A download often lies beside its unpacked files, and two exports may overlap."""
+    """Finds the inputs that are copies of others.
+
+    A download often lies beside its unpacked files, and two exports may overlap.
+    """
     firsts: dict[bytes, Input] = {}
     copies: set[Input] = set()
     for each in sorted(files, key=zips.__contains__):

@@ -49,7 +49,7 @@ class Body:
             raise too_large(self.most_bytes)
 
     def blocks(self, cut: Callable[[NDArray[np.uint8], bool], tuple[Decoding, int]]) -> Iterator[Decoding]:
-        """`cut` says how many bytes it has used."""
+        """Yields the body a block at a time. `cut` parses one, and says how many bytes it has used."""
         rest = b""
         for number in count():
             more = self.stream.read(max(_BLOCK_BYTES, len(rest)))
@@ -67,7 +67,7 @@ class Body:
 
 
 class _KeptOpen:
-    """A load that meets a conflict reads its body again."""
+    """A file that ignores being closed, since a load that meets a conflict reads its body again."""
 
     closed, mode = False, "rb"
 

@@ -50,7 +50,10 @@ def _enveloped(content: object) -> Response:
 
 
 def _expects_redirect(call: HttpCall) -> bool:
-    """A frontend of Doris answers 307, and some clients insist. Python's requests cannot send a stream twice."""
+    """Whether the client insists on the 307 that a frontend of Doris sends.
+
+    Python's requests cannot send a stream twice.
+    """
     is_from_requests = call.headers.get("user-agent", "").startswith("python-requests")
     is_unrepeatable = is_from_requests and "transfer-encoding" in call.headers
     return "expect" in call.headers and _REDIRECTED not in call.request.query_params and not is_unrepeatable

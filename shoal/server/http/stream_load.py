@@ -140,7 +140,7 @@ class StreamLoads:
             raise LabelClashError(label, holder.id, state)
 
     def begin(self, engine: Engine, attempt: Attempt) -> Receipt | None:
-        """Holds its label until `end`. Returns the winner's receipt if its task is done."""
+        """Holds the attempt's label until `end`. If its task is done already, returns the winner's receipt."""
         snapshot = engine.home.snapshot()
         key = (attempt.database, attempt.headers.label)
         if receipt := snapshot.task_receipt(

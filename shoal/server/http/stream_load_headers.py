@@ -47,7 +47,7 @@ def _wrong(name: str, wanted: str, text: str) -> InputError:
 
 
 def _as_bytes(name: str, text: str) -> bytes:
-    """As in \\x01, \\x0102 or \\t."""
+    """Decodes text that is written with escapes, as in \\x01, \\x0102 or \\t."""
     spelled = re.sub(
         r"(?i)\\x((?:[0-9a-f]{2})+)", lambda match: bytes.fromhex(match[1]).decode(errors="surrogateescape"), text
     )

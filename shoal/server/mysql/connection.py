@@ -92,7 +92,7 @@ class MysqlConnection:
                 self._wire.socket.close()
 
     def _attempt(self, step: Any) -> bool | None:
-        """Whether it went well, or None if the connection is to end."""
+        """Runs a step, and returns whether it went well, or None if the connection is to end."""
         try:
             is_over = step()
             self._wire.flush()
@@ -169,7 +169,7 @@ class MysqlConnection:
             Commands.COM_STMT_SEND_LONG_DATA,
         ):
             self._use_prepared(command, int.from_bytes(rest[:4], "little"), rest[4:])
-        elif command == Commands.COM_FIELD_LIST:  # for completion, which does without
+        elif command == Commands.COM_FIELD_LIST:  # Clients ask this for completion, and can do without it.
             self._end(is_last=True)
         elif command in (Commands.COM_PING, Commands.COM_RESET_CONNECTION, Commands.COM_SET_OPTION):
             if command == Commands.COM_RESET_CONNECTION:

@@ -58,7 +58,7 @@ class Listener:
             busy[descriptor].kill(is_query=True)
 
     def drain(self, deadline: float) -> None:
-        """Statements that are running may finish until then."""
+        """Closes the connections. Statements that are running may finish until the deadline."""
         self._thread.join()
         while self._connections and time.monotonic() < deadline + 5:
             for each in self._connections.copy():

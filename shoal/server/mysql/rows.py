@@ -61,7 +61,7 @@ def column_definition(field: pa.Field) -> bytes:
 
 
 def _pieces(content: NDArray[Any], sizes: NDArray[Any] | None = None) -> pa.Array:
-    """The first so many bytes of each item."""
+    """Returns the first `sizes[i]` bytes of each item."""
     matrix = np.ascontiguousarray(content).view(np.uint8).reshape(len(content), -1)
     sizes = np.full(len(matrix), matrix.shape[1]) if sizes is None else sizes
     kept = matrix[np.arange(matrix.shape[1]) < sizes[:, None]]

@@ -48,7 +48,7 @@ class Wire:
                 return payload
 
     def _skip(self, size_bytes: int, most_bytes: int) -> None:
-        """A client that is still sending would not see the refusal."""
+        """Reads past a packet that is too large, since a client that is still sending would not see the refusal."""
         for _ in range(16 if most_bytes >= MAX_PAYLOAD_BYTES else 0):
             self._receive(size_bytes)
             if size_bytes < MAX_PAYLOAD_BYTES:

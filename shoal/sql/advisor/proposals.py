@@ -149,7 +149,10 @@ class _Estimator:
 
 
 def _choose_tiers(curve: list[Point], query_count: int, target: float, budget: int, most_rows: float) -> list[Point]:
-    """The widest has some room to spare, since the next queries will not be quite these."""
+    """Chooses the views to propose.
+
+    The widest has some room to spare, since the next queries will not be quite these.
+    """
 
     def is_enough(point: Point) -> bool:
         return point.coverage - 2 * math.sqrt(point.coverage * (1 - point.coverage) / query_count) >= target

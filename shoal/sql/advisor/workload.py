@@ -21,7 +21,7 @@ _RANGES = (exp.LT, exp.LTE, exp.GT, exp.GTE, exp.Between)
 
 
 class Subject(NamedTuple):
-    """Queries with the same one can share views."""
+    """A table, or an exploded list of one. Queries with the same subject can share views."""
 
     table_id: int
     listed: str = ""

@@ -76,7 +76,7 @@ def _changed_schema(context: Context, draft: Draft, table: Table, clause: s.Clau
 def _set_properties(transaction: WriteTransaction, table: Table, clause: s.SetProperties) -> None:
     draft, given = transaction.draft, dict(clause.properties)
     properties.check_properties(given)
-    if clause.partitions:  # a partition's own are all about its replicas and disks
+    if clause.partitions:  # A partition's own properties are all about its replicas and disks.
         find_partitions(draft.snapshot, table, clause.partitions.names, are_temporary=clause.partitions.are_temporary)
         return
     if fixed := [key for key in given if key in _AT_CREATION]:
@@ -154,7 +154,7 @@ def _drop_views(table_id: int, view_ids: list[int], transaction: WriteTransactio
 
 
 def alter(context: Context, statement: s.Alter) -> None:
-    """A view that it creates is built before it returns, or is dropped again."""
+    """Runs ALTER TABLE. A view that it creates is built before it returns, or is dropped again."""
     table_id, new_view_ids = context.transact(partial(_alter, context, statement))
     if not new_view_ids:
         context.catch_up_views([table_id])

@@ -93,7 +93,10 @@ def _existing(draft: Draft, table: Table, *, are_temporary: bool) -> list[_Entry
 
 
 def check_apart(draft: Draft, table: Table, new: Sequence[_Entry] = (), *, are_temporary: bool = False) -> None:
-    """Temporary partitions may overlap the others, but share their names."""
+    """Refuses partitions that overlap or share a name.
+
+    Temporary ones may overlap the others, but not reuse their names.
+    """
     entries = [*_existing(draft, table, are_temporary=are_temporary), *new]
     owners: dict[object, _Entry] = {}
     for entry in [*_existing(draft, table, are_temporary=not are_temporary), *entries]:

@@ -26,14 +26,17 @@ def _new_group(draft: Draft, table: Table, name: str, buckets: int) -> Group:
 
 
 def _add_like(draft: Draft, table: Table, old: Rows, before: Snapshot, *, are_temporary: bool = False) -> None:
-    """Partitions with the ranges and the names of these."""
+    """Adds partitions with the ranges and the names of these."""
     _, addition = draft.catalog.plan_partitions(table, old[["lower", "upper"]].tolist())
     details = tuple(map(before.detail, old["id"].tolist()))
     draft.add(addition._replace(details=details, is_temporary=are_temporary))
 
 
 def _move(transaction: WriteTransaction, old: Table, group: Group) -> None:
-    """The table keeps its id, and so its labels. Its dropped partitions are moved too, and can still be recovered."""
+    """Moves a table's rows into new buckets.
+
+    The table keeps its id, and so its labels. Its dropped partitions are moved too, and can still be recovered.
+    """
     draft, paths = transaction.draft, transaction.home.paths
     before = draft.snapshot
     if len(before.set_aside(old, are_temporary=True)):
@@ -68,7 +71,7 @@ def _require_none_prepared(transaction: WriteTransaction, tables: Sequence[Table
 
 
 def join_group(transaction: WriteTransaction, table: Table, name: str) -> None:
-    """An empty name leaves the group, which moves nothing."""
+    """Moves a table into a colocate group. An empty name leaves the group, which moves nothing."""
     draft = transaction.draft
     group = draft.snapshot.find_group(name, split_table_name(table.name)[0]) if name else None
     if not name:

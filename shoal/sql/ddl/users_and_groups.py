@@ -33,7 +33,7 @@ def _changed(context: Context, user: User, statement: s.ChangeUser | s.Grant | s
             return None if password is None else user._replace(password_hash=users.checked_hash(password))
         case s.Grant(_, database, privileges, is_revoked):
             named = {(database, each) for each in privileges}
-            if is_revoked and users.ADMIN in privileges:  # which is also what ALL stands for
+            if is_revoked and users.ADMIN in privileges:  # ALL stands for ADMIN too.
                 named = {(database, each) for each in users.PRIVILEGES}
             if is_revoked and not named & set(user.grants):
                 raise InputError(

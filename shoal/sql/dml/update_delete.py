@@ -46,7 +46,7 @@ def _new_values(table: Table, statement: Change) -> dict[Column, exp.Expr]:
 
 
 def _upsert(context: Context, transaction: WriteTransaction, table: Table, statement: Change) -> int:
-    """The rows as they are to be, or marked as deleted, are one more load."""
+    """Writes the changed rows, or marks them as deleted, as one more load."""
     values = _new_values(table, statement)
     select = statement.query.tree.copy()
     select.set("expressions", list(values.values()))

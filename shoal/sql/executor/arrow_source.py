@@ -32,14 +32,17 @@ def _is_encoded(column: Column, sample: Chunk | None) -> bool:
 
 
 def batched(chunks: Iterable[Chunk]) -> Iterator[list[Chunk]]:
-    """The row groups of tiny files go together, as each batch has a fixed cost."""
+    """Groups chunks into batches. The row groups of tiny files go together, as each batch has a fixed cost."""
     for are_tiny, run in groupby(chunks, lambda each: isinstance(each, RowGroup) and is_tiny(each.file)):
         while batch := list(islice(run, _TINY_PER_BATCH if are_tiny else 1)):
             yield batch
 
 
 class ScanReader:
-    """Text that its files hold as a dictionary stays one, so that DuckDB works on each value once."""
+    """Reads a scan's rows for DuckDB.
+
+    Text that its files hold as a dictionary stays one, so that DuckDB works on each value once.
+    """
 
     def __init__(self, scan: Scan, cache: Cache | None) -> None:
         self._cache = cache

@@ -28,7 +28,7 @@ from shoal.sql.optimizer import direct_read
 from shoal.sql.planner.plan import Exchange, QueryPlan, Scan, Virtual
 from shoal.storage.scan.tablets import cache_folders
 
-_ROWS_PER_THREAD = 100_000  # fewer do not pay for starting one
+_ROWS_PER_THREAD = 100_000  # Fewer rows than this do not pay for starting a thread.
 _MIN_CACHED_ROWS = 500_000  # a look-up of a few rows should not fill the cache, or wait for it
 
 

@@ -15,7 +15,7 @@ from shoal.sql.planner.plan import QueryPlan, Scan, sources_of
 from shoal.storage.views.compiled import CompiledView, compiled_view
 from shoal.storage.views.definition import definition_of, view_table
 
-_BITMAP_COST = 2  # of uniting a stored bitmap, in rows of the table
+_BITMAP_COST = 2  # Uniting a stored bitmap costs as much as reading this many rows of the table.
 _NEGLIGIBLE_ROWS = 10_000
 
 
@@ -90,7 +90,10 @@ def _choose(select: exp.Select, scan: Scan, prune: Callable[[Scan], None], notes
 
 
 def route(plan: QueryPlan, prune: Callable[[Scan], None]) -> None:
-    """`prune` chooses a scan's buckets and row groups."""
+    """Sends each SELECT to the view that answers it best, if any does.
+
+    `prune` chooses a scan's buckets and row groups.
+    """
     if not any(scan.table.schema.views for scan in plan.scans.values()):
         return
     for select in list(plan.query.find_all(exp.Select)):

@@ -23,7 +23,10 @@ class DirectScan(NamedTuple):
 
 
 def _may_stop_early(query: exp.Expr) -> bool:
-    """A file is checked whole before DuckDB sees it, which a look at its first rows should not wait for."""
+    """Whether a query may need only its first rows.
+
+    A file is checked whole before DuckDB sees it, which a look at its first rows should not wait for.
+    """
     return any(
         each.args.get("limit")
         and not (each.args.get("order") or (isinstance(each, exp.Select) and grouping_sets(each)))
@@ -40,7 +43,7 @@ def read_directly(plan: QueryPlan) -> None:
         columns = {name: column for name, column in scan.columns.items() if name in mentioned}
         chunks = [chunk for own in scan.chunks.values() for chunk in own]
         is_as_stored = all(isinstance(each, RowGroup) for each in chunks) and VERSION not in columns.values()
-        is_pattern = re.search(r"[*?\[]", scan.paths.files.root)  # to DuckDB
+        is_pattern = re.search(r"[*?\[]", scan.paths.files.root)  # DuckDB would take such a path for a glob.
         if (
             is_as_stored
             and sum(scan.skipped_counts) <= len(chunks)

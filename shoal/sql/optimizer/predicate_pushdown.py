@@ -52,7 +52,10 @@ def written(node: exp.Expr) -> Any:
 
 
 def _is_computed_early(node: exp.Expr) -> bool:
-    """A function in Python would cost more to import than pruning by its value is likely to save."""
+    """Whether to compute a constant while planning.
+
+    A function in Python would cost more to import than pruning by its value is likely to save.
+    """
     if isinstance(node, Call):
         function = registry.function_of(node)
         return function.volatility is not Volatility.PER_ROW and not function.udfs
@@ -114,7 +117,7 @@ def equalities(conditions: list[exp.Expr], kind: type[exp.Expr] = exp.EQ) -> set
 
 
 def _from_above(select: exp.Select, wanted: dict[int, Test]) -> Tests:
-    """Tests of its results, by position, that may as well be made of its sources."""
+    """Returns those tests of a SELECT's results, by position, that may as well be made of its sources."""
     sets = grouping_sets(select)
     distinct = select.args.get("distinct")
     is_distinct_on = bool(distinct and distinct.args.get("on"))

@@ -24,7 +24,7 @@ from shoal.types import arrow, dtypes
 
 _MAX_SEARCH_COUNT = 64  # more intervals are cheaper to look for all at once
 _MAX_KEY_COUNT = 10_000
-_MAX_TESTED_COUNT = 2  # of row groups; among more, a search comes first
+_MAX_TESTED_COUNT = 2  # Among more row groups than this, a binary search comes before the tests.
 
 
 def _ranges(domain: Domain) -> list[tuple[int, int]]:

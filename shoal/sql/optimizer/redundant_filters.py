@@ -15,7 +15,7 @@ from shoal.types import dtypes
 
 
 def _is_exact(test: Test, column: Column) -> bool:
-    """Whether its domain has no value that fails it."""
+    """Whether every value in the test's domain passes the test."""
     value = test.operand
     if column.type.is_text:
         return isinstance(value, str) and test.operator == "=="

@@ -114,7 +114,8 @@ class Splitter:
         if not keys and sets != [[]]:
             raise NotLocalError("it groups by constants alone")
         if keys:
-            is_plain = len(sets) == 1  # by position, since an expression may have become a constant
+            # A plain GROUP BY is by position, since an expression may have become a constant.
+            is_plain = len(sets) == 1
             self._group = (
                 exp.Group(expressions=[exp.Literal.number(at + 1) for at in range(len(keys))])
                 if is_plain

@@ -54,7 +54,7 @@ def _membership(condition: exp.Expr) -> tuple[exp.Expr, str, exp.Expr] | None:
 
 
 class Matcher:
-    """A part of the query is one of the view's if their typed trees are equal."""
+    """Matches a query with a view. A part of the query is one of the view's if their typed trees are equal."""
 
     def __init__(
         self, select: exp.Select, scan: Scan, definition: ViewDefinition, view: CompiledView, names: list[str]
@@ -76,7 +76,7 @@ class Matcher:
         self.uses_bitmaps = False
 
     def clauses(self) -> dict[str, object]:
-        """The SELECT's, as they would be on the view."""
+        """Returns the SELECT's clauses as they would be on the view."""
         select = self._select
         nodes = list(own_nodes(select))
         if any(registry.varies_by_row(each) or (isinstance(each, exp.Query) and each is not select) for each in nodes):

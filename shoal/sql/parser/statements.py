@@ -84,7 +84,7 @@ class StatementParser(TableParser, ServiceParser):
         return self.table_name(), self.partition_names()
 
     def _analyze(self) -> s.SetVariables:
-        """Every load keeps its own statistics."""
+        """Parses ANALYZE, which does nothing, since every load keeps its own statistics."""
         self.expect("TABLE", "DATABASE")
         self._advance(len(self._tokens) - self._index)
         return s.SetVariables({})

@@ -30,15 +30,16 @@ class Scan:
     columns: dict[str, Column]  # by folded name
     shows_deleted: bool
     chosen: Rows | None  # its partitions, unless it has them all
-    domains: dict[Column, Domain] = field(default_factory=dict)  # outside which no row matters
+    domains: dict[Column, Domain] = field(default_factory=dict)  # No row outside these values matters to the query.
     buckets: dict[int, set[int]] | None = None  # those wanted, by how many a partition has
     matching: Matching | None = None
     skipped_counts: list[int] = field(default_factory=list)  # of row groups, for each tablet's share of a file
     has_slot_as_key: bool = False
-    base: "Scan | None" = None  # that this scan of a view stands in for
+    base: "Scan | None" = None  # A scan of a view stands in for this scan of its table.
     view_name: str = ""
     summed: set[Column] = field(default_factory=set)  # integers that are only ever added up, and so may be narrow
-    direct_columns: dict[str, Column] = field(default_factory=dict)  # if DuckDB reads the files itself
+    # These are set only if DuckDB reads the files itself.
+    direct_columns: dict[str, Column] = field(default_factory=dict)
 
     @cached_property
     def partitions(self) -> Rows:
@@ -96,7 +97,7 @@ class QueryPlan:
     scans: dict[str, Scan]
     virtuals: dict[str, Virtual]
     is_resolved: bool  # every column is known to be of one source; otherwise no rule applies
-    doubt: Exception | None = None  # why not, which says more than DuckDB if that fails too
+    doubt: Exception | None = None  # This says why it is not resolved, which is more than DuckDB would say.
     exchanges: list[Exchange] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
 

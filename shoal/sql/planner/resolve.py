@@ -45,7 +45,7 @@ class Tables:
 
 
 class Resolved(NamedTuple):
-    """The fields are those of a `Plan`."""
+    """A query whose names have been resolved. The fields are those of a `QueryPlan`."""
 
     query: exp.Expr
     titles: list[str] | None

@@ -49,7 +49,7 @@ def explosion_of(select: exp.Select) -> Explosion | None:
 
 
 def without_text_cast(node: exp.Expr) -> exp.Expr:
-    """The value that it makes text of, if a dictionary would make the same text. The two then count alike."""
+    """Strips a cast to text, if a dictionary would make the same text. The two then count alike."""
     cast = as_call(node, CAST)
     if cast is None or cast.dtype != dtypes.STRING:
         return node
@@ -106,7 +106,10 @@ class _Definer:
             self.used[column.name] = self._columns[column.name]
 
     def sql(self, node: exp.Expr) -> str:
-        """The view's rows will be computed from this text, so it is checked to mean what the query did."""
+        """Returns the text to store for an expression.
+
+        The view's rows will be computed from this text, so it is checked to mean what the query did.
+        """
         self._use(node)
         text = spelling_of(node)
         types = {name: column.type for name, column in self.used.items()}
@@ -126,7 +129,7 @@ class _Definer:
         return dtype
 
     def is_of_key(self, node: exp.Expr) -> bool:
-        """Whether merging rows leaves it as it is."""
+        """Whether an expression keeps its value when rows with equal keys merge."""
         if self._schema.model == key_models.DUPLICATE:
             return True
         self._use(node)
@@ -146,7 +149,7 @@ class _Definer:
         return Measure(function, self.sql(node), dtype, self._source_id(node))
 
     def measures(self, node: exp.Expr) -> Iterator[Measure]:
-        """What an aggregate is put together from."""
+        """Yields the measures that an aggregate is put together from."""
         [argument, *_] = node.expressions or [exp.Star()]
         is_distinct = isinstance(argument, exp.Distinct)
         argument = argument.expressions[0] if is_distinct else argument
@@ -168,7 +171,10 @@ class _Definer:
             )
 
     def _distinct(self, argument: exp.Expr) -> Measure:
-        """Integers are their own ids. Other values get theirs from a dictionary, by their text."""
+        """Returns the measure for a distinct count.
+
+        Integers are their own ids. Other values get theirs from a dictionary, by their text.
+        """
         dtype = self.type_of(argument)
         if dtype.is_float or dtype == dtypes.BITMAP:
             raise InputError("A materialized view cannot count distinct floats. Cast them to DECIMAL.")

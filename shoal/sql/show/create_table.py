@@ -11,7 +11,7 @@ from shoal.sql.parser.quoting import identifier, literal
 from shoal.storage.partitions.details import NULL_RANGE, Detail, Values, bounds_of, described, value_text
 from shoal.types import dtypes
 
-SINGLE = "'"  # in a column's line, for clients that read it as MySQL's
+SINGLE = "'"  # A column's line uses this quote, for clients that read it as MySQL's.
 
 
 def type_text(column: Column) -> str:
@@ -64,7 +64,7 @@ def _partition_lines(snapshot: Snapshot, table: Table) -> Iterator[str]:
 
 
 def ordered(snapshot: Snapshot, table: Table, partitions: Rows | None = None) -> list[tuple[str, Partition, Detail]]:
-    """Ranges in their order, and lists as they were added."""
+    """Returns the partitions for showing: ranges in their order, and lists as they were added."""
     found = described(snapshot, table, snapshot.partitions(table) if partitions is None else partitions)
     return sorted(found, key=lambda each: (each[1].id,) if table.schema.is_list else bounds_of(*each[1:])[0])
 

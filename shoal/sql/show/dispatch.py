@@ -170,7 +170,7 @@ def _groups(snapshot: Snapshot) -> Iterator[Row]:
     for group in snapshot.groups():
         database_id = group.database_id
         members = [each.id for each in snapshot.members(group.id, with_dropped=True)]
-        if not members:  # a column's dictionary
+        if not members:  # A dictionary without tables belongs to a column.
             continue
         yield {
             "GroupId": f"{database_id}.{group.id}",

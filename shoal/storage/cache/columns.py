@@ -140,7 +140,7 @@ class _Mapped:
         return vector
 
     def release(self, folder: str) -> None:
-        """A mapping holds on to its disk space, even once its file is deleted."""
+        """Unmaps the entries in a folder. A mapping holds on to its disk space, even once its file is deleted."""
         with self._lock:
             for path in [path for path in self._entries if path.startswith(f"{folder}/")]:
                 del self._entries[path]
@@ -150,7 +150,7 @@ MAPPED = _Mapped()
 
 
 def cache_folder(file: DataFile) -> str:
-    """Table id/file name, within the cache."""
+    """Returns a file's folder within the cache, which is table id/file name."""
     return file.id.key
 
 

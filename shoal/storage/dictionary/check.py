@@ -41,7 +41,7 @@ def count_wrong_slots(
 
 
 def find_wrong_slots(paths: HomePaths, snapshot: Snapshot, progress: Progress) -> Iterator[str]:
-    """A sentence for each table that has any, with the cure."""
+    """Yields a sentence for each table that has wrong slots, with the cure."""
     for table in filter(has_slots, map(snapshot.table, snapshot.tables())):
         rowsets = snapshot.stored_rowsets(table.id)
         rowsets = rowsets[rowsets["file_bytes"] > 0]  # one that was committed through the catalog alone has no file

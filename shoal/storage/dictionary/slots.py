@@ -116,7 +116,7 @@ class Dictionary:
         found[new_at] = new_slots = np.arange(first, first + len(new_at), dtype=np.int32)
         new_keys = ascending if len(new_at) == len(keys) else ascending.take(new_at)
         if self._recent is not None and len(new_at):
-            self._recent.newest_segment_id = None  # until `stage`
+            self._recent.newest_segment_id = None  # It stays unknown until `stage` is called.
             self._recent.slots.update(zip(new_keys.to_pylist(), new_slots.tolist(), strict=True))
         slots = np.empty_like(found)
         slots[slice(None) if order is None else raw_values(order, np.int64)] = found

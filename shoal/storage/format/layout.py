@@ -11,7 +11,7 @@ from shoal.types import arrow, dtypes
 FORMAT_VERSION = 1
 CHUNK = np.dtype([("offset", "<u8"), ("bytes", "<u4"), ("checksum", "<u4")])
 SLOT = Column(0, "__slot", dtypes.INT)
-NO_SLOT = -1  # of a row whose key is NULL
+NO_SLOT = -1  # A row whose key is NULL has this slot.
 
 
 def has_slots(table: Table) -> bool:

@@ -33,7 +33,7 @@ class DataFile(NamedTuple):
     size_bytes: int
     tail_bytes: int
     tail_checksum: int
-    version: int = 0  # the last that its rowset covers
+    version: int = 0  # This is the last version that the file's rowset covers.
 
     @property
     def path(self) -> str:
@@ -106,7 +106,7 @@ def range_of(values: pa.Array) -> ValueRange:
 
 
 def _absent(file: DataFile, column: Column, row_count: int) -> pa.Array:
-    """A column that was added after the file was written."""
+    """Returns the values of a column that was added after the file was written."""
     return arrow.constant(str(file.version) if column == VERSION else column.fill, column.type, row_count)
 
 

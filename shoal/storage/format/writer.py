@@ -76,7 +76,7 @@ def row_groups(pieces: Iterable[pa.Table], table: Table, *, keeps_deletions: boo
 
 
 def _repeats(values: pa.ChunkedArray) -> bool:
-    """Amounts that are mostly zero have few values too, but keep bringing new ones."""
+    """Whether a dictionary would pay. Amounts that are mostly zero have few values too, but keep bringing new ones."""
     is_float = pa.types.is_floating(values.type)
     return len(pc.unique(values)) < (1.5 * len(pc.unique(values[::2])) if is_float else 0.9 * len(values))
 

@@ -99,7 +99,7 @@ def merge_rowsets(transaction: WriteTransaction, inputs: Rows, upper: int, job: 
     if table and job.dispatcher:
         subset = SnapshotSubset(snapshot, table, inputs["id"].tolist())
         write = partial(_write_on_backend, subset, inputs, table, is_from_first)
-        with suppress(UnavailableError):  # files must not pile up while the default group has no backend
+        with suppress(UnavailableError):  # Files must not pile up while the default group has no backend.
             output = stage_remotely(home, staging, job, write, [owner_id])
     if output is None:
         output = _write_merged(home.paths, staging, snapshot, inputs, table, is_from_first)
@@ -153,7 +153,7 @@ class Compactor:
 
     def close(self) -> None:
         self._task.stop()
-        if not self._home.is_replicated:  # there, the next leader is waiting
+        if not self._home.is_replicated:  # In a replicated home the next leader is waiting.
             self._task.run_once()
 
     def _mergeable(self, snapshot: Snapshot, owner_id: int, lower: int, upper: int) -> Rows:

@@ -6,7 +6,7 @@ from shoal.catalog.values import Rows
 
 MIN_INPUT_COUNT = 8
 MAX_INPUT_COUNT = 256
-MAX_INPUT_BYTES = 64 << 20  # of one merge, which also bounds what closing a home waits for
+MAX_INPUT_BYTES = 64 << 20  # This bounds one merge, and so what closing a home waits for.
 
 
 def choose_inputs(rowsets: Rows) -> Rows:

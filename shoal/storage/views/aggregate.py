@@ -19,7 +19,7 @@ _MIN_GROUP_ROWS, _MAX_GROUP_ROWS = 1 << 11, 1 << 17  # of a row group
 
 
 def _ranks(values: pa.DictionaryArray) -> NDArray[np.int32]:
-    """0 for NULL, and from 1 in the values' order."""
+    """Ranks the values from 1 in their order, with 0 for NULL."""
     ranks = np.append(pc.rank(values.dictionary).to_numpy(), np.uint64(0))
     return np.asarray(ranks.astype(np.int32).take(values.indices.fill_null(len(ranks) - 1).to_numpy()), np.int32)
 

@@ -17,7 +17,7 @@ from shoal.storage.views.compiled import projection_sql
 from shoal.storage.views.definition import DISTINCT, Measure, definition_of, view_table
 from shoal.types import arrow
 
-_SLICE_ROWS, _SLICE_BYTES = 6_000_000, 1 << 30  # that are grouped together
+_SLICE_ROWS, _SLICE_BYTES = 6_000_000, 1 << 30  # At most this much is grouped at once.
 _LARGE_ROWS = 500_000
 _MAX_KEPT_DICTIONARY = 1024  # Parquet repeats the whole of one in each row group
 
@@ -26,7 +26,7 @@ Encode = Callable[[int, pa.Array], pa.Array]  # from a dictionary's id and some 
 
 
 def _projected(table: Table, view: View, chunks: Iterable[Chunk], on_rows: Callable[[int], None]) -> Iterator[pa.Table]:
-    """The keys, the measures' inputs, and last any list."""
+    """Yields a view's inputs: the keys, the measures' inputs, and last any list."""
     sql = projection_sql(table.schema, view)
     sources = dict(definition_of(view).sources)
     for given in read_rows(chunks, list(map(table.schema.column, sources.values()))):
@@ -35,7 +35,10 @@ def _projected(table: Table, view: View, chunks: Iterable[Chunk], on_rows: Calla
 
 
 def _narrowed(values: pa.Array) -> pa.Array:
-    """Rows are gathered in an order of their own, which is quick while a column fits the processor's cache."""
+    """Narrows the values' type.
+
+    Rows are gathered in an order of their own, which is quick while a column fits the processor's cache.
+    """
     if not pa.types.is_dictionary(values.type) or len(values.dictionary) >= 2**15 - 1:
         return values
     indices = values.indices.cast(pa.int8() if len(values.dictionary) < 2**7 - 1 else pa.int16())

@@ -29,14 +29,14 @@ class Measure(NamedTuple):
     function: str
     sql: str  # empty for count(*)
     type: ColumnType
-    source_id: int = 0  # as for a key
+    source_id: int = 0  # This is the table's column, if `sql` is no more than that.
     dictionary_id: int = 0
 
 
 class ViewDefinition(NamedTuple):
     sources: tuple[tuple[str, int], ...]  # the names that its SQL uses, with their columns' ids
     conditions: tuple[str, ...]
-    keys: tuple[ViewKey, ...]  # of a view without groups, all its columns
+    keys: tuple[ViewKey, ...]  # For a view without groups, these are all its columns.
     measures: tuple[Measure, ...]
     is_grouped: bool
     exploded: str = ""

@@ -27,7 +27,7 @@ def to_doris(bitmap: Any) -> bytes:
 
 
 def from_doris(content: bytes) -> Any:
-    """Raises ValueError for anything else."""
+    """Reads a bitmap in Doris's format, and raises ValueError for anything else."""
     kind, rest = content[0] if content else None, content[1:]
     if kind == _ROARING_64:
         length = next((at for at, byte in enumerate(rest[:5], 1) if byte < 0x80), 0)
