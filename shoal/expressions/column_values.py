@@ -52,9 +52,9 @@ def try_convert(given: Mapping[Column, pa.Array], zone: str = "UTC") -> dict[Col
         }
     for column, values in results.items():
         if column.type == dtypes.BITMAP:
-            from shoal.types.bitmap import bitmaps as arrays
+            from shoal.types.bitmap import bitmaps
 
-            arrays.count(values)  # raises for other bytes
+            bitmaps.count(values)  # raises for other bytes
     return results
 
 
