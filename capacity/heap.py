@@ -44,7 +44,7 @@ def _floor(residuals: Floats) -> Floats:
 
 
 def fit_heap(tablets: Floats, heap: Floats, prior: Profile, rng: np.random.Generator) -> HeapFit | None:
-    """None if there are too few samples. They are in time order."""
+    """Fits the heap to the tablet count, or returns None for too few samples. They must be in time order."""
     is_known = (tablets > 0) & (heap > 0)
     tablets, heap = tablets[is_known], heap[is_known]
     if len(heap) < _MIN_SAMPLE_COUNT:

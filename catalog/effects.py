@@ -4,7 +4,7 @@ from shoal.catalog import edits
 
 
 def new_rowsets(edit: edits.Edit) -> list[edits.Rowset]:
-    """Those whose files the catalog answers for once the edit is committed."""
+    """Returns the rowsets whose files the catalog answers for once the edit is committed."""
     match edit:
         case edits.CommitLoad():
             return [rowset for _, rowset in edit.files]

@@ -33,7 +33,7 @@ def _decoded(content: bytes) -> Entries:
 
 
 def read_register(snapshot: Snapshot, register: Register) -> Entries:
-    """Not to be changed."""
+    """Returns a register's entries, which are shared and must not be changed."""
     return _decoded(state_of(snapshot).blob(REGISTER_BIT | register))
 
 

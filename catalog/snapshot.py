@@ -226,7 +226,7 @@ class Snapshot:
         return self._tablets.counts_by_backend(self.table_ids())
 
     def partition_count(self, table_ids: NDArray[np.int64]) -> int:
-        """Of these tables together."""
+        """Counts the partitions of these tables together."""
         return int(np.isin(self._tablets.ranges[2], table_ids).sum())
 
     def receipt(self, table: Table, label: str, content: int = 0) -> Receipt | None:

@@ -15,7 +15,7 @@ LOCATION = np.dtype([("table_id", "i8"), ("partition_id", "i8"), ("bucket", "i8"
 
 
 class Tablets:
-    """Those of one frozen state. `Snapshot` says what each question means."""
+    """The tablets of one frozen state. `Snapshot` says what each question means."""
 
     def __init__(self, state: State) -> None:
         self._state = state

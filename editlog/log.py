@@ -33,7 +33,7 @@ class Reader(Protocol):
     home_id: bytes
 
     def first_position(self) -> int:
-        """Of the oldest record that is kept, or of the next if there is none."""
+        """The position of the oldest record that is kept, or of the next if there is none."""
 
     def size_bytes(self) -> int: ...
 

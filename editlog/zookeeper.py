@@ -80,7 +80,7 @@ class ZooKeeper:
         raise self.unavailable()
 
     def create(self, path: str, value: bytes = b"", *, is_ephemeral: bool = False) -> None:
-        """With its parents. `NodeExistsError` may be about this very call's node."""
+        """Creates a node and its parents. `NodeExistsError` may be about this very call's node."""
         self.call(lambda: self.client.create_async(self.path(path), value, ephemeral=is_ephemeral, makepath=True))
 
     def publish(self, path: str, value: bytes) -> None:

@@ -69,7 +69,7 @@ class ZooKeeperReader:
         self.folder = _folder_of(home_id)
 
     def head(self) -> tuple[HeadNode, int]:
-        """As of now, with its node's version."""
+        """Returns the current head, with its node's version."""
         found = self.zookeeper.get(f"{self.folder}/head", is_current=True)
         if found is None or (payload := record.unseal(found[0], self.home_id)) is None:
             raise DamageError(f"{self._where('head')} is missing or damaged. Is this the ensemble that had the log?")
@@ -86,7 +86,7 @@ class ZooKeeperReader:
         return self.head()[0].last_position > after
 
     def batch_positions(self, after: int = 0) -> list[int]:
-        """From the batch that holds the next position on."""
+        """Returns where each batch starts, from the one that holds the position following `after`."""
         positions: list[int] = []
         for name in reversed(self.zookeeper.children(f"{self.folder}/batches")):
             positions[:0] = map(int, self.zookeeper.children(f"{self.folder}/batches/{name}"))

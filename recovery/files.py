@@ -83,7 +83,7 @@ def orphan_files(paths: HomePaths, snapshot: Snapshot) -> set[FileId]:
 
 
 def delete_files(paths: HomePaths, files: Iterable[FileId]) -> None:
-    """With whatever the cache has decoded from them."""
+    """Deletes the files, and whatever the cache has decoded from them."""
     owner_ids = set()
     for file in files:
         shutil.rmtree(paths.cache / file.key, ignore_errors=True)

@@ -45,7 +45,7 @@ class Image(NamedTuple):
 
     @property
     def path(self) -> Path:
-        """For messages."""
+        """Where the image is, for messages."""
         return self.store.location(self.name)
 
     @property

@@ -66,7 +66,7 @@ class Scratch:
     """A folder that lasts until it is closed, or as long as this object. A pickled copy does not own it."""
 
     def __init__(self, parent: Path | None = None) -> None:
-        """By default it is among the system's temporary files."""
+        """By default the folder is among the system's temporary files."""
         parent = parent or Path(tempfile.gettempdir())
         with disk.writing(parent):
             owned = _owned.get((os.getpid(), parent))

@@ -21,7 +21,7 @@ class FileId(NamedTuple):
 
     @classmethod
     def of(cls, row: np.void) -> "FileId":
-        """From a row of rowsets, or of garbage."""
+        """Reads the id from a row of rowsets, or of garbage."""
         return cls(int(row["table_id"]), int(row["incarnation"]), int(row["id"]))
 
     @property
@@ -43,7 +43,7 @@ class TableFiles(NamedTuple):
         return self._path(file).open("rb")
 
     def size_bytes(self, file: FileId) -> int | None:
-        """None if there is no such file."""
+        """Returns the size, or None if there is no such file."""
         with suppress(FileNotFoundError):
             return self._path(file).stat().st_size
         return None
@@ -83,7 +83,7 @@ class TableFiles(NamedTuple):
         self._path(file).unlink(missing_ok=True)
 
     def remove_owner(self, owner_id: int) -> None:
-        """It stays for as long as it has a file."""
+        """Removes an owner's folder, unless it still has a file."""
         with suppress(OSError):
             self._folder(owner_id).rmdir()
 
@@ -111,7 +111,7 @@ class ImageFiles(NamedTuple):
         return f"{position:020}"
 
     def location(self, image: str, file: str = "") -> Path:
-        """For messages."""
+        """Where an image or one of its files is, for messages."""
         return self.root / image / file
 
     def create(self) -> None:
