@@ -1,4 +1,4 @@
-"""The last step: a typed tree as DuckDB's SQL. Nothing before it looks at that text, and nothing reads it back."""
+"""The last step: a typed tree as DuckDB's SQL. Nothing before it looks at that text."""
 
 import re
 from collections.abc import Callable
@@ -43,6 +43,11 @@ def _write_call(writer: Generator, node: Call) -> str:
     return _finished(node, sql) if isinstance(node, AggregateCall) or is_modified(node) else f"({sql})"
 
 
+def _refuse_untranslated(writer: Generator, node: exp.Expr) -> str:
+    """A call that is still as it was parsed has not been checked. So a gap in the translator lets no call through."""
+    raise InputError(f"{node.name}() is not supported in that place.")
+
+
 def _writing_modifier(write: Callable[[Any, Any], str]) -> Callable[[Generator, exp.Expr], str]:
     return lambda writer, node: _finished(node, write(writer, node))
 
@@ -64,6 +69,8 @@ def _writer_maker() -> Callable[[], Generator]:
             **DuckDBGenerator.TRANSFORMS,
             Call: _write_call,
             AggregateCall: _write_call,
+            exp.Anonymous: _refuse_untranslated,
+            exp.AnonymousAggFunc: _refuse_untranslated,
             exp.Filter: _writing_modifier(DuckDBGenerator.filter_sql),
             exp.Window: _writing_modifier(DuckDBGenerator.window_sql),
             exp.WithinGroup: _writing_modifier(DuckDBGenerator.withingroup_sql),

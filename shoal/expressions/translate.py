@@ -111,6 +111,8 @@ class Translator:
     def _subquery(self, node: exp.Expr) -> ColumnType:
         if self._query_types is None:
             raise InputError("A subquery is not supported here.")
+        if not isinstance(node, exp.Query):
+            raise InputError("Expected a subquery in brackets.")
         found = self._query_types(node)
         return found[0] if len(found) == 1 else dtypes.UNKNOWN
 
@@ -132,6 +134,8 @@ class Translator:
         elif isinstance(node, exp.In):
             self._membership(node)
         elif isinstance(node, exp.Is):
+            if not isinstance(node.expression, exp.Boolean | exp.Null):
+                raise InputError("IS is followed by NULL, TRUE or FALSE. Put brackets around it to compute with it.")
             is_truth = isinstance(node.expression, exp.Boolean)
             _with(node, this=_enclosed(self.condition(node.this) if is_truth else self.translate(node.this).node))
         elif isinstance(node, exp.Like | exp.ILike | exp.Escape):
@@ -183,7 +187,10 @@ class Translator:
         if isinstance(node, exp.Query):
             return Typed(node, self._subquery(node))
         if isinstance(node, exp.Any | exp.All):
-            self._subquery(node.this)
+            if isinstance(node.this, exp.Query):
+                self._subquery(node.this)
+            else:  # an array
+                node.set("this", exp.Paren(this=self.translate(node.this).node))
             return Typed(node, dtypes.UNKNOWN)
         if isinstance(node, exp.SessionParameter):
             return self._variable(node.name)
