@@ -15,7 +15,7 @@ from shoal.experiments.assignment.experiment_file import Experiment
 from shoal.experiments.inputs.colocate_inputs import Colocated
 from shoal.experiments.inputs.sides import Roles, Side
 from shoal.experiments.planning.timeline import Timeline, plan_timeline
-from shoal.experiments.spec.metrics import Attribute, Metric, plan_metric, without_date_arithmetic
+from shoal.experiments.spec.metrics import Attribute, Metric, plan_metric, without_traps
 from shoal.experiments.spec.options import EARLIEST, EVERY_METRIC, LATEST, ABOptions
 from shoal.experiments.stats import moments
 from shoal.expressions import rows
@@ -85,7 +85,7 @@ def _condition(tree: exp.Expr | None, columns: Mapping[str, Column]) -> Conditio
         return None
     used = tuple(columns[name] for name in column_names(tree))
     typed = rows.compile_expression(tree, {column.name: column.type for column in used}, is_condition=True)
-    without_date_arithmetic(typed.node)
+    without_traps(typed.node)
     return Condition(for_duckdb(typed.node), used)
 
 

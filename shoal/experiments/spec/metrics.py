@@ -130,18 +130,19 @@ def numeric_columns(tree: exp.Expr) -> set[str]:
     return {column.name for column in tree.find_all(exp.Column) if is_number(column)}
 
 
-def without_date_arithmetic(node: exp.Expr) -> exp.Expr:
-    """Refuses + and - on dates.
-
-    To SQL, 1 March less 29 February is 20240301 - 20240229. Nobody means that, and a mean of it would hide it.
-    """
-    for call in node.find_all(Call):
-        operands = call.expressions if as_call(call, "+", "-") else ()
-        if any(
-            (cast := as_call(each.unnest(), CAST)) and cast.dtype.is_number and cast.arguments[0].dtype.is_time
-            for each in operands
-        ):
-            raise InputError("+ and - would take a date for a number such as 20240131. Use datediff() or date_add().")
+def without_traps(node: exp.Expr) -> exp.Expr:
+    """Refuse the conversions that SQL implies and nobody means. In a query they show, but a mean would hide them."""
+    for cast in node.find_all(Call):
+        if not as_call(cast, CAST):
+            continue
+        given = cast.arguments[0].dtype
+        if given.is_time and cast.dtype.is_number:
+            raise InputError(
+                "A date or a time would be taken for a number such as 20240131. Use datediff() or date_add(), or "
+                "unix_timestamp() for a number."
+            )
+        if given.is_text and isinstance(cast.parent, exp.Or):
+            raise InputError("Text would be taken for a condition, since || means OR. To join texts, use concat().")
     return node
 
 
@@ -169,7 +170,7 @@ class _Planner:
 
     def _compile(self, tree: exp.Expr, types: Mapping[str, ColumnType]) -> exp.Expr:
         try:
-            return without_date_arithmetic(rows.compile_expression(tree, types, may_aggregate=True).node)
+            return without_traps(rows.compile_expression(tree, types, may_aggregate=True).node)
         except InputError as error:
             raise InputError(f"In {self._what}: {error}") from None
 

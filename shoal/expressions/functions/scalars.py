@@ -6,6 +6,7 @@ from functools import partial
 from sqlglot import exp
 
 from shoal.catalog.column_type import ColumnType
+from shoal.editlog.errors import InputError
 from shoal.expressions.functions.conversions import (
     comparable,
     to_float,
@@ -26,14 +27,21 @@ from shoal.expressions.functions.definition import (
     first_type,
 )
 from shoal.expressions.nodes import Call, Typed, call
-from shoal.types.dtypes import BIGINT, BOOLEAN, DOUBLE, STRING, UNKNOWN
+from shoal.types.dtypes import BIGINT, BOOLEAN, DOUBLE, MAX_PRECISION, STRING, UNKNOWN
+
+
+def _digit_count(digits: Typed) -> float:
+    written = constant("For a decimal, the number of digits")(digits).node
+    if written.is_string:
+        raise InputError("For a decimal, the number of digits must be a number, without quotes.")
+    return min(float(written.name), MAX_PRECISION)
 
 
 def _rounded_type(arguments: Sequence[Typed]) -> ColumnType:
     value, *digits = arguments
     if not value.dtype.is_decimal or not digits or isinstance(digits[0].node, exp.Neg):
         return value.dtype._replace(scale=0)
-    count = int(constant("For a decimal, the number of digits")(digits[0]).node.name)
+    count = int(_digit_count(digits[0]))
     return value.dtype._replace(scale=min(count, value.dtype.scale))
 
 
@@ -41,7 +49,8 @@ def _rounding_sql(name: str, node: Call) -> str:
     if len(node.expressions) == 1:
         return f"{name}({{0}})"
     if node.dtype.is_decimal:
-        return f"CAST({name}({{0}}, {{1}}) AS DECIMAL(38, {node.dtype.scale}))"
+        digits = "{1}" if isinstance(node.expressions[1], exp.Neg) else node.dtype.scale
+        return f"CAST({name}({{0}}, {digits}) AS DECIMAL(38, {node.dtype.scale}))"
     return f"{name}({{0}}, CAST({{1}} AS INT))"
 
 

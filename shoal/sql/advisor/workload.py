@@ -7,7 +7,8 @@ from sqlglot import exp
 
 from shoal.catalog.snapshot import Snapshot
 from shoal.catalog.values import Table
-from shoal.expressions.dialect import DIALECT, fold_identifier
+from shoal.expressions.dialect import fold_identifier
+from shoal.expressions.doris_sql import for_doris
 from shoal.expressions.nodes import conjuncts
 from shoal.sql.parser.quoting import identifier
 from shoal.sql.planner.plan import grouping_sets, is_aggregation, own_nodes
@@ -50,7 +51,7 @@ class _Reader:
                 else each
             )
 
-        return node.transform(spelled).sql(DIALECT, normalize_functions="lower")
+        return for_doris(node.transform(spelled))
 
     def dimension(self, node: exp.Expr) -> str:
         """A time that is only compared or truncated is needed by the day, or by the hour."""

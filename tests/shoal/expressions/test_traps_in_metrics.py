@@ -11,9 +11,13 @@ EVENTS = pa.table({"uid": [1, 1, 2], "day": [date(2024, 2, 29), date(2024, 3, 1)
 
 @pytest.mark.parametrize(
     "options",
-    [{"metrics": {"m": "max(day) - min(day)"}}, {"metrics": {"m": "count(*)"}, "where": "day + 1 > '2024-03-01'"}],
+    [
+        {"metrics": {"m": "max(day) - min(day)"}},
+        {"metrics": {"m": "median(day) > '2024-02-01'"}},
+        {"metrics": {"m": "count(*)"}, "where": "day + 1 > '2024-03-01'"},
+    ],
 )
-def test_adding_to_a_date_as_to_a_number_is_refused(options):
+def test_taking_a_date_for_a_number_is_refused(options):
     with pytest.raises(shoal.InputError, match="datediff"):
         shoal.ab(USERS, EVENTS, unit="uid", assigned_at="day", **options)
 
@@ -23,3 +27,9 @@ def test_the_remedy_counts_days():
         USERS, EVENTS, unit="uid", assigned_at="day", metrics={"m": "datediff(max(day) + interval 1 day, min(day))"}
     )
     assert result.experiments[0]["metrics"]["m"]["control"]["mean"] == 2
+
+
+def test_joining_texts_with_bars_is_refused():
+    metric = "count(*) filter (where cast(uid as string) || 'x' = '1x')"
+    with pytest.raises(shoal.InputError, match="concat"):
+        shoal.ab(USERS, EVENTS, unit="uid", assigned_at="day", metrics={"m": metric})
