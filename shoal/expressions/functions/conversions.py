@@ -11,7 +11,7 @@ from shoal.catalog.column_type import ColumnType
 from shoal.editlog.errors import InputError
 from shoal.expressions.duckdb_pool import duck_type
 from shoal.expressions.functions.definition import Function, as_is, within
-from shoal.expressions.nodes import Call, Typed, call
+from shoal.expressions.nodes import Call, Typed, as_call, call
 from shoal.types import dtypes, time_zones
 
 CAST = "$cast"  # Its node's type is the one that was asked for, with its sizes.
@@ -47,6 +47,8 @@ def cast(value: Typed, target: ColumnType) -> Typed:
         raise InputError(
             "A bitmap and other values do not convert. Use to_bitmap(), bitmap_count() or bitmap_to_string()."
         )
+    if (extraction := as_call(value.node, "json_extract")) and not target.is_text:
+        value = call("get_json_string", dtypes.STRING, *extraction.arguments)  # JSON's "2" is 2, without its quotes
     return Typed(call(CAST, target, value).node, dtypes.widened(target))
 
 
@@ -123,12 +125,13 @@ def comparable(values: Sequence[Typed]) -> list[Typed]:
     Beside a date, text and numbers are read as dates. Beside a number, text is read as a number.
     """
     found = {each.dtype for each in values}
+    is_number_there = any(each.is_number and each != dtypes.BOOLEAN for each in found)
 
     def as_number(value: Typed) -> Typed:
         if value.node.is_string and (match := _NUMBER.fullmatch(value.node.name)):  # Ids have to stay exact.
             literal = number_literal(match[2])
             return literal._replace(node=exp.Neg(this=literal.node)) if match[1] == "-" else literal
-        if value.node.is_string and dtypes.BOOLEAN in found:
+        if value.dtype == dtypes.STRING and dtypes.BOOLEAN in found and not is_number_there:
             return to_number(to_truth(value))
         return to_number(value) if value.dtype in (dtypes.STRING, dtypes.BOOLEAN) else value
 
@@ -175,7 +178,8 @@ def _conversion_sql(source: ColumnType, target: ColumnType, zone: str) -> str:
         return within(plain, f"CAST(strftime({{0}}, '{digits}') AS BIGINT)")
     if target == dtypes.BOOLEAN and source.is_text:
         return (
-            "CASE lower(trim({0})) WHEN 'true' THEN true WHEN 'false' THEN false ELSE TRY_CAST({0} AS DOUBLE) <> 0 END"
+            "CASE WHEN lower(trim({0})) IN ('true', 't', 'yes', 'y', 'on') THEN true "
+            "WHEN lower(trim({0})) IN ('false', 'f', 'no', 'n', 'off') THEN false ELSE TRY_CAST({0} AS DOUBLE) <> 0 END"
         )
     if target.is_integer or target == dtypes.LARGEINT:
         if source.is_text:
