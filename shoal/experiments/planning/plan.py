@@ -15,10 +15,9 @@ from shoal.experiments.assignment.experiment_file import Experiment
 from shoal.experiments.inputs.colocate_inputs import Colocated
 from shoal.experiments.inputs.sides import Roles, Side
 from shoal.experiments.planning.timeline import Timeline, plan_timeline
-from shoal.experiments.spec.metrics import Attribute, Metric, plan_metric, without_traps
+from shoal.experiments.spec.metrics import Attribute, Metric, compile_for_run, plan_metric
 from shoal.experiments.spec.options import EARLIEST, EVERY_METRIC, LATEST, ABOptions
 from shoal.experiments.stats import moments
-from shoal.expressions import rows
 from shoal.expressions.duckdb_sql import for_duckdb
 from shoal.expressions.nodes import column_names
 from shoal.storage.cache.disk_cache import Cache
@@ -84,9 +83,8 @@ def _condition(tree: exp.Expr | None, columns: Mapping[str, Column]) -> Conditio
     if tree is None:
         return None
     used = tuple(columns[name] for name in column_names(tree))
-    typed = rows.compile_expression(tree, {column.name: column.type for column in used}, is_condition=True)
-    without_traps(typed.node)
-    return Condition(for_duckdb(typed.node), used)
+    node = compile_for_run(tree, {column.name: column.type for column in used}, is_condition=True)
+    return Condition(for_duckdb(node), used)
 
 
 def require_metrics(option: str, names: Iterable[str], metrics: Collection[str]) -> None:

@@ -130,7 +130,18 @@ def numeric_columns(tree: exp.Expr) -> set[str]:
     return {column.name for column in tree.find_all(exp.Column) if is_number(column)}
 
 
-def without_traps(node: exp.Expr) -> exp.Expr:
+def compile_for_run(
+    tree: exp.Expr, types: Mapping[str, ColumnType], *, is_condition: bool = False, may_aggregate: bool = False
+) -> exp.Expr:
+    """As SQL does, but for quotients. SQL cuts ms / 3600000.0 at four places, and the mean of that would be 0."""
+    tree = tree.copy()
+    for quotient in list(tree.find_all(exp.Div)):
+        quotient.set("expression", exp.Cast(this=quotient.expression, to=exp.DataType.build("DOUBLE")))
+    typed = rows.compile_expression(tree, types, is_condition=is_condition, may_aggregate=may_aggregate)
+    return _without_traps(typed.node)
+
+
+def _without_traps(node: exp.Expr) -> exp.Expr:
     """Refuse the conversions that SQL implies and nobody means. In a query they show, but a mean would hide them."""
     for cast in node.find_all(Call):
         if not as_call(cast, CAST):
@@ -170,7 +181,7 @@ class _Planner:
 
     def _compile(self, tree: exp.Expr, types: Mapping[str, ColumnType]) -> exp.Expr:
         try:
-            return without_traps(rows.compile_expression(tree, types, may_aggregate=True).node)
+            return compile_for_run(tree, types, may_aggregate=True)
         except InputError as error:
             raise InputError(f"In {self._what}: {error}") from None
 

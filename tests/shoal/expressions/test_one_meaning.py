@@ -56,7 +56,7 @@ def metric(db, text, **options):
         ("stddev(x)", 0.5),
         ("ndv(name)", 1),
         ("sum(x) div 2 - -1", 3),
-        ("count(*) * (2 / 3.0)", 1.3332),
+        ("count(*) * (2 / 3.0)", 4 / 3),
         ("sum(x" + " + 1" * 190 + ")", 384.4),
     ],
     ids=lambda each: str(each)[:40],
@@ -109,7 +109,7 @@ def test_every_python_function_exists():
 GRAMMAR = {
     "N": (
         ["i", "f", "p", "3", "0.5", "-2", "'4'"],
-        "{N} + {N}; {N} - {N}; {N} * {N}; {N} / {N}; {N} div {N}; {N} % {N}; -{N}; cast({N} as int);"
+        "{N} + {N}; {N} - {N}; {N} * {N}; {N} / cast({N} as double); {N} div {N}; {N} % {N}; -{N}; cast({N} as int);"
         "cast({S} as double); {N} & {N}; pow({N}, 2);"
         "round({N}); floor({N}); sqrt({N}); greatest({N}, {N}); coalesce({N}, {N}); if({B}, {N}, {N}); {B} + {B};"
         "length({S}); char_length({S}); find_in_set({S}, 'ab,né,7'); locate('b', {S}); weekday({T}); dayofweek({T});"

@@ -33,3 +33,8 @@ def test_joining_texts_with_bars_is_refused():
     metric = "count(*) filter (where cast(uid as string) || 'x' = '1x')"
     with pytest.raises(shoal.InputError, match="concat"):
         shoal.ab(USERS, EVENTS, unit="uid", assigned_at="day", metrics={"m": metric})
+
+
+def test_a_small_quotient_is_not_cut_to_nothing():
+    result = shoal.ab(USERS, EVENTS, unit="uid", assigned_at="day", metrics={"m": "sum(uid / 3600000.0)"})
+    assert result.experiments[0]["metrics"]["m"]["control"]["mean"] == pytest.approx(2 / 3_600_000)
