@@ -262,8 +262,9 @@ def recover_partition(draft: Draft, table: Table, name: str, partition_id: int |
         if own.casefold() == name.casefold() and partition_id in (None, each.id)
     ]
     if not found:
+        with_id = "" if partition_id is None else f" and has the id {partition_id}"
         raise NotFoundError(
-            f"No dropped partition of {table.name} is called {name}. SHOW CATALOG RECYCLE BIN lists them."
+            f"No dropped partition of {table.name} is called {name}{with_id}. SHOW CATALOG RECYCLE BIN lists them."
         )
     partition, detail = found[-1]
     _make_room(draft, table, partition)

@@ -161,7 +161,7 @@ def _with_partitioning(schema: Schema, given: Partitioning, width: str | None) -
     return schema._replace(partition_by=column.id, partition_unit=unit)
 
 
-def check_schema(schema: Schema, now_ms: int) -> None:
+def check_schema(schema: Schema, now_ms: int, *, is_new: bool = False) -> None:
     """Raises if a new or altered schema is not valid."""
     names = [fold_header(column.name) for column in schema.columns]
     if not 0 < len(schema.visible_columns) <= MAX_COLUMN_COUNT or len(set(names)) < len(names):
@@ -192,7 +192,7 @@ def check_schema(schema: Schema, now_ms: int) -> None:
             raise InputError(
                 f"Column {column.name} partitions or buckets the table, so it must be in its {schema.model} KEY."
             )
-        if column.generated and not column.is_hidden:
+        if is_new and column.generated and not column.is_hidden:  # ALTER neither adds nor changes one
             known = [each for place, each in enumerate(schema.visible_columns) if place < at or not each.generated]
             column_values.compute(column.generated, empty_rows(known), column, str)
         if column.default is not None:
@@ -219,5 +219,5 @@ def make_schema(statement: CreateTable, now_ms: int) -> Schema:
             (key, value) for key, value in given.items() if key not in (properties.COLOCATE, WIDTH_PROPERTY)
         ),
     )
-    check_schema(schema, now_ms)
+    check_schema(schema, now_ms, is_new=True)
     return schema

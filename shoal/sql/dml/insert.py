@@ -22,7 +22,7 @@ from shoal.sql.parser.ast import Default, Insert, InsertValue, Query
 from shoal.sql.query_rows import take_rows
 from shoal.storage.key_models import SEQUENCE, hidden_column
 from shoal.storage.partitions.details import Range, find_partitions
-from shoal.storage.partitions.router import Router
+from shoal.storage.partitions.router import NoPartitionError, Router
 from shoal.storage.write.transaction import WriteTransaction
 from shoal.types import dtypes
 from shoal.types.identifiers import require_column
@@ -156,7 +156,16 @@ def _insert(context: Context, statement: Insert, transaction: WriteTransaction) 
     with _source(context, snapshot, table, statement) as (columns, batches):
         if label is not None and is_query:
             batches = content.watching(batches)
-        rows = take_rows(transaction, Router(table, snapshot, only), columns, batches, context.variables.zone)
+        try:
+            rows = take_rows(transaction, Router(table, snapshot, only), columns, batches, context.variables.zone)
+        except NoPartitionError as error:
+            is_named = statement.partitions is not None and bool(statement.partitions.names)
+            if not statement.is_overwrite or is_named or not table.schema.partition_unit:
+                raise
+            raise InputError(
+                f"A row has no partition in {table.name} yet, and as in Doris an overwrite creates none. "
+                "To let it, SET enable_auto_create_when_overwrite = true."
+            ) from error
     if label is not None and (receipt := snapshot.receipt(table, label, content.digest)):
         return receipt
     if statement.is_overwrite:
