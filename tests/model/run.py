@@ -180,7 +180,12 @@ class Run:
     def _disturb(self, what: str, send: Callable[..., Outcome], moment: Moment) -> None:
         statement = self._statement(lambda operation: operation.writes_rows)
         self._note(f"with {what} at {moment}: {statement.request}")
-        self._judge([(statement, send(self._system, statement.request, moment))])
+        outcome = send(self._system, statement.request, moment)
+        self._judge([(statement, outcome)])
+        if outcome == INTERRUPTED and self._draw.chance(0.7):  # as people do, it is tried again, now or a little later
+            if self._draw.chance(0.5):
+                self._send(operations.insert_values(self._draw))
+            self._send(statement)
 
     def _race(self) -> None:
         must_read = self._draw.chance(0.7)
