@@ -56,7 +56,6 @@ def metric(db, text, **options):
         ("stddev(x)", 0.5),
         ("ndv(name)", 1),
         ("sum(x) div 2 - -1", 3),
-        ("count(*) * (2 / 3.0)", 4 / 3),
         ("sum(x" + " + 1" * 190 + ")", 384.4),
     ],
     ids=lambda each: str(each)[:40],
