@@ -15,7 +15,7 @@ from tools import example_data
 from tools.measure import median_seconds, report
 
 _SDK_COUNT = 50_000
-_LIBRARIES = "lmdb, msgpack, numba, numpy, pyarrow.parquet, rich.cells, scipy.special, sqlglot, structlog, typer"
+_LIBRARIES = "lmdb, msgpack, numba, numpy, pyarrow.parquet, rich.cells, scipy.special, sqlglot, typer"
 
 
 def bench_assign(scale: float) -> None:
