@@ -77,7 +77,7 @@ def _plain(values: NDArray[Any]) -> list[list[Any]]:
     plain: list[list[Any]] = values.tolist()
     if values.dtype != object:
         is_known = np.isfinite(values) if values.ndim == 2 else np.isfinite(values).all(axis=-1)
-        for arm, metric in zip(*np.nonzero(~is_known), strict=True):
+        for arm, metric in np.argwhere(~is_known).tolist():
             plain[arm][metric] = None
     return plain
 

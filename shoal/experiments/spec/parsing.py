@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from sqlglot import TokenType, exp
 
+from shoal.catalog.memory_cache import cached
 from shoal.editlog.errors import InputError
 from shoal.expressions import dialect
 from shoal.expressions.functions import registry
@@ -55,6 +56,14 @@ def _check(node: exp.Expr, *, may_be_ratio: bool) -> None:
         registry.require_allowed(registry.find(written.name, len(written.arguments)), written.name, TIMELESS)
 
 
+@cached(16 << 20, lambda tree, text, *_: 200 * len(text))
+def _checked(text: str, columns: Sequence[str] | None, may_be_ratio: bool) -> exp.Expr:
+    tree = _parsed(text, columns)
+    for node in tree.walk():
+        _check(node, may_be_ratio=may_be_ratio)
+    return tree
+
+
 def parse_option(
     text: str, columns: Sequence[str] | None, what: str, where: str, *, may_be_ratio: bool = False
 ) -> exp.Expr:
@@ -62,9 +71,9 @@ def parse_option(
     if len(text) > MAX_EXPRESSION_CHARACTERS:
         raise InputError(f"{what} is longer than {MAX_EXPRESSION_CHARACTERS:,} characters. Shorten it.")
     try:
-        tree = _parsed(text, columns)
-        for node in tree.walk():
-            _check(node, may_be_ratio=may_be_ratio)
+        # Only double quotes are read by the columns. Without them, a run's second parse of a text is its first.
+        known = tuple(columns) if columns is not None and '"' in text else None
+        tree = _checked(text, known, may_be_ratio).copy()
     except InputError as error:
         raise InputError(f"{what}: {error}") from None
     for column in list(tree.find_all(exp.Column)):

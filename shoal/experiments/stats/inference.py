@@ -49,9 +49,10 @@ def t_quantile(freedom: Floats, tail: Floats | float) -> Floats:
     With many users, three terms of Fisher's series agree with SciPy to 1e-10, in a small part of its time.
     """
     z = -special.ndtri(tail)
-    terms = (z**3 + z) / 4, (5 * z**5 + 16 * z**3 + 3 * z) / 96, (3 * z**7 + 19 * z**5 + 17 * z**3 - 15 * z) / 384
+    s = z * z  # Horner's form, since numpy's powers are slow
+    terms = z * (s + 1) / 4, z * ((5 * s + 16) * s + 3) / 96, z * (((3 * s + 19) * s + 17) * s - 15) / 384
     quantile: Floats = z + (terms[0] + (terms[1] + terms[2] / freedom) / freedom) / freedom
-    is_few = freedom < 200 * np.maximum(z * z, 1)
+    is_few = freedom < 200 * np.maximum(s, 1)
     quantile[is_few] = -special.stdtrit(freedom[is_few], np.broadcast_to(tail, freedom.shape)[is_few])
     return quantile
 
