@@ -48,6 +48,7 @@ class Snapshot:
     def __init__(self, state: State) -> None:
         self._state = state  # frozen
         self.position = state.position
+        self._last_table: Table | None = None  # a load asks for its table many times
         self.time_ms = state.time_ms  # of the newest commit
         self.incarnation = state.incarnation  # changes with each restore and salvage
 
@@ -80,8 +81,13 @@ class Snapshot:
 
     def find_table(self, name: str) -> Table | None:
         database, table = split_table_name(name)
+        if (last := self._last_table) is not None and last.name == f"{database}.{table}":
+            return last
         table_id = self._state.find_id("table", self.find_database_id(database) or 0, table)
-        return None if table_id is None else self._table(table_id, f"{database}.{table}")
+        if table_id is None:
+            return None
+        self._last_table = found = self._table(table_id, f"{database}.{table}")
+        return found
 
     def table(self, name: str) -> Table:
         table = self.find_table(name)
@@ -98,6 +104,8 @@ class Snapshot:
 
     def find_table_by_id(self, table_id: int) -> Table | None:
         """Also finds a dropped table, until it is purged."""
+        if (last := self._last_table) is not None and last.id == table_id:
+            return last
         return None if self._state.table_row(table_id) is None else self._table(table_id, None)
 
     def is_live(self, table_id: int) -> bool:

@@ -220,7 +220,8 @@ def _side(checkout: Path, data: Path, scale: float) -> Iterator[Callable[[str], 
     scratch = tempfile.TemporaryDirectory(dir=data)
     own = scratch.name
     command = [sys.executable, "-P", __file__, "--serve", own, "--folder", str(data), "--scale", str(scale)]
-    environment = os.environ | {"PYTHONPATH": str(checkout)}
+    # An installed package has its bytecode, so both sides may write theirs.
+    environment = os.environ | {"PYTHONPATH": str(checkout), "PYTHONDONTWRITEBYTECODE": ""}
     with (
         scratch,
         subprocess.Popen(
@@ -248,7 +249,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--against", default="e920f70", help="a commit; default: that of release 0.1.0")
     parser.add_argument("--only", nargs="+", default=[""], help="words from the names of the parts to run")
-    parser.add_argument("--turns", type=int, default=7)
+    parser.add_argument("--turns", type=int, default=10)
     parser.add_argument("--scale", type=float, default=1.0)
     parser.add_argument("--folder", type=Path, default=Path("build/bench"), help="where the data is kept between runs")
     parser.add_argument("--serve", type=Path, help=argparse.SUPPRESS)
@@ -263,7 +264,9 @@ def main() -> None:
     rows = []
     with _side(earlier, data, options.scale) as old, _side(Path(__file__).parents[1], data, options.scale) as new:
         for name in names:
-            turns = [(old(name), new(name)) for _ in range(options.turns)]
+            turns = []
+            for turn in range(options.turns):  # whoever goes second finds the machine in another state
+                turns.append((old(name), new(name)) if turn % 2 else (new(name), old(name))[::-1])
             change = statistics.median(ours / theirs for theirs, ours in turns) - 1
             medians = (f"{statistics.median(each):.3f}" for each in zip(*turns, strict=True))
             rows.append((name, *medians, f"{change:+.1%}"))

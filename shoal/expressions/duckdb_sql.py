@@ -75,6 +75,7 @@ def _writer_maker() -> Callable[[], Generator]:
             exp.Window: _writing_modifier(DuckDBGenerator.window_sql),
             exp.WithinGroup: _writing_modifier(DuckDBGenerator.withingroup_sql),
             exp.Lateral: _write_lateral,
+            exp.Hint: lambda writer, node: "",  # the rules have read it
         }
 
     return partial(Writer, dialect=DuckDB(), unsupported_level=ErrorLevel.RAISE, comments=False)

@@ -43,7 +43,8 @@ def look_back(
         with suppress(LabelError):  # a digest may have been taken without the folders that its file is in
             return receipt_of(each.known_digests[0] for each in inputs), list(inputs)
     receipt = receipt_of(each.digest for each in inputs)
-    if receipt is not None or name is not None:
+    is_only_label = len(inputs) == 1 and inputs[0].known_digests == [inputs[0].digest]
+    if receipt is not None or name is not None or is_only_label:
         return receipt, list(inputs)
     receipts = [next(filter(None, (receipt_of([one]) for one in each.known_digests)), None) for each in inputs]
     fresh = [each for each, earlier in zip(inputs, receipts, strict=True) if earlier is None]

@@ -2,8 +2,6 @@
 
 from collections.abc import Callable, Collection
 
-from sqlglot import exp
-
 from shoal.sql.optimizer import (
     choose_view,
     colocate,
@@ -59,6 +57,4 @@ def optimise(plan: QueryPlan, rules: Collection[str]) -> QueryPlan:
         for name, rule in _READING.items():
             if name in rules:
                 rule(plan)
-    for hint in list(plan.query.find_all(exp.Hint)) + [h for e in plan.exchanges for h in e.query.find_all(exp.Hint)]:
-        hint.pop()
     return plan

@@ -31,6 +31,8 @@ class Emptied(NamedTuple):
 
 def guards(catalog: Catalog, base: Snapshot, emptied: Sequence[Emptied]) -> list[edits.Edit]:
     """With these edits first, the catalog itself refuses to remove any rows other than those there now."""
+    if not emptied:
+        return []
     draft = Draft(catalog)
     for each in emptied:
         present = each.as_of(draft.base)
