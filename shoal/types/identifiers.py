@@ -13,7 +13,8 @@ def fold_header(name: str) -> str:
 
 
 def find_column(name: str, columns: Sequence[str]) -> str | None:
-    return next((column for column in columns if fold_header(column) == fold_header(name)), None)
+    wanted = fold_header(name)
+    return next((column for column in columns if fold_header(column) == wanted), None)
 
 
 def squash(name: str) -> str:

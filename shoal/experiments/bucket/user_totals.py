@@ -153,9 +153,9 @@ class Totaller:
 
 def _describe(aggregate: Aggregate, batch: Batch, masks: list[object]) -> tuple[int, int, int]:
     """Returns an aggregate's line in the kernels' table of columns."""
-    if aggregate.value_name is None:
+    if (name := aggregate.value_name) is None:
         return 0, 0, 0
-    vector, is_valid = batch.values[aggregate.value_name], 0
+    vector, is_valid = batch.values[name], 0
     if vector.null_count:
         masks.append(mask := vector.is_valid())
         is_valid = mask.ctypes.data

@@ -62,7 +62,7 @@ class Aggregate(NamedTuple):
     @property
     def value_name(self) -> str | None:
         """The column of a batch that holds this aggregate's input, once the row expressions have been added."""
-        return self.sql or next((column.name for column in self.columns), None)
+        return self.sql or (self.columns[0].name if self.columns else None)
 
 
 EVENT_COUNT = Aggregate(Kind.COUNT)
