@@ -1,7 +1,7 @@
 """Looks at whole rows before a run, for what has two readings: repeated users or rows, and rows without figures."""
 
 from collections.abc import Iterator, Sequence
-from itertools import islice
+from itertools import chain, islice
 
 import numpy as np
 import pyarrow as pa
@@ -21,6 +21,7 @@ from shoal.ingest.inference import text_formats
 from shoal.ingest.inference.text_formats import Want
 from shoal.ingest.sources.arrow import TableInput
 from shoal.ingest.sources.base import Target, settle_types
+from shoal.storage.key_models import number_rows
 from shoal.types import arrow, dtypes
 
 Mask = NDArray[np.bool_]
@@ -61,10 +62,16 @@ def _comparable_rows(side: Side, columns: Sequence[str]) -> Iterator[pa.Table]:
 
 def _hash_rows(side: Side, columns: Sequence[str]) -> Hashes:
     """A row that has nothing in these columns gets 0."""
+    batches = _comparable_rows(side, columns)
+    first_two = list(islice(batches, 2))
+    if len(first_two) == 1 and len(rows := first_two[0]):  # Numbering them spares a short run the start of DuckDB.
+        arrays = list(map(arrow.one_array, rows.columns))
+        is_blank = arrow.as_mask(pc.coalesce(*arrays).is_null())
+        return np.where(is_blank, 0, number_rows(arrays)[0] + 1).astype(np.uint64)
     parts = [np.zeros(0, np.uint64)]
     listed = ", ".join(f"c{at}" for at in range(len(columns)))
     row_count = 0
-    for rows in _comparable_rows(side, columns):
+    for rows in chain(first_two, batches):
         sql = f"SELECT if(coalesce({listed}) IS NULL, 0, hash({listed}))::UBIGINT FROM input"
         parts.append(duckdb_pool.query(sql, rows, side.name)[0].to_numpy())
         row_count += len(rows)
