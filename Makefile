@@ -12,7 +12,9 @@ demo: .venv/installed
 	    --primary revenue --guardrail errors --lower-is-better errors --html build/example/readout.html
 	@echo "The readout is in build/example/readout.html"
 
+# Tests start hundreds of processes. Where Python may not write bytecode, each would compile the source again.
 test: .venv/dev-installed programs
+	$(BIN)/python -m compileall -q shoal editlog catalog recovery capacity tools
 	$(BIN)/pytest -q -n auto --maxprocesses 4 --dist worksteal $(OPTIONS)
 
 # The long run of the model test. OPTIONS=--help lists its options.
