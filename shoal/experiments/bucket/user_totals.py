@@ -19,7 +19,7 @@ from shoal.experiments.spec.options import EARLIEST, LATEST
 from shoal.expressions.rows import query
 from shoal.native.counting_sort import counting_sort
 from shoal.native.working_arrays import scratch
-from shoal.storage.cache.columns import as_table
+from shoal.storage.cache.columns import Vector, as_table
 from shoal.types import arrow
 
 _MAX_PAIR_COUNT = 1 << 18
@@ -104,8 +104,11 @@ class Totaller:
         batches = sorted(wave, key=lambda batch: -batch.first)
         swept = [batch for batch in batches if batch.last < spans.first_end]
         masks: list[object] = []  # the kernels are given addresses, which hold nothing alive
-        columns = np.array([[_describe(each, batch, masks) for each in self.native] for batch in batches], np.int64)
-        columns = columns.reshape(len(batches), len(self.native), 3)
+        columns = np.zeros((len(batches), len(self.native), 3), np.int64)
+        for at, aggregate in enumerate(self.native):
+            if (name := aggregate.value_name) is not None:
+                only_counts = aggregate.kind is Kind.COUNT
+                columns[:, at] = [_describe(batch.values[name], only_counts, masks) for batch in batches]
         if self.native and swept and (len(slot_rows) or spans.first_start <= swept[0].first):
             is_swept = [batch.last < spans.first_end for batch in batches]
             self._sweep(spans, swept, columns[is_swept], slot_rows)
@@ -151,15 +154,13 @@ class Totaller:
                 yield values
 
 
-def _describe(aggregate: Aggregate, batch: Batch, masks: list[object]) -> tuple[int, int, int]:
-    """Returns an aggregate's line in the kernels' table of columns."""
-    if (name := aggregate.value_name) is None:
-        return 0, 0, 0
-    vector, is_valid = batch.values[name], 0
+def _describe(vector: Vector, only_counts: bool, masks: list[object]) -> tuple[int, int, int]:
+    """Returns the line of an aggregate's input in the kernels' table of columns."""
+    is_valid = 0
     if vector.null_count:
         masks.append(mask := vector.is_valid())
         is_valid = mask.ctypes.data
-    if aggregate.kind is Kind.COUNT:
+    if only_counts:
         return 0, 0, is_valid
     return (
         vector.address,

@@ -118,8 +118,9 @@ def make_plan(tables: Colocated, roles: Roles, options: ABOptions) -> Experiment
         require_metrics(option, names.keys() - {EVERY_METRIC}, roles.metrics)
     covariates = {metric: attributes(named) for metric, named in roles.covariates.items()}
     timeline = plan_timeline(tables, roles, options)
+    event_columns, are_rows_users = tuple(events.values()), not roles.events.unit
     metrics = [
-        plan_metric(name, roles.metric_texts[name], tree, events, are_rows_users=not roles.events.unit)
+        plan_metric(name, roles.metric_texts[name], tree, event_columns, are_rows_users)
         for name, tree in roles.metrics.items()
     ]
     question: tuple[object, ...] = (

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from sqlglot import exp
 
 from shoal.catalog.column_type import ColumnType
+from shoal.catalog.memory_cache import cached
 from shoal.catalog.schema import Column
 from shoal.editlog.errors import InputError
 from shoal.experiments.spec.parsing import RATIO, calls, is_call, parse_option
@@ -290,8 +291,10 @@ def _refuse_bare_quantile(name: str, text: str, tree: exp.Expr) -> None:
             )
 
 
-def plan_metric(name: str, text: str, tree: exp.Expr, columns: Mapping[str, Column], *, are_rows_users: bool) -> Metric:
-    planner = _Planner(name, columns)
+@cached(16 << 20, lambda metric, name, text, tree, columns, _: 400 * len(text) + 100 * len(columns))
+def plan_metric(name: str, text: str, tree: exp.Expr, columns: tuple[Column, ...], are_rows_users: bool) -> Metric:
+    """The plan is shared between runs, so nothing may change its formulas."""
+    planner = _Planner(name, {column.name: column for column in columns})
     tree = tree.unnest().copy()
     if are_rows_users and is_call(tree, *_QUANTILES) and not _is_over_users(tree, *_QUANTILES):
         # Each user has one row, so its greatest value is its only one.
