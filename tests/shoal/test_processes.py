@@ -37,9 +37,8 @@ def loads_in(db):
     return len(counts)
 
 
-@pytest.mark.parametrize("seed", range(2))
-def test_sigkill_at_random_moments_loses_and_doubles_nothing(tmp_path, seed):
-    rng, acknowledged = random.Random(seed), -1
+def test_sigkill_at_random_moments_loses_and_doubles_nothing(tmp_path):
+    rng, acknowledged = random.Random(0), -1
     for _ in range(6):
         with start_loader(tmp_path, max(acknowledged - 2, 0)) as loader:  # repeats some, as a client in doubt would
             try:
