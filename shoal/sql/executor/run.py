@@ -1,7 +1,7 @@
 """Runs a plan. Rows stream from the scans, through the buckets' queries if there are any, into one last DuckDB."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
@@ -29,6 +29,7 @@ from shoal.sql.planner.plan import Exchange, QueryPlan, Scan, Virtual
 from shoal.storage.scan.tablets import cache_folders
 
 _ROWS_PER_THREAD = 100_000  # Fewer rows than this do not pay for starting a thread.
+_MIN_FRAGMENT_COUNT = 4  # so that one large bucket does not keep many small ones waiting
 _MIN_CACHED_ROWS = 500_000  # a look-up of a few rows should not fill the cache, or wait for it
 
 
@@ -90,23 +91,36 @@ class QueryRun:
             self.steps[name].rows += step.rows
             self.steps[name].seconds += step.seconds
 
-    def _source(self, scan: Scan, bucket: int | None) -> FragmentInput:
+    def _source(self, scan: Scan, buckets: Sequence[int] | None) -> FragmentInput:
         if scan.direct_columns:
             return direct_read.direct_scan(scan)
-        chunks = [c for own in scan.chunks.values() for c in own] if bucket is None else scan.chunks.get(bucket, [])
-        return FedScan(self._readers[scan], chunks, scan.row_count(bucket))
+        if buckets is None:
+            return FedScan(self._readers[scan], [c for own in scan.chunks.values() for c in own], scan.row_count())
+        chunks = [chunk for bucket in buckets for chunk in scan.chunks.get(bucket, [])]
+        return FedScan(self._readers[scan], chunks, sum(map(scan.row_count, buckets)))
+
+    def _shares(self, exchange: Exchange) -> list[Sequence[int]]:
+        """The buckets of each fragment. Small ones share a fragment, since starting a query costs more than they do."""
+        buckets = list(exchange.buckets)
+        # A backend owns single buckets, and a slot means one user only within its bucket.
+        if self._job.dispatcher or any(scan.has_slot_as_key for scan in exchange.scans):
+            return [[bucket] for bucket in buckets]
+        row_count = sum(scan.row_count() for scan in exchange.scans)
+        fitting = _ROWS_PER_THREAD * len(buckets) // max(row_count, 1)
+        size = max(min(fitting, len(buckets) // max(self.threads, _MIN_FRAGMENT_COUNT)), 1)
+        return [buckets[start : start + size] for start in range(0, len(buckets), size)]
 
     def _exchanged(self, exchange: Exchange) -> Virtual:
         sql = for_duckdb(exchange.query)
         table = exchange.scans[0].table
 
-        def fragment(bucket: int, folder: Path | None) -> QueryFragment:
+        def fragment(buckets: Sequence[int], folder: Path | None) -> QueryFragment:
             return QueryFragment(
-                sql, {scan.name: self._source(scan, bucket) for scan in exchange.scans}, 1, self._pool, folder
+                sql, {scan.name: self._source(scan, buckets) for scan in exchange.scans}, 1, self._pool, folder
             )
 
         def outcomes() -> Iterator[FragmentResult]:
-            fragments = {bucket: fragment(bucket, self._folder) for bucket in exchange.buckets}
+            fragments = {buckets[0]: fragment(buckets, self._folder) for buckets in self._shares(exchange)}
             owner = Owner(table.group_id or table.id, table.buckets)
 
             def report(done: int) -> None:
@@ -116,7 +130,7 @@ class QueryRun:
                 self._count(outcome.steps | {exchange.name: outcome.whole})
                 yield outcome
 
-        schema = Execution(fragment(-1, None), self._job).table().schema  # no bucket has that number, or any rows
+        schema = Execution(fragment([], None), self._job).table().schema
         if self._job.dispatcher:
             return Virtual(schema, None, partial(_tables, list(outcomes())))
         return Virtual(schema, None, lambda: _tables(outcomes()))
