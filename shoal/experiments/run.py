@@ -232,9 +232,6 @@ def _without_collection() -> Iterator[None]:
         yield
     finally:
         if was_enabled:
-            if not gc.get_freeze_count():  # This moves them to the oldest generation, which is seldom searched.
-                gc.freeze()
-                gc.unfreeze()
             gc.enable()
 
 

@@ -79,6 +79,10 @@ def _columns(table: Table | None) -> dict[str, Column]:
     return {column.name: column for column in table.schema.visible_columns} if table else {}
 
 
+def _used(tree: exp.Expr, columns: Mapping[str, Column]) -> tuple[Column, ...]:
+    return tuple(columns[name] for name in column_names(tree) if name in columns)
+
+
 def _condition(tree: exp.Expr | None, columns: Mapping[str, Column]) -> Condition | None:
     if tree is None:
         return None
@@ -118,9 +122,9 @@ def make_plan(tables: Colocated, roles: Roles, options: ABOptions) -> Experiment
         require_metrics(option, names.keys() - {EVERY_METRIC}, roles.metrics)
     covariates = {metric: attributes(named) for metric, named in roles.covariates.items()}
     timeline = plan_timeline(tables, roles, options)
-    event_columns, are_rows_users = tuple(events.values()), not roles.events.unit
+    are_rows_users = not roles.events.unit
     metrics = [
-        plan_metric(name, roles.metric_texts[name], tree, event_columns, are_rows_users)
+        plan_metric(name, roles.metric_texts[name], tree, _used(tree, events), are_rows_users)
         for name, tree in roles.metrics.items()
     ]
     question: tuple[object, ...] = (
