@@ -1,6 +1,7 @@
 """Packs what an engine wrote into the form in which edits carry it."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -11,6 +12,15 @@ from shoal.catalog.schema import MAX_BUCKET_COUNT
 from shoal.catalog.state import ENTRIES
 from shoal.catalog.values import Rows
 from shoal.editlog.errors import InputError
+
+
+class Entry(NamedTuple):
+    """One tablet's share of a file."""
+
+    rows: int
+    size_bytes: int
+    checksum: int
+    row_groups: int
 
 
 def pack_rowset(
@@ -35,6 +45,13 @@ def pack_rowset(
         if not fits or (entries[field] != values).any():
             raise InputError(f"A rowset's {field} must be whole numbers that fit {entries[field].dtype}, one a bucket.")
     return Rowset(rowset_id, 0, 0, int(entries["rows"].sum()), numbers.astype(">u2").tobytes(), entries.tobytes())
+
+
+def pack_entries(rowset_id: int, entries: Mapping[int, Entry]) -> Rowset:
+    """As `pack_rowset`, for an engine's own entries, which need no checks. They are by ascending bucket."""
+    buckets = b"".join(bucket.to_bytes(2) for bucket in entries)
+    packed = b"".join(ENTRIES.value.pack(*each) for each in entries.values())
+    return Rowset(rowset_id, 0, 0, sum(each.rows for each in entries.values()), buckets, packed)
 
 
 def rowset_refs(rowsets: Sequence[np.void]) -> tuple[edits.RowsetRef, ...]:

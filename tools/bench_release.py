@@ -21,7 +21,9 @@ import pyarrow as pa
 import pyarrow.csv
 
 import shoal
-from tools import ab_workload, report_workload
+from tools import ab_workload, report_workload, zookeeper
+from tools.bench_cluster import trial_cluster
+from tools.bench_commits import load_maker
 from tools.measure import report, say
 
 Work = Callable[[], object]
@@ -70,6 +72,9 @@ class Side:
             "checkpoint and restart": self.restart,
             "db.load of a CSV": self.csv_load,
             "Stream Load of a CSV": self.stream_load,
+            "on 2 workers: one experiment": partial(self.on_workers, one),
+            "on 2 workers: all 8": partial(self.on_workers, self._large),
+            "500 commits in ZooKeeper": self.replicated_commits,
         }
 
     def load(self) -> Work:
@@ -84,6 +89,13 @@ class Side:
     def ab(self, stored: ab_workload.Workload, asked: ab_workload.Workload, cache_bytes: int | None) -> Work:
         db = self._stack.enter_context(shoal.open(self._home_of(stored), read_only=True, cache_bytes=cache_bytes))
         for _ in range(2):  # the second fills the cache
+            ab_workload.query(db, asked)
+        return partial(ab_workload.query, db, asked)
+
+    def on_workers(self, asked: ab_workload.Workload) -> Work:
+        scheduler = self._stack.enter_context(trial_cluster(2))
+        db = self._stack.enter_context(shoal.open(self._home_of(self._large), read_only=True, scheduler=scheduler))
+        for _ in range(2):
             ab_workload.query(db, asked)
         return partial(ab_workload.query, db, asked)
 
@@ -134,6 +146,14 @@ class Side:
                     catalog.commit(catalog.new_load(table, f"l{number}", [catalog.new_rowset(partition, [0], 1, 1)]))
 
         return work
+
+    def replicated_commits(self) -> Work:
+        home, ensemble = self._own / "replicated", self._stack.enter_context(zookeeper.running())
+        command = ["meta", "replicate", "--home", str(home), "--zookeeper", ensemble.hosts]
+        subprocess.run([sys.executable, "-m", "shoal", *command], check=True, capture_output=True)
+        catalog = self._stack.enter_context(shoal.open_catalog(home))
+        make = load_maker(catalog)
+        return lambda: [catalog.commit(make()) for _ in range(500)]
 
     def restart(self) -> Work:
         home = self._own / "catalog"

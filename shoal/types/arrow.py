@@ -133,3 +133,9 @@ def as_mask(booleans: pa.Array) -> NDArray[np.bool_]:
 
 def one_array(column: pa.ChunkedArray) -> pa.Array:
     return column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
+
+
+def size_bytes(rows: pa.RecordBatch | pa.Table) -> int:
+    """Arrow's exact count is slow, so a few rows are counted by their whole buffers."""
+    whole_bytes: int = rows.get_total_buffer_size()
+    return whole_bytes if whole_bytes < 4096 else int(rows.nbytes)

@@ -12,6 +12,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from shoal.catalog.column_type import ColumnType
 from shoal.catalog.snapshot import Snapshot
 from shoal.catalog.values import Table
 from shoal.editlog import disk
@@ -87,6 +88,34 @@ class ParquetInput(FileInput):
         return any(path == name or path.startswith(f"{name}.") for path in self._interval_paths)
 
 
+class _ColumnHasher:
+    def __init__(self, dtype: ColumnType | None) -> None:
+        self.dtype = dtype
+        self._nulls, self._lengths, self._values = hashlib.sha256(), hashlib.sha256(), hashlib.sha256()
+
+    def update(self, column: pa.Array) -> None:
+        if self.dtype is None:
+            return
+        column = column.dictionary_decode() if pa.types.is_dictionary(column.type) else column
+        if column.null_count:
+            self._nulls.update(arrow.as_mask(column.is_null()).data)
+            column = column.drop_null()
+        else:
+            self._nulls.update(bytes(len(column)))
+        if self.dtype == dtypes.STRING:
+            offsets, content = arrow.text_buffers(column.cast(pa.string()))
+            self._lengths.update(np.diff(offsets).data)
+            self._values.update(content[offsets[0] : offsets[-1]].data)
+        elif self.dtype == dtypes.BOOLEAN:
+            self._values.update(arrow.as_mask(column).data)
+        elif len(column):
+            width = column.type.byte_width
+            self._values.update(column.buffers()[1].slice(column.offset * width, len(column) * width))
+
+    def digest(self) -> bytes:
+        return self._nulls.digest() + self._lengths.digest() + self._values.digest()
+
+
 class FrameInput(Input):
     def __init__(self, frame: object, options: ReadOptions, name: str = "the frame") -> None:
         rows = as_arrow(frame, options.excluded_columns)
@@ -101,29 +130,14 @@ class FrameInput(Input):
     @cached_property
     def digest(self) -> bytes:
         """Hashes the values, however they are chunked and whichever library holds them."""
+        names = sorted(self.columns)
+        hashers = [_ColumnHasher(arrow.column_type(self.schema.field(name).type)) for name in names]
+        for batch in self.raw_batches(names):
+            for hasher, column in zip(hashers, batch.columns, strict=True):
+                hasher.update(column)
         total = hashlib.sha256()
-        for name in sorted(self.columns):
-            dtype = arrow.column_type(self.schema.field(name).type)
-            nulls, lengths, values = hashlib.sha256(), hashlib.sha256(), hashlib.sha256()
-            if dtype:
-                for batch in self.raw_batches([name]):
-                    column = batch.column(0)
-                    column = column.dictionary_decode() if pa.types.is_dictionary(column.type) else column
-                    if column.null_count:
-                        nulls.update(arrow.as_mask(column.is_null()).data)
-                        column = column.drop_null()
-                    else:
-                        nulls.update(bytes(len(column)))
-                    if dtype == dtypes.STRING:
-                        offsets, content = arrow.text_buffers(column.cast(pa.string()))
-                        lengths.update(np.diff(offsets).data)
-                        values.update(content[offsets[0] : offsets[-1]].data)
-                    elif dtype == dtypes.BOOLEAN:
-                        values.update(arrow.as_mask(column).data)
-                    else:
-                        values.update(arrow.raw_values(column, f"V{column.type.byte_width}").view(np.uint8).data)
-            total.update(f"{name}\0{dtype}\0{len(self._rows)}\0".encode())
-            total.update(nulls.digest() + lengths.digest() + values.digest())
+        for name, hasher in zip(names, hashers, strict=True):
+            total.update(f"{name}\0{hasher.dtype}\0{len(self._rows)}\0".encode() + hasher.digest())
         return total.digest()
 
     def raw_batches(self, columns: Sequence[str]) -> Iterator[pa.RecordBatch]:

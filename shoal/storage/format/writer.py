@@ -19,7 +19,7 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from shoal.catalog.edits import Rowset
-from shoal.catalog.rowsets import pack_rowset
+from shoal.catalog.rowsets import Entry, pack_entries
 from shoal.catalog.schema import Column
 from shoal.catalog.values import Table
 from shoal.editlog import record
@@ -35,7 +35,7 @@ ROW_GROUP_BYTES = 64 << 20
 _KEYED_GROUP_ROWS = 1 << 16  # the least that a look-up by key reads
 _SORT_BYTES = 512 << 20  # a tablet's share of a load that is larger is sorted in stretches
 _SAMPLE_ROWS = 4096
-_TINY_ROWS = 16
+TINY_ROWS = 16
 
 
 def _gathered(pieces: Iterable[pa.Table], most_rows: float, most_bytes: float) -> Iterator[pa.Table]:
@@ -47,7 +47,7 @@ def _gathered(pieces: Iterable[pa.Table], most_rows: float, most_bytes: float) -
             gathered, row_count, size_bytes = [], 0, 0
         gathered.append(piece)
         row_count += len(piece)
-        size_bytes += piece.nbytes if len(piece) >= _TINY_ROWS else 0
+        size_bytes += piece.nbytes if len(piece) >= TINY_ROWS else 0
     if gathered:
         yield pa.concat_tables(gathered)
 
@@ -95,7 +95,7 @@ def _encodings(sample: pa.Table) -> _Encodings:
     statistics: _Encodings = {}
     if len(comparable) < len(sample.schema):
         statistics["write_statistics"] = [field.name for field in comparable]
-    if len(sample) < _TINY_ROWS:
+    if len(sample) < TINY_ROWS:
         return {"use_dictionary": False, **statistics}
     repeating, deltas = [], {}
     for field in comparable:
@@ -113,8 +113,13 @@ def write_rowset(
     columns: Sequence[Column],
     groups: Iterable[tuple[int, pa.Table]],
     filtered: Sequence[Column] = (),
+    *,
+    is_tiny: bool = False,
 ) -> Rowset | None:
-    """Stage a file of row groups, given with their buckets in ascending order. Without any, write nothing."""
+    """Stage a file of row groups, given with their buckets in ascending order. Without any, write nothing.
+
+    A tiny file is not compressed, since that would only make it larger.
+    """
     remaining = iter(groups)
     first = next(remaining, None)
     if first is None:
@@ -131,8 +136,8 @@ def write_rowset(
             pq.ParquetWriter(
                 sink,
                 schema,
-                compression="zstd",
-                compression_level=1,
+                compression="none" if is_tiny else "zstd",
+                compression_level=None if is_tiny else 1,
                 write_page_checksum=True,
                 max_rows_per_page=ROW_GROUP_ROWS,  # nothing skips by page, and each costs time to open
                 store_schema=False,
@@ -181,5 +186,6 @@ def _add_checksums(
         file.seek(-len(footer), os.SEEK_END)
         file.write(tail)
     counts = Counter(buckets)
-    rowset = pack_rowset(rowset_id, list(counts), *(list(each.values()) for each in (rows, sizes, checksums, counts)))
+    entries = {bucket: Entry(rows[bucket], sizes[bucket], checksums[bucket], counts[bucket]) for bucket in counts}
+    rowset = pack_entries(rowset_id, entries)
     return rowset._replace(file_bytes=sizes.total() + len(tail), tail_bytes=len(tail), tail_checksum=zlib.crc32(tail))

@@ -16,11 +16,11 @@ from shoal.scheduling.threads import run_fragments
 from shoal.storage.dictionary.slots import Dictionary
 from shoal.storage.format import bloom
 from shoal.storage.format.layout import NO_SLOT, SLOT, stored_columns
-from shoal.storage.format.writer import row_groups, write_rowset
+from shoal.storage.format.writer import TINY_ROWS, row_groups, write_rowset
 from shoal.storage.partitions.details import Range
 from shoal.storage.partitions.router import Router, check_partition_count
 from shoal.storage.write import sorted_runs
-from shoal.types.arrow import raw_values
+from shoal.types import arrow
 
 _SMALL_ROWS = 256
 _PARALLEL_ROWS = 20_000  # below this, starting threads costs more than they save
@@ -38,7 +38,7 @@ def _chunks(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
     for batch in batches:
         if len(batch):
             gathered.append(batch)
-            size_bytes += batch.nbytes
+            size_bytes += arrow.size_bytes(batch)
         if size_bytes >= sorted_runs.RUN_BYTES:
             yield pa.concat_batches(gathered)
             gathered, size_bytes = [], 0
@@ -91,7 +91,7 @@ class RowsetWriter:
             slots = np.append(slots, np.int32(NO_SLOT))
             for (run, span), chunk in zip(cells, encoded.chunks, strict=True):
                 codes = chunk.indices.fill_null(len(slots) - 1) if chunk.null_count else chunk.indices
-                run.slots[span] = slots[raw_values(codes, np.int32)]
+                run.slots[span] = slots[arrow.raw_values(codes, np.int32)]
             self._store.release(len(encoded))
             return entries
 
@@ -122,7 +122,7 @@ class RowsetWriter:
 
         def write_partition(within: Range) -> Rowset | None:
             groups = (each for bucket in self._store.buckets(within) for each in tablet_groups(bucket, within))
-            return write_rowset(staging, self._table.id, columns, groups, filtered)
+            return write_rowset(staging, self._table.id, columns, groups, filtered, is_tiny=self.row_count < TINY_ROWS)
 
         rowsets = list(run_fragments(write_partition, ranges, self._threads))
         return {each: rowset for each, rowset in zip(ranges, rowsets, strict=True) if rowset is not None}

@@ -5,6 +5,7 @@ import tempfile
 import threading
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import accumulate, pairwise
 from pathlib import Path
 from typing import IO
 
@@ -19,6 +20,7 @@ from shoal.storage.key_models import DUPLICATE
 from shoal.storage.partitions.bucket_hash import hashes_of
 from shoal.storage.partitions.details import Range
 from shoal.storage.partitions.router import Router
+from shoal.types import arrow
 
 RUN_BYTES = 48 << 20
 MEMORY_BYTES = 256 << 20  # of runs that are kept without spilling
@@ -44,7 +46,7 @@ def sort_run(rows: pa.RecordBatch, sequence: int, router: Router) -> Run:
     schema = router.table.schema
     ranges, range_codes = router.route(rows)
     counts = np.array([router.buckets(each) for each in ranges], np.uint32)
-    firsts = np.append(0, counts.cumsum()).astype(np.int32)
+    firsts = np.array([0, *accumulate(counts.tolist())], np.int32)
     keys = [rows.column(column.name) for column in hashed_columns(schema)]
     hashes = hashes_of(keys) if keys else np.full(len(rows), sequence, np.uint32)
     is_even = range_codes is None or counts.min() == counts.max()
@@ -80,7 +82,7 @@ class RunStore:
         self._runs.append(run)
         for each in run.starts:
             self._by_range.setdefault(each, []).append(run)
-        self._kept_bytes += run.rows.nbytes
+        self._kept_bytes += arrow.size_bytes(run.rows)
         if self._kept_bytes > MEMORY_BYTES:
             self._spill(run)
 
@@ -98,6 +100,8 @@ class RunStore:
     def buckets(self, within: Range | None = None) -> list[int]:
         """Those that have rows."""
         starts = [run.starts[each] for each in ([within] if within else self._by_range) for run in self._by_range[each]]
+        if len(starts) == 1:
+            return [bucket for bucket, (start, stop) in enumerate(pairwise(starts[0])) if start < stop]
         return np.flatnonzero(np.diff(starts).any(axis=0)).tolist() if starts else []
 
     def cells(self, bucket: int, within: Range | None = None) -> Iterator[tuple[Run, slice]]:
