@@ -1,11 +1,14 @@
 """A commit that is built up edit by edit, each planned on the outcome of those before it."""
 
+from collections.abc import Iterable
+
 from shoal.catalog import edits
 from shoal.catalog.apply import apply_commit
 from shoal.catalog.internals import state_of
 from shoal.catalog.schema import Schema, encode_schema
 from shoal.catalog.service import Catalog
 from shoal.catalog.snapshot import Snapshot
+from shoal.catalog.sources import Fate
 from shoal.catalog.state import State
 from shoal.catalog.values import MAX_BOUND, Partition, Rows, Table
 
@@ -58,18 +61,30 @@ class Draft:
     def clear(self, table: Table, partitions: Rows) -> None:
         self.add(*(edits.ClearPartition(table.id, *each) for each in partitions[["id", "upper"]].tolist()))
 
-    def recycle(self, table: Table, partitions: Rows) -> None:
-        """Empty these partitions, so that their rows can be recovered as those of dropped ones can."""
+    def recycle(self, table: Table, partitions: Rows) -> dict[int, int]:
+        """Empty these partitions, so that their rows can be recovered as those of dropped ones can.
+
+        Returns the id under which each one's rows are kept.
+        """
         dropped_id = self.catalog.reserve_ids(int(partitions["buckets"].sum()) + len(partitions))
         recycling = []
         for partition_id, _, upper, buckets, version in partitions.tolist():
             recycling.append(edits.RecyclePartition(table.id, partition_id, upper, dropped_id, version))
             dropped_id += buckets + 1
         self.add(*recycling)
+        return {each.id: each.dropped_id for each in recycling}
 
-    def drop_partitions(self, table: Table, partitions: Rows, *, for_good: bool = False) -> None:
+    def vacate(self, table: Table, ranges: Iterable[tuple[int, int, int]], fate: Fate, through_position: int) -> None:
+        """Note that the rows of files and frames have left these ranges. Each names who holds the rows now."""
+        if ascending := tuple(sorted(ranges)):
+            self.add(edits.VacateSpans(table.id, ascending, fate, through_position))
+
+    def drop_partitions(self, table: Table, partitions: Rows, fate: Fate | None, *, for_good: bool = False) -> None:
+        """`fate` is that of their files' rows. It is None if the same commit puts those rows back."""
         dropped = list(map(Partition._make, partitions.tolist()))
         self.add(*(edits.DropPartition(table.id, each.id, each.upper) for each in dropped))
+        if fate is not None:
+            self.vacate(table, ((each.lower, each.upper, each.id) for each in dropped), fate, MAX_BOUND)
         if for_good:
             self.purge(table, partitions)
 

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from shoal.catalog.column_type import ColumnType
+from shoal.catalog.sources import Source, Span
 from shoal.editlog import record
 
 
@@ -201,6 +202,38 @@ class Label(NamedTuple):
     rows: int
 
 
+class NoteSources(NamedTuple):
+    """Adds or replaces what a table remembers of some files and frames."""
+
+    table_id: int
+    sources: tuple[Source, ...]
+    samples: tuple[tuple[int, bytes], ...] = ()  # by source id: the hashes of some of its rows
+    spans: tuple[Span, ...] = ()
+    is_ordered: bool = False  # the sources that its load took rows from get the table's version sum
+
+
+class VacateSpans(NamedTuple):
+    """The sources' rows within these ranges have left the table."""
+
+    table_id: int
+    ranges: tuple[tuple[int, int, int], ...]  # ascending: lower, upper, and the dropped partition that has the rows
+    fate: int
+    through_position: int  # the rows of later loads stay
+
+
+class MoveSpans(NamedTuple):
+    """The rows of a dropped partition are now another's. With 0, they are back in the table."""
+
+    table_id: int
+    old_holder_id: int
+    new_holder_id: int
+
+
+class ForgetFrames(NamedTuple):
+    table_id: int
+    before_id: int
+
+
 class CommitLoad(NamedTuple):
     """Checks the label and publishes the rows in one step, which is what makes a load exactly-once."""
 
@@ -212,6 +245,7 @@ class CommitLoad(NamedTuple):
     replaces: tuple[RowsetRef, ...] = ()
     task_key: str = ""  # shared by rival attempts at one piece of work, of which one commits
     view_rowsets: tuple[tuple[int, Rowset], ...] = ()  # by view id; one without entries says that no row was for it
+    sources: NoteSources | None = None
 
     @property
     def files(self) -> list[tuple[int, Rowset]]:
@@ -334,8 +368,11 @@ LoadEdit = (
     | DiscardRowsets
     | BuildView
     | ReplaceRowset
+    | NoteSources
+    | VacateSpans
+    | MoveSpans
 )
-UpkeepEdit = StartIncarnation | ReserveIds | ForgetLabels | ForgetTransactions | ForgetGarbage
+UpkeepEdit = StartIncarnation | ReserveIds | ForgetLabels | ForgetTransactions | ForgetGarbage | ForgetFrames
 Edit = ObjectEdit | LoadEdit | UpkeepEdit
 
 # Stored in logs: never change or reuse a number.
@@ -377,12 +414,22 @@ TAGS: dict[type[Edit], int] = {
     DropTemporary: 35,
     ReplaceSchema: 36,
     ReplaceRowset: 37,
+    NoteSources: 38,
+    VacateSpans: 39,
+    MoveSpans: 40,
+    ForgetFrames: 41,
 }
 
 
+def _sources_from_fields(fields: Sequence[Any]) -> NoteSources:
+    table_id, sources, samples, spans, is_ordered = fields
+    return NoteSources(table_id, tuple(map(Source._make, sources)), samples, tuple(map(Span._make, spans)), is_ordered)
+
+
 def load_from_fields(fields: Sequence[Any]) -> CommitLoad:
-    transaction_id, table_id, schema_version, labels, rowsets, replaces, *more = fields
-    task_key, view_rowsets = more or ("", ())
+    transaction_id, table_id, schema_version, labels, rowsets, replaces, task_key, view_rowsets, sources = CommitLoad(
+        *fields
+    )
     return CommitLoad(
         transaction_id,
         table_id,
@@ -392,11 +439,13 @@ def load_from_fields(fields: Sequence[Any]) -> CommitLoad:
         tuple(map(RowsetRef._make, replaces)) if replaces else (),
         task_key,
         tuple((view_id, Rowset._make(each)) for view_id, each in view_rowsets) if view_rowsets else (),
+        _sources_from_fields(sources) if sources else None,
     )
 
 
 _DECODERS: dict[int, Callable[[Any], Edit]] = {tag: kind._make for kind, tag in TAGS.items()} | {
     TAGS[CommitLoad]: load_from_fields,
+    TAGS[NoteSources]: _sources_from_fields,
     TAGS[DiscardRowsets]: lambda fields: DiscardRowsets(fields[0], tuple(map(RowsetRef._make, fields[1]))),
     TAGS[PrepareLoad]: lambda fields: PrepareLoad(load_from_fields(fields[0]), fields[1]),
     TAGS[AppendDictionary]: lambda fields: AppendDictionary(fields[0], fields[1], Rowset._make(fields[2])),

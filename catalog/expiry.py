@@ -3,13 +3,17 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+import numpy as np
+
 from shoal.catalog import edits
 from shoal.catalog.internals import state_of
 from shoal.catalog.snapshot import Snapshot
-from shoal.catalog.state import LABELS, NOT_COMMITTED
+from shoal.catalog.sources import FILE, FOR_GOOD
+from shoal.catalog.state import LABELS, NOT_COMMITTED, State
 from shoal.catalog.values import Status
 
 DAY_SECONDS = 86_400
+KEPT_FRAME_COUNT = 10_000
 _LABELS_PER_EDIT = 8192  # so that no edit holds up other commits for long
 
 
@@ -18,6 +22,20 @@ class Retention:
     label_seconds: float = 7 * DAY_SECONDS  # how long a retry is recognised
     dropped_seconds: float = DAY_SECONDS  # how long a dropped table or partition can be recovered
     garbage_seconds: float = 600  # how long a file stays after its last use, even if nothing pins it
+
+
+def _old_frames(state: State, cutoff_ms: int) -> Iterator[edits.ForgetFrames]:
+    """A table forgets a frame only once it is both older than a label, and not among its latest."""
+    if state.sources.count <= KEPT_FRAME_COUNT:
+        return
+    sources = state.sources.scan()
+    frames = sources[(sources["key"] != FILE) & (sources["loaded_ms"] != FOR_GOOD)]
+    table_ids, counts = np.unique(frames["table_id"], return_counts=True)
+    for table_id in table_ids[counts > KEPT_FRAME_COUNT].tolist():
+        own = frames[frames["table_id"] == table_id]
+        first_kept = own["id"][own["loaded_ms"] >= cutoff_ms].min(initial=np.sort(own["id"])[-KEPT_FRAME_COUNT])
+        if own["id"].min() < first_kept:
+            yield edits.ForgetFrames(table_id, int(first_kept))
 
 
 def overdue_edits(snapshot: Snapshot, now_ms: int, retention: Retention) -> Iterator[edits.Edit]:
@@ -35,6 +53,8 @@ def overdue_edits(snapshot: Snapshot, now_ms: int, retention: Retention) -> Iter
     overdue = dropped[dropped["dropped_ms"] < now_ms - int(retention.dropped_seconds * 1000)]
     # In reverse, partitions come before their table, whose purge would take them along.
     yield from map(edits.Purge._make, overdue[["table_id", "id"]][::-1].tolist())
+
+    yield from _old_frames(state, label_cutoff_ms)
 
     low, label_count, has_old = b"", 0, False
     for keys, values in state.labels.pages():

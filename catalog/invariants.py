@@ -50,6 +50,7 @@ def broken_invariants(state: State) -> Iterator[str]:
     ranges = state.tablet_ranges.scan()
     transactions = state.transactions.scan()
     labels = state.labels.scan()
+    sources = state.sources.scan()
     live = tables[tables["live"] == 1]
     grouped = tables[tables["group_id"] != NO_GROUP]
     schemas = {each: decode_schema(state.blob(each)) for each in state.schemas.scan()["id"].tolist()}
@@ -90,6 +91,8 @@ def broken_invariants(state: State) -> Iterator[str]:
             labels["transaction_id"][labels["committed_ms"] == NOT_COMMITTED],
             transactions["id"][transactions["status"] == Status.PREPARED],
         ).all(),
+        "sources belong to tables": np.isin(sources["table_id"], tables["id"]).all(),
+        "spans belong to sources": np.isin(state.spans.scan()["source_id"], sources["id"]).all(),
         "no file in use is garbage": not np.isin(state.garbage.scan()["id"], rowsets["id"]).any(),
     }
     return (rule for rule, holds in rules.items() if not holds)

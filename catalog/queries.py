@@ -4,7 +4,7 @@ from typing import Any
 
 from shoal.catalog import edits
 from shoal.catalog.column_type import parse_type
-from shoal.catalog.state import NOT_COMMITTED, State, id_key, name_key
+from shoal.catalog.state import NOT_COMMITTED, State, id_key, name_key, rows_of
 from shoal.catalog.values import Group, Receipt, Status, Transaction
 from shoal.editlog import record
 from shoal.editlog.errors import ConflictError, LabelError, NotFoundError
@@ -61,3 +61,9 @@ def read_group(state: State, group_id: int) -> Group:
     return Group(
         group_id, name, tuple(map(parse_type, type_names)), row.buckets, row.dictionary_length, row.database_id
     )
+
+
+def version_sum(state: State, table_id: int) -> int:
+    """A number that changes with every write to a table."""
+    partitions = rows_of(state.partitions, table_id)
+    return int((partitions["id"] * partitions["version"]).sum())

@@ -8,9 +8,17 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from shoal.catalog.edits import CommitLoad
-from shoal.catalog.queries import earlier_receipt, prepared_load, read_group, read_transaction, task_receipt
+from shoal.catalog.queries import (
+    earlier_receipt,
+    prepared_load,
+    read_group,
+    read_transaction,
+    task_receipt,
+    version_sum,
+)
 from shoal.catalog.relation import successor
 from shoal.catalog.schema import DEFAULT_DATABASE, Schema, View, decode_schema, split_table_name
+from shoal.catalog.sources import FILE, SAMPLE_COUNT, Fate, Source, Span
 from shoal.catalog.state import (
     COUNTER_BIT,
     NOT_COMMITTED,
@@ -236,6 +244,37 @@ class Snapshot:
     def partition_count(self, table_ids: NDArray[np.int64]) -> int:
         """Counts the partitions of these tables together."""
         return int(np.isin(self._tablets.ranges[2], table_ids).sum())
+
+    def sources(self, table: Table, key: int = FILE) -> list[Source]:
+        """The table's files, or the frames that have this digest. The oldest are first."""
+        if self._state.sources.first(pair_key(table.id, key), successor(pair_key(table.id, key))) is None:
+            return []  # as for most frames, and cheaper to find out than an array is to make
+        return [Source._make(row[1:]) for row in rows_of(self._state.sources, table.id, key).tolist()]
+
+    def samples(self, table: Table) -> tuple[NDArray[np.uint64], NDArray[np.uint64]]:
+        """The ids of the table's files, and for each a row of hashes of some of its rows."""
+        rows = rows_of(self._state.samples, table.id)
+        return rows["source_id"], np.frombuffer(rows["hashes"].tobytes(), "<u8").reshape(-1, SAMPLE_COUNT)
+
+    def spans(self, table: Table) -> Rows:
+        """Every span of the table's sources once, with its fate now, by source and range. Fields are as in `Span`."""
+        spans = rows_of(self._state.spans, table.id)
+        is_present = spans["fate"] == Fate.PRESENT
+        spans = spans[np.lexsort([spans["position"], is_present, spans["order"], spans["source_id"]])]
+        keys = spans[["source_id", "order"]]
+        is_last = np.ones(len(spans), np.bool_)
+        is_last[:-1] = keys[1:] != keys[:-1]
+        latest: Rows = spans[is_last]
+        return latest[list(Span._fields)]
+
+    def version_sum(self, table: Table) -> int:
+        """A number that changes with every write to the table."""
+        return version_sum(self._state, table.id)
+
+    def committed_labels(self) -> Rows:
+        """The hash, table, transaction, content and row count of each label that stands for a committed load."""
+        labels = self._state.labels.scan()
+        return labels[labels["committed_ms"] != NOT_COMMITTED]
 
     def receipt(self, table: Table, label: str, content: int = 0) -> Receipt | None:
         """The receipt of this very load, if it was committed. Raises if the label stands for another load."""

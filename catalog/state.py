@@ -62,6 +62,29 @@ DROPPED = Layout(
     {"dropped_ms": "i8", "lower": "i8", "upper": "i8", "buckets": "u4", "version": "u8"},
 )
 GARBAGE = Layout({"position": "u8", "id": "u8"}, {"table_id": "u8", "incarnation": "u8", "retired_ms": "i8"})
+# The files and frames that a table has loaded. catalog/sources.py explains these three.
+SOURCES = Layout(
+    {"table_id": "u8", "key": "u8", "id": "u8"},
+    {
+        "name": "u8",
+        "stamp": "u8",
+        "inode": "u8",
+        "modified_ns": "i8",
+        "archive": "u8",
+        "folders": "u8",
+        "digest": "u8",
+        "content": "u8",
+        "rows": "u8",
+        "transaction_id": "u8",
+        "loaded_ms": "i8",
+        "version_sum": "u8",
+    },
+)
+SAMPLES = Layout({"table_id": "u8", "source_id": "u8"}, {"hashes": "V128"})
+SPANS = Layout(
+    {"table_id": "u8", "source_id": "u8", "order": "u8", "holder_id": "u8"},
+    {"lower": "i8", "upper": "i8", "fate": "u1", "position": "u8"},
+)
 
 LAYOUTS = {
     "names": NAMES,
@@ -79,6 +102,9 @@ LAYOUTS = {
     "transactions": TRANSACTIONS,
     "dropped": DROPPED,
     "garbage": GARBAGE,
+    "sources": SOURCES,
+    "samples": SAMPLES,
+    "spans": SPANS,
 }
 
 id_key = Struct(">Q").pack
@@ -141,6 +167,9 @@ class State:
     transactions: Relation
     dropped: Relation
     garbage: Relation
+    sources: Relation
+    samples: Relation
+    spans: Relation
 
     def __init__(self, scalars: Scalars, relations: dict[str, Relation]) -> None:
         self.position, self.time_ms, self.next_id, self.incarnation = scalars

@@ -11,9 +11,10 @@ from shoal.editlog import disk
 from shoal.expressions import duckdb_pool
 from shoal.ingest.constraints import is_optional
 from shoal.ingest.file_load import load_inputs
+from shoal.ingest.missing_rows import MigratedKeys
 from shoal.ingest.options import LoadOptions, LoadReceipt
 from shoal.ingest.sources.base import ReadOptions
-from shoal.ingest.sources.open import Source, open_inputs
+from shoal.ingest.sources.open import InputSet, Source
 from shoal.recovery.home import Home
 from shoal.recovery.periodic_task import PeriodicTask
 from shoal.recovery.scratch import remove_abandoned
@@ -62,6 +63,7 @@ class Engine:
         self.home = home
         self.threads = threads or core_count()
         self._cache_bytes = cache_bytes
+        self.migrated_keys: MigratedKeys | None = None  # for a home that an earlier release has loaded files into
         self.admission = Admission()
         self._gate = Gate(self.threads)
         self._owns_cluster = isinstance(scheduler, str | os.PathLike)
@@ -119,8 +121,8 @@ class Engine:
         expected = tuple(filter(None, (*options.bucket_by, options.partition_by)))
         if existing:
             expected = tuple(column.name for column in existing.schema.visible_columns if not is_optional(column))
-        inputs = open_inputs(source, replace(reading, expected_columns=expected))
-        return load_inputs(self.transactions, name, inputs, options, reading.progress, job)
+        given = InputSet(source, replace(reading, expected_columns=expected))
+        return load_inputs(self.transactions, name, given, options, reading.progress, job, self.migrated_keys)
 
     def _upkeep_job(self) -> Job:
         return self.new_job(ResourceRequest(priority=LOWEST))

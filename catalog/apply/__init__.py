@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from shoal.catalog import edits
-from shoal.catalog.apply import alter, loads, objects, rowsets, upkeep
+from shoal.catalog.apply import alter, loads, objects, rowsets, sources, upkeep
 from shoal.catalog.state import State
 from shoal.catalog.values import Receipt
 
@@ -46,6 +46,10 @@ _HANDLERS: dict[type[edits.Edit], Callable[[State, Any], Receipt | None]] = {
     edits.Compact: rowsets.compact,
     edits.ReplaceRowset: rowsets.replace_rowset,
     edits.DiscardRowsets: rowsets.discard_rowsets,
+    edits.NoteSources: sources.note_sources,
+    edits.VacateSpans: sources.vacate_spans,
+    edits.MoveSpans: sources.move_spans,
+    edits.ForgetFrames: sources.forget_frames,
     edits.ForgetLabels: upkeep.forget_labels,
     edits.ForgetTransactions: upkeep.forget_transactions,
     edits.ForgetGarbage: upkeep.forget_garbage,

@@ -13,6 +13,7 @@ from shoal.catalog.apply.rowsets import (
     retire_views,
     view_ids,
 )
+from shoal.catalog.apply.sources import note_sources
 from shoal.catalog.checks import check_label, check_task_key
 from shoal.catalog.queries import earlier_receipt, prepared_load, read_transaction, task_receipt
 from shoal.catalog.state import (
@@ -82,7 +83,7 @@ def _publish_views(state: State, load: edits.CommitLoad, versions: dict[int, int
 def _publish(
     state: State, load: edits.CommitLoad, partitions: list[tuple[Any, ...]], label_keys: list[bytes], incarnation: int
 ) -> Receipt:
-    transaction_id, table_id, schema_version, labels, rowsets, replaces, task_key, view_rowsets = load
+    transaction_id, table_id, schema_version, labels, rowsets, replaces, task_key, view_rowsets, sources = load
     for ref in replaces:
         retire_rowsets(state, triple_key(table_id, ref.partition_id, ref.last_version))
         retire_views(state, table_id, ref.partition_id)
@@ -94,6 +95,8 @@ def _publish(
         link_rowset(state, table_id, rowset, (version + 1, version + 1), schema_version, incarnation)
     if view_rowsets:
         _publish_views(state, load, {row[0]: row[-1] + 1 for row in partitions}, incarnation)
+    if sources:
+        note_sources(state, sources, transaction_id)
     if task_key:
         state.labels.put(
             name_key("task", table_id, task_key), table_id, transaction_id, 0, labels[0].rows, state.time_ms

@@ -44,6 +44,8 @@ def _purge_table(state: State, table_id: int) -> None:
         forget_view(state, view_id)
     for relation in (state.partitions, state.placements, state.dropped, state.tables, state.blobs):
         relation.delete(key)
+    for relation in (state.sources, state.samples, state.spans):
+        relation.delete(key)
     release_schema_and_group(state, table)
 
 

@@ -6,7 +6,7 @@ import socket
 import ssl
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, suppress
-from dataclasses import fields
+from dataclasses import fields, replace
 from datetime import UTC, datetime, timedelta
 from decimal import Decimal
 from http import HTTPStatus
@@ -76,12 +76,15 @@ def _listing(upload: Upload) -> ListedFile:
         return {"name": "frame", "bytes": upload.size, "is_frame": True}
     return {
         "name": upload.path.name,
-        "bytes": upload.path.stat().st_size,
+        "bytes": 0 if upload.is_withheld else upload.path.stat().st_size,
         "is_frame": False,
         "sheet": upload.sheet,
         "folders": upload.folders,
         "above_count": upload.above_count,
         "passed_over": upload.passed_over,
+        "origin": upload.origin._replace(stamp=upload.origin.lasting_stamp),
+        "is_named": upload.is_named,
+        "is_withheld": upload.is_withheld,
     }
 
 
@@ -92,6 +95,8 @@ def _pieces(line: bytes, uploads: Sequence[Upload], sizes: Sequence[int]) -> Ite
         if not isinstance(upload, FoundFile):
             for done in range(0, size_bytes, _PIECE_BYTES):
                 yield upload[done : done + _PIECE_BYTES].to_pybytes()
+            continue
+        if upload.is_withheld:
             continue
         with upload.path.open("rb") as file:
             for done in range(0, size_bytes, _PIECE_BYTES):
@@ -197,7 +202,7 @@ class Connection:
         if unknown := keywords.keys() - {each.name for each in fields(LoadOptions)}:
             raise InputError(f"There is no option {min(unknown)} of a load. docs/loading.md lists them.")
         key = keywords.get("bucket_by") or ()
-        options = keywords | {
+        options: dict[str, Any] = keywords | {
             "bucket_by": [key] if isinstance(key, str) else list(key),
             "types": dict(keywords.get("types") or {}),
         }
@@ -212,6 +217,10 @@ class Connection:
             **scheduling,
             "files": list(map(_listing, uploads)),
         }
+        if LoadOptions(**options).skips_known and sum(isinstance(each, FoundFile) for each in uploads) > 1:
+            for at in json.loads(self._call("unchanged", request).content):
+                uploads[at] = replace(uploads[at], is_withheld=True)
+            request["files"] = list(map(_listing, uploads))
         receipt = json.loads(self._call("load", request, uploads).content)
         return LoadReceipt(**receipt | {name: tuple(receipt[name]) for name in ("skipped", "guesses")})
 
@@ -258,7 +267,7 @@ class Connection:
         httpx would drop the login on such a redirect, and cannot repeat a streamed body, so it is followed here.
         """
         line = json.dumps(request, default=_plain).encode() + b"\n"
-        sizes = [each["bytes"] for each in request["files"]]
+        sizes = [each["bytes"] for each in request["files"]] if uploads else []
         url = self.url
         for _ in range(_MAX_REDIRECT_COUNT):
             reply = self._put(url, f"/shoal/{name}", _pieces(line, uploads, sizes), len(line) + sum(sizes))

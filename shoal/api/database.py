@@ -61,6 +61,7 @@ class Database:
         label: str | None = None,
         task_key: str | None = None,
         again: bool = False,
+        overwrite: bool = False,
         bucket_by: str | Sequence[str] | None = None,
         buckets: int | None = None,
         colocate_with: str | None = None,
@@ -78,7 +79,7 @@ class Database:
         """Add rows to a table, all or none and only once, and create the table if it is new.
 
         `source` is a file, a folder, a glob, an Arrow table or stream, a pandas or Polars frame, or a list of those.
-        The columns in `exclude` are not read.
+        The columns in `exclude` are not read. With `overwrite`, the rows replace the partitions that they go to.
         Of loads into a table with the same `task_key`, one commits, and the others get its receipt.
         """
         key = (bucket_by,) if isinstance(bucket_by, str) else tuple(bucket_by or ())
@@ -86,7 +87,9 @@ class Database:
         layout = (key, buckets, colocate_with, partition_by, partition_unit, types or {})
         with self._admitted(compute_group, priority, timeout) as job:
             reading = ReadOptions(decimal, date_order, excluded_columns=excluded, progress=job.watching(progress))
-            return self._engine.load(table, source, LoadOptions(label, again, *layout, task_key), reading, job)
+            return self._engine.load(
+                table, source, LoadOptions(label, again, *layout, task_key, overwrite), reading, job
+            )
 
     def _admitted(
         self, compute_group: str | None, priority: object, timeout: float | None

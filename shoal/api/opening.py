@@ -4,7 +4,7 @@ import os
 from typing import TYPE_CHECKING
 
 from shoal.engine import Engine
-from shoal.migration import format_1
+from shoal.migration import format_1, loaded_files
 from shoal.recovery.home import Home
 from shoal.recovery.progress import Progress, silent
 
@@ -33,4 +33,7 @@ def start_engine(
     except BaseException:
         home.close()
         raise
-    return Engine(home, threads, cache_bytes, background=background, scheduler=scheduler, memory_bytes=memory_bytes)
+    engine = Engine(home, threads, cache_bytes, background=background, scheduler=scheduler, memory_bytes=memory_bytes)
+    if format_1.has_migrated_files(home.snapshot()):
+        engine.migrated_keys = loaded_files.keys_of
+    return engine

@@ -14,6 +14,9 @@ class ListedFile(TypedDict):
     folders: NotRequired[Sequence[str]]
     above_count: NotRequired[int]
     passed_over: NotRequired[Sequence[str]]
+    origin: NotRequired[Sequence[int]]
+    is_named: NotRequired[bool]
+    is_withheld: NotRequired[bool]  # its bytes do not follow, since the server has said that it knows them
 
 
 class Request(TypedDict):

@@ -9,12 +9,15 @@ import shoal
 from shoal.cli import common
 from shoal.cli.output import Format, note, print_record, printable
 
+_MAX_LISTED_COUNT = 5
+
 
 def load(
     table: Annotated[str, typer.Argument(help="TABLE or DB.TABLE. It is created if it is new.")],
     files: Annotated[list[str], typer.Argument(help="CSV, JSON, Parquet, BOOK.xlsx[#SHEET], zips, folders, globs.")],
-    label: Annotated[str | None, typer.Option(help="Names this load. Default: a digest of table and content.")] = None,
+    label: Annotated[str | None, typer.Option(help="Names this load, which is then known by that alone.")] = None,
     again: Annotated[bool, typer.Option("--again", help="Load even if this content was loaded before.")] = False,
+    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace the partitions that get rows.")] = False,
     task_key: Annotated[str | None, typer.Option(help="Of loads with the same key, only one commits.")] = None,
     bucket_by: Annotated[list[str] | None, typer.Option(metavar="COL", help="The column to hash: the user id.")] = None,
     buckets: Annotated[
@@ -48,6 +51,7 @@ def load(
                 files,
                 label=label,
                 again=again,
+                overwrite=overwrite,
                 bucket_by=bucket_by,
                 buckets=buckets,
                 colocate_with=colocate_with,
@@ -62,8 +66,12 @@ def load(
                 priority=priority,
                 **shown,
             )
-        for line in (*receipt.guesses, *(f"Skipped {name}, which was loaded before." for name in receipt.skipped)):
+        for line in receipt.guesses:
             note(line)
+        for name in receipt.skipped[:_MAX_LISTED_COUNT]:
+            note(f"Skipped {name}, which was loaded before.")
+        if len(receipt.skipped) > _MAX_LISTED_COUNT:
+            note(f"Skipped {len(receipt.skipped) - _MAX_LISTED_COUNT:,} more files that were loaded before.")
         if output is not Format.TABLE:
             print_record(asdict(receipt), output)
         elif receipt.duplicate:
@@ -72,10 +80,10 @@ def load(
             elif label:
                 remedy = "give another --label"
             else:
-                remedy = "say --again"
+                remedy = "say --again. To load them in place of their partitions' rows, say --overwrite"
             print(
                 printable(
-                    f"Nothing added: {receipt.table} has these {receipt.rows:,} rows already (label {receipt.label})."
+                    f"Nothing added: {receipt.table} got these {receipt.rows:,} rows before (label {receipt.label})."
                 )
             )
             note(f"To load them a second time, {remedy}.")

@@ -2,21 +2,29 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from functools import partial
+
+import numpy as np
 
 from shoal.catalog import edits
 from shoal.catalog.checks import check_label, check_task_key
 from shoal.catalog.schema import check_name, split_table_name
+from shoal.catalog.sources import Fate, Source
 from shoal.catalog.values import Group, Table
 from shoal.editlog.errors import InputError
 from shoal.ingest import labels
-from shoal.ingest.constraints import constraints_in
-from shoal.ingest.file_rows import RemoteSources, is_portable, read_sources
-from shoal.ingest.infer_table import check_options, default_bucket_count, design_schema, match_columns
+from shoal.ingest.infer_table import check_options, default_bucket_count, design_schema
+from shoal.ingest.missing_rows import MigratedKeys, MissingRows
 from shoal.ingest.options import LoadOptions, LoadReceipt
+from shoal.ingest.reruns.matching import Kinship
+from shoal.ingest.reruns.memory import Memory
+from shoal.ingest.reruns.plan import Step
 from shoal.ingest.sources.base import Input
+from shoal.ingest.sources.find import FoundFile
+from shoal.ingest.sources.open import InputSet
 from shoal.recovery.progress import Progress, silent
 from shoal.scheduling.job import Job
-from shoal.storage.partitions.router import Router
+from shoal.storage.write.locks import Claim
 from shoal.storage.write.manager import TransactionManager
 from shoal.storage.write.rowset_writer import StagedRows
 from shoal.storage.write.transaction import WriteTransaction
@@ -29,6 +37,8 @@ def _check_request(name: str, options: LoadOptions) -> None:
         check_task_key(options.task_key)
         if options.again:
             raise InputError("A task is done once, so --again cannot go with --task-key. Give one of them.")
+        if options.overwrite:
+            raise InputError("An overwrite is safe to repeat, and takes no --task-key. Leave that out.")
     if options.label is not None:
         check_label(options.label)
         if options.again:
@@ -70,48 +80,87 @@ def _find_or_create(
     return table, group
 
 
-def _stage(
-    transaction: WriteTransaction, table: Table, group: Group | None, inputs: Sequence[Input], job: Job | None
-) -> StagedRows:
-    sources = [(each, match_columns(table, group, each)) for each in inputs]
-    if job and job.dispatcher and is_portable(table, inputs):
-        staged, accounts = transaction.stage_on_backend(table, job, RemoteSources(sources, transaction.home.now_ms()))
-        for source, account in zip(inputs, accounts, strict=True):
-            source.rows_read, source.guesses = account
-        return staged
-    router = Router(table, transaction.draft.snapshot)
-    batches = read_sources(router, sources, constraints_in(transaction, table))
-    return transaction.stage(transaction.sort(router, batches))
+@contextmanager
+def _loading_alone(transactions: TransactionManager, name: str, given: InputSet, progress: Progress) -> Iterator[None]:
+    """Loads that may have the same file or frame take turns, so that the second finds the first one's rows."""
+    marks = [mark for file in given.files for mark in (file.origin.name, file.origin.size_bytes)]
+    table = split_table_name(name)
+    claim = Claim(frozenset(hash((table, each)) for each in (*marks, *(f.digest for f in given.frames))), True)
+    transactions.shared.inputs.acquire(claim, partial(progress, "Waiting for another load", 0, None))
+    try:
+        yield
+    finally:
+        transactions.shared.inputs.release(claim)
+
+
+def _make_room(transaction: WriteTransaction, table: Table, staged: StagedRows, steps: Sequence[Step]) -> None:
+    """Empties the partitions that an overwrite has rows for."""
+    partitions = transaction.base.partitions(table)
+    partitions = partitions[np.isin(partitions["upper"], [upper for _, upper in staged.rowsets])]
+    # A file that was corrected in place replaces only itself, so the other files of its days may be loaded again.
+    is_correction = any(each.match.kinship is Kinship.CHANGED and each.match.is_file for each in steps)
+    transaction.empty(table, partitions, Fate.EMPTIED if is_correction else Fate.KEPT_OUT, is_recoverable=True)
+
+
+def _remarks(steps: Sequence[Step]) -> Iterator[str]:
+    for step in steps:
+        source, kinship = step.match.input, step.match.kinship
+        yield from source.guesses
+        if kinship is Kinship.GROWN and step.selection and step.selection.left_out:
+            yield f"{source.name} has grown, so only the rows that the table lacks are added"
+        elif step.is_refill and step.row_count:
+            yield f"{source.name}: {step.row_count:,} rows that had been removed are loaded again"
+        if any(each.fate == Fate.KEPT_OUT for each in step.spans):
+            yield f"{source.name}: its rows in the oldest days were dropped, and stay out. To load them, name it alone"
 
 
 def commit_inputs(
     transaction: WriteTransaction,
     name: str,
-    inputs: Sequence[Input],
+    given: InputSet,
     options: LoadOptions,
     job: Job | None = None,
+    migrated_keys: MigratedKeys | None = None,
     replaces: tuple[edits.RowsetRef, ...] = (),
 ) -> LoadReceipt:
-    """Commit those of the inputs that the table does not have yet."""
+    """Commit those rows of the inputs that the table does not have yet."""
     _check_request(name, options)
+    base, unread = transaction.base, dict[FoundFile, list[Source]]()
+    memory = None
+    if existing := transaction.draft.snapshot.find_table(name):
+        memory = Memory(base, existing)
+        unread = memory.unchanged(given.files) if options.skips_known else {}
+        if options.overwrite:
+            transaction.will_rewrite(existing)
+    inputs = given.open(unread)
     table, group = _find_or_create(transaction, name, inputs, options)
+    receipt = base.task_receipt(table, options.task_key) if options.task_key else None
+    if receipt is None and options.label is not None:
+        receipt = labels.look_back(base, table, inputs, options.label)
+    if receipt is not None:
+        return LoadReceipt(table.name, receipt.label, receipt.transaction_id, receipt.rows, duplicate=True)
+
+    known = [source for own in unread.values() for source in own]
+    missing = MissingRows(transaction, memory or Memory(base, table), group, inputs, known, options)
+    staged = missing.stage(job, migrated_keys)
+    steps, transaction_id = missing.steps, transaction.home.reserve_ids()
+    notes, guesses = missing.notes(transaction_id), tuple(dict.fromkeys(_remarks(steps)))
+    if staged is None:
+        transaction.commit(*filter(None, [notes]))
+        known += [each.match.source for each in steps if each.match.source and each.match.kinship is Kinship.SAME]
+        last_id, row_count = max(each.transaction_id for each in known), sum(each.rows for each in known)
+        return LoadReceipt(table.name, labels.automatic_name(last_id), last_id, row_count, True, (), guesses)
+
+    if options.overwrite and existing:
+        _make_room(transaction, table, staged, steps)
+    label = labels.label_of(options, inputs, transaction_id, sum(each.row_count for each in steps))
     task_key = options.task_key or ""
-    label_name = labels.label_name(options)
-    receipt = transaction.base.task_receipt(table, task_key)
-    fresh = list(inputs)
-    if receipt is None and not options.again:
-        receipt, fresh = labels.look_back(transaction.base, table, inputs, label_name)
-    if receipt is None:
-        if label_name is None:
-            transaction.assume_epoch(table)
-        staged = _stage(transaction, table, group, fresh, job)
-        own_labels = labels.labels_of(table, inputs, fresh, label_name)
-        transaction.load(staged, own_labels, task_key=task_key, replaces=replaces)
-        receipt = transaction.commit()
-        assert receipt is not None
-    added = set(fresh)
-    skipped = () if receipt.duplicate else tuple(each.name for each in inputs if each not in added)
-    guesses = tuple(dict.fromkeys(guess for each in inputs for guess in each.guesses))
+    transaction.load(
+        staged, [label], transaction_id=transaction_id, task_key=task_key, replaces=replaces, sources=notes
+    )
+    receipt = transaction.commit()
+    assert receipt is not None
+    skipped = (*(each.name for each in unread), *(each.match.input.name for each in steps if each.selection is None))
     return LoadReceipt(
         table.name, receipt.label, receipt.transaction_id, receipt.rows, receipt.duplicate, skipped, guesses
     )
@@ -120,13 +169,17 @@ def commit_inputs(
 def load_inputs(
     transactions: TransactionManager,
     name: str,
-    inputs: Sequence[Input],
+    given: InputSet,
     options: LoadOptions,
     progress: Progress = silent,
     job: Job | None = None,
+    migrated_keys: MigratedKeys | None = None,
 ) -> LoadReceipt:
     transactions.refresh_partitions(name)
-    with _creating(transactions, name, options.colocate_with):
+    with ExitStack() as stack:
+        if given.files or options.skips_known:
+            stack.enter_context(_loading_alone(transactions, name, given, progress))
+        stack.enter_context(_creating(transactions, name, options.colocate_with))
         return transactions.run(
-            lambda transaction: commit_inputs(transaction, name, inputs, options, job), progress, job
+            lambda transaction: commit_inputs(transaction, name, given, options, job, migrated_keys), progress, job
         )

@@ -107,6 +107,13 @@ def check_options(table: Table, group: Group | None, options: LoadOptions) -> No
             )
 
 
+def _are_younger(schema: Schema, missing: Sequence[str], source: Input) -> bool:
+    """Whether the input can be from before these columns were added to its table."""
+    newest_id = max((column.id for column in schema.columns if source.own_name(column.name)), default=0)
+    columns = [column for column in schema.columns if column.name in missing]
+    return bool(schema.last_column_id and newest_id) and all(c.id > newest_id and c.is_nullable for c in columns)
+
+
 def match_columns(table: Table, group: Group | None, source: Input) -> list[Target]:
     """What an input must deliver. Columns are matched by name, in any order and letter case."""
     all_columns([source])  # an empty file is what a failed export leaves
@@ -123,6 +130,9 @@ def match_columns(table: Table, group: Group | None, source: Input) -> list[Targ
             extra.remove(column)
             source.note(f"{table.name} has no column {column}, so the value in the folders' names is left out")
     missing = [] if source.is_sparse else [column.name for column in wanted if not source.own_name(column.name)]
+    if missing and not extra and _are_younger(table.schema, missing, source):
+        source.note(f"{source.name} is without the later column {', '.join(missing)}, which is NULL in its rows")
+        missing = []
     if extra or missing:
         differences = [f"{verb} {', '.join(found)}" for verb, found in (("lacks", missing), ("adds", extra)) if found]
         remedy = "Correct its columns" if missing else f"Say --exclude {extra[0]}"

@@ -15,6 +15,12 @@ class LoadOptions:
     partition_unit: str | int | None = None
     types: Mapping[str, str] = field(default_factory=dict)
     task_key: str | None = None
+    overwrite: bool = False
+
+    @property
+    def skips_known(self) -> bool:
+        """Whether the load leaves out what the table has already. Otherwise the caller has said what it wants."""
+        return self.label is None and self.task_key is None and not self.again and not self.overwrite
 
 
 @dataclass(frozen=True)
@@ -22,7 +28,7 @@ class LoadReceipt:
     table: str
     label: str
     transaction_id: int
-    rows: int  # of the load that first used the label
-    duplicate: bool  # that load was an earlier one, and this one added nothing
+    rows: int  # that it added, or that the earlier loads did
+    duplicate: bool  # it added nothing, as all of it had been loaded before
     skipped: tuple[str, ...] = ()  # files that earlier loads had added already
     guesses: tuple[str, ...] = ()

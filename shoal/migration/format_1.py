@@ -13,7 +13,7 @@ from shoal.catalog.values import Table
 from shoal.editlog import failpoints, record
 from shoal.editlog.errors import InputError
 from shoal.editlog.logging import get_logger
-from shoal.migration import misplaced_rows
+from shoal.migration import loaded_files, misplaced_rows
 from shoal.recovery.home import Home
 from shoal.recovery.progress import Progress
 from shoal.scheduling.threads import core_count
@@ -31,6 +31,10 @@ _log = get_logger("migration")
 def is_migrated(snapshot: Snapshot) -> bool:
     """Format 1 did not record itself here."""
     return "version" in read_register(snapshot, Register.FORMAT)
+
+
+def has_migrated_files(snapshot: Snapshot) -> bool:
+    return "has_migrated_files" in read_register(snapshot, Register.FORMAT)
 
 
 def _is_old(view: View) -> bool:
@@ -59,6 +63,8 @@ def _upgrade_views(table_id: int, transaction: WriteTransaction) -> None:
 def migrate(home: Home, progress: Progress) -> None:
     """Nothing else writes to the home yet."""
     transactions, snapshot = TransactionManager(home, core_count()), home.snapshot()
+    if loaded_files.keep_labels(home):  # this is first, since upkeep would soon forget the old ones
+        change_register(home, Register.FORMAT, lambda entries: entries.update(has_migrated_files=True))
     for table in snapshot.tables_where(_has_old_view, with_dropped=True):
         transactions.run(partial(_upgrade_views, table.id))
         failpoints.reach("migration.step_done")

@@ -72,7 +72,7 @@ def _value_of(context: Context, given: str | s.Query | None) -> str | None:
 def _define(context: Context, statement: s.Defining | s.CreateTable) -> Receipt | None:
     """Runs a statement that changes definitions, as one transaction."""
 
-    def attempt(transaction: WriteTransaction) -> tuple[Receipt | None, frozenset[int]]:
+    def attempt(transaction: WriteTransaction) -> tuple[Receipt | None, list[int]]:
         draft = transaction.draft
         match statement:
             case s.CreateDatabase():
@@ -93,11 +93,11 @@ def _define(context: Context, statement: s.Defining | s.CreateTable) -> Receipt 
                 rebucket.rebucket(context, transaction, statement)
             case _:
                 assert_never(statement)
-        return transaction.commit(), transaction.claim().table_ids
+        return transaction.commit(), transaction.changed_table_ids()
 
     receipt, table_ids = context.transact(attempt)
     if isinstance(statement, s.Recover | s.Rebucket):
-        context.catch_up_views(sorted(table_ids))
+        context.catch_up_views(table_ids)
     return receipt
 
 

@@ -18,7 +18,8 @@ from shoal.ingest.infer_table import default_bucket_count
 from shoal.ingest.inference.text_formats import Want
 from shoal.ingest.options import LoadOptions
 from shoal.ingest.sources.arrow import TableInput
-from shoal.ingest.sources.base import Input, Target, settle_types
+from shoal.ingest.sources.base import Input, ReadOptions, Target, settle_types
+from shoal.ingest.sources.open import InputSet
 from shoal.recovery.home import Home
 from shoal.recovery.paths import HomePaths
 from shoal.recovery.progress import Progress
@@ -155,7 +156,9 @@ def colocated(roles: Roles, home: Home | None, job: Job, progress: Progress) -> 
         names = [f"input{index}" for index in range(len(targets))]
         for name, side, wanted in zip(names, roles.sides, targets, strict=True):
             key = (side.unit[0] if len(side.unit) == 1 else _MADE_KEY,)
-            options = LoadOptions(bucket_by=key, buckets=default_bucket_count(inputs), colocate_with="users")
-            load_inputs(transactions, name, [_Projection(side, wanted)], options, progress)
+            options = LoadOptions(
+                again=True, bucket_by=key, buckets=default_bucket_count(inputs), colocate_with="users"
+            )
+            load_inputs(transactions, name, InputSet(_Projection(side, wanted), ReadOptions()), options, progress)
         snapshot = scratch.snapshot()
         yield located(scratch.paths, snapshot, list(map(snapshot.table, names)))

@@ -18,6 +18,7 @@ from shoal.ingest.file_load import commit_inputs
 from shoal.ingest.options import LoadOptions
 from shoal.ingest.sources.arrow import FrameInput
 from shoal.ingest.sources.base import ReadOptions
+from shoal.ingest.sources.open import InputSet
 from shoal.storage.key_models import DUPLICATE
 from shoal.storage.scan.rowsets import empty_rows, plan_scan, scan
 from shoal.storage.write.manager import TransactionManager
@@ -73,7 +74,9 @@ def _replace_rows(transaction: WriteTransaction, name: str, result: ABResult) ->
                 kept.append(rows.filter(pc.invert(is_superseded)))
                 replaced.append(rowset[0])
     source = FrameInput(pa.concat_tables([*kept, result.to_arrow()]), ReadOptions(), "the result")
-    commit_inputs(transaction, name, [source], LoadOptions(again=True), replaces=rowset_refs(replaced))
+    commit_inputs(
+        transaction, name, InputSet(source, source.options), LoadOptions(again=True), replaces=rowset_refs(replaced)
+    )
 
 
 def write_into(transactions: TransactionManager, name: str, result: ABResult) -> None:

@@ -71,6 +71,8 @@ def unzip(file: FoundFile) -> list[FoundFile]:
             above_count=file.above_count,
             scratch=scratch,
             passed_over=file.passed_over + each.passed_over,
+            origin=file.origin.of_member(str(each.path.relative_to(scratch.path))),
+            is_named=file.is_named,
         )
         for each in files_in(scratch.path, file.name)
     ]

@@ -4,11 +4,12 @@ import glob
 import os
 import re
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import takewhile
 from pathlib import Path
 
 from shoal.editlog.errors import InputError
+from shoal.ingest.sources.origin import Origin
 from shoal.recovery.scratch import Scratch
 
 _PARTITION_FOLDER = re.compile(r"[^=]+=.*", re.DOTALL)
@@ -29,6 +30,9 @@ class FoundFile:
     above_count: int = 0  # how many of those lie above what the user named
     scratch: Scratch | None = None  # holds the file, if it was taken out of an archive or a workbook
     passed_over: tuple[str, ...] = ()  # hidden names that may hold data; the first file of a folder or glob has them
+    origin: Origin = field(default_factory=Origin)
+    is_named: bool = False  # by itself, and not through a folder or a glob
+    is_withheld: bool = False  # a client has only said that it has it
 
     def __fspath__(self) -> str:
         return str(self.path)
@@ -52,7 +56,8 @@ def find(pattern: str | os.PathLike[str]) -> list[FoundFile]:
         return found
     for mark in re.finditer(r"(?<=[^/])#(?=[^/]+$)", text):
         if found := _find_path(Path(text[: mark.start()])):
-            return [replace(each, sheet=text[mark.end() :]) for each in found]
+            sheet = text[mark.end() :]
+            return [replace(each, sheet=sheet, origin=each.origin.of_sheet(sheet)) for each in found]
     return []
 
 
@@ -86,7 +91,7 @@ def _find_path(path: Path) -> list[FoundFile]:
     if os.path.isdir(path):  # noqa: PTH112 (Path.is_dir raises for an overlong name)
         return files_in(path, str(path))
     if os.path.isfile(path):  # noqa: PTH113
-        return [_found(path, path.parent, str(path))]
+        return [replace(_found(path, path.parent, str(path)), is_named=True)]
     if os.path.exists(path):  # noqa: PTH110
         raise InputError(f"{path} is a pipe or a device, and Shoal reads its input twice. Save it to a file first.")
     return _matches(path)
@@ -183,4 +188,9 @@ def _partition_folders(folder: Path) -> tuple[str, ...]:
 
 
 def _found(path: Path, top: Path, name: str) -> FoundFile:
-    return FoundFile(path, name, folders=_partition_folders(path.parent), above_count=len(_partition_folders(top)))
+    folders = _partition_folders(path.parent)
+    try:
+        origin = Origin.of(path, folders)
+    except OSError as error:
+        raise InputError(f"Cannot read {name}: {error.strerror}. Check the file and its permissions.") from error
+    return FoundFile(path, name, folders=folders, above_count=len(_partition_folders(top)), origin=origin)

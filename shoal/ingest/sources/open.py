@@ -3,12 +3,12 @@
 import os
 import re
 from codecs import BOM_UTF8
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeAlias
 
 from shoal.capacity.units import format_bytes
-from shoal.editlog.errors import InputError
+from shoal.editlog.errors import InputError, UnavailableError
 from shoal.ingest.sources import archives
 from shoal.ingest.sources.arrow import FrameInput, ParquetInput
 from shoal.ingest.sources.base import Input, ReadOptions
@@ -65,36 +65,65 @@ def open_file(file: FoundFile, options: ReadOptions) -> FileInput:
     return DelimitedInput(file, options)
 
 
-def open_inputs(source: Source, options: ReadOptions) -> list[Input]:
-    inputs: list[Input] = []
-    zips: dict[Input, FoundFile] = {}  # the one that each member came from
-    packed_bytes = unpacked_bytes = 0
-    for each in find_sources(source):
-        if not isinstance(each, FoundFile):
-            inputs.append(FrameInput(each, options))
-            continue
-        packed_bytes += each.path.stat().st_size
-        for file in _unzipped(each):
-            inputs.append(opened := open_file(file, options))
-            if file is not each:
-                zips[opened] = each
+class InputSet:
+    """What one load was given. A file is opened only once it is needed, so that an unchanged one is never read."""
+
+    def __init__(self, source: Source, options: ReadOptions) -> None:
+        self._options = options
+        # Reading a stream uses it up, so frames are opened at once.
+        self._given: list[FoundFile | Input] = [
+            each if isinstance(each, FoundFile | Input) else FrameInput(each, options) for each in find_sources(source)
+        ]
+        if not self._given:
+            raise InputError("There is nothing to read. Give at least one file or frame.")
+        self.files = [each for each in self._given if isinstance(each, FoundFile)]
+        self.frames = [each for each in self._given if isinstance(each, Input)]
+        self._opened: dict[FoundFile, list[FileInput]] = {}
+        self._packed_bytes = self._unpacked_bytes = 0
+
+    def open(self, unread: Collection[FoundFile] = ()) -> list[Input]:
+        """Returns the inputs in their order, except for those of the `unread` files."""
+        inputs: list[Input] = []
+        zips: dict[Input, FoundFile] = {}  # the one that each member came from
+        for each in self._given:
+            if isinstance(each, Input):
+                inputs.append(each)
+            elif each not in unread:
+                if each not in self._opened:
+                    self._opened[each] = self._open(each)
+                inputs += self._opened[each]
+                zips |= {member: each for member in self._opened[each] if member.file.origin.archive}
+        files = [each for each in inputs if isinstance(each, FileInput)]
+        if files:
+            # Which folders give columns depends on all the files, whether they are read or not.
+            partitions = find_partitions([*(each.file for each in files), *unread], self._options.expected_columns)
+            for file, partition in zip(files, partitions, strict=False):
+                file.partition = partition
+        copies = _zipped_copies(files, zips) if zips else set()
+        return [each for each in inputs if each not in copies]
+
+    def _open(self, found: FoundFile) -> list[FileInput]:
+        if found.is_withheld:
+            raise UnavailableError(f"{found.name} has to be loaded after all, as its table has changed. Try again.")
+        self._packed_bytes += found.path.stat().st_size
+        inputs = []
+        for file in _unzipped(found):
+            inputs.append(opened := open_file(file, self._options))
             if opened.file.scratch is None:
                 continue
-            options.progress("Unpacking files", len(inputs), None)
+            self._options.progress("Unpacking files", len(self._opened) + len(inputs), None)
             # They are all on the disk at once, so the limit for one holds for them together too.
-            if (unpacked_bytes := unpacked_bytes + opened.size_bytes) > archives.most_inflated_bytes(packed_bytes):
+            self._unpacked_bytes += opened.size_bytes
+            if self._unpacked_bytes > archives.most_inflated_bytes(self._packed_bytes):
                 raise InputError(
-                    f"The archives and workbooks up to {each.name} inflate to {format_bytes(unpacked_bytes)}, "
+                    f"The archives and workbooks up to {found.name} inflate to {format_bytes(self._unpacked_bytes)}, "
                     "as zip bombs do. If you trust them, load them one at a time."
                 )
-    if not inputs:
-        raise InputError("There is nothing to read. Give at least one file or frame.")
-    files = [each for each in inputs if isinstance(each, FileInput)]
-    partitions = find_partitions([each.file for each in files], options.expected_columns)
-    for each, partition in zip(files, partitions, strict=True):
-        each.partition = partition
-    copies = _zipped_copies(files, zips) if zips else set()
-    return [each for each in inputs if each not in copies]
+        return inputs
+
+
+def open_inputs(source: Source, options: ReadOptions) -> list[Input]:
+    return InputSet(source, options).open()
 
 
 def _zipped_copies(files: Sequence[FileInput], zips: Mapping[Input, FoundFile]) -> set[Input]:

@@ -137,9 +137,8 @@ def read_csv(body: Body, spec: StreamSpec, names: list[str]) -> Iterator[Decodin
                 find_column((each or b"").decode(errors="replace").strip('"'), names)
                 for each in values[: firsts[1]].to_pylist()
             ]
-            names = (
-                list(map(str, titles)) if sorted(map(str, titles)) == sorted(names) else names
-            )  # the same, in another order
+            if None not in titles and len(set(titles)) == len(titles):  # some of the columns, in any order
+                names = list(map(str, titles))
         if (
             skipped and b"\r" not in spec.delimiter and re.search(rb"\r[^\n]", text[: abs(starts[skipped])].tobytes())
         ):  # it would all pass as a header

@@ -24,10 +24,12 @@ from shoal.editlog import disk
 from shoal.editlog.errors import InputError, ShoalError
 from shoal.engine import Engine
 from shoal.ingest.options import LoadOptions
+from shoal.ingest.reruns.memory import Memory
 from shoal.ingest.sources.archives import ZIP_MAGIC, open_archive
 from shoal.ingest.sources.base import ReadOptions
 from shoal.ingest.sources.file import GZIP_MAGIC
 from shoal.ingest.sources.find import FoundFile
+from shoal.ingest.sources.origin import Origin, short_hash
 from shoal.ingest.stream.decode import too_large
 from shoal.recovery.progress import silent
 from shoal.recovery.scratch import Scratch
@@ -102,7 +104,10 @@ def _as_found(path: Path, listed: ListedFile) -> FoundFile:
         sheet = _printable(sheet)[:100]
     name = "/".join((*folders[above_count:], path.name))
     passed_over = tuple(map(str, listed.get("passed_over", ())))
-    return FoundFile(path, name, sheet, folders, above_count, passed_over=passed_over)
+    origin = Origin(*(int(each) % 2**64 for each in listed.get("origin", [short_hash(name)])))
+    origin = origin._replace(modified_ns=origin.modified_ns % 2**63, changed_ns=0)  # the client has judged its stamp
+    is_named, is_withheld = bool(listed.get("is_named", True)), bool(listed.get("is_withheld"))
+    return FoundFile(path, name, sheet, folders, above_count, None, passed_over, origin, is_named, is_withheld)
 
 
 @contextmanager
@@ -118,6 +123,9 @@ def _unpacked(
         for at, each in enumerate(listed):
             name = _printable(Path(each["name"]).name)[-100:].strip(".")
             path = Path(folder, str(at), name or "file")
+            if each.get("is_withheld"):
+                sources.append(_as_found(path, each))
+                continue
             path.parent.mkdir()
             with path.open("wb") as file:
                 for done in range(0, each["bytes"], _PIECE_BYTES):
@@ -213,6 +221,20 @@ async def sql(call: HttpCall) -> Response:
         return StreamingResponse(_streamed(file), headers=headers, media_type="application/vnd.apache.arrow.stream")
 
     return await _handle(call, work)
+
+
+async def unchanged(call: HttpCall) -> Response:
+    """Comes before a load of many files, and says which of them need not be sent."""
+
+    def work(engine: Engine, user: User, asked: LoadRequest, body: IO[bytes]) -> Response:
+        user.require(users.LOAD, split_table_name(asked["table"])[0])
+        snapshot = engine.home.snapshot()
+        listed = enumerate(asked["files"])
+        places = {_as_found(Path(str(at)), each): at for at, each in listed if not each["is_frame"]}
+        table = snapshot.find_table(asked["table"])
+        return JSONResponse([places[each] for each in Memory(snapshot, table).unchanged(list(places))] if table else [])
+
+    return await _handle(call, work, writes=True)
 
 
 async def load(call: HttpCall) -> Response:

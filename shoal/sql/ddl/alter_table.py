@@ -7,6 +7,7 @@ from functools import partial
 from shoal.catalog import edits
 from shoal.catalog.draft import Draft
 from shoal.catalog.schema import Schema
+from shoal.catalog.sources import Fate
 from shoal.catalog.values import Table
 from shoal.editlog.errors import InputError, NotFoundError, ShoalError
 from shoal.sql.context import Context
@@ -102,7 +103,7 @@ def _drop_partition(draft: Draft, table: Table, clause: s.Drop) -> None:
     if is_temporary:
         draft.purge(table, found)
     else:
-        draft.drop_partitions(table, found, for_good=clause.is_forced)
+        draft.drop_partitions(table, found, Fate.DROPPED, for_good=clause.is_forced)
 
 
 def _apply(context: Context, transaction: WriteTransaction, table: Table, clause: s.Clause) -> None:

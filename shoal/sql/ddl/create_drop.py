@@ -9,6 +9,7 @@ import pyarrow as pa
 from shoal.catalog import edits
 from shoal.catalog.draft import Draft
 from shoal.catalog.schema import DEFAULT_DATABASE, Schema, split_table_name
+from shoal.catalog.sources import Fate
 from shoal.catalog.values import Dropped, Table
 from shoal.editlog.errors import ConflictError, InputError, NotFoundError
 from shoal.sql.context import Context
@@ -59,7 +60,7 @@ def truncate(context: Context, transaction: WriteTransaction, statement: s.Trunc
     else:
         partitions = snapshot.partitions(table)
         transaction.start_epoch(table)
-    transaction.empty(table, partitions, is_recoverable=not statement.is_forced)
+    transaction.empty(table, partitions, Fate.EMPTIED, is_recoverable=not statement.is_forced)
 
 
 def _dropped_tables(draft: Draft) -> list[Dropped]:

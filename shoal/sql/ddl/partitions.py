@@ -9,6 +9,7 @@ import numpy as np
 from shoal.catalog import edits
 from shoal.catalog.draft import Draft
 from shoal.catalog.schema import Schema, check_name
+from shoal.catalog.sources import Fate
 from shoal.catalog.values import MAX_BOUND, MIN_BOUND, Partition, Table
 from shoal.editlog.errors import AlreadyExistsError, InputError, NotFoundError
 from shoal.expressions import column_values
@@ -218,7 +219,7 @@ def replace_partitions(
             "The old and new partitions cover different values. If that is meant, add "
             'PROPERTIES ("strict_range" = "false").'
         )
-    draft.drop_partitions(table, leaving, for_good=True)
+    draft.drop_partitions(table, leaving, Fate.KEPT_OUT, for_good=True)
     draft.add(*(edits.RecoverPartition(table.id, partition.id) for _, partition, _ in sides[1]))
     if given.get("use_temp_partition_name", "false").lower() != "true" and len(leaving) == len(coming):
         draft.add(
@@ -251,7 +252,7 @@ def _make_room(draft: Draft, table: Table, coming: Partition) -> None:
             f"recover the other by its id, which is {coming.id}."
         )
     draft.expect(table, present)
-    draft.drop_partitions(table, present, for_good=True)
+    draft.drop_partitions(table, present, None, for_good=True)
 
 
 def recover_partition(draft: Draft, table: Table, name: str, partition_id: int | None, new_name: str | None) -> None:
@@ -268,7 +269,7 @@ def recover_partition(draft: Draft, table: Table, name: str, partition_id: int |
         )
     partition, detail = found[-1]
     _make_room(draft, table, partition)
-    draft.add(edits.RecoverPartition(table.id, partition.id))
+    draft.add(edits.RecoverPartition(table.id, partition.id), edits.MoveSpans(table.id, partition.id, 0))
     if new_name is not None:
         check_name("partition", new_name)
         draft.add(edits.DescribePartition(partition.id, detail._replace(name=new_name).encode()))

@@ -45,7 +45,7 @@ def _move(transaction: WriteTransaction, old: Table, group: Group) -> None:
     partitions = before.partitions(old)
     dropped = before.set_aside(old, are_temporary=False)
     draft.purge(old, dropped)
-    draft.drop_partitions(old, partitions, for_good=True)
+    draft.drop_partitions(old, partitions, None, for_good=True)
     table = draft.alter(old, old.schema, buckets=group.buckets, group_id=group.id, stops_loads=True)
     if table.schema.is_list:  # a list is shown in the order of its ids, and one edit's ids follow the ranges
         for partition in np.sort(partitions, order="id").reshape(-1, 1):
@@ -59,8 +59,9 @@ def _move(transaction: WriteTransaction, old: Table, group: Group) -> None:
         successor = draft.snapshot.set_aside(table, are_temporary=True)[-1:]
         rows = read_rowsets(paths, before, old, before.rowsets(old, partition))
         transaction.write(Router(table, draft.snapshot, successor, is_known=True), rows, are_new=False)
-        dropped_ms = before.dropped_ms(old, int(partition["id"][0]))
-        transaction.add_after_rows(edits.DropTemporary(table.id, int(successor["id"][0]), dropped_ms))
+        old_id, new_id = int(partition["id"][0]), int(successor["id"][0])
+        dropping = edits.DropTemporary(table.id, new_id, before.dropped_ms(old, old_id))
+        transaction.add_after_rows(dropping, edits.MoveSpans(table.id, old_id, new_id))
 
 
 def _require_none_prepared(transaction: WriteTransaction, tables: Sequence[Table]) -> None:

@@ -13,6 +13,7 @@ from shoal.catalog import edits
 from shoal.catalog.checks import check_label
 from shoal.catalog.schema import Column
 from shoal.catalog.snapshot import Snapshot
+from shoal.catalog.sources import Fate
 from shoal.catalog.values import Receipt, Rows, Table
 from shoal.editlog.errors import InputError
 from shoal.expressions import duckdb_pool
@@ -132,14 +133,19 @@ class _Content:
 
 
 def _overwrite(
-    transaction: WriteTransaction, table: Table, statement: Insert, only: Rows | None, written: Sequence[Range]
+    context: Context, transaction: WriteTransaction, statement: Insert, only: Rows | None, written: Sequence[Range]
 ) -> None:
+    table = context.table(transaction.base, statement.table)
     emptied = transaction.base.partitions(table) if only is None else only
-    if statement.partitions is None:
+    # Rows that are made from the table's own still stand for the files that they came from.
+    is_update = any(
+        (scan.base or scan).table.id == table.id for run in context.runs for scan in run.plan.scans.values()
+    )
+    if statement.partitions is None and not is_update:
         transaction.start_epoch(table)
-    elif not statement.partitions.names:  # PARTITION(*) stands for those that get rows
+    if statement.partitions and not statement.partitions.names:  # PARTITION(*) stands for those that get rows
         emptied = emptied[np.isin(emptied["upper"], [upper for _, upper in written])]
-    transaction.empty(table, emptied, is_recoverable=True)
+    transaction.empty(table, emptied, None if is_update else Fate.KEPT_OUT, is_recoverable=True)
 
 
 def _insert(context: Context, statement: Insert, transaction: WriteTransaction) -> Receipt:
@@ -169,7 +175,7 @@ def _insert(context: Context, statement: Insert, transaction: WriteTransaction) 
     if label is not None and (receipt := snapshot.receipt(table, label, content.digest)):
         return receipt
     if statement.is_overwrite:
-        _overwrite(transaction, table, statement, only, rows.ranges)
+        _overwrite(context, transaction, statement, only, rows.ranges)
     labels = [] if label is None else [edits.Label(label, content.digest, rows.row_count)]
     transaction.load(transaction.stage(rows), labels)
     receipt = transaction.commit()

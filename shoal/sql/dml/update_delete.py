@@ -10,6 +10,7 @@ from shoal.catalog.values import Receipt, Rows, Table
 from shoal.editlog.errors import InputError
 from shoal.expressions.nodes import quoted_column
 from shoal.sql.context import Context
+from shoal.sql.dml.deleted_days import DeletedDays
 from shoal.sql.parser.ast import PARTITIONS, Change, Name, PartitionNames, Query
 from shoal.sql.query_rows import take_rows
 from shoal.sql.table_columns import find
@@ -45,6 +46,18 @@ def _new_values(table: Table, statement: Change) -> dict[Column, exp.Expr]:
     return values
 
 
+def _kept_rows(snapshot: Snapshot, table: Table, statement: Change, partitions: Rows) -> exp.Expr:
+    """A query for the rows that a DELETE leaves in these partitions."""
+    kept = statement.query.tree.copy()
+    where = statement.query.tree.args.get("where")
+    kept.set("expressions", [quoted_column(c.name, statement.table.alias_or_name) for c in table.schema.columns])
+    is_doomed = exp.Is(this=exp.Paren(this=where.this.copy()), expression=exp.true()) if where else exp.true()
+    kept.set("where", exp.Where(this=exp.Not(this=is_doomed)))
+    names = tuple(name for name, *_ in described(snapshot, table, partitions))
+    _target_node(kept, statement).meta[PARTITIONS] = PartitionNames(names)
+    return kept
+
+
 def _upsert(context: Context, transaction: WriteTransaction, table: Table, statement: Change) -> int:
     """Writes the changed rows, or marks them as deleted, as one more load."""
     values = _new_values(table, statement)
@@ -52,6 +65,12 @@ def _upsert(context: Context, transaction: WriteTransaction, table: Table, state
     select.set("expressions", list(values.values()))
     with context.rows(Query(select, statement.query.sql), transaction.base) as reader:
         rows = take_rows(transaction, Router(table, transaction.base), list(values), reader, context.variables.zone)
+    if rows.row_count and statement.assignments is None:
+        days = DeletedDays(context, transaction, table, statement.query, statement.table.alias_or_name)
+        if len(days.ranges):
+            partitions = transaction.base.partitions(table, int(days.ranges.min()), int(days.ranges.max()))
+            days.keep_all(_kept_rows(transaction.base, table, statement, partitions))
+            days.vacate()
     if rows.row_count:
         transaction.load(transaction.stage(rows))
     return rows.row_count
@@ -92,17 +111,13 @@ def _rewrite(context: Context, transaction: WriteTransaction, table: Table, stat
     row_count, touched = _find_matches(context, snapshot, table, statement)
     if not row_count:
         return 0
-    transaction.empty(table, touched, is_recoverable=False)
-    kept = statement.query.tree.copy()
-    where = statement.query.tree.args.get("where")
-    kept.set("expressions", [quoted_column(column.name, alias) for column in schema.columns])
-    is_doomed = exp.Is(this=exp.Paren(this=where.this.copy()), expression=exp.true()) if where else exp.true()
-    kept.set("where", exp.Where(this=exp.Not(this=is_doomed)))
-    names = tuple(name for name, *_ in described(snapshot, table, touched))
-    _target_node(kept, statement).meta[PARTITIONS] = PartitionNames(names)
+    transaction.empty(table, touched, None, is_recoverable=False)
+    days = DeletedDays(context, transaction, table, statement.query, alias)
+    kept = _kept_rows(snapshot, table, statement, touched)
     with context.rows(Query(kept, statement.query.sql), snapshot) as reader:
-        batches = (batch.rename_columns([column.name for column in schema.columns]) for batch in reader)
+        batches = (days.keep(batch.rename_columns([column.name for column in schema.columns])) for batch in reader)
         rows = transaction.sort(Router(table, snapshot), batches)
+    days.vacate()
     transaction.load(transaction.stage(rows), are_new=False)
     return row_count
 

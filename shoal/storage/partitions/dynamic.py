@@ -8,6 +8,7 @@ import numpy as np
 from shoal.catalog.column_type import ColumnType
 from shoal.catalog.draft import Draft
 from shoal.catalog.schema import Schema
+from shoal.catalog.sources import Fate
 from shoal.catalog.values import MIN_BOUND, Table
 from shoal.editlog.errors import InputError
 from shoal.storage.partitions.details import Detail, Range, described
@@ -113,7 +114,7 @@ def bring_up_to_date(draft: Draft, table: Table) -> None:
         # One that a prepared load is bound for stays until that has ended.
         loads = [draft.base.prepared_load(each.id) for each in draft.base.prepared() if each.table_id == table.id]
         is_doomed &= ~np.isin(old["id"], [rowset.partition_id for load in loads for rowset in load.rowsets])
-        draft.drop_partitions(table, old[is_doomed])
+        draft.drop_partitions(table, old[is_doomed], Fate.KEPT_OUT)
     edges = np.array(_starts(rule, dtype, now_ms, list(range(rule.made_from, rule.made_to + 2))))
     existing = draft.snapshot.partitions(table, int(edges[0]), int(edges[-1]))
     is_free = existing["upper"].searchsorted(edges[:-1], "right") == existing["lower"].searchsorted(edges[1:])

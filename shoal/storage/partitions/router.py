@@ -60,7 +60,7 @@ def _distinct(values: NDArray[np.int64]) -> NDArray[np.int64]:
     return np.sort(arrow.integer_values(pc.unique(pa.array(values))))
 
 
-def _ordinals(array: pa.Array) -> NDArray[np.int64]:
+def ordinals(array: pa.Array) -> NDArray[np.int64]:
     values = arrow.integer_values(array)
     return np.where(arrow.as_mask(array.is_null()), MIN_BOUND, values) if array.null_count else values
 
@@ -164,7 +164,7 @@ class Router:
         return ranges + [(lower, upper) for lower, upper in bounds.tolist()]
 
     def _by_range(self, array: pa.Array) -> Routes:
-        values = uncovered = _ordinals(array)
+        values = uncovered = ordinals(array)
         lowest, highest = int(values.min()), int(values.max())
         if highest == MAX_BOUND or (lowest == MIN_BOUND and np.count_nonzero(values == lowest) > array.null_count):
             name = self.table.schema.partition_columns[0].name
@@ -205,7 +205,7 @@ class Router:
 
     def _by_bounds(self, arrays: list[pa.Array], partitions: Rows) -> Routes:
         bounds = listing_of(self._snapshot, partitions).bounds
-        keys = _sortable(list(map(_ordinals, arrays)))
+        keys = _sortable(list(map(ordinals, arrays)))
         is_covered, at = np.zeros(len(keys), np.bool_), np.zeros(len(keys), np.intp)
         if bounds:
             lowers, uppers = (_sortable(list(np.array([each[side] for each in bounds]).T)) for side in (0, 1))

@@ -39,7 +39,7 @@ def guards(catalog: Catalog, base: Snapshot, emptied: Sequence[Emptied]) -> list
         draft.expect(each.table, present, no_others=each.partitions is None)
         if each.partitions is None:
             is_late = ~np.isin(present["id"], base.partitions(each.table)["id"])
-            draft.drop_partitions(each.table, present[is_late], for_good=True)
+            draft.drop_partitions(each.table, present[is_late], None, for_good=True)
     return draft.edits
 
 

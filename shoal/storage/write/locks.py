@@ -1,7 +1,7 @@
 """The locks of one process's transactions. Queries take none.
 
-A transaction takes them in this order: a name that it is creating, all of its tables at once, then one dictionary or
-counter at a time. So no two can wait for each other.
+A transaction takes them in this order: all of its files at once, a name that it is creating, all of its tables at
+once, then one dictionary or counter at a time. So no two can wait for each other.
 """
 
 import threading

@@ -25,7 +25,7 @@ class Footprint(NamedTuple):
     read: frozenset[int] = frozenset()
     appended: frozenset[int] = frozenset()  # rows were added
     changed: frozenset[int] = frozenset()  # rows were removed, or the definition or the partitions changed
-    assumed: frozenset[int] = frozenset()  # must not have changed: a group that it joins, or a table's epoch
+    assumed: frozenset[int] = frozenset()  # must not have changed: a group that it joins, or a table's sources
     is_backdated: bool = False
 
     @property
@@ -33,8 +33,8 @@ class Footprint(NamedTuple):
         return self.appended | self.changed
 
 
-def epoch_id(table_id: int) -> int:
-    """Stands in a footprint for a table's epoch, which is in the names of the labels that loads derive from content."""
+def sources_id(table_id: int) -> int:
+    """Stands in a footprint for what has become of the rows of a table's files and frames."""
     return -table_id
 
 

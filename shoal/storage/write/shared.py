@@ -25,6 +25,7 @@ class Shared:
     def __init__(self, home: Home, threads: int) -> None:
         self.home, self.threads = home, threads
         self.names, self.tables, self.history = NamedLocks(), TableLocks(), History()
+        self.inputs = TableLocks()  # its claims are on hashes of the files and frames that are being loaded
         self.on_rowset: OnRowset = lambda owner_id, lower, upper: None
         self._recent_keys: dict[int, RecentKeys] = {}  # by group, the least recently used first
         self._recent_keys_lock = threading.Lock()

@@ -17,6 +17,7 @@ from shoal.catalog import edits
 from shoal.catalog.draft import Draft
 from shoal.catalog.effects import changed_id
 from shoal.catalog.snapshot import Snapshot
+from shoal.catalog.sources import NO_HOLDER, Fate
 from shoal.catalog.values import Group, Receipt, Rows, Table, Transaction
 from shoal.editlog import failpoints
 from shoal.editlog.errors import (
@@ -39,7 +40,7 @@ from shoal.storage.write import late_rows, prepared_loads
 from shoal.storage.write.locks import Claim
 from shoal.storage.write.on_backend import Outcome, RemoteRows, stage_rows_remotely
 from shoal.storage.write.rowset_writer import RowsetWriter, StagedRows
-from shoal.storage.write.serial_order import Footprint, Participant, epoch_id, must_backdate
+from shoal.storage.write.serial_order import Footprint, Participant, must_backdate, sources_id
 from shoal.storage.write.shared import Shared
 
 _ATTEMPT_SECONDS = 120.0  # within which a task's attempt gets its lock
@@ -103,24 +104,31 @@ class WriteTransaction:
         self.depend_on(table)
         self._watch(table)
 
-    def empty(self, table: Table, partitions: Rows, *, is_recoverable: bool) -> None:
-        """Remove the rows that these partitions have in `base`. Whatever is loaded into them meanwhile is kept."""
+    def empty(self, table: Table, partitions: Rows, fate: Fate | None, *, is_recoverable: bool) -> None:
+        """Remove the rows that these partitions have in `base`. Whatever is loaded into them meanwhile is kept.
+
+        `fate` is that of their files' rows. It is None if those are written again.
+        """
         filled = partitions[np.isin(partitions["id"], self.base.rowsets(table, partitions)["partition_id"])]
         self.will_rewrite(table)
         self._emptied.append(late_rows.Emptied(table, filled))
+        holder_ids = {}
         if is_recoverable:
-            self.draft.recycle(table, filled)
+            holder_ids = self.draft.recycle(table, filled)
         else:
             self.draft.clear(table, filled)
+        if fate is not None:
+            ranges = [(low, high, holder_ids.get(own, NO_HOLDER)) for own, low, high, *_ in partitions.tolist()]
+            self.draft.vacate(table, ranges, fate, self.base.position)
 
     def start_epoch(self, table: Table) -> None:
-        """The whole table is being emptied, so content that was loaded before may be loaded again."""
-        self._changed_ids.add(epoch_id(table.id))
+        """The whole table is being emptied, so files that it knows only from a migration may be loaded again."""
+        self._changed_ids.add(sources_id(table.id))
         self.draft.alter(table, table.schema._replace(epoch=table.schema.epoch + 1))
 
-    def assume_epoch(self, table: Table) -> None:
-        """Say that its labels are of the table's epoch in `base`, so its rows must not outlive that."""
-        self._assumed_ids.add(epoch_id(table.id))
+    def assume_sources(self, table: Table) -> None:
+        """Say that it leaves rows out, or brings them back, because of what has become of them in `base`."""
+        self._assumed_ids.add(sources_id(table.id))
 
     def will_move(self, table: Table) -> None:
         """Say that its edits replace all of a table's partitions. Whatever is loaded meanwhile is moved too."""
@@ -181,6 +189,7 @@ class WriteTransaction:
         transaction_id: int | None = None,
         task_key: str = "",
         replaces: tuple[edits.RowsetRef, ...] = (),
+        sources: edits.NoteSources | None = None,
         are_new: bool = True,
     ) -> None:
         """Make staged rows, and their views' rows, part of the commit.
@@ -196,7 +205,7 @@ class WriteTransaction:
             views = stage_views(self.staging, current, rows.rowsets, encode, threads, progress, may_refuse=are_new)
         transaction_id = transaction_id or self.home.reserve_ids()
         edit = edits.CommitLoad(transaction_id, table.id, table.schema_version, tuple(labels), (), replaces, task_key)
-        self._loads.append(_Load(rows, views, edit))
+        self._loads.append(_Load(rows, views, edit._replace(sources=sources)))
         if replaces:
             self.will_change(table)
 
@@ -261,6 +270,9 @@ class WriteTransaction:
         is_exclusive = bool(own.read or own.changed)
         return Claim(own.read | own.written | own.assumed, is_exclusive)
 
+    def changed_table_ids(self) -> list[int]:
+        return sorted(each for each in self._footprint().written if each > 0)  # the others stand for sources
+
     def _watch(self, table: Table) -> None:
         """Keep compaction from mixing later loads with this table's rows in `base`, which would cost a new start."""
         self._participant.watched[table.id] = self.base
@@ -296,6 +308,8 @@ class WriteTransaction:
 
     def _footprint(self) -> Footprint:
         changed = self._changed_ids | {changed_id(edit) for edit in self.draft.edits}
+        moves = (edit for edit in self.draft.edits if isinstance(edit, edits.VacateSpans | edits.MoveSpans))
+        changed |= {sources_id(edit.table_id) for edit in moves}
         joined = {edit.group_id for edit in self.draft.edits if isinstance(edit, edits.CreateTable | edits.AlterTable)}
         created = {edit.id for edit in self.draft.edits if isinstance(edit, edits.CreateTable | edits.CreateGroup)}
         return Footprint(

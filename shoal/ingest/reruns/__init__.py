@@ -1,0 +1,1 @@
+"""Decides which rows of its files and frames a load still has to add."""
