@@ -101,6 +101,20 @@ def load(draw: Draw) -> Statement:
     return _load(draw, table, draw.rows(table), None)
 
 
+@operation(1, "recycling", writes_rows=True, reads_rows=True)
+def load_with_overwrite(draw: Draw) -> Statement:
+    table = draw.table()
+    rows = draw.rows(table)
+    request = Load(table.name, rows, draw.one_of(["frame", "csv", "parquet"]), {"overwrite": True})
+
+    def effect(model: Model) -> str:
+        found = model.table(table.name)
+        model.truncate(table.name, [name for name in found.route(rows) if name in found.partitions])
+        return model.insert(table.name, rows)
+
+    return Statement(request, effect, [table.name])
+
+
 @operation(2, "failures", "labels", writes_rows=True)
 def load_with_label(draw: Draw) -> Statement:
     table = draw.table()

@@ -130,8 +130,13 @@ def test_keys_too_long_for_statistics_are_still_found(db):
 def test_ten_rows_make_two_files_whatever_the_bucket_count(db):
     db.load("t", pa.table({"uid": range(10)}), buckets=512, **COLOCATED)
     assert len(list(db.catalog.paths.data.rglob("*.parquet"))) == 2
-    metadata = pq.read_metadata(files_of(db, "t")[0])
-    assert metadata.row_group(0).column(0).compression == "ZSTD"
+
+
+def test_all_but_the_tiniest_files_are_compressed(db):
+    for count in (15, 16):
+        db.load("t", pa.table({"uid": range(count)}))
+    groups = [pq.read_metadata(each).row_group(0) for each in files_of(db, "t")]
+    assert {each.num_rows: each.column(0).compression for each in groups} == {15: "UNCOMPRESSED", 16: "ZSTD"}
 
 
 def test_a_few_rows_read_only_a_few_pieces_of_a_large_dictionary(db, monkeypatch):
