@@ -365,6 +365,8 @@ class Model:
 
         table = self.table(name)
         require(old in table.columns, f"there is no column {old}")
+        if table.columns[old].is_key:
+            require(table.kind == DUPLICATE or SORTED_VIEW not in table.views, "a view merges its rows by the key")
         table.columns = renamed(table.columns)
         table.reshape_rows(renamed)
 
