@@ -3,7 +3,9 @@
 import mmap
 import os
 import shutil
+import tempfile
 import threading
+import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -13,7 +15,7 @@ import lmdb
 import lmdb.verify
 
 from shoal.editlog import disk, failpoints, record
-from shoal.editlog.errors import DamageError, DiskError
+from shoal.editlog.errors import DamageError, DiskError, UnavailableError
 
 SUFFIX = ".mdb"
 # Address space, not memory. It is never resized, as that invalidates readers; segments roll long before it fills.
@@ -21,6 +23,17 @@ _MAP_BYTES = 4 << 30
 _SPARE_BYTES = 64 << 20  # with less free than this, a failed write is put down to a full disk
 _LOCK_FILE_BYTES = 8192
 _HEADER_KEY = bytes(8)
+_PATIENCE_SECONDS = 10.0
+_DAMAGE = (
+    lmdb.BadValsizeError,
+    lmdb.CorruptedError,
+    lmdb.CursorFullError,
+    lmdb.IncompatibleError,
+    lmdb.InvalidError,
+    lmdb.PageNotFoundError,
+    lmdb.PanicError,
+    lmdb.VersionMismatchError,
+)
 
 # LMDB allows one handle per file and process, so a reader in the writer's process borrows the writer's.
 _handles_lock = threading.Lock()
@@ -80,14 +93,14 @@ def delete_segment(segment: Segment) -> None:
     segment.path.unlink()
 
 
+def _meta_pages(path: Path) -> bytes:
+    with path.open("rb") as file:
+        return file.read(2 * mmap.PAGESIZE)
+
+
 def check_structure(segment: Segment) -> None:
     """Walk the file's pages without LMDB, which answers a short or zeroed file with a signal."""
-
-    def meta_pages() -> bytes:
-        with segment.path.open("rb") as file:
-            return file.read(2 * mmap.PAGESIZE)
-
-    before = meta_pages()
+    before = _meta_pages(segment.path)
     try:
         problems = lmdb.verify.verify(str(segment.path), subdir=False)  # type: ignore[no-untyped-call]
     except FileNotFoundError:
@@ -95,8 +108,30 @@ def check_structure(segment: Segment) -> None:
     except Exception as error:  # damaged bytes can trip the walker itself
         problems = [str(error)]
     # If the file moved during the walk, the walk proves nothing, but a live writer has checked the file already.
-    if problems and meta_pages() == before:
+    if problems and _meta_pages(segment.path) == before:
         raise DamageError(f"{segment.path} is damaged: {problems[0]}.")
+
+
+def _read_between_commits(path: Path) -> bytes:
+    """A commit leaves the pages of the one before it alone, and then changes a meta page."""
+    deadline = time.monotonic() + _PATIENCE_SECONDS
+    while time.monotonic() < deadline:
+        before, content = _meta_pages(path), path.read_bytes()
+        if _meta_pages(path) == before:
+            return content
+    raise UnavailableError(f"{path} changes too fast to be read from this container. Try again, or use --server.")
+
+
+def _open_for_writing(path: Path) -> lmdb.Environment:
+    """A reader in another container may have this process's id, but only for as long as one read takes."""
+    deadline = time.monotonic() + _PATIENCE_SECONDS
+    while True:
+        try:
+            return _open(path, read_only=False)
+        except lmdb.LockError:
+            if time.monotonic() > deadline:
+                raise
+            time.sleep(0.005)
 
 
 @contextmanager
@@ -105,9 +140,21 @@ def _reading(path: Path) -> Iterator[lmdb.Environment]:
     with _handles_lock:
         if path in _writer_handles:
             yield _writer_handles[path]
+            return
+        try:
+            handle = _open(path, read_only=True)
+        except lmdb.LockError:
+            pass
         else:
-            with _open(path, read_only=True) as handle:
+            with handle:
                 yield handle
+            return
+    # LMDB knows its users by process id, and one in another container has the same id as this one.
+    with tempfile.NamedTemporaryFile() as copy:
+        copy.write(_read_between_commits(path))
+        copy.flush()
+        with lmdb.open(copy.name, _MAP_BYTES, subdir=False, readonly=True, lock=False, lib_version=0) as handle:
+            yield handle
 
 
 def read_segment(segment: Segment, home_id: bytes, after: int) -> tuple[list[tuple[bytes, bytes]], int]:
@@ -123,6 +170,8 @@ def read_segment(segment: Segment, home_id: bytes, after: int) -> tuple[list[tup
             last_position = max(int.from_bytes(cursor.key(), "big"), segment.first_position - 1)
     except lmdb.Error as error:
         segment.path.stat()  # a segment that was trimmed meanwhile is not damaged
+        if not isinstance(error, _DAMAGE):
+            raise DiskError(f"Cannot read {segment.path}: {error}. Check its permissions and its disk.") from error
         raise DamageError(f"{segment.path} is damaged: {error}.") from error
     if header is None:
         raise DamageError(f"{segment.path} has a damaged header.")
@@ -151,7 +200,7 @@ class SegmentWriter:
         self._home_id = home_id
         with _handles_lock:
             try:
-                self._handle = _writer_handles[segment.path] = _open(segment.path, read_only=False)
+                self._handle = _writer_handles[segment.path] = _open_for_writing(segment.path)
             except lmdb.Error as error:
                 raise DiskError(f"Cannot open {segment.path} for writing: {error}.") from error
         self._page_bytes = self._handle.stat()["psize"]

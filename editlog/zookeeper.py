@@ -18,7 +18,7 @@ from kazoo.exceptions import (
     SessionMovedError,
 )
 from kazoo.handlers.threading import KazooTimeoutError
-from kazoo.security import make_digest_acl
+from kazoo.security import OPEN_ACL_UNSAFE, make_digest_acl
 
 from shoal.editlog.errors import InputError, UnavailableError
 
@@ -41,9 +41,10 @@ class ZooKeeper:
     def __init__(self, hosts: str, secret: str, session_seconds: float = DEFAULT_SESSION_SECONDS) -> None:
         self.hosts, self.session_seconds = hosts, session_seconds
         self.root = f"/shoal-{hashlib.sha256(f'root {secret}'.encode()).hexdigest()[:16]}"
+        servers, _, chroot = hosts.partition("/")  # an address may end in a path, under which all nodes are
         try:
             self.client = KazooClient(
-                hosts,
+                servers,
                 session_seconds,
                 default_acl=[make_digest_acl(_USER, secret, all=True)],
                 auth_data=[("digest", f"{_USER}:{secret}")],
@@ -54,6 +55,13 @@ class ZooKeeper:
             raise UnavailableError(
                 f"No ZooKeeper answers at {hosts}. Check the address, as in host1:2181,host2:2181."
             ) from None
+        if chroot := chroot.strip("/"):
+            try:  # Other homes may share the path, so it has no secret.
+                self.call(lambda: self.client.ensure_path_async(f"/{chroot}", OPEN_ACL_UNSAFE))
+            except BaseException:
+                self.close()
+                raise
+            self.client.chroot = f"/{chroot}"
 
     def close(self) -> None:
         self.client.stop()

@@ -17,6 +17,7 @@ from shoal.editlog.zookeeper import LOST, ZooKeeper
 NODE_BYTES = 512 << 10  # ZooKeeper drops a connection over a request of 1 MB
 _BATCHES_PER_FOLDER = 4096  # at most, so that a listing fits one packet
 _DELETES_PER_MULTI = 256
+_ANY_VERSION = -1
 
 
 class HeadNode(NamedTuple):
@@ -36,6 +37,11 @@ def _folder_of(home_id: bytes) -> str:
 
 def _context(home_id: bytes, position: int) -> bytes:
     return home_id + position.to_bytes(8)
+
+
+def _next_version(version: int) -> int:
+    """A node's version is a signed 32-bit number, which wraps around."""
+    return -(2**31) if version == 2**31 - 1 else version + 1
 
 
 def _multi(zookeeper: ZooKeeper, fill: Callable[[Any], object]) -> Exception | None:
@@ -72,9 +78,18 @@ class ZooKeeperReader:
         """Returns the current head, with its node's version."""
         found = self.zookeeper.get(f"{self.folder}/head", is_current=True)
         if found is None or (payload := record.unseal(found[0], self.home_id)) is None:
-            raise DamageError(f"{self._where('head')} is missing or damaged. Is this the ensemble that had the log?")
+            raise DamageError(
+                f"{self._where('head')} is missing or damaged. If this is the ensemble that had the log, "
+                "`shoal meta salvage` recovers it from the home."
+            )
         record.require_version(record.decode(payload)[0], record.FORMAT_VERSION, self._where("head"))
         return HeadNode(*record.decode(payload)), found[1].version
+
+    def claim(self, folder_id: int) -> int:
+        """Says which folder's log this is, unless another has said so first. Returns the one that has."""
+        with suppress(NodeExistsError):
+            self.zookeeper.create(f"{self.folder}/folder", str(folder_id).encode())
+        return int(self.zookeeper.read(f"{self.folder}/folder", is_current=True) or folder_id)
 
     def first_position(self) -> int:
         return self.head()[0].first_position
@@ -166,7 +181,7 @@ class Term:
             multi.set_data(zookeeper.path(f"{folder}/epoch"), name.encode(), found[1].version)
 
         try:
-            return None if _multi(zookeeper, fill) else cls(reader, found[1].version + 1)
+            return None if _multi(zookeeper, fill) else cls(reader, _next_version(found[1].version))
         except LOST:
             raise zookeeper.unavailable() from None
 
@@ -282,7 +297,9 @@ class ZooKeeperLog:
                     raise refusal  # it may still be on its way, or have been trimmed by a later leader
             if refusal is None:
                 failpoints.reach("log.appended")
-                self._head, self._version = head, self._version + 1
+                self._head, self._version = head, _next_version(self._version)
+                if self._version == _ANY_VERSION:  # some releases of ZooKeeper skip it
+                    self._version = self._reader.head()[1]
                 return
         except BaseException as error:
             self.failure = error

@@ -1,5 +1,6 @@
 """Backups, which are homes in their own right, and restoring one to its end or to an earlier moment."""
 
+import json
 import secrets
 import shutil
 from collections.abc import Iterable, Iterator, Sequence
@@ -18,8 +19,10 @@ from shoal.editlog.lmdb_log import LmdbLog, create_log
 from shoal.editlog.record import Record
 from shoal.recovery.files import check_file, stored_files
 from shoal.recovery.image import read_manifest, verify_image, write_image
+from shoal.recovery.journal import reached_position
 from shoal.recovery.locks import Pin
 from shoal.recovery.paths import HomePaths, images_in
+from shoal.recovery.privacy import make_root, private_mode, restrict
 from shoal.recovery.progress import Progress, silent
 from shoal.recovery.replication import open_reader
 from shoal.recovery.startup import Tail, beside_checkpoints, load_newest_image, recover, replay, require_home
@@ -53,7 +56,9 @@ def _new_home(target: HomePaths, source: HomePaths) -> Iterator[HomePaths]:
     partial = HomePaths((target.root if is_in_place else target.root.parent) / name)
     try:
         with disk.writing(target.root):
-            disk.make_folder(partial.root)
+            make_root(partial.root)
+            if is_in_place:
+                restrict(target.root, private_mode(target.root))
             yield partial
             if not is_in_place:
                 disk.publish(partial.root, target.root)
@@ -81,8 +86,9 @@ def _copy_data(source: HomePaths, target: HomePaths, snapshot: Snapshot, progres
 
 
 def copy_history(source: HomePaths, meta: Path) -> None:
-    with suppress(FileNotFoundError):
-        disk.copy(source.history, meta / source.history.name)
+    for file in (source.history, source.backups):
+        if file.exists():
+            disk.copy(file, meta / file.name)
 
 
 def _sync_data_folders(paths: HomePaths) -> None:
@@ -108,7 +114,30 @@ def write_incarnation(meta: Path, state: State, now_ms: int, repairs: Sequence[e
     write_log(meta, home_id, state.position, [edits.encode_commit(now_ms, commit)])
 
 
-def back_up(source: HomePaths, target: HomePaths, progress: Progress = silent) -> Copied:
+def _is_whole(paths: HomePaths, image: str) -> bool:
+    with suppress(DamageError):
+        verify_image(read_manifest(paths.images, image))
+        return True
+    return False
+
+
+def _note_copy(source: HomePaths, target: HomePaths) -> None:
+    """An erasure cannot reach a copy, and has to name it."""
+    with suppress(OSError), source.backups.open("a") as file:
+        file.write(f"\n{json.dumps(str(target.root))}")
+
+
+def known_copies(paths: HomePaths) -> list[str]:
+    """Where backups of a home, and restores from it, were made."""
+    places = []
+    with suppress(FileNotFoundError):
+        for line in paths.backups.read_bytes().splitlines():
+            with suppress(ValueError):
+                places.append(str(json.loads(line)))
+    return list(dict.fromkeys(places))
+
+
+def back_up(source: HomePaths, target: HomePaths, progress: Progress = silent, *, is_kept: bool = True) -> Copied:
     """Consistent while a writer goes on. It holds every commit acknowledged before it began, and the history kept."""
     require_home(source)
     with disk.writing(source.pins):
@@ -120,16 +149,24 @@ def back_up(source: HomePaths, target: HomePaths, progress: Progress = silent) -
             copy.images.create()
             copy_history(source, copy.meta)
             reader = open_reader(source)
+            reached = reached_position(source, reader.home_id) or 0
             first_position = reader.first_position()
             for name in source.images.list():
                 try:
                     source.images.copy(name, copy.images)
                     verify_image(read_manifest(copy.images, name))
                 except (DamageError, FileNotFoundError):
-                    verify_image(read_manifest(source.images, name))
-                    raise
+                    if _is_whole(source, name):
+                        raise
+                    shutil.rmtree(copy.images.location(name), ignore_errors=True)  # the other, or the log, has to do
             write_log(copy.meta, reader.home_id, first_position - 1, (p for _, p in reader.read(first_position - 1)))
-            snapshot = Snapshot(recover(copy)[0].freeze())
+            try:
+                snapshot = Snapshot(recover(copy)[0].freeze())
+            except DamageError:
+                recover(source)  # names the original, if the damage is its own
+                raise
+            if snapshot.position < reached:
+                recover(source)  # says that the log has lost commits
             count = _copy_data(source, copy, snapshot, progress)
             garbage = state_of(snapshot).garbage.scan()
             for retired in map(FileId.of, garbage[garbage["position"] > earliest_restorable(copy)[0]]):
@@ -138,7 +175,10 @@ def back_up(source: HomePaths, target: HomePaths, progress: Progress = silent) -
             _sync_data_folders(copy)
             return Copied(str(target.root), snapshot.position, format_time(snapshot.time_ms), count)
 
-        return beside_checkpoints(source, copy_all)
+        copied = beside_checkpoints(source, copy_all)
+        if is_kept:
+            _note_copy(source, target)
+        return copied
 
 
 def _state_at(source: HomePaths, position: int | None, time_ms: int | None) -> State:
@@ -191,5 +231,7 @@ def restore(
         count = _copy_data(source, copy, Snapshot(state.freeze()), progress)
         _sync_data_folders(copy)
         copy_history(source, copy.meta)
+        _note_copy(copy, source)
+        _note_copy(source, target)
         write_incarnation(copy.meta, state, now_ms)
         return Copied(str(target.root), state.position, format_time(state.time_ms), count)

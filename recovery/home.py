@@ -17,7 +17,7 @@ from shoal.catalog.schema import View
 from shoal.catalog.sequencer import Outcome
 from shoal.catalog.service import Catalog, Clock
 from shoal.catalog.snapshot import Snapshot, WithViews
-from shoal.editlog.errors import InputError, OutcomeUnknownError
+from shoal.editlog.errors import DiskError, InputError, OutcomeUnknownError
 from shoal.recovery.checkpointer import CheckpointPolicy
 from shoal.recovery.follower import Follower
 from shoal.recovery.paths import HomePaths
@@ -129,7 +129,12 @@ class Home(Catalog):
 
     def _submit(self, commits: Sequence[Sequence[Edit]]) -> list[Outcome]:
         self._require_own()
-        return super()._submit(commits)
+        outcomes = super()._submit(commits)
+        if outcomes and isinstance(outcomes[0], DiskError) and isinstance(self._side, Writer):
+            are_refused = all(isinstance(each, DiskError) for each in outcomes)
+            if are_refused and self._side.reserve.spend():
+                return super()._submit(commits)
+        return outcomes
 
     def _require_own(self) -> None:
         if self.is_inherited:
@@ -169,7 +174,10 @@ class Home(Catalog):
         self.require_writable()
         if len(self._known_owners) > _MAX_KNOWN_OWNER_COUNT:
             self._known_owners.clear()
-        staging = Staging(self.paths.files, self.snapshot().incarnation, self.reserve_ids, self._known_owners)
+        writer = self._side
+        assert isinstance(writer, Writer)
+        incarnation = self.snapshot().incarnation
+        staging = Staging(self.paths.files, incarnation, self.reserve_ids, self._known_owners, writer.reserve.require)
         self._stagings.add(staging)
         try:
             yield staging
@@ -179,6 +187,7 @@ class Home(Catalog):
             self._discard(staging)
             raise
         self._discard(staging)
+        writer.log.settle()  # so that no later writer takes these files for a dead one's
 
     def close(self) -> None:
         """Most processes are too short for the background thread, so overdue upkeep also runs here."""

@@ -5,7 +5,8 @@ import os
 import secrets
 import socket
 import sys
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from shoal.editlog import disk
@@ -35,10 +36,26 @@ def describe_process() -> str:
     return "".join(filter(str.isprintable, text))
 
 
-def announce_writer(paths: HomePaths) -> None:
+@contextmanager
+def announce_writer(paths: HomePaths) -> Iterator[None]:
     """Name this process to rivals. If it dies, the file also tells the next writer to clean up."""
-    disk.write_synced(paths.writer, describe_process().encode())
-    disk.sync(paths.meta)
+    temporary = disk.temporary_name(paths.writer)
+    disk.write_synced(temporary, describe_process().encode())
+    with temporary.open("r+b") as file:
+        try_lock(file.fileno())
+        temporary.rename(paths.writer)
+        disk.sync(paths.meta)
+        yield
+
+
+def running_writer(paths: HomePaths) -> str | None:
+    """As `describe_writer`, but None for one that has died."""
+    with suppress(FileNotFoundError), paths.writer.open("rb") as file:
+        try:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return describe_writer(paths)
+    return None
 
 
 class WriterLock:

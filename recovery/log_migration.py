@@ -11,7 +11,8 @@ from shoal.editlog.log import Reader
 from shoal.recovery.backup import write_log
 from shoal.recovery.locks import WriterLock, pinned_positions
 from shoal.recovery.paths import HomePaths
-from shoal.recovery.replication import Replicated, read_marker, replicated_reader, write_marker
+from shoal.recovery.privacy import make_root
+from shoal.recovery.replication import Replicated, folder_id, read_marker, replicated_reader, write_marker
 from shoal.recovery.startup import create_home, is_home, recover
 
 _RECORDS_PER_APPEND = 1024
@@ -35,7 +36,7 @@ def _whole(reader: Reader) -> tuple[int, Iterator[bytes]]:
 def replicate(paths: HomePaths, hosts: str) -> int:
     """Returns the log's position."""
     with disk.writing(paths.root):
-        disk.make_folder(paths.root)
+        make_root(paths.root)
     with WriterLock(paths), disk.writing(paths.root):
         if not is_home(paths):
             create_home(paths)
@@ -43,7 +44,7 @@ def replicate(paths: HomePaths, hosts: str) -> int:
             raise InputError(f"The log of {paths.root} is in ZooKeeper already, at {marker.hosts}.")
         _require_idle(paths)
         state, _, local = recover(paths)
-        remote = replicated_reader(paths, marker := Replicated(hosts, local.home_id))
+        remote = replicated_reader(paths, marker := Replicated(hosts, local.home_id, folder_id(paths)))
         from shoal.editlog.zookeeper_log import Term, ZooKeeperLog, create_log
 
         after, payloads = _whole(local)

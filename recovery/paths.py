@@ -23,6 +23,10 @@ class HomePaths:
         self.checkpoint_error = self.meta / "checkpoint-error"
         self.salvaged_meta = self.root / "meta.salvaged"  # about to take the place of meta/
         self.data = self.root / "data"
+        self.journal = self.data / "journal"
+        self.unclaimed = TableFiles(str(self.data / "unclaimed"))  # that no commit names, though one may have
+        self.reserve = self.root / "reserve"
+        self.backups = self.meta / "backups"
         self.cache = self.root / "cache"  # laid out as data/ is, with a folder for each file
         self.scratch = self.root / "scratch"  # the home's disk is the one that has room for its data
         self.shared_scratch = self.data / "scratch"  # for what backends have to see

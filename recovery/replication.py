@@ -28,13 +28,14 @@ _lock = threading.Lock()
 class Replicated(NamedTuple):
     hosts: str
     home_id: bytes
+    folder_id: int | None = None  # None until a writer has recorded it
 
 
 def read_marker(paths: HomePaths) -> Replicated | None:
     try:
         fields = json.loads(paths.replicated.read_bytes())
         record.require_version(fields["format"], FORMAT_VERSION, paths.replicated)
-        return Replicated(fields["zookeeper"], bytes.fromhex(fields["home"]))
+        return Replicated(fields["zookeeper"], bytes.fromhex(fields["home"]), fields.get("folder"))
     except FileNotFoundError:
         return None
     except (ValueError, KeyError, TypeError):
@@ -42,7 +43,12 @@ def read_marker(paths: HomePaths) -> Replicated | None:
 
 
 def write_marker(paths: HomePaths, marker: Replicated) -> None:
-    fields = {"format": FORMAT_VERSION, "zookeeper": marker.hosts, "home": marker.home_id.hex()}
+    fields = {
+        "format": FORMAT_VERSION,
+        "zookeeper": marker.hosts,
+        "home": marker.home_id.hex(),
+        "folder": marker.folder_id,
+    }
     disk.write_synced(temporary := disk.temporary_name(paths.replicated), json.dumps(fields).encode())
     disk.publish(temporary, paths.replicated)
 
@@ -92,7 +98,33 @@ def end_sessions() -> None:
             _sessions.pop(key).close()
 
 
+def folder_id(paths: HomePaths) -> int:
+    """The inode of meta/. It is the same from every host and after a rename, and differs in a copy."""
+    return paths.meta.stat().st_ino
+
+
+def is_copy(paths: HomePaths, marker: Replicated) -> bool:
+    return marker.folder_id not in (None, folder_id(paths))
+
+
+def _copy_error(paths: HomePaths) -> DamageError:
+    return DamageError(
+        f"{paths.root} is a copy of a replicated home, or was moved to another disk, and the log in ZooKeeper belongs "
+        f"to the original. `shoal meta salvage --home {paths.root}` makes it a home of its own."
+    )
+
+
+def claim_folder(paths: HomePaths, marker: Replicated, reader: "ZooKeeperReader") -> None:
+    """Records which folder is the home. Of copies that were made before that, the first to be written wins."""
+    if marker.folder_id is None:
+        write_marker(paths, marker := marker._replace(folder_id=reader.claim(folder_id(paths))))
+    if is_copy(paths, marker):
+        raise _copy_error(paths)
+
+
 def replicated_reader(paths: HomePaths, marker: Replicated) -> "ZooKeeperReader":
+    if is_copy(paths, marker):
+        raise _copy_error(paths)
     zookeeper = session_for(paths, marker.hosts)
     from shoal.editlog.zookeeper_log import ZooKeeperReader
 

@@ -12,7 +12,7 @@ from shoal.catalog import edits
 from shoal.catalog.snapshot import Snapshot
 from shoal.catalog.state import State
 from shoal.editlog import disk, failpoints
-from shoal.editlog.errors import DamageError, InputError, LockedError
+from shoal.editlog.errors import DamageError, InputError, LockedError, ShoalError, UnavailableError
 from shoal.editlog.head import read_head
 from shoal.editlog.lmdb_log import HEAD_FILE, LOG_FOLDER
 from shoal.editlog.record import Record
@@ -20,9 +20,11 @@ from shoal.editlog.scavenge import scavenge_home_id, scavenge_records
 from shoal.recovery.backup import copy_history, write_incarnation
 from shoal.recovery.files import check_file, orphan_files, stored_files
 from shoal.recovery.image import read_manifest
+from shoal.recovery.journal import copied_records, reached_position
 from shoal.recovery.locks import WriterLock, pinned_positions
 from shoal.recovery.paths import HomePaths
 from shoal.recovery.progress import Progress, silent
+from shoal.recovery.replication import is_copy, open_reader, read_marker
 from shoal.recovery.startup import Tail, is_home, load_newest_image, replay, require_home
 from shoal.recovery.status import format_time
 from shoal.recovery.store import FileId
@@ -34,6 +36,7 @@ _MAX_LISTED_COUNT = 50
 @dataclass
 class SalvagePlan:
     damage: list[str]  # nothing is done if this is empty
+    was_replicated: bool = False  # a salvaged home has its log on this machine
     kept_position: int = 0
     losses: list[str] = field(default_factory=list)
     dictionaries_to_rebuild: list[int] = field(default_factory=list)  # group ids; an engine rebuilds them from the rows
@@ -41,6 +44,9 @@ class SalvagePlan:
 
 
 def _home_id(paths: HomePaths) -> bytes:
+    with suppress(DamageError):
+        if marker := read_marker(paths):
+            return marker.home_id
     for name in reversed(paths.images.list()):
         with suppress(DamageError):
             return read_manifest(paths.images, name).home_id
@@ -57,11 +63,46 @@ def _describe(payload: bytes) -> str:
     return f"{format_time(time_ms)}, {', '.join(type(edit).__name__ for edit in commit[:5])}"
 
 
+def _records(paths: HomePaths, home_id: bytes) -> dict[int, bytes]:
+    """Payloads by position. ZooKeeper is only read, and not at all for a copy."""
+    if not paths.replicated.exists():
+        return scavenge_records(paths.meta / LOG_FOLDER, home_id)
+    payloads = {}
+    with suppress(ShoalError):
+        reader = open_reader(paths)
+        for position, payload in reader.read(reader.first_position() - 1):
+            payloads[position] = payload
+    return payloads | copied_records(paths, home_id)
+
+
+def _log_end(paths: HomePaths, home_id: bytes) -> int | None:
+    """A position that the log is known to have reached."""
+    ends = [reached_position(paths, home_id)]
+    with suppress(DamageError):
+        head = read_head(paths.meta / HEAD_FILE)
+        ends.append(head.position if head.home_id == home_id else None)
+    return max((each for each in ends if each is not None), default=None)
+
+
+def _is_copy(paths: HomePaths) -> bool:
+    with suppress(DamageError):
+        marker = read_marker(paths)
+        return marker is not None and is_copy(paths, marker)
+    return False
+
+
+def _find_damage(paths: HomePaths) -> list[str]:
+    try:
+        return verify_home(paths, read_data=False).problems
+    except UnavailableError as error:
+        return [str(error)]
+
+
 def _best_state(paths: HomePaths, plan: SalvagePlan) -> State:
     """The newest whole image, and the records after it up to the first that is lost. Later ones may rest on that."""
     home_id, images = _home_id(paths), paths.images.list()
     state, _ = load_newest_image(paths.images, images, home_id)
-    payloads = scavenge_records(paths.meta / LOG_FOLDER, home_id)
+    payloads = _records(paths, home_id)
     for position in takewhile(payloads.__contains__, count(state.position + 1)):
         draft = state.draft()
         try:
@@ -72,12 +113,8 @@ def _best_state(paths: HomePaths, plan: SalvagePlan) -> State:
     if not state.position:
         raise DamageError(f"No image and no start of the log are left in {paths.meta}. Restore a backup instead.")
     last_known = max(state.position, *payloads, *map(int, images), 0)
-    try:
-        head = read_head(paths.meta / HEAD_FILE)
-    except DamageError:
-        head = None
-    if head is not None and head.home_id == home_id:
-        last_known = max(last_known, head.position)
+    if (end := _log_end(paths, home_id)) is not None:
+        last_known = max(last_known, end)
     else:
         plan.losses.append(f"Perhaps commits after position {last_known}: where the log ended is not known.")
     if last_known > state.position:
@@ -121,10 +158,15 @@ def _carry_out(paths: HomePaths, state: State, repairs: list[edits.Edit], set_as
     temporary = disk.temporary_name(paths.salvaged_meta)
     for leftover in (temporary, paths.salvaged_meta):
         shutil.rmtree(leftover, ignore_errors=True)
+    temporary.mkdir()
+    shutil.copymode(paths.meta, temporary)
     copy_history(paths, temporary)
     write_incarnation(temporary, state, now_ms, repairs)
     disk.publish(temporary, paths.salvaged_meta)
     disk.make_folder(original.root)
+    shutil.copymode(paths.meta, original.root)
+    if _is_copy(paths):  # the original's frontends trust whoever has it
+        paths.secret.unlink(missing_ok=True)
     disk.publish(paths.meta, original.meta)
     failpoints.reach("salvage.set_aside")
     disk.publish(paths.salvaged_meta, paths.meta)
@@ -145,13 +187,13 @@ def salvage(
             disk.publish(paths.salvaged_meta, paths.meta)
         if not is_home(paths):
             raise InputError(f"{paths.root} is not a Shoal home. Check the path.")
-        if paths.replicated.exists():
+        if _is_copy(paths) and paths.data.is_symlink():
             raise InputError(
-                f"The log of {paths.root} is in ZooKeeper. Run `shoal meta localise`, or restore a backup."
+                f"{paths.data} is a link, perhaps to the original's files. Put a copy of them in its place."
             )
         if pinned_positions(paths):
             raise LockedError(f"Another process is reading {paths.root}. End it, then salvage again.")
-        plan = SalvagePlan(verify_home(paths, read_data=False).problems)
+        plan = SalvagePlan(_find_damage(paths), was_replicated=paths.replicated.exists())
         state = _best_state(paths, plan)
         repairs, set_aside = _plan_repairs(paths, state, plan, progress)
         if plan.damage and confirm(plan):

@@ -12,8 +12,16 @@ from shoal.recovery.store import FileId, TableFiles
 class Staging:
     """One transaction's new files. `discard` deletes those that no commit has taken. Threads may share it."""
 
-    def __init__(self, store: TableFiles, incarnation: int, new_id: Callable[[], int], known_owners: set[int]) -> None:
+    def __init__(
+        self,
+        store: TableFiles,
+        incarnation: int,
+        new_id: Callable[[], int],
+        known_owners: set[int],
+        require_space: Callable[[], None] = lambda: None,
+    ) -> None:
         """`known_owners` have room in the store already. Sharing that set saves each small load two syncs."""
+        self._require_space = require_space
         self.store, self.incarnation, self.new_id = store, incarnation, new_id
         self._known_owners = known_owners
         self._uncommitted: dict[int, FileId] = {}  # by rowset id
@@ -30,6 +38,7 @@ class Staging:
     @contextmanager
     def creating(self, owner_id: int) -> Iterator[tuple[FileId, Path]]:
         """A file under a new id, and the local path at which to write it."""
+        self._require_space()
         file = self.file(owner_id, self.new_id())
         if owner_id not in self._known_owners:  # ids are never used again, so an owner is not removed and remade
             with disk.writing(self.store.root):

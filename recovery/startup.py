@@ -18,7 +18,9 @@ from shoal.editlog.log import Reader
 from shoal.editlog.record import Record
 from shoal.editlog.segment import Segment, list_segments
 from shoal.recovery.image import Image, load_image, read_manifest
+from shoal.recovery.journal import reached_position
 from shoal.recovery.paths import HomePaths, images_in
+from shoal.recovery.privacy import keep_private, restrict
 from shoal.recovery.replication import open_reader
 from shoal.recovery.store import ImageFiles
 
@@ -45,6 +47,7 @@ class Recovered:
     tail: Tail = field(default_factory=Tail)
     image_seconds: float = 0.0
     replay_seconds: float = 0.0
+    journal_position: int | None = None  # None if no journal confirms that the log is whole
 
 
 def is_home(paths: HomePaths) -> bool:
@@ -67,6 +70,9 @@ def create_home(paths: HomePaths) -> None:
     """meta/ appears whole or not at all, so a crash during the first start needs no repair."""
     temporary = disk.temporary_name(paths.meta)
     shutil.rmtree(temporary, ignore_errors=True)
+    mode = keep_private(paths)
+    temporary.mkdir()
+    restrict(temporary, mode)
     images_in(temporary).create()
     create_log(temporary, secrets.token_bytes(16))
     failpoints.reach("home.created", temporary)
@@ -131,6 +137,7 @@ def recover(paths: HomePaths, threads: int | None = None) -> tuple[State, Recove
 
 def _recover(paths: HomePaths, reader: Reader, threads: int | None) -> tuple[State, Recovered]:
     started = time.perf_counter()
+    reached = reached_position(paths, reader.home_id)  # before the log is read, as a writer may be adding to both
     images = paths.images.list()
     state, recovered = load_newest_image(paths.images, images, reader.home_id, threads)
     recovered.image_seconds = time.perf_counter() - started
@@ -143,6 +150,13 @@ def _recover(paths: HomePaths, reader: Reader, threads: int | None) -> tuple[Sta
     if images and state.position < int(images[-1]):
         newest = paths.images.location(images[-1])
         raise DamageError(f"The log ends at position {state.position}, before the image {newest}.")
+    if reached is not None and state.position < reached:
+        log = "in ZooKeeper" if paths.replicated.exists() else f"in {paths.meta}"
+        raise DamageError(
+            f"The log {log} ends at position {state.position}, but {paths.journal} shows that it had reached "
+            f"{reached}. It may have been put back from an older copy."
+        )
+    recovered.journal_position = reached
     recovered.replay_seconds = time.perf_counter() - started - recovered.image_seconds
     failpoints.reach("recovery.replayed")
     return state, recovered

@@ -11,7 +11,7 @@ from shoal.catalog.schema import decode_schema
 from shoal.editlog.errors import DamageError
 from shoal.recovery.home import Home
 from shoal.recovery.image import Image, read_manifest
-from shoal.recovery.locks import describe_writer
+from shoal.recovery.locks import running_writer
 from shoal.recovery.paths import HomePaths
 from shoal.recovery.replication import open_reader, read_marker
 from shoal.recovery.startup import require_home
@@ -48,6 +48,7 @@ class HomeStatus(TypedDict):
     dropped: int
     garbage_files: int
     array_bytes: int
+    unclaimed_files: int
     images: list[ImageStatus]
     damaged_images: list[str]
     log_first_position: int
@@ -108,7 +109,7 @@ def read_status(home: Home) -> HomeStatus:
         checkpoint_error = paths.checkpoint_error.read_text("utf-8", "replace")
     return {
         "home": str(paths.root),
-        "writer": describe_writer(paths),
+        "writer": running_writer(paths),
         "position": snapshot.position,
         "last_commit": format_time(snapshot.time_ms),
         "databases": counts.databases,
@@ -122,6 +123,7 @@ def read_status(home: Home) -> HomeStatus:
         "dropped": counts.dropped,
         "garbage_files": counts.garbage_files,
         "array_bytes": counts.array_bytes,
+        "unclaimed_files": sum(1 for _ in paths.unclaimed.list()),
         "images": [
             {"position": each.position, "bytes": each.size_bytes, "written": format_time(each.written_ms)}
             for each in images

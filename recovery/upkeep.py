@@ -16,6 +16,7 @@ from shoal.recovery.files import delete_files
 from shoal.recovery.image import Image
 from shoal.recovery.locks import pinned_positions
 from shoal.recovery.paths import HomePaths
+from shoal.recovery.reserve import is_full
 from shoal.recovery.size_history import DAY_MS, record_day
 from shoal.recovery.store import FileId
 from shoal.recovery.writer import Writer
@@ -67,9 +68,12 @@ class Upkeep:
             return
         is_ripe = garbage["retired_ms"] <= now_ms - self._retention.garbage_seconds * 1000
         is_ripe[:-MAX_WAITING_FILE_COUNT] = True
+        # On a full disk the space is worth more than the grace period, or a restore to before these files were retired.
+        is_urgent = is_full(self._paths)
+        is_ripe |= is_urgent
         in_use_from = min([self._writer.sequencer.snapshots.oldest_position(), *pinned_positions(self._paths)])
         unused = garbage[np.logical_and.accumulate(is_ripe) & (garbage["position"] <= in_use_from)]
-        doomed = unused[unused["position"] <= checkpointer.restorable_position()]
+        doomed = unused if is_urgent else unused[unused["position"] <= checkpointer.restorable_position()]
         if held_count := len(unused) - len(doomed):
             # Only the kept images hold these. On an idle home, an empty edit lets the next image fall due.
             if held_count >= MAX_WAITING_FILE_COUNT:

@@ -7,19 +7,28 @@ from typing import TYPE_CHECKING
 
 from shoal.catalog.edits import ReserveIds, StartIncarnation
 from shoal.catalog.sequencer import Sequencer
+from shoal.catalog.snapshot import Snapshot
+from shoal.catalog.state import State
 from shoal.editlog import disk
 from shoal.editlog.errors import InputError, LockedError
 from shoal.editlog.lmdb_log import LmdbLog
-from shoal.editlog.log import EditLog
+from shoal.editlog.log import Reader
+from shoal.editlog.logging import get_logger
 from shoal.recovery.checkpointer import Checkpointer, CheckpointPolicy
 from shoal.recovery.files import delete_files, orphan_files
+from shoal.recovery.journal import JournalledLog
 from shoal.recovery.locks import Pin, WriterLock, announce_writer, describe_process, describe_writer
 from shoal.recovery.paths import HomePaths
-from shoal.recovery.replication import Replicated, read_marker, replicated_reader
+from shoal.recovery.privacy import make_root
+from shoal.recovery.replication import Replicated, claim_folder, read_marker, replicated_reader
+from shoal.recovery.reserve import Reserve
 from shoal.recovery.startup import create_home, is_home, recover
+from shoal.recovery.store import FileId
 
 if TYPE_CHECKING:
     from shoal.editlog.zookeeper_log import Term
+
+_log = get_logger("recovery")
 
 
 def new_incarnation() -> StartIncarnation:
@@ -34,6 +43,23 @@ def _elected(paths: HomePaths, marker: Replicated) -> "Term":
         leader = (reader.zookeeper.read(f"{reader.folder}/leader") or b"another frontend").decode(errors="replace")
         raise LockedError(f"{paths.root} is being written by {leader}. Use --server, or open the home read-only.")
     return term
+
+
+def _orphans(paths: HomePaths, state: State) -> list[FileId]:
+    """Those of an earlier incarnation were left by a salvage, and only their owner may discard them."""
+    disk.sync(paths.root)
+    found = (each for each in orphan_files(paths, Snapshot(state.freeze())) if each.incarnation == state.incarnation)
+    if paths.replicated.exists():  # higher ids are a successor's
+        return [each for each in found if each.rowset_id < state.next_id]
+    return list(found)
+
+
+def _set_aside(paths: HomePaths, orphans: list[FileId]) -> None:
+    """Without a journal, nothing shows that the log has not lost the commits of these files."""
+    for file in orphans:
+        paths.files.move(file, paths.unclaimed)
+    if orphans:
+        _log.warning("set aside table files that no commit names", count=len(orphans), folder=paths.unclaimed.root)
 
 
 class Writer:
@@ -52,30 +78,32 @@ class Writer:
         self.on_checkpoint_due: Callable[[], None] = lambda: None
         self._paths, self.term = paths, term
         with disk.writing(paths.root), ExitStack() as undo:
-            if not paths.root.is_dir():
-                disk.make_folder(paths.root)
+            make_root(paths.root)
             if (marker := read_marker(paths)) is None:
                 undo.enter_context(WriterLock(paths))
                 if not is_home(paths):
                     create_home(paths)
-            else:
+            self.reserve = Reserve(paths)
+            self.reserve.spend()
+            if marker is not None:
                 self.term = term or _elected(paths, marker)
                 undo.callback(self.term.resign)
+                claim_folder(paths, marker, self.term.reader)
                 self.pin = Pin(paths)  # once deposed, its readers are not known to whoever deletes files
                 undo.enter_context(self.pin)
             state, self.recovered, reader = recover(paths, threads)
-            self._log = self._open_log(state.position)
-            undo.callback(self._log.close)
-            self.checkpointer = Checkpointer(paths, self._log, reader.home_id, self.recovered, policy, now_ms)
-            self.sequencer = Sequencer(state, self._log, self._on_logged)
-            if paths.writer.exists() or self.term:
-                # The last writer died, perhaps with files staged. Those of an earlier incarnation are not its
-                # files: salvage left them behind, and only their owner may discard them. Higher ids are a successor's.
-                disk.sync(paths.root)
-                orphans = orphan_files(paths, self.sequencer.snapshot())
-                stale = (each for each in orphans if each.rowset_id < state.next_id or not self.term)
-                delete_files(paths, [file for file in stale if file.incarnation == state.incarnation])
-            announce_writer(paths)
+            # The last writer may have died with files staged.
+            orphans = _orphans(paths, state) if paths.writer.exists() or self.term else []
+            if self.recovered.journal_position is None:
+                _set_aside(paths, orphans)
+            else:
+                delete_files(paths, orphans)
+            self.log = self._open_log(state.position, reader)
+            undo.callback(self.log.close)
+            self.checkpointer = Checkpointer(paths, self.log, reader.home_id, self.recovered, policy, now_ms)
+            self.sequencer = Sequencer(state, self.log, self._on_logged)
+            undo.enter_context(announce_writer(paths))
+            self.reserve.hold()
             if not state.incarnation or self.term:  # a term's images must not be named as an earlier term's
                 disk.sync(paths.root)  # the first start may have died between its rename and its sync
                 [outcome] = self.sequencer.submit(
@@ -85,12 +113,14 @@ class Writer:
                     raise outcome
             self._held = undo.pop_all()
 
-    def _open_log(self, position: int) -> EditLog:
+    def _open_log(self, position: int, reader: Reader) -> JournalledLog:
         if self.term is None:
-            return LmdbLog(self._paths.meta, position)
+            return JournalledLog(LmdbLog(self._paths.meta, position), self._paths, reader.home_id, None)
         from shoal.editlog.zookeeper_log import ZooKeeperLog
 
-        return ZooKeeperLog(self.term, position)
+        after = max(self.recovered.journal_position or 0, position - self.recovered.tail.record_count)
+        missed = [payload for at, payload in reader.read(after) if at <= position]
+        return JournalledLog(ZooKeeperLog(self.term, position), self._paths, reader.home_id, missed)
 
     def move_pin(self) -> None:
         if self.term:
