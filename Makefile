@@ -43,6 +43,7 @@ drill: .venv/dev-installed programs
 	$(BIN)/shoal drill --faults 10000
 	$(BIN)/shoal drill --tasks 1000
 	$(BIN)/shoal drill --cluster --failovers 100
+	$(BIN)/shoal drill --lost-logs 30
 
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv

@@ -1,6 +1,7 @@
 """A frontend's size over time, wherever it was recorded."""
 
 import json
+import re
 from collections import defaultdict
 from dataclasses import dataclass, field
 from datetime import date, timedelta
@@ -73,18 +74,24 @@ class SampleHistory:
         return [{"name": name, "tablets": newest[name], "tablets_per_day": rates[name]} for name in names]
 
 
+_CLUSTER_LABELS = ("cluster", "cluster_name", "job", "namespace")
+# Many other metrics have tablets in their names, such as the number that are being repaired.
+_TABLET_COUNT = re.compile(r"(\w+_fe_|shoal_|\w+:)?tablets?(_num|_count|_total)?")
+
+
 def read_prometheus(name: str, content: bytes, replicas: float | None) -> SampleHistory:
     """The saved answer of /api/v1/query_range: tablets, and the used heap if the query has it too."""
     tablets: dict[str, dict[float, float]] = defaultdict(dict)  # by backend
     heap: dict[float, float] = {}
     is_replicas, unnamed_count = False, 0
+    clusters = set[str]()
     try:
         for series in json.loads(content)["data"]["result"]:
             labels, metric = series["metric"], series["metric"].get("__name__", "")
-            subject = metric + labels.get("type", "")
+            is_count = bool(_TABLET_COUNT.fullmatch(metric)) or labels.get("type") == "tablet_count"
             if metric == "jvm_heap_size_bytes" and labels.get("type") == "used":
                 target = heap
-            elif not metric or ("tablet" in subject and "bytes" not in subject):
+            elif not metric or is_count:
                 target = tablets[labels.get("backend", "")]
                 if metric.endswith("_fe_tablet_num") or "backend" in labels:
                     is_replicas = True
@@ -92,6 +99,7 @@ def read_prometheus(name: str, content: bytes, replicas: float | None) -> Sample
                     unnamed_count += 1
             else:
                 continue
+            clusters.add(" ".join(f"{key}={labels[key]}" for key in _CLUSTER_LABELS if key in labels))
             for seconds, text in series["values"]:  # several frontends report the same; the leader's is the highest
                 if np.isfinite(value := float(text)):
                     target[float(seconds)] = max(value, target.get(float(seconds), 0))
@@ -99,6 +107,8 @@ def read_prometheus(name: str, content: bytes, replicas: float | None) -> Sample
         raise InputError(
             f"{name} is not the answer to a Prometheus range query ({error!r}). Save the JSON of /api/v1/query_range."
         ) from error
+    if len(named := sorted(clusters - {""})) > 1:
+        raise InputError(f"{name} has the series of several clusters: {named[0]}, and {named[1]}. Query one of them.")
     if not tablets or unnamed_count > 1:
         problem = "several series, and it is unclear which counts tablets" if tablets else "no series of tablets"
         raise InputError(

@@ -95,8 +95,11 @@ def make_sample(
         sample["heap_bytes"], sample["heap_max_bytes"] = heap["used"], heap.get("max")
         if statistic is None:
             per_backend = [value for name, _, value in found if name.endswith("_fe_tablet_num")]
-            if not per_backend:
-                raise InputError(f"{where} has no tablet counts. Give --statistic too, or the leader's metrics.")
+            roles = [value for name, labels, value in found if (name, labels.get("type")) == ("node_info", "is_master")]
+            if not any(per_backend) or roles == [0]:
+                raise InputError(
+                    f"{where} has no tablet counts, as only the leader's metrics do. Give those, or --statistic too."
+                )
             if replicas is None:
                 raise ask_for_replicas(where)
             sample["replicas"], sample["tablets"] = sum(per_backend), round(sum(per_backend) / replicas)

@@ -264,8 +264,8 @@ class Snapshot:
         keys = spans[["source_id", "order"]]
         is_last = np.ones(len(spans), np.bool_)
         is_last[:-1] = keys[1:] != keys[:-1]
-        latest: Rows = spans[is_last]
-        return latest[list(Span._fields)]
+        latest: Rows = spans[is_last][list(Span._fields)]
+        return latest
 
     def version_sum(self, table: Table) -> int:
         """A number that changes with every write to the table."""

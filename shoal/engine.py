@@ -17,6 +17,7 @@ from shoal.ingest.sources.base import ReadOptions
 from shoal.ingest.sources.open import InputSet, Source
 from shoal.recovery.home import Home
 from shoal.recovery.periodic_task import PeriodicTask
+from shoal.recovery.privacy import make_private_folder
 from shoal.recovery.scratch import remove_abandoned
 from shoal.scheduling.admission import Admission
 from shoal.scheduling.compute_groups import DEFAULT_GROUP, find_group
@@ -130,7 +131,10 @@ class Engine:
     def cache(self) -> Cache | None:
         """Returns the disk cache for one run to use, or None if it is turned off."""
         limit_bytes = default_cache_bytes() if self._cache_bytes is None else self._cache_bytes
-        return Cache(str(self.home.paths.cache), limit_bytes) if limit_bytes > 0 else None
+        if limit_bytes <= 0:
+            return None
+        make_private_folder(self.home.paths, self.home.paths.cache)
+        return Cache(str(self.home.paths.cache), limit_bytes)
 
     def refresh_dynamic_partitions(self) -> None:
         for table in self.home.snapshot().tables_where(dynamic.has_rule):

@@ -18,7 +18,7 @@ from shoal.editlog.errors import InputError, UnavailableError
 ADDRESS_FILE, CERTIFICATE_FILE, KEY_FILE = "scheduler.json", "certificate.pem", "key.pem"
 TRIAL_FOLDER = "cluster"  # A trial cluster keeps its files in this folder of the home.
 _LIST_SECONDS = 0.5
-_CONNECT_SECONDS = 15
+_CONNECT_SECONDS, _ANSWER_SECONDS = 15, 5
 
 
 class Backend(NamedTuple):
@@ -75,9 +75,14 @@ class Cluster:
             from distributed import Client
         except ModuleNotFoundError:
             raise InputError("--scheduler needs the extra `cluster`. Install Shoal as shoal[cluster].") from None
-        self.address, security = locate(os.fspath(scheduler), home)
+
+        def connect(seconds: float) -> Any:
+            self.address, security = locate(os.fspath(scheduler), home)  # a trial cluster may have a new one
+            return Client(self.address, security=security, set_as_default=False, timeout=seconds)
+
+        self.address, self._connect = "", connect
         try:
-            self._client: Any = Client(self.address, security=security, set_as_default=False, timeout=_CONNECT_SECONDS)
+            self._client: Any = connect(_CONNECT_SECONDS)
         except (OSError, ValueError, TypeError, RuntimeError) as error:
             raise InputError(
                 f"Cannot reach a Dask scheduler at {self.address}: {str(error).splitlines()[0][:200]}. "
@@ -88,6 +93,7 @@ class Cluster:
         self.received_bytes = 0
         self._lock = threading.Lock()
         self._listed: tuple[float, list[Backend]] = -_LIST_SECONDS, []
+        self._failure: tuple[float, Exception] = -_LIST_SECONDS, OSError()
         self._fit: set[tuple[str, Path]] = set()
 
     def close(self) -> None:
@@ -96,13 +102,27 @@ class Cluster:
     def _lost(self, error: Exception) -> UnavailableError:
         return UnavailableError(f"The Dask scheduler at {self.address} does not answer ({error!r}). Try again shortly.")
 
+    def _workers(self) -> dict[str, Any]:
+        """Dask's client gives up for good when its scheduler is away for long, so it is replaced."""
+        if time.monotonic() - self._failure[0] < _LIST_SECONDS:  # callers that have queued up need not each wait
+            raise self._lost(self._failure[1])
+        try:
+            if self._client.status != "running":
+                self._client.close(timeout=_ANSWER_SECONDS)
+                self._client = self._connect(_ANSWER_SECONDS)
+            identity = self._client.scheduler.identity
+            workers: dict[str, Any] = self._client.sync(identity, n_workers=-1, callback_timeout=_ANSWER_SECONDS)[
+                "workers"
+            ]
+        except (OSError, AttributeError, RuntimeError, ValueError) as error:
+            self._failure = time.monotonic(), error
+            raise self._lost(error) from None
+        return workers
+
     def backends(self, *, is_fresh: bool = False) -> list[Backend]:
         with self._lock:
             if is_fresh or time.monotonic() - self._listed[0] > _LIST_SECONDS:
-                try:
-                    workers = self._client.sync(self._client.scheduler.identity, n_workers=-1)["workers"]
-                except (OSError, AttributeError, RuntimeError) as error:
-                    raise self._lost(error) from None
+                workers = self._workers()
                 found = [Backend(str(each["name"]), address, each["nthreads"]) for address, each in workers.items()]
                 self._listed = time.monotonic(), sorted(found)
                 self._fit = {each for each in self._fit if each[0] in workers}

@@ -13,6 +13,7 @@ from shoal.capacity import frontend, readout
 from shoal.capacity.forecast import Forecast, make_forecast
 from shoal.capacity.history import SampleHistory
 from shoal.capacity.home_history import home_history
+from shoal.capacity.machine import memory_limit_bytes
 from shoal.capacity.page import render_page
 from shoal.capacity.profiles import Profile, find_profile
 from shoal.capacity.report import Report, make_report
@@ -198,7 +199,7 @@ def forecast(
             history.notes.append("The doris profile is assumed. Choose another with --profile.")
     else:
         history, profile = _home_history(source)
-        history.heap_limit_bytes = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+        history.heap_limit_bytes = memory_limit_bytes()
         if profile_name and profile_name.lower() != "shoal":  # A home's own profile beats the typical one.
             profile = find_profile(profile_name)
     limit_bytes = parse_quantity("--memory-limit", memory_limit, "400GB") if memory_limit else history.heap_limit_bytes

@@ -26,15 +26,16 @@ def drill(
         bool, typer.Option("--cluster", help="Instead, fail three frontends and three ZooKeeper servers.")
     ] = False,
     failovers: Annotated[int, typer.Option(min=1, help="How many, with --cluster.")] = 10,
+    lost_logs: Annotated[int, typer.Option(min=0, help="Instead, part a replicated home from its log this often.")] = 0,
     output: common.FormatOption = Format.TABLE,
 ) -> None:
     """Rehearse crashes and recovery on a copy. Exits 1 if anything is lost."""
-    from shoal.drills import failover, rivals, run
+    from shoal.drills import failover, lost_log, rivals, run
 
     seed = secrets.randbelow(10**6) if seed is None else seed
     footnote = _FOOTNOTE
-    if [is_cluster, bool(tasks), bool(home or only or faults)].count(True) > 1:
-        raise InputError("--cluster and --tasks each run alone, on a home of their own. Leave the other options out.")
+    if [is_cluster, bool(tasks), bool(lost_logs), bool(home or only or faults)].count(True) > 1:
+        raise InputError("--cluster, --tasks and --lost-logs each run alone. Leave the other options out.")
     rows: Sequence[run.DrillRow]
     with common.progress_on_stderr() as progress:
         if is_cluster:
@@ -42,6 +43,9 @@ def drill(
             footnote = (
                 f"Writes resume after the median and the slowest time. A session lasts {failover.SESSION_SECONDS:g} s."
             )
+        elif lost_logs:
+            rows = run.summarise_by_fault(run.run_on_servers(lost_log.lose_log, lost_logs, seed, progress))
+            footnote = "Each fault is refused at start-up, and then salvaged."
         elif tasks:
             rows = run.summarise_by_fault(run.run_on_servers(rivals.race_for_tasks, tasks, seed, progress))
             footnote = f"Each fault meets {rivals.TASKS_PER_FAULT} tasks, and some replies are lost throughout."

@@ -179,6 +179,8 @@ def salvage_command(
         note("Nothing is damaged, so nothing was changed.")
     elif plan.losses:
         note("Load the lost rows again. If a load is called a duplicate though its rows are gone, say --again.")
+    if plan.original and plan.was_replicated:
+        note("The log is now on this machine. For several frontends, run `shoal meta replicate` again.")
     print_record({"position": plan.kept_position, "lost": plan.losses, "original": plan.original}, output)
 
 

@@ -43,7 +43,7 @@ class Start(NamedTuple):
 
 
 def is_immutable(relative: Path) -> bool:
-    return relative.parts[:1] == ("data",) or relative.parts[:2] == ("meta", "images")
+    return relative.suffix == ".parquet" or relative.name == "reserve" or relative.parts[:2] == ("meta", "images")
 
 
 class Child:

@@ -157,7 +157,7 @@ def run_drills(
     with Scratch() as scratch, _without_warnings():
         folder, original = scratch.path.resolve(), None
         if home is not None:
-            original = Path(back_up(HomePaths(home), HomePaths(folder / "original"), progress).path)
+            original = Path(back_up(HomePaths(home), HomePaths(folder / "original"), progress, is_kept=False).path)
         done = 0
         for round_seed in count(seed):
             with Scratch(folder) as own:

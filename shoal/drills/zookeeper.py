@@ -86,6 +86,10 @@ class Ensemble:
             process.kill()
             process.wait()
 
+    def data_folder(self, number: int) -> Path:
+        """It has all of one server's snapshots and logs."""
+        return self._folder / str(number) / "version-2"
+
     def mode(self, number: int) -> str:
         """Returns leader, follower or standalone, or empty text while the server does not serve."""
         with suppress(OSError), socket.create_connection((LOOPBACK, self._ports[number]), 1) as connection:

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import pyarrow as pa
 
+from shoal.capacity.machine import memory_limit_bytes
 from shoal.catalog.column_type import ColumnType
 from shoal.editlog.errors import DiskError, InputError, UnavailableError
 from shoal.recovery.scratch import Scratch
@@ -99,9 +100,9 @@ class Pool:
         import duckdb
 
         spill = self._spill_folder()
-        machine_bytes = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+        machine_bytes = memory_limit_bytes()
         limit_bytes = self.memory_bytes or max(
-            machine_bytes * _MEMORY_SHARE * min(threads / (os.cpu_count() or 1), 1), 1e9
+            machine_bytes * _MEMORY_SHARE * min(threads / (os.cpu_count() or 1), 1), min(1e9, machine_bytes / 4)
         )
         own = {"threads": threads, "memory_limit": f"{limit_bytes:.0f}B", "temp_directory": spill}
         connection = duckdb.connect(config=_SETTINGS | own)  # type: ignore[arg-type]

@@ -1,11 +1,12 @@
 """Stable sorts of small non-negative integers, in linear time."""
 
 import numpy as np
-from numba import njit
 from numpy.typing import NDArray
 
+from shoal.native.kernel import kernel
 
-@njit(nogil=True, cache=True)
+
+@kernel()
 def counting_sort(codes: NDArray[np.int32], code_count: int) -> tuple[NDArray[np.int32], NDArray[np.int64]]:
     """The order that sorts the codes, and where each code starts in it, with the end as a last entry."""
     starts = np.zeros(code_count + 2, np.int64)

@@ -60,6 +60,8 @@ async def _health(call: HttpCall) -> Response:
         with call.service.frontend.engine() as engine:
             if call.service.is_draining or users.find_user(snapshot := engine.home.snapshot(), users.ROOT) is None:
                 raise UnavailableError("The frontend is starting or stopping.")
+            if engine.roster is not None and not engine.roster.cluster.backends():
+                raise UnavailableError("The Dask scheduler has no workers, so no query can run.")
             return {"role": "standby" if engine.home.read_only else "leader", "position": snapshot.position}
 
     return JSONResponse({"msg": "success", "code": 0, "data": await to_thread.run_sync(look), "count": 0})

@@ -51,8 +51,8 @@ def append(root: Path, entry: Entry) -> None:
     """The line goes out in one write, in append mode, so that lines of different processes do not mix."""
     older, newer = _files(root)
     line = json.dumps({"format": FORMAT_VERSION, **entry, "stmt": entry["stmt"][:MAX_STATEMENT_CHARACTERS]})
-    with suppress(OSError):
-        descriptor = os.open(newer, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o666)
+    with suppress(OSError):  # it is as private as the catalog is
+        descriptor = os.open(newer, os.O_WRONLY | os.O_APPEND | os.O_CREAT, (root / "meta").stat().st_mode & 0o666)
         try:
             os.write(descriptor, f"\n{line}".encode())  # the break comes first, to end a line that was torn
             if newer.stat().st_size > MAX_FILE_BYTES:

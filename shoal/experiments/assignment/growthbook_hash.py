@@ -7,6 +7,7 @@ import pyarrow as pa
 from numba import njit
 from numpy.typing import NDArray
 
+from shoal.native.kernel import kernel
 from shoal.types import arrow
 
 POSITION_COUNTS = {1: 1000, 2: 10_000}  # by version
@@ -61,7 +62,7 @@ def _finish(state: Any, salt: NDArray[np.uint16], version: int) -> Any:
     return state % np.uint32(1000)
 
 
-@njit(nogil=True, cache=True)
+@kernel()
 def _of_integers(ids: NDArray[np.int64], salt: NDArray[np.uint16], version: int, into: NDArray[np.int16]) -> None:
     salted = _start(salt, version)
     for row in range(len(ids)):
@@ -69,7 +70,7 @@ def _of_integers(ids: NDArray[np.int64], salt: NDArray[np.uint16], version: int,
         into[row] = _finish(_digits(state, np.uint64(abs(ids[row]))), salt, version)
 
 
-@njit(nogil=True, cache=True)
+@kernel()
 def _of_texts(
     offsets: NDArray[np.int32], utf8: NDArray[np.uint8], salt: NDArray[np.uint16], version: int, into: NDArray[np.int16]
 ) -> None:

@@ -3,16 +3,16 @@
 from typing import Any
 
 import numpy as np
-from numba import njit
 from numpy.typing import NDArray
 
 from shoal.experiments.kernels.event_kernels import Ints, Longs
+from shoal.native.kernel import kernel
 
 TWO_GROUPS = -1
 _MAX_SEEN_WORDS = 8
 
 
-@njit(nogil=True, cache=True)
+@kernel()
 def choose(indexes: NDArray[Any], is_wanted: NDArray[np.bool_], rows: Ints) -> int:
     """List the rows whose value is wanted, and return their number. `rows` has room for one more than all."""
     count = 0
@@ -22,26 +22,26 @@ def choose(indexes: NDArray[Any], is_wanted: NDArray[np.bool_], rows: Ints) -> i
     return count
 
 
-@njit(nogil=True, cache=True)
+@kernel()
 def gather(values: NDArray[Any], rows: Ints, into: NDArray[Any]) -> None:
     for at in range(len(rows)):
         into[at] = values[np.uint32(rows[at])]
 
 
-@njit(nogil=True, cache=True)
+@kernel()
 def recode(indexes: NDArray[Any], rows: Ints, codes: Ints, into: Ints) -> None:
     for at in range(len(rows)):
         into[at] = codes[np.uint32(indexes[np.uint32(rows[at])])]
 
 
-@njit(nogil=True, cache=True)
+@kernel()
 def mark(slots: Ints, is_marked: NDArray[np.bool_]) -> None:
     """Marks each slot that occurs. `is_marked` is indexed by slot + 1."""
     for slot in slots:
         is_marked[np.uint32(slot + 1)] = True
 
 
-@njit(nogil=True, cache=True)
+@kernel()
 def may_repeat(slots: Ints, experiments: Ints, slot_count: int, experiment_count: int) -> bool:
     """Returns False only if no user has two rows in one experiment. Past 512 experiments, some share a bit."""
     shift = 0
@@ -56,7 +56,7 @@ def may_repeat(slots: Ints, experiments: Ints, slot_count: int, experiment_count
     return repeats != 0
 
 
-@njit(nogil=True, cache=True)
+@kernel()
 def enrol(
     order: Ints, slots: Ints, experiments: Ints, groups: Ints, times: Longs, experiment_count: int
 ) -> tuple[Ints, Ints, Ints]:
@@ -86,7 +86,7 @@ def enrol(
     return enrolment_of_row, earliest_rows[:count], enrolled_groups[:count]
 
 
-@njit(nogil=True, cache=True)
+@kernel()
 def count_pairs(first: Ints, second: Ints, width: int, pair_count: int, pairs: Ints) -> Longs:
     """Number each row's pair of codes, and count the rows of each number."""
     counts = np.zeros(pair_count, np.int64)
@@ -96,7 +96,7 @@ def count_pairs(first: Ints, second: Ints, width: int, pair_count: int, pairs: I
     return counts
 
 
-@njit(nogil=True, cache=True)
+@kernel()
 def rank(codes: Ints, firsts: Longs, ranks: Ints) -> None:
     """Where each row goes if rows are sorted by code, given where each code's rows begin."""
     following = firsts.copy()

@@ -10,6 +10,7 @@ from numba import njit
 from numpy.typing import NDArray
 
 from shoal.native.intrinsics import array_at, pointer, prefetch
+from shoal.native.kernel import kernel
 
 Ints = NDArray[np.int32]
 Longs = NDArray[np.int64]
@@ -37,7 +38,7 @@ def _combined(total: float, value: float, kind: int) -> float:
     return total + value
 
 
-@njit(nogil=True, cache=True)
+@kernel()
 def _fold(totals: Floats, places: Ints, mask: Any, values: Any, rows: Any, is_valid: Any, kind: int) -> None:
     """Folds values into the totals at their places.
 
@@ -65,7 +66,7 @@ def _fold(totals: Floats, places: Ints, mask: Any, values: Any, rows: Any, is_va
             totals[place] = _combined(totals[place], 1.0 if values is None else values[row], kind)
 
 
-@njit(nogil=True, cache=True)
+@kernel()
 def _fold_column(
     totals: Floats, places: Ints, mask: Any, column: Longs, first: int, count: int, rows: Any, kind: int
 ) -> None:
@@ -87,7 +88,7 @@ def _fold_column(
         _fold(totals, places, mask, array_at(values, count, np.float64), rows, is_valid, kind)
 
 
-@njit(nogil=True, cache=True)
+@kernel()
 def schedule(
     slots: Ints, starts: Longs, targets: Ints, floors: Longs, slot_count: int, keys: Ints, stops: Ints
 ) -> Longs:
@@ -118,7 +119,7 @@ def schedule(
     return edges[:-1]
 
 
-@njit(nogil=True, cache=True)
+@kernel()
 def _first_from(slots: Ints, at: int, slot: int) -> int:
     """Returns the first place from `at` on that has this slot or a later one.
 
@@ -130,7 +131,7 @@ def _first_from(slots: Ints, at: int, slot: int) -> int:
     return at
 
 
-@njit(nogil=True, cache=True)
+@kernel()
 def _hand_over(running: Floats, stops: Ints, totals: Floats, kind: int) -> None:
     if kind <= COUNT:
         for at in range(len(stops)):
@@ -140,13 +141,13 @@ def _hand_over(running: Floats, stops: Ints, totals: Floats, kind: int) -> None:
             totals[target] = _combined(totals[target], running[place], kind)
 
 
-@njit(nogil=True, cache=True)
+@kernel()
 def _add_counts(counts: Longs, running: Floats) -> None:
     for at in range(len(counts)):
         counts[at] += np.int64(running[at])
 
 
-@njit(nogil=True, cache=True)
+@kernel()
 def sweep(
     batches: Longs, columns: Longs, kinds: Longs, edges: Longs, stops: Ints, totals: Floats, slot_rows: Longs
 ) -> None:
@@ -179,7 +180,7 @@ def sweep(
                 _add_counts(counted, running)
 
 
-@njit(nogil=True, cache=True)
+@kernel()
 def match(slots: Ints, times: Longs, floor: int, first_of: Ints, spans: Longs, pairs: Ints) -> int:
     """List each row with the target of every span that holds it and starts after `floor`. Returns how many.
 
@@ -195,7 +196,7 @@ def match(slots: Ints, times: Longs, floor: int, first_of: Ints, spans: Longs, p
     return count
 
 
-@njit(nogil=True, cache=True)
+@kernel()
 def add_pairs(rows: Ints, targets: Ints, columns: Longs, first: int, count: int, kinds: Longs, totals: Floats) -> None:
     """The rows are numbered from `first`, and there are `count` to choose from."""
     for aggregate in range(len(kinds)):
@@ -203,7 +204,7 @@ def add_pairs(rows: Ints, targets: Ints, columns: Longs, first: int, count: int,
         _fold_column(totals[aggregate], targets, whole, columns[aggregate], first, count, rows, kinds[aggregate])
 
 
-@njit(nogil=True, cache=True)
+@kernel()
 def count_fates(
     slots: Ints, targets: Ints, arms: Ints, counts: Floats, slot_rows: Longs, is_assigned: Any, early: Longs
 ) -> tuple[int, ...]:
@@ -227,7 +228,7 @@ def count_fates(
     return total - assigned, assigned - enrolled, enrolled, largest
 
 
-@njit(nogil=True, cache=True)
+@kernel()
 def find_spans(
     slots: Ints, starts: Longs, ends: Longs, targets: Ints, first_of: Ints, known: Longs, into: Ints
 ) -> None:
@@ -239,14 +240,14 @@ def find_spans(
         into[np.uint32(targets[span])] = found
 
 
-@njit(nogil=True, cache=True)
+@kernel()
 def copy_known(known: NDArray[Any], sources: Ints, totals: Floats) -> None:
     for target in range(len(sources)):
         if sources[target] >= 0:
             totals[target] = known[np.uint32(sources[target])]
 
 
-@njit(nogil=True, cache=True)
+@kernel()
 def cut_overlaps(slots: Ints, starts: Longs, ends: Longs) -> Longs:
     """Returns starts that leave out what a user's earlier spans cover. The spans are in order of slot and start."""
     cut, covered = starts.copy(), 0

@@ -3,19 +3,19 @@
 import math
 
 import numpy as np
-from numba import njit
 
 from shoal.experiments.kernels.event_kernels import Floats
+from shoal.native.kernel import kernel
 
 _REACH = 12  # Past this many standard deviations, no outcome adds to p.
 
 
-@njit(nogil=True, cache=True)
+@kernel()
 def _log_choose(total: float, chosen: float) -> float:
     return math.lgamma(total + 1) - math.lgamma(chosen + 1) - math.lgamma(total - chosen + 1)
 
 
-@njit(nogil=True, cache=True)
+@kernel()
 def fisher_p(first_hits: Floats, first_users: Floats, second_hits: Floats, second_users: Floats) -> Floats:
     """Two-sided: the chance, given all hits, of a division of them that is no likelier than the one seen."""
     p = np.zeros(len(first_hits))

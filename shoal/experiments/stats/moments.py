@@ -9,10 +9,10 @@ shorter rows.
 from itertools import combinations_with_replacement, count, permutations
 
 import numpy as np
-from numba import njit
 from numpy.typing import NDArray
 
 from shoal.experiments.kernels.event_kernels import Floats, Longs
+from shoal.native.kernel import kernel
 
 Moments = NDArray[np.float64]
 
@@ -42,7 +42,7 @@ def row_width(*, has_covariates: bool) -> int:
     return _ADJUSTED_WIDTH if has_covariates else _PLAIN_WIDTH
 
 
-@njit(nogil=True, cache=True, fastmath={"reassoc"})
+@kernel(fastmath={"reassoc"})
 def _mean(values: Floats) -> float:
     """Relative to the first value, so that a constant has a variance of exactly zero."""
     total, first = 0.0, values[0]
@@ -51,7 +51,7 @@ def _mean(values: Floats) -> float:
     return float(first + total / len(values))
 
 
-@njit(nogil=True, cache=True, fastmath={"reassoc", "contract"})
+@kernel(fastmath={"reassoc", "contract"})
 def _sum_powers(xs: Floats, mean: float) -> tuple[float, float]:
     squares = cubes = 0.0
     for at in range(len(xs)):
@@ -61,7 +61,7 @@ def _sum_powers(xs: Floats, mean: float) -> tuple[float, float]:
     return squares, cubes
 
 
-@njit(nogil=True, cache=True, fastmath={"reassoc", "contract"})
+@kernel(fastmath={"reassoc", "contract"})
 def _sum_products(xs: Floats, x_mean: float, ys: Floats, y_mean: float) -> tuple[float, float, float]:
     xy = xxy = xyy = 0.0
     for at in range(len(xs)):
@@ -72,7 +72,7 @@ def _sum_products(xs: Floats, x_mean: float, ys: Floats, y_mean: float) -> tuple
     return xy, xxy, xyy
 
 
-@njit(nogil=True, cache=True, fastmath={"reassoc", "contract"})
+@kernel(fastmath={"reassoc", "contract"})
 def _sum_triples(xs: Floats, x_mean: float, ys: Floats, y_mean: float, zs: Floats, z_mean: float) -> float:
     total = 0.0
     for at in range(len(xs)):
@@ -80,7 +80,7 @@ def _sum_triples(xs: Floats, x_mean: float, ys: Floats, y_mean: float, zs: Float
     return total
 
 
-@njit(nogil=True, cache=True, fastmath={"reassoc", "nnan", "nsz"})
+@kernel(fastmath={"reassoc", "nnan", "nsz"})
 def _extremes(values: Floats) -> tuple[float, float]:
     least = most = values[0]
     for at in range(len(values)):
@@ -88,7 +88,7 @@ def _extremes(values: Floats) -> tuple[float, float]:
     return least, most
 
 
-@njit(nogil=True, cache=True)
+@kernel()
 def measure(x: Floats, y: Floats, u: Floats, v: Floats, edges: Longs, into: Moments, metric: int) -> None:
     """The moments of each run of users between two edges. A user whose x or y is NaN is left out."""
     means = np.empty(4)
@@ -127,7 +127,7 @@ def measure(x: Floats, y: Floats, u: Floats, v: Floats, edges: Longs, into: Mome
                         row[TRIPLE[a, b, c]] = _sum_triples(own[a], means[a], own[b], means[b], own[c], means[c])
 
 
-@njit(nogil=True, cache=True)
+@kernel()
 def pool(parts: Moments, sources: Longs, targets: Longs, into: Moments) -> None:
     """Add the users of each source among the parts to its target. Both arrays are by cell, metric and moment."""
     gaps, width = np.empty(4), parts.shape[2]

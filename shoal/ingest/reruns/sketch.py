@@ -9,11 +9,11 @@ from functools import cached_property
 
 import numpy as np
 import pyarrow as pa
-from numba import njit
 from numpy.typing import NDArray
 
 from shoal.catalog.schema import Schema
 from shoal.catalog.sources import SAMPLE_COUNT, Source
+from shoal.native.kernel import kernel
 from shoal.types import arrow
 from shoal.types.bitmap.murmur import hash_64
 
@@ -23,7 +23,7 @@ _FILTER_BITS = 22
 _NO_NULLS = np.zeros(0, np.bool_)
 
 
-@njit(nogil=True, cache=True)
+@kernel()
 def _add_mixed(totals: Hashes, words: Hashes, salt: int, nulls: NDArray[np.bool_]) -> None:
     """A NULL adds nothing, so a row keeps its hash when a column is added to its table."""
     for row in range(len(totals)):

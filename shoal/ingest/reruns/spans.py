@@ -50,7 +50,8 @@ def positions_of(router: Router, rows: pa.RecordBatch) -> Positions:
 def are_within(positions: Positions, ranges: Sequence[Range]) -> NDArray[np.bool_]:
     """The ranges may overlap."""
     lowers, uppers = np.sort(np.array(ranges, np.int64).reshape(-1, 2), axis=0).T
-    return np.greater(lowers.searchsorted(positions, "right"), uppers.searchsorted(positions, "right"))
+    is_within: NDArray[np.bool_] = lowers.searchsorted(positions, "right") > uppers.searchsorted(positions, "right")
+    return is_within
 
 
 class Extent:

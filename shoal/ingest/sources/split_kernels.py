@@ -1,8 +1,9 @@
 """Cuts a block of text into rows and fields, by Doris's rules. An incomplete row is left for the next block."""
 
 import numpy as np
-from numba import njit
 from numpy.typing import NDArray
+
+from shoal.native.kernel import kernel
 
 Bytes = NDArray[np.uint8]
 Places = NDArray[np.int32]
@@ -10,7 +11,7 @@ _NEWLINE, _RETURN, _QUOTE, _BACKSLASH, _COMMA = b'\n\r"\\,'
 _MAX_EXACT_DIGITS = 15
 
 
-@njit(nogil=True, cache=True, inline="always")
+@kernel(inline="always")
 def _is_at(text: Bytes, at: int, wanted: Bytes) -> bool:
     if text[at] != wanted[0] or at + len(wanted) > len(text):
         return False
@@ -20,7 +21,7 @@ def _is_at(text: Bytes, at: int, wanted: Bytes) -> bool:
     return step == len(wanted)
 
 
-@njit(nogil=True, cache=True)
+@kernel()
 def cut_csv(
     text: Bytes, separator: Bytes, delimiter: Bytes, enclose: int, escape: int, is_last: bool
 ) -> tuple[Bytes, Places, NDArray[np.bool_], Places, Places]:
@@ -74,7 +75,7 @@ def cut_csv(
     return content[: ends[fields]], ends[: fields + 1], is_null[:fields], firsts[: rows + 1], starts[: rows + 1]
 
 
-@njit(nogil=True, cache=True)
+@kernel()
 def cut_json(text: Bytes, base: int, outer: int, is_by_line: bool, is_last: bool) -> tuple[Bytes, Places, int, int]:
     """The values at depth `outer`, their offsets, how much of the text they took, and the depth there.
 

@@ -1,6 +1,5 @@
 """Pages that only read. Each shows what its user's grants would show in SQL, with no script and nothing to fetch."""
 
-import os
 from collections.abc import Callable, Mapping, Sequence
 from datetime import UTC, datetime
 from typing import NamedTuple
@@ -12,6 +11,7 @@ from shoal.auth import users
 from shoal.auth.users import User
 from shoal.capacity.forecast import make_forecast
 from shoal.capacity.home_history import home_history
+from shoal.capacity.machine import memory_limit_bytes
 from shoal.capacity.page import render_page
 from shoal.capacity.units import format_bytes
 from shoal.catalog.snapshot import Snapshot
@@ -199,7 +199,7 @@ def _checkpoints(call: HttpCall, engine: Engine, user: User) -> str:
 
 def _capacity(call: HttpCall, engine: Engine, user: User) -> str:
     user.require(users.ADMIN)
-    limit_bytes = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    limit_bytes = memory_limit_bytes()
     history, profile = home_history(engine.home)
     forecast = make_forecast(history, profile, limit_bytes, datetime.now(UTC).date())
     return render_page(forecast, "This home", _NAVIGATION)

@@ -4,9 +4,9 @@ import zlib
 
 import numpy as np
 import pyarrow as pa
-from numba import njit
 from numpy.typing import NDArray
 
+from shoal.native.kernel import kernel
 from shoal.types.arrow import as_mask, integer_values, raw_values, text_buffers
 from shoal.types.dtypes import DAY_MICROSECONDS
 
@@ -15,7 +15,7 @@ _NO_NULLS = np.zeros(0, np.bool_)
 _NULL_BYTES = 4  # a NULL of any type hashes as four zero bytes
 
 
-@njit(nogil=True, cache=True)
+@kernel()
 def _advance(
     crcs: NDArray[np.uint32], content: NDArray[np.uint8], offsets: NDArray[np.int64], nulls: NDArray[np.bool_]
 ) -> None:

@@ -6,10 +6,10 @@ from itertools import pairwise
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-from numba import njit
 from numpy.typing import NDArray
 
 from shoal.catalog.schema import Column
+from shoal.native.kernel import kernel
 from shoal.storage.key_models import fold_values
 from shoal.types import arrow
 from shoal.types.bitmap import bitmaps
@@ -37,7 +37,7 @@ def _key_numbers(keys: Sequence[pa.DictionaryArray], row_count: int) -> NDArray[
     return numbers
 
 
-@njit(nogil=True, cache=True)
+@kernel()
 def _rows_by_item(
     codes: NDArray[np.int32], lengths: NDArray[np.int32], code_count: int
 ) -> tuple[NDArray[np.int32], NDArray[np.int64]]:

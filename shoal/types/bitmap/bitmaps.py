@@ -17,6 +17,7 @@ from pyroaring import BitMap, BitMap64
 
 from shoal.editlog.errors import InputError
 from shoal.native.intrinsics import trailing_zeros
+from shoal.native.kernel import kernel
 from shoal.types.arrow import text_buffers
 
 NARROW, ROARING, WIDE, ROARING_64 = 1, 2, 3, 4  # the first byte; the empty set has none
@@ -28,7 +29,7 @@ Ids = NDArray[np.uint64]
 Offsets = NDArray[np.int64]  # one more than there are sets
 
 
-@njit(nogil=True, cache=True)
+@kernel()
 def _sort_by_bits(own: Ids, low: np.uint64, words: Ids, used: Ids, into: Ids) -> int:
     """Returns how many are distinct. `used` has a bit for each word, and both are left clear."""
     for each in own:
@@ -46,7 +47,7 @@ def _sort_by_bits(own: Ids, low: np.uint64, words: Ids, used: Ids, into: Ids) ->
     return count
 
 
-@njit(nogil=True, cache=True)
+@kernel()
 def _settle(ids: Ids, offsets: Offsets) -> Offsets:
     """Sorts each run and drops its repeats, in place. Returns the new offsets."""
     settled, kept = np.zeros(len(offsets), np.int64), 0
@@ -72,7 +73,7 @@ def _settle(ids: Ids, offsets: Offsets) -> Offsets:
     return settled
 
 
-@njit(nogil=True, cache=True)
+@kernel()
 def _pack(ids: Ids, offsets: Offsets) -> tuple[Offsets, NDArray[np.uint8]]:
     """Serializes each run of ids as a small set. Large sets are left empty."""
     ends, content, at = np.zeros(len(offsets), np.int64), np.empty(8 * len(ids) + len(offsets), np.uint8), 0
@@ -97,7 +98,7 @@ def _word(content: NDArray[np.uint8], at: int) -> Any:
     return value
 
 
-@njit(nogil=True, cache=True)
+@kernel()
 def _unpack(ends: NDArray[np.int32], content: NDArray[np.uint8], offsets: Offsets) -> Ids:
     ids = np.empty(offsets[-1], np.uint64)
     for run in range(len(offsets) - 1):

@@ -1,15 +1,16 @@
 """The two MurmurHash3 variants behind Doris's bitmap_hash and bitmap_hash64."""
 
 import numpy as np
-from numba import njit
 from numpy.typing import NDArray
+
+from shoal.native.kernel import kernel
 
 U = np.uint64
 _SEED_32 = 104_729
 _LOW_32 = U(0xFFFFFFFF)
 
 
-@njit(nogil=True, cache=True)
+@kernel()
 def _word(content: NDArray[np.uint8], start: int, stop: int) -> np.uint64:
     word = U(0)
     for at in range(start, stop):
@@ -17,7 +18,7 @@ def _word(content: NDArray[np.uint8], start: int, stop: int) -> np.uint64:
     return word
 
 
-@njit(nogil=True, cache=True)
+@kernel()
 def hash_32(ends: NDArray[np.int32], content: NDArray[np.uint8]) -> NDArray[np.uint64]:
     hashes = np.empty(len(ends) - 1, U)
     for row in range(len(hashes)):
@@ -34,7 +35,7 @@ def hash_32(ends: NDArray[np.int32], content: NDArray[np.uint8]) -> NDArray[np.u
     return hashes
 
 
-@njit(nogil=True, cache=True)
+@kernel()
 def hash_64(ends: NDArray[np.int32], content: NDArray[np.uint8]) -> NDArray[np.uint64]:
     hashes = np.empty(len(ends) - 1, U)
     for row in range(len(hashes)):
