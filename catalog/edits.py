@@ -282,11 +282,11 @@ class Compact(NamedTuple):
 
 
 class ReplaceRowset(NamedTuple):
-    """A repair: another file for the same versions. It also reaches dropped tables and partitions."""
+    """Another file for the same versions, to mend or erase rows. It also reaches dropped tables and partitions."""
 
     table_id: int
-    old: RowsetRef
-    output: Rowset
+    old: tuple[RowsetRef, ...]  # neighbours in one partition, oldest first
+    output: Rowset  # without entries if no row is left
     keeps_views: bool  # they would have the same rows
 
 
@@ -456,7 +456,7 @@ _DECODERS: dict[int, Callable[[Any], Edit]] = {tag: kind._make for kind, tag in 
         fields[0], fields[1], Rowset._make(fields[2]), fields[3], fields[4], tuple(map(RowsetRef._make, fields[5]))
     ),
     TAGS[ReplaceRowset]: lambda fields: ReplaceRowset(
-        fields[0], RowsetRef._make(fields[1]), Rowset._make(fields[2]), fields[3]
+        fields[0], tuple(map(RowsetRef._make, fields[1])), Rowset._make(fields[2]), fields[3]
     ),
     TAGS[AddPartitions]: lambda fields: AddPartitions(*fields),
 }

@@ -25,6 +25,7 @@ class Register(IntEnum):
     BACKENDS = 2
     COMPUTE_GROUPS = 3
     FORMAT = 4
+    ERASURE = 5
 
 
 @cached(32 << 20, lambda entries, content: 10 * len(content))
@@ -35,6 +36,12 @@ def _decoded(content: bytes) -> Entries:
 def read_register(snapshot: Snapshot, register: Register) -> Entries:
     """Returns a register's entries, which are shared and must not be changed."""
     return _decoded(state_of(snapshot).blob(REGISTER_BIT | register))
+
+
+def replacing_register(snapshot: Snapshot, register: Register, entries: Entries) -> edits.ReplaceRegister:
+    """The edit for a commit that changes more than a register."""
+    before = state_of(snapshot).blob(REGISTER_BIT | register)
+    return edits.ReplaceRegister(register, zlib.crc32(before), record.encode(entries))
 
 
 def change_register(catalog: Catalog, register: Register, change: Callable[[Entries], object]) -> None:

@@ -274,7 +274,8 @@ class Snapshot:
     def committed_labels(self) -> Rows:
         """The hash, table, transaction, content and row count of each label that stands for a committed load."""
         labels = self._state.labels.scan()
-        return labels[labels["committed_ms"] != NOT_COMMITTED]
+        committed: Rows = labels[labels["committed_ms"] != NOT_COMMITTED]
+        return committed
 
     def receipt(self, table: Table, label: str, content: int = 0) -> Receipt | None:
         """The receipt of this very load, if it was committed. Raises if the label stands for another load."""

@@ -160,6 +160,14 @@ class Home(Catalog):
         self.require_writable()
         self._upkeep.run()
 
+    def forget_past(self, position: int) -> bool:
+        """Deletes now whatever was retired up to a position, so that no restore reaches before it.
+
+        Returns False if a reader still holds some of those files.
+        """
+        self.require_writable()
+        return self._upkeep.forget_past(position)
+
     def file_path(self, rowset: np.void) -> Path:
         """The file of a row of `Snapshot.rowsets`."""
         return Path(self.paths.files.local_path(FileId.of(rowset)))

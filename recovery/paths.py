@@ -26,6 +26,7 @@ class HomePaths:
         self.journal = self.data / "journal"
         self.unclaimed = TableFiles(str(self.data / "unclaimed"))  # that no commit names, though one may have
         self.reserve = self.root / "reserve"
+        self.query_logs = self.root / "queries.old.jsonl", self.root / "queries.jsonl"
         self.backups = self.meta / "backups"
         self.cache = self.root / "cache"  # laid out as data/ is, with a folder for each file
         self.scratch = self.root / "scratch"  # the home's disk is the one that has room for its data

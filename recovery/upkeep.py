@@ -60,7 +60,16 @@ class Upkeep:
                 self._cleaned_ms = now_ms
                 self._catalog.locks.clean_up(now_ms / 1000)
 
-    def _collect_garbage(self, now_ms: int, step_count: int | None) -> None:
+    def forget_past(self, position: int) -> bool:
+        """Lets go of the log, images and files from before a position. Returns whether no reader has kept any."""
+        with self._lock, disk.writing(self._paths.root):
+            while self._writer.checkpointer.restorable_position() < position:
+                self._catalog.commit_edits(edits.ReserveIds(0))
+                self.checkpoint()
+            self._collect_garbage(self._catalog.now_ms(), None, skips_grace=True)
+            return not (state_of(self._catalog.snapshot()).garbage.scan()["position"] <= position).any()
+
+    def _collect_garbage(self, now_ms: int, step_count: int | None, *, skips_grace: bool = False) -> None:
         checkpointer = self._writer.checkpointer
         self._writer.move_pin()
         garbage = state_of(self._catalog.snapshot()).garbage.scan()
@@ -70,7 +79,7 @@ class Upkeep:
         is_ripe[:-MAX_WAITING_FILE_COUNT] = True
         # On a full disk the space is worth more than the grace period, or a restore to before these files were retired.
         is_urgent = is_full(self._paths)
-        is_ripe |= is_urgent
+        is_ripe |= is_urgent or skips_grace
         in_use_from = min([self._writer.sequencer.snapshots.oldest_position(), *pinned_positions(self._paths)])
         unused = garbage[np.logical_and.accumulate(is_ripe) & (garbage["position"] <= in_use_from)]
         doomed = unused if is_urgent else unused[unused["position"] <= checkpointer.restorable_position()]

@@ -40,6 +40,7 @@ if TYPE_CHECKING:
     from shoal.experiments.assignment.assign import assign
     from shoal.experiments.report.result import ABResult
     from shoal.ingest.options import LoadReceipt
+    from shoal.storage.erasure.plan import Erasure
 
 __all__ = [
     "ABResult",
@@ -58,6 +59,7 @@ __all__ = [
     "Database",
     "DiskError",
     "Dropped",
+    "Erasure",
     "FormatVersionError",
     "Group",
     "InputError",
@@ -93,6 +95,7 @@ _ENGINE_MODULES = {
     "Connection": "shoal.api.client",
     "connect": "shoal.api.client",
     "Database": "shoal.api.database",
+    "Erasure": "shoal.storage.erasure.plan",
     "LoadReceipt": "shoal.ingest.options",
     "ab": "shoal.api.ab",
     "assign": "shoal.experiments.assignment.assign",

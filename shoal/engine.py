@@ -1,13 +1,17 @@
 """What runs on an open home: its scheduling, transactions, upkeep and cache."""
 
+import gc
 import os
-from collections.abc import Iterator
+import time
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import TYPE_CHECKING, Self
 
 from shoal.capacity.units import parse_quantity
+from shoal.catalog.registers import Register, read_register
 from shoal.editlog import disk
+from shoal.editlog.errors import LockedError
 from shoal.expressions import duckdb_pool
 from shoal.ingest.constraints import is_optional
 from shoal.ingest.file_load import load_inputs
@@ -18,6 +22,7 @@ from shoal.ingest.sources.open import InputSet, Source
 from shoal.recovery.home import Home
 from shoal.recovery.periodic_task import PeriodicTask
 from shoal.recovery.privacy import make_private_folder
+from shoal.recovery.progress import Progress
 from shoal.recovery.scratch import remove_abandoned
 from shoal.scheduling.admission import Admission
 from shoal.scheduling.compute_groups import DEFAULT_GROUP, find_group
@@ -27,6 +32,7 @@ from shoal.scheduling.priority_queues import LOWEST
 from shoal.scheduling.threads import core_count
 from shoal.storage.cache.columns import MAPPED
 from shoal.storage.cache.disk_cache import DEFAULT_LIMIT_BYTES, Cache
+from shoal.storage.erasure.sweep import Sweeper
 from shoal.storage.partitions import dynamic
 from shoal.storage.upkeep.compaction import Compactor
 from shoal.storage.upkeep.view_maintenance import ViewMaintainer
@@ -35,9 +41,11 @@ from shoal.storage.write.manager import TransactionManager
 if TYPE_CHECKING:
     from shoal.backends.dask_cluster import Cluster
     from shoal.backends.dispatch import Roster
+    from shoal.storage.erasure.plan import Erasure
 
 CACHE_VARIABLE = "SHOAL_CACHE_SIZE"
-_DYNAMIC_PERIOD_SECONDS = 600
+_DYNAMIC_PERIOD_SECONDS, _SWEEP_PERIOD_SECONDS = 600, 60
+_READER_PATIENCE_SECONDS = 20.0
 
 
 def default_cache_bytes() -> int:
@@ -81,8 +89,13 @@ class Engine:
         self.compactor = Compactor(self.transactions, self.views, self._upkeep_job, background=is_kept)
         self.instances = duckdb_pool.Pool(home.paths.scratch, memory_bytes)
         self._calendar = PeriodicTask("dynamic partitions", self.refresh_dynamic_partitions, _DYNAMIC_PERIOD_SECONDS)
+        self._sweeper = Sweeper(home, self.roster.cluster.clear_caches if self.roster else lambda: None)
+        self._sweeping = PeriodicTask("erasure", self._sweeper.run, _SWEEP_PERIOD_SECONDS)
+        if not home.read_only:
+            self._sweeping.run_once()
         if is_kept:
             self._calendar.start()
+            self._sweeping.start()
 
     def _join(self, scheduler: "str | os.PathLike[str] | Cluster") -> "Roster":
         from shoal.backends.dask_cluster import Cluster
@@ -125,6 +138,31 @@ class Engine:
         given = InputSet(source, replace(reading, expected_columns=expected))
         return load_inputs(self.transactions, name, given, options, reading.progress, job, self.migrated_keys)
 
+    def erase(self, column: str, values: Sequence[str], progress: Progress, *, is_dry_run: bool) -> "Erasure":
+        from shoal.storage.erasure.plan import make_plan
+        from shoal.storage.erasure.run import take_out
+
+        if is_dry_run:
+            return make_plan(self.home.paths, self.home.snapshot(), column, values, progress).summary
+        self.home.require_writable()
+        summary = take_out(self.transactions, column, values, progress)
+        self.views.catch_up_all(progress)
+        self.home.maintain()  # prepared loads that have expired give up their files
+        deadline = time.monotonic() + _READER_PATIENCE_SECONDS
+        while not self._sweeper.run():
+            if time.monotonic() > deadline:
+                raise LockedError(
+                    "The rows are out of every table, but a reader that is older still holds their files. End it. "
+                    "They are then deleted by the process that has the home open, or by the next that writes to it."
+                )
+            progress("Waiting for readers", 0, None)
+            gc.collect()  # a snapshot that nobody uses may be part of a cycle
+            time.sleep(0.2)
+        if self.roster is None and read_register(self.home.snapshot(), Register.BACKENDS):
+            backends = "The caches of backends. Erase again with --scheduler, or through the server."
+            summary = replace(summary, not_reached=(backends, *summary.not_reached))
+        return replace(summary, is_done=True)
+
     def _upkeep_job(self) -> Job:
         return self.new_job(ResourceRequest(priority=LOWEST))
 
@@ -146,6 +184,7 @@ class Engine:
         MAPPED.release(str(self.home.paths.cache))
         try:
             self._calendar.stop()
+            self._sweeping.stop()
             self.instances.close()
             self.compactor.close()
             self.views.close()

@@ -134,12 +134,15 @@ def compact(state: State, edit: edits.Compact) -> None:
 
 
 def replace_rowset(state: State, edit: edits.ReplaceRowset) -> None:
-    [(_, first_version, _, schema_version, *_)] = check_current(state, edit.table_id, (edit.old,))
-    _check_rowset(state, edit.table_id, edit.output, MAX_BUCKET_COUNT)
-    partition_id, last_version, _ = edit.old
-    retire_rowsets(state, triple_key(edit.table_id, partition_id, last_version))
-    output = edit.output._replace(partition_id=partition_id)
-    link_rowset(state, edit.table_id, output, (first_version, last_version), schema_version, state.incarnation)
+    (_, first_version, _, schema_version, *_), *_ = check_current(state, edit.table_id, edit.old)
+    if edit.output.buckets:
+        _check_rowset(state, edit.table_id, edit.output, MAX_BUCKET_COUNT)
+    for ref in edit.old:
+        retire_rowsets(state, triple_key(edit.table_id, ref.partition_id, ref.last_version))
+    partition_id, last_version, _ = edit.old[-1]
+    if edit.output.buckets:
+        output = edit.output._replace(partition_id=partition_id)
+        link_rowset(state, edit.table_id, output, (first_version, last_version), schema_version, state.incarnation)
     if not edit.keeps_views:
         retire_views(state, edit.table_id, partition_id)
 

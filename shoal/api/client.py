@@ -17,7 +17,7 @@ from urllib.parse import SplitResult, unquote, urlsplit
 import numpy as np
 import pyarrow as pa
 
-from shoal.api.wire import ABRequest, ListedFile, LoadRequest, Request, Scheduling, SqlRequest
+from shoal.api.wire import ABRequest, EraseRequest, ListedFile, LoadRequest, Request, Scheduling, SqlRequest, as_texts
 from shoal.catalog.schema import DEFAULT_DATABASE
 from shoal.editlog import errors
 from shoal.editlog.errors import InputError, OutcomeUnknownError, UnavailableError
@@ -28,6 +28,7 @@ from shoal.ingest.sources.open import Source, as_list, find_files, find_sources
 
 if TYPE_CHECKING:
     from shoal.experiments.report.result import ABResult
+    from shoal.storage.erasure.plan import Erasure
 
 PASSWORD_VARIABLE, AUTHORITY_VARIABLE = "SHOAL_PASSWORD", "SHOAL_TLS_CA"
 _DEFAULT_PORT = 8030
@@ -257,6 +258,13 @@ class Connection:
         if page is not None:
             atomic_file.write_text(page, result.to_html())
         return result
+
+    def erase(self, column: str, values: object, *, dry_run: bool = False) -> "Erasure":
+        from shoal.storage.erasure.plan import Erasure
+
+        request: EraseRequest = {"column": column, "values": as_texts(values), "dry_run": dry_run, "files": []}
+        summary = json.loads(self._call("erase", request).content)
+        return Erasure(**summary | {"not_reached": tuple(summary["not_reached"])})
 
     def checkpoint(self) -> int:
         return int(json.loads(self._call("checkpoint", {"files": []}).content)["position"])

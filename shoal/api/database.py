@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, Self
 import pyarrow as pa
 
 from shoal.api.opening import start_engine
+from shoal.api.wire import as_texts
 from shoal.auth.users import OWNER, make_resource_request
 from shoal.ingest.options import LoadOptions, LoadReceipt
 from shoal.ingest.sources.base import ReadOptions
@@ -25,6 +26,7 @@ from shoal.types.identifiers import require_column
 if TYPE_CHECKING:
     from shoal.experiments.report.result import ABResult
     from shoal.sql.session import Session
+    from shoal.storage.erasure.plan import Erasure
 
 
 class Database:
@@ -150,6 +152,13 @@ class Database:
         return self._sessions.own.sql(
             statements, parameters, compute_group=compute_group, priority=priority, timeout=timeout, progress=progress
         )
+
+    def erase(self, column: str, values: object, *, dry_run: bool = False, progress: Progress = silent) -> "Erasure":
+        """Remove for good the rows that have one of these values in this column, from every table that has it.
+
+        With `dry_run`, only say what that would do.
+        """
+        return self._engine.erase(column, as_texts(values), progress, is_dry_run=dry_run)
 
     def session(self) -> "Session":
         from shoal.sql.session import Session

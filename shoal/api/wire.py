@@ -1,7 +1,11 @@
 """What `shoal.connect` sends to a server: a line of JSON in one of these shapes, and then the files that it lists."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from numbers import Integral
 from typing import Any, NotRequired, TypedDict
+from uuid import UUID
+
+from shoal.editlog.errors import InputError
 
 
 class ListedFile(TypedDict):
@@ -47,3 +51,17 @@ class LoadRequest(Request, Scheduling):
 class ABRequest(Request, Scheduling):
     sources: dict[str, list[str | int]]  # by input; each source is a table's name, or an index into `files`
     options: Mapping[str, Any]  # the user's keywords for `ABOptions`
+
+
+class EraseRequest(Request):
+    column: str
+    values: list[str]
+    dry_run: bool
+
+
+def as_texts(values: object) -> list[str]:
+    """The values of an erasure, of which there may be only one."""
+    listed = list(values) if isinstance(values, Iterable) and not isinstance(values, str | bytes) else [values]
+    if odd := [each for each in listed if not isinstance(each, str | Integral | UUID)]:
+        raise InputError(f"People are erased by text or by whole numbers, and not by a {type(odd[0]).__name__}.")
+    return list(map(str, listed))

@@ -164,6 +164,12 @@ class Cluster:
         future.add_done_callback(on_done)
         return future
 
+    def clear_caches(self) -> None:
+        try:
+            self._client.run(worker.clear_cache, workers=[each.address for each in self.backends(is_fresh=True)])
+        except (OSError, RuntimeError) as error:
+            raise self._lost(error) from None
+
     def cancel(self, sent: dict[Any, Backend]) -> None:
         """Dask forgets a task but cannot stop it, so the workers are told as well. Nobody waits for that."""
 

@@ -1,6 +1,7 @@
 """What runs on a Dask worker: one task with all of a job's fragments for that backend."""
 
 import pickle
+import shutil
 import threading
 from collections import deque
 from collections.abc import Callable
@@ -9,7 +10,7 @@ from typing import Any, NamedTuple
 
 from shoal.editlog.errors import ShoalError
 from shoal.scheduling.cpu_gate import Gate
-from shoal.scheduling.job import Job, ResourceRequest
+from shoal.scheduling.job import BACKEND_CACHE, Job, ResourceRequest
 
 _lock = threading.Lock()
 _gates: dict[str, Gate] = {}
@@ -60,3 +61,7 @@ def cancel_tasks(keys: list[str]) -> None:
         _cancelled.extend(keys)
         for job in filter(None, map(_jobs.get, keys)):
             job.cancel()
+
+
+def clear_cache(dask_worker: Any) -> None:
+    shutil.rmtree(Path(dask_worker.local_directory, BACKEND_CACHE), ignore_errors=True)

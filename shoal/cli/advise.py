@@ -94,7 +94,7 @@ def advise(
         raise InputError(f"--coverage is a share such as 80%, not {coverage}.")
     budget = int(parse_quantity("--row-budget", row_budget, "100M")) if row_budget else None
     require_home(paths := HomePaths(common.require_home(home)))
-    statements = _read_statements(file, database) if file else query_log.queries(paths.root)
+    statements = _read_statements(file, database) if file else query_log.queries(paths)
     with (
         common.progress_on_stderr() as progress,
         start_engine(Home(paths.root, read_only=bool(server) or not is_applied), progress=progress) as engine,

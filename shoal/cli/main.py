@@ -9,7 +9,7 @@ from typing import Annotated
 
 import typer
 
-from shoal.cli import ab, advise, capacity, cluster, common, drill, load, meta, serve, sql
+from shoal.cli import ab, advise, capacity, cluster, common, drill, erase, load, meta, serve, sql
 from shoal.cli.output import print_error
 from shoal.editlog.errors import ConflictError, InputError, ShoalError
 
@@ -17,6 +17,7 @@ app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_
 app.command("ab")(ab.ab)
 app.command("load")(load.load)
 app.command("sql", context_settings={"ignore_unknown_options": True})(sql.sql)  # SQL may start with a -- comment
+app.command("erase")(erase.erase)
 app.command("advise")(advise.advise)
 app.command("serve")(serve.serve)
 app.add_typer(cluster.app, name="cluster")

@@ -1,7 +1,6 @@
 """`shoal meta`: looking after the catalog."""
 
 import json
-import sys
 import time
 from collections import deque
 from dataclasses import asdict
@@ -11,8 +10,7 @@ from typing import Annotated
 import typer
 
 from shoal.cli import common
-from shoal.cli.output import Format, note, print_csv, print_json, print_record, print_table
-from shoal.editlog.errors import InputError
+from shoal.cli.output import Format, confirm, note, print_csv, print_json, print_record, print_table
 from shoal.recovery import log_migration
 from shoal.recovery.backup import back_up, restore
 from shoal.recovery.home import Home
@@ -153,20 +151,18 @@ def salvage_command(
     """Keep what can be kept of a damaged home. Says what would be lost, asks, and keeps the original."""
     paths = HomePaths(common.require_home(home))
 
-    def confirm(plan: SalvagePlan) -> bool:
+    def agrees(plan: SalvagePlan) -> bool:
         for damage in plan.damage:
             note(f"Damage: {damage}")
         for loss in plan.losses:
             note(f"Would be lost: {loss}")
         note(f"The catalog would be kept to position {plan.kept_position}.{'' if plan.losses else ' Nothing is lost.'}")
         if not is_confirmed:
-            print("Go ahead? [y/N] ", end="", file=sys.stderr, flush=True)
-            if sys.stdin.readline().strip().lower() not in ("y", "yes"):
-                raise InputError("Nothing was changed. To go ahead without being asked, say --yes.")
+            confirm()
         return True
 
     with common.progress_on_stderr() as progress:
-        plan = salvage(paths, confirm, _now_ms(), progress)
+        plan = salvage(paths, agrees, _now_ms(), progress)
     if plan.dictionaries_to_rebuild:
         from shoal.storage.upkeep.dictionary_rebuild import rebuild_dictionary
         from shoal.storage.write.manager import TransactionManager

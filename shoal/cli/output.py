@@ -10,6 +10,8 @@ from typing import Any
 
 from rich.cells import cell_len
 
+from shoal.editlog.errors import InputError
+
 _FORMULA_START = re.compile(r"[=@\t\r]|[-+](?![\d.]+$)")
 
 
@@ -100,3 +102,10 @@ def print_record(record: Mapping[str, Any], output: Format) -> None:
             for index, item in enumerate((value or [None]) if isinstance(value, list | tuple) else [value])
         ]
         print_table(None, rows, left_count=2)
+
+
+def confirm() -> None:
+    """Raises unless the user agrees."""
+    print("Go ahead? [y/N] ", end="", file=sys.stderr, flush=True)
+    if sys.stdin.readline().strip().lower() not in ("y", "yes"):
+        raise InputError("Nothing was changed. To go ahead without being asked, say --yes.")

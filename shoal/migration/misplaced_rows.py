@@ -121,7 +121,7 @@ def _rewrite(misplaced: Misplaced, transaction: WriteTransaction) -> None:
     staged = transaction.stage(transaction.sort(router, (batch for each in rows for batch in each.to_batches())))
     [output] = staged.rowsets.values()
     output = output._replace(dictionary_length=staged.dictionary_length)
-    [old] = rowset_refs(list(rowset))
+    old = rowset_refs(list(rowset))
     transaction.commit(edits.ReplaceRowset(table.id, old, output, keeps_views=not has_wrong_buckets))
 
 

@@ -16,6 +16,8 @@ from shoal.scheduling.threads import run_fragments
 Fragment = TypeVar("Fragment")
 Result = TypeVar("Result")
 
+BACKEND_CACHE = "shoal-cache"  # within a job's `local_folder`
+
 
 class ResourceRequest(NamedTuple):
     """Where a caller wants a job to run, how urgently, and within what limits."""

@@ -260,6 +260,12 @@ class Model:
                 table.dropped_partitions.append(Partition(partition.name, partition.rows, is_promised=has_rows))
             partition.rows = []
 
+    def erase(self, user: int) -> None:
+        require(self.all_tables(), "no table has the column")
+        require(not self.prepared, "a prepared load could not commit afterwards")
+        for partition in (each for table in self.all_tables() for each in table.all_partitions()):
+            partition.rows = [row for row in partition.rows if row["uid"] != user]
+
     # Loads in two phases
 
     def prepare(self, name: str, rows: list[Row], label: str) -> None:

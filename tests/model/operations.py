@@ -24,7 +24,18 @@ from tests.model.model import (
     Table,
     bounds_of,
 )
-from tests.model.system import RESULTS_TABLE, Call, Load, Reopen, Request, SecondPhase, Sql, StoreExperiment, StreamLoad
+from tests.model.system import (
+    RESULTS_TABLE,
+    Call,
+    Erase,
+    Load,
+    Reopen,
+    Request,
+    SecondPhase,
+    Sql,
+    StoreExperiment,
+    StreamLoad,
+)
 
 _MAX_TABLE_COUNT, _MAX_COLUMN_COUNT = 5, 9
 _LARGE_ROW_COUNT = 400
@@ -113,6 +124,12 @@ def load_with_overwrite(draw: Draw) -> Statement:
         return model.insert(table.name, rows)
 
     return Statement(request, effect, [table.name])
+
+
+@operation(0.5, "recycling", "views", writes_rows=True, reads_rows=True)
+def erase(draw: Draw) -> Statement:
+    user = draw.one_of(sorted({row["uid"] for row in draw.table().rows()} - {None}))
+    return Statement(Erase(user), lambda model: model.erase(user), list(draw.model.tables))
 
 
 @operation(2, "failures", "labels", writes_rows=True)

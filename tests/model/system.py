@@ -21,6 +21,7 @@ import pyarrow.parquet as pq
 import requests
 
 import shoal
+from shoal.storage.erasure.run import take_out
 from tests.model.model import DONE, REPEATED, Row
 
 PATIENCE_SECONDS = 120  # after which something is taken to hang
@@ -123,6 +124,19 @@ class Sql:
     def send(self, system: System, progress: Progress) -> str:
         receipts = system.db.sql(self.text, progress=progress).to_pylist()
         return REPEATED if receipts and receipts[0].get("duplicate") else DONE
+
+
+@dataclass
+class Erase:
+    user: int
+
+    def __str__(self) -> str:
+        return f"db.erase uid {self.user}"
+
+    def send(self, system: System, progress: Progress) -> str:
+        """An older reader would hold the second step up, and a rival that has been stopped half-way is one."""
+        take_out(system.db._engine.transactions, "uid", [str(self.user)], progress)
+        return DONE
 
 
 @dataclass
@@ -231,4 +245,4 @@ class Reopen:
         return DONE
 
 
-Request = Sql | Load | StreamLoad | SecondPhase | StoreExperiment | Call | Reopen
+Request = Sql | Load | Erase | StreamLoad | SecondPhase | StoreExperiment | Call | Reopen

@@ -38,7 +38,7 @@ def test_the_kills_reach_every_failpoint_of_the_write_path(tmp_path):
     reached = {name for start in (stage.running, stage.first) for name, _ in stage.trace(start)}
     elsewhere = (
         "salvage.set_aside move.copied view.staged server.before_reply task.before_commit task.before_commit_node"
-        " migration.step_done"
+        " migration.step_done erasure.staged erasure.committed erasure.files_deleted"
     )
     assert named - reached == set(elsewhere.split())  # which have tests and drills of their own
 

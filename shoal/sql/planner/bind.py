@@ -1,6 +1,7 @@
 """From a parsed query to a plan. Here its tables are found in the catalog; DuckDB is given no other way to data."""
 
 from collections.abc import Iterator, Mapping
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -22,6 +23,8 @@ from shoal.sql.planner.resolve import Tables, point_at, resolve
 from shoal.storage.dictionary import column_ids
 from shoal.storage.key_models import DELETE_SIGN, UNIQUE, VERSION
 from shoal.storage.partitions.details import find_partitions
+from shoal.storage.scan.tablets import scan_table
+from shoal.storage.views.compiled import dictionary_values
 from shoal.storage.views.definition import definition_of
 
 MAX_TABLE_COUNT = 1000
@@ -154,6 +157,13 @@ def _numbers(call: exp.Expr) -> Virtual:
     return Virtual(pa.schema({"number": pa.int64()}), count, produce)
 
 
+def _live_entries(namespace: Namespace, table: Table, dictionary_id: int) -> Iterator[pa.Table]:
+    """A dictionary keeps the values of rows that have been deleted, and no query may show those."""
+    paths, snapshot = namespace.paths, namespace.snapshot
+    live = dictionary_values(table, dictionary_id, partial(scan_table, paths, snapshot, table))
+    yield from column_ids.entries_of(paths, snapshot, dictionary_id, live)
+
+
 class _Binder:
     def __init__(self, namespace: Namespace, database: str) -> None:
         self._namespace, self._snapshot, self._database = namespace, namespace.snapshot, database
@@ -191,13 +201,14 @@ class _Binder:
             raise InputError("dictionary() takes a table's name and a column's, as in dictionary('events', 'user_id').")
         (database, _, name) = call.expressions[0].name.rpartition(".")
         column = call.expressions[1].name
-        schema = self._readable(Name(database or None, name)).schema
+        table = self._readable(Name(database or None, name))
+        schema = table.schema
         ids = [each.id for each in schema.columns if fold_identifier(each.name) == fold_identifier(column)]
         for view in schema.views:
             for each in definition_of(view).measures:
                 if each.dictionary_id and each.source_id in ids:
                     count = self._snapshot.group_by_id(each.dictionary_id).dictionary_length
-                    entries = column_ids.ColumnDictionary(self._namespace.paths, self._snapshot, each.dictionary_id)
+                    entries = partial(_live_entries, self._namespace, table, each.dictionary_id)
                     return Virtual(column_ids.SCHEMA, count, entries)
         raise NotFoundError(f"Column {column} has no dictionary. Make one with CREATE DICTIONARY ON {name} ({column}).")
 
@@ -211,7 +222,7 @@ class _Binder:
         chosen = None
         if (named := node.meta.get(PARTITIONS)) and named.names:
             chosen = find_partitions(self._snapshot, table, named.names, are_temporary=named.are_temporary)
-        self.scans[name] = Scan(name, self._namespace.paths, self._snapshot, table, columns, shows_hidden, chosen)
+        self.scans[name] = Scan(name, self._namespace.paths, self._snapshot, table, columns, chosen)
         self.tables.add_stored(name, columns, shows_hidden=shows_hidden)
 
 

@@ -4,9 +4,8 @@ from collections.abc import Iterator
 from typing import Any
 
 import pyarrow as pa
-import pyarrow.compute as pc
 
-from shoal.auth.users import ADMIN, User
+from shoal.auth.users import User
 from shoal.catalog.schema import DEFAULT_DATABASE
 from shoal.catalog.snapshot import Snapshot
 from shoal.editlog.errors import NotFoundError
@@ -81,8 +80,7 @@ def _rows(user: User, snapshot: Snapshot, name: str) -> Iterator[tuple[Any, ...]
 def find(user: User, snapshot: Snapshot, paths: HomePaths, name: str) -> Virtual:
     name = name.lower()
     if name == "query_log":
-        entries = query_log.read(paths.root)
-        return Virtual.of(entries if user.may(ADMIN) else entries.filter(pc.field("user") == user.name))
+        return Virtual.of(query_log.read(paths, user))
     if name not in _COLUMNS:
         raise NotFoundError(f"There is no table {INFORMATION_SCHEMA}.{name}. It has: {', '.join(_COLUMNS)}, query_log.")
     schema = pa.schema(

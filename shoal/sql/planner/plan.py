@@ -28,7 +28,6 @@ class Scan:
     snapshot: Snapshot
     table: Table
     columns: dict[str, Column]  # by folded name
-    shows_deleted: bool
     chosen: Rows | None  # its partitions, unless it has them all
     domains: dict[Column, Domain] = field(default_factory=dict)  # No row outside these values matters to the query.
     buckets: dict[int, set[int]] | None = None  # those wanted, by how many a partition has
@@ -53,9 +52,7 @@ class Scan:
             wanted = {each: self.buckets[count] for each, count in partitions[["id", "buckets"]].tolist()}
         rowsets = self.snapshot.rowsets(self.table, partitions)
         rowsets = rowsets[rowsets["rows"] > 0] if self.base else rowsets
-        return plan_chunks(
-            self.paths, self.snapshot, self.table, rowsets, wanted, self.matching, keeps_deletions=self.shows_deleted
-        )
+        return plan_chunks(self.paths, self.snapshot, self.table, rowsets, wanted, self.matching)
 
     def row_count(self, bucket: int | None = None) -> int:
         """Counts the stored rows, before those with equal keys merge."""

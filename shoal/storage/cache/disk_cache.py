@@ -15,7 +15,7 @@ from pathlib import Path
 import pyarrow as pa
 
 from shoal.editlog import disk
-from shoal.scheduling.job import Job
+from shoal.scheduling.job import BACKEND_CACHE, Job
 
 DEFAULT_LIMIT_BYTES = 4_000_000_000
 FORMAT_VERSION = 1
@@ -144,7 +144,7 @@ class _Visit(Cache):
     def on(self, job: Job) -> Cache:
         with self._lock:
             if not self.root:
-                self.root = f"{job.local_folder}/shoal-cache"
+                self.root = f"{job.local_folder}/{BACKEND_CACHE}"
                 self.begin(*self._run)
         return self
 

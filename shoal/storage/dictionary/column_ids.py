@@ -1,9 +1,11 @@
 """A global dictionary for any column: the mechanism of users' slots, with the bucket and the slot packed into an id."""
 
 from collections.abc import Iterator
+from itertools import pairwise
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from shoal.catalog.edits import AppendDictionary
 from shoal.catalog.snapshot import Snapshot
@@ -37,14 +39,16 @@ def assign_ids(dictionary: Dictionary, values: pa.Array, staging: Staging) -> tu
     return pa.array(ids, mask=arrow.as_mask(values.is_null()) if values.null_count else None), keys
 
 
-class ColumnDictionary:
-    """A column's dictionary of ids as of one snapshot, which the caller must keep alive."""
+def by_bucket(values: pa.Array) -> list[pa.Array]:
+    """Parts texts as a column's dictionary does."""
+    order, starts = counting_sort(buckets_of([values], BUCKET_COUNT), BUCKET_COUNT)
+    return [values.take(order[start:stop]) for start, stop in pairwise(starts)]
 
-    def __init__(self, paths: HomePaths, snapshot: Snapshot, group_id: int) -> None:
-        self._columns = segment_columns(snapshot.group_by_id(group_id))
-        self._pieces = plan_scan(paths, snapshot, snapshot.dictionary_segments(group_id))
 
-    def __call__(self) -> Iterator[pa.Table]:
-        for bucket, pieces in self._pieces.items():
-            for rows in map(pa.Table.drop_null, scan(pieces, self._columns)):
-                yield pa.table([rows[0], rows[1].to_numpy().astype(np.int64) * BUCKET_COUNT + bucket], schema=SCHEMA)
+def entries_of(paths: HomePaths, snapshot: Snapshot, group_id: int, values: pa.Array) -> Iterator[pa.Table]:
+    """Those of these texts that a column's dictionary has, with their ids."""
+    columns, wanted = segment_columns(snapshot.group_by_id(group_id)), by_bucket(values.drop_null())
+    for bucket, pieces in plan_scan(paths, snapshot, snapshot.dictionary_segments(group_id)).items():
+        rows = pa.concat_tables(scan(pieces, columns))
+        rows = rows.filter(pc.is_in(rows[0], value_set=wanted[bucket]))
+        yield pa.table([rows[0], rows[1].to_numpy().astype(np.int64) * BUCKET_COUNT + bucket], schema=SCHEMA)

@@ -56,9 +56,16 @@ def _rows_by_bucket(
         yield bucket, [pa.concat_tables(parts).combine_chunks()]
 
 
-def _write_merged(
-    paths: HomePaths, staging: Staging, snapshot: Snapshot, inputs: Rows, table: Table | None, is_from_first: bool
+def write_merged(
+    paths: HomePaths,
+    staging: Staging,
+    snapshot: Snapshot,
+    inputs: Rows,
+    table: Table | None,
+    is_from_first: bool,
+    select: Callable[[pa.Table], pa.Table] = lambda rows: rows,
 ) -> edits.Rowset:
+    """`select` is given rows once they are merged, and returns those to keep."""
     owner_id = int(inputs["table_id"][0])
     columns = stored_columns(table) if table else segment_columns(snapshot.group_by_id(owner_id))
 
@@ -69,7 +76,9 @@ def _write_merged(
         return row_groups(rows, table, keeps_deletions=not is_from_first or bool(hidden_column(table.schema, SEQUENCE)))
 
     groups = (
-        (bucket, each) for bucket, rows in _rows_by_bucket(paths, snapshot, inputs, columns) for each in regroup(rows)
+        (bucket, each)
+        for bucket, rows in _rows_by_bucket(paths, snapshot, inputs, columns)
+        for each in filter(len, map(select, regroup(rows)))
     )
     filtered = bloom.filtered_columns(table.schema) if table else ()
     return write_rowset(staging, owner_id, columns, groups, filtered) or edits.Rowset(0, 0, 0, 0, b"", b"")
@@ -84,7 +93,7 @@ def _write_on_backend(
     staging: Staging,
     job: Job,
 ) -> tuple[Files, edits.Rowset]:
-    output = _write_merged(paths, staging, subset.snapshot(), inputs, table, is_from_first)
+    output = write_merged(paths, staging, subset.snapshot(), inputs, table, is_from_first)
     return [(table.id, output)] if output.file_bytes else [], output
 
 
@@ -102,7 +111,7 @@ def merge_rowsets(transaction: WriteTransaction, inputs: Rows, upper: int, job: 
         with suppress(UnavailableError):  # Files must not pile up while the default group has no backend.
             output = stage_remotely(home, staging, job, write, [owner_id])
     if output is None:
-        output = _write_merged(home.paths, staging, snapshot, inputs, table, is_from_first)
+        output = write_merged(home.paths, staging, snapshot, inputs, table, is_from_first)
     failpoints.reach("compaction.staged")
     output = output._replace(
         partition_id=int(inputs["partition_id"][0]),

@@ -1,12 +1,15 @@
 """A view's expressions as typed trees: for queries to be matched with, and for its rows to be computed by."""
 
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
+import pyarrow as pa
 from sqlglot import exp
 
 from shoal.catalog.column_type import ColumnType
 from shoal.catalog.memory_cache import cached
-from shoal.catalog.schema import Schema, View
+from shoal.catalog.schema import Column, Schema, View
+from shoal.catalog.values import Table
 from shoal.expressions import rows
 from shoal.expressions.duckdb_sql import for_duckdb
 from shoal.expressions.functions import bitmap
@@ -66,15 +69,37 @@ def _measure_input(measure: Measure, node: exp.Expr | None) -> exp.Expr:
     return node
 
 
+def _where(view: CompiledView) -> str:
+    return " AND ".join(f"({for_duckdb(each)})" for each in view.conditions) or "true"
+
+
 @cached(16 << 20, lambda sql, view, types: len(sql) + len(view.definition))
 def _projection_sql(view: View, types: tuple[tuple[str, ColumnType], ...]) -> str:
     own = _compiled(view, types, None)
     items = [*own.keys, *map(_measure_input, definition_of(view).measures, own.measures), *filter(None, [own.exploded])]
     selected = ", ".join(f"{for_duckdb(item)} AS c{at}" for at, item in enumerate(items))
-    where = " AND ".join(f"({for_duckdb(each)})" for each in own.conditions) or "true"
-    return f"SELECT {selected} FROM input WHERE {where}"
+    return f"SELECT {selected} FROM input WHERE {_where(own)}"
 
 
 def projection_sql(schema: Schema, view: View) -> str:
     """Returns the SQL for `rows.query` over the view's sources: the keys, the measures' inputs, and last any list."""
     return _projection_sql(view, _source_types(schema, view))
+
+
+def dictionary_values(table: Table, dictionary_id: int, read: Callable[[list[Column]], Iterable[pa.Table]]) -> pa.Array:
+    """The distinct texts that a table's views would put in one of its dictionaries. `read` scans some columns."""
+    schema, found = table.schema, list[pa.Array]()
+    for view in schema.views:
+        definition = definition_of(view)
+        places = [at for at, each in enumerate(definition.measures) if each.dictionary_id == dictionary_id]
+        if not places:
+            continue
+        own = _compiled(view, _source_types(schema, view), None)
+        value = for_duckdb(_measure_input(definition.measures[places[0]], own.measures[places[0]]))
+        sql = f"SELECT DISTINCT {value} FROM input WHERE {_where(own)}"
+        names = [name for name, _ in definition.sources]
+        for batch in read([schema.column(column_id) for _, column_id in definition.sources]):
+            found += rows.query(sql, batch.rename_columns(names), f"the view {view.name}")[0].chunks
+            if sum(map(len, found[1:])) > len(found[0] if found else ()):  # so each value is hashed only a few times
+                found = [pa.chunked_array(found).unique()]
+    return pa.chunked_array(found, pa.string()).unique()

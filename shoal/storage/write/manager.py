@@ -40,14 +40,17 @@ class TransactionManager:
                 transaction.abort()
 
     def run(
-        self, work: Callable[[WriteTransaction], Result], progress: Progress = silent, job: Job | None = None
+        self,
+        work: Callable[[WriteTransaction], Result],
+        progress: Progress = silent,
+        job: Job | None = None,
+        claim: Claim | None = None,
     ) -> Result:
         """`work` commits the transaction that it is given. After a conflict it is given a new one.
 
         The first attempt holds nobody up while it works. Later ones hold their tables from the start, so that however
-        many rivals there are, and however small, it gets its turn.
+        many rivals there are, and however small, it gets its turn. With a `claim`, so does the first.
         """
-        claim = None
         for attempts_left in reversed(range(_MAX_ATTEMPT_COUNT)):
             try:
                 with self.begin(progress, job, claim) as transaction:

@@ -95,8 +95,8 @@ class WriteTransaction:
         if self.base.is_live(table.id):
             self._read_ids.add(table.id)
 
-    def will_change(self, table: Table) -> None:
-        """Say that its edits were planned on this table's definition in `base`."""
+    def will_change(self, table: Table | Group) -> None:
+        """Say that its edits were planned on this table's definition, or this group's members, in `base`."""
         self._changed_ids.add(table.id)
 
     def will_rewrite(self, table: Table) -> None:

@@ -1,0 +1,79 @@
+"""What an erasure will do, and what it cannot reach."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from shoal.catalog.snapshot import Snapshot
+from shoal.editlog.errors import InputError, NotFoundError
+from shoal.recovery.backup import known_copies
+from shoal.recovery.paths import HomePaths
+from shoal.recovery.progress import Progress
+from shoal.storage.erasure.rewrite import listing_partitions, users_of
+from shoal.storage.erasure.search import Holding, dictionaries_with, find_holdings
+from shoal.types import dtypes
+
+MAX_VALUE_COUNT = 100_000
+
+
+@dataclass(frozen=True)
+class Erasure:
+    """It never repeats the values, so it can be kept as a record."""
+
+    column: str
+    rows: dict[str, int]  # by table: stored rows, with the older versions, deleted rows and dropped partitions
+    dictionaries: int  # that are written again
+    not_reached: tuple[str, ...]  # a sentence for each place that may still have the values
+    is_done: bool = False
+
+
+class Plan(NamedTuple):
+    holdings: list[Holding]
+    group_ids: list[int]  # of the dictionaries
+    table_ids: list[int]  # that have the column, or use one of those
+    summary: Erasure
+
+
+def _title(snapshot: Snapshot, holding: Holding) -> str:
+    table = holding.table
+    return table.name if snapshot.is_live(table.id) else f"{table.name} (dropped, id {table.id})"
+
+
+def _tables_not_reached(snapshot: Snapshot, holdings: Sequence[Holding], texts: Sequence[str]) -> Iterator[str]:
+    reached_ids = {each.table.id for each in holdings if each.column}
+    for holding in holdings:
+        table, column = holding.table, holding.column
+        if column and column.type == dtypes.BITMAP:
+            yield f"Column {column.name} of {table.name} holds bitmaps, which are not searched. Rebuild that table."
+        if len(listing_partitions(snapshot, holding, texts)[1]):
+            yield f"A partition of {_title(snapshot, holding)} lists one of the values. Replace or drop it."
+        if column and table.group_id and table.schema.key_columns == (column,):
+            for other in snapshot.members(table.group_id, with_dropped=True):
+                if other.id not in reached_ids:
+                    key = other.schema.key_columns[0].name
+                    yield f"{other.name} has the same users under another name. Erase them there with --column {key}."
+
+
+def _copies_not_reached(paths: HomePaths) -> Iterator[str]:
+    for place in known_copies(paths):
+        yield f"The backup or restored home in {place}, if it is still there. Erase them there too, or delete it."
+    for folder in sorted(paths.root.glob("before-salvage-*")):
+        yield f"What a salvage set aside, in {folder}. Delete it once it is not needed."
+    if any(paths.unclaimed.list()):
+        yield f"The files that no commit names, in {paths.unclaimed.root}. Delete them once they are not needed."
+    yield "The files that were loaded, exports, and copies that were made without Shoal."
+
+
+def make_plan(paths: HomePaths, snapshot: Snapshot, column: str, texts: Sequence[str], progress: Progress) -> Plan:
+    if not 0 < len(texts) <= MAX_VALUE_COUNT or not all(texts):
+        raise InputError(f"Give 1 to {MAX_VALUE_COUNT:,} values to erase, none of them empty.")
+    holdings = list(find_holdings(paths, snapshot, column, texts, progress))
+    group_ids = set(dictionaries_with(paths, snapshot, texts))
+    if not holdings and not group_ids:
+        raise NotFoundError(f"No table has a column {column}. information_schema.columns lists them.")
+    # Their rows' other values are in dictionaries too, and so are those of rows that were deleted earlier.
+    group_ids |= {each for own in holdings for each in (own.table.group_id, *own.table.schema.dictionary_ids) if each}
+    table_ids = {each.table.id for each in holdings} | {table.id for table in users_of(snapshot, group_ids)}
+    rows = {_title(snapshot, each): int(each.row_counts.sum()) for each in holdings}
+    not_reached = dict.fromkeys([*_tables_not_reached(snapshot, holdings, texts), *_copies_not_reached(paths)])
+    return Plan(holdings, sorted(group_ids), sorted(table_ids), Erasure(column, rows, len(group_ids), (*not_reached,)))
