@@ -7,7 +7,7 @@ import pyarrow as pa
 import pytest
 
 import shoal
-from shoal.auth import users
+from shoal.auth import passwords, users
 from shoal.recovery.verify import verify_home
 from tools.fixture_home import WRITTEN_SECONDS, event_rows
 
@@ -26,7 +26,7 @@ def check_sql(db, database):
     report = "SELECT count(DISTINCT who) FROM detail WHERE find_in_set('2', ids) > 0"
     assert rows(f"INSERT INTO detail VALUES ('y', '2'), ('new', '2'); {report}") == [(4,)]
     assert "view v: chosen" in str(rows(f"EXPLAIN {report}"))
-    assert users.find_user(db.catalog.snapshot(), database).has_password(b"fixture")
+    assert passwords.is_right(b"fixture", users.find_user(db.catalog.snapshot(), database).password_hash)
     assert (database, database) in [each[:2] for each in rows("SHOW COMPUTE GROUPS")]
 
 

@@ -1,7 +1,6 @@
 """Users, as the catalog keeps them, and what each may do. Whoever opens a home's folder may do anything."""
 
-import hashlib
-import hmac
+import secrets
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -10,7 +9,7 @@ from shoal.catalog.service import Catalog
 from shoal.catalog.snapshot import Snapshot
 from shoal.editlog.errors import AccessError, AlreadyExistsError, InputError, NotFoundError
 from shoal.scheduling.job import ResourceRequest
-from shoal.scheduling.priority_queues import DEFAULT_PRIORITY, parse_priority
+from shoal.scheduling.priority_queues import DEFAULT_PRIORITY, HIGHEST, parse_priority
 
 ROOT, EVERY_DATABASE = "root", "*"
 PRIVILEGES = READ, LOAD, ADMIN = "read", "load", "admin"  # admin includes the others
@@ -18,11 +17,13 @@ PRIVILEGES = READ, LOAD, ADMIN = "read", "load", "admin"  # admin includes the o
 
 class User(NamedTuple):
     name: str
-    password_hash: bytes  # what MySQL's native login needs: SHA-1, twice
+    password_hash: bytes
     grants: tuple[tuple[str, str], ...] = ()  # a database's name, and a privilege
     compute_group: str | None = None
     priority: int | None = None  # the default, and the highest that it may ask for
     max_per_second: float | None = None
+    id: str = ""  # tells the user from an earlier one of the same name
+    tenure: str = ""  # is new with the user, and after each REVOKE
 
     def may(self, privilege: str, database: str = EVERY_DATABASE) -> bool:
         return any(on in (database, EVERY_DATABASE) and held in (privilege, ADMIN) for on, held in self.grants)
@@ -38,8 +39,9 @@ class User(NamedTuple):
                 f"Ask for GRANT {(privilege or READ).upper()} ON {database}.* TO {self.name}."
             )
 
-    def has_password(self, password: bytes) -> bool:
-        return hmac.compare_digest(hash_password(password), self.password_hash)
+    def sees_work_of(self, name: str | None, tenure: str) -> bool:
+        """Whether a past query or load may be shown. One from before a REVOKE may be of what the user has lost."""
+        return self.may(ADMIN) or (name, tenure) == (self.name, self.tenure)
 
     def resource_request(
         self, compute_group: str | None, priority: int | None, timeout_seconds: float | None
@@ -51,7 +53,8 @@ class User(NamedTuple):
             )
         own_level = DEFAULT_PRIORITY if self.priority is None else self.priority
         level = own_level if priority is None else priority
-        level = level if self.may(ADMIN) else max(level, self.priority or 0)
+        if not self.may(ADMIN):  # P1 is granted, and not taken
+            level = max(level, HIGHEST + 1 if self.priority is None else self.priority)
         return ResourceRequest(
             compute_group or self.compute_group, level, timeout_seconds, self.name, self.max_per_second
         )
@@ -69,8 +72,8 @@ def make_resource_request(
     return user.resource_request(compute_group or None, parse_priority(priority) if priority else None, timeout_seconds)
 
 
-def hash_password(password: bytes) -> bytes:
-    return hashlib.sha1(hashlib.sha1(password).digest()).digest()
+def new_token() -> str:
+    return secrets.token_hex(8)
 
 
 def all_users(snapshot: Snapshot) -> list[User]:
@@ -82,16 +85,10 @@ def find_user(snapshot: Snapshot, name: str) -> User | None:
     return None if fields is None else User(name, *fields)
 
 
-def checked_hash(password: str) -> bytes:
-    if not password:
-        raise InputError("A user needs a password, as in IDENTIFIED BY 'secret'.")
-    return hash_password(password.encode())
-
-
-def create_user(catalog: Catalog, name: str, password: str) -> None:
+def create_user(catalog: Catalog, name: str, password_hash: bytes) -> None:
     if not 0 < len(name) <= 64 or not name.isprintable() or ":" in name:
         raise InputError("A user's name has 1 to 64 printable characters, without a colon.")
-    user = User(name, checked_hash(password), OWNER.grants if name == ROOT else ())
+    user = User(name, password_hash, OWNER.grants if name == ROOT else (), id=new_token(), tenure=new_token())
 
     def add(entries: Entries) -> None:
         if name in entries:

@@ -13,7 +13,7 @@ from importlib.metadata import version
 from typing import TYPE_CHECKING
 
 from shoal.api.opening import start_engine
-from shoal.auth import users
+from shoal.auth import passwords, users
 from shoal.editlog.errors import NotLeaderError, UnavailableError
 from shoal.editlog.logging import get_logger
 from shoal.engine import Engine
@@ -33,13 +33,18 @@ _log = get_logger("frontend")
 
 
 def _give_root_a_password(home: Home) -> None:
-    if users.find_user(home.snapshot(), users.ROOT) is None:
-        if not (password := os.environ.get(PASSWORD_VARIABLE)):
-            path = home.paths.root / PASSWORD_FILE
-            password = secrets.token_urlsafe(18)
-            write_private(path, password + "\n")
-            _log.warning("made a password for root", file=str(path))
-        users.create_user(home, users.ROOT, password)
+    given = os.environ.get(PASSWORD_VARIABLE)
+    if root := users.find_user(home.snapshot(), users.ROOT):
+        if given:  # once it has been seen, every client can log in with it
+            passwords.is_right(given.encode(), root.password_hash)
+    elif given and not home.read_only:
+        users.create_user(home, users.ROOT, passwords.hash_password(given))
+    elif not home.read_only:
+        password, path = secrets.token_urlsafe(18), home.paths.root / PASSWORD_FILE
+        write_private(path, password + "\n")
+        _log.warning("made a password for root", file=str(path))
+        # It is too long to be guessed, however fast its hash.
+        users.create_user(home, users.ROOT, passwords.hash_password(password, passwords.NATIVE_LOGIN))
 
 
 class Frontend:
@@ -161,8 +166,7 @@ class Frontend:
             if self._settings.zookeeper and self._reader is None:
                 session_for(self.paths, self._settings.zookeeper, self._settings.session_seconds)
                 home.lock_in(self._settings.zookeeper)
-            if not read_only:
-                _give_root_a_password(home)
+            _give_root_a_password(home)
         except BaseException:
             home.close()
             raise

@@ -90,7 +90,14 @@ def _application(service: Service) -> Starlette:
         "/api/{db}/{table}/_stream_load_2pc": doris.second_phase,
         **{
             f"/shoal/{each.__name__}": each
-            for each in (native_api.sql, native_api.unchanged, native_api.load, native_api.ab, native_api.checkpoint)
+            for each in (
+                native_api.sql,
+                native_api.unchanged,
+                native_api.load,
+                native_api.ab,
+                native_api.erase,
+                native_api.checkpoint,
+            )
         },
     }
     routes = [

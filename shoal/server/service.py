@@ -2,6 +2,7 @@
 
 import hmac
 import itertools
+import secrets
 import threading
 import time
 from collections import deque
@@ -12,7 +13,7 @@ from typing import Protocol, TypedDict
 import pyarrow as pa
 
 from shoal.api.client import Connection
-from shoal.auth import users
+from shoal.auth import passwords, users
 from shoal.auth.users import User
 from shoal.editlog.errors import AccessError, NotFoundError, ShoalError
 from shoal.editlog.logging import get_logger
@@ -29,18 +30,20 @@ from shoal.sql.host import Activity, FrontendRow, Host, ProcessRow
 from shoal.sql.parser.statements import Parsed
 from shoal.sql.show.explain import explain
 
-_RECENT_COUNT = 200
+_RECENT_COUNT, _MAX_ERROR_LOG_COUNT = 200, 500
 _MAX_SHOWN_CHARACTERS = 2000
 _log = get_logger("server")
 
 
 class RecentQuery(query_log.Entry):
     profile: list[str]  # the lines of its plan, with what each step took
+    message: str  # of its error, which may quote values and so is for its sender alone
 
 
 class FinishedLoad(TypedDict):
     id: str
     user: str | None
+    tenure: str
     table: str
     label: str | None
     status: str
@@ -51,7 +54,7 @@ class FinishedLoad(TypedDict):
 class Process(Protocol):
     """A line of SHOW PROCESSLIST."""
 
-    user_name: str | None
+    user: User | None  # None until it has logged in
 
     def describe(self) -> Activity: ...
 
@@ -78,6 +81,7 @@ class Service(Host):
         self.metrics, self.is_draining = Metrics(frontend), False
         self.queries: deque[RecentQuery] = deque(maxlen=_RECENT_COUNT)
         self.loads: deque[tuple[int, FinishedLoad]] = deque(maxlen=_RECENT_COUNT)  # each with its end, in ms
+        self.error_logs: dict[str, str] = {}  # of the latest loads, by a name that cannot be guessed
         self._processes: dict[int, Process] = {}
         self._ids = itertools.count(1)
         self._lock = threading.Lock()
@@ -87,13 +91,10 @@ class Service(Host):
 
     def log_in(self, engine: Engine, name: str, password: bytes) -> User:
         user = users.find_user(engine.home.snapshot(), name)
-        if user is not None and user.has_password(password):
-            return user
-        if (
-            user
-            and self.frontend.is_replicated
-            and hmac.compare_digest(password, self._forwarding_password(name).encode())
-        ):
+        is_forwarded = self.frontend.is_replicated and hmac.compare_digest(
+            password, self._forwarding_password(name).encode()
+        )
+        if (is_forwarded or passwords.is_right(password, user.password_hash if user else b"")) and user:
             return user
         raise refused_login(name)
 
@@ -114,11 +115,14 @@ class Service(Host):
         return {
             at: each
             for at, each in self.all_processes().items()
-            if user.may(users.ADMIN) or each.user_name == user.name
+            if user.may(users.ADMIN) or (each.user and (each.user.name, each.user.id) == (user.name, user.id))
         }
 
     def processes(self, user: User) -> list[ProcessRow]:
-        return [{"Id": at, "User": each.user_name, **each.describe()} for at, each in self._visible(user).items()]
+        return [
+            {"Id": at, "User": each.user.name if each.user else None, **each.describe()}
+            for at, each in self._visible(user).items()
+        ]
 
     def kill(self, user: User, connection_id: int, *, is_query: bool) -> None:
         if (process := self._visible(user).get(connection_id)) is None:
@@ -150,15 +154,30 @@ class Service(Host):
                 timeout=resources.timeout_seconds,
             )
 
-    def note_finished(self, entry: query_log.Entry, runs: list[QueryRun]) -> None:
+    def note_finished(self, entry: query_log.Entry, message: str, runs: list[QueryRun]) -> None:
         self.metrics.note_query(entry["kind"], entry["query_time_ms"] / 1000, has_failed="error" in entry)
-        fields = {key: value for key, value in entry.items() if key not in ("time", "stmt")}
+        fields = {key: value for key, value in entry.items() if key not in ("time", "stmt", "tenure")}
         _log.info("statement finished", **fields)
         if runs or "error" in entry:
             profile = [line for run in runs[:4] for line in explain(run.plan, run.threads, run)]
-            self.queries.append({**entry, "stmt": entry["stmt"][:_MAX_SHOWN_CHARACTERS], "profile": profile[:200]})
+            profile = [line[:_MAX_SHOWN_CHARACTERS] for line in profile[:200]]
+            text = entry["stmt"][:_MAX_SHOWN_CHARACTERS]
+            self.queries.append({**entry, "stmt": text, "profile": profile, "message": message})
 
     def note_load(self, entry: FinishedLoad) -> None:
         self.metrics.note_load(entry["status"], entry["rows"], entry["seconds"])
-        _log.info("load finished", **entry)
+        _log.info("load finished", **{key: value for key, value in entry.items() if key != "tenure"})
         self.loads.append((time.time_ns() // 10**6, entry))
+
+    def keep_error_log(self, reasons: list[str]) -> str:
+        with self._lock:
+            self.error_logs[name := secrets.token_hex(16)] = "\n".join(reasons) + "\n"
+            if len(self.error_logs) > _MAX_ERROR_LOG_COUNT:
+                del self.error_logs[next(iter(self.error_logs))]
+        return name
+
+    def forget_recent_work(self) -> None:
+        """Statements and bad rows may name people who have been erased."""
+        with self._lock:
+            self.queries.clear()
+            self.error_logs.clear()

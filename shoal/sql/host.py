@@ -71,5 +71,5 @@ class Host:
         """Has the leader run a statement that writes, if this is a standby."""
         return None
 
-    def note_finished(self, entry: query_log.Entry, runs: "list[QueryRun]") -> None:
+    def note_finished(self, entry: query_log.Entry, message: str, runs: "list[QueryRun]") -> None:
         pass

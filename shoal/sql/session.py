@@ -8,11 +8,11 @@ from typing import Any, assert_never
 import pyarrow as pa
 from sqlglot import exp
 
-from shoal.auth.users import OWNER, find_user, make_resource_request
+from shoal.auth.users import OWNER, User, find_user, make_resource_request
 from shoal.catalog import edits
 from shoal.catalog.schema import DEFAULT_DATABASE
 from shoal.catalog.values import Receipt
-from shoal.editlog.errors import AccessError, InputError
+from shoal.editlog.errors import AccessError, CancelledError, InputError, UnavailableError
 from shoal.engine import Engine
 from shoal.recovery.progress import Progress, silent
 from shoal.scheduling.compute_groups import find_group
@@ -24,6 +24,7 @@ from shoal.sql.dml import export, insert, update_delete
 from shoal.sql.host import Host
 from shoal.sql.parser import ast as s
 from shoal.sql.parser.ast import INFORMATION_SCHEMA
+from shoal.sql.parser.quoting import without_constants
 from shoal.sql.parser.statements import Parsed, parse
 from shoal.sql.permissions import require_permission
 from shoal.sql.show import dispatch
@@ -33,6 +34,7 @@ from shoal.storage.write.transaction import WriteTransaction
 from shoal.types.mysql_text import mysql_text
 
 _NOTHING = pa.table({})
+_WITHOUT_VALUES = (CancelledError, UnavailableError)  # any other error's message may quote a row
 
 # A call may ask for a compute group, a priority and a time limit.
 SchedulingChoices = tuple[str | None, str | int | None, float | None]
@@ -115,12 +117,14 @@ def _is_work(statement: s.Statement) -> bool:
 
 
 def loggable_text(parsed: Parsed) -> str:
-    """The rows of an INSERT are in their table, and should not outlive it elsewhere. Nor should a password."""
+    """Values that are written or deleted should be nowhere but in their table. Nor is a password logged."""
     match parsed.statement:
         case s.Insert(table=table, source=list()):
             return f"INSERT INTO {table.table} VALUES ..."
         case s.ChangeUser(verb, name):
             return f"{verb} USER {name or ''} ..."
+        case s.Insert() | s.Change() | s.CreateTable(query=s.Query()):
+            return without_constants(parsed.text[: query_log.MAX_STATEMENT_CHARACTERS])
     return parsed.text
 
 
@@ -131,17 +135,17 @@ class Session:
         self,
         engine: Engine,
         host: Host | None = None,
-        user_name: str | None = None,
+        user: User | None = None,
         session_id: int = 0,
         *,
         is_logged: bool = True,
     ) -> None:
-        """Without a user's name, the session is the owner's."""
+        """Without a user, the session is the owner's."""
         self.engine = engine
         self.database = DEFAULT_DATABASE
         self.variables = Variables()
         self._host = host or Host()
-        self.user_name = user_name
+        self._user = user
         self._id = session_id
         self._job: Job | None = None
         self._is_logged = is_logged
@@ -175,9 +179,12 @@ class Session:
         self, progress: Progress = silent, asked: SchedulingChoices = (None, None, None), job_id: str | None = None
     ) -> Context:
         """A user is looked up each time, so that a revoked grant is gone at once."""
-        user = OWNER if self.user_name is None else find_user(self.engine.home.snapshot(), self.user_name)
-        if user is None:
-            raise AccessError(f"Access denied: user {self.user_name} has been dropped.")
+        user = OWNER
+        if self._user is not None:
+            found = find_user(self.engine.home.snapshot(), self._user.name)
+            if found is None or found.id != self._user.id:
+                raise AccessError(f"Access denied: user {self._user.name} has been dropped.")
+            user = found
         group, priority, seconds = asked
         limits = filter(None, (seconds or float(self.variables.get("query_timeout")), self._host.max_seconds))
         group = group or self.variables.get("compute_group")
@@ -202,7 +209,8 @@ class Session:
         entry: query_log.Entry = {
             "time": home.now_ms() * 1000,
             "id": context.job.id,
-            "user": self.user_name,
+            "user": self._user.name if self._user else None,
+            "tenure": context.user.tenure,
             "db": self.database,
             "kind": type(statement).__name__,
             "stmt": loggable_text(parsed),
@@ -216,6 +224,7 @@ class Session:
                 entry["return_rows"] += len(batch)
                 yield batch
 
+        message = ""
         try:
             require_permission(context, statement)
             is_writing = not isinstance(statement, s.Reading)
@@ -233,7 +242,8 @@ class Session:
                 self._note_write(statement)
             yield rows.to_reader()
         except BaseException as error:
-            entry["error"] = str(error).partition("\n")[0][:500] or type(error).__name__
+            message = str(error).partition("\n")[0][:500]
+            entry["error"] = (isinstance(error, _WITHOUT_VALUES) and message) or type(error).__name__
             if isinstance(error, RecursionError):
                 raise InputError("The statement is nested too deeply. Split it up.") from None
             raise
@@ -242,8 +252,8 @@ class Session:
             entry["scan_rows"] = sum(run.scanned_count for run in context.runs)
             entry["query_time_ms"] = round((time.perf_counter() - started) * 1000, 3)
             if self._is_logged:
-                query_log.append(home.paths.root, entry)
-            self._host.note_finished(entry, context.runs)
+                query_log.append(home.paths, entry)
+            self._host.note_finished(entry, message, context.runs)
 
     def _note_write(self, statement: s.Statement) -> None:
         """As in MySQL, a change to anything but rows ends a transaction."""

@@ -62,7 +62,7 @@ class HttpCall:
         self.id = given if re.fullmatch(r"[\w-]{8,64}", given, re.ASCII) else uuid.uuid4().hex[:16]
         # Starlette reads headers as Latin-1, and clients send names and expressions as UTF-8.
         self.headers = {key.decode("latin-1"): value.decode(errors="replace") for key, value in request.headers.raw}
-        self.user_name: str | None = None
+        self.user: User | None = None
         self.doing = ""
         self.cancel: Callable[[], None] = lambda: None
 
@@ -90,7 +90,7 @@ class HttpCall:
             raise LoginError(
                 str(error) if isinstance(error, AccessError) else "The header Authorization is not valid."
             ) from None
-        self.user_name = user.name
+        self.user = user
         return user
 
     def require_leader(self, engine: Engine) -> None:

@@ -21,6 +21,7 @@ from shoal.engine import Engine
 from shoal.pages.render import Link, render
 from shoal.recovery.status import format_time, read_status
 from shoal.server.http.call import HttpCall, LoginError
+from shoal.server.service import RecentQuery
 from shoal.sql.show import cluster, partitions_tablets
 from shoal.storage.partitions.details import find_partitions
 
@@ -59,8 +60,11 @@ def _picked(row: PageRow, names: str) -> PageRow:
     return {name: row[name] for name in names.split()}
 
 
-def _may_see(user: User, owner: str | None) -> bool:
-    return user.may(users.ADMIN) or owner == user.name
+def _as_seen_by(user: User, query: RecentQuery) -> RecentQuery:
+    """An error, and the plan of a statement that writes, may quote values that are for its sender alone."""
+    if (query["user"], query["tenure"]) == (user.name, user.tenure):
+        return {**query, "error": query["message"]} if query["message"] else query
+    return query if query["kind"] == "Query" else {**query, "profile": []}
 
 
 def _tables(call: HttpCall, engine: Engine, user: User) -> str:
@@ -147,13 +151,17 @@ def _loads(call: HttpCall, engine: Engine, user: User) -> str:
     latest = [
         {"time": format_time(time_ms), **_picked(load, "table label status rows seconds user id")}
         for time_ms, load in reversed(call.service.loads.copy())
-        if _may_see(user, load["user"])
+        if user.sees_work_of(load["user"], load["tenure"])
     ]
     return _Page("Loads", [_Table("Prepared", prepared), _Table("Latest", latest)]).to_html()
 
 
 def _queries(call: HttpCall, engine: Engine, user: User) -> str:
-    queries = [each for each in reversed(call.service.queries.copy()) if _may_see(user, each["user"])]
+    queries = [
+        _as_seen_by(user, each)
+        for each in reversed(call.service.queries.copy())
+        if user.sees_work_of(each["user"], each["tenure"])
+    ]
     if wanted := call.request.query_params.get("id"):
         listings = [
             "\n".join([each["stmt"], "", each.get("error", ""), *each["profile"]])

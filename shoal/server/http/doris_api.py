@@ -129,7 +129,7 @@ class DorisApi:
         if attempts:
             reply = dict(stream_load.reply(attempts[0], outcome, size_bytes, (received - call.started, seconds)))
             if reasons := attempts[0].tally.reasons:
-                file = self._loads.keep_error_log(reasons)
+                file = self._service.keep_error_log(reasons)
                 reply["ErrorURL"] = f"{call.request.base_url}api/_load_error_log?file={file}"
         headers = {}
         if error is not None:
@@ -139,7 +139,8 @@ class DorisApi:
         self._service.note_load(
             {
                 "id": call.id,
-                "user": call.user_name,
+                "user": call.user.name if call.user else None,
+                "tenure": call.user.tenure if call.user else "",
                 "table": "{db}.{table}".format(**call.request.path_params),
                 "label": str(reply["Label"]),
                 "status": str(reply["Status"]),
@@ -205,6 +206,6 @@ class DorisApi:
 
     async def error_log(self, call: HttpCall) -> Response:
         """Connectors fetch it without logging in. Its name is known only to whoever sent the rows."""
-        if (text := self._loads.error_logs.get(call.request.query_params.get("file", ""))) is None:
+        if (text := self._service.error_logs.get(call.request.query_params.get("file", ""))) is None:
             raise NotFoundError("There is no such error log. Only those of the latest loads are kept, until a restart.")
         return PlainTextResponse(text)

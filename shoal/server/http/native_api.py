@@ -15,7 +15,7 @@ import pyarrow as pa
 from starlette.responses import JSONResponse, Response, StreamingResponse
 
 from shoal.api.ab import analyse
-from shoal.api.wire import ABRequest, ListedFile, LoadRequest, Request, Scheduling, SqlRequest
+from shoal.api.wire import ABRequest, EraseRequest, ListedFile, LoadRequest, Request, Scheduling, SqlRequest, as_texts
 from shoal.auth import users
 from shoal.auth.users import User
 from shoal.catalog.schema import check_name, split_table_name
@@ -193,7 +193,7 @@ async def sql(call: HttpCall) -> Response:
     """The session is the client's, and travels with each call. The result is whole before any of it is sent."""
 
     def work(engine: Engine, user: User, asked: SqlRequest, body: IO[bytes]) -> Response:
-        session = Session(engine, call.service, user.name)
+        session = Session(engine, call.service, user)
         most_bytes = call.service.settings.max_body_bytes
         session.database = asked["database"]
         call.cancel = session.cancel
@@ -255,6 +255,7 @@ async def load(call: HttpCall) -> Response:
                 {
                     "id": call.id,
                     "user": user.name,
+                    "tenure": user.tenure,
                     "table": asked["table"],
                     "label": receipt.label if receipt else None,
                     "status": "Success" if receipt else "Fail",
@@ -288,6 +289,20 @@ async def ab(call: HttpCall) -> Response:
         return Response(json.dumps(vars(result)), media_type="application/json")
 
     return await _handle(call, work)
+
+
+async def erase(call: HttpCall) -> Response:
+    def work(engine: Engine, user: User, asked: EraseRequest, body: IO[bytes]) -> Response:
+        user.require(users.ADMIN)
+        call.doing = "erase"
+        try:
+            summary = engine.erase(asked["column"], as_texts(asked["values"]), silent, is_dry_run=asked["dry_run"])
+        finally:
+            if not asked["dry_run"]:
+                call.service.forget_recent_work()
+        return JSONResponse(asdict(summary))
+
+    return await _handle(call, work, writes=True)
 
 
 async def checkpoint(call: HttpCall) -> Response:

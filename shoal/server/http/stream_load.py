@@ -1,6 +1,5 @@
 """A Stream Load from its label to its reply, and its second phase. Doris's connectors match these texts."""
 
-import secrets
 import threading
 import time
 from collections.abc import Iterable, Iterator
@@ -35,7 +34,6 @@ from shoal.storage.write.transaction import WriteTransaction
 
 PREFIX = "errCode = 2, detailMessage = "
 _SMALL_BYTES = 1 << 20
-_MAX_LOG_COUNT = 500
 
 
 class LabelClashError(LabelError):
@@ -125,14 +123,6 @@ class StreamLoads:
         self._shared = SharedCommits()
         self._lock = threading.Lock()
         self._running: dict[tuple[str, str], Attempt] = {}
-        self.error_logs: dict[str, str] = {}  # the latest, by a name that cannot be guessed
-
-    def keep_error_log(self, reasons: list[str]) -> str:
-        with self._lock:
-            self.error_logs[name := secrets.token_hex(16)] = "\n".join(reasons) + "\n"
-            if len(self.error_logs) > _MAX_LOG_COUNT:
-                del self.error_logs[next(iter(self.error_logs))]
-        return name
 
     def _require_free(self, engine: Engine, database: str, label: str) -> None:
         holder = engine.home.snapshot().find_label(label, database)

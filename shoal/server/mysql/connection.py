@@ -17,6 +17,7 @@ import pyarrow as pa
 from mysql_mimic import packets
 from mysql_mimic.types import Capabilities, Commands, ServerStatus, uint_len
 
+from shoal.auth.users import User
 from shoal.editlog import errors
 from shoal.editlog.errors import InputError
 from shoal.server.mysql import login, rows
@@ -51,7 +52,7 @@ class MysqlConnection:
         self._address = address
         self._service = service
         self._tls = tls
-        self.user_name: str | None = None
+        self.user: User | None = None
         self._session: Session | None = None
         self._capabilities, self._id = login.CAPABILITIES, 0
         self._prepared: dict[int, Prepared] = {}
@@ -102,7 +103,7 @@ class MysqlConnection:
         except Exception as error:
             message = (
                 explain_failure(error, self._doing[1])
-                if self.user_name or isinstance(error, errors.ShoalError)
+                if self.user or isinstance(error, errors.ShoalError)
                 else "Bad handshake."
             )
             known = [(code, state) for kind, code, state in _CODES if isinstance(error, kind)]
@@ -118,14 +119,14 @@ class MysqlConnection:
             self._doing = None, "", time.monotonic()
 
     def _log_in(self) -> None:
-        self.user_name, database, self._capabilities = login.log_in(self._wire, self._service, self._id, self._tls)
+        self.user, database, self._capabilities = login.log_in(self._wire, self._service, self._id, self._tls)
         self._reset()
         self._run(f"USE {identifier(database)}" if database else "")
 
     def _reset(self) -> None:
         """Starts a new session. As in MySQL, variables and prepared statements go, and the current database stays."""
         with self._service.frontend.engine() as engine:
-            session = Session(engine, self._service, self.user_name, self._id)
+            session = Session(engine, self._service, self.user, self._id)
         if self._session:
             session.database = self._session.database
         self._session, self._prepared = session, {}

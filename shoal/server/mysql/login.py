@@ -1,15 +1,24 @@
-"""The handshake: TLS first if the server has it, then MySQL's native password."""
+"""The handshake: TLS first if the server has it, then one of MySQL's two ways to log in.
+
+The native way is quick, and every client has it. The other sends the password itself, as a slow hash needs.
+"""
 
 import ssl
+from functools import cache
+from itertools import cycle
+from operator import xor
 from typing import Any, NamedTuple
 
+from cryptography.hazmat.primitives.asymmetric import padding, rsa
+from cryptography.hazmat.primitives.hashes import SHA1
+from cryptography.hazmat.primitives.serialization import Encoding, PublicFormat
 from mysql_mimic import packets, utils
 from mysql_mimic.auth import NativePasswordAuthPlugin
 from mysql_mimic.charset import CharacterSet
 from mysql_mimic.constants import DEFAULT_SERVER_CAPABILITIES
 from mysql_mimic.types import Capabilities, ServerStatus
 
-from shoal.auth import users
+from shoal.auth import passwords, users
 from shoal.editlog.errors import AccessError
 from shoal.server.mysql.wire import Wire
 from shoal.server.service import Service, refused_login
@@ -22,11 +31,12 @@ CAPABILITIES = (
 )
 _PLUGIN = NativePasswordAuthPlugin()
 _MAX_PACKET_BYTES = 1 << 16
+_MORE_DATA, _SEND_KEY, _SEND_PASSWORD = b"\x01", b"\x02", b"\x04"
 _COLLATION_AT, _UTF8MB4 = 8, b"\x2d"
 
 
 class Login(NamedTuple):
-    user_name: str
+    user: users.User
     database: str | None
     capabilities: Any
 
@@ -35,6 +45,38 @@ def _read_response(wire: Wire, offered: Any) -> Any:
     """Text is UTF-8, whatever a client starts out with."""
     payload = wire.read(_MAX_PACKET_BYTES)
     return packets.parse_handshake_response(offered, payload[:_COLLATION_AT] + _UTF8MB4 + payload[_COLLATION_AT + 1 :])
+
+
+def _exchange(wire: Wire, packet: bytes) -> bytes:
+    wire.write(packet)
+    wire.flush()
+    return wire.read(_MAX_PACKET_BYTES)
+
+
+def _switch(wire: Wire, method: str, nonce: bytes) -> bytes:
+    return _exchange(wire, packets.make_auth_switch_request(CharacterSet.utf8mb4, method, nonce + b"\0"))
+
+
+@cache
+def _private_key() -> rsa.RSAPrivateKey:
+    return rsa.generate_private_key(65537, 2048)
+
+
+def _whole_password(wire: Wire, nonce: bytes) -> bytes:
+    """Without TLS, it comes encrypted with a key that the client asks for."""
+    if not _switch(wire, passwords.SLOW_LOGIN, nonce):
+        return b""
+    reply = _exchange(wire, _MORE_DATA + _SEND_PASSWORD)
+    if isinstance(wire.socket, ssl.SSLSocket):
+        return reply.removesuffix(b"\0")
+    if reply == _SEND_KEY:
+        public_key = _private_key().public_key().public_bytes(Encoding.PEM, PublicFormat.SubjectPublicKeyInfo)
+        reply = _exchange(wire, _MORE_DATA + public_key)
+    try:
+        masked = _private_key().decrypt(reply, padding.OAEP(padding.MGF1(SHA1()), SHA1(), None))
+    except ValueError:
+        return b""
+    return bytes(map(xor, masked, cycle(nonce))).removesuffix(b"\0")
 
 
 def log_in(wire: Wire, service: Service, connection_id: int, tls: ssl.SSLContext | None) -> Login:
@@ -52,17 +94,23 @@ def log_in(wire: Wire, service: Service, connection_id: int, tls: ssl.SSLContext
         response = _read_response(wire, offered)
     elif tls and not service.settings.allows_plaintext:
         raise AccessError("This server takes only TLS connections. Turn it on in your client, as with --ssl.")
-    scramble = response.auth_response
-    if response.client_plugin not in (None, "", _PLUGIN.name):
-        wire.write(packets.make_auth_switch_request(CharacterSet.utf8mb4, _PLUGIN.name, nonce + b"\0"))
-        wire.flush()
-        scramble = wire.read(_MAX_PACKET_BYTES)
     with service.frontend.engine() as engine:
         user = users.find_user(engine.home.snapshot(), response.username)
-    if (
-        user is None
-        or len(scramble) != len(nonce)
-        or not _PLUGIN.verify_scramble(user.password_hash.hex(), scramble, nonce)
+    stored = user.password_hash if user else b""
+    native = passwords.native_hash(stored)
+
+    def is_proven(scramble: bytes) -> bool:
+        return bool(native and len(scramble) == len(nonce) and _PLUGIN.verify_scramble(native.hex(), scramble, nonce))
+
+    # A client follows only one request to change its method.
+    if response.client_plugin not in (None, "", _PLUGIN.name) and native:
+        is_right = is_proven(_switch(wire, _PLUGIN.name, nonce))
+    elif response.client_plugin in (None, "") or (
+        not response.auth_response and response.client_plugin == _PLUGIN.name
     ):
+        is_right = is_proven(response.auth_response)
+    else:
+        is_right = is_proven(response.auth_response) or passwords.is_right(_whole_password(wire, nonce), stored)
+    if user is None or not is_right:
         raise refused_login(response.username)
-    return Login(user.name, response.database or None, response.capabilities)
+    return Login(user, response.database or None, response.capabilities)

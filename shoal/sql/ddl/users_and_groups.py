@@ -3,6 +3,7 @@
 from contextlib import suppress
 
 from shoal.auth import users
+from shoal.auth.passwords import SLOW_LOGIN, hash_password
 from shoal.auth.users import User
 from shoal.editlog.errors import AlreadyExistsError, InputError, NotFoundError
 from shoal.scheduling import compute_groups
@@ -29,8 +30,10 @@ def _with_property(context: Context, user: User, key: str, text: str) -> User:
 
 def _changed(context: Context, user: User, statement: s.ChangeUser | s.Grant | s.SetUserProperties) -> User | None:
     match statement:
-        case s.ChangeUser(password=password):
-            return None if password is None else user._replace(password_hash=users.checked_hash(password))
+        case s.ChangeUser(password=password, login=login):
+            if password is None:
+                return None
+            return user._replace(password_hash=hash_password(password, login or SLOW_LOGIN))
         case s.Grant(_, database, privileges, is_revoked):
             named = {(database, each) for each in privileges}
             if is_revoked and users.ADMIN in privileges:  # ALL stands for ADMIN too.
@@ -40,7 +43,8 @@ def _changed(context: Context, user: User, statement: s.ChangeUser | s.Grant | s
                     f"User {user.name} has no such grant on {database}.*. See SHOW GRANTS FOR {user.name}."
                 )
             return user._replace(
-                grants=tuple(sorted(set(user.grants) - named if is_revoked else {*user.grants, *named}))
+                grants=tuple(sorted(set(user.grants) - named if is_revoked else {*user.grants, *named})),
+                tenure=users.new_token() if is_revoked else user.tenure,
             )
     for key, text in statement.properties.items():
         user = _with_property(context, user, key, text)
@@ -65,7 +69,9 @@ def administer(context: Context, statement: s.Administering) -> None:
             else:
                 compute_groups.drop_group(home, statement.name)
         elif isinstance(statement, s.ChangeUser) and statement.verb == "CREATE":
-            users.create_user(home, statement.name or "", statement.password or "")
+            users.create_user(
+                home, statement.name or "", hash_password(statement.password or "", statement.login or SLOW_LOGIN)
+            )
         else:
             users.change_user(
                 home, statement.name or context.user.name, lambda user: _changed(context, user, statement)

@@ -26,8 +26,12 @@ class ServiceParser(ClauseParser):
     def user(self, verb: str) -> s.ChangeUser:
         is_lenient = bool(self.take_any("IF NOT EXISTS", "IF EXISTS"))
         name = self.user_name()
-        password = self.text() if verb != "DROP" and self.expect("IDENTIFIED BY") else None
-        return s.ChangeUser(verb, name, is_lenient, password)
+        if verb == "DROP":
+            return s.ChangeUser(verb, name, is_lenient, None)
+        self.expect("IDENTIFIED")
+        login = self.name_or_text().lower() if self.take("WITH") else None
+        self.expect("BY")
+        return s.ChangeUser(verb, name, is_lenient, self.text(), login)
 
     def set_password(self) -> s.ChangeUser:
         name = self.user_name() if self.take("FOR") else None

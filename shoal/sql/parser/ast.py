@@ -304,6 +304,7 @@ class ChangeUser(NamedTuple):
     name: str | None  # None for oneself
     is_lenient: bool
     password: str | None
+    login: str | None = None  # what follows IDENTIFIED WITH
 
 
 class Grant(NamedTuple):
