@@ -19,12 +19,12 @@ from shoal.editlog import disk
 from shoal.editlog.errors import CancelledError, InputError
 from shoal.expressions import duckdb_pool
 from shoal.expressions.dialect import fold_identifier
+from shoal.expressions.feed import Feed
 from shoal.expressions.functions import registry
 from shoal.recovery.progress import Progress, silent
 from shoal.scheduling.job import Job
 from shoal.scheduling.threads import run_fragments
 from shoal.sql.executor.arrow_source import ScanReader, batched
-from shoal.sql.executor.feed import Feed
 from shoal.sql.optimizer.direct_read import DirectScan
 from shoal.sql.planner.plan import Virtual
 from shoal.storage.format.reader import DataFile, check_column
