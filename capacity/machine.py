@@ -1,4 +1,4 @@
-"""How much memory this process may use. In a container that is its limit, and not what the host has."""
+"""How much memory this process uses, and may use. In a container that is its limit, and not what the host has."""
 
 import os
 from contextlib import suppress
@@ -26,3 +26,21 @@ def memory_limit_bytes() -> int:
         with suppress(OSError, ValueError):  # without a limit it says "max"
             limits.append(int(file.read_text()))
     return min(limits)
+
+
+def _page_counts(process: int | str) -> list[int]:
+    """Zeros for a process that has ended, and on a system without /proc."""
+    with suppress(OSError):
+        return list(map(int, Path(f"/proc/{process}/statm").read_text().split()))
+    return [0] * 7
+
+
+def resident_bytes(process: int | str = "self") -> int:
+    """Mapped files are left out, since the system can take their pages back."""
+    _, resident, shared, *_ = _page_counts(process)
+    return (resident - shared) * os.sysconf("SC_PAGE_SIZE")
+
+
+def reserved_bytes() -> int:
+    """What RLIMIT_DATA counts."""
+    return _page_counts("self")[5] * os.sysconf("SC_PAGE_SIZE")

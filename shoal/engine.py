@@ -4,15 +4,16 @@ import gc
 import os
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING, NamedTuple, Self
 
+from shoal.capacity.machine import resident_bytes
 from shoal.capacity.units import parse_quantity
 from shoal.catalog.registers import Register, read_register
 from shoal.editlog import disk
 from shoal.editlog.errors import LockedError
-from shoal.expressions import duckdb_pool
+from shoal.expressions import duckdb_pool, isolation
 from shoal.ingest.constraints import is_optional
 from shoal.ingest.file_load import load_inputs
 from shoal.ingest.missing_rows import MigratedKeys
@@ -28,6 +29,7 @@ from shoal.scheduling.admission import Admission
 from shoal.scheduling.compute_groups import DEFAULT_GROUP, find_group
 from shoal.scheduling.cpu_gate import Gate
 from shoal.scheduling.job import Job, ResourceRequest
+from shoal.scheduling.memory_guard import MemoryGuard
 from shoal.scheduling.priority_queues import LOWEST
 from shoal.scheduling.threads import core_count
 from shoal.storage.cache.columns import MAPPED
@@ -55,6 +57,17 @@ def default_cache_bytes() -> int:
     return 0 if text == "0" else int(parse_quantity(CACHE_VARIABLE, text, "20GB"))
 
 
+class MemoryLimits(NamedTuple):
+    """A server's."""
+
+    total_bytes: int
+    query_bytes: int  # of each instance of DuckDB
+
+
+def _resident_bytes() -> int:
+    return resident_bytes() + (isolation.children.resident_bytes() if isolation.children else 0)
+
+
 class Engine:
     """Runs work on one home. Closing it closes the home, and a cluster's connection if it was given as an address."""
 
@@ -66,9 +79,8 @@ class Engine:
         *,
         background: bool = True,
         scheduler: "str | os.PathLike[str] | Cluster | None" = None,
-        memory_bytes: int | None = None,
+        memory: MemoryLimits | None = None,
     ) -> None:
-        """`memory_bytes` limits each instance of DuckDB."""
         self.home = home
         self.threads = threads or core_count()
         self._cache_bytes = cache_bytes
@@ -87,7 +99,10 @@ class Engine:
         self.transactions = TransactionManager(home, self.threads)
         self.views = ViewMaintainer(self.transactions, background=is_kept)
         self.compactor = Compactor(self.transactions, self.views, self._upkeep_job, background=is_kept)
-        self.instances = duckdb_pool.Pool(home.paths.scratch, memory_bytes)
+        self.instances = duckdb_pool.Pool(home.paths.scratch, memory.query_bytes if memory else None)
+        self._guard = None
+        if memory is not None:
+            self._guard = MemoryGuard(self.admission, memory.total_bytes, _resident_bytes, self.instances.release)
         self._calendar = PeriodicTask("dynamic partitions", self.refresh_dynamic_partitions, _DYNAMIC_PERIOD_SECONDS)
         self._sweeper = Sweeper(home, self.roster.cluster.clear_caches if self.roster else lambda: None)
         self._sweeping = PeriodicTask("erasure", self._sweeper.run, _SWEEP_PERIOD_SECONDS)
@@ -122,11 +137,14 @@ class Engine:
             job.dispatcher = DaskDispatcher(self.roster, resources.compute_group or DEFAULT_GROUP, self.home.paths.data)
         return job
 
+    def queued(self, job: Job) -> AbstractContextManager[None]:
+        """Waits for the turn of a job that is `running`."""
+        name = job.resources.compute_group or DEFAULT_GROUP
+        return self.admission.admitting(job, name, find_group(self.home.snapshot(), name))
+
     @contextmanager
     def admitted(self, job: Job) -> Iterator[Job]:
-        """Waits for the job's turn."""
-        name = job.resources.compute_group or DEFAULT_GROUP
-        with job.running(), self.admission.admitting(job, name, find_group(self.home.snapshot(), name)):
+        with job.running(), self.queued(job):
             yield job
 
     def load(self, name: str, source: Source, options: LoadOptions, reading: ReadOptions, job: Job) -> LoadReceipt:
@@ -183,6 +201,8 @@ class Engine:
             return
         MAPPED.release(str(self.home.paths.cache))
         try:
+            if self._guard is not None:
+                self._guard.close()
             self._calendar.stop()
             self._sweeping.stop()
             self.instances.close()

@@ -5,13 +5,17 @@ import multiprocessing
 import os
 import platform
 import statistics
+import subprocess
 import sys
+import threading
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import ProcessPoolExecutor, wait
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
+from shoal.capacity.machine import resident_bytes
 from shoal.cli.output import print_table
 
 Result = TypeVar("Result")
@@ -67,3 +71,29 @@ def run_benchmarks(description: str | None, benchmarks: Mapping[str, Callable[[P
     options.folder.mkdir(parents=True, exist_ok=True)
     for name in options.only:
         benchmarks[name](options.folder.resolve(), options.scale)
+
+
+class MemoryCap:
+    """Watches a process and its children, and kills it if they pass a limit together, as a container would."""
+
+    def __init__(self, process: "subprocess.Popen[bytes]", limit_bytes: int) -> None:
+        self._process, self._limit_bytes, self.peak_bytes = process, limit_bytes, 0
+        self._is_over = threading.Event()
+        self._thread = threading.Thread(target=self._watch, daemon=True)
+
+    def __enter__(self) -> "MemoryCap":
+        self._thread.start()
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._is_over.set()
+        self._thread.join()
+
+    def _watch(self) -> None:
+        while not self._is_over.wait(0.05) and self._process.poll() is None:
+            with suppress(OSError):  # a thread has ended
+                lists = Path(f"/proc/{self._process.pid}/task").glob("*/children")
+                family = [str(self._process.pid), *(child for each in lists for child in each.read_text().split())]
+                self.peak_bytes = max(self.peak_bytes, sum(map(resident_bytes, family)))
+            if self.peak_bytes > self._limit_bytes:
+                self._process.kill()

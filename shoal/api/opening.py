@@ -3,7 +3,7 @@
 import os
 from typing import TYPE_CHECKING
 
-from shoal.engine import Engine
+from shoal.engine import Engine, MemoryLimits
 from shoal.migration import format_1, loaded_files
 from shoal.recovery.home import Home
 from shoal.recovery.progress import Progress, silent
@@ -19,7 +19,7 @@ def start_engine(
     *,
     background: bool = True,
     scheduler: "str | os.PathLike[str] | Cluster | None" = None,
-    memory_bytes: int | None = None,
+    memory: MemoryLimits | None = None,
     progress: Progress = silent,
     is_standby: bool = False,
 ) -> Engine:
@@ -33,7 +33,7 @@ def start_engine(
     except BaseException:
         home.close()
         raise
-    engine = Engine(home, threads, cache_bytes, background=background, scheduler=scheduler, memory_bytes=memory_bytes)
+    engine = Engine(home, threads, cache_bytes, background=background, scheduler=scheduler, memory=memory)
     if format_1.has_migrated_files(home.snapshot()):
         engine.migrated_keys = loaded_files.keys_of
     return engine

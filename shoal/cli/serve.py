@@ -5,9 +5,12 @@ from typing import Annotated, Any
 
 import typer
 
-from shoal.capacity.units import parse_quantity
+from shoal.capacity.machine import memory_limit_bytes
+from shoal.capacity.units import format_bytes, parse_quantity
 from shoal.cli import common
 from shoal.editlog.errors import InputError, LockedError
+
+_MIN_MEMORY_BYTES = 400_000_000
 
 
 def _option(text: str, panel: str, **more: Any) -> Any:
@@ -35,7 +38,12 @@ def serve(
     scheduler: common.SchedulerOption = None,
     max_connections: Annotated[int, _option("On each port.", "Limits", min=1)] = 256,
     query_timeout: Annotated[float, _option("Seconds for a statement.", "Limits", min=0.001)] = 900.0,
-    query_memory: Annotated[str, _option("For each DuckDB of a query; the rest spills.", "Limits")] = "2GB",
+    memory: Annotated[
+        str | None, _option("For all. Default: 90% of the container's or the machine's.", "Limits")
+    ] = None,
+    query_memory: Annotated[
+        str | None, _option("For each DuckDB of a query; the rest spills. Default: 2GB, or a quarter of all.", "Limits")
+    ] = None,
     max_body: Annotated[str, _option("Of a load, when inflated.", "Limits")] = "10GB",
 ) -> None:
     """Serve a home to the clients of Doris: the MySQL protocol, Stream Load, metrics and a console."""
@@ -47,6 +55,12 @@ def serve(
         ) from None
     from shoal.server.settings import Settings
 
+    memory_bytes = parse_quantity("--memory", memory, "16GB") if memory else 0.9 * memory_limit_bytes()
+    query_bytes = parse_quantity("--query-memory", query_memory, "8GB") if query_memory else min(2e9, memory_bytes / 4)
+    if memory_bytes < _MIN_MEMORY_BYTES:
+        raise InputError(
+            f"A server needs {format_bytes(_MIN_MEMORY_BYTES)} of memory. Raise --memory, or its container's."
+        )
     settings = Settings(
         home=common.require_home(home),
         host=host,
@@ -62,7 +76,8 @@ def serve(
         scheduler=scheduler,
         max_connections=max_connections,
         query_seconds=query_timeout,
-        query_memory_bytes=int(parse_quantity("--query-memory", query_memory, "8GB")),
+        memory_bytes=int(memory_bytes),
+        query_memory_bytes=int(query_bytes),
         max_body_bytes=int(parse_quantity("--max-body", max_body, "10GB")),
     )
     try:

@@ -1,10 +1,7 @@
 """One A/B run, from what the user names to a result."""
 
-import gc
 import os
 from collections import Counter
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import replace
 from datetime import date, timedelta
 from functools import partial
@@ -220,21 +217,6 @@ def _circumstances(
     )
 
 
-@contextmanager
-def _without_collection() -> Iterator[None]:
-    """Pauses the garbage collector.
-
-    A large result is a hundred thousand containers and no garbage. Searching them would take most of its time.
-    """
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
-
-
 def run_ab(
     assignments: Source,
     events: Source,
@@ -263,8 +245,7 @@ def run_ab(
         if plan.cohorts:
             merged = compute("Computing metrics by day of assignment", plan)
         circumstances = _circumstances(tables, plan, merged, arrivals, roles, options)
-        with _without_collection():
-            experiments = Summariser(merged, circumstances, goals, roles, options).experiments()
+        experiments = Summariser(merged, circumstances, goals, roles, options).experiments()
     sides = {"events": roles.events, "assignments": roles.assignments, "users": roles.users}
     rows = {name: _row_account(merged.tallies[name] + side.screened_out) for name, side in sides.items() if side}
     readings = [guess for side in roles.sides for each in side.inputs for guess in each.guesses]

@@ -4,7 +4,6 @@ sqlglot supplies the grammar. Calls are left as they were written, by name, sinc
 """
 
 import re
-import sys
 from itertools import accumulate
 from typing import Any, ClassVar, NamedTuple, NoReturn
 
@@ -17,6 +16,7 @@ from sqlglot.tokenizer_core import Token
 
 from shoal.catalog.column_type import ColumnType
 from shoal.editlog.errors import InputError
+from shoal.expressions.deep_stack import recursive
 from shoal.expressions.functions import registry
 from shoal.expressions.nodes import without_modifiers
 from shoal.types import dtypes
@@ -61,6 +61,9 @@ def _by_unit(suffix: str) -> Any:
 class ExpressionParser(DorisParser):
     FUNCTIONS: ClassVar = {"TIMESTAMPDIFF": _by_unit("diff"), "TIMESTAMPADD": _by_unit("add")}
     FUNCTION_PARSERS: ClassVar = {name: DorisParser.FUNCTION_PARSERS[name] for name in _OWN_SYNTAX}
+
+    _parse_unary = recursive(DorisParser._parse_unary)
+    _parse_select = recursive(DorisParser._parse_select)
 
     def fail(self, message: str, token: Token | None = None) -> NoReturn:
         at: Token = token or self._curr or self._prev
@@ -146,11 +149,16 @@ class Shoal(Doris):
 
 DIALECT = Shoal()
 MAX_DEPTH = 100
-_FRAMES_PER_LEVEL = 60  # sqlglot may need this many stack frames for each level of nesting.
+MAX_TOKEN_COUNT = 1_000_000  # each takes about 300 bytes
+_TOKEN = re.compile(
+    r"""/\*.*?(?:\*/|\Z)|(?:--|#)[^\n]*|'(?:[^'\\]++|\\.)*+'|"(?:[^"\\]++|\\.)*+"|`[^`]*`|\w+|\S""", re.DOTALL
+)
 _DEPTH_STEPS = {TokenType.L_PAREN: 1, TokenType.L_BRACKET: 1, TokenType.R_PAREN: -1, TokenType.R_BRACKET: -1}
 
 
 def tokenize(sql: str) -> list[Token]:
+    if len(sql) > MAX_TOKEN_COUNT and _TOKEN.subn("", sql, MAX_TOKEN_COUNT)[1] == MAX_TOKEN_COUNT:
+        raise InputError(f"The SQL has over {MAX_TOKEN_COUNT:,} words and signs. For many rows, use `shoal load`.")
     try:
         tokens = DIALECT.tokenize(sql)
     except SqlglotError as error:
@@ -158,8 +166,6 @@ def tokenize(sql: str) -> list[Token]:
     depth = max(accumulate(_DEPTH_STEPS.get(each.token_type, 0) for each in tokens), default=0)
     if depth > MAX_DEPTH:
         raise InputError(f"The SQL is nested too deeply: brackets may go {MAX_DEPTH} deep. Split it up with WITH.")
-    if (frame_count := depth * _FRAMES_PER_LEVEL) > sys.getrecursionlimit():
-        sys.setrecursionlimit(frame_count)
     return tokens
 
 

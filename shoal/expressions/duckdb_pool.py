@@ -78,11 +78,15 @@ class Pool:
             if spare is not None:
                 spare.connection.close()
 
-    def close(self) -> None:
+    def release(self) -> None:
+        """Closes the instances that are idle."""
         with self._lock:
             idle, self._idle = self._idle, []
         for each in idle:
             each.connection.close()
+
+    def close(self) -> None:
+        self.release()
         self._scratch = None
 
     def _spill_folder(self) -> str:
@@ -117,6 +121,12 @@ class Pool:
 _SHARED = Pool()
 pool_in = lru_cache(maxsize=4)(Pool)  # A backend may work for several homes, and has a pool for each.
 _DUCK_TYPES = {dtypes.STRING: "VARCHAR", dtypes.DATETIME: "TIMESTAMP", dtypes.BITMAP: "BLOB"}
+
+
+def memory_of(connection: "DuckDBPyConnection") -> int:
+    """What an instance counts as its own. Another thread may be running a query on it."""
+    with connection.cursor() as other:
+        return int(other.sql("SELECT sum(memory_usage_bytes) FROM duckdb_memory()").fetchall()[0][0])
 
 
 def reason(error: Exception) -> str:

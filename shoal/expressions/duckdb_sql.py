@@ -10,6 +10,7 @@ from sqlglot.errors import ErrorLevel, SqlglotError
 from sqlglot.generator import Generator
 
 from shoal.editlog.errors import InputError
+from shoal.expressions.deep_stack import recursive
 from shoal.expressions.functions import registry
 from shoal.expressions.functions.definition import Sql, Template
 from shoal.expressions.nodes import AggregateCall, Call, is_modified, without_modifiers
@@ -65,6 +66,7 @@ def _writer_maker() -> Callable[[], Generator]:
     from sqlglot.generators.duckdb import DuckDBGenerator
 
     class Writer(DuckDBGenerator):
+        sql = recursive(DuckDBGenerator.sql)
         TRANSFORMS: ClassVar = {
             **DuckDBGenerator.TRANSFORMS,
             Call: _write_call,

@@ -23,27 +23,27 @@ class Feed(ArrowScanSource):
     ) -> None:
         """An error reaches DuckDB only as text, so `on_error` is told of it too."""
         super().__init__(None)
-        self._schema = schema
-        self._row_count = row_count
-        self._produce = produce
+        self.arrow_schema = schema
+        self.row_count = row_count
+        self.produce = produce
         self._on_error = on_error
 
     def register(self, connection: DuckDBPyConnection, name: str) -> None:
         connection._register_arrow_source(name, self)
 
     def __arrow_c_schema__(self) -> object:
-        return self._schema.__arrow_c_schema__()
+        return self.arrow_schema.__arrow_c_schema__()
 
     def rows(self) -> int | None:
-        return self._row_count
+        return self.row_count
 
     def stream(self, columns: Sequence[int] | None, filters: Sequence[Any]) -> tuple[object, bool]:
-        places = range(len(self._schema)) if columns is None else list(columns)
-        schema = pa.schema([self._schema.field(at) for at in places])
+        places = range(len(self.arrow_schema)) if columns is None else list(columns)
+        schema = pa.schema([self.arrow_schema.field(at) for at in places])
 
         def batches() -> Iterator[pa.RecordBatch]:
             try:
-                for rows in self._produce(places):
+                for rows in self.produce(places):
                     yield from rows.rename_columns(schema.names).to_batches() if len(schema) else rows.to_batches()
             except GeneratorExit:
                 raise

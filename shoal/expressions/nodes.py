@@ -1,6 +1,6 @@
 """The typed tree. It is sqlglot's for columns, constants, comparisons and CASE, and a `Call` for everything else."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import ClassVar, NamedTuple
 
 from sqlglot import exp
@@ -99,3 +99,11 @@ def conjuncts(condition: exp.Expr | None) -> Sequence[exp.Expr]:
         else:
             found.append(node)
     return found
+
+
+def balanced(join: Callable[..., exp.Expr], parts: list[exp.Expr]) -> exp.Expr:
+    """Joins parts in pairs. A chain would be as deep as it is long, and much that follows takes time by depth."""
+    while len(parts) > 1:
+        pairs = [join(this=first, expression=second) for first, second in zip(parts[::2], parts[1::2], strict=False)]
+        parts = pairs + parts[2 * len(pairs) :]
+    return parts[0]

@@ -3,19 +3,21 @@
 Metrics, `--where`, views, generated columns and a load's mapping all come through here, and so mean what SQL does.
 """
 
+import time
 from collections.abc import Mapping
 
 import pyarrow as pa
 from sqlglot import exp
 
 from shoal.catalog.column_type import ColumnType
-from shoal.editlog.errors import InputError
-from shoal.expressions import duckdb_pool
+from shoal.editlog.errors import CancelledError, InputError
+from shoal.expressions import duckdb_pool, isolation
 from shoal.expressions.dialect import parse_expression
 from shoal.expressions.duckdb_sql import for_duckdb
 from shoal.expressions.functions import registry
 from shoal.expressions.functions.conversions import to_truth
 from shoal.expressions.functions.definition import TIMELESS, Environment
+from shoal.expressions.growth import may_outgrow
 from shoal.expressions.nodes import Typed, column_names, quoted_column
 from shoal.expressions.translate import Translator
 from shoal.types import arrow, dtypes
@@ -55,14 +57,41 @@ def compile_expression(
     return typed
 
 
-def query(sql: str, rows: pa.Table | None, what: str) -> pa.Table:
+def _query_in_isolation(children: isolation.Children, sql: str, rows: pa.Table, what: str) -> pa.Table:
+    import duckdb
+
+    from shoal.expressions.feed import Feed
+
+    deadline, found, size_bytes = time.monotonic() + children.seconds, [], 0
+
+    def check() -> None:
+        if time.monotonic() > deadline:
+            raise CancelledError(f"Evaluating {what} was cancelled after {children.seconds:g} s. Simplify it.")
+
+    feeds = {"input": Feed(rows.schema, len(rows), lambda places: iter([rows.select(places)]), lambda error: None)}
+    try:
+        with children.lending(None, check) as child:
+            reader = child.run(sql, feeds, {}, frozenset(), check)
+            for batch in reader:
+                found.append(batch)
+                if (size_bytes := size_bytes + batch.nbytes) > children.memory_bytes:
+                    raise InputError(f"The values of {what} are past the memory limit. Make smaller ones.")
+    except duckdb.Error as error:
+        raise InputError(f"Cannot evaluate {what}: {duckdb_pool.reason(error)}") from error
+    return pa.Table.from_batches(found, reader.schema)
+
+
+def query(sql: str, rows: pa.Table | None, what: str, *, is_growing: bool = False) -> pa.Table:
+    """`is_growing` says that one of the user's expressions in that SQL `may_outgrow` DuckDB's limit."""
+    if isolation.children is not None and rows is not None and is_growing:
+        return _query_in_isolation(isolation.children, sql, rows, what)
     """Runs a SELECT of compiled expressions over one table, which it calls `input`. `what` names them, for errors."""
     return duckdb_pool.query(sql, rows, what, registry.provide_udfs)
 
 
 def compute(node: exp.Expr, rows: pa.Table, what: str) -> pa.Array:
     """The values of a compiled expression. Without rows, this finds its faults and the type that DuckDB gives it."""
-    return arrow.one_array(query(f"SELECT {for_duckdb(node)} FROM input", rows, what)[0])
+    return arrow.one_array(query(f"SELECT {for_duckdb(node)} FROM input", rows, what, is_growing=may_outgrow(node))[0])
 
 
 def evaluate(

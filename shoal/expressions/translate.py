@@ -9,11 +9,12 @@ from sqlglot import exp
 
 from shoal.catalog.column_type import ColumnType
 from shoal.editlog.errors import InputError
+from shoal.expressions.deep_stack import recursive
 from shoal.expressions.dialect import DIALECT, PlacedError, blaming, cast_target, written_call
 from shoal.expressions.functions import conversions, operators, registry
 from shoal.expressions.functions.conversions import comparable, number_literal, text_literal, to_truth, unified
 from shoal.expressions.functions.definition import CallSite, Environment, Role
-from shoal.expressions.nodes import Typed, is_modifier
+from shoal.expressions.nodes import Typed, balanced, is_modifier
 from shoal.types import dtypes
 
 MAX_DEPTH = 150
@@ -49,6 +50,7 @@ class Translator:
         self._column_type, self._query_types = column_type, query_types
         self._depth = 0
 
+    @recursive
     def translate(self, node: exp.Expr) -> Typed:
         """Translates a node. The result reuses the node's parts, so the node must not be used again."""
         self._depth += 1
@@ -118,11 +120,7 @@ class Translator:
 
     def _predicate(self, node: exp.Expr) -> Typed | None:
         if isinstance(node, exp.And | exp.Or):
-            parts = [self.condition(each) for each in list(node.flatten(unnest=False))]
-            while len(parts) > 1:  # Balancing keeps what follows from recursing once for each part.
-                pairs = [type(node)(this=a, expression=b) for a, b in zip(parts[::2], parts[1::2], strict=False)]
-                parts = pairs + parts[2 * len(pairs) :]
-            node = parts[0]
+            node = balanced(type(node), [self.condition(each) for each in list(node.flatten(unnest=False))])
         elif isinstance(node, exp.Not):
             node = exp.Not(this=exp.Paren(this=self.condition(_unwrapped(node.this))))
         elif isinstance(node, _COMPARISONS):

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from shoal.editlog.errors import BusyError
 from shoal.scheduling.compute_groups import ComputeGroup
 from shoal.scheduling.job import Job
-from shoal.scheduling.priority_queues import Queues
+from shoal.scheduling.priority_queues import HIGHEST, Queues
 
 
 class Admission:
@@ -17,6 +17,8 @@ class Admission:
         self._lock = threading.Lock()
         self._queues: dict[str, Queues[threading.Event]] = {}
         self._allowances: dict[str | None, tuple[float, float]] = {}  # by user: jobs that may start, and as of when
+        self.jobs: dict[Job, float] = {}  # that have started, and when
+        self.is_short_of_memory = False  # only urgent jobs start meanwhile
 
     def load(self, name: str) -> tuple[int, list[int]]:
         """How many of a group's jobs run, and how many wait at each priority."""
@@ -50,17 +52,27 @@ class Admission:
             delay_seconds = queues.delay_seconds(level)
         if delay_seconds:
             time.sleep(delay_seconds)
-        with self._lock:
-            queues.offer(turn, level, time.monotonic())
-            self._start_next(queues)
-        started, has_left = time.monotonic(), False
+        started, has_place = time.monotonic(), False
+
+        def enter() -> None:
+            nonlocal started, has_place
+            with self._lock:
+                if has_place:
+                    return
+                turn.clear()
+                queues.offer(turn, level, time.monotonic())
+                has_place = True
+                self._start_next(queues)
+            while not turn.wait(0.05):
+                job.check()
+            started = time.monotonic()
 
         def leave() -> None:
-            nonlocal has_left
+            nonlocal has_place
             with self._lock:
-                if has_left:
+                if not has_place:
                     return
-                has_left = True
+                has_place = False
                 if turn.is_set():
                     queues.finish(level, time.monotonic() - started)
                 else:
@@ -68,9 +80,14 @@ class Admission:
                 self._start_next(queues)
 
         try:
-            while not turn.wait(0.05):
+            enter()
+            while self.is_short_of_memory and level != HIGHEST and self.jobs:
                 job.check()
-            started, job.step_aside = time.monotonic(), leave
+                time.sleep(0.05)
+            job.step_aside, job.step_back = leave, enter
+            self.jobs[job] = time.monotonic()
             yield
         finally:
+            job.step_back = lambda: None
+            self.jobs.pop(job, None)
             leave()

@@ -6,9 +6,10 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from shoal.scheduling.priority_queues import PRIORITIES, in_turn
+from shoal.scheduling.priority_queues import HIGHEST, PRIORITIES, in_turn
 
 _PATIENCE_SECONDS = 1.0  # also how long a fragment counts as holding a core, so that a slow one holds up nobody
+_WORK_SECONDS = 0.5
 _PAUSE_SECONDS = 0.02  # a job between two of its fragments is still at work
 
 
@@ -19,9 +20,34 @@ class Gate:
         self._started_at: dict[object, float] = {}
         self._served_at = [0.0] * len(PRIORITIES)
         self._active_at = [-_PAUSE_SECONDS] * len(PRIORITIES)
+        self._urgent_since: dict[object, float] = {}
+        self._calm, self._starved_at = threading.Condition(), 0.0
 
     def announce(self, level: int) -> None:
         self._active_at[level] = time.monotonic()
+
+    @contextmanager
+    def hurrying(self, level: int) -> Iterator[None]:
+        """Encloses a job. Others give way to one of the highest priority, but only for its first second."""
+        ticket = object()
+        if level == HIGHEST:
+            self._urgent_since[ticket] = time.monotonic()
+        try:
+            yield
+        finally:
+            if self._urgent_since.pop(ticket, None) is not None:
+                with self._calm:
+                    self._calm.notify_all()
+
+    def give_way(self, level: int) -> None:
+        def is_calm() -> bool:
+            return max(self._urgent_since.copy().values(), default=0) < time.monotonic() - _PATIENCE_SECONDS
+
+        now = time.monotonic()
+        if level != HIGHEST and self._urgent_since and not now - _WORK_SECONDS < self._starved_at <= now:
+            with self._calm:
+                if not self._calm.wait_for(is_calm, _PATIENCE_SECONDS):
+                    self._starved_at = time.monotonic()  # urgent jobs keep coming, so the others work for a while
 
     def _is_next(self, ticket: object, level: int) -> bool:
         now = time.monotonic()

@@ -72,6 +72,8 @@ class Job:
         self.dispatcher: Dispatcher | None = None  # with one, fragments run on backends
         # This gives up its place among its compute group's running jobs, when it has to wait for another job.
         self.step_aside: Callable[[], None] = lambda: None
+        self.step_back: Callable[[], None] = lambda: None  # waits for a place again
+        self._meters: list[Callable[[], int]] = []
         self._reason: str | None = None
         self._callbacks: list[Callable[[], object]] = []
         self._lock = threading.Lock()
@@ -99,6 +101,35 @@ class Job:
                 self._callbacks.remove(callback)
 
     @contextmanager
+    def metering(self, measure: Callable[[], int]) -> Iterator[None]:
+        """Says how to find out how much memory some part of the job has."""
+        with self._lock:
+            self._meters.append(measure)
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._meters.remove(measure)
+
+    def memory_bytes(self) -> int:
+        with self._lock:
+            return sum(measure() for measure in self._meters)
+
+    @property
+    def is_cancelled(self) -> bool:
+        return self._reason is not None
+
+    def wait_aside(self) -> None:
+        """For a job that has to wait for something else than a core. It calls `step_back` when that is over."""
+        self.step_aside()
+        self.check()
+
+    def give_way(self) -> None:
+        """Between two pieces of work: stops if the job is cancelled, and pauses while an urgent one runs."""
+        self.check()
+        self._gate.give_way(self.resources.priority)
+
+    @contextmanager
     def running(self) -> Iterator[None]:
         """Keeps the time limit. A cancellation is repeated, as DuckDB overlooks one that comes before its query."""
         is_over = threading.Event()
@@ -116,7 +147,8 @@ class Job:
             threading.Thread(target=watch, name="shoal-time-limit", daemon=True).start()
         self._gate.announce(self.resources.priority)
         try:
-            yield
+            with self._gate.hurrying(self.resources.priority):
+                yield
         finally:
             is_over.set()
 

@@ -16,7 +16,7 @@ from shoal.api.opening import start_engine
 from shoal.auth import passwords, users
 from shoal.editlog.errors import NotLeaderError, UnavailableError
 from shoal.editlog.logging import get_logger
-from shoal.engine import Engine
+from shoal.engine import Engine, MemoryLimits
 from shoal.recovery.home import Home
 from shoal.recovery.paths import HomePaths
 from shoal.recovery.replication import read_marker, replicated_reader, session_for, write_marker, write_private
@@ -170,8 +170,8 @@ class Frontend:
         except BaseException:
             home.close()
             raise
-        memory_bytes = self._settings.query_memory_bytes
-        engine = start_engine(home, scheduler=self._cluster, memory_bytes=memory_bytes, is_standby=read_only)
+        memory = MemoryLimits(self._settings.memory_bytes, self._settings.query_memory_bytes)
+        engine = start_engine(home, scheduler=self._cluster, memory=memory, is_standby=read_only)
         if self._engine is not None:
             self._retire(self._engine)
         with self._changed:

@@ -3,9 +3,10 @@
 import json
 import logging
 import signal
+import sys
 import threading
 import time
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from functools import partial
 
 import uvicorn
@@ -18,8 +19,11 @@ from starlette.routing import Route
 from shoal.auth import users
 from shoal.editlog.errors import UnavailableError
 from shoal.editlog.logging import get_logger
+from shoal.expressions import isolation
+from shoal.recovery.paths import HomePaths
 from shoal.recovery.status import format_time
-from shoal.server.http import console, native_api
+from shoal.scheduling.threads import core_count
+from shoal.server.http import connections, console, native_api
 from shoal.server.http.call import HttpCall, endpoint
 from shoal.server.http.doris_api import DorisApi
 from shoal.server.leadership import Frontend
@@ -28,6 +32,7 @@ from shoal.server.service import Service
 from shoal.server.settings import Settings
 
 DRAIN_SECONDS = 30
+_SWITCH_SECONDS = 0.0005  # a short query waits this long for the GIL, many times over, while another is planned
 _MAX_HEADER_BYTES = 1 << 20  # `columns` may name thousands
 _log = get_logger("server")
 
@@ -108,21 +113,32 @@ def _application(service: Service) -> Starlette:
     return Starlette(routes=routes)
 
 
+def _children(settings: Settings) -> isolation.Children:
+    """Together they may take about half of the server's memory."""
+    count = settings.memory_bytes // 2 // (settings.query_memory_bytes + 2 * isolation.SPARE_BYTES)
+    count = max(min(count, 2 * core_count()), 2)
+    return isolation.Children(
+        HomePaths(settings.home).scratch, settings.query_memory_bytes, count, settings.query_seconds
+    )
+
+
 def serve(settings: Settings) -> None:
     """Runs the server until SIGTERM or Ctrl-C."""
     tls, is_stopping = settings.tls(), threading.Event()
     _log_as_json()
+    sys.setswitchinterval(_SWITCH_SECONDS)
     with ExitStack() as stack:
         mysql = stack.enter_context(settings.listen(settings.mysql_port, "--mysql-port"))
         http = stack.enter_context(settings.listen(settings.http_port, "--http-port"))
         ports = mysql.getsockname()[1], http.getsockname()[1]
         for number in (signal.SIGTERM, signal.SIGINT):
             signal.signal(number, lambda *_: is_stopping.set())
+        isolation.children = stack.enter_context(closing(_children(settings)))
         stack.callback((frontend := Frontend(settings, *ports)).close)
         service = Service(settings, frontend)
         configuration = uvicorn.Config(
             _application(service),
-            http="h11",
+            http=connections.protocol(settings.max_connections),
             ws="none",
             lifespan="off",
             log_config=None,

@@ -8,6 +8,8 @@ from pathlib import Path
 
 from shoal.editlog.errors import InputError
 
+STALL_SECONDS = 300
+
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
@@ -25,7 +27,8 @@ class Settings:
     scheduler: str | None = None
     max_connections: int = 256  # on each port
     query_seconds: float = 900.0
-    query_memory_bytes: int = 2_000_000_000
+    memory_bytes: int  # of the server, with the processes that it starts
+    query_memory_bytes: int
     max_body_bytes: int = 10_000_000_000  # after a compressed body has been inflated
 
     @property
@@ -67,4 +70,6 @@ class Settings:
         except (OSError, OverflowError) as error:
             raise InputError(f"Cannot listen on {self.host}:{port}: {error}. Choose another {option}.") from None
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        if hasattr(socket, "TCP_USER_TIMEOUT"):  # ends a connection whose client has stopped reading
+            listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, STALL_SECONDS * 1000)
         return listener

@@ -1,31 +1,46 @@
 """What one statement runs in: the engine, its session's database and variables, and one moment."""
 
+import math
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from functools import cached_property
 from typing import TypeVar
 
 import pyarrow as pa
+from sqlglot import exp
 
 from shoal.auth.users import OWNER, ROOT, User
 from shoal.catalog.snapshot import Snapshot
 from shoal.catalog.values import Table
 from shoal.editlog.errors import ShoalError
 from shoal.engine import Engine
+from shoal.expressions import isolation
 from shoal.expressions.functions.definition import Environment
+from shoal.expressions.growth import may_outgrow
 from shoal.recovery.progress import Progress
 from shoal.scheduling.job import Job
+from shoal.sql import long_planning
 from shoal.sql.executor.run import QueryRun
 from shoal.sql.optimizer import rules
 from shoal.sql.parser.ast import Name, Query
 from shoal.sql.planner import bind
 from shoal.sql.planner.plan import QueryPlan, Virtual
+from shoal.sql.planner.size import balance_chains, expanded_size
 from shoal.sql.variables import Variables
 from shoal.storage.write.transaction import WriteTransaction
 
 Result = TypeVar("Result")
+
+_TRIFLING_ROWS = 1_000_000
+
+
+def _is_trifle(plan: QueryPlan) -> bool:
+    """Whether a query is sure to be quick. It waits in no queue, so that a busy server can be looked at and steered."""
+    row_counts = [math.inf if each.row_count is None else each.row_count for each in plan.virtuals.values()]
+    is_plain = not (plan.scans or plan.is_long or plan.is_isolated or plan.query.find(exp.Lateral, exp.CTE, exp.Values))
+    return is_plain and math.prod(max(each, 1) for each in row_counts) <= _TRIFLING_ROWS
 
 
 @dataclass
@@ -41,6 +56,7 @@ class Context:
     snapshots: list[Snapshot] = field(default_factory=list)
     runs: list[QueryRun] = field(default_factory=list)
     transaction: WriteTransaction | None = None
+    wait_for_turn: Callable[[], None] = lambda: None  # in the job's queue, unless it has done so already
 
     @cached_property
     def environment(self) -> Environment:
@@ -66,13 +82,21 @@ class Context:
 
     def plan(self, query: Query, snapshot: Snapshot, given: dict[str, Virtual] | None = None) -> QueryPlan:
         self.snapshots.append(snapshot)
-        plan = self.bind(query, snapshot, given)
+        balance_chains(query.tree)
+        is_long = expanded_size(query.tree) > long_planning.LONG_NODE_COUNT
+        with long_planning.taking_turns(self.job) if is_long else nullcontext():
+            plan = self.bind(query, snapshot, given)
+            plan.is_long = is_long
+            plan.is_isolated = isolation.children is not None and may_outgrow(plan.query)
+            plan = rules.optimise(plan, self.variables.rules)
         if self.transaction is not None:
             for scan in plan.scans.values():
-                self.transaction.depend_on(scan.table)
-        return rules.optimise(plan, self.variables.rules)
+                self.transaction.depend_on((scan.base or scan).table)
+        return plan
 
     def start(self, plan: QueryPlan) -> QueryRun:
+        if not _is_trifle(plan):
+            self.wait_for_turn()
         self.runs.append(QueryRun(self.engine, plan, self.job, self.progress))
         return self.runs[-1]
 

@@ -2,7 +2,8 @@
 
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
+from functools import cache
 from typing import Any, assert_never
 
 import pyarrow as pa
@@ -16,8 +17,8 @@ from shoal.editlog.errors import AccessError, CancelledError, InputError, Unavai
 from shoal.engine import Engine
 from shoal.recovery.progress import Progress, silent
 from shoal.scheduling.compute_groups import find_group
-from shoal.scheduling.job import Job
-from shoal.sql import query_log
+from shoal.scheduling.job import Job, ResourceRequest
+from shoal.sql import long_planning, query_log
 from shoal.sql.context import Context
 from shoal.sql.ddl import alter_table, create_drop, rebucket, users_and_groups
 from shoal.sql.dml import export, insert, update_delete
@@ -104,12 +105,10 @@ def _define(context: Context, statement: s.Defining | s.CreateTable) -> Receipt 
 
 
 def _is_work(statement: s.Statement) -> bool:
-    """Whether a statement waits its turn in a queue.
-
-    Others do not, so that a busy server can still be looked at and steered.
-    """
-    if isinstance(statement, s.Query):
-        return any(each.db.lower() != INFORMATION_SCHEMA for each in statement.tree.find_all(exp.Table))
+    """Whether a statement waits its turn in a queue before it begins. Any other does once it has a query to run."""
+    if isinstance(statement, s.Query):  # It takes its snapshot only afterwards.
+        tables = statement.tree.find_all(exp.Table)
+        return any(each.db.lower() != INFORMATION_SCHEMA for each in tables)
     is_filled = isinstance(statement, s.CreateTable) and statement.query is not None
     return is_filled or isinstance(
         statement, s.Insert | s.Change | s.Export | s.Explain | s.Alter | s.Rebucket | s.Compact
@@ -147,7 +146,7 @@ class Session:
         self._host = host or Host()
         self._user = user
         self._id = session_id
-        self._job: Job | None = None
+        self.job: Job | None = None
         self._is_logged = is_logged
         self._is_in_transaction = self._has_written = False
 
@@ -166,13 +165,30 @@ class Session:
         Each is a commit of its own, and the first that fails stops the rest.
         """
         rows = _NOTHING
-        for each in parse(statements, parameters):
+        for each in self.parse(statements, parameters):
             with self.run(each, progress, (compute_group, priority, timeout)) as reader:
                 rows = reader.read_all()
         return rows
 
+    @contextmanager
+    def parsing(self, statements: str) -> Iterator[None]:
+        """Encloses reading some SQL, which for a long text is a job of its own."""
+        if len(statements) <= long_planning.LONG_CHARACTERS:
+            yield
+            return
+        self.job = self.engine.new_job(ResourceRequest(timeout_seconds=self._host.max_seconds))
+        try:
+            with self.job.running(), long_planning.taking_turns(self.job):
+                yield
+        finally:
+            self.job = None
+
+    def parse(self, statements: str, parameters: Sequence[Any] = ()) -> list[Parsed]:
+        with self.parsing(statements):
+            return parse(statements, parameters)
+
     def cancel(self) -> None:
-        if job := self._job:
+        if job := self.job:
             job.cancel()
 
     def context(
@@ -205,7 +221,7 @@ class Session:
         home = self.engine.home
         started = time.perf_counter()
         context = self.context(progress, asked, job_id)
-        self._job = context.job
+        self.job = context.job
         entry: query_log.Entry = {
             "time": home.now_ms() * 1000,
             "id": context.job.id,
@@ -223,6 +239,7 @@ class Session:
             for batch in reader:
                 entry["return_rows"] += len(batch)
                 yield batch
+                context.job.step_back()  # if it has stepped aside for a slow reader
 
         message = ""
         try:
@@ -232,7 +249,10 @@ class Session:
                 self._note_write(statement)
                 yield rows.to_reader()
                 return
-            with self.engine.admitted(context.job) if _is_work(statement) else nullcontext():
+            with context.job.running(), ExitStack() as place:
+                context.wait_for_turn = cache(lambda: place.enter_context(self.engine.queued(context.job)))
+                if _is_work(statement):
+                    context.wait_for_turn()
                 if isinstance(statement, s.Query):
                     with context.rows(statement, home.snapshot()) as reader:
                         yield pa.RecordBatchReader.from_batches(reader.schema, counted(reader))
@@ -248,7 +268,7 @@ class Session:
                 raise InputError("The statement is nested too deeply. Split it up.") from None
             raise
         finally:
-            self._job = None
+            self.job = None
             entry["scan_rows"] = sum(run.scanned_count for run in context.runs)
             entry["query_time_ms"] = round((time.perf_counter() - started) * 1000, 3)
             if self._is_logged:

@@ -42,7 +42,7 @@ class Sieve:
     def require(self, rows: SelectedRows, condition: Condition | None) -> None:
         if condition is not None:
             sql = f"SELECT CAST({condition.sql} AS BOOLEAN) FROM input"
-            holds = query(sql, rows.table([SLOT, *condition.columns]), "--where")[0]
+            holds = query(sql, rows.table([SLOT, *condition.columns]), "--where", is_growing=condition.is_growing)[0]
             self.drop("where", ~arrow.as_mask(arrow.one_array(holds)))
 
 

@@ -77,7 +77,7 @@ class Events:
     def waves(self, parts: Iterable[Part], aggregates: Sequence[Aggregate]) -> Iterator[list[Batch]]:
         """Yields the events in waves of bounded size, with the columns that these aggregates need."""
         columns = inputs_of(aggregates)
-        expressions = {each.sql: each.text for each in aggregates if each.sql and each.kind is not Kind.OTHER}
+        expressions = {each.sql: each for each in aggregates if each.sql and each.kind is not Kind.OTHER}
         # Each wave also costs a step for every user, which its rows must outweigh.
         most_rows = max(
             WAVE_VALUES // (len(columns) + len(expressions)), _WAVE_ROWS_PER_SLOT * self.fragment.slot_count
@@ -110,11 +110,12 @@ class Events:
         return batch.take(np.flatnonzero(is_in), part.first, part.last)
 
 
-def _completed(wave: list[Batch], columns: list[Column], expressions: dict[str, str]) -> list[Batch]:
-    """`expressions` are DuckDB's SQL, each with the text that it was compiled from."""
+def _completed(wave: list[Batch], columns: list[Column], expressions: dict[str, Aggregate]) -> list[Batch]:
+    """`expressions` are DuckDB's SQL, each with an aggregate that it is of."""
     if expressions:
         rows = as_table([batch.columns for batch in wave], columns)
-        computed = query(f"SELECT {', '.join(expressions)} FROM input", rows, "the metrics")
+        is_growing = any(each.is_growing for each in expressions.values())
+        computed = query(f"SELECT {', '.join(expressions)} FROM input", rows, "the metrics", is_growing=is_growing)
         start = 0
         for batch in wave:
             own: pa.Table = computed.slice(start, len(batch.slots.array))
@@ -123,5 +124,5 @@ def _completed(wave: list[Batch], columns: list[Column], expressions: dict[str, 
     for batch in wave:
         for name, vector in batch.values.items():
             if not vector.is_finite:
-                raise not_finite(f"{expressions.get(name, name)} of the events")
+                raise not_finite(f"{expressions[name].text if name in expressions else name} of the events")
     return wave

@@ -142,7 +142,8 @@ class Totaller:
         """What the kernels do not do, such as count(distinct day): DuckDB groups the events that they matched."""
         nothing = as_table([], inputs_of(self._others)).append_column(_TARGET, pa.array([], pa.int32()))
         sql = f"SELECT {_TARGET}, {', '.join(str(each.sql) for each in self._others)} FROM input GROUP BY 1"
-        grouped = query(sql, pa.concat_tables(self._matched or [nothing]), "the metrics")
+        is_growing = any(each.is_growing for each in self._others)
+        grouped = query(sql, pa.concat_tables(self._matched or [nothing]), "the metrics", is_growing=is_growing)
         positions = np.full(len(self.spans), -1)
         positions[arrow.integer_values(arrow.one_array(grouped[0]))] = np.arange(len(grouped))
         for aggregate, column in zip(self._others, grouped.columns[1:], strict=True):

@@ -19,6 +19,7 @@ from shoal.experiments.spec.metrics import Attribute, Metric, compile_for_run, p
 from shoal.experiments.spec.options import EARLIEST, EVERY_METRIC, LATEST, ABOptions
 from shoal.experiments.stats import moments
 from shoal.expressions.duckdb_sql import for_duckdb
+from shoal.expressions.growth import may_outgrow
 from shoal.expressions.nodes import column_names
 from shoal.storage.cache.disk_cache import Cache
 from shoal.storage.key_models import DUPLICATE
@@ -28,6 +29,7 @@ from shoal.storage.scan.tablets import Chunk, cache_folders, plan_chunks
 class Condition(NamedTuple):
     sql: str
     columns: tuple[Column, ...]
+    is_growing: bool = False
 
 
 class ExperimentPlan(NamedTuple):
@@ -88,7 +90,7 @@ def _condition(tree: exp.Expr | None, columns: Mapping[str, Column]) -> Conditio
         return None
     used = tuple(columns[name] for name in column_names(tree))
     node = compile_for_run(tree, {column.name: column.type for column in used}, is_condition=True)
-    return Condition(for_duckdb(node), used)
+    return Condition(for_duckdb(node), used, may_outgrow(node))
 
 
 def require_metrics(option: str, names: Iterable[str], metrics: Collection[str]) -> None:

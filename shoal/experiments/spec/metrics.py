@@ -15,6 +15,7 @@ from shoal.expressions import rows
 from shoal.expressions.doris_sql import for_doris
 from shoal.expressions.duckdb_sql import for_duckdb
 from shoal.expressions.functions.conversions import CAST
+from shoal.expressions.growth import may_outgrow
 from shoal.expressions.nodes import Call, as_call, column_names, is_modifier, quoted_column, without_modifiers
 from shoal.storage.cache.columns import as_table
 from shoal.storage.format.layout import SLOT
@@ -59,6 +60,7 @@ class Aggregate(NamedTuple):
     columns: tuple[Column, ...] = ()
     is_zero_if_empty: bool = True
     text: str = ""  # what `sql` was compiled from, for messages
+    is_growing: bool = False  # its values may be too large for DuckDB's limit
 
     @property
     def value_name(self) -> str | None:
@@ -228,9 +230,10 @@ class _Planner:
     def _compiled(self, kind: Kind, tree: exp.Expr) -> tuple[Aggregate, ColumnType]:
         """Compiles an aggregate. Running it on no rows finds its faults, and a type that only DuckDB knows."""
         inputs = tuple(self._columns[name] for name in column_names(tree))
-        sql = f"({for_duckdb(self._compile(tree, {column.name: column.type for column in inputs}))})"
-        [own] = rows.query(f"SELECT {sql} FROM input", as_table([], [SLOT, *inputs]), self._what).schema.types
-        return Aggregate(kind, sql, inputs, text=for_doris(tree)), arrow.expression_type(own)
+        node = self._compile(tree, {column.name: column.type for column in inputs})
+        sql, is_growing, nothing = f"({for_duckdb(node)})", may_outgrow(node), as_table([], [SLOT, *inputs])
+        [own] = rows.query(f"SELECT {sql} FROM input", nothing, self._what, is_growing=is_growing).schema.types
+        return Aggregate(kind, sql, inputs, text=for_doris(tree), is_growing=is_growing), arrow.expression_type(own)
 
     def _refer(self, aggregate: Aggregate, dtype: ColumnType = dtypes.DOUBLE) -> exp.Expr:
         if aggregate not in self.aggregates:

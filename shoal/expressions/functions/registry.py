@@ -99,6 +99,11 @@ def function_of(node: Call) -> Function:
     return named(node.this, len(node.expressions))
 
 
+def is_shoals(name: str) -> bool:
+    """Whether a `Call` is of one of these functions, and not of one that is left to DuckDB."""
+    return name in _BY_NAME
+
+
 def is_aggregate(name: str) -> bool:
     if name in _BY_NAME:
         return _BY_NAME[name][0].role is Role.AGGREGATE

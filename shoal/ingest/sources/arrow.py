@@ -19,6 +19,7 @@ from shoal.editlog import disk
 from shoal.editlog.errors import InputError
 from shoal.ingest.sources.arrow_as_text import storable, storable_type
 from shoal.ingest.sources.base import Input, ReadOptions
+from shoal.ingest.sources.decoded_size import arrow_batches, batch_rows, open_parquet, parquet_batches
 from shoal.ingest.sources.file import FileInput
 from shoal.ingest.sources.find import FoundFile
 from shoal.recovery.paths import HomePaths
@@ -29,25 +30,12 @@ from shoal.types import arrow, dtypes
 from shoal.types.identifiers import fold_header
 
 _PARQUET_COMPRESSION = 8
-_BATCH_BYTES = 8 << 20
-_MAX_BATCH_ROWS = 1 << 17
-
-
-def _batch_rows(row_count: int, size_bytes: int) -> int:
-    return max(1, min(_MAX_BATCH_ROWS, row_count * _BATCH_BYTES // max(size_bytes, 1)))
 
 
 def _delivered(schema: pa.Schema) -> pa.Schema:
     """Returns the schema with trimmed names, and text in place of the types that Shoal lacks."""
     return pa.schema(
         [(field.name.strip() or f"column{at + 1}", storable_type(field.type)) for at, field in enumerate(schema)]
-    )
-
-
-def open_parquet(file: Any) -> pq.ParquetFile:
-    """Spark's INT96 times are read in microseconds. In nanoseconds, a date such as 9999-12-31 would wrap around."""
-    return pq.ParquetFile(
-        file, buffer_size=1 << 20, pre_buffer=False, page_checksum_verification=True, coerce_int96_timestamp_unit="us"
     )
 
 
@@ -75,14 +63,12 @@ class ParquetInput(FileInput):
     def _file_batches(self, columns: Sequence[str]) -> Iterator[pa.RecordBatch]:
         stored_names = dict(zip(_delivered(self._stored_schema).names, self._stored_schema.names, strict=True))
         chosen = [stored_names[column] for column in columns]
-        with self._open() as file:
-            for index in range(file.num_row_groups):
-                group = file.metadata.row_group(index)
-                for batch in file.iter_batches(_batch_rows(group.num_rows, group.total_byte_size), [index], chosen):
-                    arrays = [
-                        storable(batch.column(name), has_parquet_intervals=self._has_intervals(name)) for name in chosen
-                    ]
-                    yield pa.record_batch(arrays, list(columns))
+        with pa.OSFile(str(self.path)) as file:
+            for batch in parquet_batches(file, chosen):
+                arrays = [
+                    storable(batch.column(name), has_parquet_intervals=self._has_intervals(name)) for name in chosen
+                ]
+                yield pa.record_batch(arrays, list(columns))
 
     def _has_intervals(self, name: str) -> bool:
         return any(path == name or path.startswith(f"{name}.") for path in self._interval_paths)
@@ -141,8 +127,9 @@ class FrameInput(Input):
         return total.digest()
 
     def raw_batches(self, columns: Sequence[str]) -> Iterator[pa.RecordBatch]:
-        for batch in self._rows.select(columns).to_batches(_batch_rows(len(self._rows), self.size_bytes)):
-            yield pa.record_batch(list(map(storable, batch.columns)), list(columns))
+        for whole in self._rows.select(columns).to_batches(batch_rows(len(self._rows), self.size_bytes)):
+            for batch in arrow_batches(whole):
+                yield pa.record_batch(list(map(storable, batch.columns)), list(columns))
 
 
 class TableInput(Input):

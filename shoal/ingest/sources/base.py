@@ -9,6 +9,7 @@ from typing import NamedTuple
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from shoal.capacity.units import format_bytes
 from shoal.catalog.column_type import ColumnType
 from shoal.editlog.errors import InputError
 from shoal.ingest.inference import amounts, text_formats
@@ -27,11 +28,18 @@ class ReadOptions:
     date_order: str | None = None
     expected_columns: tuple[str, ...] = ()  # names to look for: in a header below title rows, and in folders' names
     excluded_columns: tuple[str, ...] = ()
+    most_bytes: int | None = None  # that one input may decode to
     progress: Progress = silent
 
     def __reduce__(self) -> tuple[object, ...]:
         """Leaves the progress callback out of a pickle, since it belongs to the process that shows it."""
-        return ReadOptions, (self.decimal, self.date_order, self.expected_columns, self.excluded_columns)
+        return ReadOptions, (
+            self.decimal,
+            self.date_order,
+            self.expected_columns,
+            self.excluded_columns,
+            self.most_bytes,
+        )
 
     def __post_init__(self) -> None:
         if self.decimal not in (None, ".", ","):
@@ -197,7 +205,7 @@ class Input(ABC):
         self.survey_for(targets)
         present = {target: own for target in targets if (own := self.own_name(target.name))}
         converters = {target: self._converter(own, target) for target, own in present.items()}
-        self.rows_read = 0
+        self.rows_read = size_bytes = 0
         for batch in self.raw_batches(list(dict.fromkeys(present.values())) or self.columns[:1]):
             arrays = [
                 self._convert(batch.column(present[target]), converters[target], target)
@@ -206,6 +214,10 @@ class Input(ABC):
                 for target in targets
             ]
             self.rows_read += len(batch)
+            if (most_bytes := self.options.most_bytes) is not None:
+                size_bytes += sum(each.nbytes for each in arrays)
+                if size_bytes > most_bytes:
+                    raise InputError(f"{self.name} is over {format_bytes(most_bytes)} when decoded. Send it in parts.")
             yield pa.record_batch(arrays, [target.name for target in targets])
 
     def _converter(self, own: str, target: Target) -> Converter:

@@ -158,7 +158,7 @@ class DelimitedInput(FileInput):
                     raise csv.Error
                 yield text
 
-        csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE_BYTES))
+        usual_limit = csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE_BYTES))
         reader = csv.reader(body(), delimiter=self._header.separator, strict=is_strict)
         try:
             for fields in reader:
@@ -168,6 +168,8 @@ class DelimitedInput(FileInput):
                 row_size = 0
         except csv.Error:
             yield line, []
+        finally:
+            csv.field_size_limit(usual_limit)  # it is the host program's
 
     def _find_malformed(self, *, is_strict: bool) -> InputError | None:
         width = len(self._field_names)

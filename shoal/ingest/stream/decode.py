@@ -19,18 +19,19 @@ from shoal.editlog.errors import InputError
 from shoal.expressions import duckdb_pool
 from shoal.ingest.pipeline import MAX_LISTED_COUNT, Block, Decoding, complaint
 from shoal.ingest.sources import split_kernels
-from shoal.ingest.sources.arrow import open_parquet
+from shoal.ingest.sources.decoded_size import arrow_batches, open_parquet, parquet_batches
 from shoal.ingest.stream.spec import StreamSpec
 from shoal.types import arrow, dtypes
 from shoal.types.identifiers import find_column, fold_header
 
 MAX_ROW_BYTES = 32 << 20
 _BLOCK_BYTES = 4 << 20
-_BATCH_ROWS = 1 << 16
 
 
 def too_large(most_bytes: int) -> InputError:
-    return InputError(f"The body is larger than {format_bytes(most_bytes)} when inflated. Send it as several loads.")
+    return InputError(
+        f"The body is larger than {format_bytes(most_bytes)} when inflated or decoded. Send it as several loads."
+    )
 
 
 class Body:
@@ -221,7 +222,9 @@ def _arrow_batches(body: Body) -> Iterator[pa.RecordBatch]:
     """Spark's and Flink's connectors send one stream for each batch of rows, end to end in one body."""
     stream = io.BufferedReader(body.stream)
     while stream.peek(1):
-        yield from pa.ipc.open_stream(_KeptOpen(stream))
+        for batch in pa.ipc.open_stream(_KeptOpen(stream)):
+            batch.validate(full=True)
+            yield from arrow_batches(batch)
 
 
 def read_typed(body: Body, spec: StreamSpec, names: list[str]) -> Iterator[Decoding]:
@@ -230,16 +233,13 @@ def read_typed(body: Body, spec: StreamSpec, names: list[str]) -> Iterator[Decod
     if spec.format == "arrow":
         batches = _arrow_batches(body)
     else:
-        file = open_parquet(_KeptOpen(body.file))
-        groups = [file.metadata.row_group(at) for at in range(file.num_row_groups)]
-        if (size_bytes := sum(each.total_byte_size for each in groups)) > body.most_bytes:
+        metadata = open_parquet(_KeptOpen(body.file)).metadata
+        if sum(metadata.row_group(at).total_byte_size for at in range(metadata.num_row_groups)) > body.most_bytes:
             raise too_large(body.most_bytes)
-        batches = file.iter_batches(
-            max(1, min(_BATCH_ROWS, file.metadata.num_rows * 4 * _BLOCK_BYTES // max(size_bytes, 1)))
-        )
+        batches = parquet_batches(pa.PythonFile(_KeptOpen(body.file)))
     for batch in batches:
-        batch.validate(full=True)
-        body.count(batch.nbytes)
+        if spec.format != "arrow":
+            batch.validate(full=True)
         own = {name: found for name in names if (found := find_column(name, batch.schema.names))}
         if missing := [name for name in names if name not in own] if spec.columns or not own else []:
             raise InputError(
@@ -250,4 +250,5 @@ def read_typed(body: Body, spec: StreamSpec, names: list[str]) -> Iterator[Decod
             n: each.cast(pa.string()) if arrow.column_type(each.type) == dtypes.STRING else each
             for n, each in arrays.items()
         }
+        body.count(sum(each.nbytes for each in plain.values()))
         yield partial(Block, plain, len(batch))

@@ -35,7 +35,7 @@ from shoal.recovery.progress import silent
 from shoal.recovery.scratch import Scratch
 from shoal.scheduling.job import Job
 from shoal.server.http.call import HttpCall, spooled_file
-from shoal.sql.parser.statements import MAX_CHARACTERS, parse
+from shoal.sql.parser.statements import MAX_CHARACTERS
 from shoal.sql.session import Session, loggable_text
 
 _MAX_LINE_BYTES = 8 * MAX_CHARACTERS  # JSON may take six bytes for a character
@@ -201,7 +201,7 @@ async def sql(call: HttpCall) -> Response:
         file = spooled_file(engine.home.paths.root)
         pa.ipc.new_stream(file, pa.schema([])).close()
         choices = asked["compute_group"], asked["priority"], asked["timeout"]
-        for parsed in parse(asked["sql"], asked["parameters"]):
+        for parsed in session.parse(asked["sql"], asked["parameters"]):
             call.doing = loggable_text(parsed)[:1000]
             file.seek(0)
             file.truncate()
@@ -246,7 +246,7 @@ async def load(call: HttpCall) -> Response:
             with engine.admitted(job), _unpacked(call, engine, job, body, asked["files"]) as sources:
                 excluded, progress = tuple(asked.get("exclude", ())), job.watching(silent)
                 reading = ReadOptions(
-                    asked["decimal"], asked["date_order"], excluded_columns=excluded, progress=progress
+                    asked["decimal"], asked["date_order"], (), excluded, call.service.settings.max_body_bytes, progress
                 )
                 receipt = engine.load(asked["table"], sources, options, reading, job)
             return Response(json.dumps(asdict(receipt)))

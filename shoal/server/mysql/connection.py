@@ -27,10 +27,10 @@ from shoal.server.service import Service, explain_failure
 from shoal.sql.host import Activity
 from shoal.sql.parser import ast
 from shoal.sql.parser.quoting import identifier
-from shoal.sql.parser.statements import MAX_CHARACTERS, Parsed, count_parameters, parse
+from shoal.sql.parser.statements import MAX_CHARACTERS, Parsed, count_parameters
 from shoal.sql.session import Session, loggable_text
 
-_LOGIN_SECONDS, _IDLE_SECONDS, _SEND_SECONDS = 10, 28_800, 300
+LOGIN_SECONDS, _IDLE_SECONDS = 10, 28_800
 _MAX_PREPARED_COUNT, _MAX_PREPARED_BYTES = 4096, 4 * MAX_CHARACTERS
 _MORE_RESULTS = 8
 _CODES = (
@@ -59,6 +59,8 @@ class MysqlConnection:
         self._prepared_ids = itertools.count(1)
         self._doing: tuple[str | None, str, float] = None, "", time.monotonic()  # a statement, its id, and since when
         self.is_busy = True
+        self.opened_at = time.monotonic()
+        self._wire.on_stall = self._step_aside
 
     def describe(self) -> Activity:
         text, work_id, since = self._doing
@@ -82,10 +84,17 @@ class MysqlConnection:
             with suppress(OSError):
                 socket.socket.shutdown(self._wire.socket, socket.SHUT_RDWR)
 
+    def _step_aside(self) -> None:
+        """A client that has stopped reading holds no place. If its statement is cancelled, it cannot even be told."""
+        if self._session and (job := self._session.job):
+            job.step_aside()
+            if job.is_cancelled:
+                raise ConnectionAbortedError
+
     def serve(self) -> None:
         with self._service.listed(self) as self._id, suppress(OSError, EOFError):
             try:
-                self._wire.socket.settimeout(_LOGIN_SECONDS)
+                self._wire.socket.settimeout(LOGIN_SECONDS)
                 if self._attempt(self._log_in):
                     while not self._service.is_draining and self._attempt(self._take_command) is not None:
                         pass
@@ -153,7 +162,6 @@ class MysqlConnection:
         self._wire.socket.settimeout(_IDLE_SECONDS)
         payload = self._wire.read(MAX_CHARACTERS + 1024)
         self.is_busy, (command, rest) = True, (payload[0] if payload else 0, payload[1:])
-        self._wire.socket.settimeout(_SEND_SECONDS)
         if command in (Commands.COM_QUERY, Commands.COM_INIT_DB, Commands.COM_STMT_PREPARE):
             try:
                 text = rest.decode()
@@ -190,7 +198,10 @@ class MysqlConnection:
     def _prepare(self, sql: str) -> None:
         """Prepares a statement. Its columns are sent when it is executed, since they depend on the values."""
         self._require_room(len(sql))
-        if (count := count_parameters(sql)) >= 2**16:
+        assert self._session is not None
+        with self._session.parsing(sql):
+            count = count_parameters(sql)
+        if count >= 2**16:
             raise InputError("A statement takes up to 65,535 parameters. For many rows, use Stream Load.")
         self._prepared[own_id := next(self._prepared_ids)] = Prepared(sql, count)
         self._wire.write(struct.pack("<BIHHBH", 0, own_id, 0, count, 0, 0))
@@ -216,7 +227,8 @@ class MysqlConnection:
             self._run(prepared.sql, prepared.read_parameters(rest[5:]), is_binary=True)
 
     def _run(self, sql: str, parameters: Sequence[Any] = (), *, is_binary: bool = False) -> None:
-        parsed = parse(sql, parameters)
+        assert self._session is not None
+        parsed = self._session.parse(sql, parameters)
         if len(parsed) > 1 and (is_binary or Capabilities.CLIENT_MULTI_STATEMENTS not in self._capabilities):
             raise InputError(
                 "This connection takes one statement at a time. Send them apart, or turn on multi-statements."

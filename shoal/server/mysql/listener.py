@@ -7,7 +7,7 @@ import threading
 import time
 from contextlib import suppress
 
-from shoal.server.mysql.connection import MysqlConnection, error_packet
+from shoal.server.mysql.connection import LOGIN_SECONDS, MysqlConnection, error_packet
 from shoal.server.mysql.wire import Wire
 from shoal.server.service import Service
 
@@ -25,9 +25,13 @@ class Listener:
         self._listener.settimeout(_POLL_SECONDS)
         while not self._service.is_draining:
             self._cancel_abandoned()
+            self._end_slow_logins()
             with suppress(OSError):
                 client, (host, port, *_) = self._listener.accept()
-                if len(self._connections) < (most := self._service.settings.max_connections):
+                most = self._service.settings.max_connections
+                if len(self._connections) >= most:  # one that has had its second to log in makes room
+                    self._end_slow_logins(1)
+                if len(self._connections) < most:
                     self._connections.add(
                         connection := MysqlConnection(client, f"{host}:{port}", self._service, self._tls)
                     )
@@ -48,6 +52,12 @@ class Listener:
             connection.serve()
         finally:
             self._connections.discard(connection)
+
+    def _end_slow_logins(self, seconds: float = LOGIN_SECONDS) -> None:
+        for each in self._connections.copy():
+            if each.user is None and time.monotonic() - each.opened_at > seconds:
+                each.kill(is_query=False)
+                self._connections.discard(each)
 
     def _cancel_abandoned(self) -> None:
         poll = select.poll()

@@ -30,6 +30,7 @@ CAPABILITIES = (
     | Capabilities.CLIENT_MULTI_RESULTS
 )
 _PLUGIN = NativePasswordAuthPlugin()
+_KEY_BITS = 2048
 _MAX_PACKET_BYTES = 1 << 16
 _MORE_DATA, _SEND_KEY, _SEND_PASSWORD = b"\x01", b"\x02", b"\x04"
 _COLLATION_AT, _UTF8MB4 = 8, b"\x2d"
@@ -59,7 +60,7 @@ def _switch(wire: Wire, method: str, nonce: bytes) -> bytes:
 
 @cache
 def _private_key() -> rsa.RSAPrivateKey:
-    return rsa.generate_private_key(65537, 2048)
+    return rsa.generate_private_key(65537, _KEY_BITS)
 
 
 def _whole_password(wire: Wire, nonce: bytes) -> bytes:
@@ -67,7 +68,8 @@ def _whole_password(wire: Wire, nonce: bytes) -> bytes:
     if not _switch(wire, passwords.SLOW_LOGIN, nonce):
         return b""
     reply = _exchange(wire, _MORE_DATA + _SEND_PASSWORD)
-    if isinstance(wire.socket, ssl.SSLSocket):
+    is_encrypted = reply == _SEND_KEY or len(reply) == _KEY_BITS // 8
+    if isinstance(wire.socket, ssl.SSLSocket) or not is_encrypted:  # Connector/Python never encrypts it
         return reply.removesuffix(b"\0")
     if reply == _SEND_KEY:
         public_key = _private_key().public_key().public_bytes(Encoding.PEM, PublicFormat.SubjectPublicKeyInfo)

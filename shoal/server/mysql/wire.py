@@ -2,11 +2,14 @@
 
 import socket
 import ssl
+from collections.abc import Callable
 
 from shoal.editlog.errors import InputError
+from shoal.server.settings import STALL_SECONDS
 
 MAX_PAYLOAD_BYTES = 0xFFFFFF
 _FLUSH_BYTES = 1 << 16
+_PATIENCE_SECONDS = 0.25
 
 
 class TooLargeError(InputError):
@@ -22,6 +25,7 @@ class Wire:
     def __init__(self, connection: socket.socket) -> None:
         self.socket, self.sequence = connection, 0
         self._unsent = bytearray()
+        self.on_stall: Callable[[], None] = lambda: None  # is called while the client takes nothing
 
     def start_tls(self, context: ssl.SSLContext) -> None:
         self.socket = context.wrap_socket(self.socket, server_side=True)
@@ -69,5 +73,17 @@ class Wire:
             self.flush()
 
     def flush(self) -> None:
-        unsent, self._unsent = self._unsent, bytearray()
-        self.socket.sendall(unsent)
+        unsent, self._unsent = memoryview(self._unsent), bytearray()
+        seconds, stalled_seconds = self.socket.gettimeout(), 0.0
+        self.socket.settimeout(_PATIENCE_SECONDS)
+        try:
+            while unsent:
+                try:
+                    unsent, stalled_seconds = unsent[self.socket.send(unsent) :], 0.0
+                except TimeoutError:
+                    stalled_seconds += _PATIENCE_SECONDS
+                    if stalled_seconds >= STALL_SECONDS:
+                        raise
+                    self.on_stall()
+        finally:
+            self.socket.settimeout(seconds)

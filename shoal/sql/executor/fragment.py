@@ -17,7 +17,7 @@ import pyarrow as pa
 
 from shoal.editlog import disk
 from shoal.editlog.errors import CancelledError, InputError
-from shoal.expressions import duckdb_pool
+from shoal.expressions import batches, duckdb_pool, isolation
 from shoal.expressions.dialect import fold_identifier
 from shoal.expressions.feed import Feed
 from shoal.expressions.functions import registry
@@ -30,7 +30,6 @@ from shoal.sql.planner.plan import Virtual
 from shoal.storage.format.reader import DataFile, check_column
 from shoal.storage.scan.tablets import Chunk
 
-_BATCH_ROWS = 1 << 17
 _REPORT_SECONDS = 0.25
 _MAX_SENT_BYTES = 1 << 20  # a larger result goes through a file, so that neither side has to hold it
 
@@ -56,6 +55,7 @@ class QueryFragment(NamedTuple):
     threads: int
     pool: duckdb_pool.Pool
     result_folder: Path | None = None  # for a backend
+    is_isolated: bool = False
 
 
 class UnresolvedError(InputError):
@@ -74,8 +74,12 @@ class Execution:
 
     @contextmanager
     def results(self) -> Iterator[pa.RecordBatchReader]:
+        if self._fragment.is_isolated and isolation.children is not None:
+            with self._isolated(isolation.children) as reader:
+                yield pa.RecordBatchReader.from_batches(reader.schema, self._batches(reader))
+            return
         with self._connected() as connection:
-            reader = connection.sql(self._fragment.sql).to_arrow_reader(_BATCH_ROWS)
+            reader = connection.sql(self._fragment.sql).to_arrow_reader(batches.VECTOR_ROWS)
             try:
                 yield pa.RecordBatchReader.from_batches(reader.schema, self._batches(reader))
             finally:
@@ -88,10 +92,12 @@ class Execution:
             return connection.sql(self._fragment.sql).to_arrow_table()
 
     def _batches(self, reader: pa.RecordBatchReader) -> Iterator[pa.RecordBatch]:
+        def checked(batch: pa.RecordBatch) -> pa.RecordBatch:
+            self._job.give_way()
+            return batch
+
         try:
-            for batch in reader:
-                self._job.check()
-                yield batch
+            yield from batches.evened_out(map(checked, reader))
         except (duckdb.Error, OSError, pa.ArrowException) as error:
             raise self._explained(error) from error
 
@@ -105,6 +111,24 @@ class Execution:
             return InputError(f"The query is past its memory limit: {duckdb_pool.reason(error)}. Narrow it down.")
         kind = UnresolvedError if isinstance(error, duckdb.BinderException) else InputError
         return kind(f"The query failed: {duckdb_pool.reason(error)}")
+
+    @contextmanager
+    def _isolated(self, children: isolation.Children) -> Iterator[pa.RecordBatchReader]:
+        job, feeds, views, files = self._job, {}, {}, set[str]()
+        for name, source in self._fragment.sources.items():
+            if isinstance(source, DirectScan):
+                self._check_files(name, source)
+                views[name] = source.sql
+                files.update(file.path for file in source.files)
+            else:
+                feeds[name] = self._feed(name, source)
+        with children.lending(job.resources.user, job.wait_aside) as child:
+            job.step_back()
+            try:
+                with job.on_cancel(child.kill), job.metering(child.resident_bytes):
+                    yield child.run(self._fragment.sql, feeds, views, frozenset(files), job.check)
+            except duckdb.Error as error:
+                raise self._explained(error) from error
 
     @contextmanager
     def _connected(self) -> Iterator[duckdb.DuckDBPyConnection]:
@@ -126,6 +150,7 @@ class Execution:
                 if self._progress is not silent and any(isinstance(each, DirectScan) for each in sources.values()):
                     stack.enter_context(self._reporting(connection))
                 stack.enter_context(self._job.on_cancel(connection.interrupt))
+                stack.enter_context(self._job.metering(partial(duckdb_pool.memory_of, connection)))
                 yield connection
         except duckdb.Error as error:
             raise self._explained(error) from error
@@ -148,7 +173,7 @@ class Execution:
             reporter.join()
 
     def _require_running(self) -> None:
-        self._job.check()
+        self._job.give_way()
         if self._is_over:
             raise CancelledError("No more rows are wanted.")
 
@@ -204,28 +229,43 @@ class FragmentResult(NamedTuple):
         )
 
 
-def _parcel(reader: pa.RecordBatchReader, folder: Path) -> tuple[pa.Table | Path, int]:
-    """Collects a fragment's rows, in a file if they are many. Returns them with their count."""
-    batches, size_bytes, row_count = [], 0, 0
+def _first_batches(reader: pa.RecordBatchReader, most_bytes: int) -> tuple[list[pa.RecordBatch], bool]:
+    """Also says whether those are all."""
+    first, size_bytes = [], 0
     for batch in reader:
-        batches.append(batch)
-        if (size_bytes := size_bytes + batch.nbytes) > _MAX_SENT_BYTES:
-            path = folder / f"{uuid.uuid4().hex}.arrow"
-            with disk.writing(path), pa.ipc.new_stream(str(path), reader.schema) as writer:
-                for each in chain(batches, reader):
-                    writer.write_batch(each)
-                    row_count += len(each)
-            return path, row_count
-    return pa.Table.from_batches(batches, reader.schema), sum(map(len, batches))
+        first.append(batch)
+        if (size_bytes := size_bytes + batch.get_total_buffer_size()) > most_bytes:
+            return first, False
+    return first, True
 
 
 def run_fragment(fragment: QueryFragment, job: Job) -> FragmentResult:
+    """On a backend. The rows go through a file if they are many."""
+    assert fragment.result_folder is not None
     started = time.perf_counter()
     execution = Execution(fragment, job)
-    if fragment.result_folder is None:
-        content = execution.table()
-        row_count = len(content)
-    else:
-        with execution.results() as reader:
-            content, row_count = _parcel(reader, fragment.result_folder)
+    with execution.results() as reader:
+        first, is_whole = _first_batches(reader, _MAX_SENT_BYTES)
+        content: pa.Table | Path = pa.Table.from_batches(first, reader.schema)
+        row_count = sum(map(len, first))
+        if not is_whole:
+            content, row_count = fragment.result_folder / f"{uuid.uuid4().hex}.arrow", 0
+            with disk.writing(content), pa.ipc.new_stream(str(content), reader.schema) as writer:
+                for batch in chain(first, reader):
+                    writer.write_batch(batch)
+                    row_count += len(batch)
     return FragmentResult(content, dict(execution.steps), Step(row_count, time.perf_counter() - started))
+
+
+class OpenFragment:
+    """A fragment that runs here. A small result is computed at once, and a large one as its rows are taken."""
+
+    def __init__(self, fragment: QueryFragment, job: Job) -> None:
+        started = time.perf_counter()
+        self.execution = Execution(fragment, job)
+        with ExitStack() as stack:
+            reader = stack.enter_context(self.execution.results())
+            first, is_whole = _first_batches(reader, batches.BATCH_BYTES)
+            self.rows: Iterator[pa.RecordBatch] = iter(first) if is_whole else chain(first, reader)
+            self.close = (ExitStack() if is_whole else stack.pop_all()).close
+        self.seconds = time.perf_counter() - started

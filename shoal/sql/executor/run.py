@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
 
@@ -13,12 +13,14 @@ from shoal.expressions.duckdb_sql import for_duckdb
 from shoal.recovery.progress import Progress
 from shoal.recovery.scratch import Scratch
 from shoal.scheduling.job import Job, Owner
+from shoal.sql import long_planning
 from shoal.sql.executor.arrow_source import ScanReader
 from shoal.sql.executor.fragment import (
     Execution,
     FedScan,
     FragmentInput,
     FragmentResult,
+    OpenFragment,
     QueryFragment,
     Step,
     UnresolvedError,
@@ -54,6 +56,8 @@ class QueryRun:
         self._readers = {scan: ScanReader(scan, cache) for scan in fed}
         self._shared_scratch = engine.home.paths.shared_scratch
         self._folder: Path | None = None  # for results that are too large for a backend to send
+        self._open: set[OpenFragment] = set()
+        self._is_over = False
 
     @property
     def scanned_count(self) -> int:
@@ -66,11 +70,14 @@ class QueryRun:
         scans = {name: self._source(scan, None) for name, scan in plan.scans.items() if scan not in in_buckets}
         try:
             with ExitStack() as stack:
+                stack.callback(self._close_fragments)
                 if self._job.dispatcher:
                     self._folder = stack.enter_context(Scratch(self._shared_scratch)).path
                 sources = plan.virtuals | scans | {each.name: self._exchanged(each) for each in plan.exchanges}
-                fragment = QueryFragment(for_duckdb(plan.query), sources, self.threads, self._pool)
-                if self._job.dispatcher and scans:
+                with long_planning.taking_turns(self._job) if plan.is_long else nullcontext():
+                    sql = for_duckdb(plan.query)
+                fragment = QueryFragment(sql, sources, self.threads, self._pool, is_isolated=plan.is_isolated)
+                if self._job.dispatcher and scans and not plan.is_isolated:
                     sent = fragment._replace(
                         threads=self.threads if self.threads == 1 else 1 << 10, result_folder=self._folder
                     )
@@ -119,22 +126,43 @@ class QueryRun:
                 sql, {scan.name: self._source(scan, buckets) for scan in exchange.scans}, 1, self._pool, folder
             )
 
-        def outcomes() -> Iterator[FragmentResult]:
-            fragments = {buckets[0]: fragment(buckets, self._folder) for buckets in self._shares(exchange)}
-            owner = Owner(table.group_id or table.id, table.buckets)
-
-            def report(done: int) -> None:
-                self._progress("Reading buckets", done, len(fragments))
-
-            for outcome in self._job.by_bucket(run_fragment, fragments, owner, report, threads=self.threads):
-                self._count(outcome.steps | {exchange.name: outcome.whole})
-                yield outcome
-
+        fragments = {buckets[0]: fragment(buckets, self._folder) for buckets in self._shares(exchange)}
         schema = Execution(fragment([], None), self._job).table().schema
-        if self._job.dispatcher:
-            return Virtual(schema, None, partial(_tables, list(outcomes())))
-        return Virtual(schema, None, lambda: _tables(outcomes()))
+        if self._job.dispatcher is None:
+            return Virtual(schema, None, partial(self._rows_here, exchange, list(fragments.values())))
+
+        def report(done: int) -> None:
+            self._progress("Reading buckets", done, len(fragments))
+
+        owner = Owner(table.group_id or table.id, table.buckets)
+        outcomes = list(self._job.by_bucket(run_fragment, fragments, owner, report))
+        for outcome in outcomes:
+            self._count(outcome.steps | {exchange.name: outcome.whole})
+        return Virtual(schema, None, partial(_tables, outcomes))
+
+    def _rows_here(self, exchange: Exchange, fragments: Sequence[QueryFragment]) -> Iterator[pa.Table]:
+        def start(fragment: QueryFragment, job: Job) -> OpenFragment:
+            self._open.add(started := OpenFragment(fragment, job))
+            if self._is_over:
+                started.close()
+            return started
+
+        for done, each in enumerate(self._job.here(start, fragments, self.threads), 1):
+            self.steps[exchange.name].seconds += each.seconds
+            for batch in each.rows:
+                self.steps[exchange.name].rows += len(batch)
+                yield pa.Table.from_batches([batch])
+            self._open.discard(each)
+            each.close()
+            self._count(each.execution.steps)
+            self._progress("Reading buckets", done, len(fragments))
+
+    def _close_fragments(self) -> None:
+        """A query that has had enough rows leaves some unfinished."""
+        self._is_over = True
+        while self._open:
+            self._open.pop().close()
 
 
-def _tables(outcomes: Iterator[FragmentResult] | list[FragmentResult]) -> Iterator[pa.Table]:
+def _tables(outcomes: Sequence[FragmentResult]) -> Iterator[pa.Table]:
     return (pa.Table.from_batches([batch]) for outcome in outcomes for batch in outcome.open())

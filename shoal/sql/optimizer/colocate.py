@@ -48,6 +48,18 @@ def _split(select: exp.Select, name: str, local: Local, rules: Collection[str]) 
     return splitter, notes
 
 
+def _row_limit(select: exp.Select) -> exp.Limit | None:
+    """If any rows will do, no bucket needs to give more than the query does."""
+    limit, offset = select.args.get("limit"), select.args.get("offset")
+    is_plain = grouping_sets(select) is None and not any(
+        map(select.args.get, ("order", "distinct", "having", "qualify"))
+    )
+    if limit is None or not is_plain or select.find(exp.Window):
+        return None
+    count = sum(int(each.expression.name) for each in (limit, offset) if each is not None)
+    return exp.Limit(expression=exp.Literal.number(count)) if count < 2**62 else None
+
+
 def _distribute_select(plan: QueryPlan, select: exp.Select, locality: Locality, rules: Collection[str]) -> bool:
     name, local = f"__buckets{len(plan.exchanges)}", None
     try:
@@ -66,7 +78,10 @@ def _distribute_select(plan: QueryPlan, select: exp.Select, locality: Locality, 
     if len({bucket for scan in local.scans for bucket in scan.chunks}) <= 1:
         plan.notes += [*notes, "at most one bucket has rows, so nothing fans out"]
     else:
-        plan.exchanges.append(Exchange(name, splitter.finish(), local.scans, notes, splitter.is_partial))
+        limit = _row_limit(select)
+        query = splitter.finish()
+        query.set("limit", limit)
+        plan.exchanges.append(Exchange(name, query, local.scans, notes, splitter.is_partial))
     return True
 
 

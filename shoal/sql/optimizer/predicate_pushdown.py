@@ -14,6 +14,7 @@ from shoal.expressions import duckdb_pool
 from shoal.expressions.duckdb_sql import for_duckdb
 from shoal.expressions.functions import registry
 from shoal.expressions.functions.definition import Volatility
+from shoal.expressions.growth import may_outgrow
 from shoal.expressions.nodes import Call, conjuncts
 from shoal.sql.planner.domains import AND, IS_NULL, OR, Domain, Test, domain_of
 from shoal.sql.planner.plan import QueryPlan, Reference, Scan, grouping_sets, own_nodes, reference_to, sources_of
@@ -65,7 +66,7 @@ def _is_computed_early(node: exp.Expr) -> bool:
 def constant(node: exp.Expr) -> Any:
     if (value := written(node)) is not _UNKNOWN:
         return value
-    if all(map(_is_computed_early, node.walk())):
+    if all(map(_is_computed_early, node.walk())) and not may_outgrow(node):
         with suppress(InputError, OverflowError, ValueError):
             return duckdb_pool.query(f"SELECT {for_duckdb(node)}", None, "a constant")[0][0].as_py()
     return _UNKNOWN

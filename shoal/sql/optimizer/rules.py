@@ -53,7 +53,8 @@ def optimise(plan: QueryPlan, rules: Collection[str]) -> QueryPlan:
         for scan in plan.scans.values():
             if scan.base is None:
                 prune(scan)
-        colocate.distribute(plan, rules)
+        if not plan.is_isolated:
+            colocate.distribute(plan, rules)
         for name, rule in _READING.items():
             if name in rules:
                 rule(plan)

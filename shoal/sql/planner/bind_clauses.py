@@ -8,6 +8,7 @@ from sqlglot import exp
 
 from shoal.catalog.column_type import ColumnType
 from shoal.editlog.errors import InputError
+from shoal.expressions.deep_stack import recursive
 from shoal.expressions.dialect import DIALECT, blaming
 from shoal.expressions.functions.definition import Environment
 from shoal.expressions.translate import Translator
@@ -60,6 +61,7 @@ class Clauses:
     def __init__(self, environment: Environment, sql: str, translator: type[Translator]) -> None:
         self._environment, self._sql, self._new_translator = environment, sql, translator
 
+    @recursive
     def rewrite(self, query: exp.Expr, tables: Mapping[str, Columns], outer: Visible | None = None) -> Columns:
         """Translates a query in place, and returns its columns.
 

@@ -97,6 +97,8 @@ class QueryPlan:
     doubt: Exception | None = None  # This says why it is not resolved, which is more than DuckDB would say.
     exchanges: list[Exchange] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    is_long: bool = False  # to plan
+    is_isolated: bool = False  # it runs in a process of its own
 
     def without_rows(self) -> "QueryPlan":
         scans = {name: replace(scan, chosen=scan.partitions[:0]) for name, scan in self.scans.items()}

@@ -20,6 +20,7 @@ from shoal.sql.parser.ast import PARTITIONS, Query
 from shoal.sql.parser.quoting import identifier
 from shoal.sql.planner.plan import grouping_sets, is_aggregation, sources_of
 from shoal.sql.planner.resolve import Resolved, Tables, point_at, resolve
+from shoal.sql.planner.size import expanded_size
 from shoal.storage import key_models
 from shoal.storage.scan.rowsets import empty_rows
 from shoal.storage.views.definition import COUNT, DISTINCT, MAX, MIN, SUM, UNION, Measure, ViewDefinition, ViewKey
@@ -239,6 +240,7 @@ def _resolved_select(query: Query, schema: Schema, zone: str) -> exp.Select:
 
 def define_view(query: Query, schema: Schema, zone: str, dictionary_for: Callable[[str], int]) -> ViewDefinition:
     """`dictionary_for` gives the id of a dictionary for the values of an expression."""
+    expanded_size(query.tree)
     select = _resolved_select(query, schema, zone)
     explosion = explosion_of(select)
     is_grouped = grouping_sets(select) is not None

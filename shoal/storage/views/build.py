@@ -13,7 +13,7 @@ from shoal.recovery.staging import Staging
 from shoal.storage.format.writer import row_groups, write_rowset
 from shoal.storage.scan.tablets import Chunk, read_rows
 from shoal.storage.views.aggregate import roll_up
-from shoal.storage.views.compiled import projection_sql
+from shoal.storage.views.compiled import compiled_view, projection_sql
 from shoal.storage.views.definition import DISTINCT, Measure, definition_of, view_table
 from shoal.types import arrow
 
@@ -27,10 +27,10 @@ Encode = Callable[[int, pa.Array], pa.Array]  # from a dictionary's id and some 
 
 def _projected(table: Table, view: View, chunks: Iterable[Chunk], on_rows: Callable[[int], None]) -> Iterator[pa.Table]:
     """Yields a view's inputs: the keys, the measures' inputs, and last any list."""
-    sql = projection_sql(table.schema, view)
+    sql, is_growing = projection_sql(table.schema, view), compiled_view(table.schema, view, None).is_growing
     sources = dict(definition_of(view).sources)
     for given in read_rows(chunks, list(map(table.schema.column, sources.values()))):
-        yield rows.query(sql, given.rename_columns(list(sources)), f"the view {view.name}")
+        yield rows.query(sql, given.rename_columns(list(sources)), f"the view {view.name}", is_growing=is_growing)
         on_rows(len(given))
 
 

@@ -15,6 +15,7 @@ from shoal.expressions.duckdb_sql import for_duckdb
 from shoal.expressions.functions import bitmap
 from shoal.expressions.functions.conversions import plain_cast
 from shoal.expressions.functions.definition import Environment
+from shoal.expressions.growth import may_outgrow
 from shoal.expressions.nodes import Typed, call, with_table
 from shoal.storage.views.definition import COUNT, DISTINCT, SUM, UNION, Measure, definition_of
 from shoal.types import dtypes
@@ -27,6 +28,10 @@ class CompiledView(NamedTuple):
     keys: list[exp.Expr]
     measures: list[exp.Expr | None]  # None for count(*)
     exploded: exp.Expr | None
+
+    @property
+    def is_growing(self) -> bool:
+        return any(map(may_outgrow, filter(None, (*self.conditions, *self.keys, *self.measures, self.exploded))))
 
 
 def _source_types(schema: Schema, view: View) -> tuple[tuple[str, ColumnType], ...]:
@@ -49,7 +54,7 @@ def _compiled(view: View, types: tuple[tuple[str, ColumnType], ...], alias: str 
     )
 
 
-def compiled_view(schema: Schema, view: View, alias: str) -> CompiledView:
+def compiled_view(schema: Schema, view: View, alias: str | None) -> CompiledView:
     """Compiles a view so that its columns are those of the table that a query calls `alias`."""
     return _compiled(view, _source_types(schema, view), alias)
 
@@ -99,7 +104,9 @@ def dictionary_values(table: Table, dictionary_id: int, read: Callable[[list[Col
         sql = f"SELECT DISTINCT {value} FROM input WHERE {_where(own)}"
         names = [name for name, _ in definition.sources]
         for batch in read([schema.column(column_id) for _, column_id in definition.sources]):
-            found += rows.query(sql, batch.rename_columns(names), f"the view {view.name}")[0].chunks
+            found += rows.query(sql, batch.rename_columns(names), f"the view {view.name}", is_growing=own.is_growing)[
+                0
+            ].chunks
             if sum(map(len, found[1:])) > len(found[0] if found else ()):  # so each value is hashed only a few times
                 found = [pa.chunked_array(found).unique()]
     return pa.chunked_array(found, pa.string()).unique()
