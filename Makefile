@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install -q -c constraints.txt
 
-.PHONY: demo test lint programs bench drill simulate model
+.PHONY: demo test lint programs bench drill simulate model fuzz
 
 demo: .venv/installed
 	$(BIN)/python -m tools.example_data build/example
@@ -15,7 +15,7 @@ demo: .venv/installed
 # Tests start hundreds of processes. Where Python may not write bytecode, each would compile the source again.
 test: .venv/dev-installed programs
 	$(BIN)/python -m compileall -q shoal editlog catalog recovery capacity tools
-	$(BIN)/pytest -q -n auto --maxprocesses 4 --dist worksteal $(OPTIONS)
+	$(BIN)/pytest -q -n auto --maxprocesses 4 --dist worksteal -m 'not long' $(OPTIONS)
 
 # The long run of the model test. OPTIONS=--help lists its options.
 model: .venv/dev-installed
@@ -32,15 +32,21 @@ lint: .venv/dev-installed
 
 bench: bench-ab
 
-# ab, aa, sql, catalog, capacity, server, cluster, report or release
+# ab, aa, sql, catalog, capacity, server, cluster, flood, report or release
 bench-%: .venv/bench-installed
 	$(BIN)/python -m tools.bench_$* $(OPTIONS)
 
 simulate: .venv/dev-installed
 	$(BIN)/python -m tools.simulate_cluster
 
+# Each parser for ten minutes. OPTIONS=--help lists its options.
+fuzz: .venv/dev-installed
+	$(BIN)/python -m tests.fuzz $(OPTIONS)
+
+# The tests that are marked long show that each drill can fail.
 drill: .venv/dev-installed programs
-	$(BIN)/shoal drill --faults 10000
+	$(BIN)/pytest -q -m long
+	$(BIN)/shoal drill --faults 20000
 	$(BIN)/shoal drill --tasks 1000
 	$(BIN)/shoal drill --cluster --failovers 100
 	$(BIN)/shoal drill --lost-logs 30

@@ -1,9 +1,10 @@
-"""Lets a walk over a tree go deeper than Python's recursion limit, which is the host program's to set."""
+"""Lets a walk over a tree be paused, and go deeper than Python's recursion limit, which is the host program's."""
 
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from functools import wraps
 from typing import ParamSpec, TypeVar
 
@@ -13,7 +14,28 @@ Result = TypeVar("Result")
 _SPARE_FRAMES = 250  # more than any walk takes between two calls of a `recursive` function
 _MAX_THREAD_COUNT = 40
 
-_own = threading.local()
+
+class _Walk(threading.local):
+    thread_count = 0  # that are waiting for this one
+    pause: Callable[[], None] | None = None
+
+
+_own = _Walk()
+
+
+@contextmanager
+def pausing_with(pause: Callable[[], None]) -> Iterator[None]:
+    """Walks in this thread call `pause` often. It may wait, or raise to end them."""
+    earlier, _own.pause = _own.pause, pause
+    try:
+        yield
+    finally:
+        _own.pause = earlier
+
+
+def may_pause() -> None:
+    if _own.pause is not None:
+        _own.pause()
 
 
 def _is_deep() -> bool:
@@ -29,15 +51,15 @@ def recursive(function: Callable[Parameters, Result]) -> Callable[Parameters, Re
 
     @wraps(function)
     def call(*arguments: Parameters.args, **keywords: Parameters.kwargs) -> Result:
+        may_pause()
         if not _is_deep():
             return function(*arguments, **keywords)
-        depth, profile = getattr(_own, "depth", 0) + 1, sys.getprofile()
-        if depth > _MAX_THREAD_COUNT:
+        thread_count, pause = _own.thread_count + 1, _own.pause
+        if thread_count > _MAX_THREAD_COUNT:
             raise RecursionError
 
         def go_on() -> Result:
-            _own.depth = depth
-            sys.setprofile(profile)
+            _own.thread_count, _own.pause = thread_count, pause
             return function(*arguments, **keywords)
 
         with ThreadPoolExecutor(1, "shoal-deep") as pool:

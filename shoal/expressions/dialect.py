@@ -16,7 +16,7 @@ from sqlglot.tokenizer_core import Token
 
 from shoal.catalog.column_type import ColumnType
 from shoal.editlog.errors import InputError
-from shoal.expressions.deep_stack import recursive
+from shoal.expressions.deep_stack import may_pause, recursive
 from shoal.expressions.functions import registry
 from shoal.expressions.nodes import without_modifiers
 from shoal.types import dtypes
@@ -141,6 +141,14 @@ class Shoal(Doris):
         KEYWORDS: ClassVar = Doris.Tokenizer.KEYWORDS | {"MINUS": TokenType.EXCEPT, "CHARSET": TokenType.VAR}
 
     Parser = ExpressionParser
+
+    def normalize_identifier(self, expression: Any) -> Any:
+        may_pause()  # sqlglot's long passes over a tree come by here for each name
+        return super().normalize_identifier(expression)
+
+    def quote_identifier(self, expression: Any, identify: bool = True) -> Any:
+        may_pause()
+        return super().quote_identifier(expression, identify)
 
     def to_json_path(self, path: exp.Expr | None) -> exp.Expr | None:
         """The path after -> stays text, as it is in a call."""

@@ -37,8 +37,8 @@ def test_the_kills_reach_every_failpoint_of_the_write_path(tmp_path):
     stage = DrillStage(tmp_path, None, random.Random(1))
     reached = {name for start in (stage.running, stage.first) for name, _ in stage.trace(start)}
     elsewhere = (
-        "salvage.set_aside move.copied view.staged server.before_reply task.before_commit task.before_commit_node"
-        " migration.step_done erasure.staged erasure.committed erasure.files_deleted"
+        "salvage.set_aside move.copied server.before_reply task.before_commit task.before_commit_node"
+        " migration.step_done"
     )
     assert named - reached == set(elsewhere.split())  # which have tests and drills of their own
 
@@ -62,6 +62,7 @@ disk.sync = lambda path: None if {condition} else real_sync(path)
 """
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("name", "sabotage"),
     [
@@ -102,6 +103,7 @@ def test_rival_attempts_load_each_task_once_under_every_fault(has_zookeeper):
     assert (status, report["lost"], len(report["drills"])) == (0, 0, 8), report
 
 
+@pytest.mark.long
 def test_they_do_not_without_the_key_check(has_zookeeper):
     unchecked = (
         "from shoal.catalog import snapshot\nfrom shoal.catalog.apply import loads\n"

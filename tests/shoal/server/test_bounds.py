@@ -164,5 +164,7 @@ def test_the_host_programs_settings_stay_its_own(db, write):
     assert len(db.sql(worst_queries.nested("SELECT n FROM ({}) t", "SELECT 1 AS n", 99))) == 1
     with pytest.raises(shoal.InputError):
         db.load("t", write("bad.csv", "k,v\n1,2\n3\n"))
-    db.ab(pa.table({"uid": [1, 2], "grp": ["A", "B"], "n": [1, 2]}), control="A", progress=lambda *_: seen.add(settings()))
+    db.ab(
+        pa.table({"uid": [1, 2], "grp": ["A", "B"], "n": [1, 2]}), control="A", progress=lambda *_: seen.add(settings())
+    )
     assert seen | {settings()} == {before}
