@@ -221,10 +221,10 @@ class Session:
         home = self.engine.home
         started = time.perf_counter()
         context = self.context(progress, asked, job_id)
-        self.job = context.job
+        self.job = job = context.job
         entry: query_log.Entry = {
             "time": home.now_ms() * 1000,
-            "id": context.job.id,
+            "id": job.id,
             "user": self._user.name if self._user else None,
             "tenure": context.user.tenure,
             "db": self.database,
@@ -239,7 +239,7 @@ class Session:
             for batch in reader:
                 entry["return_rows"] += len(batch)
                 yield batch
-                context.job.step_back()  # if it has stepped aside for a slow reader
+                job.step_back()  # if it has stepped aside for a slow reader
 
         message = ""
         try:
@@ -249,8 +249,9 @@ class Session:
                 self._note_write(statement)
                 yield rows.to_reader()
                 return
-            with context.job.running(), ExitStack() as place:
-                context.wait_for_turn = cache(lambda: place.enter_context(self.engine.queued(context.job)))
+            with job.running(), ExitStack() as place:
+                # This must not refer to the context: a cycle would keep its snapshots, and so their files.
+                context.wait_for_turn = cache(lambda: place.enter_context(self.engine.queued(job)))
                 if _is_work(statement):
                     context.wait_for_turn()
                 if isinstance(statement, s.Query):

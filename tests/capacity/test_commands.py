@@ -51,6 +51,9 @@ EXPORTS = {
     "grafana, formatted": table('"Time","tablets"', lambda at, n: f"{at:%Y-%m-%d %H:%M:%S},{n / 1e6:.2f} Mil"),
     "seconds": table("timestamp\ttablets", lambda at, n: f"{at.timestamp():.0f}\t{n:.3e}"),
     "prometheus": prometheus(({}, 1)),
+    "prometheus, with repairs": prometheus(
+        ({"__name__": "doris_fe_tablet_count"}, 1), ({"__name__": "doris_fe_scheduled_tablet_num"}, 0.1)
+    ),
 }
 
 
@@ -83,6 +86,11 @@ def test_replicas_are_not_counted_as_tablets(cli, write):
         ("date,tablets\n1,5\n2,6\n", LIMIT, "neither dates nor times"),
         ('{"status": "error"}', LIMIT, "not the answer to a Prometheus range query"),
         (prometheus(({"a": "1"}, 1), ({"a": "2"}, 1)), LIMIT, "several series"),
+        (
+            prometheus(*(({"__name__": "doris_fe_tablet_num", "backend": each, "job": each}, 1) for each in "ab")),
+            [*LIMIT, "--replicas", "3"],
+            "several clusters: job=a, and job=b",
+        ),
         (CLEAN, [], "--memory-limit 400GB"),
         (CLEAN, ["--memory-limit", "plenty"], "--memory-limit takes"),
         (CLEAN, ["--profile", "oracle"], "The profiles are"),
@@ -331,6 +339,15 @@ def test_metrics_alone_need_the_replica_count(cli, write, tmp_path):
     ]
     assert "--replicas" in cli(*arguments).stderr
     assert cli(*arguments, "--replicas", "3", "--format", "json").json["tablets"] == 10_000
+
+
+@pytest.mark.parametrize(
+    "text", [METRICS.replace(" 14000", " 0").replace(" 16000", " 0"), METRICS + 'node_info{type="is_master"} 0\n']
+)
+def test_a_followers_metrics_are_refused(cli, write, tmp_path, text):
+    history = tmp_path / "h.csv"
+    outcome = cli("capacity", "sample", "--history", history, "--metrics", write("m.txt", text), "--replicas", "3")
+    assert (outcome.returncode, history.exists()) == (2, False) and "only the leader's" in outcome.stderr
 
 
 def test_samples_make_a_history_that_knows_its_limit_and_its_growers(cli, write, tmp_path):

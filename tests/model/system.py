@@ -47,7 +47,9 @@ def serving(system: "System") -> Iterator[str]:
     frontend = SimpleNamespace(
         engine=lambda: contextlib.nullcontext(system.db._engine), paths=system.db.catalog.paths, is_replicated=False
     )
-    application = _application(Service(Settings(home=system.home), frontend))
+    application = _application(
+        Service(Settings(home=system.home, memory_bytes=8 << 30, query_memory_bytes=2 << 30), frontend)
+    )
     server = uvicorn.Server(uvicorn.Config(application, http="h11", ws="none", lifespan="off", log_config=None))
     with socket.create_server(("127.0.0.1", 0)) as listener:
         thread = threading.Thread(target=server.run, args=([listener],), daemon=True)

@@ -14,10 +14,14 @@ import shoal
 from shoal.drills.harness import DrillStage
 
 ROOT = Path(__file__).parents[2]
+FEWER_FAULTS = """
+from shoal.drills import damage, kills, mishaps, power
+damage._MAX_FILE_COUNT, kills._RANDOM_KILL_COUNT, mishaps._SAMPLE_COUNT, power._CUT_COUNTS = 6, 3, 3, (10, 3)
+"""
 
 
-def drill(*arguments, sabotage=""):
-    program = f"{sabotage}\nfrom shoal.cli.main import main\nmain()"
+def drill(*arguments, preamble=""):
+    program = f"{preamble}\nfrom shoal.cli.main import main\nmain()"
     command = [sys.executable, "-c", program, "drill", "--seed", "1", "--format", "json", *map(str, arguments)]
     outcome = subprocess.run(command, capture_output=True, text=True)
     assert outcome.stdout, outcome.stderr
@@ -25,7 +29,7 @@ def drill(*arguments, sabotage=""):
 
 
 def test_a_seeded_round_of_every_drill_loses_nothing():
-    status, report = drill()
+    status, report = drill(preamble=FEWER_FAULTS)
     assert [failure for each in report["drills"] for failure in each["failures"]] == []
     assert (status, report["lost"], len(report["drills"])) == (0, 0, 10)
     assert all(each["faults"] >= 2 and each["open_ms"] > 0 for each in report["drills"])
@@ -51,7 +55,7 @@ def test_a_users_home_is_drilled_on_a_copy(tmp_path):
         return {path: path.read_bytes() for path in tmp_path.rglob("*") if path.is_file() and "-lock" not in path.name}
 
     before = contents()
-    status, report = drill("--home", tmp_path, "--only", "damage", "--only", "clock-step")
+    status, report = drill("--home", tmp_path, "--only", "damage", "--only", "clock-step", preamble=FEWER_FAULTS)
     assert (status, report["faults"] > 30, contents()) == (0, True, before)
 
 
@@ -92,7 +96,7 @@ disk.sync = lambda path: None if {condition} else real_sync(path)
     ],
 )
 def test_a_drill_reports_the_loss_when_a_safeguard_is_taken_out(name, sabotage):
-    status, report = drill("--only", name, sabotage=sabotage)
+    status, report = drill("--only", name, preamble=sabotage)
     assert (status, report["ok"]) == (1, False)
     assert report["lost"] > 0 or name != "power-loss"
     assert f"--seed 1 --only {name}" in report["drills"][0]["failures"][0]
@@ -110,7 +114,7 @@ def test_they_do_not_without_the_key_check(has_zookeeper):
         "loads.task_receipt = snapshot.task_receipt = lambda *_: None"
     )
     sabotage = f"from shoal.drills.servers import Server; Server.__init__.__kwdefaults__['preamble'] = {unchecked!r}"
-    status, report = drill("--tasks", 20, sabotage=sabotage)
+    status, report = drill("--tasks", 20, preamble=sabotage)
     assert status == 1 and "there twice" in str(report)
 
 

@@ -7,8 +7,9 @@ import sys
 import tempfile
 import time
 from collections import Counter
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 
+import httpx
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -16,6 +17,7 @@ from distributed import Client, Security
 
 import shoal
 from shoal.backends import dask_cluster, worker
+from shoal.drills.servers import Server
 from shoal.recovery.verify import verify_home
 from tools import example_data
 
@@ -28,18 +30,23 @@ QUERIES = [
 ]
 
 
+@contextmanager
+def cluster_up(folder, worker_count):
+    command = [sys.executable, "-m", "shoal", "cluster", "up", "--workers", str(worker_count), "--folder", folder]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
+        try:
+            yield process.stdout.readline().strip()
+        finally:
+            process.terminate()
+    assert process.returncode == 0
+
+
 @pytest.fixture(scope="module")
 def trial(tmp_path_factory):
     folder = tmp_path_factory.mktemp("cluster")
     example_data.write_example(folder)
-    command = [sys.executable, "-m", "shoal", "cluster", "up", "--workers", "2", "--folder", folder]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
-        try:
-            with Client(process.stdout.readline().strip(), security=dask_cluster.security_in(folder)) as dask:
-                yield folder, dask
-        finally:
-            process.terminate()
-    assert process.returncode == 0
+    with cluster_up(folder, 2) as address, Client(address, security=dask_cluster.security_in(folder)) as dask:
+        yield folder, dask
 
 
 @pytest.fixture
@@ -228,3 +235,21 @@ def test_a_failing_backend_is_rested_and_tried_again(both, dask, monkeypatch):
     both[1]._engine.roster.cluster.breakers["backend-2"]._rests_until = 0
     rows(both[1], QUERIES[0])
     assert both[1].sql("SHOW BACKENDS")["ErrMsg"].to_pylist() == ["", ""]
+
+
+def test_a_server_says_that_its_scheduler_is_away_and_finds_it_again(tmp_path):
+    def wait_for_health(status):
+        deadline = time.monotonic() + 60
+        while httpx.get(f"{server.endpoint.url}/api/health", timeout=60, trust_env=False).status_code != status:
+            assert time.monotonic() < deadline
+            time.sleep(0.1)
+
+    with ExitStack() as stack:
+        with cluster_up(tmp_path, 1):
+            server = stack.enter_context(Server(tmp_path / "home", "--scheduler", tmp_path))
+            server.connect().sql("CREATE TABLE t (k INT); INSERT INTO t VALUES (1), (2)")
+            wait_for_health(200)
+        wait_for_health(503)
+        with cluster_up(tmp_path, 1):
+            wait_for_health(200)
+            assert server.connect().sql("SELECT sum(k) n FROM t")["n"].to_pylist() == [3]

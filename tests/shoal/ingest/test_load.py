@@ -16,7 +16,7 @@ from hypothesis import strategies as st
 
 import shoal
 from shoal.editlog import failpoints
-from shoal.ingest.sources import arrow
+from shoal.ingest.sources import decoded_size
 from shoal.recovery.files import needed_files
 from shoal.storage.dictionary import slots as dictionary
 from shoal.storage.format import reader, writer
@@ -85,7 +85,7 @@ def test_a_load_larger_than_its_memory_spills_and_loses_nothing(db, monkeypatch,
     for module, name, value in [
         (sorted_runs, "RUN_BYTES", 50_000), (sorted_runs, "MEMORY_BYTES", 120_000),
         (sorted_runs, "_RESIDENT_ROWS", 100),
-        (arrow, "_MAX_BATCH_ROWS", 500), (writer, "ROW_GROUP_ROWS", 700), (dictionary, "SEGMENT_GROUP_ROWS", 64),
+        (decoded_size, "_MAX_BATCH_ROWS", 500), (writer, "ROW_GROUP_ROWS", 700), (dictionary, "SEGMENT_GROUP_ROWS", 64),
     ]:  # fmt: skip
         monkeypatch.setattr(module, name, value)
     rng, loaded = random.Random(0), []

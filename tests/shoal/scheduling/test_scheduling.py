@@ -10,13 +10,16 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import shoal
+from shoal.auth.users import find_user
 from shoal.backends.circuit_breaker import Breaker
 from shoal.backends.placement import rebalance
 from shoal.scheduling import admission
 from shoal.scheduling.compute_groups import ComputeGroup
 from shoal.scheduling.cpu_gate import Gate
 from shoal.scheduling.job import Job, ResourceRequest
+from shoal.scheduling.memory_guard import MemoryGuard
 from shoal.scheduling.priority_queues import Queues
+from shoal.sql.session import Session
 
 ENDLESS = "SELECT sum(number) FROM numbers('number' = '1000000000000')"
 
@@ -125,3 +128,43 @@ def test_an_embedded_compute_group_has_its_own_quota(db):
     assert db._engine.admission.load("etl") == (0, [0] * 4)
     with pytest.raises(shoal.NotFoundError, match="no compute group"):
         db.sql("SELECT * FROM t", compute_group="absent")
+
+
+def test_near_the_memory_limit_jobs_wait_and_nearer_the_largest_is_ended():
+    gatekeeper, used, releases = admission.Admission(), [0], []
+    guard = MemoryGuard(gatekeeper, 100, lambda: used[0], lambda: releases.append(used[0]))
+    guard.close()  # the test looks in its place
+    small, large = Job(1), Job(1)
+    late = Job(1, resources=ResourceRequest(timeout_seconds=0.1))
+    with (
+        gatekeeper.admitting(large, "g", ComputeGroup()),
+        gatekeeper.admitting(small, "g", ComputeGroup()),
+        large.metering(lambda: 1 << 30),
+    ):
+        used[0] = 70
+        guard.look()
+        with pytest.raises(shoal.CancelledError), late.running(), gatekeeper.admitting(late, "g", ComputeGroup()):
+            pass
+        assert releases == [70] and not large.is_cancelled
+        used[0] = 85
+        guard.look()
+        guard.look()
+        with pytest.raises(shoal.CancelledError, match="near its memory limit"):
+            large.check()
+        used[0] = 50
+        guard.look()
+        with gatekeeper.admitting(Job(1), "g", ComputeGroup()):
+            assert not small.is_cancelled
+
+
+def test_p1_is_granted_and_not_taken(db):
+    db.sql("CREATE USER ann IDENTIFIED WITH mysql_native_password BY 'x'")
+
+    def priority_of_ann():
+        session = Session(db._engine, user=find_user(db.catalog.snapshot(), "ann"))
+        session.sql("SET priority = 'P1'")
+        return session.context().job.resources.priority + 1
+
+    assert priority_of_ann() == 2
+    db.sql("SET PROPERTY FOR ann 'priority' = 'P1'")
+    assert priority_of_ann() == 1

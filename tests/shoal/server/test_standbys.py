@@ -88,5 +88,6 @@ def test_a_forwarded_write_keeps_its_group_priority_and_time_limit(db, monkeypat
     monkeypatch.setattr(shoal.Connection, "sql", lambda self, text, parameters, **choices: sent.append(choices))
     frontend = SimpleNamespace(paths=db.catalog.paths, leader_url=lambda: "http://127.0.0.1:8030")
     [parsed] = parse("INSERT INTO t VALUES (1)")
-    Service(Settings(home=frontend.paths.root), frontend).forward(db.session().context(asked=("etl", "P1", 5)), parsed)
+    settings = Settings(home=frontend.paths.root, memory_bytes=8 << 30, query_memory_bytes=2 << 30)
+    Service(settings, frontend).forward(db.session().context(asked=("etl", "P1", 5)), parsed)
     assert sent == [{"compute_group": "etl", "priority": "P1", "timeout": 5}]

@@ -340,3 +340,9 @@ def test_auto_increment_values_follow_the_order_of_the_body(client):
     for _ in range(40):  # a last row without a newline is a block of its own, which another thread may reach first
         client.load("counted", "a\nb\nc", columns="name")
     assert "".join(name for [name] in client.sql("SELECT name FROM counted ORDER BY id")) == "abc" * 40
+
+
+def test_a_body_from_before_a_column_was_added_loads(client):
+    client.sql("CREATE TABLE older (k INT, v INT)", "ALTER TABLE older ADD COLUMN (c INT, d INT DEFAULT '7')")
+    assert client.load("older", "k,v\n1,2\n", format="csv_with_names", column_separator=",")["Status"] == "Success"
+    assert client.sql("SELECT * FROM older") == [(1, 2, None, 7)]
