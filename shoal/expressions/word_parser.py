@@ -78,8 +78,11 @@ class WordParser(ExpressionParser):
                 self.fail("Expected , or )")
         return items
 
+    def one_or_more(self, item: Callable[[], Item]) -> tuple[Item, ...]:
+        return tuple(self.bracketed(item)) or self.fail("Expected something in the brackets before this")
+
     def names(self) -> tuple[str, ...]:
-        return tuple(self.bracketed(self.name)) or self.fail("Expected at least one name before this")
+        return self.one_or_more(self.name)
 
     def value(self) -> exp.Expr:
         return self._parse_disjunction() or self.fail("Expected an expression")

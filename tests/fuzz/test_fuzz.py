@@ -10,3 +10,8 @@ from tests.fuzz.targets import fuzz
 )
 def test_mangled_input_is_taken_or_refused(name, count, tmp_path):
     assert fuzz(name, tmp_path, range(count)) == count
+
+
+@pytest.mark.parametrize(("name", "seeds"), [("ddl", [1311, 3166, 7276, 8399]), ("packets", [1119, 1254])])
+def test_inputs_that_once_failed(name, seeds, tmp_path):
+    assert fuzz(name, tmp_path, seeds) == len(seeds)

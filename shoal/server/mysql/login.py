@@ -3,6 +3,7 @@
 The native way is quick, and every client has it. The other sends the password itself, as a slow hash needs.
 """
 
+import io
 import ssl
 from functools import cache
 from itertools import cycle
@@ -16,7 +17,7 @@ from mysql_mimic import packets, utils
 from mysql_mimic.auth import NativePasswordAuthPlugin
 from mysql_mimic.charset import CharacterSet
 from mysql_mimic.constants import DEFAULT_SERVER_CAPABILITIES
-from mysql_mimic.types import Capabilities, ServerStatus
+from mysql_mimic.types import Capabilities, ServerStatus, read_str_len, read_uint_1
 
 from shoal.auth import passwords, users
 from shoal.editlog.errors import AccessError
@@ -33,7 +34,7 @@ _PLUGIN = NativePasswordAuthPlugin()
 _KEY_BITS = 2048
 _MAX_PACKET_BYTES = 1 << 16
 _MORE_DATA, _SEND_KEY, _SEND_PASSWORD = b"\x01", b"\x02", b"\x04"
-_COLLATION_AT, _UTF8MB4 = 8, b"\x2d"
+_FIXED_BYTES = 32  # A response that has no more asks for TLS.
 
 
 class Login(NamedTuple):
@@ -42,10 +43,25 @@ class Login(NamedTuple):
     capabilities: Any
 
 
-def _read_response(wire: Wire, offered: Any) -> Any:
-    """Text is UTF-8, whatever a client starts out with."""
-    payload = wire.read(_MAX_PACKET_BYTES)
-    return packets.parse_handshake_response(offered, payload[:_COLLATION_AT] + _UTF8MB4 + payload[_COLLATION_AT + 1 :])
+class _Response(NamedTuple):
+    capabilities: Any
+    username: str
+    scramble: bytes
+    database: str
+    method: str
+
+
+def _parse_response(payload: bytes, offered: Any) -> _Response:
+    """Text is UTF-8, whatever a client starts out with. mysql-mimic's parser never ends on text that has no end."""
+    capabilities = offered & int.from_bytes(payload[:4], "little")
+    username, rest = payload[_FIXED_BYTES:].split(b"\0", 1)
+    source = io.BytesIO(rest)
+    is_long = Capabilities.CLIENT_PLUGIN_AUTH_LENENC_CLIENT_DATA in capabilities
+    scramble = read_str_len(source) if is_long else source.read(read_uint_1(source))
+    texts = iter(source.read().split(b"\0"))
+    database = next(texts) if Capabilities.CLIENT_CONNECT_WITH_DB in capabilities else b""
+    method = next(texts, b"") if Capabilities.CLIENT_PLUGIN_AUTH in capabilities else b""
+    return _Response(capabilities, username.decode(), scramble, database.decode(), method.decode())
 
 
 def _exchange(wire: Wire, packet: bytes) -> bytes:
@@ -91,11 +107,13 @@ def log_in(wire: Wire, service: Service, connection_id: int, tls: ssl.SSLContext
         )
     )
     wire.flush()
-    if isinstance(response := _read_response(wire, offered), packets.SSLRequest) and tls:
+    payload = wire.read(_MAX_PACKET_BYTES)
+    if len(payload) == _FIXED_BYTES and tls:
         wire.start_tls(tls)
-        response = _read_response(wire, offered)
+        payload = wire.read(_MAX_PACKET_BYTES)
     elif tls and not service.settings.allows_plaintext:
         raise AccessError("This server takes only TLS connections. Turn it on in your client, as with --ssl.")
+    response = _parse_response(payload, offered)
     with service.frontend.engine() as engine:
         user = users.find_user(engine.home.snapshot(), response.username)
     stored = user.password_hash if user else b""
@@ -105,14 +123,12 @@ def log_in(wire: Wire, service: Service, connection_id: int, tls: ssl.SSLContext
         return bool(native and len(scramble) == len(nonce) and _PLUGIN.verify_scramble(native.hex(), scramble, nonce))
 
     # A client follows only one request to change its method.
-    if response.client_plugin not in (None, "", _PLUGIN.name) and native:
+    if response.method not in ("", _PLUGIN.name) and native:
         is_right = is_proven(_switch(wire, _PLUGIN.name, nonce))
-    elif response.client_plugin in (None, "") or (
-        not response.auth_response and response.client_plugin == _PLUGIN.name
-    ):
-        is_right = is_proven(response.auth_response)
+    elif not response.method or (not response.scramble and response.method == _PLUGIN.name):
+        is_right = is_proven(response.scramble)
     else:
-        is_right = is_proven(response.auth_response) or passwords.is_right(_whole_password(wire, nonce), stored)
+        is_right = is_proven(response.scramble) or passwords.is_right(_whole_password(wire, nonce), stored)
     if user is None or not is_right:
         raise refused_login(response.username)
     return Login(user, response.database or None, response.capabilities)

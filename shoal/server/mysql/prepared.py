@@ -4,7 +4,7 @@ import io
 import struct
 from dataclasses import dataclass, field
 from datetime import datetime
-from decimal import Decimal, InvalidOperation
+from decimal import Decimal
 from typing import Any
 
 from mysql_mimic.types import ColumnType, read_str_len
@@ -67,7 +67,7 @@ class Prepared:
                     values.append(long_values[at].decode() if at in long_values else None)
                 else:
                     values.append(_read_value(source, *self.kinds[2 * at : 2 * at + 2]))
-        except (ValueError, TypeError, InvalidOperation, struct.error):
+        except (ValueError, TypeError, ArithmeticError, struct.error):
             raise InputError(
                 f"Parameter {len(values) + 1} cannot be read. Send text as UTF-8, and only real dates."
             ) from None

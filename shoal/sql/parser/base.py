@@ -25,7 +25,7 @@ class ClauseParser(WordParser):
         return self._prev.text if not sign and self._match(TokenType.STRING) else self.fail("Expected a constant")
 
     def constants(self) -> Constants:
-        return tuple(self.bracketed(self.constant)) if self.sees("(") else (self.constant(),)
+        return self.one_or_more(self.constant) if self.sees("(") else (self.constant(),)
 
     def properties(self) -> Properties:
         def pair() -> tuple[str, str]:

@@ -110,7 +110,7 @@ class TableParser(ClauseParser):
             elif self.take("DEFAULT"):
                 column.default = self._default(column)
             elif self.take("AUTO_INCREMENT"):
-                column.counts_from = (self.bracketed(self.integer) if self.sees("(") else [1])[0]
+                column.counts_from = self.one_or_more(self.integer)[0] if self.sees("(") else 1
             elif self.take_any("GENERATED ALWAYS AS", "AS"):
                 self.expect("(")
                 first, _ = self._curr, self.value()
@@ -143,7 +143,7 @@ class TableParser(ClauseParser):
             self.expect(")")
             return next(filter(None, parts), None) or self.fail("Expected a column in date_trunc before this")
 
-        columns = tuple(self.bracketed(column)) if self.sees("(") else (column(),)
+        columns = self.one_or_more(column) if self.sees("(") else (column(),)
         partitions = self.bracketed(self._partition) if self.sees("(") and not self.sees("( SELECT") else []
         is_list = kind == "LIST" or (kind is None and not units)
         return s.Partitioning(is_list, is_auto or bool(units), columns, units[0].lower() if units else None, partitions)

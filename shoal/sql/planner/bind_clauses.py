@@ -44,6 +44,8 @@ def _rewrite_group(group: exp.Group, translator: Translator) -> exp.Group:
     items = [each for key in ("expressions", "grouping_sets", "rollup", "cube") for each in group.args.get(key) or ()]
     if group.args.get("all"):
         raise InputError("GROUP BY ALL is not supported. List the columns.")
+    if not items:
+        raise InputError("GROUP BY has nothing after it. List the columns.")
     if isinstance(items[-1], exp.Rollup | exp.Cube) and not items[-1].expressions:  # WITH ROLLUP
         items = [type(items[-1])(expressions=items[:-1])]
     sets: list[list[exp.Expr]] = [[]]
