@@ -9,6 +9,7 @@ from shoal.editlog.errors import InputError, LockedError
 from shoal.editlog.lmdb_log import HEAD_FILE, LOG_FOLDER
 from shoal.editlog.log import Reader
 from shoal.recovery.backup import write_log
+from shoal.recovery.journal import JournalledLog
 from shoal.recovery.locks import WriterLock, pinned_positions
 from shoal.recovery.paths import HomePaths
 from shoal.recovery.privacy import make_root
@@ -51,7 +52,7 @@ def replicate(paths: HomePaths, hosts: str) -> int:
         create_log(remote.zookeeper, local.home_id, after)
         if (term := Term.begin(remote, "shoal meta replicate")) is None:
             raise LockedError(f"A frontend is leading {paths.root}. Stop it first.")
-        log = ZooKeeperLog(term, after)
+        log = JournalledLog(ZooKeeperLog(term, after), paths, local.home_id, missed=())
         while batch := list(islice(payloads, _RECORDS_PER_APPEND)):
             log.append(batch)
         log.close()

@@ -24,8 +24,7 @@ def make_root(root: Path) -> None:
     """Creates a home's folder. A umask of 002 is no sign that it is meant for a group, but an inherited group is."""
     if not root.is_dir():
         disk.make_folder(root)
-        if not root.stat().st_mode & stat.S_ISGID:
-            restrict(root, stat.S_IRWXU)
+        restrict(root, private_mode(root) if root.stat().st_mode & stat.S_ISGID else stat.S_IRWXU)
 
 
 def keep_private(paths: HomePaths) -> int:

@@ -36,6 +36,7 @@ _MAX_LISTED_COUNT = 50
 @dataclass
 class SalvagePlan:
     damage: list[str]  # nothing is done if this is empty
+    is_log_away: bool = False  # ZooKeeper did not answer, and may have more than the journal
     was_replicated: bool = False  # a salvaged home has its log on this machine
     kept_position: int = 0
     losses: list[str] = field(default_factory=list)
@@ -91,11 +92,11 @@ def _is_copy(paths: HomePaths) -> bool:
     return False
 
 
-def _find_damage(paths: HomePaths) -> list[str]:
+def _begin_plan(paths: HomePaths) -> SalvagePlan:
     try:
-        return verify_home(paths, read_data=False).problems
+        return SalvagePlan(verify_home(paths, read_data=False).problems, was_replicated=paths.replicated.exists())
     except UnavailableError as error:
-        return [str(error)]
+        return SalvagePlan([str(error)], is_log_away=True, was_replicated=True)
 
 
 def _best_state(paths: HomePaths, plan: SalvagePlan) -> State:
@@ -113,9 +114,9 @@ def _best_state(paths: HomePaths, plan: SalvagePlan) -> State:
     if not state.position:
         raise DamageError(f"No image and no start of the log are left in {paths.meta}. Restore a backup instead.")
     last_known = max(state.position, *payloads, *map(int, images), 0)
-    if (end := _log_end(paths, home_id)) is not None:
-        last_known = max(last_known, end)
-    else:
+    end = _log_end(paths, home_id)
+    last_known = max(last_known, end or 0)
+    if end is None or plan.is_log_away:
         plan.losses.append(f"Perhaps commits after position {last_known}: where the log ended is not known.")
     if last_known > state.position:
         plan.losses.append(f"The commits at positions {state.position + 1} to {last_known}.")
@@ -193,7 +194,7 @@ def salvage(
             )
         if pinned_positions(paths):
             raise LockedError(f"Another process is reading {paths.root}. End it, then salvage again.")
-        plan = SalvagePlan(_find_damage(paths), was_replicated=paths.replicated.exists())
+        plan = _begin_plan(paths)
         state = _best_state(paths, plan)
         repairs, set_aside = _plan_repairs(paths, state, plan, progress)
         if plan.damage and confirm(plan):

@@ -30,6 +30,7 @@ class _Stage:
     def begin(self) -> None:
         shutil.rmtree(self._home, ignore_errors=True)
         self._done = 0
+        self._work()
         replicate(HomePaths(self._home), self._ensemble.hosts)
         self._work()
 

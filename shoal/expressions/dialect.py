@@ -158,8 +158,9 @@ class Shoal(Doris):
 DIALECT = Shoal()
 MAX_DEPTH = 100
 MAX_TOKEN_COUNT = 1_000_000  # each takes about 300 bytes
+# An unclosed quote is one token. Otherwise each quote after it would start another search to the end.
 _TOKEN = re.compile(
-    r"""/\*.*?(?:\*/|\Z)|(?:--|#)[^\n]*|'(?:[^'\\]++|\\.)*+'|"(?:[^"\\]++|\\.)*+"|`[^`]*`|\w+|\S""", re.DOTALL
+    r"""/\*.*?(?:\*/|\Z)|(?:--|#)[^\n]*|'(?:[^'\\]++|\\.)*+'?|"(?:[^"\\]++|\\.)*+"?|`[^`]*`?|\w+|\S""", re.DOTALL
 )
 _DEPTH_STEPS = {TokenType.L_PAREN: 1, TokenType.L_BRACKET: 1, TokenType.R_PAREN: -1, TokenType.R_BRACKET: -1}
 

@@ -9,12 +9,15 @@ from collections.abc import Sequence
 
 from sqlglot import exp
 
+from shoal.catalog.column_type import ColumnType
 from shoal.expressions.functions import registry
-from shoal.expressions.nodes import Call
+from shoal.expressions.nodes import Call, as_call
 from shoal.types import dtypes
 
 _MAX_ROW_BYTES = 64 << 10
 _STORED_BYTES, _FIXED_BYTES = 256, 16  # of a column's text, as a guess; and of a number or a time
+# A stored text may be far longer than that guess, so no value may be many times as long as those that it is made of.
+_LONG_BYTES, _MAX_FACTOR = 1 << 20, 16
 _MAX_CTE_COUNT = 8  # DuckDB may copy each into all that use it
 # Each of these gives one of its arguments, or a part of one.
 _CHOOSING = """
@@ -27,7 +30,13 @@ _ANY_OTHER_FACTOR = 4
 
 
 def _constant(node: exp.Expr) -> float:
+    while as_call(node, "$cast", "$plain_cast"):
+        node = node.expressions[0]
     return float(node.name) if isinstance(node, exp.Literal) and node.name.isdecimal() else math.inf
+
+
+def _is_fixed(dtype: ColumnType) -> bool:
+    return dtype.is_number or dtype.is_time or dtype == dtypes.BOOLEAN
 
 
 def _call_bytes(node: Call, sizes: Sequence[float]) -> float:
@@ -36,8 +45,9 @@ def _call_bytes(node: Call, sizes: Sequence[float]) -> float:
         return math.inf
     if name == "space" or name.startswith("explode_numbers"):
         return 8 * _constant(arguments[0])
-    if node.dtype.is_number or node.dtype.is_time or node.dtype == dtypes.BOOLEAN:
+    if _is_fixed(node.dtype):
         return _FIXED_BYTES
+    sizes = [_FIXED_BYTES if _is_fixed(kind) else own for own, kind in zip(sizes, node.args["takes"], strict=True)]
     if name in _CHOOSING:
         return max(*sizes, 2 * _FIXED_BYTES)
     if name == "concat":
@@ -45,11 +55,13 @@ def _call_bytes(node: Call, sizes: Sequence[float]) -> float:
     if name == "concat_ws":
         return sum(sizes) + sizes[0] * len(sizes)
     if name == "repeat":
-        return (sizes[0] + 1) * (_constant(arguments[1]) + 1)
+        return (sizes[0] + 1) * max(_constant(arguments[1]), 1)
     if name in ("lpad", "rpad"):
         return 4 * _constant(arguments[1])
     if name == "array_join":
         return (sizes[0] + 1) * (max(sizes[1:], default=0) + 1)
+    if name == "replace" and isinstance(arguments[1], exp.Literal):
+        return (sizes[0] + 1) * max(sizes[2] / max(sizes[1], 1), 1)
     if name in ("replace", "regexp_replace", "regexp_replace_one"):
         return (sizes[0] + 1) * (sizes[2] + 1)
     if name in _GATHERING:
@@ -58,13 +70,20 @@ def _call_bytes(node: Call, sizes: Sequence[float]) -> float:
 
 
 def may_outgrow(tree: exp.Expr) -> bool:
-    """A column is taken to be as large as the largest that any query within this one selects."""
-    column_bytes, total_bytes = float(_STORED_BYTES), 0.0
-    sizes: dict[int, float] = {}
     ctes = list(tree.find_all(exp.CTE))
     if len(ctes) > _MAX_CTE_COUNT or any(each.parent and each.parent.args.get("recursive") for each in ctes):
         return True
-    for node in _sources_first(tree):
+    nodes = _sources_first(tree)
+    if _is_past(nodes, _STORED_BYTES, _MAX_ROW_BYTES, _MAX_ROW_BYTES):
+        return True
+    return _is_past(nodes, _LONG_BYTES, _MAX_FACTOR * _LONG_BYTES + _MAX_ROW_BYTES, math.inf)
+
+
+def _is_past(nodes: Sequence[exp.Expr], column_bytes: float, most_value_bytes: float, most_row_bytes: float) -> bool:
+    """A column is taken to be as large as the largest that any query within this one selects."""
+    total_bytes = 0.0
+    sizes: dict[int, float] = {}
+    for node in nodes:
         parts = [sizes[id(each)] for each in node.iter_expressions()]
         size: float = max(parts, default=0)
         if isinstance(node, exp.Literal):
@@ -84,7 +103,7 @@ def may_outgrow(tree: exp.Expr) -> bool:
             if isinstance(node, exp.Select):
                 total_bytes += sum(max(each - _STORED_BYTES, _FIXED_BYTES) for each in selected)
         sizes[id(node)] = size
-        if max(total_bytes, column_bytes) > _MAX_ROW_BYTES:
+        if size > most_value_bytes or total_bytes > most_row_bytes:
             return True
     return False
 

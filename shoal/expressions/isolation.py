@@ -139,14 +139,18 @@ class Children:
         self._folder, self.memory_bytes, self._count, self.seconds = folder, memory_bytes, count, seconds
         self._changed = threading.Condition()
         self._idle: list[Child] = []
-        self._busy: set[Child] = set()
+        self._busy: dict[Child, Callable[[], object]] = {}
         self._users = Counter[str | None]()
 
     def resident_bytes(self) -> int:
         return sum(each.resident_bytes() for each in (*self._idle, *self._busy.copy()))
 
     @contextmanager
-    def lending(self, user: str | None, while_waiting: Callable[[], None]) -> Iterator[Child]:
+    def lending(
+        self, user: str | None, while_waiting: Callable[[], None], on_wanted: Callable[[], object] = lambda: None
+    ) -> Iterator[Child]:
+        """Once it has a child, `on_wanted` is called again and again while another waits for one."""
+
         def take() -> bool:
             if self._users.total() >= self._count or self._users[user] >= max(self._count // 2, 1):
                 return False
@@ -159,15 +163,19 @@ class Children:
                     child = self._idle.pop() if self._idle else None
                     break
             while_waiting()
+            for tell in self._busy.copy().values():
+                tell()
         try:
-            self._busy.add(child := child or Child(self._folder, self.memory_bytes))
+            child = child or Child(self._folder, self.memory_bytes)
+            self._busy[child] = on_wanted
             yield child
         finally:
             is_kept = child and child.is_ready and not self._idle and child.resident_bytes() < _MAX_IDLE_BYTES
             if child and not is_kept:
                 child.close()
             with self._changed:
-                self._busy -= {child}
+                if child:
+                    del self._busy[child]
                 self._idle += [child] if child and is_kept else []
                 self._users[user] -= 1
                 self._changed.notify_all()

@@ -82,10 +82,12 @@ def _query_in_isolation(children: isolation.Children, sql: str, rows: pa.Table, 
 
 
 def query(sql: str, rows: pa.Table | None, what: str, *, is_growing: bool = False) -> pa.Table:
-    """`is_growing` says that one of the user's expressions in that SQL `may_outgrow` DuckDB's limit."""
+    """Runs a SELECT of compiled expressions over one table, which it calls `input`. `what` names them, for errors.
+
+    `is_growing` says that one of the user's expressions in that SQL `may_outgrow` DuckDB's limit.
+    """
     if isolation.children is not None and rows is not None and is_growing:
         return _query_in_isolation(isolation.children, sql, rows, what)
-    """Runs a SELECT of compiled expressions over one table, which it calls `input`. `what` names them, for errors."""
     return duckdb_pool.query(sql, rows, what, registry.provide_udfs)
 
 

@@ -60,7 +60,7 @@ class Admission:
                 if has_place:
                     return
                 turn.clear()
-                queues.offer(turn, level, time.monotonic())
+                queues.offer(turn, level, time.monotonic(), is_returning=job in self.jobs)
                 has_place = True
                 self._start_next(queues)
             while not turn.wait(0.05):
@@ -83,6 +83,9 @@ class Admission:
             enter()
             while self.is_short_of_memory and level != HIGHEST and self.jobs:
                 job.check()
+                for other in self.jobs.copy():
+                    if not other.is_cancelled and other.end_if_stalled():
+                        break
                 time.sleep(0.05)
             job.step_aside, job.step_back = leave, enter
             self.jobs[job] = time.monotonic()

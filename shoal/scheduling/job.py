@@ -1,6 +1,7 @@
 """One query, A/B run, load or compaction while it runs: its priority, its time limit, and where its fragments go."""
 
 import threading
+import time
 import uuid
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
@@ -17,6 +18,7 @@ Fragment = TypeVar("Fragment")
 Result = TypeVar("Result")
 
 BACKEND_CACHE = "shoal-cache"  # within a job's `local_folder`
+_STALL_SECONDS = 3
 
 
 class ResourceRequest(NamedTuple):
@@ -73,6 +75,7 @@ class Job:
         # This gives up its place among its compute group's running jobs, when it has to wait for another job.
         self.step_aside: Callable[[], None] = lambda: None
         self.step_back: Callable[[], None] = lambda: None  # waits for a place again
+        self.stalled_at: float | None = None  # since when its client has not taken the batch that is ready
         self._meters: list[Callable[[], int]] = []
         self._reason: str | None = None
         self._callbacks: list[Callable[[], object]] = []
@@ -123,6 +126,22 @@ class Job:
         """For a job that has to wait for something else than a core. It calls `step_back` when that is over."""
         self.step_aside()
         self.check()
+
+    def stall(self) -> None:
+        """Its client has stopped reading. It calls `resume` before it makes more rows."""
+        self.stalled_at = self.stalled_at or time.monotonic()
+        self.step_aside()
+
+    def resume(self) -> None:
+        self.stalled_at = None
+        self.step_back()
+
+    def end_if_stalled(self) -> bool:
+        """For when others wait for what it holds. Returns whether it has been cancelled."""
+        if (since := self.stalled_at) is None or time.monotonic() - since < _STALL_SECONDS:
+            return False
+        self.cancel("The query was cancelled, as others needed its memory while its rows were not being read.")
+        return True
 
     def give_way(self) -> None:
         """Between two pieces of work: stops if the job is cancelled, and pauses while an urgent one runs."""

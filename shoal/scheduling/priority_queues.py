@@ -41,9 +41,10 @@ class Queues(Generic[Item]):
         excess = 2 * len(self.waiting[level]) / max(self.max_queued, 1) - 1
         return excess * min(4 * self._usual_seconds, _MAX_DELAY_SECONDS) if 0 < excess < 1 else 0.0
 
-    def offer(self, item: Item, level: int, now: float) -> None:
+    def offer(self, item: Item, level: int, now: float, *, is_returning: bool = False) -> None:
+        """One that has stepped aside in the middle of its work is never turned away."""
         queue = self.waiting[level]
-        if len(queue) >= self.max_queued and (queue or not self._has_room(level)):
+        if not is_returning and len(queue) >= self.max_queued and (queue or not self._has_room(level)):
             ahead = sum(map(len, self.waiting[: level + 1])) + 1
             seconds = max(round(ahead * self._usual_seconds / self.max_running, 1), 0.1)
             raise BusyError(f"The {PRIORITIES[level]} queue is full. Try again in {seconds} s.", seconds)

@@ -146,7 +146,7 @@ def serve(settings: Settings) -> None:
             proxy_headers=False,
             server_header=False,
             limit_concurrency=settings.max_connections + 1,
-            timeout_keep_alive=75,
+            timeout_keep_alive=connections.NEXT_REQUEST_SECONDS,
             timeout_graceful_shutdown=DRAIN_SECONDS,
             h11_max_incomplete_event_size=_MAX_HEADER_BYTES,
             ssl_certfile=settings.certificate,

@@ -33,7 +33,7 @@ from shoal.storage.write.transaction import WriteTransaction
 
 Result = TypeVar("Result")
 
-_TRIFLING_ROWS = 1_000_000
+_TRIFLING_ROWS = 1000
 
 
 def _is_trifle(plan: QueryPlan) -> bool:
@@ -95,7 +95,7 @@ class Context:
         return plan
 
     def start(self, plan: QueryPlan) -> QueryRun:
-        if not _is_trifle(plan):
+        if self.engine.admission.is_short_of_memory or not _is_trifle(plan):
             self.wait_for_turn()
         self.runs.append(QueryRun(self.engine, plan, self.job, self.progress))
         return self.runs[-1]

@@ -239,7 +239,7 @@ class Session:
             for batch in reader:
                 entry["return_rows"] += len(batch)
                 yield batch
-                job.step_back()  # if it has stepped aside for a slow reader
+                job.resume()
 
         message = ""
         try:

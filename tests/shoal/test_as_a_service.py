@@ -103,11 +103,13 @@ def readable_by(root, may_enter, may_read):
     )
 
 
-@pytest.mark.parametrize("folder", ["new", "empty", "with other files", "for a group"])
+@pytest.mark.parametrize("folder", ["new", "empty", "with other files", "for a group", "in a group's folder"])
 def test_a_new_home_and_its_backup_are_private(tmp_path, cli, folder):
     home, backup, before = tmp_path / "home", tmp_path / "backup", os.umask(0o022)
     try:
-        if folder != "new":
+        if folder == "in a group's folder":
+            tmp_path.chmod(0o2775)
+        elif folder != "new":
             home.mkdir()
             home.chmod(0o2775 if folder == "for a group" else 0o755)
         if folder == "with other files":
@@ -121,7 +123,7 @@ def test_a_new_home_and_its_backup_are_private(tmp_path, cli, folder):
     for root in (home, backup):
         assert set(readable_by(root, stat.S_IXOTH, stat.S_IROTH)) <= {HomePaths(root).reserve}
     shared = {each.suffix for each in readable_by(home, stat.S_IXGRP, stat.S_IRGRP)}
-    assert (".parquet" in shared) == (folder == "for a group")
+    assert (".parquet" in shared) == ("group" in folder)
 
 
 @pytest.mark.parametrize("at", [0, 1])

@@ -10,6 +10,7 @@ import pyarrow.parquet as pq
 BATCH_BYTES = 8 << 20
 _MAX_BATCH_ROWS = 1 << 17
 _HARMLESS_BYTES = 64 << 20
+_MIN_ROW_BYTES = 64  # a column of NULLs takes none until it is converted
 _PREFIXED_BATCH_ROWS = 64  # each value of this encoding may repeat the one before, and nothing says how long it is
 
 
@@ -40,7 +41,7 @@ def _shared_bytes(array: pa.Array) -> int:
 
 
 def arrow_batches(batch: pa.RecordBatch) -> Iterator[pa.RecordBatch]:
-    count = max(1, _HARMLESS_BYTES // max(sum(map(_shared_bytes, batch.columns)), 1))
+    count = max(1, _HARMLESS_BYTES // max(sum(map(_shared_bytes, batch.columns)), _MIN_ROW_BYTES))
     return (
         iter([batch]) if len(batch) <= count else (batch.slice(start, count) for start in range(0, len(batch), count))
     )
@@ -48,9 +49,10 @@ def arrow_batches(batch: pa.RecordBatch) -> Iterator[pa.RecordBatch]:
 
 def parquet_batches(source: Any, columns: Sequence[str] | None = None) -> Iterator[pa.RecordBatch]:
     file = open_parquet(source)
+    fixed_bytes = sum(file.schema.column(at).length for at in range(len(file.schema)))  # 0 for most types
     for index in range(file.num_row_groups):
         group = file.metadata.row_group(index)
-        count = batch_rows(group.num_rows, group.total_byte_size)
+        count = batch_rows(group.num_rows, max(group.total_byte_size, group.num_rows * fixed_bytes))
         chunks = [
             chunk
             for chunk in map(group.column, range(group.num_columns))

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import partial
 from itertools import count
-from typing import IO
+from typing import IO, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -19,6 +19,7 @@ from shoal.editlog.errors import InputError
 from shoal.expressions import duckdb_pool
 from shoal.ingest.pipeline import MAX_LISTED_COUNT, Block, Decoding, complaint
 from shoal.ingest.sources import split_kernels
+from shoal.ingest.sources.arrow_framing import message_sizes
 from shoal.ingest.sources.decoded_size import arrow_batches, open_parquet, parquet_batches
 from shoal.ingest.stream.spec import StreamSpec
 from shoal.types import arrow, dtypes
@@ -34,26 +35,33 @@ def too_large(most_bytes: int) -> InputError:
     )
 
 
+class BodyLimits(NamedTuple):
+    whole_bytes: int  # when inflated and decoded
+    batch_bytes: int  # of one Arrow batch, which has to be held whole
+
+
 class Body:
     """A request's body, which is decompressed as it is read."""
 
-    def __init__(self, file: IO[bytes], codec: str | None, most_bytes: int) -> None:
-        is_empty = not file.seek(0, 2)
-        file.seek(0)
-        self.file, self.most_bytes, self._size_bytes = file, most_bytes, 0
-        self.stream = pa.input_stream(_KeptOpen(file), compression=None if is_empty else codec)
-        self.is_empty = is_empty
+    def __init__(self, file: IO[bytes], codec: str | None, limits: BodyLimits) -> None:
+        self.is_empty = not file.seek(0, 2)
+        self.file, self.limits, self._size_bytes = file, limits, 0
+        self._codec = None if self.is_empty else codec
+
+    def open(self) -> pa.NativeFile:
+        self.file.seek(0)
+        return pa.input_stream(_KeptOpen(self.file), compression=self._codec)
 
     def count(self, size_bytes: int) -> None:
         self._size_bytes += size_bytes
-        if self._size_bytes > self.most_bytes:
-            raise too_large(self.most_bytes)
+        if self._size_bytes > self.limits.whole_bytes:
+            raise too_large(self.limits.whole_bytes)
 
     def blocks(self, cut: Callable[[NDArray[np.uint8], bool], tuple[Decoding, int]]) -> Iterator[Decoding]:
         """Yields the body a block at a time. `cut` parses one, and says how many bytes it has used."""
-        rest = b""
+        stream, rest = self.open(), b""
         for number in count():
-            more = self.stream.read(max(_BLOCK_BYTES, len(rest)))
+            more = stream.read(max(_BLOCK_BYTES, len(rest)))
             self.count(len(more))
             text = rest + (more if number else more.removeprefix(BOM_UTF8))
             reading, used = cut(np.frombuffer(text, np.uint8), not more) if text else (None, 0)
@@ -220,7 +228,11 @@ def read_json(body: Body, spec: StreamSpec, names: list[str], defaulted: set[str
 
 def _arrow_batches(body: Body) -> Iterator[pa.RecordBatch]:
     """Spark's and Flink's connectors send one stream for each batch of rows, end to end in one body."""
-    stream = io.BufferedReader(body.stream)
+    if max(map(sum, message_sizes(body.open())), default=0) > body.limits.batch_bytes:
+        raise InputError(
+            f"An Arrow batch is larger than {format_bytes(body.limits.batch_bytes)} when decoded. Write smaller ones."
+        )
+    stream = io.BufferedReader(body.open())
     while stream.peek(1):
         for batch in pa.ipc.open_stream(_KeptOpen(stream)):
             batch.validate(full=True)
@@ -234,8 +246,11 @@ def read_typed(body: Body, spec: StreamSpec, names: list[str]) -> Iterator[Decod
         batches = _arrow_batches(body)
     else:
         metadata = open_parquet(_KeptOpen(body.file)).metadata
-        if sum(metadata.row_group(at).total_byte_size for at in range(metadata.num_row_groups)) > body.most_bytes:
-            raise too_large(body.most_bytes)
+        if (
+            sum(metadata.row_group(at).total_byte_size for at in range(metadata.num_row_groups))
+            > body.limits.whole_bytes
+        ):
+            raise too_large(body.limits.whole_bytes)
         batches = parquet_batches(pa.PythonFile(_KeptOpen(body.file)))
     for batch in batches:
         if spec.format != "arrow":

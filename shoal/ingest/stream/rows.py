@@ -24,11 +24,11 @@ class StreamRows:
         self._pipeline = Pipeline(router, constraints_in(transaction, router.table), spec.policy, self._mapping)
         self.tally = self._pipeline.tally
 
-    def read(self, file: IO[bytes], most_bytes: int, threads: int) -> Iterator[pa.RecordBatch]:
-        """Yields the rows from the file's start. `most_bytes` limits what the file may decompress to."""
+    def read(self, file: IO[bytes], limits: decode.BodyLimits, threads: int) -> Iterator[pa.RecordBatch]:
+        """Yields the rows from the file's start."""
         spec, names = self._spec, self._mapping.names
         try:
-            body = decode.Body(file, spec.codec, most_bytes)
+            body = decode.Body(file, spec.codec, limits)
             if spec.format == "json":
                 decodings = decode.read_json(body, spec, names, self._mapping.defaulted)
             elif spec.format == "csv":

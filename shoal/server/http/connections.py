@@ -5,7 +5,7 @@ from typing import Any
 
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
-FIRST_REQUEST_SECONDS, NEXT_REQUEST_SECONDS = 10.0, 90.0
+FIRST_REQUEST_SECONDS, NEXT_REQUEST_SECONDS = 10, 90
 
 
 def protocol(max_connections: int) -> type[asyncio.Protocol]:

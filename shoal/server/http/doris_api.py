@@ -14,6 +14,7 @@ from shoal.editlog import failpoints
 from shoal.editlog.errors import InputError, NotFoundError, UnavailableError
 from shoal.editlog.logging import get_logger
 from shoal.engine import Engine
+from shoal.ingest.stream.decode import BodyLimits
 from shoal.server.http import stream_load
 from shoal.server.http.call import HttpCall, LoginError, Redirect, retry_header
 from shoal.server.http.stream_load import PREFIX, Attempt, LabelClashError, StreamLoads
@@ -62,7 +63,7 @@ def _expects_redirect(call: HttpCall) -> bool:
 class DorisApi:
     def __init__(self, service: Service) -> None:
         self._service = service
-        self._loads = StreamLoads(service.settings.max_body_bytes)
+        self._loads = StreamLoads(BodyLimits(service.settings.max_body_bytes, service.settings.query_memory_bytes))
 
     async def stream_load(self, call: HttpCall) -> Response:
         database, table = (call.request.path_params[each] for each in ("db", "table"))

@@ -26,6 +26,7 @@ from shoal.engine import Engine
 from shoal.ingest.options import LoadOptions
 from shoal.ingest.reruns.memory import Memory
 from shoal.ingest.sources.archives import ZIP_MAGIC, open_archive
+from shoal.ingest.sources.arrow_framing import message_sizes
 from shoal.ingest.sources.base import ReadOptions
 from shoal.ingest.sources.file import GZIP_MAGIC
 from shoal.ingest.sources.find import FoundFile
@@ -110,6 +111,16 @@ def _as_found(path: Path, listed: ListedFile) -> FoundFile:
     return FoundFile(path, name, sheet, folders, above_count, None, passed_over, origin, is_named, is_withheld)
 
 
+def _mapped_frame(path: Path) -> pa.Table:
+    """It takes no memory, unless it is compressed. Shoal's client never compresses one."""
+    with path.open("rb") as file:
+        if any(inflated_bytes for _, inflated_bytes in message_sizes(file)):
+            raise InputError("A frame cannot be sent compressed. Use Stream Load for that.")
+    frame = pa.ipc.open_stream(pa.memory_map(str(path))).read_all()
+    frame.validate(full=True)
+    return frame
+
+
 @contextmanager
 def _unpacked(
     call: HttpCall, engine: Engine, job: Job, body: IO[bytes], listed: list[ListedFile]
@@ -137,9 +148,7 @@ def _unpacked(
             if unzipped_bytes > most_bytes:
                 raise too_large(most_bytes)
             if each["is_frame"]:
-                frame = pa.ipc.open_stream(pa.memory_map(str(path))).read_all()
-                frame.validate(full=True)
-                sources.append(frame)
+                sources.append(_mapped_frame(path))
             else:
                 sources.append(upload)
         try:

@@ -23,6 +23,7 @@ from shoal.editlog.errors import (
 )
 from shoal.engine import Engine
 from shoal.ingest.pipeline import Tally
+from shoal.ingest.stream.decode import BodyLimits
 from shoal.ingest.stream.group_commit import SharedCommits
 from shoal.ingest.stream.rows import StreamRows
 from shoal.recovery.progress import silent
@@ -118,8 +119,8 @@ def _checking(job: Job, batches: Iterable[pa.RecordBatch]) -> Iterator[pa.Record
 
 
 class StreamLoads:
-    def __init__(self, max_body_bytes: int) -> None:
-        self._max_body_bytes = max_body_bytes
+    def __init__(self, limits: BodyLimits) -> None:
+        self._limits = limits
         self._shared = SharedCommits()
         self._lock = threading.Lock()
         self._running: dict[tuple[str, str], Attempt] = {}
@@ -175,7 +176,7 @@ class StreamLoads:
         router = Router(table, snapshot, only)
         stream = StreamRows(transaction, router, headers.spec)
         attempt.tally = stream.tally
-        batches = stream.read(body, self._max_body_bytes, engine.threads)
+        batches = stream.read(body, self._limits, engine.threads)
         first, is_small = _first_batches(batches)
 
         def label(row_count: int) -> edits.Label:

@@ -87,7 +87,7 @@ class MysqlConnection:
     def _step_aside(self) -> None:
         """A client that has stopped reading holds no place. If its statement is cancelled, it cannot even be told."""
         if self._session and (job := self._session.job):
-            job.step_aside()
+            job.stall()
             if job.is_cancelled:
                 raise ConnectionAbortedError
 

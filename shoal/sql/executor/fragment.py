@@ -122,7 +122,7 @@ class Execution:
                 files.update(file.path for file in source.files)
             else:
                 feeds[name] = self._feed(name, source)
-        with children.lending(job.resources.user, job.wait_aside) as child:
+        with children.lending(job.resources.user, job.wait_aside, job.end_if_stalled) as child:
             job.step_back()
             try:
                 with job.on_cancel(child.kill), job.metering(child.resident_bytes):

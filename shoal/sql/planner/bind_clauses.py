@@ -89,6 +89,8 @@ class Clauses:
         for each in filter(None, (query.args.get("limit"), query.args.get("offset"))):
             if not each.expression or not (each.expression.is_int and each.expression.name.isdecimal()):
                 raise blaming(each, self._sql, "LIMIT and OFFSET take whole numbers.")
+            if each.args.get("limit_options") or each.expressions:
+                raise blaming(each, self._sql, "LIMIT takes only a number of rows, without PERCENT, WITH TIES or BY.")
         return columns
 
     def _translator(

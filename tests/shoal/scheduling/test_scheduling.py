@@ -168,3 +168,20 @@ def test_p1_is_granted_and_not_taken(db):
     assert priority_of_ann() == 2
     db.sql("SET PROPERTY FOR ann 'priority' = 'P1'")
     assert priority_of_ann() == 1
+
+
+def test_a_stalled_job_comes_back_past_a_full_queue_but_keeps_no_memory_from_others():
+    gatekeeper, group, stalled = admission.Admission(), ComputeGroup(max_concurrency=1, max_queue_size=0), Job(1)
+    with ThreadPoolExecutor() as pool, gatekeeper.admitting(stalled, "g", group):
+        stalled.stall()
+        with gatekeeper.admitting(Job(1), "g", group):
+            resuming = pool.submit(stalled.resume)
+            while not resuming.done() and gatekeeper.load("g")[1] == [0] * 4:
+                time.sleep(0.001)
+        resuming.result()
+        stalled.stall()
+        stalled.stalled_at -= 60
+        gatekeeper.is_short_of_memory, late = True, Job(1, resources=ResourceRequest(timeout_seconds=0.3))
+        with pytest.raises(shoal.CancelledError), late.running(), gatekeeper.admitting(late, "g", group):
+            pass
+        assert stalled.is_cancelled

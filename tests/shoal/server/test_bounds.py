@@ -14,6 +14,9 @@ import pytest
 
 import shoal
 from shoal.drills.servers import Server
+from shoal.expressions.growth import may_outgrow
+from shoal.expressions.rows import compile_expression
+from shoal.types import dtypes
 from tools import worst_queries
 from tools.measure import MemoryCap
 
@@ -168,3 +171,49 @@ def test_the_host_programs_settings_stay_its_own(db, write):
         pa.table({"uid": [1, 2], "grp": ["A", "B"], "n": [1, 2]}), control="A", progress=lambda *_: seen.add(settings())
     )
     assert seen | {settings()} == {before}
+
+
+@pytest.mark.parametrize(
+    ("expression", "is_isolated"),
+    [
+        ("concat(year(d), '-', lpad(month(d), 2, '0'), repeat('-', 20), space(2))", False),
+        ("replace(replace(replace(lower(s), 'ae', 'a'), '&', ' and '), ' ', '')", False),
+        ("md5(concat_ws('|', s, s, s, n, n, n, d, d, d, n, n, n, d, d, d, n, n, n, date_format(d, '%Y')))", False),
+        (f"replace(s, 'x', '{'y' * 200}')", True),
+        ("repeat(s, 100)", True),
+        ("lpad(s, n, 'x')", True),
+    ],
+)
+def test_only_what_could_grow_much_is_isolated(expression, is_isolated):
+    columns = {"s": dtypes.STRING, "n": dtypes.BIGINT, "d": dtypes.DATE}
+    assert may_outgrow(compile_expression(expression, columns).node) == is_isolated
+
+
+def test_an_unclosed_quote_of_any_length_is_refused(reader):
+    with pytest.raises(pymysql.MySQLError, match="not closed"):
+        reader.sql("SELECT '" + "\\'" * 510_000)
+
+
+def test_a_stalled_reader_gives_up_its_child_process_to_one_who_waits(reader):
+    with closing(reader.mysql(cursorclass=pymysql.cursors.SSCursor)) as stalled:
+        stalled.query("SELECT repeat('x', n % 5000) FROM a", unbuffered=True)
+        assert reader.sql("SELECT group_concat(n) FROM a WHERE n = 3") == [("3",)]
+        stalled._result.unbuffered_active = False
+
+
+def test_a_compressed_or_fixed_width_body_is_measured_before_it_is_held(capped, client_of):
+    (client := client_of(capped)).sql("CREATE TABLE t (k BIGINT, s STRING) DUPLICATE KEY(k)")
+
+    def compressed(count):
+        rows = pa.table({"k": pa.repeat(7, count), "s": pa.repeat("a", count).dictionary_encode()})
+        with pa.ipc.new_stream(
+            body := io.BytesIO(), rows.schema, options=pa.ipc.IpcWriteOptions(compression="zstd")
+        ) as w:
+            w.write(rows)
+        return body.getvalue()
+
+    assert client.load("t", compressed(1000) * 2, format="arrow")["NumberLoadedRows"] == 2000
+    assert "An Arrow batch is larger" in client.load("t", compressed(10_000_000), format="arrow")["Message"]
+    values = pa.chunked_array([pa.array([b"x" * 500_000] * 10, pa.binary(500_000))] * 300)
+    pq.write_table(pa.table({"k": range(3000), "s": values}), body := io.BytesIO(), write_statistics=False)
+    assert "decoded" in client.load("t", body.getvalue(), format="parquet")["Message"]

@@ -286,7 +286,8 @@ def test_fields_are_cut_as_pythons_modules_wrote_them_wherever_a_block_ends(monk
         (json.dumps(rows, indent=seed or None), {"format": "json", "strip_outer_array": "true"}),
         ("\n".join(map(json.dumps, rows)), {"format": "json", "read_json_by_line": "true"}),
     ]:
-        arguments = decode.Body(io.BytesIO(body.encode()), None, 10**6), read_headers(given).spec, ["x", "y"]
+        limits = decode.BodyLimits(10**6, 10**6)
+        arguments = decode.Body(io.BytesIO(body.encode()), None, limits), read_headers(given).spec, ["x", "y"]
         blocks = decode.read_json(*arguments, set()) if "format" in given else decode.read_csv(*arguments)
         assert [row for read in blocks for row in pa.table(read().fields).to_pylist()] == rows
 
