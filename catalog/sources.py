@@ -8,13 +8,15 @@ from enum import IntEnum
 from typing import NamedTuple
 
 FILE = 0  # the key that all files share, so that one scan finds them
+TWIN = 1  # the key of files that were left out as copies of others; they have only a stamp, a digest and a content
+ERASURE = 2  # the key of a mark without a file: people have been erased since the sources with lower ids were loaded
 SAMPLE_COUNT = 16
 NO_HOLDER = 1  # for rows that are in no partition, not even a dropped one
 FOR_GOOD = 2**63 - 1  # as a time of loading, of a source that is never forgotten
 
 
 class Source(NamedTuple):
-    key: int  # `FILE`, or for a frame its digest
+    key: int  # one of those above, or for a frame its digest
     id: int
     name: int = 0  # of its path
     stamp: int = 0  # while the file system gives this for a file, the file is unchanged; 0 matches nothing
@@ -27,6 +29,7 @@ class Source(NamedTuple):
     rows: int = 0
     transaction_id: int = 0  # of the latest load that took rows from it
     loaded_ms: int = 0
+    columns: int = 0  # the ids of those that `content` is over
     version_sum: int = 0  # the table's, just after that load, if the order of its loads matters
 
 

@@ -77,6 +77,7 @@ SOURCES = Layout(
         "rows": "u8",
         "transaction_id": "u8",
         "loaded_ms": "i8",
+        "columns": "u8",
         "version_sum": "u8",
     },
 )

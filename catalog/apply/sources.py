@@ -25,6 +25,8 @@ def note_sources(state: State, edit: edits.NoteSources, transaction_id: int | No
         state.samples.put(pair_key(table_id, source_id), hashes)
     for source_id, lower, upper, fate in edit.spans:
         key = SPANS.key.pack(table_id, source_id, lower - MIN_BOUND, 0 if fate == Fate.PRESENT else NO_HOLDER)
+        if fate == Fate.PRESENT and (earlier := state.spans.get(key)):  # the rows of a wider one are still there
+            upper = max(upper, earlier[1])
         state.spans.put(key, lower, upper, fate, state.position)
 
 

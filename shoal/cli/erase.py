@@ -37,7 +37,7 @@ def erase(
     ):
         plan = run(dry_run=True)
         for table, row_count in plan.rows.items():
-            note(f"{table}: {row_count:,} stored rows will be erased.")
+            note(f"Stored rows to erase in {table}: {row_count:,}.")
         note(f"Their views, and {plan.dictionaries:,} dictionaries, will be written again.")
         note("The cache, the query log and all retired files will be deleted. No restore will reach back before now.")
         for place in plan.not_reached:
@@ -49,6 +49,6 @@ def erase(
         if place not in plan.not_reached:
             note(f"Not reached: {place}")
     if output is Format.TABLE:
-        print(printable(f"Erased {sum(done.rows.values()):,} stored rows."))
+        print(printable(f"Stored rows erased: {sum(done.rows.values()):,}."))
     else:
         print_record(asdict(done), output)

@@ -16,9 +16,10 @@ from shoal.ingest import labels
 from shoal.ingest.infer_table import check_options, default_bucket_count, design_schema
 from shoal.ingest.missing_rows import MigratedKeys, MissingRows
 from shoal.ingest.options import LoadOptions, LoadReceipt
-from shoal.ingest.reruns.matching import Kinship
+from shoal.ingest.reruns.matching import Kinship, Match
 from shoal.ingest.reruns.memory import Memory
 from shoal.ingest.reruns.plan import Step
+from shoal.ingest.reruns.spans import are_within
 from shoal.ingest.sources.base import Input
 from shoal.ingest.sources.find import FoundFile
 from shoal.ingest.sources.open import InputSet
@@ -93,23 +94,38 @@ def _loading_alone(transactions: TransactionManager, name: str, given: InputSet,
         transactions.shared.inputs.release(claim)
 
 
-def _make_room(transaction: WriteTransaction, table: Table, staged: StagedRows, steps: Sequence[Step]) -> None:
-    """Empties the partitions that an overwrite has rows for."""
-    partitions = transaction.base.partitions(table)
+def _make_room(transaction: WriteTransaction, memory: Memory, staged: StagedRows, steps: Sequence[Step]) -> list[str]:
+    """Empties the partitions that an overwrite has rows for. Returns what there is to say of that."""
+    table, base = memory.table, transaction.base
+    partitions = base.partitions(table)
     partitions = partitions[np.isin(partitions["upper"], [upper for _, upper in staged.rowsets])]
     # A file that was corrected in place replaces only itself, so the other files of its days may be loaded again.
-    is_correction = any(each.match.kinship is Kinship.CHANGED and each.match.is_file for each in steps)
+    # Where rows are upserted, they would undo it.
+    is_correction = not memory.is_upserted and any(memory.files_with("name", each.match.origin.name) for each in steps)
     transaction.empty(table, partitions, Fate.EMPTIED if is_correction else Fate.KEPT_OUT, is_recoverable=True)
+    remarks = [f"Stored rows that were replaced: {base.rowsets(table, partitions)['rows'].sum():,}"]
+    for match in (each.match for each in steps):
+        spans = memory.spans_of(match.source) if match.source and match.kinship is Kinship.CHANGED else []
+        lowers = np.array([each.lower for each in spans if each.fate == Fate.PRESENT], np.int64)
+        if not are_within(lowers, list(staged.rowsets)).all():
+            remarks.append(f"{match.input.name} once had rows in other partitions too, and those stay")
+    return remarks
 
 
-def _remarks(steps: Sequence[Step]) -> Iterator[str]:
+def _has_equal(memory: Memory, match: Match) -> bool:
+    return match.sketch is not None and bool(memory.files_with("content", match.sketch.content))
+
+
+def _remarks(memory: Memory, steps: Sequence[Step]) -> Iterator[str]:
     for step in steps:
         source, kinship = step.match.input, step.match.kinship
         yield from source.guesses
-        if kinship is Kinship.GROWN and step.selection and step.selection.left_out:
+        if kinship is Kinship.NEW and step.match.is_file and step.row_count and _has_equal(memory, step.match):
+            yield f"{source.name} has the same rows as a file that was loaded before, and both count"
+        elif kinship is Kinship.GROWN and step.selection and step.selection.left_out and step.row_count:
             yield f"{source.name} has grown, so only the rows that the table lacks are added"
         elif step.is_refill and step.row_count:
-            yield f"{source.name}: {step.row_count:,} rows that had been removed are loaded again"
+            yield f"{source.name}: rows that had been removed are loaded again ({step.row_count:,})"
         if any(each.fate == Fate.KEPT_OUT for each in step.spans):
             yield f"{source.name}: its rows in the oldest days were dropped, and stay out. To load them, name it alone"
 
@@ -144,15 +160,15 @@ def commit_inputs(
     missing = MissingRows(transaction, memory or Memory(base, table), group, inputs, known, options)
     staged = missing.stage(job, migrated_keys)
     steps, transaction_id = missing.steps, transaction.home.reserve_ids()
-    notes, guesses = missing.notes(transaction_id), tuple(dict.fromkeys(_remarks(steps)))
+    notes, guesses = missing.notes(transaction_id, given.copies), tuple(dict.fromkeys(_remarks(missing.memory, steps)))
     if staged is None:
         transaction.commit(*filter(None, [notes]))
         known += [each.match.source for each in steps if each.match.source and each.match.kinship is Kinship.SAME]
         last_id, row_count = max(each.transaction_id for each in known), sum(each.rows for each in known)
         return LoadReceipt(table.name, labels.automatic_name(last_id), last_id, row_count, True, (), guesses)
 
-    if options.overwrite and existing:
-        _make_room(transaction, table, staged, steps)
+    if options.overwrite and memory:
+        guesses += tuple(_make_room(transaction, memory, staged, steps))
     label = labels.label_of(options, inputs, transaction_id, sum(each.row_count for each in steps))
     task_key = options.task_key or ""
     transaction.load(

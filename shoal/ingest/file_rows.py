@@ -79,7 +79,10 @@ class InputRows:
         self._accounts = []
         for reading in self._readings:
             source, (old_count, left_out) = reading.input, reading.selection
-            account = Account(Sketch() if isinstance(source, FileInput) else None, Extent(schema))
+            account = Account(None, Extent(schema))
+            if isinstance(source, FileInput):
+                names = {each.name for each in reading.targets if source.is_sparse or source.own_name(each.name)}
+                account.sketch = Sketch((each.id for each in schema.columns if each.name in names), account.extent)
             self._accounts.append(account)
             for batch in pipeline.run(self._decodings(router.table, reading, account.sketch)):
                 first_row, account.rows_read = account.rows_read, account.rows_read + len(batch)

@@ -1,6 +1,6 @@
 """Reads those rows of a load's inputs that its table lacks."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from itertools import pairwise
 
@@ -19,10 +19,11 @@ from shoal.ingest.reruns.memory import Memory
 from shoal.ingest.reruns.plan import Selection, Step, describe, notes_of, plan_steps
 from shoal.ingest.reruns.sketch import Sketch
 from shoal.ingest.sources.base import Input
+from shoal.ingest.sources.file import FileInput
 from shoal.scheduling.job import Job
 from shoal.storage.partitions import dynamic
 from shoal.storage.partitions.details import WHOLE_TABLE
-from shoal.storage.partitions.router import Router
+from shoal.storage.partitions.router import NoPartitionError, Router
 from shoal.storage.write.rowset_writer import StagedRows
 from shoal.storage.write.transaction import WriteTransaction
 
@@ -43,7 +44,7 @@ class MissingRows:
         options: LoadOptions,
     ) -> None:
         """`unread` are the sources of the load's files that are known to be unchanged."""
-        self._transaction, self._memory, self._table, self._group = transaction, memory, memory.table, group
+        self._transaction, self.memory, self._table, self._group = transaction, memory, memory.table, group
         self._unread, self._options = unread, options
         self._matches = list(map(Match, inputs))
         self.steps: list[Step] = []
@@ -56,9 +57,21 @@ class MissingRows:
         """
         if migrated_keys is not None and self._options.skips_known:
             self._adopt(migrated_keys)
+        for each in self._matches:
+            if isinstance(each.input, FileInput):
+                each.input.take_digest()
         self.steps = self._plan()
         while read := [each for each in self.steps if each.selection is not None]:
-            staged, accounts = self._stage(read, job)
+            try:
+                staged, accounts = self._stage(read, job)
+            except NoPartitionError:  # it may be a known file in another form, whose days have expired
+                unseen = [each.match for each in read if each.match.is_file and each.match.sketch is None]
+                if not (unseen and self.memory.files and self._options.skips_known):
+                    raise
+                for each in unseen:
+                    each.sketch = self._sketch(each)
+                self.steps = self._plan()
+                continue
             for step, account in zip(read, accounts, strict=True):
                 step.match.sketch = account.sketch
             earlier, self.steps = self.steps, self._plan() if any(each.sketch for each in accounts) else self.steps
@@ -70,20 +83,21 @@ class MissingRows:
                 return staged
         return None
 
-    def notes(self, transaction_id: int) -> edits.NoteSources | None:
-        """A frame that its caller has given a name is known by that alone."""
+    def notes(self, transaction_id: int, copies: Iterable[Input]) -> edits.NoteSources | None:
+        """A frame that its caller has given a name is known by that alone. `copies` are files that were left out."""
         keeps_frames = self._options.skips_known or self._options.overwrite
         steps = [each for each in self.steps if keeps_frames or each.match.is_file]
-        return notes_of(self._memory, steps, transaction_id, self._transaction.home.reserve_ids)
+        steps += [Step(Match(each, kinship=Kinship.COPY), None) for each in copies]
+        return notes_of(self.memory, steps, transaction_id, self._transaction.home.reserve_ids)
 
     def _plan(self) -> list[Step]:
         options = self._options
         if options.skips_known or options.overwrite or any(each.is_file for each in self._matches):
-            Matcher(self._memory, self._unread, self._sketch).match(self._matches)
+            Matcher(self.memory, self._unread, self._sketch).match(self._matches)
         if self._unread or any(each.source for each in self._matches):
             self._transaction.assume_sources(self._table)
         if options.skips_known:
-            return plan_steps(self._memory, self._matches, has_unread=bool(self._unread))
+            return plan_steps(self.memory, self._matches, has_unread=bool(self._unread))
         for each in self._matches:  # all rows are added, and only a file of the same name is the same source
             if each.kinship is Kinship.COPY or (each.source and each.source.name != each.origin.name):
                 each.kinship, each.source = Kinship.NEW, None
@@ -96,7 +110,7 @@ class MissingRows:
             if each.selection is not None
         ]
         has_files = any(each.match.is_file for each in steps)
-        return InputRows(readings, self._memory.known_rows if has_files else None, self._transaction.home.now_ms())
+        return InputRows(readings, self.memory.known_rows if has_files else None, self._transaction.home.now_ms())
 
     def _stage(self, steps: Sequence[Step], job: Job | None) -> tuple[StagedRows, list[Account]]:
         transaction, table, rows = self._transaction, self._table, self._rows(steps)
@@ -124,7 +138,7 @@ class MissingRows:
 
     def _adopt(self, migrated_keys: MigratedKeys) -> None:
         """Makes a whole source of each input that the table knows only from a migration."""
-        memory, table, draft = self._memory, self._table, self._transaction.draft
+        memory, table, draft = self.memory, self._table, self._transaction.draft
         sources, samples, spans = [], [], list[Span]()
         for match in self._matches:
             found = [each for key in migrated_keys(table, match.input) for each in memory.snapshot.sources(table, key)]
@@ -142,11 +156,11 @@ class MissingRows:
             spans += [each._replace(source_id=source_id) for each in own]
         if sources:
             draft.add(edits.NoteSources(table.id, tuple(sources), tuple(samples), tuple(spans)))
-            self._memory = Memory(draft.snapshot, table)
+            self.memory = Memory(draft.snapshot, table)
 
     def _spans_now(self, account: Account) -> list[Span]:
         """An input's rows are taken to be there wherever their partition has any."""
-        snapshot, table = self._memory.snapshot, self._table
+        snapshot, table = self.memory.snapshot, self._table
         partitions = snapshot.partitions(table)
         is_filled = np.isin(partitions["id"], snapshot.rowsets(table)["partition_id"])
         filled = set(partitions[is_filled][["lower", "upper"]].tolist())

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shoal.catalog.snapshot import Snapshot
-from shoal.catalog.sources import Fate, Source, Span
+from shoal.catalog.sources import ERASURE, TWIN, Fate, Source, Span
 from shoal.catalog.values import MIN_BOUND, Rows, Table
 from shoal.ingest.reruns.sketch import KnownRows
 from shoal.ingest.reruns.spans import axis_columns
@@ -39,6 +39,24 @@ class Memory:
             for source in sorted(self.files, key=lambda each: each.transaction_id, reverse=True):
                 self._indexes[field][getattr(source, field)].append(source)
         return self._indexes[field].get(value, [])
+
+    @cached_property
+    def twins(self) -> dict[int, list[Source]]:
+        """By their stamps."""
+        twins = defaultdict(list)
+        for each in self.snapshot.sources(self.table, TWIN):
+            twins[each.stamp].append(each)
+        return dict(twins)
+
+    def is_older_than_an_erasure(self, source: Source) -> bool:
+        return any(source.id < mark.id for mark in self.snapshot.sources(self.table, ERASURE)[-1:])
+
+    def can_hold(self, span: Span) -> bool:
+        """Whether the table has a partition for these rows, or would make one."""
+        schema = self.table.schema
+        if schema.partition_unit or schema.listed_by or not schema.partition_columns:
+            return True
+        return len(self.snapshot.partitions(self.table, span.lower, span.upper)) > 0
 
     def is_latest_write(self, source: Source) -> bool:
         return source.version_sum == self.snapshot.version_sum(self.table)
@@ -71,13 +89,21 @@ class Memory:
         """The files that need not even be opened. An archive has a source for each member."""
         if not files or not self.files:
             return {}
-        stamped = {
-            each: own for each in files if each.origin.stamp and (own := self.files_with("stamp", each.origin.stamp))
-        }
-        if all(each.is_named for each in files) and not self.has_rows_of([s for own in stamped.values() for s in own]):
+        stamped = {each: own for each in files if (own := self._stamped(each.origin.stamp))}
+        loaded = {each: [real for source in own for real in self._loaded_as(source)] for each, own in stamped.items()}
+        if all(each.is_named for each in files) and not self.has_rows_of([s for own in loaded.values() for s in own]):
             return {}  # they may be wanted back
         wanted_ids = self.ids_with(Fate.EMPTIED, Fate.DROPPED)
-        return {each: own for each, own in stamped.items() if all(source.id not in wanted_ids for source in own)}
+        return {each: own for each, own in stamped.items() if wanted_ids.isdisjoint(s.id for s in loaded[each])}
+
+    def _stamped(self, stamp: int) -> list[Source]:
+        return [*self.files_with("stamp", stamp), *self.twins.get(stamp, ())] if stamp else []
+
+    def _loaded_as(self, source: Source) -> list[Source]:
+        """The sources whose rows this one has."""
+        if source.key != TWIN:
+            return [source]
+        return self.files_with("digest", source.digest) + self.files_with("content", source.content or -1)
 
     def has_rows_of(self, sources: Collection[Source]) -> bool:
         return bool(sources) and not self._present_ids.isdisjoint(each.id for each in sources)

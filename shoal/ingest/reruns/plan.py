@@ -5,8 +5,9 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from shoal.catalog import edits
-from shoal.catalog.sources import Fate, Source, Span
+from shoal.catalog.sources import FOR_GOOD, TWIN, Fate, Source, Span
 from shoal.catalog.values import MAX_BOUND
+from shoal.editlog.errors import InputError
 from shoal.ingest.reruns.matching import Kinship, Match, refusal
 from shoal.ingest.reruns.memory import Memory
 from shoal.ingest.reruns.spans import axis_columns
@@ -38,7 +39,17 @@ def _can_select(memory: Memory, match: Match) -> bool:
     return bool(columns) and all(each.generated or match.input.own_name(each.name) for each in columns)
 
 
+def _erased_since(match: Match, table_name: str) -> InputError:
+    return InputError(
+        f"{match.input.name} has rows that {table_name} lacks, but it may also have people who have been erased since "
+        "it was loaded. Nothing was loaded. To add those rows, load the file by its name and then erase again. "
+        "Otherwise move it away."
+    )
+
+
 def _step(memory: Memory, match: Match, wanted_fates: set[Fate], *, has_news: bool) -> Step:
+    if match.overlaps is not None:
+        raise refusal(match, memory.table.name)
     if match.kinship is Kinship.NEW:
         return Step(match)
     if match.source is None or match.kinship is Kinship.COPY:
@@ -56,6 +67,16 @@ def _step(memory: Memory, match: Match, wanted_fates: set[Fate], *, has_news: bo
     wanted = [each for each in spans if each.fate in wanted_fates and each not in expired]
     if len(wanted) < len(spans) and not _can_select(memory, match):
         wanted = []
+    homeless = []
+    if isinstance(match.input, FileInput) and not match.input.file.is_named:  # one file should not stop a whole glob
+        homeless = [each for each in wanted if not memory.can_hold(each)]
+        wanted = [each for each in wanted if each not in homeless]
+        if wanted and memory.is_older_than_an_erasure(match.source):
+            raise _erased_since(match, memory.table.name)
+    if homeless:
+        match.input.note(f"{match.input.name}: its rows in dropped partitions stay out until those are added again")
+    if wanted and memory.is_older_than_an_erasure(match.source):
+        match.input.note(f"{match.input.name} is older than an erasure. If it has those people, erase them again")
     noted = [each._replace(fate=Fate.KEPT_OUT) for each in expired] + [Span(*each[:3]) for each in wanted]
     if match.kinship is Kinship.SAME and not wanted:
         return Step(match, None, noted)
@@ -81,7 +102,9 @@ def describe(match: Match, source_id: int, row_count: int) -> Source:
     """The source that an input is now."""
     origin = match.origin
     source = match.source or Source(match.key, source_id)
-    source = source._replace(rows=row_count, content=match.sketch.content if match.sketch else source.content)
+    source = source._replace(rows=row_count)
+    if match.sketch:
+        source = source._replace(content=match.sketch.content, columns=match.sketch.columns)
     if not match.is_file:
         return source
     return source._replace(
@@ -95,6 +118,14 @@ def describe(match: Match, source_id: int, row_count: int) -> Source:
     )
 
 
+def _new_twin(memory: Memory, match: Match, new_id: Callable[[], int]) -> list[Source]:
+    stamp = match.origin.lasting_stamp
+    if not stamp or any(each.digest == match.digest for each in memory.twins.get(stamp, ())):
+        return []
+    content = match.sketch.content if match.sketch else 0
+    return [Source(TWIN, new_id(), stamp=stamp, digest=match.digest, content=content, loaded_ms=FOR_GOOD)]
+
+
 def notes_of(
     memory: Memory, steps: Sequence[Step], transaction_id: int, new_id: Callable[[], int]
 ) -> edits.NoteSources | None:
@@ -103,6 +134,7 @@ def notes_of(
     for step in steps:
         match = step.match
         if match.kinship is Kinship.COPY:
+            sources += _new_twin(memory, match, new_id)
             continue
         row_count = match.source.rows if match.source and step.selection is None else match.input.rows_read
         source = describe(match, 0 if match.source else new_id(), row_count)

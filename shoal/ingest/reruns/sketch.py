@@ -4,7 +4,7 @@ Rows are hashed as the table would store them, so the file's format, compression
 """
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import cached_property
 
 import numpy as np
@@ -13,6 +13,8 @@ from numpy.typing import NDArray
 
 from shoal.catalog.schema import Schema
 from shoal.catalog.sources import SAMPLE_COUNT, Source
+from shoal.ingest.reruns.spans import Extent
+from shoal.ingest.sources.origin import short_hash
 from shoal.native.kernel import kernel
 from shoal.types import arrow
 from shoal.types.bitmap.murmur import hash_64
@@ -66,7 +68,9 @@ class KnownRows:
         is_distinct[:, 1:] = samples[:, 1:] != samples[:, :-1]
         order = samples[is_distinct].argsort()
         self._hashes = samples[is_distinct][order]
-        self._owner_ids = source_ids.repeat(is_distinct.sum(axis=1))[order]
+        counts = is_distinct.sum(axis=1)
+        self._sample_counts: dict[int, int] = dict(zip(source_ids.tolist(), counts.tolist(), strict=True))
+        self._owner_ids = source_ids.repeat(counts)[order]
         ends = sorted((each.rows, each.content, each.id) for each in sources if each.rows)
         self._row_counts, self._contents, self._ids = np.array(ends, U).reshape(-1, 3).T.copy()
 
@@ -91,7 +95,13 @@ class KnownRows:
 
     def owners(self, samples: Sequence[int]) -> Counter[int]:
         """How many of these samples each file has, by its id."""
-        return Counter(self._owner_ids[np.isin(self._hashes, np.array(samples, U))].tolist() if samples else ())
+        wanted = np.array(samples, U)
+        places = zip(self._hashes.searchsorted(wanted), self._hashes.searchsorted(wanted, "right"), strict=True)
+        return Counter(each for start, stop in places for each in self._owner_ids[start:stop].tolist())
+
+    def sample_count(self, source_id: int) -> int:
+        """A file has fewer than the usual number only if it has fewer distinct rows."""
+        return self._sample_counts.get(source_id, 0)
 
     def ending_among(self, hashes: Hashes, row_count: int, content: int) -> list[int]:
         """The ids of the files that are the first rows of this one. These hashes follow that many, with that sum."""
@@ -106,7 +116,9 @@ class KnownRows:
 class Sketch:
     """Of one file. Its samples are its first and last rows, which a moving window keeps, and some chosen by hash."""
 
-    def __init__(self) -> None:
+    def __init__(self, column_ids: Iterable[int], extent: Extent) -> None:
+        self.columns = short_hash(*sorted(column_ids))  # rows can be compared only with those of the same columns
+        self.extent = extent
         self.rows = self.content = 0
         self.begins_with: list[int] = []  # the ids of known files
         self.found: Counter[int] = Counter()  # their samples, with how many rows each is

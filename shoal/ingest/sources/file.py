@@ -64,6 +64,10 @@ class FileInput(Input):
         folders = self.file.folders
         return [self._digest_within(folders[depth:]) for depth in range(len(folders), -1, -1)]
 
+    def take_digest(self) -> bytes:
+        """Call this before the rows are read, since reading them finds out whether the file has changed meanwhile."""
+        return self._content_digest
+
     def _digest_within(self, folders: Sequence[str]) -> bytes:
         if not folders:
             return self._content_digest
@@ -73,6 +77,12 @@ class FileInput(Input):
     def _content_digest(self) -> bytes:
         with self.path.open("rb") as file:
             return hashlib.file_digest(file, "sha256").digest()
+
+    @cached_property
+    def inflated_digest(self) -> bytes:
+        """The digest of its bytes, as it was before the file was gzipped."""
+        with open_text(self.path) as stream:
+            return hashlib.file_digest(io.BufferedReader(stream), "sha256").digest()
 
     def raw_batches(self, columns: Sequence[str]) -> Iterator[pa.RecordBatch]:
         batches = self._partitioned_batches(columns) if self.partition_columns else self._file_batches(columns)

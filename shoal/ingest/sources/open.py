@@ -78,6 +78,7 @@ class InputSet:
             raise InputError("There is nothing to read. Give at least one file or frame.")
         self.files = [each for each in self._given if isinstance(each, FoundFile)]
         self.frames = [each for each in self._given if isinstance(each, Input)]
+        self.copies: set[Input] = set()  # that `open` has left out
         self._opened: dict[FoundFile, list[FileInput]] = {}
         self._packed_bytes = self._unpacked_bytes = 0
 
@@ -99,7 +100,7 @@ class InputSet:
             partitions = find_partitions([*(each.file for each in files), *unread], self._options.expected_columns)
             for file, partition in zip(files, partitions, strict=False):
                 file.partition = partition
-        copies = _zipped_copies(files, zips) if zips else set()
+        self.copies = copies = _zipped_copies(files, zips) if zips else set()
         return [each for each in inputs if each not in copies]
 
     def _open(self, found: FoundFile) -> list[FileInput]:

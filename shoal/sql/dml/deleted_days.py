@@ -9,11 +9,11 @@ from shoal.catalog.schema import Schema
 from shoal.catalog.sources import NO_HOLDER, Fate
 from shoal.catalog.values import Table
 from shoal.expressions.dialect import fold_identifier
-from shoal.expressions.nodes import quoted_column
+from shoal.expressions.nodes import conjuncts, quoted_column
 from shoal.ingest.reruns.spans import axis_columns, positions_of
 from shoal.sql.context import Context
 from shoal.sql.parser.ast import Query
-from shoal.storage.key_models import UNIQUE
+from shoal.storage.key_models import DUPLICATE, UNIQUE
 from shoal.storage.partitions.details import WHOLE_TABLE
 from shoal.storage.partitions.router import Router
 from shoal.storage.write.transaction import WriteTransaction
@@ -21,7 +21,13 @@ from shoal.storage.write.transaction import WriteTransaction
 Bounds = NDArray[np.int64]  # a row of lower and upper for each range
 
 
-def is_by_day(schema: Schema, select: exp.Expr) -> bool:
+def _is_upper_bound(condition: exp.Expr) -> bool:
+    smaller = condition.this if isinstance(condition, exp.LT | exp.LTE) else None
+    smaller = condition.expression if isinstance(condition, exp.GT | exp.GTE) else smaller
+    return smaller is not None and smaller.find(exp.Column) is not None
+
+
+def _is_by_day(schema: Schema, select: exp.Expr) -> bool:
     """Whether a DELETE chooses rows by when or where they are, and not by whose they are or what they hold."""
     if select.args.get("joins") or any(each is not select for each in select.find_all(exp.Select)):
         return False
@@ -29,6 +35,16 @@ def is_by_day(schema: Schema, select: exp.Expr) -> bool:
     names = {fold_identifier(column.name) for column in placing}
     where = select.args.get("where")
     return where is None or all(fold_identifier(each.name) in names for each in where.find_all(exp.Column))
+
+
+def _is_backfill(schema: Schema, select: exp.Expr) -> bool:
+    """Whether a DELETE by day makes room for its days to be loaded again."""
+    if (where := select.args.get("where")) is None:
+        return True
+    is_retention = all(map(_is_upper_bound, conjuncts(where.this)))
+    # If a key can move to another day, loading its old day again would undo that.
+    can_move = schema.model != DUPLICATE and any(column.id not in schema.sort_by for column in axis_columns(schema))
+    return not (is_retention or can_move)
 
 
 class DeletedDays:
@@ -39,10 +55,11 @@ class DeletedDays:
         self._context, self._transaction, self._table = context, transaction, table
         self._sql, self._alias = query.sql, alias
         self._router = Router(table, transaction.base)
-        self._fate = Fate.DROPPED if is_by_day(table.schema, query.tree) else Fate.KEPT_OUT
+        is_by_day = _is_by_day(table.schema, query.tree)
+        self._fate = Fate.DROPPED if is_by_day and _is_backfill(table.schema, query.tree) else Fate.KEPT_OUT
         self.ranges: Bounds = np.zeros((0, 2), np.int64)
         # Deleting a few keys of a UNIQUE table reads only those, and should not have to read all the others.
-        if table.schema.model != UNIQUE or self._fate == Fate.DROPPED:
+        if table.schema.model != UNIQUE or is_by_day:
             spans = transaction.base.spans(table)
             spans = spans[spans["fate"] == Fate.PRESENT]
             self.ranges = np.unique(np.stack([spans["lower"], spans["upper"]], axis=1), axis=0)

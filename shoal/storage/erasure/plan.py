@@ -69,7 +69,8 @@ def make_plan(paths: HomePaths, snapshot: Snapshot, column: str, texts: Sequence
         raise InputError(f"Give 1 to {MAX_VALUE_COUNT:,} values to erase, none of them empty.")
     holdings = list(find_holdings(paths, snapshot, column, texts, progress))
     group_ids = set(dictionaries_with(paths, snapshot, texts))
-    if not holdings and not group_ids:
+    # A dictionary may have outlived the tables that had the column.
+    if not any(each.has_had_column for each in holdings) and all(users_of(snapshot, [each]) for each in group_ids):
         raise NotFoundError(f"No table has a column {column}. information_schema.columns lists them.")
     # Their rows' other values are in dictionaries too, and so are those of rows that were deleted earlier.
     group_ids |= {each for own in holdings for each in (own.table.group_id, *own.table.schema.dictionary_ids) if each}

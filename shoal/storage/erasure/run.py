@@ -6,7 +6,9 @@ That commit also says that a sweep is due, without saying for whom. So after a k
 from collections.abc import Sequence
 from functools import partial
 
+from shoal.catalog import edits
 from shoal.catalog.registers import Register, replacing_register
+from shoal.catalog.sources import ERASURE, FOR_GOOD, Source
 from shoal.editlog import failpoints
 from shoal.editlog.errors import ConflictError
 from shoal.recovery.progress import Progress
@@ -30,7 +32,11 @@ def _take_out(
         raise prepared_loads.refusal(snapshot, prepared)
     for table in map(snapshot.table_by_id, filter(snapshot.is_live, plan.table_ids)):
         draft.alter(table, table.schema, stops_loads=True)
+    transaction.is_erasure = True
     for holding in plan.holdings:
+        if holding.column and snapshot.sources(holding.table):
+            mark = Source(ERASURE, transaction.home.reserve_ids(), loaded_ms=FOR_GOOD)
+            draft.add(edits.NoteSources(holding.table.id, (mark,)))
         rewrite.rewrite_rows(transaction, holding, texts)
         rewrite.drop_partitions(draft, holding.table, rewrite.listing_partitions(snapshot, holding, texts)[0])
     for group_id in plan.group_ids:

@@ -27,6 +27,7 @@ class Footprint(NamedTuple):
     changed: frozenset[int] = frozenset()  # rows were removed, or the definition or the partitions changed
     assumed: frozenset[int] = frozenset()  # must not have changed: a group that it joins, or a table's sources
     is_backdated: bool = False
+    is_erasure: bool = False  # nothing may go before it, and so copy the rows that it has erased
 
     @property
     def written(self) -> frozenset[int]:
@@ -46,7 +47,7 @@ def must_backdate(own: Footprint, rivals: Collection[Footprint]) -> bool:
     if not any(own.read & rival.written for rival in rivals):
         return False
     for rival in rivals:
-        depends_on_it = own.written & (rival.read | rival.changed)
+        depends_on_it = own.written & (rival.read | rival.changed) or rival.is_erasure
         if depends_on_it or (rival.is_backdated and rival.written & (own.read | own.written)):
             raise ConflictError("Rows that this statement read have changed meanwhile. Try it again.")
     return True

@@ -77,6 +77,7 @@ class WriteTransaction:
         self._emptied: list[late_rows.Emptied] = []
         self._last_edits: list[edits.Edit] = []
         self._aborts_prepared = False
+        self.is_erasure = False
         self._dictionary_lock = ExitStack()
         self._pending_keys: list[edits.AppendDictionary] = []  # that go with the rows, under that lock
         if claim is not None:
@@ -317,6 +318,7 @@ class WriteTransaction:
             appended=frozenset(each.edit.table_id for each in self._loads),
             changed=frozenset(each for each in changed - created if each),
             assumed=frozenset(each for each in (self._assumed_ids | joined) - created if each),
+            is_erasure=self.is_erasure,
         )
 
     def _hold(self, claim: Claim) -> None:

@@ -6,7 +6,7 @@ import shutil
 import time
 import zipfile
 from concurrent.futures import ThreadPoolExecutor
-from datetime import date
+from datetime import date, timedelta
 
 import pyarrow as pa
 import pyarrow.csv
@@ -16,6 +16,7 @@ import pytest
 import shoal
 from shoal.api.database import Database
 from shoal.catalog import expiry
+from shoal.editlog import failpoints
 from shoal.ingest.sources import open as opening
 from shoal.recovery.home import Home
 
@@ -166,7 +167,7 @@ def test_two_equal_files_count_twice_whether_they_come_together_or_not(db, write
 def test_a_corrected_file_under_a_new_name_is_refused(db, write):
     rows = [(1, value) for value in range(100)]
     db.load("t", day_file(write, 1, *rows))
-    with pytest.raises(shoal.InputError, match="most of the rows of another file"):
+    with pytest.raises(shoal.InputError, match="repeats the rows of another file"):
         db.load("t", day_file(write, 2, *rows[:50], (1, 500), *rows[51:]))
 
 
@@ -292,3 +293,128 @@ def test_only_old_frames_beyond_the_latest_are_forgotten(tmp_path, write, monkey
         now[0] += 8 * DAY_SECONDS
         db.maintain()
         assert [db.load("t", each).duplicate for each in (path, *frames[::-1])] == [True, True, True, False]
+
+
+def span(day, start, stop):
+    return [(day, value) for value in range(start, stop)]
+
+
+@pytest.mark.parametrize("change", ["corrected beside", "joined", "split", "cumulative"])
+def test_files_that_repeat_loaded_rows_stop_a_glob(db, write, glob, change):
+    first, second = span(1, 0, 60), span(2, 100, 160)
+    paths = day_file(write, 1, *first), day_file(write, 2, *second)
+    db.load("t", glob)
+    new = {
+        "corrected beside": [[*first[1:], (1, 999)]],
+        "joined": [first + second],
+        "split": [first[:20], first[20:40], first[40:]],
+        "cumulative": [second + span(3, 200, 260)],
+    }[change]
+    for path in paths if change in ("joined", "split") else ():
+        path.unlink()
+    for number, rows in enumerate(new, 3):
+        day_file(write, number, *rows)
+    with pytest.raises(shoal.InputError, match=r"repeats the rows.*--overwrite"):
+        db.load("t", glob)
+    assert len(db.read("t")) == 120
+
+
+@pytest.mark.parametrize("packing", ["gzip", "zip"])
+def test_a_twin_is_remembered_and_neither_undoes_nor_doubles_later_rows(db, write, glob, opened, packing):
+    db.sql(UNIQUE)
+    first = write("logs/1.csv", "k,v\n1,on\n")
+    if packing == "gzip":
+        write("logs/1.csv.gz", gzip.compress(first.read_bytes()))
+    else:
+        with zipfile.ZipFile(first.with_suffix(".zip"), "w") as archive:
+            archive.write(first, first.name)
+    write("logs/2.csv", "k,v\n1,off\n")
+    time.sleep(0.02)
+    for table in ("t", "plain"):
+        db.load(table, glob)
+        opened.clear()
+        assert db.load(table, glob).duplicate and opened == []
+    first.write_text("k,v\n1,on\n2,new\n")
+    for table in ("t", "plain") * 2:
+        db.load(table, glob)
+    assert (values(db), values(db, table="plain")) == (["new", "off"], ["new", "off", "on"])
+
+
+def test_a_file_of_many_days_that_has_grown_refills_only_what_is_missing(db, write, glob):
+    create(db, "by month")
+    text = "day,k,v\n" + "".join(f"{date(2026, 1, 1) + timedelta(at)},{at},{at}\n" for at in range(121))
+    for more in ("", "2026-04-01,999,999\n"):
+        write("logs/a.csv", text + more)
+        db.load("t", glob)
+    db.sql(f"ALTER TABLE t DROP PARTITION {partition(db, 1)}")
+    db.load("t", glob)
+    assert values(db) == [*range(121), 999]
+
+
+def test_after_a_column_is_dropped_a_file_is_known_by_its_bytes_or_refused(db, write, glob):
+    first, _ = day_file(write, 1), day_file(write, 2)
+    db.load("t", glob)
+    db.sql("ALTER TABLE t DROP COLUMN v")
+    write("logs/d1.csv.1.gz", gzip.compress(first.read_bytes()))
+    day_file(write, 1, (3, 3))
+    assert db.load("t", glob, exclude=["v"]).rows == 1
+    day_file(write, 2, (2, 2), (2, 52), (2, 99))
+    with pytest.raises(shoal.InputError, match="has changed"):
+        db.load("t", glob, exclude=["v"])
+
+
+def test_rows_that_are_appended_during_the_first_load_come_with_the_next(db, write):
+    path = day_file(write, 1)
+
+    def append(name, file):
+        if name == "disk.before_sync" and file.suffix == ".parquet" and ",7,7" not in path.read_text():
+            path.write_text(path.read_text() + "2026-01-01,7,7\n")
+
+    with failpoints.intercept(append):
+        assert db.load("t", path).rows == 2
+    db.load("t", path)
+    assert values(db) == [1, 7, 51]
+
+
+def test_a_backfill_does_not_move_a_key_back_to_its_old_day(db, write, glob):
+    db.sql("CREATE TABLE t (k INT, day DATE, v INT) UNIQUE KEY(k)")
+    day_file(write, 1, (1, 1), (1, 2))
+    write("logs/d2.csv", "day,k,v\n2026-01-02,1,9\n")
+    db.load("t", glob)
+    db.sql("DELETE FROM t WHERE day = '2026-01-01'")
+    db.load("t", glob)
+    assert values(db) == [9]
+
+
+def test_a_wholly_corrected_file_can_overwrite_again_and_again_beside_others(db, write, glob):
+    create(db)
+    day_file(write, 1)
+    day_file(write, 2, (1, 2))
+    db.load("t", glob)
+    for _ in range(2):
+        db.load("t", day_file(write, 1, (1, 1000)), overwrite=True)
+        db.load("t", glob)
+        assert values(db) == [2, 1000]
+
+
+def test_retention_by_delete_outlasts_a_night_without_files(db, write, glob):
+    for number in (1, 2, 3):
+        day_file(write, number)
+    db.load("t", glob)
+    db.sql("DELETE FROM t WHERE day < '2026-01-03'")
+    assert db.load("t", glob).duplicate
+
+
+def test_a_file_whose_partition_is_gone_stops_no_glob(db, write, glob):
+    db.sql("""CREATE TABLE t (day DATE NOT NULL, k INT, v INT) DUPLICATE KEY(day)
+        PARTITION BY RANGE(day) (FROM ('2026-01-01') TO ('2026-01-09') INTERVAL 1 DAY)""")
+    _, second, _ = (day_file(write, number) for number in (1, 2, 3))
+    db.load("t", glob)
+    db.sql(f"ALTER TABLE t DROP PARTITION {partition(db, 1)}")
+    write("logs/rotated.gz", gzip.compress(second.read_bytes()))
+    second.unlink()
+    day_file(write, 4)
+    assert db.load("t", glob).rows == 2
+    db.sql("ALTER TABLE t ADD PARTITION back VALUES [('2026-01-02'), ('2026-01-03'))")
+    db.load("t", glob)
+    assert values(db) == [1, 2, 3, 4, 51, 52, 53, 54]

@@ -5,6 +5,8 @@ import os
 import signal
 import subprocess
 import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -12,6 +14,7 @@ import pytest
 
 import shoal
 from shoal import engine
+from shoal.editlog import failpoints
 
 GONE, GONE_ID = "gone@example.org", "user-of-gone"
 SETUP = f"""
@@ -97,7 +100,7 @@ def test_the_command_says_what_it_will_do_asks_and_leaves_nothing(home, cli, mon
     monkeypatch.setattr(sys, "stdin", io.StringIO("n\n"))
     declined = cli("erase", "--column", "email", GONE, "--home", home)
     assert declined.returncode == 2
-    assert "main.ev: 3 stored rows" in declined.stderr
+    assert "to erase in main.ev: 3" in declined.stderr
     assert str(tmp_path / "backup") in declined.stderr
     assert len(places_of(home, GONE)) > 10
     assert cli("erase", "--column", "email", GONE, "--yes", "--home", home).returncode == 0
@@ -106,6 +109,7 @@ def test_the_command_says_what_it_will_do_asks_and_leaves_nothing(home, cli, mon
 
 KILLED = """
 import os, shoal, sys
+from shoal.editlog import failpoints
 from shoal.editlog import failpoints
 with failpoints.intercept(lambda name, file: name == sys.argv[2] and os.kill(os.getpid(), 9)):
     shoal.open(sys.argv[1]).erase("email", sys.argv[3])
@@ -146,3 +150,46 @@ def test_a_glob_does_not_bring_erased_people_back(db, write):
     db.load("ev", folder)
     db.erase("uid", 1)
     assert db.load("ev", folder).duplicate
+
+
+def test_a_backfill_from_a_file_that_is_older_than_an_erasure_has_to_be_asked_for(db, write):
+    path = write("logs/a.csv", "day,uid\n2026-01-01,7\n2026-01-01,8\n")
+    db.load("t", path.parent)
+    db.erase("uid", [7])
+    db.sql("TRUNCATE TABLE t")
+    with pytest.raises(shoal.InputError, match="erased since"):
+        db.load("t", path.parent)
+    assert "erase them again" in db.load("t", path).guesses[0]
+
+
+def test_neither_a_mistyped_column_nor_another_spelling_erases_anyone(db):
+    db.sql("CREATE TABLE t (uid INT, email STRING); CREATE DICTIONARY ON t (email); INSERT INTO t VALUES (7, 'a@b')")
+    with pytest.raises(shoal.NotFoundError, match="emial"):
+        db.erase("emial", ["a@b"])
+    assert db.erase("uid", ["007", "0x7"]).rows == {"main.t": 0}
+
+
+def test_a_column_that_was_renamed_and_dropped_is_erased(db):
+    db.sql("""CREATE TABLE o (email STRING); CREATE TABLE t (k INT, mail STRING) DUPLICATE KEY(k);
+        INSERT INTO t VALUES (1, 'gone@b'); ALTER TABLE t RENAME COLUMN mail email; ALTER TABLE t DROP COLUMN email""")
+    db.erase("email", ["gone@b"])
+    assert not places_of(db.catalog.paths.root, "gone@b")
+
+
+def test_a_copy_that_is_under_way_starts_again(db):
+    db.sql("CREATE TABLE t (k INT, email STRING); INSERT INTO t VALUES (1, 'gone@b'), (2, 'kept@b')")
+    is_staged, is_erased = threading.Event(), threading.Event()
+
+    def pause(name, file):
+        if name == "load.staged":
+            is_staged.set()
+            is_erased.wait(60)
+        if name == "erasure.committed":
+            is_erased.set()
+
+    with failpoints.intercept(pause), ThreadPoolExecutor() as pool:
+        copying = pool.submit(db.sql, "CREATE TABLE c AS SELECT * FROM t")
+        is_staged.wait(60)
+        db.erase("email", ["gone@b"])
+        copying.result()
+    assert column(db, "SELECT email FROM c") == ["kept@b"]
