@@ -167,7 +167,7 @@ _DEPTH_STEPS = {TokenType.L_PAREN: 1, TokenType.L_BRACKET: 1, TokenType.R_PAREN:
 
 def tokenize(sql: str) -> list[Token]:
     if len(sql) > MAX_TOKEN_COUNT and _TOKEN.subn("", sql, MAX_TOKEN_COUNT)[1] == MAX_TOKEN_COUNT:
-        raise InputError(f"The SQL has over {MAX_TOKEN_COUNT:,} words and signs. For many rows, use `shoal load`.")
+        raise InputError(f"The SQL has over {MAX_TOKEN_COUNT:,} words and signs. For many rows, use a load.")
     try:
         tokens = DIALECT.tokenize(sql)
     except SqlglotError as error:

@@ -9,6 +9,7 @@ from shoal.scheduling.admission import Admission
 
 _PERIOD_SECONDS = 0.02
 _HOLDING_SHARE, _CANCELLING_SHARE = 0.65, 0.8  # what is left is for what a job takes before it notices
+_LAST_SHARE = 0.9
 _NOTICING_PERIODS = 10
 
 
@@ -34,8 +35,9 @@ class MemoryGuard:
             share = self._measure() / self._limit_bytes
         self._admission.is_short_of_memory = share > _HOLDING_SHARE
         self._pause_count -= 1
-        # The nearer the limit, the less time the last job is given to let go before the next is ended.
-        if share > _CANCELLING_SHARE and (self._pause_count <= 0 or share > (1 + _CANCELLING_SHARE) / 2):
+        # Until the last moment, a job that is alone may go on, and one that was cancelled has time to let go.
+        may_cancel = self._pause_count <= 0 and len(self._admission.jobs) > 1
+        if share > (_CANCELLING_SHARE if may_cancel else _LAST_SHARE):
             self._pause_count = _NOTICING_PERIODS
             self._cancel_largest()
 
@@ -46,5 +48,5 @@ class MemoryGuard:
             largest = max(jobs, key=lambda job: (job.memory_bytes() >> 24, job.resources.priority, jobs[job]))
             largest.cancel(
                 f"The work was cancelled, as the server is near its memory limit of {format_bytes(self._limit_bytes)}. "
-                "Narrow it down, or try again later."
+                + ("Narrow it down, or try again later." if len(jobs) > 1 else "Split it up, or raise --memory.")
             )

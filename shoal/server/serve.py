@@ -20,6 +20,7 @@ from shoal.auth import users
 from shoal.editlog.errors import UnavailableError
 from shoal.editlog.logging import get_logger
 from shoal.expressions import isolation
+from shoal.native.allocators import prefer_frugal_allocator
 from shoal.recovery.paths import HomePaths
 from shoal.recovery.status import format_time
 from shoal.scheduling.threads import core_count
@@ -32,6 +33,7 @@ from shoal.server.service import Service
 from shoal.server.settings import Settings
 
 DRAIN_SECONDS = 30
+_AMPLE_BYTES = 4_000_000_000
 _SWITCH_SECONDS = 0.0005  # a short query waits this long for the GIL, many times over, while another is planned
 _MAX_HEADER_BYTES = 1 << 20  # `columns` may name thousands
 _log = get_logger("server")
@@ -127,6 +129,8 @@ def serve(settings: Settings) -> None:
     tls, is_stopping = settings.tls(), threading.Event()
     _log_as_json()
     sys.setswitchinterval(_SWITCH_SECONDS)
+    if settings.memory_bytes < _AMPLE_BYTES:
+        prefer_frugal_allocator()
     with ExitStack() as stack:
         mysql = stack.enter_context(settings.listen(settings.mysql_port, "--mysql-port"))
         http = stack.enter_context(settings.listen(settings.http_port, "--http-port"))

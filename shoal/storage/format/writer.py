@@ -72,7 +72,9 @@ def row_groups(pieces: Iterable[pa.Table], table: Table, *, keeps_deletions: boo
         if schema.model != DUPLICATE:
             rows = merge_rows(rows, schema, stored_columns(table), keeps_deletions=keeps_deletions)
         rows = rows.take(pc.sort_indices(rows, order)) if len(rows) > 1 else rows
-        yield from (rows.slice(start, _KEYED_GROUP_ROWS) for start in range(0, len(rows), _KEYED_GROUP_ROWS))
+        size_bytes = rows.get_total_buffer_size() if len(rows) >= TINY_ROWS else 0
+        count = min(_KEYED_GROUP_ROWS, len(rows) * ROW_GROUP_BYTES // max(size_bytes, 1) + 1)
+        yield from (rows.slice(start, count) for start in range(0, len(rows), count))
 
 
 def _repeats(values: pa.ChunkedArray) -> bool:
