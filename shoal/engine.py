@@ -6,6 +6,7 @@ import time
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING, NamedTuple, Self
 
 from shoal.capacity.machine import resident_bytes
@@ -102,7 +103,8 @@ class Engine:
         self.instances = duckdb_pool.Pool(home.paths.scratch, memory.query_bytes if memory else None)
         self._guard = None
         if memory is not None:
-            self._guard = MemoryGuard(self.admission, memory.total_bytes, _resident_bytes, self.instances.release)
+            release = partial(self.instances.release, 2 * self.threads + 2)  # an urgent query need start none
+            self._guard = MemoryGuard(self.admission, memory.total_bytes, _resident_bytes, release)
         self._calendar = PeriodicTask("dynamic partitions", self.refresh_dynamic_partitions, _DYNAMIC_PERIOD_SECONDS)
         self._sweeper = Sweeper(home, self.roster.cluster.clear_caches if self.roster else lambda: None)
         self._sweeping = PeriodicTask("erasure", self._sweeper.run, _SWEEP_PERIOD_SECONDS)

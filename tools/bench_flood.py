@@ -1,6 +1,7 @@
 """An urgent query on a server to which 32 clients send the worst that they can: python -m tools.bench_flood"""
 
 import multiprocessing
+import os
 import random
 import tempfile
 import time
@@ -55,6 +56,7 @@ def _send_worst(port: int, number: int, deadline: float) -> Counter[str]:
 
 
 def _flood(port: int, deadline: float) -> Counter[str]:
+    os.nice(19)  # real clients have cores of their own
     with ThreadPoolExecutor(_CLIENT_COUNT) as pool:
         return sum(pool.map(lambda number: _send_worst(port, number, deadline), range(_CLIENT_COUNT)), Counter())
 

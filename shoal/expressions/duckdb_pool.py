@@ -78,10 +78,11 @@ class Pool:
             if spare is not None:
                 spare.connection.close()
 
-    def release(self) -> None:
-        """Closes the instances that are idle."""
+    def release(self, kept_count: int = 0) -> None:
+        """Closes the instances that are idle, but for the latest few."""
         with self._lock:
-            idle, self._idle = self._idle, []
+            count = max(len(self._idle) - kept_count, 0)
+            idle, self._idle = self._idle[:count], self._idle[count:]
         for each in idle:
             each.connection.close()
 

@@ -1,7 +1,7 @@
 """Runs a query in a process of its own, whose memory the operating system limits and which can always be killed.
 
-A server does this with queries that `growth.may_outgrow`. The child has only DuckDB. It asks for its inputs a batch at
-a time, and sends its result the same way. isolated_child.py is its side.
+A server does this with queries that may outgrow DuckDB's limit, or that could not be paused. The child has only DuckDB.
+It asks for its inputs a batch at a time, and sends its result the same way. isolated_child.py is its side.
 """
 
 import os
@@ -29,6 +29,7 @@ if TYPE_CHECKING:
 SPARE_BYTES = 200 << 20  # beyond DuckDB's limit, for values that it does not count
 _MAX_IDLE_BYTES = 300 << 20
 _POLL_SECONDS = 0.05
+_NICENESS = 19
 
 
 class Query(NamedTuple):
@@ -61,6 +62,7 @@ class Child:
                 pass_fds=[theirs.fileno()],
                 env=os.environ | {"ARROW_DEFAULT_MEMORY_POOL": "system", "OPENBLAS_NUM_THREADS": "1"},
             )
+        os.setpriority(os.PRIO_PROCESS, self._process.pid, _NICENESS)  # at once, as its imports are work too
         self._channel = Connection(ours.detach())
         self.is_ready = True  # it is not in the middle of a query
 

@@ -10,6 +10,7 @@ from shoal.scheduling.priority_queues import HIGHEST, PRIORITIES, in_turn
 
 _PATIENCE_SECONDS = 1.0  # also how long a fragment counts as holding a core, so that a slow one holds up nobody
 _WORK_SECONDS = 0.5
+_RECENT_SECONDS = 30
 _PAUSE_SECONDS = 0.02  # a job between two of its fragments is still at work
 
 
@@ -17,7 +18,7 @@ class Gate:
     def __init__(self, cores: int) -> None:
         self._cores, self._changed = cores, threading.Condition()
         self._waiting: list[deque[object]] = [deque() for _ in PRIORITIES]
-        self._started_at: dict[object, float] = {}
+        self._started: dict[object, tuple[float, int]] = {}  # when, and at which level
         self._served_at = [0.0] * len(PRIORITIES)
         self._active_at = [-_PAUSE_SECONDS] * len(PRIORITIES)
         self._urgent_since: dict[object, float] = {}
@@ -39,12 +40,19 @@ class Gate:
                 with self._calm:
                     self._calm.notify_all()
 
+    @property
+    def is_often_urgent(self) -> bool:
+        return 0 < self._active_at[HIGHEST] > time.monotonic() - _RECENT_SECONDS
+
     def give_way(self, level: int) -> None:
+        if level == HIGHEST or not self._urgent_since:
+            return
+
         def is_calm() -> bool:
             return max(self._urgent_since.copy().values(), default=0) < time.monotonic() - _PATIENCE_SECONDS
 
         now = time.monotonic()
-        if level != HIGHEST and self._urgent_since and not now - _WORK_SECONDS < self._starved_at <= now:
+        if not now - _WORK_SECONDS < self._starved_at <= now:
             with self._calm:
                 if not self._calm.wait_for(is_calm, _PATIENCE_SECONDS):
                     self._starved_at = time.monotonic()  # urgent jobs keep coming, so the others work for a while
@@ -55,7 +63,9 @@ class Gate:
         if self._waiting[level][0] is not ticket or in_turn(self._waiting, self._served_at, long_ago)[0] != level:
             return False
         must_yield = any(now - each < _PAUSE_SECONDS for each in self._active_at[:level])
-        is_free = sum(each > long_ago for each in self._started_at.values()) < self._cores
+        # An urgent fragment does not wait for others' cores, since those may be giving way to it.
+        held = (at > long_ago and (level != HIGHEST or own == HIGHEST) for at, own in self._started.values())
+        is_free = sum(held) < self._cores
         return is_free and (not must_yield or self._served_at[level] < long_ago)
 
     @contextmanager
@@ -73,11 +83,12 @@ class Gate:
             finally:
                 queue.remove(ticket)
                 self._changed.notify_all()
-            self._started_at[ticket] = self._served_at[level] = time.monotonic()
+            self._served_at[level] = time.monotonic()
+            self._started[ticket] = self._served_at[level], level
         try:
             yield
         finally:
             with self._changed:
-                del self._started_at[ticket]
+                del self._started[ticket]
                 self.announce(level)
                 self._changed.notify_all()

@@ -1,5 +1,6 @@
 """One query, A/B run, load or compaction while it runs: its priority, its time limit, and where its fragments go."""
 
+import sys
 import threading
 import time
 import uuid
@@ -11,7 +12,7 @@ from typing import NamedTuple, Protocol, TypeVar
 from shoal.editlog.errors import CancelledError
 from shoal.recovery.progress import Progress
 from shoal.scheduling.cpu_gate import Gate
-from shoal.scheduling.priority_queues import DEFAULT_PRIORITY
+from shoal.scheduling.priority_queues import DEFAULT_PRIORITY, HIGHEST
 from shoal.scheduling.threads import run_fragments
 
 Fragment = TypeVar("Fragment")
@@ -147,6 +148,19 @@ class Job:
         """Between two pieces of work: stops if the job is cancelled, and pauses while an urgent one runs."""
         self.check()
         self._gate.give_way(self.resources.priority)
+
+    @contextmanager
+    def giving_way_anywhere(self) -> Iterator[None]:
+        """For a library's long work under the GIL. It halves the speed, so it is done only among urgent jobs."""
+        gate, level = self._gate, self.resources.priority
+        if level == HIGHEST or not gate.is_often_urgent or sys.getprofile() is not None:
+            yield
+            return
+        sys.setprofile(lambda frame, event, argument: gate.give_way(level) if event == "call" else None)
+        try:
+            yield
+        finally:
+            sys.setprofile(None)
 
     @contextmanager
     def running(self) -> Iterator[None]:

@@ -159,7 +159,7 @@ class Service(Host):
         fields = {key: value for key, value in entry.items() if key not in ("time", "stmt", "tenure")}
         _log.info("statement finished", **fields)
         if runs or "error" in entry:
-            profile = [line for run in runs[:4] for line in explain(run.plan, run.threads, run)]
+            profile = [line for run in runs[:4] if not run.plan.is_long for line in explain(run.plan, run.threads, run)]
             profile = [line[:_MAX_SHOWN_CHARACTERS] for line in profile[:200]]
             text = entry["stmt"][:_MAX_SHOWN_CHARACTERS]
             self.queries.append({**entry, "stmt": text, "profile": profile, "message": message})

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from functools import cached_property
@@ -28,6 +28,7 @@ from shoal.sql.parser.ast import Name, Query
 from shoal.sql.planner import bind
 from shoal.sql.planner.plan import QueryPlan, Virtual
 from shoal.sql.planner.size import balance_chains, expanded_size
+from shoal.sql.planner.spinning import may_spin
 from shoal.sql.variables import Variables
 from shoal.storage.write.transaction import WriteTransaction
 
@@ -83,11 +84,12 @@ class Context:
     def plan(self, query: Query, snapshot: Snapshot, given: dict[str, Virtual] | None = None) -> QueryPlan:
         self.snapshots.append(snapshot)
         balance_chains(query.tree)
-        is_long = expanded_size(query.tree) > long_planning.LONG_NODE_COUNT
-        with long_planning.taking_turns(self.job) if is_long else nullcontext():
+        with long_planning.giving_way(self.job, is_long=False):
+            is_long = expanded_size(query.tree) > long_planning.LONG_NODE_COUNT
+        with long_planning.giving_way(self.job, is_long=is_long):
             plan = self.bind(query, snapshot, given)
             plan.is_long = is_long
-            plan.is_isolated = isolation.children is not None and may_outgrow(plan.query)
+            plan.is_isolated = isolation.children is not None and (may_outgrow(plan.query) or may_spin(plan))
             plan = rules.optimise(plan, self.variables.rules)
         if self.transaction is not None:
             for scan in plan.scans.values():

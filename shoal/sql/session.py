@@ -17,7 +17,7 @@ from shoal.editlog.errors import AccessError, CancelledError, InputError, Unavai
 from shoal.engine import Engine
 from shoal.recovery.progress import Progress, silent
 from shoal.scheduling.compute_groups import find_group
-from shoal.scheduling.job import Job, ResourceRequest
+from shoal.scheduling.job import Job
 from shoal.sql import long_planning, query_log
 from shoal.sql.context import Context
 from shoal.sql.ddl import alter_table, create_drop, rebucket, users_and_groups
@@ -173,12 +173,12 @@ class Session:
     @contextmanager
     def parsing(self, statements: str) -> Iterator[None]:
         """Encloses reading some SQL, which for a long text is a job of its own."""
-        if len(statements) <= long_planning.LONG_CHARACTERS:
+        if len(statements) <= long_planning.SHORT_CHARACTERS:
             yield
             return
-        self.job = self.engine.new_job(ResourceRequest(timeout_seconds=self._host.max_seconds))
+        self.job, is_long = self.context().job, len(statements) > long_planning.LONG_CHARACTERS
         try:
-            with self.job.running(), long_planning.taking_turns(self.job):
+            with self.job.running(), long_planning.giving_way(self.job, is_long=is_long):
                 yield
         finally:
             self.job = None

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
 
@@ -74,7 +74,7 @@ class QueryRun:
                 if self._job.dispatcher:
                     self._folder = stack.enter_context(Scratch(self._shared_scratch)).path
                 sources = plan.virtuals | scans | {each.name: self._exchanged(each) for each in plan.exchanges}
-                with long_planning.taking_turns(self._job) if plan.is_long else nullcontext():
+                with long_planning.giving_way(self._job, is_long=plan.is_long):
                     sql = for_duckdb(plan.query)
                 fragment = QueryFragment(sql, sources, self.threads, self._pool, is_isolated=plan.is_isolated)
                 if self._job.dispatcher and scans and not plan.is_isolated:

@@ -81,11 +81,12 @@ def test_an_urgent_fragment_overtakes_those_that_wait(monkeypatch):
             order.append(level)
 
     with ThreadPoolExecutor(4) as pool, gate.turn(3, lambda: None):
-        for count, level in enumerate((3, 2, 3, 0), 1):
+        for count, level in enumerate((3, 2, 3, 1), 1):
             pool.submit(run, level)
             while sum(map(len, gate._waiting)) < count:
                 time.sleep(0.001)
-    assert order == [0, 2, 3, 3]
+        run(0)
+    assert order == [0, 1, 2, 3, 3]
 
 
 def test_a_breaker_rests_longer_each_time_and_closes_on_success():
