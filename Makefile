@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install -q -c constraints.txt
 
-.PHONY: demo test lint programs bench drill simulate model fuzz
+.PHONY: demo test interop lint programs bench drill simulate model fuzz
 
 demo: .venv/installed
 	$(BIN)/python -m tools.example_data build/example
@@ -15,7 +15,10 @@ demo: .venv/installed
 # Tests start hundreds of processes. Where Python may not write bytecode, each would compile the source again.
 test: .venv/dev-installed programs
 	$(BIN)/python -m compileall -q shoal editlog catalog recovery capacity tools
-	$(BIN)/pytest -q -n auto --maxprocesses 4 --dist worksteal -m 'not long' $(OPTIONS)
+	$(BIN)/pytest -q -n auto --maxprocesses 4 --dist worksteal -m 'not long and not interop' $(OPTIONS)
+
+interop: .venv/dev-installed programs
+	$(BIN)/pytest -q -m interop $(OPTIONS)
 
 # The long run of the model test. OPTIONS=--help lists its options.
 model: .venv/dev-installed
@@ -43,7 +46,7 @@ simulate: .venv/dev-installed
 fuzz: .venv/dev-installed
 	$(BIN)/python -m tests.fuzz $(OPTIONS)
 
-# The tests that are marked long show that each drill can fail.
+# The tests that are marked long have more seeds, and show that each drill can fail.
 drill: .venv/dev-installed programs
 	$(BIN)/pytest -q -m long
 	$(BIN)/shoal drill --faults 20000

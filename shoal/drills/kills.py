@@ -14,6 +14,7 @@ from shoal.drills.workload import Workload
 from shoal.editlog import failpoints
 
 _RANDOM_KILL_COUNT = 12
+_DISK_KILL_COUNT = 3  # at each failpoint that all files go through
 
 
 def _kill_at(path: Path, start: Start, name: str, occurrence: int) -> tuple[int, list[str]]:
@@ -36,7 +37,8 @@ def _kill_at(path: Path, start: Start, name: str, occurrence: int) -> tuple[int,
 def _kill_at_each(stage: DrillStage, start: Start, during: str, rng: random.Random) -> Iterator[Trial]:
     names = [name for name, _ in stage.trace(start)]
     for name in dict.fromkeys(names):
-        for occurrence in rng.sample(range(names.count(name)), min(names.count(name), 3 if "disk" in name else 1)):
+        most = _DISK_KILL_COUNT if "disk" in name else 1
+        for occurrence in rng.sample(range(names.count(name)), min(names.count(name), most)):
             with stage.copy_of(start) as path:
                 done, complaints = _kill_at(path, start, name, occurrence)
                 trial = stage.check(f"kill at {name}, time {occurrence + 1}, {during}", path, start, done)

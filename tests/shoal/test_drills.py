@@ -17,6 +17,7 @@ ROOT = Path(__file__).parents[2]
 FEWER_FAULTS = """
 from shoal.drills import damage, kills, mishaps, power
 damage._MAX_FILE_COUNT, kills._RANDOM_KILL_COUNT, mishaps._SAMPLE_COUNT, power._CUT_COUNTS = 6, 3, 3, (10, 3)
+kills._DISK_KILL_COUNT = 1
 """
 
 
@@ -102,9 +103,10 @@ def test_a_drill_reports_the_loss_when_a_safeguard_is_taken_out(name, sabotage):
     assert f"--seed 1 --only {name}" in report["drills"][0]["failures"][0]
 
 
-def test_rival_attempts_load_each_task_once_under_every_fault(has_zookeeper):
-    status, report = drill("--tasks", 160)
-    assert (status, report["lost"], len(report["drills"])) == (0, 0, 8), report
+@pytest.mark.parametrize("fault_count", [2, pytest.param(8, marks=pytest.mark.long)])
+def test_rival_attempts_load_each_task_once_under_faults(has_zookeeper, fault_count):
+    status, report = drill("--tasks", 20 * fault_count)
+    assert (status, report["lost"], len(report["drills"])) == (0, 0, fault_count), report
 
 
 @pytest.mark.long

@@ -76,6 +76,7 @@ def test_prepared_rivals_survive_a_kill_and_only_one_commits(tmp_path, client_of
         assert client.sql("SELECT * FROM t") == [(2,)]
 
 
+@pytest.mark.interop
 def test_the_spark_example_with_tasks_that_fail_after_loading(client, program, monkeypatch):
     program("java", "default-jre-headless")
     from pyspark import TaskContext

@@ -17,7 +17,7 @@ def bag(rows):
     )
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", [*range(6), *(pytest.param(each, marks=pytest.mark.long) for each in range(6, 12))])
 def test_rules_change_no_answer(db, rows, explain, set_thresholds, seed):
     set_thresholds(
         row_group_rows=3,

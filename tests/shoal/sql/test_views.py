@@ -78,7 +78,7 @@ def filled(db):
     return db
 
 
-@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("seed", [0, 1, 2, *(pytest.param(each, marks=pytest.mark.long) for each in range(3, 6))])
 def test_routing_changes_no_answer_after_any_history(home, set_thresholds, assert_undamaged, seed):
     set_thresholds(view_window_rows=7 if seed % 2 else 1000, view_group_rows=2, view_slice_rows=5 if seed % 3 else 1000)
     rng = random.Random(seed)
