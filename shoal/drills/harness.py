@@ -82,6 +82,7 @@ class DrillStage:
         with closing(Workload(path)) as victim:
             victim.run(range(done))
             other_tables = workload.other_tables(victim.db.catalog.snapshot())
+        Workload(path).close()  # An erasure's sweep may be due, and would change the catalog in every trial.
         self.running = Start(path, range(done, done + len(workload.ROUND)), other_tables)
         self.first = Start(None, range(3), None)
 

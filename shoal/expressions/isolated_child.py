@@ -70,6 +70,7 @@ def _end_with_parent(parent_id: int) -> None:
 def main() -> None:
     channel, pool = Connection(int(sys.argv[1])), Pool(Path(sys.argv[2]), int(sys.argv[3]))
     parent, usual_limits = _Parent(channel), resource.getrlimit(resource.RLIMIT_DATA)
+    os.nice(10)  # any nicer, and it would starve beside ordinary queries
     threading.Thread(target=_end_with_parent, args=(os.getppid(),), daemon=True).start()
     with suppress(EOFError):
         while True:

@@ -29,7 +29,6 @@ if TYPE_CHECKING:
 SPARE_BYTES = 200 << 20  # beyond DuckDB's limit, for values that it does not count
 _MAX_IDLE_BYTES = 300 << 20
 _POLL_SECONDS = 0.05
-_NICENESS = 19
 
 
 class Query(NamedTuple):
@@ -62,7 +61,6 @@ class Child:
                 pass_fds=[theirs.fileno()],
                 env=os.environ | {"ARROW_DEFAULT_MEMORY_POOL": "system", "OPENBLAS_NUM_THREADS": "1"},
             )
-        os.setpriority(os.PRIO_PROCESS, self._process.pid, _NICENESS)  # at once, as its imports are work too
         self._channel = Connection(ours.detach())
         self.is_ready = True  # it is not in the middle of a query
 
