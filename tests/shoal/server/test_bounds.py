@@ -63,6 +63,11 @@ def test_a_large_query_has_an_answer_or_a_refusal(reader, name, outcome):
             reader.sql(worst_queries.LARGE[name])
 
 
+def test_a_group_that_becomes_one_value_has_the_memory_limit(reader):
+    with pytest.raises(pymysql.MySQLError, match="memory limit"):
+        reader.sql("SELECT length(group_concat(repeat(number, 100))) FROM numbers('number' = '100000000')")
+
+
 def test_an_isolated_query_has_the_usual_answers_and_errors(reader):
     query = "SELECT a.uid, group_concat(b.n ORDER BY b.n), length(repeat('ab', a.n)) FROM a JOIN b USING (n) WHERE {}"
     assert reader.sql(query.format("n IN (3, 30000) GROUP BY 1, 3 ORDER BY 1")) == [

@@ -160,15 +160,13 @@ def test_statements_past_the_limits_are_refused(client):
     assert "larger than" in json.load(client.begin_load("t", 10**12).getresponse())["Message"]
 
 
-def test_limits_on_connections_time_and_memory_and_then_a_clean_stop(tmp_path, client_of, eventually):
-    with Server(tmp_path / "home", "--max-connections", 3, "--query-timeout", 4, "--query-memory", "64MB") as server:
+def test_limits_on_connections_and_time_and_then_a_clean_stop(tmp_path, client_of, eventually):
+    with Server(tmp_path / "home", "--max-connections", 3, "--query-timeout", 4) as server:
         client = client_of(server)
         with ExitStack() as stack:
             [first, second, third] = (stack.enter_context(client.mysql()) for _ in range(3))
             with pytest.raises(pymysql.OperationalError, match=r"1040.*the limit is 3"):
                 client.mysql()
-            with pytest.raises(pymysql.OperationalError, match="memory limit"):
-                first.query("SELECT length(group_concat(md5(number))) FROM numbers('number' = '100000000')")
             first.query("CREATE TABLE t (k INT)")
             load = client.begin_load("t", 3, b"1\n")
             endless = "SELECT sum(number) FROM numbers('number' = '1000000000000')"
