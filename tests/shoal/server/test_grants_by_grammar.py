@@ -120,6 +120,7 @@ def send_statements(client, other, server, seed, count):
     return answered_count
 
 
-@pytest.mark.parametrize(("seed", "count"), [(1, 400), pytest.param(2, 10_000, marks=pytest.mark.long)])
-def test_no_statement_shows_a_value_of_another_database(client, client_of, server, seed, count):
-    assert send_statements(client, client_of(server), server, seed, count) > count / 20
+@pytest.mark.parametrize("seed", [1, *(pytest.param(each, marks=pytest.mark.long) for each in range(2, 11))])
+def test_no_statement_shows_a_value_of_another_database(client, client_of, server, seed):
+    """Each user sends only so many, since a statement may join their query log with itself."""
+    assert send_statements(client, client_of(server), server, seed, 400) > 20
