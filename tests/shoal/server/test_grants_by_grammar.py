@@ -104,6 +104,7 @@ def send_statements(client, other, server, seed, count):
     client.sql("CREATE TABLE mine (s STRING)", f"INSERT INTO mine VALUES ('{OWN_MARK}')")
     user, grammar, answered_count = client.as_new_user("ADMIN"), Grammar(seed, other.database, server.home), 0
     with user.mysql(client_flag=pymysql.constants.CLIENT.MULTI_STATEMENTS) as connection, connection.cursor() as cursor:
+        cursor.execute("SET query_timeout = 5")  # a recursive query may never end
         for _ in range(count):
             seen = []
             try:
