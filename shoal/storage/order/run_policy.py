@@ -1,0 +1,131 @@
+"""Decides which of a table's rowsets are sorted together. New loads form a small run, and small runs are merged.
+
+Each run has a folder in the cache, with a list of its members. The lists only save work: an entry is named for the
+very chunks that it holds, so a wrong or missing list cannot change an answer.
+"""
+
+import hashlib
+import math
+from collections import defaultdict
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from shoal.catalog.schema import Column
+from shoal.catalog.snapshot import Snapshot
+from shoal.catalog.values import Rows, Table
+from shoal.recovery.paths import HomePaths
+from shoal.storage.cache.columns import MIN_CACHED_ROWS
+from shoal.storage.cache.disk_cache import Cache
+from shoal.storage.key_models import DUPLICATE
+from shoal.storage.order import run_store
+from shoal.storage.order.run_store import RunPlan
+from shoal.storage.scan.tablets import plan_chunks
+
+_MOST_SMALL_RUNS = 4  # Each costs a query a step for every user.
+_MEMBERS = "members"
+
+Members = frozenset[str]
+
+
+class TablePlan(NamedTuple):
+    runs: dict[int, list[RunPlan]]  # by bucket
+    unread: Rows  # the rowsets that no run has
+
+
+def ordering_column_ids(table: Table, cache: Cache) -> dict[int, list[str]]:
+    """Lists the folders of a table's runs, by the id of their time column, or 0 for none."""
+    folders = defaultdict(list)
+    for folder in cache.folders(f"{table.id}/order-"):
+        folders[int(folder.split("-")[1])].append(folder)
+    return folders
+
+
+def _members(table: Table, rowsets: Rows) -> dict[str, list[int]]:
+    """Gives each member its places in `rowsets`. It is a rowset, or where rows merge, all those of a partition."""
+    places = defaultdict(list)
+    for at, owner in enumerate(rowsets["id" if table.schema.model == DUPLICATE else "partition_id"].tolist()):
+        places[owner].append(at)
+    names = [f"{incarnation}.{number}" for incarnation, number in rowsets[["incarnation", "id"]].tolist()]
+    return {"+".join(names[at] for at in own): own for own in places.values()}
+
+
+def _read_members(row: pa.Table) -> Members:
+    return frozenset(row[0].to_pylist())
+
+
+def _merged(runs: list[Members], row_counts: Mapping[str, int], full_rows: int) -> list[Members]:
+    """Merges the smallest runs if there are too many. A run joins only half its rows or more, so few move often."""
+
+    def rows(run: Members) -> int:
+        return sum(map(row_counts.__getitem__, run))
+
+    runs = sorted(runs, key=rows, reverse=True)
+    if sum(rows(run) < full_rows for run in runs) <= _MOST_SMALL_RUNS:
+        return runs
+    joined = runs.pop() | runs.pop()
+    while runs and rows(runs[-1]) < min(2 * rows(joined), full_rows):
+        joined |= runs.pop()
+    return [*runs, joined]
+
+
+def plan_runs(
+    paths: HomePaths,
+    snapshot: Snapshot,
+    table: Table,
+    time: Column | None,
+    needed: Rows | None,
+    cache: Cache | None,
+    *,
+    only_extends: bool = False,
+) -> TablePlan:
+    """`needed` are the partitions that must be read, or None for all. Runs from the cache may have others too.
+
+    With `only_extends`, it plans only the new runs that the rowsets since the newest sorted one call for.
+    """
+    rowsets = snapshot.rowsets(table)
+    members = _members(table, rowsets)
+    counts = rowsets["rows"].tolist()
+    row_counts = {name: sum(counts[at] for at in places) for name, places in members.items()}
+    is_needed = np.isin(rowsets["partition_id"], (rowsets["partition_id"] if needed is None else needed["id"])).tolist()
+    wanted = frozenset(name for name, places in members.items() if is_needed[places[0]])
+
+    prefix = f"{table.id}/order-{time.id if time else 0}-"
+    known = {each: cache.read(f"{each}/{_MEMBERS}", _read_members) for each in cache.folders(prefix)} if cache else {}
+    runs: list[Members] = []
+    for run in sorted(filter(None, known.values()), key=len, reverse=True):
+        if run <= members.keys() and run & wanted and all(map(run.isdisjoint, runs)):
+            runs.append(run)
+    fresh = wanted.difference(*runs)
+    if only_extends:
+        # A run that a change has spoilt is left to a query, since sorting it again could take longer than the load.
+        ids = {name: int(rowsets["id"][places].min()) for name, places in members.items()}
+        newest = max((ids[name] for run in runs for name in run), default=math.inf)
+        fresh = frozenset(name for name in fresh if ids[name] > newest)
+    if fresh:
+        runs.append(fresh)
+    if sum(map(row_counts.__getitem__, fresh)) >= MIN_CACHED_ROWS:
+        runs = _merged(runs, row_counts, table.buckets * run_store.MOST_RUN_ROWS // 2)
+
+    plans: dict[int, list[RunPlan]] = defaultdict(list)
+    is_unread = np.ones(len(rowsets), np.bool_)
+    for run in runs:
+        if only_extends and run in known.values():
+            continue
+        folder = None
+        if cache and sum(map(row_counts.__getitem__, run)) >= MIN_CACHED_ROWS:
+            folder = prefix + hashlib.sha256(" ".join(sorted(run)).encode()).hexdigest()[:16]
+            cache.use([folder])
+            if known.get(folder) is None and cache.admits(folder):
+                cache.write(f"{folder}/{_MEMBERS}", pa.table({_MEMBERS: sorted(run)}))
+        places = sorted(at for name in run for at in members[name])
+        is_unread[places] = False
+        for bucket, chunks in plan_chunks(paths, snapshot, table, rowsets[places]).items():
+            plans[bucket].append(RunPlan(folder, chunks))
+    for folder, listed in known.items():
+        is_replaced = listed is not None and (not listed <= members.keys() or any(listed < run for run in runs))
+        if cache and is_replaced:
+            cache.remove(folder)
+    return TablePlan(dict(sorted(plans.items())), rowsets[is_unread])

@@ -1,0 +1,172 @@
+"""A column as kernels want it: plain arrays, as narrow as its values allow."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from shoal.catalog.column_type import ColumnType
+from shoal.native.counting_sort import take
+from shoal.native.working_arrays import Floats, Longs, Mask, Places, scratch
+from shoal.types import arrow
+from shoal.types.dtypes import DAY_MICROSECONDS
+
+_UNITS = (DAY_MICROSECONDS, 1_000_000, 1000)
+_SAMPLE_ROWS = 64
+
+
+def narrowest_integers(low: int, high: int) -> np.dtype[Any]:
+    """The greatest value of the type stays unused, so that it can be a bound that all values are below."""
+    return np.dtype(next((f"i{bits // 8}" for bits in (8, 16, 32) if max(-low, high + 1) < 2 ** (bits - 1)), "i8"))
+
+
+def is_coded(kind: pa.DataType) -> bool:
+    """Whether values of this type are kept as codes into a dictionary, since no machine number holds them."""
+    plain = (pa.types.is_integer, pa.types.is_floating, pa.types.is_boolean, pa.types.is_temporal)
+    return not any(test(kind) for test in plain)
+
+
+class Values(NamedTuple):
+    numbers: NDArray[Any]  # signed integers, times as integers or 64-bit floats, with 0 for NULL; or else codes
+    is_valid: Mask | None = None  # None if there is no NULL, or there is a dictionary
+    dictionary: pa.Array | None = None  # distinct values in ascending order, and then NULL
+    is_finite: bool = True  # False if there may be a NaN or an infinity
+
+    def take(self, rows: Places) -> "Values":
+        is_valid = None if self.is_valid is None else take(self.is_valid, rows)
+        return self._replace(numbers=take(self.numbers, rows), is_valid=is_valid)
+
+    def present(self) -> Mask | None:
+        """Marks the rows that are not NULL, or returns None for all."""
+        if self.dictionary is None:
+            return self.is_valid
+        null_code = len(self.dictionary) - 1
+        return self.numbers != null_code if self.numbers.max(initial=-1) == null_code else None
+
+    def floats(self) -> Floats:
+        """Returns numbers as floats, with NaN for NULL."""
+        if self.dictionary is not None:
+            by_code: Floats = self.dictionary.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False)
+            return by_code.take(self.numbers)
+        if self.is_valid is None:
+            return self.numbers.astype(np.float64, copy=False)
+        return np.where(self.is_valid, self.numbers, np.nan)
+
+    def to_arrow(self, dtype: ColumnType) -> pa.Array:
+        """Integers are widened, since DuckDB keeps to its operands' width, and a product of small ones overflows."""
+        kind = pa.int64() if dtype.is_integer else arrow.data_type(dtype)
+        if self.dictionary is not None:
+            return self.dictionary.cast(kind).take(self.numbers)
+        numbers = self.numbers.astype(f"i{kind.byte_width}", copy=False) if dtype.is_time else self.numbers
+        return pa.array(numbers, mask=None if self.is_valid is None else ~self.is_valid).cast(kind)
+
+
+def common_dictionary(dictionaries: Sequence[pa.Array]) -> tuple[pa.Array, list[NDArray[Any]]]:
+    """Makes one dictionary, and gives each of these the new code for each of its own."""
+    every = pa.concat_arrays(dictionaries)
+    distinct = pc.unique(every).drop_null()
+    common = pa.concat_arrays([distinct.take(pc.sort_indices(distinct)), pa.nulls(1, every.type)])
+    codes = pc.index_in(every, value_set=common).to_numpy().astype(narrowest_integers(0, len(common)))
+    return common, np.split(codes, np.cumsum([len(each) for each in dictionaries[:-1]]))
+
+
+def _coded(parts: Sequence[pa.Array]) -> Values:
+    encoded = [each if pa.types.is_dictionary(each.type) else each.dictionary_encode() for each in parts]
+    dictionary, new_codes = common_dictionary([each.dictionary for each in encoded])
+    codes = []
+    for part, by_old in zip(encoded, new_codes, strict=True):
+        old = part.indices.cast(pa.int32())
+        old = old.fill_null(len(by_old)) if old.null_count else old
+        by_old = np.append(by_old, by_old.dtype.type(len(dictionary) - 1))
+        codes.append(take(by_old, arrow.raw_values(old, np.uint32)))
+    return Values(np.concatenate(codes), None, dictionary)
+
+
+def plain_numbers(array: pa.Array) -> NDArray[Any]:
+    """Signed integers, times as integers, or 64-bit floats. What stands in the place of a NULL is undefined."""
+    if pa.types.is_floating(array.type):
+        return arrow.raw_values(array.cast(pa.float64()), np.float64)
+    if pa.types.is_boolean(array.type):
+        array = array.cast(pa.int8())
+    elif pa.types.is_unsigned_integer(array.type):
+        array = array.cast(pa.int64())
+    return arrow.raw_values(array, f"i{array.type.byte_width}")
+
+
+def joined(parts: Sequence[NDArray[Any]], dtype: Any) -> NDArray[Any]:
+    return np.concatenate(parts, out=scratch(sum(map(len, parts)), dtype), casting="unsafe")
+
+
+def values_of(parts: Sequence[pa.Array], *, is_label: bool = False) -> Values:
+    """Joins the parts of a column. A label is given a dictionary whatever its type."""
+    if is_label or is_coded(parts[0].type):
+        return _coded(parts)
+    numbers, is_valid = list(map(plain_numbers, parts)), None
+    if any(each.null_count for each in parts):
+        masks = [arrow.as_mask(each.is_valid()) for each in parts]
+        numbers = [np.where(mask, own, 0) for mask, own in zip(masks, numbers, strict=True)]
+        is_valid = np.concatenate(masks)
+    if numbers[0].dtype.kind == "f":
+        floats = joined(numbers, np.float64)
+        return Values(floats, is_valid, None, bool(np.isfinite(floats).all()))
+    low, high = min(int(each.min(initial=0)) for each in numbers), max(int(each.max(initial=0)) for each in numbers)
+    return Values(joined(numbers, narrowest_integers(low, high)), is_valid)
+
+
+class Times(NamedTuple):
+    """A time is `origin + step * unit`. That takes a byte for a fortnight's dates, and four for a month in ms."""
+
+    steps: NDArray[Any]
+    origin: int
+    unit: int
+    first: Any  # No time is earlier than this, or later than `last`.
+    last: Any
+
+    def at(self, rows: Places | slice = slice(None)) -> Longs:
+        steps = self.steps[rows] if isinstance(rows, slice) else take(self.steps, rows)
+        if steps.dtype.kind == "f":
+            return steps
+        times: Longs = np.multiply(steps, self.unit, dtype=np.int64)
+        times += self.origin
+        return times
+
+
+def _in_units(numbers: NDArray[Any], origin: int, unit: int, dtype: Any) -> NDArray[Any] | None:
+    """Returns None unless the unit divides every number."""
+    quotients = numbers // unit if unit > 1 else numbers
+    if unit > 1 and not np.array_equal(quotients * unit, numbers):
+        return None
+    steps = np.empty(len(numbers), dtype)
+    np.subtract(quotients, origin // unit, out=steps, casting="unsafe")
+    return steps
+
+
+def times_of(parts: Sequence[NDArray[Any]]) -> Times:
+    """Joins the parts of a column of times, which have no NULL."""
+    parts = [each for each in parts if len(each)]
+    if not parts:
+        return Times(np.zeros(0, np.int8), 0, 1, 0, 0)
+    first, last = np.min([each.min() for each in parts]).item(), np.max([each.max() for each in parts]).item()
+    if parts[0].dtype.kind == "f":
+        return Times(np.concatenate(parts), 0, 1, first, last)
+    sample = parts[0][:_SAMPLE_ROWS].astype(np.int64)
+    for unit in (each for each in _UNITS if each <= abs(last) and not (sample % each).any()):
+        if (times := _try_unit(parts, first, last, unit)) is not None:
+            return times
+    times = _try_unit(parts, first, last, 1)
+    assert times is not None
+    return times
+
+
+def _try_unit(parts: Sequence[NDArray[Any]], first: int, last: int, unit: int) -> Times | None:
+    origin = (first + last) // 2 // unit * unit  # From the middle, later rows fit the same type for a while.
+    dtype = narrowest_integers((first - origin) // unit, (last - origin) // unit)
+    steps = []
+    for part in parts:
+        if (own := _in_units(part, origin, unit, dtype)) is None:
+            return None
+        steps.append(own)
+    return Times(np.concatenate(steps), origin, unit, first, last)
