@@ -1,0 +1,1 @@
+"""Evaluates a metric's expressions: over events, and over users' totals."""
