@@ -1,0 +1,296 @@
+"""Inputs that are not colocated tables. Their users are numbered in memory, and the events stream past them.
+
+Only the rows of known users are kept, by bucket. Of any other row only the time is, for the tally.
+"""
+
+import threading
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from itertools import chain
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from shoal.catalog.schema import Column
+from shoal.experiments.colocation.id_index import IdIndex, KeyIndex, likenesses, repeated, with_room
+from shoal.experiments.colocation.projection import Projection
+from shoal.experiments.colocation.relations import Colocated, Relation
+from shoal.experiments.colocation.time_scales import scaled_time, untimed_clock
+from shoal.experiments.inputs.sides import Roles, Side
+from shoal.experiments.spec.clocks import SourceClock
+from shoal.experiments.spec.options import ABOptions
+from shoal.ingest.sources.base import Input, Target
+from shoal.native.counting_sort import counting_sort, rank, take
+from shoal.native.working_arrays import Ints, Longs
+from shoal.recovery.progress import Progress
+from shoal.scheduling.job import Job
+from shoal.storage.cache.spill import spilled
+from shoal.storage.format.layout import NO_SLOT, SLOT
+from shoal.storage.format.reader import ValueRange, range_of
+from shoal.storage.order.run_store import RunPlan
+from shoal.storage.order.sorted_run import Chunk
+from shoal.storage.partitions.bucket_hash import buckets_of
+from shoal.types import arrow, dtypes
+
+HELD_BYTES = 256 << 20  # Past this, rows that are kept are mapped from the disk.
+GATHERED_ROWS = 1 << 20  # Rows are sorted into buckets this many at a time, as each chunk has a fixed cost.
+_GATHERED_BYTES = 48 << 20
+_SPECIAL_COUNT = 2  # An id's number is its place in these arrays less this, which leaves room for ABSENT and NO_SLOT.
+
+
+class _HeldChunk(NamedTuple):
+    rows: pa.Table
+
+    @property
+    def identity(self) -> str:
+        return ""  # It is never cached.
+
+    @property
+    def row_count(self) -> int:
+        return len(self.rows)
+
+    def range(self, column: Column) -> ValueRange:
+        return range_of(self.read([column], ())[column])
+
+    def read(self, columns: Sequence[Column], encoded: Collection[Column]) -> dict[Column, pa.Array]:
+        arrays = {column: arrow.one_array(self.rows[column.name]) for column in columns}
+        return {
+            column: array.dictionary_decode() if pa.types.is_dictionary(array.type) and column not in encoded else array
+            for column, array in arrays.items()
+        }
+
+
+class _UnreadChunk(NamedTuple):
+    """A part of a file that the statistics of its times let the run pass over. Only those times can be read."""
+
+    part: Input
+    target: Target
+    times: ValueRange
+
+    @property
+    def identity(self) -> str:
+        return ""
+
+    @property
+    def row_count(self) -> int:
+        return self.times.row_count
+
+    def range(self, column: Column) -> ValueRange:
+        return self.times
+
+    def read(self, columns: Sequence[Column], encoded: Collection[Column]) -> dict[Column, pa.Array]:
+        return {columns[0]: pa.concat_arrays([batch[0] for batch in self.part.read([self.target])])}
+
+
+class _Users:
+    """Gives each id a bucket, as a table would, and a slot within it."""
+
+    def __init__(self, bucket_count: int, *, is_text: bool, most_bytes: int) -> None:
+        self.index = IdIndex(is_text=is_text, most_bytes=most_bytes)
+        self.slot_counts = np.zeros(bucket_count, np.int64)
+        # Unknown ids go to a bucket past the last.
+        self._buckets, self._slots = np.array([bucket_count, 0], np.int32), np.full(_SPECIAL_COUNT, NO_SLOT, np.int32)
+
+    def number(self, ids: pa.Array, *, adds: bool) -> Ints:
+        first = len(self.index)
+        numbers = self.index.number(ids, adds=adds)
+        if len(self.index) > first:
+            buckets = buckets_of([self.index.ids(np.arange(first, len(self.index)))], len(self.slot_counts))
+            ranks, starts = rank(buckets, len(self.slot_counts))
+            new = slice(first + _SPECIAL_COUNT, len(self.index) + _SPECIAL_COUNT)
+            self._buckets, self._slots = with_room(self._buckets, new.stop), with_room(self._slots, new.stop)
+            self._buckets[new], self._slots[new] = buckets, ranks + (self.slot_counts - starts[:-1])[buckets]
+            self.slot_counts += np.diff(starts)
+        return numbers
+
+    def locate(self, numbers: Ints) -> tuple[Ints, Ints]:
+        """Returns the buckets and the slots."""
+        places = (numbers + _SPECIAL_COUNT).view(np.uint32)
+        return take(self._buckets, places), take(self._slots, places)
+
+    def ids_at(self, bucket: int, slots: Ints) -> pa.Array:
+        numbers = np.flatnonzero(self._buckets[_SPECIAL_COUNT : _SPECIAL_COUNT + len(self.index)] == bucket)
+        return self.index.ids(numbers[slots])
+
+
+class StreamedRows(Relation):
+    def __init__(self, projection: Projection, users: _Users, *, keeps_key: bool) -> None:
+        types = {each.name: each.type for each in projection.targets}
+        types.setdefault(projection.key, dtypes.STRING if projection.side.unit else dtypes.BIGINT)
+        self.columns = {name: Column(at, name, dtype) for at, (name, dtype) in enumerate(types.items(), 1)}
+        self.key, self.has_rows = self.columns[projection.key], False
+        self.kept_names = [name for name in types if keeps_key or name != projection.key]
+        self.by_bucket: dict[int, list[Chunk]] = defaultdict(list)
+        self.others: list[Chunk] = []  # of unknown users, or not read
+        self.other_ids: list[pa.Array] = []  # a few of those users' ids, and all that are like a known one
+        self._users = users
+
+    def chunks(self) -> Mapping[int, Sequence[Chunk]]:
+        return self.by_bucket
+
+    def time_chunks(self) -> Iterator[Chunk]:
+        return chain(*self.by_bucket.values(), self.others)
+
+    def ids(self, having: Column | None = None) -> Iterator[pa.Array]:
+        yield from self.other_ids
+        for bucket, chunks in self.by_bucket.items():
+            read = [chunk.read([SLOT, *filter(None, [having])], ()) for chunk in chunks]
+            slots = [each[SLOT] if having is None else each[SLOT].filter(each[having].is_valid()) for each in read]
+            distinct = pc.unique(pa.chunked_array(slots)).to_numpy()
+            yield self._users.ids_at(bucket, distinct[distinct != NO_SLOT])
+
+    def plan_runs(self, clock: SourceClock | None) -> tuple[Mapping[int, Sequence[RunPlan]], Counter[str]]:
+        runs = {bucket: [RunPlan(None, chunks)] for bucket, chunks in self.by_bucket.items()}
+        return runs, Counter() if clock is None else clock.tally_chunks(self.others, "unassigned_user")
+
+
+class _Sorted(NamedTuple):
+    """What became of some rows."""
+
+    by_bucket: dict[int, _HeldChunk]
+    others: _HeldChunk
+    other_ids: list[pa.Array]
+
+
+class StreamedInputs(Colocated):
+    """Raises `IndexFullError` if the users take more than `most_bytes`."""
+
+    def __init__(
+        self,
+        roles: Roles,
+        projections: Sequence[Projection],
+        options: ABOptions,
+        job: Job,
+        progress: Progress,
+        *,
+        bucket_count: int,
+        most_bytes: int,
+        spill_folder: Path | None,
+    ) -> None:
+        self._roles, self._job, self._progress, self.spill_folder = roles, job, progress, spill_folder
+        self._projections = {id(each.side): each for each in projections}
+        self._is_text = projections[0].schema.field(projections[0].key).type == pa.string()
+        self._users = _Users(bucket_count, is_text=self._is_text, most_bytes=most_bytes)
+        self._lock, self._held_bytes = threading.Lock(), 0
+        self.assignments = self._stream(roles.assignments, None)
+        self.users = None if roles.users is None else self._stream(roles.users, None)
+        self.slot_counts = self._users.slot_counts.tolist()
+        self._alike, self._shared = KeyIndex(), [np.zeros(0, np.int64)]
+        if self._is_text and not roles.design:
+            hashes = likenesses(self._users.index.ids(np.arange(len(self._users.index))))
+            self._alike.add(hashes)
+            if self._alike.count < len(hashes):
+                self._shared.append(repeated(np.sort(hashes)))
+        self.sources = [
+            self.assignments
+            if side is roles.assignments
+            else self._stream(side, untimed_clock(self.assignments, side, roles, options))
+            for side in roles.sources
+        ]
+
+    def _stream(self, side: Side, clock: SourceClock | None) -> StreamedRows:
+        """Without a clock the side's users are added, which only one thread may do. With one, they are looked up."""
+        projection, adds = self._projections[id(side)], clock is None
+        keeps_key = bool(self._roles.design and adds) or projection.key in side.computed_on
+        rows = StreamedRows(projection, self._users, keeps_key=keeps_key)
+        encoded = [name for name, column in rows.columns.items() if column.type.is_text and name not in side.unit]
+        for source in side.inputs:
+            source.survey_for(projection.targets)
+        tasks: list[Sequence[Input]] = [side.inputs]
+        if not projection.counts_rows:
+            parts = [part for source in side.inputs for part in source.parts(encoded)]
+            tasks = [[part] for part in parts if clock is None or not self._passes_over(part, projection, clock, rows)]
+
+        def read(inputs: Sequence[Input], job: Job) -> list[_Sorted]:
+            gathered = self._gathered(projection.batches_of(inputs, encoded), rows, adds)
+            return [self._sort(*each, side.time) for each in gathered]
+
+        for done, results in enumerate(self._job.here(read, tasks, 1 if adds else self._job.threads), 1):
+            self._progress(f"Reading {side.name}", done, len(tasks))
+            for by_bucket, others, other_ids in results:
+                for bucket, chunk in by_bucket.items():
+                    rows.by_bucket[bucket].append(chunk)
+                rows.others += [others] if others.row_count else []
+                rows.other_ids += other_ids
+        rows.has_rows = bool(rows.by_bucket or rows.others)
+        return rows
+
+    @staticmethod
+    def _passes_over(part: Input, projection: Projection, clock: SourceClock, rows: StreamedRows) -> bool:
+        target = next((each for each in projection.targets if each.name == projection.side.time), None)
+        if target is None or (times := part.value_range(target)) is None:
+            return False
+        time = scaled_time(rows.columns[target.name], times.high, None)
+        chunk = _UnreadChunk(part, target, times)
+        if time is None or clock.in_any_zone()._replace(time=time).is_needed(chunk):
+            return False
+        rows.others.append(chunk)
+        rows.is_complete = False
+        return True
+
+    def _gathered(
+        self, batches: Iterable[pa.RecordBatch], rows: StreamedRows, adds: bool
+    ) -> Iterator[tuple[list[pa.RecordBatch], list[Ints], list[pa.Array]]]:
+        """Numbers the ids. Yields batches without them, the numbers, and the ids to keep of unknown users."""
+        kept, numbers, other_ids = list[pa.RecordBatch](), list[Ints](), list[pa.Array]()
+        for batch in filter(len, batches):
+            self._job.check()
+            ids = batch.column(rows.key.name)
+            numbers.append(self._users.number(ids, adds=adds))
+            kept.append(batch.select(rows.kept_names))
+            if not adds:
+                other_ids += self._telling_ids(ids, numbers[-1], is_first=not other_ids and not rows.other_ids)
+            if sum(map(len, numbers)) >= GATHERED_ROWS or sum(each.nbytes for each in kept) >= _GATHERED_BYTES:
+                yield kept, numbers, other_ids
+                kept, numbers, other_ids = [], [], []
+        if kept:
+            yield kept, numbers, other_ids
+
+    def _telling_ids(self, ids: pa.Array, numbers: Ints, *, is_first: bool) -> list[pa.Array]:
+        """Of the unknown ids: the first few, for a message, and those that are like a known one."""
+        if not (is_first or self._alike.count):
+            return []
+        unknown = ids.filter(numbers < NO_SLOT)
+        found = [pc.unique(unknown[:1000])[:3]] if is_first and len(unknown) else []
+        if self._alike.count:
+            hashes = likenesses(unknown)
+            if (is_alike := self._alike.find(hashes) >= 0).any():
+                found.append(pc.unique(unknown.filter(is_alike)))
+                self._shared.append(np.unique(hashes[is_alike]))
+        return found
+
+    def _sort(
+        self, batches: list[pa.RecordBatch], numbers: list[Ints], other_ids: list[pa.Array], time: str | None
+    ) -> _Sorted:
+        buckets, slots = self._users.locate(np.concatenate(numbers))
+        order, starts = counting_sort(buckets, len(self._users.slot_counts) + 1)
+        known, unknown = order[: starts[-2]], order[starts[-2] :]
+        columns = {name: _joined([batch.column(name) for batch in batches]) for name in batches[0].schema.names}
+        own = {name: array.take(known) for name, array in columns.items()} | {SLOT.name: take(slots, known)}
+        table = self._keep(pa.table(own))
+        times = {time: columns[time].take(unknown)} if time else {"row": pa.nulls(len(unknown))}
+        by_bucket = {
+            bucket: _HeldChunk(table[starts[bucket] : starts[bucket + 1]])
+            for bucket in np.flatnonzero(np.diff(starts[:-1])).tolist()
+        }
+        return _Sorted(by_bucket, _HeldChunk(self._keep(pa.table(times))), other_ids)
+
+    def _keep(self, rows: pa.Table) -> pa.Table:
+        with self._lock:
+            self._held_bytes += rows.get_total_buffer_size()
+            fits = self._held_bytes <= HELD_BYTES
+        return rows if fits or not len(rows) else spilled(rows.to_reader(), self.spill_folder)
+
+    def id_at(self, bucket: int, slot: int) -> str:
+        return str(self._users.ids_at(bucket, np.array([slot], np.int32))[0].as_py())
+
+    def shared_likenesses(self) -> Longs:
+        return np.unique(np.concatenate(self._shared))
+
+
+def _joined(parts: list[pa.Array]) -> pa.Array:
+    """Text gets a dictionary, since its codes are cheaper to move."""
+    return pa.concat_arrays([each.dictionary_encode() if each.type == pa.string() else each for each in parts])

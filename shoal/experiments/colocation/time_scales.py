@@ -1,0 +1,69 @@
+"""Finds out from a column's values how they stand for times, and from the assignments' how early events can matter."""
+
+from shoal.catalog.schema import Column
+from shoal.editlog.errors import InputError
+from shoal.experiments.colocation.relations import Relation
+from shoal.experiments.inputs.sides import Roles, Side
+from shoal.experiments.spec.clocks import SourceClock, TimeColumn
+from shoal.experiments.spec.options import ABOptions
+from shoal.ingest.inference.epoch_units import DAYS, MICROSECONDS, scale_for
+from shoal.storage.order.user_rows import EARLIEST
+from shoal.types import dtypes
+from shoal.types.dtypes import DAY_MICROSECONDS
+
+
+def scaled_time(column: Column, largest: float | None, zone: str | None) -> TimeColumn | None:
+    """`largest` is looked at only for a column of numbers. Returns None if the values are not times."""
+    if column.type.is_time:
+        return TimeColumn(column, DAYS) if column.type == dtypes.DATE else TimeColumn(column, MICROSECONDS, zone)
+    if not (column.type.is_integer or column.type.is_float):
+        return None
+    if (scale := DAYS if largest is None else scale_for(largest)) is None:
+        return None
+    found = TimeColumn(column, scale)
+    return found if found.has_only_dates else found._replace(zone=zone)
+
+
+def time_column(relation: Relation, name: str | None, zone: str | None, guesses: list[str]) -> TimeColumn | None:
+    if name is None:
+        return None
+    column = relation.columns[name]
+    largest = relation.extreme(column, is_largest=True) if column.type.is_integer or column.type.is_float else None
+    if (time := scaled_time(column, largest, zone)) is None:
+        raise InputError(f"Column {name} holds neither dates, times nor numbers that stand for them. Name another.")
+    if largest is not None:
+        guesses.append(f"{name}: {time.scale.description}")
+    return time
+
+
+def with_midnights(relation: Relation, time: TimeColumn, guesses: list[str]) -> TimeColumn:
+    """Notes if every time is midnight, as when pandas holds dates. With real times, the first chunk settles it."""
+    if time.column.type.stored != dtypes.DATETIME:
+        return time
+    for chunk in relation.time_chunks():
+        first, last = (end or 0 for end in chunk.range(time.column)[:2])
+        if first % DAY_MICROSECONDS or last % DAY_MICROSECONDS:
+            return time
+        if first != last and (time.read_ticks(chunk, 1) % DAY_MICROSECONDS).any():
+            return time
+    guesses.append(f"{time.column.name}: dates only, as every time is midnight")
+    return time._replace(zone=None, is_always_midnight=True)
+
+
+def first_day(relation: Relation, time: TimeColumn | None) -> int | None:
+    value = None if time is None else relation.extreme(time.column, is_largest=False)
+    return None if time is None or value is None else time.bounds(value, value, DAY_MICROSECONDS)[0]
+
+
+def untimed_clock(assignments: Relation, side: Side, roles: Roles, options: ABOptions) -> SourceClock:
+    """Says on which days a source's events matter. It is known before they are read, so its `time` is still None."""
+    clock, lookback = SourceClock(None, options.first_day, options.last_day), options.lookback_microseconds
+    if not side.is_large and (lookback is None or options.first_day is None):
+        return clock
+    assigned_on = first_day(assignments, time_column(assignments, roles.assigned_at, None, []))
+    started_on = min((each.start for each in roles.design), default=EARLIEST) // DAY_MICROSECONDS
+    day = (started_on if assigned_on is None else max(assigned_on, started_on)) - 1  # That allows for any time zone.
+    return clock._replace(
+        horizon_day=day if side.is_large else None,
+        lookback_day=None if lookback is None else day + -lookback // DAY_MICROSECONDS,
+    )
