@@ -4,7 +4,7 @@ import gc
 import os
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, NamedTuple, Self
@@ -13,7 +13,7 @@ from shoal.capacity.machine import resident_bytes
 from shoal.capacity.units import parse_quantity
 from shoal.catalog.registers import Register, read_register
 from shoal.editlog import disk
-from shoal.editlog.errors import LockedError
+from shoal.editlog.errors import LockedError, ShoalError
 from shoal.expressions import duckdb_pool, isolation
 from shoal.ingest.constraints import is_optional
 from shoal.ingest.file_load import load_inputs
@@ -33,9 +33,10 @@ from shoal.scheduling.job import Job, ResourceRequest
 from shoal.scheduling.memory_guard import MemoryGuard
 from shoal.scheduling.priority_queues import LOWEST
 from shoal.scheduling.threads import core_count
-from shoal.storage.cache.columns import MAPPED
-from shoal.storage.cache.disk_cache import DEFAULT_LIMIT_BYTES, Cache
+from shoal.storage.cache.columns import MIN_CACHED_ROWS
+from shoal.storage.cache.disk_cache import DEFAULT_LIMIT_BYTES, MAPPED, Cache
 from shoal.storage.erasure.sweep import Sweeper
+from shoal.storage.order.extension import extend_orders
 from shoal.storage.partitions import dynamic
 from shoal.storage.upkeep.compaction import Compactor
 from shoal.storage.upkeep.view_maintenance import ViewMaintainer
@@ -156,7 +157,19 @@ class Engine:
         if existing:
             expected = tuple(column.name for column in existing.schema.visible_columns if not is_optional(column))
         given = InputSet(source, replace(reading, expected_columns=expected))
-        return load_inputs(self.transactions, name, given, options, reading.progress, job, self.migrated_keys)
+        receipt = load_inputs(self.transactions, name, given, options, reading.progress, job, self.migrated_keys)
+        if existing and receipt.rows >= MIN_CACHED_ROWS and self.roster is None:
+            self._extend_orders(name, job)
+        return receipt
+
+    def _extend_orders(self, name: str, job: Job) -> None:
+        """The load has been committed, so nothing that goes wrong here may look like its failure."""
+        snapshot = self.home.snapshot()
+        if not self.home.paths.cache.is_dir() or (table := snapshot.find_table(name)) is None:
+            return
+        with suppress(ShoalError, MemoryError):
+            if cache := self.cache():
+                extend_orders(self.home.paths, snapshot, table, cache, job)
 
     def erase(self, column: str, values: Sequence[str], progress: Progress, *, is_dry_run: bool) -> "Erasure":
         from shoal.storage.erasure.plan import make_plan

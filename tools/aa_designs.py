@@ -15,7 +15,6 @@ import pyarrow as pa
 from scipy import special, stats
 
 import shoal
-from shoal.experiments.kernels.event_kernels import Floats
 from shoal.experiments.result_types import (
     ExperimentResult,
     ResultBlock,
@@ -24,6 +23,7 @@ from shoal.experiments.stats import estimates, moments
 from shoal.experiments.stats.contrasts import Contrast
 from shoal.experiments.stats.inference import ALPHA, Looks
 from shoal.experiments.stats.significance import Comparisons
+from shoal.native.working_arrays import Floats
 
 Draw = Callable[[np.random.Generator, int, float], tuple[Floats, Floats]]
 _FIRST_DAY = np.datetime64("2026-03-02")
@@ -80,11 +80,13 @@ def _generator(*cell: object) -> np.random.Generator:
 
 
 def _measure(values: Values, rng: np.random.Generator, count: int, factor: float, run_count: int) -> moments.Moments:
-    measured, idle = np.zeros((2, run_count, 1, moments.row_width(has_covariates=False)))
+    idle = np.zeros((run_count, 1, moments.row_width(has_covariates=False)))
+    measurer = moments.Measurer(*idle.shape)
     for run in range(run_count):
         x, y = values.draw(rng, count, factor)
-        moments.measure(x, y, moments.ABSENT, moments.ABSENT, np.array([0, len(x)]), measured[run : run + 1], 0)
+        measurer.add(0, (x, y), np.array([0]), np.array([len(x)]), run)
         idle[run, 0, moments.USERS] = count - len(x)
+    measured = measurer.finish()
     moments.pool(idle, np.arange(run_count), np.arange(run_count), measured)
     return measured
 

@@ -233,15 +233,23 @@ class Connection:
 
         options = with_config({"assignments": assignments, "events": events} | options)
         uploads: list[Upload] = []
-        sources: dict[str, list[str | int]] = {key: [] for key in ("assignments", "events", "users") if key in options}
-        for key, own in sources.items():
-            for each in without_markers(as_list(options.pop(key))):
+
+        def listed(source: Source) -> list[str | int]:
+            own: list[str | int] = []
+            for each in without_markers(as_list(source)):
                 if isinstance(each, str) and os.sep not in each and (Path(each).is_dir() or not find_files(each)):
                     own.append(each)
                 else:
                     first = len(uploads)
-                    uploads += _uploads(each)
+                    uploads.extend(_uploads(each))
                     own += range(first, len(uploads))
+            return own
+
+        named = None
+        if isinstance(options.get("events"), Mapping):
+            named = {name: listed(source) for name, source in options.pop("events").items()}
+        keys: list[str] = ["assignments", "events", "users"]
+        sources = {key: listed(options.pop(key)) for key in keys if key in options}
         scheduling = _take_scheduling(options)
         page = options.pop("html", None)
         options.pop("home", None)
@@ -250,6 +258,7 @@ class Connection:
         options["for_page"] = page is not None
         request: ABRequest = {
             "sources": sources,
+            "named_events": named,
             "options": options,
             **scheduling,
             "files": list(map(_listing, uploads)),

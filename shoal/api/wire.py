@@ -50,6 +50,7 @@ class LoadRequest(Request, Scheduling):
 
 class ABRequest(Request, Scheduling):
     sources: dict[str, list[str | int]]  # by input; each source is a table's name, or an index into `files`
+    named_events: NotRequired[dict[str, list[str | int]] | None]  # in place of the events, and by name
     options: Mapping[str, Any]  # the user's keywords for `ABOptions`
 
 

@@ -9,6 +9,7 @@ import shoal
 from shoal.cli import common
 from shoal.cli.output import Format, note, print_csv, print_json
 from shoal.cli.readout import print_readout
+from shoal.editlog.errors import InputError
 
 Texts = list[str] | None
 Flag = bool | None  # None leaves it to the config file
@@ -21,6 +22,8 @@ def _option(name: str, metavar: str | None, text: str, panel: str | None = None)
 
 def _by_metric(option: str, texts: Texts, example: str) -> dict[str, str]:
     """A value without a name is for every metric."""
+    if sum("=" not in text for text in texts or ()) > 1:
+        raise InputError(f"{option} is given twice. Keep one, or say whose each is, as in {option} '{example}'.")
     return common.parse_pairs(option, [text if "=" in text else f"*={text}" for text in texts or ()], example)
 
 
@@ -29,6 +32,40 @@ def _sources(argument: str | None, options: Texts) -> Texts:
     sources = [argument] if argument else []
     sources += options or ()
     return sources or None
+
+
+def _event_sources(argument: str | None, options: Texts) -> dict[str, list[str]] | Texts:
+    """A file whose own path begins like a name, as day=1/events.csv does, is that file."""
+    from shoal.ingest.sources.open import find_files
+
+    named: dict[str, list[str]] = {}
+    bare = []
+    for text in _sources(argument, options) or ():
+        name, is_named, source = text.partition("=")
+        if is_named and name.isidentifier() and not find_files(text):
+            named.setdefault(name, []).append(source)
+        else:
+            bare.append(text)
+    if named and bare:
+        raise InputError(f"Some sources of events have names, so {bare[0]} needs one too: --events NAME={bare[0]}.")
+    return named or bare or None
+
+
+def _event_time(texts: Texts) -> str | dict[str, str] | None:
+    times = _by_metric("--event-time", texts, "orders=paid_at")
+    if "*" in times and len(times) > 1:
+        raise InputError(
+            f"Give --event-time once for all sources, or for each by name: --event-time NAME={times['*']}."
+        )
+    return times.get("*") or times or None
+
+
+def _event_units(texts: Texts) -> dict[str, list[str]]:
+    units: dict[str, list[str]] = {}
+    for text in texts or ():
+        [(name, column)] = common.parse_pairs("--event-unit", [text], "orders=customer_id").items()
+        units.setdefault(name, []).append(column)
+    return units
 
 
 def ab(
@@ -45,11 +82,14 @@ def ab(
     config: Annotated[Path | None, _option("--config", "FILE", "Inputs, options and metrics, in TOML.")] = None,
     name: Annotated[str | None, _option("--name", "NAME", "What to call an only experiment.")] = None,
     more_assignments: Annotated[Texts, _option("--assignments", "FILE", "For several files. Repeatable.")] = None,
-    more_events: Annotated[Texts, _option("--events", "FILE", "For several files. Repeatable.")] = None,
+    more_events: Annotated[
+        Texts, _option("--events", "[NAME=]FILE", "For several files or sources. Repeatable.")
+    ] = None,
     unit: Annotated[Texts, _option("--unit", "COL[=EVENT_COL]", "The user id. Repeatable.", _COLUMNS)] = None,
     group: Annotated[str | None, _option("--group", "COL", "The user's group.", _COLUMNS)] = None,
     assigned_at: Annotated[str | None, _option("--assigned-at", "COL", "When assigned, or none.", _COLUMNS)] = None,
-    event_time: Annotated[str | None, _option("--event-time", "COL", "When it happened, or none.", _COLUMNS)] = None,
+    event_time: Annotated[Texts, _option("--event-time", "[NAME=]COL", "When it happened, or none.", _COLUMNS)] = None,
+    event_unit: Annotated[Texts, _option("--event-unit", "NAME=COL", "The user id in that source.", _COLUMNS)] = None,
     experiment_column: Annotated[
         str | None, _option("--experiment-column", "COL", "Which experiment.", _COLUMNS)
     ] = None,
@@ -66,7 +106,13 @@ def ab(
     timezone: Annotated[str | None, _option("--timezone", "ZONE", "Where days begin. Default: UTC.", _TIME)] = None,
     from_: Annotated[str | None, _option("--from", "DATE", "The first day of events.", _TIME)] = None,
     to: Annotated[str | None, _option("--to", "DATE", "The last day of events and assignments.", _TIME)] = None,
-    window: Annotated[str | None, _option("--window", "7d", "Only events this soon after assignment.", _TIME)] = None,
+    window: Annotated[
+        Texts, _option("--window", "[METRIC=]7d", "Only events this soon after assignment.", _TIME)
+    ] = None,
+    delay: Annotated[Texts, _option("--delay", "METRIC=7d", "That metric's window opens this late.", _TIME)] = None,
+    trigger: Annotated[
+        str | None, _option("--trigger", "EXPR", "Users count from their first such event.", _USERS)
+    ] = None,
     keep_incomplete: Annotated[
         Flag, _option("--keep-incomplete", None, "Keep users still in their window.", _TIME)
     ] = None,
@@ -99,7 +145,9 @@ def ab(
         str | None, _option("--into", "TABLE", "Store the results, replacing an earlier run's.", _OUT)
     ] = None,
     per_bucket: Annotated[Flag, _option("--per-bucket", None, "Also a row for each bucket of users.", _OUT)] = None,
-    incremental: Annotated[Flag, _option("--incremental", None, "Save totals; read only new events next time.")] = None,
+    incremental: Annotated[
+        Flag, _option("--incremental", None, "Fill the cache now; read only new events next time.")
+    ] = None,
     types: common.TypesOption = None,
     decimal: common.DecimalOption = None,
     date_order: common.DateOrderOption = None,
@@ -115,23 +163,28 @@ def ab(
         assignments, events = None, assignments  # `--assignments a --assignments b events.csv`
     from shoal.experiments.spec.config import with_config
 
+    windows = _by_metric("--window", window, "day_7=1d")
     given = {
         "config": config,
         "assignments": _sources(assignments, more_assignments),
-        "events": _sources(events, more_events),
+        "events": _event_sources(events, more_events),
         "home": home,
         "unit": unit or None,
         "group": group,
         "control": control,
         "metrics": common.parse_pairs("--metric", metric, "spent=sum(spent)"),
         "assigned_at": assigned_at,
-        "event_time": event_time,
+        "event_time": _event_time(event_time),
+        "event_unit": _event_units(event_unit),
         "experiment_column": experiment_column,
         "experiment": experiment or None,
         "name": name,
         "from_": from_,
         "to": to,
-        "window": window,
+        "window": windows.pop("*", None),
+        "windows": windows,
+        "delays": common.parse_pairs("--delay", delay, "day_7=7d"),
+        "trigger": trigger,
         "keep_incomplete": keep_incomplete,
         "by": by or None,
         "users": users or None,

@@ -107,7 +107,12 @@ def _print_experiment(experiment: ExperimentResult, settings: RunSettings) -> No
     activity = _activity(experiment)
     if experiment["control"]:
         activity += f" The control is {experiment['control']}."
-    _say(_sample_ratio(experiment, experiment), activity, *phrases.not_checked(experiment))
+    _say(
+        _sample_ratio(experiment, experiment),
+        *phrases.triggered(experiment),
+        activity,
+        *phrases.not_checked(experiment),
+    )
     _print_effects(experiment, settings["metrics"])
     if experiment["verdicts"]:
         _say(*_conclusions(experiment))
@@ -124,8 +129,9 @@ def print_readout(result: "ABResult") -> None:
     for experiment in result.experiments:
         _print_experiment(experiment, result.settings)
     _say(phrases.method(result.settings))
-    for side, account in reversed(result.rows.items()):
+    for side, account in phrases.row_accounts(result.rows):
         dropped = account["read"] - account["used"]
-        print(f"{side.capitalize()}: {account['read']:,} rows read, {account['used']:,} used, {dropped:,} dropped.")
+        title = printable(side[0].upper() + side[1:])
+        print(f"{title}: {account['read']:,} rows read, {account['used']:,} used, {dropped:,} dropped.")
         for reason, count in account["dropped"].items():
             print(f"  {count:,} {phrases.REASONS[reason]}")

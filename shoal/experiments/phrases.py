@@ -10,6 +10,7 @@ from shoal.experiments.result_types import (
     MetricDefinition,
     Period,
     ResultBlock,
+    RowAccount,
     RunSettings,
     SplitResult,
 )
@@ -18,11 +19,14 @@ REASONS = {
     "after_window": "after the user's window, or the experiment's end",
     "assigned_after_to": "assigned after --to",
     "before_assignment": "before the user was assigned",
+    "before_experiment": "from before anyone was assigned",
+    "before_trigger": "before the user met --trigger",
     "exact_repeat": "the same as an earlier row",
     "in_two_groups": "of users in two groups",
     "no_figures": "without any figure (--blank-rows zero keeps them)",
     "not_in_traffic": "of users outside the experiment's traffic",
     "not_in_users": "of users not in --users",
+    "not_triggered": "of users who never met --trigger",
     "null_experiment": "without an experiment",
     "null_group": "without a group",
     "null_id": "without a user id",
@@ -46,6 +50,7 @@ class Check(NamedTuple):
 
 CHECKS = {
     "sample_ratio": Check("Sample ratio", "The groups' sizes fit the plan.", "the sample ratio is off"),
+    "trigger": Check("Trigger", "The groups meet it equally often.", "the triggered users are not a fair sample"),
     "split_by_day": Check("Split by day", "The groups had the same shares on every day of assignment."),
     "dropped_rows": Check("Dropped rows", "No large or one-sided share was lost.", "too many rows were dropped"),
     "early_events": Check(
@@ -113,11 +118,28 @@ def metric_notes(definition: MetricDefinition) -> list[str]:
         notes.append(definition["role"])
     if definition["better"] == "lower":
         notes.append("lower is better")
+    if definition["delay"]:
+        notes.append(f"after {definition['delay']}")
+    if definition["window"]:
+        notes.append(f"for {definition['window']}")
     return notes
 
 
 def sizes(count_by_group: Mapping[str, int]) -> str:
     return ", ".join(f"{group} {count:,}" for group, count in count_by_group.items())
+
+
+def triggered(experiment: ExperimentResult) -> Iterator[str]:
+    if counts := experiment.get("trigger"):
+        shares = (f"{group} {count:,} of {counts['assigned'][group]:,}" for group, count in counts["triggered"].items())
+        yield f"Met the trigger: {', '.join(shares)}."
+
+
+def row_accounts(rows: Mapping[str, RowAccount]) -> Iterator[tuple[str, RowAccount]]:
+    """Yields each input with a title, in the order in which they are shown."""
+    for side, account in reversed(list(rows.items())):
+        named = account.get("sources", {})
+        yield from [(f"{side} of {name}", each) for name, each in named.items()] or [(side, account)]
 
 
 def planned(experiment: ExperimentResult) -> str:

@@ -102,10 +102,17 @@ class JudgedExperiment(MeasuredExperiment, Health):
     verdicts: dict[str, Verdict]  # for each group but the control
 
 
+class Triggered(TypedDict):
+    assigned: dict[str, int]  # by group
+    triggered: dict[str, int]
+    p: float | None  # of the test that all groups meet the trigger equally often
+
+
 class OptionalParts(TypedDict):
     """An experiment has these only if the run asked for them."""
 
     caps: NotRequired[dict[str, list[float | None]]]  # by metric; a ratio has a cap for each of its two parts
+    trigger: NotRequired[Triggered]
     days: NotRequired[list[DayResult]]
     buckets: NotRequired[list[BucketResult]]
 
@@ -120,6 +127,7 @@ class RowAccount(TypedDict):
     read: int
     used: int
     dropped: dict[str, int]  # by reason
+    sources: NotRequired[dict[str, "RowAccount"]]  # of the events, if their sources have names
 
 
 class MetricDefinition(TypedDict):
@@ -128,6 +136,8 @@ class MetricDefinition(TypedDict):
     role: str
     better: str | None
     covariate: str | None
+    delay: str | None
+    window: str | None  # its own
 
 
 RunSettings = TypedDict(
@@ -142,6 +152,7 @@ RunSettings = TypedDict(
         "to": str | None,
         "window": str | None,
         "where": str | None,
+        "trigger": str | None,
         "by_day": bool,
         "timezone": str | None,
         "sequential": bool,

@@ -1,27 +1,87 @@
-"""Stable sorts of small non-negative integers, in linear time."""
+"""Stable sorts of small non-negative integers in linear time, and the steps that they are made of."""
+
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from shoal.native.kernel import kernel
+from shoal.native.working_arrays import Ints, Longs, Places, read_only, scratch
+
+_UNSIGNED = {size: np.dtype(f"u{size}") for size in (1, 2, 4, 8)}
 
 
 @kernel()
-def counting_sort(codes: NDArray[np.int32], code_count: int) -> tuple[NDArray[np.int32], NDArray[np.int64]]:
-    """The order that sorts the codes, and where each code starts in it, with the end as a last entry."""
-    starts = np.zeros(code_count + 2, np.int64)
-    for code in codes:
-        starts[code + 2] += 1
-    for code in range(code_count):
-        starts[code + 2] += starts[code + 1]
-    order = np.empty(len(codes), np.int32)
+def _count(codes: Places, counts: Longs) -> None:
     for row in range(len(codes)):
-        order[starts[codes[row] + 1]] = row
-        starts[codes[row] + 1] += 1
-    return order, starts[:-1]
+        counts[codes[row]] += 1
 
 
-def slot_order(slots: NDArray[np.int32]) -> NDArray[np.integer]:
+@kernel()
+def _rank(codes: Places, following: Longs, ranks: Places) -> None:
+    for row in range(len(codes)):
+        code = codes[row]
+        ranks[row] = following[code]
+        following[code] += 1
+
+
+@kernel()
+def _take(values: NDArray[Any], places: Places, into: NDArray[Any]) -> None:
+    for at in range(len(places)):
+        into[at] = values[places[at]]
+
+
+@kernel()
+def _put(values: NDArray[Any], places: Places, into: NDArray[Any]) -> None:
+    for at in range(len(places)):
+        into[places[at]] = values[at]
+
+
+def _as_bits(values: NDArray[Any]) -> NDArray[Any]:
+    """Moving values needs only their width, so one compiled variant serves all types of that width."""
+    return values.view(_UNSIGNED[values.itemsize])
+
+
+def take(values: NDArray[Any], places: Places) -> NDArray[Any]:
+    """As numpy's, which would first widen every place to 64 bits and check it. These must be within the values."""
+    into = scratch(len(places), values.dtype)
+    _take(read_only(_as_bits(values)), read_only(places), _as_bits(into))
+    return into
+
+
+def put(values: NDArray[Any], places: Places, into: NDArray[Any]) -> NDArray[Any]:
+    """Writes each value at its place in `into`, and returns that array."""
+    _put(read_only(_as_bits(values.astype(into.dtype, copy=False))), read_only(places), _as_bits(into))
+    return into
+
+
+def count_codes(codes: Ints | Places, code_count: int) -> Longs:
+    counts = np.zeros(code_count, np.int64)
+    _count(read_only(codes.view(np.uint32)), counts)
+    return counts
+
+
+def rank(codes: Ints | Places, code_count: int) -> tuple[Places, Longs]:
+    """Where each row goes if rows are sorted by code; and where each code starts, with the end as a last entry."""
+    unsigned = read_only(codes.view(np.uint32))
+    starts, ranks = np.zeros(code_count + 1, np.int64), scratch(len(codes), np.uint32)
+    _count(unsigned, starts[1:])
+    np.cumsum(starts, out=starts)
+    _rank(unsigned, starts.copy(), ranks)
+    return ranks, starts
+
+
+def inverse(places: Places) -> Places:
+    return put(np.arange(len(places), dtype=np.uint32), places, np.empty(len(places), np.uint32))
+
+
+def counting_sort(codes: Ints | Places, code_count: int) -> tuple[Places, Longs]:
+    """The order that sorts the codes, and where each code starts in it, with the end as a last entry."""
+    ranks, starts = rank(codes, code_count)
+    return inverse(ranks), starts
+
+
+def slot_order(slots: Ints) -> NDArray[np.integer]:
     """Returns the order that sorts rows by slot. Rows without a slot, which is -1, come first."""
     code_count = int(slots.max()) + 2
     if code_count > 16 * len(slots):  # These are a few rows of a large dictionary.

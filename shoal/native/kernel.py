@@ -31,16 +31,18 @@ def kernel(**options: Any) -> Callable[[Function], Function]:
         settings: Any = numba.config
         jit: Any = numba.njit
         usual_folder = settings.CACHE_DIR
+        # No kernel divides by zero or is called from C. Leaving out the code for those shortens the compilation.
+        options.update(nogil=True, error_model="numpy", no_cfunc_wrapper=True)
         for find_folder in (lambda: usual_folder, _temporary_folder):
             settings.CACHE_DIR = find_folder()
             try:
-                compiled: Function = jit(nogil=True, cache=True, **options)(function)
+                compiled: Function = jit(cache=True, **options)(function)
                 return compiled
             except RuntimeError:  # numba has found no place for its cache
                 pass
             finally:
                 settings.CACHE_DIR = usual_folder
-        uncached: Function = jit(nogil=True, **options)(function)
+        uncached: Function = jit(**options)(function)
         return uncached
 
     return compile_lazily

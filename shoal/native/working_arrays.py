@@ -7,10 +7,24 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+Ints = NDArray[np.int32]
+Longs = NDArray[np.int64]
+Floats = NDArray[np.float64]
+Mask = NDArray[np.bool_]
+Places = NDArray[np.uint32]  # in an array. Unsigned, since compiled code tests a signed index for being negative.
+
 
 def scratch(shape: int | tuple[int, ...], dtype: Any, fill: float | None = None) -> NDArray[Any]:
+    dtype = np.dtype(dtype)
     count = shape if isinstance(shape, int) else math.prod(shape)
-    array = np.frombuffer(pa.allocate_buffer(max(count, 1) * np.dtype(dtype).itemsize), dtype, count)
+    array = np.ndarray(shape, dtype, pa.allocate_buffer(count * dtype.itemsize + 1))
     if fill is not None:
         array.fill(fill)
-    return array.reshape(shape)
+    return array
+
+
+def read_only(array: NDArray[Any]) -> NDArray[Any]:
+    """A kernel is compiled once for arrays that it may write and once for others, unless it only ever gets these."""
+    view = array.view()
+    view.setflags(False)
+    return view

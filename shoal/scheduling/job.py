@@ -208,13 +208,16 @@ class Job:
         self,
         run: Callable[[Fragment, "Job"], Result],
         fragments: Mapping[int, Fragment],
-        owner: Owner,
+        owner: Owner | None,
         progress: Callable[[int], None],
         combine: Callable[[list[Result]], Result] | None = None,
         threads: int | None = None,
     ) -> Iterator[Result]:
-        """Runs a fragment for each bucket. `combine` lets a backend send one result for all its buckets."""
-        if self.dispatcher is not None:
+        """Runs a fragment for each bucket. `combine` lets a backend send one result for all its buckets.
+
+        Buckets without an owner are in this process's memory, and so are worked on here.
+        """
+        if self.dispatcher is not None and owner is not None:
             yield from self.dispatcher.by_bucket(self, run, fragments, owner, progress, combine)
             return
         for done, result in enumerate(self.here(run, fragments.values(), threads or self.threads), 1):

@@ -8,7 +8,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shoal.experiments.analysis.verdicts import ROLES, UNCLEAR, Goal
-from shoal.experiments.kernels.event_kernels import Floats, Longs
 from shoal.experiments.result_types import (
     ConfidenceInterval,
     GroupFigures,
@@ -18,8 +17,16 @@ from shoal.experiments.stats import estimates, inference, moments
 from shoal.experiments.stats.contrasts import Contrast
 from shoal.experiments.stats.inference import ALPHA, Looks
 from shoal.experiments.stats.moments import COVARIATE, USERS, Moments
-from shoal.experiments.stats.quantiles import Distribution, Quantile, QuantileComparison, pooled, standardised
+from shoal.experiments.stats.quantiles import (
+    Distribution,
+    Quantile,
+    QuantileComparison,
+    clusters_of,
+    pooled,
+    standardised,
+)
 from shoal.experiments.stats.significance import Comparisons
+from shoal.native.working_arrays import Floats, Longs
 
 NO_FAMILY = -1
 
@@ -101,7 +108,7 @@ class Figures:
         self._first_strata = arms.cohort_counts.cumsum() - arms.cohort_counts
         owners = np.arange(len(arms.controls)).repeat(arms.cohort_counts)
         moments.pool(arms.moments, np.arange(len(owners)), owners, self.moments)
-        self._quantiles = {at: self._quantile(pooled(own), at[1]) for at, own in arms.distributions.items()}
+        self._quantiles = {at: self._quantile(pooled(own), *at) for at, own in arms.distributions.items()}
         with np.errstate(all="ignore"):
             means, variances = self._estimate()
             self._compared = self._compare(means) if len(self._treated) else None
@@ -109,10 +116,11 @@ class Figures:
         self._means, self._variances = _plain(means), _plain(variances)
         self._rows = dict(zip(self._treated.tolist(), range(len(self._treated)), strict=True))
 
-    def _quantile(self, distribution: Distribution, metric: int) -> Quantile:
+    def _quantile(self, distribution: Distribution, arm: int, metric: int) -> Quantile:
         level = self._metrics[metric].quantile
         assert level is not None
-        return Quantile(distribution, level)
+        is_over_events = self._metrics[metric].is_over_events
+        return Quantile(distribution, level, clusters_of(self.moments[arm, metric]) if is_over_events else None)
 
     def _estimate(self) -> tuple[Floats, Floats]:
         _, means, variances, *_ = estimates.estimate(self.moments, self._is_ratio)
@@ -156,7 +164,7 @@ class Figures:
                     is_compared = arms.is_compared[self._first_strata[arm] :]
                     our_cohorts, their_cohorts = (list(compress(arms.distributions[key], is_compared)) for key in keys)
                     weighted = standardised(our_cohorts, their_cohorts)
-                    ours, theirs = (self._quantile(each, metric) for each in weighted)
+                    ours, theirs = (self._quantile(each, *key) for each, key in zip(weighted, keys, strict=True))
                 comparisons[row, metric] = QuantileComparison(ours, theirs, self._looks)
         return comparisons
 
@@ -265,5 +273,5 @@ class Figures:
             figures, self._metrics, totals.tolist(), denominators.tolist(), strict=True
         ):
             own["total"] = None if metric.quantile else total
-            own["denominator_total"] = denominator if metric.is_ratio else None
+            own["denominator_total"] = denominator if metric.is_ratio and not metric.quantile else None
         return figures

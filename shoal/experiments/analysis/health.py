@@ -11,21 +11,22 @@ import numpy as np
 
 from shoal.experiments import phrases
 from shoal.experiments.analysis.arms import of_experiment
-from shoal.experiments.analysis.sample_ids import Misspelling
-from shoal.experiments.bucket.evidence import Evidence
-from shoal.experiments.kernels.event_kernels import Floats
+from shoal.experiments.analysis.misspellings import Misspelling
+from shoal.experiments.enrolment.evidence import Evidence
 from shoal.experiments.planning.plan import ExperimentPlan
 from shoal.experiments.result_types import (
     Health,
     JudgedExperiment,
     MeasuredExperiment,
     ResultBlock,
+    Triggered,
 )
 from shoal.experiments.stats.fisher import fisher_p
 from shoal.experiments.stats.inference import CHECK_LEVEL, sample_ratio_p
 from shoal.experiments.stats.moments import LEAST, MEAN, MOST, PAIR, USERS, VALUE, Moments
 from shoal.experiments.stats.periods import Arrivals
-from shoal.experiments.stats.sample_ratio import rounded_split
+from shoal.experiments.stats.sample_ratio import rounded_split, triggering_p
+from shoal.native.working_arrays import Floats
 from shoal.types.identifiers import fold_header
 
 _DOMINANT_SHARE = 0.2  # of a group's variance: five users like that one would be all of it
@@ -37,6 +38,13 @@ _MIN_LOPSIDED_ROWS = 10
 _LACKING = {"null_id": "a user id", "null_time": "a time"}
 
 
+class SourceRows(NamedTuple):
+    name: str  # for a sentence, as in "12 events of orders"
+    tally: Counter[str]  # how many were used, and how many were dropped for each reason
+    has_visitors: bool  # The events have a second kind of id, for those who lack the first.
+    has_times: bool
+
+
 class Circumstances(NamedTuple):
     """What the checks need to know of the whole run."""
 
@@ -44,8 +52,7 @@ class Circumstances(NamedTuple):
     evidence: Evidence
     arrivals: Mapping[str | None, Arrivals]  # by experiment
     ungrouped_count: int  # of rows that should each have assigned a user
-    events: Counter[str]  # how many were used, and how many were dropped for each reason
-    has_visitors: bool  # the events have a second kind of id, for those who lack the first
+    sources: list[SourceRows]
     has_one_input: bool
     has_ids: bool
     ids_in_two_groups: Callable[[str | None], list[str]]  # by experiment
@@ -124,17 +131,20 @@ def _dropped_rows(experiment: MeasuredExperiment, key: str | None, run: Circumst
         if is_lopsided or is_large:
             sizes = phrases.sizes(lost)
             yield f"{total:,} assignments{where} lack {lacking} and were left out: {sizes}. Find out whose they are."
-    # An event without a time is a fault, unless its row is also that of a user who did nothing.
-    limits = {
-        "null_id": 1 if run.has_visitors else _GUEST_SHARE,
-        "null_time": 1 if run.has_one_input else _NOTABLE_SHARE,
-    }
-    for reason, limit in limits.items():
-        if run.events[reason] > limit * run.events.total():
-            yield (
-                f"{run.events[reason]:,} of {run.events.total():,} events lack {_LACKING[reason]} and do not count. "
-                "Check that the right column is used, and whose they are."
-            )
+    for name, events, has_visitors, _ in run.sources:
+        # An event without a time is a fault, unless its row is also that of a user who did nothing.
+        limits = {
+            "null_id": 1 if has_visitors else _GUEST_SHARE,
+            "null_time": 1 if run.has_one_input else _NOTABLE_SHARE,
+        }
+        for reason, limit in limits.items():
+            # The ids of events before the experiment are not looked at.
+            total = events.total() - (events["before_experiment"] if reason == "null_id" else 0)
+            if events[reason] > limit * total:
+                yield (
+                    f"{events[reason]:,} of {total:,} {name} lack {_LACKING[reason]} and do not count. "
+                    "Check that the right column is used, and whose they are."
+                )
 
 
 def _early_events(
@@ -142,21 +152,57 @@ def _early_events(
 ) -> Iterator[str]:
     """No treatment acts before assignment, so the groups must be alike in how many users had events by then."""
     control, *others = groups = list(experiment["users"])
-    cohorts = range(len(users))
-    early = np.array(
-        [[run.evidence.early_users[key, fold_header(group), at] for at in cohorts] for group in groups], float
-    )
+    early = _by_cohort(run.evidence.early_users, groups, key, run).T.copy()
     for at, group in enumerate(others, 1):
         ours = early[at]
         our_users = users[:, at].copy()
         theirs = early[0]
         their_users = users[:, 0].copy()
-        level = CHECK_LEVEL / (len(others) * len(cohorts))
+        level = CHECK_LEVEL / (len(others) * len(users))
         if (ours + theirs).any() and fisher_p(ours, our_users, theirs, their_users).min() < level:
             yield (
                 f"Events before assignment were dropped for {ours.sum() / our_users.sum():.1%} of {group}'s users"
                 f"{where}, and for {theirs.sum() / their_users.sum():.1%} of {control}'s. Check that every group's "
                 "assignment is logged at the same step."
+            )
+
+
+def _by_cohort(
+    counts: Counter[tuple[str | None, str, int]], groups: list[str], key: str | None, run: Circumstances
+) -> Floats:
+    cohorts = range(len(run.plan.cohorts.get(key, ())) or 1)
+    return np.array([[counts[key, fold_header(group), at] for group in groups] for at in cohorts], float)
+
+
+def trigger_counts(groups: list[str], key: str | None, run: Circumstances) -> Triggered:
+    assigned, triggered = (
+        _by_cohort(each, groups, key, run) for each in (run.evidence.assigned_users, run.evidence.triggered_users)
+    )
+    return {
+        "assigned": dict(zip(groups, map(int, assigned.sum(axis=0)), strict=True)),
+        "triggered": dict(zip(groups, map(int, triggered.sum(axis=0)), strict=True)),
+        "p": triggering_p(triggered, assigned),
+    }
+
+
+def _trigger(experiment: MeasuredExperiment, key: str | None, run: Circumstances, where: str) -> Iterator[str]:
+    """If a treatment changes who meets the trigger, the users who are compared are no longer alike."""
+    counts = trigger_counts(list(experiment["users"]), key, run)
+    assigned = counts["assigned"]
+    if counts["p"] is not None and counts["p"] < CHECK_LEVEL:
+        shares = ", ".join(
+            f"{group} {count / max(assigned[group], 1):.1%}" for group, count in counts["triggered"].items()
+        )
+        yield (
+            f"The groups{where} meet the trigger at different rates (p = {counts['p']:.2g}): {shares}. Choose an event "
+            "that comes before users can see a difference, and that every group logs."
+        )
+    if "periods" not in experiment:
+        p = sample_ratio_p(list(assigned.values()), [experiment["planned_shares"][group] for group in assigned])
+        if p is not None and p < CHECK_LEVEL and not is_mismatched(experiment):
+            yield (
+                f"Sample ratio mismatch{where} before the trigger (p = {p:.2g}): {phrases.sizes(assigned)} do not fit "
+                f"{_expected_split(experiment)}. Find the cause before trusting the results."
             )
 
 
@@ -225,14 +271,14 @@ def _obstacles(experiment: MeasuredExperiment, measured: Moments, run: Circumsta
     plan, reasons = run.plan, {}
     if not run.has_ids:
         reasons["ids"] = "each row is a user"
-    elif not run.events.total():
+    elif not any(source.tally.total() for source in run.sources):
         reasons["ids"] = "there are no events"
     if plan.timeline.assigned_at is None:
         reasons["split_by_day"] = "the assignments have no times"
-    if plan.timeline.assigned_at is None or plan.timeline.event_time is None:
+    if plan.timeline.assigned_at is None or not any(source.has_times for source in run.sources):
         reasons["early_events"] = "it takes times of both assignments and events"
     if len(experiment["users"]) < 2:
-        reasons |= dict.fromkeys(("sample_ratio", "split_by_day", "early_events"), "there is only one group")
+        reasons |= dict.fromkeys(("sample_ratio", "split_by_day", "early_events", "trigger"), "there is only one group")
     if measured[..., USERS].max() < _MIN_USERS:
         reasons["outliers"] = f"no group has {_MIN_USERS} users"
     if not _covariate_tests(experiment):
@@ -253,6 +299,8 @@ def check_health(
         "ids": _ids(experiment, run),
         "outliers": _outliers(list(experiment["users"]), measured, run.plan, where),
     }
+    if run.plan.trigger is not None:
+        checks["trigger"] = _trigger(experiment, key, run, where)
     if run.plan.design:  # An experiment file assigns the events' own ids, so their spellings cannot differ.
         del checks["ids"]
     if any(metric.is_adjusted for metric in run.plan.metrics):
@@ -260,6 +308,7 @@ def check_health(
     obstacles = _obstacles(experiment, measured, run)
     findings = {check: list(found) for check, found in checks.items() if check not in obstacles}
     failed = ["sample_ratio"] if is_mismatched(experiment) else []
+    failed += ["trigger"] if findings.get("trigger") else []
     failed += [check for check in phrases.ACCEPTABLE_CHECKS if findings.get(check) and check not in run.accepted]
     for check in set(failed) & set(phrases.ACCEPTABLE_CHECKS):
         findings[check][-1] += f" If the cause is harmless, say --accept-check {check}."

@@ -5,12 +5,12 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from shoal.experiments.bucket.formula import not_finite
-from shoal.experiments.bucket.row_selection import check_label_count
-from shoal.experiments.bucket.segments import Cell, Partial
+from shoal.experiments.enrolment.row_selection import check_label_count
+from shoal.experiments.enrolment.segments import Cell, Partial
+from shoal.experiments.evaluation.expression import not_finite
 from shoal.experiments.planning.plan import ExperimentPlan
 from shoal.experiments.stats import moments
-from shoal.experiments.stats.quantiles import pooled
+from shoal.experiments.stats.quantiles import add_part
 
 
 def _check_label_counts(cells: Iterable[Cell], plan: ExperimentPlan) -> None:
@@ -26,6 +26,7 @@ def _check_label_counts(cells: Iterable[Cell], plan: ExperimentPlan) -> None:
 def merge_partials(partials: Iterable[Partial], plan: ExperimentPlan) -> Partial:
     """Adds up the buckets' partial results, so that each cell is listed once."""
     merged = Partial([], np.zeros((0, *plan.moments_shape)), tallies=defaultdict(Counter))
+    merged.source_tallies = [Counter() for _ in plan.sources]
     places: dict[Cell, int] = {}
     for partial in partials:
         targets = np.array([places.setdefault(cell, len(places)) for cell in partial.cells], np.int64)
@@ -37,10 +38,13 @@ def merge_partials(partials: Iterable[Partial], plan: ExperimentPlan) -> Partial
         moments.pool(partial.moments, np.arange(len(targets)), targets, merged.moments)
         for (cell, metric), parts in partial.distributions.items():
             kept = merged.distributions.setdefault((int(targets[cell]), metric), [])
-            kept += parts
-            # Waiting until then merges each value only a few times.
-            if sum(len(each.values) for each in kept[1:]) >= len(kept[0].values):
-                kept[:] = [pooled(kept)]
+            own = plan.metrics[metric - 1]
+            for part in parts:
+                add_part(
+                    kept, part, own.bracket_of(partial.cells[cell].bracket_key).ends if own.is_over_events else None
+                )
+        for total, tally in zip(merged.source_tallies, partial.source_tallies, strict=True):
+            total.update(tally)
         for name, tally in partial.tallies.items():
             merged.tallies[name].update(tally)
         merged.spellings.update(partial.spellings)

@@ -3,17 +3,19 @@
 from collections.abc import Callable
 
 from shoal.editlog.errors import InputError
-from shoal.experiments.bucket.segments import Partial
+from shoal.experiments.colocation.relations import Colocated
+from shoal.experiments.colocation.time_scales import time_column
+from shoal.experiments.enrolment.segments import Partial
 from shoal.experiments.inputs import name_hints
-from shoal.experiments.inputs.colocate_inputs import Colocated
 from shoal.experiments.inputs.name_hints import TimeKind
 from shoal.experiments.inputs.sides import Roles
 from shoal.experiments.inputs.time_columns import ask_if_assignment
 from shoal.experiments.planning.plan import ExperimentPlan
-from shoal.experiments.planning.timeline import Timeline, time_column
+from shoal.experiments.planning.timeline import Timeline
 from shoal.experiments.spec.options import ABOptions
 from shoal.experiments.stats import periods
 from shoal.experiments.stats.periods import Arrivals
+from shoal.storage.order.user_rows import LATEST
 
 ByExperiment = dict[str | None, Arrivals]
 
@@ -60,15 +62,18 @@ def plan_cohorts(
         return periods.by_experiment(run(plan.probe(on)).evidence.arrivals)
 
     if roles.signed_up_at is not None:
-        signed_up = time_column(tables, tables.assignments, roles.signed_up_at, timeline.zone, [])
-        if _changed(count(timeline._replace(assigned_at=signed_up, event_time=None))):
+        signed_up = time_column(tables.assignments, roles.signed_up_at, timeline.zone, [])
+        untimed = plan._replace(trigger=None).probe(
+            timeline._replace(assigned_at=signed_up, last_complete_start=LATEST)
+        )
+        if _changed(periods.by_experiment(run(untimed).evidence.arrivals)):
             raise _question(roles.signed_up_at)
     is_planned = len(options.planned_shares) > 1
     if not (ramped := arrivals if is_planned else _changed(arrivals)):
         return plan, arrivals
     if not (is_planned or options.assigned_at) and _may_be_an_effect(roles, first_pass, ramped):
         raise _question(str(roles.assigned_at))
-    if not timeline.is_by_date:
+    if not (timeline.is_by_date or (timeline.assigned_at and timeline.assigned_at.has_only_dates)):
         timeline = timeline._replace(counts_hours=True)
         arrivals = count(timeline)
     cohorts = {name: list(periods.find_cohorts(arrivals[name])) for name in ramped}

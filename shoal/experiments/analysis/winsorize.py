@@ -3,9 +3,10 @@
 import math
 from collections import defaultdict
 from collections.abc import Callable, Mapping
+from itertools import product
 
 from shoal.editlog.errors import InputError
-from shoal.experiments.bucket.segments import Partial
+from shoal.experiments.enrolment.segments import Partial
 from shoal.experiments.planning.plan import ExperimentPlan
 from shoal.experiments.spec.metrics import Metric
 from shoal.experiments.spec.options import EVERY_METRIC, Cap
@@ -40,7 +41,7 @@ def with_caps(
 ) -> ExperimentPlan:
     chosen = {metric.name: rule for metric in plan.metrics if (rule := _rule(metric, rules))}
     probes = [
-        Metric(metric.name, metric.aggregates, (formula,), quantile=0.5)
+        Metric(metric.name, metric.aggregates, (formula,), quantile=0.5, period=metric.period)
         for metric in plan.metrics
         for formula in metric.formulas
         if metric.name in chosen and chosen[metric.name].is_percentile
@@ -54,8 +55,7 @@ def with_caps(
         parts: dict[tuple[int, str | None], list[Distribution]] = defaultdict(list)
         for (cell, at), own in found.distributions.items():
             parts[at, found.cells[cell].experiment] += own
-        for at, experiment in sorted(parts, key=lambda key: key[0]):
-            name = probes[at - 1].name
-            cap = _percentile(parts[at, experiment], chosen[name].value)
-            caps[name][experiment] = (*caps[name].get(experiment, ()), cap)
+        for (at, probe), experiment in product(enumerate(probes, 1), {cell.experiment for cell in found.cells}):
+            cap = _percentile(parts[at, experiment], chosen[probe.name].value)
+            caps[probe.name][experiment] = (*caps[probe.name].get(experiment, ()), cap)
     return plan._replace(metrics=tuple(metric._replace(caps=caps.get(metric.name)) for metric in plan.metrics))

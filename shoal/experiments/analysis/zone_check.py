@@ -7,7 +7,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from shoal.editlog.errors import InputError
-from shoal.experiments.bucket.segments import Partial
+from shoal.experiments.enrolment.segments import Partial
 from shoal.experiments.inputs.sides import Roles, Side
 from shoal.experiments.planning.plan import ExperimentPlan
 from shoal.experiments.spec.options import ABOptions
@@ -46,24 +46,32 @@ def _question(side: Side, column: str, evidence: str) -> InputError:
 
 
 def confirm_zone(
-    roles: Roles, options: ABOptions, plan: ExperimentPlan, early_count: int, run: Callable[[ExperimentPlan], Partial]
+    roles: Roles, options: ABOptions, plan: ExperimentPlan, merged: Partial, run: Callable[[ExperimentPlan], Partial]
+) -> None:
+    if not options.timezone:
+        for source, tally in enumerate(merged.source_tallies):
+            _confirm_source(roles, plan, source, tally["before_assignment"], run)
+
+
+def _confirm_source(
+    roles: Roles, plan: ExperimentPlan, index: int, early_count: int, run: Callable[[ExperimentPlan], Partial]
 ) -> None:
     """`early_count` is of the events that were dropped as before assignment."""
-    timeline = plan.timeline
-    assigned_at, event_time = timeline.assigned_at, timeline.event_time
-    if options.timezone or not (assigned_at and event_time and timeline.is_by_date):
+    timeline, clocks = plan.timeline, list(plan.timeline.clocks)
+    assigned_at, event_time = timeline.assigned_at, clocks[index].time
+    if (
+        not (assigned_at and event_time and event_time.column.name)
+        or assigned_at.has_only_dates == event_time.has_only_dates
+    ):
         return
     # Far to the west, assignment falls on an earlier day; far to the east, an event falls on a later one.
-    if not assigned_at.has_only_dates and assigned_at != event_time:
-        side = roles.assignments
-        time = assigned_at
-        shifted = timeline._replace(assigned_at=assigned_at._replace(zone="-10:00"))
-    elif not event_time.has_only_dates:
-        side = roles.events
-        time = event_time
-        shifted = timeline._replace(event_time=event_time._replace(zone="+10:00"))
+    if event_time.has_only_dates:
+        side, time = roles.assignments, assigned_at
+        shifted = timeline._replace(assigned_at=assigned_at._replace(zone="-10:00"), zone="-10:00")
     else:
-        return
+        side, time = roles.sources[index], event_time
+        clocks[index] = clocks[index]._replace(time=event_time._replace(zone="+10:00"))
+        shifted = timeline._replace(clocks=tuple(clocks))
     name, first = time.column.name, side.inputs[0]
     is_stored = isinstance(first, TableInput)
     if not is_stored:
@@ -72,5 +80,5 @@ def confirm_zone(
                 raise _question(side, name, f"{value} is on another day in UTC")
     # Tables and numbers since 1970 are in UTC, whatever zone the dates are in. Only the events can tell.
     is_in_utc = is_stored or time.column.type.stored != dtypes.DATETIME
-    if early_count and is_in_utc and not run(plan.probe(shifted)).tallies["events"]["before_assignment"]:
+    if early_count and is_in_utc and not run(plan.probe(shifted)).source_tallies[index]["before_assignment"]:
         raise _question(side, name, f"all {early_count:,} events before assignment would count in another zone")

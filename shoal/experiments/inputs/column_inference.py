@@ -1,6 +1,7 @@
 """Finds out which column plays which part. What is guessed is said, and what is unclear is asked."""
 
-from collections.abc import Callable, Container
+from collections.abc import Callable, Container, Mapping
+from itertools import product
 
 import pyarrow as pa
 from sqlglot import exp
@@ -11,10 +12,10 @@ from shoal.experiments.assignment.experiment_file import Experiment
 from shoal.experiments.inputs import name_hints, tracker_exports
 from shoal.experiments.inputs.screening import screen
 from shoal.experiments.inputs.sides import Roles, Side
-from shoal.experiments.inputs.time_columns import find_times, numbered_columns
-from shoal.experiments.spec.metrics import parse_metrics
+from shoal.experiments.inputs.time_columns import find_times, given_event_times, numbered_columns
+from shoal.experiments.spec.metric_planner import parse_metrics
 from shoal.experiments.spec.options import NO_COLUMN, ABOptions, as_names
-from shoal.experiments.spec.parsing import parse_option
+from shoal.experiments.spec.parsing import parse_option, parse_over_events
 from shoal.expressions.nodes import column_names
 from shoal.ingest.inference.text_formats import Want
 from shoal.ingest.sources.arrow import FrameInput, TableInput
@@ -24,17 +25,19 @@ from shoal.types.identifiers import find_column, fold_header, match_column, requ
 
 
 def find_roles(
-    assignments: list[Input],
-    events: list[Input] | None,
+    assignments: list[Input] | None,
+    sources: Mapping[str | None, list[Input]],
     users: list[Input] | None,
     options: ABOptions,
     design: tuple[Experiment, ...] = (),
 ) -> Roles:
-    """Works out which column plays which role. With a design, give the events as `assignments`."""
-    assigned = Side(assignments)
-    roles = Roles(assigned, assigned if events is None else Side(events), Side(users) if users else None, design)
-    if events is not None:
-        _pass_over_empty_files(roles, options)
+    """Works out each column's role. With a design there are no assignments, and with one input no sources."""
+    named = [Side(inputs, label) for label, inputs in sources.items()]
+    assigned = named[0] if assignments is None else Side(assignments)
+    roles = Roles(assigned, named or [assigned], Side(users) if users else None, design)
+    for side in named:
+        if side is not assigned:
+            _pass_over_empty_files(roles, side, options)
     tracker_exports.add_fields(roles, options)
     _find_units(roles, options)
     if design and roles.users:
@@ -45,14 +48,17 @@ def find_roles(
         for side in holders:
             side.wants[side.need(name)] = dtypes.from_option(text)
     roles.metric_texts = options.metrics or {}
-    roles.metrics = parse_metrics(roles.metric_texts, roles.events.columns, roles.events.name)
+    roles.metrics = parse_metrics(roles.metric_texts, roles.source_columns)
+    if options.trigger is not None:
+        roles.trigger = parse_over_events(options.trigger, roles.source_columns, "--trigger")
     if options.where is not None:
         _place_where(roles, options.where)
-    for side, given in ((assigned, options.assigned_at), (roles.events, options.event_time)):
+    event_times = given_event_times(roles, options)
+    for side, given in ((assigned, options.assigned_at), *event_times.items()):
         if given is not None and fold_header(given) != NO_COLUMN:
             side.need(given, Want.TIME)
-    for tree in roles.metrics.values():
-        roles.events.need_expression(tree)
+    for side, tree in product(roles.sources, [*roles.metrics.values(), *filter(None, [roles.trigger])]):
+        side.need_expression(tree)
     _find_covariates(roles, options)
     _find_labels(roles, options)
     if options.name is not None and (roles.experiment or design):
@@ -61,12 +67,14 @@ def find_roles(
     for side in roles.sides:
         # Columns without a part are looked at only if one may yet be chosen as a time or a metric.
         is_searched = (side is assigned and options.assigned_at is None and not design) or (
-            side is roles.events and (options.event_time is None or not options.metrics or roles.has_one_input)
+            side in event_times and (event_times[side] is None or not options.metrics or roles.has_one_input)
         )
         for each in side.inputs:
             each.survey((dict.fromkeys(side.columns, Want.ANY) if is_searched else {}) | side.wants)
     find_times(roles, options)
     figures = _figure_columns(roles) if roles.has_one_input or not options.metrics else []
+    if not options.metrics and len(roles.sources) > 1:
+        raise InputError(f"With several sources, say what to measure: --metric 'events=count({roles.events.label}.*)'.")
     if not options.metrics:
         _choose_default_metrics(roles, figures)
     screen(roles, options, figures)
@@ -76,24 +84,31 @@ def find_roles(
     return roles
 
 
-def _pass_over_empty_files(roles: Roles, options: ABOptions) -> None:
-    events = roles.events
+def _pass_over_empty_files(roles: Roles, events: Side, options: ABOptions) -> None:
     roles.warnings += [f"{each.name} is empty." for each in events.inputs if not each.columns]
     if any(each.columns for each in events.inputs):
         events.inputs = [each for each in events.inputs if each.columns]
         return
-    trees = parse_metrics(options.metrics or {}, None, events.name).values()
-    named = [
-        *(unit.split("=")[-1] for unit in options.unit_columns),
-        options.event_time,
-        *(c for tree in trees for c in column_names(tree)),
-    ]
-    columns = {fold_header(name): pa.nulls(0) for name in named if name}
+    columns = {fold_header(name): pa.nulls(0) for name in tracker_exports.named_columns(roles, events, options)}
     events.inputs = [FrameInput(pa.table(columns), events.inputs[0].options, events.name)]
 
 
+def _id_of_events(roles: Roles, events: Side, spellings: list[str]) -> str:
+    """Of several sources, each may have the id under either of its names."""
+    names = spellings[::-1] if len(roles.sources) > 1 else spellings[-1:]
+    if known := next(filter(None, (match_column(name, events.columns) for name in names)), None):
+        return known
+    if len(spellings) > 1 and len(roles.sources) == 1:
+        return spellings[-1]
+    option = f"--event-unit {events.label}=COL" if len(roles.sources) > 1 else f"--unit {spellings[0]}=EVENT_COL"
+    raise InputError(
+        f"There is no column {spellings[-1]!r} in {events.name}. If the id has another name there, say {option}. "
+        f"Its columns are: {', '.join(events.columns)}."
+    )
+
+
 def _find_units(roles: Roles, options: ABOptions) -> None:
-    assigned, events, units = roles.assignments, roles.events, options.unit_columns
+    assigned, units = roles.assignments, options.unit_columns
     if not units and (len(roles.sides) > 1 or roles.design):
         raise InputError(
             "Say which column holds the user id: --unit COL, or --unit COL=EVENT_COL if the names differ. "
@@ -103,18 +118,17 @@ def _find_units(roles: Roles, options: ABOptions) -> None:
         raise InputError("An experiment file assigns by the hash of one column. Give --unit once.")
     want = Want.KEY if len(units) == 1 else Want.LABEL  # a part of a unit may be an hour or a day
     spellings = [[unit] if find_column(unit, assigned.columns) else unit.split("=", 1) for unit in units]
-    for own in spellings:
-        assigned.unit.append(assigned.need(own[0], want))
-        if events is assigned:
-            if len(own) > 1 and not roles.design and match_column(own[1], events.columns) != assigned.unit[-1]:
-                raise InputError(f"With one input, the user id is one column. Say --unit {own[0]}, or give the events.")
-        elif len(own) == 1 and not match_column(own[0], events.columns):
-            raise InputError(
-                f"There is no column {own[0]!r} in {events.name}. If the id has another name there, say "
-                f"--unit {own[0]}=EVENT_COL. Its columns are: {', '.join(events.columns)}."
-            )
+    for side in dict.fromkeys([assigned, *roles.sources]):
+        given = options.event_unit_of(side.label)
+        if given and len(given) != len(units):
+            raise InputError(f"Give --event-unit {side.label}=COL as many times as --unit.")
+        if side is assigned:
+            side.unit = [side.need(name, want) for name in given or [own[0] for own in spellings]]
         else:
-            events.unit.append(events.need(own[-1], want))
+            side.unit = [side.need(name, want) for name in given or [_id_of_events(roles, side, s) for s in spellings]]
+    for own, column in zip(spellings, assigned.unit, strict=True):
+        if roles.has_one_input and len(own) > 1 and match_column(own[1], assigned.columns) != column:
+            raise InputError(f"With one input, the user id is one column. Say --unit {own[0]}, or give the events.")
     if (users := roles.users) is not None:
         given = as_names(options.users_unit)
         if given and len(given) != len(units):
@@ -181,7 +195,7 @@ def _find_covariates(roles: Roles, options: ABOptions) -> None:
     for metric, text in options.covariate_texts.items():
         named = [text]
         if text.strip().lower().startswith("ratio(") and not find_column(text, columns):
-            parts = parse_option(text, columns, "--covariate", where, may_be_ratio=True).expressions
+            parts = parse_option(text, columns, "--covariate", where, is_metric=True).expressions
             if len(parts) != 2 or not all(isinstance(part, exp.Column) for part in parts):
                 raise InputError(f"--covariate is a column, or ratio(COLUMN, COLUMN); not {text}.")
             named = [part.name for part in parts]
@@ -239,7 +253,7 @@ def _find_labels(roles: Roles, options: ABOptions) -> None:
 def _figure_columns(roles: Roles) -> list[str]:
     """The events' columns of numbers, but for those that name things or times, or have another part."""
     events = roles.events
-    taken = {*events.unit, roles.event_time}
+    taken = {*events.unit, events.time}
     if events is roles.assignments:
         taken |= {roles.group, roles.experiment, roles.assigned_at, *(column for _, column in roles.by)}
         taken |= {column for columns in roles.covariates.values() for _, column in columns}
@@ -263,7 +277,7 @@ def _choose_default_metrics(roles: Roles, figures: list[str]) -> None:
         texts[f"{column}_sum" if column in texts else column] = f"sum(`{column.replace('`', '``')}`)"
     if not texts:
         raise InputError(f"{events.name} has no numeric column to compare. Define one: --metric NAME=EXPR.")
-    roles.metric_texts, roles.metrics = texts, parse_metrics(texts, events.columns, events.name)
+    roles.metric_texts, roles.metrics = texts, parse_metrics(texts, roles.source_columns)
     for tree in roles.metrics.values():
         events.need_expression(tree)
     roles.guesses.append(f"metrics: {', '.join(texts)}")

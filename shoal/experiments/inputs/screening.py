@@ -13,7 +13,7 @@ from shoal.editlog.errors import InputError
 from shoal.experiments.inputs import name_hints
 from shoal.experiments.inputs.sides import Roles, Side
 from shoal.experiments.spec.options import NO_COLUMN, ABOptions
-from shoal.experiments.spec.parsing import RATIO, calls, is_call
+from shoal.experiments.spec.parsing import ACTIVE_DAYS, FUNNEL, RATIO, TIME_TO_FIRST, calls, is_call
 from shoal.experiments.stats.inference import CHECK_LEVEL, sample_ratio_p
 from shoal.expressions import duckdb_pool
 from shoal.expressions.nodes import column_names
@@ -27,7 +27,6 @@ from shoal.types import arrow, dtypes
 Mask = NDArray[np.bool_]
 Hashes = NDArray[np.uint64]
 
-_MAX_SCREENED_EVENT_BYTES = 256 << 20  # The size is that of the events as text.
 _MAX_ROWS_PER_USER = 4  # of a table that is read whole for this; one with more is a log, and was loaded once
 _MIN_CLUSTER_COUNT, _SAMPLE_BATCH_COUNT = 10, 8
 _UNEVEN_TOTALS = 1.05
@@ -35,6 +34,7 @@ _CHANCE_REPEATS = 0.01  # of a log's rows, which may be alike because its clock 
 _DOUBLED_SHARE, _DOUBLED_ROWS = 0.1, 20
 _THRICE_SHARE = 0.02  # of repeats. Chance makes at least three times as many come in threes.
 _BEYOND_CHANCE = 10  # Repeats are suspect at this many times the number that chance would give.
+_UNMOVED_BY_REPEATS = ("min", "max", "first", "last", "bool_or", "bool_and", "ndv", FUNNEL, TIME_TO_FIRST, ACTIVE_DAYS)
 _MOST_MISSING, _LEAST_IDLE = 0.25, 0.5  # of all rows: few blank ones are gaps in the data, and most are idle users
 
 
@@ -158,15 +158,19 @@ def _require_like_totals(roles: Roles, numeric: list[str]) -> None:
         )
 
 
-def _feels_repeats(metric: exp.Expr) -> bool:
+def _feels_repeats(metric: exp.Expr, side: Side) -> bool:
     def is_unmoved(call: exp.Expr) -> bool:
         whole = call.parent if isinstance(call.parent, exp.Filter) else call
         is_any = isinstance(whole.parent, exp.GT) and whole.parent.expression.sql() == "0"
         if is_call(call, "count", "count_if"):
             return is_any or any(isinstance(each, exp.Distinct) for each in call.expressions)
-        return is_call(call, "min", "max", "bool_or", "bool_and", "ndv")
+        return is_call(call, *_UNMOVED_BY_REPEATS)
 
-    return not all(map(is_unmoved, metric.find_all(exp.AggFunc)))
+    def is_of_side(call: exp.Expr) -> bool:
+        whole = call.parent if isinstance(call.parent, exp.Filter) else call
+        return all(column.table in ("", side.label) for column in whole.find_all(exp.Column))
+
+    return not all(map(is_unmoved, filter(is_of_side, metric.find_all(exp.AggFunc))))
 
 
 def _feels_blanks(metric: exp.Expr) -> bool:
@@ -175,12 +179,11 @@ def _feels_blanks(metric: exp.Expr) -> bool:
     return any(not calls(each, "coalesce", "ifnull", "nvl") for each in uses)
 
 
-def _is_large(roles: Roles) -> bool:
+def _is_large(roles: Roles, side: Side) -> bool:
     """Whether the input is too large to read whole on every run, only in order to ask a question."""
-    first = roles.events.inputs[0]
+    first = side.inputs[0]
     if not isinstance(first, TableInput):
-        size_bytes = sum(each.size_bytes * each.compression for each in roles.events.inputs)
-        return not roles.has_one_input and size_bytes > _MAX_SCREENED_EVENT_BYTES
+        return not roles.has_one_input and side.is_large
     if not roles.has_one_input or not first.table.group_id:
         return not roles.has_one_input
     user_count = first.snapshot.group_by_id(first.table.group_id).dictionary_length
@@ -196,12 +199,12 @@ def _repeats_by_chance(side: Side) -> float:
     return float(by_user @ (by_user - 1) / 2 * ((by_value / by_value.sum()) ** 2).sum())
 
 
-def _may_be_mistakes(roles: Roles, hashes: Hashes, repeat_count: int, further_row_count: int) -> bool:
+def _may_be_mistakes(roles: Roles, side: Side, hashes: Hashes, repeat_count: int, further_row_count: int) -> bool:
     """Whether the repeated rows may be mistakes.
 
     `further_row_count` counts the rows that are not their user's first.
     """
-    if any(map(name_hints.is_event_id, roles.events.columns)):
+    if any(map(name_hints.is_event_id, side.columns)):
         return True
     if roles.has_one_input and 2 * repeat_count >= further_row_count:
         return True
@@ -211,11 +214,10 @@ def _may_be_mistakes(roles: Roles, hashes: Hashes, repeat_count: int, further_ro
     is_doubled = (
         repeat_count >= _DOUBLED_SHARE * len(hashes) and _count_repeats(hashes, 2) <= _THRICE_SHARE * repeat_count
     )
-    return is_doubled or repeat_count > _BEYOND_CHANCE * _repeats_by_chance(roles.events)
+    return is_doubled or repeat_count > _BEYOND_CHANCE * _repeats_by_chance(side)
 
 
-def _screen_repeats(roles: Roles, choice: str | None, further_row_count: int) -> None:
-    side = roles.events
+def _screen_repeats(roles: Roles, side: Side, choice: str | None, further_row_count: int) -> None:
     columns = side.columns
     if any(map(name_hints.is_event_id, columns)):  # an event that was sent again arrived at another time
         columns = [
@@ -226,7 +228,7 @@ def _screen_repeats(roles: Roles, choice: str | None, further_row_count: int) ->
     hashes = _hash_rows(side, columns)
     if not (repeat_count := _count_repeats(hashes)):
         return
-    if choice is None and not _may_be_mistakes(roles, hashes, repeat_count, further_row_count):
+    if choice is None and not _may_be_mistakes(roles, side, hashes, repeat_count, further_row_count):
         return
     is_repeat = np.ones(len(hashes), np.bool_)
     is_repeat[np.unique(hashes, return_index=True)[1]] = False
@@ -306,7 +308,7 @@ def _screen_blank_rows(roles: Roles, options: ABOptions, numeric: list[str]) -> 
 
 def screen(roles: Roles, options: ABOptions, numeric: list[str]) -> None:
     """Looks for signs that the rows would be misread. `numeric` names the events' columns that hold figures."""
-    side, is_large = roles.events, _is_large(roles)
+    side, is_large = roles.events, _is_large(roles, roles.events)
     if options.blank_rows == "missing" and not roles.has_one_input:
         raise InputError(
             "--blank-rows missing is for a single input with a row for each user. To narrow these, use --users."
@@ -318,10 +320,13 @@ def screen(roles: Roles, options: ABOptions, numeric: list[str]) -> None:
     further_row_count = 0
     if roles.has_one_input and side.unit and not is_large:
         further_row_count = _count_repeats(_hash_rows(side, side.unit))
-    may_repeat = further_row_count > 0 if roles.has_one_input else not (is_large or roles.design)
-    is_open = options.repeats is None and may_repeat and any(map(_feels_repeats, roles.metrics.values()))
-    if is_open or options.repeats == "drop":
-        _screen_repeats(roles, options.repeats, further_row_count)
+    for source in roles.sources:
+        may_repeat = further_row_count > 0 if roles.has_one_input else not (_is_large(roles, source) or roles.design)
+        is_open = (
+            options.repeats is None and may_repeat and any(_feels_repeats(m, source) for m in roles.metrics.values())
+        )
+        if is_open or options.repeats == "drop":
+            _screen_repeats(roles, source, options.repeats, further_row_count)
     has_row_per_user = roles.has_one_input and not is_large and further_row_count <= side.screened_out.total()
     if options.blank_rows == "missing" or (options.blank_rows is None and has_row_per_user):
         _screen_blank_rows(roles, options, numeric)

@@ -4,7 +4,8 @@ Times decide who and what is counted, so a column is taken unasked only if nothi
 """
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Callable, Sequence
+from functools import partial
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -13,12 +14,14 @@ from shoal.editlog.errors import InputError
 from shoal.experiments.inputs import name_hints
 from shoal.experiments.inputs.name_hints import TimeKind
 from shoal.experiments.inputs.sides import Roles, Side
-from shoal.experiments.spec.options import EARLIEST, LATEST, NO_COLUMN, ABOptions
+from shoal.experiments.spec.metric_planner import needs_times
+from shoal.experiments.spec.options import NO_COLUMN, ABOptions
 from shoal.ingest.inference import text_formats
 from shoal.ingest.inference.epoch_units import scale_for
 from shoal.ingest.inference.text_formats import Want
+from shoal.storage.order.user_rows import EARLIEST, LATEST
 from shoal.types import dtypes
-from shoal.types.identifiers import find_column, fold_header
+from shoal.types.identifiers import find_column, fold_header, match_column
 
 _SAMPLE_ROWS = 1000
 _LEAST_TIME_NUMBER = 19_000_101  # as yyyymmdd. Smaller numbers may as well be amounts.
@@ -86,11 +89,15 @@ def _candidates(roles: Roles, side: Side) -> tuple[list[str], list[str]]:
     return [], _of_happening(side, numbered_columns(side, free))
 
 
-def _only(side: Side, columns: list[str], option: str) -> str | None:
+def _assigned_option(value: str) -> str:
+    return f"--assigned-at {value}"
+
+
+def _only(side: Side, columns: list[str], option: Callable[[str], str]) -> str | None:
     if len(columns) > 1:
         raise InputError(
             f"{side.name} has several date or time columns: {', '.join(columns)}. "
-            f"Say which to use: {option} COL, or {option} {NO_COLUMN}."
+            f"Say which to use: {option('COL')}, or {option(NO_COLUMN)}."
         )
     return columns[0] if columns else None
 
@@ -101,25 +108,25 @@ def _of_kinds(columns: list[str], *kinds: TimeKind) -> list[str]:
 
 def _guess_assigned_at(side: Side, columns: list[str]) -> str | None:
     likely = _of_kinds(columns, TimeKind.ASSIGNMENT) or _of_kinds(columns, TimeKind.NEUTRAL, TimeKind.UNKNOWN)
-    return _only(side, likely, "--assigned-at")
+    return _only(side, likely, _assigned_option)
 
 
-def _guess_event_time(roles: Roles, columns: list[str]) -> str | None:
+def _guess_event_time(roles: Roles, side: Side, columns: list[str]) -> str | None:
     likely = [column for column in columns if name_hints.time_kind(column) not in (TimeKind.PERSON, TimeKind.SIGN_UP)]
     if roles.has_one_input and roles.assigned_at:
         others = [column for column in likely if column != roles.assigned_at]
         is_log = [name_hints.time_kind(column) for column in others] == [TimeKind.NEUTRAL]
         likely = others if is_log else [roles.assigned_at, *others]
-    return _only(roles.events, likely, "--event-time")
+    return _only(side, likely, partial(roles.time_option, side))
 
 
-def _ask_for_time(having: str, side: Side, unlikely: list[str], option: str) -> InputError:
+def _ask_for_time(having: str, side: Side, unlikely: list[str], option: Callable[[str], str]) -> InputError:
     lack = f"{side.name} has none"
     if unlikely:
         lack = f"{side.name} has only {', '.join(unlikely)}, which may be the time of something else"
     return InputError(
         f"The {having} and {lack}, so earlier events cannot be told apart. Name the column with "
-        f"{option} {unlikely[0] if len(unlikely) == 1 else 'COL'}, or count every event with {option} {NO_COLUMN}."
+        f"{option(unlikely[0] if len(unlikely) == 1 else 'COL')}, or count every event with {option(NO_COLUMN)}."
     )
 
 
@@ -127,12 +134,12 @@ def _suspects(side: Side) -> list[str]:
     return [column for column in side.columns if name_hints.is_time(column) and column not in side.wants]
 
 
-def _require_both_or_neither(roles: Roles, unlikely: tuple[list[str], list[str]]) -> None:
-    assigned, events = roles.assignments, roles.events
-    if roles.event_time and not roles.assigned_at and assigned.has_rows():
-        raise _ask_for_time(f"events have times ({roles.event_time})", assigned, unlikely[0], "--assigned-at")
-    if roles.assigned_at and not roles.event_time and events.has_rows():
-        raise _ask_for_time(f"assignments have times ({roles.assigned_at})", events, unlikely[1], "--event-time")
+def _require_both_or_neither(roles: Roles, events: Side, unlikely: tuple[list[str], list[str]]) -> None:
+    assigned, option = roles.assignments, partial(roles.time_option, events)
+    if events.time and not roles.assigned_at and assigned.has_rows():
+        raise _ask_for_time(f"events have times ({events.time})", assigned, unlikely[0], _assigned_option)
+    if roles.assigned_at and not events.time and events.has_rows():
+        raise _ask_for_time(f"assignments have times ({roles.assigned_at})", events, unlikely[1], option)
     if not roles.assigned_at and _suspects(assigned) and _suspects(events) and events.has_rows():
         raise InputError(
             f"The columns {_suspects(assigned)[0]} and {_suspects(events)[0]} are named like times, but may not say "
@@ -156,15 +163,37 @@ def _given(side: Side, name: str) -> str | None:
     return None if fold_header(name) == NO_COLUMN else side.need(name)
 
 
+def given_event_times(roles: Roles, options: ABOptions) -> dict[Side, str | None]:
+    """One name for several sources is for those that have such a column."""
+    name = options.event_time
+    if not isinstance(name, str):
+        return {side: options.event_time_of(side.label) for side in roles.sources}
+    having = [side for side in roles.sources if fold_header(name) == NO_COLUMN or match_column(name, side.columns)]
+    return {side: name if side in having or not having else None for side in roles.sources}
+
+
+def _find_event_time(roles: Roles, events: Side, candidates: list[str], options: ABOptions, is_waived: bool) -> None:
+    has_dates = (options.first_day, options.last_day) != (None, None)
+    is_ordered = roles.trigger is not None or any(map(needs_times, roles.metrics.values()))
+    is_needed = roles.assigned_at or has_dates or options.by_day or roles.design or is_ordered
+    part = f"time of {events.label}" if len(roles.sources) > 1 else "event time"
+    if is_needed or not (is_waived or roles.has_one_input):
+        events.time = _take(roles, events, _guess_event_time(roles, events, candidates), part)
+    elif options.has_page and len(candidates) == 1 and _of_kinds(candidates, TimeKind.NEUTRAL):
+        events.time = _take(roles, events, candidates[0], part)
+
+
 def find_times(roles: Roles, options: ABOptions) -> None:
-    assigned, events = roles.assignments, roles.events
+    assigned, given = roles.assignments, given_event_times(roles, options)
     assigned_at = options.assigned_at or (NO_COLUMN if roles.design else None)
-    is_waived = NO_COLUMN in (fold_header(assigned_at or ""), fold_header(options.event_time or ""))
     ours = ([], []) if assigned_at else _candidates(roles, assigned)
-    theirs = ([], []) if options.event_time else _candidates(roles, events)
+    theirs = {side: ([], []) if given[side] else _candidates(roles, side) for side in roles.sources}
     # Numbers are taken for times only where there is something to compare them with.
-    has_both = (assigned_at or any(ours)) and (options.event_time or any(theirs)) and bool(assigned.unit)
-    of_assignments, of_events = (dated or (numbered if has_both else []) for dated, numbered in (ours, theirs))
+    has_theirs = any(given[side] or any(theirs[side]) for side in roles.sources)
+    has_both = (assigned_at or any(ours)) and has_theirs and bool(assigned.unit)
+    of_assignments, *of_sources = (
+        dated or (numbered if has_both else []) for dated, numbered in (ours, *theirs.values())
+    )
 
     if assigned_at:
         roles.assigned_at = _given(assigned, assigned_at)
@@ -172,33 +201,30 @@ def find_times(roles: Roles, options: ABOptions) -> None:
         roles.assigned_at = _take(roles, assigned, _guess_assigned_at(assigned, of_assignments), "assigned at")
         if roles.assigned_at is None and (signing_up := _of_kinds(ours[0], TimeKind.SIGN_UP)):
             roles.signed_up_at = assigned.need(signing_up[0], Want.TIME)
-    needs_dates = (options.first_day, options.last_day) != (None, None) or options.by_day or roles.design
-    if options.event_time:
-        roles.event_time = _given(events, options.event_time)
-    elif roles.assigned_at or needs_dates or not (is_waived or roles.has_one_input):
-        roles.event_time = _take(roles, events, _guess_event_time(roles, of_events), "event time")
-    elif options.has_page and len(of_events) == 1 and _of_kinds(of_events, TimeKind.NEUTRAL):
-        roles.event_time = _take(roles, events, of_events[0], "event time")
-
-    if roles.design:
-        roles.assigned_at = roles.assigned_at or (roles.event_time if assigned is events else None)
-        is_dated = any((each.start, each.end) != (EARLIEST, LATEST) for each in roles.design)
-        if is_dated and options.event_time is None and roles.event_time is None:
+    is_dated = any((each.start, each.end) != (EARLIEST, LATEST) for each in roles.design)
+    for (events, name), candidates in zip(given.items(), of_sources, strict=True):
+        is_waived = NO_COLUMN in (fold_header(assigned_at or ""), fold_header(name or ""))
+        if name:
+            events.time = _given(events, name)
+        else:
+            _find_event_time(roles, events, candidates, options, is_waived)
+        if is_dated and name is None and events.time is None:
             raise InputError(
-                f"The experiments have dates and {events.name} has no times. Name the column with --event-time COL, "
-                f"or count every event with --event-time {NO_COLUMN}."
+                f"The experiments have dates and {events.name} has no times. Name the column with "
+                f"{roles.time_option(events, 'COL')}, or count every event with {roles.time_option(events, NO_COLUMN)}."
             )
-    elif not is_waived and not roles.has_one_input:
-        _require_both_or_neither(roles, (of_assignments, of_events))
+        if not (roles.design or is_waived or roles.has_one_input):
+            _require_both_or_neither(roles, events, (of_assignments, candidates))
+    if roles.design and assigned is roles.events:
+        roles.assigned_at = roles.assigned_at or assigned.time
 
 
 def ask_if_assignment(column: str) -> str:
     return f"If it is when users were assigned, say --assigned-at {column}; if not, --assigned-at {NO_COLUMN}."
 
 
-def confirm_times(roles: Roles, options: ABOptions, tallies: Mapping[str, Counter[str]]) -> None:
+def confirm_times(roles: Roles, options: ABOptions, assignments: Counter[str], sources: Sequence[Counter[str]]) -> None:
     """After a run, asks about a guess that turned out to matter in a way that its name does not vouch for."""
-    assignments, events = tallies["assignments"], tallies["events"]
     if roles.assigned_at and options.assigned_at is None and not roles.design:
         kind = name_hints.time_kind(roles.assigned_at)
         untimed = assignments["null_time"]
@@ -206,20 +232,16 @@ def confirm_times(roles: Roles, options: ABOptions, tallies: Mapping[str, Counte
         is_strict = kind is TimeKind.UNKNOWN or (roles.has_one_input and not assignments["repeated"])
         if kind is not TimeKind.ASSIGNMENT and untimed > (0 if is_strict else _MOST_UNTIMED * assignments.total()):
             raise InputError(f"{roles.assigned_at} is empty in {untimed:,} rows, which would be left out. {remedy}")
-    if (
-        roles.event_time
-        and options.event_time is None
-        and events["null_time"]
-        and roles.event_time != roles.assigned_at
-    ):
-        is_vouched = roles.assigned_at or (options.first_day, options.last_day) != (None, None) or roles.design
+    is_vouched = roles.assigned_at or (options.first_day, options.last_day) != (None, None) or roles.design
+    for (side, given), events in zip(given_event_times(roles, options).items(), sources, strict=True):
+        if not side.time or given is not None or not events["null_time"] or side.time == roles.assigned_at:
+            continue
         is_sparse = events["null_time"] > _MOST_UNTIMED * events.total()
-        if not is_vouched or (
-            is_sparse and (roles.has_one_input or name_hints.time_kind(roles.event_time) is not TimeKind.NEUTRAL)
-        ):
+        is_doubtful = roles.has_one_input or name_hints.time_kind(side.time) is not TimeKind.NEUTRAL
+        if not is_vouched or (is_sparse and is_doubtful):
             raise InputError(
-                f"{roles.event_time} is empty in {events['null_time']:,} events, which would not count. To leave them "
-                f"out, say --event-time {roles.event_time}; to count every event, --event-time {NO_COLUMN}."
+                f"{side.time} is empty in {events['null_time']:,} events, which would not count. To leave them out, "
+                f"say {roles.time_option(side, side.time)}; to count every event, {roles.time_option(side, NO_COLUMN)}."
             )
     is_log = (
         roles.has_one_input

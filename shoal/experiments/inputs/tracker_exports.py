@@ -12,7 +12,7 @@ from shoal.experiments.inputs import name_hints
 from shoal.experiments.inputs.screening import text_rows
 from shoal.experiments.inputs.sides import Roles, Side
 from shoal.experiments.spec.options import NO_COLUMN, ABOptions, as_names
-from shoal.experiments.spec.parsing import parse_option
+from shoal.experiments.spec.parsing import parse_option, split_source
 from shoal.expressions import duckdb_pool
 from shoal.expressions.nodes import column_names
 from shoal.ingest.sources.json_fields import Field, WithFields, find_fields
@@ -21,16 +21,28 @@ from shoal.types.identifiers import fold_header, match_column, squash
 
 def _named_in(expressions: Iterable[str | None], what: str) -> Iterator[str]:
     for text in filter(None, expressions):
-        yield from column_names(parse_option(text, None, what, "", may_be_ratio=True))
+        yield from column_names(parse_option(text, None, what, "", is_metric=True))
 
 
-def _wanted_names(roles: Roles, side: Side, options: ABOptions) -> list[str]:
+def _named_of_source(roles: Roles, side: Side, options: ABOptions) -> Iterator[str | None]:
+    """A name without its source's is taken to be of this one, unless another has such a column."""
+    elsewhere = [
+        column for other in roles.sources if other is not side for each in other.inputs for column in each.columns
+    ]
+    yield options.event_time_of(side.label)
+    yield from options.event_unit_of(side.label) or (unit.split("=")[-1] for unit in options.unit_columns)
+    written = [options.event_time] if isinstance(options.event_time, str) else []
+    written += _named_in([options.trigger], "--trigger")
+    for metric, text in (options.metrics or {}).items():
+        written += _named_in([text], f"Metric {metric}")
+    for source, name in (split_source(each, [other.label for other in roles.sources]) for each in written):
+        if not name.endswith("*") and (source == side.label if source else not match_column(name, elsewhere)):
+            yield name
+
+
+def named_columns(roles: Roles, side: Side, options: ABOptions) -> list[str]:
     """Returns the column names that the options give, and that may belong to this side."""
-    wanted: list[str | None] = []
-    if side is roles.events:
-        wanted += [options.event_time, *(unit.split("=")[-1] for unit in options.unit_columns)]
-        for name, text in (options.metrics or {}).items():
-            wanted += _named_in([text], f"Metric {name}")
+    wanted = list(_named_of_source(roles, side, options)) if side in roles.sources else []
     if side is roles.assignments:
         wanted += [options.group, options.assigned_at, options.experiment_column]
         wanted += [unit.split("=")[0] for unit in options.unit_columns]
@@ -81,7 +93,7 @@ def _of_exposures(side: Side, fields: list[Field]) -> list[Field]:
 def _add_fields(roles: Roles, side: Side, options: ABOptions) -> None:
     fields: Callable[[], list[Field]] = cache(lambda: find_fields(side.inputs))
     added: dict[str, Field] = {}
-    for name in _wanted_names(roles, side, options):
+    for name in named_columns(roles, side, options):
         if not match_column(name, [*side.columns, *added]) and (field := _resolve(name, fields(), side.name)):
             added[name] = field
             if squash(name) != squash(field.name):

@@ -1,35 +1,43 @@
 """A run as plain data: one plan, and for each bucket the pieces of files that it reads."""
 
-import hashlib
 from collections import Counter
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from pathlib import Path
 from typing import NamedTuple
 
-import numpy as np
+import pyarrow as pa
 from sqlglot import exp
 
 from shoal.catalog.schema import Column
-from shoal.catalog.values import MIN_BOUND, Rows, Table
 from shoal.editlog.errors import InputError
 from shoal.experiments.assignment.experiment_file import Experiment
-from shoal.experiments.inputs.colocate_inputs import Colocated
+from shoal.experiments.colocation.relations import Colocated, Relation
+from shoal.experiments.evaluation.expression import Expression
+from shoal.experiments.evaluation.native import has_dictionary
 from shoal.experiments.inputs.sides import Roles, Side
-from shoal.experiments.planning.timeline import Timeline, plan_timeline
-from shoal.experiments.spec.metrics import Attribute, Metric, compile_for_run, plan_metric
-from shoal.experiments.spec.options import EARLIEST, EVERY_METRIC, LATEST, ABOptions
+from shoal.experiments.planning.plan_times import plan_timeline
+from shoal.experiments.planning.timeline import Timeline
+from shoal.experiments.spec.metric_planner import compile_for_run, plan_metric, plan_trigger
+from shoal.experiments.spec.metrics import Aggregate, Attribute, Kind, Metric
+from shoal.experiments.spec.options import EVERY_METRIC, ABOptions
 from shoal.experiments.stats import moments
-from shoal.expressions.duckdb_sql import for_duckdb
-from shoal.expressions.growth import may_outgrow
-from shoal.expressions.nodes import column_names
 from shoal.storage.cache.disk_cache import Cache
-from shoal.storage.key_models import DUPLICATE
-from shoal.storage.scan.tablets import Chunk, cache_folders, plan_chunks
+from shoal.storage.order.run_store import RunPlan
+from shoal.storage.order.values import Values
 
 
 class Condition(NamedTuple):
-    sql: str
+    expression: Expression
     columns: tuple[Column, ...]
-    is_growing: bool = False
+
+
+class SourcePlan(NamedTuple):
+    """What the metrics and the trigger need of one source of events."""
+
+    columns: tuple[Column, ...]
+    has_only_sums: bool  # of bare columns, and counts of all rows
+    repeats_rows: bool  # Some aggregate takes a copy of a user's rows for each of its enrolments.
+    reach: int | None  # in microseconds from a user's start: the end of the longest window, if all have one
 
 
 class ExperimentPlan(NamedTuple):
@@ -44,18 +52,18 @@ class ExperimentPlan(NamedTuple):
     has_users: bool
     users_where: Condition | None
     timeline: Timeline
+    sources: tuple[SourcePlan, ...]
+    trigger: Aggregate | None  # a count of the events that meet it
     metrics: tuple[Metric, ...]
+    keeps_incomplete: bool  # A user counts in a metric before its own window has ended.
     per_bucket: bool
-    saved_folder: str | None  # in the cache, for an incremental run's totals
     cohorts: Mapping[
         str | None, list[int]
     ]  # their first days, for experiments whose split changed; a first pass finds them
 
     def probe(self, timeline: Timeline) -> "ExperimentPlan":
         """Returns a plan that only counts users and rows, as they would be on another timeline."""
-        return self._replace(
-            metrics=(), splits=(), per_bucket=False, saved_folder=None, timeline=timeline._replace(days=range(0))
-        )
+        return self._replace(metrics=(), splits=(), per_bucket=False, timeline=timeline._replace(days=range(0)))
 
     @property
     def moments_shape(self) -> tuple[int, int]:
@@ -71,26 +79,20 @@ class ExperimentFragment(NamedTuple):
     plan: ExperimentPlan
     bucket: int
     slot_count: int
-    assignments: list[Chunk]
-    events: list[Chunk]
-    users: list[Chunk]
+    assignments: Sequence[RunPlan]
+    sources: list[Sequence[RunPlan]]
+    users: Sequence[RunPlan]
     cache: Cache | None
+    spill_folder: Path | None
+    by_value: dict[object, tuple[pa.Array, Values]]  # Buckets mostly have equal dictionaries, and so share this.
 
 
-def _columns(table: Table | None) -> dict[str, Column]:
-    return {column.name: column for column in table.schema.visible_columns} if table else {}
-
-
-def _used(tree: exp.Expr, columns: Mapping[str, Column]) -> tuple[Column, ...]:
-    return tuple(columns[name] for name in column_names(tree) if name in columns)
-
-
-def _condition(tree: exp.Expr | None, columns: Mapping[str, Column]) -> Condition | None:
-    if tree is None:
+def _condition(tree: exp.Expr | None, relation: Relation | None) -> Condition | None:
+    if tree is None or relation is None:
         return None
-    used = tuple(columns[name] for name in column_names(tree))
-    node = compile_for_run(tree, {column.name: column.type for column in used}, is_condition=True)
-    return Condition(for_duckdb(node), used, may_outgrow(node))
+    types = {name: column.type for name, column in relation.columns.items()}
+    expression = compile_for_run(tree, types, "--where", is_condition=True)
+    return Condition(expression, tuple(relation.columns[name] for name in expression.types))
 
 
 def require_metrics(option: str, names: Iterable[str], metrics: Collection[str]) -> None:
@@ -111,91 +113,94 @@ def _with_covariate(metric: Metric, covariates: dict[str, tuple[Attribute, ...]]
     return metric._replace(covariate=covariate, looks_back=not covariate and timeline.lookback is not None)
 
 
+def _is_plain_sum(aggregate: Aggregate) -> bool:
+    kind, value = aggregate.kind, aggregate.value
+    if aggregate.condition is not None or value is None:
+        return aggregate.condition is None and kind is Kind.COUNT
+    return kind is Kind.SUM and value.column is not None and not has_dictionary(value.dtype)
+
+
+def _plan_source(
+    index: int, relation: Relation, metrics: Sequence[Metric], trigger: Aggregate | None, window: int | None
+) -> SourcePlan:
+    every = [*(each for metric in metrics for each in metric.aggregates), *filter(None, [trigger])]
+    own = [part for aggregate in every for part in aggregate.parts if part.source == index]
+    names = dict.fromkeys(name for each in own for name in each.column_names)
+    periods = [metric.period for metric in metrics if metric.period and index in metric.sources]
+    return SourcePlan(
+        columns=tuple(relation.columns[name] for name in names if name in relation.columns),
+        has_only_sums=all(map(_is_plain_sum, own)) and not any(each.steps for each in every),
+        repeats_rows=any(each.is_since_assignment or each.kind is Kind.OTHER for each in own),
+        reach=None if window is None else max([window, *(each.delay + (each.window or 0) for each in periods)]),
+    )
+
+
 def make_plan(tables: Colocated, roles: Roles, options: ABOptions) -> ExperimentPlan:
-    assigned, events, users = map(_columns, (tables.assignments, tables.events, tables.users))
-    where, users_where = _condition(roles.where, assigned), _condition(roles.users_where, users)
+    assigned = tables.assignments.columns
 
     def attributes(named: list[tuple[Side, str]]) -> tuple[Attribute, ...]:
+        users = tables.users.columns if tables.users else {}
         return tuple(
             Attribute((users if side is roles.users else assigned)[n], side is roles.users) for side, n in named
         )
 
     for option, names in (("--covariate", roles.covariates), ("--cap", options.cap_rules)):
         require_metrics(option, names.keys() - {EVERY_METRIC}, roles.metrics)
+    require_metrics("--delay", options.delays, roles.metrics)
+    require_metrics("--window", options.windows, roles.metrics)
     covariates = {metric: attributes(named) for metric, named in roles.covariates.items()}
-    timeline = plan_timeline(tables, roles, options)
-    are_rows_users = not roles.events.unit
+    types = [
+        (side.label, {name: column.type for name, column in relation.columns.items()})
+        for side, relation in zip(roles.sources, tables.sources, strict=True)
+    ]
+    periods, are_rows_users = options.periods, not roles.events.unit
     metrics = [
-        plan_metric(name, roles.metric_texts[name], tree, _used(tree, events), are_rows_users)
+        plan_metric(name, roles.metric_texts[name], tree, types, are_rows_users)._replace(period=periods.get(name))
         for name, tree in roles.metrics.items()
     ]
-    question: tuple[object, ...] = (
-        tables.assignments.id,
-        options.experiments,
-        where,
-        users_where,
-        timeline.window,
-        timeline.events_from,
-    )
-    question += (tuple(metric.aggregates for metric in metrics),)
-    saved_folder = f"{tables.events.id}/totals-{hashlib.sha256(repr(question).encode()).hexdigest()[:16]}"
+    trigger = None if roles.trigger is None else plan_trigger(roles.trigger, types)
+    timeline = plan_timeline(tables, roles, options, metrics, trigger)
     return ExperimentPlan(
         group=assigned[roles.group] if roles.group else None,
         experiment=assigned[roles.experiment] if roles.experiment else None,
         experiments=options.experiments or tuple(each.name for each in roles.design),
         design=roles.design,
-        key=tables.assignments.schema.key_columns[0] if roles.design else None,
+        key=tables.assignments.key if roles.design else None,
         lists_users=bool(roles.design) and roles.assignments is not roles.events,
         splits=attributes(roles.by),
-        where=where,
+        where=_condition(roles.where, tables.assignments),
         has_users=tables.users is not None,
-        users_where=users_where,
+        users_where=_condition(roles.users_where, tables.users),
         timeline=timeline,
+        sources=tuple(
+            _plan_source(at, each, metrics, trigger, timeline.window) for at, each in enumerate(tables.sources)
+        ),
+        trigger=trigger,
         metrics=tuple(_with_covariate(metric, covariates, timeline) for metric in metrics),
+        keeps_incomplete=options.keep_incomplete,
         per_bucket=options.per_bucket,
-        saved_folder=saved_folder if options.incremental else None,
         cohorts={},
     )
 
 
-def _event_partitions(tables: Colocated, timeline: Timeline) -> Rows | None:
-    """Returns the partitions that overlap the dates asked for, and the one that holds NULL times.
-
-    None means that all must be read.
-    """
-    time, table = timeline.event_time, tables.events
-    if table.schema.model != DUPLICATE:  # how many rows a partition has is known only once they are merged
-        return None
-    if time is None or time.column.id != table.schema.partition_by or not time.column.type.is_time:
-        return None
-    if (timeline.events_from, timeline.events_until) == (EARLIEST, LATEST):
-        return None
-    lower, upper = (
-        bound if abs(bound) == LATEST else time.first_value(bound, timeline.tick_microseconds)
-        for bound in (timeline.events_from if timeline.lookback is None else EARLIEST, timeline.events_until)
-    )
-    parts = [tables.snapshot.partitions(table, *each) for each in ((MIN_BOUND, MIN_BOUND + 1), (lower, upper))]
-    return np.concatenate(parts)
-
-
-def make_fragments(
-    tables: Colocated, plan: ExperimentPlan, cache: Cache | None
-) -> tuple[list[ExperimentFragment], Counter[str]]:
-    """Makes a fragment for each bucket, and tallies the events that pruning passes over unread."""
-    snapshot = tables.snapshot
-    event_rowsets = snapshot.rowsets(tables.events, _event_partitions(tables, plan.timeline))
-    pruned_count = int(snapshot.rowsets(tables.events)["rows"].sum()) - int(event_rowsets["rows"].sum())
-    events = plan_chunks(tables.paths, snapshot, tables.events, event_rowsets)
-    assignments, users = (tables.chunks(table) if table else {} for table in (tables.assignments, tables.users))
-    slot_counts = snapshot.slot_counts(snapshot.group_by_id(tables.assignments.group_id)).tolist()
-    if cache is not None:
-        folders = cache_folders(chunks for side in (assignments, events, users) for chunks in side.values())
-        table_ids = [table.id for table in (tables.assignments, tables.events, tables.users) if table]
-        cache.begin(table_ids, [*folders, *filter(None, [plan.saved_folder])])
+def make_fragments(tables: Colocated, plan: ExperimentPlan) -> tuple[list[ExperimentFragment], list[Counter[str]]]:
+    """Makes a fragment for each bucket, and tallies for each source the events that none of them reads."""
+    planned = [each.plan_runs(clock) for each, clock in zip(tables.sources, plan.timeline.clocks, strict=True)]
+    sources = [runs for runs, _ in planned]
+    assignments, users = (each.plan_runs(None)[0] if each else {} for each in (tables.assignments, tables.users))
+    by_value: dict[object, tuple[pa.Array, Values]] = {}
     fragments = [
         ExperimentFragment(
-            plan, at, slot_counts[at], assignments.get(at, []), events.get(at, []), users.get(at, []), cache
+            plan,
+            at,
+            tables.slot_counts[at],
+            assignments.get(at, []),
+            [each.get(at, []) for each in sources],
+            users.get(at, []),
+            tables.cache,
+            tables.spill_folder,
+            by_value,
         )
-        for at in sorted({*assignments, *events, *users})
+        for at in sorted(set(assignments).union(users, *sources))
     ]
-    return fragments, Counter(outside_dates=pruned_count)
+    return fragments, [tally for _, tally in planned]

@@ -11,9 +11,8 @@ from shoal.experiments.analysis import health
 from shoal.experiments.analysis.arms import GroupFinder, natural_order
 from shoal.experiments.analysis.comparisons import NO_FAMILY, Arms, Figures
 from shoal.experiments.analysis.verdicts import Goal, decide, withhold_verdicts
-from shoal.experiments.bucket.segments import BUCKET, SO_FAR, THAT_DAY, WHOLE, Partial
+from shoal.experiments.enrolment.segments import BUCKET, SO_FAR, THAT_DAY, WHOLE, Partial
 from shoal.experiments.inputs.sides import Roles
-from shoal.experiments.kernels.event_kernels import Floats
 from shoal.experiments.result_types import (
     DayResult,
     ExperimentResult,
@@ -31,7 +30,7 @@ from shoal.experiments.stats.inference import Looks, sample_ratio_p
 from shoal.experiments.stats.moments import MEAN, USERS, VALUE
 from shoal.experiments.stats.periods import find_periods
 from shoal.experiments.stats.quantiles import Distribution, pooled
-from shoal.types.identifiers import fold_header
+from shoal.native.working_arrays import Floats
 
 BlockKey = tuple[int, str | int | None]  # as in a cell, with a split's value folded
 _LEAST_SHARE = 1e-9  # stands for 0, so that a user in a group that had no share is unlikely, and not undefined
@@ -54,10 +53,11 @@ class Summariser:
         self._merged, self._run, self._plan = merged, run, run.plan
         self._goals, self._roles, self._options = goals, roles, options
         views: dict[str | None, dict[BlockKey, list[int]]] = defaultdict(lambda: defaultdict(list))
-        for at, (experiment, _, _, view, value) in enumerate(merged.cells):
-            views[experiment][view, fold_header(value) if isinstance(value, str) else value].append(at)
-            if view == 0:
-                views[experiment][WHOLE, None].append(at)
+        has_whole = any(cell.view == WHOLE for cell in merged.cells)
+        for at, cell in enumerate(merged.cells):
+            views[cell.experiment][cell.block].append(at)
+            if cell.view == 0 and not has_whole:
+                views[cell.experiment][WHOLE, None].append(at)
         finder = GroupFinder(merged.spellings, roles, options)
         self._groups = {name: finder.find(name) for name in sorted(views, key=natural_order)}
         self._blocks: dict[str | None, dict[BlockKey, _BlockPlace]] = defaultdict(dict)
@@ -106,12 +106,14 @@ class Summariser:
                     families[first : first + len(places)] = 2 * number
                 elif view > WHOLE:
                     families[first : first + len(places)] = 2 * number + 1
-                if view in (SO_FAR, THAT_DAY):  # Quantiles are not computed by day.
-                    continue
                 for metric in quantiles:
+                    if view in (SO_FAR, THAT_DAY) and not self._plan.metrics[metric].is_by_day:
+                        continue
                     parts |= {(first + at, metric): [[] for _ in range(cohort_count)] for at in places.values()}
                     for at, cell in zip(cells, own, strict=True):
-                        parts[first + places[cell.group], metric][cell.cohort] += merged.distributions[at, metric + 1]
+                        parts[first + places[cell.group], metric][cell.cohort] += merged.distributions.get(
+                            (at, metric + 1), []
+                        )
         moments.pool(merged.moments, np.array(sources), np.array(targets), self._strata)
         distributions = {key: list(map(pooled, by_cohort)) for key, by_cohort in parts.items()}
         return Arms(
@@ -126,6 +128,8 @@ class Summariser:
         result: OptionalParts = {}
         if caps := {each.name: each.caps_in(name) for each in plan.metrics if each.caps}:
             result["caps"] = {metric: [cap if cap < math.inf else None for cap in own] for metric, own in caps.items()}
+        if plan.trigger is not None:
+            result["trigger"] = health.trigger_counts(list(self._groups[name].names.values()), name, self._run)
         if plan.timeline.days:
             result["days"] = self._days(name)
         if plan.per_bucket:

@@ -16,6 +16,7 @@ Keywords = dict[str, Any]  # of `shoal.ab`, whose `ABOptions` gives each its typ
 Names = str | list[str]
 
 _SOURCES = ("assignments", "events", "users")
+_BY_METRIC = ("caps", "covariates", "delays", "windows")
 _DIRECTIONS = ("lower_is_better", "higher_is_better")
 # For each value of a metric's `role` and `better`, the keyword that lists such metrics.
 _ROLE_KEYWORDS = {"primary": "primary", "guardrail": "guardrails", "secondary": None}
@@ -27,7 +28,7 @@ class _Config(TomlTable, frozen=True):
     """The keys are keywords of `shoal.ab`. What is Any here is checked with the options, wherever they came from."""
 
     assignments: Names | None = None
-    events: Names | None = None
+    events: Names | dict[str, Names] | None = None
     users: Names | None = None
     home: str | None = None
     unit: Names | None = None
@@ -36,7 +37,8 @@ class _Config(TomlTable, frozen=True):
     control: str | int | None = None
     split: str | dict[str, Any] | list[Any] | None = None
     assigned_at: str | None = None
-    event_time: str | None = None
+    event_time: str | dict[str, str] | None = None
+    event_unit: dict[str, Names] | None = None
     experiment_column: str | None = None
     experiment: str | int | list[Any] | None = None
     name: str | None = None
@@ -46,6 +48,7 @@ class _Config(TomlTable, frozen=True):
     to: DateOrText | None = None
     timezone: str | None = None
     window: str | int | None = None
+    trigger: str | None = None
     keep_incomplete: bool | None = None
     repeats: str | None = None
     blank_rows: str | None = None
@@ -76,6 +79,8 @@ class _Metric(TomlTable, frozen=True):
     better: str | None = None
     cap: str | float | None = None
     covariate: str | None = None
+    delay: Any = None  # Lengths are checked with the options.
+    window: Any = None
 
 
 def _beside(folder: Path, source: str, *, has_home: bool) -> str:
@@ -89,11 +94,10 @@ def _beside(folder: Path, source: str, *, has_home: bool) -> str:
     return source
 
 
-def _spread_metric(name: str, table: object, keywords: Keywords, path: Path) -> str:
+def _spread_metric(name: str, table: object, keywords: Keywords, where: str) -> str:
     """Moves what a metric's table says into the keywords, and returns its SQL."""
     if isinstance(table, str):
         return table
-    where = f"metric {name} of {path}"
     metric = convert_table(table, _Metric, where)
     if metric.sql is None:
         raise InputError(f'In {where}, say what it is, as in sql = "sum(spent)".')
@@ -108,11 +112,18 @@ def _spread_metric(name: str, table: object, keywords: Keywords, path: Path) -> 
         list_under("role", metric.role, _ROLE_KEYWORDS)
     if metric.better is not None:
         list_under("better", metric.better, _DIRECTION_KEYWORDS)
-    if metric.cap is not None:
-        keywords.setdefault("caps", {})[name] = metric.cap
-    if metric.covariate is not None:
-        keywords.setdefault("covariates", {})[name] = metric.covariate
+    for keyword, value in zip(_BY_METRIC, (metric.cap, metric.covariate, metric.delay, metric.window), strict=True):
+        if value is not None:
+            given = keywords.get(keyword, {})
+            keywords[keyword] = {**(given if isinstance(given, Mapping) else {EVERY_METRIC: given}), name: value}
     return metric.sql
+
+
+def _spread_metrics(keywords: Keywords, origin: str) -> None:
+    if isinstance(metrics := keywords.get("metrics"), Mapping):
+        keywords["metrics"] = {
+            name: _spread_metric(name, table, keywords, f"metric {name}{origin}") for name, table in metrics.items()
+        }
 
 
 def read_config(file: str | os.PathLike[str]) -> Keywords:
@@ -120,11 +131,16 @@ def read_config(file: str | os.PathLike[str]) -> Keywords:
     folder = path.absolute().parent
     config = convert_table(read_toml(path), _Config, str(path))
     keywords: Keywords = {}
+
+    def located(sources: Names) -> list[str]:
+        return [_beside(folder, each, has_home=config.home is not None) for each in as_names(sources)]
+
     for key, value in msgspec.structs.asdict(config).items():
         if value is None:
             continue
         if key in _SOURCES:
-            keywords[key] = [_beside(folder, each, has_home=config.home is not None) for each in as_names(value)]
+            is_named = isinstance(value, dict)
+            keywords[key] = {name: located(each) for name, each in value.items()} if is_named else located(value)
         elif key in ("home", "html"):
             keywords[key] = folder / Path(value).expanduser()
         elif key in ("caps", "covariates") and not isinstance(value, dict):
@@ -133,7 +149,7 @@ def read_config(file: str | os.PathLike[str]) -> Keywords:
             keywords[key] = value.value
         else:
             keywords[key] = value
-    keywords["metrics"] = {name: _spread_metric(name, table, keywords, path) for name, table in config.metrics.items()}
+    _spread_metrics(keywords, f" of {path}")
     return keywords
 
 
@@ -141,9 +157,10 @@ def with_config(given: Mapping[str, Any]) -> Keywords:
     """Keywords win over the file that `config` names, and add to its metrics and to what it says of them."""
     keywords = {key: value for key, value in given.items() if value is not None}
     stored = read_config(keywords.pop("config")) if "config" in keywords else {}
-    for key in ("metrics", "caps", "covariates", "types"):
-        if isinstance(keywords.get(key), Mapping):
-            keywords[key] = {**stored.get(key, {}), **keywords[key]}
+    _spread_metrics(keywords, "")
+    for key in ("metrics", "types", "event_time", "event_unit", *_BY_METRIC):
+        if isinstance(keywords.get(key), Mapping) and isinstance(stored.get(key), Mapping):
+            keywords[key] = {**stored[key], **keywords[key]}
     if "guardrails" in keywords:
         keywords["guardrails"] = (*as_names(stored.get("guardrails")), *as_names(keywords["guardrails"]))
     redirected = {name for key in _DIRECTIONS for name in as_names(keywords.get(key))}

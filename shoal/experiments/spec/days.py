@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from shoal.experiments.kernels.event_kernels import Longs
+from shoal.native.working_arrays import Longs
 from shoal.types import arrow, time_zones
 from shoal.types.dtypes import DAY_MICROSECONDS
 
@@ -35,3 +35,11 @@ def day_start(day: int, zone: str | None) -> int:
         return day * DAY_MICROSECONDS
     midnight = (_EPOCH + timedelta(days=day)).replace(tzinfo=time_zones.find_zone(zone))
     return (midnight - _EPOCH.replace(tzinfo=UTC)) // timedelta(microseconds=1)
+
+
+def day_starts(days: Longs, zone: str | None) -> Longs:
+    days = days.clip(-2 * _LAST_DAY, 2 * _LAST_DAY)  # The start of a user without a time would overflow.
+    if zone is None:
+        return days * DAY_MICROSECONDS
+    distinct, places = np.unique(days, return_inverse=True)
+    return np.array([day_start(day, zone) for day in distinct.tolist()], np.int64)[places]

@@ -6,25 +6,28 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import date, datetime, timedelta
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import pyarrow as pa
 
 from shoal.editlog.errors import InputError
 from shoal.experiments.phrases import ACCEPTABLE_CHECKS
+from shoal.experiments.spec.metrics import Period
 from shoal.ingest.inference import text_formats
 from shoal.ingest.sources.open import Source
 from shoal.types import dtypes, time_zones
 from shoal.types.arrow import integer_values
+from shoal.types.identifiers import find_column
 
 NO_COLUMN = "none"  # in place of a column: do not use one, or look for one
-EARLIEST, LATEST = -(2**61), 2**61  # times far enough from the integers' ends that a window can be added
 DEFAULT_LOOKBACK = "14d"
 DEFAULT_PLANNED_USERS = 20_000
 EVERY_METRIC = "*"  # as a key of `covariates` and `caps`
 _WINDOW_UNITS = {"s": "seconds", "m": "minutes", "h": "hours", "d": "days", "w": "weeks"}
 _CHOICES = {"repeats": ("keep", "drop"), "blank_rows": ("zero", "missing")}
 
+Value = TypeVar("Value")
+Length = str | int | timedelta
 Split = str | Mapping[object, float]
 
 
@@ -35,13 +38,17 @@ class ABOptions:
     control: object = None
     metrics: Mapping[str, str] | None = None
     assigned_at: str | None = None
-    event_time: str | None = None
+    event_time: str | Mapping[str, str] | None = None  # for every source that has the column, or by source
+    event_unit: Mapping[str, str | Sequence[str]] = field(default_factory=dict)  # by source
     experiment_column: str | None = None
     experiment: object = None  # one name, or a list of them
     name: str | None = None
     from_: str | date | None = None
     to: str | date | None = None
-    window: str | int | timedelta | None = None
+    window: Length | None = None
+    delays: Mapping[str, Length] = field(default_factory=dict)  # by metric
+    windows: Mapping[str, Length] = field(default_factory=dict)
+    trigger: str | None = None
     keep_incomplete: bool = False
     timezone: str | None = None
     repeats: str | None = None
@@ -76,6 +83,14 @@ class ABOptions:
         """The columns that identify a user, each as COL or COL=EVENT_COL. There are none if each row is a user."""
         return () if as_names(self.unit) == (NO_COLUMN,) else tuple(dict.fromkeys(as_names(self.unit)))
 
+    def event_time_of(self, source: str | None) -> str | None:
+        """The time column that was given for this source alone."""
+        return _of_source(self.event_time, source) if isinstance(self.event_time, Mapping) else None
+
+    def event_unit_of(self, source: str | None) -> tuple[str, ...]:
+        """The id columns that were given for this source alone."""
+        return as_names(_of_source(self.event_unit, source))
+
     @property
     def has_page(self) -> bool:
         return self.html is not None or self.for_page
@@ -99,13 +114,26 @@ class ABOptions:
 
     @property
     def window_microseconds(self) -> int | None:
-        return None if self.window is None else _parse_length("--window", self.window)
+        return None if self.window is None else parse_length("--window", self.window)
+
+    @property
+    def periods(self) -> dict[str, Period]:
+        """Of the metrics that have their own. One with only a delay has the run's window."""
+        periods = {}
+        for name in {**self.delays, **self.windows}:
+            delay = parse_length(f"The delay of {name}", self.delays.get(name, 0), may_be_zero=True)
+            window = self.window_microseconds
+            if name in self.windows:
+                window = parse_length(f"The window of {name}", self.windows[name])
+            if delay or name in self.windows:
+                periods[name] = Period(delay, window)
+        return periods
 
     @property
     def lookback_microseconds(self) -> int | None:
         if self.cuped is None or self.cuped is False:
             return None
-        return _parse_length("--cuped", DEFAULT_LOOKBACK if self.cuped is True else self.cuped)
+        return parse_length("--cuped", DEFAULT_LOOKBACK if self.cuped is True else self.cuped)
 
     @property
     def covariate_texts(self) -> Mapping[str, str]:
@@ -142,7 +170,13 @@ class ABOptions:
         _ = self.planned_shares
         if first is not None and last is not None and first > last:
             raise InputError(f"--from {self.from_} is after --to {self.to}. Swap them.")
-        _ = self.lookback_microseconds, self.cap_rules
+        for name in ("event_unit", "delays", "windows"):
+            if not isinstance(getattr(self, name), Mapping):
+                owners = "sources" if name == "event_unit" else "metrics"
+                raise InputError(f"{name} is a mapping, whose keys are the names of {owners}.")
+        if not isinstance(self.trigger, str | None):
+            raise InputError("trigger is a condition on events, as in \"event = 'checkout'\".")
+        _ = self.lookback_microseconds, self.cap_rules, self.periods
         if self.planned_users is not None and not (self.is_sequential and self.planned_users >= 2):
             raise InputError("--planned-users is the number of users, 2 or more, that --sequential is tuned for.")
         if self.timezone is not None:
@@ -161,6 +195,11 @@ class ABOptions:
 class Cap(NamedTuple):
     value: float
     is_percentile: bool
+
+
+def _of_source(given: Mapping[str, Value], source: str | None) -> Value | None:
+    name = find_column(source, list(given)) if source else None
+    return None if name is None else given[name]
 
 
 def as_names(given: str | Sequence[str] | None) -> tuple[str, ...]:
@@ -198,14 +237,14 @@ def _parse_cap(given: str | float) -> Cap:
     return cap
 
 
-def _parse_length(option: str, given: str | int | timedelta) -> int:
+def parse_length(option: str, given: Length, *, may_be_zero: bool = False) -> int:
     """Parses a length of time into microseconds."""
     length = given
     if not isinstance(length, timedelta):
         form = r"(\d{1,6}(?:\.\d+)?) ?(s|sec|seconds?|m|min|minutes?|h|hours?|d|days?|w|weeks?|)"
         match = re.fullmatch(form, str(length).strip().lower())
-        length = timedelta(**{_WINDOW_UNITS[match[2][:1] or "d"]: float(match[1])}) if match else timedelta()
-    if not timedelta() < length <= timedelta(days=36_500):
+        length = timedelta(**{_WINDOW_UNITS[match[2][:1] or "d"]: float(match[1])}) if match else timedelta.max
+    if not timedelta() <= length <= timedelta(days=36_500) or not (length or may_be_zero):
         raise InputError(f"{option} is a length of time such as 7d, 36h or 90m, not {given!r}.")
     return length // timedelta(microseconds=1)
 

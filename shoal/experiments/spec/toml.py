@@ -45,6 +45,7 @@ _WORDS: dict[object, str] = {
     list[str]: "a list of such texts",
     dict: "a table",
     dict[str, str]: "a table with each entry as text in quotes",
+    dict[str, str | list[str]]: "a table with each entry as text in quotes, or a list of such texts",
 }
 
 

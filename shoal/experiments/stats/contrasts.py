@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from shoal.experiments.kernels.event_kernels import Floats, Longs
 from shoal.experiments.stats.estimates import Estimates, Flags
+from shoal.native.working_arrays import Floats, Longs
 
 _MIN_UNITS = 1.5  # a variance takes more than one user
 

@@ -7,7 +7,6 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from shoal.experiments.kernels.event_kernels import Floats
 from shoal.experiments.stats import moments
 from shoal.experiments.stats.moments import (
     COVARIATE,
@@ -21,6 +20,7 @@ from shoal.experiments.stats.moments import (
     VALUE,
     Moments,
 )
+from shoal.native.working_arrays import Floats
 
 MIN_ADJUSTED_USERS = 50  # A slope fitted to fewer users in a comparison would understate the variance.
 

@@ -4,8 +4,8 @@ import math
 
 import numpy as np
 
-from shoal.experiments.kernels.event_kernels import Floats
 from shoal.native.kernel import kernel
+from shoal.native.working_arrays import Floats
 
 _REACH = 12  # Past this many standard deviations, no outcome adds to p.
 

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy import special
 
-from shoal.experiments.kernels.event_kernels import Floats
+from shoal.native.working_arrays import Floats
 
 ALPHA = 0.05
 POWER = 0.8

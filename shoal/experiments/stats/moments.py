@@ -6,13 +6,15 @@ its centred sums of products with one, and with two, of the variables up to it. 
 shorter rows.
 """
 
-from itertools import combinations_with_replacement, count, permutations
+from collections.abc import Sequence
+from itertools import combinations, combinations_with_replacement, count, permutations
 
 import numpy as np
 from numpy.typing import NDArray
 
-from shoal.experiments.kernels.event_kernels import Floats, Longs
+from shoal.native.intrinsics import least_of, most_of
 from shoal.native.kernel import kernel
+from shoal.native.working_arrays import Floats, Longs, read_only
 
 Moments = NDArray[np.float64]
 
@@ -42,89 +44,132 @@ def row_width(*, has_covariates: bool) -> int:
     return _ADJUSTED_WIDTH if has_covariates else _PLAIN_WIDTH
 
 
-@kernel(fastmath={"reassoc"})
-def _mean(values: Floats) -> float:
-    """Relative to the first value, so that a constant has a variance of exactly zero."""
-    total, first = 0.0, values[0]
-    for at in range(len(values)):
-        total += values[at] - first
-    return float(first + total / len(values))
+_ANY_ORDER = {"reassoc", "contract", "nnan", "nsz"}  # which lets a loop add several values at once
 
 
-@kernel(fastmath={"reassoc", "contract"})
-def _sum_powers(xs: Floats, mean: float) -> tuple[float, float]:
-    squares = cubes = 0.0
-    for at in range(len(xs)):
-        x = xs[at] - mean
-        squares += x * x
-        cubes += x * x * x
-    return squares, cubes
+@kernel(fastmath=_ANY_ORDER)
+def _add_values(xs: Floats, firsts: Longs, ends: Longs, sums: Moments, pivots: Floats, base: int, metric: int) -> None:
+    for at in range(len(firsts)):
+        first, end, cell = np.uint64(firsts[at]), np.uint64(ends[at]), np.uint64(base + at)
+        if first == end:
+            continue
+        if sums[cell, metric, USERS] == 0:
+            pivots[cell, metric, VALUE] = sums[cell, metric, LEAST] = sums[cell, metric, MOST] = xs[first]
+        pivot, least, most = pivots[cell, metric, VALUE], sums[cell, metric, LEAST], sums[cell, metric, MOST]
+        total = squares = cubes = 0.0
+        for user in range(first, end):
+            x = xs[user] - pivot
+            total += x
+            squares += x * x
+            cubes += x * x * x
+            least, most = least_of(least, xs[user]), most_of(most, xs[user])
+        sums[cell, metric, LEAST], sums[cell, metric, MOST] = least, most
+        sums[cell, metric, USERS] += end - first
+        sums[cell, metric, MEAN[VALUE]] += total
+        sums[cell, metric, PAIR[VALUE, VALUE]] += squares
+        sums[cell, metric, TRIPLE[VALUE, VALUE, VALUE]] += cubes
 
 
-@kernel(fastmath={"reassoc", "contract"})
-def _sum_products(xs: Floats, x_mean: float, ys: Floats, y_mean: float) -> tuple[float, float, float]:
-    xy = xxy = xyy = 0.0
-    for at in range(len(xs)):
-        x, y = xs[at] - x_mean, ys[at] - y_mean
-        xy += x * y
-        xxy += x * y * x
-        xyy += x * y * y
-    return xy, xxy, xyy
+@kernel(fastmath=_ANY_ORDER)
+def _add_pairs(
+    xs: Floats,
+    a: int,
+    ys: Floats,
+    b: int,
+    firsts: Longs,
+    ends: Longs,
+    sums: Moments,
+    pivots: Floats,
+    base: int,
+    metric: int,
+) -> None:
+    """Adds the products of two variables. Beside the value itself, it also adds the second one's own powers."""
+    for at in range(len(firsts)):
+        first, end, cell = np.uint64(firsts[at]), np.uint64(ends[at]), np.uint64(base + at)
+        if first == end:
+            continue
+        if a == VALUE and sums[cell, metric, USERS] == end - first:  # These are the cell's first users.
+            # A denominator that is 0 or 1 gets the pivot 1, so that it can be left out where it is always 1.
+            pivots[cell, metric, b] = 1 if b == COVARIATE_DENOMINATOR and ys[first] == 0 else ys[first]
+        x_pivot, y_pivot = pivots[cell, metric, a], pivots[cell, metric, b]
+        total = yy = yyy = xy = xxy = xyy = 0.0
+        for user in range(first, end):
+            x, y = xs[user] - x_pivot, ys[user] - y_pivot
+            total += y
+            yy += y * y
+            yyy += y * y * y
+            xy += x * y
+            xxy += x * y * x
+            xyy += x * y * y
+        sums[cell, metric, PAIR[a, b]] += xy
+        sums[cell, metric, TRIPLE[a, a, b]] += xxy
+        sums[cell, metric, TRIPLE[a, b, b]] += xyy
+        if a == VALUE:
+            sums[cell, metric, MEAN[b]] += total
+            sums[cell, metric, PAIR[b, b]] += yy
+            sums[cell, metric, TRIPLE[b, b, b]] += yyy
 
 
-@kernel(fastmath={"reassoc", "contract"})
-def _sum_triples(xs: Floats, x_mean: float, ys: Floats, y_mean: float, zs: Floats, z_mean: float) -> float:
-    total = 0.0
-    for at in range(len(xs)):
-        total += (xs[at] - x_mean) * (ys[at] - y_mean) * (zs[at] - z_mean)
-    return total
-
-
-@kernel(fastmath={"reassoc", "nnan", "nsz"})
-def _extremes(values: Floats) -> tuple[float, float]:
-    least = most = values[0]
-    for at in range(len(values)):
-        least, most = np.fmin(least, values[at]), np.fmax(most, values[at])
-    return least, most
+@kernel(fastmath=_ANY_ORDER)
+def _add_triples(xs: Floats, ys: Floats, zs: Floats, firsts: Longs, ends: Longs, pivots: Floats, into: Floats) -> None:
+    for at in range(len(firsts)):
+        x_pivot, y_pivot, z_pivot, total = pivots[at, 0], pivots[at, 1], pivots[at, 2], 0.0
+        for user in range(np.uint64(firsts[at]), np.uint64(ends[at])):
+            total += (xs[user] - x_pivot) * (ys[user] - y_pivot) * (zs[user] - z_pivot)
+        into[at] += total
 
 
 @kernel()
-def measure(x: Floats, y: Floats, u: Floats, v: Floats, edges: Longs, into: Moments, metric: int) -> None:
-    """The moments of each run of users between two edges. A user whose x or y is NaN is left out."""
-    means = np.empty(4)
-    for cell in range(len(edges) - 1):
-        first, end, row = edges[cell], edges[cell + 1], into[cell, metric]
-        own = x[first:end], y[first:end], u[first:end], v[first:end]
-        for a in range(4):
-            means[a] = _mean(own[a]) if len(own[a]) else 0.0
-        if np.isnan(means[VALUE] + means[DENOMINATOR]):
-            kept = np.flatnonzero(~(np.isnan(own[0]) | np.isnan(own[1] if len(y) else own[0])))
-            none = kept[:0]
-            own = (
-                own[0][kept],
-                own[1][kept if len(y) else none],
-                own[2][kept if len(u) else none],
-                own[3][kept if len(v) else none],
-            )
-            for a in range(4):
-                means[a] = _mean(own[a]) if len(own[a]) else 0.0
-        if not len(own[VALUE]):
+def _centre(rows: Moments, pivots: Floats, variable_count: int) -> None:
+    """Turns sums about the pivots into sums about the means."""
+    for at in range(len(rows)):
+        users = rows[at, USERS]
+        if users == 0:
             continue
-        row[USERS] = len(own[VALUE])
-        row[LEAST], row[MOST] = _extremes(own[VALUE])
-        for a in range(4):
-            if not len(own[a]):
-                continue
-            row[MEAN[a]] = means[a]
-            row[PAIR[a, a]], row[TRIPLE[a, a, a]] = _sum_powers(own[a], means[a])
-            for b in range(a):
-                if not len(own[b]):
-                    continue
-                sums = _sum_products(own[a], means[a], own[b], means[b])
-                row[PAIR[a, b]], row[TRIPLE[a, a, b]], row[TRIPLE[a, b, b]] = sums
-                for c in range(b):
-                    if len(own[c]):
-                        row[TRIPLE[a, b, c]] = _sum_triples(own[a], means[a], own[b], means[b], own[c], means[c])
+        for a in range(variable_count):
+            gap = rows[at, MEAN[a]] = rows[at, MEAN[a]] / users
+            for b in range(a + 1):
+                rows[at, PAIR[a, b]] -= users * gap * rows[at, MEAN[b]]
+        for a in range(variable_count):
+            for b in range(a + 1):
+                for c in range(b + 1):
+                    x, y, z = rows[at, MEAN[a]], rows[at, MEAN[b]], rows[at, MEAN[c]]
+                    pairs = x * rows[at, PAIR[b, c]] + y * rows[at, PAIR[a, c]] + z * rows[at, PAIR[a, b]]
+                    rows[at, TRIPLE[a, b, c]] -= pairs + users * x * y * z
+        for a in range(variable_count):
+            rows[at, MEAN[a]] += pivots[at, a]
+
+
+class Measurer:
+    """Adds up the moments of cells of users, who may come a few at a time.
+
+    Powers are summed about a pivot, which is the value of the cell's first user. That takes one pass, a constant has a
+    variance of exactly zero, and large values with a small spread lose nothing.
+    """
+
+    def __init__(self, cell_count: int, metric_count: int, width: int) -> None:
+        self._sums = np.zeros((cell_count, metric_count, width))
+        self._pivots = np.zeros((cell_count, metric_count, 4))
+
+    def add(self, metric: int, variables: Sequence[Floats], firsts: Longs, ends: Longs, first_cell: int = 0) -> None:
+        """A cell's users are a range of the variables, which have no NaN. An absent covariate denominator is 1."""
+        given = [(at, read_only(values)) for at, values in enumerate(variables) if values is not ABSENT]
+        where = firsts, ends, self._sums, self._pivots, first_cell, metric
+        cells = slice(first_cell, first_cell + len(firsts))
+        _add_values(given[0][1], *where)
+        if given[-1][0] == COVARIATE:
+            self._pivots[cells, metric, COVARIATE_DENOMINATOR] = 1
+        for (a, xs), (b, ys) in combinations(given, 2):
+            _add_pairs(xs, a, ys, b, *where)
+        for (a, xs), (b, ys), (c, zs) in combinations(given, 3):
+            pivots = np.ascontiguousarray(self._pivots[cells, metric][:, [a, b, c]])
+            _add_triples(xs, ys, zs, firsts, ends, pivots, self._sums[cells, metric, TRIPLE[a, b, c]])
+
+    def finish(self) -> Moments:
+        """Returns the moments, by cell and metric. No more can be added."""
+        width = self._sums.shape[2]
+        _centre(self._sums.reshape(-1, width), self._pivots.reshape(-1, 4), 2 if width == _PLAIN_WIDTH else 4)
+        return self._sums
 
 
 @kernel()

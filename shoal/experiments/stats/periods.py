@@ -12,8 +12,8 @@ from typing import NamedTuple
 import numpy as np
 from scipy import special
 
-from shoal.experiments.kernels.event_kernels import Floats, Ints, Longs
 from shoal.native.counting_sort import counting_sort
+from shoal.native.working_arrays import Floats, Longs, Places
 
 _FIRST_CHANGE_P = 0.001
 _STEP_ODDS, _MOST_STEPS = 3, 3
@@ -54,7 +54,7 @@ def by_experiment(parts: Sequence[BucketArrivals]) -> dict[str | None, Arrivals]
     order, edges = counting_sort(np.concatenate(numbered).astype(np.int32), len(numbers))
     days = np.concatenate([part.days for part in parts])
     counts = np.concatenate([part.counts for part in parts])
-    entries: dict[str | None, dict[str, Ints]] = defaultdict(dict)
+    entries: dict[str | None, dict[str, Places]] = defaultdict(dict)
     for (experiment, group), number in numbers.items():
         if len(own := order[edges[number] : edges[number + 1]]):
             entries[experiment][group] = own

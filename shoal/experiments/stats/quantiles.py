@@ -1,4 +1,4 @@
-"""Exact quantiles over users, and intervals for them from order statistics, which assume no distribution."""
+"""Exact quantiles over users or events, and intervals for them from order statistics, which assume no distribution."""
 
 import math
 from collections.abc import Sequence
@@ -8,15 +8,19 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 from scipy import special
 
-from shoal.experiments.kernels.event_kernels import Floats
+from shoal.experiments.stats.estimates import estimate
 from shoal.experiments.stats.inference import ALPHA, MIN_USERS, POWER, Looks, fieller
+from shoal.experiments.stats.moments import Moments
+from shoal.native.working_arrays import Floats
 
+SKETCH_POINTS = 4096
+_MIN_UNITS = 1.5  # A variance takes more than one user.
 _Z_GRID = np.append(np.arange(0, 6, 0.002), np.arange(6, 38, 0.1))
 
 
 class Distribution(NamedTuple):
     values: Floats  # distinct and ascending
-    counts: NDArray[Any]  # of users; fractions once they have been weighted
+    counts: NDArray[Any]  # of users or events; fractions once they have been weighted
 
     @property
     def users(self) -> int:
@@ -35,6 +39,34 @@ def pooled(parts: Sequence[Distribution]) -> Distribution:
     counts = np.concatenate([np.zeros(0, np.int64), *(part.counts for part in parts)])[order]
     [firsts] = np.nonzero(np.diff(values, prepend=-np.inf))
     return Distribution(values[firsts], np.add.reduceat(counts, firsts) if len(firsts) else counts)
+
+
+def _thinned(values: Floats, counts: NDArray[Any], step: float) -> Distribution:
+    """Lets one value in the middle stand for each stretch of about `step` ranks. A frequent value stays as it is."""
+    if not len(values):
+        return Distribution(values, counts)
+    ends = counts.cumsum()
+    is_first = np.append(True, np.diff(ends // step) > 0) | (counts >= step)
+    is_first[1:] |= counts[:-1] >= step
+    [firsts] = np.nonzero(is_first)
+    totals = np.add.reduceat(counts, firsts)
+    return Distribution(values[ends.searchsorted(ends[firsts] - counts[firsts] + totals / 2)], totals)
+
+
+def add_part(parts: list[Distribution], part: Distribution, exact: tuple[float, float] | None = None) -> None:
+    """Adds to a distribution that is kept in parts. Waiting to pool them merges each value only a few times.
+
+    With `exact`, only the values between those two have to stay as they are. That bounds the memory for many events.
+    """
+    parts.append(part)
+    if len(parts) > 1 and sum(len(each.values) for each in parts[1:]) >= len(parts[0].values):
+        parts[:] = [pooled(parts)]
+    values, counts = parts[-1]
+    if exact is not None and len(values) > 2 * SKETCH_POINTS:
+        low, high = values.searchsorted(exact[0]), values.searchsorted(exact[1], "right")
+        step = counts.sum() / SKETCH_POINTS
+        below, above = _thinned(values[:low], counts[:low], step), _thinned(values[high:], counts[high:], step)
+        parts[-1] = pooled([below, Distribution(values[low:high], counts[low:high]), above])
 
 
 def standardised(treatment: Sequence[Distribution], control: Sequence[Distribution]) -> list[Distribution]:
@@ -56,14 +88,37 @@ def standardised(treatment: Sequence[Distribution], control: Sequence[Distributi
     return result
 
 
+class Clusters(NamedTuple):
+    """How the events of a distribution hang together by user (Deng, Knoblich and Lu, 2018)."""
+
+    users: int
+    design_effect: float  # how many times the variance of a rank is that of as many independent events
+    freedom: float  # of the estimate of that
+
+
+def clusters_of(measured: Moments) -> Clusters:
+    """`measured` are the moments of how many of each user's events are up to a threshold, over how many it has."""
+    with np.errstate(all="ignore"):
+        users, share, variance, _, size, units, *_ = map(float, estimate(measured, np.array(True)))
+    if not units > _MIN_UNITS:
+        return Clusters(round(users), max(size, 1) if users else 1, 1)
+    if not 0 < share < 1:  # All values are the same. A user's further events then add nothing.
+        return Clusters(round(users), size, units - 1)
+    of_share = variance / users * (1 - 1 / users) / (1 - 1 / units)
+    return Clusters(round(users), max(of_share / (share * (1 - share) / (users * size)), 1), units - 1)
+
+
 class Quantile:
-    def __init__(self, distribution: Distribution, level: float) -> None:
+    def __init__(self, distribution: Distribution, level: float, clusters: Clusters | None = None) -> None:
+        """With `clusters`, the distribution is of events."""
         self._values = np.concatenate([[-np.inf], distribution.values, [np.inf]])
         self._ranks = np.append(0, distribution.counts.cumsum())
         self._level = level
-        self.users = users = distribution.users
+        self._clusters = clusters
+        users = distribution.users
+        self.users = users if clusters is None else clusters.users
         self._centre = users * level
-        self._spread = math.sqrt(users * level * (1 - level))
+        self._spread = math.sqrt(users * level * (1 - level) * (1 if clusters is None else clusters.design_effect))
         self.value = math.nan
         if users:  # between the two nearest users, as numpy and SQL's percentile_cont have it
             below, share = divmod((users - 1) * level, 1)
@@ -76,6 +131,8 @@ class Quantile:
 
     def reach(self, z: Floats) -> tuple[Floats, Floats]:
         """How far below and above the estimate the interval of `z` standard errors ends."""
+        if self._clusters is not None:
+            z = np.minimum(-special.stdtrit(self._clusters.freedom, np.maximum(special.ndtr(-z), 1e-300)), 1e9)
         low = self._ranked(np.floor(self._centre + 0.5 - z * self._spread))
         high = self._ranked(np.ceil(self._centre + 0.5 + z * self._spread))
         return np.maximum(self.value - low, 0), np.maximum(high - self.value, 0)

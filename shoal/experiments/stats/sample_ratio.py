@@ -5,8 +5,8 @@ from collections.abc import Mapping
 import numpy as np
 from scipy import special
 
-from shoal.experiments.kernels.event_kernels import Floats, Longs
 from shoal.experiments.stats.inference import pearson, sample_ratio_p
+from shoal.native.working_arrays import Floats, Longs
 
 _MISFIT = 7  # a chi-square that chance gives a day about once in a hundred
 
@@ -59,6 +59,19 @@ def part_ratio_p(own: Floats, whole: Floats) -> float | None:
     """Returns the p-value of some of a ramp's users against the shares of all. Both are counted by cohort and group."""
     expected = own.sum(axis=1) @ (whole / np.maximum(whole.sum(axis=1, keepdims=True), 1))
     return sample_ratio_p(own.sum(axis=0).tolist(), expected.tolist())
+
+
+def triggering_p(triggered: Floats, assigned: Floats) -> float | None:
+    """Pearson's test of whether every group's users meet a trigger equally often. Both are by cohort and group."""
+    shares = assigned / np.maximum(assigned.sum(axis=1, keepdims=True), 1)
+    observed = np.array([triggered.sum(axis=0), (assigned - triggered).sum(axis=0)])
+    expected = np.array([triggered.sum(axis=1), (assigned - triggered).sum(axis=1)]) @ shares
+    if (group_count := np.count_nonzero(assigned.sum(axis=0))) < 2:
+        return None
+    is_possible = expected > 0
+    return float(
+        special.chdtrc(group_count - 1, pearson(observed[is_possible].tolist(), expected[is_possible].tolist()))
+    )
 
 
 def rounded_split(users: Mapping[str, int]) -> str:

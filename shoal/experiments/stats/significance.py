@@ -9,11 +9,11 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy import special
 
-from shoal.experiments.kernels.event_kernels import Floats
 from shoal.experiments.stats.contrasts import Contrast
 from shoal.experiments.stats.estimates import Flags
 from shoal.experiments.stats.fisher import fisher_p
 from shoal.experiments.stats.inference import ALPHA, MIN_USERS, POWER, Looks, fieller, t_quantile
+from shoal.native.working_arrays import Floats
 
 _MAX_SKEW = 0.13  # of the difference. By Edgeworth's expansion, Welch's 5% is then at most 5.4%.
 _MAX_TAIL_SKEW = 0.6  # of skew x z squared, since skew matters more for the small p that Holm's correction needs

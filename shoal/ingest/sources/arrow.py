@@ -1,5 +1,6 @@
 """Inputs that bring their own types: Parquet files, frames and streams, and the tables of a home."""
 
+import copy
 import hashlib
 import json
 import sys
@@ -15,21 +16,24 @@ import pyarrow.parquet as pq
 from shoal.catalog.column_type import ColumnType
 from shoal.catalog.snapshot import Snapshot
 from shoal.catalog.values import Table
-from shoal.editlog import disk
 from shoal.editlog.errors import InputError
+from shoal.ingest.inference.text_formats import cast_exactly
 from shoal.ingest.sources.arrow_as_text import storable, storable_type
-from shoal.ingest.sources.base import Input, ReadOptions
+from shoal.ingest.sources.base import Input, ReadOptions, Target
 from shoal.ingest.sources.decoded_size import arrow_batches, batch_rows, open_parquet, parquet_batches
 from shoal.ingest.sources.file import FileInput
 from shoal.ingest.sources.find import FoundFile
 from shoal.recovery.paths import HomePaths
-from shoal.recovery.scratch import Scratch
+from shoal.storage.cache.spill import spilled
+from shoal.storage.format.reader import ValueRange, range_of
 from shoal.storage.scan.rowsets import empty_rows
 from shoal.storage.scan.tablets import scan_table
 from shoal.types import arrow, dtypes
 from shoal.types.identifiers import fold_header
 
 _PARQUET_COMPRESSION = 8
+_LEAST_PART_ROWS = 1 << 17
+_TEXTS = (pa.string(), pa.large_string())
 
 
 def _delivered(schema: pa.Schema) -> pa.Schema:
@@ -44,6 +48,10 @@ class ParquetInput(FileInput):
 
     def __init__(self, file: FoundFile, options: ReadOptions) -> None:
         super().__init__(file, options)
+        # A part has only some of the row groups.
+        self._row_groups: range | None = None
+        self._first_row = 0
+        self._reading: dict[str, Any] = {}
         try:
             with self._open() as opened:
                 self._stored_schema = opened.schema_arrow
@@ -64,11 +72,51 @@ class ParquetInput(FileInput):
         stored_names = dict(zip(_delivered(self._stored_schema).names, self._stored_schema.names, strict=True))
         chosen = [stored_names[column] for column in columns]
         with pa.OSFile(str(self.path)) as file:
-            for batch in parquet_batches(file, chosen):
+            for batch in parquet_batches(file, chosen, self._row_groups, **self._reading):
                 arrays = [
                     storable(batch.column(name), has_parquet_intervals=self._has_intervals(name)) for name in chosen
                 ]
                 yield pa.record_batch(arrays, list(columns))
+
+    def parts(self, encoded: Sequence[str]) -> Sequence[Input]:
+        with self._open() as opened:
+            metadata = opened.metadata
+        own = set(map(self.own_name, encoded))
+        texts = [each.name for each in self._stored_schema if each.name in own and each.type in _TEXTS]
+        parts: list[Input] = []
+        first = first_row = row_count = 0
+        for end in range(1, metadata.num_row_groups + 1):
+            row_count += metadata.row_group(end - 1).num_rows
+            if row_count - first_row >= _LEAST_PART_ROWS or end == metadata.num_row_groups:
+                parts.append(part := copy.copy(self))
+                part._row_groups, part._first_row = range(first, end), first_row
+                part._reading = {"metadata": metadata, "read_dictionary": texts}
+                first, first_row = end, row_count
+        return parts
+
+    def locate(self, row: int) -> str:
+        return super().locate(self._first_row + row)
+
+    def value_range(self, target: Target) -> ValueRange | None:
+        own = self.own_name(target.name)
+        if self._row_groups is None or own is None or self.likely_type(own) != target.type:
+            return None
+        groups = list(map(self._reading["metadata"].row_group, self._row_groups))
+        row_count = sum(each.num_rows for each in groups)
+        if own in self.partition_columns:
+            low, high, null_count, _ = range_of(pa.repeat(self.partition.values[own], 1))
+            return ValueRange(low, high, null_count * row_count, row_count)
+        paths = [groups[0].column(at).path_in_schema for at in range(groups[0].num_columns)]
+        kind = self.schema.field(own).type
+        if own not in paths or not (pa.types.is_timestamp(kind) or kind in (pa.date32(), pa.int32(), pa.int64())):
+            return None
+        statistics = [each.column(paths.index(own)).statistics for each in groups]
+        physical = f"INT{kind.bit_width}"
+        if not all(s and s.physical_type == physical and s.has_min_max and s.has_null_count for s in statistics):
+            return None
+        ends = pa.array([end for each in statistics for end in (each.min_raw, each.max_raw)], physical.lower())
+        low, high, *_ = range_of(cast_exactly(ends.view(kind), target.type))
+        return ValueRange(low, high, sum(each.null_count for each in statistics), row_count)
 
     def _has_intervals(self, name: str) -> bool:
         return any(path == name or path.startswith(f"{name}.") for path in self._interval_paths)
@@ -173,7 +221,7 @@ def _converted(frame: Any, excluded: set[str]) -> pa.Table:
         if polars and isinstance(frame, polars.DataFrame):
             return frame.to_arrow()
         if hasattr(frame, "__arrow_c_stream__"):
-            return _spooled(pa.RecordBatchReader.from_stream(frame))
+            return spilled(pa.RecordBatchReader.from_stream(frame))  # A stream can be read only once.
     except (pa.ArrowException, ValueError, OverflowError) as error:
         reason = "; ".join(map(str, error.args))
         raise InputError(f"Cannot read the frame: {reason}. Give each column one name and one type.") from error
@@ -204,13 +252,3 @@ def _from_series(series: Any) -> pa.Array:
         with suppress(pa.ArrowException, OverflowError, TypeError):
             return pa.array(series, from_pandas=True)
     return pa.array(series.astype(object).map(as_text, na_action="ignore"), pa.string(), from_pandas=True)
-
-
-def _spooled(stream: pa.RecordBatchReader) -> pa.Table:
-    """A stream can be read only once, so it goes to a mapped temporary file."""
-    with Scratch() as scratch, disk.writing(scratch.path):
-        path = str(scratch.path / "stream")
-        with pa.ipc.new_stream(path, stream.schema) as writer:
-            for batch in stream:
-                writer.write_batch(batch)
-        return pa.ipc.open_stream(pa.memory_map(path)).read_all()

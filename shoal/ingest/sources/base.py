@@ -16,10 +16,12 @@ from shoal.ingest.inference import amounts, text_formats
 from shoal.ingest.inference.column_survey import ColumnSurvey, Problem, describe_type, first_failure
 from shoal.ingest.inference.text_formats import Spelling, Want
 from shoal.recovery.progress import Progress, silent
+from shoal.storage.format.reader import ValueRange
 from shoal.types import arrow, dtypes
 from shoal.types.identifiers import fold_header
 
 Converter = Callable[[pa.Array], pa.Array]
+_ENCODED_TEXT = pa.dictionary(pa.int32(), pa.string())
 
 
 @dataclass(frozen=True)
@@ -56,6 +58,7 @@ class Target(NamedTuple):
     is_key: bool = False
     remedy: str | None = None  # for a value that does not fit
     is_strict: bool = False  # text is trimmed, and NaN and infinity are refused
+    may_be_encoded: bool = False  # text may come as a dictionary array
 
 
 class Input(ABC):
@@ -94,6 +97,14 @@ class Input(ABC):
 
     @abstractmethod
     def raw_batches(self, columns: Sequence[str]) -> Iterator[pa.RecordBatch]: ...
+
+    def parts(self, encoded: Sequence[str]) -> Sequence["Input"]:
+        """Cuts it into inputs that threads can read at once. Text in `encoded` is best read with a dictionary."""
+        return [self]
+
+    def value_range(self, target: Target) -> ValueRange | None:
+        """The range of a column of times or numbers, if that is known without reading it."""
+        return None
 
     def locate(self, row: int) -> str:
         """Where a row is, as a person would look for it."""
@@ -233,7 +244,7 @@ class Input(ABC):
             return partial(_cast_key if target.is_key else text_formats.cast_exactly, dtype=target.type)
         surveyed = self._surveys[own].spelling if own in self._surveys else None
         if target.type.is_text:
-            return _text_converter(surveyed, target) if self.is_untyped(own) else lambda text: text
+            return _text_converter(surveyed, target) if self.is_untyped(own) else _unchanged
         if _want(target) is Want.KEY:
             if not self.is_untyped(own):
                 return partial(text_formats.EXACT_INTEGER.parse, dtype=target.type)
@@ -248,6 +259,13 @@ class Input(ABC):
         return lambda text: spelling.parse(text_formats.tidy(text), target.type)
 
     def _convert(self, raw: pa.Array, convert: Converter, target: Target) -> pa.Array:
+        if (
+            target.may_be_encoded
+            and convert is _unchanged
+            and raw.type == _ENCODED_TEXT
+            and not raw.dictionary.null_count
+        ):
+            return raw
         raw = _plain_text(raw.dictionary_decode() if pa.types.is_dictionary(raw.type) else raw)
         try:
             values = convert(raw)
@@ -347,6 +365,10 @@ def _text_converter(surveyed: Spelling | None, target: Target) -> Converter:
     if target.is_key or target.is_strict:
         return lambda text: text_formats.tidy_words(_trimmed(text))
     return text_formats.tidy_words
+
+
+def _unchanged(text: pa.Array) -> pa.Array:
+    return text
 
 
 def _plain_text(array: pa.Array) -> pa.Array:

@@ -47,10 +47,13 @@ def arrow_batches(batch: pa.RecordBatch) -> Iterator[pa.RecordBatch]:
     )
 
 
-def parquet_batches(source: Any, columns: Sequence[str] | None = None) -> Iterator[pa.RecordBatch]:
-    file = open_parquet(source)
+def parquet_batches(
+    source: Any, columns: Sequence[str] | None = None, row_groups: range | None = None, **options: Any
+) -> Iterator[pa.RecordBatch]:
+    """`options` are those of pyarrow's `ParquetFile`."""
+    file = open_parquet(source, **options)
     fixed_bytes = sum(file.schema.column(at).length for at in range(len(file.schema)))  # 0 for most types
-    for index in range(file.num_row_groups):
+    for index in range(file.num_row_groups) if row_groups is None else row_groups:
         group = file.metadata.row_group(index)
         count = batch_rows(group.num_rows, max(group.total_byte_size, group.num_rows * fixed_bytes))
         chunks = [

@@ -292,7 +292,11 @@ async def ab(call: HttpCall) -> Response:
             _require_load(engine, user, options["into"])
         call.doing, job = "ab", _new_job(call, engine, user, asked, call.service.max_seconds)
         with engine.admitted(job), _unpacked(call, engine, job, body, asked["files"]) as uploads:
-            sources = {key: list(map(source, own)) for key, own in asked["sources"].items() if key in _SOURCES}
+            sources: dict[str, Any] = {
+                k: list(map(source, own)) for k, own in asked["sources"].items() if k in _SOURCES
+            }
+            if (named := asked.get("named_events")) is not None:
+                sources["events"] = {name: list(map(source, own)) for name, own in named.items()}
             result = analyse(options | sources, engine, job, silent)
         call.service.metrics.note_query("AB", time.monotonic() - call.started, has_failed=False)
         return Response(json.dumps(vars(result)), media_type="application/json")

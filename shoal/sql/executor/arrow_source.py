@@ -10,7 +10,6 @@ from shoal.catalog.schema import Column
 from shoal.scheduling.job import Job
 from shoal.sql.optimizer.narrow_sums import narrow_type
 from shoal.sql.planner.plan import Scan
-from shoal.storage.cache.columns import Vector
 from shoal.storage.cache.disk_cache import Cache
 from shoal.storage.format.layout import NO_SLOT, SLOT
 from shoal.storage.format.reader import is_tiny, read_footer, read_tiny_row_groups
@@ -67,13 +66,13 @@ class ScanReader:
         arrays = []
         if len(chunks) > 1:
             groups = [(each.file, each.number) for chunk in chunks for each in chunk.row_groups]
-            vectors = {column: Vector(read_tiny_row_groups(groups, column)) for column in columns}
+            read = {column: read_tiny_row_groups(groups, column) for column in columns}
         else:
-            vectors = chunks[0].read(columns, self._encoded, cache)
+            read = chunks[0].read(columns, self._encoded, cache)
         for at, column in zip(places, columns, strict=True):
-            array = vectors[column].array
+            array = read[column]
             kind = self.schema.field(at).type
-            if column == SLOT and len(array) and vectors[column].numbers.min() == NO_SLOT:
+            if column == SLOT and len(array) and arrow.integer_values(array).min() == NO_SLOT:
                 array = pc.if_else(pc.equal(array, NO_SLOT), None, array)
             arrays.append(array if array.type == kind else array.cast(kind, safe=False))
         return pa.table(arrays, [str(at) for at in places])

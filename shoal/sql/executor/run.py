@@ -50,7 +50,8 @@ class QueryRun:
         cache = engine.cache() if fed and (is_repeated or row_count >= _MIN_CACHED_ROWS) else None
         if cache is not None:
             tablets = (chunks for scan in fed for chunks in scan.chunks.values())
-            cache.begin((scan.table.id for scan in fed), cache_folders(tablets))
+            cache.begin(scan.table.id for scan in fed)
+            cache.use(cache_folders(tablets))
         if plan.scans:
             engine.compactor.note_query()
         self._readers = {scan: ScanReader(scan, cache) for scan in fed}

@@ -146,7 +146,7 @@ def prune_row_groups(scan: Scan) -> None:
         if len(groups) > _MAX_TESTED_COUNT:
             for column, domain in domains.items():
                 near = _within_envelope(near, file, column, domain)
-        found = [at for at in near if all(may_hold(RowGroup(file, at, False), *each) for each in domains.items())]
+        found = [at for at in near if all(may_hold(RowGroup(file, at), *each) for each in domains.items())]
         skipped_counts.append(len(groups) - len(found))
         return found
 

@@ -1,16 +1,19 @@
 """A home's cache: checksummed Arrow files, mapped into memory. Any of them may be deleted or damaged at any time.
 
-Entries lie in folders, one for each data file or saved run, and folders are evicted whole.
+Entries lie in folders, one for each data file or sorted run, and folders are evicted whole.
 """
 
 import os
 import shutil
+import struct
 import threading
+import time
 import uuid
 import zlib
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from pathlib import Path
+from typing import Any, TypeVar
 
 import pyarrow as pa
 
@@ -21,23 +24,95 @@ DEFAULT_LIMIT_BYTES = 4_000_000_000
 FORMAT_VERSION = 1
 _HEADER_BYTES = 64  # keeps the arrays aligned
 _SPARE_DISK_BYTES = 2_000_000_000  # the tables and the log come first
+_MAX_MAPPED_COUNT = 30_000  # Linux allows a process 65,530 mappings
+_MAGIC = b"SHOALCHE" + FORMAT_VERSION.to_bytes(4, "little")
+_STAMP = struct.Struct("<QQqdd")  # an entry's signature, and the time of its check by two clocks
+_STAMP_SUFFIX, _STAMP_SECONDS, _LEAST_STAMPED_BYTES = ".checked", 3600, 128 << 10
+
+Decoded = TypeVar("Decoded")
 
 
 def _header(path: str, payload: pa.Buffer) -> bytes:
     """The checksum covers the entry's name, so that one entry cannot stand in for another."""
     name = "/".join(path.rsplit("/", 3)[1:]).encode()
-    fields = (FORMAT_VERSION, zlib.crc32(payload, zlib.crc32(name)))
-    return (b"SHOALCHE" + b"".join(each.to_bytes(4, "little") for each in fields)).ljust(_HEADER_BYTES, b"\0")
+    return (_MAGIC + zlib.crc32(payload, zlib.crc32(name)).to_bytes(4, "little")).ljust(_HEADER_BYTES, b"\0")
 
 
-def read_entry(path: str) -> pa.Table | None:
+def _note_checked(path: str, status: os.stat_result) -> None:
+    if status.st_size >= _LEAST_STAMPED_BYTES:
+        with suppress(OSError):
+            Path(path + _STAMP_SUFFIX).write_bytes(_STAMP.pack(*_signature(status), time.time(), time.monotonic()))
+
+
+def _was_just_checked(path: str, status: os.stat_result) -> bool:
+    """Whether some process has checked this very file within the hour, and the machine has been running since.
+
+    A checksum takes longer than the query, so without this each command would be several times slower.
+    """
+    if status.st_size < _LEAST_STAMPED_BYTES:
+        return False
+    try:
+        *signature, wall_seconds, running_seconds = _STAMP.unpack(Path(path + _STAMP_SUFFIX).read_bytes())
+    except (OSError, struct.error):
+        return False
+    age_seconds = time.time() - wall_seconds
+    has_kept_running = abs(time.monotonic() - running_seconds - age_seconds) < 1
+    return tuple(signature) == _signature(status) and has_kept_running and 0 <= age_seconds < _STAMP_SECONDS
+
+
+def _signature(status: os.stat_result) -> tuple[int, ...]:
+    """It changes with any write to the file."""
+    return status.st_ino, status.st_size, status.st_ctime_ns
+
+
+def _read_entry(path: str, status: os.stat_result) -> pa.Table | None:
     """Returns a cached table, or None if it is absent, damaged or of another version."""
     try:
         with pa.memory_map(path) as source:
             header, payload = source.read(_HEADER_BYTES), source.read_buffer()
     except OSError:
         return None
-    return pa.ipc.open_stream(payload).read_all() if header == _header(path, payload) else None
+    if not (header.startswith(_MAGIC) and _was_just_checked(path, status)):
+        if header != _header(path, payload):
+            return None
+        _note_checked(path, status)
+    return pa.ipc.open_stream(payload).read_all()
+
+
+class _Mapped:
+    """The entries that this process has checked. One whose file has changed since is checked again."""
+
+    def __init__(self) -> None:
+        self._entries: dict[str, tuple[tuple[int, ...], Any]] = {}
+        self._lock = threading.Lock()
+
+    def get(self, path: str, decode: Callable[[pa.Table], Decoded]) -> Decoded | None:
+        known = self._entries.get(path)
+        try:
+            status = os.stat(path)  # noqa: PTH116
+        except OSError:
+            status = None
+        if known is not None and status is not None and known[0] == _signature(status):
+            same: Decoded = known[1]
+            return same
+        rows = _read_entry(path, status) if status else None
+        with self._lock:
+            self._entries.pop(path, None)
+            if rows is None or status is None:
+                return None
+            if len(self._entries) >= _MAX_MAPPED_COUNT:
+                del self._entries[next(iter(self._entries))]
+            self._entries[path] = _signature(status), (decoded := decode(rows))
+        return decoded
+
+    def release(self, folder: str) -> None:
+        """Unmaps the entries in a folder. A mapping holds on to its disk space, even once its file is deleted."""
+        with self._lock:
+            for path in [path for path in self._entries if path.startswith(f"{folder}/")]:
+                del self._entries[path]
+
+
+MAPPED = _Mapped()
 
 
 def _folder_bytes(folder: str) -> int:
@@ -59,31 +134,50 @@ class Cache:
         self.root, self._limit_bytes = root, limit_bytes
         self._lock = threading.Lock()
         self._admitted_tables: set[str] = set()
-        self._in_use: set[str] = set()
-        self._run: tuple[list[int], list[str]] = [], []
+        self._folders: set[str] = set()  # that the run uses
+        self._tables: tuple[list[int], bool] = [], False  # as `begin` was told
         self._room_bytes: int | None = None  # found on the first write, which most runs never make
         self._evictable: list[tuple[float, str, int]] = []  # the least recently used last
 
     def __reduce__(self) -> tuple[object, ...]:
         """A backend has a cache of its own, and needs only to know what the run reads."""
-        return _Visit, (self._limit_bytes, *self._run)
+        return _Visit, (self._limit_bytes, self._tables, sorted(self._folders))
 
     def on(self, job: Job) -> "Cache":
         return self
 
-    def begin(self, table_ids: Iterable[int], folders: Iterable[str]) -> None:
-        """Say what the run will read. A table is admitted from its second run, so that one look costs no writing."""
-        self._run = sorted(set(table_ids)), sorted(folders)
-        table_ids, folders = self._run
-        for table_id in map(str, table_ids):
+    def begin(self, table_ids: Iterable[int], will_repeat: bool = False) -> None:
+        """Says what the run will read. A table is admitted from its second run, so that one look costs no writing."""
+        self._tables = sorted(set(table_ids)), will_repeat
+        for table_id in map(str, self._tables[0]):
             with suppress(OSError):
-                if Path(self.root, table_id).is_dir():
+                if will_repeat or Path(self.root, table_id).is_dir():
                     self._admitted_tables.add(table_id)
                 Path(self.root, table_id).mkdir(parents=True, exist_ok=True)
-        self._in_use.update(f"{self.root}/{folder}" for folder in folders)
-        for folder in self._in_use:
+
+    def use(self, folders: Iterable[str]) -> None:
+        """Keeps these folders from being evicted by this run, and makes them the last that others evict."""
+        for folder in folders:
+            self._folders.add(folder)
             with suppress(OSError):
-                os.utime(folder)
+                os.utime(f"{self.root}/{folder}")
+
+    def folders(self, prefix: str) -> list[str]:
+        """Lists the folders whose names, which are table id/folder, begin with this."""
+        table_id = prefix.partition("/")[0]
+        names = (f"{table_id}/{each.name}" for each in _subfolders(f"{self.root}/{table_id}"))
+        return sorted(name for name in names if name.startswith(prefix))
+
+    def entries(self, folder: str) -> list[str]:
+        return [path.name for path in Path(self.root, folder).glob("*")]
+
+    def remove(self, folder: str) -> None:
+        MAPPED.release(f"{self.root}/{folder}")
+        shutil.rmtree(f"{self.root}/{folder}", ignore_errors=True)
+
+    def read(self, name: str, decode: Callable[[pa.Table], Decoded]) -> Decoded | None:
+        """What `decode` makes of an entry is shared between runs, so nothing may change it."""
+        return MAPPED.get(f"{self.root}/{name}", decode)
 
     def admits(self, name: str) -> bool:
         return name.partition("/")[0] in self._admitted_tables
@@ -91,8 +185,7 @@ class Cache:
     def write(self, name: str, rows: pa.Table) -> bool:
         """`name` is table id/folder/entry. It is not synced, since a torn entry fails its checksum."""
         path = f"{self.root}/{name}"
-        folder = path.rpartition("/")[0]
-        if not self._reserve(folder, rows.nbytes + 1024 - _file_bytes(path)):
+        if not self._reserve(name.rpartition("/")[0], rows.nbytes + 1024 - _file_bytes(path)):
             return False
         sink = pa.BufferOutputStream()
         with pa.ipc.new_stream(sink, rows.schema) as writer:
@@ -104,6 +197,7 @@ class Cache:
             with temporary.open("wb") as file:
                 file.writelines((_header(path, payload), payload))
             temporary.replace(path)
+            _note_checked(path, os.stat(path))  # noqa: PTH116
         except OSError:
             with suppress(OSError):
                 temporary.unlink()
@@ -113,11 +207,11 @@ class Cache:
     def _reserve(self, folder: str, size_bytes: int) -> bool:
         """What this run uses is never evicted: of a table larger than the cache, a fixed part stays."""
         with self._lock:
-            self._in_use.add(folder)
+            self._folders.add(folder)
             room_bytes = self._measure() if self._room_bytes is None else self._room_bytes
             while room_bytes < size_bytes and self._evictable:
                 _, victim, victim_bytes = self._evictable.pop()
-                if victim not in self._in_use:
+                if victim.removeprefix(f"{self.root}/") not in self._folders:
                     shutil.rmtree(victim, ignore_errors=True)
                     room_bytes += victim_bytes
             fits = size_bytes <= room_bytes
@@ -137,15 +231,16 @@ class Cache:
 
 
 class _Visit(Cache):
-    def __init__(self, limit_bytes: int, table_ids: list[int], folders: list[str]) -> None:
+    def __init__(self, limit_bytes: int, tables: tuple[list[int], bool], folders: list[str]) -> None:
         super().__init__("", limit_bytes)
-        self._run = table_ids, folders
+        self._tables, self._folders = tables, set(folders)
 
     def on(self, job: Job) -> Cache:
         with self._lock:
             if not self.root:
                 self.root = f"{job.local_folder}/{BACKEND_CACHE}"
-                self.begin(*self._run)
+                self.begin(*self._tables)
+                self.use(list(self._folders))
         return self
 
 

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from shoal.catalog.registers import Entries, Register, change_register, read_register
 from shoal.editlog import disk, failpoints
 from shoal.recovery.home import Home
-from shoal.storage.cache.columns import MAPPED
+from shoal.storage.cache.disk_cache import MAPPED
 
 
 class Sweeper:

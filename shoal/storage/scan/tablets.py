@@ -14,11 +14,9 @@ import pyarrow as pa
 from shoal.catalog.schema import Column, Schema
 from shoal.catalog.snapshot import Snapshot
 from shoal.catalog.values import Rows, Table
-from shoal.native.counting_sort import slot_order
 from shoal.recovery.paths import HomePaths
-from shoal.storage.cache.columns import Vector, cache_folder, read_vectors
+from shoal.storage.cache.columns import cache_folder, read_columns
 from shoal.storage.cache.disk_cache import Cache
-from shoal.storage.format.layout import SLOT
 from shoal.storage.format.reader import DataFile, ValueRange, column_ranges, range_of, read_footer
 from shoal.storage.key_models import DELETE_SIGN, DUPLICATE, Merge, deciding_columns, hidden_column
 from shoal.storage.scan.rowsets import plan_scan
@@ -30,7 +28,6 @@ _SMALL_BATCH_ROWS = 1 << 15
 class RowGroup(NamedTuple):
     file: DataFile
     number: int
-    is_in_key_order: bool  # and so not in slot order
 
     @property
     def row_groups(self) -> tuple["RowGroup", ...]:
@@ -49,10 +46,10 @@ class RowGroup(NamedTuple):
         return column_ranges(self.file, column)[self.number]
 
     def read(
-        self, columns: Sequence[Column], encoded: Collection[Column], cache: Cache | None, *, by_slot: bool = False
-    ) -> dict[Column, Vector]:
+        self, columns: Sequence[Column], encoded: Collection[Column] = (), cache: Cache | None = None
+    ) -> dict[Column, pa.Array]:
         """Columns in `encoded` come as dictionary arrays. Integers may come narrower than their type."""
-        return read_vectors(self.file, self.number, columns, encoded, cache, by_slot and self.is_in_key_order)
+        return read_columns(self.file, self.number, columns, encoded, cache)
 
 
 class MergedTablet(NamedTuple):
@@ -61,24 +58,26 @@ class MergedTablet(NamedTuple):
     keeps_deletions: bool
 
     @property
+    def row_count(self) -> int:
+        """Counts the rows before they merge."""
+        return sum(each.row_count for each in self.row_groups)
+
+    @property
     def identity(self) -> str:
-        return " ".join(each.identity for each in self.row_groups)
+        return "+".join(each.identity for each in self.row_groups)
 
     def range(self, column: Column, cache: Cache | None = None) -> ValueRange:
-        return range_of(self.read([column], (), cache)[column].array)
+        return range_of(self.read([column], (), cache)[column])
 
     def read(
-        self, columns: Sequence[Column], encoded: Collection[Column], cache: Cache | None, *, by_slot: bool = False
-    ) -> dict[Column, Vector]:
+        self, columns: Sequence[Column], encoded: Collection[Column] = (), cache: Cache | None = None
+    ) -> dict[Column, pa.Array]:
         needed = list(dict.fromkeys([*deciding_columns(self.schema), *columns]))
         parts = [each.read(needed, (), cache) for each in self.row_groups]
-        arrays = {c: pa.concat_arrays([arrow.as_type(part[c].array, c.type) for part in parts]) for c in needed}
+        arrays = {c: pa.concat_arrays([arrow.as_type(part[c], c.type) for part in parts]) for c in needed}
         merge = Merge(self.schema, arrays.__getitem__, keeps_deletions=self.keeps_deletions)
         merged = {column: merge.apply(column, arrays[column]) for column in columns}
-        if by_slot and len(merged[SLOT]):
-            order = slot_order(arrow.raw_values(merged[SLOT], np.int32))
-            merged = {column: array.take(order) for column, array in merged.items()}
-        return {c: Vector(array.dictionary_encode() if c in encoded else array) for c, array in merged.items()}
+        return {c: array.dictionary_encode() if c in encoded else array for c, array in merged.items()}
 
 
 Chunk = RowGroup | MergedTablet
@@ -107,7 +106,7 @@ def plan_chunks(
         wanted = buckets[int(own["partition_id"][0])] if buckets is not None and len(own) else None
         for bucket, pieces in plan_scan(paths, snapshot, own, wanted).items():
             groups = [
-                RowGroup(file, at, bool(schema.sort_by))
+                RowGroup(file, at)
                 for file, numbers in pieces
                 for at in (numbers if matching is None else matching(numbers, file))
             ]
@@ -129,8 +128,8 @@ def read_rows(chunks: Iterable[Chunk], columns: Sequence[Column]) -> Iterator[pa
     gathered: list[pa.Table] = []
     row_count = 0
     for chunk in chunks:
-        vectors = chunk.read(columns, (), None)
-        gathered.append(pa.table([vectors[column].array for column in columns], [column.name for column in columns]))
+        arrays = chunk.read(columns)
+        gathered.append(pa.table([arrays[column] for column in columns], [column.name for column in columns]))
         row_count += len(gathered[-1])
         if row_count >= _SMALL_BATCH_ROWS:
             yield pa.concat_tables(gathered)

@@ -33,7 +33,7 @@ def _staged_tablets(staging: Staging, table: Table, rowset: Rowset) -> dict[int,
     buckets, entries = unpack_entries(rowset)
     ends = entries["row_groups"].cumsum().tolist()
     spans = zip(buckets.tolist(), [0, *ends], ends, strict=False)
-    return {bucket: [RowGroup(file, at, False) for at in range(start, stop)] for bucket, start, stop in spans}
+    return {bucket: [RowGroup(file, at) for at in range(start, stop)] for bucket, start, stop in spans}
 
 
 def stage_views(

@@ -8,8 +8,8 @@ import pyarrow as pa
 import pytest
 from scipy import stats
 
-from shoal.experiments.bucket import events as event_batches
-from shoal.experiments.bucket import fragment, user_totals
+from shoal.experiments.walk import bucket_events, measure
+from shoal.storage.order import run_store
 
 START = datetime(2024, 3, 1)
 # Shoal's expression, then DuckDB's over a left join, in which `hit` is NULL for a user without events.
@@ -183,9 +183,9 @@ def test_kernels_match_plain_duckdb(db, monkeypatch, seed):
     if "repeats" in options:
         events = pa.concat_tables([events, events[:50]])
     if seed % 3 == 0:  # as on a table too large for one batch of rows or of metrics
-        monkeypatch.setattr(fragment, "TOTALS_BUDGET_BYTES", 4000)
-        monkeypatch.setattr(user_totals, "_MAX_PAIR_COUNT", 200)
-        monkeypatch.setattr(event_batches, "WAVE_VALUES", 500)
+        monkeypatch.setattr(measure, "AGGREGATES_AT_ONCE", 3)
+        monkeypatch.setattr(bucket_events, "BLOCK_ROWS", 150)
+        monkeypatch.setattr(run_store, "MOST_RUN_ROWS", 100)
     sources = [assignments, events]
     if seed % 5:
         layout = {"bucket_by": "uid", "buckets": rng.choice([1, 2, 3, 7]), "colocate_with": "users"}

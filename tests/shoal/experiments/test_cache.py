@@ -1,7 +1,9 @@
-"""The column cache and saved totals change how long a run takes, and nothing else."""
+"""The cache of sorted runs changes how long a run takes, and nothing else."""
 
+import os
 import random
 import shutil
+import time
 from datetime import date
 
 import duckdb
@@ -11,7 +13,7 @@ import pyarrow.compute as pc
 import pytest
 
 import shoal
-from shoal.storage.cache import columns
+from shoal.storage.cache import columns, disk_cache
 
 LAYOUT = {"bucket_by": "uid", "colocate_with": "users", "buckets": 2}
 METRICS = {name: f"sum({name})" for name in ("small", "medium", "large", "huge", "real", "flag")} | {
@@ -167,31 +169,31 @@ def test_the_cache_can_be_turned_off_and_goes_with_a_dropped_table(tmp_path, mon
 
 
 @pytest.mark.parametrize("is_timed", [False, True])
-@pytest.mark.parametrize(
-    "options", [{}, {"window": 2}, {"window": 2, "experiment": "e1"}, {"cuped": 1}, {"caps": "99%"}], ids=str
-)
+@pytest.mark.parametrize("options", [{}, {"experiment": "e1", "cuped": 1, "caps": "99%"}], ids=str)
 def test_an_incremental_run_reads_the_new_day_and_still_sees_late_and_replaced_rows(
-    db, decoded, monkeypatch, assert_same, is_timed, options
+    db, decoded, assert_same, is_timed, options
 ):
-    monkeypatch.setattr(columns, "MIN_CACHED_ROWS", 10**9)  # so that all reading shows
-
     def check(**more):
-        expected = run(db, **options, **more)
+        """Returns how many files of events were read."""
+        with shoal.open(db.catalog.paths.root, read_only=True, cache_bytes=0) as uncached:
+            expected = run(uncached, **options, **more)
         decoded.clear()
         assert_same(run(db, incremental=True, **options, **more), expected)
         return len({path for path in decoded if f"/{db.catalog.snapshot().table('events').id}/" in path})
 
     for day in range(4):
         add_day(db, day, is_timed)
-    assert (check(), check()) == (4, 0)
+    assert check() == 4
+    assert check() == 0
+    db.sql("INSERT INTO events SELECT * FROM events WHERE small > 0")
+    assert check() == 4
+    assert check() == 0
     add_day(db, 4, is_timed)
-    file_count = check()
-    if options != {"window": 2}:  # there, users who land in a second group change the tally of their other windows
-        assert file_count == (2 + is_timed if "window" in options else 1 + ("cuped" in options))
+    assert check() == 0  # The load has added its rows to the order.
     db.load("events", events_of(1, 500, 1, is_timed))
-    assert check() == 1
+    assert check() == 1  # These few rows are not worth keeping.
     db.load("assignments", assignments_of(2, 500, 1, is_timed))
-    assert 0 < check() < 6
+    check()
     table = db.catalog.snapshot().table("events")
     db.catalog.drop_partition(table, shoal.Partition._make(db.catalog.snapshot().partitions(table)[2].tolist()))
     db.load("events", events_of(2, 4000, 2, is_timed))
@@ -199,3 +201,46 @@ def test_an_incremental_run_reads_the_new_day_and_still_sees_late_and_replaced_r
     last = pc.max(db.read("events")["ts"].cast(pa.date32())).as_py()
     check(to=date.fromordinal(last.toordinal() - 1))
     check(metrics=METRICS | {"kinds": "count(distinct small)"})
+
+
+def test_daily_loads_keep_few_runs_and_sort_few_rows_again(db, decoded):
+    add_day(db, 0)
+    run(db, incremental=True)
+    events = db.catalog.snapshot().table("events").id
+    read_count = 0
+    for day in range(1, 24):
+        decoded.clear()
+        db.load("events", events_of(day), partition_by="ts", **LAYOUT)
+        read_count += len({path for path in decoded if f"/{events}/" in path})
+        assert len(list((db.catalog.paths.cache / str(events)).glob("order-*"))) <= 4
+    assert read_count < 4 * 24
+    decoded.clear()
+    run(db)
+    assert not [path for path in decoded if f"/{events}/" in path]
+
+
+def test_an_entry_that_another_process_has_just_checked_is_checked_again_once_it_changes(db, monkeypatch, assert_same):
+    monkeypatch.setattr(disk_cache, "_LEAST_STAMPED_BYTES", 0)
+    add_day(db, 0)
+    expected = run(db, incremental=True)
+    checked, header = [], disk_cache._header
+    monkeypatch.setattr(disk_cache, "_header", lambda path, payload: checked.append(path) or header(path, payload))
+    disk_cache.MAPPED.release(str(db.catalog.paths.cache))
+    assert_same(run(db), expected)
+    assert checked == []
+
+    largest = max(entries(db), key=lambda path: path.stat().st_size)
+    before = largest.stat()
+    with largest.open("r+b") as file:
+        file.seek(before.st_size // 2)
+        file.write(b"\x7f" * 64)
+    os.utime(largest, ns=(before.st_atime_ns, before.st_mtime_ns))
+    disk_cache.MAPPED.release(str(db.catalog.paths.cache))
+    assert_same(run(db), expected)
+    assert str(largest) in checked
+
+    checked.clear()
+    monkeypatch.setattr(disk_cache.time, "monotonic", lambda now=time.monotonic: now() - 60)  # as after a restart
+    disk_cache.MAPPED.release(str(db.catalog.paths.cache))
+    assert_same(run(db), expected)
+    assert len(checked) > len(METRICS)

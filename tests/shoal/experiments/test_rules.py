@@ -245,8 +245,8 @@ def test_tables_that_are_not_colocated_give_the_same_answer_and_advice(db, write
     assert means(result) == {"A": 1.5, "B": 5}
     assert "--bucket-by uid --colocate-with" in result.warnings[0]
     assert db.tables() == ["main.events", "main.groups"]
-    assert {path.name for path in db.catalog.paths.root.iterdir()} == {"cache", "data", "meta", "reserve", "scratch"}
-    assert [*db.catalog.paths.scratch.iterdir(), *db.catalog.paths.cache.iterdir()] == []
+    assert {path.name for path in db.catalog.paths.root.iterdir()} == {"cache", "data", "meta", "reserve"}
+    assert list(db.catalog.paths.cache.iterdir()) == []
 
 
 def test_partitions_outside_the_dates_are_not_read(db, write):

@@ -15,6 +15,9 @@ class Evidence:
     lost_rows: Counter[tuple[str | None, str, str]] = field(default_factory=Counter)
     # Users with an event before their assignment, by experiment, group and cohort.
     early_users: Counter[tuple[str | None, str, int]] = field(default_factory=Counter)
+    # With a trigger: the users who could have met it and those who did, by experiment, group and cohort.
+    assigned_users: Counter[tuple[str | None, str, int]] = field(default_factory=Counter)
+    triggered_users: Counter[tuple[str | None, str, int]] = field(default_factory=Counter)
     in_two_groups: Counter[str | None] = field(default_factory=Counter)  # users, by experiment
     samples: dict[str | None, list[tuple[int, int]]] = field(default_factory=dict)  # some of those: bucket and slot
 
@@ -22,6 +25,8 @@ class Evidence:
         self.arrivals += other.arrivals
         self.lost_rows.update(other.lost_rows)
         self.early_users.update(other.early_users)
+        self.assigned_users.update(other.assigned_users)
+        self.triggered_users.update(other.triggered_users)
         self.in_two_groups.update(other.in_two_groups)
         for experiment, places in other.samples.items():
             self.samples[experiment] = sorted([*self.samples.get(experiment, ()), *places])[:SAMPLE_COUNT]

@@ -1,1 +1,0 @@
-"""The work on one bucket: enrol its users, total their events, and reduce them to moments."""

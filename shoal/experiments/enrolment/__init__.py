@@ -1,0 +1,1 @@
+"""A bucket's users: from assignment rows to enrolments, and from those to the cells whose results are wanted."""

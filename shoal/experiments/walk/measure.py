@@ -1,0 +1,201 @@
+"""From users' values to the moments and distributions of a bucket's cells, a block of users at a time."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from shoal.experiments.enrolment.enrol import Enrolments, Starts
+from shoal.experiments.enrolment.row_selection import places_of
+from shoal.experiments.enrolment.segments import BUCKET, SO_FAR, THAT_DAY, Partial, divide
+from shoal.experiments.planning.plan import ExperimentPlan
+from shoal.experiments.spec.metrics import Aggregate, Metric, Period
+from shoal.experiments.stats.moments import ABSENT, Measurer
+from shoal.experiments.stats.quantiles import Distribution, add_part, distribution_of
+from shoal.experiments.walk.aggregates import Walk
+from shoal.experiments.walk.block_events import BEFORE_ASSIGNMENT, Ranges, Stretch
+from shoal.experiments.walk.user_values import UserValues, may_be_missing
+from shoal.native.counting_sort import put, rank, take
+from shoal.native.working_arrays import Floats, Longs, Mask, Places, scratch
+
+AGGREGATES_AT_ONCE = 16  # Their totals and columns are in memory together.
+
+
+class _Layout(NamedTuple):
+    """Where some cells' users are among a block's totals. In `order`, each cell's are a range."""
+
+    first_cell: int
+    firsts: Longs
+    ends: Longs
+    order: Places | None = None
+
+    def arrange(self, values: Any) -> Any:
+        return values if self.order is None or values is ABSENT else take(values, self.order)
+
+
+class BlockCells(NamedTuple):
+    targets: Places  # by enrolment. They are such that the first layout needs no order.
+    layouts: list[_Layout]
+    ends_by_day: Longs  # by day and cell of the first layout: the end of the users who have started by then
+
+
+def _batches(metrics: Sequence[Metric]) -> Iterator[dict[int, Metric]]:
+    """The metrics that are walked together, by their place in the moments. Place 0 is for having any event."""
+    batch: dict[int, Metric] = {}
+    aggregates: set[Aggregate] = set()
+    for at, metric in enumerate(metrics, 1):
+        if batch and len(aggregates.union(metric.aggregates)) > AGGREGATES_AT_ONCE:
+            yield batch
+            batch, aggregates = {}, set()
+        batch[at] = metric
+        aggregates.update(metric.aggregates)
+    yield batch
+
+
+class BucketMeasurer:
+    def __init__(self, plan: ExperimentPlan, enrolments: Enrolments) -> None:
+        self._plan, self._enrolments = plan, enrolments
+        self._divisions = divide(enrolments, plan)
+        self._cells = [cell for each in self._divisions for cell in each.cells]
+        self.cell_count = len(self._cells)  # without those of days
+        for day in plan.timeline.days:
+            first = self._divisions[0].cells
+            self._cells += [cell._replace(view=view, value=day) for view in (SO_FAR, THAT_DAY) for cell in first]
+        self._moments = Measurer(len(self._cells), *plan.moments_shape)
+        self._distributions: dict[tuple[int, int], list[Distribution]] = {}
+        self._batches = list(_batches(plan.metrics))
+        self._may_be_missing = [False, *map(may_be_missing, plan.metrics)]
+        self._period = Period(0, plan.timeline.window)
+
+    def lay_out(self, block: slice, starts: Starts) -> BlockCells:
+        """Sorts a block's enrolments by cell, and for results by day also by the day on which they start."""
+        [(_, codes, cell_codes), *others] = self._divisions
+        days, codes = self._plan.timeline.days, codes[block]
+        width = len(days) + 1
+        if days:
+            offsets = (self._plan.timeline.days_of(starts.starts) - days[0]).clip(0, len(days))
+            cells = np.zeros(cell_codes[-1] + 1, np.int32)
+            cells[cell_codes] = np.arange(len(cell_codes)) * width
+            codes = take(cells, codes.view(np.uint32)) + offsets.astype(np.int32)
+            cell_codes = np.arange(len(cell_codes))
+        targets, edges = rank(codes, (int(cell_codes[-1]) + 1) * width)
+        layouts = [_Layout(0, edges[cell_codes * width], edges[(cell_codes + 1) * width])]
+        ends_by_day = edges[cell_codes * width + np.arange(1, width)[:, None]]
+        for _, codes, cell_codes in others:
+            ranks, edges = rank(codes[block], int(cell_codes[-1]) + 1)
+            order = put(targets, ranks, scratch(len(targets), np.uint32))
+            first_cell = layouts[-1].first_cell + len(layouts[-1].firsts)
+            layouts.append(_Layout(first_cell, edges[cell_codes], edges[cell_codes + 1], order))
+        return BlockCells(targets, layouts, ends_by_day)
+
+    def _steps(self, cells: BlockCells, values: UserValues, is_by_day: bool) -> Iterator[tuple[Stretch, list[_Layout]]]:
+        """Yields the stretches of time that are measured, each with the cells that it is measured for."""
+        yield Stretch(self._period), cells.layouts
+        firsts = cells.layouts[0].firsts
+        for index, day in enumerate(self._plan.timeline.days if is_by_day else ()):
+            if (cells.ends_by_day[index] > firsts).any():
+                values.move_on_to(day)
+                so_far = _Layout(self.cell_count + 2 * index * len(firsts), firsts, cells.ends_by_day[index])
+                yield Stretch(self._period, day, day), [so_far._replace(first_cell=so_far.first_cell + len(firsts))]
+                yield Stretch(self._period, None, day), [so_far]
+
+    def measure(self, walk: Walk, block: slice, cells: BlockCells) -> None:
+        for batch in self._batches:
+            is_first = batch is self._batches[0]
+            values = UserValues(walk, self._plan)
+            caps = {each.name: self._caps(each, cells.layouts[0]) for each in batch.values() if each.caps}
+            covariates = {at: self._covariate(metric, walk, block, values, caps) for at, metric in batch.items()}
+            for stretch, layouts in self._steps(cells, values, is_first or any(m.is_by_day for m in batch.values())):
+                if is_first:
+                    self._add(0, [values.has_events(stretch)], None, layouts)
+                for at, metric in batch.items():
+                    if stretch.last_day is not None and not metric.is_by_day:
+                        continue
+                    own = stretch if metric.period is None else stretch._replace(period=metric.period)
+                    is_out = values.left_out(metric, own)
+                    if metric.is_over_events:
+                        self._add_events(at, metric, walk, own, is_out, layouts)
+                        continue
+                    value, denominator, *_ = [*values.of(metric, own, caps), ABSENT]
+                    if self._may_be_missing[at]:
+                        is_missing = np.isnan(value if denominator is ABSENT else value + denominator)
+                        is_out = is_missing if is_out is None else is_out | is_missing
+                    self._add(at, [value, denominator, *covariates[at]], is_out, layouts)
+            walk.forget_columns()
+
+    def _caps(self, metric: Metric, layout: _Layout) -> list[Any]:
+        """For each of its formulas, one cap for all, or one for each target."""
+        caps = np.array([metric.caps_in(cell.experiment) for cell in self._divisions[0].cells]).T
+        return [each[0] if (each == each[0]).all() else each.repeat(layout.ends - layout.firsts) for each in caps]
+
+    def _covariate(
+        self, metric: Metric, walk: Walk, block: slice, values: UserValues, caps: dict[str, list[Any]]
+    ) -> list[Floats]:
+        """It is a ratio, in which a user without a value is 0 over 0, which counts as being at the mean."""
+        if metric.covariate:
+            top, bottom, *_ = [
+                *(walk.arranged(self._enrolments.covariates[c][block]) for c in metric.covariate),
+                ABSENT,
+            ]
+        elif metric.looks_back:
+            top, bottom, *_ = [*values.of(metric, BEFORE_ASSIGNMENT, caps), ABSENT]
+        else:
+            return []
+        is_known = ~np.isnan(top if bottom is ABSENT else top + bottom)
+        if is_known.all():
+            return [top, bottom]
+        return [np.where(is_known, top, 0.0), np.where(is_known, 1.0 if bottom is ABSENT else bottom, 0.0)]
+
+    def _add(self, at: int, variables: list[Floats], is_out: Mask | None, layouts: list[_Layout]) -> None:
+        is_ranked = at > 0 and self._plan.metrics[at - 1].is_over_users
+        is_whole = is_out is None or not is_out.any()
+        for layout in layouts:
+            if not is_whole:
+                kept = places_of(~layout.arrange(is_out))
+                order = kept if layout.order is None else take(layout.order, kept)
+                firsts, ends = (kept.searchsorted(each.astype(np.uint32)) for each in (layout.firsts, layout.ends))
+                layout = _Layout(layout.first_cell, firsts, ends, order)
+            arranged = list(map(layout.arrange, variables))
+            self._moments.add(at, arranged, layout.firsts, layout.ends, layout.first_cell)
+            for cell, own in _ranges_by_cell(layout.first_cell, layout.firsts, layout.ends) if is_ranked else ():
+                add_part(self._distributions.setdefault((cell, at), []), distribution_of(arranged[0][own]))
+
+    def _add_events(
+        self, at: int, metric: Metric, walk: Walk, stretch: Stretch, is_out: Mask | None, layouts: list[_Layout]
+    ) -> None:
+        """Adds to a quantile over events. Its moments are of how many of each user's values are up to a threshold."""
+        [aggregate] = metric.aggregates
+        events = walk.events(aggregate, stretch)
+        selection = events.selection(aggregate)
+        floats = events.kept((aggregate, "floats"), lambda: selection.values(events.values_of(aggregate)).floats())
+        ranges = Ranges(*(walk.arranged(each, np.uint32) for each in selection.ranges(events.ranges(stretch))))
+        is_idle = ranges.firsts == ranges.ends
+        is_out = is_idle if is_out is None else is_out | is_idle
+        ranges = ranges._replace(ends=np.where(is_out, ranges.firsts, ranges.ends))
+        for layout in layouts:
+            own = Ranges(*map(layout.arrange, ranges))
+            rows, owners = own.expanded()
+            values, is_low = floats[rows], np.zeros(len(rows), np.bool_)
+            for cell, part in _ranges_by_cell(layout.first_cell, *owners.searchsorted([layout.firsts, layout.ends])):
+                bracket = metric.bracket_of(self._cells[cell].bracket_key)
+                add_part(self._distributions.setdefault((cell, at), []), distribution_of(values[part]), bracket.ends)
+                is_low[part] = values[part] <= bracket.threshold
+            counts = [np.bincount(owners, is_low, len(own.firsts)).astype(np.float64), (own.ends - own.firsts) * 1.0]
+            self._add(at, counts, layout.arrange(is_out), [layout._replace(order=None)])
+
+    def finish(self, bucket: int) -> Partial:
+        partial = Partial(self._cells, self._moments.finish(), self._distributions)
+        if self._plan.per_bucket:
+            first, count = self._divisions[0].cells, len(self._cells)
+            partial.cells += [cell._replace(view=BUCKET, value=bucket) for cell in first]
+            partial.moments = np.concatenate([partial.moments, partial.moments[: len(first)]])
+            for (cell, at), parts in list(self._distributions.items()):
+                if cell < len(first):
+                    partial.distributions[count + cell, at] = list(parts)
+        return partial
+
+
+def _ranges_by_cell(first_cell: int, firsts: Longs, ends: Longs) -> Iterator[tuple[int, slice]]:
+    """Yields the cells that are not empty."""
+    for at in np.flatnonzero(firsts < ends).tolist():
+        yield first_cell + at, slice(firsts[at], ends[at])
