@@ -131,6 +131,15 @@ def as_mask(booleans: pa.Array) -> NDArray[np.bool_]:
     return mask
 
 
+def validity(array: pa.Array) -> NDArray[np.bool_]:
+    """Marks the values that are not NULL."""
+    if not array.null_count or array.null_count == len(array):
+        return np.full(len(array), not array.null_count)
+    first, skipped = divmod(array.offset, 8)
+    bits = np.frombuffer(array.buffers()[0], np.uint8)[first:]
+    return np.unpackbits(bits, count=skipped + len(array), bitorder="little")[skipped:].view(np.bool_)
+
+
 def one_array(column: pa.ChunkedArray) -> pa.Array:
     return column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
 

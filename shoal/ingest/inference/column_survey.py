@@ -99,6 +99,20 @@ class ColumnSurvey:
     def is_finished(self) -> bool:
         return self.is_text or self.problem is not None
 
+    @property
+    def is_self_checking(self) -> bool:
+        """Whether conversion would refuse any later value that could change what the survey has found so far."""
+        if self.is_finished:
+            return True
+        if self.spelling is None or self.has_amounts or self.spelling in text_formats.GROUPED_NUMBERS:
+            return False
+        return self.proven is not None or text_formats.opposite(self.spelling) is None
+
+    @property
+    def may_yet_find_codes(self) -> bool:
+        """A later 007 would make the column text, and yet convert to a number."""
+        return self.want is Want.ANY and self.spelling is not None and not self.spelling.type.is_time
+
     def observe(self, raw: pa.Array, first_row: int) -> None:
         text = text_formats.tidy(raw)
         if text.null_count == len(text):

@@ -98,7 +98,11 @@ def find_header(
     if declared:
         lines = ["\n", *lines[1:]]
     expected = set(map(fold_header, expected_columns))
-    records = {separator: _records(lines, separator) for separator in (declared[1] if declared else separators)}
+    tried = list(declared[1] if declared else separators)
+    sample = "".join(lines)
+    for absent in [each for each in tried if each not in sample][1:]:  # They would all find one column.
+        tried.remove(absent)
+    records = {separator: _records(lines, separator) for separator in tried}
     found = {separator: best for separator, each in records.items() if (best := _find(each, expected))}
     if not found:
         raise InputError(f"{file_name} is empty: it has no header row. Export it again.")

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from enum import Enum, auto
 from functools import partial
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
@@ -18,6 +19,7 @@ _MISSING_ANYWHERE = ("nan", "NaN", "NaT", "<NA>", "#N/A")
 # These may be words, such as Namibia's code, so they are missing only in a column that has no words.
 _MISSING = (*_MISSING_ANYWHERE, "", "NA", "N/A", "n/a", "None", "Null", "NAN", "-nan")
 _EXACT_FLOAT_LIMIT = 2**53  # from here on, neighbouring integers share a float
+_SPACE, _FIRST_BEYOND_ASCII = 32, 128  # No space is written with a byte between these.
 OPPOSITES = {".": ",", ",": ".", "dmy": "mdy", "mdy": "dmy"}
 
 
@@ -43,7 +45,7 @@ class Spelling:
 
     def parse(self, text: pa.Array, dtype: ColumnType | None = None) -> pa.Array:
         """Raises `pa.ArrowInvalid` unless every value has this spelling, and fits the type."""
-        if not self.type.is_time and pc.all(self.matches(text)).as_py() is False:
+        if not self.type.is_time and pc.all(self.matches(text.drop_null())).as_py() is False:
             raise pa.ArrowInvalid("not in this spelling")
         return cast_exactly(self.plain(text), dtype or self.type)
 
@@ -55,19 +57,33 @@ class Spelling:
 
 def tidy(text: pa.Array) -> pa.Array:
     """Cleans a column that is not text: spaces go, and the usual marks for a missing value become NULL."""
-    return _nulled(pc.utf8_trim_whitespace(text), _MISSING)
+    return _nulled(trimmed(text), _MISSING)
+
+
+def trimmed(text: pa.Array) -> pa.Array:
+    """Mostly no value has a space at either end, which is far cheaper to find out than to trim them all."""
+    if text.type != pa.string() or not len(text):
+        return pc.utf8_trim_whitespace(text)
+    offsets, content = arrow.text_buffers(text)
+    edges = own = content[offsets[0] : offsets[-1]]
+    if len(own) and own.min() <= _SPACE:  # Times have a space in the middle.
+        edges = own.take(np.concatenate([offsets[:-1], offsets[1:] - 1]) - offsets[0], mode="clip")
+    is_bare = not len(edges) or _SPACE < edges.min() <= edges.max() < _FIRST_BEYOND_ASCII
+    return text if is_bare else pc.utf8_trim_whitespace(text)
 
 
 def tidy_words(text: pa.Array) -> pa.Array:
     """Cleans a column that is text: only the marks that cannot be words become NULL."""
-    lengths = pc.min_max(pc.binary_length(text)).as_py()  # far cheaper than looking each value up
-    if lengths["min"] is None or not any(lengths["min"] <= len(mark) <= lengths["max"] for mark in _MISSING_ANYWHERE):
-        return text
     return _nulled(text, _MISSING_ANYWHERE)
 
 
 def _nulled(text: pa.Array, marks: tuple[str, ...]) -> pa.Array:
-    is_missing = pc.is_in(text, value_set=pa.array(marks))
+    lengths = pc.min_max(pc.binary_length(text)).as_py()  # far cheaper than looking each value up
+    if lengths["min"] is None or not (
+        fitting := [each for each in marks if lengths["min"] <= len(each) <= lengths["max"]]
+    ):
+        return text
+    is_missing = pc.is_in(text, value_set=pa.array(fitting))
     return pc.if_else(is_missing, None, text) if is_missing.true_count else text
 
 

@@ -89,6 +89,7 @@ class ParquetInput(FileInput):
             row_count += metadata.row_group(end - 1).num_rows
             if row_count - first_row >= _LEAST_PART_ROWS or end == metadata.num_row_groups:
                 parts.append(part := copy.copy(self))
+                part.size_bytes = self.size_bytes * (row_count - first_row) // max(metadata.num_rows, 1)
                 part._row_groups, part._first_row = range(first, end), first_row
                 part._reading = {"metadata": metadata, "read_dictionary": texts}
                 first, first_row = end, row_count

@@ -1,7 +1,7 @@
 """What every input does the same way: settle its columns' types, and deliver rows of the types that a table has."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import NamedTuple
@@ -21,7 +21,13 @@ from shoal.types import arrow, dtypes
 from shoal.types.identifiers import fold_header
 
 Converter = Callable[[pa.Array], pa.Array]
+LEAST_GLANCED_BYTES = 2 << 20
+_GLANCED_ROWS = 2000
 _ENCODED_TEXT = pa.dictionary(pa.int32(), pa.string())
+
+
+class SurveyCutShortError(Exception):
+    """A survey that stopped early has turned out wrong. Survey the input again, to its end."""
 
 
 @dataclass(frozen=True)
@@ -74,6 +80,7 @@ class Input(ABC):
         self.guesses: list[str] = []
         self.rows_read = 0
         self._surveys: dict[str, ColumnSurvey] = {}
+        self._cut_short: set[str] = set()  # the columns whose surveys stopped early
 
     @property
     @abstractmethod
@@ -149,8 +156,12 @@ class Input(ABC):
         """
         return self.is_text and own not in self.partition_columns
 
-    def survey(self, wants: Mapping[str, Want | ColumnType]) -> None:
-        """Read the text columns among these to their end, or until each is known to be just text."""
+    def survey(self, wants: Mapping[str, Want | ColumnType], used: Collection[str] | None = None) -> None:
+        """Read the text columns among these to their end, or until each is known to be just text.
+
+        A caller that will itself read all rows of the columns that it has `used` lets a large input's survey stop
+        early, where reading checks the rest. It must be ready for `SurveyCutShortError`.
+        """
         given = [each for each in (self.options.decimal, self.options.date_order) if each]
         surveys = {}
         for name, want in wants.items():
@@ -161,16 +172,23 @@ class Input(ABC):
                 surveys[own] = ColumnSurvey(own, want, given)
         self._surveys |= surveys
         names = [name for name, survey in surveys.items() if not survey.is_finished]
+        may_stop = used is not None and self.size_bytes >= LEAST_GLANCED_BYTES
+        used_names = set(map(self.own_name, used or ()))
+        self._cut_short -= surveys.keys()
         first_row = 0
-        if names:
-            for batch in self.raw_batches(names):
-                for name in names:
-                    if not surveys[name].is_finished:
-                        surveys[name].observe(_plain_text(batch.column(name)), first_row)
-                first_row += len(batch)
-                self.options.progress(f"Checking {self.name}", first_row, None)
-                if all(survey.is_finished for survey in surveys.values()):
-                    break
+        for batch in _with_short_first(self.raw_batches(names), may_stop) if names else ():
+            for name in names:
+                if not surveys[name].is_finished:
+                    surveys[name].observe(_plain_text(batch.column(name)), first_row)
+            first_row += len(batch)
+            self.options.progress(f"Checking {self.name}", first_row, None)
+            unfinished = [survey for survey in surveys.values() if not survey.is_finished]
+            may_end = all(
+                s.is_self_checking and not (s.may_yet_find_codes and s.name in used_names) for s in unfinished
+            )
+            if not unfinished or (may_stop and may_end):
+                self._cut_short.update(survey.name for survey in unfinished)
+                break
         proven = {survey.proven for survey in self._surveys.values() if survey.proven}
         for survey in surveys.values():
             survey.settle(proven, self.presumed_conventions)
@@ -243,6 +261,8 @@ class Input(ABC):
                 )
             return partial(_cast_key if target.is_key else text_formats.cast_exactly, dtype=target.type)
         surveyed = self._surveys[own].spelling if own in self._surveys else None
+        if target.type.is_text and own in self._cut_short:
+            raise SurveyCutShortError
         if target.type.is_text:
             return _text_converter(surveyed, target) if self.is_untyped(own) else _unchanged
         if _want(target) is Want.KEY:
@@ -270,6 +290,8 @@ class Input(ABC):
         try:
             values = convert(raw)
         except pa.ArrowInvalid:
+            if self.own_name(target.name) in self._cut_short:
+                raise SurveyCutShortError from None
             index = first_failure(raw, convert)
             remedy = target.remedy or f"Correct it, or load into a new table with --type {target.name}=TYPE."
             complaint = f"is not {describe_type(target.type)}. {remedy.rstrip('.')}"
@@ -367,6 +389,12 @@ def _text_converter(surveyed: Spelling | None, target: Target) -> Converter:
     return text_formats.tidy_words
 
 
+def _with_short_first(batches: Iterator[pa.RecordBatch], is_wanted: bool) -> Iterator[pa.RecordBatch]:
+    if is_wanted and (first := next(batches, None)) is not None:
+        yield from filter(len, (first[:_GLANCED_ROWS], first[_GLANCED_ROWS:]))
+    yield from batches
+
+
 def _unchanged(text: pa.Array) -> pa.Array:
     return text
 
@@ -376,8 +404,9 @@ def _plain_text(array: pa.Array) -> pa.Array:
 
 
 def _trimmed(text: pa.Array) -> pa.Array:
-    text = pc.utf8_trim_whitespace(text)
-    return pc.if_else(pc.equal(text, ""), None, text)
+    text = text_formats.trimmed(text)
+    is_empty = pc.equal(pc.binary_length(text), 0)
+    return pc.if_else(is_empty, None, text) if is_empty.true_count else text
 
 
 def _cast_key(values: pa.Array, dtype: ColumnType) -> pa.Array:

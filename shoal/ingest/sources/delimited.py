@@ -12,7 +12,7 @@ import pyarrow.csv
 
 from shoal.catalog.schema import MAX_COLUMN_COUNT
 from shoal.editlog.errors import InputError
-from shoal.ingest.inference import totals_row
+from shoal.ingest.inference import text_formats, totals_row
 from shoal.ingest.inference.csv_header import SEPARATORS, find_header
 from shoal.ingest.sources.base import ReadOptions
 from shoal.ingest.sources.file import MAX_LINE_BYTES, FileInput, open_text
@@ -196,6 +196,9 @@ def _without_blank_rows(batch: pa.RecordBatch) -> pa.RecordBatch:
     def is_blank(column: pa.Array) -> pa.Array:
         return pc.utf8_is_space(column).fill_null(True)
 
-    if not is_blank(batch.column(0)).true_count:
+    first = batch.column(0)
+    if not first.null_count and text_formats.trimmed(first) is first:
+        return batch
+    if not is_blank(first).true_count:
         return batch
     return batch.filter(pc.invert(reduce(pc.and_, map(is_blank, batch.columns))))
