@@ -6,8 +6,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shoal.native.kernel import kernel
-from shoal.native.working_arrays import Ints, Longs, Places, read_only, scratch
+from shoal.native.working_arrays import Ints, Longs, Mask, Places, read_only, scratch
 
+_FEW = 4096  # For fewer values numpy is as fast, and needs no compiling.
 _UNSIGNED = {size: np.dtype(f"u{size}") for size in (1, 2, 4, 8)}
 
 
@@ -37,6 +38,12 @@ def _put(values: NDArray[Any], places: Places, into: NDArray[Any]) -> None:
         into[places[at]] = values[at]
 
 
+@kernel()
+def _move(values: NDArray[Any], rows: Places, places: Places, into: NDArray[Any]) -> None:
+    for at in range(len(rows)):
+        into[places[at]] = values[rows[at]]
+
+
 def _as_bits(values: NDArray[Any]) -> NDArray[Any]:
     """Moving values needs only their width, so one compiled variant serves all types of that width."""
     return values.view(_UNSIGNED[values.itemsize])
@@ -44,15 +51,28 @@ def _as_bits(values: NDArray[Any]) -> NDArray[Any]:
 
 def take(values: NDArray[Any], places: Places) -> NDArray[Any]:
     """As numpy's, which would first widen every place to 64 bits and check it. These must be within the values."""
+    if len(places) < _FEW:
+        return values.take(places)
     into = scratch(len(places), values.dtype)
     _take(read_only(_as_bits(values)), read_only(places), _as_bits(into))
     return into
 
 
-def put(values: NDArray[Any], places: Places, into: NDArray[Any]) -> NDArray[Any]:
-    """Writes each value at its place in `into`, and returns that array."""
-    _put(read_only(_as_bits(values.astype(into.dtype, copy=False))), read_only(places), _as_bits(into))
+def put(values: NDArray[Any], places: Places, into: NDArray[Any], rows: Places | None = None) -> NDArray[Any]:
+    """Writes each value, or those of some rows, at its place in `into`. Returns that array."""
+    if len(places) < _FEW:
+        into[places] = values if rows is None else values[rows]
+        return into
+    bits = read_only(_as_bits(values.astype(into.dtype, copy=False)))
+    if rows is None:
+        _put(bits, read_only(places), _as_bits(into))
+    else:
+        _move(bits, rows, places, _as_bits(into))
     return into
+
+
+def places_of(is_chosen: Mask) -> Places:
+    return np.flatnonzero(is_chosen).astype(np.uint32)
 
 
 def count_codes(codes: Ints | Places, code_count: int) -> Longs:

@@ -26,5 +26,5 @@ def scratch(shape: int | tuple[int, ...], dtype: Any, fill: float | None = None)
 def read_only(array: NDArray[Any]) -> NDArray[Any]:
     """A kernel is compiled once for arrays that it may write and once for others, unless it only ever gets these."""
     view = array.view()
-    view.setflags(False)
+    view.setflags(write=False)
     return view

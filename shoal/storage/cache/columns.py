@@ -5,6 +5,7 @@ from collections.abc import Collection, Sequence
 import pyarrow as pa
 
 from shoal.catalog.schema import Column
+from shoal.native.working_arrays import scratch
 from shoal.storage.cache.disk_cache import Cache
 from shoal.storage.format.layout import SLOT
 from shoal.storage.format.reader import DataFile, column_ranges, read_row_groups
@@ -46,6 +47,12 @@ def read_columns(
         names = {column: f"{prefix}-{column.id}{'d' if column in encoded else ''}" for column in columns}
         found = {column: cache.read(name, _only_column) for column, name in names.items()}
         arrays = {column: array for column, array in found.items() if array is not None}
+    for column in columns:
+        if column.type.is_time and column not in arrays and column not in encoded:
+            low, high, null_count, row_count = column_ranges(file, column)[row_group]
+            if low == high and not null_count:  # as in a partition of one day
+                kind = arrow.data_type(column.type)
+                arrays[column] = pa.array(scratch(row_count, f"i{kind.byte_width}", low)).view(kind)
     if missing := list(dict.fromkeys(column for column in columns if column not in arrays)):
         texts = [column for column in missing if column in encoded and column.type.is_text]
         [rows] = read_row_groups(file, [row_group], missing, texts)

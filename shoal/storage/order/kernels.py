@@ -14,19 +14,6 @@ MOST_INSERTED_ROWS = 128  # Sorting by insertion is quadratic, so longer ranges 
 
 
 @kernel()
-def count_descents(steps: NDArray[Any], offsets: Places) -> int:
-    """Counts the rows that are earlier than the same user's row before them."""
-    count = 0
-    for row in range(len(steps) - 1):
-        count += steps[row + 1] < steps[row]
-    for user in range(len(offsets) - 1):
-        first = offsets[user]
-        if 0 < first < offsets[user + 1]:
-            count -= steps[first] < steps[first - 1]
-    return count
-
-
-@kernel()
 def sort_short_ranges(steps: NDArray[Any], offsets: Places, order: Places) -> None:
     """Sorts each short range of `order` by the steps that it points at. Ties stay as they are."""
     for user in range(len(offsets) - 1):

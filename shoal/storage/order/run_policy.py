@@ -35,7 +35,7 @@ class TablePlan(NamedTuple):
     unread: Rows  # the rowsets that no run has
 
 
-def ordering_column_ids(table: Table, cache: Cache) -> dict[int, list[str]]:
+def folders_by_time(table: Table, cache: Cache) -> dict[int, list[str]]:
     """Lists the folders of a table's runs, by the id of their time column, or 0 for none."""
     folders = defaultdict(list)
     for folder in cache.folders(f"{table.id}/order-"):

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, TypeVar
 import pyarrow as pa
 
 from shoal.catalog.schema import Column
+from shoal.native.working_arrays import Mask
 from shoal.storage.cache.columns import MIN_CACHED_ROWS
 from shoal.storage.cache.disk_cache import Cache
 from shoal.storage.cache.spill import spilled
@@ -33,6 +34,7 @@ class Reading(NamedTuple):
     time: Column | None  # Without one, a user's rows are in no particular order.
     columns: Sequence[Column]
     labels: Collection[Column] = ()  # those of the columns that get a dictionary whatever their type
+    find_wanted: Callable[[], Mask] | None = None  # by slot + 1. A run that is not kept needs no other user's rows.
 
 
 def _packed(**arrays: Any) -> pa.Table:
@@ -50,22 +52,28 @@ def _pack(entry: Order | Values) -> pa.Table:
         is_valid = None if entry.is_valid is None else entry.is_valid.view("u1")  # Arrow's booleans are bits.
         return _packed(numbers=entry.numbers, valid=is_valid, dictionary=entry.dictionary, finite=[entry.is_finite])
     if (times := entry.times) is None:
-        return _packed(offsets=entry.offsets, untimed=[0])
+        return _packed(offsets=entry.offsets, untimed=[0], others=entry.passed_over)
     axis = {"steps": times.steps, "axis": [times.origin, times.unit], "ends": [times.first, times.last]}
-    return _packed(offsets=entry.offsets, untimed=[entry.untimed_count], **axis)
+    return _packed(offsets=entry.offsets, untimed=[entry.untimed_count], others=entry.passed_over, **axis)
 
 
 def _unpack_order(row: pa.Table) -> Order:
     arrays, times = _unpacked(row), None
     if "steps" in arrays:
         times = Times(arrays["steps"].to_numpy(), *arrays["axis"].to_pylist(), *arrays["ends"].to_pylist())
-    return Order(arrays["offsets"].to_numpy(), times, arrays["untimed"][0].as_py())
+    others = arrays["others"].to_numpy() if "others" in arrays else None
+    return Order(arrays["offsets"].to_numpy(), times, arrays["untimed"][0].as_py(), others)
 
 
 def _unpack_values(row: pa.Table) -> Values:
     arrays = _unpacked(row)
     is_valid = arrays["valid"].to_numpy().view("?") if "valid" in arrays else None
     return Values(arrays["numbers"].to_numpy(), is_valid, arrays.get("dictionary"), arrays["finite"][0].as_py())
+
+
+def _size_bytes(entry: Order | Values) -> int:
+    arrays = entry[:3] if isinstance(entry, Values) else (entry.offsets, entry.passed_over, *(entry.times or ())[:1])
+    return sum(each.nbytes for each in arrays if each is not None)
 
 
 def _entry_name(column: Column, reading: Reading) -> str:
@@ -96,8 +104,8 @@ def _cut(chunks: Sequence[Chunk]) -> Iterator[list[Chunk]]:
 class RunStore:
     """One fragment's way to sorted runs. What passes its budget and cannot be cached goes to `spill_folder`."""
 
-    def __init__(self, cache: Cache | None, spill_folder: Path | None) -> None:
-        self._cache, self._spill_folder = cache, spill_folder
+    def __init__(self, cache: Cache | None, spill_folder: Path | None, slot_count: int) -> None:
+        self._cache, self._spill_folder, self._slot_count = cache, spill_folder, slot_count
         self._held_bytes = 0
 
     def read(
@@ -144,20 +152,22 @@ class RunStore:
 
     def _sort(self, folder: str | None, chunks: Sequence[Chunk], reading: Reading) -> SortedRun:
         prefix = self._prefix(folder, chunks, reading)
-        sorter = Sorter(chunks, reading.time)
-        columns = self._cached_columns(prefix, reading)
-        order = self._get(prefix, _ORDER, _unpack_order)
-        if not self._admits(folder) or sorter.order.offsets[-1] < MIN_CACHED_ROWS:
+        if not self._admits(folder) or sum(chunk.row_count for chunk in chunks) < MIN_CACHED_ROWS:
             prefix = None
-        order = order or self._keep(prefix, _ORDER, sorter.order, _unpack_order)
-        for column, values in sorter.columns([each for each in reading.columns if each not in columns], reading.labels):
+        columns = self._cached_columns(prefix, reading)
+        is_wanted = reading.find_wanted() if prefix is None and reading.find_wanted else None
+        missing = [each for each in reading.columns if each not in columns]
+        sorter = Sorter(chunks, reading.time, missing, self._slot_count, is_wanted)
+        order = self._get(prefix, _ORDER, _unpack_order) or self._keep(prefix, _ORDER, sorter.order, _unpack_order)
+        for column, values in sorter.columns(reading.labels):
             columns[column] = self._keep(prefix, _entry_name(column, reading), values, _unpack_values)
         return SortedRun(order, columns)
 
     def _keep(self, prefix: str | None, name: str, entry: Entry, unpack: Callable[[pa.Table], Entry]) -> Entry:
-        row = _pack(entry)
-        is_cached = self._cache is not None and prefix is not None and self._cache.write(f"{prefix}-{name}", row)
+        is_cached = self._cache and prefix and self._cache.write(f"{prefix}-{name}", _pack(entry))
         if is_cached and (mapped := self._get(prefix, name, unpack)) is not None:
             return mapped
-        self._held_bytes += row.get_total_buffer_size()
-        return entry if self._held_bytes <= HELD_BYTES else unpack(spilled(row.to_reader(), self._spill_folder))
+        self._held_bytes += _size_bytes(entry)
+        return (
+            entry if self._held_bytes <= HELD_BYTES else unpack(spilled(_pack(entry).to_reader(), self._spill_folder))
+        )

@@ -1,6 +1,8 @@
 """A sorted run: some of a bucket's chunks, with their rows by user and then by time."""
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
+from functools import reduce
+from itertools import pairwise
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -8,15 +10,16 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from shoal.catalog.schema import Column
-from shoal.native.counting_sort import inverse, put, rank, take
-from shoal.native.working_arrays import Places, read_only, scratch
+from shoal.native.counting_sort import inverse, places_of, put, rank, take
+from shoal.native.working_arrays import Mask, Places, read_only, scratch
 from shoal.storage.format.layout import SLOT
 from shoal.storage.format.reader import ValueRange
 from shoal.storage.order import kernels
-from shoal.storage.order.values import Times, Values, is_coded, plain_numbers, times_of, values_of
+from shoal.storage.order.values import Times, Values, is_coded, joined, narrowed, plain_numbers, values_of
 from shoal.types import arrow
 
 _VALUES_READ_AT_ONCE = 1 << 24
+_SPARE_SLOTS = 8  # Offsets have room for one more slot in so many, since padding them costs each query a copy.
 
 
 class Chunk(Protocol):
@@ -39,6 +42,7 @@ class Order(NamedTuple):
     offsets: Places  # A slot's rows begin at offsets[slot + 1], so those without an id come first.
     times: Times | None
     untimed_count: int  # of rows that are left out, since their time is NULL
+    passed_over: NDArray[Any] | None = None  # in no order: the steps of the rows of users who were not wanted
 
 
 class SortedRun(NamedTuple):
@@ -48,11 +52,13 @@ class SortedRun(NamedTuple):
 
 def time_order(steps: NDArray[Any], offsets: Places) -> Places | None:
     """The stable order that sorts each user's rows by time, or None if they are sorted already."""
-    steps, offsets = read_only(steps), read_only(offsets)
-    if not kernels.count_descents(steps, offsets):
+    is_earlier = np.zeros(len(steps) + 1, np.bool_)  # than the same user's row before it
+    np.less(steps[1:], steps[:-1], out=is_earlier[1:-1])
+    is_earlier[offsets] = False
+    if not is_earlier.any():
         return None
     order = np.arange(len(steps), dtype=np.uint32)
-    kernels.sort_short_ranges(steps, offsets, order)
+    kernels.sort_short_ranges(read_only(steps), read_only(offsets), order)
     counts = np.diff(offsets)
     is_long = counts > kernels.MOST_INSERTED_ROWS
     if is_long.any():
@@ -62,41 +68,73 @@ def time_order(steps: NDArray[Any], offsets: Places) -> Places | None:
 
 
 class Sorter:
-    """Sorts the rows of some chunks. The same chunks always give the same order, so a column can be added later."""
+    """Sorts the rows of some chunks. The same chunks always give the same order, so a column can be added later.
 
-    def __init__(self, chunks: Sequence[Chunk], time: Column | None) -> None:
-        self._chunks = chunks
-        keys = [chunk.read([SLOT] if time is None else [SLOT, time], ()) for chunk in chunks]
-        self._is_timed = [each[time].is_valid() if time and each[time].null_count else None for each in keys]
-        untimed_count = sum(each[time].null_count for each in keys) if time else 0
-        slots = [plain_numbers(each) for each in self._timed([each[SLOT] for each in keys])]
-        codes = np.concatenate(slots, out=scratch(sum(map(len, slots)), np.int32))
-        codes += 1
-        self._ranks, starts = rank(codes, int(codes.max(initial=0)) + 1)
-        offsets, times = starts.astype(np.uint32), None
+    A run that will be used only once can be given `is_wanted`, by slot + 1.
+    """
+
+    def __init__(
+        self,
+        chunks: Sequence[Chunk],
+        time: Column | None,
+        columns: Sequence[Column],
+        slot_count: int,
+        is_wanted: Mask | None,
+    ) -> None:
+        self._chunks, self._is_kept = chunks, is_wanted is None
+        step = max(_VALUES_READ_AT_ONCE // max(sum(chunk.row_count for chunk in chunks), 1), 1)
+        self._groups = [columns[first : first + step] for first in range(0, len(columns), step)] or [[]]
+        self._read = self._read_columns([SLOT, *filter(None, [time]), *self._groups[0]])
+        self._rows: list[Places | None] = []  # of each chunk, those that are sorted; None for all
+        others: list[Places] = []
+        codes = []
+        for read in self._read:
+            slots = plain_numbers(read[SLOT]) + 1
+            is_timed = arrow.validity(read[time]) if time and read[time].null_count else None
+            is_chosen = None if is_wanted is None else take(is_wanted, slots.view(np.uint32))
+            if is_chosen is not None:
+                others.append(places_of(~is_chosen if is_timed is None else ~is_chosen & is_timed))
+            marks = [each for each in (is_timed, is_chosen) if each is not None]
+            self._rows.append(rows := places_of(reduce(np.logical_and, marks)) if marks else None)
+            codes.append(slots if rows is None else take(slots, rows))
+        self._edges = np.cumsum([0, *map(len, codes)]).tolist()
+        every_code = joined(codes, np.int32)
+        self._ranks, starts = rank(every_code, slot_count + slot_count // _SPARE_SLOTS + 1)
+        self.order = Order(starts.astype(np.uint32), None, 0)
         if time is not None:
-            times = times_of(list(map(plain_numbers, self._timed([each[time] for each in keys]))))
-            times = times._replace(steps=self._sorted(times.steps))
-            if (by_time := time_order(times.steps, offsets)) is not None:
-                self._ranks = take(inverse(by_time), self._ranks)
-                times = times._replace(steps=take(times.steps, by_time))
-        self.order = Order(offsets, times, untimed_count)
+            self._sort_by_time([each[time] for each in self._read], others)
+        elif others:
+            self.order = self.order._replace(passed_over=np.zeros(sum(map(len, others)), np.int8))
 
-    def _timed(self, parts: Sequence[pa.Array]) -> list[pa.Array]:
-        return [part if kept is None else part.filter(kept) for part, kept in zip(parts, self._is_timed, strict=True)]
+    def _read_columns(self, columns: Sequence[Column]) -> list[dict[Column, pa.Array]]:
+        encoded = [each for each in columns if each.type.is_text]
+        return [dict(chunk.read(list(dict.fromkeys(columns)), encoded)) for chunk in self._chunks]
 
-    def _sorted(self, values: NDArray[Any]) -> NDArray[Any]:
-        return put(values, self._ranks, scratch(len(values), values.dtype))
+    def _sort_by_time(self, parts: Sequence[pa.Array], others: Sequence[Places]) -> None:
+        numbers = list(map(plain_numbers, parts))
+        dtype = np.result_type(np.int32, *{each.dtype for each in numbers})
+        steps = self._sorted(numbers, dtype)
+        passed_over = joined(list(map(take, numbers, others)), dtype) if others else steps[:0]
+        ends = np.array([end(each) for each in (steps, passed_over) if len(each) for end in (np.min, np.max)] or [0])
+        times = Times(steps, 0, 1, ends.min().item(), ends.max().item())
+        times = narrowed(times) if self._is_kept else times
+        if (by_time := time_order(times.steps, self.order.offsets)) is not None:
+            self._ranks = take(inverse(by_time), self._ranks)
+            times = times._replace(steps=take(times.steps, by_time))
+        untimed_count = sum(each.null_count for each in parts)
+        self.order = Order(self.order.offsets, times, untimed_count, passed_over if others else None)
 
-    def columns(self, wanted: Sequence[Column], labels: Collection[Column]) -> Iterator[tuple[Column, Values]]:
+    def _sorted(self, parts: Sequence[NDArray[Any]], dtype: np.dtype[Any]) -> NDArray[Any]:
+        into = scratch(len(self._ranks), dtype)
+        for values, rows, (first, end) in zip(parts, self._rows, pairwise(self._edges), strict=True):
+            put(values, self._ranks[first:end], into, rows)
+        return into
+
+    def columns(self, labels: Collection[Column]) -> Iterator[tuple[Column, Values]]:
         """Yields each column in the order. Only a few are decoded at once."""
-        step = max(_VALUES_READ_AT_ONCE // max(len(self._ranks), 1), 1)
-        for first in range(0, len(wanted), step):
-            columns = wanted[first : first + step]
-            encoded = [each for each in columns if each.type.is_text]
-            read = [dict(chunk.read(columns, encoded)) for chunk in self._chunks]
+        for columns in self._groups:
+            read, self._read = self._read or self._read_columns(columns), []
             for column in columns:
                 is_label = column in labels or is_coded(arrow.data_type(column.type))
-                values = values_of(self._timed([each.pop(column) for each in read]), is_label=is_label)
-                is_valid = None if values.is_valid is None else self._sorted(values.is_valid)
-                yield column, values._replace(numbers=self._sorted(values.numbers), is_valid=is_valid)
+                parts = [each.pop(column) for each in read]
+                yield column, values_of(parts, self._sorted, is_label=is_label, narrows=self._is_kept)

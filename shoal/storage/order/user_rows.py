@@ -1,8 +1,8 @@
 """The rows of chosen users, merged from a bucket's sorted runs."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from functools import cached_property
 from itertools import pairwise
 from typing import Any
 
@@ -34,13 +34,12 @@ def search(times: Times | None, firsts: Places, ends: Places, bounds: Longs | in
     return found
 
 
-def _with_every_slot(run: SortedRun, slot_count: int) -> SortedRun:
-    """A run knows only the slots that it has rows for, and the dictionary may have grown since."""
-    offsets = run.order.offsets
-    if len(offsets) >= slot_count + 2:
-        return run
-    padded = np.concatenate([offsets, np.full(slot_count + 2 - len(offsets), offsets[-1])])
-    return run._replace(order=run.order._replace(offsets=padded))
+def _with_slots(run: SortedRun, slot_count: int) -> SortedRun:
+    """The dictionary may have grown since the run was sorted."""
+    offsets = run.order.offsets[: slot_count + 2]
+    if len(offsets) < slot_count + 2:
+        offsets = np.concatenate([offsets, np.full(slot_count + 2 - len(offsets), offsets[-1])])
+    return run._replace(order=run.order._replace(offsets=offsets))
 
 
 def _no_rows(columns: Sequence[Column]) -> SortedRun:
@@ -51,36 +50,41 @@ def _no_rows(columns: Sequence[Column]) -> SortedRun:
     return SortedRun(order, {column: nothing(arrow.data_type(column.type)) for column in columns})
 
 
+def count_before(run: SortedRun, bound: int) -> int:
+    """Counts the rows of all users that are earlier than a time, with those that were passed over."""
+    offsets, times, _, others = run.order
+    if times is None or not times.first < bound <= times.last:
+        is_after = bound > (0 if times is None else times.last)
+        return int(offsets[-1]) + (0 if others is None else len(others)) if is_after else 0
+    step = -((times.origin - bound) // times.unit)
+    return sum(int(np.count_nonzero(each < step)) for each in (times.steps, others) if each is not None)
+
+
+def _common_axis(every: Sequence[Times]) -> Times | None:
+    """How merged times are written. It is the way of the largest run if all fit, which spares converting that."""
+    if not every:
+        return None
+    largest = max(every, key=lambda times: len(times.steps))
+    first, last = min(each.first for each in every), max(each.last for each in every)
+    unit = math.gcd(*(part for each in every for part in (each.unit, each.origin - largest.origin)))
+    dtype = narrowest_integers((first - largest.origin) // unit, (last - largest.origin) // unit)
+    return Times(np.zeros(0, np.promote_types(dtype, largest.steps.dtype)), largest.origin, unit, first, last)
+
+
 class MergedRuns:
     """All of a bucket's runs. Their times must be integers on one axis."""
 
     def __init__(self, runs: Sequence[SortedRun], columns: Sequence[Column], slot_count: int) -> None:
         runs = [run for run in runs if run.order.offsets[-1]] or [_no_rows(columns)]
         runs = sorted(runs, key=lambda run: run.order.times.first if run.order.times else 0)
-        self.runs = [_with_every_slot(run, slot_count) for run in runs]
+        self.runs = [_with_slots(run, slot_count) for run in runs]
+        self.slot_count = slot_count
+        self.axis = _common_axis([run.order.times for run in self.runs if run.order.times])
         self._dictionaries: dict[Column, tuple[pa.Array, list[NDArray[Any]] | None]] = {}
 
-    @cached_property
-    def offsets(self) -> NDArray[np.integer]:
-        """By slot + 1: how many rows the slots before it have."""
-        if len(self.runs) == 1:
-            return self.runs[0].order.offsets
-        total = np.zeros(min(len(run.order.offsets) for run in self.runs), np.int64)
-        for run in self.runs:
-            total += run.order.offsets[: len(total)]
-        return total
-
-    @cached_property
-    def axis(self) -> Times | None:
-        """How merged times are written. It is the way of the largest run if all fit, which spares converting that."""
-        every = [run.order.times for run in self.runs if run.order.times]
-        if not every:
-            return None
-        largest = max(every, key=lambda times: len(times.steps))
-        first, last = min(each.first for each in every), max(each.last for each in every)
-        unit = int(np.gcd.reduce([part for each in every for part in (each.unit, each.origin - largest.origin)]))
-        dtype = narrowest_integers((first - largest.origin) // unit, (last - largest.origin) // unit)
-        return Times(np.zeros(0, dtype), largest.origin, unit, first, last)
+    def rows_before(self, index: int) -> int:
+        """Counts the rows of the users before one, who is given as slot + 1."""
+        return sum(int(run.order.offsets[index]) for run in self.runs)
 
     def dictionary(self, column: Column) -> tuple[pa.Array, list[NDArray[Any]] | None]:
         """The dictionary of all runs, and each run's new codes, or None if they all have that dictionary."""
@@ -94,7 +98,7 @@ class MergedRuns:
     def ranges(self, indexes: Places, since: int, until: int) -> list[tuple[Places, Places]]:
         """For each run, the rows of these users, who are given as slot + 1, from `since` to before `until`."""
         found = []
-        for (offsets, times, _), _ in self.runs:
+        for (offsets, times, *_), _ in self.runs:
             firsts, ends = take(offsets, indexes), take(offsets[1:], indexes)
             firsts = search(times, firsts, ends, since)
             found.append((firsts, search(times, firsts, ends, until)))
@@ -104,16 +108,6 @@ class MergedRuns:
         if not len(indexes):
             return 0
         return sum(int((ends - firsts).sum()) for firsts, ends in self.ranges(indexes, since, until))
-
-    def count_before(self, bound: int) -> int:
-        """Counts the rows of all users that are earlier."""
-        count = 0
-        for (offsets, times, _), _ in self.runs:
-            if times is None or not times.first < bound <= times.last:
-                count += int(offsets[-1]) if bound > (0 if times is None else times.last) else 0
-            else:
-                count += int(np.count_nonzero(times.steps < -((times.origin - bound) // times.unit)))
-        return count
 
 
 class UserRows(ABC):
@@ -131,7 +125,7 @@ class RowsInPlace(UserRows):
     """The rows of all users from one slot + 1 up to another, where they lie in a bucket's only run."""
 
     def __init__(self, run: SortedRun, first: int, end: int) -> None:
-        offsets, times, _ = run.order
+        offsets, times, *_ = run.order
         self._columns, self._rows = run.columns, slice(int(offsets[first]), int(offsets[end]))
         self.offsets = offsets[first : end + 1] - offsets[first]
         self.times = None if times is None else times._replace(steps=times.steps[self._rows])
@@ -204,5 +198,5 @@ class GatheredRows(UserRows):
 
 def all_rows(merged: MergedRuns) -> UserRows:
     if len(merged.runs) == 1:
-        return RowsInPlace(merged.runs[0], 0, len(merged.offsets) - 1)
-    return GatheredRows(merged, np.arange(len(merged.offsets) - 1, dtype=np.uint32))
+        return RowsInPlace(merged.runs[0], 0, merged.slot_count + 1)
+    return GatheredRows(merged, np.arange(merged.slot_count + 1, dtype=np.uint32))

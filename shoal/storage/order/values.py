@@ -1,6 +1,6 @@
 """A column as kernels want it: plain arrays, as narrow as its values allow."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,11 +11,13 @@ from numpy.typing import NDArray
 from shoal.catalog.column_type import ColumnType
 from shoal.native.counting_sort import take
 from shoal.native.working_arrays import Floats, Longs, Mask, Places, scratch
-from shoal.types import arrow
+from shoal.types import arrow, dtypes
 from shoal.types.dtypes import DAY_MICROSECONDS
 
 _UNITS = (DAY_MICROSECONDS, 1_000_000, 1000)
 _SAMPLE_ROWS = 64
+
+Join = Callable[[Sequence[NDArray[Any]], np.dtype[Any]], NDArray[Any]]  # It makes one new array of that type.
 
 
 def narrowest_integers(low: int, high: int) -> np.dtype[Any]:
@@ -73,22 +75,21 @@ def common_dictionary(dictionaries: Sequence[pa.Array]) -> tuple[pa.Array, list[
     return common, np.split(codes, np.cumsum([len(each) for each in dictionaries[:-1]]))
 
 
-def _coded(parts: Sequence[pa.Array]) -> Values:
+def _coded(parts: Sequence[pa.Array], join: Join) -> Values:
     encoded = [each if pa.types.is_dictionary(each.type) else each.dictionary_encode() for each in parts]
     dictionary, new_codes = common_dictionary([each.dictionary for each in encoded])
     codes = []
     for part, by_old in zip(encoded, new_codes, strict=True):
-        old = part.indices.cast(pa.int32())
-        old = old.fill_null(len(by_old)) if old.null_count else old
+        old = part.indices.fill_null(len(by_old)) if part.null_count else part.indices
         by_old = np.append(by_old, by_old.dtype.type(len(dictionary) - 1))
-        codes.append(take(by_old, arrow.raw_values(old, np.uint32)))
-    return Values(np.concatenate(codes), None, dictionary)
+        codes.append(take(by_old, plain_numbers(old).astype(np.int32, copy=False).view(np.uint32)))
+    return Values(join(codes, codes[0].dtype), None, dictionary)
 
 
 def plain_numbers(array: pa.Array) -> NDArray[Any]:
     """Signed integers, times as integers, or 64-bit floats. What stands in the place of a NULL is undefined."""
     if pa.types.is_floating(array.type):
-        return arrow.raw_values(array.cast(pa.float64()), np.float64)
+        return arrow.raw_values(arrow.as_type(array, dtypes.DOUBLE), np.float64)
     if pa.types.is_boolean(array.type):
         array = array.cast(pa.int8())
     elif pa.types.is_unsigned_integer(array.type):
@@ -100,20 +101,22 @@ def joined(parts: Sequence[NDArray[Any]], dtype: Any) -> NDArray[Any]:
     return np.concatenate(parts, out=scratch(sum(map(len, parts)), dtype), casting="unsafe")
 
 
-def values_of(parts: Sequence[pa.Array], *, is_label: bool = False) -> Values:
+def values_of(
+    parts: Sequence[pa.Array], join: Join = joined, *, is_label: bool = False, narrows: bool = False
+) -> Values:
     """Joins the parts of a column. A label is given a dictionary whatever its type."""
     if is_label or is_coded(parts[0].type):
-        return _coded(parts)
-    numbers, is_valid = list(map(plain_numbers, parts)), None
+        return _coded(parts, join)
+    every = list(map(plain_numbers, parts))
+    dtype = np.result_type(*{each.dtype for each in every})
+    if narrows and dtype.kind == "i":
+        dtype = narrowest_integers(min(int(e.min(initial=0)) for e in every), max(int(e.max(initial=0)) for e in every))
+    numbers, is_valid = join(every, dtype), None
     if any(each.null_count for each in parts):
-        masks = [arrow.as_mask(each.is_valid()) for each in parts]
-        numbers = [np.where(mask, own, 0) for mask, own in zip(masks, numbers, strict=True)]
-        is_valid = np.concatenate(masks)
-    if numbers[0].dtype.kind == "f":
-        floats = joined(numbers, np.float64)
-        return Values(floats, is_valid, None, bool(np.isfinite(floats).all()))
-    low, high = min(int(each.min(initial=0)) for each in numbers), max(int(each.max(initial=0)) for each in numbers)
-    return Values(joined(numbers, narrowest_integers(low, high)), is_valid)
+        is_valid = join(list(map(arrow.validity, parts)), np.dtype(np.bool_))
+        bits = numbers.view(f"i{dtype.itemsize}")
+        bits *= is_valid
+    return Values(numbers, is_valid, None, dtype.kind != "f" or bool(np.isfinite(numbers).all()))
 
 
 class Times(NamedTuple):
@@ -134,39 +137,19 @@ class Times(NamedTuple):
         return times
 
 
-def _in_units(numbers: NDArray[Any], origin: int, unit: int, dtype: Any) -> NDArray[Any] | None:
-    """Returns None unless the unit divides every number."""
-    quotients = numbers // unit if unit > 1 else numbers
-    if unit > 1 and not np.array_equal(quotients * unit, numbers):
-        return None
-    steps = np.empty(len(numbers), dtype)
-    np.subtract(quotients, origin // unit, out=steps, casting="unsafe")
-    return steps
-
-
-def times_of(parts: Sequence[NDArray[Any]]) -> Times:
-    """Joins the parts of a column of times, which have no NULL."""
-    parts = [each for each in parts if len(each)]
-    if not parts:
-        return Times(np.zeros(0, np.int8), 0, 1, 0, 0)
-    first, last = np.min([each.min() for each in parts]).item(), np.max([each.max() for each in parts]).item()
-    if parts[0].dtype.kind == "f":
-        return Times(np.concatenate(parts), 0, 1, first, last)
-    sample = parts[0][:_SAMPLE_ROWS].astype(np.int64)
-    for unit in (each for each in _UNITS if each <= abs(last) and not (sample % each).any()):
-        if (times := _try_unit(parts, first, last, unit)) is not None:
-            return times
-    times = _try_unit(parts, first, last, 1)
-    assert times is not None
-    return times
-
-
-def _try_unit(parts: Sequence[NDArray[Any]], first: int, last: int, unit: int) -> Times | None:
-    origin = (first + last) // 2 // unit * unit  # From the middle, later rows fit the same type for a while.
-    dtype = narrowest_integers((first - origin) // unit, (last - origin) // unit)
-    steps = []
-    for part in parts:
-        if (own := _in_units(part, origin, unit, dtype)) is None:
-            return None
-        steps.append(own)
-    return Times(np.concatenate(steps), origin, unit, first, last)
+def narrowed(times: Times) -> Times:
+    """Writes times, whose steps are the times themselves, in the largest unit that divides them all."""
+    numbers = times.steps
+    if numbers.dtype.kind == "f" or not len(numbers):
+        return times
+    unit, sample = 1, numbers[:_SAMPLE_ROWS].astype(np.int64)
+    for candidate in _UNITS:
+        if candidate <= abs(times.last) and not (sample % candidate).any():
+            quotients = numbers // candidate
+            if np.array_equal(quotients * candidate, numbers):
+                numbers, unit = quotients, candidate
+                break
+    middle = (times.first + times.last) // 2 // unit  # From there, later rows fit the same type for a while.
+    steps = np.empty(len(numbers), narrowest_integers(times.first // unit - middle, times.last // unit - middle))
+    np.subtract(numbers, middle, out=steps, casting="unsafe")
+    return Times(steps, middle * unit, unit, times.first, times.last)
