@@ -3,10 +3,12 @@
 import os
 from collections import Counter
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import replace
 from datetime import date, timedelta
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 from shoal.catalog.snapshot import Snapshot
 from shoal.catalog.values import Table
@@ -41,7 +43,7 @@ from shoal.experiments.spec.options import DEFAULT_LOOKBACK, ABOptions, as_names
 from shoal.experiments.walk.fragment import run_fragment
 from shoal.expressions.nodes import column_names
 from shoal.ingest.sources.arrow import TableInput
-from shoal.ingest.sources.base import Input, ReadOptions
+from shoal.ingest.sources.base import Input, ReadOptions, SurveyCutShortError
 from shoal.ingest.sources.open import Source, as_list, find_files, open_inputs
 from shoal.native.compile_progress import reporting_compilation
 from shoal.recovery.home import Home
@@ -112,9 +114,16 @@ def _named_sources(events: Source, options: ABOptions) -> dict[str | None, Sourc
     return sources
 
 
-def _find_roles(
+class _Opened(NamedTuple):
+    assignments: list[Input] | None
+    sources: dict[str | None, list[Input]]
+    users: list[Input] | None
+    design: tuple[Experiment, ...]
+
+
+def _open_all(
     assignments: Source, events: Source, options: ABOptions, home: Home | None, progress: Progress
-) -> Roles:
+) -> _Opened:
     snapshot = home.snapshot() if home else None
     reading = ReadOptions(options.decimal, options.date_order, progress=progress)
     design = _design(assignments, events, options)
@@ -131,7 +140,12 @@ def _find_roles(
     users = None
     if options.users is not None:
         users = inputs(options.users, *as_names(options.users_unit), *units, *event_units)
-    roles = find_roles(assigned, sources, users, options, design)
+    return _Opened(assigned, sources, users, design)
+
+
+def _find_roles(opened: _Opened, options: ABOptions, job: Job, *, may_glance: bool) -> Roles:
+    assigned, sources, users, design = opened
+    roles = find_roles(assigned, sources, users, options, design, threads=job.threads, may_glance=may_glance)
     if design and users is None:
         event = f"an event of {roles.events.label}" if len(sources) > 1 else "an event"
         roles.guesses.append(f"users: those with {event}, from their first; --users would count the others too")
@@ -285,7 +299,15 @@ def run_ab(
     job: Job,
     progress: Progress,
 ) -> ABResult:
-    roles = _find_roles(assignments, events, options, home, progress)
+    opened = _open_all(assignments, events, options, home, progress)
+    with suppress(SurveyCutShortError):
+        return _run(_find_roles(opened, options, job, may_glance=True), options, home, cache, job, progress)
+    return _run(_find_roles(opened, options, job, may_glance=False), options, home, cache, job, progress)
+
+
+def _run(
+    roles: Roles, options: ABOptions, home: Home | None, cache: Cache | None, job: Job, progress: Progress
+) -> ABResult:
     goals = find_goals(roles.metrics, options)
     with reporting_compilation(progress), colocated(roles, options, home, cache, job, progress) as tables:
         if options.incremental and tables.cache is None:

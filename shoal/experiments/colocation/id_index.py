@@ -10,7 +10,8 @@ from numpy.typing import NDArray
 
 from shoal.experiments.colocation import id_kernels
 from shoal.experiments.colocation.id_kernels import ABSENT
-from shoal.native.working_arrays import Ints, Longs, read_only, scratch
+from shoal.native.counting_sort import places_of
+from shoal.native.working_arrays import Ints, Longs, Places, read_only, scratch
 from shoal.storage.format.layout import NO_SLOT
 from shoal.types import arrow
 
@@ -26,12 +27,15 @@ def _texts(ids: pa.Array) -> tuple[Ints, NDArray[np.uint8]]:
     return read_only(offsets), read_only(content)
 
 
-def likenesses(ids: pa.Array) -> Longs:
-    """Hashes text ids so that two spellings of one id are equal."""
-    hashes = np.empty(len(ids), np.int64)
-    if len(ids):
-        is_ascii = pc.all(pc.string_is_ascii(ids)).as_py()
-        id_kernels.hash_likenesses(*_texts(ids if is_ascii else pc.utf8_lower(ids)), hashes)
+def likenesses(ids: pa.Array, rows: Places | None = None) -> Longs:
+    """Hashes text ids, or those of some rows, so that two spellings of one id are equal."""
+    rows = np.arange(len(ids), dtype=np.uint32) if rows is None else rows
+    hashes = np.empty(len(rows), np.int64)
+    if len(rows):
+        offsets, content = _texts(ids)
+        if content[offsets[0] : offsets[-1]].max(initial=0) > 127:
+            offsets, content = _texts(pc.utf8_lower(ids))
+        id_kernels.hash_likenesses(offsets, content, rows, hashes)
     return hashes
 
 
@@ -53,31 +57,44 @@ class KeyIndex:
 
     def __init__(self) -> None:
         self.count = 0
-        self.keys = np.zeros(1, np.int64)
+        self._known = np.zeros(-ABSENT, np.int64)  # by number less ABSENT, so that an empty place needs no test
         self._table = np.full(2, ABSENT, np.int32)
         self._odd = np.uint64(secrets.randbits(64) | 1)  # So no input can be made to crowd one place.
+
+    @property
+    def keys(self) -> Longs:
+        return self._known[-ABSENT:]
 
     @property
     def size_bytes(self) -> int:
         return self.keys.nbytes + self._table.nbytes
 
+    @property
+    def _shift(self) -> np.uint64:
+        """A key's place is the top bits of its product with the odd number."""
+        return np.uint64(65 - len(self._table).bit_length())
+
     def find(self, keys: Longs) -> Ints:
-        return self._look_up(keys, adds=False)
+        found, pending = scratch(len(keys), np.int32), np.arange(len(keys), dtype=np.uint32)
+        is_left = scratch(len(keys), np.bool_)
+        id_kernels.look_up(read_only(keys), self._table, self._odd, self._shift, self._known, pending, is_left, found)
+        return found
 
     def add(self, keys: Longs) -> Ints:
-        self.keys = with_room(self.keys, self.count + len(keys))
-        if len(self._table) < (needed := _PLACES_PER_KEY * self.count + 3 * len(keys) // 2):
+        found = self.find(keys)
+        new = places_of(found == ABSENT)
+        self._known = with_room(self._known, self.count + len(new) - ABSENT)
+        if len(self._table) < (needed := _PLACES_PER_KEY * (self.count + len(new))):
             self._table = np.full(1 << needed.bit_length(), ABSENT, np.int32)
             known, self.count = self.keys[: self.count].copy(), 0
-            self._look_up(known, adds=True)
-        return self._look_up(keys, adds=True)
-
-    def _look_up(self, keys: Longs, *, adds: bool) -> Ints:
-        found, shift = scratch(len(keys), np.int32), np.uint64(65 - len(self._table).bit_length())
-        self.count = id_kernels.look_up(
-            read_only(keys), self._table, self._odd, shift, self.keys, self.count, adds, found
-        )
+            self._insert(known, np.arange(len(known), dtype=np.uint32), scratch(len(known), np.int32))
+        self._insert(keys, new, found)
         return found
+
+    def _insert(self, keys: Longs, rows: Places, found: Ints) -> None:
+        self.count = id_kernels.insert(
+            read_only(keys), rows, self._table, self._odd, self._shift, self._known, self.count, found
+        )
 
 
 class IdIndex:
@@ -106,7 +123,9 @@ class IdIndex:
 
     def _unmatch_different(self, ids: pa.Array, found: Ints) -> int:
         """A text is found by its hash, and then compared in full."""
-        return id_kernels.unmatch_different(*_texts(ids), self._offsets, self._content, found) if self._is_text else 0
+        if not self._is_text:
+            return 0
+        return id_kernels.unmatch_different(*_texts(ids), self._offsets, self._content, places_of(found >= 0), found)
 
     def number(self, ids: pa.Array, *, adds: bool) -> Ints:
         if ids.null_count or not len(ids):

@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from shoal.catalog.memory_cache import cached
+from shoal.catalog.memory_cache import MemoryCache
 from shoal.catalog.schema import Column
 from shoal.catalog.snapshot import Snapshot
 from shoal.catalog.values import MAX_BOUND, MIN_BOUND, Rows, Table
@@ -35,6 +35,7 @@ from shoal.storage.scan.tablets import Chunk, plan_chunks, read_rows, scan_table
 from shoal.types import arrow
 
 _LATEST_PARTITION_COUNT = 400  # These show where the events end.
+_SHARED = MemoryCache[Longs](16 << 20)  # likenesses, by the files of a dictionary
 
 
 class StoredTable(Relation):
@@ -117,7 +118,6 @@ class _Likenesses(NamedTuple):
     shared: Longs
 
 
-@cached(64 << 20, lambda found, pieces, *_: found.ascending.nbytes + 200 * len(pieces))
 def _hash_segment(pieces: Sequence[Piece], key: Column, threads: int) -> _Likenesses:
     def hashed(piece: Piece) -> Longs:
         return np.concatenate([likenesses(arrow.one_array(rows[0].drop_null())) for rows in scan([piece], [key])])
@@ -160,7 +160,7 @@ class StoredTables(Colocated):
         name = f"{cache_folder(file)}/{file.tail_checksum:08x}-likenesses"
         if self.cache is not None and (known := self.cache.read(name, _unpack_likenesses)) is not None:
             return known
-        found = _hash_segment(tuple(pieces), segment_columns(self._group)[0], self._threads)
+        found = _hash_segment(pieces, segment_columns(self._group)[0], self._threads)
         if self.cache is not None and self.cache.admits(name) and len(found.ascending) >= MIN_CACHED_ROWS:
             self.cache.write(name, pa.table({str(len(found.ascending)): np.concatenate(found)}))
         return found
@@ -173,6 +173,12 @@ class StoredTables(Colocated):
         ).values():
             for piece in pieces:
                 by_file[piece.file].append(piece)
+        key = tuple(by_file)
+        if (known := _SHARED.get(key)) is None:
+            _SHARED.put(key, known := self._find_shared(by_file), known.nbytes + 200 * len(key))
+        return known
+
+    def _find_shared(self, by_file: Mapping[DataFile, Sequence[Piece]]) -> Longs:
         segments = sorted((self._segment_likenesses(*each) for each in by_file.items()), key=lambda each: -len(each[0]))
         if not segments or not len(largest := segments[0].ascending):
             return np.zeros(0, np.int64)

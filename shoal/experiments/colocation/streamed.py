@@ -5,7 +5,8 @@ Only the rows of known users are kept, by bucket. Of any other row only the time
 
 import threading
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from functools import partial
 from itertools import chain
 from pathlib import Path
 from typing import NamedTuple
@@ -23,8 +24,8 @@ from shoal.experiments.inputs.sides import Roles, Side
 from shoal.experiments.spec.clocks import SourceClock
 from shoal.experiments.spec.options import ABOptions
 from shoal.ingest.sources.base import Input, Target
-from shoal.native.counting_sort import counting_sort, rank, take
-from shoal.native.working_arrays import Ints, Longs
+from shoal.native.counting_sort import counting_sort, places_of, rank, take
+from shoal.native.working_arrays import Ints, Longs, Places
 from shoal.recovery.progress import Progress
 from shoal.scheduling.job import Job
 from shoal.storage.cache.spill import spilled
@@ -32,6 +33,7 @@ from shoal.storage.format.layout import NO_SLOT, SLOT
 from shoal.storage.format.reader import ValueRange, range_of
 from shoal.storage.order.run_store import RunPlan
 from shoal.storage.order.sorted_run import Chunk
+from shoal.storage.order.values import is_coded
 from shoal.storage.partitions.bucket_hash import buckets_of
 from shoal.types import arrow, dtypes
 
@@ -192,25 +194,39 @@ class StreamedInputs(Colocated):
         ]
 
     def _stream(self, side: Side, clock: SourceClock | None) -> StreamedRows:
-        """Without a clock the side's users are added, which only one thread may do. With one, they are looked up."""
+        """Without a clock the side's users are added. With one, they are looked up."""
         projection, adds = self._projections[id(side)], clock is None
         keeps_key = bool(self._roles.design and adds) or projection.key in side.computed_on
         rows = StreamedRows(projection, self._users, keeps_key=keeps_key)
         encoded = [name for name, column in rows.columns.items() if column.type.is_text and name not in side.unit]
         for source in side.inputs:
             source.survey_for(projection.targets)
+        # Rows can be passed over by their times only if the run has a first or a last day.
+        time = next(
+            (each for each in projection.targets if each.name == side.time and clock and clock.has_bounds), None
+        )
         tasks: list[Sequence[Input]] = [side.inputs]
         if not projection.counts_rows:
-            parts = [part for source in side.inputs for part in source.parts(encoded)]
-            tasks = [[part] for part in parts if clock is None or not self._passes_over(part, projection, clock, rows)]
+            parts: Iterable[Input] = [part for source in side.inputs for part in source.parts(encoded)]
+            tasks = [[part] for part in (self._needed_parts(parts, time, clock, rows) if time and clock else parts)]
 
-        def read(inputs: Sequence[Input], job: Job) -> list[_Sorted]:
-            gathered = self._gathered(projection.batches_of(inputs, encoded), rows, adds)
-            return [self._sort(*each, side.time) for each in gathered]
+        def sort(batches: Iterable[pa.RecordBatch]) -> list[_Sorted]:
+            return [self._sort(*each, side.time) for each in self._gathered(batches, rows, adds)]
 
-        for done, results in enumerate(self._job.here(read, tasks, 1 if adds else self._job.threads), 1):
+        def read(inputs: Sequence[Input], job: Job) -> Callable[[], list[_Sorted]]:
+            """Does what a thread may do, and returns the rest. Users are added in order, so slots are repeatable."""
+            batches = projection.batches_of(inputs, encoded)
+            if time and clock and inputs[0].is_text:
+                batches = self._needed_batches(batches, rows.columns[time.name], clock, rows)
+            if not adds:
+                results = sort(batches)
+                return lambda: results
+            is_small = sum(each.size_bytes * each.compression for each in inputs) <= _GATHERED_BYTES
+            return partial(sort, list(batches) if is_small else batches)
+
+        for done, finish in enumerate(self._job.here(read, tasks, self._job.threads), 1):
             self._progress(f"Reading {side.name}", done, len(tasks))
-            for by_bucket, others, other_ids in results:
+            for by_bucket, others, other_ids in finish():
                 for bucket, chunk in by_bucket.items():
                     rows.by_bucket[bucket].append(chunk)
                 rows.others += [others] if others.row_count else []
@@ -219,17 +235,36 @@ class StreamedInputs(Colocated):
         return rows
 
     @staticmethod
-    def _passes_over(part: Input, projection: Projection, clock: SourceClock, rows: StreamedRows) -> bool:
-        target = next((each for each in projection.targets if each.name == projection.side.time), None)
-        if target is None or (times := part.value_range(target)) is None:
+    def _passes_over(chunk: Chunk, time: Column, clock: SourceClock, rows: StreamedRows) -> bool:
+        """Whether a chunk's times show that no metric needs its rows."""
+        scaled = scaled_time(time, chunk.range(time).high, None)
+        if scaled is None or clock.in_any_zone()._replace(time=scaled).is_needed(chunk):
             return False
-        time = scaled_time(rows.columns[target.name], times.high, None)
-        chunk = _UnreadChunk(part, target, times)
-        if time is None or clock.in_any_zone()._replace(time=time).is_needed(chunk):
-            return False
-        rows.others.append(chunk)
         rows.is_complete = False
         return True
+
+    def _needed_parts(
+        self, parts: Iterable[Input], target: Target, clock: SourceClock, rows: StreamedRows
+    ) -> Iterator[Input]:
+        for part in parts:
+            times = part.value_range(target)
+            if times and self._passes_over(
+                chunk := _UnreadChunk(part, target, times), rows.columns[target.name], clock, rows
+            ):
+                rows.others.append(chunk)
+            else:
+                yield part
+
+    def _needed_batches(
+        self, batches: Iterable[pa.RecordBatch], time: Column, clock: SourceClock, rows: StreamedRows
+    ) -> Iterator[pa.RecordBatch]:
+        """Text has no statistics, so its times have to be read. Its ids still need not be looked up."""
+        for batch in batches:
+            times = pa.Table.from_batches([batch.select([time.name])])
+            if self._passes_over(_HeldChunk(times), time, clock, rows):
+                rows.others.append(_HeldChunk(self._keep(times)))
+            else:
+                yield batch
 
     def _gathered(
         self, batches: Iterable[pa.RecordBatch], rows: StreamedRows, adds: bool
@@ -253,12 +288,12 @@ class StreamedInputs(Colocated):
         """Of the unknown ids: the first few, for a message, and those that are like a known one."""
         if not (is_first or self._alike.count):
             return []
-        unknown = ids.filter(numbers < NO_SLOT)
-        found = [pc.unique(unknown[:1000])[:3]] if is_first and len(unknown) else []
+        unknown = places_of(numbers < NO_SLOT)
+        found = [pc.unique(ids.take(unknown[:1000]))[:3]] if is_first and len(unknown) else []
         if self._alike.count:
-            hashes = likenesses(unknown)
+            hashes = likenesses(ids, unknown)
             if (is_alike := self._alike.find(hashes) >= 0).any():
-                found.append(pc.unique(unknown.filter(is_alike)))
+                found.append(pc.unique(ids.take(unknown[is_alike])))
                 self._shared.append(np.unique(hashes[is_alike]))
         return found
 
@@ -269,9 +304,9 @@ class StreamedInputs(Colocated):
         order, starts = counting_sort(buckets, len(self._users.slot_counts) + 1)
         known, unknown = order[: starts[-2]], order[starts[-2] :]
         columns = {name: _joined([batch.column(name) for batch in batches]) for name in batches[0].schema.names}
-        own = {name: array.take(known) for name, array in columns.items()} | {SLOT.name: take(slots, known)}
+        own = {name: _taken(array, known) for name, array in columns.items()} | {SLOT.name: take(slots, known)}
         table = self._keep(pa.table(own))
-        times = {time: columns[time].take(unknown)} if time else {"row": pa.nulls(len(unknown))}
+        times = {time: _taken(columns[time], unknown)} if time else {"row": pa.nulls(len(unknown))}
         by_bucket = {
             bucket: _HeldChunk(table[starts[bucket] : starts[bucket + 1]])
             for bucket in np.flatnonzero(np.diff(starts[:-1])).tolist()
@@ -294,3 +329,17 @@ class StreamedInputs(Colocated):
 def _joined(parts: list[pa.Array]) -> pa.Array:
     """Text gets a dictionary, since its codes are cheaper to move."""
     return pa.concat_arrays([each.dictionary_encode() if each.type == pa.string() else each for each in parts])
+
+
+def _taken(array: pa.Array, rows: Places) -> pa.Array:
+    """As Arrow's `take`, which is several times slower for plain numbers."""
+    kind = array.type
+    if pa.types.is_dictionary(kind):
+        return pa.DictionaryArray.from_arrays(_taken(array.indices, rows), array.dictionary, safe=False)
+    if is_coded(kind) or kind == pa.bool_():
+        return array.take(rows)
+    numbers = take(arrow.raw_values(array, f"u{kind.byte_width}"), rows)
+    valid = np.packbits(take(arrow.validity(array), rows), bitorder="little") if array.null_count else None
+    return pa.Array.from_buffers(
+        kind, len(rows), [None if valid is None else pa.py_buffer(valid), pa.py_buffer(numbers)]
+    )

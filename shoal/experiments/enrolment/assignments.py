@@ -9,9 +9,9 @@ from numpy.typing import NDArray
 
 from shoal.catalog.schema import Column
 from shoal.experiments.assignment.growthbook_hash import Positions
-from shoal.experiments.enrolment.row_selection import Chosen, Coded, SelectedRows, places_of
+from shoal.experiments.enrolment.row_selection import Chosen, Coded, SelectedRows
 from shoal.experiments.planning.plan import Condition, ExperimentFragment, ExperimentPlan
-from shoal.native.counting_sort import counting_sort
+from shoal.native.counting_sort import counting_sort, places_of
 from shoal.native.working_arrays import Ints, Longs, Mask, Places, scratch
 from shoal.storage.format.layout import SLOT
 from shoal.storage.order.run_store import Reading, RunPlan, RunStore

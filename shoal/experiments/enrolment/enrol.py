@@ -9,13 +9,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shoal.experiments.enrolment import kernels
-from shoal.experiments.enrolment.assignments import Sieve, read_assignments, read_rows, reading_of
+from shoal.experiments.enrolment.assignments import Assignments, Sieve, read_rows, reading_of
 from shoal.experiments.enrolment.evidence import SAMPLE_COUNT, Evidence
-from shoal.experiments.enrolment.row_selection import Chosen, Coded, chosen_of, pair_up, places_of
+from shoal.experiments.enrolment.row_selection import Chosen, Coded, chosen_of, pair_up
 from shoal.experiments.planning.plan import ExperimentFragment, ExperimentPlan
 from shoal.experiments.spec.metrics import Attribute
 from shoal.experiments.stats.periods import BucketArrivals
-from shoal.native.counting_sort import count_codes, take
+from shoal.native.counting_sort import count_codes, places_of, take
 from shoal.native.working_arrays import Floats, Ints, Longs, Mask, Places, read_only, scratch
 from shoal.storage.order.run_store import RunStore
 from shoal.storage.order.user_rows import LATEST
@@ -58,7 +58,7 @@ class _Users(NamedTuple):
     covariates: dict[Attribute, Floats]
 
 
-def _marked(slots: Ints, slot_count: int) -> Mask:
+def marked(slots: Ints, slot_count: int) -> Mask:
     """Is indexed by slot. An extra entry at the end takes the -1 of NULL ids."""
     is_marked = np.zeros(slot_count + 1, np.bool_)
     is_marked[slots] = True
@@ -76,7 +76,7 @@ def _read_users(fragment: ExperimentFragment, store: RunStore, is_assigned: Mask
     sieve.require(rows, plan.users_where)
     sieve.drop("unassigned_user", ~is_assigned[slots])
     listed = slots[sieve.kept]
-    users = _Users(_marked(listed, fragment.slot_count), {}, {})
+    users = _Users(marked(listed, fragment.slot_count), {}, {})
     tally.update(used=int(users.is_listed.sum()), repeated=len(listed) - int(users.is_listed.sum()))
     for split in splits:
         codes, names = rows.labels(split.column)
@@ -101,12 +101,20 @@ class _Repeats:
             return
         self._owners = scratch(len(slots), np.uint32)
         count = kernels.number_enrolments(*given, unseen, np.zeros(len(unseen), np.uint32), self._owners)
-        folded = np.unique([fold_header(name or "") for name in groups.names], return_inverse=True)[1]
-        own_groups = take(folded.astype(np.int32), groups.codes.astype(np.uint32))
+        folded = [fold_header(name or "") for name in groups.names]
+        own_groups = groups.codes
+        if len(set(folded)) < len(folded):  # Two spellings are one group.
+            own_groups = np.unique(folded, return_inverse=True)[1].astype(own_groups.dtype)[own_groups]
         self.rows, self.row_counts = scratch(count, np.uint32), np.zeros(count, np.int32)
         self.starts, self.is_in_two_groups = scratch(count, np.int64, LATEST), np.zeros(count, np.bool_)
         kernels.reduce_repeats(
-            self._owners, own_groups, read_only(times), self.rows, self.row_counts, self.starts, self.is_in_two_groups
+            self._owners,
+            read_only(own_groups),
+            read_only(times),
+            self.rows,
+            self.row_counts,
+            self.starts,
+            self.is_in_two_groups,
         )
 
     def smallest(self, values: NDArray[Any]) -> NDArray[Any]:
@@ -167,22 +175,23 @@ def _count_by_arm(arm_codes: Ints, arms: dict[int, Arm], into: Counter[Arm]) -> 
 
 
 def _left_out(every_slot: Ints, enrolled: Ints, slot_count: int) -> Places:
-    return places_of((_marked(every_slot, slot_count) & ~_marked(enrolled, slot_count))[:-1]) + np.uint32(1)
+    return places_of((marked(every_slot, slot_count) & ~marked(enrolled, slot_count))[:-1]) + np.uint32(1)
 
 
 def enrol_users(
     fragment: ExperimentFragment,
     store: RunStore,
+    assignments: Assignments,
     tallies: dict[str, Counter[str]],
     evidence: Evidence,
     find_triggers: Callable[[Starts], Longs],
 ) -> Enrolments:
     """`find_triggers` gives the time of each user's trigger, or LATEST for none."""
     plan, timeline, tally = fragment.plan, fragment.plan.timeline, tallies["assignments"]
-    rows, sieve, every_slot, experiments, groups, times = read_assignments(fragment, store, tally)
+    rows, sieve, every_slot, experiments, groups, times = assignments
     users = _Users(np.zeros(0, np.bool_), {}, {})
     if plan.has_users:
-        users = _read_users(fragment, store, _marked(every_slot, fragment.slot_count), tallies["users"])
+        users = _read_users(fragment, store, marked(every_slot, fragment.slot_count), tallies["users"])
         sieve.drop("not_in_users", ~users.is_listed[every_slot])
 
     _note_lost_rows(sieve, experiments, groups, evidence)

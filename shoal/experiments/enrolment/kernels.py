@@ -46,7 +46,7 @@ def number_enrolments(slots: Ints, experiments: NDArray[Any], last_slots: Ints, 
 
 @kernel()
 def reduce_repeats(
-    owners: Places, groups: Ints, times: Longs, rows: Places, counts: Ints, starts: Longs, is_torn: Mask
+    owners: Places, groups: NDArray[Any], times: Longs, rows: Places, counts: Ints, starts: Longs, is_torn: Mask
 ) -> None:
     """Finds for each enrolment one of its rows, their number, their earliest time, and whether their groups differ."""
     for row in range(len(owners)):

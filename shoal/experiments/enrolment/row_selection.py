@@ -12,7 +12,7 @@ from shoal.editlog.errors import InputError
 from shoal.experiments.enrolment import kernels
 from shoal.experiments.evaluation.expression import not_finite
 from shoal.native.counting_sort import take
-from shoal.native.working_arrays import Floats, Ints, Longs, Mask, Places, read_only, scratch
+from shoal.native.working_arrays import Floats, Ints, Longs, Places, read_only, scratch
 from shoal.storage.format.layout import SLOT
 from shoal.storage.order.user_rows import UserRows
 from shoal.storage.order.values import Values, values_of
@@ -26,10 +26,6 @@ Chosen = Places | None  # None is for all
 
 def chosen_of(values: NDArray[Any], chosen: Chosen) -> NDArray[Any]:
     return values if chosen is None else take(values, chosen)
-
-
-def places_of(is_chosen: Mask) -> Places:
-    return np.flatnonzero(is_chosen).astype(np.uint32)
 
 
 class Coded(NamedTuple):

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Container, Mapping
 from itertools import product
+from operator import methodcaller
 
 import pyarrow as pa
 from sqlglot import exp
@@ -20,6 +21,7 @@ from shoal.expressions.nodes import column_names
 from shoal.ingest.inference.text_formats import Want
 from shoal.ingest.sources.arrow import FrameInput, TableInput
 from shoal.ingest.sources.base import Input
+from shoal.scheduling.threads import run_fragments
 from shoal.types import dtypes
 from shoal.types.identifiers import find_column, fold_header, match_column, require_column
 
@@ -29,9 +31,15 @@ def find_roles(
     sources: Mapping[str | None, list[Input]],
     users: list[Input] | None,
     options: ABOptions,
-    design: tuple[Experiment, ...] = (),
+    design: tuple[Experiment, ...],
+    *,
+    threads: int,
+    may_glance: bool,
 ) -> Roles:
-    """Works out each column's role. With a design there are no assignments, and with one input no sources."""
+    """Works out each column's role. With a design there are no assignments, and with one input no sources.
+
+    With `may_glance`, large text inputs are not read twice, and reading them may raise `SurveyCutShortError`.
+    """
     named = [Side(inputs, label) for label, inputs in sources.items()]
     assigned = named[0] if assignments is None else Side(assignments)
     roles = Roles(assigned, named or [assigned], Side(users) if users else None, design)
@@ -69,8 +77,9 @@ def find_roles(
         is_searched = (side is assigned and options.assigned_at is None and not design) or (
             side in event_times and (event_times[side] is None or not options.metrics or roles.has_one_input)
         )
-        for each in side.inputs:
-            each.survey((dict.fromkeys(side.columns, Want.ANY) if is_searched else {}) | side.wants)
+        used = side.wants if may_glance and options.metrics and not roles.has_one_input else None
+        wants = (dict.fromkeys(side.columns, Want.ANY) if is_searched else {}) | side.wants
+        list(run_fragments(methodcaller("survey", wants, used), side.inputs, threads))
     find_times(roles, options)
     figures = _figure_columns(roles) if roles.has_one_input or not options.metrics else []
     if not options.metrics and len(roles.sources) > 1:

@@ -123,8 +123,12 @@ class SourceClock(NamedTuple):
         first_day = None if self.first_day is None else self.first_day - 1
         return self._replace(first_day=first_day, last_day=None if self.last_day is None else self.last_day + 1)
 
+    @property
+    def has_bounds(self) -> bool:
+        return (self.first_day, self.last_day, self.horizon_day) != (None, None, None)
+
     def is_needed(self, chunk: Chunk) -> bool:
-        if self.time is None or (self.read_from, self.until) == (EARLIEST, LATEST):
+        if self.time is None or not self.has_bounds:
             return True
         first, last = self.time.bounds(*chunk.range(self.time.column)[:2], self.tick_microseconds)
         return first < self.until and last >= self.read_from

@@ -7,6 +7,7 @@ shorter rows.
 """
 
 from collections.abc import Sequence
+from functools import cache
 from itertools import combinations, combinations_with_replacement, count, permutations
 
 import numpy as np
@@ -14,7 +15,7 @@ from numpy.typing import NDArray
 
 from shoal.native.intrinsics import least_of, most_of
 from shoal.native.kernel import kernel
-from shoal.native.working_arrays import Floats, Longs, read_only
+from shoal.native.working_arrays import Floats, Longs, Places, read_only
 
 Moments = NDArray[np.float64]
 
@@ -42,6 +43,22 @@ _PLAIN_WIDTH, _ADJUSTED_WIDTH = int(MEAN[COVARIATE]), int(TRIPLE.max()) + 1
 
 def row_width(*, has_covariates: bool) -> int:
     return _ADJUSTED_WIDTH if has_covariates else _PLAIN_WIDTH
+
+
+@cache
+def _places(width: int) -> tuple[Places, Places, Places]:
+    """Lists the places in a row of this width, since loops over such lists compile far sooner than nested ones.
+
+    They are those of the means; of each product of two, with its means; and of each product of three, with its means
+    and then, for each of those, the product of the other two.
+    """
+    variables = range(2 if width == _PLAIN_WIDTH else 4)
+    pairs = [(PAIR[a, b], MEAN[a], MEAN[b]) for a, b in combinations_with_replacement(variables, 2)]
+    triples = [
+        (TRIPLE[a, b, c], MEAN[a], MEAN[b], MEAN[c], PAIR[b, c], PAIR[a, c], PAIR[a, b])
+        for a, b, c in combinations_with_replacement(variables, 3)
+    ]
+    return MEAN[variables].astype(np.uint32), np.array(pairs, np.uint32), np.array(triples, np.uint32)
 
 
 _ANY_ORDER = {"reassoc", "contract", "nnan", "nsz"}  # which lets a loop add several values at once
@@ -119,25 +136,15 @@ def _add_triples(xs: Floats, ys: Floats, zs: Floats, firsts: Longs, ends: Longs,
         into[at] += total
 
 
-@kernel()
-def _centre(rows: Moments, pivots: Floats, variable_count: int) -> None:
-    """Turns sums about the pivots into sums about the means."""
-    for at in range(len(rows)):
-        users = rows[at, USERS]
-        if users == 0:
-            continue
-        for a in range(variable_count):
-            gap = rows[at, MEAN[a]] = rows[at, MEAN[a]] / users
-            for b in range(a + 1):
-                rows[at, PAIR[a, b]] -= users * gap * rows[at, MEAN[b]]
-        for a in range(variable_count):
-            for b in range(a + 1):
-                for c in range(b + 1):
-                    x, y, z = rows[at, MEAN[a]], rows[at, MEAN[b]], rows[at, MEAN[c]]
-                    pairs = x * rows[at, PAIR[b, c]] + y * rows[at, PAIR[a, c]] + z * rows[at, PAIR[a, b]]
-                    rows[at, TRIPLE[a, b, c]] -= pairs + users * x * y * z
-        for a in range(variable_count):
-            rows[at, MEAN[a]] += pivots[at, a]
+def _centre(sums: Floats, pivots: Floats) -> None:
+    """Turns sums about the pivots into sums about the means. Both arrays are by place in a row, and then by row."""
+    (means, pairs, triples), users = _places(len(sums)), sums[USERS]
+    sums[means] /= np.maximum(users, 1)
+    for place, x, y in pairs.tolist():
+        sums[place] -= users * sums[x] * sums[y]
+    for place, x, y, z, yz, xz, xy in triples.tolist():
+        sums[place] -= sums[x] * (sums[yz] + users * sums[y] * sums[z]) + sums[y] * sums[xz] + sums[z] * sums[xy]
+    sums[means] += pivots[: len(means)] * (users > 0)
 
 
 class Measurer:
@@ -166,40 +173,55 @@ class Measurer:
             _add_triples(xs, ys, zs, firsts, ends, pivots, self._sums[cells, metric, TRIPLE[a, b, c]])
 
     def finish(self) -> Moments:
-        """Returns the moments, by cell and metric. No more can be added."""
-        width = self._sums.shape[2]
-        _centre(self._sums.reshape(-1, width), self._pivots.reshape(-1, 4), 2 if width == _PLAIN_WIDTH else 4)
-        return self._sums
+        """Returns the moments, by cell and metric."""
+        sums = self._sums.reshape(-1, self._sums.shape[2]).T.copy()
+        with np.errstate(all="ignore"):  # An overflow is reported once the buckets have been merged.
+            _centre(sums, self._pivots.reshape(-1, 4).T)
+        return np.ascontiguousarray(sums.T).reshape(self._sums.shape)
 
 
 @kernel()
-def pool(parts: Moments, sources: Longs, targets: Longs, into: Moments) -> None:
-    """Add the users of each source among the parts to its target. Both arrays are by cell, metric and moment."""
-    gaps, width = np.empty(4), parts.shape[2]
-    variable_count = 2 if width == _PLAIN_WIDTH else 4
+def _pool(
+    parts: Moments,
+    sources: Places,
+    targets: Places,
+    into: Moments,
+    gaps: Floats,
+    means: Places,
+    pairs: Places,
+    triples: Places,
+) -> None:
+    """Pebay's update. Products of three come first, as they need those of two as they were."""
     for at in range(len(sources)):
-        for metric in range(parts.shape[1]):
-            part, whole = parts[sources[at], metric], into[targets[at], metric]
-            if part[USERS] == 0:
-                continue
-            if whole[USERS] == 0:
-                for field in range(width):
-                    whole[field] = part[field]
-                continue
-            share = part[USERS] / (whole[USERS] + part[USERS])
-            weight = whole[USERS] * share
-            for a in range(variable_count):
-                gaps[a] = part[MEAN[a]] - whole[MEAN[a]]
-                whole[MEAN[a]] += gaps[a] * share
-                # Pebay's update. Products of three come first, as they need those of two as they were.
-                for b in range(a + 1):
-                    for c in range(b + 1):
-                        added = part[TRIPLE[a, b, c]] + gaps[a] * gaps[b] * gaps[c] * weight * (1 - 2 * share)
-                        for alone, pair in ((a, PAIR[b, c]), (b, PAIR[a, c]), (c, PAIR[a, b])):
-                            added += gaps[alone] * ((1 - share) * part[pair] - share * whole[pair])
-                        whole[TRIPLE[a, b, c]] += added
-            for a in range(variable_count):
-                for b in range(a + 1):
-                    whole[PAIR[a, b]] += part[PAIR[a, b]] + gaps[a] * gaps[b] * weight
-            whole[USERS] += part[USERS]
-            whole[LEAST], whole[MOST] = min(whole[LEAST], part[LEAST]), max(whole[MOST], part[MOST])
+        part, whole = sources[at], targets[at]
+        if parts[part, USERS] == 0:
+            continue
+        if into[whole, USERS] == 0:
+            into[whole, LEAST], into[whole, MOST] = parts[part, LEAST], parts[part, MOST]
+        share = parts[part, USERS] / (into[whole, USERS] + parts[part, USERS])
+        weight = into[whole, USERS] * share
+        for a in range(len(means)):
+            gaps[means[a]] = parts[part, means[a]] - into[whole, means[a]]
+            into[whole, means[a]] += gaps[means[a]] * share
+        for t in range(len(triples)):
+            added = weight * (1 - 2 * share) * gaps[triples[t, 1]] * gaps[triples[t, 2]] * gaps[triples[t, 3]]
+            for side in range(1, 4):
+                pair = triples[t, side + 3]
+                added += gaps[triples[t, side]] * ((1 - share) * parts[part, pair] - share * into[whole, pair])
+            into[whole, triples[t, 0]] += parts[part, triples[t, 0]] + added
+        for p in range(len(pairs)):
+            into[whole, pairs[p, 0]] += parts[part, pairs[p, 0]] + weight * gaps[pairs[p, 1]] * gaps[pairs[p, 2]]
+        into[whole, USERS] += parts[part, USERS]
+        into[whole, LEAST] = least_of(into[whole, LEAST], parts[part, LEAST])
+        into[whole, MOST] = most_of(into[whole, MOST], parts[part, MOST])
+
+
+def pool(parts: Moments, sources: Longs, targets: Longs, into: Moments) -> None:
+    """Adds the users of each source among the parts to its target. Both are contiguous, by cell, metric and moment."""
+    _, metric_count, width = parts.shape
+    ours, theirs = (
+        (each[:, None] * metric_count + np.arange(metric_count)).astype(np.uint32).ravel()
+        for each in (sources, targets)
+    )
+    rows = np.ascontiguousarray(parts).reshape(-1, width)
+    _pool(rows, ours, theirs, into.reshape(-1, width), np.zeros(width), *_places(width))

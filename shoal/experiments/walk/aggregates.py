@@ -1,14 +1,14 @@
 """Each kind of aggregate, for all the enrolments of a block at once."""
 
-from functools import partial
-from typing import Any, TypeAlias
+from functools import partial, reduce
+from itertools import pairwise
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
 from shoal.experiments.enrolment.enrol import Starts
-from shoal.experiments.enrolment.row_selection import places_of
 from shoal.experiments.evaluation.expression import as_floats
 from shoal.experiments.planning.timeline import Timeline
 from shoal.experiments.spec.days import local_days
@@ -19,16 +19,29 @@ from shoal.experiments.walk.bucket_events import BucketEvents, cut_into_blocks
 from shoal.expressions.duckdb_sql import for_duckdb
 from shoal.expressions.growth import may_outgrow
 from shoal.expressions.rows import query
-from shoal.native.counting_sort import put, take
+from shoal.native.counting_sort import places_of, put, take
 from shoal.native.working_arrays import Floats, Ints, Longs, Places, read_only, scratch
 from shoal.storage.order.user_rows import LATEST, search
-from shoal.storage.order.values import Times
+from shoal.storage.order.values import Times, Values
 from shoal.types import arrow
 
 Totals: TypeAlias = "Floats | pa.Array"  # by target. Numbers are floats, with NaN for NULL.
 
 _TARGET = " target"
 _ROWS_PER_RANGE = 6  # Adding up one range takes about as long as a running total over this many rows.
+
+
+_COUNTING = (Kind.COUNT, Kind.SUM, Kind.DISTINCT, Kind.ACTIVE_DAYS)
+_PICKS = (Kind.MIN, Kind.MAX, Kind.FIRST, Kind.LAST)
+
+
+class Focus(NamedTuple):
+    """The enrolments whose totals have to be worked out, and where those go."""
+
+    stretch: Stretch
+    chosen: Places | None  # None for all
+    targets: Places  # of the chosen
+    totals: Floats
 
 
 def _linked(values: NDArray[Any]) -> Ints:
@@ -51,6 +64,7 @@ class Walk:
         self._sources, self._timeline = sources, timeline
         self.starts, self.targets = starts, targets
         self._events: dict[tuple[int, int | None], BlockEvents] = {}
+        self._active: tuple[int, Places, Places] | None = None  # a day, the enrolments with events then, their targets
 
     def of_source(self, source: int, origin: tuple[Longs, int] | None = None) -> BlockEvents:
         key = source, None if origin is None else origin[1]
@@ -75,26 +89,57 @@ class Walk:
     def arranged(self, by_enrolment: NDArray[Any], dtype: Any = np.float64) -> NDArray[Any]:
         return put(by_enrolment, self.targets, scratch(len(self.targets), dtype))
 
-    def totals(self, aggregate: Aggregate, stretch: Stretch) -> Totals:
-        if aggregate.kind is Kind.FUNNEL:
-            return self._funnel(aggregate, stretch)
-        events = self.events(aggregate, stretch)
-        ranges = events.ranges(stretch)
-        match aggregate.kind:
-            case Kind.COUNT | Kind.SUM:
-                return self._by_kernel(*events.kept(aggregate, lambda: self._summing(aggregate, events)), ranges)
-            case Kind.DISTINCT | Kind.ACTIVE_DAYS:
-                counting = events.kept(aggregate, lambda: _distinguishing(aggregate, events))
-                return self._by_kernel(*counting, events.selection(aggregate).ranges(ranges))
-            case Kind.TIME_TO_FIRST:
-                times = self.first_times(aggregate, stretch)
-                origins, shift = events.moment(*self._origin(stretch))
-                seconds = (times - shift - origins) * float(events.clock.tick_microseconds) / 1e6
-                return self.arranged(np.where(times == LATEST, np.nan, seconds))
-            case Kind.OTHER:
-                return self._by_duckdb(aggregate, events, ranges)
-            case _:
-                return self._pick(aggregate, events, ranges)
+    def focus(self, stretch: Stretch, before: Floats | None, *, is_zero_if_empty: bool) -> Focus:
+        """Most users have no event on a given day. Their totals of that day are empty, and those so far as `before`."""
+        totals = scratch(len(self.targets), np.float64, 0 if is_zero_if_empty else np.nan) if before is None else before
+        if stretch.day is None or (stretch.is_so_far and before is None):
+            return Focus(stretch, None, self.targets, totals)
+        if self._active is None or self._active[0] != stretch.day:
+            marks = (self.of_source(index).has_rows_on(stretch.day) for index in range(len(self._sources)))
+            chosen = places_of(reduce(np.logical_or, marks))
+            self._active = stretch.day, chosen, take(self.targets, chosen)
+        return Focus(stretch, *self._active[1:], totals)
+
+    def has_events(self, stretch: Stretch, before: Floats | None) -> Floats:
+        _, chosen, targets, totals = self.focus(stretch, before, is_zero_if_empty=True)
+        ranges = (self.of_source(index).ranges(stretch, chosen) for index in range(len(self._sources)))
+        return put(reduce(np.logical_or, (firsts < ends for firsts, ends in ranges)), targets, totals)
+
+    def totals(self, aggregate: Aggregate, stretch: Stretch, before: Any = None) -> Totals:
+        """For the totals up to a day, those up to the day `before` may be given. They are overwritten."""
+        kind, value = aggregate.kind, aggregate.value
+        if kind is Kind.OTHER:
+            return self._by_duckdb(aggregate, stretch)
+        if kind in _PICKS and value is not None and not value.dtype.is_number:
+            picked, targets = self._pick(aggregate, Focus(stretch, None, self.targets, np.zeros(0)))
+            return self._spread(picked.to_arrow(value.dtype), targets)
+        if stretch.day is None and kind in _COUNTING:  # Every total is written.
+            focus = Focus(stretch, None, self.targets, scratch(len(self.targets), np.float64))
+        else:
+            focus = self.focus(stretch, before, is_zero_if_empty=aggregate.is_zero_if_empty)
+        if kind in _COUNTING:
+            self._count(aggregate, focus)
+        elif kind is Kind.FUNNEL:
+            self._funnel(aggregate, focus)
+        elif kind is Kind.TIME_TO_FIRST:
+            self._time_to_first(aggregate, focus)
+        else:
+            picked, targets = self._pick(aggregate, focus)
+            put(picked.floats(), targets, focus.totals)
+        return focus.totals
+
+    def _count(self, aggregate: Aggregate, focus: Focus) -> None:
+        events = self.events(aggregate, focus.stretch)
+        ranges = events.ranges(focus.stretch, focus.chosen)
+        if aggregate.kind in (Kind.COUNT, Kind.SUM):
+            kernel, values = events.kept(aggregate, lambda: self._summing(aggregate, events))
+        else:
+            kernel, values = events.kept(aggregate, lambda: _distinguishing(aggregate, events))
+            ranges = events.selection(aggregate).ranges(ranges)
+        if kernel is None:
+            put(ranges.ends - ranges.firsts, focus.targets, focus.totals)
+        else:
+            kernel(values, ranges.firsts, ranges.ends, focus.targets, focus.totals)
 
     def _summing(self, aggregate: Aggregate, events: BlockEvents) -> tuple[Any, NDArray[Any] | None]:
         """Returns a kernel and its input. Running totals cost a step for every row, and then little for each range."""
@@ -102,33 +147,38 @@ class Walk:
             return None, None
         range_count = len(self.targets) * (1 + len(self._timeline.days))
         if terms.itemsize <= 2 and len(terms) <= _ROWS_PER_RANGE * range_count:
-            longest = len(terms) if terms.itemsize == 1 else events.longest
+            longest = len(terms) if terms.itemsize == 1 else events.longest()
             if longest << 8 * terms.itemsize < 2**32:  # Every total fits in 32 bits.
                 return kernels.subtract_ends, _running(terms)
         return kernels.add_up, read_only(terms)
 
-    def _by_kernel(self, kernel: Any, values: NDArray[Any] | None, ranges: Ranges) -> Floats:
-        if kernel is None:
-            return self.arranged(ranges.ends - ranges.firsts)
-        totals = scratch(len(self.targets), np.float64)
-        kernel(values, ranges.firsts, ranges.ends, self.targets, totals)
-        return totals
-
-    def first_times(self, aggregate: Aggregate, stretch: Stretch) -> Longs:
-        """By enrolment, in the source's own ticks. It is LATEST if there is no such event."""
-        events = self.events(aggregate, stretch)
-        firsts, ends = events.selection(aggregate).ranges(events.ranges(stretch))
+    def _having(self, aggregate: Aggregate, focus: Focus) -> tuple[Places, Ranges]:
+        """Finds the places, within the focus, that have any of the rows which an aggregate takes; and those rows."""
+        events = self.events(aggregate, focus.stretch)
+        firsts, ends = events.selection(aggregate).ranges(events.ranges(focus.stretch, focus.chosen))
         having = places_of(firsts < ends)
-        return put(_times(aggregate, events).at(take(firsts, having)), having, np.full(len(firsts), LATEST))
+        return having, Ranges(take(firsts, having), take(ends, having))
 
-    def _pick(self, aggregate: Aggregate, events: BlockEvents, of_rows: Ranges) -> Totals:
-        """Picks one of each user's values. Of several at one time, the least is first and the greatest last."""
-        assert aggregate.value is not None
-        selection = events.selection(aggregate)
-        values = events.kept(aggregate, lambda: selection.values(events.values_of(aggregate)))
-        firsts, ends = selection.ranges(of_rows)
-        having = places_of(firsts < ends)
-        firsts, ends = take(firsts, having), take(ends, having)
+    def first_times(self, aggregate: Aggregate, focus: Focus) -> tuple[Places, Longs]:
+        """Returns the places that have such an event, and its time in the source's own ticks."""
+        having, ranges = self._having(aggregate, focus)
+        return having, _times(aggregate, self.events(aggregate, focus.stretch)).at(ranges.firsts)
+
+    def _time_to_first(self, aggregate: Aggregate, focus: Focus) -> None:
+        events = self.events(aggregate, focus.stretch)
+        having, times = self.first_times(aggregate, focus)
+        starts, microseconds = self._origin(focus.stretch)
+        origins, shift = events.moment(
+            take(starts, having if focus.chosen is None else focus.chosen[having]), microseconds
+        )
+        seconds = (times - shift - origins) * float(events.clock.tick_microseconds) / 1e6
+        put(seconds, take(focus.targets, having), focus.totals)
+
+    def _pick(self, aggregate: Aggregate, focus: Focus) -> tuple[Values, Places]:
+        """Picks one value for some targets. Of several at one time, the least is first and the greatest last."""
+        events = self.events(aggregate, focus.stretch)
+        values = events.kept(aggregate, lambda: events.selection(aggregate).values(events.values_of(aggregate)))
+        having, (firsts, ends) = self._having(aggregate, focus)
         if aggregate.kind is Kind.FIRST:
             times = _times(aggregate, events)
             ends = search(times, firsts, ends, times.at(firsts), 1)
@@ -137,10 +187,7 @@ class Walk:
             firsts = search(times, firsts, ends, times.at(ends - np.uint32(1)))
         rows, is_largest = scratch(len(having), np.uint32), aggregate.kind in (Kind.MAX, Kind.LAST)
         kernels.find_extremes(read_only(values.numbers), firsts, ends, is_largest, rows)
-        picked, targets = values.take(rows), take(self.targets, having)
-        if aggregate.value.dtype.is_number:
-            return put(picked.floats(), targets, np.full(len(self.targets), np.nan))
-        return self._spread(picked.to_arrow(aggregate.value.dtype), targets)
+        return values.take(rows), take(focus.targets, having)
 
     def _spread(self, values: pa.Array, targets: NDArray[np.integer]) -> pa.Array:
         """Puts values at their targets, and NULL at all others."""
@@ -148,26 +195,26 @@ class Walk:
         places[targets] = np.arange(len(values))
         return values.take(pa.array(places, mask=places < 0))
 
-    def _funnel(self, funnel: Aggregate, stretch: Stretch) -> Floats:
+    def _funnel(self, funnel: Aggregate, focus: Focus) -> None:
+        stretch = focus.stretch
         by_step = [(step, self.events(step, stretch)) for step in funnel.steps]
         first_events = by_step[0][1]
-        key = funnel, stretch.period is None
-        times = first_events.kept(key, lambda: np.concatenate([_times(*each).at() for each in by_step]))
-        ranges = [events.selection(step).ranges(events.ranges(stretch)) for step, events in by_step]
-        having = places_of(np.logical_and.reduce([firsts < ends for firsts, ends in ranges]))
-        lengths = [len(_times(*each).steps) for each in by_step]
-        bases = np.cumsum([0, *lengths[:-1]]).astype(np.uint32)
-        rows, ends = (np.stack([take(each[side], having) for each in ranges], axis=1) + bases for side in (0, 1))
+        times, bases = first_events.kept((funnel, stretch.period is None), lambda: _times_of_steps(by_step))
+        # Few users reach the last step, so only theirs are looked at further.
+        having, _ = self._having(funnel.steps[-1], focus)
+        rows, ends = scratch((2, len(having), len(by_step)), np.uint32)
+        for at, (step, events) in enumerate(by_step):
+            own = Ranges(*(take(each, having) for each in events.ranges(stretch, focus.chosen)))
+            rows[:, at], ends[:, at] = (each + bases[at] for each in events.selection(step).ranges(own))
         limit = LATEST if funnel.limit is None else funnel.limit // first_events.clock.tick_microseconds
-        totals = scratch(len(self.targets), np.float64, 0)
-        kernels.find_funnels(times, rows, ends, limit, take(self.targets, having), totals)
-        return totals
+        kernels.find_funnels(times, rows, ends, limit, take(focus.targets, having), focus.totals)
 
-    def _by_duckdb(self, aggregate: Aggregate, events: BlockEvents, ranges: Ranges) -> Totals:
+    def _by_duckdb(self, aggregate: Aggregate, stretch: Stretch) -> Totals:
         """What the kernels do not do, such as stddev(x): DuckDB groups the rows of all ranges."""
+        events = self.events(aggregate, stretch)
         call = aggregate.value
         assert call is not None
-        rows, owners = ranges.expanded()
+        rows, owners = events.ranges(stretch).expanded()
         columns = {name: events.kept((name, "arrow"), partial(events.arrow, name)).take(rows) for name in call.types}
         sql = f'SELECT "{_TARGET}", {for_duckdb(call.node)} FROM input GROUP BY 1'
         table = pa.table(columns | {_TARGET: self.targets[owners]})
@@ -183,6 +230,17 @@ def _times(aggregate: Aggregate, events: BlockEvents) -> Times:
     """The times of the rows that an aggregate takes."""
     key = "times", aggregate.value, aggregate.condition
     return events.kept(key, lambda: events.selection(aggregate).times(events.times))
+
+
+def _times_of_steps(by_step: list[tuple[Aggregate, BlockEvents]]) -> tuple[Longs, Places]:
+    """Puts the times of a funnel's steps in one array, and says where each step's begin."""
+    every = [_times(*each) for each in by_step]
+    edges = np.cumsum([0, *(len(each.steps) for each in every)]).astype(np.uint32)
+    times = scratch(int(edges[-1]), np.int64)
+    for own, (first, end) in zip(every, pairwise(edges), strict=True):
+        np.multiply(own.steps, own.unit, out=times[first:end], dtype=np.int64)
+        times[first:end] += own.origin
+    return times, edges
 
 
 def _running(terms: NDArray[Any]) -> Ints:
@@ -210,11 +268,11 @@ def _distinguishing(aggregate: Aggregate, events: BlockEvents) -> tuple[Any, Int
 
 def find_triggers(trigger: Aggregate, sources: list[BucketEvents], timeline: Timeline, starts: Starts) -> Longs:
     """Returns the time from which each user counts, in the timeline's ticks, or LATEST for one who never does."""
-    found, source = np.empty(len(starts.slots), np.int64), sources[trigger.source]
+    found, source = np.full(len(starts.slots), LATEST), sources[trigger.source]
     for block in cut_into_blocks(starts.slots, [source]):
         own = starts.part(block)
-        times = Walk(sources, own, timeline, np.zeros(0, np.uint32)).first_times(trigger, Stretch(Period()))
-        is_met = times < LATEST
-        found[block] = LATEST
-        found[block][is_met] = np.maximum(timeline.ticks_of(source.clock, times[is_met]), own.assigned[is_met])
+        nowhere = np.zeros(0, np.uint32)
+        focus = Focus(Stretch(Period()), None, nowhere, np.zeros(0))
+        having, times = Walk(sources, own, timeline, nowhere).first_times(trigger, focus)
+        found[block][having] = np.maximum(timeline.ticks_of(source.clock, times), own.assigned[having])
     return found

@@ -1,7 +1,6 @@
 """One source's events for a block of enrolments: each one's range of rows, and the values of expressions."""
 
 from collections.abc import Callable, Hashable
-from functools import cached_property
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -39,8 +38,8 @@ class Stretch(NamedTuple):
     """A stretch of each user's time: a period after the start, or else the time before assignment."""
 
     period: Period | None
-    first_day: int | None = None  # These narrow the period to some days. The last is included.
-    last_day: int | None = None
+    day: int | None = None  # This narrows the period to a day, or to the time up to that day's end.
+    is_so_far: bool = False
 
 
 BEFORE_ASSIGNMENT = Stretch(None)
@@ -77,6 +76,9 @@ class BlockEvents:
         self.bucket, self.clock = bucket, bucket.clock
         self._starts, self._timeline, self._origin = starts, timeline, origin
         self.by_value = bucket.by_value
+        self.is_users_first = np.ones(len(starts.slots), np.bool_)  # by enrolment
+        np.not_equal(starts.slots[1:], starts.slots[:-1], out=self.is_users_first[1:])
+        self.has_repeats = not self.is_users_first.all()
         self._rows, users = self._fetch_rows(starts.slots.view(np.uint32) + np.uint32(1))
         offsets = self._rows.offsets
         self.times = self._rows.times
@@ -84,9 +86,15 @@ class BlockEvents:
         self._whole = Ranges(offsets[:-1], offsets[1:])
         if users is not None:
             self._whole = Ranges(take(offsets, users), take(offsets[1:], users))
+        firsts = self._find(self._whole, self.clock.horizon)
+        # These are the rows within the dates asked for, and from the horizon on.
+        self.dated = Ranges(firsts, self._find(Ranges(firsts, self._whole.ends), self.clock.until))
+        self.stops = (
+            None if starts.stops is None or self.clock.time is None else timeline.end_in(self.clock, starts.stops)
+        )
         self._kept: dict[Hashable, Any] = {}
         self._days: dict[int, Places] = {}
-        self._narrowed: tuple[Stretch, Ranges] | None = None  # the latest that was of some days
+        self._narrowed: tuple[Stretch, Places | None, Ranges] | None = None  # the latest that was for a day
 
     def _fetch_rows(self, indexes: Places) -> tuple[UserRows, Places | None]:
         """Also returns each enrolment's user among those rows, or None if that is its own number."""
@@ -97,11 +105,9 @@ class BlockEvents:
         # Plain sums are taken where the rows lie. Anything else is computed for every row, so others' must go first.
         if not others and self.bucket.source.has_only_sums and all(each.is_finite for each in run.columns.values()):
             return RowsInPlace(run, int(indexes[0]), int(indexes[-1]) + 1), indexes - indexes[0]
-        is_new = np.ones(len(indexes), np.bool_)
-        np.not_equal(indexes[1:], indexes[:-1], out=is_new[1:])
-        if is_new.all():
+        if not self.has_repeats:
             return GatheredRows(merged, indexes, *bounds), None
-        distinct = self._select(is_new)
+        distinct = self._select(self.is_users_first)
         assert distinct.rows is not None and distinct.ranks is not None
         return GatheredRows(merged, take(indexes, distinct.rows), *bounds), distinct.ranks[1:] - np.uint32(1)
 
@@ -118,25 +124,13 @@ class BlockEvents:
     def _find(self, within: Ranges, bounds: Longs | int, shift: int = 0) -> Places:
         return search(self.times, *within, bounds, shift)
 
-    @cached_property
-    def dated(self) -> Ranges:
-        """The rows within the dates asked for, and from the horizon on."""
-        firsts = self._find(self._whole, self.clock.horizon)
-        return Ranges(firsts, self._find(Ranges(firsts, self._whole.ends), self.clock.until))
-
-    @cached_property
     def longest(self) -> int:
         """The most rows that one user has."""
-        return int((self._whole.ends - self._whole.firsts).max())
+        return self.kept(("longest",), lambda: int((self._whole.ends - self._whole.firsts).max()))
 
     def moment(self, ticks: Longs, microseconds: int = 0) -> tuple[Longs, int]:
         """So long after these ticks of the timeline, in the source's own: an array, and a number to add to it."""
         return self._timeline.moment(self.clock, ticks, microseconds)
-
-    @cached_property
-    def stops(self) -> Longs | None:
-        stops = self._starts.stops
-        return None if stops is None or self.clock.time is None else self._timeline.end_in(self.clock, stops)
 
     def first_from(self, ticks: Longs, microseconds: int = 0) -> Places:
         """Finds each enrolment's first row that is at least so long after its tick."""
@@ -165,19 +159,23 @@ class BlockEvents:
             self._days[day] = self._find(rest, self.clock.start_of(day))
         return self._days[day]
 
-    def ranges(self, stretch: Stretch) -> Ranges:
-        period, first_day, last_day = stretch
-        if self._narrowed is not None and self._narrowed[0] == stretch:
-            return self._narrowed[1]
+    def has_rows_on(self, day: int) -> Mask:
+        """Marks the enrolments with a row on a day, from their start on."""
+        return np.maximum(self.ranges(Stretch(Period())).firsts, self._day_start(day)) < self._day_start(day + 1)
+
+    def ranges(self, stretch: Stretch, chosen: Places | None = None) -> Ranges:
+        """Returns the range of each enrolment, or for a day only of some."""
+        period, day, is_so_far = stretch
         whole = self.kept(Stretch(period), lambda: self._ranges_in(period))
-        if last_day is None:
+        if day is None:
             return whole
-        firsts, ends = whole
-        if first_day is not None:
-            firsts = np.minimum(np.maximum(firsts, self._day_start(first_day)), ends)
-        ends = np.maximum(np.minimum(ends, self._day_start(last_day + 1)), firsts)
-        self._narrowed = stretch, Ranges(firsts, ends)
-        return self._narrowed[1]
+        if self._narrowed is None or self._narrowed[0] != stretch or self._narrowed[1] is not chosen:
+            every = (*whole, self._day_start(day), self._day_start(day + 1))
+            firsts, ends, opening, closing = every if chosen is None else (take(each, chosen) for each in every)
+            if not is_so_far:
+                firsts = np.minimum(np.maximum(firsts, opening), ends)
+            self._narrowed = stretch, chosen, Ranges(firsts, np.maximum(np.minimum(ends, closing), firsts))
+        return self._narrowed[2]
 
     def _since_origin(self, name: str) -> Values:
         assert self._origin is not None and self.times is not None

@@ -1,11 +1,12 @@
 """A bucket's events of one source, in order; and the blocks of users that are walked together."""
 
-from collections.abc import Iterator, Sequence
+from bisect import bisect_right
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
 from shoal.experiments.planning.plan import ExperimentFragment
-from shoal.native.working_arrays import Ints
+from shoal.native.working_arrays import Ints, Mask
 from shoal.storage.order.run_store import Reading, RunStore
 from shoal.storage.order.sorted_run import SortedRun
 from shoal.storage.order.user_rows import MergedRuns
@@ -16,7 +17,10 @@ _ENROLMENTS_PER_CELL = 256  # A block costs a step for each cell, which its user
 
 
 class BucketEvents:
-    def __init__(self, fragment: ExperimentFragment, index: int, store: RunStore) -> None:
+    def __init__(
+        self, fragment: ExperimentFragment, index: int, store: RunStore, find_assigned: Callable[[], Mask]
+    ) -> None:
+        """`find_assigned` marks, by slot + 1, the users whose rows are needed."""
         self.index = index
         self.source = fragment.plan.sources[index]
         self.clock = clock = fragment.plan.timeline.clocks[index]
@@ -27,8 +31,10 @@ class BucketEvents:
         # The order's own times serve for the time column, unless its numbers mean something else than ticks.
         self.has_time_in_ticks = clock.time is not None and clock.time.is_in_ticks
         stored = [each for each in self.source.columns if each != self.time_column or not self.has_time_in_ticks]
-        runs, skipped = store.read(fragment.sources[index], Reading(self.time_column, stored), clock.is_needed)
-        self.merged = MergedRuns(list(map(self._in_ticks, runs)), stored, fragment.slot_count)
+        reading = Reading(self.time_column, stored, (), find_assigned)
+        runs, skipped = store.read(fragment.sources[index], reading, clock.is_needed)
+        self.runs = runs = list(map(self._in_ticks, runs))
+        self.merged = MergedRuns(runs, stored, fragment.slot_count)
         self.by_value = fragment.by_value
         self.tally = clock.tally_chunks(skipped, "used")
         self.tally["null_time"] += sum(run.order.untimed_count for run in runs)
@@ -36,7 +42,19 @@ class BucketEvents:
     def _in_ticks(self, run: SortedRun) -> SortedRun:
         if self.clock.time is None or run.order.times is None:
             return run
-        return run._replace(order=run.order._replace(times=self.clock.time.in_ticks(run.order.times)))
+        times, others = run.order.times, run.order.passed_over
+        if others is not None:
+            others = self.clock.time.in_ticks(times._replace(steps=others)).steps
+        return run._replace(order=run.order._replace(times=self.clock.time.in_ticks(times), passed_over=others))
+
+
+def _slot_past(events: BucketEvents, slot: int, end_slot: int, most_rows: int) -> int:
+    """Finds how far from a slot users' rows stay within a number, up to `end_slot`."""
+    rows_before = events.merged.rows_before
+    limit = rows_before(slot + 1) + most_rows
+    if rows_before(end_slot + 1) <= limit:
+        return end_slot
+    return bisect_right(range(end_slot + 1), limit, slot, key=lambda each: rows_before(each + 1)) - 1
 
 
 def cut_into_blocks(slots: Ints, sources: Sequence[BucketEvents], cell_count: int = 0) -> Iterator[slice]:
@@ -44,14 +62,13 @@ def cut_into_blocks(slots: Ints, sources: Sequence[BucketEvents], cell_count: in
     most_enrolments = max(BLOCK_ENROLMENTS, _ENROLMENTS_PER_CELL * cell_count)
     first = 0
     while first < len(slots):
-        end_slot = slots[first + most_enrolments] if first + most_enrolments < len(slots) else slots[-1] + 1
+        own = slots[first : first + most_enrolments]
+        slot, end_slot = int(own[0]), int(own[-1]) + 1
         for events in sources:
-            offsets, most_rows = events.merged.offsets[1:], BLOCK_ROWS
+            most_rows = BLOCK_ROWS
             if events.source.repeats_rows:  # A row then takes memory for each of its user's enrolments.
-                own = slots[first : first + most_enrolments]
                 most_rows = most_rows * (1 + int(np.count_nonzero(np.diff(own)))) // len(own)
-            limit = offsets.dtype.type(min(int(offsets[slots[first]]) + most_rows, int(offsets[-1])))
-            end_slot = min(end_slot, offsets.searchsorted(limit, "right") - 1)
-        end = int(slots.searchsorted(np.int32(max(end_slot, slots[first] + 1))))
+            end_slot = _slot_past(events, slot, end_slot, most_rows)
+        end = int(slots.searchsorted(np.int32(max(end_slot, slot + 1))))
         yield slice(first, end)
         first = end

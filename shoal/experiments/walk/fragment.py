@@ -2,8 +2,12 @@
 
 from collections import Counter
 from dataclasses import replace
+from functools import cache
 
-from shoal.experiments.enrolment.enrol import Starts, enrol_users
+import numpy as np
+
+from shoal.experiments.enrolment.assignments import read_assignments
+from shoal.experiments.enrolment.enrol import Starts, enrol_users, marked
 from shoal.experiments.enrolment.evidence import Evidence
 from shoal.experiments.enrolment.segments import Partial
 from shoal.experiments.planning.plan import ExperimentFragment
@@ -11,23 +15,33 @@ from shoal.experiments.walk.aggregates import Walk, find_triggers
 from shoal.experiments.walk.bucket_events import BucketEvents, cut_into_blocks
 from shoal.experiments.walk.measure import BucketMeasurer
 from shoal.experiments.walk.row_accounting import Account
-from shoal.native.working_arrays import Longs
+from shoal.native.working_arrays import Longs, Mask
 from shoal.scheduling.job import Job
 from shoal.storage.order.run_store import RunStore
 
 
 def run_fragment(fragment: ExperimentFragment, job: Job) -> Partial:
     plan = fragment.plan
-    store = RunStore(fragment.cache.on(job) if fragment.cache else None, job.local_folder or fragment.spill_folder)
-    sources = [BucketEvents(fragment, index, store) for index in range(len(plan.sources))]
+    store = RunStore(
+        fragment.cache.on(job) if fragment.cache else None,
+        job.local_folder or fragment.spill_folder,
+        fragment.slot_count,
+    )
+    tallies: dict[str, Counter[str]] = {"assignments": Counter(), "users": Counter()}
+    assignments = read_assignments(fragment, store, tallies["assignments"])
+
+    @cache
+    def find_assigned() -> Mask:
+        return np.append(True, marked(assignments.slots, fragment.slot_count)[:-1])
+
+    sources = [BucketEvents(fragment, index, store, find_assigned) for index in range(len(plan.sources))]
 
     def triggers(starts: Starts) -> Longs:
         assert plan.trigger is not None
         return find_triggers(plan.trigger, sources, plan.timeline, starts)
 
-    tallies: dict[str, Counter[str]] = {"assignments": Counter(), "users": Counter()}
     evidence = Evidence()
-    enrolments = enrol_users(fragment, store, tallies, evidence, triggers)
+    enrolments = enrol_users(fragment, store, assignments, tallies, evidence, triggers)
     measurer, account = BucketMeasurer(plan, enrolments), Account(plan, sources, enrolments)
     for block in cut_into_blocks(enrolments.starts.slots, sources, measurer.cell_count):
         job.check()

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from shoal.native.intrinsics import least_of
 from shoal.native.kernel import kernel
 from shoal.native.lanes import LANES, count_lanes_below, sum_lanes
 from shoal.native.working_arrays import Floats, Ints, Longs, Mask, Places
@@ -128,21 +129,19 @@ def find_funnels(times: Longs, rows: Places, ends: Places, limit: int, targets: 
         totals[targets[at]] = is_done
 
 
-@kernel()
+@kernel(fastmath=True)
 def count_covered(firsts: Places, ends: Places) -> int:
-    """Counts the rows that lie in any range, where the ranges of a user follow each other and have the same end."""
-    count = reached = np.int64(0)
+    """Counts the rows in any range, where a user's ranges follow each other and end alike. Floats need no branch."""
+    count, reached = 0.0, float(ends[-1])
     for at in range(len(firsts) - 1, -1, -1):
         # Going backwards, the rows from `reached` on have been counted, or are of later users.
-        end = np.int64(ends[np.uint64(at)])
-        reached = min(reached, end) if at < len(firsts) - 1 else end
-        first = min(np.int64(firsts[np.uint64(at)]), reached)
-        count += reached - first
-        reached = first
+        end = least_of(reached, float(ends[np.uint64(at)]))
+        reached = least_of(reached, float(firsts[np.uint64(at)]))
+        count += end - reached
     return int(count)
 
 
 @kernel()
-def count_by_code(codes: Ints, is_counted: Mask, counts: Longs) -> None:
+def add_by_code(codes: Places, values: NDArray[np.int8], totals: Longs) -> None:
     for at in range(len(codes)):
-        counts[np.uint32(codes[at])] += is_counted[at]
+        totals[codes[at]] += values[at]

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from shoal.experiments.enrolment.enrol import Enrolments, Starts
-from shoal.experiments.enrolment.row_selection import places_of
 from shoal.experiments.enrolment.segments import BUCKET, SO_FAR, THAT_DAY, Partial, divide
+from shoal.experiments.evaluation.native import is_never_null
 from shoal.experiments.planning.plan import ExperimentPlan
 from shoal.experiments.spec.metrics import Aggregate, Metric, Period
 from shoal.experiments.stats.moments import ABSENT, Measurer
@@ -15,7 +15,7 @@ from shoal.experiments.stats.quantiles import Distribution, add_part, distributi
 from shoal.experiments.walk.aggregates import Walk
 from shoal.experiments.walk.block_events import BEFORE_ASSIGNMENT, Ranges, Stretch
 from shoal.experiments.walk.user_values import UserValues, may_be_missing
-from shoal.native.counting_sort import put, rank, take
+from shoal.native.counting_sort import places_of, put, rank, take
 from shoal.native.working_arrays import Floats, Longs, Mask, Places, scratch
 
 AGGREGATES_AT_ONCE = 16  # Their totals and columns are in memory together.
@@ -37,6 +37,14 @@ class BlockCells(NamedTuple):
     targets: Places  # by enrolment. They are such that the first layout needs no order.
     layouts: list[_Layout]
     ends_by_day: Longs  # by day and cell of the first layout: the end of the users who have started by then
+
+
+def _is_capped(metric: Metric) -> bool:
+    """A condition is 0 or 1, so its percentile caps nothing."""
+    if not metric.caps:
+        return False
+    is_condition = all(is_never_null(formula.node) for formula in metric.formulas)
+    return not is_condition or min(min(own) for own in metric.caps.values()) < 1
 
 
 def _batches(metrics: Sequence[Metric]) -> Iterator[dict[int, Metric]]:
@@ -96,20 +104,20 @@ class BucketMeasurer:
             if (cells.ends_by_day[index] > firsts).any():
                 values.move_on_to(day)
                 so_far = _Layout(self.cell_count + 2 * index * len(firsts), firsts, cells.ends_by_day[index])
-                yield Stretch(self._period, day, day), [so_far._replace(first_cell=so_far.first_cell + len(firsts))]
-                yield Stretch(self._period, None, day), [so_far]
+                yield Stretch(self._period, day), [so_far._replace(first_cell=so_far.first_cell + len(firsts))]
+                yield Stretch(self._period, day, is_so_far=True), [so_far]
 
     def measure(self, walk: Walk, block: slice, cells: BlockCells) -> None:
         for batch in self._batches:
             is_first = batch is self._batches[0]
             values = UserValues(walk, self._plan)
-            caps = {each.name: self._caps(each, cells.layouts[0]) for each in batch.values() if each.caps}
+            caps = {each.name: self._caps(each, cells.layouts[0]) for each in batch.values() if _is_capped(each)}
             covariates = {at: self._covariate(metric, walk, block, values, caps) for at, metric in batch.items()}
             for stretch, layouts in self._steps(cells, values, is_first or any(m.is_by_day for m in batch.values())):
                 if is_first:
                     self._add(0, [values.has_events(stretch)], None, layouts)
                 for at, metric in batch.items():
-                    if stretch.last_day is not None and not metric.is_by_day:
+                    if stretch.day is not None and not metric.is_by_day:
                         continue
                     own = stretch if metric.period is None else stretch._replace(period=metric.period)
                     is_out = values.left_out(metric, own)

@@ -12,9 +12,14 @@ from shoal.experiments.walk import kernels
 from shoal.experiments.walk.aggregates import Walk
 from shoal.experiments.walk.block_events import Ranges, Stretch
 from shoal.experiments.walk.bucket_events import BucketEvents
-from shoal.native.working_arrays import read_only
+from shoal.native.working_arrays import Places
+from shoal.storage.order.user_rows import LATEST, count_before
 
 _NULL_IDS = np.zeros(1, np.uint32)  # as slot + 1
+
+
+def _count_rows(firsts: Places, ends: Places) -> int:
+    return int((ends - firsts).sum())
 
 
 def _count_in_any(ranges: Ranges) -> int:
@@ -41,28 +46,32 @@ class Account:
             started, stopped = events.ranges(Stretch(Period()))
             assigned = started if self._plan.trigger is None else events.first_from(walk.starts.assigned)
             is_early |= assigned > firsts
-            assigned_count = started_count = kernels.count_covered(assigned, ends)
+            count_rows = kernels.count_covered if events.has_repeats else _count_rows
+            assigned_count = started_count = count_rows(assigned, ends)
             if assigned is not started:
-                started_count = kernels.count_covered(started, ends)
+                started_count = count_rows(started, ends)
             used_count, reach = started_count, self._plan.sources[index].reach
             if reach is not None or stopped is not ends:
                 used_count = _count_in_any(events.ranges(Stretch(Period(0, reach))))
             tally.update(
-                before_assignment=kernels.count_covered(firsts, ends) - assigned_count,
+                before_assignment=int(((ends - firsts) * events.is_users_first).sum()) - assigned_count,
                 before_trigger=assigned_count - started_count,
                 after_window=started_count - used_count,
                 used=used_count,
             )
-        kernels.count_by_code(read_only(self._enrolments.arm_codes[block]), is_early, self._early_counts)
+        kernels.add_by_code(
+            self._enrolments.arm_codes[block].view(np.uint32), is_early.view(np.int8), self._early_counts
+        )
 
     def finish(self, evidence: Evidence) -> list[Counter[str]]:
         for code, arm in self._enrolments.arms.items():
             evidence.early_users[arm] += int(self._early_counts[code])
         for events, tally in zip(self._sources, self._tallies, strict=True):
             clock, merged = events.clock, events.merged
-            counts = [merged.count_before(bound) for bound in (clock.since, clock.horizon, clock.until)]
+            bounds = clock.since, clock.horizon, clock.until, LATEST
+            counts = [sum(count_before(run, bound) for run in events.runs) for bound in bounds]
             tally["null_id"] = merged.count_rows(_NULL_IDS, clock.horizon, clock.until)
             tally["user_left_out"] = merged.count_rows(self._enrolments.left_out, clock.horizon, clock.until)
             tally["unassigned_user"] = counts[2] - counts[1] - tally.total()
-            tally.update(clock.tally(counts[0], counts[1], counts[2], int(merged.offsets[-1])) + events.tally)
+            tally.update(clock.tally(*counts) + events.tally)
         return self._tallies
