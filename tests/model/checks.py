@@ -114,6 +114,7 @@ class Inspection:
         self._system, self._tables, self._seed, self._is_thorough = system, tables, seed, is_thorough
         self._answers: dict[tuple[str, str], list[dict]] = {}
         self._experiments: dict[tuple[str, str], dict] = {}
+        self._walks: dict[tuple[str, str], list] = {}
 
     def first_difference(self, model: Model) -> str | None:
         try:
@@ -173,12 +174,14 @@ class Inspection:
 
     def _experiment(self, model: Model, assignments: str, events: str) -> Iterator[str]:
         model = model.copy()
-        expected = model.experiment(assignments, events)
+        expected, walked = model.experiment(assignments, events), model.walk(assignments, events)
         if model.excuses:  # there is nothing to compare
             return
         if (assignments, events) not in self._experiments:
             [experiment] = self._system.ab(assignments, events, "total").to_dict()["experiments"]
             self._experiments[assignments, events] = experiment["metrics"]["total"]
+            self._walks[assignments, events] = self._system.walk(assignments, events)
+        yield from _compare(f"The walk of {assignments} and {events}", self._walks[assignments, events], walked)
         got = [(group, own["users"], own["mean"]) for group, own in self._experiments[assignments, events].items()]
         yield from _compare(
             f"ab of {assignments} and {events}", got, [(group, *own) for group, own in expected.items()]

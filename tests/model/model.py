@@ -395,6 +395,26 @@ class Model:
 
     # Experiments
 
+    def walk(self, assignments: str, events: str) -> list[tuple[str, str, float]]:
+        """Each group's means of the metrics of `System.walk`, for which `part` is a day's number."""
+        firsts, seconds = (
+            grouped((row for row in self.table(name).rows() if None not in (row["uid"], row["part"])), "uid")
+            for name in (events, assignments)
+        )
+        values = defaultdict(list)
+        for user, rows in seconds.items():
+            assigned = [row for row in rows if row["grp"] is not None]
+            if len(grouped(assigned, "grp")) != 1:
+                continue
+            group, start = assigned[0]["grp"], min(row["part"] for row in assigned)
+            own = [row for row in firsts.get(user, []) if row["part"] >= start]
+            values[group, "days"].append(len({row["part"] for row in own}))
+            values[group, "last"].append(max([(r["part"], r["n"]) for r in own if r["n"] is not None] or [(0, 0)])[1])
+            values[group, "funnel"].append(any(one["part"] < other["part"] for one in own for other in rows))
+        if len({group for group, _ in values}) < 2:
+            self.allow_refusal()
+        return [(*key, sum(own) / len(own)) for key, own in values.items()]
+
     def experiment(self, assignments: str, events: str) -> dict[str, tuple[int, float]]:
         """For each group, its users and the mean of their sums of `n`."""
         assigned = [row for row in self.table(assignments).rows() if None not in (row["uid"], row["grp"])]

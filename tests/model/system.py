@@ -22,6 +22,7 @@ import requests
 
 import shoal
 from shoal.storage.erasure.run import take_out
+from shoal.storage.order import run_policy, run_store
 from tests.model.model import DONE, REPEATED, Row
 
 PATIENCE_SECONDS = 120  # after which something is taken to hang
@@ -101,6 +102,20 @@ class System:
         settled = {"assigned_at": "none", "event_time": "none", "repeats": "keep"}
         roles = {"unit": "uid", "group": "grp", "control": "A"}
         return self.db.ab(assignments, events, metrics={metric: "sum(n)"}, **roles, **settled, **options)
+
+    def walk(self, assignments: str, events: str) -> list[tuple[str, str, float]]:
+        """Ordered metrics over two sources. However few the rows are, their order goes into the cache."""
+        metrics = {
+            "days": "active_days(first.*)",
+            "last": "coalesce(last(first.n), 0)",
+            "funnel": "funnel(first.uid is not null, second.uid is not null)",
+        }
+        sources = {"first": events, "second": assignments}
+        roles = {"unit": "uid", "group": "grp", "control": "A", "assigned_at": "part", "event_time": "part"}
+        with mock.patch.object(run_store, "MIN_CACHED_ROWS", 1), mock.patch.object(run_policy, "MIN_CACHED_ROWS", 1):
+            [experiment] = self.db.ab(assignments, sources, metrics=metrics, repeats="keep", **roles).experiments
+        figures = experiment["metrics"]
+        return [(group, name, own["mean"]) for name in metrics for group, own in figures[name].items() if own["users"]]
 
 
 class HttpError(Exception):

@@ -154,7 +154,11 @@ def assert_block(block, model, metrics, users, caps, options, view=None, day=Non
         if "cuped" in options and not metric.level and min(map(len, values.values())) > 1:
             earlier = {g: [capped(model.earlier_value(metric, u), caps.get(name)) for u, _ in own[g]] for g in own}
             expected = adjusted_difference(values, earlier)
-            assert block["metrics"][name]["B"]["difference"] == pytest.approx(expected, rel=1e-7, abs=1e-9), (name, view, day)
+            assert block["metrics"][name]["B"]["difference"] == pytest.approx(expected, rel=1e-7, abs=1e-9), (
+                name,
+                view,
+                day,
+            )
 
 
 def assert_experiment(experiment, model, metrics, options):

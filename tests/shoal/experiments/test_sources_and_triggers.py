@@ -1,0 +1,215 @@
+"""Several sources, metrics' own periods, triggers and streaming, in cases that can be worked out by hand."""
+
+from datetime import datetime, timedelta
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from scipy import stats
+
+import shoal
+from shoal.experiments.colocation import id_kernels
+from shoal.experiments.inputs import sides
+from shoal.experiments.stats import quantiles
+from shoal.ingest.sources import arrow as arrow_sources
+from shoal.ingest.sources import base
+
+GROUPS = """uid,grp,joined
+1,control,2024-03-01 10:00
+2,control,2024-03-01 10:00
+3,B,2024-03-01 12:00
+4,B,2024-03-02 09:00
+"""
+LOG = """uid,ts,event,amount
+1,2024-03-01 09:00,cart,
+1,2024-03-01 10:30,view,
+2,2024-03-01 11:00,cart,
+2,2024-03-08 10:00,view,
+3,2024-03-01 12:00,cart,
+3,2024-03-08 11:59,view,
+4,2024-03-09 09:00,view,
+9,2024-03-09 23:00,view,
+"""
+ORDERS = (
+    "customer,paid_at,amount\n1,2024-03-01 11:00,5\n2,2024-03-01 11:45,7\n3,2024-03-01 12:00,2\n3,2024-03-09 08:00,4\n"
+)
+
+
+@pytest.fixture
+def files(write):
+    return write("groups.csv", GROUPS), {"log": write("log.csv", LOG), "orders": write("orders.csv", ORDERS)}
+
+
+def run(files, metric, **options):
+    return shoal.ab(*files, **{"unit": "uid", "event_unit": {"orders": "customer"}, "metrics": {"m": metric}} | options)
+
+
+def means(experiment, metric="m"):
+    return [(each["users"], each["mean"]) for each in experiment["metrics"][metric].values()]
+
+
+@pytest.mark.parametrize(
+    ("metric", "expected"),
+    [
+        ("ratio(sum(orders.amount), count(log.*))", [(2, 4), (2, 2)]),
+        ("funnel(event = 'cart', orders.amount > 0)", [(2, 0.5), (2, 0.5)]),
+        ("funnel(event = 'cart', orders.amount > 0, within = '45m')", [(2, 0.5), (2, 0)]),
+        ("funnel(event = 'cart', orders.amount > 0, interval 44 minute)", [(2, 0), (2, 0)]),
+        ("time_to_first(orders.*) / 60", [(2, 82.5), (1, 0)]),
+        ("last(orders.amount) - first(orders.amount)", [(2, 0), (1, 2)]),
+        # The log ends on the 9th, so the last user's day 7 has not.
+        ({"sql": "count(log.*) > 0", "delay": "7d", "window": timedelta(days=1)}, [(2, 0.5), (1, 0)]),
+    ],
+)
+def test_metrics_across_sources(files, metric, expected):
+    assert means(run(files, metric).experiments[0]) == expected
+
+
+def test_the_command_and_a_config_file_name_sources_as_python_does(files, cli, write):
+    groups, sources = files
+    asked = cli(
+        "ab", groups, *(f"--events={name}={path}" for name, path in sources.items()), "--unit=uid=customer",
+        "--event-time=orders=paid_at", "--metric=m=count(log.*) > 0", "--delay=m=7d", "--window=m=1d",
+        "--trigger=orders.amount > 0", "--format=json", "--no-sequential",
+    ).json  # fmt: skip
+    config = """
+        assignments = "groups.csv"
+        events = { log = "log.csv", orders = "orders.csv" }
+        unit = "uid"
+        event_unit = { orders = "customer" }
+        event_time = { orders = "paid_at" }
+        trigger = "orders.amount > 0"
+        sequential = false
+        metrics.m = { sql = "count(log.*) > 0", delay = "7d", window = "1d" }
+    """
+    assert cli("ab", "--config", write("run.toml", config), "--format=json").json == asked
+    assert asked["experiments"][0]["trigger"]["triggered"] == {"control": 2, "B": 1}
+    assert asked["rows"]["assignments"]["dropped"] == {"not_triggered": 1}
+    log = {"before_assignment": 1, "before_trigger": 2, "unassigned_user": 1, "user_left_out": 1}
+    assert asked["rows"]["events"]["sources"]["log"] == {"read": 8, "used": 3, "dropped": log}
+    page = groups.with_name("page.html")
+    shown = cli("ab", "--config", groups.with_name("run.toml"), "--html", page).stdout
+    for text in (shown, page.read_text()):
+        assert "Met the trigger: control 2 of 2, B 1 of 2." in text
+        assert "vents of orders" in text
+
+
+@pytest.mark.parametrize(
+    ("metric", "options", "words"),
+    [
+        ("sum(amount)", {}, "may be log.amount or orders.amount"),
+        ("count(*)", {}, r"say whose events are meant, as in count\(log.\*\)"),
+        ("count(visits.*)", {}, "no source 'visits'. The sources are: log, orders"),
+        ("sum(price)", {}, "no source has a column 'price'"),
+        ("sum(orders.amount) filter (where event = 'cart')", {}, "columns of both"),
+        ("funnel(event = 'cart', within = 'soon')", {}, "limit is a length of time"),
+        ("funnel(event = 'cart') filter (where ts is not null)", {}, "cannot have a FILTER"),
+        ("event_quantile(log.amount, 95)", {}, "between 0 and 1"),
+        ("event_quantile(log.amount, 0.5) / 2", {}, "must be the whole metric"),
+        ("seconds_since_assignment()", {}, "many values"),
+        ("first(orders.amount)", {"event_time": {"orders": "none"}}, "--event-time orders=COL"),
+        ("time_to_first(log.*)", {"assigned_at": "none"}, "needs times on both sides"),
+        ("count(log.*)", {"event_unit": {}}, "--event-unit orders=COL"),
+        ("count(log.*)", {"event_time": {"order": "paid_at"}}, "'order', which is not a source"),
+        ("count(log.*)", {"delays": {"other": "1d"}}, "'other', which is not a metric"),
+        ("count(log.*)", {"trigger": "count(log.*) > 1"}, "cannot hold an aggregate"),
+        (
+            "count(log.*)",
+            {"trigger": "event = 'nothing'"},
+            "No user has an event after assignment that meets --trigger",
+        ),
+        ("count(log.*)", {"where": "funnel(uid > 0)"}, "is for metrics"),
+        ({"sql": "count(log.*)", "delay": "-1d"}, {}, "The delay of m is a length of time"),
+        ({"sql": "count(log.*)", "dealy": "1d"}, {}, "Did you mean delay"),
+    ],
+)
+def test_what_cannot_be_honoured_is_refused_with_a_remedy(files, metric, options, words):
+    with pytest.raises(shoal.InputError, match=words):
+        run(files, metric, **options)
+
+
+def test_a_funnel_of_times_and_dates_is_refused(files, write):
+    files[1]["orders"] = write("daily.csv", "customer,day,amount\n1,2024-03-01,5\n")
+    with pytest.raises(shoal.InputError, match="order of a day's events is not known"):
+        run(files, "funnel(event = 'cart', orders.amount > 0)")
+
+
+def test_an_empty_source_counts_nothing(files, write):
+    files[1]["orders"] = write("empty.csv", "")
+    result = run(files, "funnel(event = 'cart', orders.amount > 0) + count(log.*)", window="1d")
+    assert means(result.experiments[0]) == [(2, 1), (2, 0.5)]
+    assert "There are no events of orders, so every sum and count of them is 0." in result.warnings
+
+
+def trial(rates, user_count=4000):
+    rng = np.random.default_rng(0)
+    groups = np.arange(user_count) % 2
+    start = np.datetime64("2024-03-01T10:00", "s")
+    users = pa.table(
+        {"uid": range(user_count), "grp": np.array(["control", "B"])[groups], "joined": [start] * user_count}
+    )
+    [who] = np.nonzero(rng.random(user_count) < np.take(rates, groups))
+    return users, pa.table({"uid": who, "ts": start + who.astype("m8[s]"), "x": rng.normal(5 + groups[who])})
+
+
+@pytest.mark.parametrize(("rates", "failed"), [((0.9, 0.9), []), ((0.9, 0.95), ["trigger"])])
+def test_a_trigger_that_the_treatment_moves_withholds_the_verdict(rates, failed):
+    [experiment] = shoal.ab(*trial(rates), unit="uid", trigger="x is not null", metrics={"m": "sum(x)"}).experiments
+    triggered = np.array(list(experiment["users"].values()))
+    expected = stats.chi2_contingency([triggered, 2000 - triggered], correction=False).pvalue
+    assert experiment["trigger"]["p"] == pytest.approx(expected)
+    assert experiment["failed_checks"] == failed
+    assert experiment["verdicts"]["B"]["verdict"] == ("unclear" if failed else "better")
+
+
+def test_a_quantile_over_many_events_is_exact_though_most_values_are_thinned(monkeypatch):
+    monkeypatch.setattr(quantiles, "SKETCH_POINTS", 1000)
+    rng = np.random.default_rng(1)
+    users = pa.table({"uid": range(2000), "grp": ["control", "B"] * 1000})
+    events = pa.table({"uid": rng.integers(0, 2000, 200_000), "ms": 1e9 + rng.lognormal(0, 1, 200_000)})
+    metrics = {str(level): f"event_quantile(ms, {level})" for level in (0.001, 0.5, 0.999)}
+    [experiment] = shoal.ab(users, events, unit="uid", metrics=metrics).experiments
+    for level in metrics:
+        expected = [
+            np.quantile(events["ms"].to_numpy()[events["uid"].to_numpy() % 2 == at], float(level)) for at in (0, 1)
+        ]
+        assert [mean for _, mean in means(experiment, level)] == pytest.approx(expected, abs=1e-6)
+
+
+def test_files_and_row_groups_before_the_experiment_are_not_read(tmp_path, monkeypatch):
+    monkeypatch.setattr(sides, "LARGE_BYTES", 0)
+    monkeypatch.setattr(arrow_sources, "_LEAST_PART_ROWS", 1)
+    users = pa.table({"uid": [1, 2], "grp": ["control", "B"], "joined": [datetime(2024, 3, 10, 8)] * 2})
+    times = [datetime(2024, 3, day, 9) for day in range(1, 13) for _ in range(3)]
+    # A NaN is an error wherever it is read.
+    events = pa.table({"uid": [1, 2, 3] * 12, "ts": times, "x": [float("nan")] * 24 + [1.0] * 12})
+    pq.write_table(events, tmp_path / "events.parquet", row_group_size=3)
+    result = shoal.ab(users, tmp_path / "events.parquet", unit="uid", metrics={"m": "sum(x)"}, repeats="keep")
+    assert means(result.experiments[0]) == [(1, 3), (1, 3)]
+    assert result.rows["events"]["dropped"] == {"before_assignment": 2, "before_experiment": 24, "unassigned_user": 4}
+    with pytest.raises(shoal.InputError, match="row 22, column x"):
+        shoal.ab(users, tmp_path / "events.parquet", unit="uid", metrics={"m": "sum(x)"}, repeats="keep", cuped="1d")
+
+
+@pytest.mark.parametrize(
+    ("last_row", "expected"),
+    [("2,2.5,7", 3002.5), ("2,1,007", 3001), ("two,1,7", 3000), ('2,"1,000.5",7', 4000.5)],
+)
+def test_a_late_value_that_a_glance_at_a_file_missed_is_still_read_rightly(write, monkeypatch, last_row, expected):
+    monkeypatch.setattr(base, "LEAST_GLANCED_BYTES", 0)
+    groups = write("g.csv", "uid,grp\n1,control\n2,B\n")
+    events = write("e.csv", "uid,x,zip\n" + "1,1,7\n2,1,7\n" * 3000 + last_row)
+    metrics = {"m": "sum(x)"} | ({"zips": "count(distinct zip)"} if "007" in last_row else {})
+    [experiment] = shoal.ab(groups, events, unit="uid", metrics=metrics, repeats="keep").experiments
+    assert means(experiment) == [(1, 3000), (1, expected)]
+    assert "zips" not in metrics or means(experiment, "zips") == [(1, 1), (1, 2)]
+
+
+@pytest.mark.parametrize("ids", [["a1", "b22"], ["a1", "b2"], ["user-00000001", "user-000000002"]])
+def test_ids_with_equal_hashes_are_still_told_apart(monkeypatch, ids):
+    monkeypatch.setattr(id_kernels, "hash_texts", lambda offsets, content, hashes: np.copyto(hashes, np.diff(offsets)))
+    strangers = ["c3", "user-00000003"]
+    events = pa.table({"uid": [*ids, *strangers], "x": [1, 2, 40, 80]})
+    result = shoal.ab(pa.table({"uid": ids, "grp": ["control", "B"]}), events, unit="uid", metrics={"m": "sum(x)"})
+    assert means(result.experiments[0]) == [(1, 1), (1, 2)]
