@@ -252,3 +252,43 @@ def designs(user_count: int) -> list[Design]:
             for share in (0.5, 0.1, 0.01)
         ),
     ]
+
+
+class Latencies(NamedTuple):
+    """Events with a lognormal value, of which a part is the user's own. Users have unequal numbers of them."""
+
+    user_count: int  # in each group
+    activity_sigma: float
+    own_share: float  # of the variance of the logarithm, which is 1
+    is_rounded: bool = False  # to whole numbers, around 20, so that many are equal
+
+
+LEVELS = (0.5, 0.95, 0.99)
+_SLOWDOWN = 1.25
+
+
+def event_quantile_coverage(design: Latencies, run_count: int) -> dict[float, tuple[float, float]]:
+    """By level: the share of runs with an interval for the difference, and of those, the share that hold the truth."""
+    rng, step = _generator(str(design), design.user_count), max(_BATCH_USERS // (20 * design.user_count), 1)
+    rounded = np.rint if design.is_rounded else np.asarray
+    covered: dict[float, list[bool]] = {level: [] for level in LEVELS}
+    for first in range(0, run_count, step):
+        ids = np.arange(2 * design.user_count * min(step, run_count - first))
+        users = {
+            "id": ids,
+            "experiment": ids // (2 * design.user_count),
+            "variant": np.array(["control", "new"])[ids % 2],
+        }
+        who = ids.repeat(1 + rng.poisson(rng.lognormal(2, design.activity_sigma, len(ids))))
+        logs = rng.normal(3, design.own_share**0.5, len(ids))[who] + rng.normal(
+            0, (1 - design.own_share) ** 0.5, len(who)
+        )
+        events = pa.table({"id": who, "ms": rounded(np.exp(logs) * _SLOWDOWN ** (who % 2))})
+        metrics = {str(level): f"event_quantile(ms, {level})" for level in LEVELS}
+        for experiment in shoal.ab(pa.table(users), events, unit="id", metrics=metrics, repeats="keep").experiments:
+            for level, own in covered.items():
+                control = np.exp(3 + special.ndtri(level))
+                truth = rounded(control * _SLOWDOWN) - rounded(control)
+                if interval := experiment["metrics"][str(level)]["new"]["interval"]:
+                    own.append(bool(interval[0] <= truth <= interval[1]))
+    return {level: (len(own) / run_count, sum(own) / len(own) if own else np.nan) for level, own in covered.items()}

@@ -80,5 +80,17 @@ def whole_runs(folder: Path, scale: float) -> None:
     )
 
 
+def event_quantiles(folder: Path, scale: float) -> None:
+    rows = []
+    for user_count in (30, 300, 3000):
+        for shape in ((0.3, 0.0), (1.2, 0.3), (1.2, 0.8), (1.2, 0.3, True)):
+            design = aa_designs.Latencies(user_count, *shape)
+            found = aa_designs.event_quantile_coverage(design, round(RUN_COUNT / 2 * scale)).values()
+            rows.append((*design, *(f"{covered:.1%} of {tested:.0%}" for tested, covered in found)))
+            say(str(rows[-1]))
+    header = ("users a group", "activity's sigma", "user's share", "rounded", *map(str, aa_designs.LEVELS))
+    report("Coverage of a quantile over events, of the runs with an interval", header, rows)
+
+
 if __name__ == "__main__":
-    run_benchmarks(__doc__, {"alarms": false_alarms, "power": power, "runs": whole_runs})
+    run_benchmarks(__doc__, {"alarms": false_alarms, "power": power, "runs": whole_runs, "quantiles": event_quantiles})

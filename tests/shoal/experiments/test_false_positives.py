@@ -99,3 +99,12 @@ def test_whole_runs_on_uneven_designs_keep_their_error_rate(name):
     [design] = [each for each in aa_designs.designs(1000) if each.name == name]
     rates = aa_designs.simulate_runs(design, 1000, 300)
     assert 0 < max(rates.values()) <= stats.binom.isf(0.001, 300, 0.05) / 300
+
+
+@pytest.mark.parametrize("own_share", [0, 0.8])
+def test_the_interval_of_a_quantile_over_events_holds_the_truth_and_is_not_idly_wide(own_share):
+    coverage = aa_designs.event_quantile_coverage(aa_designs.Latencies(200, 0.8, own_share), 300)
+    tested, covered = coverage[0.5]
+    assert tested == 1
+    assert stats.binom.ppf(0.001, 300, 0.95) / 300 <= covered <= 0.99
+    assert coverage[0.95][1] >= 0.9
