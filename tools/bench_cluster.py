@@ -49,7 +49,7 @@ def _opened(work: Workload, worker_count: int, cache_bytes: int | None = None) -
             shoal.open(work.home, read_only=True, threads=2, scheduler=scheduler, cache_bytes=cache_bytes)
         )
         for _ in range(3):
-            ab_workload.query(db, work)
+            work.query(db)
         yield db
 
 
@@ -57,7 +57,7 @@ def _time_runs(work: Workload, worker_count: int, cache_bytes: int | None) -> tu
     with _opened(work, worker_count, cache_bytes) as db:
         roster = db._engine.roster
         before = roster.cluster.received_bytes if roster else 0
-        runs = [timed(lambda: ab_workload.query(db, work)) for _ in range(9)]
+        runs = [timed(lambda: work.query(db)) for _ in range(9)]
         sent_bytes = (roster.cluster.received_bytes - before) // len(runs) if roster else 0
     return statistics.median(seconds for seconds, _ in runs), sent_bytes, runs[0][1]
 
@@ -83,14 +83,14 @@ def bench_workers(folder: Path, scale: float) -> None:
 def _p95_under_flood(db: shoal.Database, urgent: Workload, heavy: Workload, flood_count: int) -> float:
     def flood() -> None:
         while not is_over.is_set():
-            ab_workload.query(db, heavy, priority="P4")
+            heavy.query(db, priority="P4")
 
     is_over, seconds = threading.Event(), []
     with ThreadPoolExecutor(_FLOOD_COUNT) as pool:
         floods = [pool.submit(flood) for _ in range(flood_count)]
         for pause in np.random.default_rng(1).uniform(0.05, 0.25, 60):
             time.sleep(pause)
-            seconds.append(timed(lambda: ab_workload.query(db, urgent, priority="P1"))[0])
+            seconds.append(timed(lambda: urgent.query(db, priority="P1"))[0])
         is_over.set()
     for each in floods:
         each.result()
@@ -102,9 +102,7 @@ def bench_priorities(folder: Path, scale: float) -> None:
     urgent = heavy._replace(experiments=heavy.experiments[:1])
     for name, worker_count in (("embedded", 0), ("2 workers", 2)):
         with _opened(heavy, worker_count) as db:
-            fragment = (
-                2 * timed(lambda: ab_workload.query(db, heavy))[0] / db.catalog.snapshot().table("events").buckets
-            )
+            fragment = 2 * timed(lambda: heavy.query(db))[0] / db.catalog.snapshot().table("events").buckets
             idle, flooded = (_p95_under_flood(db, urgent, heavy, count) for count in (0, _FLOOD_COUNT))
         rows.append((name, *(round(each * 1000) for each in (idle, fragment, 2 * idle + fragment, flooded))))
     header = "where", "idle p95 ms", "a P4 fragment ms", "allowed ms", "flooded p95 ms"

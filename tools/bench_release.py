@@ -78,26 +78,26 @@ class Side:
         }
 
     def load(self) -> Work:
-        ab_workload.generate(self._large)
+        self._large.generate()
 
         def work() -> None:
             with self._new_home() as db:
-                ab_workload.load(db, self._large)
+                self._large.load(db)
 
         return work
 
     def ab(self, stored: ab_workload.Workload, asked: ab_workload.Workload, cache_bytes: int | None) -> Work:
         db = self._stack.enter_context(shoal.open(self._home_of(stored), read_only=True, cache_bytes=cache_bytes))
         for _ in range(2):  # the second fills the cache
-            ab_workload.query(db, asked)
-        return partial(ab_workload.query, db, asked)
+            asked.query(db)
+        return partial(asked.query, db)
 
     def on_workers(self, asked: ab_workload.Workload) -> Work:
         scheduler = self._stack.enter_context(trial_cluster(2))
         db = self._stack.enter_context(shoal.open(self._home_of(self._large), read_only=True, scheduler=scheduler))
         for _ in range(2):
-            ab_workload.query(db, asked)
-        return partial(ab_workload.query, db, asked)
+            asked.query(db)
+        return partial(asked.query, db)
 
     def command(self) -> Work:
         rng, count = np.random.default_rng(0), 50_000
@@ -204,9 +204,9 @@ class Side:
             yield db
 
     def _loaded(self, work: ab_workload.Workload) -> Path:
-        ab_workload.generate(work)
+        work.generate()
         with shoal.open(home := self._own / work.folder.name) as db:
-            ab_workload.load(db, work)
+            work.load(db)
         return home
 
     def _load_detail(self, db: shoal.Database) -> None:

@@ -13,7 +13,6 @@ import pyarrow as pa
 
 import shoal
 from tools import ab_workload
-from tools.ab_peers import queries
 from tools.ab_workload import Workload, clear_cache
 from tools.bench_ab import prepare
 from tools.measure import in_new_process, median_seconds, memory_bytes, report, say, timed
@@ -70,7 +69,9 @@ def _agree(ours: list[tuple[Any, ...]], theirs: list[tuple[Any, ...]]) -> bool:
 
 
 def bench_queries(work: Workload, only: str) -> None:
-    joins = {f"A/B join: {plan}": sql for plan, sql in queries(work._replace(experiments=work.experiments[:1])).items()}
+    joins = {
+        f"A/B join: {plan}": sql for plan, sql in work._replace(experiments=work.experiments[:1]).queries().items()
+    }
     rows = []
     for name, sql in (joins | _OTHERS).items():
         if only in name:

@@ -68,9 +68,13 @@ def bench_command(globox: Path | None) -> None:
                 "--control=A",
                 "--metric=m=sum(spent)",
             ]
-        whole, imports = (
-            seconds("-m", "shoal", "ab", *inputs, "--metric=any=count(*) > 0"),
-            seconds("-c", f"import {_LIBRARIES}"),
-        )
-    rows = [(f"{whole:.2f}", f"{imports:.2f}", f"{whole / imports:.2f}x")]
-    report("The whole command, in seconds", ("shoal ab", "importing its libraries", "ratio"), rows)
+        command = "-m", "shoal", "ab", *inputs, "--metric=any=count(*) > 0"
+        whole, imports = seconds(*command), seconds("-c", f"import {_LIBRARIES}")
+
+        def compiling() -> None:
+            fresh = environment | {"NUMBA_CACHE_DIR": tempfile.mkdtemp(dir=folder)}
+            subprocess.run([sys.executable, *command], check=True, capture_output=True, env=fresh)
+
+        first = median_seconds(compiling, 5)
+    rows = [(f"{whole:.2f}", f"{imports:.2f}", f"{whole / imports:.2f}x", f"{first:.2f}")]
+    report("The whole command, in seconds", ("shoal ab", "importing its libraries", "ratio", "after installing"), rows)

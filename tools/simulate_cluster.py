@@ -61,7 +61,7 @@ class _Unbuilt(dask_cluster.Cluster):
 def measure_planning(folder: Path) -> tuple[float, int, int]:
     """Seconds from `db.ab` to its last task being handed over; how many tasks; and their bytes."""
     work, unbuilt = ab_workload.large(folder, 0.01), _Unbuilt()
-    ab_workload.generate(work)
+    work.generate()
     with shoal.open(work.home) as db:
         db.load("assignments", work.folder / "assignments.parquet", buckets=BUCKET_COUNT, **ab_workload.LAYOUT)
         db.load("events", str(work.folder / "events/*.parquet"), partition_by="day", **ab_workload.LAYOUT)
@@ -72,7 +72,7 @@ def measure_planning(folder: Path) -> tuple[float, int, int]:
     def plan(group: int) -> None:
         unbuilt.sent_sizes.clear()
         with suppress(shoal.CancelledError):
-            ab_workload.query(db, work._replace(experiments=work.experiments[:1]), compute_group=f"g{group}")
+            work._replace(experiments=work.experiments[:1]).query(db, compute_group=f"g{group}")
 
     with shoal.Database(shoal.open_catalog(work.home), scheduler=unbuilt) as db:  # type: ignore[arg-type]
         seconds = statistics.median(timed(lambda: plan(n % GROUP_COUNT))[0] for n in range(2 * GROUP_COUNT))  # noqa: B023
