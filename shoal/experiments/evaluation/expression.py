@@ -83,6 +83,11 @@ class Expression:
         return argument.name if is_of_times else None
 
     @property
+    def lists_texts(self) -> bool:
+        """Whether it only compares a column with texts. That takes a moment for any number of rows, and cannot fail."""
+        return self.column is None and self._by_value is not None and not self._by_value.needs_duckdb
+
+    @property
     def needs_duckdb(self) -> bool:
         if self.column or self.dated_column:
             return False

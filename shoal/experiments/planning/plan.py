@@ -35,7 +35,7 @@ class SourcePlan(NamedTuple):
     """What the metrics and the trigger need of one source of events."""
 
     columns: tuple[Column, ...]
-    has_only_sums: bool  # of bare columns, and counts of all rows
+    has_only_sums: bool  # of bare columns, and counts of all rows or of those with some texts
     repeats_rows: bool  # Some aggregate takes a copy of a user's rows for each of its enrolments.
     reach: int | None  # in microseconds from a user's start: the end of the longest window, if all have one
 
@@ -114,10 +114,10 @@ def _with_covariate(metric: Metric, covariates: dict[str, tuple[Attribute, ...]]
 
 
 def _is_plain_sum(aggregate: Aggregate) -> bool:
-    kind, value = aggregate.kind, aggregate.value
-    if aggregate.condition is not None or value is None:
-        return aggregate.condition is None and kind is Kind.COUNT
-    return kind is Kind.SUM and value.column is not None and not has_dictionary(value.dtype)
+    kind, value, condition = aggregate.kind, aggregate.value, aggregate.condition
+    if value is None:
+        return kind is Kind.COUNT and (condition is None or condition.lists_texts)
+    return kind is Kind.SUM and condition is None and value.column is not None and not has_dictionary(value.dtype)
 
 
 def _plan_source(

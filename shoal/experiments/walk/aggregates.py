@@ -2,7 +2,7 @@
 
 from functools import partial, reduce
 from itertools import pairwise
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 import pyarrow as pa
@@ -15,7 +15,8 @@ from shoal.experiments.spec.days import local_days
 from shoal.experiments.spec.metrics import Aggregate, Kind, Period
 from shoal.experiments.walk import kernels
 from shoal.experiments.walk.block_events import BlockEvents, Ranges, Stretch
-from shoal.experiments.walk.bucket_events import BucketEvents, cut_into_blocks
+from shoal.experiments.walk.bucket_events import BLOCK_ROWS, BucketEvents, cut_into_blocks
+from shoal.experiments.walk.user_days import UserDays
 from shoal.expressions.duckdb_sql import for_duckdb
 from shoal.expressions.growth import may_outgrow
 from shoal.expressions.rows import query
@@ -25,23 +26,11 @@ from shoal.storage.order.user_rows import LATEST, search
 from shoal.storage.order.values import Times, Values
 from shoal.types import arrow
 
-Totals: TypeAlias = "Floats | pa.Array"  # by target. Numbers are floats, with NaN for NULL.
+Totals: TypeAlias = "Floats | pa.Array"  # by target, or as `UserDays` has them. Numbers are floats, with NaN for NULL.
 
 _TARGET = " target"
 _ROWS_PER_RANGE = 6  # Adding up one range takes about as long as a running total over this many rows.
-
-
 _COUNTING = (Kind.COUNT, Kind.SUM, Kind.DISTINCT, Kind.ACTIVE_DAYS)
-_PICKS = (Kind.MIN, Kind.MAX, Kind.FIRST, Kind.LAST)
-
-
-class Focus(NamedTuple):
-    """The enrolments whose totals have to be worked out, and where those go."""
-
-    stretch: Stretch
-    chosen: Places | None  # None for all
-    targets: Places  # of the chosen
-    totals: Floats
 
 
 def _linked(values: NDArray[Any]) -> Ints:
@@ -64,7 +53,6 @@ class Walk:
         self._sources, self._timeline = sources, timeline
         self.starts, self.targets = starts, targets
         self._events: dict[tuple[int, int | None], BlockEvents] = {}
-        self._active: tuple[int, Places, Places] | None = None  # a day, the enrolments with events then, their targets
 
     def of_source(self, source: int, origin: tuple[Longs, int] | None = None) -> BlockEvents:
         key = source, None if origin is None else origin[1]
@@ -89,57 +77,65 @@ class Walk:
     def arranged(self, by_enrolment: NDArray[Any], dtype: Any = np.float64) -> NDArray[Any]:
         return put(by_enrolment, self.targets, scratch(len(self.targets), dtype))
 
-    def focus(self, stretch: Stretch, before: Floats | None, *, is_zero_if_empty: bool) -> Focus:
-        """Most users have no event on a given day. Their totals of that day are empty, and those so far as `before`."""
-        totals = scratch(len(self.targets), np.float64, 0 if is_zero_if_empty else np.nan) if before is None else before
-        if stretch.day is None or (stretch.is_so_far and before is None):
-            return Focus(stretch, None, self.targets, totals)
-        if self._active is None or self._active[0] != stretch.day:
-            marks = (self.of_source(index).has_rows_on(stretch.day) for index in range(len(self._sources)))
-            chosen = places_of(reduce(np.logical_or, marks))
-            self._active = stretch.day, chosen, take(self.targets, chosen)
-        return Focus(stretch, *self._active[1:], totals)
+    def user_days(self, span: range) -> UserDays:
+        edges = [self.of_source(index).day_edges(span) for index in range(len(self._sources))]
+        return UserDays(span, edges, self.targets)
 
-    def has_events(self, stretch: Stretch, before: Floats | None) -> Floats:
-        _, chosen, targets, totals = self.focus(stretch, before, is_zero_if_empty=True)
-        ranges = (self.of_source(index).ranges(stretch, chosen) for index in range(len(self._sources)))
-        return put(reduce(np.logical_or, (firsts < ends for firsts, ends in ranges)), targets, totals)
+    def _targets(self, stretch: Stretch) -> Places:
+        """Where the total of each of a stretch's ranges goes."""
+        return self.targets if stretch.days is None else stretch.days.targets
 
-    def totals(self, aggregate: Aggregate, stretch: Stretch, before: Any = None) -> Totals:
-        """For the totals up to a day, those up to the day `before` may be given. They are overwritten."""
+    def _total_count(self, stretch: Stretch) -> int:
+        return len(self.targets) if stretch.days is None else len(stretch.days.targets) + 1
+
+    def _unwritten(self, stretch: Stretch, dtype: Any = np.float64) -> NDArray[Any]:
+        """For totals that are written for every range, and are 0 for a user without events."""
+        totals = scratch(self._total_count(stretch), dtype)
+        totals[-1] = 0
+        return totals
+
+    def has_events(self, stretch: Stretch) -> Floats:
+        ranges = (self.of_source(index).ranges(stretch) for index in range(len(self._sources)))
+        marks = reduce(np.logical_or, (firsts < ends for firsts, ends in ranges))
+        return put(marks, self._targets(stretch), self._unwritten(stretch))
+
+    def selected_ranges(self, aggregate: Aggregate, stretch: Stretch) -> list[Places]:
+        """Returns, laid out as totals, where each range begins and ends among the rows that an aggregate takes."""
+        events = self.events(aggregate, stretch)
+        ranges = events.selection(aggregate).ranges(events.ranges(stretch))
+        return [put(each, self._targets(stretch), self._unwritten(stretch, np.uint32)) for each in ranges]
+
+    def totals(self, aggregate: Aggregate, stretch: Stretch) -> Totals:
         kind, value = aggregate.kind, aggregate.value
+        if kind in _COUNTING:
+            return self._count(aggregate, stretch)
         if kind is Kind.OTHER:
             return self._by_duckdb(aggregate, stretch)
-        if kind in _PICKS and value is not None and not value.dtype.is_number:
-            picked, targets = self._pick(aggregate, Focus(stretch, None, self.targets, np.zeros(0)))
-            return self._spread(picked.to_arrow(value.dtype), targets)
-        if stretch.day is None and kind in _COUNTING:  # Every total is written.
-            focus = Focus(stretch, None, self.targets, scratch(len(self.targets), np.float64))
+        if kind is Kind.FUNNEL:
+            return self._funnel(aggregate, stretch)
+        if kind is Kind.TIME_TO_FIRST:
+            having, found = self._times_to_first(aggregate, stretch)
         else:
-            focus = self.focus(stretch, before, is_zero_if_empty=aggregate.is_zero_if_empty)
-        if kind in _COUNTING:
-            self._count(aggregate, focus)
-        elif kind is Kind.FUNNEL:
-            self._funnel(aggregate, focus)
-        elif kind is Kind.TIME_TO_FIRST:
-            self._time_to_first(aggregate, focus)
-        else:
-            picked, targets = self._pick(aggregate, focus)
-            put(picked.floats(), targets, focus.totals)
-        return focus.totals
+            assert value is not None
+            having, picked = self._pick(aggregate, stretch)
+            if not value.dtype.is_number:
+                return self._spread(picked.to_arrow(value.dtype), take(self._targets(stretch), having), stretch)
+            found = picked.floats()
+        totals = scratch(self._total_count(stretch), np.float64, np.nan)
+        return put(found, take(self._targets(stretch), having), totals)
 
-    def _count(self, aggregate: Aggregate, focus: Focus) -> None:
-        events = self.events(aggregate, focus.stretch)
-        ranges = events.ranges(focus.stretch, focus.chosen)
+    def _count(self, aggregate: Aggregate, stretch: Stretch) -> Floats:
+        events = self.events(aggregate, stretch)
+        ranges, targets, totals = events.ranges(stretch), self._targets(stretch), self._unwritten(stretch)
         if aggregate.kind in (Kind.COUNT, Kind.SUM):
             kernel, values = events.kept(aggregate, lambda: self._summing(aggregate, events))
         else:
             kernel, values = events.kept(aggregate, lambda: _distinguishing(aggregate, events))
             ranges = events.selection(aggregate).ranges(ranges)
         if kernel is None:
-            put(ranges.ends - ranges.firsts, focus.targets, focus.totals)
-        else:
-            kernel(values, ranges.firsts, ranges.ends, focus.targets, focus.totals)
+            return put(ranges.ends - ranges.firsts, targets, totals)
+        kernel(values, ranges.firsts, ranges.ends, targets, totals)
+        return totals
 
     def _summing(self, aggregate: Aggregate, events: BlockEvents) -> tuple[Any, NDArray[Any] | None]:
         """Returns a kernel and its input. Running totals cost a step for every row, and then little for each range."""
@@ -152,33 +148,31 @@ class Walk:
                 return kernels.subtract_ends, _running(terms)
         return kernels.add_up, read_only(terms)
 
-    def _having(self, aggregate: Aggregate, focus: Focus) -> tuple[Places, Ranges]:
-        """Finds the places, within the focus, that have any of the rows which an aggregate takes; and those rows."""
-        events = self.events(aggregate, focus.stretch)
-        firsts, ends = events.selection(aggregate).ranges(events.ranges(focus.stretch, focus.chosen))
+    def _having(self, aggregate: Aggregate, stretch: Stretch) -> tuple[Places, Ranges]:
+        """Finds which of a stretch's ranges have any of the rows that an aggregate takes; and those rows."""
+        events = self.events(aggregate, stretch)
+        firsts, ends = events.selection(aggregate).ranges(events.ranges(stretch))
         having = places_of(firsts < ends)
         return having, Ranges(take(firsts, having), take(ends, having))
 
-    def first_times(self, aggregate: Aggregate, focus: Focus) -> tuple[Places, Longs]:
-        """Returns the places that have such an event, and its time in the source's own ticks."""
-        having, ranges = self._having(aggregate, focus)
-        return having, _times(aggregate, self.events(aggregate, focus.stretch)).at(ranges.firsts)
+    def first_times(self, aggregate: Aggregate, stretch: Stretch) -> tuple[Places, Longs]:
+        """Returns the ranges that have such an event, and its time in the source's own ticks."""
+        having, ranges = self._having(aggregate, stretch)
+        return having, _times(aggregate, self.events(aggregate, stretch)).at(ranges.firsts)
 
-    def _time_to_first(self, aggregate: Aggregate, focus: Focus) -> None:
-        events = self.events(aggregate, focus.stretch)
-        having, times = self.first_times(aggregate, focus)
-        starts, microseconds = self._origin(focus.stretch)
-        origins, shift = events.moment(
-            take(starts, having if focus.chosen is None else focus.chosen[having]), microseconds
-        )
-        seconds = (times - shift - origins) * float(events.clock.tick_microseconds) / 1e6
-        put(seconds, take(focus.targets, having), focus.totals)
+    def _times_to_first(self, aggregate: Aggregate, stretch: Stretch) -> tuple[Places, Floats]:
+        events = self.events(aggregate, stretch)
+        having, times = self.first_times(aggregate, stretch)
+        starts, microseconds = self._origin(stretch)
+        enrolments = having if stretch.days is None else take(stretch.days.enrolments, having)
+        origins, shift = events.moment(take(starts, enrolments), microseconds)
+        return having, (times - shift - origins) * float(events.clock.tick_microseconds) / 1e6
 
-    def _pick(self, aggregate: Aggregate, focus: Focus) -> tuple[Values, Places]:
-        """Picks one value for some targets. Of several at one time, the least is first and the greatest last."""
-        events = self.events(aggregate, focus.stretch)
+    def _pick(self, aggregate: Aggregate, stretch: Stretch) -> tuple[Places, Values]:
+        """Picks one value for some ranges. Of several at one time, the least is first and the greatest last."""
+        events = self.events(aggregate, stretch)
         values = events.kept(aggregate, lambda: events.selection(aggregate).values(events.values_of(aggregate)))
-        having, (firsts, ends) = self._having(aggregate, focus)
+        having, (firsts, ends) = self._having(aggregate, stretch)
         if aggregate.kind is Kind.FIRST:
             times = _times(aggregate, events)
             ends = search(times, firsts, ends, times.at(firsts), 1)
@@ -187,39 +181,45 @@ class Walk:
             firsts = search(times, firsts, ends, times.at(ends - np.uint32(1)))
         rows, is_largest = scratch(len(having), np.uint32), aggregate.kind in (Kind.MAX, Kind.LAST)
         kernels.find_extremes(read_only(values.numbers), firsts, ends, is_largest, rows)
-        return values.take(rows), take(focus.targets, having)
+        return having, values.take(rows)
 
-    def _spread(self, values: pa.Array, targets: NDArray[np.integer]) -> pa.Array:
+    def _spread(self, values: pa.Array, targets: NDArray[np.integer], stretch: Stretch) -> pa.Array:
         """Puts values at their targets, and NULL at all others."""
-        places = np.full(len(self.targets), -1)
+        places = np.full(self._total_count(stretch), -1)
         places[targets] = np.arange(len(values))
         return values.take(pa.array(places, mask=places < 0))
 
-    def _funnel(self, funnel: Aggregate, focus: Focus) -> None:
-        stretch = focus.stretch
+    def _funnel(self, funnel: Aggregate, stretch: Stretch) -> Floats:
         by_step = [(step, self.events(step, stretch)) for step in funnel.steps]
         first_events = by_step[0][1]
         times, bases = first_events.kept((funnel, stretch.period is None), lambda: _times_of_steps(by_step))
         # Few users reach the last step, so only theirs are looked at further.
-        having, _ = self._having(funnel.steps[-1], focus)
+        having, _ = self._having(funnel.steps[-1], stretch)
         rows, ends = scratch((2, len(having), len(by_step)), np.uint32)
         for at, (step, events) in enumerate(by_step):
-            own = Ranges(*(take(each, having) for each in events.ranges(stretch, focus.chosen)))
+            own = Ranges(*(take(each, having) for each in events.ranges(stretch)))
             rows[:, at], ends[:, at] = (each + bases[at] for each in events.selection(step).ranges(own))
         limit = LATEST if funnel.limit is None else funnel.limit // first_events.clock.tick_microseconds
-        kernels.find_funnels(times, rows, ends, limit, take(focus.targets, having), focus.totals)
+        totals = scratch(self._total_count(stretch), np.float64, 0)
+        kernels.find_funnels(times, rows, ends, limit, take(self._targets(stretch), having), totals)
+        return totals
 
     def _by_duckdb(self, aggregate: Aggregate, stretch: Stretch) -> Totals:
         """What the kernels do not do, such as stddev(x): DuckDB groups the rows of all ranges."""
-        events = self.events(aggregate, stretch)
-        call = aggregate.value
+        events, call = self.events(aggregate, stretch), aggregate.value
         assert call is not None
-        rows, owners = events.ranges(stretch).expanded()
-        columns = {name: events.kept((name, "arrow"), partial(events.arrow, name)).take(rows) for name in call.types}
+        columns = {name: events.kept((name, "arrow"), partial(events.arrow, name)) for name in call.types}
         sql = f'SELECT "{_TARGET}", {for_duckdb(call.node)} FROM input GROUP BY 1'
-        table = pa.table(columns | {_TARGET: self.targets[owners]})
-        targets, found = map(arrow.one_array, query(sql, table, call.what, is_growing=may_outgrow(call.node)).columns)
-        values = self._spread(found, targets.to_numpy())
+        ranges, results = events.ranges(stretch), []
+        for part in ranges.parts(
+            BLOCK_ROWS
+        ):  # The ranges up to each day overlap, and have many times the block's rows.
+            rows, owners = Ranges(ranges.firsts[part], ranges.ends[part]).expanded()
+            own = {name: each.take(rows) for name, each in columns.items()}
+            table = pa.table(own | {_TARGET: self._targets(stretch)[part][owners]})
+            results.append(query(sql, table, call.what, is_growing=may_outgrow(call.node)))
+        targets, found = map(arrow.one_array, pa.concat_tables(results).columns)
+        values = self._spread(found, targets.to_numpy(), stretch)
         if not arrow.is_number(values.type):
             return values
         floats = as_floats(values, call.text)
@@ -271,8 +271,6 @@ def find_triggers(trigger: Aggregate, sources: list[BucketEvents], timeline: Tim
     found, source = np.full(len(starts.slots), LATEST), sources[trigger.source]
     for block in cut_into_blocks(starts.slots, [source]):
         own = starts.part(block)
-        nowhere = np.zeros(0, np.uint32)
-        focus = Focus(Stretch(Period()), None, nowhere, np.zeros(0))
-        having, times = Walk(sources, own, timeline, nowhere).first_times(trigger, focus)
+        having, times = Walk(sources, own, timeline, np.zeros(0, np.uint32)).first_times(trigger, Stretch(Period()))
         found[block][having] = np.maximum(timeline.ticks_of(source.clock, times), own.assigned[having])
     return found

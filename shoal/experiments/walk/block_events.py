@@ -1,6 +1,7 @@
 """One source's events for a block of enrolments: each one's range of rows, and the values of expressions."""
 
 from collections.abc import Callable, Hashable
+from itertools import pairwise
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -13,14 +14,14 @@ from shoal.experiments.planning.timeline import Timeline
 from shoal.experiments.spec.metrics import DAYS_COLUMN, SECONDS_COLUMN, Aggregate, Kind, Period
 from shoal.experiments.walk import kernels
 from shoal.experiments.walk.bucket_events import BucketEvents
+from shoal.experiments.walk.user_days import UserDays
 from shoal.native.counting_sort import take
 from shoal.native.working_arrays import Longs, Mask, Places, read_only, scratch
-from shoal.storage.order.user_rows import GatheredRows, RowsInPlace, UserRows, search
+from shoal.storage.order.user_rows import EARLIEST, GatheredRows, RowsInPlace, UserRows, cut, search
 from shoal.storage.order.values import Times, Values
 from shoal.types.dtypes import DAY_MICROSECONDS
 
 Kept = TypeVar("Kept")
-_KEPT_DAYS = 2
 
 
 class Ranges(NamedTuple):
@@ -33,12 +34,18 @@ class Ranges(NamedTuple):
         owners = np.arange(len(counts)).repeat(counts)
         return np.arange(len(owners)) + (self.firsts - (counts.cumsum() - counts))[owners], owners
 
+    def parts(self, row_count: int) -> list[slice]:
+        """Cuts the ranges into parts of about so many rows."""
+        totals = np.cumsum(self.ends - self.firsts, dtype=np.int64)
+        cuts = np.flatnonzero(np.diff(totals // row_count)) + 1
+        return [slice(*each) for each in pairwise([0, *cuts.tolist(), len(totals)])]
+
 
 class Stretch(NamedTuple):
     """A stretch of each user's time: a period after the start, or else the time before assignment."""
 
     period: Period | None
-    day: int | None = None  # This narrows the period to a day, or to the time up to that day's end.
+    days: UserDays | None = None  # This narrows the period to each of these days, or to the time up to its end.
     is_so_far: bool = False
 
 
@@ -93,8 +100,8 @@ class BlockEvents:
             None if starts.stops is None or self.clock.time is None else timeline.end_in(self.clock, starts.stops)
         )
         self._kept: dict[Hashable, Any] = {}
-        self._days: dict[int, Places] = {}
-        self._narrowed: tuple[Stretch, Places | None, Ranges] | None = None  # the latest that was for a day
+        self._edges: tuple[range, Places] | None = None  # of the latest span of days
+        self._by_day: tuple[Stretch, Ranges] | None = None  # the latest that was asked for
 
     def _fetch_rows(self, indexes: Places) -> tuple[UserRows, Places | None]:
         """Also returns each enrolment's user among those rows, or None if that is its own number."""
@@ -152,30 +159,29 @@ class BlockEvents:
             return endless
         return endless._replace(ends=self._find(endless, *self.moment(starts.starts, period.delay + period.window)))
 
-    def _day_start(self, day: int) -> Places:
-        if day not in self._days:
-            rest = Ranges(self._days.get(day - 1, self.dated.firsts), self.dated.ends)
-            self._days = dict(list(self._days.items())[1 - _KEPT_DAYS :])
-            self._days[day] = self._find(rest, self.clock.start_of(day))
-        return self._days[day]
+    def day_edges(self, span: range) -> Places:
+        """By enrolment: its first row from its start on, and where each of these days begins, and the last ends."""
+        if self._edges is None or self._edges[0] != span:
+            assert self.times is not None
+            bounds = [EARLIEST, *map(self.clock.start_of, range(span.start, span.stop + 1))]
+            self._edges = span, cut(self.times, *self.ranges(Stretch(Period())), np.array(bounds))
+        return self._edges[1]
 
-    def has_rows_on(self, day: int) -> Mask:
-        """Marks the enrolments with a row on a day, from their start on."""
-        return np.maximum(self.ranges(Stretch(Period())).firsts, self._day_start(day)) < self._day_start(day + 1)
-
-    def ranges(self, stretch: Stretch, chosen: Places | None = None) -> Ranges:
-        """Returns the range of each enrolment, or for a day only of some."""
-        period, day, is_so_far = stretch
+    def ranges(self, stretch: Stretch) -> Ranges:
+        """Returns the range of each enrolment, or of each of the stretch's days."""
+        period, days, is_so_far = stretch
         whole = self.kept(Stretch(period), lambda: self._ranges_in(period))
-        if day is None:
+        if days is None:
             return whole
-        if self._narrowed is None or self._narrowed[0] != stretch or self._narrowed[1] is not chosen:
-            every = (*whole, self._day_start(day), self._day_start(day + 1))
-            firsts, ends, opening, closing = every if chosen is None else (take(each, chosen) for each in every)
-            if not is_so_far:
-                firsts = np.minimum(np.maximum(firsts, opening), ends)
-            self._narrowed = stretch, chosen, Ranges(firsts, np.maximum(np.minimum(ends, closing), firsts))
-        return self._narrowed[2]
+        if self._by_day is None or self._by_day[0] != stretch:
+            edges = self.day_edges(days.span).ravel()
+            firsts = take(whole.firsts, days.enrolments) if is_so_far else take(edges, days.places)
+            ends = take(edges[1:], days.places)
+            if period != Period():
+                opening, closing = (take(each, days.enrolments) for each in whole)
+                firsts, ends = firsts.clip(opening, closing), ends.clip(opening, closing)
+            self._by_day = stretch, Ranges(firsts, ends)
+        return self._by_day[1]
 
     def _since_origin(self, name: str) -> Values:
         assert self._origin is not None and self.times is not None

@@ -1,6 +1,7 @@
 """From users' values to the moments and distributions of a bucket's cells, a block of users at a time."""
 
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,6 +15,7 @@ from shoal.experiments.stats.moments import ABSENT, Measurer
 from shoal.experiments.stats.quantiles import Distribution, add_part, distribution_of
 from shoal.experiments.walk.aggregates import Walk
 from shoal.experiments.walk.block_events import BEFORE_ASSIGNMENT, Ranges, Stretch
+from shoal.experiments.walk.user_days import spans_of
 from shoal.experiments.walk.user_values import UserValues, may_be_missing
 from shoal.native.counting_sort import places_of, put, rank, take
 from shoal.native.working_arrays import Floats, Longs, Mask, Places, scratch
@@ -45,6 +47,10 @@ def _is_capped(metric: Metric) -> bool:
         return False
     is_condition = all(is_never_null(formula.node) for formula in metric.formulas)
     return not is_condition or min(min(own) for own in metric.caps.values()) < 1
+
+
+def _capped(values: Floats, cap: Any) -> Floats:
+    return values if cap is None else np.minimum(values, cap, out=scratch(len(values), np.float64))
 
 
 def _batches(metrics: Sequence[Metric]) -> Iterator[dict[int, Metric]]:
@@ -96,49 +102,69 @@ class BucketMeasurer:
             layouts.append(_Layout(first_cell, edges[cell_codes], edges[cell_codes + 1], order))
         return BlockCells(targets, layouts, ends_by_day)
 
-    def _steps(self, cells: BlockCells, values: UserValues, is_by_day: bool) -> Iterator[tuple[Stretch, list[_Layout]]]:
-        """Yields the stretches of time that are measured, each with the cells that it is measured for."""
-        yield Stretch(self._period), cells.layouts
+    def _stretches(self, walk: Walk, is_by_day: bool) -> Iterator[Stretch]:
+        yield Stretch(self._period)
+        for span in spans_of(self._plan.timeline.days, len(walk.targets)) if is_by_day else ():
+            days = walk.user_days(span)
+            yield Stretch(self._period, days)
+            yield Stretch(self._period, days, is_so_far=True)
+
+    def _steps(
+        self, cells: BlockCells, stretch: Stretch, variables: Sequence[Any], caps: Sequence[Any] | None = None
+    ) -> Iterator[tuple[int | None, list[Any], list[_Layout]]]:
+        """Yields each day of a stretch, or None for the whole, with the variables by target and their cells."""
+        caps = caps or [None] * len(variables)
+        if stretch.days is None:
+            yield None, list(map(_capped, variables, caps)), cells.layouts
+            return
+        spread = partial(stretch.days.spread, is_so_far=stretch.is_so_far)
         firsts = cells.layouts[0].firsts
-        for index, day in enumerate(self._plan.timeline.days if is_by_day else ()):
-            if (cells.ends_by_day[index] > firsts).any():
-                values.move_on_to(day)
-                so_far = _Layout(self.cell_count + 2 * index * len(firsts), firsts, cells.ends_by_day[index])
-                yield Stretch(self._period, day), [so_far._replace(first_cell=so_far.first_cell + len(firsts))]
-                yield Stretch(self._period, day, is_so_far=True), [so_far]
+        for day, *own in zip(stretch.days.span, *map(spread, variables, caps), strict=True):
+            index = day - self._plan.timeline.days.start
+            first_cell = self.cell_count + (2 * index + (not stretch.is_so_far)) * len(firsts)
+            yield day, own, [_Layout(first_cell, firsts, cells.ends_by_day[index])]
 
     def measure(self, walk: Walk, block: slice, cells: BlockCells) -> None:
         for batch in self._batches:
             is_first = batch is self._batches[0]
             values = UserValues(walk, self._plan)
-            caps = {each.name: self._caps(each, cells.layouts[0]) for each in batch.values() if _is_capped(each)}
-            covariates = {at: self._covariate(metric, walk, block, values, caps) for at, metric in batch.items()}
-            for stretch, layouts in self._steps(cells, values, is_first or any(m.is_by_day for m in batch.values())):
+            caps = {at: self._caps(metric, cells.layouts[0]) for at, metric in batch.items()}
+            covariates = {at: self._covariate(metric, walk, block, values, caps[at]) for at, metric in batch.items()}
+            for stretch in self._stretches(walk, is_first or any(each.is_by_day for each in batch.values())):
+                values.forget_totals()
                 if is_first:
-                    self._add(0, [values.has_events(stretch)], None, layouts)
+                    for _, marks, layouts in self._steps(cells, stretch, [walk.has_events(stretch)]):
+                        self._add(0, marks, None, layouts)
                 for at, metric in batch.items():
-                    if stretch.day is not None and not metric.is_by_day:
+                    if stretch.days is not None and not metric.is_by_day:
                         continue
                     own = stretch if metric.period is None else stretch._replace(period=metric.period)
-                    is_out = values.left_out(metric, own)
                     if metric.is_over_events:
-                        self._add_events(at, metric, walk, own, is_out, layouts)
-                        continue
-                    value, denominator, *_ = [*values.of(metric, own, caps), ABSENT]
-                    if self._may_be_missing[at]:
-                        is_missing = np.isnan(value if denominator is ABSENT else value + denominator)
-                        is_out = is_missing if is_out is None else is_out | is_missing
-                    self._add(at, [value, denominator, *covariates[at]], is_out, layouts)
+                        self._measure_events(at, walk, values, own, cells)
+                    else:
+                        self._measure_users(at, values, own, cells, caps[at], covariates[at])
             walk.forget_columns()
 
+    def _measure_users(
+        self, at: int, values: UserValues, stretch: Stretch, cells: BlockCells, caps: list[Any], covariate: list[Floats]
+    ) -> None:
+        metric = self._plan.metrics[at - 1]
+        for day, variables, layouts in self._steps(cells, stretch, values.of(metric, stretch), caps):
+            value, denominator, *_ = [*variables, ABSENT]
+            is_out = values.left_out(metric, day, is_so_far=stretch.is_so_far)
+            if self._may_be_missing[at]:
+                is_missing = np.isnan(value if denominator is ABSENT else value + denominator)
+                is_out = is_missing if is_out is None else is_out | is_missing
+            self._add(at, [value, denominator, *covariate], is_out, layouts)
+
     def _caps(self, metric: Metric, layout: _Layout) -> list[Any]:
-        """For each of its formulas, one cap for all, or one for each target."""
+        """For each of its formulas, one cap for all, or one for each target; or else None."""
+        if not _is_capped(metric):
+            return [None] * len(metric.formulas)
         caps = np.array([metric.caps_in(cell.experiment) for cell in self._divisions[0].cells]).T
         return [each[0] if (each == each[0]).all() else each.repeat(layout.ends - layout.firsts) for each in caps]
 
-    def _covariate(
-        self, metric: Metric, walk: Walk, block: slice, values: UserValues, caps: dict[str, list[Any]]
-    ) -> list[Floats]:
+    def _covariate(self, metric: Metric, walk: Walk, block: slice, values: UserValues, caps: list[Any]) -> list[Floats]:
         """It is a ratio, in which a user without a value is 0 over 0, which counts as being at the mean."""
         if metric.covariate:
             top, bottom, *_ = [
@@ -146,7 +172,7 @@ class BucketMeasurer:
                 ABSENT,
             ]
         elif metric.looks_back:
-            top, bottom, *_ = [*values.of(metric, BEFORE_ASSIGNMENT, caps), ABSENT]
+            top, bottom, *_ = [*map(_capped, values.of(metric, BEFORE_ASSIGNMENT), caps), ABSENT]
         else:
             return []
         is_known = ~np.isnan(top if bottom is ABSENT else top + bottom)
@@ -168,18 +194,20 @@ class BucketMeasurer:
             for cell, own in _ranges_by_cell(layout.first_cell, layout.firsts, layout.ends) if is_ranked else ():
                 add_part(self._distributions.setdefault((cell, at), []), distribution_of(arranged[0][own]))
 
-    def _add_events(
-        self, at: int, metric: Metric, walk: Walk, stretch: Stretch, is_out: Mask | None, layouts: list[_Layout]
-    ) -> None:
-        """Adds to a quantile over events. Its moments are of how many of each user's values are up to a threshold."""
+    def _measure_events(self, at: int, walk: Walk, values: UserValues, stretch: Stretch, cells: BlockCells) -> None:
+        metric = self._plan.metrics[at - 1]
         [aggregate] = metric.aggregates
         events = walk.events(aggregate, stretch)
         selection = events.selection(aggregate)
         floats = events.kept((aggregate, "floats"), lambda: selection.values(events.values_of(aggregate)).floats())
-        ranges = Ranges(*(walk.arranged(each, np.uint32) for each in selection.ranges(events.ranges(stretch))))
-        is_idle = ranges.firsts == ranges.ends
-        is_out = is_idle if is_out is None else is_out | is_idle
-        ranges = ranges._replace(ends=np.where(is_out, ranges.firsts, ranges.ends))
+        for day, (firsts, ends), layouts in self._steps(cells, stretch, walk.selected_ranges(aggregate, stretch)):
+            is_out = values.left_out(metric, day, is_so_far=stretch.is_so_far)
+            is_out = firsts == ends if is_out is None else is_out | (firsts == ends)
+            self._add_events(at, floats, Ranges(firsts, np.where(is_out, firsts, ends)), is_out, layouts)
+
+    def _add_events(self, at: int, floats: Floats, ranges: Ranges, is_out: Mask, layouts: list[_Layout]) -> None:
+        """Adds to a quantile over events. Its moments are of how many of each user's values are up to a threshold."""
+        metric = self._plan.metrics[at - 1]
         for layout in layouts:
             own = Ranges(*map(layout.arrange, ranges))
             rows, owners = own.expanded()
@@ -192,15 +220,15 @@ class BucketMeasurer:
             self._add(at, counts, layout.arrange(is_out), [layout._replace(order=None)])
 
     def finish(self, bucket: int) -> Partial:
-        partial = Partial(self._cells, self._moments.finish(), self._distributions)
+        result = Partial(self._cells, self._moments.finish(), self._distributions)
         if self._plan.per_bucket:
             first, count = self._divisions[0].cells, len(self._cells)
-            partial.cells += [cell._replace(view=BUCKET, value=bucket) for cell in first]
-            partial.moments = np.concatenate([partial.moments, partial.moments[: len(first)]])
+            result.cells += [cell._replace(view=BUCKET, value=bucket) for cell in first]
+            result.moments = np.concatenate([result.moments, result.moments[: len(first)]])
             for (cell, at), parts in list(self._distributions.items()):
                 if cell < len(first):
-                    partial.distributions[count + cell, at] = list(parts)
-        return partial
+                    result.distributions[count + cell, at] = list(parts)
+        return result
 
 
 def _ranges_by_cell(first_cell: int, firsts: Longs, ends: Longs) -> Iterator[tuple[int, slice]]:

@@ -1,7 +1,7 @@
 """From a block's totals to each user's value of a metric. NaN stands for NULL: the user is left out."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -13,7 +13,7 @@ from shoal.experiments.spec.clocks import SourceClock
 from shoal.experiments.spec.metrics import Aggregate, Metric, Period
 from shoal.experiments.walk.aggregates import Totals, Walk
 from shoal.experiments.walk.block_events import Stretch
-from shoal.native.working_arrays import Floats, Longs, Mask, scratch
+from shoal.native.working_arrays import Floats, Longs, Mask
 from shoal.storage.order.values import Values, values_of
 
 
@@ -63,45 +63,19 @@ class UserValues:
 
     def __init__(self, walk: Walk, plan: ExperimentPlan) -> None:
         self._walk, self._plan = walk, plan
-        self._totals: dict[tuple[Aggregate | None, Stretch], Any] = {}
+        self._totals: dict[tuple[Aggregate, Stretch], Totals] = {}
         self._periods: dict[tuple[int, Period], _Period] = {}
 
-    def _total(self, aggregate: Aggregate | None, stretch: Stretch) -> Any:
-        """Without an aggregate, it is 1 for having any event."""
-        key = aggregate, stretch
-        if (totals := self._totals.get(key)) is None:
-            period, day, is_so_far = stretch
-            before = (
-                self._totals.pop((aggregate, Stretch(period, day - 1, True)), None)
-                if day is not None and is_so_far
-                else None
-            )
-            totals = (
-                self._walk.has_events(stretch, before)
-                if aggregate is None
-                else self._walk.totals(aggregate, stretch, before)
-            )
-            self._totals[key] = totals
-        return totals
+    def forget_totals(self) -> None:
+        self._totals = {}
 
-    def move_on_to(self, day: int) -> None:
-        """Forgets the totals that this day cannot use."""
-        self._totals = {key: each for key, each in self._totals.items() if key[1][1:] == (day - 1, True)}
-
-    def of(self, metric: Metric, stretch: Stretch, caps: Mapping[str, Sequence[Any]]) -> list[Floats]:
-        """Returns its value, and a ratio's denominator too. `caps` has, by metric, one for all or one for each user."""
-        totals = [self._total(aggregate, stretch) for aggregate in metric.aggregates]
-        values = [_evaluate(formula, totals) for formula in metric.formulas]
-        if metric.name not in caps:
-            return values
-        return [
-            np.minimum(own, cap, out=scratch(len(own), np.float64))
-            for own, cap in zip(values, caps[metric.name], strict=True)
-        ]
-
-    def has_events(self, stretch: Stretch) -> Floats:
-        marks: Floats = self._total(None, stretch)
-        return marks
+    def of(self, metric: Metric, stretch: Stretch) -> list[Floats]:
+        """Returns its value, and a ratio's denominator too."""
+        for aggregate in metric.aggregates:
+            if (aggregate, stretch) not in self._totals:
+                self._totals[aggregate, stretch] = self._walk.totals(aggregate, stretch)
+        totals = [self._totals[aggregate, stretch] for aggregate in metric.aggregates]
+        return [_evaluate(formula, totals) for formula in metric.formulas]
 
     def _period(self, source: int, period: Period) -> _Period:
         if (source, period) not in self._periods:
@@ -120,15 +94,15 @@ class UserValues:
             self._periods[source, period] = _Period(events.clock, opening, closing, due, is_unfinished)
         return self._periods[source, period]
 
-    def left_out(self, metric: Metric, stretch: Stretch) -> Mask | None:
+    def left_out(self, metric: Metric, day: int | None, *, is_so_far: bool) -> Mask | None:
         """Marks, by target, the users whom a metric's own period does not yet, or no longer, let count."""
         if metric.period is None:
             return None
-        is_out, day = np.zeros(len(self._walk.targets), np.bool_), stretch.day
+        is_out = np.zeros(len(self._walk.targets), np.bool_)
         for source in metric.sources:
             clock, opening, closing, due, is_unfinished = self._period(source, metric.period)
             is_out |= is_unfinished
-            if day is not None and stretch.is_so_far:
+            if day is not None and is_so_far:
                 is_out |= due > clock.start_of(day + 1)
             elif day is not None:
                 is_out |= opening >= clock.start_of(day + 1)

@@ -51,6 +51,19 @@ def search(
 
 
 @kernel()
+def cut(steps: NDArray[Any], firsts: Places, ends: Places, bounds: Longs, edges: Places) -> None:
+    """Finds in every range the first row whose step is at least each of some ascending bounds."""
+    for at in range(len(firsts)):
+        row, end = np.int64(firsts[at]), np.int64(ends[at])
+        for bound in range(len(bounds)):
+            below = count_lanes_below(steps, row, end - row, bounds[bound])
+            while below == LANES:
+                row += LANES
+                below = count_lanes_below(steps, row, end - row, bounds[bound])
+            edges[at, bound] = row + below
+
+
+@kernel()
 def gather(addresses: Longs, lengths: Longs, firsts: Places, ends: Places, into: NDArray[Any]) -> None:
     """Copies ranges of several arrays of the type of `into`, which has LANES to spare. Ranges are by array and user."""
     to = np.int64(0)

@@ -34,6 +34,13 @@ def search(times: Times | None, firsts: Places, ends: Places, bounds: Longs | in
     return found
 
 
+def cut(times: Times, firsts: Places, ends: Places, bounds: Longs) -> Places:
+    """Finds, by range and bound, the first row at or after that bound. The bounds ascend."""
+    edges = scratch((len(firsts), len(bounds)), np.uint32)
+    kernels.cut(read_only(times.steps), firsts, ends, -((times.origin - bounds) // times.unit), edges)
+    return edges
+
+
 def _with_slots(run: SortedRun, slot_count: int) -> SortedRun:
     """The dictionary may have grown since the run was sorted."""
     offsets = run.order.offsets[: slot_count + 2]
@@ -159,6 +166,10 @@ class GatheredRows(UserRows):
             own = every[at]
             if (own.origin, own.unit) == (axis.origin, axis.unit):
                 return own.steps[stretch]
+            if own.unit == axis.unit and own.steps.dtype == axis.steps.dtype:
+                # The sum fits the type, so it comes out right even if the shift itself does not.
+                shift = np.int64((own.origin - axis.origin) // axis.unit).astype(axis.steps.dtype)
+                return np.add(own.steps[stretch], shift, out=scratch(stretch.stop - stretch.start, shift.dtype))
             return own._replace(origin=(own.origin - axis.origin) // axis.unit, unit=own.unit // axis.unit).at(stretch)
 
         merged = self._gather(steps, axis.steps.dtype)

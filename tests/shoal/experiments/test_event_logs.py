@@ -12,7 +12,7 @@ import pytest
 
 from shoal.experiments.colocation import colocate, streamed
 from shoal.experiments.inputs import sides
-from shoal.experiments.walk import bucket_events, measure
+from shoal.experiments.walk import aggregates, bucket_events, measure, user_days
 from shoal.ingest.sources import arrow as arrow_sources
 from shoal.storage.order import run_policy, run_store
 from tests.shoal.experiments.plain_walk import METRICS, Model
@@ -194,6 +194,8 @@ def test_every_kind_of_metric_matches_plain_python(db, tmp_path, monkeypatch, se
             (sides, "LARGE_BYTES", 0),
             (measure, "AGGREGATES_AT_ONCE", 5),
             (bucket_events, "BLOCK_ROWS", 300),
+            (aggregates, "BLOCK_ROWS", 300),
+            (user_days, "MOST_USER_DAYS", 100),
             (run_store, "MOST_RUN_ROWS", 200),
             (run_store, "HELD_BYTES", 3000),
             (streamed, "HELD_BYTES", 10_000),
