@@ -264,12 +264,13 @@ class ColumnSurvey:
         if self.want is Want.KEY:
             return self._find_id_problem(text, first_row)
         counts = [each.matches(text).true_count for each in family]
+        is_minority = 2 * (self._fitting_count + max(counts)) <= self._fitting_count + len(text) - text.null_count
+        if self.want is Want.ANY and is_minority:
+            return None
         tied = [each for each, count in zip(family, counts, strict=True) if count == max(counts)]
         index, best = max(((first_failure(text, each.parse), each) for each in tied), key=lambda pair: pair[0])
-        if self.want is Want.ANY:
-            is_minority = 2 * (self._fitting_count + max(counts)) <= self._fitting_count + len(text) - text.null_count
-            if is_minority or best.type.is_text or self._has_codes(text, best):
-                return None
+        if self.want is Want.ANY and (best.type.is_text or self._has_codes(text, best)):
+            return None
         self._likely_type = best.type
         kind = describe_type(dtypes.DOUBLE if best.type == dtypes.BIGINT else best.type)
         if self.want is Want.ANY:

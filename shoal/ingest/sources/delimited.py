@@ -20,7 +20,7 @@ from shoal.ingest.sources.find import FoundFile
 
 NULL_MARKS = ["", "\\N", "null", "NULL"]
 _HEAD_CHARACTERS = 1 << 20
-_HEAD_LINE_COUNT = 10_000
+_HEAD_LINE_COUNT = 2000
 
 
 class DelimitedInput(FileInput):
