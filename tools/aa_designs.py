@@ -84,7 +84,7 @@ def _measure(values: Values, rng: np.random.Generator, count: int, factor: float
     measurer = moments.Measurer(*idle.shape)
     for run in range(run_count):
         x, y = values.draw(rng, count, factor)
-        measurer.add(0, (x, y), np.array([0]), np.array([len(x)]), run)
+        measurer.add(0, (x, y), np.array([0], np.uint32), np.array([len(x)], np.uint32), run)
         idle[run, 0, moments.USERS] = count - len(x)
     measured = measurer.finish()
     moments.pool(idle, np.arange(run_count), np.arange(run_count), measured)

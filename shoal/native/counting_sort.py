@@ -13,13 +13,13 @@ _UNSIGNED = {size: np.dtype(f"u{size}") for size in (1, 2, 4, 8)}
 
 
 @kernel()
-def _count(codes: Places, counts: Longs) -> None:
+def _count(codes: Places, counts: Places) -> None:
     for row in range(len(codes)):
         counts[codes[row]] += 1
 
 
 @kernel()
-def _rank(codes: Places, following: Longs, ranks: Places) -> None:
+def _rank(codes: Places, following: Places, ranks: Places) -> None:
     for row in range(len(codes)):
         code = codes[row]
         ranks[row] = following[code]
@@ -38,12 +38,6 @@ def _put(values: NDArray[Any], places: Places, into: NDArray[Any]) -> None:
         into[places[at]] = values[at]
 
 
-@kernel()
-def _move(values: NDArray[Any], rows: Places, places: Places, into: NDArray[Any]) -> None:
-    for at in range(len(rows)):
-        into[places[at]] = values[rows[at]]
-
-
 def _as_bits(values: NDArray[Any]) -> NDArray[Any]:
     """Moving values needs only their width, so one compiled variant serves all types of that width."""
     return values.view(_UNSIGNED[values.itemsize])
@@ -58,16 +52,12 @@ def take(values: NDArray[Any], places: Places) -> NDArray[Any]:
     return into
 
 
-def put(values: NDArray[Any], places: Places, into: NDArray[Any], rows: Places | None = None) -> NDArray[Any]:
-    """Writes each value, or those of some rows, at its place in `into`. Returns that array."""
+def put(values: NDArray[Any], places: Places, into: NDArray[Any]) -> NDArray[Any]:
+    """Writes each value at its place in `into`. Returns that array."""
     if len(places) < _FEW:
-        into[places] = values if rows is None else values[rows]
-        return into
-    bits = read_only(_as_bits(values.astype(into.dtype, copy=False)))
-    if rows is None:
-        _put(bits, read_only(places), _as_bits(into))
+        into[places] = values
     else:
-        _move(bits, rows, places, _as_bits(into))
+        _put(read_only(_as_bits(values.astype(into.dtype, copy=False))), read_only(places), _as_bits(into))
     return into
 
 
@@ -75,19 +65,18 @@ def places_of(is_chosen: Mask) -> Places:
     return np.flatnonzero(is_chosen).astype(np.uint32)
 
 
-def count_codes(codes: Ints | Places, code_count: int) -> Longs:
-    counts = np.zeros(code_count, np.int64)
+def count_codes(codes: Ints | Places, code_count: int) -> Places:
+    counts = scratch(code_count, np.uint32, 0)
     _count(read_only(codes.view(np.uint32)), counts)
     return counts
 
 
-def rank(codes: Ints | Places, code_count: int) -> tuple[Places, Longs]:
+def rank(codes: Ints | Places, code_count: int) -> tuple[Places, Places]:
     """Where each row goes if rows are sorted by code; and where each code starts, with the end as a last entry."""
-    unsigned = read_only(codes.view(np.uint32))
-    starts, ranks = np.zeros(code_count + 1, np.int64), scratch(len(codes), np.uint32)
-    _count(unsigned, starts[1:])
-    np.cumsum(starts, out=starts)
-    _rank(unsigned, starts.copy(), ranks)
+    starts, ranks = scratch(code_count + 1, np.uint32, 0), scratch(len(codes), np.uint32)
+    np.cumsum(count_codes(codes, code_count)[:-1], dtype=np.uint32, out=starts[2:])
+    # Ranking moves each code's entry on from its start to its end, where the next code starts.
+    _rank(read_only(codes.view(np.uint32)), starts[1:], ranks)
     return ranks, starts
 
 
@@ -98,7 +87,7 @@ def inverse(places: Places) -> Places:
 def counting_sort(codes: Ints | Places, code_count: int) -> tuple[Places, Longs]:
     """The order that sorts the codes, and where each code starts in it, with the end as a last entry."""
     ranks, starts = rank(codes, code_count)
-    return inverse(ranks), starts
+    return inverse(ranks), starts.astype(np.int64)
 
 
 def slot_order(slots: Ints) -> NDArray[np.integer]:

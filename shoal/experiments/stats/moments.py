@@ -65,7 +65,9 @@ _ANY_ORDER = {"reassoc", "contract", "nnan", "nsz"}  # which lets a loop add sev
 
 
 @kernel(fastmath=_ANY_ORDER)
-def _add_values(xs: Floats, firsts: Longs, ends: Longs, sums: Moments, pivots: Floats, base: int, metric: int) -> None:
+def _add_values(
+    xs: Floats, firsts: Places, ends: Places, sums: Moments, pivots: Floats, base: int, metric: int
+) -> None:
     for at in range(len(firsts)):
         first, end, cell = np.uint64(firsts[at]), np.uint64(ends[at]), np.uint64(base + at)
         if first == end:
@@ -93,8 +95,8 @@ def _add_pairs(
     a: int,
     ys: Floats,
     b: int,
-    firsts: Longs,
-    ends: Longs,
+    firsts: Places,
+    ends: Places,
     sums: Moments,
     pivots: Floats,
     base: int,
@@ -128,7 +130,9 @@ def _add_pairs(
 
 
 @kernel(fastmath=_ANY_ORDER)
-def _add_triples(xs: Floats, ys: Floats, zs: Floats, firsts: Longs, ends: Longs, pivots: Floats, into: Floats) -> None:
+def _add_triples(
+    xs: Floats, ys: Floats, zs: Floats, firsts: Places, ends: Places, pivots: Floats, into: Floats
+) -> None:
     for at in range(len(firsts)):
         x_pivot, y_pivot, z_pivot, total = pivots[at, 0], pivots[at, 1], pivots[at, 2], 0.0
         for user in range(np.uint64(firsts[at]), np.uint64(ends[at])):
@@ -158,7 +162,7 @@ class Measurer:
         self._sums = np.zeros((cell_count, metric_count, width))
         self._pivots = np.zeros((cell_count, metric_count, 4))
 
-    def add(self, metric: int, variables: Sequence[Floats], firsts: Longs, ends: Longs, first_cell: int = 0) -> None:
+    def add(self, metric: int, variables: Sequence[Floats], firsts: Places, ends: Places, first_cell: int = 0) -> None:
         """A cell's users are a range of the variables, which have no NaN. An absent covariate denominator is 1."""
         given = [(at, read_only(values)) for at, values in enumerate(variables) if values is not ABSENT]
         where = firsts, ends, self._sums, self._pivots, first_cell, metric

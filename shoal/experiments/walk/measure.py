@@ -18,7 +18,7 @@ from shoal.experiments.walk.block_events import BEFORE_ASSIGNMENT, Ranges, Stret
 from shoal.experiments.walk.user_days import spans_of
 from shoal.experiments.walk.user_values import UserValues, may_be_missing
 from shoal.native.counting_sort import places_of, put, rank, take
-from shoal.native.working_arrays import Floats, Longs, Mask, Places, scratch
+from shoal.native.working_arrays import Floats, Mask, Places, scratch
 
 AGGREGATES_AT_ONCE = 16  # Their totals and columns are in memory together.
 
@@ -27,8 +27,8 @@ class _Layout(NamedTuple):
     """Where some cells' users are among a block's totals. In `order`, each cell's are a range."""
 
     first_cell: int
-    firsts: Longs
-    ends: Longs
+    firsts: Places
+    ends: Places
     order: Places | None = None
 
     def arrange(self, values: Any) -> Any:
@@ -38,7 +38,7 @@ class _Layout(NamedTuple):
 class BlockCells(NamedTuple):
     targets: Places  # by enrolment. They are such that the first layout needs no order.
     layouts: list[_Layout]
-    ends_by_day: Longs  # by day and cell of the first layout: the end of the users who have started by then
+    ends_by_day: Places  # by day and cell of the first layout: the end of the users who have started by then
 
 
 def _is_capped(metric: Metric) -> bool:
@@ -187,7 +187,7 @@ class BucketMeasurer:
             if not is_whole:
                 kept = places_of(~layout.arrange(is_out))
                 order = kept if layout.order is None else take(layout.order, kept)
-                firsts, ends = (kept.searchsorted(each.astype(np.uint32)) for each in (layout.firsts, layout.ends))
+                firsts, ends = kept.searchsorted([layout.firsts, layout.ends]).astype(np.uint32)
                 layout = _Layout(layout.first_cell, firsts, ends, order)
             arranged = list(map(layout.arrange, variables))
             self._moments.add(at, arranged, layout.firsts, layout.ends, layout.first_cell)
@@ -231,7 +231,7 @@ class BucketMeasurer:
         return result
 
 
-def _ranges_by_cell(first_cell: int, firsts: Longs, ends: Longs) -> Iterator[tuple[int, slice]]:
+def _ranges_by_cell(first_cell: int, firsts: Places, ends: Places) -> Iterator[tuple[int, slice]]:
     """Yields the cells that are not empty."""
     for at in np.flatnonzero(firsts < ends).tolist():
         yield first_cell + at, slice(firsts[at], ends[at])

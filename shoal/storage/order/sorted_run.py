@@ -1,7 +1,6 @@
 """A sorted run: some of a bucket's chunks, with their rows by user and then by time."""
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from functools import reduce
 from itertools import pairwise
 from typing import Any, NamedTuple, Protocol
 
@@ -10,7 +9,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from shoal.catalog.schema import Column
-from shoal.native.counting_sort import inverse, places_of, put, rank, take
+from shoal.native.counting_sort import inverse, put, rank, take
 from shoal.native.working_arrays import Mask, Places, read_only, scratch
 from shoal.storage.format.layout import SLOT
 from shoal.storage.format.reader import ValueRange
@@ -52,7 +51,7 @@ class SortedRun(NamedTuple):
 
 def time_order(steps: NDArray[Any], offsets: Places) -> Places | None:
     """The stable order that sorts each user's rows by time, or None if they are sorted already."""
-    is_earlier = np.zeros(len(steps) + 1, np.bool_)  # than the same user's row before it
+    is_earlier = scratch(len(steps) + 1, np.bool_, 0)  # than the same user's row before it
     np.less(steps[1:], steps[:-1], out=is_earlier[1:-1])
     is_earlier[offsets] = False
     if not is_earlier.any():
@@ -85,50 +84,49 @@ class Sorter:
         step = max(_VALUES_READ_AT_ONCE // max(sum(chunk.row_count for chunk in chunks), 1), 1)
         self._groups = [columns[first : first + step] for first in range(0, len(columns), step)] or [[]]
         self._read = self._read_columns([SLOT, *filter(None, [time]), *self._groups[0]])
-        self._rows: list[Places | None] = []  # of each chunk, those that are sorted; None for all
-        others: list[Places] = []
-        codes = []
-        for read in self._read:
-            slots = plain_numbers(read[SLOT]) + 1
-            is_timed = arrow.validity(read[time]) if time and read[time].null_count else None
-            is_chosen = None if is_wanted is None else take(is_wanted, slots.view(np.uint32))
-            if is_chosen is not None:
-                others.append(places_of(~is_chosen if is_timed is None else ~is_chosen & is_timed))
-            marks = [each for each in (is_timed, is_chosen) if each is not None]
-            self._rows.append(rows := places_of(reduce(np.logical_and, marks)) if marks else None)
-            codes.append(slots if rows is None else take(slots, rows))
-        self._edges = np.cumsum([0, *map(len, codes)]).tolist()
-        every_code = joined(codes, np.int32)
-        self._ranks, starts = rank(every_code, slot_count + slot_count // _SPARE_SLOTS + 1)
-        self.order = Order(starts.astype(np.uint32), None, 0)
-        if time is not None:
-            self._sort_by_time([each[time] for each in self._read], others)
-        elif others:
-            self.order = self.order._replace(passed_over=np.zeros(sum(map(len, others)), np.int8))
+        slots = [plain_numbers(read[SLOT]) for read in self._read]
+        self._edges = np.cumsum([0, *map(len, slots)]).tolist()
+        # Rows are sorted by slot + 1. Two more codes put those of unwanted users, and those without a time, at the end.
+        unwanted = slot_count + slot_count // _SPARE_SLOTS + 1
+        codes = joined(slots, np.uint32)
+        codes += 1
+        if is_wanted is not None:
+            codes = take(np.where(is_wanted, np.arange(len(is_wanted), dtype=np.uint32), unwanted), codes)
+        times = [] if time is None else [read[time] for read in self._read]
+        if any(each.null_count for each in times):
+            codes[~joined(list(map(arrow.validity, times)), np.bool_)] = unwanted + 1
+        self._ranks, starts = rank(codes, unwanted + 2)
+        self._wanted_count, timed_count = starts[-3:-1].tolist()
+        others = None if is_wanted is None else np.zeros(timed_count - self._wanted_count, np.int8)
+        self.order = Order(starts[:-2], None, len(codes) - timed_count, others)
+        if times:
+            self._sort_by_time(times, timed_count)
 
     def _read_columns(self, columns: Sequence[Column]) -> list[dict[Column, pa.Array]]:
         encoded = [each for each in columns if each.type.is_text]
         return [dict(chunk.read(list(dict.fromkeys(columns)), encoded)) for chunk in self._chunks]
 
-    def _sort_by_time(self, parts: Sequence[pa.Array], others: Sequence[Places]) -> None:
+    def _sort_by_time(self, parts: Sequence[pa.Array], timed_count: int) -> None:
         numbers = list(map(plain_numbers, parts))
-        dtype = np.result_type(np.int32, *{each.dtype for each in numbers})
-        steps = self._sorted(numbers, dtype)
-        passed_over = joined(list(map(take, numbers, others)), dtype) if others else steps[:0]
-        ends = np.array([end(each) for each in (steps, passed_over) if len(each) for end in (np.min, np.max)] or [0])
-        times = Times(steps, 0, 1, ends.min().item(), ends.max().item())
+        every = self._placed(numbers, np.result_type(np.int32, *{each.dtype for each in numbers}))[:timed_count]
+        first, last = (every.min().item(), every.max().item()) if timed_count else (0, 0)
+        times = Times(every[: self._wanted_count], 0, 1, first, last)
         times = narrowed(times) if self._is_kept else times
         if (by_time := time_order(times.steps, self.order.offsets)) is not None:
-            self._ranks = take(inverse(by_time), self._ranks)
+            others = np.arange(self._wanted_count, len(self._ranks), dtype=np.uint32)
+            self._ranks = take(np.concatenate([inverse(by_time), others]), self._ranks)
             times = times._replace(steps=take(times.steps, by_time))
-        untimed_count = sum(each.null_count for each in parts)
-        self.order = Order(self.order.offsets, times, untimed_count, passed_over if others else None)
+        passed_over = None if self._is_kept else every[self._wanted_count :]
+        self.order = self.order._replace(times=times, passed_over=passed_over)
+
+    def _placed(self, parts: Sequence[NDArray[Any]], dtype: np.dtype[Any]) -> NDArray[Any]:
+        into = scratch(len(self._ranks), dtype)
+        for values, (first, end) in zip(parts, pairwise(self._edges), strict=True):
+            put(values, self._ranks[first:end], into)
+        return into
 
     def _sorted(self, parts: Sequence[NDArray[Any]], dtype: np.dtype[Any]) -> NDArray[Any]:
-        into = scratch(len(self._ranks), dtype)
-        for values, rows, (first, end) in zip(parts, self._rows, pairwise(self._edges), strict=True):
-            put(values, self._ranks[first:end], into, rows)
-        return into
+        return self._placed(parts, dtype)[: self._wanted_count]
 
     def columns(self, labels: Collection[Column]) -> Iterator[tuple[Column, Values]]:
         """Yields each column in the order. Only a few are decoded at once."""

@@ -169,7 +169,9 @@ class GatheredRows(UserRows):
             if own.unit == axis.unit and own.steps.dtype == axis.steps.dtype:
                 # The sum fits the type, so it comes out right even if the shift itself does not.
                 shift = np.int64((own.origin - axis.origin) // axis.unit).astype(axis.steps.dtype)
-                return np.add(own.steps[stretch], shift, out=scratch(stretch.stop - stretch.start, shift.dtype))
+                shifted = scratch(stretch.stop - stretch.start, shift.dtype)
+                np.add(own.steps[stretch], shift, out=shifted)
+                return shifted
             return own._replace(origin=(own.origin - axis.origin) // axis.unit, unit=own.unit // axis.unit).at(stretch)
 
         merged = self._gather(steps, axis.steps.dtype)
