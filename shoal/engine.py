@@ -167,7 +167,7 @@ class Engine:
         snapshot = self.home.snapshot()
         if not self.home.paths.cache.is_dir() or (table := snapshot.find_table(name)) is None:
             return
-        with suppress(ShoalError, MemoryError):
+        with suppress(ShoalError, MemoryError, OSError):
             if cache := self.cache():
                 extend_orders(self.home.paths, snapshot, table, cache, job)
 

@@ -28,3 +28,8 @@ def read_only(array: NDArray[Any]) -> NDArray[Any]:
     view = array.view()
     view.setflags(write=False)
     return view
+
+
+def narrowest_integers(low: int, high: int) -> np.dtype[Any]:
+    """The greatest value of the type stays unused, so that it can be a bound that all values are below."""
+    return np.dtype(next((f"i{bits // 8}" for bits in (8, 16, 32) if max(-low, high + 1) < 2 ** (bits - 1)), "i8"))

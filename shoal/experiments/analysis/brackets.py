@@ -10,7 +10,7 @@ import numpy as np
 
 from shoal.experiments.enrolment.segments import Partial
 from shoal.experiments.planning.plan import ExperimentPlan
-from shoal.experiments.spec.metrics import Bracket, BracketKey
+from shoal.experiments.spec.metrics import EVERY_VALUE, Bracket, BracketKey
 from shoal.experiments.stats.quantiles import Distribution, pooled
 
 _MARGIN = 0.005  # as a share of the events. It is twenty times the error of one thinning.
@@ -38,5 +38,7 @@ def with_brackets(plan: ExperimentPlan, run: Callable[[ExperimentPlan], Partial]
     for (at, key), own in parts.items():
         metric = probes[at - 1]
         assert metric.quantile is not None
-        brackets[metric.name][key] = _bracket(pooled(own), metric.quantile)
+        bracket = _bracket(pooled(own), metric.quantile)
+        # A bucket's own quantile may lie anywhere.
+        brackets[metric.name][key] = bracket._replace(ends=EVERY_VALUE) if plan.per_bucket else bracket
     return plan._replace(metrics=tuple(each._replace(brackets=brackets.get(each.name)) for each in plan.metrics))

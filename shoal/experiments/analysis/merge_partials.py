@@ -1,4 +1,4 @@
-"""Step 4 begins: the buckets' partial results become one."""
+"""The buckets' partial results become one."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable

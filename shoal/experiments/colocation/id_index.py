@@ -9,7 +9,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from shoal.experiments.colocation import id_kernels
-from shoal.experiments.colocation.id_kernels import ABSENT
+from shoal.experiments.colocation.id_kernels import UNKNOWN
 from shoal.native.counting_sort import places_of
 from shoal.native.working_arrays import Ints, Longs, Places, read_only, scratch
 from shoal.storage.format.layout import NO_SLOT
@@ -57,13 +57,13 @@ class KeyIndex:
 
     def __init__(self) -> None:
         self.count = 0
-        self._known = np.zeros(-ABSENT, np.int64)  # by number less ABSENT, so that an empty place needs no test
-        self._table = np.full(2, ABSENT, np.int32)
+        self._known = np.zeros(-UNKNOWN, np.int64)  # by number less UNKNOWN, so that an empty place needs no test
+        self._table = np.full(2, UNKNOWN, np.int32)
         self._odd = np.uint64(secrets.randbits(64) | 1)  # So no input can be made to crowd one place.
 
     @property
     def keys(self) -> Longs:
-        return self._known[-ABSENT:]
+        return self._known[-UNKNOWN:]
 
     @property
     def size_bytes(self) -> int:
@@ -82,10 +82,10 @@ class KeyIndex:
 
     def add(self, keys: Longs) -> Ints:
         found = self.find(keys)
-        new = places_of(found == ABSENT)
-        self._known = with_room(self._known, self.count + len(new) - ABSENT)
+        new = places_of(found == UNKNOWN)
+        self._known = with_room(self._known, self.count + len(new) - UNKNOWN)
         if len(self._table) < (needed := _PLACES_PER_KEY * (self.count + len(new))):
-            self._table = np.full(1 << needed.bit_length(), ABSENT, np.int32)
+            self._table = np.full(1 << needed.bit_length(), UNKNOWN, np.int32)
             known, self.count = self.keys[: self.count].copy(), 0
             self._insert(known, np.arange(len(known), dtype=np.uint32), scratch(len(known), np.int32))
         self._insert(keys, new, found)
@@ -98,7 +98,7 @@ class KeyIndex:
 
 
 class IdIndex:
-    """Numbers ids, which are all integers or all text. A NULL gets NO_SLOT, and an id that it lacks ABSENT."""
+    """Numbers ids, which are all integers or all text. A NULL gets NO_SLOT, and an id that it lacks UNKNOWN."""
 
     def __init__(self, *, is_text: bool, most_bytes: int) -> None:
         self._is_text, self._most_bytes = is_text, most_bytes

@@ -11,7 +11,7 @@ from shoal.native.kernel import kernel
 from shoal.native.working_arrays import Ints, Longs, Mask, Places
 
 Bytes = NDArray[np.uint8]
-ABSENT = -2  # -1 is for a NULL.
+UNKNOWN = -2  # -1 is for a NULL.
 _ODD, _OTHER_ODD = np.uint64(0x9E3779B97F4A7C15), np.uint64(0xD6E8FEB86659FD93)
 _AHEAD = 16  # What a row will need from memory is asked for this many rows before.
 _SPACE, _ZERO, _DASH, _BAR = b" 0-|"
@@ -68,7 +68,7 @@ def unmatch_different(
             for at in range(length):
                 difference |= np.uint64(content[ours + at] != known[theirs + at])
         if difference != 0:
-            found[row] = ABSENT
+            found[row] = UNKNOWN
             count += 1
     return count
 
@@ -77,7 +77,7 @@ def unmatch_different(
 def look_up(
     keys: Longs, table: Ints, odd: Any, shift: Any, known: Longs, pending: Places, is_left: Mask, found: Ints
 ) -> None:
-    """Finds each key's number in an open-addressing table, whose empty places are ABSENT. `pending` lists all rows.
+    """Finds each key's number in an open-addressing table, whose empty places are UNKNOWN. `pending` lists all rows.
 
     Each round tries one more place for the keys that are left. No step waits for another, so fetches overlap.
     """
@@ -87,7 +87,7 @@ def look_up(
             found[pending[at]] = table[(np.uint64(keys[pending[at]]) * odd >> shift) + distance & mask]
         for at in range(count):
             number = found[pending[at]]
-            is_left[at] = (known[np.uint32(number - ABSENT)] != keys[pending[at]]) & (number != ABSENT)
+            is_left[at] = (known[np.uint32(number - UNKNOWN)] != keys[pending[at]]) & (number != UNKNOWN)
         left = 0
         for at in range(count):
             pending[np.uint32(left)] = pending[at]
@@ -104,10 +104,10 @@ def insert(keys: Longs, rows: Places, table: Ints, odd: Any, shift: Any, known: 
             prefetch(np.int64(table.ctypes.data) + 4 * np.int64(np.uint64(keys[rows[at + _AHEAD]]) * odd >> shift))
         key = keys[rows[at]]
         place = np.uint64(key) * odd >> shift
-        while table[place] != ABSENT and known[np.uint32(table[place] - ABSENT)] != key:
+        while table[place] != UNKNOWN and known[np.uint32(table[place] - UNKNOWN)] != key:
             place = place + np.uint64(1) & mask
-        if table[place] == ABSENT:
-            table[place], known[count - ABSENT] = count, key
+        if table[place] == UNKNOWN:
+            table[place], known[count - UNKNOWN] = count, key
             count += 1
         found[rows[at]] = table[place]
     return count

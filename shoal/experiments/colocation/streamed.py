@@ -40,7 +40,7 @@ from shoal.types import arrow, dtypes
 HELD_BYTES = 256 << 20  # Past this, rows that are kept are mapped from the disk.
 GATHERED_ROWS = 1 << 20  # Rows are sorted into buckets this many at a time, as each chunk has a fixed cost.
 _GATHERED_BYTES = 48 << 20
-_SPECIAL_COUNT = 2  # An id's number is its place in these arrays less this, which leaves room for ABSENT and NO_SLOT.
+_SPECIAL_COUNT = 2  # An id's number is its place in these arrays less this, which leaves room for UNKNOWN and NO_SLOT.
 
 
 class _HeldChunk(NamedTuple):
@@ -59,10 +59,10 @@ class _HeldChunk(NamedTuple):
 
     def read(self, columns: Sequence[Column], encoded: Collection[Column]) -> dict[Column, pa.Array]:
         arrays = {column: arrow.one_array(self.rows[column.name]) for column in columns}
-        return {
-            column: array.dictionary_decode() if pa.types.is_dictionary(array.type) and column not in encoded else array
-            for column, array in arrays.items()
-        }
+        for column, array in arrays.items():
+            if pa.types.is_dictionary(array.type):
+                arrays[column] = _without_spare_values(array) if column in encoded else array.dictionary_decode()
+        return arrays
 
 
 class _UnreadChunk(NamedTuple):
@@ -303,7 +303,7 @@ class StreamedInputs(Colocated):
         buckets, slots = self._users.locate(np.concatenate(numbers))
         order, starts = counting_sort(buckets, len(self._users.slot_counts) + 1)
         known, unknown = order[: starts[-2]], order[starts[-2] :]
-        columns = {name: _joined([batch.column(name) for batch in batches]) for name in batches[0].schema.names}
+        columns = {name: _concatenated([batch.column(name) for batch in batches]) for name in batches[0].schema.names}
         own = {name: _taken(array, known) for name, array in columns.items()} | {SLOT.name: take(slots, known)}
         table = self._keep(pa.table(own))
         times = {time: _taken(columns[time], unknown)} if time else {"row": pa.nulls(len(unknown))}
@@ -326,16 +326,25 @@ class StreamedInputs(Colocated):
         return np.unique(np.concatenate(self._shared))
 
 
-def _joined(parts: list[pa.Array]) -> pa.Array:
+def _concatenated(parts: list[pa.Array]) -> pa.Array:
     """Text gets a dictionary, since its codes are cheaper to move."""
     return pa.concat_arrays([each.dictionary_encode() if each.type == pa.string() else each for each in parts])
+
+
+def _without_spare_values(array: pa.DictionaryArray) -> pa.DictionaryArray:
+    """Some rows of many still have the dictionary of all, which for order ids or URLs is far larger than they are."""
+    if len(array.dictionary) <= len(array):
+        return array
+    used = array.indices.dictionary_encode()
+    return pa.DictionaryArray.from_arrays(used.indices, array.dictionary.take(used.dictionary), safe=False)
 
 
 def _taken(array: pa.Array, rows: Places) -> pa.Array:
     """As Arrow's `take`, which is several times slower for plain numbers."""
     kind = array.type
     if pa.types.is_dictionary(kind):
-        return pa.DictionaryArray.from_arrays(_taken(array.indices, rows), array.dictionary, safe=False)
+        codes = _taken(array.indices, rows)
+        return _without_spare_values(pa.DictionaryArray.from_arrays(codes, array.dictionary, safe=False))
     if is_coded(kind) or kind == pa.bool_():
         return array.take(rows)
     numbers = take(arrow.raw_values(array, f"u{kind.byte_width}"), rows)

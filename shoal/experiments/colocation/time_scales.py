@@ -40,12 +40,17 @@ def with_midnights(relation: Relation, time: TimeColumn, guesses: list[str]) -> 
     """Notes if every time is midnight, as when pandas holds dates. With real times, the first chunk settles it."""
     if time.column.type.stored != dtypes.DATETIME:
         return time
+    has_any = False
     for chunk in relation.time_chunks():
-        first, last = (end or 0 for end in chunk.range(time.column)[:2])
+        low, high, null_count, row_count = chunk.range(time.column)
+        first, last = low or 0, high or 0
+        has_any |= null_count < row_count
         if first % DAY_MICROSECONDS or last % DAY_MICROSECONDS:
             return time
         if first != last and (time.read_ticks(chunk, 1) % DAY_MICROSECONDS).any():
             return time
+    if not has_any:
+        return time
     guesses.append(f"{time.column.name}: dates only, as every time is midnight")
     return time._replace(zone=None, is_always_midnight=True)
 

@@ -1,4 +1,4 @@
-"""Step 1, for one bucket: from assignment rows to one enrolment for each user and experiment that counts."""
+"""For one bucket: from assignment rows to one enrolment for each user and experiment that counts."""
 
 from collections import Counter
 from collections.abc import Callable

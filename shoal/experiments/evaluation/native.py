@@ -210,11 +210,16 @@ class Compiler:
         may_round = may_round and node.name == "*"
         if node.name not in _FUNCTIONS or not (is_float_or_integer or (node.dtype.is_decimal and may_round)):
             raise NotNativeError
-        function, arguments = (
-            _FUNCTIONS[node.name],
-            [self.number(each, may_round=may_round) for each in node.expressions],
-        )
-        return lambda inputs: function(*[each(inputs) for each in arguments])
+        function, is_integer = _FUNCTIONS[node.name], node.dtype.is_integer
+        arguments = [self.number(each, may_round=may_round) for each in node.expressions]
+
+        def compute(inputs: Inputs) -> Any:
+            result = function(*[each(inputs) for each in arguments])
+            if is_integer and (np.abs(result) >= _EXACT_LIMIT).any():
+                raise NotNativeError
+            return result
+
+        return compute
 
     def truth(self, node: exp.Expr, wanted: bool) -> Operation:
         """Marks the rows for which a condition is true, or those for which it is false. NULL is neither."""

@@ -20,7 +20,7 @@ from shoal.experiments.spec.parsing import parse_option, parse_over_events
 from shoal.expressions.nodes import column_names
 from shoal.ingest.inference.text_formats import Want
 from shoal.ingest.sources.arrow import FrameInput, TableInput
-from shoal.ingest.sources.base import Input
+from shoal.ingest.sources.base import Input, SurveyCutShortError
 from shoal.scheduling.threads import run_fragments
 from shoal.types import dtypes
 from shoal.types.identifiers import find_column, fold_header, match_column, require_column
@@ -80,6 +80,17 @@ def find_roles(
         used = side.wants if may_glance and options.metrics and not roles.has_one_input else None
         wants = (dict.fromkeys(side.columns, Want.ANY) if is_searched else {}) | side.wants
         list(run_fragments(methodcaller("survey", wants, used), side.inputs, threads))
+    try:
+        _settle_by_values(roles, options)
+    except InputError:
+        if any(each.was_cut_short for side in roles.sides for each in side.inputs):
+            raise SurveyCutShortError from None  # The rows that were not looked at may answer the question.
+        raise
+    return roles
+
+
+def _settle_by_values(roles: Roles, options: ABOptions) -> None:
+    """Decides what depends on the columns' types and values, once they have been surveyed."""
     find_times(roles, options)
     figures = _figure_columns(roles) if roles.has_one_input or not options.metrics else []
     if not options.metrics and len(roles.sources) > 1:
@@ -87,10 +98,9 @@ def find_roles(
     if not options.metrics:
         _choose_default_metrics(roles, figures)
     screen(roles, options, figures)
-    if roles.assigned_at and not isinstance(assigned.inputs[0], TableInput):  # a table is not read whole to ask this
+    if roles.assigned_at and not isinstance(roles.assignments.inputs[0], TableInput):  # A table is not read for this.
         tracker_exports.require_clear_exposures(roles)
     tracker_exports.leave_out_unflagged(roles)
-    return roles
 
 
 def _pass_over_empty_files(roles: Roles, events: Side, options: ABOptions) -> None:

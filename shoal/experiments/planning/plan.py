@@ -1,4 +1,4 @@
-"""A run as plain data: one plan, and for each bucket the pieces of files that it reads."""
+"""A run as data that can be sent to a backend: one plan, and for each bucket the pieces of files that it reads."""
 
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
@@ -127,10 +127,11 @@ def _plan_source(
     own = [part for aggregate in every for part in aggregate.parts if part.source == index]
     names = dict.fromkeys(name for each in own for name in each.column_names)
     periods = [metric.period for metric in metrics if metric.period and index in metric.sources]
+    is_ranked = any(metric.is_over_events and index in metric.sources for metric in metrics)
     return SourcePlan(
         columns=tuple(relation.columns[name] for name in names if name in relation.columns),
         has_only_sums=all(map(_is_plain_sum, own)) and not any(each.steps for each in every),
-        repeats_rows=any(each.is_since_assignment or each.kind is Kind.OTHER for each in own),
+        repeats_rows=is_ranked or any(each.is_since_assignment or each.kind is Kind.OTHER for each in own),
         reach=None if window is None else max([window, *(each.delay + (each.window or 0) for each in periods)]),
     )
 

@@ -195,12 +195,11 @@ class _Planner:
     def events(self, kind: Kind, whole: exp.Expr, value: exp.Expr | None, condition: exp.Expr | None) -> Aggregate:
         """An aggregate over the events of the source that `whole` names."""
         source = self._source(whole)
-        return Aggregate(
-            kind,
-            source,
-            self._row_expression(value, source),
-            self._row_expression(condition, source, is_condition=True),
-        )
+        compiled = self._row_expression(value, source)
+        if value and condition and compiled and compiled.column is None and compiled.dtype.is_number:
+            # A value is computed for every row, and one that the filter leaves out may overflow.
+            compiled = self._row_expression(exp.case().when(condition, value), source)
+        return Aggregate(kind, source, compiled, self._row_expression(condition, source, is_condition=True))
 
     def _split(self, node: exp.Expr) -> tuple[exp.Expr, exp.Expr | None]:
         if len(list(node.find_all(exp.AggFunc))) != 1:

@@ -66,6 +66,9 @@ class Period(NamedTuple):
     window: int | None = None
 
 
+EVERY_VALUE = (-math.inf, math.inf)
+
+
 class Bracket(NamedTuple):
     """What a first pass has found out about a quantile over the events of some users."""
 
@@ -99,7 +102,8 @@ class Metric(NamedTuple):
         return self.quantile is not None and bool(self.formulas)
 
     def bracket_of(self, key: BracketKey) -> Bracket:
-        return Bracket() if self.brackets is None else self.brackets.get(key, Bracket())
+        """The first pass thins all values. The second keeps all of a cell that the first did not have."""
+        return Bracket() if self.brackets is None else self.brackets.get(key, Bracket(ends=EVERY_VALUE))
 
     @property
     def is_ratio(self) -> bool:

@@ -1,7 +1,6 @@
 """Each kind of aggregate, for all the enrolments of a block at once."""
 
 from functools import partial, reduce
-from itertools import pairwise
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -23,7 +22,7 @@ from shoal.expressions.rows import query
 from shoal.native.counting_sort import places_of, put, take
 from shoal.native.working_arrays import Floats, Ints, Longs, Places, read_only, scratch
 from shoal.storage.order.user_rows import LATEST, search
-from shoal.storage.order.values import Times, Values
+from shoal.storage.order.values import Times, Values, joined
 from shoal.types import arrow
 
 Totals: TypeAlias = "Floats | pa.Array"  # by target, or as `UserDays` has them. Numbers are floats, with NaN for NULL.
@@ -236,11 +235,7 @@ def _times_of_steps(by_step: list[tuple[Aggregate, BlockEvents]]) -> tuple[Longs
     """Puts the times of a funnel's steps in one array, and says where each step's begin."""
     every = [_times(*each) for each in by_step]
     edges = np.cumsum([0, *(len(each.steps) for each in every)]).astype(np.uint32)
-    times = scratch(int(edges[-1]), np.int64)
-    for own, (first, end) in zip(every, pairwise(edges), strict=True):
-        np.multiply(own.steps, own.unit, out=times[first:end], dtype=np.int64)
-        times[first:end] += own.origin
-    return times, edges
+    return joined([each.at() for each in every], np.int64), edges
 
 
 def _running(terms: NDArray[Any]) -> Ints:

@@ -17,7 +17,7 @@ from shoal.native.working_arrays import Floats, Longs, Mask
 from shoal.storage.order.values import Values, values_of
 
 
-class _Totals:
+class _FormulaInputs:
     """The `Inputs` of a formula."""
 
     def __init__(self, totals: Sequence[Totals]) -> None:
@@ -36,7 +36,7 @@ class _Totals:
 def _evaluate(formula: Expression, totals: Sequence[Totals]) -> Floats:
     if formula.column is not None and isinstance(bare := totals[int(formula.column[1:])], np.ndarray):
         return bare
-    return formula.floats(_Totals(totals))
+    return formula.floats(_FormulaInputs(totals))
 
 
 def may_be_missing(metric: Metric) -> bool:
@@ -48,7 +48,7 @@ def may_be_missing(metric: Metric) -> bool:
     return not all(map(is_always_known, metric.formulas))
 
 
-class _Period(NamedTuple):
+class _OwnWindow(NamedTuple):
     """When a metric's own period opens and closes for each target, in the ticks of one source."""
 
     clock: SourceClock
@@ -64,7 +64,7 @@ class UserValues:
     def __init__(self, walk: Walk, plan: ExperimentPlan) -> None:
         self._walk, self._plan = walk, plan
         self._totals: dict[tuple[Aggregate, Stretch], Totals] = {}
-        self._periods: dict[tuple[int, Period], _Period] = {}
+        self._periods: dict[tuple[int, Period], _OwnWindow] = {}
 
     def forget_totals(self) -> None:
         self._totals = {}
@@ -77,7 +77,7 @@ class UserValues:
         totals = [self._totals[aggregate, stretch] for aggregate in metric.aggregates]
         return [_evaluate(formula, totals) for formula in metric.formulas]
 
-    def _period(self, source: int, period: Period) -> _Period:
+    def _period(self, source: int, period: Period) -> _OwnWindow:
         if (source, period) not in self._periods:
             walk, events = self._walk, self._walk.of_source(source)
 
@@ -91,7 +91,7 @@ class UserValues:
             if events.stops is not None and not self._plan.keeps_incomplete:
                 is_unfinished |= due > walk.arranged(events.stops, np.int64)
             is_unfinished &= not self._plan.keeps_incomplete
-            self._periods[source, period] = _Period(events.clock, opening, closing, due, is_unfinished)
+            self._periods[source, period] = _OwnWindow(events.clock, opening, closing, due, is_unfinished)
         return self._periods[source, period]
 
     def left_out(self, metric: Metric, day: int | None, *, is_so_far: bool) -> Mask | None:

@@ -149,6 +149,15 @@ class Input(ABC):
         if guess not in self.guesses:
             self.guesses.append(guess)
 
+    @property
+    def was_cut_short(self) -> bool:
+        """Whether the type of some column rests on its first rows alone."""
+        return bool(self._cut_short)
+
+    def _notes_of(self, survey: ColumnSurvey) -> list[str]:
+        surprise = survey.surprise and f"{self.name}: {survey.surprise.value!r} {survey.surprise.complaint}"
+        return [each for each in (surprise, survey.reading) if each]
+
     def is_untyped(self, own: str) -> bool:
         """Whether a column's type has yet to be worked out.
 
@@ -170,6 +179,8 @@ class Input(ABC):
             # Where the source has types, its text is text unless something else is asked of it.
             if self.is_untyped(own) or want not in (Want.ANY, Want.KEY, Want.LABEL, dtypes.STRING):
                 surveys[own] = ColumnSurvey(own, want, given)
+        outdated = {note for own in surveys.keys() & self._surveys for note in self._notes_of(self._surveys[own])}
+        self.guesses[:] = [each for each in self.guesses if each not in outdated]
         self._surveys |= surveys
         names = [name for name, survey in surveys.items() if not survey.is_finished]
         may_stop = used is not None and self.size_bytes >= LEAST_GLANCED_BYTES
@@ -192,10 +203,8 @@ class Input(ABC):
         proven = {survey.proven for survey in self._surveys.values() if survey.proven}
         for survey in surveys.values():
             survey.settle(proven, self.presumed_conventions)
-            if survey.surprise:
-                self.note(f"{self.name}: {survey.surprise.value!r} {survey.surprise.complaint}")
-            if survey.reading:
-                self.note(survey.reading)
+            for note in self._notes_of(survey):
+                self.note(note)
 
     def likely_type(self, name: str) -> ColumnType | None:
         """Returns a column's type, overlooking bad values, or None if it has no values. Call `survey` first."""

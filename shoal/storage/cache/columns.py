@@ -5,18 +5,17 @@ from collections.abc import Collection, Sequence
 import pyarrow as pa
 
 from shoal.catalog.schema import Column
-from shoal.native.working_arrays import scratch
+from shoal.native.working_arrays import narrowest_integers, scratch
 from shoal.storage.cache.disk_cache import Cache
 from shoal.storage.format.layout import SLOT
 from shoal.storage.format.reader import DataFile, column_ranges, read_row_groups
 from shoal.types import arrow
 
 MIN_CACHED_ROWS = 1024  # fewer decode as fast as a file can be mapped
-_WIDTHS = ((pa.int8(), 2**7), (pa.int16(), 2**15), (pa.int32(), 2**31))
 
 
 def narrowest(low: int, high: int) -> pa.DataType:
-    return next((kind for kind, bound in _WIDTHS if -bound <= low and high < bound), pa.int64())
+    return pa.from_numpy_dtype(narrowest_integers(low, high))
 
 
 def _narrowed(array: pa.Array, file: DataFile, row_group: int, column: Column) -> pa.Array:

@@ -26,7 +26,7 @@ class Chunk(Protocol):
 
     @property
     def identity(self) -> str:
-        """Stands for these rows and no others, for good."""
+        """Stands for these rows and no others, for good. Rows that are never cached need none."""
 
     @property
     def row_count(self) -> int:

@@ -13,10 +13,10 @@ from numpy.typing import NDArray
 from shoal.catalog.schema import Column
 from shoal.native.counting_sort import take
 from shoal.native.lanes import LANES
-from shoal.native.working_arrays import Longs, Places, read_only, scratch
+from shoal.native.working_arrays import Longs, Places, narrowest_integers, read_only, scratch
 from shoal.storage.order import kernels
 from shoal.storage.order.sorted_run import Order, SortedRun, time_order
-from shoal.storage.order.values import Times, Values, common_dictionary, is_coded, narrowest_integers
+from shoal.storage.order.values import Times, Values, common_dictionary, is_coded
 from shoal.types import arrow
 
 EARLIEST, LATEST = -(2**61), 2**61  # times far enough from the integers' ends that a window can be added

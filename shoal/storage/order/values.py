@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from shoal.catalog.column_type import ColumnType
 from shoal.native.counting_sort import take
-from shoal.native.working_arrays import Floats, Longs, Mask, Places, scratch
+from shoal.native.working_arrays import Floats, Longs, Mask, Places, narrowest_integers, scratch
 from shoal.types import arrow, dtypes
 from shoal.types.dtypes import DAY_MICROSECONDS
 
@@ -18,11 +18,6 @@ _UNITS = (DAY_MICROSECONDS, 1_000_000, 1000)
 _SAMPLE_ROWS = 64
 
 Join = Callable[[Sequence[NDArray[Any]], np.dtype[Any]], NDArray[Any]]  # It makes one new array of that type.
-
-
-def narrowest_integers(low: int, high: int) -> np.dtype[Any]:
-    """The greatest value of the type stays unused, so that it can be a bound that all values are below."""
-    return np.dtype(next((f"i{bits // 8}" for bits in (8, 16, 32) if max(-low, high + 1) < 2 ** (bits - 1)), "i8"))
 
 
 def is_coded(kind: pa.DataType) -> bool:

@@ -69,9 +69,17 @@ def rows(db, sql, **options):
 
 
 def figures(db):
-    [experiment] = db.ab("assignments", "events", **OPTIONS).experiments
+    metrics = {
+        "again": {"sql": "count(b.*) > 0", "delay": "1d", "window": "1d"},
+        "twice": "funnel(a.event = 'purchase', b.event = 'purchase')",
+        "p90": "event_quantile(a.amount, 0.9)",
+    }
+    across = db.ab(
+        "assignments", {"a": "events", "b": "events"}, unit="user_id", metrics=metrics, trigger="a.amount > 0"
+    )
     return [
         group[key]
+        for experiment in db.ab("assignments", "events", **OPTIONS).experiments + across.experiments
         for metric in experiment["metrics"].values()
         for group in metric.values()
         for key in ("users", "mean", "variance")

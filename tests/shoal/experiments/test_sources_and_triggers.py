@@ -9,11 +9,13 @@ import pytest
 from scipy import stats
 
 import shoal
-from shoal.experiments.colocation import id_kernels
+from shoal.experiments.colocation import colocate, id_kernels
 from shoal.experiments.inputs import sides
 from shoal.experiments.stats import quantiles
 from shoal.ingest.sources import arrow as arrow_sources
 from shoal.ingest.sources import base
+from shoal.storage.order import values
+from shoal.storage.partitions.bucket_hash import buckets_of
 
 GROUPS = """uid,grp,joined
 1,control,2024-03-01 10:00
@@ -213,3 +215,48 @@ def test_ids_with_equal_hashes_are_still_told_apart(monkeypatch, ids):
     events = pa.table({"uid": [*ids, *strangers], "x": [1, 2, 40, 80]})
     result = shoal.ab(pa.table({"uid": ids, "grp": ["control", "B"]}), events, unit="uid", metrics={"m": "sum(x)"})
     assert means(result.experiments[0]) == [(1, 1), (1, 2)]
+
+
+def test_a_question_that_only_a_glance_raises_is_not_asked(write, monkeypatch):
+    monkeypatch.setattr(base, "LEAST_GLANCED_BYTES", 0)
+    rows = "".join(f"1,2024-03-05 10:00,{'2024-03-01' if at < 2500 else f'plan{at}'}\n" for at in range(6000))
+    events = write("e.csv", "uid,ts,value\n" + rows)
+    result = shoal.ab(write("g.csv", GROUPS), events, unit="uid", metrics={"m": "count(*)"}, repeats="keep")
+    assert means(result.experiments[0]) == [(2, 3000), (2, 0)]
+
+
+@pytest.mark.parametrize(
+    ("metric", "expected"),
+    [
+        ("sum(p * p - (p - 1) * (p + 1))", [2, 1]),
+        ("count(*) filter (where p * p > (p - 1) * (p + 1))", [2, 1]),
+        ("sum(pow(10, x)) filter (where x < 10)", [100, 10]),
+        ("max(p * x * x * x * x) filter (where x < 10)", [16 * 3_000_000_001, 3_000_000_001]),
+    ],
+)
+def test_row_arithmetic_is_exact_and_is_guarded_by_its_filter(metric, expected):
+    events = pa.table({"uid": [1, 1, 2], "p": [3_000_000_001] * 3, "x": [2, 1000, 1]})
+    result = shoal.ab(pa.table({"uid": [1, 2], "grp": ["control", "B"]}), events, unit="uid", metrics={"m": metric})
+    assert [mean for _, mean in means(result.experiments[0])] == expected
+
+
+def test_a_bucket_of_streamed_events_has_only_its_own_texts(monkeypatch):
+    sizes, merge = [], values.common_dictionary
+    monkeypatch.setattr(values, "common_dictionary", lambda every: sizes.append(sum(map(len, every))) or merge(every))
+    monkeypatch.setattr(colocate, "default_bucket_count", lambda inputs: 4)
+    users = pa.table({"uid": np.arange(100), "grp": ["control", "B"] * 50})
+    events = pa.table({"uid": np.arange(6000) % 200, "page": [f"p{at}" for at in range(6000)]})
+    result = shoal.ab(users, events, unit="uid", metrics={"m": "count(distinct page)"})
+    assert means(result.experiments[0]) == [(50, 30), (50, 30)]
+    assert 0 < max(sizes) < 1500
+
+
+def test_each_buckets_quantile_over_events_is_exact(monkeypatch):
+    monkeypatch.setattr(quantiles, "SKETCH_POINTS", 16)
+    monkeypatch.setattr(colocate, "default_bucket_count", lambda inputs: 3)
+    ids, ms = np.arange(6000) % 60, np.random.default_rng(0).lognormal(size=6000)
+    users, events = pa.table({"uid": np.arange(60), "grp": ["control", "B"] * 30}), pa.table({"uid": ids, "ms": ms})
+    result = shoal.ab(users, events, unit="uid", metrics={"m": "event_quantile(ms, 0.9)"}, per_bucket=True)
+    buckets = buckets_of([pa.array(ids)], 3)
+    found = [each["metrics"]["m"]["B"]["mean"] for each in result.experiments[0]["buckets"]]
+    assert found == pytest.approx([np.quantile(ms[(buckets == at) & (ids % 2 == 1)], 0.9) for at in range(3)])

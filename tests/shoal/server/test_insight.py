@@ -115,6 +115,9 @@ def test_connect_gives_what_a_home_gives(client, db, tmp_path, cli, monkeypatch)
         remote.ab(*files, **options, html=tmp_path / "r.html").experiments[0]["users"]
         == expected["experiments"][0]["users"]
     )
+    across = {"unit": "user_id", "trigger": "a.amount > 0", "metrics": {"m": {"sql": "sum(b.amount)", "delay": "1d"}}}
+    sources = {"a": tables[1], "b": files[1]}
+    assert remote.ab(tables[0], sources, **across).experiments == db.ab(tables[0], sources, **across).experiments
     assert "Effects over time" in (tmp_path / "r.html").read_text()
     remote.ab(pa.table({"variant": ["control", "new"], "x": [1, 2]}), html=tmp_path / "untimed.html")
     assert "Scorecard" in (tmp_path / "untimed.html").read_text()

@@ -117,6 +117,7 @@ def test_another_database_is_out_of_sight_by_every_way(client, client_of, server
     remote = shoal.connect(client.url, user=user.login[0], password=user.login[1])
     for call in (
         lambda: remote.ab(theirs, group="g"),
+        lambda: remote.ab(pa.table({"k": [1], "g": ["A"]}), {"a": pa.table({"k": [1]}), "b": [theirs]}, unit="k"),
         lambda: remote.load(theirs, pa.table({"k": [1]})),
         remote.checkpoint,
     ):
