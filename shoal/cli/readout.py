@@ -128,7 +128,7 @@ def print_readout(result: "ABResult") -> None:
         _say(f"Warning: {warning}")
     for experiment in result.experiments:
         _print_experiment(experiment, result.settings)
-    _say(phrases.method(result.settings))
+    _say(*phrases.scope(result.settings), phrases.method(result.settings))
     for side, account in phrases.row_accounts(result.rows):
         dropped = account["read"] - account["used"]
         title = printable(side[0].upper() + side[1:])

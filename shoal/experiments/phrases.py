@@ -51,6 +51,7 @@ class Check(NamedTuple):
 CHECKS = {
     "sample_ratio": Check("Sample ratio", "The groups' sizes fit the plan.", "the sample ratio is off"),
     "trigger": Check("Trigger", "The groups meet it equally often.", "the triggered users are not a fair sample"),
+    "trigger_time": Check("Time to the trigger", "The groups meet it equally soon.", "a group meets the trigger later"),
     "split_by_day": Check("Split by day", "The groups had the same shares on every day of assignment."),
     "dropped_rows": Check("Dropped rows", "No large or one-sided share was lost.", "too many rows were dropped"),
     "early_events": Check(
@@ -65,7 +66,7 @@ CHECKS = {
     ),
 }
 # These may have an innocent cause, which only the user knows. For the sample ratio, that is another --split.
-ACCEPTABLE_CHECKS = ("dropped_rows", "early_events", "ids", "covariate_balance")
+ACCEPTABLE_CHECKS = ("dropped_rows", "early_events", "ids", "covariate_balance", "trigger_time")
 _TESTS = {
     "fisher": "Fisher's exact test",
     "pooled": "the stricter of Welch's test and one on the pooled variance",
@@ -196,6 +197,13 @@ def caps(experiment: ExperimentResult) -> Iterator[str]:
     for metric, values in experiment.get("caps", {}).items():
         if any(each is not None for each in values):
             yield f"{metric} is capped at {' over '.join(map(number, values))} for each user, in every group."
+
+
+def scope(settings: RunSettings) -> Iterator[str]:
+    if settings["trigger"]:
+        yield f"Users count from their first event with {settings['trigger']}."
+    if settings["window"]:
+        yield f"Each user's events count for {settings['window']}."
 
 
 def method(settings: RunSettings) -> str:

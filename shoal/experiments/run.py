@@ -145,10 +145,11 @@ def _open_all(
 
 def _find_roles(opened: _Opened, options: ABOptions, job: Job, *, may_glance: bool) -> Roles:
     assigned, sources, users, design = opened
+    if design and users is None and len(sources) > 1:
+        raise InputError("With an experiment file and several sources, say who its users are: --users SOURCE.")
     roles = find_roles(assigned, sources, users, options, design, threads=job.threads, may_glance=may_glance)
     if design and users is None:
-        event = f"an event of {roles.events.label}" if len(sources) > 1 else "an event"
-        roles.guesses.append(f"users: those with {event}, from their first; --users would count the others too")
+        roles.guesses.append("users: those with an event, from their first; --users would count the others too")
     return roles
 
 

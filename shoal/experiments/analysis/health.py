@@ -25,7 +25,7 @@ from shoal.experiments.stats.fisher import fisher_p
 from shoal.experiments.stats.inference import CHECK_LEVEL, sample_ratio_p
 from shoal.experiments.stats.moments import LEAST, MEAN, MOST, PAIR, USERS, VALUE, Moments
 from shoal.experiments.stats.periods import Arrivals
-from shoal.experiments.stats.sample_ratio import rounded_split, triggering_p
+from shoal.experiments.stats.sample_ratio import rounded_split, triggering_p, waiting_p
 from shoal.native.working_arrays import Floats
 from shoal.types.identifiers import fold_header
 
@@ -167,11 +167,14 @@ def _early_events(
             )
 
 
+def _cohorts(key: str | None, run: Circumstances) -> range:
+    return range(len(run.plan.cohorts.get(key, ())) or 1)
+
+
 def _by_cohort(
     counts: Counter[tuple[str | None, str, int]], groups: list[str], key: str | None, run: Circumstances
 ) -> Floats:
-    cohorts = range(len(run.plan.cohorts.get(key, ())) or 1)
-    return np.array([[counts[key, fold_header(group), at] for group in groups] for at in cohorts], float)
+    return np.array([[counts[key, fold_header(group), at] for group in groups] for at in _cohorts(key, run)], float)
 
 
 def trigger_counts(groups: list[str], key: str | None, run: Circumstances) -> Triggered:
@@ -204,6 +207,22 @@ def _trigger(experiment: MeasuredExperiment, key: str | None, run: Circumstances
                 f"Sample ratio mismatch{where} before the trigger (p = {p:.2g}): {phrases.sizes(assigned)} do not fit "
                 f"{_expected_split(experiment)}. Find the cause before trusting the results."
             )
+
+
+def _trigger_time(experiment: MeasuredExperiment, key: str | None, run: Circumstances, where: str) -> Iterator[str]:
+    """A group that meets the trigger later has less time left for its events to count in."""
+    groups, waits = list(experiment["users"]), run.evidence.trigger_waits
+    lengths, cohorts = range(1 + max((each[3] for each in waits), default=0)), _cohorts(key, run)
+    users = np.array(
+        [[[waits[key, fold_header(group), at, each] for each in lengths] for group in groups] for at in cohorts], float
+    )
+    if (p := waiting_p(users)) is not None and p < CHECK_LEVEL:
+        typical = users.sum(axis=0) @ np.array(lengths) / np.maximum(users.sum(axis=(0, 2)), 1)
+        yield (
+            f"Group {groups[typical.argmax()]}{where} takes longer to meet the trigger than {groups[typical.argmin()]} "
+            f"(p = {p:.2g}), so their events count from different moments. Choose an event that comes before users can "
+            "see a difference."
+        )
 
 
 def _ids(experiment: MeasuredExperiment, run: Circumstances) -> Iterator[str]:
@@ -266,6 +285,19 @@ def unadjusted_metrics(experiment: JudgedExperiment, plan: ExperimentPlan) -> It
         )
 
 
+def empty_metrics(experiment: JudgedExperiment, plan: ExperimentPlan) -> Iterator[str]:
+    """Warnings about the metrics that say nothing, which would otherwise look as if they had not moved."""
+    of = of_experiment(experiment["name"])
+    for metric in plan.metrics if sum(experiment["users_with_events"].values()) else ():
+        groups = experiment["metrics"][metric.name].values()
+        if metric.period and not any(each["users"] for each in groups):
+            yield f"No user{of} counts in {metric.name}. Its window has to end by the last day of the events."
+        elif any(each.condition or each.steps for each in metric.aggregates) and all(
+            not each["mean"] and not each["variance"] for each in groups
+        ):
+            yield f"No user{of} has any {metric.name}. Check how its condition spells the values."
+
+
 def _obstacles(experiment: MeasuredExperiment, measured: Moments, run: Circumstances) -> dict[str, str]:
     """Returns, for each check that cannot run, the reason why."""
     plan, reasons = run.plan, {}
@@ -274,11 +306,12 @@ def _obstacles(experiment: MeasuredExperiment, measured: Moments, run: Circumsta
     elif not any(source.tally.total() for source in run.sources):
         reasons["ids"] = "there are no events"
     if plan.timeline.assigned_at is None:
-        reasons["split_by_day"] = "the assignments have no times"
+        reasons["split_by_day"] = reasons["trigger_time"] = "the assignments have no times"
     if plan.timeline.assigned_at is None or not any(source.has_times for source in run.sources):
         reasons["early_events"] = "it takes times of both assignments and events"
     if len(experiment["users"]) < 2:
-        reasons |= dict.fromkeys(("sample_ratio", "split_by_day", "early_events", "trigger"), "there is only one group")
+        comparing = "sample_ratio", "split_by_day", "early_events", "trigger", "trigger_time"
+        reasons |= dict.fromkeys(comparing, "there is only one group")
     if measured[..., USERS].max() < _MIN_USERS:
         reasons["outliers"] = f"no group has {_MIN_USERS} users"
     if not _covariate_tests(experiment):
@@ -301,6 +334,7 @@ def check_health(
     }
     if run.plan.trigger is not None:
         checks["trigger"] = _trigger(experiment, key, run, where)
+        checks["trigger_time"] = _trigger_time(experiment, key, run, where)
     if run.plan.design:  # An experiment file assigns the events' own ids, so their spellings cannot differ.
         del checks["ids"]
     if any(metric.is_adjusted for metric in run.plan.metrics):

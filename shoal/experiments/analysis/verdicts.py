@@ -14,6 +14,7 @@ from shoal.experiments.result_types import (
     Verdict,
 )
 from shoal.experiments.spec.options import ABOptions, as_names
+from shoal.experiments.spec.parsing import EVENT_QUANTILE, TIME_TO_FIRST, calls
 
 ROLES = PRIMARY, GUARDRAIL, SECONDARY = "primary", "guardrail", "secondary"
 BETTER, WORSE, UNCLEAR = "better", "worse", "unclear"
@@ -23,7 +24,7 @@ HIGHER, LOWER = "higher", "lower"
 class Goal(NamedTuple):
     metric: str
     role: str
-    better: str | None  # HIGHER or LOWER; None for a metric that nobody named
+    better: str | None  # HIGHER or LOWER; None if nobody has said, and it cannot be assumed
 
     def verdict(self, *, has_risen: bool) -> str:
         move = HIGHER if has_risen else LOWER
@@ -44,6 +45,12 @@ def _harmful_word(name: str, tree: exp.Expr) -> str | None:
         parts = tree.walk(prune=lambda node: isinstance(node, exp.NEQ | exp.Not))
         texts += [node.name for node in parts if isinstance(node, exp.Column) or node.is_string]
     return next(filter(None, map(name_hints.harmful_word, texts)), None)
+
+
+def _may_be_a_wait(name: str, tree: exp.Expr) -> bool:
+    """Whether it is of a kind that mostly measures how long users wait, so that more cannot be taken for better."""
+    is_condition = isinstance(tree.unnest(), exp.Predicate)
+    return bool(calls(tree, TIME_TO_FIRST, EVENT_QUANTILE)) and not is_condition and not name_hints.means_benefit(name)
 
 
 def find_goals(metrics: Mapping[str, exp.Expr], options: ABOptions) -> list[Goal]:
@@ -67,14 +74,16 @@ def find_goals(metrics: Mapping[str, exp.Expr], options: ABOptions) -> list[Goal
         better = directions.get(name)
         if better is None and (options.metrics or role != SECONDARY):
             word = _harmful_word(name, tree)
-            if word or role == GUARDRAIL:
-                doubt = f"is about {word}" if word else "is a guardrail"
+            may_be_wait = _may_be_a_wait(name, tree)
+            if word or role == GUARDRAIL or (may_be_wait and role == PRIMARY):
+                doubt = "is a guardrail" if role == GUARDRAIL else "may be a waiting time"
+                doubt = f"is about {word}" if word else doubt
                 raise InputError(
                     f"Metric {name} {doubt}, so say which way is good: "
                     f"--lower-is-better {name} or --higher-is-better {name}. In a config file, give it "
                     'better = "lower" or "higher".'
                 )
-            better = HIGHER
+            better = None if may_be_wait else HIGHER
         goals.append(Goal(name, role, better))
     return goals
 

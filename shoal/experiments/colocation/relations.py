@@ -27,8 +27,12 @@ class Relation(ABC):
 
     columns: Mapping[str, Column]
     key: Column
-    has_rows: bool
+    row_count: int  # It may have fewer, if rows have yet to merge.
     is_complete = True  # False if some rows were passed over, so that their ids are not known
+
+    @property
+    def has_rows(self) -> bool:
+        return self.row_count > 0
 
     @abstractmethod
     def chunks(self) -> Mapping[int, Sequence[Chunk]]:

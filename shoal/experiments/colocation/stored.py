@@ -43,7 +43,7 @@ class StoredTable(Relation):
         self._paths, self._snapshot, self._table, self._cache = paths, snapshot, table, cache
         self.columns = {column.name: column for column in table.schema.visible_columns}
         self.key = table.schema.key_columns[0]
-        self.has_rows = bool(snapshot.rowsets(table)["rows"].any())
+        self.row_count = int(snapshot.rowsets(table)["rows"].sum())
 
     def chunks(self, partitions: Rows | None = None) -> dict[int, list[Chunk]]:
         return plan_chunks(self._paths, self._snapshot, self._table, self._snapshot.rowsets(self._table, partitions))

@@ -123,7 +123,7 @@ class StreamedRows(Relation):
         types = {each.name: each.type for each in projection.targets}
         types.setdefault(projection.key, dtypes.STRING if projection.side.unit else dtypes.BIGINT)
         self.columns = {name: Column(at, name, dtype) for at, (name, dtype) in enumerate(types.items(), 1)}
-        self.key, self.has_rows = self.columns[projection.key], False
+        self.key, self.row_count = self.columns[projection.key], 0
         self.kept_names = [name for name in types if keeps_key or name != projection.key]
         self.by_bucket: dict[int, list[Chunk]] = defaultdict(list)
         self.others: list[Chunk] = []  # of unknown users, or not read
@@ -231,7 +231,7 @@ class StreamedInputs(Colocated):
                     rows.by_bucket[bucket].append(chunk)
                 rows.others += [others] if others.row_count else []
                 rows.other_ids += other_ids
-        rows.has_rows = bool(rows.by_bucket or rows.others)
+        rows.row_count = sum(chunk.row_count for chunk in rows.time_chunks())
         return rows
 
     @staticmethod

@@ -1,5 +1,7 @@
 """Finds out from a column's values how they stand for times, and from the assignments' how early events can matter."""
 
+import numpy as np
+
 from shoal.catalog.schema import Column
 from shoal.editlog.errors import InputError
 from shoal.experiments.colocation.relations import Relation
@@ -10,6 +12,8 @@ from shoal.ingest.inference.epoch_units import DAYS, MICROSECONDS, scale_for
 from shoal.storage.order.user_rows import EARLIEST
 from shoal.types import dtypes
 from shoal.types.dtypes import DAY_MICROSECONDS
+
+_MOST_STRAY_TIMES = 100  # among dates, of which they may also be no more than one in so many
 
 
 def scaled_time(column: Column, largest: float | None, zone: str | None) -> TimeColumn | None:
@@ -24,6 +28,16 @@ def scaled_time(column: Column, largest: float | None, zone: str | None) -> Time
     return found if found.has_only_dates else found._replace(zone=zone)
 
 
+def _require_one_unit(name: str, least: float, largest: float) -> None:
+    """A small number, such as 0, stands for a missing time. One that is itself a time since 1970 is in another unit."""
+    ours, theirs = scale_for(largest), scale_for(least)
+    if ours and theirs and ours != theirs and theirs.microseconds < DAY_MICROSECONDS:
+        raise InputError(
+            f"Column {name} has {least}, which is {theirs.description}, and {largest}, which is {ours.description}. "
+            "Convert them to one unit."
+        )
+
+
 def time_column(relation: Relation, name: str | None, zone: str | None, guesses: list[str]) -> TimeColumn | None:
     if name is None:
         return None
@@ -32,27 +46,35 @@ def time_column(relation: Relation, name: str | None, zone: str | None, guesses:
     if (time := scaled_time(column, largest, zone)) is None:
         raise InputError(f"Column {name} holds neither dates, times nor numbers that stand for them. Name another.")
     if largest is not None:
+        _require_one_unit(name, relation.extreme(column, is_largest=False) or 0, largest)
         guesses.append(f"{name}: {time.scale.description}")
     return time
 
 
-def with_midnights(relation: Relation, time: TimeColumn, guesses: list[str]) -> TimeColumn:
-    """Notes if every time is midnight, as when pandas holds dates. With real times, the first chunk settles it."""
+def with_midnights(relation: Relation, time: TimeColumn, roles: Roles) -> TimeColumn:
+    """Notes if the times are midnights, as when pandas holds dates. With real times, the first chunk settles it."""
     if time.column.type.stored != dtypes.DATETIME:
         return time
-    has_any = False
+    name, midnight_count, stray_count = time.column.name, 0, 0
+    most_strays = min(_MOST_STRAY_TIMES, relation.row_count // _MOST_STRAY_TIMES)
     for chunk in relation.time_chunks():
         low, high, null_count, row_count = chunk.range(time.column)
-        first, last = low or 0, high or 0
-        has_any |= null_count < row_count
-        if first % DAY_MICROSECONDS or last % DAY_MICROSECONDS:
-            return time
-        if first != last and (time.read_ticks(chunk, 1) % DAY_MICROSECONDS).any():
-            return time
-    if not has_any:
-        return time
-    guesses.append(f"{time.column.name}: dates only, as every time is midnight")
-    return time._replace(zone=None, is_always_midnight=True)
+        if (low or 0) % DAY_MICROSECONDS and (high or 0) % DAY_MICROSECONDS:
+            own_count = row_count - null_count
+        else:
+            own_count = int(np.count_nonzero(time.read_ticks(chunk, 1) % DAY_MICROSECONDS)) if low != high else 0
+        midnight_count += row_count - null_count - own_count
+        stray_count += own_count
+        if stray_count > most_strays:
+            break
+    if midnight_count and stray_count <= most_strays:
+        roles.guesses.append(f"{name}: dates only, as {'nearly ' * bool(stray_count)}every time is midnight")
+        return time._replace(zone=None, is_always_midnight=True)
+    if midnight_count > max(stray_count, _MOST_STRAY_TIMES):
+        roles.warnings.append(
+            f"Many times of {name} are midnight, and are compared as such. If those stand for dates, cut all to dates."
+        )
+    return time
 
 
 def first_day(relation: Relation, time: TimeColumn | None) -> int | None:

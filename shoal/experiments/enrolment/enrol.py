@@ -174,6 +174,15 @@ def _count_by_arm(arm_codes: Ints, arms: dict[int, Arm], into: Counter[Arm]) -> 
         into[arm] += counts[code]
 
 
+def _count_waits(arm_codes: Ints, arms: dict[int, Arm], microseconds: Longs, evidence: Evidence) -> None:
+    if not len(arm_codes):
+        return
+    doublings = np.log2(1 + microseconds / 60e6).astype(np.int32)
+    paired = pair_up(arm_codes, max(arms) + 1, doublings, range(int(doublings.max()) + 1))
+    for (code, doubling), count in zip(paired.pairs, paired.counts[paired.counts > 0].tolist(), strict=True):
+        evidence.trigger_waits[*arms[code], doubling] += count
+
+
 def _left_out(every_slot: Ints, enrolled: Ints, slot_count: int) -> Places:
     return places_of((marked(every_slot, slot_count) & ~marked(enrolled, slot_count))[:-1]) + np.uint32(1)
 
@@ -225,6 +234,9 @@ def enrol_users(
         _count_by_arm(arm_codes[counted.kept], arms, evidence.assigned_users)
         counted.drop("not_triggered", starts == LATEST, repeats.row_counts)
         _count_by_arm(arm_codes[counted.kept], arms, evidence.triggered_users)
+        if timeline.assigned_at is not None:
+            waits = (starts - assigned)[counted.kept] * timeline.tick_microseconds
+            _count_waits(arm_codes[counted.kept], arms, waits, evidence)
     if timeline.last_complete_start < LATEST:
         counted.drop("window_incomplete", starts > timeline.last_complete_start, repeats.row_counts)
         if stops is not None and timeline.window is not None:

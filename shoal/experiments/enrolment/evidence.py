@@ -18,6 +18,8 @@ class Evidence:
     # With a trigger: the users who could have met it and those who did, by experiment, group and cohort.
     assigned_users: Counter[tuple[str | None, str, int]] = field(default_factory=Counter)
     triggered_users: Counter[tuple[str | None, str, int]] = field(default_factory=Counter)
+    # The same users by how long they took to meet it, as the number of times that a minute doubled.
+    trigger_waits: Counter[tuple[str | None, str, int, int]] = field(default_factory=Counter)
     in_two_groups: Counter[str | None] = field(default_factory=Counter)  # users, by experiment
     samples: dict[str | None, list[tuple[int, int]]] = field(default_factory=dict)  # some of those: bucket and slot
 
@@ -27,6 +29,7 @@ class Evidence:
         self.early_users.update(other.early_users)
         self.assigned_users.update(other.assigned_users)
         self.triggered_users.update(other.triggered_users)
+        self.trigger_waits.update(other.trigger_waits)
         self.in_two_groups.update(other.in_two_groups)
         for experiment, places in other.samples.items():
             self.samples[experiment] = sorted([*self.samples.get(experiment, ()), *places])[:SAMPLE_COUNT]

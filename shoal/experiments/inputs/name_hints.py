@@ -147,8 +147,8 @@ def time_kind(name: str) -> TimeKind:
 
 def harmful_word(text: str) -> str | None:
     own = words(text)
-    pairs = map("".join, pairwise(own))
-    return next(filter(_HARM.fullmatch, (*own, *pairs)), None)
+    pairs = map(" ".join, pairwise(own))
+    return next((each for each in (*own, *pairs) if _HARM.fullmatch(each.replace(" ", ""))), None)
 
 
 def turns_harm_around(name: str) -> bool:

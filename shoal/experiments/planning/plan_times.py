@@ -1,16 +1,13 @@
 """Works out a run's timeline from its inputs, and refuses what their times cannot honour."""
 
-from collections import Counter
 from collections.abc import Sequence
-
-import numpy as np
 
 from shoal.catalog.schema import Column
 from shoal.editlog.errors import InputError
-from shoal.experiments.colocation.relations import Colocated, Relation
+from shoal.experiments.colocation.relations import Colocated
 from shoal.experiments.colocation.time_scales import first_day, time_column, untimed_clock, with_midnights
-from shoal.experiments.inputs.sides import Roles, Side
-from shoal.experiments.planning.event_reach import last_recorded_day
+from shoal.experiments.inputs.sides import Roles
+from shoal.experiments.planning.event_reach import with_recorded_days
 from shoal.experiments.planning.timeline import Timeline
 from shoal.experiments.spec.clocks import SourceClock, TimeColumn
 from shoal.experiments.spec.metrics import Aggregate, Kind, Metric
@@ -21,38 +18,8 @@ from shoal.types import dtypes
 from shoal.types.dtypes import DAY_MICROSECONDS
 
 MAX_DAY_COUNT = 366
-_REACH_ROWS = 1_000_000  # No more samples are read once there are this many rows.
 _ORDERED_KINDS = (Kind.FIRST, Kind.LAST, Kind.ACTIVE_DAYS, Kind.FUNNEL)
 _NO_ROWS = Column(-1, "", dtypes.DATETIME)  # A source without rows is as good as one with times.
-
-
-def _rows_by_day(relation: Relation, time: TimeColumn) -> Counter[int]:
-    """Counts the events of each day. A chunk that is all of one day is not read."""
-    counts = Counter[int]()
-    for chunks in relation.latest_samples(time.column):
-        for chunk in chunks:
-            low, high, null_count, row_count = chunk.range(time.column)
-            first, last = time.bounds(low, high, DAY_MICROSECONDS)
-            if first == last:
-                counts[first] += row_count - null_count
-                continue
-            days, own = np.unique(time.read_ticks(chunk, DAY_MICROSECONDS), return_counts=True)
-            counts.update(dict(zip(days.tolist(), own.tolist(), strict=True)))
-        if counts.total() >= _REACH_ROWS:
-            break
-    return +counts
-
-
-def _with_recorded_day(
-    clock: SourceClock, relation: Relation, side: Side, timeline: Timeline, roles: Roles
-) -> SourceClock:
-    if clock.time is None or not (rows_by_day := _rows_by_day(relation, clock.time)):
-        return clock
-    last = last_recorded_day(rows_by_day)
-    if last < max(rows_by_day):
-        strays = f"not on {timeline.name_day(max(rows_by_day))}, as the later ones are few and stand apart"
-        roles.guesses.append(f"{roles.events_of(side)} end on {timeline.name_day(last)}, {strays}")
-    return clock._replace(recorded_day=last)
 
 
 class _Needs:
@@ -94,6 +61,10 @@ class _Needs:
             raise InputError(
                 f"In metric {name}, some of the funnel's sources have times and others only dates, so the order of a "
                 "day's events is not known. Use sources with times."
+            )
+        if DAY_MICROSECONDS in ticks and len(funnel.steps) > 1:
+            self._roles.warnings.append(
+                f"The events of metric {name} have only dates, so each step has to be on a later day."
             )
         if DAY_MICROSECONDS in ticks and (funnel.limit or 0) % DAY_MICROSECONDS:
             raise InputError(f"In metric {name}, the events have only dates. Give the funnel's limit in whole days.")
@@ -178,12 +149,12 @@ def _find_times(tables: Colocated, roles: Roles, zone: str | None) -> tuple[Time
         is_same = side is roles.assignments and side.time == roles.assigned_at
         time = assigned_at if is_same else time_column(relation, side.time, zone, roles.guesses)
         if time and relation.has_rows and (zone or len(roles.sources) > 1 or (assigned_at and not is_same)):
-            time = with_midnights(relation, time, roles.guesses)
+            time = with_midnights(relation, time, roles)
         if is_same:
             assigned_at, is_shared = time, True
         times.append(time if relation.has_rows else TimeColumn(_NO_ROWS, MICROSECONDS, zone))
     if assigned_at and not is_shared and (zone or any(each and each.has_only_dates for each in times)):
-        assigned_at = with_midnights(tables.assignments, assigned_at, roles.guesses)
+        assigned_at = with_midnights(tables.assignments, assigned_at, roles)
     return assigned_at, times
 
 
@@ -209,10 +180,12 @@ def plan_timeline(
 
     wants_days = options.by_day or (options.by_day is None and options.has_page)
     must_end = not options.keep_incomplete and (window is not None or any(metric.period for metric in metrics))
-    if wants_days or must_end:
-        own = zip(clocks, tables.sources, roles.sources, strict=True)
-        timeline = timeline._replace(clocks=tuple(_with_recorded_day(*each, timeline, roles) for each in own))
+    used = sorted(
+        {source for metric in metrics for source in metric.sources}.union([trigger.source] if trigger else [])
+    )
+    if wants_days or must_end or len(used) > 1:
+        timeline = with_recorded_days(timeline, tables, roles, used, has_windows=must_end)
     if must_end and window is not None:
-        last_start = min(_last_complete_start(timeline, clock, window) for clock in timeline.clocks)
+        last_start = min(_last_complete_start(timeline, timeline.clocks[source], window) for source in used)
         timeline = timeline._replace(last_complete_start=last_start)
     return timeline._replace(days=_days(tables, timeline, roles, options)) if wants_days else timeline

@@ -201,6 +201,7 @@ class Summariser:
                 verdicts[group] = decide(by_metric, self._goals, failed)
         result: JudgedExperiment = {**measured, **checked, "verdicts": verdicts}
         findings = [finding for own in result["health"].values() for finding in own]
+        findings += health.empty_metrics(result, self._plan)
         findings += health.unadjusted_metrics(result, self._plan)
         self._roles.warnings += [finding for finding in findings if finding not in self._roles.warnings]
         return result

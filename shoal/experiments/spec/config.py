@@ -158,7 +158,7 @@ def with_config(given: Mapping[str, Any]) -> Keywords:
     keywords = {key: value for key, value in given.items() if value is not None}
     stored = read_config(keywords.pop("config")) if "config" in keywords else {}
     _spread_metrics(keywords, "")
-    for key in ("metrics", "types", "event_time", "event_unit", *_BY_METRIC):
+    for key in ("metrics", "types", "events", "event_time", "event_unit", *_BY_METRIC):
         if isinstance(keywords.get(key), Mapping) and isinstance(stored.get(key), Mapping):
             keywords[key] = {**stored[key], **keywords[key]}
     if "guardrails" in keywords:

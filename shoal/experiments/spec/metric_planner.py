@@ -166,11 +166,13 @@ class _Planner:
         named = list(dict.fromkeys(column.table for column in tree.find_all(exp.Column) if column.table))
         if len(named) > 1:
             raise self._error(
-                f"one aggregate or step has columns of both {named[0]} and {named[1]}. Give each source its own, as "
-                f"in count({named[0]}.*) + count({named[1]}.*)."
+                f"columns of both {named[0]} and {named[1]} are asked of one event, but an event is of one source. "
+                "Keep each aggregate with its filter, each step of a funnel, and the trigger to one source."
             )
         if not named and len(self._names) > 1:
-            raise self._error(f"say whose events are meant, as in count({self._names[0]}.*).")
+            raise self._error(
+                f"say whose events are meant, as in count({self._names[0]}.*), or by a filter on one of their columns."
+            )
         return self._names.index(named[0]) if named else 0
 
     def _row_expression(self, tree: exp.Expr | None, source: int, *, is_condition: bool = False) -> Expression | None:
@@ -267,6 +269,8 @@ class _Planner:
         steps, limit = call.expressions, None
         if steps and isinstance(interval := steps[-1], exp.Interval):
             length = f"{interval.this.name} {interval.unit.name}" if interval.unit else interval.this.name
+            if not length.strip()[-1:].isalpha():
+                raise self._error(f"the funnel's limit needs a unit, as in within = '{length}s' or within = '1h'.")
             steps, limit = steps[:-1], parse_length(f"In {self._what}, the funnel's limit", length)
         if not 1 <= len(steps) <= MAX_FUNNEL_STEPS or any(isinstance(each, exp.Interval) for each in steps):
             raise self._error(
@@ -337,10 +341,11 @@ def _refuse_bare_quantile(name: str, text: str, tree: exp.Expr) -> None:
         if not call.find_ancestor(exp.Predicate, exp.AggFunc) and not _is_over_users(call, *_QUANTILES):
             order = call.parent.expression if isinstance(call.parent, exp.WithinGroup) else None
             value = for_doris(order.expressions[0].this if order else call.expressions[0])
+            level = "0.5" if call.name == "median" else for_doris(call.expressions[-1])
             raise InputError(
                 f"In metric {name}, the quantile could be over all events, or the mean of each user's own. For the "
-                f"second, write avg({text}). For the first, write event_quantile({value}, 0.95); and for a quantile "
-                f"over users, quantile(avg({value}), 0.95)."
+                f"second, write avg({text}). For the first, write event_quantile({value}, {level}); and for a quantile "
+                f"over users, quantile(avg({value}), {level})."
             )
 
 

@@ -51,14 +51,16 @@ def _check(node: exp.Expr, *, is_metric: bool) -> None:
     if node.depth > MAX_EXPRESSION_DEPTH:
         raise InputError("It is nested too deeply. Simplify it, for example with IN in place of many ORs.")
     if isinstance(node, exp.Query | exp.Window):
-        raise InputError("A subquery or a window is not supported here. See docs/ab.md.")
+        raise InputError("A subquery or a window is not supported here. See docs/metrics.md.")
     if isinstance(node, exp.Star):
         call = node.parent.parent if isinstance(node.parent, exp.Column) else node.parent
-        if not is_call(call, "count", TIME_TO_FIRST, ACTIVE_DAYS):
+        is_of_source = is_metric and isinstance(node.parent, exp.Column)  # It may be a whole trigger or step.
+        is_event = is_of_source and (call is None or is_call(call, FUNNEL))
+        if not is_event and not is_call(call, "count", TIME_TO_FIRST, ACTIVE_DAYS):
             raise InputError("It has * outside count(*). Name a column.")
     if is_call(node, *_OWN_AGGREGATES, SECONDS_SINCE, DAYS_SINCE):
         if not is_metric:
-            raise InputError(f"{node.name}() is for metrics. See docs/ab.md.")
+            raise InputError(f"{node.name}() is for metrics. See docs/metrics.md.")
     elif isinstance(node, exp.AnonymousAggFunc):
         function = registry.find(node.name, 1 if node.name == "count" else len(node.expressions))
         node.set("this", function.name)
@@ -160,7 +162,8 @@ def parse_over_events(text: str, sources: Sequence[SourceColumns], what: str) ->
     for column in list(tree.find_all(exp.Column)):
         source, name = _resolve(_written(column), sources, what)
         if name == "*" and len(sources) == 1:
-            column.replace(exp.Star())
+            star = column.replace(exp.Star())
+            tree = star if column is tree else tree
         else:
             _rename(column, name, source.name if len(sources) > 1 else None)
     return tree

@@ -74,6 +74,22 @@ def triggering_p(triggered: Floats, assigned: Floats) -> float | None:
     )
 
 
+def waiting_p(users: Floats) -> float | None:
+    """Kruskal and Wallis's test of whether all groups wait equally long. `users` is by cohort, group and length.
+
+    Users are ranked within their cohort, since later ones have had less time.
+    """
+    totals, sizes = users.sum(axis=1), users.sum(axis=2)
+    counts = np.maximum(sizes.sum(axis=1, keepdims=True), 1)
+    ranks = (totals.cumsum(axis=1) - totals / 2) / counts - 0.5
+    sums = np.einsum("cgl,cl->g", users, ranks)
+    spreads = (totals * ranks**2).sum(axis=1, keepdims=True) / np.maximum(counts - 1, 1)
+    covariance = np.diag((spreads * sizes).sum(axis=0)) - (spreads * sizes / counts).T @ sizes
+    if (freedom := np.linalg.matrix_rank(covariance, tol=1e-9 * max(covariance.max(), 1))) == 0:
+        return None
+    return float(special.chdtrc(freedom, sums @ np.linalg.pinv(covariance, 1e-9) @ sums))
+
+
 def rounded_split(users: Mapping[str, int]) -> str:
     """Writes the observed shares, rounded, as --split takes them."""
     return ",".join(f"{group}={float(f'{100 * count / sum(users.values()):.2g}'):g}" for group, count in users.items())

@@ -1,5 +1,6 @@
 """Each kind of aggregate, for all the enrolments of a block at once."""
 
+import re
 from functools import partial, reduce
 from typing import Any, TypeAlias
 
@@ -18,6 +19,7 @@ from shoal.experiments.walk.bucket_events import BLOCK_ROWS, BucketEvents, cut_i
 from shoal.experiments.walk.user_days import UserDays
 from shoal.expressions.duckdb_sql import for_duckdb
 from shoal.expressions.growth import may_outgrow
+from shoal.expressions.nodes import Call
 from shoal.expressions.rows import query
 from shoal.native.counting_sort import places_of, put, take
 from shoal.native.working_arrays import Floats, Ints, Longs, Places, read_only, scratch
@@ -28,6 +30,7 @@ from shoal.types import arrow
 Totals: TypeAlias = "Floats | pa.Array"  # by target, or as `UserDays` has them. Numbers are floats, with NaN for NULL.
 
 _TARGET = " target"
+_ORDER_FREE = re.compile(r"count|sum|avg.*|corr|median|(var|stddev|covar|percentile|quantile|bool|bitmap).*")
 _ROWS_PER_RANGE = 6  # Adding up one range takes about as long as a running total over this many rows.
 _COUNTING = (Kind.COUNT, Kind.SUM, Kind.DISTINCT, Kind.ACTIVE_DAYS)
 
@@ -209,6 +212,7 @@ class Walk:
         assert call is not None
         columns = {name: events.kept((name, "arrow"), partial(events.arrow, name)) for name in call.types}
         sql = f'SELECT "{_TARGET}", {for_duckdb(call.node)} FROM input GROUP BY 1'
+        is_order_free = any(_ORDER_FREE.fullmatch(each.name) for each in call.node.find_all(Call))
         ranges, results = events.ranges(stretch), []
         for part in ranges.parts(
             BLOCK_ROWS
@@ -216,6 +220,8 @@ class Walk:
             rows, owners = Ranges(ranges.firsts[part], ranges.ends[part]).expanded()
             own = {name: each.take(rows) for name, each in columns.items()}
             table = pa.table(own | {_TARGET: self._targets(stretch)[part][owners]})
+            if not is_order_free:  # Ties, as in max_by() or mode(), must not go by the order in which rows were loaded.
+                table = table.sort_by([(name, "ascending") for name in (_TARGET, *own)])
             results.append(query(sql, table, call.what, is_growing=may_outgrow(call.node)))
         targets, found = map(arrow.one_array, pa.concat_tables(results).columns)
         values = self._spread(found, targets.to_numpy(), stretch)

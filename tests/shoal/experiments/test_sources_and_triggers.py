@@ -12,6 +12,7 @@ import shoal
 from shoal.experiments.colocation import colocate, id_kernels
 from shoal.experiments.inputs import sides
 from shoal.experiments.stats import quantiles
+from shoal.experiments.stats.sample_ratio import waiting_p
 from shoal.ingest.sources import arrow as arrow_sources
 from shoal.ingest.sources import base
 from shoal.storage.order import values
@@ -260,3 +261,109 @@ def test_each_buckets_quantile_over_events_is_exact(monkeypatch):
     buckets = buckets_of([pa.array(ids)], 3)
     found = [each["metrics"]["m"]["B"]["mean"] for each in result.experiments[0]["buckets"]]
     assert found == pytest.approx([np.quantile(ms[(buckets == at) & (ids % 2 == 1)], 0.9) for at in range(3)])
+
+
+START = np.datetime64("2024-03-01T10:00", "s")
+
+
+def daily(user_count, day_count, **columns):
+    """Every user has an event at eleven on every day."""
+    times = START + np.timedelta64(1, "h") + np.arange(day_count).repeat(user_count).astype("m8[D]")
+    return pa.table({"uid": np.tile(np.arange(user_count), day_count), "ts": times} | columns)
+
+
+def staggered(user_count=200):
+    """A tenth of the users are assigned on each of ten days."""
+    joined = START + (np.arange(user_count) // 2 % 10).astype("m8[D]")
+    return pa.table({"uid": range(user_count), "grp": ["control", "B"] * (user_count // 2), "joined": joined})
+
+
+@pytest.mark.parametrize(
+    ("other", "metric", "user_count", "is_warned"),
+    [
+        (daily(200, 5), "count(log.*)", 200, False),
+        (daily(200, 5), "count(log.*) + count(other.*)", 60, True),
+        (daily(1, 5), "count(log.*) + count(other.*)", 200, False),
+    ],
+)
+def test_only_a_source_that_is_used_and_has_stopped_holds_windows_back(other, metric, user_count, is_warned):
+    sources = {"log": daily(200, 14), "other": other}
+    result = shoal.ab(staggered(), sources, unit="uid", metrics={"m": metric}, window="2d")
+    assert sum(result.experiments[0]["users"].values()) == user_count
+    assert (
+        any("of other end on 2024-03-05, but others go on to 2024-03-14" in each for each in result.warnings)
+        == is_warned
+    )
+
+
+def test_a_last_day_that_is_cut_short_and_a_metric_that_says_nothing_are_pointed_out():
+    metrics = {"d30": {"sql": "count(*) > 0", "delay": 30, "window": 1}, "typo": "count(*) filter (where uid < 0)"}
+    warnings = " ".join(shoal.ab(staggered(), daily(200, 14)[:-150], unit="uid", metrics=metrics).warnings)
+    assert all(each in warnings for each in ("say --to 2024-03-13", "No user counts in d30", "No user has any typo"))
+
+
+@pytest.mark.parametrize(("hours", "failed"), [(0, []), (3, ["trigger_time"])])
+def test_a_trigger_that_the_treatment_delays_withholds_the_verdict(hours, failed):
+    users = staggered()
+    waits = np.random.default_rng(0).integers(0, 6 * 3600, 200) + np.arange(200) % 2 * hours * 3600
+    events = pa.table({"uid": range(200), "ts": users["joined"].to_numpy() + waits.astype("m8[s]")})
+    [experiment] = shoal.ab(users, {"e": events}, unit="uid", trigger="e.*", metrics={"m": "count(*)"}).experiments
+    assert experiment["failed_checks"] == failed
+
+
+def test_the_test_of_waiting_times_is_kruskal_and_walliss():
+    users = np.random.default_rng(0).integers(0, 30, (1, 3, 5))
+    expected = stats.kruskal(*(np.arange(5).repeat(each) for each in users[0])).pvalue
+    assert waiting_p(users * 1.0) == pytest.approx(expected)
+    assert waiting_p(np.ones((2, 2, 1))) is None
+
+
+def test_one_odd_time_does_not_change_how_the_others_are_read():
+    users, options = staggered(), {"unit": "uid", "metrics": {"m": "count(*)"}}
+    seconds = daily(200, 14)["ts"].to_numpy().astype(np.int64)
+    mixed = daily(200, 14, ts=np.append(seconds[:-1], seconds[-1] * 1000))
+    with pytest.raises(shoal.InputError, match=r"seconds since 1970, and .* milliseconds"):
+        shoal.ab(users, mixed, **options)
+    midnights = np.append(seconds[:-1] // 86400 * 86400, seconds[-1]).astype("M8[s]")
+    assert means(shoal.ab(users, daily(200, 14, ts=midnights), **options).experiments[0]) == [(100, 9.5)] * 2
+
+
+@pytest.mark.parametrize("metric", ["max_by(x, ts)", "mode(x)", "any_value(x)", "last(x order by ts)"])
+def test_ties_do_not_go_by_the_order_of_rows(metric):
+    events = pa.concat_tables([daily(200, 14, x=np.full(2800, each)) for each in (1, 2)])
+    orders = events, events.take(np.random.default_rng(0).permutation(len(events)))
+    found = [means(shoal.ab(staggered(), each, unit="uid", metrics={"m": metric}).experiments[0]) for each in orders]
+    assert found[0] == found[1]
+
+
+@pytest.mark.parametrize(
+    ("metric", "words"),
+    [
+        ({"sql": "time_to_first(event = 'cart')", "role": "primary"}, "may be a waiting time"),
+        ("funnel(event = 'cart', ms > 0, within = 3600)", "needs a unit"),
+        ("median(ms)", r"event_quantile\(.?ms.?, 0.5\)"),
+    ],
+)
+def test_a_metric_that_is_easily_misread_is_asked_about(metric, words):
+    with pytest.raises(shoal.InputError, match=words):
+        shoal.ab(staggered(), daily(200, 1, ms=range(200), event=["cart"] * 200), unit="uid", metrics={"m": metric})
+
+
+def test_an_experiment_file_with_several_sources_needs_its_users(write):
+    design, sources = (
+        write("x.toml", '[experiments.e]\ngroups = ["control", "B"]\n'),
+        {"a": daily(9, 1), "b": daily(99, 1)},
+    )
+    options = {"unit": "uid", "metrics": {"m": "funnel(a.*)"}}
+    with pytest.raises(shoal.InputError, match="--users"):
+        shoal.ab(design, sources, **options)
+    [experiment] = shoal.ab(design, sources, users=sources["b"].select(["uid"]), **options).experiments
+    assert sum(users * mean for users, mean in means(experiment)) == pytest.approx(9)
+
+
+@pytest.mark.parametrize("metric", ["time_to_first()", "event_quantile(ms, 0.5)"])
+def test_a_longer_wait_is_not_called_better(metric):
+    users, waits = staggered(), np.arange(200) + np.arange(200) % 2 * 1000
+    events = pa.table({"uid": range(200), "ts": users["joined"].to_numpy() + waits.astype("m8[s]"), "ms": waits})
+    [experiment] = shoal.ab(users, events, unit="uid", metrics={"m": metric}).experiments
+    assert (experiment["metrics"]["m"]["B"]["verdict"], experiment["verdicts"]["B"]["verdict"]) == ("higher", "unclear")
