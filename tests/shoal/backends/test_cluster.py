@@ -145,7 +145,7 @@ def test_one_task_goes_to_each_backend_and_the_catalog_knows_where(both, dask, m
         "send",
         lambda *given: sent.append((given[1].name, len(given[2].fragments))) or send(*given),
     )
-    figures(both[1])
+    both[1].ab("assignments", "events", **OPTIONS)
     assert sorted(sent) == [("backend-1", 4), ("backend-2", 4)]
     backends = both[1].sql("SHOW BACKENDS").to_pylist()
     placed = Counter(both[1].sql("SHOW TABLETS FROM assignments")["BackendId"].to_pylist())
