@@ -101,6 +101,8 @@ class Sorter:
         self.order = Order(starts[:-2], None, len(codes) - timed_count, others)
         if times:
             self._sort_by_time(times, timed_count)
+        # Other columns are needed only of the wanted rows. The rest all go to one spare place.
+        np.minimum(self._ranks, self._wanted_count, out=self._ranks)
 
     def _read_columns(self, columns: Sequence[Column]) -> list[dict[Column, pa.Array]]:
         encoded = [each for each in columns if each.type.is_text]
@@ -108,7 +110,8 @@ class Sorter:
 
     def _sort_by_time(self, parts: Sequence[pa.Array], timed_count: int) -> None:
         numbers = list(map(plain_numbers, parts))
-        every = self._placed(numbers, np.result_type(np.int32, *{each.dtype for each in numbers}))[:timed_count]
+        dtype = np.result_type(np.int32, *{each.dtype for each in numbers})
+        every = self._place(numbers, scratch(len(self._ranks), dtype))[:timed_count]
         first, last = (every.min().item(), every.max().item()) if timed_count else (0, 0)
         times = Times(every[: self._wanted_count], 0, 1, first, last)
         times = narrowed(times) if self._is_kept else times
@@ -119,14 +122,13 @@ class Sorter:
         passed_over = None if self._is_kept else every[self._wanted_count :]
         self.order = self.order._replace(times=times, passed_over=passed_over)
 
-    def _placed(self, parts: Sequence[NDArray[Any]], dtype: np.dtype[Any]) -> NDArray[Any]:
-        into = scratch(len(self._ranks), dtype)
+    def _place(self, parts: Sequence[NDArray[Any]], into: NDArray[Any]) -> NDArray[Any]:
         for values, (first, end) in zip(parts, pairwise(self._edges), strict=True):
             put(values, self._ranks[first:end], into)
         return into
 
     def _sorted(self, parts: Sequence[NDArray[Any]], dtype: np.dtype[Any]) -> NDArray[Any]:
-        return self._placed(parts, dtype)[: self._wanted_count]
+        return self._place(parts, scratch(self._wanted_count + 1, dtype))[:-1]
 
     def columns(self, labels: Collection[Column]) -> Iterator[tuple[Column, Values]]:
         """Yields each column in the order. Only a few are decoded at once."""
