@@ -40,6 +40,11 @@ _VIEW = f"""
     GROUP BY id, day, {_SMALL_DIMENSIONS}"""
 
 
+def _step(work: ab_workload.Workload, name: str) -> Callable[..., object]:
+    """Finds a workload's method. Release 0.1.0 has it as a function of the module."""
+    return getattr(work, name, None) or partial(getattr(ab_workload, name), work=work)
+
+
 class Side:
     """Each method prepares one part, and returns the work to time."""
 
@@ -78,26 +83,26 @@ class Side:
         }
 
     def load(self) -> Work:
-        self._large.generate()
+        _step(self._large, "generate")()
 
         def work() -> None:
             with self._new_home() as db:
-                self._large.load(db)
+                _step(self._large, "load")(db)
 
         return work
 
     def ab(self, stored: ab_workload.Workload, asked: ab_workload.Workload, cache_bytes: int | None) -> Work:
         db = self._stack.enter_context(shoal.open(self._home_of(stored), read_only=True, cache_bytes=cache_bytes))
         for _ in range(2):  # the second fills the cache
-            asked.query(db)
-        return partial(asked.query, db)
+            _step(asked, "query")(db)
+        return partial(_step(asked, "query"), db)
 
     def on_workers(self, asked: ab_workload.Workload) -> Work:
         scheduler = self._stack.enter_context(trial_cluster(2))
         db = self._stack.enter_context(shoal.open(self._home_of(self._large), read_only=True, scheduler=scheduler))
         for _ in range(2):
-            asked.query(db)
-        return partial(asked.query, db)
+            _step(asked, "query")(db)
+        return partial(_step(asked, "query"), db)
 
     def command(self) -> Work:
         rng, count = np.random.default_rng(0), 50_000
@@ -204,9 +209,9 @@ class Side:
             yield db
 
     def _loaded(self, work: ab_workload.Workload) -> Path:
-        work.generate()
+        _step(work, "generate")()
         with shoal.open(home := self._own / work.folder.name) as db:
-            work.load(db)
+            _step(work, "load")(db)
         return home
 
     def _load_detail(self, db: shoal.Database) -> None:
