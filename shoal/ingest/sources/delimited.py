@@ -1,10 +1,13 @@
 """CSV and TSV. Every field is read as text; the survey decides what it means."""
 
+import atexit
 import csv
+import time
 from codecs import BOM_UTF8
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property, reduce
 from itertools import islice
+from weakref import WeakSet
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -21,6 +24,8 @@ from shoal.ingest.sources.find import FoundFile
 NULL_MARKS = ["", "\\N", "null", "NULL"]
 _HEAD_CHARACTERS = 1 << 20
 _HEAD_LINE_COUNT = 2000
+_PARSER_EXIT_SECONDS = 0.25
+_JUDGES = WeakSet[Callable[[pyarrow.csv.InvalidRow], str]]()
 
 
 class DelimitedInput(FileInput):
@@ -116,9 +121,6 @@ class DelimitedInput(FileInput):
         positions = [str(index) for index in range(len(self._field_names))]
         separator = self._header.separator
 
-        def judge(row: pyarrow.csv.InvalidRow) -> str:
-            return "error" if row.text.replace(separator, "").strip() else "skip"
-
         with open_text(self.path) as probe:
             head = probe.read(len(BOM_UTF8) + self._header_bytes + 1)
         start_bytes = self._header_bytes + (len(BOM_UTF8) if head.startswith(BOM_UTF8) else 0)
@@ -131,7 +133,9 @@ class DelimitedInput(FileInput):
             for batch in pyarrow.csv.open_csv(
                 stream,
                 pyarrow.csv.ReadOptions(use_threads=False, block_size=MAX_LINE_BYTES, column_names=positions),
-                pyarrow.csv.ParseOptions(delimiter=separator, newlines_in_values=True, invalid_row_handler=judge),
+                pyarrow.csv.ParseOptions(
+                    delimiter=separator, newlines_in_values=True, invalid_row_handler=_judge(separator)
+                ),
                 pyarrow.csv.ConvertOptions(
                     column_types=dict.fromkeys(positions, pa.string()), null_values=NULL_MARKS, strings_can_be_null=True
                 ),
@@ -185,6 +189,24 @@ class DelimitedInput(FileInput):
                     f"the line; a value with {self._header.separator!r} in it needs a double quote at each end."
                 )
         return None
+
+
+def _judge(separator: str) -> Callable[[pyarrow.csv.InvalidRow], str]:
+    """Makes the parser's handler for rows of another width, which lets only blank ones pass."""
+
+    def judge(row: pyarrow.csv.InvalidRow) -> str:
+        return "error" if row.text.replace(separator, "").strip() else "skip"
+
+    _JUDGES.add(judge)
+    return judge
+
+
+@atexit.register
+def _wait_for_parsers() -> None:
+    """A parser's own thread may be the last to hold its handler. If it lets go while Python shuts down, that aborts."""
+    deadline = time.monotonic() + _PARSER_EXIT_SECONDS
+    while _JUDGES and time.monotonic() < deadline:
+        time.sleep(0.001)
 
 
 def _unspaced(text: pa.Array) -> pa.Array:
