@@ -164,6 +164,8 @@ def assert_block(block, model, metrics, users, caps, options, view=None, day=Non
 def assert_experiment(experiment, model, metrics, options):
     users = [user for user in model.users if user.experiment == experiment["name"]]
     caps = {name: find_cap(model, m, users) for name, m in metrics.items() if "caps" in options and not m.level}
+    if "periods" in experiment:  # By chance the split looks ramped, and the model has no differences by cohort.
+        options = {name: value for name, value in options.items() if name != "cuped"}
     assert_block(experiment, model, metrics, users, caps, options)
     assert len(experiment["splits"]) == (2 if "by" in options else 0)
     for split in experiment["splits"]:
