@@ -4,7 +4,7 @@ A check that fails withholds the verdicts. One that could not run says so, and i
 """
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -15,12 +15,14 @@ from shoal.experiments.analysis.misspellings import Misspelling
 from shoal.experiments.enrolment.evidence import Evidence
 from shoal.experiments.planning.plan import ExperimentPlan
 from shoal.experiments.result_types import (
+    GroupFigures,
     Health,
     JudgedExperiment,
     MeasuredExperiment,
     ResultBlock,
     Triggered,
 )
+from shoal.experiments.spec.metrics import Metric
 from shoal.experiments.stats.fisher import fisher_p
 from shoal.experiments.stats.inference import CHECK_LEVEL, sample_ratio_p
 from shoal.experiments.stats.moments import LEAST, MEAN, MOST, PAIR, USERS, VALUE, Moments
@@ -285,6 +287,14 @@ def unadjusted_metrics(experiment: JudgedExperiment, plan: ExperimentPlan) -> It
         )
 
 
+def _matches_nothing(metric: Metric, groups: Collection[GroupFigures], user_count: int) -> bool:
+    if metric.quantile is not None or not any(each.condition or each.steps for each in metric.aggregates):
+        return False
+    is_zero = not any(each["mean"] or each["variance"] for each in groups)
+    # If only some users have a value, as with an average, then they are those who matched.
+    return is_zero and sum(each["users"] for each in groups) in (0, user_count)
+
+
 def empty_metrics(experiment: JudgedExperiment, plan: ExperimentPlan) -> Iterator[str]:
     """Warnings about the metrics that say nothing, which would otherwise look as if they had not moved."""
     of = of_experiment(experiment["name"])
@@ -292,9 +302,7 @@ def empty_metrics(experiment: JudgedExperiment, plan: ExperimentPlan) -> Iterato
         groups = experiment["metrics"][metric.name].values()
         if metric.period and not any(each["users"] for each in groups):
             yield f"No user{of} counts in {metric.name}. Its window has to end by the last day of the events."
-        elif any(each.condition or each.steps for each in metric.aggregates) and all(
-            not each["mean"] and not each["variance"] for each in groups
-        ):
+        elif _matches_nothing(metric, groups, sum(experiment["users"].values())):
             yield f"No user{of} has any {metric.name}. Check how its condition spells the values."
 
 

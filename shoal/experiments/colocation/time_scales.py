@@ -1,5 +1,7 @@
 """Finds out from a column's values how they stand for times, and from the assignments' how early events can matter."""
 
+from collections import Counter
+
 import numpy as np
 
 from shoal.catalog.schema import Column
@@ -8,11 +10,14 @@ from shoal.experiments.colocation.relations import Relation
 from shoal.experiments.inputs.sides import Roles, Side
 from shoal.experiments.spec.clocks import SourceClock, TimeColumn
 from shoal.experiments.spec.options import ABOptions
-from shoal.ingest.inference.epoch_units import DAYS, MICROSECONDS, scale_for
+from shoal.ingest.inference.epoch_units import DAYS, EPOCHS, MICROSECONDS, Scale, scale_for
 from shoal.storage.order.user_rows import EARLIEST
+from shoal.storage.order.values import plain_numbers
 from shoal.types import dtypes
 from shoal.types.dtypes import DAY_MICROSECONDS
 
+_OTHER_UNIT_SHARE = 0.001
+_MOST_CHECKED_ROWS = 1_000_000
 _MOST_STRAY_TIMES = 100  # among dates, of which they may also be no more than one in so many
 
 
@@ -28,12 +33,20 @@ def scaled_time(column: Column, largest: float | None, zone: str | None) -> Time
     return found if found.has_only_dates else found._replace(zone=zone)
 
 
-def _require_one_unit(name: str, least: float, largest: float) -> None:
-    """A small number, such as 0, stands for a missing time. One that is itself a time since 1970 is in another unit."""
-    ours, theirs = scale_for(largest), scale_for(least)
-    if ours and theirs and ours != theirs and theirs.microseconds < DAY_MICROSECONDS:
+def _require_one_unit(relation: Relation, column: Column, scale: Scale) -> None:
+    """The largest number gave the unit. A few far smaller ones are missing times or wrong clocks, but many are not."""
+    others = [(low, high, each) for low, high, each in EPOCHS if each.microseconds > scale.microseconds]
+    counts, read_count = Counter[Scale](), 0
+    for chunk in relation.time_chunks() if others else ():
+        if (least := chunk.range(column).low) is None or least >= others[-1][1]:
+            continue
+        values = plain_numbers(chunk.read([column], ())[column].drop_null())
+        counts.update({each: np.count_nonzero((low <= values) & (values < high)) for low, high, each in others})
+        if (read_count := read_count + len(values)) >= _MOST_CHECKED_ROWS:
+            break
+    if counts.total() > _OTHER_UNIT_SHARE * min(relation.row_count, _MOST_CHECKED_ROWS):
         raise InputError(
-            f"Column {name} has {least}, which is {theirs.description}, and {largest}, which is {ours.description}. "
+            f"Column {column.name} has both {counts.most_common(1)[0][0].description} and {scale.description}. "
             "Convert them to one unit."
         )
 
@@ -46,23 +59,33 @@ def time_column(relation: Relation, name: str | None, zone: str | None, guesses:
     if (time := scaled_time(column, largest, zone)) is None:
         raise InputError(f"Column {name} holds neither dates, times nor numbers that stand for them. Name another.")
     if largest is not None:
-        _require_one_unit(name, relation.extreme(column, is_largest=False) or 0, largest)
+        _require_one_unit(relation, column, time.scale)
         guesses.append(f"{name}: {time.scale.description}")
     return time
 
 
+def _show_more_times(relation: Relation, column: Column, count: int) -> bool:
+    """Whether the chunks' statistics alone show more times than this that are not midnights."""
+    for chunk in relation.time_chunks():
+        count -= sum(bool(end % DAY_MICROSECONDS) for end in set(chunk.range(column)[:2]) if end is not None)
+        if count < 0:
+            return True
+    return False
+
+
 def with_midnights(relation: Relation, time: TimeColumn, roles: Roles) -> TimeColumn:
-    """Notes if the times are midnights, as when pandas holds dates. With real times, the first chunk settles it."""
+    """Notes if the times are midnights, as when pandas holds dates. Real times take one chunk at most."""
     if time.column.type.stored != dtypes.DATETIME:
         return time
     name, midnight_count, stray_count = time.column.name, 0, 0
     most_strays = min(_MOST_STRAY_TIMES, relation.row_count // _MOST_STRAY_TIMES)
+    if _show_more_times(relation, time.column, most_strays):
+        return time
     for chunk in relation.time_chunks():
         low, high, null_count, row_count = chunk.range(time.column)
-        if (low or 0) % DAY_MICROSECONDS and (high or 0) % DAY_MICROSECONDS:
-            own_count = row_count - null_count
-        else:
-            own_count = int(np.count_nonzero(time.read_ticks(chunk, 1) % DAY_MICROSECONDS)) if low != high else 0
+        own_count = 0
+        if low != high or (low or 0) % DAY_MICROSECONDS:
+            own_count = int(np.count_nonzero(time.read_ticks(chunk, 1) % DAY_MICROSECONDS))
         midnight_count += row_count - null_count - own_count
         stray_count += own_count
         if stray_count > most_strays:

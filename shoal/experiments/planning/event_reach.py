@@ -54,10 +54,13 @@ def _rows_by_day(relation: Relation, time: TimeColumn) -> Counter[int]:
     return +counts
 
 
-def _has_stopped(rows_by_day: Counter[int], last: int, latest: int) -> bool:
+def _daily_rate(rows_by_day: Counter[int], last: int) -> float:
+    return sum(rows_by_day[last - back] for back in range(_RATE_DAYS)) / _RATE_DAYS
+
+
+def _has_stopped(rows_by_day: Counter[int], last: int, latest: float) -> bool:
     """Whether a source would have had events by the latest day, had it gone on. A rare one need not have."""
-    rate = sum(rows_by_day[last - back] for back in range(_RATE_DAYS)) / _RATE_DAYS
-    return rate * (latest - last) >= _TELLING_ROWS
+    return _daily_rate(rows_by_day, last) * (latest - last) >= _TELLING_ROWS
 
 
 def _is_cut_short(relation: Relation, clock: SourceClock, rows_by_day: Counter[int], last: int) -> bool:
@@ -69,6 +72,12 @@ def _is_cut_short(relation: Relation, clock: SourceClock, rows_by_day: Counter[i
     return 2 * rows_by_day[last] < rows_by_day[last - 1] and clock.time.bounds(largest, largest, 1)[1] < evening
 
 
+def _is_asked_for(day: int, clock: SourceClock, timeline: Timeline, roles: Roles) -> bool:
+    if clock.last_day is not None and day > clock.last_day:
+        return False
+    return not roles.design or any(timeline.start_of(day) < timeline.dates_of(each)[1] for each in roles.design)
+
+
 def with_recorded_days(
     timeline: Timeline, tables: Colocated, roles: Roles, used: Sequence[int], *, has_windows: bool
 ) -> Timeline:
@@ -76,22 +85,36 @@ def with_recorded_days(
     clocks = list(timeline.clocks)
     counted = {at: _rows_by_day(tables.sources[at], clock.time) for at, clock in enumerate(clocks) if clock.time}
     lasts = {at: last_recorded_day(rows_by_day) for at, rows_by_day in counted.items() if rows_by_day}
+    latest = max((last for at, last in lasts.items() if at in used), default=0)
+    # The same, but a day with only some of the usual rows counts in part, as when an export spills past midnight.
+    reached = max(
+        (
+            last - 1 + min(counted[at][last] / _daily_rate(counted[at], last), 1)
+            for at, last in lasts.items()
+            if at in used
+        ),
+        default=0,
+    )
     for at, last in lasts.items():
-        clock, rows_by_day, latest = clocks[at], counted[at], max(lasts.values())
+        clock, rows_by_day = clocks[at], counted[at]
         events, day = roles.events_of(roles.sources[at]), timeline.name_day(last)
         if last < max(rows_by_day):
             strays = f"not on {timeline.name_day(max(rows_by_day))}, as the later ones are few and stand apart"
             roles.guesses.append(f"{events} end on {day}, {strays}")
-        has_stopped = _has_stopped(rows_by_day, last, latest)
-        clocks[at] = clock._replace(recorded_day=last if has_stopped else latest)
-        if at not in used or (clock.last_day is not None and clock.last_day < last + has_stopped):
+        is_rare = last < latest and not _has_stopped(rows_by_day, last, latest)
+        clocks[at] = clock._replace(recorded_day=latest if is_rare else last)
+        if at not in used:
             continue
-        if has_stopped:
+        if _has_stopped(rows_by_day, last, reached) and _is_asked_for(last + 1, clock, timeline, roles):
             roles.warnings.append(
                 f"T{events[1:]} end on {day}, but others go on to {timeline.name_day(latest)}. Load the days between, "
                 f"or say --to {day}."
             )
-        elif has_windows and _is_cut_short(tables.sources[at], clock, rows_by_day, last):
+        elif (
+            has_windows
+            and _is_asked_for(last, clock, timeline, roles)
+            and _is_cut_short(tables.sources[at], clock, rows_by_day, last)
+        ):
             roles.warnings.append(
                 f"T{events[1:]} stop early on {day}, and windows that end that day are taken as complete. If it is "
                 f"not whole, say --to {timeline.name_day(last - 1)}."

@@ -37,14 +37,17 @@ DAYS = Scale("days", DAY_MICROSECONDS)
 MICROSECONDS = Scale("microseconds since 1970", 1)
 DAY_NUMBERS = Scale("day numbers", DAY_MICROSECONDS)
 DIGITS = Scale("dates as yyyymmdd", DAY_MICROSECONDS)
-_BY_MAGNITUDE = (  # each with the range of largest values that it explains
-    (-20_000, 30_000, DAY_NUMBERS),
-    (30_000, 80_000, Scale("spreadsheet serial dates", DAY_MICROSECONDS, _SERIAL_OF_1970)),
-    (19_000_101, 22_000_101, DIGITS),
+EPOCHS = (  # each with the range of largest values that it explains
     (1e8, 1e10, Scale("seconds since 1970", 1e6)),
     (1e11, 1e13, Scale("milliseconds since 1970", 1e3)),
     (1e14, 1e16, MICROSECONDS),
     (1e17, 1e19, Scale("nanoseconds since 1970", 1e-3)),
+)
+_BY_MAGNITUDE = (
+    (-20_000, 30_000, DAY_NUMBERS),
+    (30_000, 80_000, Scale("spreadsheet serial dates", DAY_MICROSECONDS, _SERIAL_OF_1970)),
+    (19_000_101, 22_000_101, DIGITS),
+    *EPOCHS,
 )
 
 

@@ -75,9 +75,15 @@ def entries(db):
 
 @pytest.fixture
 def decoded(monkeypatch):
-    """The files from which rows have been decoded."""
+    """The files from which rows have been decoded. A look at some times, to tell them from dates, does not count."""
     paths, read = [], columns.read_row_groups
-    monkeypatch.setattr(columns, "read_row_groups", lambda file, *rest: paths.append(file.path) or read(file, *rest))
+
+    def noting(file, row_groups, asked, *rest):
+        if [column.name for column in asked] != ["ts"]:
+            paths.append(file.path)
+        return read(file, row_groups, asked, *rest)
+
+    monkeypatch.setattr(columns, "read_row_groups", noting)
     return paths
 
 

@@ -283,6 +283,7 @@ def staggered(user_count=200):
     [
         (daily(200, 5), "count(log.*)", 200, False),
         (daily(200, 5), "count(log.*) + count(other.*)", 60, True),
+        (daily(200, 15)[:-197], "count(log.*) + count(other.*)", 200, False),
         (daily(1, 5), "count(log.*) + count(other.*)", 200, False),
     ],
 )
@@ -290,10 +291,7 @@ def test_only_a_source_that_is_used_and_has_stopped_holds_windows_back(other, me
     sources = {"log": daily(200, 14), "other": other}
     result = shoal.ab(staggered(), sources, unit="uid", metrics={"m": metric}, window="2d")
     assert sum(result.experiments[0]["users"].values()) == user_count
-    assert (
-        any("of other end on 2024-03-05, but others go on to 2024-03-14" in each for each in result.warnings)
-        == is_warned
-    )
+    assert any("but others go on to" in each for each in result.warnings) == is_warned
 
 
 def test_a_last_day_that_is_cut_short_and_a_metric_that_says_nothing_are_pointed_out():
@@ -319,12 +317,16 @@ def test_the_test_of_waiting_times_is_kruskal_and_walliss():
 
 
 def test_one_odd_time_does_not_change_how_the_others_are_read():
-    users, options = staggered(), {"unit": "uid", "metrics": {"m": "count(*)"}}
+    users, options = staggered(), {"unit": "uid", "event_time": "ts", "metrics": {"m": "count(*)"}}
     seconds = daily(200, 14)["ts"].to_numpy().astype(np.int64)
-    mixed = daily(200, 14, ts=np.append(seconds[:-1], seconds[-1] * 1000))
-    with pytest.raises(shoal.InputError, match=r"seconds since 1970, and .* milliseconds"):
+    mixed = daily(200, 14, ts=np.concatenate([[0], seconds[1:-1], seconds[-1:] * 1000]))
+    with pytest.raises(shoal.InputError, match="both seconds since 1970 and milliseconds"):
         shoal.ab(users, mixed, **options)
-    midnights = np.append(seconds[:-1] // 86400 * 86400, seconds[-1]).astype("M8[s]")
+    wrong_clock = daily(200, 14, ts=np.append(259_200_000, seconds[1:] * 1000))
+    assert shoal.ab(users, wrong_clock, **options).rows["events"]["used"] == 1899
+    midnights = (seconds // 86400 * 86400).astype("M8[s]")
+    midnights[-1] += np.timedelta64(1, "h")
+    midnights[199] -= np.timedelta64(1, "h")  # These two are the first and the last of one user.
     assert means(shoal.ab(users, daily(200, 14, ts=midnights), **options).experiments[0]) == [(100, 9.5)] * 2
 
 
