@@ -21,7 +21,7 @@ from shoal.experiments.result_types import (
 )
 from shoal.experiments.stats import estimates, moments
 from shoal.experiments.stats.contrasts import Contrast
-from shoal.experiments.stats.inference import ALPHA, Looks
+from shoal.experiments.stats.inference import ALPHA, Criterion
 from shoal.experiments.stats.significance import Comparisons
 from shoal.native.working_arrays import Floats
 
@@ -108,7 +108,7 @@ def simulate(values: Values, sizes: tuple[int, int], run_count: int, lift: float
             estimates.estimate(_measure(values, rng, count, factor, run_count), is_ratio)
             for count, factor in zip(sizes, (1.0, 1.0 + lift), strict=True)
         )
-        test = Comparisons(Contrast(treatment, control, np.arange(run_count)), is_ratio, Looks())
+        test = Comparisons(Contrast(treatment, control, np.arange(run_count)), is_ratio, Criterion())
         is_found, (differences, lifts) = test.p() < ALPHA, test.intervals(ALPHA)
         statistic, p = stats.ttest_ind_from_stats(
             control.mean,

@@ -29,6 +29,9 @@ class GroupFigures(TypedDict, total=False):
     possible_lift: ConfidenceInterval | None
     detectable_difference: float | None
     detectable_lift: float | None
+    chance_to_beat: float | None
+    expected_loss: float | None  # as a lift
+    guardrail: str  # Only a guardrail has this.
     # With CUPED or a ramp, the means that are compared are not the plain ones.
     adjusted_mean: float | None
     adjusted_control_mean: float | None

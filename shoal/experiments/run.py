@@ -39,7 +39,8 @@ from shoal.experiments.result_types import (
     RunSettings,
 )
 from shoal.experiments.spec.metrics import Metric
-from shoal.experiments.spec.options import DEFAULT_LOOKBACK, ABOptions, as_names
+from shoal.experiments.spec.option_values import as_names
+from shoal.experiments.spec.options import DEFAULT_LOOKBACK, ABOptions
 from shoal.experiments.walk.fragment import run_fragment
 from shoal.expressions.nodes import column_names
 from shoal.ingest.sources.arrow import TableInput

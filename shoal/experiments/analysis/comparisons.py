@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from shoal.experiments.analysis.verdicts import ROLES, UNCLEAR, Goal
+from shoal.experiments.analysis.verdicts import GUARDRAIL, LOWER, ROLES, UNCLEAR, Goal, judge_guardrail
 from shoal.experiments.result_types import (
     ConfidenceInterval,
     GroupFigures,
@@ -15,8 +15,9 @@ from shoal.experiments.result_types import (
 from shoal.experiments.spec.metrics import Metric
 from shoal.experiments.stats import estimates, inference, moments
 from shoal.experiments.stats.contrasts import Contrast
-from shoal.experiments.stats.inference import ALPHA, Looks
+from shoal.experiments.stats.inference import Criterion
 from shoal.experiments.stats.moments import COVARIATE, USERS, Moments
+from shoal.experiments.stats.posterior import Effects, chance_and_loss
 from shoal.experiments.stats.quantiles import (
     Distribution,
     Quantile,
@@ -75,6 +76,9 @@ class _Compared(NamedTuple):
     possible_lift: Grid[ConfidenceInterval]
     detectable_difference: Grid[float]
     detectable_lift: Grid[float]
+    chance_to_beat: Grid[float]
+    expected_loss: Grid[float]
+    effects: Effects
     adjusted_means: _AdjustedMeans | None  # None unless the run has CUPED or a ramp
     cuped: _Cuped | None
 
@@ -96,11 +100,19 @@ def _whole_numbers(values: Floats) -> NDArray[np.object_]:
 
 
 class Figures:
-    def __init__(self, arms: Arms, metrics: Sequence[Metric], goals: Sequence[Goal], looks: Looks) -> None:
+    def __init__(
+        self,
+        arms: Arms,
+        metrics: Sequence[Metric],
+        goals: Sequence[Goal],
+        criterion: Criterion,
+        prior: tuple[float, float] | None,
+    ) -> None:
         self._arms = arms
         self._metrics = metrics
         self._goals = goals
-        self._looks = looks
+        self._criterion, self._prior = criterion, prior
+        self._signs = np.array([-1.0 if goal.better == LOWER else 1.0 for goal in goals])
         self._is_ratio = np.array([metric.is_ratio for metric in metrics])
         self._is_quantile = np.array([metric.quantile is not None for metric in metrics])
         [self._treated] = np.nonzero(arms.controls >= 0)
@@ -146,7 +158,7 @@ class Figures:
         treatment, control, is_adjusted = estimates.adjust(ours, theirs, is_ratio)
         adjusted = Contrast(treatment, control, firsts)
         before = [estimates.estimate(each, is_ratio, COVARIATE) for each in (ours, theirs)]
-        balance = Comparisons(Contrast(before[0], before[1], firsts), is_ratio, Looks()).p()
+        balance = Comparisons(Contrast(before[0], before[1], firsts), is_ratio, Criterion()).p()
         return adjusted, _Cuped(
             variance_saved=_plain(1 - adjusted.variance / plain.variance),
             covariate_p=_plain(np.where(np.logical_or.reduceat(is_adjusted, firsts), balance, np.nan)),
@@ -165,13 +177,38 @@ class Figures:
                     our_cohorts, their_cohorts = (list(compress(arms.distributions[key], is_compared)) for key in keys)
                     weighted = standardised(our_cohorts, their_cohorts)
                     ours, theirs = (self._quantile(each, *key) for each, key in zip(weighted, keys, strict=True))
-                comparisons[row, metric] = QuantileComparison(ours, theirs, self._looks)
+                comparisons[row, metric] = QuantileComparison(ours, theirs, self._criterion)
         return comparisons
+
+    def _judge(self, two_sided_p: Floats, difference: Floats) -> tuple[Floats, Floats, Floats, NDArray[np.object_]]:
+        """Returns p, Holm's p, the levels at which intervals hold together, and the verdicts.
+
+        A one-sided test looks for a gain, or in a guardrail for harm. A move the other way is still named, if a
+        two-sided test finds it.
+        """
+        criterion, p = self._criterion, two_sided_p
+        roles = np.array([ROLES.index(goal.role) for goal in self._goals], np.int64)
+        families = (self._arms.families[self._treated, None] * len(ROLES) + roles).ravel()
+
+        def holm(p: Floats) -> list[Floats]:
+            return [each.reshape(p.shape) for each in inference.holm(p.ravel(), families, criterion.alpha)]
+
+        p_holm, levels = holm(p)
+        has_moved = p_holm < criterion.alpha
+        if criterion.is_one_sided:
+            is_sought = difference * self._signs * np.where(roles == ROLES.index(GUARDRAIL), -1, 1) > 0
+            p = np.where(is_sought, p / 2, 1 - p / 2)
+            p_holm, levels = holm(p)
+            has_moved, levels = np.where(is_sought, p_holm < criterion.alpha, has_moved), 2 * levels
+        rises, falls = (
+            np.array([goal.verdict(has_risen=each) for goal in self._goals], object) for each in (True, False)
+        )
+        return p, p_holm, levels, np.where(has_moved, np.where(difference > 0, rises, falls), UNCLEAR)
 
     def _compare(self, means: Floats) -> _Compared:
         contrast, cuped = self._contrast()
         of_quantiles = self._compare_quantiles()
-        test = Comparisons(contrast, self._is_ratio, self._looks)
+        test = Comparisons(contrast, self._is_ratio, self._criterion)
 
         def overlaid(values: NDArray[Any], figure: Callable[[QuantileComparison], Any]) -> NDArray[Any]:
             """A quantile has a test of its own, whose figure replaces the one that the test of means gave."""
@@ -191,24 +228,27 @@ class Figures:
 
         difference = overlaid(test.difference, lambda each: each.difference)
         baseline = overlaid(test.baseline, lambda each: each.baseline)
-        p = overlaid(test.p(), QuantileComparison.p)
+        p, p_holm, levels, verdicts = self._judge(overlaid(test.p(), QuantileComparison.p), difference)
         detectable = overlaid(test.detectable(), QuantileComparison.detectable)
-        roles = np.array([ROLES.index(goal.role) for goal in self._goals], np.int64)
-        families = self._arms.families[self._treated, None] * len(ROLES) + roles
-        p_holm, levels = (each.reshape(p.shape) for each in inference.holm(p.ravel(), families.ravel()))
-        rises, falls = (
-            np.array([goal.verdict(has_risen=each) for goal in self._goals], object) for each in (True, False)
-        )
-        interval, lift_interval = intervals(np.full(p.shape, ALPHA))
+        interval, lift_interval = intervals(np.full(p.shape, self._criterion.level))
         # The effects that are still possible are given only where no effect was found.
-        possible, possible_lift = (np.where(p_holm[..., None] < ALPHA, np.nan, each) for each in intervals(levels))
+        possible, possible_lift = (np.where(verdicts[..., None] == UNCLEAR, each, np.nan) for each in intervals(levels))
+        ours, theirs = test.variances()
+        effects = Effects(
+            overlaid(contrast.treatment.mean, lambda each: each.values[0]),
+            overlaid(contrast.control.mean, lambda each: each.values[1]),
+            overlaid(ours, lambda each: each.variances()[0]),
+            overlaid(theirs, lambda each: each.variances()[1]),
+        )
+        chance, loss = chance_and_loss(effects, self._signs, self._prior)
+        has_direction = np.array([goal.better is not None for goal in self._goals])
         test_names = overlaid(test.tests, lambda _: "order statistics")
         more_users_needed = overlaid(test.more_users_needed, lambda each: each.more_users_needed)
         adjusted_means = None
         if cuped is not None or contrast.has_cohorts.any():
             adjusted_means = _AdjustedMeans(
-                treatment=_plain(overlaid(contrast.treatment.mean, lambda each: each.values[0])),
-                control=_plain(overlaid(contrast.control.mean, lambda each: each.values[1])),
+                treatment=_plain(effects.treatment),
+                control=_plain(effects.control),
                 unadjusted_difference=_plain(means[self._treated] - means[self._arms.controls[self._treated]]),
             )
         return _Compared(
@@ -220,11 +260,14 @@ class Figures:
             p_holm=_plain(p_holm),
             test=_plain(np.where(np.isnan(p), np.array(None), test_names)),
             more_users_needed=_plain(_whole_numbers(more_users_needed)),
-            verdict=_plain(np.where(p_holm < ALPHA, np.where(difference > 0, rises, falls), UNCLEAR)),
+            verdict=_plain(verdicts),
             possible_difference=_plain(possible),
             possible_lift=_plain(possible_lift),
             detectable_difference=_plain(detectable),
             detectable_lift=_plain(detectable / baseline),
+            chance_to_beat=_plain(np.where(has_direction, chance, np.nan)),
+            expected_loss=_plain(np.where(has_direction, loss, np.nan)),
+            effects=effects,
             adjusted_means=adjusted_means,
             cuped=cuped,
         )
@@ -246,6 +289,8 @@ class Figures:
             own["lift"] = compared.lift[row][at]
             own["lift_interval"] = compared.lift_interval[row][at]
             own["p"] = compared.p[row][at]
+            if compared.cuped and metric.is_adjusted:
+                own["variance_saved"] = compared.cuped.variance_saved[row][at]
             if not is_judged:
                 continue
             own["p_holm"] = compared.p_holm[row][at]
@@ -256,14 +301,25 @@ class Figures:
             own["possible_lift"] = compared.possible_lift[row][at]
             own["detectable_difference"] = compared.detectable_difference[row][at]
             own["detectable_lift"] = compared.detectable_lift[row][at]
+            own["chance_to_beat"] = compared.chance_to_beat[row][at]
+            own["expected_loss"] = compared.expected_loss[row][at]
+            if self._goals[at].role == GUARDRAIL:
+                control = int(self._arms.controls[arm])
+                is_idle = not any(self._means[each][at] or self._variances[each][at] for each in (arm, control))
+                own["guardrail"] = judge_guardrail(own, self._goals[at], self._criterion, is_idle=is_idle)
             if compared.adjusted_means and (metric.is_adjusted or has_cohorts):
                 own["adjusted_mean"] = compared.adjusted_means.treatment[row][at]
                 own["adjusted_control_mean"] = compared.adjusted_means.control[row][at]
                 own["unadjusted_difference"] = compared.adjusted_means.unadjusted_difference[row][at]
             if compared.cuped and metric.is_adjusted:
-                own["variance_saved"] = compared.cuped.variance_saved[row][at]
                 own["covariate_p"] = compared.cuped.covariate_p[row][at]
         return figures
+
+    def effects_of(self, arms: Sequence[int]) -> Effects:
+        """What was compared for these treated arms, by arm and metric."""
+        assert self._compared is not None
+        rows = [self._rows[arm] for arm in arms]
+        return Effects(*(each[rows] for each in self._compared.effects))
 
     def totals_of(self, arm: int) -> list[GroupFigures]:
         """Returns the figures of `of`, with the sums from which any set of buckets can be rolled up."""

@@ -161,7 +161,7 @@ def _early_events(
         theirs = early[0]
         their_users = users[:, 0].copy()
         level = CHECK_LEVEL / (len(others) * len(users))
-        if (ours + theirs).any() and fisher_p(ours, our_users, theirs, their_users).min() < level:
+        if (ours + theirs).any() and fisher_p(ours, our_users, theirs, their_users, False).min() < level:
             yield (
                 f"Events before assignment were dropped for {ours.sum() / our_users.sum():.1%} of {group}'s users"
                 f"{where}, and for {theirs.sum() / their_users.sum():.1%} of {control}'s. Check that every group's "

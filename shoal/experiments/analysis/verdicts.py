@@ -1,5 +1,6 @@
 """What each metric is for, and the plain verdict on a group that follows from its metrics' verdicts."""
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
@@ -10,21 +11,26 @@ from shoal.experiments import phrases
 from shoal.experiments.inputs import name_hints
 from shoal.experiments.planning.plan import require_metrics
 from shoal.experiments.result_types import (
+    GroupFigures,
     ResultBlock,
     Verdict,
 )
-from shoal.experiments.spec.options import ABOptions, as_names
+from shoal.experiments.spec.option_values import Margin, as_names
+from shoal.experiments.spec.options import DEFAULT_MARGIN, EVERY_METRIC, ABOptions
 from shoal.experiments.spec.parsing import EVENT_QUANTILE, TIME_TO_FIRST, calls
+from shoal.experiments.stats.inference import Criterion
 
 ROLES = PRIMARY, GUARDRAIL, SECONDARY = "primary", "guardrail", "secondary"
 BETTER, WORSE, UNCLEAR = "better", "worse", "unclear"
 HIGHER, LOWER = "higher", "lower"
+PASSED, HARMED, UNDECIDED = "passed", "harmed", "undecided"  # of a guardrail
 
 
 class Goal(NamedTuple):
     metric: str
     role: str
     better: str | None  # HIGHER or LOWER; None if nobody has said, and it cannot be assumed
+    margin: Margin | None = None  # of a guardrail
 
     def verdict(self, *, has_risen: bool) -> str:
         move = HIGHER if has_risen else LOWER
@@ -68,6 +74,9 @@ def find_goals(metrics: Mapping[str, exp.Expr], options: ABOptions) -> list[Goal
     primary, guardrails, lower, higher = given.values()
     roles = dict.fromkeys(primary, PRIMARY) | dict.fromkeys(guardrails, GUARDRAIL)
     directions = dict.fromkeys(lower, LOWER) | dict.fromkeys(higher, HIGHER)
+    margins = options.margin_rules
+    if idle := [name for name in margins if name != EVERY_METRIC and name not in guardrails]:
+        raise InputError(f"--margin names {idle[0]!r}, which is not a guardrail. Add --guardrail {idle[0]}.")
     goals = []
     for name, tree in metrics.items():
         role = roles.get(name, SECONDARY)
@@ -84,16 +93,45 @@ def find_goals(metrics: Mapping[str, exp.Expr], options: ABOptions) -> list[Goal
                     'better = "lower" or "higher".'
                 )
             better = None if may_be_wait else HIGHER
-        goals.append(Goal(name, role, better))
+        margin = margins.get(name, margins.get(EVERY_METRIC, DEFAULT_MARGIN)) if role == GUARDRAIL else None
+        goals.append(Goal(name, role, better, margin))
     return goals
 
 
+def _harm(values: Sequence[float | None] | None, goal: Goal) -> float:
+    """The most harmful of these changes, as a positive number if it is harm. What is unknown could be any harm."""
+    sign = 1 if goal.better == LOWER else -1
+    return max((math.inf if each is None else sign * each for each in values or ()), default=math.inf)
+
+
+def _worst_case(figures: GroupFigures, goal: Goal) -> float:
+    assert goal.margin is not None
+    return _harm(figures["lift_interval" if goal.margin.is_relative else "interval"], goal)
+
+
+def judge_guardrail(figures: GroupFigures, goal: Goal, criterion: Criterion, *, is_idle: bool) -> str:
+    """It passes only if its interval rules out harm beyond the margin. `is_idle` says that every user has 0."""
+    assert goal.margin is not None
+    margin, worst = goal.margin, _worst_case(figures, goal)
+    if is_idle and not margin.is_relative and figures["users"]:
+        # By the rule of three, at most this share of users could have a value of 1.
+        worst = -math.log(float(criterion.tail(criterion.level, 2 * figures["users"]))) / figures["users"]
+    # Nobody has agreed to the default margin, so it excuses no harm that has been shown.
+    is_beyond = _harm([figures["lift" if margin.is_relative else "difference"]], goal) > margin.value
+    if figures["verdict"] == WORSE and (is_beyond or margin.is_default):
+        return HARMED
+    return PASSED if worst <= margin.value else UNDECIDED
+
+
 def withhold_verdicts(block: ResultBlock, goals: Sequence[Goal]) -> None:
-    """Makes the verdicts unclear, after a failed check. That a guardrail got worse is too important to withhold."""
+    """Makes the verdicts unclear, after a failed check. That a guardrail was harmed is too important to withhold."""
     for goal in goals:
         for figures in block["metrics"][goal.metric].values():
-            if "verdict" in figures and (goal.role, figures["verdict"]) != (GUARDRAIL, WORSE):
+            if "verdict" in figures and figures.get("guardrail") != HARMED:
                 figures["verdict"] = UNCLEAR
+                figures["chance_to_beat"] = figures["expected_loss"] = None
+                if "guardrail" in figures:
+                    figures["guardrail"] = UNDECIDED
 
 
 def _are(metrics: list[str], verdict: str) -> str:
@@ -103,15 +141,27 @@ def _are(metrics: list[str], verdict: str) -> str:
     return f"{listed} {'is' if len(metrics) == 1 else 'are'} {verdict}"
 
 
-def decide(verdicts: Mapping[str, str], goals: Sequence[Goal], failed_checks: Sequence[str]) -> Verdict:
-    """Primary metrics decide, or without any, all that are not guardrails. A guardrail can only speak against."""
+def _doubt(figures: GroupFigures, goal: Goal) -> str:
+    """Why a guardrail has not passed."""
+    assert goal.margin is not None
+    if math.isinf(worst := _worst_case(figures, goal)):
+        return f"guardrail {goal.metric} has too little data to rule out harm beyond its margin of {goal.margin}"
+    amount = f"{worst:.1%}" if goal.margin.is_relative else phrases.number(worst)
+    return f"guardrail {goal.metric} may be up to {amount} worse, and its margin is {goal.margin}"
+
+
+def decide(figures: Mapping[str, GroupFigures], goals: Sequence[Goal], failed_checks: Sequence[str]) -> Verdict:
+    """Primary metrics decide, or without any, all that are not guardrails. To be better, every guardrail must pass."""
     deciding = PRIMARY if any(goal.role == PRIMARY for goal in goals) else SECONDARY
 
     def among(role: str, verdict: str) -> list[str]:
-        return [goal.metric for goal in goals if goal.role == role and verdicts[goal.metric] == verdict]
+        return [goal.metric for goal in goals if goal.role == role and figures[goal.metric]["verdict"] == verdict]
+
+    def guardrails(state: str) -> list[Goal]:
+        return [goal for goal in goals if figures[goal.metric].get("guardrail") == state]
 
     moves = [_are(own, verdict) for verdict in (BETTER, WORSE, HIGHER, LOWER) if (own := among(deciding, verdict))]
-    broken = [f"guardrail {_are(own, WORSE)}"] if (own := among(GUARDRAIL, WORSE)) else []
+    broken = [f"guardrail {_are([each.metric for each in harmed], WORSE)}"] if (harmed := guardrails(HARMED)) else []
     if failed_checks:
         problems = " and ".join(phrases.CHECKS[check].failure for check in failed_checks)
         return {"verdict": UNCLEAR, "reason": "; ".join([f"{problems}, so no result can be trusted", *broken])}
@@ -120,6 +170,11 @@ def decide(verdicts: Mapping[str, str], goals: Sequence[Goal], failed_checks: Se
     if not any(goal.role == deciding and goal.better for goal in goals):
         return {"verdict": UNCLEAR, "reason": "; ".join([*moves, "name a metric with --primary to get a verdict"])}
     better, worse = among(deciding, BETTER), among(deciding, WORSE)
+    if better and not worse and (undecided := guardrails(UNDECIDED)):
+        doubts = [_doubt(figures[goal.metric], goal) for goal in undecided[:3]]
+        if len(undecided) > 3:
+            doubts.append(f"{len(undecided) - 3} more have not passed")
+        return {"verdict": UNCLEAR, "reason": f"{moves[0]}, but {'; '.join(doubts)}"}
     if better and not worse:
         verdict = BETTER
     elif worse and not better:

@@ -9,7 +9,8 @@ from shoal.editlog.errors import InputError
 from shoal.experiments.enrolment.segments import Partial
 from shoal.experiments.planning.plan import ExperimentPlan
 from shoal.experiments.spec.metrics import Metric
-from shoal.experiments.spec.options import EVERY_METRIC, Cap
+from shoal.experiments.spec.option_values import Cap
+from shoal.experiments.spec.options import EVERY_METRIC
 from shoal.experiments.stats.quantiles import Distribution, Quantile, pooled
 
 

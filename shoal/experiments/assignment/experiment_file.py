@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from shoal.editlog.errors import InputError
 from shoal.experiments.assignment.growthbook_hash import POSITION_COUNTS, Hash, Positions
 from shoal.experiments.spec.days import day_start
-from shoal.experiments.spec.options import parse_day
+from shoal.experiments.spec.option_values import parse_day
 from shoal.experiments.spec.toml import DateOrText, TomlTable, convert_table, read_toml
 from shoal.storage.order.user_rows import EARLIEST, LATEST
 from shoal.types.identifiers import find_column, fold_header

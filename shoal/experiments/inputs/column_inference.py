@@ -15,7 +15,8 @@ from shoal.experiments.inputs.screening import screen
 from shoal.experiments.inputs.sides import Roles, Side
 from shoal.experiments.inputs.time_columns import find_times, given_event_times, numbered_columns
 from shoal.experiments.spec.metric_planner import parse_metrics
-from shoal.experiments.spec.options import NO_COLUMN, ABOptions, as_names
+from shoal.experiments.spec.option_values import as_names
+from shoal.experiments.spec.options import NO_COLUMN, ABOptions
 from shoal.experiments.spec.parsing import parse_option, parse_over_events
 from shoal.expressions.nodes import column_names
 from shoal.ingest.inference.text_formats import Want

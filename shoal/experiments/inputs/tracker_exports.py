@@ -11,7 +11,8 @@ from shoal.editlog.errors import InputError
 from shoal.experiments.inputs import name_hints
 from shoal.experiments.inputs.screening import text_rows
 from shoal.experiments.inputs.sides import Roles, Side
-from shoal.experiments.spec.options import NO_COLUMN, ABOptions, as_names
+from shoal.experiments.spec.option_values import as_names
+from shoal.experiments.spec.options import NO_COLUMN, ABOptions
 from shoal.experiments.spec.parsing import parse_option, split_source
 from shoal.expressions import duckdb_pool
 from shoal.expressions.nodes import column_names

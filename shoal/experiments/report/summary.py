@@ -26,7 +26,7 @@ from shoal.experiments.result_types import (
 )
 from shoal.experiments.spec.options import ABOptions
 from shoal.experiments.stats import moments, sample_ratio
-from shoal.experiments.stats.inference import Looks, sample_ratio_p
+from shoal.experiments.stats.inference import Criterion, sample_ratio_p
 from shoal.experiments.stats.moments import MEAN, USERS, VALUE
 from shoal.experiments.stats.periods import find_periods
 from shoal.experiments.stats.quantiles import Distribution, pooled
@@ -70,7 +70,13 @@ class Summariser:
                 stratum_count += self._cohort_count(name) * len(groups.names)
         self._strata = np.zeros((stratum_count, *merged.moments.shape[1:]))
         arms = self._pool(np.array(cohort_counts))
-        self._figures = Figures(arms, self._plan.metrics, goals, Looks(options.tuning_users))
+        self._figures = Figures(
+            arms,
+            self._plan.metrics,
+            goals,
+            Criterion(options.tuning_users, options.level, options.one_sided),
+            options.prior,
+        )
         users = self._strata[:, 0, USERS]
         firsts = arms.cohort_counts.cumsum() - arms.cohort_counts
         self._users = np.add.reduceat(users, firsts).astype(np.int64).tolist()
@@ -197,7 +203,7 @@ class Summariser:
         verdicts = {}
         if groups.control is not None:
             for group in list(groups.names.values())[1:]:
-                by_metric = {metric: each[group]["verdict"] for metric, each in measured["metrics"].items()}
+                by_metric = {metric: each[group] for metric, each in measured["metrics"].items()}
                 verdicts[group] = decide(by_metric, self._goals, failed)
         result: JudgedExperiment = {**measured, **checked, "verdicts": verdicts}
         findings = [finding for own in result["health"].values() for finding in own]

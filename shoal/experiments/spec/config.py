@@ -9,7 +9,8 @@ from typing import Any
 import msgspec
 
 from shoal.editlog.errors import InputError
-from shoal.experiments.spec.options import EVERY_METRIC, as_names
+from shoal.experiments.spec.option_values import as_names
+from shoal.experiments.spec.options import EVERY_METRIC
 from shoal.experiments.spec.toml import DateOrText, TomlTable, convert_table, read_toml
 
 Keywords = dict[str, Any]  # of `shoal.ab`, whose `ABOptions` gives each its type

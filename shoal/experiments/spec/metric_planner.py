@@ -11,7 +11,7 @@ from shoal.editlog.errors import InputError
 from shoal.experiments.evaluation.expression import Expression
 from shoal.experiments.spec import parsing
 from shoal.experiments.spec.metrics import DAYS_COLUMN, SECONDS_COLUMN, Aggregate, Kind, Metric
-from shoal.experiments.spec.options import parse_length
+from shoal.experiments.spec.option_values import parse_length
 from shoal.experiments.spec.parsing import RATIO, SourceColumns, calls, columns_of, is_call, parse_over_events
 from shoal.expressions import rows
 from shoal.expressions.doris_sql import for_doris

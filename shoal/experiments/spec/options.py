@@ -1,34 +1,41 @@
 """What an A/B run is asked to do. The fields mirror the options of `shoal ab`."""
 
-import math
 import os
-import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from datetime import date, datetime, timedelta
-from typing import NamedTuple, TypeVar
-
-import pyarrow as pa
+from datetime import date, timedelta
+from typing import TypeVar
 
 from shoal.editlog.errors import InputError
 from shoal.experiments.phrases import ACCEPTABLE_CHECKS
 from shoal.experiments.spec.metrics import Period
-from shoal.ingest.inference import text_formats
+from shoal.experiments.spec.option_values import (
+    Cap,
+    Length,
+    Margin,
+    Split,
+    as_names,
+    parse_cap,
+    parse_day,
+    parse_length,
+    parse_margin,
+    parse_share,
+    parse_split,
+)
 from shoal.ingest.sources.open import Source
-from shoal.types import dtypes, time_zones
-from shoal.types.arrow import integer_values
+from shoal.types import time_zones
 from shoal.types.identifiers import find_column
 
 NO_COLUMN = "none"  # in place of a column: do not use one, or look for one
 DEFAULT_LOOKBACK = "14d"
 DEFAULT_PLANNED_USERS = 20_000
-EVERY_METRIC = "*"  # as a key of `covariates` and `caps`
-_WINDOW_UNITS = {"s": "seconds", "m": "minutes", "h": "hours", "d": "days", "w": "weeks"}
+DEFAULT_MARGIN = Margin(0.05, is_relative=True, is_default=True)
+EVERY_METRIC = "*"  # as a key of `covariates`, `caps` and `margins`
+ALARMS = ("health", "guardrail")  # what --fail-on takes
+_LEAST_ALPHA, _MOST_ALPHA = 1e-6, 0.2
 _CHOICES = {"repeats": ("keep", "drop"), "blank_rows": ("zero", "missing")}
 
 Value = TypeVar("Value")
-Length = str | int | timedelta
-Split = str | Mapping[object, float]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -65,6 +72,14 @@ class ABOptions:
     guardrails: str | Sequence[str] = ()
     lower_is_better: str | Sequence[str] = ()
     higher_is_better: str | Sequence[str] = ()
+    margins: str | Mapping[str, str] | None = None
+    alpha: str | float = 0.05
+    one_sided: bool = False
+    prior_sd: str | float | None = None  # of the lift
+    prior_mean: str | float | None = None
+    expected_lift: str | float | None = None
+    hypothesis: str | None = None
+    fail_on: str | Sequence[str] = ()
     accept_checks: str | Sequence[str] = ()
     sequential: bool | None = None  # by default, only for a run that is made to be repeated
     planned_users: int | None = None
@@ -144,7 +159,40 @@ class ABOptions:
         if self.caps is None:
             return {}
         given = self.caps if isinstance(self.caps, Mapping) else {EVERY_METRIC: self.caps}
-        return {name: _parse_cap(text) for name, text in given.items()}
+        return {name: parse_cap(text) for name, text in given.items()}
+
+    @property
+    def margin_rules(self) -> dict[str, Margin]:
+        if self.margins is None:
+            return {}
+        given = self.margins if isinstance(self.margins, Mapping) else {EVERY_METRIC: self.margins}
+        return {name: parse_margin(text) for name, text in given.items()}
+
+    @property
+    def level(self) -> float:
+        return parse_alpha(self.alpha)
+
+    @property
+    def prior(self) -> tuple[float, float] | None:
+        """The mean and the standard deviation of the lift, as believed before the experiment."""
+        if self.prior_sd is None:
+            if self.prior_mean is not None:
+                raise InputError("--prior-mean needs --prior-sd, which says how far from it lifts fall.")
+            return None
+        if (spread := parse_share("--prior-sd", self.prior_sd, "5%")) <= 0:
+            raise InputError(f"--prior-sd is above 0, such as 5%; not {self.prior_sd!r}.")
+        return parse_share("--prior-mean", self.prior_mean or 0, "1%"), spread
+
+    @property
+    def planned_lift(self) -> float | None:
+        return None if self.expected_lift is None else parse_lift("--expected-lift", self.expected_lift)
+
+    @property
+    def alarms(self) -> tuple[str, ...]:
+        names = tuple(name.strip().lower() for each in as_names(self.fail_on) for name in str(each).split(","))
+        if unknown := [name for name in names if name not in (*ALARMS, "any")]:
+            raise InputError(f"--fail-on takes {', '.join(ALARMS)} or any; not {unknown[0]!r}.")
+        return ALARMS if "any" in names else names
 
     @property
     def planned_shares(self) -> list[dict[str, float]]:
@@ -152,7 +200,7 @@ class ABOptions:
         if self.split is None:
             return []
         steps = [self.split] if isinstance(self.split, str | Mapping) else self.split
-        return [_parse_split(each, is_step=len(steps) > 1) for each in steps]
+        return [parse_split(each, is_step=len(steps) > 1) for each in steps]
 
     @property
     def is_sequential(self) -> bool:
@@ -176,7 +224,8 @@ class ABOptions:
                 raise InputError(f"{name} is a mapping, whose keys are the names of {owners}.")
         if not isinstance(self.trigger, str | None):
             raise InputError("trigger is a condition on events, as in \"event = 'checkout'\".")
-        _ = self.lookback_microseconds, self.cap_rules, self.periods
+        _ = self.lookback_microseconds, self.cap_rules, self.periods, self.margin_rules
+        _ = self.level, self.prior, self.planned_lift, self.alarms
         if self.planned_users is not None and not (self.is_sequential and self.planned_users >= 2):
             raise InputError("--planned-users is the number of users, 2 or more, that --sequential is tuned for.")
         if self.timezone is not None:
@@ -192,70 +241,18 @@ class ABOptions:
             raise InputError("--users-unit names a column of --users. Give that file too.")
 
 
-class Cap(NamedTuple):
-    value: float
-    is_percentile: bool
-
-
 def _of_source(given: Mapping[str, Value], source: str | None) -> Value | None:
     name = find_column(source, list(given)) if source else None
     return None if name is None else given[name]
 
 
-def as_names(given: str | Sequence[str] | None) -> tuple[str, ...]:
-    return (given,) if isinstance(given, str) else tuple(given or ())
+def parse_alpha(given: str | float) -> float:
+    if not _LEAST_ALPHA <= (alpha := parse_share("--alpha", given, "5%")) <= _MOST_ALPHA:
+        raise InputError(f"--alpha is the chance of a false verdict, such as 5%, up to 20%; not {given!r}.")
+    return alpha
 
 
-def _parse_split(given: Split, *, is_step: bool) -> dict[str, float]:
-    """Parses the groups' shares. In a step of a ramp, a group may have no share."""
-    wrong = InputError(f"--split gives each group a positive share, as in A=20,B=80; not {given!r}.")
-    if not isinstance(given, str | Mapping):
-        raise wrong
-    pairs: Iterable[tuple[object, object]] = (
-        [part.rpartition("=")[::2] for part in given.split(",")] if isinstance(given, str) else given.items()
-    )
-    try:
-        listed = [(str(name).strip(), float(str(share).rstrip("% "))) for name, share in pairs]
-    except ValueError:
-        raise wrong from None
-    shares = dict(listed)
-    if len(shares) < len(listed) or not all(name and 0 <= share < math.inf for name, share in listed):
-        raise wrong
-    if sum(share > 0 for share in shares.values()) < (1 if is_step else max(len(shares), 2)):
-        raise wrong
-    return shares
-
-
-def _parse_cap(given: str | float) -> Cap:
-    text = str(given).strip().lower()
-    try:
-        cap = Cap(float(text.removeprefix("p").removesuffix("%")), text.startswith("p") or text.endswith("%"))
-    except ValueError:
-        cap = Cap(math.nan, False)
-    if not (50 <= cap.value < 100 if cap.is_percentile else math.isfinite(cap.value)):
-        raise InputError(f"--cap takes a value, such as 500, or a percentile from 50, such as 99.9%; not {given!r}.")
-    return cap
-
-
-def parse_length(option: str, given: Length, *, may_be_zero: bool = False) -> int:
-    """Parses a length of time into microseconds."""
-    length = given
-    if not isinstance(length, timedelta):
-        form = r"(\d{1,6}(?:\.\d+)?) ?(s|sec|seconds?|m|min|minutes?|h|hours?|d|days?|w|weeks?|)"
-        match = re.fullmatch(form, str(length).strip().lower())
-        length = timedelta(**{_WINDOW_UNITS[match[2][:1] or "d"]: float(match[1])}) if match else timedelta.max
-    if not timedelta() <= length <= timedelta(days=36_500) or not (length or may_be_zero):
-        raise InputError(f"{option} is a length of time such as 7d, 36h or 90m, not {given!r}.")
-    return length // timedelta(microseconds=1)
-
-
-def parse_day(option: str, value: str | date, date_order: str | None) -> int:
-    """Parses a date into days since 1970."""
-    text = pa.array([str(value.date() if isinstance(value, datetime) else value).strip()])
-    allowed = [each for each in text_formats.TIMES if date_order is None or each.convention in (None, date_order)]
-    readings = [each.try_parse(text) for each in allowed if each.type == dtypes.DATE]
-    days = {int(integer_values(each)[0]) for each in readings if each is not None}
-    if len(days) != 1:
-        problem = "could have the day or the month first" if days else "is not a date"
-        raise InputError(f"{option} {value} {problem}. Write it as 2024-01-31.")
-    return days.pop()
+def parse_lift(option: str, given: str | float) -> float:
+    if not (lift := parse_share(option, given, "2%")):
+        raise InputError(f"{option} is the change to be found, such as 2% or -5%. It cannot be 0.")
+    return lift

@@ -16,8 +16,13 @@ def _log_choose(total: float, chosen: float) -> float:
 
 
 @kernel()
-def fisher_p(first_hits: Floats, first_users: Floats, second_hits: Floats, second_users: Floats) -> Floats:
-    """Two-sided: the chance, given all hits, of a division of them that is no likelier than the one seen."""
+def fisher_p(
+    first_hits: Floats, first_users: Floats, second_hits: Floats, second_users: Floats, doubles_tail: bool
+) -> Floats:
+    """Two-sided: the chance, given all hits, of a division of them that is no likelier than the one seen.
+
+    With `doubles_tail`, it is twice the one-sided p, so that half of it is a valid test too.
+    """
     p = np.zeros(len(first_hits))
     for at in range(len(p)):
         seen, ours, theirs, hits = first_hits[at], first_users[at], second_users[at], first_hits[at] + second_hits[at]
@@ -33,6 +38,9 @@ def fisher_p(first_hits: Floats, first_users: Floats, second_hits: Floats, secon
         for count in range(first, last + 1):
             if count > first:
                 own += math.log((ours - count + 1) * (hits - count + 1) / (count * (theirs - hits + count)))
-            if own <= likelihood + 1e-7:
+            if doubles_tail:
+                is_in_tail = count >= seen if seen >= expected else count <= seen
+                p[at] += 2 * math.exp(own) * is_in_tail
+            elif own <= likelihood + 1e-7:
                 p[at] += math.exp(own)
     return np.minimum(p, 1)

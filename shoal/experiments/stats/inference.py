@@ -15,18 +15,26 @@ MIN_USERS = 4  # in each group. With three against three, no division of the use
 CHECK_LEVEL = 0.001  # a health check fails below this p
 
 
-class Looks(NamedTuple):
-    """How often a result may be looked at: once, or at any time.
+class Criterion(NamedTuple):
+    """When an effect counts as found: at what level, on which sides, and at one look or at any time.
 
-    The second is a normal-mixture confidence sequence (Waudby-Smith and others, "Time-uniform central limit theory
+    The last is a normal-mixture confidence sequence (Waudby-Smith and others, "Time-uniform central limit theory
     and asymptotic confidence sequences"), tuned to be narrowest at `planned_users`.
     """
 
     planned_users: int | None = None
+    alpha: float = ALPHA
+    is_one_sided: bool = False
+
+    @property
+    def level(self) -> float:
+        """The share of errors on both sides of the interval. In a one-sided test, each side has all of alpha."""
+        return 2 * self.alpha if self.is_one_sided else self.alpha
 
     def _information(self, users: Floats | float) -> Floats:
         assert self.planned_users is not None
-        return np.asarray(users / self.planned_users * (-2 * np.log(ALPHA) + np.log(1 - 2 * np.log(ALPHA))))
+        best = -2 * np.log(self.level) + np.log(1 - 2 * np.log(self.level))
+        return np.asarray(users / self.planned_users * best)
 
     def p(self, one_look_p: Floats, users: Floats | float) -> Floats:
         if self.planned_users is None:
@@ -76,15 +84,15 @@ def fieller(
     return np.stack(ends, -1)
 
 
-def holm(p: Floats, families: NDArray[np.int64]) -> tuple[Floats, Floats]:
+def holm(p: Floats, families: NDArray[np.int64], alpha: float) -> tuple[Floats, Floats]:
     """Adjusted p within each family. Also the level at which the intervals of those not rejected hold together."""
     adjusted = np.full(len(p), np.nan)
-    levels = np.full(len(p), ALPHA)
+    levels = np.full(len(p), alpha)
     [known] = np.nonzero(~np.isnan(p))
     order = known[np.lexsort((p[known], families[known]))]
     for family in np.split(order, np.flatnonzero(np.diff(families[order])) + 1):
         adjusted[family] = np.minimum(np.maximum.accumulate(p[family] * np.arange(len(family), 0, -1)), 1)
-        levels[family] = ALPHA / max(int(np.count_nonzero(adjusted[family] >= ALPHA)), 1)
+        levels[family] = alpha / max(int(np.count_nonzero(adjusted[family] >= alpha)), 1)
     return adjusted, levels
 
 

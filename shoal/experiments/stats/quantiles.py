@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike, NDArray
 from scipy import special
 
 from shoal.experiments.stats.estimates import estimate
-from shoal.experiments.stats.inference import ALPHA, MIN_USERS, POWER, Looks, fieller
+from shoal.experiments.stats.inference import ALPHA, MIN_USERS, POWER, Criterion, fieller
 from shoal.experiments.stats.moments import Moments
 from shoal.native.working_arrays import Floats
 
@@ -156,15 +156,15 @@ class QuantileComparison:
     Unlike a standard error taken from the intervals' width, this stays safe where many users have the same value.
     """
 
-    def __init__(self, treatment: Quantile, control: Quantile, looks: Looks) -> None:
-        self._treatment, self._control, self._looks = treatment, control, looks
+    def __init__(self, treatment: Quantile, control: Quantile, criterion: Criterion) -> None:
+        self._treatment, self._control, self._criterion = treatment, control, criterion
         self._users = treatment.users + control.users
         self.difference = treatment.value - control.value
         self.baseline = abs(control.value) or math.nan
         self.values = treatment.value, control.value
         # Without a user on either side of the estimate's interval, it has no end there.
         fewest = min(treatment.users, control.users)
-        reaches = self._reach(self._z(ALPHA))
+        reaches = self._reach(self._z(self._criterion.level))
         self._is_testable = fewest >= MIN_USERS and bool(np.isfinite(reaches).all())
         self.more_users_needed = math.nan if self._is_testable else max(treatment.least_users() - fewest, 1)
 
@@ -174,15 +174,17 @@ class QuantileComparison:
         return np.hypot(ours[0], theirs[1]), np.hypot(ours[1], theirs[0])
 
     def _z(self, alpha: float) -> Floats:
-        return np.asarray(-special.ndtri(self._looks.tail(alpha, self._users)))
+        return np.asarray(-special.ndtri(self._criterion.tail(alpha, self._users)))
 
     def p(self) -> float:
         """The least level at which the interval leaves out zero."""
         if not self._is_testable:
             return math.nan
-        grid = np.append(_Z_GRID, self._z(ALPHA) + 1e-9)  # p falls on the same side of 5% as the interval shown
+        grid = np.append(
+            _Z_GRID, self._z(self._criterion.level) + 1e-9
+        )  # p falls on the same side of alpha as the interval shown
         is_clear = self._reach(grid)[self.difference < 0] < abs(self.difference)
-        return float(self._looks.p(2 * special.ndtr(-grid[is_clear].max(initial=0)), self._users))
+        return float(self._criterion.p(2 * special.ndtr(-grid[is_clear].max(initial=0)), self._users))
 
     def interval(self, alpha: float) -> tuple[float, float]:
         below, above = self._reach(self._z(alpha))
@@ -194,6 +196,12 @@ class QuantileComparison:
         z = self._z(alpha)
         return fieller(np.asarray(ours.value), ours.reach(z), np.asarray(theirs.value), theirs.reach(z))
 
+    def variances(self) -> tuple[float, float]:
+        """Of the two groups' estimates, going by the widths of their intervals."""
+        if not self._is_testable:
+            return math.nan, math.nan
+        return self._treatment.variance / self._treatment.users, self._control.variance / self._control.users
+
     def detectable(self) -> float:
-        (low, high), z = self.interval(ALPHA), self._z(ALPHA)
+        (low, high), z = self.interval(self._criterion.level), self._z(self._criterion.level)
         return float((high - low) / (2 * z) * (z + special.ndtri(POWER))) or math.nan

@@ -12,10 +12,11 @@ from scipy import special
 from shoal.experiments.stats.contrasts import Contrast
 from shoal.experiments.stats.estimates import Flags
 from shoal.experiments.stats.fisher import fisher_p
-from shoal.experiments.stats.inference import ALPHA, MIN_USERS, POWER, Looks, fieller, t_quantile
+from shoal.experiments.stats.inference import MIN_USERS, POWER, Criterion, fieller, t_quantile
 from shoal.native.working_arrays import Floats
 
 _MAX_SKEW = 0.13  # of the difference. By Edgeworth's expansion, Welch's 5% is then at most 5.4%.
+_MAX_ONE_SIDED_SKEW = 0.04  # It is less, since the errors of the two sides no longer cancel.
 _MAX_TAIL_SKEW = 0.6  # of skew x z squared, since skew matters more for the small p that Holm's correction needs
 _FARTHEST_Z = 3.3  # a p of 0.001
 _MIN_RATIO_FREEDOM = 100  # for a z test in place of a t test
@@ -31,8 +32,8 @@ def _t_test(difference: Floats, variance: Floats, freedom: Floats) -> Floats:
 class Comparisons:
     """Tests and intervals for many comparisons. An interval leaves out zero exactly if p is below its level."""
 
-    def __init__(self, contrast: Contrast, is_ratio: Flags, looks: Looks) -> None:
-        self._contrast, self._looks = contrast, looks
+    def __init__(self, contrast: Contrast, is_ratio: Flags, criterion: Criterion) -> None:
+        self._contrast, self._criterion = contrast, criterion
         treatment, control = contrast.treatment, contrast.control
         self._users = treatment.users + control.users
         fewest = np.minimum(treatment.users, control.users)
@@ -71,9 +72,11 @@ class Comparisons:
         contrast = self._contrast
         skew = abs(contrast.pooled_third_moment) / contrast.pooled_variance**1.5
         z = np.fmax(
-            abs(self.difference) / np.sqrt(contrast.variance), -special.ndtri(self._looks.tail(ALPHA, self._users))
+            abs(self.difference) / np.sqrt(contrast.variance),
+            -special.ndtri(self._criterion.tail(self._criterion.level, self._users)),
         )
-        is_skewed = skew > np.minimum(_MAX_SKEW, _MAX_TAIL_SKEW / np.minimum(z, _FARTHEST_Z) ** 2)
+        most_skew = _MAX_ONE_SIDED_SKEW if self._criterion.is_one_sided else _MAX_SKEW
+        is_skewed = skew > np.minimum(most_skew, _MAX_TAIL_SKEW / np.minimum(z, _FARTHEST_Z) ** 2)
         # A few users cannot show that their values are not skewed, so a skewness of 1 is assumed.
         ours, theirs = 1 / contrast.treatment.units, 1 / contrast.control.units
         is_uneven = abs(ours**2 - theirs**2) / (ours + theirs) ** 1.5 > _MAX_SKEW
@@ -89,18 +92,32 @@ class Comparisons:
     def _test(self, is_ratio: Flags) -> Floats:
         contrast = self._contrast
         p = _t_test(self.difference, contrast.variance, np.where(is_ratio, np.inf, contrast.freedom))
-        at = self._is_pooled & (p <= _UNREMARKABLE_P)
+        at = self._is_pooled & (p <= max(_UNREMARKABLE_P, self._criterion.level))
         p[at] = np.maximum(
             _t_test(self.difference[at], contrast.unit_variance[at], contrast.freedom[at]),
             _t_test(self.difference[at], contrast.pooled_variance[at], contrast.pooled_freedom[at]),
         )
         if (at := self._is_exact).any():
             ours, theirs = contrast.high_counts
-            p[at] = fisher_p(ours[at], contrast.treatment.users[at], theirs[at], contrast.control.users[at])
+            counts = ours[at], contrast.treatment.users[at], theirs[at], contrast.control.users[at]
+            p[at] = fisher_p(*counts, self._criterion.is_one_sided)
         return p
 
     def p(self) -> Floats:
-        return self._looks.p(self._one_look_p, self._users)
+        return self._criterion.p(self._one_look_p, self._users)
+
+    def variances(self) -> tuple[Floats, Floats]:
+        """Of the two groups' estimates. Where the usual test is in doubt, they are widened to agree with the p."""
+        ours, theirs = self._variances
+        usual = ours + theirs
+        floor = np.where(self._is_pooled | self._is_exact, self._contrast.pooled_variance, 0)
+        # A p near 1 says little of the variance, so the test is heeded only from one standard error on.
+        z = -special.ndtri(self._one_look_p / 2)
+        needed = np.fmax(floor, np.where(np.isfinite(z), self.difference**2 / np.maximum(z, 1) ** 2, 0))
+        is_plain = np.isinf(self._freedom) | (self._freedom >= _MIN_RATIO_FREEDOM)
+        missing = np.where(is_plain & (floor == 0), 0, np.maximum(needed - usual, 0))
+        share = self._contrast.control.units / (self._contrast.treatment.units + self._contrast.control.units)
+        return ours + missing * share, theirs + missing * (1 - share)
 
     def _score_interval(self, reach: Floats, margin: Floats) -> tuple[Floats, Floats]:
         """Wilson's interval, for any distribution: the variance is the pooled one, as it would be at each end."""
@@ -140,7 +157,7 @@ class Comparisons:
     def intervals(self, alpha: Floats | float) -> tuple[Floats, Floats]:
         """Returns the intervals of the difference and of the lift. The last axis has the two ends."""
         contrast = self._contrast
-        tail = self._looks.tail(alpha, self._users)
+        tail = self._criterion.tail(alpha, self._users)
         reach = t_quantile(self._freedom, tail)
         ours, theirs = (reach * np.sqrt(each) for each in self._variances)
         absolute = self.difference[..., None] + np.hypot(ours, theirs)[..., None] * [-1, 1]
@@ -162,5 +179,5 @@ class Comparisons:
         """The true difference that would be found with probability POWER."""
         is_plain = ~(self._is_pooled | self._is_exact)
         variance = np.maximum(sum(self._variances), np.where(is_plain, 0, self._contrast.pooled_variance))
-        reach = t_quantile(self._freedom, self._looks.tail(ALPHA, self._users))
+        reach = t_quantile(self._freedom, self._criterion.tail(self._criterion.level, self._users))
         return np.asarray((reach + t_quantile(self._freedom, 1 - POWER)) * np.sqrt(variance))
