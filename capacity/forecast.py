@@ -11,6 +11,7 @@ from shoal.capacity.growth import COMPOUND, FLAT, Growth
 from shoal.capacity.heap import fit_heap
 from shoal.capacity.history import Floats, Grower, SampleHistory, to_date
 from shoal.capacity.profiles import Profile
+from shoal.capacity.units import format_bytes
 from shoal.capacity.what_if import NewTables, RetentionChange
 from shoal.editlog.errors import InputError
 
@@ -29,17 +30,22 @@ class HistorySpan(TypedDict):
     days: int
 
 
-class Summary(TypedDict):
-    """A forecast as JSON, which docs/capacity.md describes. A date of None lies beyond the horizon."""
+class LimitDates(TypedDict):
+    """A date of None lies beyond the horizon."""
+
+    limit_date: str | None
+    limit_date_interval: list[str | None]
+    peak_limit_date: str | None
+    peak_limit_date_interval: list[str | None]
+
+
+class Summary(LimitDates):
+    """A forecast as JSON, which docs/capacity.md describes."""
 
     tablets_now: int
     bytes_per_tablet: float
-    limit_date: str | None
-    limit_date_interval: list[str | None]
     bytes_now: int
     tablets_at_limit: int
-    peak_limit_date: str | None
-    peak_limit_date_interval: list[str | None]
     peak_bytes_now: int
     peak_tablets_at_limit: int
     memory_limit: int
@@ -52,7 +58,9 @@ class Summary(TypedDict):
     backtest_error: dict[str, float]  # by model
     history: HistorySpan
     what_if: list[str]
+    without_what_if: LimitDates | None
     top_growers: list[Grower]
+    growth_days: int | None  # over which those are compared
     notes: list[str]
     warnings: list[str]
 
@@ -74,6 +82,7 @@ class Forecast:
     past_bytes: Floats
     future_days: Floats
     future_bytes: Floats  # rows: the band's lower edge, the expected, the upper edge, the expected during a checkpoint
+    unchanged_bytes: Floats | None  # the expected without the what-if, if there is one
 
 
 def _first_day(memory: Floats, limit_bytes: float) -> float:
@@ -110,7 +119,10 @@ def _warnings(summary: Summary, days: Floats, days_left: float, today: date) -> 
         warnings.append(
             f"The date is {days_left / span:.0f} times as far away as the history is long. Growth may change."
         )
-    if summary["peak_bytes_now"] >= summary["memory_limit"] > summary["bytes_now"]:
+    if summary["bytes_now"] >= summary["memory_limit"]:
+        sizes = f"{format_bytes(summary['bytes_now'])}, and its limit is {format_bytes(summary['memory_limit'])}"
+        warnings.insert(0, f"The frontend is past its limit now: it needs {sizes}.")
+    elif summary["peak_bytes_now"] >= summary["memory_limit"]:
         warnings.append("A checkpoint may already need more memory than the limit.")
     return warnings
 
@@ -136,12 +148,12 @@ def make_forecast(
         else:
             notes.append("There are too few samples of the heap to fit it, so the profile is used.")
 
-    def memory(futures: Floats, ahead: Floats, line: Floats, *, is_peak: bool = False) -> Floats:
-        if retention is not None:
+    def memory(futures: Floats, ahead: Floats, line: Floats, *, is_peak: bool, is_changed: bool) -> Floats:
+        if retention is not None and is_changed:
             futures = retention.apply(futures, ahead, days - days[-1], counts)
         base, per_tablet = line[:, :1], line[:, 1:]
         held = futures * per_tablet
-        if new_tables is not None:
+        if new_tables is not None and is_changed:
             partitions = new_tables.count * new_tables.partitions_after(ahead)
             if profile.name == "shoal":
                 partition = shoal_model.Shape(tables=0, partitions=1, tablets=new_tables.buckets, files=1)
@@ -160,14 +172,23 @@ def make_forecast(
     drawn_lines = rng.choice(lines, _DRAW_COUNT)
     best_line = np.array([[profile.base_bytes, profile.bytes_per_tablet]])
 
-    def outlook(*, is_peak: bool) -> _Outlook:
-        expected_bytes = memory(expected, _EVERY_DAY, best_line, is_peak=is_peak)[0]
-        drawn_bytes = memory(draws, _SOME_DAYS, drawn_lines, is_peak=is_peak)
+    def outlook(*, is_peak: bool, is_changed: bool = True) -> _Outlook:
+        expected_bytes = memory(expected, _EVERY_DAY, best_line, is_peak=is_peak, is_changed=is_changed)[0]
+        drawn_bytes = memory(draws, _SOME_DAYS, drawn_lines, is_peak=is_peak, is_changed=is_changed)
         days_left = _first_day(expected_bytes, limit_bytes)
         earliest, latest = np.quantile(_crossings(drawn_bytes, limit_bytes), INTERVAL, method="nearest")
         return _Outlook(expected_bytes, drawn_bytes, days_left, (min(earliest, days_left), max(latest, days_left)))
 
+    def limit_dates(steady: _Outlook, peak: _Outlook) -> LimitDates:
+        return {
+            "limit_date": iso(steady.days_left),
+            "limit_date_interval": list(map(iso, steady.days_left_interval)),
+            "peak_limit_date": iso(peak.days_left),
+            "peak_limit_date_interval": list(map(iso, peak.days_left_interval)),
+        }
+
     steady, peak = outlook(is_peak=False), outlook(is_peak=True)
+    unchanged = [outlook(is_peak=each, is_changed=False) for each in (False, True)] if new_tables or retention else None
     slope = float(growth.trend.slope)
     is_compound = growth.model == COMPOUND
     notes += [
@@ -177,15 +198,13 @@ def make_forecast(
     if growth.bend_day is not None:
         change = "levelled off" if growth.model == FLAT else "changed its pace"
         notes.append(f"Growth {change} around {to_date(growth.bend_day)}, so only the days since then are used.")
+    growers, growth_days = history.top_growers()
     summary: Summary = {
         "tablets_now": round(counts[-1]),
         "bytes_per_tablet": profile.bytes_per_tablet,
-        "limit_date": iso(steady.days_left),
-        "limit_date_interval": list(map(iso, steady.days_left_interval)),
+        **limit_dates(steady, peak),
         "bytes_now": round(profile.memory_bytes(counts[-1])),
         "tablets_at_limit": profile.tablets_in(limit_bytes),
-        "peak_limit_date": iso(peak.days_left),
-        "peak_limit_date_interval": list(map(iso, peak.days_left_interval)),
         "peak_bytes_now": round(profile.memory_bytes(counts[-1], is_peak=True)),
         "peak_tablets_at_limit": profile.tablets_in(limit_bytes, is_peak=True),
         "memory_limit": round(limit_bytes),
@@ -198,24 +217,27 @@ def make_forecast(
         "backtest_error": growth.backtest,
         "history": {"first": to_date(days[0]).isoformat(), "last": to_date(days[-1]).isoformat(), "days": len(days)},
         "what_if": [change.describe() for change in (new_tables, retention) if change],
-        "top_growers": history.top_growers(),
+        "without_what_if": limit_dates(*unchanged) if unchanged else None,
+        "top_growers": growers,
+        "growth_days": growth_days,
         "notes": notes,
         "warnings": [],
     }
     summary["warnings"] += _warnings(summary, days, steady.days_left, today)
     past_bytes = profile.base_bytes + profile.bytes_per_tablet * counts
-    ahead, future_bytes = _chart_lines(steady, peak, days[-1] - days[0])
-    return Forecast(summary, limit_bytes, days, past_bytes, days[-1] + ahead, future_bytes)
+    ahead, future_bytes = _chart_lines(steady, peak, unchanged[0] if unchanged else steady, days[-1] - days[0])
+    unchanged_bytes = future_bytes[-1] if unchanged else None
+    return Forecast(summary, limit_bytes, days, past_bytes, days[-1] + ahead, future_bytes[:-1], unchanged_bytes)
 
 
-def _chart_lines(steady: _Outlook, peak: _Outlook, history_days: float) -> tuple[Floats, Floats]:
-    """The days ahead that a chart shows, and the rows of `Forecast.future_bytes` on those days."""
+def _chart_lines(steady: _Outlook, peak: _Outlook, unchanged: _Outlook, history_days: float) -> tuple[Floats, Floats]:
+    """The days ahead that a chart shows, and on those the rows of `Forecast.future_bytes`, and the unchanged line."""
     shown_days = history_days
-    if np.isfinite(steady.days_left):
-        shown_days = min(max(1.3 * steady.days_left, history_days / 3), 3650)
+    if reached := [each.days_left for each in (steady, unchanged) if np.isfinite(each.days_left)]:
+        shown_days = min(max(1.3 * max(reached), history_days / 3), 3650)
     ahead = np.unique(np.linspace(0, shown_days, 200).round())
     low, high = (np.interp(_EVERY_DAY, _SOME_DAYS, edge) for edge in np.quantile(steady.drawn_bytes, INTERVAL, axis=0))
     # A line is drawn through the top of each week, since the busiest day is the first to reach the limit.
     week = np.maximum(ahead.astype(int) - np.arange(7)[:, None], 0)
-    lines = low, steady.expected_bytes, high, peak.expected_bytes
+    lines = low, steady.expected_bytes, high, peak.expected_bytes, unchanged.expected_bytes
     return ahead, np.stack([line[week].max(axis=0) for line in lines])

@@ -5,7 +5,7 @@ import re
 from collections import defaultdict
 from dataclasses import dataclass, field
 from datetime import date, timedelta
-from typing import TypedDict
+from typing import NotRequired, TypedDict
 
 import numpy as np
 from numpy.typing import NDArray
@@ -34,6 +34,7 @@ class Grower(TypedDict):
     name: str
     tablets: int
     tablets_per_day: float
+    is_estimate: NotRequired[bool]  # It was too small to be listed at the start of those days.
 
 
 @dataclass
@@ -61,17 +62,31 @@ class SampleHistory:
         is_last = np.diff(days, append=np.inf) > 0
         return days[is_last], self.tablets[order][is_last]
 
-    def top_growers(self, count: int = 10) -> list[Grower]:
-        """A sample lists only the largest. One that the older sample lacks is taken to have equalled its smallest."""
+    def top_growers(self, count: int = 10) -> tuple[list[Grower], int | None]:
+        """Also returns the days that they are compared over.
+
+        A sample lists only the largest. Newcomers to that list share the growth that the others do not explain.
+        """
         samples = sorted(self.largest, key=lambda sample: sample[0])
         if len(samples) < 2 or samples[-1][0] - samples[0][0] < 1:
-            return []
+            return [], None
         now, newest = samples[-1]
         then, oldest = next((each for each in reversed(samples) if each[0] <= now - GROWTH_DAYS), samples[0])
-        unlisted = min(oldest.values(), default=0) if len(oldest) >= len(newest) else 0
-        rates = {name: (tablets - oldest.get(name, unlisted)) / (now - then) for name, tablets in newest.items()}
-        names = sorted((name for name in rates if rates[name] > 0), key=lambda name: -rates[name])[:count]
-        return [{"name": name, "tablets": newest[name], "tablets_per_day": rates[name]} for name in names]
+        gains = {name: float(tablets - oldest[name]) for name, tablets in newest.items() if name in oldest}
+        newcomers = {name: tablets for name, tablets in newest.items() if name not in oldest}
+        before, after = (self.tablets[np.abs(self.times - time).argmin()] for time in (then, now))
+        unexplained = float(np.nan_to_num(after - before)) - sum(gains.values())
+        # A list that was not full had every name, and a full one had all that were larger than its last.
+        most_before = min(oldest.values(), default=0) if len(oldest) >= len(newest) else 0
+        for name, tablets in newcomers.items():
+            share = unexplained * tablets / max(sum(newcomers.values()), 1)
+            gains[name] = min(max(share, tablets - most_before), tablets)
+        growers = list[Grower]()
+        for name in sorted((name for name in gains if gains[name] > 0), key=lambda name: -gains[name])[:count]:
+            growers.append({"name": name, "tablets": newest[name], "tablets_per_day": gains[name] / (now - then)})
+            if name in newcomers and most_before:
+                growers[-1]["is_estimate"] = True
+        return growers, round(now - then)
 
 
 _CLUSTER_LABELS = ("cluster", "cluster_name", "job", "namespace")

@@ -2,23 +2,46 @@
 
 import numpy as np
 
-from shoal.capacity.forecast import Forecast, Summary
+from shoal.capacity.forecast import Forecast, LimitDates, Summary
 from shoal.capacity.growth import FLAT, LINEAR
-from shoal.capacity.history import Floats, to_date
+from shoal.capacity.history import Floats, Grower, to_date
 from shoal.capacity.units import format_bytes
 
 _WIDTH, _HEIGHT = 66, 14
 
 
-def describe_date(summary: Summary, *, is_peak: bool) -> tuple[str, str]:
+def _describe_date(summary: Summary, dates: LimitDates, *, is_peak: bool) -> tuple[str, str]:
     """When the limit is reached, and the interval around that."""
-    day = summary["peak_limit_date"] if is_peak else summary["limit_date"]
-    earliest, latest = summary["peak_limit_date_interval"] if is_peak else summary["limit_date_interval"]
+    day = dates["peak_limit_date"] if is_peak else dates["limit_date"]
+    earliest, latest = dates["peak_limit_date_interval"] if is_peak else dates["limit_date_interval"]
     if day is None:
         return "not at this rate", f"at the earliest {earliest}" if earliest else "not within 50 years"
-    if day == summary["history"]["last"]:
-        return "already reached", f"as of {day}"
-    return day, f"90% interval: {earliest} to {latest or 'never'}"
+    if day != summary["history"]["last"]:
+        return day, f"90% interval: {earliest} to {latest or 'never'}"
+    if summary["peak_bytes_now" if is_peak else "bytes_now"] < summary["memory_limit"]:
+        return "at once", "as soon as the change is made"
+    return "already reached", f"as of {day}"
+
+
+def scenarios(summary: Summary) -> dict[str, list[tuple[str, str, str]]]:
+    """For things as they are, and for any what-if, each by its name: a state, its date, and the interval."""
+    named: dict[str, LimitDates] = {"": summary}
+    if unchanged := summary["without_what_if"]:
+        named = {"As things are": unchanged, f"With {' and '.join(summary['what_if'])}": summary}
+    states = {"in steady running": False, "during a checkpoint": True}
+    return {
+        name: [(state, *_describe_date(summary, dates, is_peak=is_peak)) for state, is_peak in states.items()]
+        for name, dates in named.items()
+    }
+
+
+def growth_heading(summary: Summary) -> str:
+    return f"a day, over {summary['growth_days']} days"
+
+
+def growth_rate(grower: Grower) -> str:
+    rate = f"{grower['tablets_per_day']:+,.1f}"
+    return f"about {rate}" if grower.get("is_estimate") else rate
 
 
 def facts(summary: Summary) -> list[tuple[str, str]]:
@@ -49,9 +72,9 @@ def facts(summary: Summary) -> list[tuple[str, str]]:
 
 def chart_top(forecast: Forecast) -> float:
     """The limit is shown unless it would flatten everything else."""
-    highest = max(
-        float(forecast.past_bytes.max()), min(float(forecast.future_bytes[1].max()), 1.15 * forecast.limit_bytes)
-    )
+    unchanged = 0 if forecast.unchanged_bytes is None else float(forecast.unchanged_bytes.max())
+    expected = max(float(forecast.future_bytes[1].max()), unchanged)
+    highest = max(float(forecast.past_bytes.max()), min(expected, 1.15 * forecast.limit_bytes))
     return max(highest, forecast.limit_bytes) * 1.08 if forecast.limit_bytes < 20 * highest else highest * 1.3
 
 

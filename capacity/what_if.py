@@ -35,9 +35,8 @@ class NewTables:
     def describe(self) -> str:
         growth = f", one more each {self.partition_unit}" if self.partition_unit else ""
         kept = f", kept for {self.retention_days} days" if self.retention_days else ""
-        return (
-            f"{self.count:,} more tables of {self.buckets:,} buckets and {self.partitions:,} partitions{growth}{kept}"
-        )
+        partitions = "1 partition" if self.partitions == 1 else f"{self.partitions:,} partitions"
+        return f"{self.count:,} more tables of {self.buckets:,} buckets and {partitions}{growth}{kept}"
 
 
 @dataclass(frozen=True)

@@ -143,16 +143,18 @@ def _parse_retention(text: str) -> RetentionChange:
 
 def _print_forecast(result: Forecast) -> None:
     summary = result.summary
-    day, interval = readout.describe_date(summary, is_peak=False)
-    print(f"{format_bytes(result.limit_bytes)} in steady running: {day} ({interval})")
-    day, interval = readout.describe_date(summary, is_peak=True)
-    print(f"During a checkpoint: {day} ({interval})")
+    for name, (steady, peak) in readout.scenarios(summary).items():
+        indent = "  " if name else ""
+        if name:
+            print(f"{name}:")
+        print(f"{indent}{format_bytes(result.limit_bytes)} in steady running: {steady[1]} ({steady[2]})")
+        print(f"{indent}During a checkpoint: {peak[1]} ({peak[2]})")
     print("", *readout.terminal_chart(result), "", sep="\n")
     print_table(None, readout.facts(summary), left_count=2)
     if growers := summary["top_growers"]:
         print()
-        rows = [(each["name"], f"{each['tablets']:,}", f"{each['tablets_per_day']:+,.1f}") for each in growers]
-        print_table(("top growers", "tablets", "a day"), rows)
+        rows = [(each["name"], f"{each['tablets']:,}", readout.growth_rate(each)) for each in growers]
+        print_table(("top growers", "tablets", readout.growth_heading(summary)), rows)
 
 
 @app.command()
