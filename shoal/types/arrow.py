@@ -148,3 +148,12 @@ def size_bytes(rows: pa.RecordBatch | pa.Table) -> int:
     """Arrow's exact count is slow, so a few rows are counted by their whole buffers."""
     whole_bytes: int = rows.get_total_buffer_size()
     return whole_bytes if whole_bytes < 4096 else int(rows.nbytes)
+
+
+def joined_key(parts: list[pa.Array]) -> pa.Array:
+    """Joins the parts of a unit into one key.
+
+    Bars within a part are escaped, so that different parts never give one key. It is NULL if any part is.
+    """
+    escaped = (pc.replace_substring_regex(as_text(part), r"([|\\])", r"\\\1") for part in parts)
+    return pc.binary_join_element_wise(*escaped, "|")

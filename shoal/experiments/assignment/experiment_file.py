@@ -3,9 +3,8 @@
 import os
 import sys
 from collections import defaultdict
-from collections.abc import Sequence
-from datetime import UTC, datetime, timedelta
-from itertools import combinations
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import combinations, pairwise
 from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple
 
@@ -15,9 +14,8 @@ from numpy.typing import NDArray
 
 from shoal.editlog.errors import InputError
 from shoal.experiments.assignment.growthbook_hash import POSITION_COUNTS, Hash, Positions
-from shoal.experiments.spec.days import day_start
-from shoal.experiments.spec.option_values import parse_day
-from shoal.experiments.spec.toml import DateOrText, TomlTable, convert_table, read_toml
+from shoal.experiments.spec.schedule import Dates, Phase, parse_dates, parse_phases
+from shoal.experiments.spec.toml import DateOrText, TomlTable, convert_table, fold_key, read_toml
 from shoal.storage.order.user_rows import EARLIEST, LATEST
 from shoal.types.identifiers import find_column, fold_header
 
@@ -50,7 +48,9 @@ class _LayerTable(TomlTable, frozen=True):
     hash_version: _HashVersion | None = None
 
 
-class _ExperimentTable(TomlTable, frozen=True):
+class HashTable(TomlTable, frozen=True):
+    """What an [experiments.NAME] table says of who is in which group, and when."""
+
     groups: Annotated[dict[str, _Weight] | list[Any], Meta(description=_GROUPS)] = field(default_factory=list)
     control: str | int | None = None
     salt: str | None = None
@@ -61,6 +61,7 @@ class _ExperimentTable(TomlTable, frozen=True):
     traffic: Annotated[list[_Position | list[_Position]], Meta(description=_TRAFFIC)] | None = None
     start: DateOrText | None = None
     end: DateOrText | None = None
+    phases: list[Any] = field(default_factory=list)
 
 
 class Ranges(NamedTuple):
@@ -72,19 +73,23 @@ class Experiment(NamedTuple):
     name: str
     groups: tuple[str, ...]
     control: str
-    ranges: Ranges
+    ranges: tuple[Ranges, ...]  # one for each phase, or just one
     traffic: Ranges | None  # its part of a layer
-    start: int  # in microseconds since 1970
-    end: int  # excluded
+    dates: Dates
+    phases: tuple[Phase, ...]
 
     @property
     def shares(self) -> dict[str, float]:
-        counts = np.bincount(self.ranges.owners + 1, minlength=len(self.groups) + 1)[1:]
+        counts = np.bincount(self.ranges[-1].owners + 1, minlength=len(self.groups) + 1)[1:]
         return dict(zip(self.groups, counts.tolist(), strict=True))
 
-    def groups_of(self, positions: Positions) -> NDArray[np.int16]:
+    def dates_of_phases(self, dates: Dates) -> list[Dates]:
+        edges = [EARLIEST, *(phase.start for phase in self.phases[1:]), LATEST]
+        return [Dates(*each).within(dates) for each in pairwise(edges)]
+
+    def groups_of(self, positions: Positions, phase: int = -1) -> NDArray[np.int16]:
         """Returns each id's index into `groups`, or -1 for an id that is in none."""
-        groups = self.ranges.owners.take(positions.of(self.ranges.hash, is_shared=False))
+        groups = self.ranges[phase].owners.take(positions.of(self.ranges[phase].hash, is_shared=False))
         if self.traffic is not None:
             groups |= np.minimum(self.traffic.owners, 0).take(positions.of(self.traffic.hash, is_shared=True))
         return groups
@@ -106,7 +111,7 @@ def _expand(hash_: Hash, bounds: Sequence[Sequence[float]]) -> Ranges:
     return Ranges(hash_, owners)
 
 
-def _layer_hash(name: str, table: object, where: str) -> Hash:
+def layer_hash(name: str, table: object, where: str) -> Hash:
     layer = convert_table(table, _LayerTable, where)
     if layer.namespace is None:
         return Hash(layer.salt or name, layer.hash_version or 2)
@@ -127,7 +132,11 @@ def _weights(groups: dict[str, float] | Sequence[object], where: str) -> tuple[l
     return names, [weight / total for weight in weights]
 
 
-def _control(given: str | int | None, groups: list[str], where: str) -> str:
+def read_groups(given: object, where: str) -> tuple[list[str], list[float]]:
+    return _weights(convert_table({"groups": given}, HashTable, where).groups, where)
+
+
+def find_control(given: str | int | None, groups: list[str], where: str) -> str:
     """Returns the control group. By default it is the group called control, or else the first."""
     wanted = "control" if given is None else fold_header(str(given))
     for group in groups:
@@ -138,7 +147,7 @@ def _control(given: str | int | None, groups: list[str], where: str) -> str:
     return groups[0]
 
 
-def _traffic(fields: _ExperimentTable, layers: dict[str, Hash], where: str) -> Ranges | None:
+def _traffic(fields: HashTable, layers: Mapping[str, Hash], where: str) -> Ranges | None:
     if fields.layer is None and fields.traffic is None:
         return None
     layer = find_column(fields.layer or "", list(layers))
@@ -157,52 +166,41 @@ def _traffic(fields: _ExperimentTable, layers: dict[str, Hash], where: str) -> R
     return _expand(layers[layer], bounds)
 
 
-def _moment(given: DateOrText | None, key: str, where: str, zone: str | None) -> int:
-    """The start or the end, in microseconds since 1970."""
-    if given is None:
-        return EARLIEST if key == "start" else LATEST
-    value = given.value
-    if isinstance(value, datetime):
-        since_1970 = value.replace(tzinfo=value.tzinfo or UTC) - datetime(1970, 1, 1, tzinfo=UTC)
-        return since_1970 // timedelta(microseconds=1)
-    day = parse_day(f"In {where}, {key}", value, None)
-    if key == "end":  # An end that is a date includes that day.
-        day += 1
-    return day_start(day, zone)
+def _ranges(name: str, fields: HashTable, phases: Sequence[Phase], where: str) -> Iterator[Ranges]:
+    """A phase keeps the coverage of the one before, unless it gives its own."""
+    if any(phase.shares for phase in phases):
+        raise InputError(f"In {where}, a new split would move users between groups. Ramp it up by coverage instead.")
+    _, weights = _weights(fields.groups, where)
+    lows, coverage = np.cumsum([0, *weights]).tolist(), fields.coverage
+    for own in [phase.coverage for phase in phases] or [None]:
+        coverage = own or coverage
+        bounds = [(low, low + coverage * weight) for low, weight in zip(lows, weights, strict=False)]
+        ranges = _expand(Hash(fields.salt or name, fields.hash_version), bounds)
+        if not np.bincount(ranges.owners + 1, minlength=len(weights) + 1)[1:].all():
+            raise InputError(f"In {where}, a group's share is too small for any user to fall in it. Enlarge it.")
+        yield ranges
 
 
 def make_experiment(
-    name: str, table: object, layers: dict[str, Hash], where: str, zone: str | None = None
+    name: str, table: object, layers: Mapping[str, Hash], where: str, zone: str | None = None
 ) -> Experiment:
-    fields = convert_table(table, _ExperimentTable, where)
-    groups, weights = _weights(fields.groups, where)
-    lows = np.cumsum([0, *weights]).tolist()
-    bounds = [(low, low + fields.coverage * weight) for low, weight in zip(lows, weights, strict=False)]
-    control = _control(fields.control, groups, where)
-    start = _moment(fields.start, "start", where, zone)
-    end = _moment(fields.end, "end", where, zone)
-    if start >= end:
-        raise InputError(f"In {where}, the end is before the start. Swap them.")
-    ranges = _expand(Hash(fields.salt or name, fields.hash_version), bounds)
-    traffic = _traffic(fields, layers, where)
-    experiment = Experiment(name, tuple(groups), control, ranges, traffic, start, end)
-    if not all(experiment.shares.values()):
-        raise InputError(f"In {where}, a group's share is too small for any user to fall in it. Enlarge it.")
-    if traffic is not None and traffic.hash == ranges.hash:
+    fields = convert_table(table, HashTable, where)
+    groups, _ = _weights(fields.groups, where)
+    control = find_control(fields.control, groups, where)
+    start, end = (each and each.value for each in (fields.start, fields.end))
+    try:
+        phases = parse_phases(fields.phases, start, zone)
+        dates = parse_dates(start, end, phases, zone)
+    except InputError as error:
+        raise InputError(f"In {where}: {error}") from None
+    ranges, traffic = tuple(_ranges(name, fields, phases, where)), _traffic(fields, layers, where)
+    if traffic is not None and traffic.hash == ranges[0].hash:
         raise InputError(f"In {where}, the layer has the same salt, which would skew the groups. Change one of them.")
-    return experiment
+    return Experiment(name, tuple(groups), control, ranges, traffic, dates, tuple(phases))
 
 
-def read_design(path: str | os.PathLike[str], zone: str | None = None) -> tuple[Experiment, ...]:
-    path = Path(path)
-    file = convert_table(read_toml(path), _File, f"the experiment file {path}")
-    layers = {name: _layer_hash(name, table, f"layer {name} of {path}") for name, table in file.layers.items()}
-    if not 1 <= len(file.experiments) <= MAX_EXPERIMENT_COUNT:
-        raise InputError(f"{path} must have 1 to {MAX_EXPERIMENT_COUNT:,} experiments, each as [experiments.NAME].")
-    design = tuple(
-        make_experiment(name, table, layers, f"experiment {name} of {path}", zone)
-        for name, table in file.experiments.items()
-    )
+def find_overlaps(design: Sequence[Experiment]) -> Iterator[tuple[str, str, str]]:
+    """Yields each two experiments that would share users of one layer, and the words for that."""
     by_layer = defaultdict(list)
     for experiment in design:
         if experiment.traffic is not None:
@@ -210,9 +208,37 @@ def read_design(path: str | os.PathLike[str], zone: str | None = None) -> tuple[
             by_layer[experiment.traffic.hash].append((experiment, covered))
     for members in by_layer.values():
         for (first, ours), (second, theirs) in combinations(members, 2):
-            if first.start < second.end and second.start < first.end and ours & theirs:
-                raise InputError(
-                    f"In {path}, experiments {first.name} and {second.name} take the same traffic of their layer at "
-                    "the same time. Give them ranges or dates that do not overlap."
+            shared = first.dates.within(second.dates)
+            if shared.start < shared.end and ours & theirs:
+                yield (
+                    first.name,
+                    second.name,
+                    f"experiments {first.name} and {second.name} take the same traffic of their layer at the same "
+                    "time. Give them ranges or dates that do not overlap.",
                 )
+
+
+def design_of(document: object, where: str, zone: str | None) -> tuple[Experiment, ...]:
+    file = convert_table(document, _File, f"the experiment file {where}")
+    layers = {name: layer_hash(name, table, f"layer {name} of {where}") for name, table in file.layers.items()}
+    if not 1 <= len(file.experiments) <= MAX_EXPERIMENT_COUNT:
+        raise InputError(f"{where} must have 1 to {MAX_EXPERIMENT_COUNT:,} experiments, each as [experiments.NAME].")
+    design = tuple(
+        make_experiment(name, table, layers, f"experiment {name} of {where}", zone)
+        for name, table in file.experiments.items()
+    )
+    for _, _, words in find_overlaps(design):
+        raise InputError(f"In {where}, {words}")
     return design
+
+
+def read_design(path: str | os.PathLike[str], zone: str | None = None) -> tuple[Experiment, ...]:
+    document = read_toml(Path(path)).parse()
+    if {"events", "metrics"} & set(map(fold_key, document)):
+        raise InputError(f"{path} has sources or metrics, and so is more than an experiment file. Give it as --config.")
+    return design_of(document, str(path), zone)
+
+
+def hashing_part(table: Mapping[str, Any]) -> dict[str, Any]:
+    """Keeps those keys of a programme's experiment that say who is in which group."""
+    return {key: value for key, value in table.items() if fold_key(key) in HashTable.__struct_fields__}

@@ -5,7 +5,6 @@ from functools import cached_property
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from shoal.catalog.column_type import ColumnType
 from shoal.experiments.inputs.sides import Roles, Side
@@ -45,21 +44,14 @@ class Projection(Input):
         for batch in (batch for each in inputs for batch in each.read(targets)):
             start, end = end, end + len(batch)
             if len(side.unit) != 1:
-                keys = _joined(batch.select(side.unit).columns) if side.unit else pa.array(np.arange(start, end))
+                keys = (
+                    arrow.joined_key(batch.select(side.unit).columns) if side.unit else pa.array(np.arange(start, end))
+                )
                 batch = batch.append_column(_MADE_KEY, keys)
             yield batch if side.kept is None else batch.filter(side.kept[start:end])
 
     def raw_batches(self, columns: Sequence[str]) -> Iterator[pa.RecordBatch]:
         return (batch.select(columns) for batch in self.batches_of(self.side.inputs))
-
-
-def _joined(parts: list[pa.Array]) -> pa.Array:
-    """Joins the parts of a unit into one key.
-
-    Bars within a part are escaped, so that different parts never give one key. It is NULL if any part is.
-    """
-    escaped = (pc.replace_substring_regex(arrow.as_text(part), r"([|\\])", r"\\\1") for part in parts)
-    return pc.binary_join_element_wise(*escaped, "|")
 
 
 def projections(roles: Roles) -> list[Projection]:

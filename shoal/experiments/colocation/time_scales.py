@@ -11,7 +11,6 @@ from shoal.experiments.inputs.sides import Roles, Side
 from shoal.experiments.spec.clocks import SourceClock, TimeColumn
 from shoal.experiments.spec.options import ABOptions
 from shoal.ingest.inference.epoch_units import DAYS, EPOCHS, MICROSECONDS, Scale, scale_for
-from shoal.storage.order.user_rows import EARLIEST
 from shoal.storage.order.values import plain_numbers
 from shoal.types import dtypes
 from shoal.types.dtypes import DAY_MICROSECONDS
@@ -111,7 +110,7 @@ def untimed_clock(assignments: Relation, side: Side, roles: Roles, options: ABOp
     if not side.is_large and (lookback is None or options.first_day is None):
         return clock
     assigned_on = first_day(assignments, time_column(assignments, roles.assigned_at, None, []))
-    started_on = min((each.start for each in roles.design), default=EARLIEST) // DAY_MICROSECONDS
+    started_on = roles.span.start // DAY_MICROSECONDS
     day = (started_on if assigned_on is None else max(assigned_on, started_on)) - 1  # That allows for any time zone.
     return clock._replace(
         horizon_day=day if side.is_large else None,

@@ -1,6 +1,6 @@
 """A bucket's assignment rows: read from a table, or worked out from ids by an experiment file."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -11,6 +11,7 @@ from shoal.catalog.schema import Column
 from shoal.experiments.assignment.growthbook_hash import Positions
 from shoal.experiments.enrolment.row_selection import Chosen, Coded, SelectedRows
 from shoal.experiments.planning.plan import Condition, ExperimentFragment, ExperimentPlan
+from shoal.experiments.spec.schedule import ALWAYS, Dates
 from shoal.native.counting_sort import counting_sort, places_of
 from shoal.native.working_arrays import Ints, Longs, Mask, Places, scratch
 from shoal.storage.format.layout import SLOT
@@ -86,7 +87,7 @@ def _rows_asked_for(fragment: ExperimentFragment, store: RunStore, tally: Counte
     """Reads the assignment rows. Chunks whose statistics rule out every experiment that was asked for are not read."""
     plan, time = fragment.plan, fragment.plan.timeline.assigned_at
     reading = reading_of(
-        [plan.group, plan.experiment, *(each.column for each in plan.splits if not each.is_of_users)],
+        [plan.group, plan.experiment, *(each.column for each in plan.splits + plan.cluster if not each.is_of_users)],
         [plan.key, time.column if time else None, *(each.column for each in plan.covariates if not each.is_of_users)],
         plan.where,
     )
@@ -136,6 +137,12 @@ def read_assignments(fragment: ExperimentFragment, store: RunStore, tally: Count
             sieve.drop("null_group", groups.codes == code)
     times = _times(rows, plan, sieve)
     sieve.require(rows, plan.where)
+    if any(each.dates != ALWAYS for each in plan.eligibility.values()):
+        dates = [plan.timeline.dates_of(plan.eligibility_of(name).dates) for name in experiments.names]
+        starts, ends = (experiments.spread(each) for each in zip(*dates, strict=True))
+        if plan.timeline.assigned_at is None:
+            times = starts
+        sieve.drop("outside_experiment", (times < starts) | (times >= ends))
     return Assignments(rows, sieve, slots, experiments, groups, times)
 
 
@@ -175,16 +182,20 @@ def _assign(fragment: ExperimentFragment, candidates: SelectedRows, tally: Count
     plan = fragment.plan
     names = sorted({group for experiment in plan.design for group in experiment.groups})
     parts: list[tuple[NDArray[Any], ...]] = []
-    for dates in dict.fromkeys(map(plan.timeline.dates_of, plan.design)):
+    phases: dict[Dates, list[tuple[int, int]]] = defaultdict(list)  # by their dates, as an experiment and a phase
+    for code, experiment in enumerate(plan.design):
+        for phase, dates in enumerate(experiment.dates_of_phases(plan.eligibility_of(experiment.name).dates)):
+            if dates.start < dates.end or phase == 0:
+                phases[plan.timeline.dates_of(dates)].append((code, phase))
+    for dates, own_phases in phases.items():
         arrivals = _arrivals(fragment, candidates, *dates)
-        for code, experiment in enumerate(plan.design):
-            if plan.timeline.dates_of(experiment) == dates:
-                groups = experiment.groups_of(arrivals.positions)
-                [members] = np.nonzero(groups >= 0)
-                tally.update(arrivals.dropped, not_in_traffic=len(groups) - len(members))
-                codes = np.array([names.index(group) for group in experiment.groups], np.int32)
-                own = np.full(len(members), code, np.int32), codes[groups[members]]
-                parts.append((arrivals.rows[members], *own, arrivals.times[members]))
+        for code, phase in own_phases:
+            groups = plan.design[code].groups_of(arrivals.positions, phase)
+            [members] = np.nonzero(groups >= 0)
+            tally.update(arrivals.dropped, not_in_traffic=len(groups) - len(members))
+            codes = np.array([names.index(group) for group in plan.design[code].groups], np.int32)
+            own = np.full(len(members), code, np.int32), codes[groups[members]]
+            parts.append((arrivals.rows[members], *own, arrivals.times[members]))
     chosen, experiments, arms, times = map(np.concatenate, zip(*parts, strict=True))
     order, _ = counting_sort(chosen, candidates.row_count)
     rows = candidates.take(chosen[order])

@@ -1,22 +1,23 @@
 """For one bucket: from assignment rows to one enrolment for each user and experiment that counts."""
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from shoal.experiments.enrolment import kernels
-from shoal.experiments.enrolment.assignments import Assignments, Sieve, read_rows, reading_of
+from shoal.experiments.enrolment.assignments import Assignments, Sieve
 from shoal.experiments.enrolment.evidence import SAMPLE_COUNT, Evidence
-from shoal.experiments.enrolment.row_selection import Chosen, Coded, chosen_of, pair_up
+from shoal.experiments.enrolment.listed_users import ListedUsers, marked, read_users
+from shoal.experiments.enrolment.repeats import Repeats, periods_of
+from shoal.experiments.enrolment.row_selection import Coded, Keyed, chosen_of, pair_up
 from shoal.experiments.planning.plan import ExperimentFragment, ExperimentPlan
-from shoal.experiments.spec.metrics import Attribute
+from shoal.experiments.spec.metrics import Aggregate, Attribute
 from shoal.experiments.stats.periods import BucketArrivals
-from shoal.native.counting_sort import count_codes, places_of, take
-from shoal.native.working_arrays import Floats, Ints, Longs, Mask, Places, read_only, scratch
+from shoal.native.counting_sort import count_codes, counting_sort, places_of
+from shoal.native.working_arrays import Floats, Ints, Longs, Mask, Places
 from shoal.storage.order.run_store import RunStore
 from shoal.storage.order.user_rows import LATEST
 from shoal.types.identifiers import fold_header
@@ -30,9 +31,9 @@ class Starts(NamedTuple):
     slots: Ints
     assigned: Longs
     starts: Longs  # the time of assignment, or of the trigger
-    stops: Longs | None  # the end of the experiment, if an experiment file gives any one
+    stops: Longs | None  # the end of the experiment, if any has one
 
-    def part(self, block: slice) -> "Starts":
+    def part(self, block: slice | Places) -> "Starts":
         stops = None if self.stops is None else self.stops[block]
         return Starts(self.slots[block], self.assigned[block], self.starts[block], stops)
 
@@ -46,91 +47,13 @@ class Enrolments:
     arms: dict[int, Arm]  # by code, with groups under their folded names, so two codes may have one arm
     splits: list[Coded]
     covariates: dict[Attribute, Floats]
+    clusters: Keyed | None
     left_out: Places  # as slot + 1: the users with a row in the experiments asked for, and no enrolment
     spellings: Counter[tuple[str | None, str]]  # how many rows spell a group of an experiment in each way
 
 
-class _Users(NamedTuple):
-    """What is known of each user, indexed by slot. Of a user's several values, the smallest is kept."""
-
-    is_listed: NDArray[np.bool_]
-    splits: dict[Attribute, Coded]
-    covariates: dict[Attribute, Floats]
-
-
-def marked(slots: Ints, slot_count: int) -> Mask:
-    """Is indexed by slot. An extra entry at the end takes the -1 of NULL ids."""
-    is_marked = np.zeros(slot_count + 1, np.bool_)
-    is_marked[slots] = True
-    return is_marked
-
-
-def _read_users(fragment: ExperimentFragment, store: RunStore, is_assigned: Mask, tally: Counter[str]) -> _Users:
-    plan = fragment.plan
-    splits, covariates = ([each for each in given if each.is_of_users] for given in (plan.splits, plan.covariates))
-    reading = reading_of((each.column for each in splits), (each.column for each in covariates), plan.users_where)
-    rows, _ = read_rows(store, fragment.users, reading, fragment.slot_count)
-    slots = rows.slots()
-    sieve = Sieve(rows.row_count, tally)
-    sieve.drop_null_ids(slots)
-    sieve.require(rows, plan.users_where)
-    sieve.drop("unassigned_user", ~is_assigned[slots])
-    listed = slots[sieve.kept]
-    users = _Users(marked(listed, fragment.slot_count), {}, {})
-    tally.update(used=int(users.is_listed.sum()), repeated=len(listed) - int(users.is_listed.sum()))
-    for split in splits:
-        codes, names = rows.labels(split.column)
-        users.splits[split] = Coded(np.full(len(is_assigned), len(names) - 1, codes.dtype), names)
-        np.minimum.at(users.splits[split].codes, listed, codes[sieve.kept])
-    for covariate in covariates:
-        users.covariates[covariate] = np.full(len(is_assigned), np.nan)
-        np.fmin.at(users.covariates[covariate], listed, rows.floats(covariate.column)[sieve.kept])
-    return users
-
-
-class _Repeats:
-    """Which rows are the same user in the same experiment. Mostly none are, and then every row stands for itself."""
-
-    def __init__(self, slots: Ints, experiments: Coded, groups: Coded, times: Longs) -> None:
-        self.rows: Chosen = None  # one of each enrolment's
-        self.starts = self._times = times
-        self.row_counts: Ints | None = None
-        self.is_in_two_groups = np.zeros(0, np.bool_)
-        given, unseen = (read_only(slots), read_only(experiments.codes)), np.full(len(experiments.names), -1, np.int32)
-        if not kernels.has_repeats(*given, unseen.copy()):
-            return
-        self._owners = scratch(len(slots), np.uint32)
-        count = kernels.number_enrolments(*given, unseen, np.zeros(len(unseen), np.uint32), self._owners)
-        folded = [fold_header(name or "") for name in groups.names]
-        own_groups = groups.codes
-        if len(set(folded)) < len(folded):  # Two spellings are one group.
-            own_groups = np.unique(folded, return_inverse=True)[1].astype(own_groups.dtype)[own_groups]
-        self.rows, self.row_counts = scratch(count, np.uint32), np.zeros(count, np.int32)
-        self.starts, self.is_in_two_groups = scratch(count, np.int64, LATEST), np.zeros(count, np.bool_)
-        kernels.reduce_repeats(
-            self._owners,
-            read_only(own_groups),
-            read_only(times),
-            self.rows,
-            self.row_counts,
-            self.starts,
-            self.is_in_two_groups,
-        )
-
-    def smallest(self, values: NDArray[Any]) -> NDArray[Any]:
-        """Returns each enrolment's value from its earliest row. On a tie the smallest value wins."""
-        if self.rows is None:
-            return values
-        [earliest] = np.nonzero(self._times == take(self.starts, self._owners))
-        owners, candidates = self._owners[earliest], values[earliest]
-        chosen = np.empty(len(self.rows), values.dtype)
-        chosen[owners] = candidates
-        np.fmin.at(chosen, owners, candidates)
-        return chosen
-
-
 def _note_lost_rows(sieve: Sieve, experiments: Coded, groups: Coded, evidence: Evidence) -> None:
-    for reason in sieve.dropped.keys() & {"null_id", "null_time"}:
+    for reason in sieve.dropped.keys() & {"null_id", "null_time", "null_cluster"}:
         [rows] = np.nonzero(sieve.dropped[reason])
         paired = pair_up(experiments.codes[rows], len(experiments.names), groups.codes[rows], range(len(groups.names)))
         for (experiment, group), count in zip(paired.pairs, paired.counts[paired.counts > 0].tolist(), strict=True):
@@ -187,21 +110,61 @@ def _left_out(every_slot: Ints, enrolled: Ints, slot_count: int) -> Places:
     return places_of((marked(every_slot, slot_count) & ~marked(enrolled, slot_count))[:-1]) + np.uint32(1)
 
 
+def _triggered(
+    plan: ExperimentPlan, experiments: Coded, starts: Starts, find_triggers: Callable[[Aggregate, Starts], Longs]
+) -> Longs:
+    """Each trigger is looked for among the users of the experiments that have it."""
+    by_code = [plan.eligibility_of(name).trigger for name in experiments.names]
+    triggers = list(dict.fromkeys(by_code))
+    if len({each.trigger for each in plan.eligibility.values()}) == 1:
+        return find_triggers(next(filter(None, (each.trigger for each in plan.eligibility.values()))), starts)
+    numbers = experiments.spread(list(map(triggers.index, by_code))).astype(np.int32)
+    order, edges = counting_sort(numbers, len(triggers))
+    found = starts.assigned.copy()
+    for trigger, first, end in zip(triggers, edges, edges[1:], strict=False):
+        if trigger is not None and first < end:
+            found[order[first:end]] = find_triggers(trigger, starts.part(order[first:end]))
+    return found
+
+
+def _groups_in_partners(
+    plan: ExperimentPlan, slots: Ints, experiments: Coded, groups: Coded, is_kept: Mask
+) -> Iterator[Coded]:
+    """Yields each enrolment's group in its experiment's first partner, then in the second, and so on."""
+    width, codes = len(experiments.names) + 1, {name: code for code, name in enumerate(experiments.names)}
+    keys = np.where(is_kept, slots.astype(np.int64) * width + experiments.codes, -1)
+    order = keys.argsort()
+    partners = [plan.partners.get(name, plan.partners.get(None, ())) for name in experiments.names]
+    for at in range(max(map(len, plan.partners.values()))):
+        others = [codes.get(own[at], width - 1) if at < len(own) else width - 1 for own in partners]
+        wanted = slots.astype(np.int64) * width + experiments.spread(others)
+        places = order[keys[order].searchsorted(wanted).clip(max=len(keys) - 1)]
+        yield Coded(np.where(keys[places] == wanted, groups.codes[places], len(groups.names) - 1), groups.names)
+
+
 def enrol_users(
     fragment: ExperimentFragment,
     store: RunStore,
     assignments: Assignments,
     tallies: dict[str, Counter[str]],
     evidence: Evidence,
-    find_triggers: Callable[[Starts], Longs],
+    find_triggers: Callable[[Aggregate, Starts], Longs],
 ) -> Enrolments:
     """`find_triggers` gives the time of each user's trigger, or LATEST for none."""
     plan, timeline, tally = fragment.plan, fragment.plan.timeline, tallies["assignments"]
     rows, sieve, every_slot, experiments, groups, times = assignments
-    users = _Users(np.zeros(0, np.bool_), {}, {})
+    users = ListedUsers(np.zeros(0, np.bool_), {}, {})
     if plan.has_users:
-        users = _read_users(fragment, store, marked(every_slot, fragment.slot_count), tallies["users"])
+        users = read_users(fragment, store, marked(every_slot, fragment.slot_count), tallies["users"])
         sieve.drop("not_in_users", ~users.is_listed[every_slot])
+
+    clusters = None
+    if users.clusters is not None:
+        clusters = Keyed(users.clusters.codes[every_slot], users.clusters.keys)
+    elif plan.cluster:
+        clusters = rows.keyed([each.column for each in plan.cluster])
+    if clusters is not None:
+        sieve.drop("null_cluster", clusters.codes == len(clusters.keys))
 
     _note_lost_rows(sieve, experiments, groups, evidence)
     kept = sieve.selection()
@@ -214,41 +177,53 @@ def enrol_users(
     }
 
     # From here on there is an entry for each enrolment.
-    repeats = _Repeats(slots, experiments, groups, chosen_of(times, kept))
+    times, units = chosen_of(times, kept), (experiments.codes, len(experiments.names))
+    if timeline.switchback is not None:
+        units = periods_of(slots, experiments, times, timeline)
+        times = times + timeline.washout // timeline.tick_microseconds
+    repeats = Repeats(slots, *units, groups, times)
+    experiments = experiments.take(repeats.rows)
     slots, arm_codes, assigned = chosen_of(slots, repeats.rows), chosen_of(paired.codes, repeats.rows), repeats.starts
     counted = Sieve(len(slots), tally)
     counted.drop("in_two_groups", repeats.is_in_two_groups, repeats.row_counts)
     if repeats.is_in_two_groups.any():
         torn = places_of(repeats.is_in_two_groups)
-        _note_two_groups(slots[torn], experiments.take(repeats.rows).take(torn), fragment.bucket, evidence)
+        _note_two_groups(slots[torn], experiments.take(torn), fragment.bucket, evidence)
     if timeline.assigned_until < LATEST:
         counted.drop("assigned_after_to", assigned >= timeline.assigned_until, repeats.row_counts)
     if len(slots) and plan.cohorts:
         arm_codes, arms = _by_cohort(arm_codes, arms, timeline.arrivals_of(assigned), plan)
+    in_partners = []
+    if plan.partners:
+        in_partners = list(_groups_in_partners(plan, slots, experiments, groups.take(repeats.rows), counted.kept))
+        is_measured = [name in plan.partners or None in plan.partners for name in experiments.names]
+        counted.drop("other_experiment", experiments.spread(is_measured) == 0)
+    eligibility = list(map(plan.eligibility_of, experiments.names))
     stops = None
-    if any(experiment.end < LATEST for experiment in plan.design):
-        stops = np.array([timeline.dates_of(each)[1] for each in plan.design])[experiments.take(repeats.rows).codes]
+    if any(each.dates.end < LATEST for each in eligibility):
+        stops = experiments.spread([timeline.dates_of(each.dates).end for each in eligibility])
     starts = assigned
-    if plan.trigger is not None:
-        starts = find_triggers(Starts(slots, assigned, assigned, stops))
+    if plan.has_triggers:
+        starts = _triggered(plan, experiments, Starts(slots, assigned, assigned, stops), find_triggers)
         _count_by_arm(arm_codes[counted.kept], arms, evidence.assigned_users)
         counted.drop("not_triggered", starts == LATEST, repeats.row_counts)
         _count_by_arm(arm_codes[counted.kept], arms, evidence.triggered_users)
         if timeline.assigned_at is not None:
             waits = (starts - assigned)[counted.kept] * timeline.tick_microseconds
             _count_waits(arm_codes[counted.kept], arms, waits, evidence)
-    if timeline.last_complete_start < LATEST:
-        counted.drop("window_incomplete", starts > timeline.last_complete_start, repeats.row_counts)
+    if any(each.last_complete_start < LATEST for each in eligibility):
+        last_starts = experiments.spread([each.last_complete_start for each in eligibility])
+        counted.drop("window_incomplete", starts > last_starts, repeats.row_counts)
         if stops is not None and timeline.window is not None:
             ends = starts + timeline.window // timeline.tick_microseconds
             counted.drop("window_incomplete", ends > stops, repeats.row_counts)
 
     staying = counted.selection()
     slots, arm_codes, assigned = (chosen_of(each, staying) for each in (slots, arm_codes, assigned))
-    starts = assigned if plan.trigger is None else chosen_of(starts, staying)
+    starts = chosen_of(starts, staying) if plan.has_triggers else assigned
     row_count = len(slots) if repeats.row_counts is None else int(chosen_of(repeats.row_counts, staying).sum())
     tally.update(used=len(slots), repeated=row_count - len(slots))
-    if len(slots) and timeline.assigned_at and not plan.cohorts:
+    if len(slots) and plan.knows_arrivals and not plan.cohorts:
         _count_arrivals(arm_codes, arms, timeline.arrivals_of(assigned), evidence)
 
     def of_enrolments(by_row: NDArray[Any]) -> NDArray[Any]:
@@ -272,8 +247,9 @@ def enrol_users(
         Starts(slots, assigned, starts, None if stops is None else chosen_of(stops, staying)),
         arm_codes,
         arms,
-        [split_values(split) for split in plan.splits],
+        [*map(split_values, plan.splits), *(each.take(staying) for each in in_partners)],
         {covariate: covariate_values(covariate) for covariate in plan.covariates},
+        clusters and Keyed(of_enrolments(clusters.codes), clusters.keys),
         np.zeros(0, np.uint32) if is_whole else _left_out(every_slot, slots, fragment.slot_count),
         Counter(dict(zip(spelled, paired.counts[used_codes].tolist(), strict=True))),
     )

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from shoal.catalog.schema import Column
@@ -34,6 +35,17 @@ class Coded(NamedTuple):
 
     def take(self, chosen: Chosen) -> "Coded":
         return Coded(chosen_of(self.codes, chosen), self.names)
+
+    def spread(self, by_code: Sequence[int]) -> Longs:
+        """Gives each row the number that goes with its code."""
+        return np.array(by_code, np.int64).take(self.codes)
+
+
+class Keyed(NamedTuple):
+    """As `Coded`, for values that are too many to be Python's."""
+
+    codes: Ints  # ascending with the value; NULL has the one past the last
+    keys: pa.Array
 
 
 def check_label_count(count: int, column: str) -> None:
@@ -87,6 +99,13 @@ class SelectedRows:
             check_label_count(len(used) - 1, column.name)
             codes, dictionary = used.searchsorted(codes).astype(np.int16), dictionary.take(used)
         return Coded(codes, arrow.as_text(dictionary).to_pylist())
+
+    def keyed(self, columns: Sequence[Column]) -> Keyed:
+        """Joins these columns into one key. It is NULL if any part is NULL or empty."""
+        parts = (arrow.as_text(self.arrow(column.name)) for column in columns)
+        texts = arrow.joined_key([pc.if_else(pc.equal(part, ""), None, part) for part in parts])
+        keys = pc.unique(texts).drop_null().sort()
+        return Keyed(pc.index_in(texts, value_set=keys).fill_null(len(keys)).to_numpy(), keys)
 
     def among(self, column: Column, names: Sequence[str]) -> "SelectedRows":
         codes, dictionary = self._coded(column)

@@ -1,7 +1,9 @@
 """A cell is a set of users whose results are wanted: a group of an experiment, seen in some way."""
 
-from collections import Counter
-from dataclasses import dataclass, field
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -12,13 +14,14 @@ from shoal.experiments.enrolment.row_selection import pair_up
 from shoal.experiments.planning.plan import ExperimentPlan
 from shoal.experiments.spec.metrics import BracketKey
 from shoal.experiments.stats import moments
+from shoal.experiments.stats.cluster_totals import ClusterTotals
 from shoal.experiments.stats.quantiles import Distribution
 from shoal.native.counting_sort import count_codes
 from shoal.native.working_arrays import Ints, Longs
 from shoal.types.identifiers import fold_header
 
 # The views. Those from 0 up are the plan's splits, and any one split has every user once.
-WHOLE, SO_FAR, THAT_DAY, BUCKET = -1, -2, -3, -4
+WHOLE, SO_FAR, THAT_DAY, BUCKET, PHASE = -1, -2, -3, -4, -5
 
 
 class Cell(NamedTuple):
@@ -46,6 +49,7 @@ class Partial:
     moments: moments.Moments  # These are by cell, and then as `ExperimentPlan.moments_shape` says.
     # The key is a cell and a metric.
     distributions: dict[tuple[int, int], list[Distribution]] = field(default_factory=dict)
+    clusters: list[ClusterTotals] = field(default_factory=list)
     tallies: dict[str, Counter[str]] = field(default_factory=dict)  # of the assignments and the users
     source_tallies: list[Counter[str]] = field(default_factory=list)
     spellings: Counter[tuple[str | None, str]] = field(default_factory=Counter)
@@ -54,6 +58,35 @@ class Partial:
     @property
     def event_tally(self) -> Counter[str]:
         return sum(self.source_tallies, Counter())
+
+    @cached_property
+    def cells_by_experiment(self) -> dict[str | None, list[int]]:
+        places = defaultdict(list)
+        for at, cell in enumerate(self.cells):
+            places[cell.experiment].append(at)
+        return dict(places)
+
+    def only(self, experiment: str | None, metrics: Sequence[int]) -> "Partial":
+        """One experiment's part, with these of the plan's metrics."""
+        cells, places = self.cells_by_experiment.get(experiment, []), [0, *(at + 1 for at in metrics)]
+        distributions = {
+            (cell, metric): self.distributions[old_cell, old_metric]
+            for metric, old_metric in (enumerate(places) if self.distributions else ())
+            for cell, old_cell in enumerate(cells)
+            if (old_cell, old_metric) in self.distributions
+        }
+        clusters = []
+        for part in self.clusters:
+            own = part.take(np.flatnonzero(np.isin(part.cells, cells)))
+            clusters.append(ClusterTotals(np.searchsorted(cells, own.cells), own.keys, own.totals[:, places]))
+        return replace(
+            self,
+            cells=[self.cells[at] for at in cells],
+            moments=self.moments[np.ix_(cells, places)],
+            distributions=distributions,
+            clusters=clusters,
+            spellings=Counter({key: count for key, count in self.spellings.items() if key[0] == experiment}),
+        )
 
 
 class Division(NamedTuple):
@@ -67,7 +100,7 @@ class Division(NamedTuple):
 def divide(enrolments: Enrolments, plan: ExperimentPlan) -> list[Division]:
     """The results for all users can be pooled from those of a split, unless something else depends on them."""
     arms, divisions = enrolments.arms, []
-    if not plan.splits or plan.timeline.days or any(metric.is_over_events for metric in plan.metrics):
+    if not plan.splits or plan.timeline.days or plan.cluster or any(metric.is_over_events for metric in plan.metrics):
         [codes] = np.nonzero(count_codes(enrolments.arm_codes, max(arms, default=0) + 1))
         cells = [Cell(*arms[code], WHOLE, None) for code in codes.tolist()]
         divisions.append(Division(cells, enrolments.arm_codes, codes))

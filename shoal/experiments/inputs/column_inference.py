@@ -16,7 +16,7 @@ from shoal.experiments.inputs.sides import Roles, Side
 from shoal.experiments.inputs.time_columns import find_times, given_event_times, numbered_columns
 from shoal.experiments.spec.metric_planner import parse_metrics
 from shoal.experiments.spec.option_values import as_names
-from shoal.experiments.spec.options import NO_COLUMN, ABOptions
+from shoal.experiments.spec.options import NO_COLUMN, ABOptions, for_experiment
 from shoal.experiments.spec.parsing import parse_option, parse_over_events
 from shoal.expressions.nodes import column_names
 from shoal.ingest.inference.text_formats import Want
@@ -27,27 +27,26 @@ from shoal.types import dtypes
 from shoal.types.identifiers import find_column, fold_header, match_column, require_column
 
 
-def find_roles(
+def name_columns(
     assignments: list[Input] | None,
     sources: Mapping[str | None, list[Input]],
     users: list[Input] | None,
     options: ABOptions,
     design: tuple[Experiment, ...],
-    *,
-    threads: int,
-    may_glance: bool,
 ) -> Roles:
-    """Works out each column's role. With a design there are no assignments, and with one input no sources.
-
-    With `may_glance`, large text inputs are not read twice, and reading them may raise `SurveyCutShortError`.
-    """
+    """Gives the roles that follow from names. With a design there are no assignments, and with one input no sources."""
     named = [Side(inputs, label) for label, inputs in sources.items()]
     assigned = named[0] if assignments is None else Side(assignments)
     roles = Roles(assigned, named or [assigned], Side(users) if users else None, design)
+    roles.dates = {name: own.dates for name, own in options.by_experiment.items()}
+    if design:  # It may have others too, with which an interaction is looked for.
+        asked = [each for each in design if each.name in (options.experiments or [each.name])]
+        roles.dates = {each.name: each.dates.within(for_experiment(roles.dates, each.name)) for each in asked}
+    roles.partner_dates = {**{each.name: each.dates for each in design}, **roles.dates}
     for side in named:
         if side is not assigned:
             _pass_over_empty_files(roles, side, options)
-    tracker_exports.add_fields(roles, options)
+    tracker_exports.add_fields(roles, options, roles.sides)
     _find_units(roles, options)
     if design and roles.users:
         roles.assignments = (assigned := roles.users)
@@ -58,21 +57,29 @@ def find_roles(
             side.wants[side.need(name)] = dtypes.from_option(text)
     roles.metric_texts = options.metrics or {}
     roles.metrics = parse_metrics(roles.metric_texts, roles.source_columns)
-    if options.trigger is not None:
-        roles.trigger = parse_over_events(options.trigger, roles.source_columns, "--trigger")
+    roles.triggers = {text: parse_over_events(text, roles.source_columns, "--trigger") for text in options.triggers}
     if options.where is not None:
         _place_where(roles, options.where)
     event_times = given_event_times(roles, options)
     for side, given in ((assigned, options.assigned_at), *event_times.items()):
         if given is not None and fold_header(given) != NO_COLUMN:
             side.need(given, Want.TIME)
-    for side, tree in product(roles.sources, [*roles.metrics.values(), *filter(None, [roles.trigger])]):
+    for side, tree in product(roles.sources, [*roles.metrics.values(), *roles.triggers.values()]):
         side.need_expression(tree)
     _find_covariates(roles, options)
     _find_labels(roles, options)
     if options.name is not None and (roles.experiment or design):
         namer = f"column {roles.experiment}" if roles.experiment else "the experiment file"
         raise InputError(f"--name cannot be used, as {namer} names the experiments. To choose one, use --experiment.")
+    return roles
+
+
+def survey_columns(roles: Roles, options: ABOptions, *, threads: int, may_glance: bool) -> None:
+    """Gives the roles that depend on values.
+
+    With `may_glance`, large text inputs are not read twice, and reading them may raise `SurveyCutShortError`.
+    """
+    assigned, design, event_times = roles.assignments, roles.design, given_event_times(roles, options)
     for side in roles.sides:
         # Columns without a part are looked at only if one may yet be chosen as a time or a metric.
         is_searched = (side is assigned and options.assigned_at is None and not design) or (
@@ -87,7 +94,6 @@ def find_roles(
         if any(each.was_cut_short for side in roles.sides for each in side.inputs):
             raise SurveyCutShortError from None  # The rows that were not looked at may answer the question.
         raise
-    return roles
 
 
 def _settle_by_values(roles: Roles, options: ABOptions) -> None:
@@ -134,6 +140,8 @@ def _find_units(roles: Roles, options: ABOptions) -> None:
             "Say which column holds the user id: --unit COL, or --unit COL=EVENT_COL if the names differ. "
             f"{assigned.name} has: {', '.join(assigned.columns)}."
         )
+    if options.switchback is not None and (roles.design or not units):
+        raise InputError("--switchback needs assignments with a row for each period, and a --unit, such as a city.")
     if len(units) > 1 and roles.design:
         raise InputError("An experiment file assigns by the hash of one column. Give --unit once.")
     want = Want.KEY if len(units) == 1 else Want.LABEL  # a part of a unit may be an hour or a day
@@ -245,6 +253,10 @@ def _find_labels(roles: Roles, options: ABOptions) -> None:
         roles.guesses += [] if options.group else [f"group: {roles.group}"]
     for name in dict.fromkeys(map(fold_header, options.by_columns)):
         roles.by.append((side := _describing(roles, name), label(side, name, Want.LABEL)))
+    for name in dict.fromkeys(map(fold_header, as_names(options.cluster))):
+        roles.cluster.append((side := _describing(roles, name), label(side, name, Want.LABEL)))
+    if len({side for side, _ in roles.cluster}) > 1:
+        raise InputError("The columns of --cluster are all of the assignments, or all of --users. Choose one.")
     if roles.design:
         return
     experiment = options.experiment_column
@@ -264,7 +276,9 @@ def _find_labels(roles: Roles, options: ABOptions) -> None:
             )
         experiment = found[0] if found else None
         roles.guesses += [f"experiment: {experiment}"] if experiment else []
-        if experiment is None and options.experiments:
+        if experiment is None and len(options.members) > 1:
+            raise InputError(f"Say which column of {assigned.name} names the experiment: --experiment-column COL.")
+        if experiment is None and options.experiments and not options.members:
             raise InputError("--experiment needs --experiment-column. To name an only experiment, use --name.")
     if experiment is not None and fold_header(experiment) != NO_COLUMN:
         roles.experiment = as_written(experiment)
@@ -275,7 +289,7 @@ def _figure_columns(roles: Roles) -> list[str]:
     events = roles.events
     taken = {*events.unit, events.time}
     if events is roles.assignments:
-        taken |= {roles.group, roles.experiment, roles.assigned_at, *(column for _, column in roles.by)}
+        taken |= {roles.group, roles.experiment, roles.assigned_at, *(column for _, column in roles.by + roles.cluster)}
         taken |= {column for columns in roles.covariates.values() for _, column in columns}
     numeric = [
         column

@@ -12,6 +12,7 @@ from shoal.catalog.column_type import ColumnType
 from shoal.experiments.assignment.experiment_file import Experiment
 from shoal.experiments.spec.metric_planner import numeric_columns
 from shoal.experiments.spec.parsing import SourceColumns, columns_of
+from shoal.experiments.spec.schedule import ALWAYS, Dates
 from shoal.ingest.inference.text_formats import Want
 from shoal.ingest.sources.base import Input, all_columns
 from shoal.types.identifiers import require_column
@@ -83,7 +84,10 @@ class Roles:
     where: exp.Expr | None = None
     users_where: exp.Expr | None = None
     metrics: dict[str, exp.Expr] = field(default_factory=dict)
-    trigger: exp.Expr | None = None
+    triggers: dict[str, exp.Expr] = field(default_factory=dict)  # by their text
+    cluster: list[tuple[Side, str]] = field(default_factory=list)
+    dates: Mapping[str | None, Dates] = field(default_factory=dict)  # by experiment, or under None for all
+    partner_dates: Mapping[str | None, Dates] = field(default_factory=dict)  # also of those that are only partners
     metric_texts: Mapping[str, str] = field(default_factory=dict)
     guesses: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
@@ -92,6 +96,15 @@ class Roles:
     def events(self) -> Side:
         """The first source, and mostly the only one."""
         return self.sources[0]
+
+    @property
+    def is_dated(self) -> bool:
+        return any(each != ALWAYS for each in self.dates.values())
+
+    @property
+    def span(self) -> Dates:
+        """From the first start of an experiment to the last end."""
+        return Dates(min(each.start for each in self.dates.values()), max(each.end for each in self.dates.values()))
 
     @property
     def source_columns(self) -> list[SourceColumns]:

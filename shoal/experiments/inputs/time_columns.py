@@ -19,7 +19,7 @@ from shoal.experiments.spec.options import NO_COLUMN, ABOptions
 from shoal.ingest.inference import text_formats
 from shoal.ingest.inference.epoch_units import scale_for
 from shoal.ingest.inference.text_formats import Want
-from shoal.storage.order.user_rows import EARLIEST, LATEST
+from shoal.storage.order.user_rows import EARLIEST
 from shoal.types import dtypes
 from shoal.types.identifiers import find_column, fold_header, match_column
 
@@ -174,8 +174,8 @@ def given_event_times(roles: Roles, options: ABOptions) -> dict[Side, str | None
 
 def _find_event_time(roles: Roles, events: Side, candidates: list[str], options: ABOptions, is_waived: bool) -> None:
     has_dates = (options.first_day, options.last_day) != (None, None)
-    is_ordered = roles.trigger is not None or any(map(needs_times, roles.metrics.values()))
-    is_needed = roles.assigned_at or has_dates or options.by_day or roles.design or is_ordered
+    is_ordered = roles.triggers or any(map(needs_times, roles.metrics.values()))
+    is_needed = roles.assigned_at or has_dates or options.by_day or roles.design or roles.is_dated or is_ordered
     part = f"time of {events.label}" if len(roles.sources) > 1 else "event time"
     if is_needed or not (is_waived or roles.has_one_input):
         events.time = _take(roles, events, _guess_event_time(roles, events, candidates), part)
@@ -201,19 +201,19 @@ def find_times(roles: Roles, options: ABOptions) -> None:
         roles.assigned_at = _take(roles, assigned, _guess_assigned_at(assigned, of_assignments), "assigned at")
         if roles.assigned_at is None and (signing_up := _of_kinds(ours[0], TimeKind.SIGN_UP)):
             roles.signed_up_at = assigned.need(signing_up[0], Want.TIME)
-    is_dated = any((each.start, each.end) != (EARLIEST, LATEST) for each in roles.design)
     for (events, name), candidates in zip(given.items(), of_sources, strict=True):
         is_waived = NO_COLUMN in (fold_header(assigned_at or ""), fold_header(name or ""))
         if name:
             events.time = _given(events, name)
         else:
             _find_event_time(roles, events, candidates, options, is_waived)
-        if is_dated and name is None and events.time is None:
+        if roles.is_dated and name is None and events.time is None:
             raise InputError(
                 f"The experiments have dates and {events.name} has no times. Name the column with "
                 f"{roles.time_option(events, 'COL')}, or count every event with {roles.time_option(events, NO_COLUMN)}."
             )
-        if not (roles.design or is_waived or roles.has_one_input):
+        # Where assignments have no times, users count from their experiment's start.
+        if not (roles.design or is_waived or roles.has_one_input or (roles.span.start > EARLIEST and events.time)):
             _require_both_or_neither(roles, events, (of_assignments, candidates))
     if roles.design and assigned is roles.events:
         roles.assigned_at = roles.assigned_at or assigned.time
@@ -232,7 +232,8 @@ def confirm_times(roles: Roles, options: ABOptions, assignments: Counter[str], s
         is_strict = kind is TimeKind.UNKNOWN or (roles.has_one_input and not assignments["repeated"])
         if kind is not TimeKind.ASSIGNMENT and untimed > (0 if is_strict else _MOST_UNTIMED * assignments.total()):
             raise InputError(f"{roles.assigned_at} is empty in {untimed:,} rows, which would be left out. {remedy}")
-    is_vouched = roles.assigned_at or (options.first_day, options.last_day) != (None, None) or roles.design
+    has_dates = (options.first_day, options.last_day) != (None, None) or roles.is_dated
+    is_vouched = roles.assigned_at or has_dates or roles.design
     for (side, given), events in zip(given_event_times(roles, options).items(), sources, strict=True):
         if not side.time or given is not None or not events["null_time"] or side.time == roles.assigned_at:
             continue

@@ -33,7 +33,7 @@ def _named_of_source(roles: Roles, side: Side, options: ABOptions) -> Iterator[s
     yield options.event_time_of(side.label)
     yield from options.event_unit_of(side.label) or (unit.split("=")[-1] for unit in options.unit_columns)
     written = [options.event_time] if isinstance(options.event_time, str) else []
-    written += _named_in([options.trigger], "--trigger")
+    written += _named_in(options.triggers, "--trigger")
     for metric, text in (options.metrics or {}).items():
         written += _named_in([text], f"Metric {metric}")
     for source, name in (split_source(each, [other.label for other in roles.sources]) for each in written):
@@ -48,7 +48,12 @@ def named_columns(roles: Roles, side: Side, options: ABOptions) -> list[str]:
         wanted += [options.group, options.assigned_at, options.experiment_column]
         wanted += [unit.split("=")[0] for unit in options.unit_columns]
     if side is roles.assignments or side is roles.users:
-        wanted += [*options.by_columns, *options.covariate_texts.values(), *_named_in([options.where], "--where")]
+        wanted += [
+            *options.by_columns,
+            *as_names(options.cluster),
+            *options.covariate_texts.values(),
+            *_named_in([options.where], "--where"),
+        ]
     if side is roles.users:
         wanted += as_names(options.users_unit)
     return [name for name in wanted if name and fold_header(name) != NO_COLUMN]
@@ -112,9 +117,9 @@ def _add_fields(roles: Roles, side: Side, options: ABOptions) -> None:
         side.inputs = [WithFields(each, added) for each in side.inputs]
 
 
-def add_fields(roles: Roles, options: ABOptions) -> None:
+def add_fields(roles: Roles, options: ABOptions, sides: Iterable[Side]) -> None:
     """A name that is no column may be a field within one. Fields are searched only if something is missing."""
-    for side in roles.sides:
+    for side in sides:
         if any(each.columns for each in side.inputs):
             _add_fields(roles, side, options)
 

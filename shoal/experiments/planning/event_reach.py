@@ -75,7 +75,7 @@ def _is_cut_short(relation: Relation, clock: SourceClock, rows_by_day: Counter[i
 def _is_asked_for(day: int, clock: SourceClock, timeline: Timeline, roles: Roles) -> bool:
     if clock.last_day is not None and day > clock.last_day:
         return False
-    return not roles.design or any(timeline.start_of(day) < timeline.dates_of(each)[1] for each in roles.design)
+    return timeline.start_of(day) < timeline.dates_of(roles.span).end
 
 
 def with_recorded_days(

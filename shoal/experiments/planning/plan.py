@@ -15,14 +15,16 @@ from shoal.experiments.colocation.relations import Colocated, Relation
 from shoal.experiments.evaluation.expression import Expression
 from shoal.experiments.evaluation.native import has_dictionary
 from shoal.experiments.inputs.sides import Roles, Side
-from shoal.experiments.planning.plan_times import plan_timeline
+from shoal.experiments.planning.plan_times import last_complete_start, plan_timeline, sources_of
 from shoal.experiments.planning.timeline import Timeline
 from shoal.experiments.spec.metric_planner import compile_for_run, plan_metric, plan_trigger
 from shoal.experiments.spec.metrics import Aggregate, Attribute, Kind, Metric
-from shoal.experiments.spec.options import EVERY_METRIC, ABOptions
+from shoal.experiments.spec.options import EVERY_METRIC, ABOptions, for_experiment
+from shoal.experiments.spec.schedule import ALWAYS, Dates
 from shoal.experiments.stats import moments
 from shoal.storage.cache.disk_cache import Cache
 from shoal.storage.order.run_store import RunPlan
+from shoal.storage.order.user_rows import EARLIEST, LATEST
 from shoal.storage.order.values import Values
 
 
@@ -40,6 +42,14 @@ class SourcePlan(NamedTuple):
     reach: int | None  # in microseconds from a user's start: the end of the longest window, if all have one
 
 
+class Eligibility(NamedTuple):
+    """Which of an experiment's users count, and from when."""
+
+    dates: Dates = ALWAYS
+    trigger: Aggregate | None = None  # a count of the events that meet it
+    last_complete_start: int = LATEST  # in ticks. Users who start later have not had their whole window.
+
+
 class ExperimentPlan(NamedTuple):
     group: Column | None  # None with a design
     experiment: Column | None
@@ -53,7 +63,9 @@ class ExperimentPlan(NamedTuple):
     users_where: Condition | None
     timeline: Timeline
     sources: tuple[SourcePlan, ...]
-    trigger: Aggregate | None  # a count of the events that meet it
+    eligibility: Mapping[str | None, Eligibility]  # by experiment, or under None for all
+    cluster: tuple[Attribute, ...]
+    partners: Mapping[str | None, tuple[str, ...]]  # Each experiment is split by its users' groups in these others.
     metrics: tuple[Metric, ...]
     keeps_incomplete: bool  # A user counts in a metric before its own window has ended.
     per_bucket: bool
@@ -61,9 +73,27 @@ class ExperimentPlan(NamedTuple):
         str | None, list[int]
     ]  # their first days, for experiments whose split changed; a first pass finds them
 
+    def eligibility_of(self, experiment: str | None) -> Eligibility:
+        return self.eligibility.get(experiment) or self.eligibility.get(None, Eligibility())
+
+    @property
+    def has_triggers(self) -> bool:
+        return any(each.trigger for each in self.eligibility.values())
+
+    @property
+    def knows_arrivals(self) -> bool:
+        """Whether it is known when each user came. Without times, users come at the start of their experiment."""
+        is_started = all(each.dates.start > EARLIEST for each in self.eligibility.values())
+        return self.timeline.assigned_at is not None or is_started
+
+    def totals_only(self, metrics: Iterable[Metric]) -> "ExperimentPlan":
+        """Returns a plan for these metrics, without splits, days or buckets."""
+        timeline = self.timeline._replace(days=range(0))
+        return self._replace(metrics=tuple(metrics), splits=(), per_bucket=False, timeline=timeline)
+
     def probe(self, timeline: Timeline) -> "ExperimentPlan":
         """Returns a plan that only counts users and rows, as they would be on another timeline."""
-        return self._replace(metrics=(), splits=(), per_bucket=False, timeline=timeline._replace(days=range(0)))
+        return self._replace(timeline=timeline, cluster=()).totals_only(())
 
     @property
     def moments_shape(self) -> tuple[int, int]:
@@ -121,9 +151,9 @@ def _is_plain_sum(aggregate: Aggregate) -> bool:
 
 
 def _plan_source(
-    index: int, relation: Relation, metrics: Sequence[Metric], trigger: Aggregate | None, window: int | None
+    index: int, relation: Relation, metrics: Sequence[Metric], triggers: Iterable[Aggregate], window: int | None
 ) -> SourcePlan:
-    every = [*(each for metric in metrics for each in metric.aggregates), *filter(None, [trigger])]
+    every = [*(each for metric in metrics for each in metric.aggregates), *triggers]
     own = [part for aggregate in every for part in aggregate.parts if part.source == index]
     names = dict.fromkeys(name for each in own for name in each.column_names)
     periods = [metric.period for metric in metrics if metric.period and index in metric.sources]
@@ -134,6 +164,19 @@ def _plan_source(
         repeats_rows=is_ranked or any(each.is_since_assignment or each.kind is Kind.OTHER for each in own),
         reach=None if window is None else max([window, *(each.delay + (each.window or 0) for each in periods)]),
     )
+
+
+def _eligibility(
+    roles: Roles, options: ABOptions, timeline: Timeline, metrics: Sequence[Metric], triggers: Mapping[str, Aggregate]
+) -> dict[str | None, Eligibility]:
+    by_experiment = {}
+    for name, dates in roles.dates.items():
+        own = for_experiment(options.by_experiment, name)
+        trigger = None if own.trigger is None else triggers[own.trigger]
+        used = sources_of((each for each in metrics if each.name in (own.metrics or roles.metrics)), [trigger])
+        last_start = LATEST if options.keep_incomplete else last_complete_start(timeline, used)
+        by_experiment[name] = Eligibility(dates, trigger, last_start)
+    return by_experiment
 
 
 def make_plan(tables: Colocated, roles: Roles, options: ABOptions) -> ExperimentPlan:
@@ -159,13 +202,20 @@ def make_plan(tables: Colocated, roles: Roles, options: ABOptions) -> Experiment
         plan_metric(name, roles.metric_texts[name], tree, types, are_rows_users)._replace(period=periods.get(name))
         for name, tree in roles.metrics.items()
     ]
-    trigger = None if roles.trigger is None else plan_trigger(roles.trigger, types)
-    timeline = plan_timeline(tables, roles, options, metrics, trigger)
+    if options.members:
+        charted = {name for own in options.members.values() for name in own.charted_metrics}
+        metrics = [metric._replace(is_charted=metric.name in charted) for metric in metrics]
+    if roles.cluster and (quantiles := [metric.name for metric in metrics if metric.quantile is not None]):
+        raise InputError(
+            f"Metric {quantiles[0]} is a quantile, which --cluster has no test for. Use a mean or a share."
+        )
+    triggers = {text: plan_trigger(tree, types) for text, tree in roles.triggers.items()}
+    timeline = plan_timeline(tables, roles, options, metrics, list(triggers.values()))
     return ExperimentPlan(
         group=assigned[roles.group] if roles.group else None,
         experiment=assigned[roles.experiment] if roles.experiment else None,
-        experiments=options.experiments or tuple(each.name for each in roles.design),
-        design=roles.design,
+        experiments=tuple(filter(None, roles.dates)) or options.experiments,
+        design=tuple(each for each in roles.design if each.name in roles.dates),
         key=tables.assignments.key if roles.design else None,
         lists_users=bool(roles.design) and roles.assignments is not roles.events,
         splits=attributes(roles.by),
@@ -174,9 +224,12 @@ def make_plan(tables: Colocated, roles: Roles, options: ABOptions) -> Experiment
         users_where=_condition(roles.users_where, tables.users),
         timeline=timeline,
         sources=tuple(
-            _plan_source(at, each, metrics, trigger, timeline.window) for at, each in enumerate(tables.sources)
+            _plan_source(at, each, metrics, triggers.values(), timeline.window)
+            for at, each in enumerate(tables.sources)
         ),
-        trigger=trigger,
+        eligibility=_eligibility(roles, options, timeline, metrics, triggers),
+        cluster=attributes(roles.cluster),
+        partners={},
         metrics=tuple(_with_covariate(metric, covariates, timeline) for metric in metrics),
         keeps_incomplete=options.keep_incomplete,
         per_bucket=options.per_bucket,

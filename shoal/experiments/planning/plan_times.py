@@ -1,6 +1,6 @@
 """Works out a run's timeline from its inputs, and refuses what their times cannot honour."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from shoal.catalog.schema import Column
 from shoal.editlog.errors import InputError
@@ -27,8 +27,7 @@ class _Needs:
 
     def __init__(self, timeline: Timeline, roles: Roles, has_trigger: bool) -> None:
         self._timeline, self._roles = timeline, roles
-        is_started = bool(roles.design) and min(each.start for each in roles.design) > EARLIEST
-        self._has_assignment = timeline.assigned_at is not None or is_started
+        self._has_assignment = timeline.assigned_at is not None or roles.span.start > EARLIEST
         self._has_start = self._has_assignment or has_trigger
 
     def _is_empty(self, source: int) -> bool:
@@ -87,20 +86,29 @@ class _Needs:
 
 
 def _check_needs(
-    timeline: Timeline, roles: Roles, options: ABOptions, metrics: Sequence[Metric], trigger: Aggregate | None
+    timeline: Timeline, roles: Roles, options: ABOptions, metrics: Sequence[Metric], triggers: Sequence[Aggregate]
 ) -> None:
-    needs = _Needs(timeline, roles, trigger is not None)
+    needs = _Needs(timeline, roles, all(each.trigger for each in options.by_experiment.values()))
     has_dates = (options.first_day, options.last_day) != (None, None)
     for source in range(len(roles.sources)):
         if has_dates or options.by_day:
             needs.times("--from and --to need" if has_dates else "--by-day needs", source)
+        if timeline.switchback is not None:
+            if timeline.assigned_at is None:
+                raise InputError("--switchback needs the time at which each period began. Name it with --assigned-at.")
+            needs.starts("--switchback", source)
+            needs.whole_days("--switchback", timeline.switchback, options.switchback, source)
+            needs.whole_days("--washout", timeline.washout, options.washout, source)
+        if options.fading is not None:
+            needs.starts("--fading", source)
+            needs.whole_days("--fading", options.fading_microseconds, options.fading, source)
         if timeline.window is not None:
             needs.starts("--window", source)
             needs.whole_days("--window", timeline.window, options.window, source)
         if timeline.lookback is not None:
             needs.starts("--cuped", source, is_assignment=True)
             needs.whole_days("--cuped", timeline.lookback, options.cuped, source)
-    if trigger is not None:
+    for trigger in triggers:
         for source in range(len(roles.sources)):
             needs.times("--trigger needs", source)
         if trigger.is_since_assignment:
@@ -109,8 +117,7 @@ def _check_needs(
         needs.of_metric(metric, options)
     columns = [each for each in timeline.time_columns if each.column != _NO_ROWS]
     is_numbered = [each.scale == DAY_NUMBERS for each in columns]
-    is_dated = any((each.start, each.end) != (EARLIEST, LATEST) for each in roles.design)
-    if any(is_numbered) and (not all(is_numbered) or has_dates or is_dated):
+    if any(is_numbered) and (not all(is_numbered) or has_dates or roles.is_dated):
         name = columns[is_numbered.index(True)].column.name
         raise InputError(f"Column {name} holds small numbers, which cannot be compared with dates. Turn it into dates.")
 
@@ -120,16 +127,28 @@ def _days(tables: Colocated, timeline: Timeline, roles: Roles, options: ABOption
     recorded = [clock.recorded_day for clock in timeline.clocks if clock.recorded_day is not None]
     if not recorded or not all(clock.time for clock in timeline.clocks):
         return range(0)
-    starts, ends = zip(*map(timeline.dates_of, roles.design), strict=True) if roles.design else ([EARLIEST], [LATEST])
+    start, end = timeline.dates_of(roles.span)
     of_sources = [first_day(each, clock.time) for each, clock in zip(tables.sources, timeline.clocks, strict=True)]
     firsts = [
         min(each for each in of_sources if each is not None),
         first_day(tables.assignments, timeline.assigned_at),
         options.first_day,
-        timeline.day_of(min(starts)),
+        timeline.day_of(start),
     ]
-    last = min(max(recorded), timeline.day_of(min(timeline.assigned_until, max(ends)) - 1))
+    last = min(max(recorded), timeline.day_of(min(timeline.assigned_until, end) - 1))
     return range(max(each for each in firsts if each is not None), last + 1)[-MAX_DAY_COUNT:]
+
+
+def last_complete_start(timeline: Timeline, sources: Iterable[int]) -> int:
+    """Users who start later have not had their whole window in these sources."""
+    if timeline.window is None:
+        return LATEST
+    return min(_last_complete_start(timeline, timeline.clocks[source], timeline.window) for source in sources)
+
+
+def sources_of(metrics: Iterable[Metric], triggers: Iterable[Aggregate | None]) -> list[int]:
+    used = {source for metric in metrics for source in metric.sources}
+    return sorted(used.union(each.source for each in triggers if each))
 
 
 def _last_complete_start(timeline: Timeline, clock: SourceClock, window: int) -> int:
@@ -159,10 +178,13 @@ def _find_times(tables: Colocated, roles: Roles, zone: str | None) -> tuple[Time
 
 
 def plan_timeline(
-    tables: Colocated, roles: Roles, options: ABOptions, metrics: Sequence[Metric], trigger: Aggregate | None
+    tables: Colocated, roles: Roles, options: ABOptions, metrics: Sequence[Metric], triggers: Sequence[Aggregate]
 ) -> Timeline:
-    if len(options.planned_shares) > 1 and roles.assigned_at is None:
-        raise InputError("Several --split are the steps of a ramp, which needs --assigned-at. Name that column.")
+    is_ramped = any(len(each.planned_shares) > 1 or each.phases for each in options.by_experiment.values())
+    if is_ramped and roles.assigned_at is None and not roles.design:
+        raise InputError(
+            "Phases, and several --split, are the steps of a ramp, which needs --assigned-at. Name that column."
+        )
     assigned_at, times = _find_times(tables, roles, options.timezone)
     clocks = tuple(
         untimed_clock(tables.assignments, side, roles, options)._replace(time=time) if time else SourceClock(None)
@@ -170,22 +192,18 @@ def plan_timeline(
     )
     timed = [each for each in times if each]
     by_date = bool(assigned_at and assigned_at.has_only_dates) or (bool(timed) and all(t.has_only_dates for t in timed))
-    if trigger is not None and clocks[trigger.source].tick_microseconds == 1:
+    if any(clocks[trigger.source].tick_microseconds == 1 for trigger in triggers):
         by_date = False  # A user counts from the very moment of the trigger.
     tick, window = DAY_MICROSECONDS if by_date else 1, options.window_microseconds
     timeline = Timeline(assigned_at, clocks, tick, options.timezone, window, options.lookback_microseconds)
-    _check_needs(timeline, roles, options, metrics, trigger)
+    timeline = timeline._replace(switchback=options.switchback_microseconds, washout=options.washout_microseconds)
+    _check_needs(timeline, roles, options, metrics, triggers)
     if options.last_day is not None:
         timeline = timeline._replace(assigned_until=timeline.start_of(options.last_day + 1))
 
-    wants_days = options.by_day or (options.by_day is None and options.has_page)
+    wants_days = options.by_day or (options.by_day is None and options.has_page and not roles.cluster)
     must_end = not options.keep_incomplete and (window is not None or any(metric.period for metric in metrics))
-    used = sorted(
-        {source for metric in metrics for source in metric.sources}.union([trigger.source] if trigger else [])
-    )
-    if wants_days or must_end or len(used) > 1:
+    used = sources_of(metrics, triggers)
+    if wants_days or must_end or len(used) > 1 or roles.is_dated or options.fading:
         timeline = with_recorded_days(timeline, tables, roles, used, has_windows=must_end)
-    if must_end and window is not None:
-        last_start = min(_last_complete_start(timeline, timeline.clocks[source], window) for source in used)
-        timeline = timeline._replace(last_complete_start=last_start)
     return timeline._replace(days=_days(tables, timeline, roles, options)) if wants_days else timeline

@@ -5,9 +5,9 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from shoal.experiments.assignment.experiment_file import Experiment
 from shoal.experiments.spec.clocks import SourceClock, TimeColumn
 from shoal.experiments.spec.days import day_start, day_starts, local_day, local_days
+from shoal.experiments.spec.schedule import Dates
 from shoal.ingest.inference.epoch_units import DAY_NUMBERS
 from shoal.native.working_arrays import Longs
 from shoal.storage.order.user_rows import EARLIEST, LATEST
@@ -24,9 +24,10 @@ class Timeline(NamedTuple):
     window: int | None  # in microseconds
     lookback: int | None  # in microseconds: how long before assignment events make a covariate
     assigned_until: int = LATEST  # excluded
-    last_complete_start: int = LATEST  # users who start later have not had their whole window
     days: range = range(0)  # for results by day, in days since 1970
     counts_hours: bool = False  # users' arrivals are counted by the hour, and not by the day
+    switchback: int | None = None  # In microseconds. Each assignment is then a period of this length, and a unit.
+    washout: int = 0  # in microseconds: the start of each period, which does not count
 
     @property
     def is_by_date(self) -> bool:
@@ -39,25 +40,41 @@ class Timeline(NamedTuple):
         return tick if self.is_by_date else local_day(tick, self.zone)
 
     def arrivals_of(self, ticks: Longs) -> Longs:
-        """Converts ticks to days or hours since 1970."""
+        """Converts ticks to days or hours since 1970, or to the periods of a switchback."""
+        if self.switchback is not None:
+            return ticks // (self.switchback // self.tick_microseconds)
         return ticks // _HOUR_MICROSECONDS if self.counts_hours else self.days_of(ticks)
 
+    def day_of_arrival(self, arrival: int) -> int:
+        if self.switchback is not None:
+            return self.day_of(arrival * (self.switchback // self.tick_microseconds))
+        return self.day_of(arrival * _HOUR_MICROSECONDS) if self.counts_hours else arrival
+
     def name_arrival(self, arrival: int) -> str:
-        """Names the day that an arrival falls on."""
-        return self.name_day(self.day_of(arrival * _HOUR_MICROSECONDS) if self.counts_hours else arrival)
+        return self.name_day(self.day_of_arrival(arrival))
+
+    def arrival_at(self, moment: int) -> int:
+        """The day or the hour of a moment, which is in microseconds."""
+        return moment // _HOUR_MICROSECONDS if self.counts_hours else local_day(moment, self.zone)
+
+    @property
+    def recorded_day(self) -> int | None:
+        """The last day that the run has events for, if that has been looked up."""
+        days = [clock.recorded_day for clock in self.clocks if clock.recorded_day is not None]
+        return min(max(days), self.day_of(self.assigned_until - 1)) if days else None
 
     def start_of(self, day: int) -> int:
         return day if self.is_by_date else day_start(day, self.zone)
 
-    def dates_of(self, experiment: Experiment) -> tuple[int, int]:
-        """Returns an experiment's start and end in ticks.
+    def dates_of(self, dates: Dates) -> Dates:
+        """Converts an experiment's start and end to ticks.
 
         Where dates are compared, a day that it ran for part of counts.
         """
         if not self.is_by_date:
-            return experiment.start, experiment.end
-        start = EARLIEST if experiment.start == EARLIEST else local_day(experiment.start, self.zone)
-        return start, LATEST if experiment.end == LATEST else local_day(experiment.end - 1, self.zone) + 1
+            return dates
+        start = EARLIEST if dates.start == EARLIEST else local_day(dates.start, self.zone)
+        return Dates(start, LATEST if dates.end == LATEST else local_day(dates.end - 1, self.zone) + 1)
 
     def name_day(self, day: int) -> str:
         is_numbered = any(each and each.scale == DAY_NUMBERS for each in self.time_columns)

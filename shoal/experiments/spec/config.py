@@ -2,86 +2,37 @@
 
 import glob
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import msgspec
 
 from shoal.editlog.errors import InputError
+from shoal.experiments.spec.config_tables import ConfigTable, MetricTable, Names, SourceTable
+from shoal.experiments.spec.mistakes import Keys, Mistake, find_mistakes
 from shoal.experiments.spec.option_values import as_names
 from shoal.experiments.spec.options import EVERY_METRIC
-from shoal.experiments.spec.toml import DateOrText, TomlTable, convert_table, read_toml
+from shoal.experiments.spec.toml import DateOrText, TomlTable, convert_table, fold_key, read_toml
 
 Keywords = dict[str, Any]  # of `shoal.ab`, whose `ABOptions` gives each its type
-Names = str | list[str]
 
-_SOURCES = ("assignments", "events", "users")
-_BY_METRIC = ("caps", "covariates", "delays", "windows")
-_DIRECTIONS = ("lower_is_better", "higher_is_better")
+OWN_INPUTS = ("assignments", "users")  # An experiment of a programme may have its own.
+# For each of these keys of a metric's table, the keyword that has such values by metric.
+BY_METRIC = {
+    "cap": "caps",
+    "covariate": "covariates",
+    "delay": "delays",
+    "window": "windows",
+    "margin": "margins",
+    "description": "descriptions",
+}
+DIRECTIONS = ("lower_is_better", "higher_is_better")
 # For each value of a metric's `role` and `better`, the keyword that lists such metrics.
 _ROLE_KEYWORDS = {"primary": "primary", "guardrail": "guardrails", "secondary": None}
 _DIRECTION_KEYWORDS = {"higher": "higher_is_better", "lower": "lower_is_better"}
 _FILE_ENDINGS = (".csv", ".tsv", ".txt", ".json", ".jsonl", ".ndjson", ".gz", ".parquet", ".toml", ".xlsx", ".zip")
-
-
-class _Config(TomlTable, frozen=True):
-    """The keys are keywords of `shoal.ab`. What is Any here is checked with the options, wherever they came from."""
-
-    assignments: Names | None = None
-    events: Names | dict[str, Names] | None = None
-    users: Names | None = None
-    home: str | None = None
-    unit: Names | None = None
-    users_unit: Names | None = None
-    group: str | None = None
-    control: str | int | None = None
-    split: str | dict[str, Any] | list[Any] | None = None
-    assigned_at: str | None = None
-    event_time: str | dict[str, str] | None = None
-    event_unit: dict[str, Names] | None = None
-    experiment_column: str | None = None
-    experiment: str | int | list[Any] | None = None
-    name: str | None = None
-    where: str | None = None
-    by: Names | None = None
-    from_: DateOrText | None = msgspec.field(default=None, name="from")
-    to: DateOrText | None = None
-    timezone: str | None = None
-    window: str | int | None = None
-    trigger: str | None = None
-    keep_incomplete: bool | None = None
-    repeats: str | None = None
-    blank_rows: str | None = None
-    metrics: dict[str, Any] = msgspec.field(default_factory=dict)  # each is SQL, or a `_Metric`
-    primary: Names | None = None
-    guardrails: Names | None = None
-    lower_is_better: Names | None = None
-    higher_is_better: Names | None = None
-    accept_checks: Names | None = None
-    cuped: bool | str | int | None = None
-    covariates: str | dict[str, str] | None = None
-    caps: str | float | dict[str, Any] | None = None
-    sequential: bool = True  # A run is kept in a file in order to be repeated.
-    planned_users: int | None = None
-    by_day: bool | None = None
-    per_bucket: bool | None = None
-    incremental: bool | None = None
-    html: str | None = None
-    into: str | None = None
-    types: dict[str, str] | None = None
-    decimal: str | None = None
-    date_order: str | None = None
-
-
-class _Metric(TomlTable, frozen=True):
-    sql: str | None = None
-    role: str | None = None
-    better: str | None = None
-    cap: str | float | None = None
-    covariate: str | None = None
-    delay: Any = None  # Lengths are checked with the options.
-    window: Any = None
 
 
 def _beside(folder: Path, source: str, *, has_home: bool) -> str:
@@ -95,77 +46,163 @@ def _beside(folder: Path, source: str, *, has_home: bool) -> str:
     return source
 
 
-def _spread_metric(name: str, table: object, keywords: Keywords, where: str) -> str:
-    """Moves what a metric's table says into the keywords, and returns its SQL."""
+def as_mapping(given: object) -> Mapping[str, Any]:
+    """What is not given by metric is for every metric."""
+    if given is None:
+        return {}
+    return given if isinstance(given, Mapping) else {EVERY_METRIC: given}
+
+
+def keywords_of(table: TomlTable) -> Keywords:
+    given = {key: value for key, value in msgspec.structs.asdict(table).items() if value is not None}
+    return {key: value.value if isinstance(value, DateOrText) else value for key, value in given.items()}
+
+
+def spread_metric(name: str, table: object, keywords: Keywords) -> str:
+    """Moves what a metric's table says into the keywords, and returns its SQL. An error leaves them as they were."""
     if isinstance(table, str):
         return table
-    metric = convert_table(table, _Metric, where)
+    metric = convert_table(table, MetricTable, f"metric {name}")
     if metric.sql is None:
-        raise InputError(f'In {where}, say what it is, as in sql = "sum(spent)".')
-
-    def list_under(key: str, choice: str, choices: Mapping[str, str | None]) -> None:
-        if choice.lower() not in choices:
-            raise InputError(f"In {where}, {key} is one of: {', '.join(choices)}.")
-        if keyword := choices[choice.lower()]:
-            keywords[keyword] = (*as_names(keywords.get(keyword)), name)
-
-    if metric.role is not None:
-        list_under("role", metric.role, _ROLE_KEYWORDS)
-    if metric.better is not None:
-        list_under("better", metric.better, _DIRECTION_KEYWORDS)
-    for keyword, value in zip(_BY_METRIC, (metric.cap, metric.covariate, metric.delay, metric.window), strict=True):
-        if value is not None:
-            given = keywords.get(keyword, {})
-            keywords[keyword] = {**(given if isinstance(given, Mapping) else {EVERY_METRIC: given}), name: value}
+        raise InputError(f'In metric {name}, say what it is, as in sql = "sum(spent)".')
+    lists = []
+    for key, choices in (("role", _ROLE_KEYWORDS), ("better", _DIRECTION_KEYWORDS)):
+        if (choice := getattr(metric, key)) is not None:
+            if choice.lower() not in choices:
+                raise InputError(f"In metric {name}, {key} is one of: {', '.join(choices)}.")
+            lists.append(choices[choice.lower()])
+    for keyword in filter(None, lists):
+        keywords[keyword] = (*as_names(keywords.get(keyword)), name)
+    for key, keyword in BY_METRIC.items():
+        if (value := getattr(metric, key)) is not None:
+            keywords[keyword] = {**as_mapping(keywords.get(keyword)), name: value}
     return metric.sql
 
 
-def _spread_metrics(keywords: Keywords, origin: str) -> None:
-    if isinstance(metrics := keywords.get("metrics"), Mapping):
-        keywords["metrics"] = {
-            name: _spread_metric(name, table, keywords, f"metric {name}{origin}") for name, table in metrics.items()
-        }
+def _spread_metrics(keywords: Keywords, *, is_programme: bool) -> None:
+    """In a programme a bad table stays as it is, to fail only the experiments that use it."""
+    if isinstance(keywords.get("metrics"), Mapping):
+        metrics = keywords["metrics"] = dict(keywords["metrics"])
+        for name, table in metrics.items():
+            try:
+                metrics[name] = spread_metric(name, table, keywords)
+            except InputError:
+                if not is_programme:
+                    raise
 
 
-def read_config(file: str | os.PathLike[str]) -> Keywords:
-    path = Path(file)
-    folder = path.absolute().parent
-    config = convert_table(read_toml(path), _Config, str(path))
-    keywords: Keywords = {}
+def _spread_sources(keywords: Keywords) -> None:
+    """Moves what each source's table says into the keywords."""
+    if not isinstance(keywords.get("events"), Mapping):
+        return
+    sources = keywords["events"] = dict(keywords["events"])
+    for name, given in sources.items():
+        table = convert_table(given if isinstance(given, dict) else {"from": given}, SourceTable, f"source {name}")
+        if table.from_ is None:
+            raise InputError(f'In source {name}, say where its rows are, as in from = "orders.csv".')
+        sources[name] = table.from_
+        if table.unit is not None:
+            keywords["event_unit"] = {**keywords.get("event_unit", {}), name: table.unit}
+        if table.time is not None:
+            if isinstance(keywords.get("event_time"), str):
+                raise InputError(f"Source {name} has a time of its own. Give each source one, and remove event_time.")
+            keywords["event_time"] = {**keywords.get("event_time", {}), name: table.time}
 
-    def located(sources: Names) -> list[str]:
-        return [_beside(folder, each, has_home=config.home is not None) for each in as_names(sources)]
 
-    for key, value in msgspec.structs.asdict(config).items():
-        if value is None:
-            continue
-        if key in _SOURCES:
-            is_named = isinstance(value, dict)
-            keywords[key] = {name: located(each) for name, each in value.items()} if is_named else located(value)
-        elif key in ("home", "html"):
-            keywords[key] = folder / Path(value).expanduser()
-        elif key in ("caps", "covariates") and not isinstance(value, dict):
-            keywords[key] = {EVERY_METRIC: value}
-        elif isinstance(value, DateOrText):
-            keywords[key] = value.value
-        else:
-            keywords[key] = value
-    _spread_metrics(keywords, f" of {path}")
+def _convert(values: Mapping[Keys, Any]) -> Keywords:
+    document: dict[str, Any] = {}
+    for (first, *others), value in values.items():
+        document[first] = {**document.get(first, {}), others[0]: value} if others else value
+    keywords = keywords_of(convert_table(document, ConfigTable, "the file"))
+    for key in keywords.keys() & {"caps", "covariates", "margins"}:
+        keywords[key] = as_mapping(keywords[key])
+    _spread_sources(keywords)
+    _spread_metrics(keywords, is_programme="experiments" in keywords)
     return keywords
+
+
+def _by_keys(document: Mapping[str, Any]) -> dict[Keys, Any]:
+    """Each source, and outside a programme each metric, is a value of its own, so that an error can be laid to it."""
+    opened = {"events"} if "experiments" in map(fold_key, document) else {"events", "metrics"}
+    values: dict[Keys, Any] = {}
+    for key, value in document.items():
+        if fold_key(key) in opened and isinstance(value, dict) and value:
+            values |= {(key, name): each for name, each in value.items()}
+        else:
+            values[key,] = value
+    return values
+
+
+def inputs_in(keywords: Keywords) -> Iterator[tuple[dict[str, Any], str]]:
+    """Yields each place that names files, frames or tables, as a dict and a key of it."""
+    if isinstance(events := keywords.get("events"), dict):
+        yield from ((events, name) for name in events)
+    elif events is not None:
+        yield keywords, "events"
+    experiments = keywords.get("experiments")
+    for table in (keywords, *(experiments.values() if isinstance(experiments, dict) else ())):
+        if isinstance(table, dict):
+            yield from ((table, key) for key in table if fold_key(key) in OWN_INPUTS)
+
+
+def _locate_inputs(keywords: Keywords, folder: Path) -> None:
+    for holder, key in inputs_in(keywords):
+        with suppress(msgspec.ValidationError):  # What is no name is refused along with its experiment.
+            names = as_names(msgspec.convert(holder[key], Names))
+            holder[key] = [_beside(folder, each, has_home="home" in keywords) for each in names]
+    for key in keywords.keys() & {"home", "html"}:
+        keywords[key] = folder / Path(keywords[key]).expanduser()
+
+
+def top_level_mistakes(document: Mapping[str, Any]) -> Iterator[Mistake]:
+    return find_mistakes(_by_keys(document), _convert, ())
+
+
+def read_config(path: str | os.PathLike[str]) -> Keywords:
+    file = read_toml(Path(path))
+    document = file.parse()
+    for mistake in top_level_mistakes(document):
+        raise InputError(mistake.described(file))
+    keywords = _convert(_by_keys(document))
+    _locate_inputs(keywords, Path(path).absolute().parent)
+    # Later errors find their lines in the text, also on a server.
+    return keywords | {"config_file": file._replace(name=Path(path).name)}
+
+
+def _without_overridden(table: object, keywords: Keywords) -> object:
+    """What is given beside a file wins over its experiments too. Its metrics and guardrails add to theirs."""
+    if not isinstance(table, Mapping):
+        return table
+    overridden = keywords.keys() - {"experiment", "metrics", "guardrails", "margins"}
+    kept = {key: value for key, value in table.items() if fold_key(key) not in overridden}
+    for key, value in kept.items():
+        if fold_key(key) == "metrics" and isinstance(value, list):
+            kept[key] = [*value, *keywords.get("metrics", ())]
+        elif fold_key(key) == "margins" and (given := as_mapping(keywords.get("margins"))):
+            kept[key] = given if EVERY_METRIC in given else {**as_mapping(value), **given}
+    return kept
 
 
 def with_config(given: Mapping[str, Any]) -> Keywords:
     """Keywords win over the file that `config` names, and add to its metrics and to what it says of them."""
     keywords = {key: value for key, value in given.items() if value is not None}
     stored = read_config(keywords.pop("config")) if "config" in keywords else {}
-    _spread_metrics(keywords, "")
-    for key in ("metrics", "types", "events", "event_time", "event_unit", *_BY_METRIC):
+    _spread_metrics(keywords, is_programme="experiments" in keywords)
+    # Callers may change what `inputs_in` yields, so those dicts must not be the user's own.
+    if isinstance(keywords.get("events"), Mapping):
+        keywords["events"] = dict(keywords["events"])
+    if isinstance(tables := keywords.get("experiments"), Mapping):
+        keywords["experiments"] = {k: dict(each) if isinstance(each, Mapping) else each for k, each in tables.items()}
+    if "experiments" in stored:
+        own = {key: value for key, value in keywords.items() if not (isinstance(value, dict) and not value)}
+        stored["experiments"] = {name: _without_overridden(table, own) for name, table in stored["experiments"].items()}
+    for key in ("metrics", "types", "events", "event_time", "event_unit", *BY_METRIC.values()):
         if isinstance(keywords.get(key), Mapping) and isinstance(stored.get(key), Mapping):
             keywords[key] = {**stored[key], **keywords[key]}
     if "guardrails" in keywords:
         keywords["guardrails"] = (*as_names(stored.get("guardrails")), *as_names(keywords["guardrails"]))
-    redirected = {name for key in _DIRECTIONS for name in as_names(keywords.get(key))}
-    for key in stored.keys() & _DIRECTIONS:
+    redirected = {name for key in DIRECTIONS for name in as_names(keywords.get(key))}
+    for key in stored.keys() & DIRECTIONS:
         kept = [name for name in as_names(stored[key]) if name not in redirected]
         keywords[key] = (*kept, *as_names(keywords.get(key)))
     return stored | keywords

@@ -89,6 +89,8 @@ class Metric(NamedTuple):
     period: Period | None = None  # its own, in place of the run's
     covariate: tuple[Attribute, ...] = ()  # one, or two for a ratio
     looks_back: bool = False  # its covariate is its own value before assignment
+    earlier: Period | None = None  # In the test of fading, its value in this period takes the covariate's place.
+    is_charted: bool = True  # It has results by day, if the run has any.
     caps: Mapping[str | None, tuple[float, ...]] | None = None  # by experiment, or None for all; one for each formula
     brackets: Mapping[BracketKey, Bracket] | None = None
 
@@ -113,7 +115,7 @@ class Metric(NamedTuple):
     @property
     def is_by_day(self) -> bool:
         """A quantile over users is exact, which would take memory for every user and day."""
-        return not self.is_over_users
+        return self.is_charted and not self.is_over_users
 
     @property
     def sources(self) -> set[int]:
@@ -125,4 +127,4 @@ class Metric(NamedTuple):
 
     @property
     def is_adjusted(self) -> bool:
-        return self.looks_back or bool(self.covariate)
+        return self.looks_back or bool(self.covariate) or self.earlier is not None

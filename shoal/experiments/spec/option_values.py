@@ -4,7 +4,7 @@ import math
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from datetime import UTC, date, datetime, timedelta
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import pyarrow as pa
 
@@ -18,7 +18,7 @@ _WINDOW_UNITS = {"s": "seconds", "m": "minutes", "h": "hours", "d": "days", "w":
 _WITH_CLOCK = re.compile(r"\d{4}-\d\d-\d\d[T ]\d\d:\d\d.*")
 
 Length = str | int | timedelta
-Split = str | Mapping[object, float]
+Split = str | Mapping[Any, float]
 
 
 class Cap(NamedTuple):
@@ -86,6 +86,8 @@ def parse_length(option: str, given: Length, *, may_be_zero: bool = False) -> in
 
 def parse_day(option: str, value: str | date, date_order: str | None) -> int:
     """Parses a date into days since 1970."""
+    if type(value) is date:
+        return (value - date(1970, 1, 1)).days
     text = pa.array([str(value.date() if isinstance(value, datetime) else value).strip()])
     allowed = [each for each in text_formats.TIMES if date_order is None or each.convention in (None, date_order)]
     readings = [each.try_parse(text) for each in allowed if each.type == dtypes.DATE]
@@ -96,9 +98,13 @@ def parse_day(option: str, value: str | date, date_order: str | None) -> int:
     return days.pop()
 
 
+def has_clock(value: str | date) -> bool:
+    return isinstance(value, datetime) or (isinstance(value, str) and bool(_WITH_CLOCK.fullmatch(value.strip())))
+
+
 def parse_moment(option: str, value: str | date, zone: str | None, *, is_end: bool) -> int:
     """Parses a date or a time into microseconds since 1970. An end that is a date includes that day."""
-    if isinstance(value, str) and _WITH_CLOCK.fullmatch(value.strip()):
+    if isinstance(value, str) and has_clock(value):
         try:
             value = datetime.fromisoformat(value.strip())
         except ValueError:
