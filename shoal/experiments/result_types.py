@@ -31,7 +31,9 @@ class GroupFigures(TypedDict, total=False):
     detectable_lift: float | None
     chance_to_beat: float | None
     expected_loss: float | None  # as a lift
-    guardrail: str  # Only a guardrail has this.
+    # Only a guardrail has these. The harm is the end of its interval, in the units of its margin.
+    guardrail: str
+    possible_harm: float | None
     # With CUPED or a ramp, the means that are compared are not the plain ones.
     adjusted_mean: float | None
     adjusted_control_mean: float | None
@@ -48,6 +50,7 @@ class ResultBlock(TypedDict):
     """The results for one set of users: a whole experiment, a split, a day or a bucket."""
 
     users: dict[str, int]  # by group, with the control first
+    clusters: NotRequired[dict[str, int]]
     users_with_events: dict[str, int]
     share_with_events: float
     srm_p: float | None  # of the test for a sample ratio mismatch
@@ -62,6 +65,14 @@ class SplitResult(ResultBlock):
 
 class BucketResult(ResultBlock):
     bucket: int
+
+
+class PhaseResult(ResultBlock):
+    """Of the users who were assigned in one phase."""
+
+    name: str
+    start: str
+    planned_shares: dict[str, float]
 
 
 class DayResult(TypedDict):
@@ -96,13 +107,53 @@ class Health(TypedDict):
     not_checked: dict[str, str]  # the reason, for each check that could not run
 
 
+class Outlook(TypedDict):
+    """What it will take to decide."""
+
+    metric: str  # the one that is waited for
+    basis: str  # What is to be found: the lift that was "expected" or is "observed", or a guardrail's "margin".
+    lift: float | None
+    more_users: int  # in all groups together
+    days: int | None
+    date: str | None
+
+
 class Verdict(TypedDict):
     verdict: str
     reason: str
 
 
+class Tested(TypedDict):
+    """A test of whether one lift varies."""
+
+    metric: str
+    group: str
+    p: float | None
+    p_holm: float | None
+    differs: bool
+
+
+class Heterogeneity(Tested):
+    by: str
+
+
+class Fading(Tested):
+    users: int  # who have had both stretches
+    early_lift: float | None
+    late_lift: float | None
+
+
+class Interaction(Tested):
+    experiment: str
+    users: int  # who are in both
+    lifts: dict[str, float | None]  # by group of the other experiment
+
+
 class JudgedExperiment(MeasuredExperiment, Health):
     verdicts: dict[str, Verdict]  # for each group but the control
+    has_ended: bool
+    outlook: dict[str, Outlook]  # for the groups that are still unclear, where it can be told
+    warnings: list[str]
 
 
 class Triggered(TypedDict):
@@ -118,6 +169,13 @@ class OptionalParts(TypedDict):
     trigger: NotRequired[Triggered]
     days: NotRequired[list[DayResult]]
     buckets: NotRequired[list[BucketResult]]
+    phases: NotRequired[list[PhaseResult]]
+    heterogeneity: NotRequired[list[Heterogeneity]]
+    fading: NotRequired[list[Fading]]
+    interactions: NotRequired[list[Interaction]]
+    # In a programme, each experiment has its own. The rows are those of the pass that it shared with others.
+    settings: NotRequired["RunSettings"]
+    rows: NotRequired[dict[str, "RowAccount"]]
 
 
 class ExperimentResult(JudgedExperiment, OptionalParts):
@@ -141,11 +199,16 @@ class MetricDefinition(TypedDict):
     covariate: str | None
     delay: str | None
     window: str | None  # its own
+    cap: str | None
+    margin: str | None
+    is_proportion: bool  # Each user's value is 0 or 1.
+    description: str | None
 
 
 RunSettings = TypedDict(
     "RunSettings",
     {
+        "programme": str | None,
         "assignments": str,
         "events": str,
         "unit": str | None,
@@ -153,9 +216,24 @@ RunSettings = TypedDict(
         "event_time": str | None,
         "from": str | None,
         "to": str | None,
+        "start": str | None,
+        "end": str | None,
         "window": str | None,
+        "users": str | None,
+        "cluster": str | None,
+        "switchback": str | None,
+        "washout": str | None,
+        "fading": str | None,
+        "hypothesis": str | None,
+        "expected_lift": float | None,
+        "alpha": float,
+        "one_sided": bool,
+        "prior": list[float] | None,
+        "accept_checks": list[str],
+        "position": int | None,
         "where": str | None,
         "trigger": str | None,
+        "fail_on": list[str],
         "by_day": bool,
         "timezone": str | None,
         "sequential": bool,
@@ -165,9 +243,20 @@ RunSettings = TypedDict(
 )
 
 
+class Absence(TypedDict):
+    """An experiment of a programme that has no results."""
+
+    name: str
+    status: str  # "failed", or "waiting" for its first users
+    reason: str
+    may_quote_rows: bool  # Such a reason is not kept in the history, where it would outlive an erasure.
+
+
 class ResultDict(TypedDict):
     experiments: list[ExperimentResult]
     rows: dict[str, RowAccount]  # by input
     guesses: list[str]
     warnings: list[str]
     settings: RunSettings
+    absent: list[Absence]
+    alarms: list[str]  # what `fail_on` asked to be told of

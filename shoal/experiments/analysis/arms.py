@@ -2,12 +2,14 @@
 
 import re
 from collections import Counter, defaultdict
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from shoal.editlog.errors import InputError
 from shoal.experiments.assignment.experiment_file import Experiment
 from shoal.experiments.inputs.sides import Roles
 from shoal.experiments.spec.options import ABOptions
+from shoal.experiments.spec.schedule import Phase
 from shoal.types.identifiers import fold_header
 
 _CONTROL_NAMES = ("control", "ctrl", "baseline", "control group", "control_group")
@@ -18,6 +20,7 @@ class Groups(NamedTuple):
     control: str | None  # as spelled
     plans: list[dict[str, float]]  # the shares by group; one for each phase of a ramp
     are_shares_assumed: bool
+    phases: Sequence[Phase]
 
 
 def natural_order(name: str | int | None) -> tuple[bool, list[Any]]:
@@ -46,14 +49,19 @@ def _planned(names: dict[str, str], steps: list[dict[str, float]], of: str) -> l
     ]
 
 
+def phases_of(experiment: str | None, roles: Roles, options: ABOptions) -> Sequence[Phase]:
+    return next((each.phases for each in roles.design if each.name == experiment), None) or options.planned_phases
+
+
 class GroupFinder:
     """Works out each experiment's groups and control, and adds to the run's guesses and warnings."""
 
     def __init__(self, spellings: Counter[tuple[str | None, str]], roles: Roles, options: ABOptions) -> None:
         self._roles, self._control, self._shares = roles, options.control, options.planned_shares
-        self._designs = {each.name: each for each in roles.design}
+        self._options = options
+        self._designs = {each.name: each for each in roles.design if each.name in roles.dates}
         self._spellings: dict[str | None, dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
-        planned = [((each.name, group), 0) for each in roles.design for group in each.groups]
+        planned = [((each.name, group), 0) for each in self._designs.values() for group in each.groups]
         for (experiment, spelled), _ in sorted([*spellings.items(), *planned], key=lambda item: (-item[1], item[0][1])):
             self._spellings[experiment][fold_header(spelled)].append(spelled.strip())
         known = {group: spelled[0] for each in self._spellings.values() for group, spelled in each.items()}
@@ -78,8 +86,9 @@ class GroupFinder:
         control = self._find_control(names, design, of)
         if len(names) < 2:
             self._roles.warnings.append(f"There is only one group{of}, so there is nothing to compare.")
+        phases = phases_of(experiment, self._roles, self._options)
         order = sorted(names, key=lambda group: (group != control, natural_order(names[group])))
-        return Groups({group: names[group] for group in order}, names.get(control), plans, not given)
+        return Groups({group: names[group] for group in order}, names.get(control), plans, not given, phases)
 
     def _find_control(self, names: dict[str, str], design: Experiment | None, of: str) -> str:
         if self._control is not None:

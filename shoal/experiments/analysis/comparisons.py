@@ -47,6 +47,17 @@ class Arms(NamedTuple):
     cohort_counts: Longs  # by arm
     controls: Longs  # the arm that each is compared with, or -1
     families: Longs  # arms whose p are adjusted together share a number; those of NO_FAMILY get no verdict
+    of_users: Moments | None  # If the moments are over clusters, these are the ones over users.
+
+    def paired(self, treated: Longs) -> tuple[Moments, Moments, Longs]:
+        """The strata of these arms, those of their controls, and where each arm's begin."""
+        counts, first_strata = self.cohort_counts[treated], self.cohort_counts.cumsum() - self.cohort_counts
+        firsts = counts.cumsum() - counts
+        cohorts = np.arange(counts.sum()) - firsts.repeat(counts)
+        strata = [first_strata[side].repeat(counts) + cohorts for side in (treated, self.controls[treated])]
+        ours, theirs = (self.moments[each] for each in strata)
+        ours[~self.is_compared[strata[0]]] = 0
+        return ours, theirs, firsts
 
 
 class _AdjustedMeans(NamedTuple):
@@ -113,7 +124,7 @@ class Figures:
         self._goals = goals
         self._criterion, self._prior = criterion, prior
         self._signs = np.array([-1.0 if goal.better == LOWER else 1.0 for goal in goals])
-        self._is_ratio = np.array([metric.is_ratio for metric in metrics])
+        self._is_ratio = np.array([metric.is_ratio or arms.of_users is not None for metric in metrics])
         self._is_quantile = np.array([metric.quantile is not None for metric in metrics])
         [self._treated] = np.nonzero(arms.controls >= 0)
         self.moments = np.zeros((len(arms.controls), *arms.moments.shape[1:]))  # by arm and metric
@@ -124,6 +135,9 @@ class Figures:
         with np.errstate(all="ignore"):
             means, variances = self._estimate()
             self._compared = self._compare(means) if len(self._treated) else None
+        if arms.of_users is not None:  # The variance over the users is still that of the estimate.
+            variances *= arms.of_users[..., USERS] / np.maximum(self.moments[..., USERS], 1)
+            self.moments = arms.of_users
         self._users = self.moments[..., USERS].astype(np.int64).tolist()
         self._means, self._variances = _plain(means), _plain(variances)
         self._rows = dict(zip(self._treated.tolist(), range(len(self._treated)), strict=True))
@@ -143,15 +157,8 @@ class Figures:
 
     def _contrast(self) -> tuple[Contrast, _Cuped | None]:
         """Compares each treated arm with its control, by metric. Also returns what adjusting by covariates did."""
-        arms, is_ratio = self._arms, self._is_ratio
-        counts = arms.cohort_counts[self._treated]
-        firsts = counts.cumsum() - counts
-        cohorts = np.arange(counts.sum()) - firsts.repeat(counts)
-        strata = [
-            self._first_strata[side].repeat(counts) + cohorts for side in (self._treated, arms.controls[self._treated])
-        ]
-        ours, theirs = (arms.moments[each] for each in strata)
-        ours[~arms.is_compared[strata[0]]] = 0
+        is_ratio = self._is_ratio
+        ours, theirs, firsts = self._arms.paired(self._treated)
         plain = Contrast(estimates.estimate(ours, is_ratio), estimates.estimate(theirs, is_ratio), firsts)
         if not any(metric.is_adjusted for metric in self._metrics):
             return plain, None
@@ -306,7 +313,7 @@ class Figures:
             if self._goals[at].role == GUARDRAIL:
                 control = int(self._arms.controls[arm])
                 is_idle = not any(self._means[each][at] or self._variances[each][at] for each in (arm, control))
-                own["guardrail"] = judge_guardrail(own, self._goals[at], self._criterion, is_idle=is_idle)
+                judge_guardrail(own, self._goals[at], self._criterion, is_idle=is_idle)
             if compared.adjusted_means and (metric.is_adjusted or has_cohorts):
                 own["adjusted_mean"] = compared.adjusted_means.treatment[row][at]
                 own["adjusted_control_mean"] = compared.adjusted_means.control[row][at]

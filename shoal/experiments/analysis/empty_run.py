@@ -6,6 +6,7 @@ from itertools import chain, islice
 import numpy as np
 import pyarrow.compute as pc
 
+from shoal.catalog.schema import Column
 from shoal.editlog.errors import InputError
 from shoal.experiments.analysis.arms import natural_order
 from shoal.experiments.colocation.relations import Colocated, Relation
@@ -48,24 +49,28 @@ def _reasons(tally: Counter[str]) -> str:
     return ", ".join(f"{reason.replace('_', ' ')}: {count:,}" for reason, count in (+tally).most_common())
 
 
-def check_outcome(merged: Partial, tables: Colocated, roles: Roles, plan: ExperimentPlan) -> None:
+def known_experiments(tables: Colocated, column: Column) -> list[str]:
+    chunks = chain.from_iterable(tables.assignments.chunks().values())
+    batches = (chunk.read([column], ())[column] for chunk in chunks)
+    known = {name for each in batches for name in arrow.as_text(pc.unique(each).drop_null()).to_pylist()}
+    return sorted(known, key=natural_order)
+
+
+def require_users_left(merged: Partial, tables: Colocated, roles: Roles, plan: ExperimentPlan) -> None:
     assignments = merged.tallies["assignments"]
     if plan.experiment and (empty := set(plan.experiments) - {cell.experiment for cell in merged.cells}):
-        chunks = chain.from_iterable(tables.assignments.chunks().values())
-        batches = (chunk.read([plan.experiment], ())[plan.experiment] for chunk in chunks)
-        known = {name for each in batches for name in arrow.as_text(pc.unique(each).drop_null()).to_pylist()}
-        if unknown := sorted(empty - known):
-            names = ", ".join(sorted(known, key=natural_order)[:20])
+        known = known_experiments(tables, plan.experiment)
+        if unknown := sorted(empty.difference(known)):
+            names = ", ".join(known[:20])
             raise InputError(f"There is no experiment {unknown[0]!r} in {roles.assignments.name}. It has: {names}.")
     if not merged.cells:
         if not assignments.total():
             raise InputError(f"{roles.assignments.name} has no rows, so nobody is assigned. Export it again.")
         if tables.users and roles.users:
             _require_common_ids(tables, roles, tables.users, roles.users.name)
-        if plan.trigger and assignments["not_triggered"] and not assignments["window_incomplete"]:
-            _require_common_ids(
-                tables, roles, tables.sources[plan.trigger.source], roles.sources[plan.trigger.source].name
-            )
+        trigger = next((each.trigger for each in plan.eligibility.values()), None)
+        if trigger and assignments["not_triggered"] and not assignments["window_incomplete"]:
+            _require_common_ids(tables, roles, tables.sources[trigger.source], roles.sources[trigger.source].name)
             raise InputError("No user has an event after assignment that meets --trigger. Check its condition.")
         if roles.design and not assignments["window_incomplete"]:
             raise InputError(f"Nobody is in any experiment ({_reasons(assignments)}). Check their dates and traffic.")
@@ -77,6 +82,9 @@ def check_outcome(merged: Partial, tables: Colocated, roles: Roles, plan: Experi
     for name in sorted(seen - {cell.experiment for cell in merged.cells}, key=natural_order):
         reason = "nobody is in it" if roles.design else "all its users were left out"
         roles.warnings.append(f"Experiment {name} is not shown, since {reason}.")
+
+
+def check_sources(merged: Partial, tables: Colocated, roles: Roles) -> None:
     for side, relation, events in zip(roles.sources, tables.sources, merged.source_tallies, strict=True):
         of = f" of {side.label}" if len(roles.sources) > 1 else ""
         if not events.total():

@@ -11,13 +11,14 @@ import numpy as np
 
 from shoal.experiments import phrases
 from shoal.experiments.analysis.arms import of_experiment
+from shoal.experiments.analysis.blocks import Blocks
 from shoal.experiments.analysis.misspellings import Misspelling
 from shoal.experiments.enrolment.evidence import Evidence
+from shoal.experiments.enrolment.segments import WHOLE
 from shoal.experiments.planning.plan import ExperimentPlan
 from shoal.experiments.result_types import (
     GroupFigures,
     Health,
-    JudgedExperiment,
     MeasuredExperiment,
     ResultBlock,
     Triggered,
@@ -27,7 +28,7 @@ from shoal.experiments.stats.fisher import fisher_p
 from shoal.experiments.stats.inference import CHECK_LEVEL, sample_ratio_p
 from shoal.experiments.stats.moments import LEAST, MEAN, MOST, PAIR, USERS, VALUE, Moments
 from shoal.experiments.stats.periods import Arrivals
-from shoal.experiments.stats.sample_ratio import rounded_split, triggering_p, waiting_p
+from shoal.experiments.stats.sample_ratio import rounded_split, togetherness_p, triggering_p, waiting_p
 from shoal.native.working_arrays import Floats
 from shoal.types.identifiers import fold_header
 
@@ -37,7 +38,7 @@ _LARGE_SHARE = 0.1  # of users or rows, lost without having been asked for
 _GUEST_SHARE = 0.25  # of events, which may be of people who were not signed in
 _NOTABLE_SHARE = 0.01  # of users, where the loss falls on one group or comes from the spelling of ids
 _MIN_LOPSIDED_ROWS = 10
-_LACKING = {"null_id": "a user id", "null_time": "a time"}
+_LACKING = {"null_id": "a user id", "null_time": "a time", "null_cluster": "a cluster"}
 
 
 class SourceRows(NamedTuple):
@@ -61,6 +62,7 @@ class Circumstances(NamedTuple):
     misspelled_count: int
     misspellings: list[Misspelling]
     accepted: Sequence[str]  # checks that do not withhold the verdicts
+    quotes_ids: bool  # A result that is kept does not, since it would outlive the erasure of those users.
 
 
 def is_mismatched(block: ResultBlock, check_count: int = 1) -> bool:
@@ -93,9 +95,10 @@ def _sample_ratio(experiment: MeasuredExperiment, where: str) -> Iterator[str]:
             yield finding(split, f"{where} where {split['by']} is {split['value'] or 'missing'}", "that split")
 
 
-def _split_by_day(experiment: MeasuredExperiment, where: str) -> Iterator[str]:
+def _split_by_day(experiment: MeasuredExperiment, where: str, *, is_scheduled: bool) -> Iterator[str]:
+    """Where phases say when the split changes, it is the sample ratio that tells of any other change."""
     periods = experiment.get("periods")
-    if not periods:
+    if not periods or is_scheduled:
         return
     if len(periods) > 1:
         change = f"changed{where}: {'; '.join(map(phrases.period, periods))}"
@@ -112,9 +115,10 @@ def _dropped_rows(experiment: MeasuredExperiment, key: str | None, run: Circumst
     user_count = sum(experiment["users"].values())
     torn_count = run.evidence.in_two_groups[key]
     if torn_count > _LARGE_SHARE * (user_count + torn_count):
+        samples = f", such as {', '.join(map(repr, run.ids_in_two_groups(key)))}" if run.quotes_ids else ""
         yield (
-            f"{torn_count:,} of {user_count + torn_count:,} users{where} are in two groups and were left out, such as "
-            f"{', '.join(map(repr, run.ids_in_two_groups(key)))}. Check that assignment sticks to --unit, and that "
+            f"{torn_count:,} of {user_count + torn_count:,} users{where} are in two groups and were left out"
+            f"{samples}. Check that assignment sticks to --unit, and that "
             "the rows are of one experiment."
         )
     if run.ungrouped_count > _LARGE_SHARE * (user_count + run.ungrouped_count):
@@ -129,6 +133,7 @@ def _dropped_rows(experiment: MeasuredExperiment, key: str | None, run: Circumst
         is_lopsided = (
             total >= max(_MIN_LOPSIDED_ROWS, _NOTABLE_SHARE * user_count) and p is not None and p < CHECK_LEVEL
         )
+        is_lopsided &= not run.plan.cluster  # The rows of one cluster are lost together, and fall on one group.
         is_large = total > _LARGE_SHARE * (user_count + total)
         if is_lopsided or is_large:
             sizes = phrases.sizes(lost)
@@ -227,11 +232,31 @@ def _trigger_time(experiment: MeasuredExperiment, key: str | None, run: Circumst
         )
 
 
+def _clusters(experiment: MeasuredExperiment, torn_count: int, where: str) -> Iterator[str]:
+    count = sum(experiment["clusters"].values()) - torn_count
+    if torn_count > _LARGE_SHARE * count:
+        yield (
+            f"{torn_count:,} of {count:,} clusters{where} have users in several groups. Check that --cluster names "
+            "what was assigned."
+        )
+
+
+def _switching(key: str | None, run: Circumstances, where: str) -> Iterator[str]:
+    """Units that switch together share whatever else happens in a period, and so are not independent."""
+    time = run.plan.timeline.assigned_at
+    if time and (p := togetherness_p(run.arrivals[key].counts)) is not None and p < CHECK_LEVEL:
+        yield (
+            f"The units{where} tend to have the same group in the same period (p = {p:.2g}), so the intervals are too "
+            f"narrow. If they were switched together, add --cluster {time.column.name}."
+        )
+
+
 def _ids(experiment: MeasuredExperiment, run: Circumstances) -> Iterator[str]:
     if run.misspelled_count > _NOTABLE_SHARE * sum(experiment["users_with_events"].values()):
         samples = ", ".join(f"{each.in_events!r} for {each.assigned!r}" for each in run.misspellings)
+        how = f"such as {samples}" if run.quotes_ids else "in letter case, spaces, leading zeros or dashes"
         yield (
-            f"The events spell {run.misspelled_count:,} ids differently from the assignments, such as {samples}. "
+            f"The events spell {run.misspelled_count:,} ids differently from the assignments, {how}. "
             "Those events do not count. Spell the ids alike."
         )
 
@@ -275,11 +300,11 @@ def _balance(experiment: MeasuredExperiment, where: str) -> Iterator[str]:
             )
 
 
-def unadjusted_metrics(experiment: JudgedExperiment, plan: ExperimentPlan) -> Iterator[str]:
+def unadjusted_metrics(experiment: MeasuredExperiment, plan: ExperimentPlan) -> Iterator[str]:
     """A warning about the metrics that were to be adjusted by a covariate, and could not be."""
     adjusted = {metric for _, metric, _ in _covariate_tests(experiment)}
     missed = [metric for metric in plan.metrics if metric.is_adjusted and metric.name not in adjusted]
-    if missed and experiment["verdicts"]:
+    if missed and experiment["control"] is not None and len(experiment["users"]) > 1:
         cause = "no user has such events before assignment" if missed[0].looks_back else "the covariate does not vary"
         yield (
             f"Nothing was adjusted in {', '.join(metric.name for metric in missed)}"
@@ -295,7 +320,7 @@ def _matches_nothing(metric: Metric, groups: Collection[GroupFigures], user_coun
     return is_zero and sum(each["users"] for each in groups) in (0, user_count)
 
 
-def empty_metrics(experiment: JudgedExperiment, plan: ExperimentPlan) -> Iterator[str]:
+def empty_metrics(experiment: MeasuredExperiment, plan: ExperimentPlan) -> Iterator[str]:
     """Warnings about the metrics that say nothing, which would otherwise look as if they had not moved."""
     of = of_experiment(experiment["name"])
     for metric in plan.metrics if sum(experiment["users_with_events"].values()) else ():
@@ -317,6 +342,9 @@ def _obstacles(experiment: MeasuredExperiment, measured: Moments, run: Circumsta
         reasons["split_by_day"] = reasons["trigger_time"] = "the assignments have no times"
     if plan.timeline.assigned_at is None or not any(source.has_times for source in run.sources):
         reasons["early_events"] = "it takes times of both assignments and events"
+    if plan.cluster or plan.timeline.switchback is not None:
+        of_users = "split_by_day", "early_events", "trigger", "trigger_time"
+        reasons |= dict.fromkeys(of_users, "it takes users who were assigned one by one")
     if len(experiment["users"]) < 2:
         comparing = "sample_ratio", "split_by_day", "early_events", "trigger", "trigger_time"
         reasons |= dict.fromkeys(comparing, "there is only one group")
@@ -328,19 +356,25 @@ def _obstacles(experiment: MeasuredExperiment, measured: Moments, run: Circumsta
 
 
 def check_health(
-    experiment: MeasuredExperiment, key: str | None, measured: Moments, users: Floats, run: Circumstances
+    experiment: MeasuredExperiment, key: str | None, measured: Moments, blocks: Blocks, run: Circumstances
 ) -> Health:
-    """`key` is the experiment's name in the data. `measured` is by group and metric, `users` by cohort and group."""
+    """`key` is the experiment's name in the data. `measured` is by group and metric."""
+    users = blocks.units_by_cohort(key, blocks.places[key][WHOLE, None])
     where = of_experiment(experiment["name"], "in")
+    is_scheduled = blocks.histories[key].is_scheduled and not is_mismatched(experiment)
     checks = {
         "sample_ratio": _sample_ratio(experiment, where),
-        "split_by_day": _split_by_day(experiment, where),
+        "split_by_day": _split_by_day(experiment, where, is_scheduled=is_scheduled),
         "dropped_rows": _dropped_rows(experiment, key, run, where),
         "early_events": _early_events(experiment, key, users, run, where),
         "ids": _ids(experiment, run),
         "outliers": _outliers(list(experiment["users"]), measured, run.plan, where),
     }
-    if run.plan.trigger is not None:
+    if run.plan.cluster:
+        checks["clusters"] = _clusters(experiment, blocks.torn_cluster_count(key), where)
+    elif run.plan.timeline.switchback is not None:
+        checks["switching"] = _switching(key, run, where)
+    if run.plan.eligibility_of(key).trigger is not None:
         checks["trigger"] = _trigger(experiment, key, run, where)
         checks["trigger_time"] = _trigger_time(experiment, key, run, where)
     if run.plan.design:  # An experiment file assigns the events' own ids, so their spellings cannot differ.

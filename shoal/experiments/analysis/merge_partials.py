@@ -10,6 +10,7 @@ from shoal.experiments.enrolment.segments import Cell, Partial
 from shoal.experiments.evaluation.expression import not_finite
 from shoal.experiments.planning.plan import ExperimentPlan
 from shoal.experiments.stats import moments
+from shoal.experiments.stats.cluster_totals import combined
 from shoal.experiments.stats.quantiles import add_part
 
 
@@ -43,6 +44,12 @@ def merge_partials(partials: Iterable[Partial], plan: ExperimentPlan) -> Partial
                 add_part(
                     kept, part, own.bracket_of(partial.cells[cell].bracket_key).ends if own.is_over_events else None
                 )
+        merged.clusters += [each._replace(cells=targets[each.cells]) for each in partial.clusters]
+        # Waiting until the new parts outweigh the first adds each entry up only a few times.
+        if merged.clusters[1:] and sum(len(each.cells) for each in merged.clusters[1:]) >= len(
+            merged.clusters[0].cells
+        ):
+            merged.clusters = [combined(merged.clusters)]
         for total, tally in zip(merged.source_tallies, partial.source_tallies, strict=True):
             total.update(tally)
         for name, tally in partial.tallies.items():

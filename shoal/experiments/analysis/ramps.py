@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 from shoal.editlog.errors import InputError
+from shoal.experiments.analysis.arms import phases_of
 from shoal.experiments.colocation.relations import Colocated
 from shoal.experiments.colocation.time_scales import time_column
 from shoal.experiments.enrolment.segments import Partial
@@ -12,10 +13,9 @@ from shoal.experiments.inputs.sides import Roles
 from shoal.experiments.inputs.time_columns import ask_if_assignment
 from shoal.experiments.planning.plan import ExperimentPlan
 from shoal.experiments.planning.timeline import Timeline
-from shoal.experiments.spec.options import ABOptions
+from shoal.experiments.spec.options import ABOptions, for_experiment
 from shoal.experiments.stats import periods
 from shoal.experiments.stats.periods import Arrivals
-from shoal.storage.order.user_rows import LATEST
 
 ByExperiment = dict[str | None, Arrivals]
 
@@ -61,20 +61,29 @@ def plan_cohorts(
     def count(on: Timeline) -> ByExperiment:
         return periods.by_experiment(run(plan.probe(on)).evidence.arrivals)
 
+    if plan.cluster or timeline.switchback is not None:  # Their units do not arrive one by one, and by chance.
+        return plan, arrivals
     if roles.signed_up_at is not None:
         signed_up = time_column(tables.assignments, roles.signed_up_at, timeline.zone, [])
-        untimed = plan._replace(trigger=None).probe(
-            timeline._replace(assigned_at=signed_up, last_complete_start=LATEST)
-        )
+        untimed = plan._replace(eligibility={}).probe(timeline._replace(assigned_at=signed_up))
         if _changed(periods.by_experiment(run(untimed).evidence.arrivals)):
             raise _question(roles.signed_up_at)
-    is_planned = len(options.planned_shares) > 1
-    if not (ramped := arrivals if is_planned else _changed(arrivals)):
+    own = {name: for_experiment(options.by_experiment, name) for name in arrivals}
+    phases = {name: phases_of(name, roles, own[name])[1:] for name in arrivals}
+    planned = {name for name in arrivals if len(own[name].planned_shares) > 1}
+    changed = _changed({name: each for name, each in arrivals.items() if name not in planned})
+    if not (planned or changed or any(phases.values())):
         return plan, arrivals
-    if not (is_planned or options.assigned_at) and _may_be_an_effect(roles, first_pass, ramped):
+    if changed and not options.assigned_at and _may_be_an_effect(roles, first_pass, changed):
         raise _question(str(roles.assigned_at))
     if not (timeline.is_by_date or (timeline.assigned_at and timeline.assigned_at.has_only_dates)):
         timeline = timeline._replace(counts_hours=True)
         arrivals = count(timeline)
-    cohorts = {name: list(periods.find_cohorts(arrivals[name])) for name in ramped}
+    cohorts = {}
+    for name, each in arrivals.items():
+        is_ramped = name in planned or name in changed
+        if is_ramped or phases[name]:
+            firsts = list(periods.find_cohorts(each)) if is_ramped else [int(each.days[0])]
+            starts = (timeline.arrival_at(phase.start) for phase in phases[name])
+            cohorts[name] = sorted({*firsts, *(start for start in starts if firsts[0] < start <= each.days[-1])})
     return plan._replace(cohorts=cohorts, timeline=timeline), arrivals

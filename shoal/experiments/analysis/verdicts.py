@@ -104,23 +104,20 @@ def _harm(values: Sequence[float | None] | None, goal: Goal) -> float:
     return max((math.inf if each is None else sign * each for each in values or ()), default=math.inf)
 
 
-def _worst_case(figures: GroupFigures, goal: Goal) -> float:
-    assert goal.margin is not None
-    return _harm(figures["lift_interval" if goal.margin.is_relative else "interval"], goal)
-
-
-def judge_guardrail(figures: GroupFigures, goal: Goal, criterion: Criterion, *, is_idle: bool) -> str:
+def judge_guardrail(figures: GroupFigures, goal: Goal, criterion: Criterion, *, is_idle: bool) -> None:
     """It passes only if its interval rules out harm beyond the margin. `is_idle` says that every user has 0."""
     assert goal.margin is not None
-    margin, worst = goal.margin, _worst_case(figures, goal)
+    margin, worst = goal.margin, _harm(figures["lift_interval" if goal.margin.is_relative else "interval"], goal)
     if is_idle and not margin.is_relative and figures["users"]:
         # By the rule of three, at most this share of users could have a value of 1.
         worst = -math.log(float(criterion.tail(criterion.level, 2 * figures["users"]))) / figures["users"]
     # Nobody has agreed to the default margin, so it excuses no harm that has been shown.
     is_beyond = _harm([figures["lift" if margin.is_relative else "difference"]], goal) > margin.value
     if figures["verdict"] == WORSE and (is_beyond or margin.is_default):
-        return HARMED
-    return PASSED if worst <= margin.value else UNDECIDED
+        figures["guardrail"] = HARMED
+    else:
+        figures["guardrail"] = PASSED if worst <= margin.value else UNDECIDED
+    figures["possible_harm"] = worst if math.isfinite(worst) else None
 
 
 def withhold_verdicts(block: ResultBlock, goals: Sequence[Goal]) -> None:
@@ -139,15 +136,6 @@ def _are(metrics: list[str], verdict: str) -> str:
     if len(metrics) > 5:
         listed += f" and {len(metrics) - 5} more"
     return f"{listed} {'is' if len(metrics) == 1 else 'are'} {verdict}"
-
-
-def _doubt(figures: GroupFigures, goal: Goal) -> str:
-    """Why a guardrail has not passed."""
-    assert goal.margin is not None
-    if math.isinf(worst := _worst_case(figures, goal)):
-        return f"guardrail {goal.metric} has too little data to rule out harm beyond its margin of {goal.margin}"
-    amount = f"{worst:.1%}" if goal.margin.is_relative else phrases.number(worst)
-    return f"guardrail {goal.metric} may be up to {amount} worse, and its margin is {goal.margin}"
 
 
 def decide(figures: Mapping[str, GroupFigures], goals: Sequence[Goal], failed_checks: Sequence[str]) -> Verdict:
@@ -171,7 +159,7 @@ def decide(figures: Mapping[str, GroupFigures], goals: Sequence[Goal], failed_ch
         return {"verdict": UNCLEAR, "reason": "; ".join([*moves, "name a metric with --primary to get a verdict"])}
     better, worse = among(deciding, BETTER), among(deciding, WORSE)
     if better and not worse and (undecided := guardrails(UNDECIDED)):
-        doubts = [_doubt(figures[goal.metric], goal) for goal in undecided[:3]]
+        doubts = [phrases.guardrail_doubt(g.metric, figures[g.metric], str(g.margin)) for g in undecided[:3]]
         if len(undecided) > 3:
             doubts.append(f"{len(undecided) - 3} more have not passed")
         return {"verdict": UNCLEAR, "reason": f"{moves[0]}, but {'; '.join(doubts)}"}

@@ -51,8 +51,7 @@ def with_caps(
         name: {} if rule.is_percentile else {None: (rule.value,)} for name, rule in chosen.items()
     }
     if probes:
-        timeline = plan.timeline._replace(days=range(0))
-        found = run(plan._replace(metrics=tuple(probes), splits=(), per_bucket=False, timeline=timeline))
+        found = run(plan._replace(cluster=()).totals_only(probes))
         parts: dict[tuple[int, str | None], list[Distribution]] = defaultdict(list)
         for (cell, at), own in found.distributions.items():
             parts[at, found.cells[cell].experiment] += own

@@ -71,17 +71,17 @@ class _Ratios:
             total += order_count * weights[a] * weights[b] * weights[c] * self._measured[..., TRIPLE[a, b, c]]
         return total / self.users
 
-    def _units(self, variable: int) -> Floats:
-        """With y for users' denominators, sum(y) sum(y^2) / sum(y^3): one over the leverage of a typical part of the
-        variance. If they are all 0 or 1, it counts the ones."""
-        at, mean = variable + 1, self._denominator(variable)
+    def effective_users(self, at: int) -> Floats:
+        """With y for users' values of a denominator, sum(y) sum(y^2) / sum(y^3): one over the leverage of a typical
+        part of the variance. If they are all 0 or 1, it counts the ones."""
+        mean = self._denominator(at - 1) if at in (DENOMINATOR, COVARIATE + 1) else self._measured[..., MEAN[at]]
         spread = self._measured[..., PAIR[at, at]] / (self.users * mean**2)
         skew = self._measured[..., TRIPLE[at, at, at]] / (self.users * mean**3)
         return np.asarray(self.users * (1 + spread) / np.maximum(1 + 3 * spread + skew, (1 + spread) ** 2))
 
     def estimates(self, variable: int, mean: Floats, weights: Weights, is_as_measured: Flags) -> Estimates:
         denominator = abs(self._denominator(variable))
-        units = self._units(variable)
+        units = self.effective_users(variable + 1)
         variance = np.maximum(self.covariance(weights, weights), 0)
         least, most = (np.where(is_as_measured, self._measured[..., end], np.nan) for end in (LEAST, MOST))
         return Estimates(self.users, mean, variance, self._third_moment(weights), denominator, units, least, most)
@@ -114,3 +114,15 @@ def adjust(treatment: Moments, control: Moments, is_ratio: Flags) -> tuple[Estim
         return arm.estimates(VALUE, arm.mean(VALUE) - shift, arm.weights(VALUE) | removed, ~is_ratio & ~is_usable)
 
     return adjusted(arms[0]), adjusted(arms[1]), is_usable
+
+
+def relative_to_covariate(measured: Moments, is_ratio: Flags) -> Estimates:
+    """The metric over its covariate, by the delta method."""
+    ratios = _Ratios(measured, is_ratio)
+    below = ratios.mean(COVARIATE)
+    quotient = ratios.mean(VALUE) / np.where(below == 0, np.nan, below)
+    weights = {at: weight / below for at, weight in ratios.weights(VALUE).items()}
+    weights |= {at: -quotient * weight / below for at, weight in ratios.weights(COVARIATE).items()}
+    found = ratios.estimates(VALUE, quotient, weights, np.zeros(quotient.shape, np.bool_))
+    # If few users have any of the covariate, the quotient rests on them alone.
+    return found._replace(units=np.fmin(found.units, ratios.effective_users(COVARIATE)))

@@ -6,14 +6,17 @@ import numpy as np
 from scipy import special
 
 from shoal.experiments.stats.inference import pearson, sample_ratio_p
-from shoal.native.working_arrays import Floats, Longs
+from shoal.native.working_arrays import Floats, Longs, Mask
 
 _MISFIT = 7  # a chi-square that chance gives a day about once in a hundred
 
 
-def plans_by_day(counts: Floats, plans: Floats) -> Longs:
-    """Which plan each day most likely had, by Viterbi's algorithm. Both arrays have a column for each group."""
-    deviances = -2 * counts @ np.log(plans).T
+def plans_by_day(counts: Floats, plans: Floats, is_allowed: Mask) -> Longs:
+    """Which plan each day most likely had, by Viterbi's algorithm.
+
+    The first two arrays have a column for each group. The third says which plans each day may have had.
+    """
+    deviances = np.where(is_allowed, -2 * counts @ np.log(plans).T, np.inf)
     penalty = 2 * np.log(len(counts) + 1)  # a step must fit this much better, so that noise does not choose the plan
     totals = deviances[0]
     origins = np.zeros(deviances.shape, np.int64)
@@ -32,21 +35,21 @@ def _is_between(counts: Floats, plans: Floats) -> bool:
     return bool(((plans.min(axis=0) <= shares) & (shares <= plans.max(axis=0))).all())
 
 
-def find_changeovers(counts: Floats, plans: Floats) -> list[int]:
+def find_changeovers(counts: Floats, plans: Floats, is_allowed: Mask) -> list[int]:
     """The days in the course of which a step was made, and which so have some of two plans."""
-    chosen = plans_by_day(counts, plans)
+    chosen = plans_by_day(counts, plans, is_allowed)
     misfits = [pearson(own, own.sum() * plans[plan]) for own, plan in zip(counts, chosen, strict=True)]
-    candidates = [(day, plans) for day in (0, len(counts) - 1) if len(counts) > 2]
+    candidates = [(day, plans[is_allowed[day]]) for day in (0, len(counts) - 1) if len(counts) > 2]
     for step in np.flatnonzero(np.diff(chosen)).tolist():
         candidates.append((max(step, step + 1, key=misfits.__getitem__), plans[chosen[step : step + 2]]))
     return sorted({day for day, around in candidates if _is_between(counts[day], around) and misfits[day] > _MISFIT})
 
 
-def stepped_ratio_p(counts: Floats, plans: Floats) -> float | None:
+def stepped_ratio_p(counts: Floats, plans: Floats, is_allowed: Mask) -> float | None:
     """Returns the p-value of each run of days against its own plan, leaving out the changeovers."""
-    chosen = plans_by_day(counts, plans)
+    chosen = plans_by_day(counts, plans, is_allowed)
     checked = counts.copy()
-    checked[find_changeovers(counts, plans)] = 0
+    checked[find_changeovers(counts, plans, is_allowed)] = 0
     [steps] = np.nonzero(np.diff(chosen))
     firsts = np.append(0, steps + 1)
     runs = np.add.reduceat(checked, firsts)
@@ -59,6 +62,15 @@ def part_ratio_p(own: Floats, whole: Floats) -> float | None:
     """Returns the p-value of some of a ramp's users against the shares of all. Both are counted by cohort and group."""
     expected = own.sum(axis=1) @ (whole / np.maximum(whole.sum(axis=1, keepdims=True), 1))
     return sample_ratio_p(own.sum(axis=0).tolist(), expected.tolist())
+
+
+def togetherness_p(units: Floats) -> float | None:
+    """Pearson's test of whether a switchback's units take one group in the same periods. It is by period and group."""
+    units = units[:, units.any(axis=0)]
+    if min(units.shape) < 2:
+        return None
+    expected = np.outer(units.sum(axis=1), units.sum(axis=0)) / units.sum()
+    return float(special.chdtrc((len(units) - 1) * (units.shape[1] - 1), ((units - expected) ** 2 / expected).sum()))
 
 
 def triggering_p(triggered: Floats, assigned: Floats) -> float | None:

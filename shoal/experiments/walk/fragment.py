@@ -7,10 +7,12 @@ from functools import cache
 import numpy as np
 
 from shoal.experiments.enrolment.assignments import read_assignments
-from shoal.experiments.enrolment.enrol import Starts, enrol_users, marked
+from shoal.experiments.enrolment.enrol import Starts, enrol_users
 from shoal.experiments.enrolment.evidence import Evidence
+from shoal.experiments.enrolment.listed_users import marked
 from shoal.experiments.enrolment.segments import Partial
 from shoal.experiments.planning.plan import ExperimentFragment
+from shoal.experiments.spec.metrics import Aggregate
 from shoal.experiments.walk.aggregates import Walk, find_triggers
 from shoal.experiments.walk.bucket_events import BucketEvents, cut_into_blocks
 from shoal.experiments.walk.measure import BucketMeasurer
@@ -36,9 +38,8 @@ def run_fragment(fragment: ExperimentFragment, job: Job) -> Partial:
 
     sources = [BucketEvents(fragment, index, store, find_assigned) for index in range(len(plan.sources))]
 
-    def triggers(starts: Starts) -> Longs:
-        assert plan.trigger is not None
-        return find_triggers(plan.trigger, sources, plan.timeline, starts)
+    def triggers(trigger: Aggregate, starts: Starts) -> Longs:
+        return find_triggers(trigger, sources, plan.timeline, starts)
 
     evidence = Evidence()
     enrolments = enrol_users(fragment, store, assignments, tallies, evidence, triggers)

@@ -15,6 +15,7 @@ from shoal.experiments.stats.moments import ABSENT, Measurer
 from shoal.experiments.stats.quantiles import Distribution, add_part, distribution_of
 from shoal.experiments.walk.aggregates import Walk
 from shoal.experiments.walk.block_events import BEFORE_ASSIGNMENT, Ranges, Stretch
+from shoal.experiments.walk.clusters import ClusterAdder
 from shoal.experiments.walk.user_days import spans_of
 from shoal.experiments.walk.user_values import UserValues, may_be_missing
 from shoal.native.counting_sort import places_of, put, rank, take
@@ -80,6 +81,9 @@ class BucketMeasurer:
         self._batches = list(_batches(plan.metrics))
         self._may_be_missing = [False, *map(may_be_missing, plan.metrics)]
         self._period = Period(0, plan.timeline.window)
+        self._clusters = enrolments.clusters and ClusterAdder(
+            enrolments.clusters, self._divisions, 1 + len(plan.metrics)
+        )
 
     def lay_out(self, block: slice, starts: Starts) -> BlockCells:
         """Sorts a block's enrolments by cell, and for results by day also by the day on which they start."""
@@ -125,6 +129,8 @@ class BucketMeasurer:
             yield day, own, [_Layout(first_cell, firsts, cells.ends_by_day[index])]
 
     def measure(self, walk: Walk, block: slice, cells: BlockCells) -> None:
+        if self._clusters:
+            self._clusters.begin(block, cells.targets)
         for batch in self._batches:
             is_first = batch is self._batches[0]
             values = UserValues(walk, self._plan)
@@ -171,8 +177,9 @@ class BucketMeasurer:
                 *(walk.arranged(self._enrolments.covariates[c][block]) for c in metric.covariate),
                 ABSENT,
             ]
-        elif metric.looks_back:
-            top, bottom, *_ = [*map(_capped, values.of(metric, BEFORE_ASSIGNMENT), caps), ABSENT]
+        elif metric.is_adjusted:
+            before = BEFORE_ASSIGNMENT if metric.earlier is None else Stretch(metric.earlier)
+            top, bottom, *_ = [*map(_capped, values.of(metric, before), caps), ABSENT]
         else:
             return []
         is_known = ~np.isnan(top if bottom is ABSENT else top + bottom)
@@ -183,6 +190,8 @@ class BucketMeasurer:
     def _add(self, at: int, variables: list[Floats], is_out: Mask | None, layouts: list[_Layout]) -> None:
         is_ranked = at > 0 and self._plan.metrics[at - 1].is_over_users
         is_whole = is_out is None or not is_out.any()
+        if self._clusters:
+            self._clusters.add(at, variables, is_out)
         for layout in layouts:
             if not is_whole:
                 kept = places_of(~layout.arrange(is_out))
@@ -221,6 +230,8 @@ class BucketMeasurer:
 
     def finish(self, bucket: int) -> Partial:
         result = Partial(self._cells, self._moments.finish(), self._distributions)
+        if self._clusters:
+            result.clusters.append(self._clusters.result)
         if self._plan.per_bucket:
             first, count = self._divisions[0].cells, len(self._cells)
             result.cells += [cell._replace(view=BUCKET, value=bucket) for cell in first]

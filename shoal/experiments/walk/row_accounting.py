@@ -44,7 +44,7 @@ class Account:
             events = walk.of_source(index)
             firsts, ends = events.dated
             started, stopped = events.ranges(Stretch(Period()))
-            assigned = started if self._plan.trigger is None else events.first_from(walk.starts.assigned)
+            assigned = events.first_from(walk.starts.assigned) if self._plan.has_triggers else started
             is_early |= assigned > firsts
             count_rows = kernels.count_covered if events.has_repeats else _count_rows
             assigned_count = started_count = count_rows(assigned, ends)
