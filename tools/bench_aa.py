@@ -3,7 +3,8 @@
 from collections import defaultdict
 from pathlib import Path
 
-from tools import aa_designs
+import shoal
+from tools import aa_decisions, aa_designs
 from tools.aa_designs import Rates, Values, click_rate, conversion, lognormal, simulate
 from tools.measure import report, run_benchmarks, say
 
@@ -92,5 +93,27 @@ def event_quantiles(folder: Path, scale: float) -> None:
     report("Coverage of a quantile over events, of the runs with an interval", header, rows)
 
 
+def decisions(folder: Path, scale: float) -> None:
+    rows, run_count = [], round(RUN_COUNT * scale)
+    with shoal.open(folder / "decisions") as db:
+        for name, trial in aa_decisions.TRIALS.items():
+            rows.append((name, f"{trial.most:.1%}", f"{aa_decisions.error_rate(db, trial, run_count):.1%}"))
+            say(str(rows[-1]))
+        rows.append(
+            ("interaction, 1,000 users", "5.0%", f"{aa_decisions.interaction_rate(db, 1000, run_count // 2):.1%}")
+        )
+    report("Errors of decisions", ("design", "promised", "measured"), rows)
+
+
+def planning(folder: Path, scale: float) -> None:
+    rows = []
+    with shoal.open(folder / "planning") as db:
+        for name, plan in aa_decisions.PLANS.items():
+            rows.append((name, f"{aa_decisions.power_found(db, plan, round(RUN_COUNT * scale)):.1%}"))
+            say(str(rows[-1]))
+    report("Experiments of the size that `shoal power` gives for 80%", ("design", "found"), rows)
+
+
 if __name__ == "__main__":
-    run_benchmarks(__doc__, {"alarms": false_alarms, "power": power, "runs": whole_runs, "quantiles": event_quantiles})
+    parts = {"alarms": false_alarms, "power": power, "runs": whole_runs, "quantiles": event_quantiles}
+    run_benchmarks(__doc__, parts | {"decisions": decisions, "planning": planning})
