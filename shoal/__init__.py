@@ -34,7 +34,7 @@ from shoal.recovery.checkpointer import CheckpointPolicy
 from shoal.recovery.home import Home as Catalog
 
 if TYPE_CHECKING:
-    from shoal.api.ab import ab
+    from shoal.api.ab import ab, power
     from shoal.api.client import Connection, connect
     from shoal.api.database import Database
     from shoal.experiments.assignment.assign import assign
@@ -87,6 +87,7 @@ __all__ = [
     "connect",
     "open",
     "open_catalog",
+    "power",
 ]
 
 # The engine is imported on first use, so that the catalog alone needs no pyarrow, numba or DuckDB.
@@ -98,6 +99,7 @@ _ENGINE_MODULES = {
     "Erasure": "shoal.storage.erasure.plan",
     "LoadReceipt": "shoal.ingest.options",
     "ab": "shoal.api.ab",
+    "power": "shoal.api.ab",
     "assign": "shoal.experiments.assignment.assign",
 }
 

@@ -1,56 +1,152 @@
-"""`shoal.ab` and `Database.ab`: from keywords and a config file to a result, and to where it is stored."""
+"""`shoal.ab` and `shoal.power`: from keywords and a config file to a result, and to where it is stored."""
 
 import os
-from collections.abc import Mapping
-from contextlib import ExitStack
-from dataclasses import fields
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from shoal.api.opening import start_engine
 from shoal.auth.users import OWNER, make_resource_request
-from shoal.editlog.errors import InputError
+from shoal.catalog.schema import DEFAULT_DATABASE, check_name, split_table_name
+from shoal.catalog.snapshot import Snapshot
+from shoal.catalog.values import Table
+from shoal.editlog.errors import AccessError, InputError
 from shoal.engine import Engine
+from shoal.experiments.inputs.opening import Opener
+from shoal.experiments.power.question import POWER_KEYWORDS, Answer, answer_power
+from shoal.experiments.programme.members import Programme
+from shoal.experiments.programme.runner import run_programme
+from shoal.experiments.report import history, site
 from shoal.experiments.report.result import ABResult
 from shoal.experiments.report.result_table import find_result_table, write_into
-from shoal.experiments.run import run_ab
-from shoal.experiments.spec.config import with_config
-from shoal.experiments.spec.options import ABOptions
-from shoal.ingest.sources.open import Source
+from shoal.experiments.run import Workplace, run_ab
+from shoal.experiments.spec.config import Keywords, inputs_in, with_config
+from shoal.experiments.spec.options import OPTION_NAMES, ABOptions
+from shoal.ingest.sources.open import Source, as_list
 from shoal.recovery.home import Home
 from shoal.recovery.paths import HomePaths
 from shoal.recovery.progress import Progress, silent
 from shoal.recovery.scratch import Scratch
 from shoal.recovery.startup import is_home
-from shoal.scheduling.job import Job
+from shoal.scheduling.job import Job, ResourceRequest
 from shoal.scheduling.threads import core_count
-from shoal.storage import atomic_file
 
-_KEYWORDS = {"assignments", "events", "home", *(each.name for each in fields(ABOptions))}
+_KEYWORDS = {"assignments", "events", "home", "experiments", "layers", "config_file", *OPTION_NAMES}
 
 
-def analyse(keywords: Mapping[str, Any], engine: Engine | None, job: Job, progress: Progress) -> ABResult:
+def workplace(engine: Engine | None, job: Job, progress: Progress) -> Workplace:
+    if engine is None:
+        return Workplace(None, None, None, job, job.watching(progress))
+    return Workplace(engine.home, engine.home.snapshot(), engine.cache(), job, job.watching(progress))
+
+
+def wants_history(keywords: Mapping[str, Any]) -> bool:
+    return bool(keywords.get("history", "experiments" in keywords))
+
+
+def _database_of_inputs(keywords: Keywords, snapshot: Snapshot) -> str:
+    """Whoever may read the history sees what it was made from, so by default it lies beside just that."""
+    named = (each for holder, key in inputs_in(keywords) for each in as_list(holder[key]))
+    tables = (snapshot.find_table(each) if isinstance(each, str) else each for each in named)
+    databases = sorted({split_table_name(each.name)[0] for each in tables if isinstance(each, Table)})
+    if len(databases) > 1:
+        raise InputError(
+            f"The tables are in {' and '.join(databases)}. Say whose readers may see the readouts, as in "
+            f'history = "{databases[0]}"; or keep none, with history = false.'
+        )
+    return databases[0] if databases else DEFAULT_DATABASE
+
+
+def _history_database(
+    keywords: Keywords, engine: Engine | None, require_load: Callable[[str], None], warnings: list[str]
+) -> str | None:
+    """A history that was not asked for is kept where that is possible. One that was must be."""
+    given = keywords.get("history")
+    if not wants_history(keywords):
+        return None
+    if engine is None or (engine.home.read_only and given is None):
+        if given is not None:
+            raise InputError("history needs a home to keep the readouts in. Give one with --home or SHOAL_HOME.")
+        warnings.append(
+            f"The readouts are not kept, since {'the home is read-only' if engine else 'there is no home'}."
+        )
+        return None
+    engine.home.require_writable()
+    database = given if isinstance(given, str) else _database_of_inputs(keywords, engine.home.snapshot())
+    check_name("database", database)
+    try:
+        require_load(f"{database}.{history.TABLE_NAME}")
+    except AccessError as error:
+        if given is not None:
+            raise
+        warnings.append(f"The readouts are not kept. {error}")
+        return None
+    history.require_room(engine.home.snapshot(), database)
+    return database
+
+
+def _compute(keywords: Keywords, place: Workplace) -> ABResult:
+    if "experiments" in keywords:
+        return run_programme(Programme(keywords, Opener(place.home, place.snapshot, place.progress)), place)
+    if "assignments" not in keywords or "layers" in keywords:
+        raise InputError("Name the assignments: shoal ab ASSIGNMENTS [EVENTS] --unit COL --group COL.")
+    return run_ab(keywords["assignments"], keywords.get("events"), ABOptions.from_keywords(keywords), place)
+
+
+def analyse(
+    keywords: Keywords,
+    engine: Engine | None,
+    job: Job,
+    progress: Progress,
+    require_load: Callable[[str], None] = lambda table: None,
+) -> ABResult:
+    """`require_load` raises unless the caller may write to a table."""
     if unknown := sorted(keywords.keys() - _KEYWORDS):
         raise InputError(f"There is no option {unknown[0]}. docs/ab.md lists them.")
-    if "assignments" not in keywords:
-        raise InputError("Name the assignments: shoal ab ASSIGNMENTS [EVENTS] --unit COL --group COL.")
-    options = ABOptions(
-        **{key: value for key, value in keywords.items() if key not in ("assignments", "events", "home")}
-    )
-    options.check()
-    if options.html is not None:
-        atomic_file.check_destination(options.html)
-    if options.into is not None:
+    page, into, warnings = keywords.get("html"), keywords.get("into"), list[str]()
+    if page is not None:
+        site.check_destination(page, is_programme="experiments" in keywords)
+    if into is not None:
         if engine is None:
             raise InputError("--into needs a home to keep the table in. Give one with --home or SHOAL_HOME.")
         engine.home.require_writable()
-        find_result_table(engine.home.snapshot(), options.into)
-    home, cache = (engine.home, engine.cache()) if engine else (None, None)
-    result = run_ab(keywords["assignments"], keywords.get("events"), options, home, cache, job, job.watching(progress))
-    if engine and options.into is not None:
-        write_into(engine.transactions, options.into, result)
-    if options.html is not None:
-        atomic_file.write_text(options.html, result.to_html())
+        require_load(into)
+        find_result_table(engine.home.snapshot(), into)
+    database = _history_database(keywords, engine, require_load, warnings)
+    place = workplace(engine, job, progress)
+    result = _compute(keywords | {"history": database or False}, place)
+    if engine and database is not None:
+        history.keep_readouts(engine.transactions, database, result, place.position)
+    if engine and into is not None and result.experiments:
+        write_into(engine.transactions, into, result)
+    if page is not None:
+        site.write_pages(page, result)
+    result.warnings.extend(warnings)
     return result
+
+
+@contextmanager
+def started(
+    home: str | os.PathLike[str] | None,
+    resources: ResourceRequest,
+    *,
+    writes: bool = False,
+    threads: int | None = None,
+    scheduler: str | os.PathLike[str] | None = None,
+    progress: Progress = silent,
+) -> Iterator[tuple[Engine | None, Job]]:
+    """Opens a home for one job. A home that is not there is made only if something is to be written to it."""
+    with ExitStack() as stack:
+        if home is not None and (writes or is_home(HomePaths(home))):
+            catalog = Home(home, read_only=not writes)
+        elif scheduler is None or writes:
+            with (job := Job(threads or core_count(), resources=resources)).running():
+                yield None, job
+            return
+        else:  # Backends have to see the scratch folder, and on other machines that takes a home.
+            catalog = Home(home or stack.enter_context(Scratch()).path)
+        engine = stack.enter_context(start_engine(catalog, threads, scheduler=scheduler, progress=progress))
+        yield engine, stack.enter_context(engine.admitted(engine.new_job(resources)))
 
 
 def ab(
@@ -68,14 +164,22 @@ def ab(
 ) -> ABResult:
     """Experiment results from files or frames, or the tables of a `home`. The options are those of `Database.ab`."""
     keywords = with_config({"assignments": assignments, "events": events, "home": home} | options)
-    resources = make_resource_request(OWNER, compute_group, priority, timeout)
-    with ExitStack() as stack:
-        if "home" in keywords and ("into" in keywords or is_home(HomePaths(keywords["home"]))):
-            catalog = Home(keywords["home"], read_only="into" not in keywords)
-        elif scheduler is None or "into" in keywords:
-            with (job := Job(threads or core_count(), resources=resources)).running():
-                return analyse(keywords, None, job, progress)
-        else:  # Backends have to see the scratch folder, and on other machines that takes a home.
-            catalog = Home(keywords.get("home") or stack.enter_context(Scratch()).path)
-        engine = stack.enter_context(start_engine(catalog, threads, scheduler=scheduler, progress=progress))
-        return analyse(keywords, engine, stack.enter_context(engine.admitted(engine.new_job(resources))), progress)
+    resources, home = make_resource_request(OWNER, compute_group, priority, timeout), keywords.get("home")
+    writes = "into" in keywords or bool(keywords.get("history")) or (home is not None and wants_history(keywords))
+    with started(home, resources, writes=writes, threads=threads, scheduler=scheduler, progress=progress) as own:
+        return analyse(keywords, *own, progress)
+
+
+def power_keywords(given: Mapping[str, Any]) -> Keywords:
+    if unknown := sorted(given.keys() - {*POWER_KEYWORDS, "config", "home"}):
+        raise InputError(f"There is no option {unknown[0]}. docs/planning.md lists them.")
+    return with_config(given)
+
+
+def power(
+    events: Source = None, *, home: str | os.PathLike[str] | None = None, progress: Progress = silent, **options: Any
+) -> Answer:
+    """The users and days that an experiment needs, and the smallest effect that it finds. See `shoal power`."""
+    keywords = power_keywords({"events": events, "home": home} | options)
+    with started(keywords.get("home"), ResourceRequest(), progress=progress) as (engine, job):
+        return answer_power(keywords, workplace(engine, job, progress))

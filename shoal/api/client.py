@@ -17,7 +17,17 @@ from urllib.parse import SplitResult, unquote, urlsplit
 import numpy as np
 import pyarrow as pa
 
-from shoal.api.wire import ABRequest, EraseRequest, ListedFile, LoadRequest, Request, Scheduling, SqlRequest, as_texts
+from shoal.api.wire import (
+    ABRequest,
+    EraseRequest,
+    ListedFile,
+    LoadRequest,
+    ReadoutRequest,
+    Request,
+    Scheduling,
+    SqlRequest,
+    as_texts,
+)
 from shoal.catalog.schema import DEFAULT_DATABASE
 from shoal.editlog import errors
 from shoal.editlog.errors import InputError, OutcomeUnknownError, UnavailableError
@@ -27,6 +37,7 @@ from shoal.ingest.sources.find import FoundFile, without_markers
 from shoal.ingest.sources.open import Source, as_list, find_files, find_sources
 
 if TYPE_CHECKING:
+    from shoal.experiments.report.history import Readout
     from shoal.experiments.report.result import ABResult
     from shoal.storage.erasure.plan import Erasure
 
@@ -225,48 +236,68 @@ class Connection:
         receipt = json.loads(self._call("load", request, uploads).content)
         return LoadReceipt(**receipt | {name: tuple(receipt[name]) for name in ("skipped", "guesses")})
 
-    def ab(self, assignments: Source = None, events: Source = None, **options: Any) -> "ABResult":
-        """As `Database.ab`. A name that is no file here is a table of the server's; write a folder as ./name."""
-        from shoal.experiments.report.result import ABResult
-        from shoal.experiments.spec.config import with_config
-        from shoal.storage import atomic_file
+    def _analyse(self, name: str, keywords: dict[str, Any]) -> Any:
+        from shoal.experiments.spec.config import inputs_in
 
-        options = with_config({"assignments": assignments, "events": events} | options)
         uploads: list[Upload] = []
-
-        def listed(source: Source) -> list[str | int]:
+        sent: dict[object, list[int]] = {}  # A file that several experiments name goes only once.
+        for holder, key in inputs_in(keywords):
             own: list[str | int] = []
-            for each in without_markers(as_list(source)):
+            for each in without_markers(as_list(holder[key])):
                 if isinstance(each, str) and os.sep not in each and (Path(each).is_dir() or not find_files(each)):
                     own.append(each)
-                else:
+                    continue
+                if (mark := str(each) if isinstance(each, str | os.PathLike) else id(each)) not in sent:
                     first = len(uploads)
                     uploads.extend(_uploads(each))
-                    own += range(first, len(uploads))
-            return own
+                    sent[mark] = list(range(first, len(uploads)))
+                own += sent[mark]
+            holder[key] = own
+        scheduling = _take_scheduling(keywords)
+        keywords = {key: value for key, value in keywords.items() if key not in ("home", "html")}
+        request: ABRequest = {"keywords": keywords, **scheduling, "files": list(map(_listing, uploads))}
+        return json.loads(self._call(name, request, uploads).content)
 
-        named = None
-        if isinstance(options.get("events"), Mapping):
-            named = {name: listed(source) for name, source in options.pop("events").items()}
-        keys: list[str] = ["assignments", "events", "users"]
-        sources = {key: listed(options.pop(key)) for key in keys if key in options}
-        scheduling = _take_scheduling(options)
-        page = options.pop("html", None)
-        options.pop("home", None)
+    def ab(self, assignments: Source = None, events: Source = None, **options: Any) -> "ABResult":
+        """As `Database.ab`. A name that is no file here is a table of the server's; write a folder as ./name."""
+        from shoal.experiments.report import site
+        from shoal.experiments.report.result import ABResult
+        from shoal.experiments.spec.config import with_config
+
+        keywords = with_config({"assignments": assignments, "events": events} | options)
+        if (page := keywords.get("html")) is not None:
+            site.check_destination(page, is_programme="experiments" in keywords)
+        result = ABResult(**self._analyse("ab", keywords | {"for_page": page is not None}))
         if page is not None:
-            atomic_file.check_destination(page)
-        options["for_page"] = page is not None
-        request: ABRequest = {
-            "sources": sources,
-            "named_events": named,
-            "options": options,
-            **scheduling,
-            "files": list(map(_listing, uploads)),
-        }
-        result = ABResult(**json.loads(self._call("ab", request, uploads).content))
-        if page is not None:
-            atomic_file.write_text(page, result.to_html())
+            site.write_pages(page, result)
         return result
+
+    def power(self, events: Source = None, **options: Any) -> dict[str, Any]:
+        from shoal.api.ab import power_keywords
+
+        return dict(self._analyse("power", power_keywords({"events": events} | options)))
+
+    def readouts(self, experiment: str | None = None, *, database: str | None = None) -> "list[Readout]":
+        from shoal.experiments.report.history import Readout
+
+        request: ReadoutRequest = {"experiment": experiment, "database": database, "files": []}
+        rows = json.loads(self._call("readouts", request).content)
+        return [Readout(**each | {"made_at": datetime.fromisoformat(each["made_at"])}) for each in rows]
+
+    def readout(
+        self, experiment: str, *, run: int | None = None, at: datetime | None = None, database: str | None = None
+    ) -> "ABResult":
+        from shoal.experiments.report.result import ABResult
+
+        moment = at.isoformat() if at else None
+        request: ReadoutRequest = {
+            "experiment": experiment,
+            "database": database,
+            "run": run,
+            "at": moment,
+            "files": [],
+        }
+        return ABResult(**json.loads(self._call("readout", request).content))
 
     def erase(self, column: str, values: object, *, dry_run: bool = False) -> "Erasure":
         from shoal.storage.erasure.plan import Erasure

@@ -5,6 +5,7 @@ import os
 import threading
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
+from datetime import datetime
 from typing import TYPE_CHECKING, Any, Self
 
 import pyarrow as pa
@@ -24,6 +25,7 @@ from shoal.storage.scan.tablets import plan_chunks, read_rows
 from shoal.types.identifiers import require_column
 
 if TYPE_CHECKING:
+    from shoal.experiments.report.history import Readout
     from shoal.experiments.report.result import ABResult
     from shoal.sql.session import Session
     from shoal.storage.erasure.plan import Erasure
@@ -132,6 +134,31 @@ class Database:
         keywords = with_config({"assignments": assignments, "events": events} | options)
         with self._admitted(compute_group, priority, timeout) as job:
             return analyse(keywords, self._engine, job, progress)
+
+    def power(self, events: Source = None, *, progress: Progress = silent, **options: Any) -> dict[str, Any]:
+        """The users and days that an experiment needs. The keywords mirror the options of `shoal power`."""
+        from shoal.api.ab import power_keywords, workplace
+        from shoal.experiments.power.question import answer_power
+
+        keywords = power_keywords({"events": events} | options)
+        with self._admitted(None, None, None) as job:
+            return answer_power(keywords, workplace(self._engine, job, progress))
+
+    def readouts(self, experiment: str | None = None, *, database: str | None = None) -> "list[Readout]":
+        """The newest readout of each experiment in the history, or all of one experiment's, the newest first."""
+        from shoal.experiments.report.history import find_readouts
+
+        snapshot = self.catalog.snapshot()
+        return find_readouts(self.catalog.paths, snapshot, [database] if database else snapshot.databases(), experiment)
+
+    def readout(
+        self, experiment: str, *, run: int | None = None, at: datetime | None = None, database: str | None = None
+    ) -> "ABResult":
+        """A past result as it was: the newest, or the one with this number, or the newest at this time."""
+        from shoal.experiments.report.history import choose_readout, read_result
+
+        chosen = choose_readout(self.readouts(experiment, database=database), experiment, run, at)
+        return read_result(self.catalog.paths, self.catalog.snapshot(), chosen)
 
     def sql(
         self,

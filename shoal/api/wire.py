@@ -49,9 +49,15 @@ class LoadRequest(Request, Scheduling):
 
 
 class ABRequest(Request, Scheduling):
-    sources: dict[str, list[str | int]]  # by input; each source is a table's name, or an index into `files`
-    named_events: NotRequired[dict[str, list[str | int]] | None]  # in place of the events, and by name
-    options: Mapping[str, Any]  # the user's keywords for `ABOptions`
+    # The user's keywords. Where they name an input, there is a list of tables' names and indexes into `files`.
+    keywords: dict[str, Any]
+
+
+class ReadoutRequest(Request):
+    experiment: str | None
+    database: str | None
+    run: NotRequired[int | None]
+    at: NotRequired[str | None]
 
 
 class EraseRequest(Request):

@@ -9,12 +9,15 @@ from typing import Annotated
 
 import typer
 
-from shoal.cli import ab, advise, capacity, cluster, common, drill, erase, load, meta, serve, sql
+from shoal.cli import ab, advise, capacity, cluster, common, drill, erase, load, meta, power, programme, serve, sql
 from shoal.cli.output import print_error
 from shoal.editlog.errors import ConflictError, InputError, ShoalError
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 app.command("ab")(ab.ab)
+app.command("power")(power.power)
+app.command("check")(programme.check)
+app.command("readout")(programme.readout)
 app.command("load")(load.load)
 app.command("sql", context_settings={"ignore_unknown_options": True})(sql.sql)  # SQL may start with a -- comment
 app.command("erase")(erase.erase)

@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from shoal.cli.output import print_table, printable
-from shoal.experiments import phrases
+from shoal.cli.output import Format, note, print_csv, print_json, print_table, printable
+from shoal.experiments import decisions, phrases
 from shoal.experiments.result_types import (
     ExperimentResult,
     GroupFigures,
@@ -17,8 +17,8 @@ if TYPE_CHECKING:
     from shoal.experiments.report.result import ABResult
 
 _TITLES = (
-    "metric", "group", "users", "mean", "adjusted", "difference", "lift", "95% interval of lift", "variance saved", "p",
-    "Holm's p", "verdict",
+    "metric", "group", "users", "mean", "adjusted", "difference", "lift", "interval of lift", "variance saved", "p",
+    "Holm's p", "chance to beat", "verdict",
 )  # fmt: skip
 
 
@@ -26,34 +26,36 @@ def _say(*lines: str) -> None:
     print("\n".join(map(printable, lines)), end="\n\n")
 
 
-def _cells(figures: GroupFigures) -> dict[str, str]:
+def _cells(figures: GroupFigures, definition: MetricDefinition) -> dict[str, str]:
     """The cells of one row, each under the title of its column."""
-    cells = {"users": f"{figures['users']:,}", "mean": phrases.number(figures["mean"])}
+    cells = {"users": f"{figures['users']:,}", "mean": phrases.value(figures["mean"], definition)}
     if "p" not in figures:
         return cells
-    if means := phrases.compared_means(figures):
+    if means := phrases.compared_means(figures, definition):
         cells["adjusted"] = means
     if figures.get("variance_saved") is not None:
         cells["variance saved"] = f"{figures['variance_saved']:.0%}"
     return cells | {
-        "difference": phrases.number(figures["difference"], "+"),
+        "difference": phrases.difference(figures["difference"], definition),
         "lift": phrases.percent(figures["lift"]),
-        "95% interval of lift": phrases.span(figures["lift_interval"], figures["interval"]),
+        "interval of lift": phrases.span(figures["lift_interval"], figures["interval"]),
         "p": phrases.p_value(figures["p"]),
         "Holm's p": phrases.p_value(figures["p_holm"]),
-        "verdict": figures["verdict"],
+        "chance to beat": phrases.chance(figures["chance_to_beat"]),
+        "verdict": figures.get("guardrail") or figures["verdict"],
     }
 
 
-def _print_effects(block: ResultBlock, definitions: dict[str, MetricDefinition]) -> None:
-    rows = []
+def _print_effects(block: ResultBlock, settings: RunSettings) -> None:
+    rows, definitions = [], settings["metrics"]
     for metric, groups in block["metrics"].items():
         notes = ", ".join(phrases.metric_notes(definitions[metric]))
         title = f"{metric} ({notes})" if notes else metric
         for index, (group, figures) in enumerate(groups.items()):
-            rows.append({"metric": "" if index else title, "group": group} | _cells(figures))
+            rows.append({"metric": "" if index else title, "group": group} | _cells(figures, definitions[metric]))
     header = [title for title in _TITLES if any(title in row for row in rows)]
-    print_table(header, [[row.get(title, "") for title in header] for row in rows], left_count=2)
+    titles = [f"{phrases.confidence(settings)} {title}" if title.startswith("interval") else title for title in header]
+    print_table(titles, [[row.get(title, "") for title in header] for row in rows], left_count=2)
     print()
 
 
@@ -65,23 +67,27 @@ def _sample_ratio(block: ResultBlock, experiment: ExperimentResult) -> str:
         check_count = 1 if block is experiment else len(experiment["splits"])
         verdict = "MISMATCH" if is_mismatched(block, check_count) else "ok"
         status = f"{verdict} (p {phrases.p_value(block['srm_p'])}, {phrases.planned(experiment)})"
-    return f"Sample ratio: {status}. Users: {phrases.sizes(block['users'])}."
+    clusters = f" Clusters: {phrases.sizes(block['clusters'])}." if "clusters" in block else ""
+    return f"Sample ratio: {status}. Users: {phrases.sizes(block['users'])}.{clusters}"
 
 
-def _conclusions(experiment: ExperimentResult) -> Iterator[str]:
+def _conclusions(experiment: ExperimentResult, settings: RunSettings) -> Iterator[str]:
     for group, line in zip(experiment["verdicts"], phrases.verdicts(experiment), strict=True):
         yield line
         for metric, groups in experiment["metrics"].items():
             figures = groups[group]
-            if detail := phrases.verdict_detail(figures):
+            if detail := phrases.verdict_detail(figures, settings):
                 detectable = figures["detectable_lift"]
                 power = "" if detectable is None else f"; the smallest detectable lift is {detectable:.2%}"
                 yield f"  {metric} is {figures['verdict']}: {detail}{power}."
+        if outlook := experiment["outlook"].get(group):
+            yield f"  {decisions.outlook_words(outlook, settings)}"
+    yield from (sentence for _, sentence in decisions.variations(experiment, settings))
     yield from phrases.caps(experiment)
     yield from phrases.other_tests(experiment)
 
 
-def _print_days(experiment: ExperimentResult) -> None:
+def _print_days(experiment: ExperimentResult, settings: RunSettings) -> None:
     rows = []
     for metric in experiment["metrics"]:
         for group in experiment["verdicts"]:
@@ -93,7 +99,19 @@ def _print_days(experiment: ExperimentResult) -> None:
                 lifts = phrases.percent(own["lift"]), phrases.percent(so_far["lift"])
                 interval = phrases.span(so_far["lift_interval"], so_far["interval"])
                 rows.append((metric, group, day["date"], f"{so_far['users']:,}", *lifts, interval))
-    print_table(("metric", "group", "day", "users", "lift that day", "lift so far", "95% interval so far"), rows, 3)
+    print_table(
+        (
+            "metric",
+            "group",
+            "day",
+            "users",
+            "lift that day",
+            "lift so far",
+            f"{phrases.confidence(settings)} interval so far",
+        ),
+        rows,
+        3,
+    )
     print()
 
 
@@ -113,17 +131,46 @@ def _print_experiment(experiment: ExperimentResult, settings: RunSettings) -> No
         activity,
         *phrases.not_checked(experiment),
     )
-    _print_effects(experiment, settings["metrics"])
+    _print_effects(experiment, settings)
     if experiment["verdicts"]:
-        _say(*_conclusions(experiment))
+        _say(*_conclusions(experiment, settings), f"Decision: {decisions.decision(experiment, settings).headline}.")
     for split in experiment["splits"]:
         _say(phrases.split_title(split), _sample_ratio(split, experiment), _activity(split))
-        _print_effects(split, settings["metrics"])
+        _print_effects(split, settings)
     if settings["by_day"]:
-        _print_days(experiment)
+        _print_days(experiment, settings)
 
 
-def print_readout(result: "ABResult") -> None:
+def _print_index(result: "ABResult") -> None:
+    """A programme has too much for a terminal, so each experiment gets its decision and the reason."""
+    for experiment in result.experiments:
+        settings = result.settings_of(experiment)
+        decision = decisions.decision(experiment, settings)
+        lines = [decision.reason, *(decisions.outlook_words(each, settings) for each in experiment["outlook"].values())]
+        lines += [sentence for differs, sentence in decisions.variations(experiment, settings) if differs]
+        _say(f"{experiment['name']}: {decision.headline}", *(f"  {line}" for line in lines))
+    for absence in result.absent:
+        _say(f"{absence['name']}: {absence['status'].capitalize()}", f"  {absence['reason']}")
+    print("For one experiment's figures, add --experiment NAME.")
+
+
+def print_result(result: "ABResult", output: Format) -> None:
+    is_index = result.settings["programme"] is not None and (len(result.experiments) != 1 or bool(result.absent))
+    if output is Format.TABLE and not is_index:
+        _print_readout(result)
+        return
+    for warning in result.warnings:
+        note(f"Warning: {warning}")
+    if output is Format.TABLE:
+        _print_index(result)
+    elif output is Format.JSON:
+        print_json(result.parts())
+    else:
+        rows = result.to_arrow()
+        print_csv(rows.column_names, rows.to_pylist())
+
+
+def _print_readout(result: "ABResult") -> None:
     for warning in result.warnings:
         _say(f"Warning: {warning}")
     for experiment in result.experiments:

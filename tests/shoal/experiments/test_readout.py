@@ -74,7 +74,13 @@ def test_a_config_file_says_what_keywords_would(cli, job, assert_same):
 
 def test_options_win_over_the_file_and_show_in_the_terminal(cli, job):
     outcome = cli("ab", "--config", job[0], "--control=B", "--metric=n=count(*)", "--cap=views=30", "--by-day")
-    for words in ("C against B: ", "spent (primary)", "ctr (guardrail, lower is better)", "variance saved", "\nn  "):
+    for words in (
+        "C against B: ",
+        "spent (primary)",
+        "ctr (guardrail, lower is better, margin 5%)",
+        "variance saved",
+        "\nn  ",
+    ):
         assert words in outcome.stdout
     for words in ("views is capped at 30", "spent is capped", "are sequential", "lift so far", "2024-03-14"):
         assert words in outcome.stdout
@@ -88,9 +94,13 @@ def test_options_win_over_the_file_and_show_in_the_terminal(cli, job):
         ('"primary"', '"main"', "primary, guardrail, secondary"),
         ('sql = "sum(spent)", ', "", "say what it is"),
         ('by = "os"', "by = [1]", "text in quotes"),
-        ("2024-03-14", "14", r"nightly\.toml, to must be a date or text in quotes"),
-        ('cap = "99%"', "Cap = true", r"metric spent of .*nightly\.toml, Cap must be text in quotes or a number"),
-        ('views = "sum(views)"', "views = 1", "metric views of .* must be a table with keys such as sql"),
+        ("2024-03-14", "14", r"nightly\.toml, line 7, to: .* must be a date or text in quotes"),
+        (
+            'cap = "99%"',
+            "Cap = true",
+            r"nightly\.toml, line 16, metrics.spent: .* Cap must be text in quotes or a number",
+        ),
+        ('views = "sum(views)"', "views = 1", "line 15, metrics.views: .* must be a table with keys such as sql"),
         ('by = "os"', 'by = "os"\nBY = "os"', "by is given twice"),
         ('"uid"', "uid", "not valid TOML"),
         ("report.html", "no/report.html", "folder that exists"),

@@ -1,0 +1,203 @@
+"""Past readouts, in a table of the home. So they are backed up, replicated and granted like any other rows."""
+
+import hashlib
+import json
+from collections.abc import Iterable, Iterator, Sequence
+from datetime import UTC, datetime
+from itertools import chain
+from typing import Any, NamedTuple
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from shoal.catalog.snapshot import Snapshot
+from shoal.catalog.values import Table
+from shoal.editlog.errors import InputError, NotFoundError
+from shoal.experiments import decisions
+from shoal.experiments.report.result import ABResult
+from shoal.ingest.file_load import commit_inputs
+from shoal.ingest.options import LoadOptions
+from shoal.ingest.sources.arrow import FrameInput
+from shoal.ingest.sources.base import ReadOptions
+from shoal.ingest.sources.open import InputSet
+from shoal.recovery.paths import HomePaths
+from shoal.storage.scan.rowsets import Piece, empty_rows, plan_scan, scan
+from shoal.storage.write.manager import TransactionManager
+from shoal.storage.write.transaction import WriteTransaction
+
+TABLE_NAME = "shoal_readouts"
+_FORMAT = 1  # of the JSON in a row
+_UNQUOTED = "It could not be computed. The output of the run says why."
+_SCHEMA = pa.schema(
+    [
+        ("experiment", pa.string()),
+        ("run", pa.int64()),
+        ("made_at", pa.timestamp("us")),
+        ("position", pa.int64()),
+        ("programme", pa.string()),
+        ("status", pa.string()),
+        ("users", pa.int64()),
+        ("tone", pa.string()),
+        ("decision", pa.string()),
+        ("reason", pa.string()),
+        ("digest", pa.string()),
+        ("result", pa.string()),
+    ]
+)
+
+
+class Readout(NamedTuple):
+    """A row of the history, without its result."""
+
+    database: str
+    experiment: str
+    run: int  # Each experiment's readouts are numbered from 1.
+    made_at: datetime  # in UTC
+    position: int | None  # of the catalog that it was computed from
+    programme: str | None
+    status: str  # running, ended, waiting or failed
+    users: int | None
+    tone: str  # better, worse, unclear or untrusted
+    decision: str | None
+    reason: str
+    digest: str
+
+
+def find_history(snapshot: Snapshot, database: str) -> Table | None:
+    """Returns None also if the name is taken by a table of other columns."""
+    table = snapshot.find_table(f"{database}.{TABLE_NAME}")
+    return table if table and empty_rows(table.schema.visible_columns).schema == _SCHEMA else None
+
+
+def require_room(snapshot: Snapshot, database: str) -> None:
+    if snapshot.find_table(f"{database}.{TABLE_NAME}") and not find_history(snapshot, database):
+        raise InputError(
+            f"Table {database}.{TABLE_NAME} does not hold readouts. Rename it, or give history another database."
+        )
+
+
+def _row_groups(paths: HomePaths, snapshot: Snapshot, table: Table) -> Iterator[Piece]:
+    for piece in chain.from_iterable(plan_scan(paths, snapshot, snapshot.rowsets(table)).values()):
+        yield from (Piece(piece.file, [each]) for each in piece.row_groups)
+
+
+def list_readouts(paths: HomePaths, snapshot: Snapshot, database: str, experiment: str | None = None) -> list[Readout]:
+    """All of one experiment's readouts, the newest first; or else the newest of each experiment."""
+    if (table := find_history(snapshot, database)) is None:
+        return []
+    columns = table.schema.visible_columns[:-1]
+    rows = pa.concat_tables([empty_rows(columns), *scan(_row_groups(paths, snapshot, table), columns)])
+    rows = rows.filter(pc.and_(rows["experiment"].is_valid(), rows["run"].is_valid()))
+    if experiment is None:
+        newest = rows.group_by("experiment").aggregate([("run", "max")]).rename_columns({"run_max": "run"})
+        rows = rows.join(newest, ["experiment", "run"], join_type="left semi")
+    else:
+        rows = rows.filter(pc.equal(rows["experiment"], experiment))
+    return [
+        Readout(database, **each)
+        for each in rows.sort_by([("experiment", "ascending"), ("run", "descending")]).to_pylist()
+    ]
+
+
+def find_readouts(
+    paths: HomePaths, snapshot: Snapshot, databases: Iterable[str], experiment: str | None
+) -> list[Readout]:
+    return [each for database in databases for each in list_readouts(paths, snapshot, database, experiment)]
+
+
+def choose_readout(readouts: Sequence[Readout], name: str, run: int | None, at: datetime | None) -> Readout:
+    """The readout with this number, or the newest by this time, or the newest. `readouts` are one experiment's."""
+    if not readouts:
+        raise NotFoundError(
+            f"There is no readout of an experiment {name!r}. `shoal readout` lists those that are kept."
+        )
+    if len(databases := sorted({each.database for each in readouts})) > 1:
+        raise InputError(f"Experiment {name} has readouts in {' and '.join(databases)}. Say which with --database.")
+    moment = at and at.replace(tzinfo=at.tzinfo or UTC).astimezone(UTC).replace(tzinfo=None)
+    for each in readouts:
+        if run in (None, each.run) and (moment is None or each.made_at <= moment):
+            return each
+    kept = (
+        f"They are numbered {readouts[-1].run} to {readouts[0].run}, from {readouts[-1].made_at:%Y-%m-%d %H:%M} UTC on"
+    )
+    raise NotFoundError(f"Experiment {name} has no such readout. {kept}.")
+
+
+def read_result(paths: HomePaths, snapshot: Snapshot, readout: Readout) -> ABResult:
+    table = find_history(snapshot, readout.database)
+    assert table is not None
+    columns = table.schema.visible_columns
+    for piece in _row_groups(paths, snapshot, table):
+        keys = pa.concat_tables(scan([piece], columns[:2]))
+        at = pc.index(pc.and_(pc.equal(keys[0], readout.experiment), pc.equal(keys[1], readout.run)), True).as_py()
+        if at >= 0 and (text := pa.concat_tables(scan([piece], columns[-1:]))[0][at].as_py()):
+            try:
+                stored = json.loads(text)
+                if stored.pop("format") == _FORMAT:
+                    return ABResult(**stored)
+            except (ValueError, TypeError, KeyError, AttributeError):
+                pass
+            raise InputError(f"Readout {readout.run} of {readout.experiment} was not written by this version of Shoal.")
+    raise NotFoundError(
+        f"Run {readout.run} of {readout.experiment} has no results ({readout.status}). {readout.reason}"
+    )
+
+
+def _digest(value: object) -> str:
+    """Figures are rounded, since the order in which they were added up is not a change."""
+    rounded = json.loads(json.dumps(value), parse_float=lambda text: f"{float(text):.9g}")
+    return hashlib.sha256(json.dumps(rounded).encode()).hexdigest()[:32]
+
+
+def _rows(result: ABResult) -> Iterator[dict[str, Any]]:
+    for experiment in result.experiments:
+        own = result.only(experiment["name"])
+        bare = {key: value for key, value in experiment.items() if key not in ("rows", "settings")}
+        decision = decisions.decision(experiment, own.settings)
+        yield {
+            "experiment": experiment["name"],
+            "status": "ended" if experiment["has_ended"] else "running",
+            "users": sum(experiment["users"].values()),
+            "tone": decision.tone,
+            "decision": decision.headline,
+            "reason": decision.reason,
+            "digest": _digest([bare, {**own.settings, "position": None}]),
+            "result": json.dumps({"format": _FORMAT, **vars(own)}, separators=(",", ":")),
+        }
+    for absence in result.absent:
+        reason = _UNQUOTED if absence["may_quote_rows"] else absence["reason"]
+        tone = "worse" if absence["status"] == "failed" else "unclear"
+        yield {
+            "experiment": absence["name"],
+            "status": absence["status"],
+            "tone": tone,
+            "reason": reason,
+            "digest": _digest(reason),
+        }
+
+
+def _append(transaction: WriteTransaction, database: str, rows: Iterable[dict[str, Any]]) -> None:
+    snapshot = transaction.base
+    require_room(snapshot, database)
+    if table := find_history(snapshot, database):
+        transaction.will_rewrite(table)  # Two runs at once must not take the same numbers.
+    latest = {each.experiment: each for each in list_readouts(transaction.home.paths, snapshot, database)}
+    new = []
+    for row in rows:
+        last = latest.get(row["experiment"])
+        if last is None or last.digest != row["digest"]:
+            new.append(row | {"run": last.run + 1 if last else 1})
+    if new:
+        source = FrameInput(pa.Table.from_pylist(new, _SCHEMA), ReadOptions(), "the readouts")
+        layout = LoadOptions(again=True) if table else LoadOptions(again=True, bucket_by=("run",), buckets=1)
+        commit_inputs(transaction, f"{database}.{TABLE_NAME}", InputSet(source, source.options), layout)
+
+
+def keep_readouts(transactions: TransactionManager, database: str, result: ABResult, position: int | None) -> None:
+    """Adds each experiment's readout in one commit, unless it says the same as the one before."""
+    if any(each["name"] is None for each in result.experiments):
+        raise InputError("A history goes by the experiment's name. Give it one with --name.")
+    made_at = datetime.now(UTC).replace(tzinfo=None)
+    shared = {"made_at": made_at, "position": position, "programme": result.settings["programme"]}
+    rows = [row | shared for row in _rows(result)]
+    transactions.run(lambda transaction: _append(transaction, database, rows))
