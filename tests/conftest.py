@@ -32,6 +32,20 @@ def program():
     return lambda name, package: shutil.which(name) or lacking(f"No {name}. Install it with `apt install {package}`.")
 
 
+@pytest.fixture(scope="module")
+def browser(program):
+    """Chromium, which can reach nothing but loopback. Set SHOAL_SCREENSHOTS to a folder to see what it saw."""
+    from playwright.sync_api import sync_playwright
+
+    from tests.browser import Browser
+
+    flags = ["--disable-quic", "--no-proxy-server", "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"]
+    with sync_playwright() as playwright:
+        chromium = playwright.chromium.launch(executable_path=program("chromium", "chromium"), args=flags)
+        yield Browser(chromium, program("pdftotext", "poppler-utils"))
+        chromium.close()
+
+
 @pytest.fixture(scope="session")
 def has_zookeeper():
     return find_classpath() or lacking(f"No ZooKeeper. {HOW_TO_INSTALL}")

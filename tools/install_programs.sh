@@ -3,7 +3,8 @@
 set -eu
 missing=""
 [ -f /usr/share/java/zookeeper.jar ] || [ -n "${SHOAL_ZOOKEEPER_CLASSPATH:-}" ] || missing=" zookeeper"
-for pair in java:default-jre-headless mariadb:mariadb-client curl:curl chromium:chromium; do
+for pair in java:default-jre-headless mariadb:mariadb-client curl:curl chromium:chromium prometheus:prometheus \
+    pdftotext:poppler-utils; do
     command -v "${pair%:*}" >/dev/null || missing="$missing ${pair#*:}"
 done
 [ -n "$missing" ] || exit 0

@@ -27,6 +27,7 @@ REASONS = {
     "not_in_traffic": "of users outside the experiment's traffic",
     "not_in_users": "of users not in --users",
     "not_triggered": "of users who never met --trigger",
+    "null_cluster": "without a cluster",
     "null_experiment": "without an experiment",
     "null_group": "without a group",
     "null_id": "without a user id",
@@ -60,13 +61,23 @@ CHECKS = {
         "the groups differed before assignment",
     ),
     "ids": Check("Ids", "Assignments and events spell them alike.", "ids are spelled in two ways"),
+    "clusters": Check("Clusters", "Their users are in one group.", "clusters have users in several groups"),
+    "switching": Check("Switching", "The units switch independently.", "the units switch together"),
     "outliers": Check("Extreme users", "No one user makes up a fifth of the variance in a group of 200 or more."),
     "covariate_balance": Check(
         "Covariate balance", "The groups were alike before assignment.", "a covariate differs between groups"
     ),
 }
 # These may have an innocent cause, which only the user knows. For the sample ratio, that is another --split.
-ACCEPTABLE_CHECKS = ("dropped_rows", "early_events", "ids", "covariate_balance", "trigger_time")
+ACCEPTABLE_CHECKS = (
+    "dropped_rows",
+    "early_events",
+    "ids",
+    "covariate_balance",
+    "trigger_time",
+    "clusters",
+    "switching",
+)
 _TESTS = {
     "fisher": "Fisher's exact test",
     "pooled": "the stricter of Welch's test and one on the pooled variance",
@@ -99,13 +110,22 @@ def span(lifts: Sequence[float] | None, differences: Sequence[float] | None = No
     return f"difference {' to '.join(number(each, '+') for each in differences)}" if differences else "-"
 
 
-def verdict_detail(figures: GroupFigures) -> str:
+def verdict_detail(figures: GroupFigures, settings: RunSettings) -> str:
     """Why a metric's verdict is unclear, or nothing if there is no more to say."""
     if count := figures["more_users_needed"]:
-        return f"a test needs at least {count:,} more {'user' if count == 1 else 'users'} in a group"
+        units = "clusters" if settings["cluster"] else unit_word(settings)
+        return f"a test needs at least {count:,} more {units[:-1] if count == 1 else units} in a group"
     if figures["possible_difference"] is None:
         return ""
     return f"{span(figures['possible_lift'], figures['possible_difference'])} possible"
+
+
+def guardrail_doubt(metric: str, figures: GroupFigures, margin: str) -> str:
+    """Why a guardrail has not passed."""
+    if (harm := figures["possible_harm"]) is None:
+        return f"guardrail {metric} has too little data to rule out harm beyond its margin of {margin}"
+    amount = f"{harm:.1%}" if margin.endswith("%") else number(harm)
+    return f"guardrail {metric} may be up to {amount} worse, and its margin is {margin}"
 
 
 def verdicts(experiment: ExperimentResult) -> Iterator[str]:
@@ -119,6 +139,8 @@ def metric_notes(definition: MetricDefinition) -> list[str]:
         notes.append(definition["role"])
     if definition["better"] == "lower":
         notes.append("lower is better")
+    if definition["margin"]:
+        notes.append(f"margin {definition['margin']}")
     if definition["delay"]:
         notes.append(f"after {definition['delay']}")
     if definition["window"]:
@@ -157,11 +179,41 @@ def period(each: Period) -> str:
     return f"{days}, {shares}" if each["is_compared"] else f"{days}, {shares} (a day of two splits, and not compared)"
 
 
-def compared_means(figures: GroupFigures) -> str | None:
+def value(amount: float | None, definition: MetricDefinition) -> str:
+    """A share of users is a percentage, with three significant digits."""
+    if amount is None or not definition["is_proportion"]:
+        return number(amount)
+    digits = 2 - math.floor(math.log10(abs(100 * amount))) if amount else 0
+    return f"{amount:.{min(max(digits, 2), 8)}%}"
+
+
+def difference(amount: float | None, definition: MetricDefinition) -> str:
+    if amount is None or not definition["is_proportion"]:
+        return number(amount, "+")
+    return f"{'+' if amount >= 0 else ''}{value(amount, definition).removesuffix('%')} points"
+
+
+def chance(share: float | None) -> str:
+    """Nothing is ever certain, so a chance is not rounded to 0% or 100%."""
+    if share is None:
+        return "-"
+    if not 0.001 <= share <= 0.999:
+        return ">99.9%" if share > 0.5 else "<0.1%"
+    return f"{share:.0%}" if 0.01 <= share <= 0.99 else f"{share:.1%}"
+
+
+def confidence(settings: RunSettings) -> str:
+    """The level of the intervals. In a one-sided test, each end is a bound at alpha."""
+    return f"{100 * (1 - settings['alpha'] * (2 if settings['one_sided'] else 1)):g}%"
+
+
+def compared_means(figures: GroupFigures, definition: MetricDefinition) -> str | None:
     """The two means that were compared, or None if they are the plain ones."""
     if "adjusted_mean" not in figures:
         return None
-    return f"{number(figures['adjusted_mean'])} against {number(figures['adjusted_control_mean'])}"
+    return (
+        f"{value(figures['adjusted_mean'], definition)} against {value(figures['adjusted_control_mean'], definition)}"
+    )
 
 
 def health_status(failed_checks: Sequence[str], experiment: ExperimentResult) -> str:
@@ -199,11 +251,27 @@ def caps(experiment: ExperimentResult) -> Iterator[str]:
             yield f"{metric} is capped at {' over '.join(map(number, values))} for each user, in every group."
 
 
+def unit_word(settings: RunSettings) -> str:
+    return "periods" if settings["switchback"] else "users"
+
+
+def dates(settings: RunSettings) -> str | None:
+    start, end = settings["start"] or settings["from"], settings["end"] or settings["to"]
+    if start and end:
+        return f"{start} to {end}"
+    return (start and f"since {start}") or (end and f"until {end}") or None
+
+
 def scope(settings: RunSettings) -> Iterator[str]:
     if settings["trigger"]:
         yield f"Users count from their first event with {settings['trigger']}."
     if settings["window"]:
         yield f"Each user's events count for {settings['window']}."
+    if settings["switchback"]:
+        washout = f", without its first {settings['washout']}" if settings["washout"] else ""
+        yield f"The unit is one {settings['unit']} for a period of {settings['switchback']}{washout}."
+    if settings["cluster"]:
+        yield f"Groups were assigned by {settings['cluster']}, and the tests count those clusters."
 
 
 def method(settings: RunSettings) -> str:
@@ -211,6 +279,7 @@ def method(settings: RunSettings) -> str:
         looks = "Intervals and p are sequential: they hold however often you look."
     else:
         looks = "Intervals and p assume one look, at a time fixed in advance; to check daily, use --sequential."
+    test = f"Verdicts use Holm's {'one-sided ' if settings['one_sided'] else ''}p at {100 * settings['alpha']:g}%"
     if any(each["better"] for each in settings["metrics"].values()):
-        return f"{looks} Verdicts use Holm's p at 5%, and take higher as better unless marked."
-    return f"{looks} Verdicts use Holm's p at 5%."
+        return f"{looks} {test}, and take higher as better unless marked."
+    return f"{looks} {test}."
