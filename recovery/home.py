@@ -114,7 +114,8 @@ class Home(Catalog):
     def checkpoint_lag(self) -> tuple[int, int, int]:
         """Records since the newest image, and how many images this process has written and failed to write."""
         if isinstance(self._side, Follower):
-            return 0, 0, 0
+            newest = max(map(self.paths.images.position_of, self.paths.images.list()), default=0)
+            return max(self.snapshot().position - newest, 0), 0, 0
         checkpointer = self._side.checkpointer
         return self.snapshot().position - checkpointer.position, checkpointer.written_count, checkpointer.failed_count
 

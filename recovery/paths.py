@@ -26,7 +26,9 @@ class HomePaths:
         self.journal = self.data / "journal"
         self.unclaimed = TableFiles(str(self.data / "unclaimed"))  # that no commit names, though one may have
         self.reserve = self.root / "reserve"
-        self.query_logs = self.root / "queries.old.jsonl", self.root / "queries.jsonl"
+        self.query_log = self.root / "queries.jsonl"
+        self.slow_query_log = self.root / "slow-queries.jsonl"
+        self.load_log = self.root / "loads.jsonl"
         self.backups = self.meta / "backups"
         self.cache = self.root / "cache"  # laid out as data/ is, with a folder for each file
         self.scratch = self.root / "scratch"  # the home's disk is the one that has room for its data

@@ -51,7 +51,8 @@ class Admission:
             queues.max_running, queues.max_queued = group.max_concurrency, group.max_queue_size
             delay_seconds = queues.delay_seconds(level)
         if delay_seconds:
-            time.sleep(delay_seconds)
+            with job.timing("waiting in a queue"):
+                time.sleep(delay_seconds)
         started, has_place = time.monotonic(), False
 
         def enter() -> None:
@@ -63,8 +64,9 @@ class Admission:
                 queues.offer(turn, level, time.monotonic(), is_returning=job in self.jobs)
                 has_place = True
                 self._start_next(queues)
-            while not turn.wait(0.05):
-                job.check()
+            with job.timing("waiting in a queue"):
+                while not turn.wait(0.05):
+                    job.check()
             started = time.monotonic()
 
         def leave() -> None:

@@ -77,6 +77,7 @@ class Job:
         self.step_aside: Callable[[], None] = lambda: None
         self.step_back: Callable[[], None] = lambda: None  # waits for a place again
         self.stalled_at: float | None = None  # since when its client has not taken the batch that is ready
+        self.phase_seconds: dict[str, float] = {}  # the time that went into other things than running
         self._meters: list[Callable[[], int]] = []
         self._reason: str | None = None
         self._callbacks: list[Callable[[], object]] = []
@@ -114,6 +115,14 @@ class Job:
         finally:
             with self._lock:
                 self._meters.remove(measure)
+
+    @contextmanager
+    def timing(self, phase: str) -> Iterator[None]:
+        started = time.perf_counter()
+        try:
+            yield
+        finally:
+            self.phase_seconds[phase] = self.phase_seconds.get(phase, 0) + time.perf_counter() - started
 
     def memory_bytes(self) -> int:
         with self._lock:

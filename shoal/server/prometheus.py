@@ -11,6 +11,7 @@ from shoal.engine import Engine
 from shoal.scheduling.compute_groups import all_groups
 from shoal.scheduling.priority_queues import PRIORITIES
 from shoal.server.leadership import Frontend
+from shoal.server.load_log import SUCCESS
 
 _SECONDS = (0.005, 0.02, 0.1, 0.5, 2, 10, 60, 600)
 
@@ -28,6 +29,7 @@ def _of_engine(engine: Engine) -> Iterator[Metric]:
         "prepared_transactions": ("Loads that wait for their second phase.", counts.prepared_loads),
         "log_position": ("The newest record that this frontend has.", snapshot.position),
         "log_lag_records": ("Records since the newest image, which a restart would replay.", lag),
+        "damaged_images": ("Images that were passed over at start-up.", len(engine.home.recovered.damaged_images)),
         "is_leader": ("Whether this frontend writes.", not engine.home.read_only),
     }
     yield from (GaugeMetricFamily(f"shoal_{name}", text, value) for name, (text, value) in gauges.items())
@@ -54,7 +56,7 @@ class Metrics:
         )
         self._errors = Counter("shoal_query_errors", "Statements that failed.", registry=registry)
         self._loads = Counter("shoal_load_transactions", "Loads over HTTP.", ["status"], registry=registry)
-        self._rows = Counter("shoal_load_rows", "Rows of those loads.", registry=registry)
+        self._rows = Counter("shoal_load_rows", "Rows that those loads have committed.", registry=registry)
         self._load_latency = Histogram("shoal_load_seconds", "Of those loads.", buckets=_SECONDS, registry=registry)
         registry.register(self)
 
@@ -66,10 +68,13 @@ class Metrics:
         self._latency.labels(kind).observe(seconds)
         self._errors.inc(has_failed)
 
-    def note_load(self, status: str, row_count: int, seconds: float) -> None:
+    def note_load(self, status: str, row_count: int, seconds: float | None) -> None:
+        """A load of two phases is noted twice: as prepared, with its time, and then with its outcome."""
         self._loads.labels(status).inc()
-        self._rows.inc(row_count)
-        self._load_latency.observe(seconds)
+        if status == SUCCESS:
+            self._rows.inc(row_count)
+        if seconds is not None:
+            self._load_latency.observe(seconds)
 
     def text(self) -> bytes:
         return generate_latest(self._registry)

@@ -24,7 +24,8 @@ from shoal.native.allocators import prefer_frugal_allocator
 from shoal.recovery.paths import HomePaths
 from shoal.recovery.status import format_time
 from shoal.scheduling.threads import core_count
-from shoal.server.http import connections, console, native_api
+from shoal.server.console import routes as console
+from shoal.server.http import connections, experiments_api, native_api
 from shoal.server.http.call import HttpCall, endpoint
 from shoal.server.http.doris_api import DorisApi
 from shoal.server.leadership import Frontend
@@ -79,18 +80,22 @@ async def _metrics(call: HttpCall) -> Response:
 
 
 def _application(service: Service) -> Starlette:
-    """Whatever changes anything is a PUT, which no other site's page can make a browser send."""
+    """Whatever changes anything is a PUT, which no other site's page can make a browser send. The POST only reads."""
     doris = DorisApi(service)
     serving = partial(endpoint, service, CapacityLimiter(service.settings.max_connections))
-    reads = {
-        "/api/health": _health,
-        "/metrics": _metrics,
-        "/shoal/digest": native_api.digest,
-        "/api/backends": doris.backends,
-        "/api/_load_error_log": doris.error_log,
-        "/api/{db}/get_load_state": doris.load_state,
-        "/api/{db}/{table}/_schema": doris.schema,
-    } | dict.fromkeys(console.PATHS, console.page)
+    reads = (
+        {
+            "/api/health": _health,
+            "/metrics": _metrics,
+            "/shoal/digest": native_api.digest,
+            "/api/backends": doris.backends,
+            "/api/_load_error_log": doris.error_log,
+            "/api/{db}/get_load_state": doris.load_state,
+            "/api/{db}/{table}/_schema": doris.schema,
+        }
+        | dict.fromkeys(console.PATHS, console.page)
+        | {"/sign-out": console.sign_out}
+    )
     writes = {
         "/api/{db}/{table}/_stream_load": doris.stream_load,
         "/api/{db}/_stream_load_2pc": doris.second_phase,
@@ -101,7 +106,10 @@ def _application(service: Service) -> Starlette:
                 native_api.sql,
                 native_api.unchanged,
                 native_api.load,
-                native_api.ab,
+                experiments_api.ab,
+                experiments_api.power,
+                experiments_api.readouts,
+                experiments_api.readout,
                 native_api.erase,
                 native_api.checkpoint,
             )
@@ -109,7 +117,7 @@ def _application(service: Service) -> Starlette:
     }
     routes = [
         Route(path, serving(handle), methods=[method])
-        for method, own in (("GET", reads), ("PUT", writes))
+        for method, own in (("GET", reads), ("PUT", writes), ("POST", {"/sql": console.run_query}))
         for path, handle in own.items()
     ]
     return Starlette(routes=routes)

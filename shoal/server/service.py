@@ -8,19 +8,22 @@ import time
 from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Protocol, TypedDict
+from typing import NamedTuple, Protocol
 
 import pyarrow as pa
 
 from shoal.api.client import Connection
 from shoal.auth import passwords, users
 from shoal.auth.users import User
+from shoal.catalog.schema import DEFAULT_DATABASE
 from shoal.editlog.errors import AccessError, NotFoundError, ShoalError
 from shoal.editlog.logging import get_logger
 from shoal.engine import Engine
 from shoal.recovery.replication import cluster_secret
+from shoal.scheduling.job import Job
 from shoal.scheduling.priority_queues import PRIORITIES
 from shoal.server.leadership import Frontend
+from shoal.server.load_log import FinishedLoad
 from shoal.server.prometheus import Metrics
 from shoal.server.settings import Settings
 from shoal.sql import query_log
@@ -29,26 +32,18 @@ from shoal.sql.executor.run import QueryRun
 from shoal.sql.host import Activity, FrontendRow, Host, ProcessRow
 from shoal.sql.parser.statements import Parsed
 from shoal.sql.show.explain import explain
+from shoal.storage import work_log
 
 _RECENT_COUNT, _MAX_ERROR_LOG_COUNT = 200, 500
-_MAX_SHOWN_CHARACTERS = 2000
+_MAX_LINE_CHARACTERS, _MAX_PROFILE_LINES = 600, 100
 _log = get_logger("server")
 
 
-class RecentQuery(query_log.Entry):
-    profile: list[str]  # the lines of its plan, with what each step took
-    message: str  # of its error, which may quote values and so is for its sender alone
+class PrivateDetails(NamedTuple):
+    """What may quote the values of a statement. It is for the sender alone, and is kept only in memory."""
 
-
-class FinishedLoad(TypedDict):
-    id: str
-    user: str | None
-    tenure: str
-    table: str
-    label: str | None
-    status: str
-    rows: int
-    seconds: float
+    message: str  # of its error
+    profile: list[str]  # of a statement that writes
 
 
 class Process(Protocol):
@@ -79,8 +74,9 @@ class Service(Host):
     def __init__(self, settings: Settings, frontend: Frontend) -> None:
         self.settings, self.frontend, self.max_seconds = settings, frontend, settings.query_seconds
         self.metrics, self.is_draining = Metrics(frontend), False
-        self.queries: deque[RecentQuery] = deque(maxlen=_RECENT_COUNT)
-        self.loads: deque[tuple[int, FinishedLoad]] = deque(maxlen=_RECENT_COUNT)  # each with its end, in ms
+        self.details: deque[tuple[str, PrivateDetails]] = deque(maxlen=_RECENT_COUNT)  # each under `key_of` its entry
+        self.secret = secrets.token_bytes(32)  # signs the console's forms
+        self.sign_outs: deque[str] = deque(maxlen=_RECENT_COUNT)
         self.error_logs: dict[str, str] = {}  # of the latest loads, by a name that cannot be guessed
         self._processes: dict[int, Process] = {}
         self._ids = itertools.count(1)
@@ -111,7 +107,7 @@ class Service(Host):
     def all_processes(self) -> dict[int, Process]:
         return self._processes.copy()
 
-    def _visible(self, user: User) -> dict[int, Process]:
+    def visible(self, user: User) -> dict[int, Process]:
         return {
             at: each
             for at, each in self.all_processes().items()
@@ -121,11 +117,11 @@ class Service(Host):
     def processes(self, user: User) -> list[ProcessRow]:
         return [
             {"Id": at, "User": each.user.name if each.user else None, **each.describe()}
-            for at, each in self._visible(user).items()
+            for at, each in self.visible(user).items()
         ]
 
     def kill(self, user: User, connection_id: int, *, is_query: bool) -> None:
-        if (process := self._visible(user).get(connection_id)) is None:
+        if (process := self.visible(user).get(connection_id)) is None:
             raise NotFoundError(
                 f"You have no connection {connection_id}. SHOW PROCESSLIST lists those that you may end."
             )
@@ -154,20 +150,43 @@ class Service(Host):
                 timeout=resources.timeout_seconds,
             )
 
+    @staticmethod
+    def key_of(entry: query_log.Entry) -> str:
+        """A client may choose its request's id, so that alone could be another user's."""
+        return f"{entry.get('tenure')} {entry['id']} {entry['time']}"
+
     def note_finished(self, entry: query_log.Entry, message: str, runs: list[QueryRun]) -> None:
         self.metrics.note_query(entry["kind"], entry["query_time_ms"] / 1000, has_failed="error" in entry)
         fields = {key: value for key, value in entry.items() if key not in ("time", "stmt", "tenure")}
         _log.info("statement finished", **fields)
-        if runs or "error" in entry:
-            profile = [line for run in runs[:4] if not run.plan.is_long for line in explain(run.plan, run.threads, run)]
-            profile = [line[:_MAX_SHOWN_CHARACTERS] for line in profile[:200]]
-            text = entry["stmt"][:_MAX_SHOWN_CHARACTERS]
-            self.queries.append({**entry, "stmt": text, "profile": profile, "message": message})
+        lines = [line for run in runs[:4] if not run.plan.is_long for line in explain(run.plan, run.threads, run)]
+        profile = [line[:_MAX_LINE_CHARACTERS] for line in lines[:_MAX_PROFILE_LINES]]
+        if entry["kind"] == "Query" and profile:
+            entry["profile"], profile = profile, []
+        if message or profile:
+            self.details.append((self.key_of(entry), PrivateDetails(message, profile)))
+
+    @contextmanager
+    def recording(self, engine: Engine, user: User, job: Job, kind: str, text: str) -> Iterator[None]:
+        """Logs work that is no statement as if it were one."""
+        entry = query_log.new_entry(job.id, engine.home.now_ms() * 1000, user, DEFAULT_DATABASE, kind, text)
+        started, message = time.perf_counter(), ""
+        try:
+            yield
+        except BaseException as error:
+            message = query_log.note_error(entry, error)
+            raise
+        finally:
+            query_log.note_time(entry, time.perf_counter() - started, job.phase_seconds)
+            self.note_finished(entry, message, [])
+            query_log.append(engine.home.paths, entry)
 
     def note_load(self, entry: FinishedLoad) -> None:
         self.metrics.note_load(entry["status"], entry["rows"], entry["seconds"])
-        _log.info("load finished", **{key: value for key, value in entry.items() if key != "tenure"})
-        self.loads.append((time.time_ns() // 10**6, entry))
+        unlogged = "time", "tenure", "message", "rejected"
+        _log.info("load finished", **{key: value for key, value in entry.items() if key not in unlogged})
+        if entry["user"] is not None:
+            work_log.append(self.frontend.paths, self.frontend.paths.load_log, entry)
 
     def keep_error_log(self, reasons: list[str]) -> str:
         with self._lock:
@@ -179,5 +198,5 @@ class Service(Host):
     def forget_recent_work(self) -> None:
         """Statements and bad rows may name people who have been erased."""
         with self._lock:
-            self.queries.clear()
+            self.details.clear()
             self.error_logs.clear()

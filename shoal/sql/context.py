@@ -86,7 +86,7 @@ class Context:
         balance_chains(query.tree)
         with long_planning.giving_way(self.job, is_long=False):
             is_long = expanded_size(query.tree) > long_planning.LONG_NODE_COUNT
-        with long_planning.giving_way(self.job, is_long=is_long):
+        with self.job.timing("planning"), long_planning.giving_way(self.job, is_long=is_long):
             plan = self.bind(query, snapshot, given)
             plan.is_long = is_long
             plan.is_isolated = isolation.children is not None and (may_outgrow(plan.query) or may_spin(plan))

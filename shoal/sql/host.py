@@ -72,4 +72,4 @@ class Host:
         return None
 
     def note_finished(self, entry: query_log.Entry, message: str, runs: "list[QueryRun]") -> None:
-        pass
+        """May add a profile to the entry, which is then logged."""

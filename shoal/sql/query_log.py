@@ -1,18 +1,17 @@
-"""A home's latest statements, in two files of bounded size. Any process may add to it, and none depends on it."""
+"""A home's latest statements. Slow ones have a log of their own, so that many quick ones cannot push them out."""
 
-import json
-import os
-from contextlib import suppress
+from collections.abc import Mapping
+from itertools import chain
 from typing import NotRequired, TypedDict
 
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from shoal.auth.users import OWNER, User
+from shoal.editlog.errors import CancelledError, UnavailableError
 from shoal.recovery.paths import HomePaths
+from shoal.storage import work_log
 
-FORMAT_VERSION = 1
-MAX_FILE_BYTES = 8 << 20
+SLOW_MS = 500
 MAX_STATEMENT_CHARACTERS = 10_000
 SCHEMA = pa.schema(
     {
@@ -30,6 +29,13 @@ SCHEMA = pa.schema(
 )
 
 
+class Insertion(TypedDict):
+    table: str
+    label: str | None
+    rows: int
+    is_duplicate: bool
+
+
 class Entry(TypedDict):
     """One statement. Its fields are the columns of SCHEMA."""
 
@@ -44,35 +50,56 @@ class Entry(TypedDict):
     scan_rows: int
     return_rows: int
     error: NotRequired[str]
+    # These are not columns either.
+    phases_ms: NotRequired[dict[str, float]]  # where its time went
+    profile: NotRequired[list[str]]  # of a query on a server: the lines of its plan, with what each step took
+    load: NotRequired[Insertion]
+
+
+def new_entry(work_id: str, time_us: int, user: User | None, database: str, kind: str, text: str) -> Entry:
+    return {
+        "time": time_us,
+        "id": work_id,
+        "user": user.name if user else None,
+        "tenure": user.tenure if user else "",
+        "db": database,
+        "kind": kind,
+        "stmt": text[:MAX_STATEMENT_CHARACTERS],
+        "return_rows": 0,
+        "scan_rows": 0,
+        "query_time_ms": 0,
+    }
+
+
+def note_error(entry: Entry, error: BaseException) -> str:
+    """Notes the kind of an error. Returns its message, which may quote a row and so is not for the log."""
+    message = str(error).partition("\n")[0][:500]
+    entry["error"] = (isinstance(error, CancelledError | UnavailableError) and message) or type(error).__name__
+    return message
+
+
+def note_time(entry: Entry, seconds: float, phases: Mapping[str, float]) -> None:
+    """All the time that is in none of these phases was spent running."""
+    every = {**phases, "running": max(seconds - sum(phases.values()), 0)}
+    entry["query_time_ms"] = round(seconds * 1000, 3)
+    entry["phases_ms"] = {name: round(each * 1000, 3) for name, each in every.items()}
 
 
 def append(paths: HomePaths, entry: Entry) -> None:
-    """The line goes out in one write, in append mode, so that lines of different processes do not mix."""
-    older, newer = paths.query_logs
-    line = json.dumps({"format": FORMAT_VERSION, **entry, "stmt": entry["stmt"][:MAX_STATEMENT_CHARACTERS]})
-    with suppress(OSError):  # it is as private as the catalog is
-        descriptor = os.open(newer, os.O_WRONLY | os.O_APPEND | os.O_CREAT, paths.meta.stat().st_mode & 0o666)
-        try:
-            os.write(descriptor, f"\n{line}".encode())  # the break comes first, to end a line that was torn
-            if newer.stat().st_size > MAX_FILE_BYTES:
-                newer.replace(older)
-        finally:
-            os.close(descriptor)
+    work_log.append(paths, paths.slow_query_log if entry["query_time_ms"] >= SLOW_MS else paths.query_log, entry)
+
+
+def entries(paths: HomePaths, user: User = OWNER) -> list[Entry]:
+    """Those that this user may see, in the order in which they began."""
+    every = chain(work_log.read(paths.slow_query_log), work_log.read(paths.query_log))
+    visible = (each for each in every if user.sees_work_of(each["user"], each.get("tenure", "")))
+    return sorted(visible, key=lambda each: each["time"])
 
 
 def read(paths: HomePaths, user: User = OWNER) -> pa.Table:
-    """The entries that this user may see."""
-    entries = []
-    for path in paths.query_logs:
-        with suppress(OSError):
-            for line in path.read_bytes().splitlines():
-                with suppress(ValueError):
-                    entries.append(json.loads(line))
-    entries = [each for each in entries if each.get("format") == FORMAT_VERSION]
-    return pa.Table.from_pylist([e for e in entries if user.sees_work_of(e["user"], e.get("tenure", ""))], SCHEMA)
+    return pa.Table.from_pylist(entries(paths, user), SCHEMA)
 
 
 def queries(paths: HomePaths) -> list[tuple[str, str]]:
     """The default database and the text of each query that succeeded."""
-    entries = read(paths).filter((pc.field("kind") == "Query") & pc.field("error").is_null())
-    return list(zip(entries["db"].to_pylist(), entries["stmt"].to_pylist(), strict=True))
+    return [(each["db"], each["stmt"]) for each in entries(paths) if each["kind"] == "Query" and "error" not in each]

@@ -1,5 +1,6 @@
 """Runs statements, and remembers USE and SET between them."""
 
+import re
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -13,7 +14,7 @@ from shoal.auth.users import OWNER, User, find_user, make_resource_request
 from shoal.catalog import edits
 from shoal.catalog.schema import DEFAULT_DATABASE
 from shoal.catalog.values import Receipt
-from shoal.editlog.errors import AccessError, CancelledError, InputError, UnavailableError
+from shoal.editlog.errors import AccessError, InputError
 from shoal.engine import Engine
 from shoal.recovery.progress import Progress, silent
 from shoal.scheduling.compute_groups import find_group
@@ -22,6 +23,7 @@ from shoal.sql import long_planning, query_log
 from shoal.sql.context import Context
 from shoal.sql.ddl import alter_table, create_drop, rebucket, users_and_groups
 from shoal.sql.dml import export, insert, update_delete
+from shoal.sql.executor.run import QueryRun
 from shoal.sql.host import Host
 from shoal.sql.parser import ast as s
 from shoal.sql.parser.ast import INFORMATION_SCHEMA
@@ -35,7 +37,7 @@ from shoal.storage.write.transaction import WriteTransaction
 from shoal.types.mysql_text import mysql_text
 
 _NOTHING = pa.table({})
-_WITHOUT_VALUES = (CancelledError, UnavailableError)  # any other error's message may quote a row
+_PASSWORD = re.compile(r"(?is)(identified|password).*")
 
 # A call may ask for a compute group, a priority and a time limit.
 SchedulingChoices = tuple[str | None, str | int | None, float | None]
@@ -149,6 +151,7 @@ class Session:
         self.job: Job | None = None
         self._is_logged = is_logged
         self._is_in_transaction = self._has_written = False
+        self._parsing_seconds = 0.0  # It goes to the account of the next statement.
 
     def sql(
         self,
@@ -173,15 +176,37 @@ class Session:
     @contextmanager
     def parsing(self, statements: str) -> Iterator[None]:
         """Encloses reading some SQL, which for a long text is a job of its own."""
-        if len(statements) <= long_planning.SHORT_CHARACTERS:
-            yield
-            return
-        self.job, is_long = self.context().job, len(statements) > long_planning.LONG_CHARACTERS
+        started = time.perf_counter()
         try:
-            with self.job.running(), long_planning.giving_way(self.job, is_long=is_long):
+            if len(statements) <= long_planning.SHORT_CHARACTERS:
                 yield
+            else:
+                self.job, is_long = self.context().job, len(statements) > long_planning.LONG_CHARACTERS
+                with self.job.running(), long_planning.giving_way(self.job, is_long=is_long):
+                    yield
+        except InputError as error:
+            self._note_unread(statements, error, time.perf_counter() - started)
+            raise
         finally:
             self.job = None
+        self._parsing_seconds = time.perf_counter() - started
+
+    def _note_unread(self, statements: str, error: InputError, seconds: float) -> None:
+        """What could not be parsed may be a write or a password, so it is logged without any value."""
+        text = _PASSWORD.sub(r"\1 ...", without_constants(statements[: query_log.MAX_STATEMENT_CHARACTERS]))
+        context = self.context()
+        entry = self._new_entry(context, "SyntaxError", text)
+        query_log.note_time(entry, seconds, {"parsing": seconds})
+        self._finish(entry, query_log.note_error(entry, error), [])
+
+    def _new_entry(self, context: Context, kind: str, text: str) -> query_log.Entry:
+        user = context.user if self._user else None
+        return query_log.new_entry(context.job.id, self.engine.home.now_ms() * 1000, user, self.database, kind, text)
+
+    def _finish(self, entry: query_log.Entry, message: str, runs: list[QueryRun]) -> None:
+        self._host.note_finished(entry, message, runs)
+        if self._is_logged:
+            query_log.append(self.engine.home.paths, entry)
 
     def parse(self, statements: str, parameters: Sequence[Any] = ()) -> list[Parsed]:
         with self.parsing(statements):
@@ -219,26 +244,24 @@ class Session:
         """Runs a statement. A query's rows are computed as they are read."""
         statement = parsed.statement
         home = self.engine.home
-        started = time.perf_counter()
+        started = time.perf_counter() - self._parsing_seconds
         context = self.context(progress, asked, job_id)
         self.job = job = context.job
-        entry: query_log.Entry = {
-            "time": home.now_ms() * 1000,
-            "id": job.id,
-            "user": self._user.name if self._user else None,
-            "tenure": context.user.tenure,
-            "db": self.database,
-            "kind": type(statement).__name__,
-            "stmt": loggable_text(parsed),
-            "return_rows": 0,
-            "scan_rows": 0,
-            "query_time_ms": 0,
-        }
+        job.phase_seconds["parsing"], self._parsing_seconds = self._parsing_seconds, 0
+        entry = self._new_entry(context, type(statement).__name__, loggable_text(parsed))
+        if isinstance(statement, s.Insert):
+            entry["load"] = {
+                "table": context.full_name(statement.table),
+                "label": None,
+                "rows": 0,
+                "is_duplicate": False,
+            }
 
         def counted(reader: pa.RecordBatchReader) -> Iterator[pa.RecordBatch]:
             for batch in reader:
                 entry["return_rows"] += len(batch)
-                yield batch
+                with job.timing("sending rows"):
+                    yield batch
                 job.resume()
 
         message = ""
@@ -247,6 +270,7 @@ class Session:
             is_writing = not isinstance(statement, s.Reading)
             if is_writing and home.read_only and (rows := self._host.forward(context, parsed)) is not None:
                 self._note_write(statement)
+                entry.pop("load", None)  # The leader has logged that.
                 yield rows.to_reader()
                 return
             with job.running(), ExitStack() as place:
@@ -259,22 +283,24 @@ class Session:
                         yield pa.RecordBatchReader.from_batches(reader.schema, counted(reader))
                     return
                 rows = self._execute(context, statement)
+            if "load" in entry and len(rows):
+                [receipt] = rows.to_pylist()
+                entry["load"].update(
+                    {"label": receipt["label"], "rows": receipt["rows"], "is_duplicate": receipt["duplicate"]}
+                )
             if is_writing:
                 self._note_write(statement)
             yield rows.to_reader()
         except BaseException as error:
-            message = str(error).partition("\n")[0][:500]
-            entry["error"] = (isinstance(error, _WITHOUT_VALUES) and message) or type(error).__name__
+            message = query_log.note_error(entry, error)
             if isinstance(error, RecursionError):
                 raise InputError("The statement is nested too deeply. Split it up.") from None
             raise
         finally:
             self.job = None
             entry["scan_rows"] = sum(run.scanned_count for run in context.runs)
-            entry["query_time_ms"] = round((time.perf_counter() - started) * 1000, 3)
-            if self._is_logged:
-                query_log.append(home.paths, entry)
-            self._host.note_finished(entry, message, context.runs)
+            query_log.note_time(entry, time.perf_counter() - started, job.phase_seconds)
+            self._finish(entry, message, context.runs)
 
     def _note_write(self, statement: s.Statement) -> None:
         """As in MySQL, a change to anything but rows ends a transaction."""

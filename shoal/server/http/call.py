@@ -7,7 +7,8 @@ import re
 import tempfile
 import time
 import uuid
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, TypeVar
 
@@ -20,6 +21,7 @@ from shoal.editlog import disk, errors
 from shoal.editlog.errors import AccessError, ShoalError
 from shoal.engine import Engine
 from shoal.ingest.stream.decode import too_large
+from shoal.server.load_log import FAIL, MOST_REJECTED_COUNT, SUCCESS, FinishedLoad, cause_of
 from shoal.server.service import Service, explain_failure
 from shoal.sql.host import Activity
 
@@ -64,6 +66,9 @@ class HttpCall:
         self.headers = {key.decode("latin-1"): value.decode(errors="replace") for key, value in request.headers.raw}
         self.user: User | None = None
         self.doing = ""
+        self.loading: tuple[str, str | None] | None = None  # the table and the label, once it is known to be a load
+        self.received_bytes = 0
+        self._is_listed = False
         self.cancel: Callable[[], None] = lambda: None
 
     def describe(self) -> Activity:
@@ -74,6 +79,29 @@ class HttpCall:
             "Time": int(time.monotonic() - self.started),
             "Info": self.doing,
             "QueryId": self.id,
+        }
+
+    def finished_load(
+        self, kind: str, table: str, error: Exception | None, *, rejected: Sequence[str] = ()
+    ) -> FinishedLoad:
+        """An entry for the log of loads. The caller adds what a load that did not fail came to."""
+        seconds = time.monotonic() - self.started
+        return {
+            "time": int((time.time() - seconds) * 1e6),
+            "id": self.id,
+            "user": self.user.name if self.user else None,
+            "tenure": self.user.tenure if self.user else "",
+            "kind": kind,
+            "table": table[:300],
+            "label": self.loading[1] if self.loading else None,
+            "transaction_id": None,
+            "status": SUCCESS if error is None else FAIL,
+            "rows": 0,
+            "rejected_count": 0,
+            "seconds": round(seconds, 3),
+            "cause": cause_of(error, rejected, has_read_rows=self.received_bytes > 0),
+            "message": str(error)[:2000] if isinstance(error, ShoalError) else "",
+            "rejected": rejected[:MOST_REJECTED_COUNT],
         }
 
     def kill(self, *, is_query: bool) -> None:
@@ -101,11 +129,24 @@ class HttpCall:
                 + f"?{self.request.url.query}"
             )
 
+    @contextmanager
+    def listed(self) -> Iterator[None]:
+        """Lists it as a process, unless it is already."""
+        if self._is_listed:
+            yield
+            return
+        self._is_listed = True
+        try:
+            with self.service.listed(self):
+                yield
+        finally:
+            self._is_listed = False
+
     async def run(self, work: Callable[[Engine, User], Result], *, writes: bool = False) -> Result:
         """On a thread, as the user who asks."""
 
         def whole() -> Result:
-            with self.service.frontend.engine() as engine, self.service.listed(self):
+            with self.service.frontend.engine() as engine, self.listed():
                 user = self._log_in(engine)
                 if writes:
                     self.require_leader(engine)
@@ -141,6 +182,7 @@ class HttpCall:
                     raise too_large(most_bytes)
                 with disk.writing("the request's body"):
                     file.write(part)
+                self.received_bytes += len(part)
         except BaseException as error:
             file.close()
             if isinstance(error, ClientDisconnect | TimeoutError):
@@ -154,20 +196,24 @@ def retry_header(error: Exception) -> dict[str, str]:
     return {"Retry-After": str(math.ceil(seconds))} if isinstance(error, errors.UnavailableError) else {}
 
 
+def status_of(error: Exception) -> int:
+    if isinstance(error, LoginError):
+        return 401
+    return next((code for kind, code in _STATUSES if isinstance(error, kind)), 500)
+
+
+def error_headers(error: Exception) -> dict[str, str]:
+    is_login = isinstance(error, LoginError)
+    return retry_header(error) | ({"WWW-Authenticate": 'Basic realm="Shoal", charset="UTF-8"'} if is_login else {})
+
+
 def error_response(call: HttpCall, error: Exception) -> Response:
-    message = explain_failure(error, call.id)
-    status = (
-        401
-        if isinstance(error, LoginError)
-        else next((code for kind, code in _STATUSES if isinstance(error, kind)), 500)
-    )
+    message, status = explain_failure(error, call.id), status_of(error)
     kind = next(
         each.__name__ for each in (*type(error).__mro__, ShoalError) if getattr(errors, each.__name__, None) is each
     )
     content = {"status": "FAILED", "Status": "Fail", "msg": message, "Message": message, "code": status, "error": kind}
-    headers = retry_header(error) | (
-        {"WWW-Authenticate": 'Basic realm="Shoal", charset="UTF-8"'} if status == 401 else {}
-    )
+    headers = error_headers(error)
     return JSONResponse(content | {"retry_seconds": getattr(error, "retry_seconds", None)}, status, headers)
 
 

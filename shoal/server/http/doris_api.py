@@ -14,11 +14,13 @@ from shoal.editlog import failpoints
 from shoal.editlog.errors import InputError, NotFoundError, UnavailableError
 from shoal.editlog.logging import get_logger
 from shoal.engine import Engine
+from shoal.ingest.pipeline import Tally
 from shoal.ingest.stream.decode import BodyLimits
 from shoal.server.http import stream_load
 from shoal.server.http.call import HttpCall, LoginError, Redirect, retry_header
 from shoal.server.http.stream_load import PREFIX, Attempt, LabelClashError, StreamLoads
 from shoal.server.http.stream_load_headers import PRIORITY_LANE_SECONDS, read_headers
+from shoal.server.load_log import LABEL_USED, PREPARED, with_receipt
 from shoal.server.service import Service, explain_failure
 
 _REDIRECTED = "redirected"
@@ -63,7 +65,9 @@ def _expects_redirect(call: HttpCall) -> bool:
 class DorisApi:
     def __init__(self, service: Service) -> None:
         self._service = service
-        self._loads = StreamLoads(BodyLimits(service.settings.max_body_bytes, service.settings.query_memory_bytes))
+        self._loads = StreamLoads(
+            BodyLimits(service.settings.max_body_bytes, service.settings.query_memory_bytes), service.metrics
+        )
 
     async def stream_load(self, call: HttpCall) -> Response:
         database, table = (call.request.path_params[each] for each in ("db", "table"))
@@ -88,6 +92,7 @@ class DorisApi:
                 user, call.headers.get("compute_group"), priority, headers.timeout_seconds
             )
             attempts.append(Attempt(database, table, headers, engine.new_job(resources, call.id)))
+            call.loading = f"{database}.{table}", headers.label
             call.doing, call.cancel = f"Stream Load {headers.label} into {database}.{table}", attempts[0].job.cancel
             _log.info("load started", id=call.id, label=headers.label, table=f"{database}.{table}", user=user.name)
             return self._loads.begin(engine, attempts[0])
@@ -101,6 +106,7 @@ class DorisApi:
             with ExitStack() as stack:
                 stack.callback(lambda: self._loads.end(attempts[0]) if attempts else None)
                 if (outcome := await call.run(begin)) is None:
+                    stack.enter_context(call.listed())  # It is listed while its rows arrive, too.
                     body = stack.enter_context(
                         await call.receive(self._service.settings.max_body_bytes, attempts[0].job.check)
                     )
@@ -136,21 +142,23 @@ class DorisApi:
         if error is not None:
             reply.update(_failure(error, call.id))
             headers = retry_header(error)
-        # Why a load failed may quote its rows, which a log should not keep.
-        self._service.note_load(
-            {
-                "id": call.id,
-                "user": call.user.name if call.user else None,
-                "tenure": call.user.tenure if call.user else "",
-                "table": "{db}.{table}".format(**call.request.path_params),
-                "label": str(reply["Label"]),
-                "status": str(reply["Status"]),
-                "rows": outcome.rows if outcome else 0,
-                "seconds": round(seconds, 3),
-            }
-        )
+        self._note_load(call, attempts, outcome, error)
         failpoints.reach("server.before_reply")
         return JSONResponse(reply, headers=headers)
+
+    def _note_load(
+        self, call: HttpCall, attempts: list[Attempt], outcome: Receipt | Transaction | None, error: Exception | None
+    ) -> None:
+        tally, table = attempts[0].tally if attempts else Tally(), "{db}.{table}".format(**call.request.path_params)
+        entry = call.finished_load("Stream Load", table, error, rejected=tally.reasons)
+        entry["rejected_count"] = tally.filtered
+        if isinstance(error, LabelClashError):
+            entry["status"] = LABEL_USED
+        elif isinstance(outcome, Transaction):
+            entry.update({"status": PREPARED, "transaction_id": outcome.id, "rows": outcome.rows})
+        elif outcome is not None:
+            entry = with_receipt(entry, outcome)
+        self._service.note_load(entry)
 
     async def second_phase(self, call: HttpCall) -> Response:
         database, operation = call.request.path_params["db"], call.headers.get("txn_operation", "").lower()

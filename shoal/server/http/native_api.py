@@ -2,7 +2,6 @@
 
 import gzip
 import json
-import time
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -14,8 +13,7 @@ from typing import IO, Any, TypeVar
 import pyarrow as pa
 from starlette.responses import JSONResponse, Response, StreamingResponse
 
-from shoal.api.ab import analyse
-from shoal.api.wire import ABRequest, EraseRequest, ListedFile, LoadRequest, Request, Scheduling, SqlRequest, as_texts
+from shoal.api.wire import EraseRequest, ListedFile, LoadRequest, Request, Scheduling, SqlRequest, as_texts
 from shoal.auth import users
 from shoal.auth.users import User
 from shoal.catalog.schema import check_name, split_table_name
@@ -36,14 +34,18 @@ from shoal.recovery.progress import silent
 from shoal.recovery.scratch import Scratch
 from shoal.scheduling.job import Job
 from shoal.server.http.call import HttpCall, spooled_file
+from shoal.server.load_log import with_receipt
 from shoal.sql.parser.statements import MAX_CHARACTERS
 from shoal.sql.session import Session, loggable_text
 
 _MAX_LINE_BYTES = 8 * MAX_CHARACTERS  # JSON may take six bytes for a character
-_SOURCES = ("assignments", "events", "users")
 _PIECE_BYTES = 1 << 20
 
 Asked = TypeVar("Asked", bound=Request)
+
+
+def other_version() -> InputError:
+    return InputError("The request is not one that this version of Shoal sends. Use the same version as the server.")
 
 
 def _read_line(body: IO[bytes]) -> Any:
@@ -55,9 +57,7 @@ def _read_line(body: IO[bytes]) -> Any:
             json.loads(line, object_hook=lambda each: Decimal(each["$decimal"]) if "$decimal" in each else each)
         )
     except (ValueError, TypeError, ArithmeticError, RecursionError):
-        raise InputError(
-            "The request is not one that this version of Shoal sends. Use the same version as the server."
-        ) from None
+        raise other_version() from None
 
 
 def _check_inflated(upload: FoundFile, most_bytes: int, job: Job) -> int:
@@ -122,7 +122,7 @@ def _mapped_frame(path: Path) -> pa.Table:
 
 
 @contextmanager
-def _unpacked(
+def unpacked(
     call: HttpCall, engine: Engine, job: Job, body: IO[bytes], listed: list[ListedFile]
 ) -> Iterator[list[Any]]:
     """Yields each uploaded file as a `FoundFile`, and each frame as a table. Errors name them as the client does."""
@@ -164,7 +164,7 @@ def _as_the_client_names(text: str, folder: object, count: int) -> str:
     return text
 
 
-def _require_load(engine: Engine, user: User, name: str, group: str = "") -> None:
+def require_load(engine: Engine, user: User, name: str, group: str = "") -> None:
     database, table = split_table_name(name)
     check_name("database", database)
     user.require(users.LOAD, database)
@@ -172,7 +172,7 @@ def _require_load(engine: Engine, user: User, name: str, group: str = "") -> Non
         user.require(users.ADMIN, users.EVERY_DATABASE if group.startswith(GLOBAL_PREFIX) else database)
 
 
-async def _handle(
+async def handle(
     call: HttpCall, work: Callable[[Engine, User, Asked, IO[bytes]], Response], *, writes: bool = False
 ) -> Response:
     await call.run(lambda engine, user: None, writes=writes)  # nobody unknown gets to fill the disk
@@ -182,7 +182,7 @@ async def _handle(
         )
 
 
-def _new_job(call: HttpCall, engine: Engine, user: User, asked: Scheduling, most_seconds: float | None) -> Job:
+def new_job(call: HttpCall, engine: Engine, user: User, asked: Scheduling, most_seconds: float | None) -> Job:
     seconds = min(filter(None, (asked.get("timeout"), most_seconds)), default=None)
     job = engine.new_job(
         users.make_resource_request(user, asked.get("compute_group"), asked.get("priority"), seconds), call.id
@@ -229,7 +229,7 @@ async def sql(call: HttpCall) -> Response:
         headers = {"X-Shoal-Session": state, "Content-Length": str(file.tell())}
         return StreamingResponse(_streamed(file), headers=headers, media_type="application/vnd.apache.arrow.stream")
 
-    return await _handle(call, work)
+    return await handle(call, work)
 
 
 async def unchanged(call: HttpCall) -> Response:
@@ -243,65 +243,29 @@ async def unchanged(call: HttpCall) -> Response:
         table = snapshot.find_table(asked["table"])
         return JSONResponse([places[each] for each in Memory(snapshot, table).unchanged(list(places))] if table else [])
 
-    return await _handle(call, work, writes=True)
+    return await handle(call, work, writes=True)
 
 
 async def load(call: HttpCall) -> Response:
     def work(engine: Engine, user: User, asked: LoadRequest, body: IO[bytes]) -> Response:
         options = LoadOptions(**{**asked["options"], "bucket_by": tuple(asked["options"]["bucket_by"])})
-        _require_load(engine, user, asked["table"], options.colocate_with or "")
-        call.doing, job, receipt = f"load into {asked['table']}", _new_job(call, engine, user, asked, None), None
+        require_load(engine, user, asked["table"], options.colocate_with or "")
+        call.doing, job = f"load into {asked['table']}", new_job(call, engine, user, asked, None)
+        call.loading = asked["table"], options.label
         try:
-            with engine.admitted(job), _unpacked(call, engine, job, body, asked["files"]) as sources:
+            with engine.admitted(job), unpacked(call, engine, job, body, asked["files"]) as sources:
                 excluded, progress = tuple(asked.get("exclude", ())), job.watching(silent)
                 reading = ReadOptions(
                     asked["decimal"], asked["date_order"], (), excluded, call.service.settings.max_body_bytes, progress
                 )
                 receipt = engine.load(asked["table"], sources, options, reading, job)
-            return Response(json.dumps(asdict(receipt)))
-        finally:
-            call.service.note_load(
-                {
-                    "id": call.id,
-                    "user": user.name,
-                    "tenure": user.tenure,
-                    "table": asked["table"],
-                    "label": receipt.label if receipt else None,
-                    "status": "Success" if receipt else "Fail",
-                    "rows": receipt.rows if receipt else 0,
-                    "seconds": round(time.monotonic() - call.started, 3),
-                }
-            )
+        except Exception as error:
+            call.service.note_load(call.finished_load("shoal load", asked["table"], error))
+            raise
+        call.service.note_load(with_receipt(call.finished_load("shoal load", asked["table"], None), receipt))
+        return Response(json.dumps(asdict(receipt)))
 
-    return await _handle(call, work, writes=True)
-
-
-async def ab(call: HttpCall) -> Response:
-    """An input is a table or an upload. No text from the client is ever taken for a path."""
-
-    def work(engine: Engine, user: User, asked: ABRequest, body: IO[bytes]) -> Response:
-        def source(given: str | int) -> Any:
-            if isinstance(given, int):
-                return uploads[given]
-            user.require(users.READ, split_table_name(given)[0])
-            return engine.home.snapshot().table(given)
-
-        options = {key: value for key, value in asked["options"].items() if key not in (*_SOURCES, "html", "home")}
-        if options.get("into") is not None:
-            call.require_leader(engine)
-            _require_load(engine, user, options["into"])
-        call.doing, job = "ab", _new_job(call, engine, user, asked, call.service.max_seconds)
-        with engine.admitted(job), _unpacked(call, engine, job, body, asked["files"]) as uploads:
-            sources: dict[str, Any] = {
-                k: list(map(source, own)) for k, own in asked["sources"].items() if k in _SOURCES
-            }
-            if (named := asked.get("named_events")) is not None:
-                sources["events"] = {name: list(map(source, own)) for name, own in named.items()}
-            result = analyse(options | sources, engine, job, silent)
-        call.service.metrics.note_query("AB", time.monotonic() - call.started, has_failed=False)
-        return Response(json.dumps(vars(result)), media_type="application/json")
-
-    return await _handle(call, work)
+    return await handle(call, work, writes=True)
 
 
 async def erase(call: HttpCall) -> Response:
@@ -315,7 +279,7 @@ async def erase(call: HttpCall) -> Response:
                 call.service.forget_recent_work()
         return JSONResponse(asdict(summary))
 
-    return await _handle(call, work, writes=True)
+    return await handle(call, work, writes=True)
 
 
 async def checkpoint(call: HttpCall) -> Response:

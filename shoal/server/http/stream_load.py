@@ -29,6 +29,8 @@ from shoal.ingest.stream.rows import StreamRows
 from shoal.recovery.progress import silent
 from shoal.scheduling.job import Job
 from shoal.server.http.stream_load_headers import LoadHeaders
+from shoal.server.load_log import ABORTED, DUPLICATE, SUCCESS
+from shoal.server.prometheus import Metrics
 from shoal.storage.partitions.details import find_partitions
 from shoal.storage.partitions.router import Router
 from shoal.storage.write.transaction import WriteTransaction
@@ -119,8 +121,8 @@ def _checking(job: Job, batches: Iterable[pa.RecordBatch]) -> Iterator[pa.Record
 
 
 class StreamLoads:
-    def __init__(self, limits: BodyLimits) -> None:
-        self._limits = limits
+    def __init__(self, limits: BodyLimits, metrics: Metrics) -> None:
+        self._limits, self._metrics = limits, metrics
         self._shared = SharedCommits()
         self._lock = threading.Lock()
         self._running: dict[tuple[str, str], Attempt] = {}
@@ -227,17 +229,19 @@ class StreamLoads:
             raise NotFoundError(f"transaction [{wanted}] not found")
         with _in_doris_words(engine, transaction, is_commit=is_commit):
             if is_commit:
-                return _commit(engine, transaction)
+                return _commit(engine, transaction, self._metrics)
             if state_of(transaction, engine.home.now_ms()) != "PRECOMMITTED":
                 raise InputError
             engine.home.abort(transaction)
+            self._metrics.note_load(ABORTED, 0, None)
             return {"msg": f"transaction [{transaction.id}] abort successfully."}
 
 
-def _commit(engine: Engine, transaction: Transaction) -> dict[str, str]:
+def _commit(engine: Engine, transaction: Transaction, metrics: Metrics) -> dict[str, str]:
     receipt = engine.transactions.commit_prepared(transaction)
     if receipt.duplicate and not transaction.task_key:
         raise InputError
+    metrics.note_load(DUPLICATE if receipt.duplicate else SUCCESS, receipt.rows, None)
     if not receipt.duplicate and engine.home.snapshot().table_by_id(transaction.table_id).schema.views:
         engine.views.wake()  # a view that is younger than the load lacks its rows
     done = f"transaction [{transaction.id}] commit successfully."

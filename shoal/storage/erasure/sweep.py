@@ -7,6 +7,7 @@ from collections.abc import Callable
 from shoal.catalog.registers import Entries, Register, change_register, read_register
 from shoal.editlog import disk, failpoints
 from shoal.recovery.home import Home
+from shoal.storage import work_log
 from shoal.storage.cache.disk_cache import MAPPED
 
 
@@ -37,8 +38,7 @@ def _sweep(home: Home, due: Entries, position: int, clear_backends: Callable[[],
     with disk.writing(home.paths.root):
         MAPPED.release(str(home.paths.cache))
         shutil.rmtree(home.paths.cache, ignore_errors=True)
-        for log in home.paths.query_logs:
-            log.unlink(missing_ok=True)
+        work_log.delete_all(home.paths)
         disk.sync(home.paths.root)
     clear_backends()
     change_register(home, Register.ERASURE, note_done)

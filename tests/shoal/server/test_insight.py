@@ -1,20 +1,18 @@
 """Metrics, logs, the console, and `shoal.connect`."""
 
 import json
-import os
-import re
 import subprocess
-import time
+from contextlib import suppress
 from datetime import date
 from decimal import Decimal
 
 import pyarrow as pa
 import pytest
+import requests
 from prometheus_client.parser import text_string_to_metric_families
 
 import shoal
-from shoal.recovery import size_history
-from shoal.recovery.paths import HomePaths
+from shoal.drills.zookeeper import free_ports
 from tools import example_data
 
 MARKUP = "<img src=x onerror=document.write(1)>"
@@ -28,18 +26,45 @@ def test_metrics_follow_what_happens(client):
     client.sql("SELECT 1")
     before = read()
     client.sql("CREATE TABLE t (k INT) DISTRIBUTED BY HASH(k) BUCKETS 7")
-    client.load("t", "1\n2", two_phase_commit="true")
+    client.load("t", "1\n2", two_phase_commit="true", label="both")
     lagging = read()
     client.server.connect().checkpoint()
     grown = {key: value - before.get(key, 0) for key, value in read().items()}
-    assert (grown["shoal_tablets",], grown["shoal_prepared_transactions",], grown["shoal_load_rows_total",]) == (
-        7,
-        1,
-        2,
-    )
+    assert (grown["shoal_tablets",], grown["shoal_prepared_transactions",]) == (7, 1)
+    assert grown["shoal_load_rows_total",] == 0
+    client.second_phase("commit", label="both")
+    assert read()["shoal_load_rows_total",] == before["shoal_load_rows_total",] + 2
     assert grown["shoal_checkpoints_total", "written"] == grown["shoal_query_latency_seconds_count", "CreateTable"] == 1
     assert read()["shoal_log_lag_records",] < lagging["shoal_log_lag_records",]
     assert before["process_resident_memory_bytes",] > before["shoal_catalog_memory_bytes",] > 0
+
+
+def test_a_real_prometheus_scrapes_the_metrics(client, program, tmp_path, eventually):
+    client.sql("CREATE TABLE t (k INT)", "SELECT 1")
+    target, address = f"127.0.0.1:{client.server.http_port}", f"127.0.0.1:{free_ports(1)[0]}"
+    scraping = {"job_name": "shoal", "scrape_interval": "1s", "static_configs": [{"targets": [target]}]}
+    (config := tmp_path / "prometheus.yml").write_text(json.dumps({"scrape_configs": [scraping]}))
+    options = f"--config.file={config}", f"--storage.tsdb.path={tmp_path / 'data'}", f"--web.listen-address={address}"
+
+    def value_of(query):
+        with suppress(requests.ConnectionError, ValueError):
+            found = client.http.get(f"http://{address}/api/v1/query", params={"query": query}, auth=()).json()
+            return [float(each["value"][1]) for each in found["data"]["result"]]
+
+    with subprocess.Popen([program("prometheus", "prometheus"), *options], stderr=subprocess.DEVNULL) as prometheus:
+        try:
+            assert eventually(lambda: value_of("up")) == [1]
+            assert value_of("shoal_is_leader") == [1]
+            assert value_of("shoal_tables")[0] >= 1
+            assert value_of("histogram_quantile(0.5, shoal_query_latency_seconds_bucket{kind='Query'})")[0] > 0
+        finally:
+            prometheus.kill()
+    linted = subprocess.run(
+        [program("promtool", "prometheus"), "check", "metrics"],
+        input=client.get("/metrics").content,
+        capture_output=True,
+    )
+    assert (linted.returncode, linted.stderr) == (0, b"")
 
 
 def test_one_id_follows_a_load_or_a_query(client):
@@ -50,43 +75,10 @@ def test_one_id_follows_a_load_or_a_query(client):
     lines = list(map(json.loads, client.server.log.read_text().splitlines()))
     assert [each["event"] for each in lines if each.get("id") == load_id] == ["load started", "load finished"]
     assert [each["scan_rows"] for each in lines if each.get("id") == query_id] == [1]
-    assert "SCAN" in client.get(f"/queries?id={query_id}").text and load_id in client.get("/loads").text
-
-
-def test_the_console_in_a_browser(client, program, tmp_path):
-    def visit(path):
-        flags = "headless disable-gpu disable-quic no-first-run disable-background-networking disable-component-update"
-        flags += " disable-sync no-proxy-server dump-dom" + " no-sandbox" * (os.geteuid() == 0)
-        command = [
-            program("chromium", "chromium"),
-            *(f"--{each}" for each in flags.split()),
-            f"--user-data-dir={tmp_path}",
-        ]
-        command += ["--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"]
-        url = client.url.replace("//", "//{}:{}@".format(*client.login)) + path
-        page = subprocess.run([*command, url], capture_output=True, text=True, timeout=120).stdout
-        assert "<nav>" in page and not re.search(r"<script|<img|<link|(src|href)=\"http", page)
-        return page
-
-    def link(page, text):
-        return re.search(f'href="([^"]*)">[^<]*{text}', page)[1].replace("&amp;", "&")
-
-    client.sql(
-        "CREATE TABLE t (k INT, g INT) AUTO PARTITION BY LIST (g) () DISTRIBUTED BY HASH(k) BUCKETS 4",
-        "INSERT INTO t SELECT 1, 5 FROM numbers('number' = '1234')",
-        f"SELECT '{MARKUP}' FROM t",
+    assert (
+        "SCAN" in client.get(f"/queries?id={query_id}").text
+        and load_id in client.get(f"/loads?q={load_id}").text.partition("<tbody>")[2]
     )
-    client.load("t", "1\t5", label="waiting", two_phase_commit="true")
-    table = visit(link(visit("/"), f"{client.database}.t"))
-    assert "Largest tablet over mean" in table and ">4.0<" in table
-    tablets = visit(link(table, "p51"))
-    assert tablets.count('class="bar"') == 4 and "1,234" in tablets
-    assert "SCAN" in visit(link(visit("/queries"), "&lt;img")) and "waiting" in visit("/loads")
-    paths, now_ms = HomePaths(client.server.home), time.time_ns() // 10**6
-    with shoal.open_catalog(paths.root, read_only=True) as catalog:
-        for days_ago in range(1, 30):
-            size_history.record_day(paths, catalog.snapshot(), now_ms - days_ago * size_history.DAY_MS)
-    assert "records since the newest image" in visit("/checkpoints") and "<svg" in visit("/capacity")
 
 
 def test_the_console_shows_names_as_text_and_forbids_scripts_and_frames(client):

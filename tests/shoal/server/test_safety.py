@@ -141,7 +141,9 @@ def test_no_statement_reaches_a_file_or_an_extension(client, write):
         )
     for asked in (
         {"sources": {"assignments": [str(secret)]}, "options": {"group": "g", "control": "A"}},
-        {"sources": {"assignments": [f"{client.database}.t"]}, "options": {"group": "g", "config": str(secret)}},
+        {"keywords": {"assignments": [str(secret)], "group": "g", "control": "A"}},
+        {"keywords": {"assignments": [f"{client.database}.t"], "group": "g", "config": str(secret)}},
+        {"keywords": {"metrics": {"n": "count(*)"}, "experiments": {"a": {"Assignments": str(secret), "group": "g"}}}},
     ):
         assert client.http.put(f"{client.url}/shoal/ab", json.dumps(asked | {"files": []})).status_code in (400, 404)
     assert not target.exists()

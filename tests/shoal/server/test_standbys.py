@@ -11,10 +11,11 @@ import pytest
 import shoal
 from shoal.drills.servers import Server
 from shoal.editlog import failpoints
-from shoal.recovery.replication import read_marker, replicated_reader
+from shoal.recovery.replication import end_sessions, read_marker, replicated_reader
 from shoal.server.service import Service
 from shoal.server.settings import Settings
 from shoal.sql.parser.statements import parse
+from tools import zookeeper as zookeeper_script
 
 
 def test_a_home_moves_to_zookeeper_and_back_even_if_a_move_is_cut_short(tmp_path, zookeeper, cli):
@@ -81,6 +82,26 @@ def test_a_standby_reads_everything_passes_writes_on_and_takes_over(tmp_path, zo
         assert client.sql("SELECT count(*) FROM t") == [(10,)] and leader.stop() == 0
         eventually(lambda: standby.role() == "leader")
         assert client.load("t", "5")["Status"] == "Success" and client.sql("SELECT count(*) FROM t") == [(11,)]
+
+
+def test_a_standby_shows_its_lag_and_says_when_zookeeper_is_away(tmp_path, has_zookeeper, cli, client_of, eventually):
+    with ExitStack() as stack:
+        ensemble, home = stack.enter_context(zookeeper_script.running()), tmp_path / "home"
+        assert cli("meta", "replicate", "--zookeeper", ensemble.hosts, "--home", home).returncode == 0
+        leader, standby = (stack.enter_context(Server(home, "--session-timeout", 4)) for _ in range(2))
+        imaged = leader.connect().checkpoint()
+        client = client_of(standby)
+        lag = standby.endpoint.ask("GET", "/shoal/digest").content["position"] - imaged
+        assert lag > 0
+        assert f"shoal_log_lag_records {lag}.0" in client.get("/metrics").text
+        assert f"newest image</th><td>{lag}</td>" in client.get("/checkpoints").text
+        ensemble.kill(0)
+        page = eventually(lambda: [each for each in [client.get("/")] if each.status_code == 503])[0]
+        assert page.headers["Content-Type"].startswith("text/html")
+        assert "ZooKeeper" in page.text
+        for server in (leader, standby):
+            server.process.kill()
+    end_sessions()
 
 
 def test_a_forwarded_write_keeps_its_group_priority_and_time_limit(db, monkeypatch):

@@ -1,0 +1,121 @@
+"""The calls of `shoal.connect` that are about experiments."""
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import datetime
+from functools import partial
+from typing import IO, Any
+
+from starlette.responses import Response
+
+from shoal.api.ab import analyse, wants_history, workplace
+from shoal.api.wire import ABRequest, ReadoutRequest
+from shoal.auth import users
+from shoal.auth.users import User
+from shoal.catalog.schema import split_table_name
+from shoal.catalog.snapshot import Snapshot
+from shoal.editlog.errors import InputError, NotFoundError
+from shoal.engine import Engine
+from shoal.experiments.power.question import answer_power
+from shoal.experiments.report import history
+from shoal.experiments.spec.config import Keywords, inputs_in
+from shoal.recovery.progress import silent
+from shoal.scheduling.job import Job
+from shoal.server.http.call import HttpCall
+from shoal.server.http.native_api import handle, new_job, other_version, require_load, unpacked
+
+
+def _json(value: object) -> Response:
+    return Response(json.dumps(value, default=str), media_type="application/json")
+
+
+def _with_inputs(given: Keywords, snapshot: Snapshot, user: User, uploads: list[Any]) -> Keywords:
+    """An input is a table or an upload. No text from the client is ever taken for a path."""
+
+    def source(each: object) -> Any:
+        if isinstance(each, int) and 0 <= each < len(uploads):
+            return uploads[each]
+        if not isinstance(each, str):
+            raise InputError("An input is a table's name, a file or a frame.")
+        user.require(users.READ, split_table_name(each)[0])
+        try:
+            return snapshot.table(each)
+        except NotFoundError as error:
+            return error  # It is raised if an experiment needs it.
+
+    keywords = {key: value for key, value in given.items() if key not in ("html", "home")}
+    for holder, key in inputs_in(keywords):
+        holder[key] = list(map(source, holder[key] if isinstance(holder[key], list) else [holder[key]]))
+    return keywords
+
+
+@contextmanager
+def _running(
+    call: HttpCall, engine: Engine, user: User, asked: ABRequest, body: IO[bytes], doing: str
+) -> Iterator[tuple[Keywords, Job]]:
+    call.doing, job = doing, new_job(call, engine, user, asked, call.service.max_seconds)
+    with (
+        call.service.recording(engine, user, job, "AB", doing),
+        engine.admitted(job),
+        unpacked(call, engine, job, body, asked["files"]) as uploads,
+    ):
+        yield _with_inputs(asked["keywords"], engine.home.snapshot(), user, uploads), job
+
+
+def _keywords_of(asked: ABRequest) -> Keywords:
+    if not isinstance(asked.get("keywords"), dict):
+        raise other_version()
+    return asked["keywords"]
+
+
+def _described(command: str, keywords: Keywords) -> str:
+    """Names a run by its file or its tables. Its conditions may name people, and are left out."""
+    names = (each for holder, key in inputs_in(keywords) for each in holder[key] if isinstance(each, str))
+    file = keywords.get("config_file")
+    return " ".join([command, *(["--config", str(file[0])] if file else dict.fromkeys(names))])[:1000]
+
+
+async def ab(call: HttpCall) -> Response:
+    def work(engine: Engine, user: User, asked: ABRequest, body: IO[bytes]) -> Response:
+        if _keywords_of(asked).get("into") is not None or wants_history(asked["keywords"]):
+            call.require_leader(engine)
+        with _running(call, engine, user, asked, body, _described("ab", asked["keywords"])) as (keywords, job):
+            return _json(vars(analyse(keywords, engine, job, silent, partial(require_load, engine, user))))
+
+    return await handle(call, work)
+
+
+async def power(call: HttpCall) -> Response:
+    def work(engine: Engine, user: User, asked: ABRequest, body: IO[bytes]) -> Response:
+        with _running(call, engine, user, asked, body, _described("power", _keywords_of(asked))) as (keywords, job):
+            return _json(answer_power(keywords, workplace(engine, job, silent)))
+
+    return await handle(call, work)
+
+
+def readable_readouts(
+    engine: Engine, snapshot: Snapshot, user: User, database: str | None, experiment: str | None
+) -> list[history.Readout]:
+    if database:
+        user.require(users.READ, database)
+    databases = [database] if database else [each for each in snapshot.databases() if user.may(users.READ, each)]
+    return history.find_readouts(engine.home.paths, snapshot, databases, experiment)
+
+
+async def readouts(call: HttpCall) -> Response:
+    def work(engine: Engine, user: User, asked: ReadoutRequest, body: IO[bytes]) -> Response:
+        found = readable_readouts(engine, engine.home.snapshot(), user, asked["database"], asked["experiment"])
+        return _json([each._asdict() for each in found])
+
+    return await handle(call, work)
+
+
+async def readout(call: HttpCall) -> Response:
+    def work(engine: Engine, user: User, asked: ReadoutRequest, body: IO[bytes]) -> Response:
+        snapshot, name, at = engine.home.snapshot(), str(asked["experiment"]), asked.get("at")
+        found = readable_readouts(engine, snapshot, user, asked["database"], name)
+        chosen = history.choose_readout(found, name, asked.get("run"), datetime.fromisoformat(at) if at else None)
+        return _json(vars(history.read_result(engine.home.paths, snapshot, chosen)))
+
+    return await handle(call, work)
