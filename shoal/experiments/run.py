@@ -152,7 +152,9 @@ def measure(tables: Colocated, roles: Roles, options: ABOptions, place: Workplac
         check_sources(merged, tables, roles)
     plan, arrivals = plan_cohorts(tables, roles, options, plan, merged, partial(compute, "Checking the split"))
     if plan.cohorts:
-        merged = compute("Computing metrics by day of assignment", plan)
+        merged = merged.with_experiments_of(
+            compute("Computing metrics by day of assignment", plan.narrowed(plan.cohorts))
+        )
     passes = Passes(
         Measured(plan, merged),
         measure_fading(plan, options, partial(compute, "Checking whether effects fade")),

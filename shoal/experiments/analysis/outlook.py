@@ -31,7 +31,10 @@ def _growth(detectable: float | None, wanted: float | None, users: int, criterio
     if detectable <= abs(wanted):
         return 1
     now = reach(1)
-    return least_that(lambda growth: detectable * reach(growth) / now <= abs(wanted), 1, MOST_USERS / users, 1e-4)
+    if criterion.planned_users is None:
+        growth = (detectable / wanted) ** 2
+        return growth if growth * users < MOST_USERS else None
+    return least_that(lambda each: detectable * reach(each) / now <= abs(wanted), 1, MOST_USERS / users, 1e-3)
 
 
 def _pace(arrivals: Arrivals | None, timeline: Timeline) -> tuple[int, float] | None:

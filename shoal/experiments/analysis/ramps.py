@@ -13,15 +13,24 @@ from shoal.experiments.inputs.sides import Roles
 from shoal.experiments.inputs.time_columns import ask_if_assignment
 from shoal.experiments.planning.plan import ExperimentPlan
 from shoal.experiments.planning.timeline import Timeline
+from shoal.experiments.spec.days import day_starts
 from shoal.experiments.spec.options import ABOptions, for_experiment
 from shoal.experiments.stats import periods
 from shoal.experiments.stats.periods import Arrivals
+from shoal.types.dtypes import DAY_MICROSECONDS
 
 ByExperiment = dict[str | None, Arrivals]
 
 
 def _changed(arrivals: ByExperiment) -> ByExperiment:
     return {name: own for name, own in arrivals.items() if len(periods.find_periods(own.counts)) > 1}
+
+
+def _at_noon(arrivals: Arrivals, timeline: Timeline) -> Arrivals:
+    """Puts days on a timeline of hours. Of an experiment with one split, only the days are ever looked at."""
+    return arrivals._replace(
+        days=timeline.arrivals_of(day_starts(arrivals.days, timeline.zone) + DAY_MICROSECONDS // 2)
+    )
 
 
 def _question(column: str) -> InputError:
@@ -58,9 +67,6 @@ def plan_cohorts(
     timeline = plan.timeline
     arrivals = periods.by_experiment(first_pass.evidence.arrivals)
 
-    def count(on: Timeline) -> ByExperiment:
-        return periods.by_experiment(run(plan.probe(on)).evidence.arrivals)
-
     if plan.cluster or timeline.switchback is not None:  # Their units do not arrive one by one, and by chance.
         return plan, arrivals
     if roles.signed_up_at is not None:
@@ -72,13 +78,15 @@ def plan_cohorts(
     phases = {name: phases_of(name, roles, own[name])[1:] for name in arrivals}
     planned = {name for name in arrivals if len(own[name].planned_shares) > 1}
     changed = _changed({name: each for name, each in arrivals.items() if name not in planned})
-    if not (planned or changed or any(phases.values())):
+    stepped = [name for name in arrivals if name in planned or name in changed or phases[name]]
+    if not stepped:
         return plan, arrivals
     if changed and not options.assigned_at and _may_be_an_effect(roles, first_pass, changed):
         raise _question(str(roles.assigned_at))
     if not (timeline.is_by_date or (timeline.assigned_at and timeline.assigned_at.has_only_dates)):
         timeline = timeline._replace(counts_hours=True)
-        arrivals = count(timeline)
+        by_hour = periods.by_experiment(run(plan.narrowed(stepped).probe(timeline)).evidence.arrivals)
+        arrivals = {name: by_hour.get(name) or _at_noon(each, timeline) for name, each in arrivals.items()}
     cohorts = {}
     for name, each in arrivals.items():
         is_ramped = name in planned or name in changed

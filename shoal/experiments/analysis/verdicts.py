@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from functools import lru_cache
 from typing import NamedTuple
 
 from sqlglot import exp
@@ -39,6 +40,7 @@ class Goal(NamedTuple):
         return BETTER if move == self.better else WORSE
 
 
+@lru_cache(maxsize=4096)  # Each experiment of a programme asks again.
 def _harmful_word(name: str, tree: exp.Expr) -> str | None:
     """A word such as "error", which suggests that less is better.
 
@@ -53,6 +55,7 @@ def _harmful_word(name: str, tree: exp.Expr) -> str | None:
     return next(filter(None, map(name_hints.harmful_word, texts)), None)
 
 
+@lru_cache(maxsize=4096)
 def _may_be_a_wait(name: str, tree: exp.Expr) -> bool:
     """Whether it is of a kind that mostly measures how long users wait, so that more cannot be taken for better."""
     is_condition = isinstance(tree.unnest(), exp.Predicate)

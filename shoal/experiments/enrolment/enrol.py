@@ -16,7 +16,7 @@ from shoal.experiments.enrolment.row_selection import Coded, Keyed, chosen_of, p
 from shoal.experiments.planning.plan import ExperimentFragment, ExperimentPlan
 from shoal.experiments.spec.metrics import Aggregate, Attribute
 from shoal.experiments.stats.periods import BucketArrivals
-from shoal.native.counting_sort import count_codes, counting_sort, places_of
+from shoal.native.counting_sort import count_codes, places_of
 from shoal.native.working_arrays import Floats, Ints, Longs, Mask, Places
 from shoal.storage.order.run_store import RunStore
 from shoal.storage.order.user_rows import LATEST
@@ -110,23 +110,6 @@ def _left_out(every_slot: Ints, enrolled: Ints, slot_count: int) -> Places:
     return places_of((marked(every_slot, slot_count) & ~marked(enrolled, slot_count))[:-1]) + np.uint32(1)
 
 
-def _triggered(
-    plan: ExperimentPlan, experiments: Coded, starts: Starts, find_triggers: Callable[[Aggregate, Starts], Longs]
-) -> Longs:
-    """Each trigger is looked for among the users of the experiments that have it."""
-    by_code = [plan.eligibility_of(name).trigger for name in experiments.names]
-    triggers = list(dict.fromkeys(by_code))
-    if len({each.trigger for each in plan.eligibility.values()}) == 1:
-        return find_triggers(next(filter(None, (each.trigger for each in plan.eligibility.values()))), starts)
-    numbers = experiments.spread(list(map(triggers.index, by_code))).astype(np.int32)
-    order, edges = counting_sort(numbers, len(triggers))
-    found = starts.assigned.copy()
-    for trigger, first, end in zip(triggers, edges, edges[1:], strict=False):
-        if trigger is not None and first < end:
-            found[order[first:end]] = find_triggers(trigger, starts.part(order[first:end]))
-    return found
-
-
 def _groups_in_partners(
     plan: ExperimentPlan, slots: Ints, experiments: Coded, groups: Coded, is_kept: Mask
 ) -> Iterator[Coded]:
@@ -148,7 +131,7 @@ def enrol_users(
     assignments: Assignments,
     tallies: dict[str, Counter[str]],
     evidence: Evidence,
-    find_triggers: Callable[[Aggregate, Starts], Longs],
+    find_triggers: Callable[[list[Aggregate | None], Ints, Starts], Longs],
 ) -> Enrolments:
     """`find_triggers` gives the time of each user's trigger, or LATEST for none."""
     plan, timeline, tally = fragment.plan, fragment.plan.timeline, tallies["assignments"]
@@ -204,7 +187,8 @@ def enrol_users(
         stops = experiments.spread([timeline.dates_of(each.dates).end for each in eligibility])
     starts = assigned
     if plan.has_triggers:
-        starts = _triggered(plan, experiments, Starts(slots, assigned, assigned, stops), find_triggers)
+        triggers = [each.trigger for each in eligibility]
+        starts = find_triggers(triggers, experiments.codes, Starts(slots, assigned, assigned, stops))
         _count_by_arm(arm_codes[counted.kept], arms, evidence.assigned_users)
         counted.drop("not_triggered", starts == LATEST, repeats.row_counts)
         _count_by_arm(arm_codes[counted.kept], arms, evidence.triggered_users)

@@ -1,7 +1,8 @@
 """What each bucket notes on the side, for the health checks. Groups go by their folded names."""
 
 from collections import Counter
-from dataclasses import dataclass, field
+from collections.abc import Container
+from dataclasses import dataclass, field, replace
 
 from shoal.experiments.stats.periods import BucketArrivals
 
@@ -22,6 +23,15 @@ class Evidence:
     trigger_waits: Counter[tuple[str | None, str, int, int]] = field(default_factory=Counter)
     in_two_groups: Counter[str | None] = field(default_factory=Counter)  # users, by experiment
     samples: dict[str | None, list[tuple[int, int]]] = field(default_factory=dict)  # some of those: bucket and slot
+
+    def with_cohorts_of(self, later: "Evidence", experiments: Container[str | None]) -> "Evidence":
+        """Takes what is counted by cohort from a later pass over these experiments."""
+        counts = {
+            name: Counter({key: n for key, n in getattr(self, name).items() if key[0] not in experiments})
+            + getattr(later, name)
+            for name in ("early_users", "assigned_users", "triggered_users", "trigger_waits")
+        }
+        return replace(self, **counts)
 
     def add(self, other: "Evidence") -> None:
         self.arrivals += other.arrivals

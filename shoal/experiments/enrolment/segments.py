@@ -66,6 +66,20 @@ class Partial:
             places[cell.experiment].append(at)
         return dict(places)
 
+    def with_experiments_of(self, later: "Partial") -> "Partial":
+        """Takes some experiments from a later pass with the same metrics. The rows were accounted for by this one."""
+        kept = [at for at, cell in enumerate(self.cells) if cell.experiment not in later.cells_by_experiment]
+        places = {old: new for new, old in enumerate(kept)}
+        distributions = {(places[cell], at): each for (cell, at), each in self.distributions.items() if cell in places}
+        distributions |= {(len(kept) + cell, at): each for (cell, at), each in later.distributions.items()}
+        return replace(
+            self,
+            cells=[*(self.cells[at] for at in kept), *later.cells],
+            moments=np.concatenate([self.moments[kept], later.moments]),
+            distributions=distributions,
+            evidence=self.evidence.with_cohorts_of(later.evidence, later.cells_by_experiment),
+        )
+
     def only(self, experiment: str | None, metrics: Sequence[int]) -> "Partial":
         """One experiment's part, with these of the plan's metrics."""
         cells, places = self.cells_by_experiment.get(experiment, []), [0, *(at + 1 for at in metrics)]

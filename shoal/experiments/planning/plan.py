@@ -86,6 +86,13 @@ class ExperimentPlan(NamedTuple):
         is_started = all(each.dates.start > EARLIEST for each in self.eligibility.values())
         return self.timeline.assigned_at is not None or is_started
 
+    def narrowed(self, experiments: Collection[str | None]) -> "ExperimentPlan":
+        """Returns a plan for only these experiments."""
+        if None in experiments:
+            return self
+        design = tuple(each for each in self.design if each.name in experiments)
+        return self._replace(experiments=tuple(map(str, experiments)), design=design)
+
     def totals_only(self, metrics: Iterable[Metric]) -> "ExperimentPlan":
         """Returns a plan for these metrics, without splits, days or buckets."""
         timeline = self.timeline._replace(days=range(0))

@@ -7,6 +7,7 @@ from datetime import UTC, datetime
 from itertools import chain
 from typing import Any, NamedTuple
 
+import msgspec
 import pyarrow as pa
 import pyarrow.compute as pc
 
@@ -144,9 +145,7 @@ def read_result(paths: HomePaths, snapshot: Snapshot, readout: Readout) -> ABRes
 
 
 def _digest(value: object) -> str:
-    """Figures are rounded, since the order in which they were added up is not a change."""
-    rounded = json.loads(json.dumps(value), parse_float=lambda text: f"{float(text):.9g}")
-    return hashlib.sha256(json.dumps(rounded).encode()).hexdigest()[:32]
+    return hashlib.sha256(msgspec.json.encode(value)).hexdigest()[:32]
 
 
 def _rows(result: ABResult) -> Iterator[dict[str, Any]]:
@@ -162,7 +161,7 @@ def _rows(result: ABResult) -> Iterator[dict[str, Any]]:
             "decision": decision.headline,
             "reason": decision.reason,
             "digest": _digest([bare, {**own.settings, "position": None}]),
-            "result": json.dumps({"format": _FORMAT, **vars(own)}, separators=(",", ":")),
+            "result": msgspec.json.encode({"format": _FORMAT, **vars(own)}).decode(),
         }
     for absence in result.absent:
         reason = _UNQUOTED if absence["may_quote_rows"] else absence["reason"]

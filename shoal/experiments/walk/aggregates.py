@@ -12,10 +12,10 @@ from shoal.experiments.enrolment.enrol import Starts
 from shoal.experiments.evaluation.expression import as_floats
 from shoal.experiments.planning.timeline import Timeline
 from shoal.experiments.spec.days import local_days
-from shoal.experiments.spec.metrics import Aggregate, Kind, Period
+from shoal.experiments.spec.metrics import Aggregate, Kind
 from shoal.experiments.walk import kernels
 from shoal.experiments.walk.block_events import BlockEvents, Ranges, Stretch
-from shoal.experiments.walk.bucket_events import BLOCK_ROWS, BucketEvents, cut_into_blocks
+from shoal.experiments.walk.bucket_events import BLOCK_ROWS, BucketEvents
 from shoal.experiments.walk.user_days import UserDays
 from shoal.expressions.duckdb_sql import for_duckdb
 from shoal.expressions.growth import may_outgrow
@@ -265,13 +265,3 @@ def _distinguishing(aggregate: Aggregate, events: BlockEvents) -> tuple[Any, Int
     else:
         kernels.mark_new_days(read_only(times.steps), times.origin, times.unit, is_new)
     return kernels.count_days, _running(is_new.view(np.int8))
-
-
-def find_triggers(trigger: Aggregate, sources: list[BucketEvents], timeline: Timeline, starts: Starts) -> Longs:
-    """Returns the time from which each user counts, in the timeline's ticks, or LATEST for one who never does."""
-    found, source = np.full(len(starts.slots), LATEST), sources[trigger.source]
-    for block in cut_into_blocks(starts.slots, [source]):
-        own = starts.part(block)
-        having, times = Walk(sources, own, timeline, np.zeros(0, np.uint32)).first_times(trigger, Stretch(Period()))
-        found[block][having] = np.maximum(timeline.ticks_of(source.clock, times), own.assigned[having])
-    return found

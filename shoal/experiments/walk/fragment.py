@@ -7,17 +7,17 @@ from functools import cache
 import numpy as np
 
 from shoal.experiments.enrolment.assignments import read_assignments
-from shoal.experiments.enrolment.enrol import Starts, enrol_users
+from shoal.experiments.enrolment.enrol import enrol_users
 from shoal.experiments.enrolment.evidence import Evidence
 from shoal.experiments.enrolment.listed_users import marked
 from shoal.experiments.enrolment.segments import Partial
 from shoal.experiments.planning.plan import ExperimentFragment
-from shoal.experiments.spec.metrics import Aggregate
-from shoal.experiments.walk.aggregates import Walk, find_triggers
+from shoal.experiments.walk.aggregates import Walk
 from shoal.experiments.walk.bucket_events import BucketEvents, cut_into_blocks
 from shoal.experiments.walk.measure import BucketMeasurer
 from shoal.experiments.walk.row_accounting import Account
-from shoal.native.working_arrays import Longs, Mask
+from shoal.experiments.walk.triggers import TriggerFinder
+from shoal.native.working_arrays import Mask
 from shoal.scheduling.job import Job
 from shoal.storage.order.run_store import RunStore
 
@@ -38,11 +38,10 @@ def run_fragment(fragment: ExperimentFragment, job: Job) -> Partial:
 
     sources = [BucketEvents(fragment, index, store, find_assigned) for index in range(len(plan.sources))]
 
-    def triggers(trigger: Aggregate, starts: Starts) -> Longs:
-        return find_triggers(trigger, sources, plan.timeline, starts)
-
     evidence = Evidence()
-    enrolments = enrol_users(fragment, store, assignments, tallies, evidence, triggers)
+    enrolments = enrol_users(
+        fragment, store, assignments, tallies, evidence, TriggerFinder(sources, plan.timeline).find
+    )
     measurer, account = BucketMeasurer(plan, enrolments), Account(plan, sources, enrolments)
     for block in cut_into_blocks(enrolments.starts.slots, sources, measurer.cell_count):
         job.check()

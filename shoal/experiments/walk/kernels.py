@@ -72,6 +72,16 @@ def select(is_selected: Mask, ranks: Places, rows: Places) -> int:
 
 
 @kernel()
+def find_first_meeting(codes: Ints, meets: Mask, conditions: Ints, firsts: Places, ends: Places, rows: Places) -> None:
+    """Finds each range's first row that meets its own condition, or else its end. `meets` is by condition and code."""
+    for at in range(len(firsts)):
+        row, end = np.int64(firsts[at]), np.int64(ends[at])
+        while row < end and not meets[conditions[at], codes[row]]:
+            row += 1
+        rows[at] = row
+
+
+@kernel()
 def link_equal_codes(codes: Places, latest: Ints, previous: Ints) -> None:
     """Finds for each row the nearest one before it with the same code. `latest` has a -1 for each code."""
     for row in range(len(codes)):

@@ -149,6 +149,39 @@ def test_dates_and_a_trigger_agree_with_pandas(shop, write):
     assert not by_name(result)["feed"]["has_ended"]
 
 
+@pytest.mark.parametrize(
+    "forms", [["kind = '{0}' and ms > {1}"], ["amount > {1} / 20"], ["kind = '{0}'", "ms < {1}", None]]
+)
+def test_many_triggers_at_once_find_what_each_does_alone(shop, forms):
+    triggers = [
+        form and form.format(*each)
+        for form in forms
+        for each in zip(["view", "cart", "error", "cart"], [100, 300, 500, 700], strict=True)
+    ]
+    menu = shop["exposures"].query("experiment == 'menu'")
+    exposures = pd.concat(
+        menu[menu.uid % len(triggers) != at].assign(experiment=f"e{at}") for at in range(len(triggers))
+    )
+    sources = {
+        "log": shop["log"].assign(ms=shop["log"].ms.where(shop["log"].uid % 7 > 0).astype("Int64")),
+        "orders": shop["orders"],
+    }
+    options = {
+        "unit": "uid",
+        "event_unit": {"orders": "customer"},
+        "assigned_at": "at",
+        "metrics": {"n": "count(log.*)"},
+    }
+    experiments = {f"e{at}": {"trigger": each} if each else {} for at, each in enumerate(triggers)}
+    together = shoal.ab(exposures, sources, experiments=experiments, **options).experiments
+    for (name, own), ours in zip(experiments.items(), together, strict=True):
+        [alone] = shoal.ab(exposures, sources, experiment=name, **own, **options).experiments
+        assert (ours["users"], ours["metrics"]["n"]["wide"]["mean"]) == (
+            alone["users"],
+            pytest.approx(alone["metrics"]["n"]["wide"]["mean"]),
+        )
+
+
 def test_experiments_that_differ_only_in_their_settings_share_one_pass(shop, write):
     steps = []
     config = write("p.toml", SHARED + EXPERIMENTS.partition('by = "os"')[0])
