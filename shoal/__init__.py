@@ -34,7 +34,7 @@ from shoal.recovery.checkpointer import CheckpointPolicy
 from shoal.recovery.home import Home as Catalog
 
 if TYPE_CHECKING:
-    from shoal.api.ab import ab, power
+    from shoal.api.ab import ab, check, power
     from shoal.api.client import Connection, connect
     from shoal.api.database import Database
     from shoal.experiments.assignment.assign import assign
@@ -84,6 +84,7 @@ __all__ = [
     "UnavailableError",
     "ab",
     "assign",
+    "check",
     "connect",
     "open",
     "open_catalog",
@@ -99,6 +100,7 @@ _ENGINE_MODULES = {
     "Erasure": "shoal.storage.erasure.plan",
     "LoadReceipt": "shoal.ingest.options",
     "ab": "shoal.api.ab",
+    "check": "shoal.api.ab",
     "power": "shoal.api.ab",
     "assign": "shoal.experiments.assignment.assign",
 }

@@ -1,4 +1,4 @@
-"""`shoal.ab` and `shoal.power`: from keywords and a config file to a result, and to where it is stored."""
+"""`shoal.ab`, `shoal.check` and `shoal.power`: from keywords and a config file to a result, and where it is stored."""
 
 import os
 from collections.abc import Callable, Iterator, Mapping
@@ -14,13 +14,14 @@ from shoal.editlog.errors import AccessError, InputError
 from shoal.engine import Engine
 from shoal.experiments.inputs.opening import Opener
 from shoal.experiments.power.question import POWER_KEYWORDS, Answer, answer_power
+from shoal.experiments.programme.check import Finding, check_experiments, check_top_level
 from shoal.experiments.programme.members import Programme
 from shoal.experiments.programme.runner import run_programme
 from shoal.experiments.report import history, site
 from shoal.experiments.report.result import ABResult
 from shoal.experiments.report.result_table import find_result_table, write_into
 from shoal.experiments.run import Workplace, run_ab
-from shoal.experiments.spec.config import Keywords, inputs_in, with_config
+from shoal.experiments.spec.config import Keywords, inputs_in, read_config, with_config
 from shoal.experiments.spec.options import OPTION_NAMES, ABOptions
 from shoal.ingest.sources.open import Source, as_list
 from shoal.recovery.home import Home
@@ -168,6 +169,24 @@ def ab(
     writes = "into" in keywords or bool(keywords.get("history")) or (home is not None and wants_history(keywords))
     with started(home, resources, writes=writes, threads=threads, scheduler=scheduler, progress=progress) as own:
         return analyse(keywords, *own, progress)
+
+
+def check(
+    config: str | os.PathLike[str],
+    *,
+    home: str | os.PathLike[str] | None = None,
+    default_home: str | os.PathLike[str] | None = None,
+    inputs: bool = True,
+) -> list[Finding]:
+    """The mistakes in a file, without running it. `home` wins over the file's own, and that over `default_home`."""
+    if findings := check_top_level(config):
+        return findings
+    keywords = read_config(config)
+    if not inputs:
+        return check_experiments(config, keywords, None)
+    with started(home or keywords.get("home") or default_home, ResourceRequest()) as (engine, _):
+        catalog = engine.home if engine else None
+        return check_experiments(config, keywords, Opener(catalog, catalog.snapshot() if catalog else None, silent))
 
 
 def power_keywords(given: Mapping[str, Any]) -> Keywords:

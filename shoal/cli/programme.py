@@ -14,28 +14,9 @@ from shoal.cli.readout import print_result
 from shoal.editlog.errors import InputError
 
 if TYPE_CHECKING:
-    from shoal.experiments.programme.check import Finding
     from shoal.experiments.report.history import Readout
 
 _LISTED = ("database", "experiment", "run", "made_at", "position", "status", "users", "decision", "reason")
-
-
-def _find_mistakes(file: Path, home: Path | None, *, has_inputs: bool) -> "list[Finding]":
-    from shoal.api.ab import started
-    from shoal.experiments.inputs.opening import Opener
-    from shoal.experiments.programme.check import check_experiments, check_top_level
-    from shoal.experiments.spec.config import read_config
-    from shoal.recovery.progress import silent
-    from shoal.scheduling.job import ResourceRequest
-
-    if findings := check_top_level(file):
-        return findings
-    keywords = read_config(file)
-    if not has_inputs:
-        return check_experiments(file, keywords, None)
-    with started(home or keywords.get("home") or common.find_home(None), ResourceRequest()) as (engine, _):
-        catalog = engine.home if engine else None
-        return check_experiments(file, keywords, Opener(catalog, catalog.snapshot() if catalog else None, silent))
 
 
 def check(
@@ -47,7 +28,7 @@ def check(
     output: common.FormatOption = Format.TABLE,
 ) -> None:
     """Find the mistakes in a file without running it."""
-    findings = _find_mistakes(file, home, has_inputs=has_inputs)
+    findings = shoal.check(file, home=home, default_home=common.find_home(None), inputs=has_inputs)
     if output is Format.JSON:
         print_json([each._asdict() for each in findings])
     elif output is Format.CSV:

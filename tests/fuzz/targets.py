@@ -186,6 +186,73 @@ def images(folder):
     yield attempt
 
 
+PROGRAMME = """assignments = "assigned.csv"
+unit = "id"
+cuped = "2d"
+guardrails = [ "errors" ]
+[events.log]
+from = "events.csv"
+time = "at"
+[metrics]
+spent = { sql = "sum(x)" , cap = "99%" , window = "1d" , description = "Money" }
+errors = { sql = "count(*)" , better = "lower" , margin = "2abs" }
+[layers.page]
+salt = "s"
+[experiments.one]
+primary = "spent"
+start = 2026-03-01
+end = 2026-03-05
+trigger = "x>1"
+by = "zone"
+alpha = 0.1
+one_sided = true
+prior_sd = "5%"
+expected_lift = "9%"
+fading = "1d"
+interacts_with = [ "two" ]
+[experiments.two]
+control = "A"
+phases = [ { start = 2026-03-01 , split = { A = 1 , B = 1 } } , { start = 2026-03-03 , split = "A=1,B=1" } ]
+[experiments.three]
+experiment = "one"
+cluster = [ "shop" ]
+metrics = [ "spent" ]
+margins = { errors = "1%" }
+"""
+ODD_VALUES = """ "" 0 -1 1e400 nan 0.5 99999999999999999999 true false [] {} [[]] [1] {a=1} "none" "0d" "-5%" "100%"
+    "id" 0001-01-01 9999-12-31 2026-03-02T10:00:00Z 10:00:00 "one" "errors" "9999999w" """.split()
+
+
+@contextmanager
+def programmes(folder):
+    """Most of the mangling keeps to TOML, so that it reaches what lies behind the parser."""
+    days = [f"2026-03-0{day} 10:00:00" for day in range(1, 7)]
+    assigned = [f"{n},{name},{group},{days[n % 3]},z{n % 2},{n % 20}" for n in range(80) for name, group in _groups(n)]
+    (folder / "assigned.csv").write_text("\n".join(["id,experiment,variant,exposed_at,zone,shop", *assigned]))
+    (folder / "events.csv").write_text("\n".join(["id,at,x", *(f"{n % 79},{days[n % 6]},{n % 7}" for n in range(400))]))
+    file, lines = folder / "programme.toml", [line.split() for line in f'control = "A"\n{PROGRAMME}'.splitlines()]
+    values = [(row, at + 1) for row, line in enumerate(lines) for at, word in enumerate(line) if word == "="]
+
+    def attempt(rng):
+        changed = [list(line) for line in lines]
+        for row, at in rng.sample(values, rng.choice([0, 1, 1, 2])):
+            changed[row][at : at + 1] = [rng.choice(ODD_VALUES)]
+        if changed == lines or rng.random() < 0.3:
+            changed = mangled(rng, changed, [[line] for line in lines])
+        file.write_text("\n".join(map(" ".join, changed)))
+        yield [" ".join(line) for line in changed if line not in lines], file.read_text()
+        with suppress(shoal.InputError):
+            shoal.check(file)
+        with suppress(shoal.InputError):
+            shoal.ab(config=file).to_html()
+
+    yield attempt
+
+
+def _groups(user):
+    return [("one", "AB"[user % 20 % 2]), ("two", "AB"[user // 2 % 2])]
+
+
 def _handshake(nonce, password):
     capabilities = 0x200 | 0x8000 | 0x80000 | 0x8 | 0x10000 | 0x100000
     scramble = scramble_native_password(password.encode(), nonce)
@@ -238,7 +305,7 @@ def packets(folder):
         yield attempt
 
 
-TARGETS = {each.__name__: each for each in (ddl, splitting, packets, bitmaps, images)}
+TARGETS = {each.__name__: each for each in (ddl, splitting, packets, bitmaps, images, programmes)}
 
 
 def fuzz(name, folder, seeds):

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 
 import shoal
 from tests.model.model import Model, Table, aggregate, grouped, has_negative_item
-from tests.model.system import RESULTS_TABLE, System
+from tests.model.system import HISTORY_TABLE, RESULTS_TABLE, System
 
 Question = tuple[str, list[tuple]]  # a query, and its rows in any order
 QUESTIONS: list[Callable[[Table, Table], Question]] = []
@@ -153,9 +153,22 @@ class Inspection:
         if model.results and (self._is_thorough or RESULTS_TABLE in self._tables):
             rows = [(metric, group, *own) for metric, groups in model.results.items() for group, own in groups.items()]
             yield from self._ask(f"SELECT metric, `group`, users, mean FROM {RESULTS_TABLE} WHERE users > 0", rows)
+        if model.readouts and (self._is_thorough or HISTORY_TABLE in self._tables):
+            yield from self._history(model)
+
+    def _history(self, model: Model) -> Iterator[str]:
+        """Every past readout is as it was, whatever has become of its tables."""
+        runs = [each.run for each in reversed(self._system.db.readouts("kept"))]
+        yield from _compare("The numbers of the readouts", [tuple(runs)], [tuple(range(1, len(runs) + 1))])
+        results = [self._system.db.readout("kept", run=run) for run in runs]
+        kept = {each.settings["hypothesis"]: each.experiments[0]["metrics"]["total"] for each in results}
+        got = [(name, group, own["users"], own["mean"]) for name in kept for group, own in kept[name].items()]
+        expected = [(name, group, *own) for name, groups in model.readouts.items() for group, own in groups.items()]
+        yield from _compare("The history of readouts", got, expected)
 
     def _catalog(self, model: Model) -> Iterator[str]:
-        names = [*model.tables, RESULTS_TABLE] if model.results else model.tables
+        made = {RESULTS_TABLE: model.results, HISTORY_TABLE: model.readouts}
+        names = [*model.tables, *(name for name, contents in made.items() if contents)]
         tables = [(name.removeprefix("main."),) for name in self._system.db.tables()]
         yield from _compare("The list of tables", tables, [(name,) for name in names])
         prepared = [(each.label,) for each in self._system.db.catalog.snapshot().prepared()]

@@ -182,6 +182,7 @@ class Model:
     tables: dict[str, Table] = field(default_factory=dict)
     dropped_tables: dict[str, Table] = field(default_factory=dict)  # no name is used twice
     results: dict[str, dict[str, tuple[int, float]]] = field(default_factory=dict)  # of `ab(into=...)`, by metric
+    readouts: dict[str, dict[str, tuple[int, float]]] = field(default_factory=dict)  # of a programme, by hypothesis
     prepared: set[str] = field(default_factory=set)  # labels
     # Shoal may carry out the latest statement, or refuse it with an InputError that has one of these texts.
     excuses: set[str] = field(default_factory=set, compare=False)

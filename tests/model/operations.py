@@ -25,12 +25,14 @@ from tests.model.model import (
     bounds_of,
 )
 from tests.model.system import (
+    HISTORY_TABLE,
     RESULTS_TABLE,
     Call,
     Erase,
     Load,
     Reopen,
     Request,
+    RunProgramme,
     SecondPhase,
     Sql,
     StoreExperiment,
@@ -271,6 +273,17 @@ def store_experiment(draw: Draw) -> Statement:
         model.results[metric] = model.experiment(assignments, events)
 
     return Statement(StoreExperiment(assignments, events, metric), effect, [RESULTS_TABLE])
+
+
+@operation(1, writes_rows=True)
+def run_programme(draw: Draw) -> Statement:
+    events = draw.table(Table.rows).name
+    assignments, hypothesis = draw.one_of(draw.model.tables), draw.name("h")
+
+    def effect(model: Model) -> None:
+        model.readouts[hypothesis] = model.experiment(assignments, events)
+
+    return Statement(RunProgramme(assignments, events, hypothesis), effect, [HISTORY_TABLE])
 
 
 # Tables

@@ -26,7 +26,7 @@ from shoal.storage.order import run_policy, run_store
 from tests.model.model import DONE, REPEATED, Row
 
 PATIENCE_SECONDS = 120  # after which something is taken to hang
-RESULTS_TABLE = "results"
+RESULTS_TABLE, HISTORY_TABLE = "results", "shoal_readouts"
 _USER, _PASSWORD = "loader", "only on loopback"
 
 Progress = Callable[..., None]
@@ -98,7 +98,7 @@ class System:
             http.auth, http.trust_env = (_USER, _PASSWORD), False
             return http.put(f"{self._url}/api/main/{path}", body, headers=headers, timeout=PATIENCE_SECONDS).json()
 
-    def ab(self, assignments: str, events: str, metric: str, **options: object) -> "shoal.ABResult":
+    def ab(self, assignments: str | None, events: str, metric: str, **options: object) -> "shoal.ABResult":
         settled = {"assigned_at": "none", "event_time": "none", "repeats": "keep"}
         roles = {"unit": "uid", "group": "grp", "control": "A"}
         return self.db.ab(assignments, events, metrics={metric: "sum(n)"}, **roles, **settled, **options)
@@ -240,6 +240,21 @@ class StoreExperiment:
 
 
 @dataclass
+class RunProgramme:
+    assignments: str
+    events: str
+    hypothesis: str
+
+    def __str__(self) -> str:
+        return f"db.ab, a programme on {self.assignments} and {self.events}, with hypothesis {self.hypothesis}"
+
+    def send(self, system: System, progress: Progress) -> str:
+        experiments = {"kept": {"assignments": self.assignments, "hypothesis": self.hypothesis}}
+        system.ab(None, self.events, "total", experiments=experiments, experiment_column="none", progress=progress)
+        return DONE
+
+
+@dataclass
 class Call:
     method: str
 
@@ -262,4 +277,4 @@ class Reopen:
         return DONE
 
 
-Request = Sql | Load | Erase | StreamLoad | SecondPhase | StoreExperiment | Call | Reopen
+Request = Sql | Load | Erase | StreamLoad | SecondPhase | StoreExperiment | RunProgramme | Call | Reopen
