@@ -121,7 +121,7 @@ def analyse(
     if engine and into is not None and result.experiments:
         write_into(engine.transactions, into, result)
     if page is not None:
-        site.write_pages(page, result)
+        site.write_pages(page, result, is_whole=not keywords.get("experiment"))
     result.warnings.extend(warnings)
     return result
 

@@ -269,7 +269,7 @@ class Connection:
             site.check_destination(page, is_programme="experiments" in keywords)
         result = ABResult(**self._analyse("ab", keywords | {"for_page": page is not None}))
         if page is not None:
-            site.write_pages(page, result)
+            site.write_pages(page, result, is_whole=not keywords.get("experiment"))
         return result
 
     def power(self, events: Source = None, **options: Any) -> dict[str, Any]:

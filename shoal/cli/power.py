@@ -47,7 +47,9 @@ def _sentences(own: dict[str, Any], lift: float | None) -> Iterator[str]:
         if own["planned_users"]:
             yield f"Run it with planned_users = {own['planned_users']}, which its sequential test is tuned for."
     if "available_users" in own:
-        chance = "" if lift is None else f" They find {lift:+.2%} with a chance of {own['power_for_lift']:.0%}."
+        chance = ""
+        if lift is not None:
+            chance = f" They find {lift:+.2%} with a chance of {phrases.chance(own['power_for_lift'])}."
         yield f"The smallest effect that {own['available_users']:,} users find is {_detectable(own)}.{chance}"
 
 
@@ -58,7 +60,12 @@ def _print_answer(answer: dict[str, Any]) -> None:
         if durations := own.get("by_duration"):
             header = ["days", "users", "smallest detectable", *(["power"] if answer["lift"] else [])]
             rows = [
-                (each["days"], f"{each['available_users']:,}", _detectable(each), f"{each['power_for_lift'] or 0:.0%}")
+                (
+                    each["days"],
+                    f"{each['available_users']:,}",
+                    _detectable(each),
+                    phrases.chance(each["power_for_lift"]),
+                )
                 for each in durations
             ]
             print_table(header, [row[: len(header)] for row in rows], left_count=0)

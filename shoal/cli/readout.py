@@ -59,7 +59,7 @@ def _print_effects(block: ResultBlock, settings: RunSettings) -> None:
     print()
 
 
-def _sample_ratio(block: ResultBlock, experiment: ExperimentResult) -> str:
+def _sample_ratio(block: ResultBlock, experiment: ExperimentResult, settings: RunSettings) -> str:
     from shoal.experiments.analysis.health import is_mismatched
 
     status = "not checked"
@@ -68,7 +68,8 @@ def _sample_ratio(block: ResultBlock, experiment: ExperimentResult) -> str:
         verdict = "MISMATCH" if is_mismatched(block, check_count) else "ok"
         status = f"{verdict} (p {phrases.p_value(block['srm_p'])}, {phrases.planned(experiment)})"
     clusters = f" Clusters: {phrases.sizes(block['clusters'])}." if "clusters" in block else ""
-    return f"Sample ratio: {status}. Users: {phrases.sizes(block['users'])}.{clusters}"
+    units = phrases.unit_word(settings).capitalize()
+    return f"Sample ratio: {status}. {units}: {phrases.sizes(block['users'])}.{clusters}"
 
 
 def _conclusions(experiment: ExperimentResult, settings: RunSettings) -> Iterator[str]:
@@ -76,7 +77,11 @@ def _conclusions(experiment: ExperimentResult, settings: RunSettings) -> Iterato
         yield line
         for metric, groups in experiment["metrics"].items():
             figures = groups[group]
-            if detail := phrases.verdict_detail(figures, settings):
+            if figures.get("guardrail") == "undecided":
+                doubt = phrases.guardrail_doubt(metric, figures, str(settings["metrics"][metric]["margin"]))
+                if doubt not in line:
+                    yield f"  {doubt}."
+            elif "guardrail" not in figures and (detail := phrases.verdict_detail(figures, settings)):
                 detectable = figures["detectable_lift"]
                 power = "" if detectable is None else f"; the smallest detectable lift is {detectable:.2%}"
                 yield f"  {metric} is {figures['verdict']}: {detail}{power}."
@@ -115,18 +120,18 @@ def _print_days(experiment: ExperimentResult, settings: RunSettings) -> None:
     print()
 
 
-def _activity(block: ResultBlock) -> str:
-    return f"{block['share_with_events']:.1%} of these users have an event."
+def _activity(block: ResultBlock, settings: RunSettings) -> str:
+    return f"{block['share_with_events']:.1%} of these {phrases.unit_word(settings)} have an event."
 
 
 def _print_experiment(experiment: ExperimentResult, settings: RunSettings) -> None:
     if experiment["name"] is not None:
         print(printable(f"Experiment {experiment['name']}"))
-    activity = _activity(experiment)
+    activity = _activity(experiment, settings)
     if experiment["control"]:
         activity += f" The control is {experiment['control']}."
     _say(
-        _sample_ratio(experiment, experiment),
+        _sample_ratio(experiment, experiment, settings),
         *phrases.triggered(experiment),
         activity,
         *phrases.not_checked(experiment),
@@ -135,7 +140,7 @@ def _print_experiment(experiment: ExperimentResult, settings: RunSettings) -> No
     if experiment["verdicts"]:
         _say(*_conclusions(experiment, settings), f"Decision: {decisions.decision(experiment, settings).headline}.")
     for split in experiment["splits"]:
-        _say(phrases.split_title(split), _sample_ratio(split, experiment), _activity(split))
+        _say(phrases.split_title(split), _sample_ratio(split, experiment, settings), _activity(split, settings))
         _print_effects(split, settings)
     if settings["by_day"]:
         _print_days(experiment, settings)

@@ -70,7 +70,7 @@ class Trial(NamedTuple):
         if total is None:
             return {"users_per_group": None, "users_by_group": None, "total_users": None, "planned_users": None}
         users = {group: max(math.ceil(share * total), MIN_USERS) for group, share in self.shares.items()}
-        tuned = self.criterion.planned_users or math.ceil(sum(self._pair) * total)
+        tuned = self.criterion.planned_users or sum(math.ceil(share * total) for share in self._pair)
         return {
             "users_per_group": min(users.values()),
             "users_by_group": users,

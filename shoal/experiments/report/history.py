@@ -160,7 +160,7 @@ def _rows(result: ABResult) -> Iterator[dict[str, Any]]:
             "tone": decision.tone,
             "decision": decision.headline,
             "reason": decision.reason,
-            "digest": _digest([bare, {**own.settings, "position": None}]),
+            "digest": _digest([bare, {**own.settings, "position": None, "fail_on": []}]),
             "result": msgspec.json.encode({"format": _FORMAT, **vars(own)}).decode(),
         }
     for absence in result.absent:

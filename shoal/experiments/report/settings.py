@@ -6,6 +6,8 @@ from datetime import UTC, date, datetime, timedelta
 from pathlib import Path
 from typing import cast
 
+from sqlglot import exp
+
 from shoal.experiments.analysis.verdicts import Goal
 from shoal.experiments.enrolment.segments import Partial
 from shoal.experiments.evaluation.native import is_never_null
@@ -17,7 +19,7 @@ from shoal.experiments.result_types import (
     RunSettings,
 )
 from shoal.experiments.spec.days import day_start, local_day
-from shoal.experiments.spec.metrics import Metric
+from shoal.experiments.spec.metrics import Kind, Metric
 from shoal.experiments.spec.options import DEFAULT_LOOKBACK, EVERY_METRIC, ABOptions
 from shoal.experiments.spec.schedule import Dates
 from shoal.storage.order.user_rows import EARLIEST, LATEST
@@ -80,6 +82,12 @@ def _describe(side: Side) -> str:
     return f"{name} and {len(side.inputs) - 1:,} more" if len(side.inputs) > 1 else name
 
 
+def _is_yes_or_no(metric: Metric) -> bool:
+    formula = metric.formulas[0].node
+    is_funnel = isinstance(formula, exp.Column) and metric.aggregates[0].kind is Kind.FUNNEL
+    return is_funnel or is_never_null(formula)
+
+
 def _definition(metric: Metric, goal: Goal, roles: Roles, options: ABOptions) -> MetricDefinition:
     if metric.is_over_events:
         kind = "event quantile"
@@ -105,7 +113,7 @@ def _definition(metric: Metric, goal: Goal, roles: Roles, options: ABOptions) ->
         "window": _text(options.windows.get(metric.name)),
         "cap": _text(caps.get(metric.name, caps.get(EVERY_METRIC))) if metric.caps else None,
         "margin": _text(goal.margin),
-        "is_proportion": kind == "mean" and is_never_null(metric.formulas[0].node),
+        "is_proportion": kind == "mean" and _is_yes_or_no(metric),
         "description": options.descriptions.get(metric.name),
     }
 

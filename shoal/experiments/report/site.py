@@ -68,8 +68,11 @@ def _rows(result: ABResult) -> Iterator[_Row]:
         yield _Row(_URGENCY.index(decision.tone), Link(name, _file_name(name)), decision, outlook, users, dates, own)
 
 
-def write_pages(path: str | os.PathLike[str], result: ABResult) -> None:
-    """An experiment without results gets a page too, which replaces that of an earlier run. The index comes last."""
+def write_pages(path: str | os.PathLike[str], result: ABResult, *, is_whole: bool) -> None:
+    """An experiment without results gets a page too, which replaces that of an earlier run.
+
+    The index comes last. A run of only some experiments leaves the one that is there, which lists them all.
+    """
     if not _is_folder(path, is_programme=result.settings["programme"] is not None):
         atomic_file.write_text(path, result.to_html())
         return
@@ -79,6 +82,8 @@ def write_pages(path: str | os.PathLike[str], result: ABResult) -> None:
     for row in rows:
         page = html.render_page(row.result.parts(), Frame([Link("All experiments", _INDEX)]))
         atomic_file.write_text(folder / row.link.url, page)
+    if not is_whole and (folder / _INDEX).exists():
+        return
     counts = ", ".join(f"{count} {_COUNTED[at]}" for at, count in Counter(row.urgency for row in rows).items())
     summary = f"{counts}. Made on {datetime.now(UTC):%Y-%m-%d at %H:%M} UTC."
     index = render("readout/index.html", title=result.settings["programme"], summary=summary, rows=rows)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -176,15 +177,17 @@ class QuantileComparison:
     def _z(self, alpha: float) -> Floats:
         return np.asarray(-special.ndtri(self._criterion.tail(alpha, self._users)))
 
+    @cached_property
+    def _clear_z(self) -> float:
+        """Of the widest interval that leaves out zero."""
+        # With the level itself in the grid, p falls on the same side of alpha as the interval shown.
+        grid = np.append(_Z_GRID, self._z(self._criterion.level) + 1e-9)
+        return float(grid[self._reach(grid)[self.difference < 0] < abs(self.difference)].max(initial=0))
+
     def p(self) -> float:
-        """The least level at which the interval leaves out zero."""
         if not self._is_testable:
             return math.nan
-        grid = np.append(
-            _Z_GRID, self._z(self._criterion.level) + 1e-9
-        )  # p falls on the same side of alpha as the interval shown
-        is_clear = self._reach(grid)[self.difference < 0] < abs(self.difference)
-        return float(self._criterion.p(2 * special.ndtr(-grid[is_clear].max(initial=0)), self._users))
+        return float(self._criterion.p(2 * special.ndtr(-self._clear_z), self._users))
 
     def interval(self, alpha: float) -> tuple[float, float]:
         below, above = self._reach(self._z(alpha))
@@ -197,10 +200,12 @@ class QuantileComparison:
         return fieller(np.asarray(ours.value), ours.reach(z), np.asarray(theirs.value), theirs.reach(z))
 
     def variances(self) -> tuple[float, float]:
-        """Of the two groups' estimates, going by the widths of their intervals."""
+        """Of the two groups' estimates, from their intervals' widths. Under ties, they are widened to agree with p."""
         if not self._is_testable:
             return math.nan, math.nan
-        return self._treatment.variance / self._treatment.users, self._control.variance / self._control.users
+        ours, theirs = (each.variance / each.users for each in (self._treatment, self._control))
+        missing = max((self.difference / max(self._clear_z, 1)) ** 2 - ours - theirs, 0)
+        return ours + missing / 2, theirs + missing / 2
 
     def detectable(self) -> float:
         (low, high), z = self.interval(self._criterion.level), self._z(self._criterion.level)

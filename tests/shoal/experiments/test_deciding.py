@@ -23,7 +23,7 @@ def two_groups(count=4000, seed=0, **columns):
 
 def run(frame, **options):
     metrics = {name: f"sum({name})" for name in frame if name not in ("variant", "os")}
-    return shoal.ab(frame, metrics=metrics, **options).experiments[0]
+    return shoal.ab(frame, **{"metrics": metrics} | options).experiments[0]
 
 
 def gain(rng, is_new):
@@ -113,6 +113,15 @@ def test_the_chance_to_beat_and_the_expected_loss_agree_with_integration(prior, 
     whole = total(lambda lift: 1)
     assert figures["chance_to_beat"] == pytest.approx(total(lambda lift: sign * lift > 0) / whole, rel=1e-6)
     assert figures["expected_loss"] == pytest.approx(total(lambda lift: max(-sign * lift, 0)) / whole, rel=1e-6)
+
+
+def test_a_median_that_ties_make_unclear_is_not_sure_to_lose():
+    frame = pd.DataFrame({"variant": ["control"] * 2000 + ["new"] * 2000})
+    frame["x"] = [4] * 990 + [5] * 1010 + [4] * 1100 + [5] * 900
+    figures = run(frame, metrics={"x": "quantile(sum(x), 0.5)"})["metrics"]["x"]["new"]
+    assert figures["difference"] == -1
+    assert figures["p"] > 0.5
+    assert figures["chance_to_beat"] > 0.1
 
 
 def test_a_canary_that_has_seen_no_large_value_is_not_sure_to_lose():

@@ -400,6 +400,7 @@ def test_a_past_readout_is_shown_again_as_it_was(shop, write, cli, tmp_path):
     assert (tmp_path / "old.html").read_text() == page
     assert [each["run"] for each in cli("readout", "feed", "--list", "--format=json", *home).json] == [2, 1]
     assert "failed" in (tmp_path / "pages" / "menu.html").read_text()
+    shoal.ab(config=write("p.toml", text), experiment="cart")  # The index keeps the others.
     assert re.findall(r'href="(\w+).html"', (tmp_path / "pages" / "index.html").read_text())[0] == "menu"
 
 
