@@ -9,7 +9,8 @@ demo: .venv/installed
 	$(BIN)/shoal ab build/example/assignments.csv build/example/events.csv --unit user_id \
 	    --metric 'revenue=sum(amount)' --metric "bought=count(*) filter (where event = 'purchase') > 0" \
 	    --metric "errors=count(*) filter (where event = 'error')" \
-	    --primary revenue --guardrail errors --lower-is-better errors --html build/example/readout.html
+	    --primary revenue --guardrail errors --lower-is-better errors --margin 10% \
+	    --html build/example/readout.html
 	@echo "The readout is in build/example/readout.html"
 
 # Tests start hundreds of processes. Where Python may not write bytecode, each would compile the source again.

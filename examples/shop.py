@@ -1,5 +1,6 @@
 """Writes the two files of the made-up shop in docs/tutorial.md. `python shop.py next` writes one more day.
 
+`python shop.py designs` writes the files of docs/designs.md.
 It needs nothing but Python, and always writes the same rows.
 """
 
@@ -54,11 +55,12 @@ def rows_of(user: int) -> Iterator[tuple[str, datetime, Row]]:
 
 def write(path: Path, header: Sequence[str], rows: Sequence[Row]) -> None:
     with path.open("w", newline="") as file:
-        csv.writer(file).writerows([header, *sorted(rows, key=lambda row: str(row[1]))])
+        csv.writer(file).writerows([header, *rows])
 
 
-def main(*, is_next: bool) -> None:
+def write_logs(*, is_next: bool) -> None:
     rows = [each for user in range(1, USER_COUNT + 1) for each in rows_of(user) if (each[1] >= LAST_DAY) == is_next]
+    rows.sort(key=lambda each: str(each[2][1]))
     headers = {
         "exposures": ["user_id", "exposed_at", "experiment", "variant", "platform"],
         "events": ["user_id", "time", "event", "amount"],
@@ -68,5 +70,28 @@ def main(*, is_next: bool) -> None:
         write(path, header, [row for file, _, row in rows if file == name])
 
 
+def write_designs() -> None:
+    """Whole stores get a new shelf layout, and each city tries a new way to route couriers for an hour at a time."""
+    rng = random.Random(0)
+    shoppers, periods, deliveries = list[Row](), list[Row](), list[Row]()
+    for store in range(60):
+        group, wealth = ["control", "new_shelves"][store % 2], rng.lognormvariate(3, 0.25)
+        for _ in range(rng.randrange(50, 150)):
+            shoppers.append((len(shoppers), store, group, round(wealth * rng.lognormvariate(0, 0.4), 2)))
+    for city in ("north", "south", "west"):
+        for hour in (LAUNCH + timedelta(hours=count) for count in range(14 * 24)):
+            group, traffic = rng.choice(["control", "batched"]), rng.lognormvariate(3.4, 0.2)
+            periods.append((city, hour, group))
+            for _ in range(rng.randrange(5, 20)):
+                minutes = traffic * rng.lognormvariate(0, 0.3) * (0.95 if group == "batched" else 1)
+                deliveries.append((city, hour + timedelta(seconds=rng.randrange(3600)), round(minutes, 1)))
+    write(Path("shoppers.csv"), ["user_id", "store", "variant", "spent"], shoppers)
+    write(Path("periods.csv"), ["city", "hour", "variant"], periods)
+    write(Path("deliveries.csv"), ["city", "time", "minutes"], deliveries)
+
+
 if __name__ == "__main__":
-    main(is_next=sys.argv[1:] == ["next"])
+    if sys.argv[1:] == ["designs"]:
+        write_designs()
+    else:
+        write_logs(is_next=sys.argv[1:] == ["next"])

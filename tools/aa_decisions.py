@@ -35,7 +35,7 @@ def clustered(rng: np.random.Generator, store_count: int, size_sigma: float) -> 
     """A third of the variance is the store's."""
     store = np.arange(store_count).repeat(np.ceil(rng.lognormal(2.5, size_sigma, store_count)).astype(int))
     users = pd.DataFrame(
-        {"uid": range(len(store)), "store": store, "variant": _groups(rng.random(store_count) < 0.5)[store]}
+        {"uid": range(len(store)), "store": store, "variant": _groups(rng.permutation(store_count) % 2)[store]}
     )
     return users, pd.DataFrame(
         {"uid": users.uid, "x": 10 + rng.normal(0, 1, store_count)[store] + rng.normal(0, 1.4, len(store))}
