@@ -187,7 +187,7 @@ class QuantileComparison:
     def p(self) -> float:
         if not self._is_testable:
             return math.nan
-        return float(self._criterion.p(2 * special.ndtr(-self._clear_z), self._users))
+        return float(self._criterion.p(np.asarray(2 * special.ndtr(-self._clear_z)), self._users))
 
     def interval(self, alpha: float) -> tuple[float, float]:
         below, above = self._reach(self._z(alpha))
