@@ -10,6 +10,7 @@ from shoal.editlog import record
 from shoal.editlog.errors import InputError
 
 DEFAULT_DATABASE = "main"
+READOUTS_TABLE = "shoal_readouts"  # where a database keeps the history of its experiments
 MAX_NAME_CHARACTERS = 256
 MAX_COLUMN_COUNT = 10_000
 MAX_BUCKET_COUNT = 4096

@@ -3,14 +3,15 @@
 import os
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 from shoal.api.opening import start_engine
 from shoal.auth.users import OWNER, make_resource_request
-from shoal.catalog.schema import DEFAULT_DATABASE, check_name, split_table_name
+from shoal.catalog.schema import DEFAULT_DATABASE, READOUTS_TABLE, check_name, split_table_name
 from shoal.catalog.snapshot import Snapshot
 from shoal.catalog.values import Table
-from shoal.editlog.errors import AccessError, InputError
+from shoal.editlog.errors import AccessError, InputError, LockedError
 from shoal.engine import Engine
 from shoal.experiments.inputs.opening import Opener
 from shoal.experiments.power.question import POWER_KEYWORDS, Answer, answer_power
@@ -22,6 +23,7 @@ from shoal.experiments.report.result import ABResult
 from shoal.experiments.report.result_table import find_result_table, write_into
 from shoal.experiments.run import Workplace, run_ab
 from shoal.experiments.spec.config import Keywords, inputs_in, read_config, with_config
+from shoal.experiments.spec.option_values import as_names
 from shoal.experiments.spec.options import OPTION_NAMES, ABOptions
 from shoal.ingest.sources.open import Source, as_list
 from shoal.recovery.home import Home
@@ -32,7 +34,7 @@ from shoal.recovery.startup import is_home
 from shoal.scheduling.job import Job, ResourceRequest
 from shoal.scheduling.threads import core_count
 
-_KEYWORDS = {"assignments", "events", "home", "experiments", "layers", "config_file", *OPTION_NAMES}
+_KEYWORDS = {"assignments", "events", "home", "experiments", "layers", "config_file", "notice", *OPTION_NAMES}
 
 
 def workplace(engine: Engine | None, job: Job, progress: Progress) -> Workplace:
@@ -76,7 +78,7 @@ def _history_database(
     database = given if isinstance(given, str) else _database_of_inputs(keywords, engine.home.snapshot())
     check_name("database", database)
     try:
-        require_load(f"{database}.{history.TABLE_NAME}")
+        require_load(f"{database}.{READOUTS_TABLE}")
     except AccessError as error:
         if given is not None:
             raise
@@ -104,7 +106,7 @@ def analyse(
     """`require_load` raises unless the caller may write to a table."""
     if unknown := sorted(keywords.keys() - _KEYWORDS):
         raise InputError(f"There is no option {unknown[0]}. docs/ab.md lists them.")
-    page, into, warnings = keywords.get("html"), keywords.get("into"), list[str]()
+    page, into, warnings = keywords.get("html"), keywords.get("into"), list(as_names(keywords.get("notice")))
     if page is not None:
         site.check_destination(page, is_programme="experiments" in keywords)
     if into is not None:
@@ -166,8 +168,18 @@ def ab(
     """Experiment results from files or frames, or the tables of a `home`. The options are those of `Database.ab`."""
     keywords = with_config({"assignments": assignments, "events": events, "home": home} | options)
     resources, home = make_resource_request(OWNER, compute_group, priority, timeout), keywords.get("home")
-    writes = "into" in keywords or bool(keywords.get("history")) or (home is not None and wants_history(keywords))
-    with started(home, resources, writes=writes, threads=threads, scheduler=scheduler, progress=progress) as own:
+    start = partial(started, home, resources, threads=threads, scheduler=scheduler, progress=progress)
+    must_write = "into" in keywords or bool(keywords.get("history"))
+    with ExitStack() as stack:
+        try:
+            own = stack.enter_context(start(writes=must_write or (home is not None and wants_history(keywords))))
+        except LockedError:
+            if must_write:
+                raise
+            notice = (
+                "The readouts are not kept, since another process is writing to the home. For a server, say --server."
+            )
+            keywords, own = keywords | {"history": False, "notice": notice}, stack.enter_context(start(writes=False))
         return analyse(keywords, *own, progress)
 
 
@@ -186,7 +198,13 @@ def check(
         return check_experiments(config, keywords, None)
     with started(home or keywords.get("home") or default_home, ResourceRequest()) as (engine, _):
         catalog = engine.home if engine else None
-        return check_experiments(config, keywords, Opener(catalog, catalog.snapshot() if catalog else None, silent))
+        opener = Opener(catalog, catalog.snapshot() if catalog else None, silent)
+        findings = check_experiments(config, keywords, opener)
+    if findings and catalog is None and home is None and "home" in keywords:
+        file = keywords["config_file"]
+        missing = Finding(findings[0].file, file.line_of(("home",)), "home", f"There is no home in {keywords['home']}.")
+        return [missing, *findings]
+    return findings
 
 
 def power_keywords(given: Mapping[str, Any]) -> Keywords:

@@ -152,12 +152,18 @@ class Database:
         return find_readouts(self.catalog.paths, snapshot, [database] if database else snapshot.databases(), experiment)
 
     def readout(
-        self, experiment: str, *, run: int | None = None, at: datetime | None = None, database: str | None = None
+        self,
+        experiment: str,
+        *,
+        run: int | None = None,
+        at: datetime | None = None,
+        database: str | None = None,
+        programme: str | None = None,
     ) -> "ABResult":
         """A past result as it was: the newest, or the one with this number, or the newest at this time."""
         from shoal.experiments.report.history import choose_readout, read_result
 
-        chosen = choose_readout(self.readouts(experiment, database=database), experiment, run, at)
+        chosen = choose_readout(self.readouts(experiment, database=database), experiment, run, at, programme)
         return read_result(self.catalog.paths, self.catalog.snapshot(), chosen)
 
     def sql(

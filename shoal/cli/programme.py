@@ -16,7 +16,7 @@ from shoal.editlog.errors import InputError
 if TYPE_CHECKING:
     from shoal.experiments.report.history import Readout
 
-_LISTED = ("database", "experiment", "run", "made_at", "position", "status", "users", "decision", "reason")
+_LISTED = ("database", "programme", "experiment", "run", "made_at", "position", "status", "users", "decision", "reason")
 
 
 def check(
@@ -44,17 +44,29 @@ def check(
 
 
 def _print_readouts(readouts: "list[Readout]", output: Format) -> None:
+    from shoal.experiments.report.history import redefined
+
     rows = [{name: getattr(each, name) for name in _LISTED} for each in readouts]
     if output is Format.JSON:
         print_json(rows)
     elif output is Format.CSV:
         print_csv(_LISTED, rows)
     elif readouts:
+        # Where readouts differ in these, a name alone does not tell them apart.
+        places = [name for name in ("database", "programme") if len({getattr(each, name) for each in readouts}) > 1]
+        changed = redefined(readouts) if len({each.experiment for each in readouts}) == 1 else set()
         cells = [
-            (each.experiment, each.run, f"{each.made_at:%Y-%m-%d %H:%M}", each.status, each.decision or "")
+            (
+                each.experiment,
+                each.run,
+                f"{each.made_at:%Y-%m-%d %H:%M}",
+                each.status,
+                (each.decision or "") + (" (with new settings)" if each in changed else ""),
+                *(getattr(each, name) or "" for name in places),
+            )
             for each in readouts
         ]
-        print_table(("experiment", "run", "made (UTC)", "status", "decision"), cells, right={1})
+        print_table(("experiment", "run", "made (UTC)", "status", "decision", *places), cells, right={1})
     else:
         note("No readouts are kept here. `shoal ab --config FILE` keeps those of a programme.")
 
@@ -65,6 +77,7 @@ def readout(
     run: Annotated[int | None, typer.Option(min=1, help="The one with this number. Default: the newest.")] = None,
     at: Annotated[str | None, typer.Option(metavar="TIME", help="The newest at this time, or on this date.")] = None,
     database: Annotated[str | None, typer.Option(help="Whose history. Default: any.")] = None,
+    programme: Annotated[str | None, typer.Option(help="Whose experiment, if several have its name.")] = None,
     html: Annotated[Path | None, typer.Option(metavar="FILE", help="Also write its page.")] = None,
     home: common.HomeOption = None,
     server: common.ServerOption = None,
@@ -85,9 +98,10 @@ def readout(
         if experiment is None or is_listing:
             if run or at or html:
                 raise InputError("--run, --at and --html are for one readout. Name its experiment, without --list.")
-            _print_readouts(source.readouts(experiment, database=database), output)
+            found = source.readouts(experiment, database=database)
+            _print_readouts([each for each in found if programme in (None, each.programme)], output)
             return
-        result = source.readout(experiment, run=run, at=moment, database=database)
+        result = source.readout(experiment, run=run, at=moment, database=database, programme=programme)
     if html is not None:
         atomic_file.write_text(html, result.to_html())
     print_result(result, output)

@@ -1,5 +1,6 @@
 """An A/B result for a terminal: the checks first, then the effects and verdicts, then what was dropped and why."""
 
+from collections import defaultdict
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
@@ -154,9 +155,13 @@ def _print_index(result: "ABResult") -> None:
         lines = [decision.reason, *(decisions.outlook_words(each, settings) for each in experiment["outlook"].values())]
         lines += [sentence for differs, sentence in decisions.variations(experiment, settings) if differs]
         _say(f"{experiment['name']}: {decision.headline}", *(f"  {line}" for line in lines))
+    alike = defaultdict(list)
     for absence in result.absent:
-        _say(f"{absence['name']}: {absence['status'].capitalize()}", f"  {absence['reason']}")
-    print("For one experiment's figures, add --experiment NAME.")
+        alike[absence["status"], absence["reason"]].append(absence["name"])
+    for (status, reason), names in alike.items():
+        _say(f"{', '.join(names)}: {status.capitalize()}", f"  {reason}")
+    if result.experiments:
+        print("For one experiment's figures, add --experiment NAME.")
 
 
 def print_result(result: "ABResult", output: Format) -> None:
@@ -181,6 +186,8 @@ def _print_readout(result: "ABResult") -> None:
     for experiment in result.experiments:
         _print_experiment(experiment, result.settings)
     _say(*phrases.scope(result.settings), phrases.method(result.settings))
+    if result.settings["programme"] is not None:
+        print("These rows are counted for all the experiments that shared its pass.")
     for side, account in phrases.row_accounts(result.rows):
         dropped = account["read"] - account["used"]
         title = printable(side[0].upper() + side[1:])

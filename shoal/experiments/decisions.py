@@ -20,22 +20,23 @@ def _listed(items: Sequence[str], word: str = "and") -> str:
     return f" {word} ".join(filter(None, [", ".join(shown[:-1]), shown[-1]]))
 
 
-def _move(metric: str, figures: GroupFigures) -> str:
+def _change(figures: GroupFigures) -> str:
     way = "up" if (figures["difference"] or 0) > 0 else "down"
     amount = (
         phrases.number(abs(figures["difference"] or 0)) if figures["lift"] is None else f"{abs(figures['lift']):.1%}"
     )
-    return f"{metric} is {way} {amount} (plausibly {phrases.span(figures['lift_interval'], figures['interval'])})"
+    return f"{way} {amount} (plausibly {phrases.span(figures['lift_interval'], figures['interval'])})"
 
 
 def _of_group(experiment: ExperimentResult, group: str) -> dict[str, GroupFigures]:
     return {metric: groups[group] for metric, groups in experiment["metrics"].items()}
 
 
-def harms(experiment: ExperimentResult, group: str) -> Iterator[str]:
+def harms(experiment: ExperimentResult, settings: RunSettings, group: str) -> Iterator[str]:
     for metric, figures in _of_group(experiment, group).items():
         if figures.get("guardrail") == "harmed":
-            yield f"With {group}, guardrail {_move(metric, figures)}."
+            margin = settings["metrics"][metric]["margin"]
+            yield f"With {group}, guardrail {metric} is harmed: {_change(figures)}, and its margin is {margin}."
 
 
 def failures(experiment: ExperimentResult) -> Iterator[str]:
@@ -62,8 +63,10 @@ def outlook_words(outlook: Outlook, settings: RunSettings) -> str:
         goal = f"to confirm the {outlook['lift'] or 0:+.1%} in {outlook['metric']}, if that is real"
     units = phrases.unit_word(settings)
     if not outlook["more_users"]:
-        return f"There have been enough {units} {goal}."
+        return f"There have been enough {units} {goal}, four times in five."
     need = f"It takes about {float(format(outlook['more_users'], '.2g')):,.0f} more {units} {goal}"
+    if outlook["users_per_day"] == 0:
+        return f"{need}, but none came in the last week."
     if outlook["date"] is None:
         return f"{need}."
     late = ", which is after its end" if settings["end"] and outlook["date"] > settings["end"] else ""
@@ -74,14 +77,15 @@ def outlook_words(outlook: Outlook, settings: RunSettings) -> str:
 def group_reason(experiment: ExperimentResult, settings: RunSettings, group: str) -> str:
     """Why one group has its verdict."""
     figures, verdict = _of_group(experiment, group), experiment["verdicts"][group]
-    moves = [_move(name, figures[name]) for name in deciding_metrics(settings) if figures[name]["verdict"] != "unclear"]
+    deciding = deciding_metrics(settings)
+    moves = [f"{name} is {_change(figures[name])}" for name in deciding if figures[name]["verdict"] != "unclear"]
     sentences = [f"With {group}, {_listed(moves)}."] if moves else []
-    sentences += harms(experiment, group)
+    sentences += harms(experiment, settings, group)
     states = {each["guardrail"] for each in figures.values() if "guardrail" in each}
     if not moves:
         ranges = [
             f"{name} could be {phrases.span(each['possible_lift'], each['possible_difference'])}"
-            for name in deciding_metrics(settings)
+            for name in deciding
             if (each := figures[name])["possible_difference"] and settings["metrics"][name]["role"] == "primary"
         ]
         unmoved = f"With {group}, no {'primary ' if ranges else ''}metric has clearly moved"
@@ -95,36 +99,70 @@ def group_reason(experiment: ExperimentResult, settings: RunSettings, group: str
         sentences.append(f"But {'; '.join(doubts[:_MOST_NAMED])}.")
     elif states == {"passed"}:
         sentences.append("Every guardrail has passed.")
-    if not any(settings["metrics"][name]["better"] for name in deciding_metrics(settings)):
+    if costs := [
+        f"{name} is {_change(each)}"
+        for name, each in figures.items()
+        if each["verdict"] == "worse" and name not in deciding and "guardrail" not in each
+    ]:
+        sentences.append(f"Among the other metrics, {_listed(costs)}.")
+    if not any(settings["metrics"][name]["better"] for name in deciding):
         sentences.append("Name a primary metric to get a decision.")
     return " ".join(sentences)
+
+
+def _rules_out_expected(experiment: ExperimentResult, settings: RunSettings, group: str) -> bool:
+    """Whether the interval of every deciding metric falls short of the gain that was expected."""
+    if not settings["expected_lift"]:
+        return False
+    for name in deciding_metrics(settings):
+        interval = experiment["metrics"][name][group]["lift_interval"]
+        if interval is None:
+            return False
+        best = -interval[0] if settings["metrics"][name]["better"] == "lower" else interval[1]
+        if best >= abs(settings["expected_lift"]) or experiment["metrics"][name][group]["verdict"] != "unclear":
+            return False
+    return bool(deciding_metrics(settings))
+
+
+def _by_gain(groups: list[str], experiment: ExperimentResult, settings: RunSettings) -> list[str]:
+    """Sorts groups by the first deciding metric, the best first."""
+    for name in deciding_metrics(settings):
+        sign = 1 if settings["metrics"][name]["better"] == "lower" else -1
+        return sorted(groups, key=lambda group: sign * (experiment["metrics"][name][group]["difference"] or 0))
+    return groups
 
 
 def decision(experiment: ExperimentResult, settings: RunSettings) -> Decision:
     verdicts = {group: each["verdict"] for group, each in experiment["verdicts"].items()}
     if experiment["failed_checks"]:
-        problems = [*failures(experiment), *(harm for group in verdicts for harm in harms(experiment, group))]
+        problems = [*failures(experiment), *(harm for group in verdicts for harm in harms(experiment, settings, group))]
         return Decision("untrusted", "Do not trust these results", " ".join([*problems, "Find the cause first."]))
     if not verdicts:
         return Decision("unclear", "Nothing to compare", "It takes a control and another group.")
     better, worse, unclear = ([g for g in verdicts if verdicts[g] == each] for each in ("better", "worse", "unclear"))
-    reason = " ".join(group_reason(experiment, settings, group) for group in (better or worse + unclear)[:_MOST_NAMED])
+    better = _by_gain(better, experiment, settings)
+    named = [*better[:_MOST_NAMED], *(worse if better else worse + unclear)[:_MOST_NAMED]]
+    reason = " ".join(group_reason(experiment, settings, group) for group in named)
+    stop = f"Stop {_listed(worse)}. " if worse else ""
     is_early = bool(settings["end"]) and not experiment["has_ended"] and not settings["sequential"]
     if better and is_early:
-        return Decision("unclear", "Wait for the end", f"Its tests allow one look, on {settings['end']}. {reason}")
+        return Decision(
+            "worse" if worse else "unclear",
+            f"{stop}Wait for the end",
+            f"Its tests allow one look, on {settings['end']}. {reason}",
+        )
     if better:
-        return Decision("better", f"Ship {_listed(better, 'or')}", reason)
+        return Decision("worse" if worse else "better", f"{stop}Ship {_listed(better, 'or')}", reason)
     if not unclear:
         return Decision("worse", f"Do not ship {_listed(worse, 'or')}", reason)
-    outlooks = [experiment["outlook"].get(group) for group in unclear]
-    if all(each and each["basis"] == "expected" and not each["more_users"] for each in outlooks):
+    if all(_rules_out_expected(experiment, settings, group) for group in unclear):
         headline = "No effect of the expected size"
     elif (settings["sequential"] or is_early) and not experiment["has_ended"]:
         headline = "Keep running"
     else:
         headline = "No clear result"
     if worse:
-        return Decision("worse", f"Stop {_listed(worse)}. {headline} for the rest", reason)
+        return Decision("worse", f"{stop}{headline} for the rest", reason)
     return Decision("unclear", headline, reason)
 
 
@@ -166,9 +204,9 @@ def variations(experiment: ExperimentResult, settings: RunSettings) -> Iterator[
             yield False, f"No interaction with {other} was found."
 
 
-def alarms(experiment: ExperimentResult, kinds: Sequence[str]) -> Iterator[str]:
+def alarms(experiment: ExperimentResult, settings: RunSettings) -> Iterator[str]:
     """What a scheduler has asked to be told of."""
-    lines = list(failures(experiment)) if "health" in kinds else []
-    if "guardrail" in kinds:
-        lines += [harm for group in experiment["verdicts"] for harm in harms(experiment, group)]
+    lines = list(failures(experiment)) if "health" in settings["fail_on"] else []
+    if "guardrail" in settings["fail_on"]:
+        lines += [harm for group in experiment["verdicts"] for harm in harms(experiment, settings, group)]
     return (line if experiment["name"] is None else f"{experiment['name']}: {line}" for line in lines)

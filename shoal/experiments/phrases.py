@@ -35,6 +35,7 @@ REASONS = {
     "other_experiment": "of other experiments",
     "outside_dates": "outside --from and --to",
     "outside_experiment": "outside the experiment's dates",
+    "outside_periods": "in a washout, or in no period",
     "repeated": "repeating a user",
     "unassigned_user": "of users who were not assigned",
     "user_left_out": "of users who were left out",
@@ -62,7 +63,7 @@ CHECKS = {
     ),
     "ids": Check("Ids", "Assignments and events spell them alike.", "ids are spelled in two ways"),
     "clusters": Check("Clusters", "Their users are in one group.", "clusters have users in several groups"),
-    "switching": Check("Switching", "The units switch independently.", "the units switch together"),
+    "switching": Check("Switching", "Each period gets its group independently.", "the periods are not independent"),
     "outliers": Check("Extreme users", "No one user makes up a fifth of the variance in a group of 200 or more."),
     "covariate_balance": Check(
         "Covariate balance", "The groups were alike before assignment.", "a covariate differs between groups"
@@ -124,7 +125,10 @@ def guardrail_doubt(metric: str, figures: GroupFigures, margin: str) -> str:
     """Why a guardrail has not passed."""
     if (harm := figures["possible_harm"]) is None:
         return f"guardrail {metric} has too little data to rule out harm beyond its margin of {margin}"
-    amount = f"{harm:.1%}" if margin.endswith("%") else number(harm)
+    if margin.endswith("pp"):
+        amount = f"{100 * harm:.3g} points"
+    else:
+        amount = f"{harm:.1%}" if margin.endswith("%") else number(harm)
     return f"guardrail {metric} may be up to {amount} worse, and its margin is {margin}"
 
 

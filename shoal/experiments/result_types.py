@@ -114,6 +114,7 @@ class Outlook(TypedDict):
     basis: str  # What is to be found: the lift that was "expected" or is "observed", or a guardrail's "margin".
     lift: float | None
     more_users: int  # in all groups together
+    users_per_day: float | None  # in the last week
     days: int | None
     date: str | None
 
@@ -152,6 +153,7 @@ class Interaction(Tested):
 class JudgedExperiment(MeasuredExperiment, Health):
     verdicts: dict[str, Verdict]  # for each group but the control
     has_ended: bool
+    counted_to: str | None  # the last day of its events, where the run had to look that up
     outlook: dict[str, Outlook]  # for the groups that are still unclear, where it can be told
     warnings: list[str]
 

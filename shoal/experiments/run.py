@@ -2,16 +2,18 @@
 
 from collections.abc import Callable
 from contextlib import suppress
-from functools import partial
+from dataclasses import replace
+from functools import cache, partial
 from typing import NamedTuple, TypeVar
 
 from shoal.catalog.snapshot import Snapshot
+from shoal.editlog.errors import CancelledError, InputError
 from shoal.experiments.analysis.blocks import Measured
 from shoal.experiments.analysis.brackets import with_brackets
 from shoal.experiments.analysis.empty_run import check_sources, require_users_left
 from shoal.experiments.analysis.health import Circumstances, SourceRows
 from shoal.experiments.analysis.merge_partials import merge_partials
-from shoal.experiments.analysis.misspellings import Misspelling, find_misspellings
+from shoal.experiments.analysis.misspellings import find_misspellings
 from shoal.experiments.analysis.ramps import ByExperiment, plan_cohorts
 from shoal.experiments.analysis.variation import measure_fading, measure_interactions
 from shoal.experiments.analysis.verdicts import find_goals
@@ -24,9 +26,11 @@ from shoal.experiments.inputs import name_hints
 from shoal.experiments.inputs.opening import Opened, Opener, require_users, settle_roles
 from shoal.experiments.inputs.sides import Roles
 from shoal.experiments.inputs.time_columns import confirm_times
+from shoal.experiments.planning.event_reach import with_recorded_days
 from shoal.experiments.planning.plan import ExperimentPlan, make_fragments, make_plan
+from shoal.experiments.planning.timeline import Timeline
 from shoal.experiments.report.result import ABResult
-from shoal.experiments.report.settings import describe_settings, row_accounts
+from shoal.experiments.report.settings import describe_settings, mark_proportions, row_accounts
 from shoal.experiments.report.summary import Passes, Summariser
 from shoal.experiments.spec.options import ABOptions
 from shoal.experiments.walk.fragment import run_fragment
@@ -54,6 +58,10 @@ class Workplace(NamedTuple):
     @property
     def position(self) -> int | None:
         return None if self.snapshot is None else self.snapshot.position
+
+
+class SharedInputError(InputError):
+    """The fault is in the inputs of a pass, and so is that of all its experiments."""
 
 
 class Findings(NamedTuple):
@@ -84,10 +92,15 @@ def _circumstances(
     events = merged.event_tally
     samples = merged.evidence.samples
     has_strangers = events["user_left_out" if roles.has_one_input else "unassigned_user"]
-    misspelled_count = 0
-    misspellings = list[Misspelling]()
-    if plan.group and has_strangers:
-        misspelled_count, misspellings = find_misspellings(tables, plan.group)
+    misspelled = find_misspellings(tables, plan.group, plan.experiment) if plan.group and has_strangers else {}
+
+    @cache
+    def recorded() -> Timeline:
+        if plan.timeline.recorded_day is not None:
+            return plan.timeline
+        unheard = replace(roles, guesses=[], warnings=[])
+        return with_recorded_days(plan.timeline, tables, unheard, range(len(sources)), has_windows=False)
+
     # A log has rows that assign nobody, and a --where on the group shows that the user knows of them.
     has_other_rows = roles.has_one_input or any(map(name_hints.is_event_name, roles.assignments.columns))
     has_other_rows |= roles.where is not None and roles.group in column_names(roles.where)
@@ -104,13 +117,13 @@ def _circumstances(
         plan=plan,
         evidence=merged.evidence,
         arrivals=arrivals,
-        ungrouped_count=0 if has_other_rows else merged.tallies["assignments"]["null_group"],
+        has_other_rows=has_other_rows,
         sources=sources,
         has_one_input=roles.has_one_input,
         has_ids=bool(roles.assignments.unit),
         ids_in_two_groups=lambda experiment: [tables.id_at(*each) for each in samples[experiment]],
-        misspelled_count=misspelled_count,
-        misspellings=misspellings,
+        misspelled=misspelled,
+        recorded=recorded,
         accepted=options.accepted_checks,
         quotes_ids=not options.history,
     )
@@ -120,13 +133,13 @@ def with_tables(
     opened: Opened, options: ABOptions, place: Workplace, work: Callable[[Colocated, Roles], Outcome]
 ) -> Outcome:
     """Colocates the inputs for some work. If a glance at a large file has misled it, all is done again."""
-    home, _, cache, job, progress = place
+    home, _, kept, job, progress = place
 
     def attempt(*, may_glance: bool) -> Outcome:
         roles = settle_roles(opened, options, job, may_glance=may_glance)
         if not options.members:
             find_goals(roles.metrics, options)  # A mistake in these is refused before the inputs are read.
-        with reporting_compilation(progress), colocated(roles, options, home, cache, job, progress) as tables:
+        with reporting_compilation(progress), colocated(roles, options, home, kept, job, progress) as tables:
             if options.incremental and tables.cache is None:
                 roles.warnings.append(
                     "--incremental saves nothing here. It needs colocated tables in a home with a cache."
@@ -144,12 +157,17 @@ def measure(tables: Colocated, roles: Roles, options: ABOptions, place: Workplac
     plan = with_caps(make_plan(tables, roles, options), options.cap_rules, partial(compute, "Finding caps"))
     plan = with_brackets(plan, partial(compute, "Finding quantiles"))
     merged = compute("Computing metrics", plan)
-    confirm_times(roles, options, merged.tallies["assignments"], merged.source_tallies)
-    confirm_zone(roles, options, plan, merged, partial(compute, "Checking dates"))
-    if not options.members:
-        require_users_left(merged, tables, roles, plan)
-    if merged.cells:
-        check_sources(merged, tables, roles)
+    try:
+        confirm_times(roles, options, merged.tallies["assignments"], merged.source_tallies)
+        confirm_zone(roles, options, plan, merged, partial(compute, "Checking dates"))
+        if not options.members:
+            require_users_left(merged, tables, roles, plan)
+        if merged.cells:
+            check_sources(merged, tables, roles)
+    except InputError as error:
+        if options.members and not isinstance(error, CancelledError):
+            raise SharedInputError(str(error)) from error
+        raise
     plan, arrivals = plan_cohorts(tables, roles, options, plan, merged, partial(compute, "Checking the split"))
     if plan.cohorts:
         merged = merged.with_experiments_of(
@@ -173,7 +191,10 @@ def summarise(tables: Colocated, roles: Roles, options: ABOptions, place: Workpl
     passes, circumstances = measure(tables, roles, options, place)
     experiments = Summariser(passes, circumstances, goals, roles, options).experiments()
     settings = describe_settings(passes.main.plan, goals, roles, options, roles.span, place.position)
-    return ABResult(experiments, row_accounts(passes.main.merged, roles), guesses_of(roles), roles.warnings, settings)
+    mark_proportions(settings, experiments)
+    return ABResult(
+        experiments, row_accounts(passes.main.merged, roles, options), guesses_of(roles), roles.warnings, settings
+    )
 
 
 def run_ab(assignments: Source, events: Source, options: ABOptions, place: Workplace) -> ABResult:

@@ -11,9 +11,10 @@ if TYPE_CHECKING:
     from markupsafe import Markup
 
 
-# A stretch of right-to-left text, with the spaces and digits within it; or a word that sets its own direction.
+# A stretch of right-to-left text, with the spaces and digits within it and a number that ends it.
+# Or a word that sets its own direction.
 _RIGHT_TO_LEFT = "\u0590-\u08ff\ufb1d-\ufdff\ufe70-\ufefc"
-_STRETCH = rf"[{_RIGHT_TO_LEFT}](?:[{_RIGHT_TO_LEFT}\d _\u200c-]*[{_RIGHT_TO_LEFT}])?"
+_STRETCH = rf"[{_RIGHT_TO_LEFT}](?:[{_RIGHT_TO_LEFT}\d _\u200c-]*[{_RIGHT_TO_LEFT}])?(?:[ _-]?\d+(?![\d%]|[.,]\d))?"
 _TURNING = re.compile(rf"([\u202a-\u202e\u2066-\u2069\u200f]\S*|{_STRETCH})")
 
 

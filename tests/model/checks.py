@@ -158,18 +158,19 @@ class Inspection:
 
     def _history(self, model: Model) -> Iterator[str]:
         """Every past readout is as it was, whatever has become of its tables."""
-        runs = [each.run for each in reversed(self._system.db.readouts("kept"))]
+        readouts = self._system.db.readouts("kept")[::-1]
+        runs = [each.run for each in readouts]
         yield from _compare("The numbers of the readouts", [tuple(runs)], [tuple(range(1, len(runs) + 1))])
-        results = [self._system.db.readout("kept", run=run) for run in runs]
+        results = [self._system.db.readout("kept", run=each.run) for each in readouts if each.status != "failed"]
         kept = {each.settings["hypothesis"]: each.experiments[0]["metrics"]["total"] for each in results}
         got = [(name, group, own["users"], own["mean"]) for name in kept for group, own in kept[name].items()]
         expected = [(name, group, *own) for name, groups in model.readouts.items() for group, own in groups.items()]
         yield from _compare("The history of readouts", got, expected)
 
     def _catalog(self, model: Model) -> Iterator[str]:
-        made = {RESULTS_TABLE: model.results, HISTORY_TABLE: model.readouts}
-        names = [*model.tables, *(name for name, contents in made.items() if contents)]
-        tables = [(name.removeprefix("main."),) for name in self._system.db.tables()]
+        names = [*model.tables, RESULTS_TABLE] if model.results else model.tables
+        # A programme that fails keeps that in the history too.
+        tables = [(name.removeprefix("main."),) for name in self._system.db.tables() if HISTORY_TABLE not in name]
         yield from _compare("The list of tables", tables, [(name,) for name in names])
         prepared = [(each.label,) for each in self._system.db.catalog.snapshot().prepared()]
         yield from _compare("The list of prepared loads", prepared, [(label,) for label in model.prepared])

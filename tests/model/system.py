@@ -250,7 +250,11 @@ class RunProgramme:
 
     def send(self, system: System, progress: Progress) -> str:
         experiments = {"kept": {"assignments": self.assignments, "hypothesis": self.hypothesis}}
-        system.ab(None, self.events, "total", experiments=experiments, experiment_column="none", progress=progress)
+        result = system.ab(
+            None, self.events, "total", experiments=experiments, experiment_column="none", progress=progress
+        )
+        for absence in result.absent:
+            raise shoal.InputError(absence["reason"])
         return DONE
 
 

@@ -48,7 +48,7 @@ def test_a_readout_opens_with_the_decision_and_all_of_it_prints(browser, frames,
     listed = write("secret-folder/people.csv", frames[0][["uid"]].to_csv(index=False))
     options = {"by": "os", "cuped": "7d", "users": listed, "hypothesis": MARKUP, "fading": "7d", "end": "2024-03-25"}
     page, experiment = page_of(browser, tmp_path, *frames, **options)
-    assert page.locator("h1 + .decision > b").inner_text() == f"Ship {RIGHT_TO_LEFT}"
+    assert page.locator("h1 + .decision > b").inner_text() == f"Stop {MARKUP}. Ship {RIGHT_TO_LEFT}"
     assert "secret-folder" not in page.content()
     assert "people.csv" in page.content()
 
@@ -70,7 +70,7 @@ def test_a_readout_opens_with_the_decision_and_all_of_it_prints(browser, frames,
 
     printed = browser.inspect(page, "readout")
     assert printed.count("Holm's p ") >= 3 * 2 * 4  # in the whole and in both splits, which were folded
-    assert printed.count("harmed") == 3
+    assert printed.count("harmed") == 5
     assert "Detectable" in printed
     for sheet in printed.split("\f"):  # A chart's caption is on the sheet that has its dates.
         assert len(re.findall(r"2024-03-25", sheet)) >= len(re.findall(r"(errors|new_only) ?, <img", sheet))
@@ -86,7 +86,7 @@ def test_a_failed_check_and_a_harmed_guardrail_are_both_on_the_card(browser, fra
     card = page.inner_text(".decision")
     assert card.startswith("Do not trust these results")
     assert f"control {experiment['users']['control']:,}" in card
-    assert re.search(r"guardrail errors is up 3\d\.\d%", card)
+    assert re.search(r"guardrail errors is harmed: up 3\d\.\d%", card)
     assert page.locator(".scorecard .better, .card.better").count() == 0
     assert [LONG in each for each in page.locator("summary", has_text="sample ratio mismatch").all_inner_texts()] == [
         True

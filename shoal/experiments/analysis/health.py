@@ -12,10 +12,11 @@ import numpy as np
 from shoal.experiments import phrases
 from shoal.experiments.analysis.arms import of_experiment
 from shoal.experiments.analysis.blocks import Blocks
-from shoal.experiments.analysis.misspellings import Misspelling
+from shoal.experiments.analysis.misspellings import Misspelled
 from shoal.experiments.enrolment.evidence import Evidence
 from shoal.experiments.enrolment.segments import WHOLE
 from shoal.experiments.planning.plan import ExperimentPlan
+from shoal.experiments.planning.timeline import Timeline
 from shoal.experiments.result_types import (
     GroupFigures,
     Health,
@@ -28,7 +29,7 @@ from shoal.experiments.stats.fisher import fisher_p
 from shoal.experiments.stats.inference import CHECK_LEVEL, sample_ratio_p
 from shoal.experiments.stats.moments import LEAST, MEAN, MOST, PAIR, USERS, VALUE, Moments
 from shoal.experiments.stats.periods import Arrivals
-from shoal.experiments.stats.sample_ratio import rounded_split, togetherness_p, triggering_p, waiting_p
+from shoal.experiments.stats.sample_ratio import persistence_p, rounded_split, togetherness_p, triggering_p, waiting_p
 from shoal.native.working_arrays import Floats
 from shoal.types.identifiers import fold_header
 
@@ -54,13 +55,13 @@ class Circumstances(NamedTuple):
     plan: ExperimentPlan
     evidence: Evidence
     arrivals: Mapping[str | None, Arrivals]  # by experiment
-    ungrouped_count: int  # of rows that should each have assigned a user
+    has_other_rows: bool  # Rows without a group are expected, as in a log.
     sources: list[SourceRows]
     has_one_input: bool
     has_ids: bool
     ids_in_two_groups: Callable[[str | None], list[str]]  # by experiment
-    misspelled_count: int
-    misspellings: list[Misspelling]
+    misspelled: Mapping[str | None, Misspelled]  # by experiment
+    recorded: Callable[[], Timeline]  # The plan's timeline, with the last day of each source. That may take a read.
     accepted: Sequence[str]  # checks that do not withhold the verdicts
     quotes_ids: bool  # A result that is kept does not, since it would outlive the erasure of those users.
 
@@ -121,9 +122,10 @@ def _dropped_rows(experiment: MeasuredExperiment, key: str | None, run: Circumst
             f"{samples}. Check that assignment sticks to --unit, and that "
             "the rows are of one experiment."
         )
-    if run.ungrouped_count > _LARGE_SHARE * (user_count + run.ungrouped_count):
+    ungrouped_count = 0 if run.has_other_rows else run.evidence.lost_rows[key, "", "null_group"]
+    if ungrouped_count > _LARGE_SHARE * (user_count + ungrouped_count):
         yield (
-            f"{run.ungrouped_count:,} assignments lack a group and were left out. "
+            f"{ungrouped_count:,} assignments{where} lack a group and were left out. "
             "Check that they are outside the experiment."
         )
     for reason, lacking in _LACKING.items():
@@ -241,27 +243,34 @@ def _clusters(experiment: MeasuredExperiment, torn_count: int, where: str) -> It
         )
 
 
-def _switching(key: str | None, run: Circumstances, where: str) -> Iterator[str]:
-    """Units that switch together share whatever else happens in a period, and so are not independent."""
+def _switching(experiment: MeasuredExperiment, key: str | None, run: Circumstances, where: str) -> Iterator[str]:
+    """Periods that get their group together, in several units or in a row, are not independent."""
     time = run.plan.timeline.assigned_at
     if time and (p := togetherness_p(run.arrivals[key].counts)) is not None and p < CHECK_LEVEL:
         yield (
             f"The units{where} tend to have the same group in the same period (p = {p:.2g}), so the intervals are too "
             f"narrow. If they were switched together, add --cluster {time.column.name}."
         )
+    steps, switches = (run.evidence.steps[key, False] + run.evidence.steps[key, True]), run.evidence.steps[key, True]
+    if (p := persistence_p(switches, steps, list(experiment["users"].values()))) is not None and p < CHECK_LEVEL:
+        yield (
+            f"The units{where} change their group after only {switches / steps:.0%} of their periods (p = {p:.2g}), so "
+            "the intervals are too narrow. Give --switchback the length for which a group was drawn."
+        )
 
 
-def _ids(experiment: MeasuredExperiment, run: Circumstances) -> Iterator[str]:
-    if run.misspelled_count > _NOTABLE_SHARE * sum(experiment["users_with_events"].values()):
-        samples = ", ".join(f"{each.in_events!r} for {each.assigned!r}" for each in run.misspellings)
+def _ids(experiment: MeasuredExperiment, key: str | None, run: Circumstances) -> Iterator[str]:
+    count, misspellings = run.misspelled.get(key, Misspelled(0, []))
+    if count > _NOTABLE_SHARE * sum(experiment["users_with_events"].values()):
+        samples = ", ".join(f"{each.in_events!r} for {each.assigned!r}" for each in misspellings)
         how = f"such as {samples}" if run.quotes_ids else "in letter case, spaces, leading zeros or dashes"
         yield (
-            f"The events spell {run.misspelled_count:,} ids differently from the assignments, {how}. "
+            f"The events spell {count:,} ids differently from the assignments, {how}. "
             "Those events do not count. Spell the ids alike."
         )
 
 
-def _outliers(groups: list[str], measured: Moments, plan: ExperimentPlan, where: str) -> Iterator[str]:
+def _outliers(groups: list[str], measured: Moments, run: Circumstances, where: str) -> Iterator[str]:
     mean = measured[..., MEAN[VALUE]]
     least = measured[..., LEAST]
     most = measured[..., MOST]
@@ -269,15 +278,16 @@ def _outliers(groups: list[str], measured: Moments, plan: ExperimentPlan, where:
     squares = measured[..., PAIR[VALUE, VALUE]]
     shares = (extremes - mean) ** 2 / np.where((measured[..., USERS] >= _MIN_USERS) & (squares > 0), squares, np.inf)
     for at in np.flatnonzero(shares.max(axis=0) >= _DOMINANT_SHARE).tolist():
-        metric = plan.metrics[at]
+        metric = run.plan.metrics[at]
         group = int(shares[:, at].argmax())
         if metric.quantile is not None:  # An extreme user does not move a quantile.
             continue
         can_cap = metric.caps is None and extremes[group, at] > max(mean[group, at], 1)
         advice = f"--cap {metric.name}=99% would narrow its interval." if can_cap else "That widens its interval."
+        value = f" with {extremes[group, at]:,.6g}" if run.quotes_ids else ""
         yield (
-            f"A few users drive {metric.name}{where}: in group {groups[group]}, one with "
-            f"{extremes[group, at]:,.6g} makes up {shares[group, at]:.0%} of the variance. {advice}"
+            f"A few users drive {metric.name}{where}: in group {groups[group]}, one{value} "
+            f"makes up {shares[group, at]:.0%} of the variance. {advice}"
         )
 
 
@@ -367,13 +377,13 @@ def check_health(
         "split_by_day": _split_by_day(experiment, where, is_scheduled=is_scheduled),
         "dropped_rows": _dropped_rows(experiment, key, run, where),
         "early_events": _early_events(experiment, key, users, run, where),
-        "ids": _ids(experiment, run),
-        "outliers": _outliers(list(experiment["users"]), measured, run.plan, where),
+        "ids": _ids(experiment, key, run),
+        "outliers": _outliers(list(experiment["users"]), measured, run, where),
     }
     if run.plan.cluster:
         checks["clusters"] = _clusters(experiment, blocks.torn_cluster_count(key), where)
     elif run.plan.timeline.switchback is not None:
-        checks["switching"] = _switching(key, run, where)
+        checks["switching"] = _switching(experiment, key, run, where)
     if run.plan.eligibility_of(key).trigger is not None:
         checks["trigger"] = _trigger(experiment, key, run, where)
         checks["trigger_time"] = _trigger_time(experiment, key, run, where)

@@ -16,7 +16,6 @@ from shoal.experiments.inputs.sides import Roles
 from shoal.experiments.planning.plan import Eligibility, ExperimentPlan
 from shoal.experiments.result_types import Fading, Heterogeneity, Interaction, Tested
 from shoal.experiments.spec.metrics import Metric, Period
-from shoal.experiments.spec.option_values import as_names
 from shoal.experiments.spec.options import ABOptions
 from shoal.experiments.spec.schedule import ALWAYS
 from shoal.experiments.stats import estimates
@@ -32,16 +31,9 @@ Finding = TypeVar("Finding", bound=Tested)
 Run = Callable[[ExperimentPlan], Partial]
 
 
-def _watched(options: ABOptions, every: Sequence[str]) -> list[str]:
-    """The further passes are for the primary metrics and guardrails; or without a primary one, for all."""
-    if not options.primary:
-        return list(options.metrics or every)
-    return list(dict.fromkeys([*as_names(options.primary), *as_names(options.guardrails)]))
-
-
 def _watched_metrics(plan: ExperimentPlan, members: Sequence[ABOptions]) -> list[Metric]:
     every = [metric.name for metric in plan.metrics]
-    names = {name for own in members for name in _watched(own, every)}
+    names = {name for own in members for name in own.watched_metrics or every}
     return [metric for metric in plan.metrics if metric.name in names]
 
 
@@ -72,7 +64,7 @@ def measure_interactions(plan: ExperimentPlan, roles: Roles, options: ABOptions,
     involved = [*filter(None, partners), *named]
     eligibility = dict(plan.eligibility)
     for name in named if plan.experiments else ():
-        eligibility.setdefault(name, Eligibility(roles.partner_dates.get(name, ALWAYS)))
+        eligibility.setdefault(name, Eligibility(roles.known_dates.get(name, ALWAYS)))
     own = plan.totals_only(each for each in metrics if not each.is_over_events)._replace(
         experiments=tuple(dict.fromkeys(involved)) if plan.experiments else (),
         design=tuple(each for each in roles.design if each.name in involved),
@@ -145,7 +137,7 @@ class Variation(NamedTuple):
 
     def _own_part(self, measured: Measured) -> tuple[Measured, list[Goal]]:
         goals = {goal.metric: goal for goal in self.goals}
-        own = measured.only(self.name, _watched(self.options, list(goals)))
+        own = measured.only(self.name, self.options.watched_metrics or list(goals))
         return own, [goals[metric.name] for metric in own.plan.metrics]
 
     def with_partners(self, measured: Measured) -> list[Interaction]:

@@ -1,7 +1,7 @@
 """What each metric is for, and the plain verdict on a group that follows from its metrics' verdicts."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -105,6 +105,31 @@ def _harm(values: Sequence[float | None] | None, goal: Goal) -> float:
     """The most harmful of these changes, as a positive number if it is harm. What is unknown could be any harm."""
     sign = 1 if goal.better == LOWER else -1
     return max((math.inf if each is None else sign * each for each in values or ()), default=math.inf)
+
+
+def are_yes_or_no(groups: Collection[GroupFigures]) -> bool:
+    """Whether the groups' variances are those of values that are all 0 or 1, with some of each."""
+    for each in groups:
+        mean, variance = each["mean"] or 0, (each["variance"] or 0) * (1 - 1 / max(each["users"], 1))
+        if not math.isclose(variance, mean * (1 - mean), rel_tol=1e-9, abs_tol=1e-13):
+            return False
+    return any(each["variance"] for each in groups)
+
+
+def check_margin(goal: Goal, groups: Collection[GroupFigures]) -> None:
+    """Refuses a margin in a unit that the metric does not have, since that is off by a factor of a hundred."""
+    if goal.margin is None or goal.margin.is_relative:
+        return
+    if goal.margin.is_in_points and all(abs(each["mean"] or 0) > 1 for each in groups):
+        raise InputError(
+            f"Metric {goal.metric} is no share of anything, so it has no percentage points. Give its --margin as "
+            f"{100 * goal.margin.value:g}% or as {100 * goal.margin.value:g}abs."
+        )
+    if not goal.margin.is_in_points and goal.margin.value >= 1 and are_yes_or_no(groups):
+        raise InputError(
+            f"Metric {goal.metric} is a share of users, so any harm is within a --margin of {goal.margin}abs. "
+            f"For percentage points, write {goal.margin}pp."
+        )
 
 
 def judge_guardrail(figures: GroupFigures, goal: Goal, criterion: Criterion, *, is_idle: bool) -> None:

@@ -83,6 +83,12 @@ class Experiment(NamedTuple):
         counts = np.bincount(self.ranges[-1].owners + 1, minlength=len(self.groups) + 1)[1:]
         return dict(zip(self.groups, counts.tolist(), strict=True))
 
+    @property
+    def reach(self) -> float:
+        """The share of all users who are in it, in its last phase."""
+        parts = [self.ranges[-1], *([] if self.traffic is None else [self.traffic])]
+        return float(np.prod([(each.owners >= 0).mean() for each in parts]))
+
     def dates_of_phases(self, dates: Dates) -> list[Dates]:
         edges = [EARLIEST, *(phase.start for phase in self.phases[1:]), LATEST]
         return [Dates(*each).within(dates) for each in pairwise(edges)]

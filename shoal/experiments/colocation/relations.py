@@ -1,5 +1,6 @@
 """A run's inputs once they are colocated, whether they are tables or were streamed."""
 
+import copy
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -51,8 +52,12 @@ class Relation(ABC):
         yield self.time_chunks()
 
     @abstractmethod
-    def ids(self, having: Column | None = None) -> Iterator[pa.Array]:
-        """Yields the ids of its rows, or of those with a value in a column. They may repeat."""
+    def ids(self) -> Iterator[pa.Array]:
+        """Yields the ids of its rows. They may repeat."""
+
+    @abstractmethod
+    def with_ids(self, columns: Sequence[Column]) -> Iterator[list[pa.Array]]:
+        """Yields batches of its rows, each as their ids and then these columns."""
 
     @abstractmethod
     def plan_runs(self, clock: SourceClock | None) -> tuple[Mapping[int, Sequence[RunPlan]], Counter[str]]:
@@ -67,6 +72,11 @@ class Colocated(ABC):
     owner: Owner | None = None  # of the buckets, if backends can read them
     cache: Cache | None = None
     spill_folder: Path | None = None
+
+    def with_sources(self, places: Sequence[int]) -> "Colocated":
+        narrowed = copy.copy(self)
+        narrowed.sources = [self.sources[at] for at in places]
+        return narrowed
 
     @abstractmethod
     def id_at(self, bucket: int, slot: int) -> str: ...

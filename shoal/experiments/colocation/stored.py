@@ -73,9 +73,12 @@ class StoredTable(Relation):
             self.chunks(partitions[-_LATEST_PARTITION_COUNT if self._is_partitioned_by(column) else 0 :]).values()
         )
 
-    def ids(self, having: Column | None = None) -> Iterator[pa.Array]:
-        for rows in scan_table(self._paths, self._snapshot, self._table, [self.key, *filter(None, [having])]):
-            yield arrow.one_array(rows[0] if having is None else rows[0].filter(rows[1].is_valid()))
+    def ids(self) -> Iterator[pa.Array]:
+        return (ids for [ids] in self.with_ids(()))
+
+    def with_ids(self, columns: Sequence[Column]) -> Iterator[list[pa.Array]]:
+        for rows in scan_table(self._paths, self._snapshot, self._table, [self.key, *columns]):
+            yield list(map(arrow.one_array, rows.columns))
 
     def _overlapping(self, clock: SourceClock, since: int, until: int) -> Rows:
         """Returns the partitions with any time between two of a clock's ticks."""

@@ -136,13 +136,19 @@ class StreamedRows(Relation):
     def time_chunks(self) -> Iterator[Chunk]:
         return chain(*self.by_bucket.values(), self.others)
 
-    def ids(self, having: Column | None = None) -> Iterator[pa.Array]:
+    def ids(self) -> Iterator[pa.Array]:
         yield from self.other_ids
         for bucket, chunks in self.by_bucket.items():
-            read = [chunk.read([SLOT, *filter(None, [having])], ()) for chunk in chunks]
-            slots = [each[SLOT] if having is None else each[SLOT].filter(each[having].is_valid()) for each in read]
-            distinct = pc.unique(pa.chunked_array(slots)).to_numpy()
+            distinct = pc.unique(pa.chunked_array([chunk.read([SLOT], ())[SLOT] for chunk in chunks])).to_numpy()
             yield self._users.ids_at(bucket, distinct[distinct != NO_SLOT])
+
+    def with_ids(self, columns: Sequence[Column]) -> Iterator[list[pa.Array]]:
+        for bucket, chunks in self.by_bucket.items():
+            parts = [chunk.read([SLOT, *columns], ()) for chunk in chunks]
+            slots, *others = (pa.concat_arrays([part[each] for part in parts]) for each in (SLOT, *columns))
+            has_id = pc.not_equal(slots, NO_SLOT)
+            ids = self._users.ids_at(bucket, slots.filter(has_id).to_numpy())
+            yield [ids, *(each.filter(has_id) for each in others)]
 
     def plan_runs(self, clock: SourceClock | None) -> tuple[Mapping[int, Sequence[RunPlan]], Counter[str]]:
         runs = {bucket: [RunPlan(None, chunks)] for bucket, chunks in self.by_bucket.items()}

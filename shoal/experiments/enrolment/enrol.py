@@ -53,7 +53,7 @@ class Enrolments:
 
 
 def _note_lost_rows(sieve: Sieve, experiments: Coded, groups: Coded, evidence: Evidence) -> None:
-    for reason in sieve.dropped.keys() & {"null_id", "null_time", "null_cluster"}:
+    for reason in sieve.dropped.keys() & {"null_id", "null_group", "null_time", "null_cluster"}:
         [rows] = np.nonzero(sieve.dropped[reason])
         paired = pair_up(experiments.codes[rows], len(experiments.names), groups.codes[rows], range(len(groups.names)))
         for (experiment, group), count in zip(paired.pairs, paired.counts[paired.counts > 0].tolist(), strict=True):
@@ -72,6 +72,19 @@ def _count_arrivals(arm_codes: Ints, arms: dict[int, Arm], days: Longs, evidence
     paired = pair_up(arm_codes, max(arms) + 1, days, range(int(days.min()), int(days.max()) + 1))
     named = {code: arm[:2] for code, arm in arms.items()}
     evidence.arrivals.append(BucketArrivals(named, *paired.firsts_and_seconds, paired.counts[paired.counts > 0]))
+
+
+def _count_steps(slots: Ints, arm_codes: Ints, arms: dict[int, Arm], times: Longs, evidence: Evidence) -> None:
+    for experiment in {arm[0] for arm in arms.values()}:
+        groups = {code: arm[1] for code, arm in arms.items() if arm[0] == experiment}
+        numbers = np.full(max(arms) + 1, -1)
+        numbers[list(groups)] = np.unique(list(groups.values()), return_inverse=True)[1]
+        [own] = np.nonzero(numbers[arm_codes] >= 0)
+        own = own[np.lexsort((times[own], slots[own]))]
+        has_changed = (np.diff(numbers[arm_codes[own]]) != 0)[np.diff(slots[own]) == 0]
+        evidence.steps.update(
+            {(experiment, True): int(has_changed.sum()), (experiment, False): int((~has_changed).sum())}
+        )
 
 
 def _by_cohort(arm_codes: Ints, arms: dict[int, Arm], days: Longs, plan: ExperimentPlan) -> tuple[Ints, dict[int, Arm]]:
@@ -209,6 +222,8 @@ def enrol_users(
     tally.update(used=len(slots), repeated=row_count - len(slots))
     if len(slots) and plan.knows_arrivals and not plan.cohorts:
         _count_arrivals(arm_codes, arms, timeline.arrivals_of(assigned), evidence)
+    if len(slots) and timeline.switchback is not None:
+        _count_steps(slots, arm_codes, arms, assigned, evidence)
 
     def of_enrolments(by_row: NDArray[Any]) -> NDArray[Any]:
         return chosen_of(repeats.smallest(chosen_of(by_row, kept)), staying)

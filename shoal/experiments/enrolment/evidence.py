@@ -12,7 +12,7 @@ SAMPLE_COUNT = 3
 @dataclass
 class Evidence:
     arrivals: list[BucketArrivals] = field(default_factory=list)
-    # Assignment rows without an id or a time, by experiment, group and reason.
+    # Assignment rows without an id, a group or a time, by experiment, group and reason.
     lost_rows: Counter[tuple[str | None, str, str]] = field(default_factory=Counter)
     # Users with an event before their assignment, by experiment, group and cohort.
     early_users: Counter[tuple[str | None, str, int]] = field(default_factory=Counter)
@@ -21,6 +21,8 @@ class Evidence:
     triggered_users: Counter[tuple[str | None, str, int]] = field(default_factory=Counter)
     # The same users by how long they took to meet it, as the number of times that a minute doubled.
     trigger_waits: Counter[tuple[str | None, str, int, int]] = field(default_factory=Counter)
+    # In a switchback: steps from one period of a unit to its next, by experiment and whether the group changed.
+    steps: Counter[tuple[str | None, bool]] = field(default_factory=Counter)
     in_two_groups: Counter[str | None] = field(default_factory=Counter)  # users, by experiment
     samples: dict[str | None, list[tuple[int, int]]] = field(default_factory=dict)  # some of those: bucket and slot
 
@@ -40,6 +42,7 @@ class Evidence:
         self.assigned_users.update(other.assigned_users)
         self.triggered_users.update(other.triggered_users)
         self.trigger_waits.update(other.trigger_waits)
+        self.steps.update(other.steps)
         self.in_two_groups.update(other.in_two_groups)
         for experiment, places in other.samples.items():
             self.samples[experiment] = sorted([*self.samples.get(experiment, ()), *places])[:SAMPLE_COUNT]

@@ -42,7 +42,7 @@ def name_columns(
     if design:  # It may have others too, with which an interaction is looked for.
         asked = [each for each in design if each.name in (options.experiments or [each.name])]
         roles.dates = {each.name: each.dates.within(for_experiment(roles.dates, each.name)) for each in asked}
-    roles.partner_dates = {**{each.name: each.dates for each in design}, **roles.dates}
+    roles.known_dates = {**{each.name: each.dates for each in design}, **roles.dates}
     for side in named:
         if side is not assigned:
             _pass_over_empty_files(roles, side, options)

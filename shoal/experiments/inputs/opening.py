@@ -146,6 +146,8 @@ def identity_of(source: Source) -> Hashable:
 def settle_roles(opened: Opened, options: ABOptions, job: Job, *, may_glance: bool) -> Roles:
     assigned, sources, users, design = opened
     roles = name_columns(assigned, sources, users, options, design)
+    if options.history and any(side.unit == [column] for side, column in roles.by):
+        raise InputError("--by the user's id would keep each user's figures in the history. Say --no-history.")
     survey_columns(roles, options, threads=job.threads, may_glance=may_glance)
     if design and users is None:
         roles.guesses.append("users: those with an event, from their first; --users would count the others too")

@@ -87,7 +87,7 @@ class Roles:
     triggers: dict[str, exp.Expr] = field(default_factory=dict)  # by their text
     cluster: list[tuple[Side, str]] = field(default_factory=list)
     dates: Mapping[str | None, Dates] = field(default_factory=dict)  # by experiment, or under None for all
-    partner_dates: Mapping[str | None, Dates] = field(default_factory=dict)  # also of those that are only partners
+    known_dates: Mapping[str | None, Dates] = field(default_factory=dict)  # also of experiments that are only partners
     metric_texts: Mapping[str, str] = field(default_factory=dict)
     guesses: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)

@@ -1,6 +1,7 @@
 """Works out a run's timeline from its inputs, and refuses what their times cannot honour."""
 
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 
 from shoal.catalog.schema import Column
 from shoal.editlog.errors import InputError
@@ -177,6 +178,12 @@ def _find_times(tables: Colocated, roles: Roles, zone: str | None) -> tuple[Time
     return assigned_at, times
 
 
+def are_assigned_by_date(tables: Colocated, roles: Roles, zone: str | None) -> bool:
+    unheard = replace(roles, guesses=[], warnings=[])
+    time = time_column(tables.assignments, roles.assigned_at, zone, unheard.guesses)
+    return time is not None and with_midnights(tables.assignments, time, unheard).has_only_dates
+
+
 def plan_timeline(
     tables: Colocated, roles: Roles, options: ABOptions, metrics: Sequence[Metric], triggers: Sequence[Aggregate]
 ) -> Timeline:
@@ -204,6 +211,6 @@ def plan_timeline(
     wants_days = options.by_day or (options.by_day is None and options.has_page and not roles.cluster)
     must_end = not options.keep_incomplete and (window is not None or any(metric.period for metric in metrics))
     used = sources_of(metrics, triggers)
-    if wants_days or must_end or len(used) > 1 or roles.is_dated or options.fading:
+    if wants_days or must_end or len(used) > 1 or roles.is_dated or options.fading or options.members:
         timeline = with_recorded_days(timeline, tables, roles, used, has_windows=must_end)
     return timeline._replace(days=_days(tables, timeline, roles, options)) if wants_days else timeline

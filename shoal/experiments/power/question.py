@@ -11,15 +11,15 @@ from shoal.experiments.power.past import Day, measure_past
 from shoal.experiments.power.sizes import DEFAULT_LOOK_COUNT, Spread, Trial
 from shoal.experiments.programme.members import Programme
 from shoal.experiments.run import Workplace
-from shoal.experiments.spec.config import Keywords, as_mapping
+from shoal.experiments.spec.config import Keywords
 from shoal.experiments.spec.option_values import as_names, parse_length, parse_share
-from shoal.experiments.spec.options import EVERY_METRIC, ABOptions, parse_lift
+from shoal.experiments.spec.options import EVERY_METRIC, ABOptions, as_mapping, parse_lift
+from shoal.experiments.stats.power import PACE_DAYS
 from shoal.types.dtypes import DAY_MICROSECONDS
 from shoal.types.identifiers import find_column
 
 Answer = dict[str, Any]  # docs/planning.md describes its fields
 
-_RATE_DAYS = 7
 # The options of a run that bear on how a metric is measured.
 _MEASURING = (
     "unit event_unit event_time metrics window windows delays trigger cuped caps covariates users users_unit timezone "
@@ -145,7 +145,7 @@ class _Projection:
 
     def __init__(self, days: Sequence[Day], share: float) -> None:
         self.days, self._share = days, share
-        earlier, last = days[max(len(days) - 1 - _RATE_DAYS, 0)], days[-1]
+        earlier, last = days[max(len(days) - 1 - PACE_DAYS, 0)], days[-1]
         self.pace = share * (last.users - earlier.users) / max(last.number - earlier.number, 1)
 
     def on(self, number: int) -> tuple[Spread, float]:
@@ -197,8 +197,9 @@ def _of_experiment(keywords: Keywords, place: Workplace) -> Keywords:
         raise InputError(mistake.described(programme.file))
     if others:
         raise InputError("Power is worked out for one experiment at a time. Give --experiment once.")
-    options = programme.members[name].options
-    return keywords | {each.name: getattr(options, each.name) for each in fields(options)}
+    options, design = programme.members[name].options, programme.members[name].design
+    traffic = {"traffic": design.reach} if design and programme.members[name].assignments is None else {}
+    return traffic | keywords | {each.name: getattr(options, each.name) for each in fields(options)}
 
 
 def _from_past(question: Question, keywords: Keywords, trial: Trial, lift: float | None, place: Workplace) -> Answer:
@@ -235,9 +236,9 @@ def _from_past(question: Question, keywords: Keywords, trial: Trial, lift: float
 
 
 def answer_power(keywords: Mapping[str, Any], place: Workplace) -> Answer:
-    question = Question(**{key: value for key, value in keywords.items() if key in QUESTION_NAMES})
-    question.check()
     own = _of_experiment(dict(keywords), place)
+    question = Question(**{key: value for key, value in own.items() if key in QUESTION_NAMES})
+    question.check()
     options = ABOptions.from_keywords({key: own[key] for key in (*_TESTING, "start", "phases") if key in own})
     written = question.lift if question.lift is not None else own.get("expected_lift")
     trial, lift = _trial(options, question), None if written is None else parse_lift("--lift", written)

@@ -1,14 +1,15 @@
 """Decides which experiments are read together, and which of those are computed in one pass."""
 
 import time
-from collections import Counter, defaultdict
-from collections.abc import Hashable, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from shoal.experiments.planning.plan_times import MAX_DAY_COUNT
 from shoal.experiments.programme.members import Member
-from shoal.experiments.spec.config import BY_METRIC, as_mapping
-from shoal.experiments.spec.options import ABOptions
+from shoal.experiments.spec.config import BY_METRIC
+from shoal.experiments.spec.options import ABOptions, as_mapping
+from shoal.experiments.spec.schedule import ALWAYS
 from shoal.types.dtypes import DAY_MICROSECONDS
 
 # Of experiments times days times metrics in a pass with results by day. A bucket then holds about 150 MB of moments.
@@ -16,14 +17,33 @@ _MOST_DAILY_FIGURES = 400_000
 _CUPED_COST = 4
 
 
-def batches_of(members: Sequence[Member]) -> list[list[Member]]:
-    """Two analyses of one experiment are in different batches, since its rows can only be enrolled in one way."""
-    batches: dict[Hashable, list[Member]] = defaultdict(list)
-    seen = Counter[Hashable]()
+def batches_of(members: Sequence[Member], known: Mapping[str, Member]) -> list[list[Member]]:
+    """An experiment's rows can only be enrolled in one way, so two analyses of it are in different batches.
+
+    That goes for the partners of an experiment too, which are among the `known`.
+    """
+    batches: dict[Hashable, list[tuple[dict[str, str], list[Member]]]] = defaultdict(list)
     for member in members:
-        seen[key := (member.reading, member.key)] += 1
-        batches[key[0], seen[key]].append(member)
-    return list(batches.values())
+        partners = (known[name] for name in member.options.partners if name in known)
+        wanted, candidates = {each.key: each.name for each in (member, *partners)}, batches[member.reading]
+        for taken, batch in candidates:
+            if all(taken.get(key, name) == name for key, name in wanted.items()):
+                taken.update(wanted)
+                batch.append(member)
+                break
+        else:
+            candidates.append((wanted, [member]))
+    return [batch for candidates in batches.values() for _, batch in candidates]
+
+
+def alike_in_reading(batch: Sequence[Member]) -> list[list[Member]]:
+    """Sets of experiments that ask the same of their inputs, so that a fault in reading those is common to a set."""
+    alike: dict[Hashable, list[Member]] = defaultdict(list)
+    for member in batch:
+        own = member.options
+        needs = frozenset(own.metrics or ()), member.trigger_columns, own.by_columns, own.partners
+        alike[*needs, own.window, own.cuped, own.dates == ALWAYS].append(member)
+    return list(alike.values())
 
 
 def _daily_figure_count(members: Sequence[Member]) -> int:
@@ -35,13 +55,17 @@ def _daily_figure_count(members: Sequence[Member]) -> int:
     return len(members) * day_count * len(metrics) * (_CUPED_COST if is_adjusted else 1)
 
 
-def passes_of(batch: Sequence[Member]) -> Iterator[list[Member]]:
-    """Control, split, dates, trigger, metrics and all settings of the tests may differ within a pass."""
+def passes_of(batch: Sequence[Member], *, are_assigned_by_date: bool) -> Iterator[list[Member]]:
+    """Control, split, dates, trigger, metrics and all settings of the tests may differ within a pass.
+
+    The sources may not, since they set its clock and its health. Where assignments have only dates, so does a trigger.
+    """
     alike: dict[Hashable, list[Member]] = defaultdict(list)
     for member in sorted(batch, key=lambda each: each.options.dates):
         own = member.options
         lengths = own.window_microseconds, own.lookback_microseconds, own.fading_microseconds
-        alike[*lengths, own.by_columns, own.keep_incomplete].append(member)
+        clock = {source for source, _ in member.trigger_columns} if are_assigned_by_date else set()
+        alike[*lengths, own.by_columns, own.keep_incomplete, member.sources, frozenset(clock)].append(member)
     for members in alike.values():
         has_days, part = members[0].options.by_day or members[0].options.has_page, list[Member]()
         for member in members:

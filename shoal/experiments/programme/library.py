@@ -12,11 +12,11 @@ from shoal.experiments.analysis.verdicts import find_goals
 from shoal.experiments.inputs import tracker_exports
 from shoal.experiments.inputs.opening import Opener, named_sources
 from shoal.experiments.inputs.sides import Roles, Side
-from shoal.experiments.spec.config import BY_METRIC, DIRECTIONS, Keywords, as_mapping, spread_metric
+from shoal.experiments.spec.config import BY_METRIC, DIRECTIONS, Keywords, spread_metric
 from shoal.experiments.spec.metric_planner import plan_metric, plan_trigger
 from shoal.experiments.spec.mistakes import Keys, Mistake, find_mistakes, in_keys
 from shoal.experiments.spec.option_values import as_names
-from shoal.experiments.spec.options import EVERY_METRIC, ABOptions
+from shoal.experiments.spec.options import EVERY_METRIC, ABOptions, as_mapping
 from shoal.experiments.spec.parsing import parse_option, parse_over_events, split_source
 from shoal.expressions.nodes import column_names
 from shoal.ingest.sources.arrow import TableInput

@@ -6,6 +6,8 @@ from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+from sqlglot import exp
+
 from shoal.editlog.errors import InputError
 from shoal.experiments.analysis.verdicts import find_goals
 from shoal.experiments.assignment import experiment_file
@@ -14,11 +16,11 @@ from shoal.experiments.assignment.growthbook_hash import Hash
 from shoal.experiments.inputs.column_inference import name_columns
 from shoal.experiments.inputs.opening import Opened, Opener, identity_of, require_users
 from shoal.experiments.programme.library import METRIC_LISTS, Library, UnusableError, for_metrics
-from shoal.experiments.spec.config import BY_METRIC, OWN_INPUTS, Keywords, as_mapping, keywords_of
-from shoal.experiments.spec.config_tables import ExperimentTable
+from shoal.experiments.spec.config import BY_METRIC, OWN_INPUTS, Keywords, keywords_of
+from shoal.experiments.spec.config_tables import ConfigTable, ExperimentTable
 from shoal.experiments.spec.mistakes import Keys, Mistake, find_mistakes
 from shoal.experiments.spec.option_values import as_names
-from shoal.experiments.spec.options import EVERY_METRIC, NO_COLUMN, ABOptions
+from shoal.experiments.spec.options import EVERY_METRIC, NO_COLUMN, ABOptions, as_mapping
 from shoal.experiments.spec.toml import TomlFile, convert_table, fold_key
 from shoal.ingest.sources.open import Source, as_list
 from shoal.types.identifiers import find_column, fold_header
@@ -27,6 +29,9 @@ _HASH_KEYS = {"salt", "hash_version", "coverage", "layer", "traffic"}
 # Experiments that agree in these have their inputs read together.
 _READING = "unit users_unit event_unit group assigned_at experiment_column where cluster switchback washout".split()
 _OF_SOURCES = "unit event_unit event_time decimal date_order types".split()
+_TOP_KEYS = set(ConfigTable.__struct_encode_fields__) - set(ExperimentTable.__struct_encode_fields__)
+# What a file says in the table of a source or a metric has been moved into these keywords.
+_MOVED = {"event_time": ("events", "time"), "event_unit": ("events", "unit"), "covariates": ("metrics", "covariate")}
 _NOT_SHARED = ("experiments", "experiment", "layers", "config_file", "home", "name")
 
 
@@ -39,6 +44,7 @@ class Member(NamedTuple):
     assignments: Source  # None if its groups follow from ids
     design: Experiment | None
     sources: frozenset[str | None]  # those that it needs
+    trigger_columns: frozenset[tuple[str, str]]  # each with its source
     lacks: Sequence[str]  # Its metrics that have mistakes. They are set aside so that its own can be found too.
 
     @property
@@ -146,7 +152,16 @@ class Programme:
         except UnusableError as error:
             self.failures[name] = error.mistakes
         except InputError:
-            self.failures[name] = list(find_mistakes(values, attempt, place))
+            self.failures[name] = list(map(self._moved_back, find_mistakes(values, attempt, place)))
+
+    def _moved_back(self, mistake: Mistake) -> Mistake:
+        if self.file is None or mistake.keys[0] not in _MOVED or self.file.line_of(mistake.keys):
+            return mistake
+        table, key = _MOVED[mistake.keys[0]]
+        for name, value in as_mapping(self.shared[mistake.keys[0]]).items():
+            if any(repr(each) in mistake.message for each in as_names(value)):
+                return mistake._replace(keys=(table, name, key))
+        return mistake
 
     def _own_keywords(self, own: Keywords, shared: Keywords) -> tuple[Keywords, list[str]]:
         """Its primary metrics replace the programme's, and its guardrails add to them. Also returns what it lacks."""
@@ -185,6 +200,9 @@ class Programme:
         # Inputs may be frames or uploads, which no file could hold.
         inputs = {fold_key(key): value for key, value in table.items() if fold_key(key) in OWN_INPUTS}
         others = {key: value for key, value in table.items() if fold_key(key) not in OWN_INPUTS}
+        for key in others:
+            if fold_key(key) in _TOP_KEYS:
+                raise InputError(f"{key!r} holds for all experiments. Move it to the top of the file.")
         own = keywords_of(convert_table(others, ExperimentTable, f"experiment {name}")) | inputs
         keywords, lacks = self._own_keywords(own, shared)
         assignments, key, design = keywords.get("assignments"), str(own.get("experiment", name)), None
@@ -206,12 +224,13 @@ class Programme:
             raise InputError("A phase's coverage is for groups that follow from ids. Remove it, or give its split.")
         bound = [self.library.metrics[metric] for metric in keywords["metrics"]]
         find_goals({metric: each.tree for metric, each in zip(keywords["metrics"], bound, strict=True)}, options)
-        bound += map(self.library.trigger, options.triggers)
+        triggers = list(map(self.library.trigger, options.triggers))
+        columns = frozenset((each.table, each.name) for own in triggers for each in own.tree.find_all(exp.Column))
+        bound += triggers
         if not is_logged:
             require_users(len(self.library.sources), options)
-        member = Member(
-            name, key, options, assignments, design, frozenset().union(*(each.sources for each in bound)), lacks
-        )
+        sources = frozenset[str | None]().union(*(each.sources for each in bound))
+        member = Member(name, key, options, assignments, design, sources, columns, lacks)
         if self._opener is not None and (bound or not lacks):
             self._check_columns(member)
         return member
@@ -247,11 +266,14 @@ class Programme:
             for name in (first, second):
                 self._fail(name, "layer", words[0].upper() + words[1:])
         for name, member in self.members.items():
-            for other in filter(None, map(self.members.get, member.options.partners)):
+            partners = list(filter(None, map(self.members.get, member.options.partners)))
+            for other in partners:
                 if other.reading != member.reading:
                     self._fail(name, "interacts_with", f"Experiment {other.name} has other assignments or units.")
-                elif other.key == member.key and other is not member:
-                    self._fail(name, "interacts_with", f"Experiment {other.name} is the same one in the assignments.")
+                elif other is not member and sum(each.key == other.key for each in (member, *partners)) > 1:
+                    self._fail(
+                        name, "interacts_with", f"Experiment {other.name} is another analysis of one that it has."
+                    )
         self.members = {name: member for name, member in self.members.items() if name not in self.failures}
 
     def has_own_assignments(self, member: Member) -> bool:

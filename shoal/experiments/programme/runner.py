@@ -1,7 +1,7 @@
 """Runs a programme. Whatever is wrong with one experiment, the others get their results."""
 
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from dataclasses import replace
 from functools import cache, partial
 
@@ -10,14 +10,20 @@ from shoal.experiments.analysis.empty_run import known_experiments
 from shoal.experiments.analysis.verdicts import find_goals
 from shoal.experiments.colocation.relations import Colocated
 from shoal.experiments.inputs.sides import Roles
-from shoal.experiments.planning.plan_times import sources_of
-from shoal.experiments.programme.batches import batches_of, joint_options, passes_of
+from shoal.experiments.planning.plan_times import are_assigned_by_date
+from shoal.experiments.programme.batches import alike_in_reading, batches_of, joint_options, passes_of
 from shoal.experiments.programme.members import Member, Programme, require_known
 from shoal.experiments.report.result import ABResult
-from shoal.experiments.report.settings import common_settings, describe_settings, row_accounts, summed_rows
+from shoal.experiments.report.settings import (
+    common_settings,
+    describe_settings,
+    mark_proportions,
+    row_accounts,
+    summed_rows,
+)
 from shoal.experiments.report.summary import Summariser
 from shoal.experiments.result_types import Absence, ExperimentResult, RowAccount
-from shoal.experiments.run import Findings, Workplace, guesses_of, measure, with_tables
+from shoal.experiments.run import Findings, SharedInputError, Workplace, guesses_of, measure, with_tables
 from shoal.experiments.spec.mistakes import in_keys
 from shoal.experiments.spec.options import EVERY_METRIC, ABOptions
 from shoal.types.identifiers import fold_header
@@ -43,34 +49,43 @@ class _Outcome:
     def leave_out(self, name: str, status: str, reason: str, *, may_quote_rows: bool = False) -> None:
         self.absences[name] = {"name": name, "status": status, "reason": reason, "may_quote_rows": may_quote_rows}
 
-    def add_isolated(self, members: Sequence[Member], work: Callable[[Sequence[Member]], "_Outcome"]) -> None:
-        """An error in shared work does not say whose it is. Each half is then tried alone, down to those that fail."""
+    def add_isolated(self, sets: Sequence[Sequence[Member]], work: Callable[[Sequence[Member]], "_Outcome"]) -> None:
+        """An error in shared work does not say whose it is. Each half is then tried alone, down to those that fail.
+
+        The experiments of one set fail or succeed together.
+        """
+        members = [member for each in sets for member in each]
         try:
             self.add(work(members))
             return
         except CancelledError:
             raise
         except InputError as error:
-            reason = in_keys(str(error))
-        if len(members) == 1:
-            self.leave_out(members[0].name, FAILED, reason, may_quote_rows=True)
+            reason, is_shared = in_keys(str(error)), isinstance(error, SharedInputError)
+        if len(sets) == 1 or is_shared:
+            for member in members:
+                self.leave_out(member.name, FAILED, reason, may_quote_rows=True)
             return
-        members = sorted(members, key=lambda each: (sorted(each.options.metrics or ()), each.options.triggers))
-        for half in (members[: len(members) // 2], members[len(members) // 2 :]):
+        sets = sorted(sets, key=lambda each: (sorted(map(str, each[0].sources)), sorted(each[0].options.metrics or ())))
+        for half in (sets[: len(sets) // 2], sets[len(sets) // 2 :]):
             self.add_isolated(half, work)
 
 
-def _narrowed(roles: Roles, batch: ABOptions, options: ABOptions) -> Roles:
-    """The roles of a batch, as far as one of its passes needs them."""
+def _narrowed(
+    tables: Colocated, roles: Roles, batch: ABOptions, options: ABOptions, sources: Container[str | None]
+) -> tuple[Colocated, Roles]:
+    """The inputs and roles of a batch, as far as one of its passes needs them."""
     metrics = options.metrics or {}
     splits = dict(zip(dict.fromkeys(map(fold_header, batch.by_columns)), roles.by, strict=True))
-    return replace(
+    places = [at for at, side in enumerate(roles.sources) if side.label in sources or len(roles.sources) == 1]
+    return tables.with_sources(places), replace(
         roles,
+        sources=[roles.sources[at] for at in places],
         by=[splits[name] for name in dict.fromkeys(map(fold_header, options.by_columns))],
         covariates={name: each for name, each in roles.covariates.items() if name in metrics or name == EVERY_METRIC},
         metrics={name: roles.metrics[name] for name in metrics},
         triggers={text: roles.triggers[text] for text in options.triggers},
-        dates={key: roles.partner_dates.get(key, own.dates).within(own.dates) for key, own in options.members.items()},
+        dates={key: roles.known_dates.get(key, own.dates).within(own.dates) for key, own in options.members.items()},
         guesses=list(roles.guesses),
         warnings=list(roles.warnings),
     )
@@ -97,9 +112,10 @@ class _Runner:
         options = joint_options(read)
 
         def work(tables: Colocated, roles: Roles) -> _Outcome:
-            outcome = _Outcome()
-            for part in passes_of([member for member in read if member.name in names]):
-                outcome.add_isolated(part, partial(self._pass, tables, roles, options))
+            outcome, own = _Outcome(), [member for member in read if member.name in names]
+            is_by_date = bool(options.triggers) and are_assigned_by_date(tables, roles, options.timezone)
+            for part in passes_of(own, are_assigned_by_date=is_by_date):
+                outcome.add_isolated([[member] for member in part], partial(self._pass, tables, roles, options))
             return outcome
 
         return with_tables(self._programme.open(read, options), options, self._place, work)
@@ -113,10 +129,10 @@ class _Runner:
                     f"Say which column of {roles.assignments.name} names the experiment: --experiment-column COL."
                 )
             keys, options = [None], replace(options, experiment=None, members={None: members[0].options})
-        roles = _narrowed(roles, batch, options)
+        tables, roles = _narrowed(tables, roles, batch, options, members[0].sources)
         findings = measure(tables, roles, options, self._place)
         plan, merged = findings.passes.main
-        shared_warnings, rows = list(roles.warnings), row_accounts(merged, roles)
+        shared_warnings, rows = list(roles.warnings), row_accounts(merged, roles, options)
         known = cache(lambda: known_experiments(tables, plan.experiment) if plan.experiment else [])
         for key, member in zip(keys, members, strict=True):
             try:
@@ -127,7 +143,7 @@ class _Runner:
                 else:
                     outcome.leave_out(member.name, WAITING, _why_waiting(key, member, findings, known))
             except InputError as error:
-                outcome.leave_out(member.name, FAILED, in_keys(str(error)))
+                outcome.leave_out(member.name, FAILED, in_keys(str(error)), may_quote_rows=True)
         outcome.rows, outcome.guesses = [rows], guesses_of(roles)
         return outcome
 
@@ -136,13 +152,12 @@ class _Runner:
         main = findings.passes.main.only(key, names)
         charted = set(options.charted_metrics)
         plan = main.plan._replace(metrics=tuple(m._replace(is_charted=m.name in charted) for m in main.plan.metrics))
-        used = sources_of(plan.metrics, [plan.eligibility_of(key).trigger])
-        run = findings.circumstances
-        run = run._replace(plan=plan, sources=[run.sources[at] for at in used], accepted=options.accepted_checks)
+        run = findings.circumstances._replace(plan=plan, accepted=options.accepted_checks)
         goals = find_goals({name: roles.metrics[name] for name in names}, options)
         passes = findings.passes._replace(main=main._replace(plan=plan))
         [result] = Summariser(passes, run, goals, roles, options).experiments()
         result["settings"] = describe_settings(plan, goals, roles, options, roles.dates[key], self._place.position)
+        mark_proportions(result["settings"], [result])
         result["settings"]["programme"] = self._programme.title
         self._name_partners(result, self._programme.members[member.name])
         return result
@@ -196,16 +211,10 @@ def run_programme(programme: Programme, place: Workplace) -> ABResult:
             outcome.leave_out(name, WAITING, "It has not started.")
         else:
             due.append(programme.members[name])
-    for batch in batches_of(due):
-        outcome.add_isolated(batch, runner.batch)
+    for batch in batches_of(due, programme.members):
+        outcome.add_isolated(alike_in_reading(batch), runner.batch)
     results = [outcome.results[name] for name in programme.asked if name in outcome.results]
     absences = [outcome.absences[name] for name in programme.asked if name in outcome.absences]
-    if (
-        not results
-        and len({(each["status"], each["reason"]) for each in absences}) == 1
-        and absences[0]["status"] == FAILED
-    ):
-        raise InputError(absences[0]["reason"])
     for result in results:
         result["warnings"] = list(map(in_keys, result["warnings"]))
         result["health"] = {check: list(map(in_keys, findings)) for check, findings in result["health"].items()}

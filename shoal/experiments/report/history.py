@@ -2,15 +2,17 @@
 
 import hashlib
 import json
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from datetime import UTC, datetime
 from itertools import chain
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import msgspec
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from shoal.catalog.schema import READOUTS_TABLE
 from shoal.catalog.snapshot import Snapshot
 from shoal.catalog.values import Table
 from shoal.editlog.errors import InputError, NotFoundError
@@ -26,9 +28,10 @@ from shoal.storage.scan.rowsets import Piece, empty_rows, plan_scan, scan
 from shoal.storage.write.manager import TransactionManager
 from shoal.storage.write.transaction import WriteTransaction
 
-TABLE_NAME = "shoal_readouts"
 _FORMAT = 1  # of the JSON in a row
+_NOT_DEFINING = ("position", "fail_on", "by_day", "from", "to", "assignments", "events", "users")
 _UNQUOTED = "It could not be computed. The output of the run says why."
+_REQUIRED = ("experiment", "run", "made_at", "status", "tone", "reason")
 _SCHEMA = pa.schema(
     [
         ("experiment", pa.string()),
@@ -41,6 +44,7 @@ _SCHEMA = pa.schema(
         ("tone", pa.string()),
         ("decision", pa.string()),
         ("reason", pa.string()),
+        ("definition", pa.string()),
         ("digest", pa.string()),
         ("result", pa.string()),
     ]
@@ -61,19 +65,20 @@ class Readout(NamedTuple):
     tone: str  # better, worse, unclear or untrusted
     decision: str | None
     reason: str
+    definition: str | None  # a hash of its settings and metrics
     digest: str
 
 
 def find_history(snapshot: Snapshot, database: str) -> Table | None:
     """Returns None also if the name is taken by a table of other columns."""
-    table = snapshot.find_table(f"{database}.{TABLE_NAME}")
+    table = snapshot.find_table(f"{database}.{READOUTS_TABLE}")
     return table if table and empty_rows(table.schema.visible_columns).schema == _SCHEMA else None
 
 
 def require_room(snapshot: Snapshot, database: str) -> None:
-    if snapshot.find_table(f"{database}.{TABLE_NAME}") and not find_history(snapshot, database):
+    if snapshot.find_table(f"{database}.{READOUTS_TABLE}") and not find_history(snapshot, database):
         raise InputError(
-            f"Table {database}.{TABLE_NAME} does not hold readouts. Rename it, or give history another database."
+            f"Table {database}.{READOUTS_TABLE} does not hold readouts. Rename it, or give history another database."
         )
 
 
@@ -83,14 +88,16 @@ def _row_groups(paths: HomePaths, snapshot: Snapshot, table: Table) -> Iterator[
 
 
 def list_readouts(paths: HomePaths, snapshot: Snapshot, database: str, experiment: str | None = None) -> list[Readout]:
-    """All of one experiment's readouts, the newest first; or else the newest of each experiment."""
+    """All of one experiment's readouts, the newest first; or else the newest of each, in each programme."""
     if (table := find_history(snapshot, database)) is None:
         return []
     columns = table.schema.visible_columns[:-1]
     rows = pa.concat_tables([empty_rows(columns), *scan(_row_groups(paths, snapshot, table), columns)])
-    rows = rows.filter(pc.and_(rows["experiment"].is_valid(), rows["run"].is_valid()))
+    for name in _REQUIRED:  # It is a plain table, into which anyone with the grant can insert anything.
+        rows = rows.filter(rows[name].is_valid())
     if experiment is None:
-        newest = rows.group_by("experiment").aggregate([("run", "max")]).rename_columns({"run_max": "run"})
+        newest = rows.group_by(["experiment", "programme"]).aggregate([("run", "max")])
+        newest = newest.rename_columns({"run_max": "run"}).select(["experiment", "run"])
         rows = rows.join(newest, ["experiment", "run"], join_type="left semi")
     else:
         rows = rows.filter(pc.equal(rows["experiment"], experiment))
@@ -106,14 +113,20 @@ def find_readouts(
     return [each for database in databases for each in list_readouts(paths, snapshot, database, experiment)]
 
 
-def choose_readout(readouts: Sequence[Readout], name: str, run: int | None, at: datetime | None) -> Readout:
-    """The readout with this number, or the newest by this time, or the newest. `readouts` are one experiment's."""
+def choose_readout(
+    readouts: Sequence[Readout], name: str, run: int | None, at: datetime | None, programme: str | None = None
+) -> Readout:
+    """The readout with this number, or the newest by this time, or the newest. `readouts` are those of one name."""
+    readouts = [each for each in readouts if programme in (None, each.programme or "")]
     if not readouts:
         raise NotFoundError(
             f"There is no readout of an experiment {name!r}. `shoal readout` lists those that are kept."
         )
     if len(databases := sorted({each.database for each in readouts})) > 1:
         raise InputError(f"Experiment {name} has readouts in {' and '.join(databases)}. Say which with --database.")
+    if run is None and len(programmes := sorted({each.programme or "" for each in readouts})) > 1:
+        known = " and ".join(map(repr, programmes))
+        raise InputError(f"The programmes {known} each have an experiment {name}. Say which with --programme.")
     moment = at and at.replace(tzinfo=at.tzinfo or UTC).astimezone(UTC).replace(tzinfo=None)
     for each in readouts:
         if run in (None, each.run) and (moment is None or each.made_at <= moment):
@@ -122,6 +135,17 @@ def choose_readout(readouts: Sequence[Readout], name: str, run: int | None, at: 
         f"They are numbered {readouts[-1].run} to {readouts[0].run}, from {readouts[-1].made_at:%Y-%m-%d %H:%M} UTC on"
     )
     raise NotFoundError(f"Experiment {name} has no such readout. {kept}.")
+
+
+def redefined(readouts: Sequence[Readout]) -> set[Readout]:
+    """Those whose settings or metrics differ from the ones before. `readouts` are one name's, the newest first."""
+    changed, latest = set(), dict[Hashable, str]()
+    for each in reversed(readouts):
+        if each.definition is not None:
+            if latest.get((each.database, each.programme), each.definition) != each.definition:
+                changed.add(each)
+            latest[each.database, each.programme] = each.definition
+    return changed
 
 
 def read_result(paths: HomePaths, snapshot: Snapshot, readout: Readout) -> ABResult:
@@ -153,6 +177,7 @@ def _rows(result: ABResult) -> Iterator[dict[str, Any]]:
         own = result.only(experiment["name"])
         bare = {key: value for key, value in experiment.items() if key not in ("rows", "settings")}
         decision = decisions.decision(experiment, own.settings)
+        definition = _digest({key: value for key, value in own.settings.items() if key not in _NOT_DEFINING})
         yield {
             "experiment": experiment["name"],
             "status": "ended" if experiment["has_ended"] else "running",
@@ -160,7 +185,8 @@ def _rows(result: ABResult) -> Iterator[dict[str, Any]]:
             "tone": decision.tone,
             "decision": decision.headline,
             "reason": decision.reason,
-            "digest": _digest([bare, {**own.settings, "position": None, "fail_on": []}]),
+            "definition": definition,
+            "digest": _digest([bare, definition]),
             "result": msgspec.json.encode({"format": _FORMAT, **vars(own)}).decode(),
         }
     for absence in result.absent:
@@ -180,16 +206,18 @@ def _append(transaction: WriteTransaction, database: str, rows: Iterable[dict[st
     require_room(snapshot, database)
     if table := find_history(snapshot, database):
         transaction.will_rewrite(table)  # Two runs at once must not take the same numbers.
-    latest = {each.experiment: each for each in list_readouts(transaction.home.paths, snapshot, database)}
-    new = []
-    for row in rows:
-        last = latest.get(row["experiment"])
-        if last is None or last.digest != row["digest"]:
-            new.append(row | {"run": last.run + 1 if last else 1})
+    newest = sorted(list_readouts(transaction.home.paths, snapshot, database), key=attrgetter("run"))
+    runs = {each.experiment: each.run for each in newest}  # Programmes that share a name share its numbers.
+    digests = {(each.programme, each.experiment): each.digest for each in newest}
+    new = [
+        row | {"run": runs.get(row["experiment"], 0) + 1}
+        for row in rows
+        if digests.get((row["programme"], row["experiment"])) != row["digest"]
+    ]
     if new:
         source = FrameInput(pa.Table.from_pylist(new, _SCHEMA), ReadOptions(), "the readouts")
         layout = LoadOptions(again=True) if table else LoadOptions(again=True, bucket_by=("run",), buckets=1)
-        commit_inputs(transaction, f"{database}.{TABLE_NAME}", InputSet(source, source.options), layout)
+        commit_inputs(transaction, f"{database}.{READOUTS_TABLE}", InputSet(source, source.options), layout)
 
 
 def keep_readouts(transactions: TransactionManager, database: str, result: ABResult, position: int | None) -> None:

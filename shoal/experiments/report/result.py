@@ -139,7 +139,7 @@ class ABResult:
     @property
     def alarms(self) -> list[str]:
         """The failed checks and harmed guardrails that `fail_on` asks about."""
-        return [line for each in self.experiments for line in decisions.alarms(each, self.settings_of(each)["fail_on"])]
+        return [line for each in self.experiments for line in decisions.alarms(each, self.settings_of(each))]
 
     def settings_of(self, experiment: ExperimentResult) -> RunSettings:
         return experiment.get("settings", self.settings)

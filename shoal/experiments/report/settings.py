@@ -8,19 +8,20 @@ from typing import cast
 
 from sqlglot import exp
 
-from shoal.experiments.analysis.verdicts import Goal
+from shoal.experiments.analysis.verdicts import Goal, are_yes_or_no
 from shoal.experiments.enrolment.segments import Partial
 from shoal.experiments.evaluation.native import is_never_null
 from shoal.experiments.inputs.sides import Roles, Side
 from shoal.experiments.planning.plan import ExperimentPlan
 from shoal.experiments.result_types import (
     MetricDefinition,
+    ResultBlock,
     RowAccount,
     RunSettings,
 )
 from shoal.experiments.spec.days import day_start, local_day
 from shoal.experiments.spec.metrics import Kind, Metric
-from shoal.experiments.spec.options import DEFAULT_LOOKBACK, EVERY_METRIC, ABOptions
+from shoal.experiments.spec.options import DEFAULT_LOOKBACK, EVERY_METRIC, ABOptions, as_mapping
 from shoal.experiments.spec.schedule import Dates
 from shoal.storage.order.user_rows import EARLIEST, LATEST
 
@@ -30,8 +31,10 @@ def _row_account(tally: Counter[str]) -> RowAccount:
     return {"read": tally.total(), "used": tally["used"], "dropped": dropped}
 
 
-def row_accounts(merged: Partial, roles: Roles) -> dict[str, RowAccount]:
+def row_accounts(merged: Partial, roles: Roles, options: ABOptions) -> dict[str, RowAccount]:
     sources = [tally + side.screened_out for side, tally in zip(roles.sources, merged.source_tallies, strict=True)]
+    for tally in sources if options.switchback is not None else ():
+        tally["outside_periods"] = tally.pop("before_assignment", 0) + tally.pop("after_window", 0)
     rows = {"events": _row_account(sum(sources, Counter()))}
     if roles.events.label is not None:
         rows["events"]["sources"] = {str(s.label): _row_account(t) for s, t in zip(roles.sources, sources, strict=True)}
@@ -102,7 +105,7 @@ def _definition(metric: Metric, goal: Goal, roles: Roles, options: ABOptions) ->
         covariate = f"itself, in the {lookback} before assignment"
     else:
         covariate = " / ".join(each.column.name for each in metric.covariate)
-    caps = options.caps if isinstance(options.caps, Mapping) else {EVERY_METRIC: options.caps}
+    caps = as_mapping(options.caps)
     return {
         "sql": roles.metric_texts[metric.name],
         "kind": kind,
@@ -157,6 +160,13 @@ def describe_settings(
         "planned_users": options.tuning_users,
         "metrics": metrics,
     }
+
+
+def mark_proportions(settings: RunSettings, experiments: Sequence[ResultBlock]) -> None:
+    """A column of 0 and 1 is a conversion too, though only its values show that."""
+    for name, definition in settings["metrics"].items():
+        if definition["kind"] == "mean" and not definition["is_proportion"] and not settings["cluster"]:
+            definition["is_proportion"] = all(are_yes_or_no(each["metrics"][name].values()) for each in experiments)
 
 
 def common_settings(every: Sequence[RunSettings]) -> RunSettings:

@@ -54,18 +54,28 @@ def _file_name(experiment: str) -> str:
     return f"{plain or 'experiment'}.{hashlib.sha256(experiment.encode(errors='replace')).hexdigest()[:8]}.html"
 
 
+def urgency(status: str, tone: str) -> int:
+    """The place of an experiment in a list that has the most urgent first."""
+    kind = status if status in _URGENCY else tone
+    return _URGENCY.index(kind) if kind in _URGENCY else len(_URGENCY)
+
+
 def _rows(result: ABResult) -> Iterator[_Row]:
     for absence in result.absent:
         is_failed, name = absence["status"] == "failed", absence["name"]
         decision = Decision("worse" if is_failed else "unclear", absence["status"].capitalize(), absence["reason"])
         own = replace(result, experiments=[], absent=[absence])
-        yield _Row(_URGENCY.index(absence["status"]), Link(name, _file_name(name)), decision, "", None, [], own)
+        yield _Row(urgency(absence["status"], decision.tone), Link(name, _file_name(name)), decision, "", None, [], own)
     for experiment in result.experiments:
         own = result.only(name := str(experiment["name"]))
         decision = decisions.decision(experiment, own.settings)
         outlook = next((decisions.outlook_words(each, own.settings) for each in experiment["outlook"].values()), "")
+        if experiment["counted_to"] and not experiment["has_ended"]:
+            outlook = f"The events go up to {experiment['counted_to']}. {outlook}".strip()
         dates, users = (phrases.dates(own.settings) or "").split(), sum(experiment["users"].values())
-        yield _Row(_URGENCY.index(decision.tone), Link(name, _file_name(name)), decision, outlook, users, dates, own)
+        yield _Row(
+            urgency("running", decision.tone), Link(name, _file_name(name)), decision, outlook, users, dates, own
+        )
 
 
 def write_pages(path: str | os.PathLike[str], result: ABResult, *, is_whole: bool) -> None:

@@ -13,9 +13,10 @@ from shoal.experiments.analysis.comparisons import Figures
 from shoal.experiments.analysis.outlook import Forecaster
 from shoal.experiments.analysis.split_history import SplitHistory
 from shoal.experiments.analysis.variation import Variation
-from shoal.experiments.analysis.verdicts import UNCLEAR, Goal, decide, withhold_verdicts
+from shoal.experiments.analysis.verdicts import UNCLEAR, Goal, check_margin, decide, withhold_verdicts
 from shoal.experiments.enrolment.segments import BUCKET, PHASE, SO_FAR, THAT_DAY, WHOLE
 from shoal.experiments.inputs.sides import Roles
+from shoal.experiments.planning.plan_times import sources_of
 from shoal.experiments.result_types import (
     DayResult,
     ExperimentResult,
@@ -167,10 +168,19 @@ class Summariser:
             if day <= self._last_day(name) and any(self._blocks.users[blocks[SO_FAR, day].first_arm :][:group_count])
         ]
 
+    def _recorded_day(self, name: str | None) -> int | None:
+        """The last day that all its sources have reached, if that has been looked up."""
+        timeline = self._plan.timeline
+        if timeline.recorded_day is None:
+            return None
+        used = sources_of(self._plan.metrics, [self._plan.eligibility_of(name).trigger])
+        days = (timeline.clocks[at].recorded_day for at in used)
+        return min([timeline.recorded_day, self._last_day(name), *(day for day in days if day is not None)])
+
     def _has_ended(self, name: str | None) -> bool:
         """It goes by the events, so that an experiment whose last days are not loaded yet is still running."""
-        if (recorded := self._plan.timeline.recorded_day) is not None:
-            return recorded >= self._last_day(name)
+        if (recorded := self._recorded_day(name)) is not None:
+            return recorded == self._last_day(name)
         return self._plan.eligibility_of(name).dates.end <= time.time_ns() // 1000
 
     def _outlook(
@@ -180,12 +190,14 @@ class Summariser:
         unclear = [group for group, each in verdicts.items() if each["verdict"] == UNCLEAR]
         if not unclear or self._plan.cluster or self._has_ended(name):
             return {}
-        forecaster = Forecaster(self._goals, self._options, self._histories[name].arrivals, self._plan.timeline)
+        forecaster = Forecaster(self._goals, self._options, self._histories[name].arrivals, self._run.recorded)
         control, user_count = self._groups(name)[0], sum(measured["users"].values())
         return {g: found for g in unclear if (found := forecaster.of(measured["metrics"], g, control, user_count))}
 
     def _judge(self, name: str | None, measured: MeasuredExperiment) -> JudgedExperiment:
         """Adds the health checks and the verdicts."""
+        for goal in self._goals:
+            check_margin(goal, measured["metrics"][goal.metric].values())
         whole = self._blocks.places[name][WHOLE, None]
         by_group = self._figures.moments[whole.first_arm :][: len(self._groups(name))]
         checked = health.check_health(measured, name, by_group, self._blocks, self._run)
@@ -206,11 +218,13 @@ class Summariser:
             group: decide({metric: each[group] for metric, each in measured["metrics"].items()}, self._goals, failed)
             for group in (self._groups(name)[1:] if measured["control"] is not None else ())
         }
+        recorded = self._recorded_day(name)
         return {
             **measured,
             **checked,
             "verdicts": verdicts,
             "has_ended": self._has_ended(name),
+            "counted_to": None if recorded is None else self._plan.timeline.name_day(recorded),
             "outlook": {} if failed else self._outlook(name, measured, verdicts),
             "warnings": warnings,
         }

@@ -13,7 +13,7 @@ from shoal.editlog.errors import InputError
 from shoal.experiments.spec.config_tables import ConfigTable, MetricTable, Names, SourceTable
 from shoal.experiments.spec.mistakes import Keys, Mistake, find_mistakes
 from shoal.experiments.spec.option_values import as_names
-from shoal.experiments.spec.options import EVERY_METRIC
+from shoal.experiments.spec.options import EVERY_METRIC, as_mapping
 from shoal.experiments.spec.toml import DateOrText, TomlTable, convert_table, fold_key, read_toml
 
 Keywords = dict[str, Any]  # of `shoal.ab`, whose `ABOptions` gives each its type
@@ -32,6 +32,11 @@ DIRECTIONS = ("lower_is_better", "higher_is_better")
 # For each value of a metric's `role` and `better`, the keyword that lists such metrics.
 _ROLE_KEYWORDS = {"primary": "primary", "guardrail": "guardrails", "secondary": None}
 _DIRECTION_KEYWORDS = {"higher": "higher_is_better", "lower": "lower_is_better"}
+# A nightly job may give these beside its file. They say which data to read, or where the results go.
+_ROUTINE = set(
+    "assignments events users home experiment from_ to types decimal date_order repeats incremental "
+    "html into history by_day per_bucket fail_on".split()
+)
 _FILE_ENDINGS = (".csv", ".tsv", ".txt", ".json", ".jsonl", ".ndjson", ".gz", ".parquet", ".toml", ".xlsx", ".zip")
 
 
@@ -44,13 +49,6 @@ def _beside(folder: Path, source: str, *, has_home: bool) -> str:
     if os.sep in source or is_pattern or source.lower().endswith(_FILE_ENDINGS) or (is_there and not is_table):
         return str(Path(glob.escape(str(folder)) if is_pattern else folder) / Path(source).expanduser())
     return source
-
-
-def as_mapping(given: object) -> Mapping[str, Any]:
-    """What is not given by metric is for every metric."""
-    if given is None:
-        return {}
-    return given if isinstance(given, Mapping) else {EVERY_METRIC: given}
 
 
 def keywords_of(table: TomlTable) -> Keywords:
@@ -183,6 +181,20 @@ def _without_overridden(table: object, keywords: Keywords) -> object:
     return kept
 
 
+def _as_trial(stored: Keywords, given: Keywords, changed: list[str]) -> Keywords:
+    """A run that changes how a programme is analysed must not replace what the programme has published."""
+    withheld: list[str] = [key for key in ("html", "into") if key in stored and key not in given]
+    if stored.get("history", True) and "history" not in given:
+        withheld.append("history")
+    kept = {key: value for key, value in stored.items() if key not in withheld}
+    if "history" not in given:
+        kept["history"] = False
+    if withheld:
+        asked = ", ".join(f"--{key}" for key in withheld)
+        kept["notice"] = f"This run changes the file's {changed[0]}, so it is only shown. To keep it, give {asked}."
+    return kept
+
+
 def with_config(given: Mapping[str, Any]) -> Keywords:
     """Keywords win over the file that `config` names, and add to its metrics and to what it says of them."""
     keywords = {key: value for key, value in given.items() if value is not None}
@@ -195,10 +207,14 @@ def with_config(given: Mapping[str, Any]) -> Keywords:
         keywords["experiments"] = {k: dict(each) if isinstance(each, Mapping) else each for k, each in tables.items()}
     if "experiments" in stored:
         own = {key: value for key, value in keywords.items() if not (isinstance(value, dict) and not value)}
+        if trying := sorted(own.keys() - _ROUTINE):
+            stored = _as_trial(stored, keywords, trying)
         stored["experiments"] = {name: _without_overridden(table, own) for name, table in stored["experiments"].items()}
     for key in ("metrics", "types", "events", "event_time", "event_unit", *BY_METRIC.values()):
         if isinstance(keywords.get(key), Mapping) and isinstance(stored.get(key), Mapping):
-            keywords[key] = {**stored[key], **keywords[key]}
+            keywords[key] = keywords[key] if EVERY_METRIC in keywords[key] else {**stored[key], **keywords[key]}
+    if keywords.get("history") is True and isinstance(stored.get("history"), str):
+        del keywords["history"]
     if "guardrails" in keywords:
         keywords["guardrails"] = (*as_names(stored.get("guardrails")), *as_names(keywords["guardrails"]))
     redirected = {name for key in DIRECTIONS for name in as_names(keywords.get(key))}

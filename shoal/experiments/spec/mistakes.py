@@ -9,7 +9,7 @@ from shoal.experiments.spec.toml import TomlFile
 
 Keys = tuple[str, ...]  # the way to a value, as in experiments.checkout.window
 
-_OPTION = re.compile(r"(?<![\w-])--([a-z]+(?:-[a-z]+)*)")
+_OPTION = re.compile(r"(?<![\w-])--([a-z]+(?:-[a-z]+)*)(?: (\w+)=([\w%]+)(?![\w%,])| (\d{4}-\d\d-\d\d))?")
 _PLURALS = {"guardrail", "margin", "cap", "covariate", "accept_check"}
 _MOST_MISTAKES = 20  # in one table
 
@@ -28,7 +28,10 @@ def in_keys(message: str) -> str:
 
     def as_key(option: re.Match[str]) -> str:
         key = option[1].replace("-", "_")
-        return key + "s" if key in _PLURALS else key
+        key += "s" if key in _PLURALS else ""
+        if option[2]:
+            return f'{key} = {{ {option[2]} = "{option[3]}" }}'
+        return f"{key} = {option[4]}" if option[4] else key
 
     return _OPTION.sub(as_key, message)
 

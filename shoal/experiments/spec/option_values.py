@@ -16,6 +16,7 @@ from shoal.types.arrow import integer_values
 
 _WINDOW_UNITS = {"s": "seconds", "m": "minutes", "h": "hours", "d": "days", "w": "weeks"}
 _WITH_CLOCK = re.compile(r"\d{4}-\d\d-\d\d[T ]\d\d:\d\d.*")
+_MOST_SHARE = 10_000
 
 Length = str | int | timedelta
 Split = str | Mapping[Any, float]
@@ -32,8 +33,11 @@ class Margin(NamedTuple):
     value: float
     is_relative: bool  # as a share of the control's value, and not in the metric's own units
     is_default: bool = False
+    is_in_points: bool = False  # It was given in percentage points.
 
     def __str__(self) -> str:
+        if self.is_in_points:
+            return f"{100 * self.value:g}pp"
         return f"{100 * self.value:g}%" if self.is_relative else f"{self.value:g}"
 
 
@@ -64,11 +68,16 @@ def parse_split(given: Split, *, is_step: bool) -> dict[str, float]:
 def parse_cap(given: str | float) -> Cap:
     text = str(given).strip().lower()
     try:
-        cap = Cap(float(text.removeprefix("p").removesuffix("%")), text.startswith("p") or text.endswith("%"))
+        cap = Cap(
+            float(text.removeprefix("p").removesuffix("%").removesuffix("abs")),
+            text.startswith("p") or text.endswith("%"),
+        )
     except ValueError:
         cap = Cap(math.nan, False)
     if not (50 <= cap.value < 100 if cap.is_percentile else math.isfinite(cap.value)):
         raise InputError(f"--cap takes a value, such as 500, or a percentile from 50, such as 99.9%; not {given!r}.")
+    if not cap.is_percentile and 0.9 <= cap.value < 1 and not text.endswith("abs"):
+        raise InputError(f"--cap {given} could be a percentile or a value. Write {100 * cap.value:g}%, or {given}abs.")
     return cap
 
 
@@ -126,7 +135,7 @@ def parse_share(option: str, given: str | float, example: str) -> float:
     """Parses 2% or 0.02. A bare number from 1 up is refused, since it is most likely a percentage without its sign."""
     text = str(given).strip()
     share = _number(text.removesuffix("%")) / (100 if text.endswith("%") else 1)
-    if not (math.isfinite(share) and (text.endswith("%") or abs(share) < 1)):
+    if not abs(share) < (_MOST_SHARE if text.endswith("%") else 1):
         raise InputError(f"{option} is a percentage with its sign, such as {example}; not {given!r}.")
     return share
 
@@ -139,4 +148,4 @@ def parse_margin(given: object) -> Margin:
             "--margin is a share of the control's value, such as 2%; or percentage points, such as 0.5pp; or an "
             f"amount in the metric's units, such as 20abs. It is not {given!r}."
         )
-    return Margin(_number(match[1]) / (1 if match[2] == "abs" else 100), is_relative=match[2] == "%")
+    return Margin(_number(match[1]) / (1 if match[2] == "abs" else 100), match[2] == "%", is_in_points=match[2] == "pp")

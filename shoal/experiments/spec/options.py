@@ -133,9 +133,14 @@ class ABOptions:
     @property
     def charted_metrics(self) -> Sequence[str]:
         """In a programme. Days cost far more than totals, so a page has them only for the metrics that decide."""
-        if self.by_day or not self.primary:
+        return list(self.metrics or ()) if self.by_day else self.watched_metrics
+
+    @property
+    def watched_metrics(self) -> Sequence[str]:
+        """The primary metrics and the guardrails; or without a primary one, all that were given."""
+        if not self.primary:
             return list(self.metrics or ())
-        return (*as_names(self.primary), *as_names(self.guardrails))
+        return list(dict.fromkeys([*as_names(self.primary), *as_names(self.guardrails)]))
 
     @property
     def accepted_checks(self) -> tuple[str, ...]:
@@ -226,21 +231,15 @@ class ABOptions:
 
     @property
     def covariate_texts(self) -> Mapping[str, str]:
-        return {EVERY_METRIC: self.covariates} if isinstance(self.covariates, str) else self.covariates or {}
+        return as_mapping(self.covariates)
 
     @property
     def cap_rules(self) -> dict[str, "Cap"]:
-        if self.caps is None:
-            return {}
-        given = self.caps if isinstance(self.caps, Mapping) else {EVERY_METRIC: self.caps}
-        return {name: parse_cap(text) for name, text in given.items()}
+        return {name: parse_cap(text) for name, text in as_mapping(self.caps).items()}
 
     @property
     def margin_rules(self) -> dict[str, Margin]:
-        if self.margins is None:
-            return {}
-        given = self.margins if isinstance(self.margins, Mapping) else {EVERY_METRIC: self.margins}
-        return {name: parse_margin(text) for name, text in given.items()}
+        return {name: parse_margin(text) for name, text in as_mapping(self.margins).items()}
 
     @property
     def prior(self) -> tuple[float, float] | None:
@@ -339,6 +338,13 @@ class ABOptions:
 
 
 OPTION_NAMES = {each.name for each in fields(ABOptions)} - {"members"}
+
+
+def as_mapping(given: object) -> Mapping[str, Any]:
+    """What is not given by metric is for every metric."""
+    if given is None:
+        return {}
+    return given if isinstance(given, Mapping) else {EVERY_METRIC: given}
 
 
 def for_experiment(values: Mapping[str | None, Value], name: str | None) -> Value:

@@ -10,6 +10,8 @@ from shoal.experiments.spec.toml import DateOrText, TomlTable, convert_table
 from shoal.storage.order.user_rows import EARLIEST, LATEST
 
 MAX_PHASE_COUNT = 50
+# Dates such as 0001-01-01 and 9999-12-31 stand for no limit. These are about the years 100 and 9000.
+_LONG_AGO, _FAR_AHEAD = -59 * 10**15, 222 * 10**15
 
 
 class Dates(NamedTuple):
@@ -75,4 +77,4 @@ def parse_dates(start: Any, end: Any, phases: Sequence[Phase], zone: str | None)
     dates = Dates(max(first, phases[0].start) if phases else first, last)
     if dates.start >= dates.end:
         raise InputError("The end is before the start. Swap them.")
-    return dates
+    return Dates(EARLIEST if dates.start < _LONG_AGO else dates.start, LATEST if last > _FAR_AHEAD else last)

@@ -60,6 +60,9 @@ class Contrast:
         """
         treatment, control = self._groups
         weights = treatment.users * control.users / (treatment.users + control.users)
+        # A ratio's cohorts count by how much of its denominator they have, in both groups together.
+        totals = treatment.users * treatment.denominator + control.users * control.denominator
+        weights = weights * totals / (treatment.users + control.users)
         weights = np.where(np.isfinite(treatment.mean - control.mean), weights, 0)
         testable = np.where(np.minimum(treatment.units, control.units) >= _MIN_UNITS, weights, 0)
         self.is_testable: Flags = self._sum(testable) > 0

@@ -9,6 +9,7 @@ from scipy import special
 from shoal.experiments.stats.inference import Criterion
 
 MOST_USERS = 1e12
+PACE_DAYS = 7  # Users are taken to keep coming as they did in so many days.
 _GRID_POINTS = 300
 _GRID_REACH = 7  # standard deviations, past which nothing is left
 _MOST_LOOKS = 60  # Further looks add less than a point of power.

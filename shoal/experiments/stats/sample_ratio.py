@@ -1,6 +1,6 @@
 """Whether the groups' sizes fit the planned split, which a ramped experiment has several of."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 from scipy import special
@@ -71,6 +71,17 @@ def togetherness_p(units: Floats) -> float | None:
         return None
     expected = np.outer(units.sum(axis=1), units.sum(axis=0)) / units.sum()
     return float(special.chdtrc((len(units) - 1) * (units.shape[1] - 1), ((units - expected) ** 2 / expected).sum()))
+
+
+def persistence_p(switch_count: int, step_count: int, sizes: Sequence[int]) -> float | None:
+    """Tests whether units change their group less often from one period to the next than fresh draws would."""
+    shares = np.array(sizes) / sum(sizes)
+    staying = float((shares**2).sum())
+    # Two steps in a row share a period, so with unequal groups they are not independent.
+    variance = staying * (1 - staying) + 2 * (float((shares**3).sum()) - staying**2)
+    if not step_count or variance <= 0:
+        return None
+    return float(special.ndtr((switch_count + 0.5 - step_count * (1 - staying)) / np.sqrt(step_count * variance)))
 
 
 def triggering_p(triggered: Floats, assigned: Floats) -> float | None:

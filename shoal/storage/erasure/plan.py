@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from shoal.catalog.schema import READOUTS_TABLE
 from shoal.catalog.snapshot import Snapshot
 from shoal.editlog.errors import InputError, NotFoundError
 from shoal.recovery.backup import known_copies
@@ -52,6 +53,9 @@ def _tables_not_reached(snapshot: Snapshot, holdings: Sequence[Holding], texts: 
                 if other.id not in reached_ids:
                     key = other.schema.key_columns[0].name
                     yield f"{other.name} has the same users under another name. Erase them there with --column {key}."
+    for name in (f"{database}.{READOUTS_TABLE}" for database in snapshot.databases()):
+        if snapshot.find_table(name):
+            yield f"{name} keeps the conditions and split values of past runs. DELETE any rows that name these people."
 
 
 def _copies_not_reached(paths: HomePaths) -> Iterator[str]:

@@ -8,6 +8,7 @@ from scipy import integrate, stats
 
 import shoal
 from shoal import InputError
+from shoal.experiments import decisions
 from tools import aa_decisions
 
 START = pd.Timestamp("2024-03-01")
@@ -254,3 +255,97 @@ def test_two_experiments_interact_if_one_lift_depends_on_the_other(bonus, asked)
 def test_error_rates_hold_in_simulation(db, name):
     trial = aa_decisions.TRIALS[name]
     assert trial.least - 0.03 <= aa_decisions.error_rate(db, trial, 400) <= trial.most + 0.03
+
+
+def decision_of(result):
+    return decisions.decision(result.experiments[0], result.settings)
+
+
+@pytest.mark.parametrize(("lift", "headline"), [(0.025, "No clear result"), (0, "No effect of the expected size")])
+def test_the_expected_effect_is_ruled_out_only_by_the_interval(lift, headline):
+    values = np.tile([1.0, 1.0, 9.0, 9.0], 2500)
+    frame = two_groups(10_000, x=lambda rng, is_new: values * (1 + lift * is_new))
+    result = shoal.ab(frame, metrics={"x": "sum(x)"}, expected_lift="5%")
+    assert result.experiments[0]["outlook"]["new"]["more_users"] == 0
+    assert decision_of(result).headline == headline
+
+
+def test_the_decision_names_a_harmed_arm_the_best_one_and_what_else_got_worse():
+    rng, arm = np.random.default_rng(0), np.arange(4000) % 4
+    frame = pd.DataFrame({"variant": np.array(["control", "a", "b", "c"])[arm], "x": rng.normal(10 + arm, 1)})
+    frame = frame.assign(errors=rng.normal(10 + 5 * (arm == 3), 1), visits=rng.normal(10 - (arm == 2), 1))
+    metrics = {name: f"sum({name})" for name in ("x", "errors", "visits")}
+    found = decision_of(shoal.ab(frame, metrics=metrics, primary="x", guardrails="errors", lower_is_better="errors"))
+    assert (found.tone, found.headline) == ("worse", "Stop c. Ship b or a")
+    assert "guardrail errors is harmed" in found.reason
+    assert "visits is down" in found.reason
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        ({"margins": {"x": "2pp"}}, "no percentage points"),
+        ({"margins": {"y": "2abs"}}, "write 2pp"),
+        ({"caps": 0.99}, "99%"),
+    ],
+)
+def test_a_figure_in_the_wrong_unit_is_refused(options, words):
+    frame = two_groups(x=gain, y=lambda rng, is_new: rng.integers(0, 2, len(is_new)))
+    with pytest.raises(InputError, match=words):
+        run(frame, guardrails=["x", "y"], higher_is_better=["x", "y"], **options)
+
+
+def arriving(day_count, event_day_count):
+    rng = np.random.default_rng(0)
+    users = two_groups(day_count * 400).assign(
+        uid=lambda f: f.index, joined=lambda f: START + pd.to_timedelta(f.index // 400, "D")
+    )
+    days = pd.date_range(START, periods=event_day_count)
+    events = users[["uid"]].merge(pd.DataFrame({"day": days}), "cross")
+    return users, events.assign(x=rng.exponential(1, len(users))[events.uid])
+
+
+def test_the_outlook_is_the_same_for_a_window_of_the_run_or_of_the_metric():
+    options = {"unit": "uid", "assigned_at": "joined", "metrics": {"x": "sum(x)"}, "expected_lift": "3%"}
+    ours, theirs = (
+        shoal.ab(*arriving(14, 14), **options, **window).experiments[0]["outlook"]["new"]
+        for window in ({"window": "7d"}, {"windows": {"x": "7d"}})
+    )
+    assert ours == theirs
+    assert ours["users_per_day"] == 400
+    stopped = shoal.ab(*arriving(4, 14), **options).experiments[0]["outlook"]["new"]
+    assert (stopped["users_per_day"], stopped["date"]) == (0, None)
+
+
+def test_a_switchback_whose_groups_last_longer_than_its_periods_is_not_trusted():
+    schedule, events = aa_decisions.switchback(np.random.default_rng(0), 2, 24 * 14)
+    options = {
+        "unit": "city",
+        "assigned_at": "hour",
+        "switchback": "1h",
+        "metrics": {"x": "ratio(sum(fare), count(*))"},
+    }
+    result = shoal.ab(schedule, events, **options, washout="10m")
+    assert result.experiments[0]["failed_checks"] == []
+    assert result.rows["events"]["dropped"] == {"outside_periods": (events.ts.dt.minute < 10).sum()}
+    daily = schedule.assign(variant=np.where((schedule.hour.dt.day + schedule.city) % 2, "new", "control"))
+    assert "after only 4% of their periods" in str(
+        shoal.ab(daily, events, **options).experiments[0]["health"]["switching"]
+    )
+
+
+def test_a_ratio_under_a_ramp_is_no_less_sure_than_its_last_step_alone():
+    rng = np.random.default_rng(7)
+    joined = rng.uniform(0, 28, 20_000)
+    is_new = rng.random(len(joined)) < np.where(joined < 7, 0.1, 0.5)
+    uid = np.arange(len(joined)).repeat(rng.poisson((28 - joined) * 0.1))
+    users = pd.DataFrame({"uid": range(len(joined)), "joined": START + pd.to_timedelta(joined, "D")})
+    users["variant"] = np.where(is_new, "new", "control")
+    events = pd.DataFrame({"uid": uid, "ts": START + pd.to_timedelta(rng.uniform(joined[uid], 28), "D")})
+    events["x"] = rng.lognormal(3, 0.7, len(uid))
+    options = {"unit": "uid", "assigned_at": "joined", "metrics": {"x": "ratio(sum(x), count(*))"}}
+    whole, last = (
+        np.ptp(shoal.ab(users, events, **options, **own).experiments[0]["metrics"]["x"]["new"]["lift_interval"])
+        for own in ({"split": ["control=90,new=10", "control=50,new=50"]}, {"start": "2024-03-08"})
+    )
+    assert whole < last

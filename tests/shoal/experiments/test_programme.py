@@ -240,8 +240,8 @@ def test_a_missing_source_fails_only_those_that_need_it(shop, write, tmp_path):
     result = shoal.ab(config=write("p.toml", SHARED + EXPERIMENTS + light))
     assert list(by_name(result)) == ["light"]
     assert all("events.orders: " in each["reason"] for each in result.absent)
-    with pytest.raises(InputError, match=r"line 3, unit: .*'user'"):
-        shoal.ab(config=write("p.toml", SHARED.replace('unit = "uid"', 'unit = "user"') + light))
+    [absence] = shoal.ab(config=write("p.toml", SHARED.replace('unit = "uid"', 'unit = "user"') + light)).absent
+    assert re.search(r"line 3, unit: .*'user'", absence["reason"])
 
 
 def test_experiments_that_have_no_users_yet_are_waiting(shop, write, cli):
@@ -257,8 +257,8 @@ def test_assignments_without_an_experiment_column_are_only_one_experiment(shop, 
     )
     [only] = shoal.ab(config=write("p.toml", SHARED + "[experiments.wide]")).experiments
     assert (only["name"], sum(only["users"].values())) == ("wide", 1500)
-    with pytest.raises(InputError, match="names the experiment: experiment_column"):
-        shoal.ab(config=write("p.toml", SHARED + "[experiments.wide]\n[experiments.other]"))
+    absent = shoal.ab(config=write("p.toml", SHARED + "[experiments.wide]\n[experiments.other]")).absent
+    assert ["names the experiment: experiment_column" in each["reason"] for each in absent] == [True, True]
 
 
 def test_the_command_line_wins_over_each_experiment(shop, write, cli):
