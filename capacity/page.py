@@ -76,5 +76,6 @@ def render_page(forecast: Forecast, name: str, frame: Frame | None = None) -> st
         summary=summary,
         limit=format_bytes(forecast.limit_bytes),
         charts={kind: _chart(forecast, *size) for kind, size in _SIZES.items()},
+        is_peak_shown=forecast.future_bytes[3].min() < readout.chart_top(forecast),
         readout=readout,
     )

@@ -74,7 +74,8 @@ def chart_top(forecast: Forecast) -> float:
     """The limit is shown unless it would flatten everything else."""
     unchanged = 0 if forecast.unchanged_bytes is None else float(forecast.unchanged_bytes.max())
     expected = max(float(forecast.future_bytes[1].max()), unchanged)
-    highest = max(float(forecast.past_bytes.max()), min(expected, 1.15 * forecast.limit_bytes))
+    begun = max(float(forecast.past_bytes.max()), float(forecast.future_bytes[1][0]))  # A what-if may start high.
+    highest = max(begun, min(expected, 1.15 * forecast.limit_bytes))
     return max(highest, forecast.limit_bytes) * 1.08 if forecast.limit_bytes < 20 * highest else highest * 1.3
 
 

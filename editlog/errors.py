@@ -79,3 +79,8 @@ class LogGapError(DamageError):
 
 class FormatVersionError(ShoalError):
     """A file was written by a newer Shoal."""
+
+
+def public_kind(error: BaseException) -> str | None:
+    """The name of the nearest of this module's classes. None for an error that is not Shoal's."""
+    return next((each.__name__ for each in type(error).__mro__ if each.__module__ == __name__), None)

@@ -240,17 +240,22 @@ class Connection:
         from shoal.experiments.spec.config import inputs_in
 
         uploads: list[Upload] = []
-        sent: dict[object, list[int]] = {}  # A file that several experiments name goes only once.
+        sent: dict[object, list[object]] = {}  # A file that several experiments name goes only once.
         for holder, key in inputs_in(keywords):
-            own: list[str | int] = []
+            own: list[object] = []
             for each in without_markers(as_list(holder[key])):
                 if isinstance(each, str) and os.sep not in each and (Path(each).is_dir() or not find_files(each)):
                     own.append(each)
                     continue
                 if (mark := str(each) if isinstance(each, str | os.PathLike) else id(each)) not in sent:
                     first = len(uploads)
-                    uploads.extend(_uploads(each))
-                    sent[mark] = list(range(first, len(uploads)))
+                    try:
+                        uploads.extend(list(_uploads(each)))
+                        sent[mark] = list(range(first, len(uploads)))
+                    except InputError as error:
+                        if "experiments" not in keywords:
+                            raise
+                        sent[mark] = [{"error": str(error)}]  # It fails only the experiments that need it.
                 own += sent[mark]
             holder[key] = own
         scheduling = _take_scheduling(keywords)
@@ -285,7 +290,13 @@ class Connection:
         return [Readout(**each | {"made_at": datetime.fromisoformat(each["made_at"])}) for each in rows]
 
     def readout(
-        self, experiment: str, *, run: int | None = None, at: datetime | None = None, database: str | None = None
+        self,
+        experiment: str,
+        *,
+        run: int | None = None,
+        at: datetime | None = None,
+        database: str | None = None,
+        programme: str | None = None,
     ) -> "ABResult":
         from shoal.experiments.report.result import ABResult
 
@@ -295,6 +306,7 @@ class Connection:
             "database": database,
             "run": run,
             "at": moment,
+            "programme": programme,
             "files": [],
         }
         return ABResult(**json.loads(self._call("readout", request).content))

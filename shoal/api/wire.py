@@ -58,6 +58,7 @@ class ReadoutRequest(Request):
     database: str | None
     run: NotRequired[int | None]
     at: NotRequired[str | None]
+    programme: NotRequired[str | None]
 
 
 class EraseRequest(Request):

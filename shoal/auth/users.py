@@ -41,7 +41,15 @@ class User(NamedTuple):
 
     def sees_work_of(self, name: str | None, tenure: str) -> bool:
         """Whether a past query or load may be shown. One from before a REVOKE may be of what the user has lost."""
-        return self.may(ADMIN) or (name, tenure) == (self.name, self.tenure)
+        return self.may(ADMIN) or self.has_sent(name, tenure)
+
+    def has_sent(self, name: str | None, tenure: str) -> bool:
+        return (name, tenure) == (self.name, self.tenure)
+
+    @property
+    def mark_of_work(self) -> str:
+        """Text that is in every logged line that this user may see, so that the others need not be parsed."""
+        return "" if self.may(ADMIN) else self.tenure
 
     def resource_request(
         self, compute_group: str | None, priority: int | None, timeout_seconds: float | None

@@ -39,7 +39,10 @@ def erase(
         for table, row_count in plan.rows.items():
             note(f"Stored rows to erase in {table}: {row_count:,}.")
         note(f"Their views, and {plan.dictionaries:,} dictionaries, will be written again.")
-        note("The cache, the query log and all retired files will be deleted. No restore will reach back before now.")
+        note(
+            "The cache, the logs of queries and loads, and all retired files will be deleted. "
+            "No restore will reach back before now."
+        )
         for place in plan.not_reached:
             note(f"Not reached: {place}")
         if not is_confirmed:

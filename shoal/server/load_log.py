@@ -14,8 +14,15 @@ PREPARED, DUPLICATE, ABORTED = "Prepared", "Duplicate", "Aborted"
 
 MOST_REJECTED_COUNT = 20
 _WITHOUT_ROWS = (AccessError, CancelledError, LabelError, UnavailableError)
-# From the first quote or bracket to the last, since a value may have such marks in it; and any number but a line's.
-_VALUES = re.compile(r"""(?s)['"\[(].*['"\])]|(?<!line )(?<!row )\b\d[\d\w:.,-]*""")
+# A message may quote a row anywhere, so a cause takes only these from it: a place, and a fault in fixed words.
+_PLACE = re.compile(r"(?i)(?:^|\b((?:line|row) \d+), )(?:(column \w+)[: ])?")
+_FAULTS = {
+    "does not fit": "A value does not fit its column's type",
+    "is NOT NULL": "A value is missing",
+    "has more bytes than": "A value is too long",
+    "fields, not": "A row has the wrong number of fields",
+    "no partition for": "A row has no partition",
+}
 
 
 class FinishedLoad(TypedDict):
@@ -37,6 +44,13 @@ class FinishedLoad(TypedDict):
     rejected: Sequence[str]
 
 
+def without_values(message: str) -> str:
+    words = next((words for sign, words in _FAULTS.items() if sign in message), "It was refused")
+    place = next((each.groups() for each in _PLACE.finditer(message) if each.lastindex), ())
+    where = ", ".join(each[0].lower() + each[1:] for each in place if each)
+    return f"{words}{f', at {where}' if where else ''}. Its sender can see more."
+
+
 def cause_of(error: Exception | None, rejected: Sequence[str], *, has_read_rows: bool = True) -> str:
     if error is None:
         return ""
@@ -44,9 +58,7 @@ def cause_of(error: Exception | None, rejected: Sequence[str], *, has_read_rows:
         return "The server failed unexpectedly."
     if isinstance(error, _WITHOUT_ROWS) or not has_read_rows:
         return str(error)[:500]
-    first = rejected[0].partition(". src line")[0].removeprefix("Reason: ") if rejected else ""
-    words = f"Too many rows were rejected. The first: {first}." if first else str(error)
-    return _VALUES.sub("...", words)[:500]
+    return without_values(rejected[0].removeprefix("Reason: ") if rejected else str(error))
 
 
 def with_receipt(entry: FinishedLoad, receipt: Receipt | LoadReceipt) -> FinishedLoad:
@@ -54,7 +66,7 @@ def with_receipt(entry: FinishedLoad, receipt: Receipt | LoadReceipt) -> Finishe
     status, row_count = (DUPLICATE, 0) if receipt.duplicate else (SUCCESS, receipt.rows)
     return {
         **entry,
-        "label": receipt.label,
+        "label": entry["label"] or receipt.label,
         "transaction_id": receipt.transaction_id,
         "status": status,
         "rows": row_count,

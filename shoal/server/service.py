@@ -23,7 +23,7 @@ from shoal.recovery.replication import cluster_secret
 from shoal.scheduling.job import Job
 from shoal.scheduling.priority_queues import PRIORITIES
 from shoal.server.leadership import Frontend
-from shoal.server.load_log import FinishedLoad
+from shoal.server.load_log import FinishedLoad, without_values
 from shoal.server.prometheus import Metrics
 from shoal.server.settings import Settings
 from shoal.sql import query_log
@@ -157,6 +157,8 @@ class Service(Host):
 
     def note_finished(self, entry: query_log.Entry, message: str, runs: list[QueryRun]) -> None:
         self.metrics.note_query(entry["kind"], entry["query_time_ms"] / 1000, has_failed="error" in entry)
+        if message and "load" in entry:
+            entry["load"]["cause"] = without_values(message)
         fields = {key: value for key, value in entry.items() if key not in ("time", "stmt", "tenure")}
         _log.info("statement finished", **fields)
         lines = [line for run in runs[:4] if not run.plan.is_long for line in explain(run.plan, run.threads, run)]
@@ -167,12 +169,12 @@ class Service(Host):
             self.details.append((self.key_of(entry), PrivateDetails(message, profile)))
 
     @contextmanager
-    def recording(self, engine: Engine, user: User, job: Job, kind: str, text: str) -> Iterator[None]:
+    def recording(self, engine: Engine, user: User, job: Job, kind: str, text: str) -> Iterator[query_log.Entry]:
         """Logs work that is no statement as if it were one."""
         entry = query_log.new_entry(job.id, engine.home.now_ms() * 1000, user, DEFAULT_DATABASE, kind, text)
         started, message = time.perf_counter(), ""
         try:
-            yield
+            yield entry
         except BaseException as error:
             message = query_log.note_error(entry, error)
             raise

@@ -7,7 +7,7 @@ from typing import NotRequired, TypedDict
 import pyarrow as pa
 
 from shoal.auth.users import OWNER, User
-from shoal.editlog.errors import CancelledError, UnavailableError
+from shoal.editlog.errors import CancelledError, UnavailableError, public_kind
 from shoal.recovery.paths import HomePaths
 from shoal.storage import work_log
 
@@ -34,6 +34,7 @@ class Insertion(TypedDict):
     label: str | None
     rows: int
     is_duplicate: bool
+    cause: NotRequired[str]  # why it failed, without any value
 
 
 class Entry(TypedDict):
@@ -74,7 +75,8 @@ def new_entry(work_id: str, time_us: int, user: User | None, database: str, kind
 def note_error(entry: Entry, error: BaseException) -> str:
     """Notes the kind of an error. Returns its message, which may quote a row and so is not for the log."""
     message = str(error).partition("\n")[0][:500]
-    entry["error"] = (isinstance(error, CancelledError | UnavailableError) and message) or type(error).__name__
+    kind = public_kind(error) or type(error).__name__
+    entry["error"] = (isinstance(error, CancelledError | UnavailableError) and message) or kind
     return message
 
 
@@ -89,9 +91,10 @@ def append(paths: HomePaths, entry: Entry) -> None:
     work_log.append(paths, paths.slow_query_log if entry["query_time_ms"] >= SLOW_MS else paths.query_log, entry)
 
 
-def entries(paths: HomePaths, user: User = OWNER) -> list[Entry]:
-    """Those that this user may see, in the order in which they began."""
-    every = chain(work_log.read(paths.slow_query_log), work_log.read(paths.query_log))
+def entries(paths: HomePaths, user: User = OWNER, having: str = "") -> list[Entry]:
+    """Those that this user may see, in the order in which they began. Lines that lack `having` are passed over."""
+    texts = having, user.mark_of_work
+    every = chain(work_log.read(paths.slow_query_log, *texts), work_log.read(paths.query_log, *texts))
     visible = (each for each in every if user.sees_work_of(each["user"], each.get("tenure", "")))
     return sorted(visible, key=lambda each: each["time"])
 

@@ -14,7 +14,7 @@ from shoal.auth.users import OWNER, User, find_user, make_resource_request
 from shoal.catalog import edits
 from shoal.catalog.schema import DEFAULT_DATABASE
 from shoal.catalog.values import Receipt
-from shoal.editlog.errors import AccessError, InputError
+from shoal.editlog.errors import AccessError, ConflictError, InputError
 from shoal.engine import Engine
 from shoal.recovery.progress import Progress, silent
 from shoal.scheduling.compute_groups import find_group
@@ -37,7 +37,7 @@ from shoal.storage.write.transaction import WriteTransaction
 from shoal.types.mysql_text import mysql_text
 
 _NOTHING = pa.table({})
-_PASSWORD = re.compile(r"(?is)(identified|password).*")
+_FIRST_WORD = re.compile(r"\s*([A-Za-z]{1,12})\s+\S")
 
 # A call may ask for a compute group, a priority and a time limit.
 SchedulingChoices = tuple[str | None, str | int | None, float | None]
@@ -192,8 +192,8 @@ class Session:
         self._parsing_seconds = time.perf_counter() - started
 
     def _note_unread(self, statements: str, error: InputError, seconds: float) -> None:
-        """What could not be parsed may be a write or a password, so it is logged without any value."""
-        text = _PASSWORD.sub(r"\1 ...", without_constants(statements[: query_log.MAX_STATEMENT_CHARACTERS]))
+        """What could not be parsed may be a write or a password, so only its first word is logged."""
+        text = f"{first[1]} ..." if (first := _FIRST_WORD.match(statements)) else "..."
         context = self.context()
         entry = self._new_entry(context, "SyntaxError", text)
         query_log.note_time(entry, seconds, {"parsing": seconds})
@@ -203,9 +203,9 @@ class Session:
         user = context.user if self._user else None
         return query_log.new_entry(context.job.id, self.engine.home.now_ms() * 1000, user, self.database, kind, text)
 
-    def _finish(self, entry: query_log.Entry, message: str, runs: list[QueryRun]) -> None:
+    def _finish(self, entry: query_log.Entry, message: str, runs: list[QueryRun], *, is_ours: bool = True) -> None:
         self._host.note_finished(entry, message, runs)
-        if self._is_logged:
+        if self._is_logged and is_ours:
             query_log.append(self.engine.home.paths, entry)
 
     def parse(self, statements: str, parameters: Sequence[Any] = ()) -> list[Parsed]:
@@ -264,15 +264,21 @@ class Session:
                     yield batch
                 job.resume()
 
-        message = ""
+        message, is_ours = "", True  # What the leader answers, it has logged.
         try:
             require_permission(context, statement)
             is_writing = not isinstance(statement, s.Reading)
-            if is_writing and home.read_only and (rows := self._host.forward(context, parsed)) is not None:
-                self._note_write(statement)
-                entry.pop("load", None)  # The leader has logged that.
-                yield rows.to_reader()
-                return
+            if is_writing and home.read_only:
+                try:
+                    answer = self._host.forward(context, parsed)
+                except (InputError, ConflictError):
+                    is_ours = False
+                    raise
+                if answer is not None:
+                    is_ours = False
+                    self._note_write(statement)
+                    yield answer.to_reader()
+                    return
             with job.running(), ExitStack() as place:
                 # This must not refer to the context: a cycle would keep its snapshots, and so their files.
                 context.wait_for_turn = cache(lambda: place.enter_context(self.engine.queued(job)))
@@ -300,7 +306,7 @@ class Session:
             self.job = None
             entry["scan_rows"] = sum(run.scanned_count for run in context.runs)
             query_log.note_time(entry, time.perf_counter() - started, job.phase_seconds)
-            self._finish(entry, message, context.runs)
+            self._finish(entry, message, context.runs, is_ours=is_ours)
 
     def _note_write(self, statement: s.Statement) -> None:
         """As in MySQL, a change to anything but rows ends a transaction."""

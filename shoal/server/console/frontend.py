@@ -38,11 +38,10 @@ def checkpoints(visit: Visit) -> Page:
         Column("position", lambda each: str(each["position"]), is_number=True),
         Column("size", lambda each: Figure(format_bytes(each["bytes"])), is_number=True),
     ]
-    newest = max(each["ReplayedJournalId"] or 0 for each in frontends)
     frontend_columns = [
         Column("frontend", lambda each: f"{each['Host']}:{each['HttpPort']}"),
         Column("role", lambda each: Figure("leader" if each["IsMaster"] == "true" else "standby")),
-        Column("records behind", lambda each: newest - (each["ReplayedJournalId"] or 0), is_number=True),
+        Column("position when reported", lambda each: str(each["ReplayedJournalId"] or 0), is_number=True),
         Column("reported", lambda each: Figure(each["LastHeartbeat"])),
         Column("started", itemgetter("LastStartTime")),
     ]

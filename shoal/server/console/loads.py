@@ -61,7 +61,7 @@ def _as_it_stands(load: FinishedLoad, snapshot: Snapshot, now_ms: int) -> Finish
 
 def _inserts(visit: Visit) -> Iterator[FinishedLoad]:
     messages = {key: details.message for key, details in visit.service.details.copy()}
-    for entry in query_log.entries(visit.engine.home.paths, visit.user):
+    for entry in query_log.entries(visit.engine.home.paths, visit.user, '"load"'):
         if load := entry.get("load"):
             status = DUPLICATE if load["is_duplicate"] else SUCCESS
             yield {
@@ -77,7 +77,7 @@ def _inserts(visit: Visit) -> Iterator[FinishedLoad]:
                 "rows": 0 if load["is_duplicate"] else load["rows"],
                 "rejected_count": 0,
                 "seconds": entry["query_time_ms"] / 1000,
-                "cause": entry.get("error", ""),
+                "cause": load.get("cause") or entry.get("error", ""),
                 "message": messages.get(visit.service.key_of(entry), ""),
                 "rejected": (),
             }
@@ -87,9 +87,9 @@ def _finished(visit: Visit) -> list[FinishedLoad]:
     """The newest come first. What may quote rows is left in only for their sender."""
     home, user = visit.engine.home, visit.user
     snapshot, now_ms, loads = home.snapshot(), home.now_ms(), list[FinishedLoad]()
-    for load in (*work_log.read(home.paths.load_log), *_inserts(visit)):
+    for load in (*work_log.read(home.paths.load_log, user.mark_of_work), *_inserts(visit)):
         if user.sees_work_of(load["user"], load["tenure"]):
-            is_own = (load["user"], load["tenure"]) == (user.name, user.tenure)
+            is_own = user.has_sent(load["user"], load["tenure"])
             loads.append(_as_it_stands(load if is_own else {**load, "message": "", "rejected": ()}, snapshot, now_ms))
     return sorted(loads, key=itemgetter("time"), reverse=True)
 
@@ -128,9 +128,14 @@ def _under_way(visit: Visit) -> Iterator[Part]:
 
 
 def _one_load(visit: Visit, wanted: str) -> Page:
-    load = next((each for each in _finished(visit) if each["id"] == wanted), None)
-    if load is None:
+    """One request may have had several INSERTs."""
+    parts = [part for load in reversed(_finished(visit)) if load["id"] == wanted for part in _described(load)]
+    if not parts:
         raise NotFoundError(f"There is no load {wanted} among those that are kept.")
+    return Page(f"Load {wanted}", parts)
+
+
+def _described(load: FinishedLoad) -> list[Part]:
     facts = Facts(
         "",
         {
@@ -152,7 +157,7 @@ def _one_load(visit: Visit, wanted: str) -> Page:
         parts.append(Text("The first rejected rows", "\n".join(load["rejected"])))
     elif load["rejected_count"]:
         parts.append(Note("The rejected rows are shown only to the user who sent them."))
-    return Page(f"Load {wanted}", parts)
+    return parts
 
 
 def loads(visit: Visit) -> Page:
@@ -176,4 +181,5 @@ def loads(visit: Visit) -> Page:
         Column("reason", _reason, lambda load: _reason(load)[:200], is_searched=True, is_long=True),
     ]
     if_empty = "There are none yet. Stream Loads, INSERTs and loads by `shoal load --server` are listed here."
+    if_empty = visit.if_no_work(if_empty)
     return Page("Loads", [*_under_way(visit), long_list(visit, "Latest", columns, _finished(visit), if_empty)])

@@ -5,7 +5,7 @@ from datetime import UTC, datetime
 from typing import Any, NamedTuple, TypeAlias
 from urllib.parse import urlencode
 
-from shoal.auth.users import User
+from shoal.auth.users import ADMIN, User
 from shoal.engine import Engine
 from shoal.pages.render import Link
 from shoal.server.service import Service
@@ -21,6 +21,10 @@ class Visit(NamedTuple):
     user: User
     path: str
     query: Mapping[str, str]
+
+    def if_no_work(self, words: str) -> str:
+        """What an empty list of loads or queries says."""
+        return words if self.user.may(ADMIN) else "You see only your own, since you last lost a grant. There are none."
 
 
 class Tag(NamedTuple):

@@ -44,7 +44,7 @@ def _details(visit: Visit) -> Callable[[query_log.Entry], PrivateDetails]:
     kept, nothing, user = dict(visit.service.details.copy()), PrivateDetails("", []), visit.user
 
     def of(entry: query_log.Entry) -> PrivateDetails:
-        is_own = (entry["user"], entry.get("tenure")) == (user.name, user.tenure)
+        is_own = user.has_sent(entry["user"], entry.get("tenure", ""))
         return kept.get(visit.service.key_of(entry), nothing) if is_own else nothing
 
     return of
@@ -124,7 +124,9 @@ def queries(visit: Visit) -> Page:
                 f"Of the {len(entries):,} that are kept, {failed_count:,} failed; {unread_count:,} could not be parsed."
             )
         )
-    return Page("Queries", [*parts, long_list(visit, "Latest", columns, entries, "There are none yet.")])
+    return Page(
+        "Queries", [*parts, long_list(visit, "Latest", columns, entries, visit.if_no_work("There are none yet."))]
+    )
 
 
 def _token(visit: Visit) -> str:

@@ -1,7 +1,9 @@
 """From a request to one of the console's pages, or to a page that says what went wrong and what to do."""
 
 import secrets
+import threading
 from collections.abc import Awaitable, Callable
+from contextlib import nullcontext
 from urllib.parse import parse_qsl
 
 from starlette.responses import HTMLResponse, RedirectResponse, Response
@@ -38,6 +40,7 @@ _VIEWS: dict[str, tuple[str, Callable[[Visit], Page | Forecast]]] = {
     "/capacity": ("Capacity", frontend.capacity),
 }
 _FOR_ADMINISTRATORS = ("Checkpoints", "Capacity")
+_FROM_LOGS, _reading_logs = ("Loads", "Queries"), threading.Lock()  # Full logs take much memory, so one at a time.
 PATHS = list(_VIEWS)
 
 
@@ -80,7 +83,7 @@ def _error_page(call: HttpCall, error: Exception) -> Response:
 
 async def _respond(call: HttpCall, html: Awaitable[str]) -> Response:
     try:
-        return HTMLResponse(await html, headers=_POLICY)
+        return HTMLResponse((await html).encode(errors="replace"), headers=_POLICY)
     except Exception as error:
         return _error_page(call, error)
 
@@ -89,7 +92,9 @@ async def page(call: HttpCall) -> Response:
     path = call.request.url.path
 
     def work(engine: Engine, user: User) -> str:
-        return _html(_VIEWS[path][1](Visit(call.service, engine, user, path, call.request.query_params)), _frame(call))
+        with _reading_logs if _VIEWS[path][0] in _FROM_LOGS else nullcontext():
+            visit = Visit(call.service, engine, user, path, call.request.query_params)
+            return _html(_VIEWS[path][1](visit), _frame(call))
 
     return await _respond(call, call.run(work))
 

@@ -86,6 +86,7 @@ class HttpCall:
     ) -> FinishedLoad:
         """An entry for the log of loads. The caller adds what a load that did not fail came to."""
         seconds = time.monotonic() - self.started
+        label = self.loading[1] if self.loading else self.headers.get("label")
         return {
             "time": int((time.time() - seconds) * 1e6),
             "id": self.id,
@@ -93,7 +94,7 @@ class HttpCall:
             "tenure": self.user.tenure if self.user else "",
             "kind": kind,
             "table": table[:300],
-            "label": self.loading[1] if self.loading else None,
+            "label": label and label[:300],
             "transaction_id": None,
             "status": SUCCESS if error is None else FAIL,
             "rows": 0,
@@ -209,9 +210,7 @@ def error_headers(error: Exception) -> dict[str, str]:
 
 def error_response(call: HttpCall, error: Exception) -> Response:
     message, status = explain_failure(error, call.id), status_of(error)
-    kind = next(
-        each.__name__ for each in (*type(error).__mro__, ShoalError) if getattr(errors, each.__name__, None) is each
-    )
+    kind = errors.public_kind(error) or ShoalError.__name__
     content = {"status": "FAILED", "Status": "Fail", "msg": message, "Message": message, "code": status, "error": kind}
     headers = error_headers(error)
     return JSONResponse(content | {"retry_seconds": getattr(error, "retry_seconds", None)}, status, headers)

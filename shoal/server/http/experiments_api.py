@@ -15,7 +15,7 @@ from shoal.auth import users
 from shoal.auth.users import User
 from shoal.catalog.schema import split_table_name
 from shoal.catalog.snapshot import Snapshot
-from shoal.editlog.errors import InputError, NotFoundError
+from shoal.editlog.errors import AccessError, InputError, NotFoundError
 from shoal.engine import Engine
 from shoal.experiments.power.question import answer_power
 from shoal.experiments.report import history
@@ -23,7 +23,9 @@ from shoal.experiments.spec.config import Keywords, inputs_in
 from shoal.recovery.progress import silent
 from shoal.scheduling.job import Job
 from shoal.server.http.call import HttpCall
-from shoal.server.http.native_api import handle, new_job, other_version, require_load, unpacked
+from shoal.server.http.native_call import handle, new_job, other_version, require_load, unpacked
+from shoal.server.readouts import readable_readouts
+from shoal.sql.query_log import Entry
 
 
 def _json(value: object) -> Response:
@@ -36,12 +38,14 @@ def _with_inputs(given: Keywords, snapshot: Snapshot, user: User, uploads: list[
     def source(each: object) -> Any:
         if isinstance(each, int) and 0 <= each < len(uploads):
             return uploads[each]
+        if isinstance(each, dict):  # The client could not read this file.
+            return InputError(str(each.get("error")))
         if not isinstance(each, str):
             raise InputError("An input is a table's name, a file or a frame.")
-        user.require(users.READ, split_table_name(each)[0])
         try:
+            user.require(users.READ, split_table_name(each)[0])
             return snapshot.table(each)
-        except NotFoundError as error:
+        except (AccessError, NotFoundError) as error:
             return error  # It is raised if an experiment needs it.
 
     keywords = {key: value for key, value in given.items() if key not in ("html", "home")}
@@ -53,14 +57,14 @@ def _with_inputs(given: Keywords, snapshot: Snapshot, user: User, uploads: list[
 @contextmanager
 def _running(
     call: HttpCall, engine: Engine, user: User, asked: ABRequest, body: IO[bytes], doing: str
-) -> Iterator[tuple[Keywords, Job]]:
+) -> Iterator[tuple[Keywords, Job, Entry]]:
     call.doing, job = doing, new_job(call, engine, user, asked, call.service.max_seconds)
     with (
-        call.service.recording(engine, user, job, "AB", doing),
+        call.service.recording(engine, user, job, "AB", doing) as entry,
         engine.admitted(job),
         unpacked(call, engine, job, body, asked["files"]) as uploads,
     ):
-        yield _with_inputs(asked["keywords"], engine.home.snapshot(), user, uploads), job
+        yield _with_inputs(asked["keywords"], engine.home.snapshot(), user, uploads), job, entry
 
 
 def _keywords_of(asked: ABRequest) -> Keywords:
@@ -80,27 +84,21 @@ async def ab(call: HttpCall) -> Response:
     def work(engine: Engine, user: User, asked: ABRequest, body: IO[bytes]) -> Response:
         if _keywords_of(asked).get("into") is not None or wants_history(asked["keywords"]):
             call.require_leader(engine)
-        with _running(call, engine, user, asked, body, _described("ab", asked["keywords"])) as (keywords, job):
-            return _json(vars(analyse(keywords, engine, job, silent, partial(require_load, engine, user))))
+        with _running(call, engine, user, asked, body, _described("ab", asked["keywords"])) as (keywords, job, entry):
+            result = analyse(keywords, engine, job, silent, partial(require_load, engine, user))
+            entry["scan_rows"] = sum(each["read"] for each in result.rows.values())
+            entry["return_rows"] = len(result.experiments)
+            return _json(vars(result))
 
     return await handle(call, work)
 
 
 async def power(call: HttpCall) -> Response:
     def work(engine: Engine, user: User, asked: ABRequest, body: IO[bytes]) -> Response:
-        with _running(call, engine, user, asked, body, _described("power", _keywords_of(asked))) as (keywords, job):
+        with _running(call, engine, user, asked, body, _described("power", _keywords_of(asked))) as (keywords, job, _):
             return _json(answer_power(keywords, workplace(engine, job, silent)))
 
     return await handle(call, work)
-
-
-def readable_readouts(
-    engine: Engine, snapshot: Snapshot, user: User, database: str | None, experiment: str | None
-) -> list[history.Readout]:
-    if database:
-        user.require(users.READ, database)
-    databases = [database] if database else [each for each in snapshot.databases() if user.may(users.READ, each)]
-    return history.find_readouts(engine.home.paths, snapshot, databases, experiment)
 
 
 async def readouts(call: HttpCall) -> Response:
@@ -115,7 +113,8 @@ async def readout(call: HttpCall) -> Response:
     def work(engine: Engine, user: User, asked: ReadoutRequest, body: IO[bytes]) -> Response:
         snapshot, name, at = engine.home.snapshot(), str(asked["experiment"]), asked.get("at")
         found = readable_readouts(engine, snapshot, user, asked["database"], name)
-        chosen = history.choose_readout(found, name, asked.get("run"), datetime.fromisoformat(at) if at else None)
+        moment = datetime.fromisoformat(at) if at else None
+        chosen = history.choose_readout(found, name, asked.get("run"), moment, asked.get("programme"))
         return _json(vars(history.read_result(engine.home.paths, snapshot, chosen)))
 
     return await handle(call, work)

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 import shoal
-from shoal.sql import query_log
+from shoal.storage import work_log
 
 ENDLESS = "SELECT count(*) FROM numbers('number' = '99999999999999') WHERE md5(number) = ''"
 
@@ -42,7 +42,7 @@ def test_the_query_log_can_be_queried_and_is_bounded(db, monkeypatch):
         ("Query", 0, True),
     ]
     assert log[2]["stmt"] == "SELECT * FROM t LIMIT 1" and log[2]["scan_rows"] == 2 and "secret" not in str(log)
-    monkeypatch.setattr(query_log, "MAX_FILE_BYTES", 2000)
+    monkeypatch.setattr(work_log, "MAX_FILE_BYTES", 2000)
     for _ in range(60):
         db.sql("SYNC")
     assert 10 < len(db.sql("SELECT * FROM information_schema.query_log")) < 30

@@ -78,7 +78,7 @@ def test_any_of_2000_tables_and_3000_partitions_can_be_found(browser, client_of,
         browser.inspect(page, "tablets")
 
 
-def test_loads_and_queries_tell_the_truth_and_survive_a_restart(browser, client_of, tmp_path):
+def test_loads_and_queries_tell_the_truth_and_survive_a_restart(browser, client_of, tmp_path, eventually):
     with Server(tmp_path / "home") as server:
         client = client_of(server)
         client.sql("CREATE TABLE t (k INT, g STRING)", "INSERT INTO t WITH LABEL inserted VALUES (1, 'a')")
@@ -92,8 +92,7 @@ def test_loads_and_queries_tell_the_truth_and_survive_a_restart(browser, client_
             server.connect().load(f"{client.database}.t", pd.DataFrame({"k": [5], "g": ["c"]}), label="twice")
         arriving = sender.begin_load("t", 1000, b"1\ta\n", label="arriving")
         page = browser.open(f"{client.url}/loads", client.login)
-        while "Under way" not in page.inner_text("body"):
-            page.reload()
+        eventually(lambda: page.reload() and "Under way" in page.inner_text("body"))
         assert "arriving" in page.locator("table.rows").first.inner_text()
         browser.inspect(page, "loads")
         arriving.close()
@@ -123,7 +122,7 @@ def test_loads_and_queries_tell_the_truth_and_survive_a_restart(browser, client_
             ("inserted", "committed", "1"),
         ]
         follow(page, "bad")
-        assert ("rejected" in page.inner_text("body"), "secret-" in page.content()) == (True, False)
+        assert ("at column k" in page.inner_text("body"), "secret-" in page.content()) == (True, False)
         own = browser.open(page.url, sender.login)
         assert f"secret-{RIGHT_TO_LEFT} {MARKUP}" in own.inner_text("pre")
         browser.inspect(own, "load")
@@ -142,6 +141,45 @@ def test_loads_and_queries_tell_the_truth_and_survive_a_restart(browser, client_
         sender.second_phase("abort", label="waits")
         server.connect().erase("g", "nobody-has-this")
         assert "secret-" not in "".join(each.read_text() for each in server.home.glob("*.jsonl"))
+
+
+def test_no_value_of_a_failed_statement_or_load_reaches_others(client, server, write):
+    client.sql("CREATE TABLE l (c VARCHAR(30) NOT NULL, k INT) PARTITION BY LIST(c) (PARTITION p VALUES IN ('a'))")
+    sender = client.as_new_user("LOAD", "READ")
+    theirs, table = shoal.connect(client.url, user=sender.login[0], password=sender.login[1]), f"{client.database}.l"
+    attempts = [
+        lambda: theirs.load(table, write("a.csv", "c,k\nprivate@example.org,1")),
+        lambda: theirs.load(table, write("b.csv", "x1,private@example.org\nx2,private@example.com")),
+        lambda: theirs.load(table, write("c.csv", "c,k\nz,1"), label="caf\udce9" + "x" * 100_000),
+        lambda: theirs.sql(f"INSERT INTO {table} VALUES ('O'Brien', 'private'), ('Smith', 'private')"),
+        lambda: theirs.sql(f"INSERT INTO {table} VALUES ('a', 'private')"),
+        lambda: theirs.sql("CREATE USER eve IDENTIFED BY private"),
+        lambda: theirs.sql("SELECT 'caf\udce9' FROM nowhere"),
+    ]
+    for attempt in attempts:
+        with pytest.raises(shoal.ShoalError):
+            attempt()
+    loads, queries = (client.get(f"/{name}?q={sender.login[0]}") for name in ("loads", "queries"))
+    assert (loads.status_code, queries.status_code) == (200, 200)
+    assert "private" not in loads.text + queries.text + server.log.read_text()
+    assert "A row has no partition" in loads.text
+    assert "type, at row 1, column k" in loads.text
+    assert len(loads.text) < 50_000
+    assert "private" in sender.get("/loads").text
+
+
+def test_over_a_server_a_missing_file_or_grant_fails_one_experiment(client, client_of, server, tmp_path):
+    users = pd.DataFrame({"uid": range(40), "variant": ["control", "new"] * 20, "x": range(40)})
+    user, closed = client.as_new_user("READ"), f"{client_of(server).database}.users"
+    inputs = {"good": users, "gone": tmp_path / "gone.csv", "closed": closed}
+    result = shoal.connect(client.url, user=user.login[0], password=user.login[1]).ab(
+        unit="uid",
+        metrics={"x": "sum(x)"},
+        experiments={name: {"assignments": each} for name, each in inputs.items()},
+        history=False,
+    )
+    assert [each["name"] for each in result.experiments] == ["good"]
+    assert ["gone.csv" in result.absent[0]["reason"], "denied" in result.absent[1]["reason"]] == [True, True]
 
 
 def test_experiments_and_their_history_are_shown_under_the_grants(browser, client, client_of, server):

@@ -145,7 +145,8 @@ def test_no_statement_reaches_a_file_or_an_extension(client, write):
         {"keywords": {"assignments": [f"{client.database}.t"], "group": "g", "config": str(secret)}},
         {"keywords": {"metrics": {"n": "count(*)"}, "experiments": {"a": {"Assignments": str(secret), "group": "g"}}}},
     ):
-        assert client.http.put(f"{client.url}/shoal/ab", json.dumps(asked | {"files": []})).status_code in (400, 404)
+        reply = client.http.put(f"{client.url}/shoal/ab", json.dumps(asked | {"files": []}))
+        assert reply.status_code in (400, 404) or "no table" in reply.json()["absent"][0]["reason"].lower()
     assert not target.exists()
 
 

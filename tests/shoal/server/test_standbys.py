@@ -1,5 +1,6 @@
 """A home with its log in ZooKeeper. The failover drill has the faults."""
 
+import re
 import signal
 from contextlib import ExitStack
 from types import SimpleNamespace
@@ -95,10 +96,12 @@ def test_a_standby_shows_its_lag_and_says_when_zookeeper_is_away(tmp_path, has_z
         assert lag > 0
         assert f"shoal_log_lag_records {lag}.0" in client.get("/metrics").text
         assert f"newest image</th><td>{lag}</td>" in client.get("/checkpoints").text
+        client.sql("CREATE TABLE once (k INT)")
+        assert client.get("/queries").text.count("CREATE TABLE once") == 1
         ensemble.kill(0)
         page = eventually(lambda: [each for each in [client.get("/")] if each.status_code == 503])[0]
         assert page.headers["Content-Type"].startswith("text/html")
-        assert "ZooKeeper" in page.text
+        assert "ZooKeeper" in re.search('class="warning">(.*)', page.text)[1]
         for server in (leader, standby):
             server.process.kill()
     end_sessions()
