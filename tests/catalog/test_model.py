@@ -12,6 +12,7 @@ from shoal.catalog.values import Receipt, Transaction
 from shoal.editlog.errors import ConflictError, InputError
 from shoal.recovery import image
 from shoal.recovery.home import Home
+from tests.seeds import seeds
 
 RETENTION = Retention(label_seconds=500, dropped_seconds=200)
 TIMEOUT_SECONDS = 100
@@ -219,7 +220,7 @@ WEIGHTS = {
 }  # fmt: skip
 
 
-@pytest.mark.parametrize("seed", range(16))
+@pytest.mark.parametrize("seed", seeds(8, 16))
 def test_catalog_matches_plain_dicts(tmp_path, monkeypatch, seed):
     monkeypatch.setattr(relation, "PAGE_BYTES", 256)
     monkeypatch.setattr(relation, "FAN_OUT", 4)

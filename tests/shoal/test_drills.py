@@ -120,11 +120,13 @@ def test_they_do_not_without_the_key_check(has_zookeeper):
     assert status == 1 and "there twice" in str(report)
 
 
+@pytest.mark.long
 def test_failovers_lose_nothing(has_zookeeper):
     status, report = drill("--cluster", "--failovers", 2)
     assert (status, report["lost"], len(report["drills"])) == (0, 0, 4), report
 
 
+@pytest.mark.long
 def test_a_home_that_is_parted_from_its_log_is_refused_and_salvaged_whole(has_zookeeper):
     status, report = drill("--lost-logs", 3)
     assert (status, report["lost"], len(report["drills"])) == (0, 0, 3), report

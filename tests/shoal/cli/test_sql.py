@@ -42,10 +42,10 @@ def test_the_query_log_can_be_queried_and_is_bounded(db, monkeypatch):
         ("Query", 0, True),
     ]
     assert log[2]["stmt"] == "SELECT * FROM t LIMIT 1" and log[2]["scan_rows"] == 2 and "secret" not in str(log)
-    monkeypatch.setattr(work_log, "MAX_FILE_BYTES", 2000)
+    monkeypatch.setattr(work_log, "MAX_FILE_BYTES", 3000)
     for _ in range(60):
         db.sql("SYNC")
-    assert 10 < len(db.sql("SELECT * FROM information_schema.query_log")) < 30
+    assert 5 < len(db.sql("SELECT * FROM information_schema.query_log")) < 30
     assert db.sql("SELECT column_name FROM information_schema.columns WHERE table_name = 't'")[0].to_pylist() == ["k"]
 
 

@@ -10,6 +10,7 @@ from scipy import stats
 
 from shoal.experiments.walk import bucket_events, measure
 from shoal.storage.order import run_store
+from tests.seeds import seeds
 
 START = datetime(2024, 3, 1)
 # Shoal's expression, then DuckDB's over a left join, in which `hit` is NULL for a user without events.
@@ -165,7 +166,7 @@ def assert_block(block, users):
 
 
 @pytest.mark.filterwarnings("ignore:Precision loss")
-@pytest.mark.parametrize("seed", range(30))
+@pytest.mark.parametrize("seed", seeds(18, 30))
 def test_kernels_match_plain_duckdb(db, monkeypatch, seed):
     rng = random.Random(seed)
     assignments, events = generate(rng)

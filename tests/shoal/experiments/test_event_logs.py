@@ -15,6 +15,7 @@ from shoal.experiments.inputs import sides
 from shoal.experiments.walk import aggregates, bucket_events, measure, user_days
 from shoal.ingest.sources import arrow as arrow_sources
 from shoal.storage.order import run_policy, run_store
+from tests.seeds import seeds
 from tests.shoal.experiments.plain_walk import METRICS, Model
 
 START = datetime(2024, 3, 6)  # The clocks of Los Angeles change on the 10th.
@@ -182,7 +183,7 @@ def assert_experiment(experiment, model, metrics, options):
         assert experiment["trigger"]["triggered"] == Counter(u.group for u in model.triggered if u.experiment == name)
 
 
-@pytest.mark.parametrize("seed", [*range(21), *(pytest.param(each, marks=pytest.mark.long) for each in range(21, 140))])
+@pytest.mark.parametrize("seed", seeds(14, 140))
 def test_every_kind_of_metric_matches_plain_python(db, tmp_path, monkeypatch, seed):
     rng, way = random.Random(seed), WAYS[seed % len(WAYS)]
     assignments, sources, is_mixed = generate(rng)

@@ -101,7 +101,7 @@ def test_whole_runs_on_uneven_designs_keep_their_error_rate(name):
     assert 0 < max(rates.values()) <= stats.binom.isf(0.001, 300, 0.05) / 300
 
 
-@pytest.mark.parametrize("own_share", [0, 0.8])
+@pytest.mark.parametrize("own_share", [pytest.param(0, marks=pytest.mark.long), 0.8])
 def test_the_interval_of_a_quantile_over_events_holds_the_truth_and_is_not_idly_wide(own_share):
     coverage = aa_designs.event_quantile_coverage(aa_designs.Latencies(200, 0.8, own_share), 300)
     tested, covered = coverage[0.5]

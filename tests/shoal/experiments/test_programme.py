@@ -209,8 +209,9 @@ def test_experiments_that_differ_only_in_their_settings_share_one_pass(shop, wri
     ],
 )
 def test_one_bad_experiment_fails_alone(shop, write, cli, addition, reason):
-    good = shoal.ab(config=write("p.toml", SHARED + EXPERIMENTS))
-    outcome = cli("ab", "--config", write("p.toml", SHARED + EXPERIMENTS + addition), "--format=json")
+    others = SHARED + "[experiments.menu]\n" + EXPERIMENTS.partition("[experiments.feed]")[0]
+    good = shoal.ab(config=write("p.toml", others))
+    outcome = cli("ab", "--config", write("p.toml", others + addition), "--format=json")
     result = json.loads(outcome.stdout)
     assert outcome.returncode == 2
     assert [each["metrics"] for each in result["experiments"]] == [each["metrics"] for each in good.experiments]

@@ -6,6 +6,7 @@ from collections import Counter
 import duckdb
 import pytest
 
+from tests.seeds import seeds
 from tests.shoal.sql.random_queries import RandomQueries
 from tests.shoal.sql.random_tables import RandomTable
 
@@ -17,7 +18,7 @@ def bag(rows):
     )
 
 
-@pytest.mark.parametrize("seed", [*range(6), *(pytest.param(each, marks=pytest.mark.long) for each in range(6, 12))])
+@pytest.mark.parametrize("seed", seeds(4, 12))
 def test_rules_change_no_answer(db, rows, explain, set_thresholds, seed):
     set_thresholds(
         row_group_rows=3,

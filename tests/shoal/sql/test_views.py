@@ -10,6 +10,7 @@ import pytest
 import shoal
 from shoal.drills.workload import open_home
 from shoal.editlog import failpoints
+from tests.seeds import seeds
 from tests.shoal.sql.random_views import TABLE, VIEWS, create_view, make_random_change, random_query, random_rows
 
 BY_GROUP = "SELECT g, sum(x), count(DISTINCT uid) FROM t GROUP BY g"  # which the view `plain` answers
@@ -78,7 +79,7 @@ def filled(db):
     return db
 
 
-@pytest.mark.parametrize("seed", [0, 1, 2, *(pytest.param(each, marks=pytest.mark.long) for each in range(3, 6))])
+@pytest.mark.parametrize("seed", seeds(2, 6))
 def test_routing_changes_no_answer_after_any_history(home, set_thresholds, assert_undamaged, seed):
     set_thresholds(view_window_rows=7 if seed % 2 else 1000, view_group_rows=2, view_slice_rows=5 if seed % 3 else 1000)
     rng = random.Random(seed)
