@@ -39,6 +39,7 @@ _LARGE_SHARE = 0.1  # of users or rows, lost without having been asked for
 _GUEST_SHARE = 0.25  # of events, which may be of people who were not signed in
 _NOTABLE_SHARE = 0.01  # of users, where the loss falls on one group or comes from the spelling of ids
 _MIN_LOPSIDED_ROWS = 10
+_MOST_DOUBLINGS = 33  # A minute that has doubled so often is longer than the calendar.
 _LACKING = {"null_id": "a user id", "null_time": "a time", "null_cluster": "a cluster"}
 
 
@@ -221,7 +222,7 @@ def _trigger(experiment: MeasuredExperiment, key: str | None, run: Circumstances
 def _trigger_time(experiment: MeasuredExperiment, key: str | None, run: Circumstances, where: str) -> Iterator[str]:
     """A group that meets the trigger later has less time left for its events to count in."""
     groups, waits = list(experiment["users"]), run.evidence.trigger_waits
-    lengths, cohorts = range(1 + max((each[3] for each in waits), default=0)), _cohorts(key, run)
+    lengths, cohorts = range(_MOST_DOUBLINGS), _cohorts(key, run)
     users = np.array(
         [[[waits[key, fold_header(group), at, each] for each in lengths] for group in groups] for at in cohorts], float
     )
