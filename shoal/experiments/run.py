@@ -1,6 +1,7 @@
 """One A/B run, from what the user names to a result."""
 
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from functools import cache, partial
@@ -43,6 +44,8 @@ from shoal.recovery.progress import Progress
 from shoal.scheduling.job import Job
 from shoal.storage.cache.disk_cache import Cache
 
+_MOST_WASTE = 2
+
 Outcome = TypeVar("Outcome")
 
 
@@ -67,6 +70,7 @@ class SharedInputError(InputError):
 class Findings(NamedTuple):
     passes: Passes
     circumstances: Circumstances
+    charts: Mapping[str | None, Measured]  # by experiment: its results by day, if those took a pass of their own
 
 
 def _compute(tables: Colocated, job: Job, progress: Progress, step: str, plan: ExperimentPlan) -> Partial:
@@ -151,11 +155,26 @@ def with_tables(
     return attempt(may_glance=False)
 
 
+def _by_charts(plan: ExperimentPlan, options: ABOptions) -> dict[frozenset[str], list[str | None]]:
+    """Groups a programme's experiments by the metrics that they chart, if a pass for each group is the cheaper way.
+
+    Days cost far more than totals, and one pass would give every experiment the days of all those metrics.
+    """
+    groups = defaultdict(list)
+    for name, own in options.members.items() if plan.timeline.days else ():
+        groups[frozenset(own.charted_metrics)].append(name)
+    needed = sum(len(names) * len(experiments) for names, experiments in groups.items())
+    return groups if len(frozenset().union(*groups)) * len(options.members) > _MOST_WASTE * needed else {}
+
+
 def measure(tables: Colocated, roles: Roles, options: ABOptions, place: Workplace) -> Findings:
     """Makes all the passes over the data. In a programme, an experiment without users is left to the caller."""
     compute = partial(_compute, tables, place.job, place.progress)
     plan = with_caps(make_plan(tables, roles, options), options.cap_rules, partial(compute, "Finding caps"))
     plan = with_brackets(plan, partial(compute, "Finding quantiles"))
+    days, by_charts = plan.timeline.days, _by_charts(plan, options)
+    if by_charts:
+        plan = plan._replace(timeline=plan.timeline._replace(days=range(0)))
     merged = compute("Computing metrics", plan)
     try:
         confirm_times(roles, options, merged.tallies["assignments"], merged.source_tallies)
@@ -178,7 +197,12 @@ def measure(tables: Colocated, roles: Roles, options: ABOptions, place: Workplac
         measure_fading(plan, options, partial(compute, "Checking whether effects fade")),
         measure_interactions(plan, roles, options, partial(compute, "Checking for interactions")),
     )
-    return Findings(passes, _circumstances(tables, plan, merged, arrivals, roles, options))
+    charts: dict[str | None, Measured] = {}
+    for names, experiments in by_charts.items():
+        own = plan.narrowed(experiments).totals_only(metric for metric in plan.metrics if metric.name in names)
+        own = own._replace(timeline=own.timeline._replace(days=days))
+        charts |= dict.fromkeys(experiments, Measured(own, compute("Computing effects by day", own)))
+    return Findings(passes, _circumstances(tables, plan, merged, arrivals, roles, options), charts)
 
 
 def guesses_of(roles: Roles) -> list[str]:
@@ -188,7 +212,7 @@ def guesses_of(roles: Roles) -> list[str]:
 
 def summarise(tables: Colocated, roles: Roles, options: ABOptions, place: Workplace) -> ABResult:
     goals = find_goals(roles.metrics, options)
-    passes, circumstances = measure(tables, roles, options, place)
+    passes, circumstances, _ = measure(tables, roles, options, place)
     experiments = Summariser(passes, circumstances, goals, roles, options).experiments()
     settings = describe_settings(passes.main.plan, goals, roles, options, roles.span, place.position)
     mark_proportions(settings, experiments)

@@ -21,7 +21,7 @@ from shoal.experiments.report.settings import (
     row_accounts,
     summed_rows,
 )
-from shoal.experiments.report.summary import Summariser
+from shoal.experiments.report.summary import Passes, Summariser
 from shoal.experiments.result_types import Absence, ExperimentResult, RowAccount
 from shoal.experiments.run import Findings, SharedInputError, Workplace, guesses_of, measure, with_tables
 from shoal.experiments.spec.mistakes import in_keys
@@ -156,6 +156,10 @@ class _Runner:
         goals = find_goals({name: roles.metrics[name] for name in names}, options)
         passes = findings.passes._replace(main=main._replace(plan=plan))
         [result] = Summariser(passes, run, goals, roles, options).experiments()
+        if key in findings.charts:
+            daily = findings.charts[key].only(key, [name for name in names if name in charted])
+            own_goals = [goal for goal in goals if goal.metric in charted]
+            result["days"] = Summariser(Passes(daily, None, None), run, own_goals, roles, options).days(key)
         result["settings"] = describe_settings(plan, goals, roles, options, roles.dates[key], self._place.position)
         mark_proportions(result["settings"], [result])
         result["settings"]["programme"] = self._programme.title

@@ -78,7 +78,7 @@ class Summariser:
         if plan.eligibility_of(name).trigger is not None:
             result["trigger"] = health.trigger_counts(self._groups(name), name, self._run)
         if plan.timeline.days:
-            result["days"] = self._days(name)
+            result["days"] = self.days(name)
         if phases := self._phases(name):
             result["phases"] = phases
         if plan.per_bucket:
@@ -154,7 +154,7 @@ class Summariser:
         timeline, dates = self._plan.timeline, self._plan.eligibility_of(name).dates
         return LATEST if dates.end == LATEST else local_day(dates.end - 1, timeline.zone)
 
-    def _days(self, name: str | None) -> list[DayResult]:
+    def days(self, name: str | None) -> list[DayResult]:
         """Days before the experiment's first user, and after its end, are left out."""
         blocks, group_count = self._blocks.places[name], len(self._groups(name))
         metrics = [metric for metric in self._plan.metrics if metric.is_charted]

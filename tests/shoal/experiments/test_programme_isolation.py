@@ -106,6 +106,20 @@ def test_an_experiment_has_ended_once_all_its_sources_reach_its_end(shop):
     assert (own["has_ended"], own["counted_to"]) == (False, "2024-03-11")
 
 
+def test_charts_that_take_passes_of_their_own_are_the_same(shop, assert_same):
+    options = {"unit": "uid", "assigned_at": "at", "for_page": True, "cuped": "2d", "caps": {"spent": "95%"}}
+    metrics = {"spent": "sum(amount)", "n": "count(*)", "p": {"sql": "event_quantile(amount, 0.5)", "better": "higher"}}
+    experiments = {name: {"primary": metric} for name, metric in zip("abc", metrics, strict=True)}
+    experiments["b"]["split"], steps = ["control=1,new=1", "control=49,new=51"], []
+    inputs, options["metrics"] = (shop["exposures"], shop["orders"]), metrics
+    together = shoal.ab(*inputs, experiments=experiments, **options, progress=lambda step, *_: steps.append(step))
+    assert "Computing effects by day" in steps
+    for own in together.experiments:
+        [alone] = shoal.ab(*inputs, experiments=experiments, experiment=own["name"], **options).experiments
+        assert len(own["days"]) == 20
+        assert_same(own | {"rows": None}, alone | {"rows": None})
+
+
 def test_a_partner_is_the_analysis_that_is_named(shop):
     experiments = {"c": {}, "early": {"experiment": "c", "end": "2024-03-04"}, "a": {"interacts_with": "early"}}
     early = shop["exposures"].query("experiment == 'c' and `at` < '2024-03-05'")
