@@ -28,7 +28,7 @@ _KINDS = {
     "names and schemas": ("names", "blobs", "schemas"),
     "partitions": ("partitions", "tablet_ranges"),
     "files": ("rowsets",),
-    "tablet entries": ("entries",),
+    "tablet entries": ("entries", "deleted"),
     "colocate groups": ("groups",),
     "placements": ("placements",),
     "labels": ("labels",),

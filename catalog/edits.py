@@ -234,6 +234,15 @@ class ForgetFrames(NamedTuple):
     before_id: int
 
 
+class PartialInput(NamedTuple):
+    """What a prepared partial update was given. If its table changes, its rows have to be made again from this."""
+
+    file: Rowset
+    zone: str
+    may_add_keys: bool
+    version_sum: int = 0  # the table's, once it is prepared
+
+
 class CommitLoad(NamedTuple):
     """Checks the label and publishes the rows in one step, which is what makes a load exactly-once."""
 
@@ -246,16 +255,19 @@ class CommitLoad(NamedTuple):
     task_key: str = ""  # shared by rival attempts at one piece of work, of which one commits
     view_rowsets: tuple[tuple[int, Rowset], ...] = ()  # by view id; one without entries says that no row was for it
     sources: NoteSources | None = None
+    partial: PartialInput | None = None
 
     @property
     def files(self) -> list[tuple[int, Rowset]]:
         """Each with its owner's id."""
-        return [*((self.table_id, each) for each in self.rowsets), *self.view_rowsets]
+        own = (*self.rowsets, self.partial.file) if self.partial else self.rowsets
+        return [*((self.table_id, each) for each in own), *self.view_rowsets]
 
 
 class PrepareLoad(NamedTuple):
     load: CommitLoad
     until_ms: int
+    is_again: bool = False  # It takes the place of the files that the same transaction was prepared with.
 
 
 class CommitPrepared(NamedTuple):
@@ -278,7 +290,7 @@ class Compact(NamedTuple):
     table_id: int  # or a group's id
     inputs: tuple[RowsetRef, ...]
     output: Rowset  # without entries if no row is left
-    merged_rows: int = 0  # that were folded into others with the same key, or were deletions
+    merged_rows: int = 0  # that were folded into others with the same key, or were dead
 
 
 class ReplaceRowset(NamedTuple):
@@ -299,6 +311,32 @@ class BuildView(NamedTuple):
     versions: tuple[int, int]  # both are included
     source_id: int  # the table, or for a compaction the view itself
     sources: tuple[RowsetRef, ...]
+
+
+class ExpectRowsets(NamedTuple):
+    """Changes nothing, and refuses its commit if a partition's rowsets up to a version, or its marks, have changed."""
+
+    table_id: int
+    partition_id: int
+    through_version: int
+    digest: int
+
+
+class MarkDead(NamedTuple):
+    """Gives a partition one file of dead rows' bitmaps for these versions, in place of those that it has for them."""
+
+    table_id: int
+    output: Rowset  # Without entries, it says that no row has died. Without an id too, it only removes the others.
+    versions: tuple[int, int]  # both are included
+
+
+class DeleteRows(NamedTuple):
+    """Marks rows of a DUPLICATE table as dead, which makes a new version of their partition."""
+
+    table_id: int
+    output: Rowset  # the file of bitmaps
+    targets: tuple[RowsetRef, ...]
+    counts: tuple[tuple[int, int, int], ...]  # a rowset's id, a bucket, and how many of its rows go
 
 
 class ReplaceRegister(NamedTuple):
@@ -398,6 +436,9 @@ LoadEdit = (
     | MoveSpans
     | CoolRowsets
     | RewindLoads
+    | ExpectRowsets
+    | MarkDead
+    | DeleteRows
 )
 UpkeepEdit = (
     StartIncarnation | ReserveIds | ForgetLabels | ForgetTransactions | ForgetGarbage | ForgetFrames | ForgetFiles
@@ -450,6 +491,9 @@ TAGS: dict[type[Edit], int] = {
     ForgetFiles: 42,
     CoolRowsets: 43,
     RewindLoads: 44,
+    ExpectRowsets: 45,
+    MarkDead: 46,
+    DeleteRows: 47,
 }
 
 
@@ -459,8 +503,8 @@ def _sources_from_fields(fields: Sequence[Any]) -> NoteSources:
 
 
 def load_from_fields(fields: Sequence[Any]) -> CommitLoad:
-    transaction_id, table_id, schema_version, labels, rowsets, replaces, task_key, view_rowsets, sources = CommitLoad(
-        *fields
+    transaction_id, table_id, schema_version, labels, rowsets, replaces, task_key, view_rowsets, sources, partial = (
+        CommitLoad(*fields)
     )
     return CommitLoad(
         transaction_id,
@@ -472,6 +516,7 @@ def load_from_fields(fields: Sequence[Any]) -> CommitLoad:
         task_key,
         tuple((view_id, Rowset._make(each)) for view_id, each in view_rowsets) if view_rowsets else (),
         _sources_from_fields(sources) if sources else None,
+        PartialInput(Rowset._make(partial[0]), *partial[1:]) if partial else None,
     )
 
 
@@ -479,7 +524,7 @@ _DECODERS: dict[int, Callable[[Any], Edit]] = {tag: kind._make for kind, tag in 
     TAGS[CommitLoad]: load_from_fields,
     TAGS[NoteSources]: _sources_from_fields,
     TAGS[DiscardRowsets]: lambda fields: DiscardRowsets(fields[0], tuple(map(RowsetRef._make, fields[1]))),
-    TAGS[PrepareLoad]: lambda fields: PrepareLoad(load_from_fields(fields[0]), fields[1]),
+    TAGS[PrepareLoad]: lambda fields: PrepareLoad(load_from_fields(fields[0]), *fields[1:]),
     TAGS[AppendDictionary]: lambda fields: AppendDictionary(fields[0], fields[1], Rowset._make(fields[2])),
     TAGS[Compact]: lambda fields: Compact(
         fields[0], tuple(map(RowsetRef._make, fields[1])), Rowset._make(fields[2]), *fields[3:]
@@ -491,6 +536,10 @@ _DECODERS: dict[int, Callable[[Any], Edit]] = {tag: kind._make for kind, tag in 
         fields[0], tuple(map(RowsetRef._make, fields[1])), Rowset._make(fields[2]), fields[3]
     ),
     TAGS[CoolRowsets]: lambda fields: CoolRowsets(fields[0], tuple(map(RowsetRef._make, fields[1])), fields[2]),
+    TAGS[MarkDead]: lambda fields: MarkDead(fields[0], Rowset._make(fields[1]), fields[2]),
+    TAGS[DeleteRows]: lambda fields: DeleteRows(
+        fields[0], Rowset._make(fields[1]), tuple(map(RowsetRef._make, fields[2])), fields[3]
+    ),
     TAGS[AddPartitions]: lambda fields: AddPartitions(*fields),
 }
 

@@ -12,7 +12,7 @@ def new_rowsets(edit: edits.Edit) -> list[edits.Rowset]:
             return new_rowsets(edit.load)
         case edits.AppendDictionary():
             return [edit.segment]
-        case edits.Compact() | edits.BuildView() | edits.ReplaceRowset():
+        case edits.Compact() | edits.BuildView() | edits.ReplaceRowset() | edits.MarkDead() | edits.DeleteRows():
             return [edit.output]
     return []
 
@@ -26,6 +26,6 @@ def changed_id(edit: edits.Edit) -> int | None:
             return edit.id
         case edits.AddPartitions() | edits.DropPartition() | edits.RecoverPartition() | edits.Purge():
             return edit.table_id
-        case edits.ClearPartition() | edits.RecyclePartition():
+        case edits.ClearPartition() | edits.RecyclePartition() | edits.DeleteRows():
             return edit.table_id
     return None

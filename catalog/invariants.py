@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from shoal.catalog.relation import Relation
 from shoal.catalog.schema import decode_schema
 from shoal.catalog.state import NOT_COMMITTED, State
-from shoal.catalog.values import NO_GROUP, Rows, Status
+from shoal.catalog.values import DEAD_BIT, NO_GROUP, Rows, Status
 
 
 def _is_ascending(relation: Relation) -> bool:
@@ -56,6 +56,7 @@ def broken_invariants(state: State) -> Iterator[str]:
     schemas = {each: decode_schema(state.blob(each)) for each in state.schemas.scan()["id"].tolist()}
     views = np.array([view.id for each in schemas.values() for view in each.views], np.uint64)
     held = np.array([each for schema in schemas.values() for each in schema.dictionary_ids], np.uint64)
+    owner_ids = np.concatenate([tables["id"], tables["id"] | DEAD_BIT, views])
     is_segment = np.isin(rowsets["table_id"], groups["id"])
     segments = rowsets[is_segment]
     loaded = rowsets[~is_segment]
@@ -76,7 +77,8 @@ def broken_invariants(state: State) -> Iterator[str]:
         "partitions do not overlap": (partitions["upper"][:-1] <= partitions["lower"][1:])[follows].all(),
         "each partition has its tablets": np.array_equal(last_tablets, ranges["last_tablet_id"]),
         "tablet ids do not overlap": (ranges["last_tablet_id"][:-1] < ranges["partition_id"][1:]).all(),
-        "rowsets belong to tables or views": np.isin(loaded["table_id"], np.append(tables["id"], views)).all(),
+        "rowsets belong to tables or views": np.isin(loaded["table_id"], owner_ids).all(),
+        "deleted rows belong to rowsets": np.isin(state.deleted.scan()["rowset_id"], rowsets["id"]).all(),
         "rowsets belong to partitions": np.isin(
             loaded["partition_id"], np.append(partitions["id"], dropped["id"])
         ).all(),

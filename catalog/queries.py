@@ -1,11 +1,12 @@
 """Look-ups in a state that both edits and snapshots need."""
 
+import hashlib
 from typing import Any
 
 from shoal.catalog import edits
 from shoal.catalog.column_type import parse_type
 from shoal.catalog.state import NOT_COMMITTED, State, id_key, name_key, rows_of
-from shoal.catalog.values import Group, Receipt, Status, Transaction
+from shoal.catalog.values import DEAD_BIT, Group, Receipt, Status, Transaction
 from shoal.editlog import record
 from shoal.editlog.errors import ConflictError, LabelError, NotFoundError
 
@@ -67,3 +68,11 @@ def version_sum(state: State, table_id: int) -> int:
     """A number that changes with every write to a table."""
     partitions = rows_of(state.partitions, table_id)
     return int((partitions["id"] * partitions["version"]).sum())
+
+
+def rowsets_digest(state: State, table_id: int, partition_id: int, through_version: int) -> int:
+    """Stands for a partition's rowsets up to a version, and for all the files that mark its dead rows."""
+    rowsets = rows_of(state.rowsets, table_id, partition_id)
+    marks = rows_of(state.rowsets, table_id | DEAD_BIT, partition_id)
+    ids = rowsets["id"][rowsets["last_version"] <= through_version].tobytes() + marks["id"].tobytes()
+    return int.from_bytes(hashlib.blake2b(ids, digest_size=8).digest())

@@ -12,6 +12,7 @@ from shoal.editlog.errors import InputError
 
 DEFAULT_DATABASE = "main"
 READOUTS_TABLE = "shoal_readouts"  # where a database keeps the history of its experiments
+DUPLICATE, UNIQUE, AGGREGATE = "DUPLICATE", "UNIQUE", "AGGREGATE"
 MAX_NAME_CHARACTERS = 256
 MAX_COLUMN_COUNT = 10_000
 MAX_BUCKET_COUNT = 4096
@@ -68,7 +69,7 @@ class Schema(NamedTuple):
     partition_unit: str | None = None  # the width of partitions that an engine creates as data arrives
     listed_by: tuple[int, ...] = ()  # in place of `partition_by`: each partition's detail says which values it holds
     is_list: bool = False  # the details are lists of values, and not ranges over several columns
-    model: str = "DUPLICATE"
+    model: str = DUPLICATE
     sort_by: tuple[int, ...] = ()  # the key; under a model other than DUPLICATE, rows with equal keys merge
     properties: tuple[tuple[str, str], ...] = ()
     indexes: tuple[tuple[str, str, tuple[int, ...]], ...] = ()  # names, kinds and column ids

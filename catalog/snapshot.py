@@ -7,12 +7,13 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from shoal.catalog.edits import CommitLoad
+from shoal.catalog.edits import CommitLoad, ExpectRowsets
 from shoal.catalog.queries import (
     earlier_receipt,
     prepared_load,
     read_group,
     read_transaction,
+    rowsets_digest,
     task_receipt,
     version_sum,
 )
@@ -33,6 +34,7 @@ from shoal.catalog.state import (
 )
 from shoal.catalog.tablets import Tablets
 from shoal.catalog.values import (
+    DEAD_BIT,
     GLOBAL_PREFIX,
     MAX_BOUND,
     MIN_BOUND,
@@ -208,6 +210,34 @@ class Snapshot:
         """All of a table's or a view's, with those of dropped and temporary partitions."""
         return rows_of(self._state.rowsets, owner_id)
 
+    def partition_rowsets(self, owner_id: int, partition_id: int) -> Rows:
+        """Oldest first. The partition may be a dropped or a temporary one."""
+        return rows_of(self._state.rowsets, owner_id, partition_id)
+
+    def marks(self, table_id: int, partition_id: int) -> Rows:
+        """The rowsets that hold the bitmaps of a partition's dead rows, oldest first."""
+        return self.partition_rowsets(table_id | DEAD_BIT, partition_id)
+
+    def expecting(self, table_id: int, partition_id: int, through_version: int) -> ExpectRowsets:
+        """The edit that holds while a partition's rowsets up to a version, and its marks, are as they are here."""
+        digest = rowsets_digest(self._state, table_id, partition_id, through_version)
+        return ExpectRowsets(table_id, partition_id, through_version, digest)
+
+    def deleted_counts(self, rowsets: Rows) -> NDArray[np.uint64]:
+        """For each of these rowsets of one DUPLICATE table, how many of its rows DELETE has marked."""
+        counts = np.zeros(len(rowsets), np.uint64)
+        if self._state.deleted.count and len(rowsets):
+            deleted = rows_of(self._state.deleted, int(rowsets["table_id"][0]))
+            totals = np.append(np.uint64(0), deleted["rows"].cumsum())
+            ids = deleted["rowset_id"]
+            counts = totals[ids.searchsorted(rowsets["id"], "right")] - totals[ids.searchsorted(rowsets["id"])]
+        return counts
+
+    def row_counts(self, rowsets: Rows) -> NDArray[np.uint64]:
+        """The rows of each of a table's rowsets, less those that DELETE has marked. Equal keys have yet to merge."""
+        counts: NDArray[np.uint64] = rowsets["rows"] - self.deleted_counts(rowsets)
+        return counts
+
     def cold_stores_of(self, rowsets: Rows) -> NDArray[np.uint64]:
         """For each of these rowsets, or of these garbage files, the id of the store that it has cooled to, or 0."""
         if not self._state.cooled.count or not len(rowsets):
@@ -338,6 +368,10 @@ class Snapshot:
     def prepared_load(self, transaction_id: int) -> CommitLoad:
         """What a load that is still prepared will publish."""
         return prepared_load(self._state, transaction_id)[1]
+
+    def prepared_incarnation(self, transaction_id: int) -> int:
+        """The incarnation in the names of a prepared load's files."""
+        return prepared_load(self._state, transaction_id)[2]
 
     def could_commit(self, load: CommitLoad) -> bool:
         """Whether its table and its partitions are still as they were when its files were written."""

@@ -64,6 +64,8 @@ DROPPED = Layout(
 GARBAGE = Layout({"position": "u8", "id": "u8"}, {"table_id": "u8", "incarnation": "u8", "retired_ms": "i8"})
 # The files that are in a cold store, until they are deleted there.
 COOLED = Layout({"table_id": "u8", "id": "u8"}, {"store_id": "u8"})
+# How many of an entry's rows DELETE has marked as dead, in a DUPLICATE table.
+DELETED = Layout({"table_id": "u8", "rowset_id": "u8", "bucket": "u2"}, {"rows": "u8"})
 # The files and frames that a table has loaded. catalog/sources.py explains these three.
 SOURCES = Layout(
     {"table_id": "u8", "key": "u8", "id": "u8"},
@@ -109,6 +111,7 @@ LAYOUTS = {
     "samples": SAMPLES,
     "spans": SPANS,
     "cooled": COOLED,
+    "deleted": DELETED,
 }
 
 id_key = Struct(">Q").pack
@@ -175,6 +178,7 @@ class State:
     samples: Relation
     spans: Relation
     cooled: Relation
+    deleted: Relation
 
     def __init__(self, scalars: Scalars, relations: dict[str, Relation]) -> None:
         self.position, self.time_ms, self.next_id, self.incarnation = scalars

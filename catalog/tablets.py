@@ -37,13 +37,17 @@ class Tablets:
         tablets["id"] = tablets["partition_id"] + 1 + tablets["bucket"]
         tablets["backend"] = placement[tablets["bucket"] % table.buckets]
         rowsets = rows_of(self._state.rowsets, table.id)
-        entries = rows_of(self._state.entries, table.id)
-        entry_partitions = rowsets["partition_id"][_index_in(rowsets["id"], entries["rowset_id"])]
-        at = _index_in(partition_ids, entry_partitions)
-        entries, at = entries[at >= 0], at[at >= 0]  # the others are of dropped partitions
-        targets = starts[at] + entries["bucket"]
-        for field in ("rows", "bytes"):
-            np.add.at(tablets[field], targets, entries[field].astype(np.int64))
+
+        def add(field: str, entries: Rows, sign: int) -> None:
+            entry_partitions = rowsets["partition_id"][_index_in(rowsets["id"], entries["rowset_id"])]
+            at = _index_in(partition_ids, entry_partitions)
+            entries, at = entries[at >= 0], at[at >= 0]  # the others are of dropped partitions
+            np.add.at(tablets[field], starts[at] + entries["bucket"], sign * entries[field].astype(np.int64))
+
+        stored = rows_of(self._state.entries, table.id)
+        add("rows", stored, 1)
+        add("bytes", stored, 1)
+        add("rows", rows_of(self._state.deleted, table.id), -1)
         return tablets
 
     def locate(self, tablet_ids: ArrayLike) -> Rows:

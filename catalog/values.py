@@ -14,6 +14,7 @@ EMPTY_VERSION = 1  # as in Doris, a partition's first load has version 2
 NO_GROUP = 0
 NO_BACKEND = 0
 GLOBAL_PREFIX = "__global__"  # of a colocate group that belongs to no database
+DEAD_BIT = 1 << 60  # with a table's id, the owner of the files that mark its dead rows
 Rows = NDArray[np.void]
 
 

@@ -9,7 +9,7 @@ from shoal.catalog.expiry import Retention
 from shoal.catalog.internals import state_of
 from shoal.catalog.registers import Register, change_register, read_register
 from shoal.catalog.service import Catalog
-from shoal.catalog.values import Rows
+from shoal.catalog.values import DEAD_BIT, Rows
 from shoal.editlog import failpoints
 from shoal.recovery.cooling import delete_cold
 from shoal.recovery.files import delete_files
@@ -125,6 +125,6 @@ class GarbageCollector:
 
     def _remove_folders(self, rows: Rows) -> None:
         for owner_id in np.unique(rows["table_id"]).tolist():
-            if not state_of(self._catalog.snapshot()).blob(owner_id):  # every table, group and view has one
+            if not state_of(self._catalog.snapshot()).blob(owner_id & ~DEAD_BIT):  # every table, group and view has one
                 self._paths.files.remove_owner(owner_id)
                 shutil.rmtree(self._paths.cache / str(owner_id), ignore_errors=True)

@@ -9,8 +9,10 @@ from itertools import count, takewhile
 from pathlib import Path
 
 from shoal.catalog import edits
+from shoal.catalog.apply.rowsets import is_unique
 from shoal.catalog.snapshot import Snapshot
 from shoal.catalog.state import State
+from shoal.catalog.values import DEAD_BIT
 from shoal.editlog import disk, failpoints
 from shoal.editlog.errors import DamageError, InputError, LockedError, ShoalError, UnavailableError
 from shoal.editlog.head import read_head
@@ -148,10 +150,15 @@ def _plan_repairs(
                 if state.table_row(file.id.owner_id):  # a view's rows are made again
                     table = snapshot.table_by_id(file.id.owner_id).name
                     plan.losses.append(f"{file.rows:,} rows of {table}, in {Path(file.id.key).name}.")
+                elif file.id.owner_id & DEAD_BIT and not is_unique(state, file.id.owner_id & ~DEAD_BIT):
+                    table = snapshot.table_by_id(file.id.owner_id & ~DEAD_BIT).name
+                    plan.losses.append(f"The DELETEs from one partition of {table}, whose rows are back.")
             elif file.transaction_id is not None and file.transaction_id not in aborted:
                 aborted.add(file.transaction_id)
                 plan.losses.append(f"The prepared load {snapshot.transaction(file.transaction_id).label}.")
-    discards = (edits.DiscardRowsets(table_id, tuple(refs)) for table_id, refs in discarded.items())
+    # Giving up a table's rowsets takes their views' and bitmaps' files along, so those have to come first.
+    owner_ids = sorted(discarded, key=lambda owner_id: (state.table_row(owner_id) is not None, owner_id))
+    discards = (edits.DiscardRowsets(owner_id, tuple(discarded[owner_id])) for owner_id in owner_ids)
     return [*discards, *map(edits.AbortPrepared, sorted(aborted))], damaged | orphan_files(paths, snapshot)
 
 

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from shoal.catalog import edits
-from shoal.catalog.apply import alter, loads, objects, rowsets, sources, upkeep
+from shoal.catalog.apply import alter, dead_rows, loads, objects, rowsets, sources, upkeep
 from shoal.catalog.state import State
 from shoal.catalog.values import Receipt
 
@@ -56,6 +56,9 @@ _HANDLERS: dict[type[edits.Edit], Callable[[State, Any], Receipt | None]] = {
     edits.ForgetGarbage: upkeep.forget_garbage,
     edits.ForgetFiles: upkeep.forget_files,
     edits.CoolRowsets: rowsets.cool_rowsets,
+    edits.ExpectRowsets: dead_rows.expect_rowsets,
+    edits.MarkDead: dead_rows.mark_dead,
+    edits.DeleteRows: dead_rows.delete_rows,
 }
 
 

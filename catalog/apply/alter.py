@@ -4,7 +4,7 @@ import zlib
 
 from shoal.catalog import edits
 from shoal.catalog.apply.objects import check_free, hold_schema_and_group, live_table
-from shoal.catalog.apply.rowsets import retire_rowsets, retire_views, view_ids
+from shoal.catalog.apply.rowsets import retire_marks, retire_partition, retire_rowsets, view_ids
 from shoal.catalog.apply.upkeep import forget_view, release_schema_and_group
 from shoal.catalog.queries import read_group
 from shoal.catalog.schema import check_bucket_count
@@ -22,7 +22,7 @@ from shoal.catalog.state import (
     rows_of,
     triple_key,
 )
-from shoal.catalog.values import NO_GROUP, Partition
+from shoal.catalog.values import DEAD_BIT, NO_GROUP, Partition
 from shoal.editlog import record
 from shoal.editlog.errors import ConflictError
 
@@ -85,14 +85,15 @@ def _next_version(state: State, edit: edits.ClearPartition | edits.RecyclePartit
 
 def clear_partition(state: State, edit: edits.ClearPartition) -> None:
     _next_version(state, edit)
-    retire_rowsets(state, pair_key(edit.table_id, edit.id))
-    retire_views(state, edit.table_id, edit.id)
+    retire_partition(state, edit.table_id, edit.id)
 
 
 def recycle_partition(state: State, edit: edits.RecyclePartition) -> None:
     """The partition keeps its id, so loads that are on their way to it still arrive."""
     old = _next_version(state, edit)
-    for owner_id in (edit.table_id, *view_ids(state, edit.table_id)):
+    if old.version > edit.version:
+        retire_marks(state, edit.table_id, edit.id)
+    for owner_id in (edit.table_id, edit.table_id | DEAD_BIT, *view_ids(state, edit.table_id)):
         rowsets = rows_of(state.rowsets, owner_id, edit.id)
         for version in rowsets["last_version"][rowsets["last_version"] > edit.version].tolist():
             retire_rowsets(state, triple_key(owner_id, edit.id, version))

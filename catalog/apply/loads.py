@@ -9,13 +9,14 @@ from shoal.catalog.apply.rowsets import (
     link_rowset,
     partition_for,
     retire_file,
+    retire_marks,
     retire_rowsets,
     retire_views,
     view_ids,
 )
 from shoal.catalog.apply.sources import note_sources
 from shoal.catalog.checks import check_label, check_task_key
-from shoal.catalog.queries import earlier_receipt, prepared_load, read_transaction, task_receipt
+from shoal.catalog.queries import earlier_receipt, prepared_load, read_transaction, task_receipt, version_sum
 from shoal.catalog.state import (
     NOT_COMMITTED,
     TEMPORARY,
@@ -83,10 +84,11 @@ def _publish_views(state: State, load: edits.CommitLoad, versions: dict[int, int
 def _publish(
     state: State, load: edits.CommitLoad, partitions: list[tuple[Any, ...]], label_keys: list[bytes], incarnation: int
 ) -> Receipt:
-    transaction_id, table_id, schema_version, labels, rowsets, replaces, task_key, view_rowsets, sources = load
+    transaction_id, table_id, schema_version, labels, rowsets, replaces, task_key, view_rowsets, sources, partial = load
     for ref in replaces:
         retire_rowsets(state, triple_key(table_id, ref.partition_id, ref.last_version))
         retire_views(state, table_id, ref.partition_id)
+        retire_marks(state, table_id, ref.partition_id)
     for rowset, (partition_id, lower, upper, buckets, version) in zip(rowsets, partitions, strict=True):
         if state.dropped.count and state.dropped.get(pair_key(table_id, partition_id)):
             state.dropped.put(pair_key(table_id, partition_id), TEMPORARY, lower, upper, buckets, version + 1)
@@ -97,6 +99,8 @@ def _publish(
         _publish_views(state, load, {row[0]: row[-1] + 1 for row in partitions}, incarnation)
     if sources:
         note_sources(state, sources, transaction_id)
+    if partial:
+        retire_file(state, table_id, partial.file.id, incarnation, partial.file.file_bytes)
     if task_key:
         state.labels.put(
             name_key("task", table_id, task_key), table_id, transaction_id, 0, labels[0].rows, state.time_ms
@@ -130,8 +134,23 @@ def commit_load(state: State, load: edits.CommitLoad) -> Receipt:
     return _publish(state, load, partitions, keys, state.incarnation)
 
 
+def _prepare_again(state: State, load: edits.CommitLoad) -> None:
+    if read_transaction(state, load.transaction_id).status != Status.PREPARED:
+        raise ConflictError(f"Transaction {load.transaction_id} has ended meanwhile.")
+    _check_targets(state, load, live_table(state, load.table_id).schema_version)
+    database_id, earlier, incarnation = prepared_load(state, load.transaction_id)
+    for owner_id, rowset in earlier.files:
+        retire_file(state, owner_id, rowset.id, incarnation, rowset.file_bytes)
+    state.replace_blob(load.transaction_id, record.encode((load.labels[0].name, database_id, load, state.incarnation)))
+
+
 def prepare_load(state: State, edit: edits.PrepareLoad) -> None:
     load = edit.load
+    if load.partial:
+        load = load._replace(partial=load.partial._replace(version_sum=version_sum(state, load.table_id)))
+    if edit.is_again:
+        _prepare_again(state, load)
+        return
     if state.transactions.get(id_key(load.transaction_id)) is not None:
         raise LabelError(f"Transaction {load.transaction_id} has been prepared before. Plan the load again.")
     database_id, _, keys = _admit(state, load)
@@ -167,6 +186,8 @@ def commit_prepared(state: State, edit: edits.CommitPrepared) -> Receipt:
             raise TransactionAbortedError(f"{what} was aborted. Load its rows again.")
     database_id, load, incarnation = prepared_load(state, transaction.id)
     partitions = _check_targets(state, load, live_table(state, load.table_id).schema_version)
+    if load.partial and load.partial.version_sum != version_sum(state, load.table_id):
+        raise InputError(f"{what} is a partial update of rows that may have changed. Commit it through the server.")
     _finish(state, transaction, Status.COMMITTED)
     keys = [name_key("label", database_id, label.name) for label in load.labels]
     return _publish(state, load, partitions, keys, incarnation)

@@ -5,7 +5,7 @@ from typing import Any
 from shoal.catalog import edits
 from shoal.catalog.apply.objects import live_table
 from shoal.catalog.relation import successor
-from shoal.catalog.schema import MAX_BUCKET_COUNT, decode_schema
+from shoal.catalog.schema import MAX_BUCKET_COUNT, UNIQUE, decode_schema
 from shoal.catalog.state import (
     DICTIONARY_PARTITION,
     ENTRIES,
@@ -14,8 +14,10 @@ from shoal.catalog.state import (
     id_key,
     pair_key,
     partition_key,
+    rows_of,
     triple_key,
 )
+from shoal.catalog.values import DEAD_BIT
 from shoal.editlog.errors import (
     ConflictError,
     InputError,
@@ -80,6 +82,8 @@ def retire_rowsets(state: State, prefix: bytes) -> None:
     rowsets = state.rowsets.scan(prefix, successor(prefix))
     for table_id, rowset_id, incarnation, size in rowsets[["table_id", "id", "incarnation", "file_bytes"]].tolist():
         state.entries.delete(pair_key(table_id, rowset_id))
+        if state.deleted.count:
+            state.deleted.delete(pair_key(table_id, rowset_id))
         retire_file(state, table_id, rowset_id, incarnation, size)
     state.rowsets.delete(prefix)
 
@@ -93,6 +97,23 @@ def retire_views(state: State, table_id: int, partition_id: int) -> None:
     """Rows have left a partition, and a view cannot take them out again."""
     for view_id in view_ids(state, table_id):
         retire_rowsets(state, pair_key(view_id, partition_id))
+
+
+def is_unique(state: State, table_id: int) -> bool:
+    row = state.table_row(table_id)
+    return row is not None and decode_schema(state.blob(row.schema_id)).model == UNIQUE
+
+
+def retire_partition(state: State, table_id: int, partition_id: int) -> None:
+    """Removes a partition's rowsets, with its bitmaps and its views' rowsets."""
+    for owner_id in (table_id, table_id | DEAD_BIT, *view_ids(state, table_id)):
+        retire_rowsets(state, pair_key(owner_id, partition_id))
+
+
+def retire_marks(state: State, table_id: int, partition_id: int) -> None:
+    """Files of a UNIQUE table have changed, so which of their rows are dead has to be worked out again."""
+    if is_unique(state, table_id):
+        retire_rowsets(state, pair_key(table_id | DEAD_BIT, partition_id))
 
 
 def append_dictionary(state: State, edit: edits.AppendDictionary) -> None:
@@ -143,6 +164,7 @@ def replace_rowset(state: State, edit: edits.ReplaceRowset) -> None:
     if edit.output.buckets:
         output = edit.output._replace(partition_id=partition_id)
         link_rowset(state, edit.table_id, output, (first_version, last_version), schema_version, state.incarnation)
+    retire_marks(state, edit.table_id, partition_id)
     if not edit.keeps_views:
         retire_views(state, edit.table_id, partition_id)
 
@@ -151,9 +173,16 @@ def discard_rowsets(state: State, edit: edits.DiscardRowsets) -> None:
     check_current(state, edit.table_id, edit.rowsets)
     for ref in edit.rowsets:
         state.rowsets.delete(triple_key(edit.table_id, ref.partition_id, ref.last_version))
-        state.entries.delete(pair_key(edit.table_id, ref.id))
-        state.cooled.delete(pair_key(edit.table_id, ref.id))
-        retire_views(state, edit.table_id, ref.partition_id)
+        for relation in (state.entries, state.cooled, state.deleted):
+            relation.delete(pair_key(edit.table_id, ref.id))
+    table_id = edit.table_id & ~DEAD_BIT
+    for partition_id in sorted({ref.partition_id for ref in edit.rowsets}):
+        retire_views(state, table_id, partition_id)
+        retire_marks(state, table_id, partition_id)
+        if table_id != edit.table_id:  # Its deletions are undone, all of them, as only their sum is known.
+            retire_rowsets(state, pair_key(edit.table_id, partition_id))
+            for rowset_id in rows_of(state.rowsets, table_id, partition_id)["id"].tolist():
+                state.deleted.delete(pair_key(table_id, rowset_id))
 
 
 def cool_rowsets(state: State, edit: edits.CoolRowsets) -> None:
@@ -172,6 +201,9 @@ def build_view(state: State, edit: edits.BuildView) -> None:
     is_straddled = (kept["first_version"] <= last).any() or (replaced["first_version"] < first).any()
     if edit.view_id not in view_ids(state, edit.table_id) or is_straddled:
         raise ConflictError("The view has been dropped or rebuilt meanwhile.")
+    marks = rows_of(state.rowsets, edit.source_id | DEAD_BIT, partition_id)
+    if not is_unique(state, edit.table_id) and (marks["last_version"] > last).any():
+        raise ConflictError("Rows have been deleted meanwhile.")
     for version in replaced["last_version"].tolist():
         retire_rowsets(state, triple_key(edit.view_id, partition_id, version))
     link_rowset(state, edit.view_id, edit.output, edit.versions, 1, state.incarnation)

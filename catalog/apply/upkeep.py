@@ -2,11 +2,11 @@
 
 from shoal.catalog import edits
 from shoal.catalog.apply.objects import count_table
-from shoal.catalog.apply.rowsets import retire_rowsets, retire_views, view_ids
+from shoal.catalog.apply.rowsets import retire_partition, retire_rowsets, view_ids
 from shoal.catalog.queries import read_group
 from shoal.catalog.schema import decode_schema
 from shoal.catalog.state import COUNTER_BIT, LABELS, NOT_COMMITTED, State, TableRow, id_key, name_key, pair_key, rows_of
-from shoal.catalog.values import Status
+from shoal.catalog.values import DEAD_BIT, Status
 from shoal.editlog.errors import ConflictError
 
 
@@ -24,8 +24,7 @@ def purge(state: State, edit: edits.Purge) -> None:
     if edit.id == edit.table_id:
         _purge_table(state, edit.table_id)
     else:
-        retire_rowsets(state, pair_key(edit.table_id, edit.id))
-        retire_views(state, edit.table_id, edit.id)
+        retire_partition(state, edit.table_id, edit.id)
         state.dropped.delete(pair_key(edit.table_id, edit.id))
         state.blobs.delete(id_key(edit.id))
 
@@ -40,6 +39,7 @@ def _purge_table(state: State, table_id: int) -> None:
     for owner_id in (*rows_of(state.dropped, table_id)["id"].tolist(), table_id | COUNTER_BIT):
         state.blobs.delete(id_key(owner_id))
     retire_rowsets(state, key)
+    retire_rowsets(state, id_key(table_id | DEAD_BIT))
     for view_id in view_ids(state, table_id):
         forget_view(state, view_id)
     for relation in (state.partitions, state.placements, state.dropped, state.tables, state.blobs):
