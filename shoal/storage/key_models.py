@@ -7,11 +7,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from shoal.catalog.schema import Column, Schema
+from shoal.catalog.schema import AGGREGATE, UNIQUE, Column, Schema
 from shoal.native.counting_sort import counting_sort
 from shoal.types import arrow, dtypes
 
-DUPLICATE, UNIQUE, AGGREGATE = "DUPLICATE", "UNIQUE", "AGGREGATE"
 SUM, MIN, MAX, REPLACE, REPLACE_IF_NOT_NULL, BITMAP_UNION, HLL_UNION = AGGREGATES = (
     "SUM",
     "MIN",
@@ -23,6 +22,7 @@ SUM, MIN, MAX, REPLACE, REPLACE_IF_NOT_NULL, BITMAP_UNION, HLL_UNION = AGGREGATE
 )
 DELETE_SIGN, SEQUENCE = "__DORIS_DELETE_SIGN__", "__DORIS_SEQUENCE_COL__"
 VERSION = Column(-1, "__DORIS_VERSION_COL__", dtypes.BIGINT, is_hidden=True)  # in no file: it is the rowset's
+MERGE_ON_READ = ("shoal.merge_on_read", "true")  # a property that only the rows of a UNIQUE table's view have
 
 Indexes = NDArray[np.integer]
 
@@ -33,6 +33,11 @@ def hidden_column(schema: Schema, name: str) -> Column | None:
         if schema.model == UNIQUE
         else None
     )
+
+
+def merges_on_read(schema: Schema) -> bool:
+    """Otherwise each stored row is either a row of the table as it is, or dead."""
+    return schema.model == AGGREGATE or MERGE_ON_READ in schema.properties
 
 
 def deciding_columns(schema: Schema) -> list[Column]:
@@ -55,10 +60,10 @@ def number_rows(arrays: Sequence[pa.Array]) -> tuple[Indexes, Indexes]:
         codes, code_count = _encode(array)
         if code_count > 1:
             numbers, count = _encode(pa.array(numbers.astype(np.int64) * code_count + codes))
-    return numbers, _last_rows(numbers, count, np.arange(len(numbers)))
+    return numbers, last_rows(numbers, count, np.arange(len(numbers)))
 
 
-def _last_rows(numbers: Indexes, count: int, rows: Indexes) -> Indexes:
+def last_rows(numbers: Indexes, count: int, rows: Indexes) -> Indexes:
     """Returns, for each number, the last of these rows that has it, or -1."""
     lasts = np.full(count, -1)
     np.maximum.at(lasts, numbers[rows], np.arange(len(rows)))
@@ -89,27 +94,27 @@ class Merge:
     """Merges rows with equal keys, which are given oldest first. `column_of` need only give the deciding columns."""
 
     def __init__(self, schema: Schema, column_of: Callable[[Column], pa.Array], *, keeps_deletions: bool) -> None:
-        self._numbers, self._winners = number_rows([column_of(schema.column(each)) for each in schema.sort_by])
-        self._is_aggregated = schema.model == AGGREGATE and len(self._winners) < len(self._numbers)
-        if (sequence := hidden_column(schema, SEQUENCE)) and len(self._winners) < len(self._numbers):
+        self._numbers, self.winners = number_rows([column_of(schema.column(each)) for each in schema.sort_by])
+        self._is_aggregated = schema.model == AGGREGATE and len(self.winners) < len(self._numbers)
+        if (sequence := hidden_column(schema, SEQUENCE)) and len(self.winners) < len(self._numbers):
             order = pc.array_sort_indices(
                 column_of(sequence), null_placement="at_start"
             )  # stable: a tie goes to the later
-            self._winners = _last_rows(self._numbers, len(self._winners), arrow.raw_values(order, np.int64))
+            self.winners = last_rows(self._numbers, len(self.winners), arrow.raw_values(order, np.int64))
         if (sign := hidden_column(schema, DELETE_SIGN)) and not keeps_deletions:
-            self._winners = self._winners[arrow.integer_values(column_of(sign))[self._winners] == 0]
+            self.winners = self.winners[arrow.integer_values(column_of(sign))[self.winners] == 0]
 
     def apply(self, column: Column, values: pa.Array) -> pa.Array:
         if not self._is_aggregated or column.aggregate in (None, REPLACE):
-            return values.take(self._winners)
+            return values.take(self.winners)
         if column.aggregate == REPLACE_IF_NOT_NULL:
-            lasts = _last_rows(self._numbers, len(self._winners), np.flatnonzero(arrow.as_mask(values.is_valid())))
+            lasts = last_rows(self._numbers, len(self.winners), np.flatnonzero(arrow.as_mask(values.is_valid())))
             return values.take(pa.array(lasts, mask=lasts < 0))
-        return fold_values(values, self._numbers, len(self._winners), str(column.aggregate))
+        return fold_values(values, self._numbers, len(self.winners), str(column.aggregate))
 
 
-def merge_rows(rows: pa.Table, schema: Schema, columns: Sequence[Column], *, keeps_deletions: bool) -> pa.Table:
-    """Merges rows with equal keys. `rows` has these columns, in this order."""
+def merge_rows(rows: pa.Table, schema: Schema, columns: Sequence[Column]) -> pa.Table:
+    """Merges rows with equal keys, and keeps deletions. `rows` has these columns, in this order."""
     arrays = dict(zip(columns, map(arrow.one_array, rows.columns), strict=True))
-    merge = Merge(schema, arrays.__getitem__, keeps_deletions=keeps_deletions)
+    merge = Merge(schema, arrays.__getitem__, keeps_deletions=True)
     return pa.table([merge.apply(*each) for each in arrays.items()], rows.column_names)

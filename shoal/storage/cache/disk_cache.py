@@ -19,6 +19,8 @@ from typing import Any, TypeVar
 import pyarrow as pa
 
 from shoal.editlog import disk
+from shoal.recovery.paths import HomePaths
+from shoal.recovery.privacy import make_private_folder
 from shoal.scheduling.job import BACKEND_CACHE, Job
 
 DEFAULT_LIMIT_BYTES = 4_000_000_000
@@ -283,6 +285,14 @@ class _Visit(Cache):
                 self.begin(*self._tables)
                 self.use(list(self._folders))
         return self
+
+
+def open_cache(paths: HomePaths) -> Cache | None:
+    """Returns a home's cache for one run to use, or None if it is turned off."""
+    if (limit_bytes := paths.files.local.cache_bytes) <= 0:
+        return None
+    make_private_folder(paths, paths.cache)
+    return Cache(str(paths.cache), limit_bytes)
 
 
 def _file_bytes(path: str) -> int:

@@ -13,6 +13,11 @@ from shoal.types import arrow, dtypes
 FORMAT_VERSION = 1
 CHUNK = np.dtype([("offset", "<u8"), ("bytes", "<u4"), ("checksum", "<u4")])
 SLOT = Column(0, "__slot", dtypes.INT)
+# These are in no file. They say where a row is: in which rowset, and how many rows of its file come before it.
+ROWSET, ROW = ADDRESS = (
+    Column(-2, "__shoal_rowset", dtypes.BIGINT, is_hidden=True),
+    Column(-3, "__shoal_row", dtypes.BIGINT, is_hidden=True),
+)
 NO_SLOT = -1  # A row whose key is NULL has this slot.
 
 

@@ -21,7 +21,7 @@ from shoal.editlog.errors import DamageError
 from shoal.recovery.store.parallel import in_parallel
 from shoal.recovery.store.table_files import FileId, TableFiles
 from shoal.storage.format.fetching import Checked, fetch_ahead, open_fetched
-from shoal.storage.format.layout import CHUNK, FORMAT_VERSION, first_leaves
+from shoal.storage.format.layout import CHUNK, FORMAT_VERSION, ROW, ROWSET, first_leaves
 from shoal.storage.format.read_ahead import ReadAhead
 from shoal.storage.key_models import VERSION
 from shoal.types import arrow
@@ -156,9 +156,17 @@ def range_of(values: pa.Array) -> ValueRange:
     return ValueRange(low, high, values.null_count, len(values))
 
 
-def _absent(file: DataFile, column: Column, row_count: int) -> pa.Array:
-    """Returns the values of a column that was added after the file was written."""
-    return default_values(str(file.version) if column == VERSION else column.fill, column.type, row_count)
+def _absent(file: DataFile, column: Column, row_groups: range) -> pa.Array:
+    """Returns the values of a column that is in no file, or was added after this one was written."""
+    row_counts = read_footer(file).row_counts
+    row_count = sum(row_counts[row_groups.start : row_groups.stop])
+    if column == ROW:
+        return pa.array(np.arange(row_count) + sum(row_counts[: row_groups.start]))
+    return default_values(_constant(file, column), column.type, row_count)
+
+
+def _constant(file: DataFile, column: Column) -> str | None:
+    return {VERSION.id: str(file.version), ROWSET.id: str(file.id.rowset_id)}.get(column.id, column.fill)
 
 
 def _narrower_type(file: DataFile, column: Column) -> pa.DataType | None:
@@ -173,10 +181,10 @@ def _widened(values: pa.Array, column: Column) -> pa.Array:
     return values.cast(arrow.data_type(column.type))
 
 
-def _with_absent(file: DataFile, stored: pa.Table, columns: Sequence[Column], row_count: int) -> pa.Table:
+def _with_absent(file: DataFile, stored: pa.Table, columns: Sequence[Column], row_groups: range) -> pa.Table:
     arrays = iter(stored.columns)
     positions = read_footer(file).positions
-    whole = [next(arrays) if column.id in positions else _absent(file, column, row_count) for column in columns]
+    whole = [next(arrays) if column.id in positions else _absent(file, column, row_groups) for column in columns]
     for at, column in enumerate(columns):
         if _narrower_type(file, column):
             whole[at] = _widened(whole[at], column)
@@ -203,8 +211,10 @@ def column_ranges(file: DataFile, column: Column) -> list[ValueRange]:
     """Returns the column's range of values in each row group."""
     footer = read_footer(file)
     counts = footer.row_counts
+    if column == ROW:
+        return [ValueRange(start, stop - 1, 0, stop - start) for start, stop in pairwise(accumulate(counts, initial=0))]
     if column.id not in footer.positions:
-        low, high, null_count, _ = range_of(_absent(file, column, 1))
+        low, high, null_count, _ = range_of(default_values(_constant(file, column), column.type, 1))
         return [ValueRange(low, high, null_count * count, count) for count in counts]
     if not column.type.has_order:
         return [ValueRange(None, None, NOT_COUNTED, count) for count in counts]
@@ -242,7 +252,7 @@ def read_row_groups(
             reader = pq.ParquetReader()
             reader.open(source, metadata=footer.metadata, read_dictionary=as_dictionary, pre_buffer=False)
             rows = reader.read_row_group(row_group, _leaves(footer, columns), use_threads=False)
-        yield _with_absent(file, rows, columns, footer.row_counts[row_group])
+        yield _with_absent(file, rows, columns, range(row_group, row_group + 1))
 
 
 def check_column(file: DataFile, column: Column) -> None:
@@ -278,7 +288,7 @@ def read_small_file(file: DataFile, columns: Sequence[Column]) -> pa.Table:
     reader = pq.ParquetReader()
     reader.open(pa.BufferReader(content), metadata=footer.metadata, pre_buffer=False)
     rows = reader.read_all(_leaves(footer, columns), use_threads=False)
-    return _with_absent(file, rows, columns, footer.metadata.num_rows)
+    return _with_absent(file, rows, columns, range(len(footer.row_counts)))
 
 
 def is_tiny(file: DataFile) -> bool:

@@ -20,7 +20,7 @@ import pyarrow.parquet as pq
 
 from shoal.catalog.edits import Rowset
 from shoal.catalog.rowsets import Entry, pack_entries
-from shoal.catalog.schema import Column
+from shoal.catalog.schema import DUPLICATE, Column
 from shoal.catalog.values import Table
 from shoal.editlog import record
 from shoal.native.counting_sort import slot_order
@@ -28,7 +28,7 @@ from shoal.recovery.staging import Staging
 from shoal.storage.format import bloom
 from shoal.storage.format.fetching import keep_copy
 from shoal.storage.format.layout import CHUNK, FORMAT_VERSION, SLOT, arrow_schema, first_leaves, stored_columns
-from shoal.storage.key_models import DUPLICATE, merge_rows
+from shoal.storage.key_models import merge_rows
 from shoal.types.arrow import one_array, raw_values
 
 ROW_GROUP_ROWS = 1 << 18  # small enough to keep the order of the input, so that statistics can skip most groups
@@ -53,8 +53,8 @@ def _gathered(pieces: Iterable[pa.Table], most_rows: float, most_bytes: float) -
         yield pa.concat_tables(gathered)
 
 
-def row_groups(pieces: Iterable[pa.Table], table: Table, *, keeps_deletions: bool = True) -> Iterator[pa.Table]:
-    """Regroup one tablet's rows, which are given oldest first.
+def row_groups(pieces: Iterable[pa.Table], table: Table, *, is_one_file: bool = False) -> Iterator[pa.Table]:
+    """Regroup one tablet's rows, which are given oldest first. Those of one file need neither merging nor sorting.
 
     With a key they are merged and sorted by it. Without, each group is sorted by slot, so that a scan walks
     per-user arrays in order.
@@ -68,10 +68,13 @@ def row_groups(pieces: Iterable[pa.Table], table: Table, *, keeps_deletions: boo
                     group = group.take(slot_order(raw_values(one_array(group[SLOT.name]), np.int32)))
                 yield group
         return
+    if is_one_file:
+        yield from _gathered(pieces, _KEYED_GROUP_ROWS, ROW_GROUP_BYTES)
+        return
     order = [(pc.field(schema.columns.index(schema.column(each))), "ascending", "at_start") for each in schema.sort_by]
     for rows in _gathered(pieces, math.inf, _SORT_BYTES if schema.model == DUPLICATE else math.inf):
         if schema.model != DUPLICATE:
-            rows = merge_rows(rows, schema, stored_columns(table), keeps_deletions=keeps_deletions)
+            rows = merge_rows(rows, schema, stored_columns(table))
         rows = rows.take(pc.sort_indices(rows, order)) if len(rows) > 1 else rows
         size_bytes = rows.get_total_buffer_size() if len(rows) >= TINY_ROWS else 0
         count = min(_KEYED_GROUP_ROWS, len(rows) * ROW_GROUP_BYTES // max(size_bytes, 1) + 1)
