@@ -34,7 +34,7 @@ from shoal.scheduling.job import Job, ResourceRequest
 from shoal.scheduling.memory_guard import MemoryGuard
 from shoal.scheduling.priority_queues import LOWEST
 from shoal.scheduling.threads import core_count
-from shoal.storage.cache.disk_cache import DEFAULT_LIMIT_BYTES, MAPPED, Cache
+from shoal.storage.cache.disk_cache import DEFAULT_LIMIT_BYTES, MAPPED, Cache, open_cache
 from shoal.storage.erasure.sweep import Sweeper
 from shoal.storage.format.reader import READ_AHEAD
 from shoal.storage.order.extension import extend_orders
@@ -99,14 +99,13 @@ class Engine:
     ) -> None:
         self.home = home
         self.threads = threads or core_count()
-        self._cache_bytes = cache_bytes
         self.migrated_keys: MigratedKeys | None = None  # for a home that an earlier release has loaded files into
         self.jobs: Jobs | None = None
         self.admission = Admission()
         self._gate = Gate(self.threads)
         self._owns_cluster = isinstance(scheduler, str | os.PathLike)
         try:
-            home.paths.limit_cache(self._cache_limit_bytes())
+            home.paths.limit_cache(default_cache_bytes() if cache_bytes is None else cache_bytes)
             self.roster = None if scheduler is None else self._join(scheduler)
         except BaseException:
             home.close()
@@ -234,15 +233,8 @@ class Engine:
     def _upkeep_job(self) -> Job:
         return self.new_job(ResourceRequest(priority=LOWEST))
 
-    def _cache_limit_bytes(self) -> int:
-        return default_cache_bytes() if self._cache_bytes is None else self._cache_bytes
-
     def cache(self) -> Cache | None:
-        """Returns the disk cache for one run to use, or None if it is turned off."""
-        if (limit_bytes := self._cache_limit_bytes()) <= 0:
-            return None
-        make_private_folder(self.home.paths, self.home.paths.cache)
-        return Cache(str(self.home.paths.cache), limit_bytes)
+        return open_cache(self.home.paths)
 
     def refresh_dynamic_partitions(self) -> None:
         for table in self.home.snapshot().tables_where(dynamic.has_rule):

@@ -4,15 +4,16 @@ Each step is one commit that leaves the home whole, and finds by itself whether 
 recorded last. So after a kill at any point, the next writer simply starts over.
 """
 
+from contextlib import suppress
 from functools import partial
 
 from shoal.catalog.draft import Draft
 from shoal.catalog.registers import Register, change_register, read_register
-from shoal.catalog.schema import Schema, View
+from shoal.catalog.schema import UNIQUE, Schema, View
 from shoal.catalog.snapshot import Snapshot
 from shoal.catalog.values import Table
 from shoal.editlog import failpoints, record
-from shoal.editlog.errors import InputError
+from shoal.editlog.errors import DamageError, InputError
 from shoal.editlog.logging import get_logger
 from shoal.migration import loaded_files, misplaced_rows
 from shoal.recovery.home import Home
@@ -95,6 +96,10 @@ def migrate(home: Home, progress: Progress) -> None:
     for misplaced in list(misplaced_rows.find(home.paths, snapshot, progress)):
         misplaced_rows.mend(transactions, misplaced, progress)
         _log.warning("mended rows that were in a wrong slot or bucket", table=misplaced.table.name)
+        failpoints.reach("migration.step_done")
+    for table in home.snapshot().tables_where(lambda schema: schema.model == UNIQUE):
+        with suppress(DamageError):  # A damaged file stops only the queries that read it.
+            transactions.shared.mark(table.id, home.snapshot().partitions(table)["id"].tolist(), progress)
         failpoints.reach("migration.step_done")
     # A prepared load may yet bring rows in the wrong buckets. Then the next writer has to look again.
     doubtful = {table.id for table in snapshot.tables_where(misplaced_rows.may_have_wrong_buckets)}

@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 
 from shoal.catalog import edits
 from shoal.catalog.rowsets import rowset_refs
-from shoal.catalog.schema import Column, Schema
+from shoal.catalog.schema import DUPLICATE, Column, Schema
 from shoal.catalog.snapshot import Snapshot
 from shoal.catalog.values import Rows, Table
 from shoal.recovery.paths import HomePaths
@@ -24,7 +24,6 @@ from shoal.recovery.progress import Progress
 from shoal.storage.dictionary.check import count_wrong_slots
 from shoal.storage.format.layout import has_slots
 from shoal.storage.format.reader import read_footer
-from shoal.storage.key_models import DUPLICATE
 from shoal.storage.partitions.bucket_hash import hashes_of
 from shoal.storage.partitions.router import Router
 from shoal.storage.scan.rowsets import plan_scan, scan

@@ -24,13 +24,14 @@ from shoal.scheduling.threads import run_fragments
 from shoal.storage.cache.disk_cache import Cache
 from shoal.storage.dictionary.slots import segment_columns
 from shoal.storage.format.layout import SLOT
+from shoal.storage.format.pieces import Piece
 from shoal.storage.format.reader import DataFile
-from shoal.storage.key_models import DUPLICATE
+from shoal.storage.key_models import merges_on_read
 from shoal.storage.order.run_policy import plan_runs
 from shoal.storage.order.run_store import RunPlan
 from shoal.storage.order.user_rows import EARLIEST, LATEST
 from shoal.storage.scan.cached_columns import MIN_CACHED_ROWS, cache_folder
-from shoal.storage.scan.rowsets import Piece, plan_scan, scan
+from shoal.storage.scan.rowsets import plan_scan, scan
 from shoal.storage.scan.tablets import Chunk, plan_chunks, read_rows, scan_table
 from shoal.types import arrow
 
@@ -43,7 +44,7 @@ class StoredTable(Relation):
         self._paths, self._snapshot, self._table, self._cache = paths, snapshot, table, cache
         self.columns = {column.name: column for column in table.schema.visible_columns}
         self.key = table.schema.key_columns[0]
-        self.row_count = int(snapshot.rowsets(table)["rows"].sum())
+        self.row_count = int(snapshot.row_counts(snapshot.rowsets(table)).sum())
 
     def chunks(self, partitions: Rows | None = None) -> dict[int, list[Chunk]]:
         return plan_chunks(self._paths, self._snapshot, self._table, self._snapshot.rowsets(self._table, partitions))
@@ -90,7 +91,7 @@ class StoredTable(Relation):
     def _needed(self, clock: SourceClock) -> Rows | None:
         """Returns the partitions that must be read, or None for all. Any other's rows all have one fate."""
         time = clock.time
-        if self._table.schema.model != DUPLICATE:  # how many rows a partition has is known only once they are merged
+        if merges_on_read(self._table.schema):  # how many rows a partition has is known only once they are merged
             return None
         if time is None or not self._is_partitioned_by(time.column) or not time.column.type.is_time:
             return None

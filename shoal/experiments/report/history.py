@@ -24,7 +24,8 @@ from shoal.ingest.sources.arrow import FrameInput
 from shoal.ingest.sources.base import ReadOptions
 from shoal.ingest.sources.open import InputSet
 from shoal.recovery.paths import HomePaths
-from shoal.storage.scan.rowsets import Piece, empty_rows, plan_scan, scan
+from shoal.storage.scan.rowsets import empty_rows
+from shoal.storage.scan.tablets import Chunk, plan_chunks, read_rows
 from shoal.storage.write.manager import TransactionManager
 from shoal.storage.write.transaction import WriteTransaction
 
@@ -82,9 +83,8 @@ def require_room(snapshot: Snapshot, database: str) -> None:
         )
 
 
-def _row_groups(paths: HomePaths, snapshot: Snapshot, table: Table) -> Iterator[Piece]:
-    for piece in chain.from_iterable(plan_scan(paths, snapshot, snapshot.rowsets(table)).values()):
-        yield from (Piece(piece.file, [each]) for each in piece.row_groups)
+def _chunks(paths: HomePaths, snapshot: Snapshot, table: Table) -> Iterator[Chunk]:
+    return chain.from_iterable(plan_chunks(paths, snapshot, table, snapshot.rowsets(table)).values())
 
 
 def list_readouts(paths: HomePaths, snapshot: Snapshot, database: str, experiment: str | None = None) -> list[Readout]:
@@ -92,7 +92,7 @@ def list_readouts(paths: HomePaths, snapshot: Snapshot, database: str, experimen
     if (table := find_history(snapshot, database)) is None:
         return []
     columns = table.schema.visible_columns[:-1]
-    rows = pa.concat_tables([empty_rows(columns), *scan(_row_groups(paths, snapshot, table), columns)])
+    rows = pa.concat_tables([empty_rows(columns), *read_rows(_chunks(paths, snapshot, table), columns)])
     for name in _REQUIRED:  # It is a plain table, into which anyone with the grant can insert anything.
         rows = rows.filter(rows[name].is_valid())
     if experiment is None:
@@ -152,10 +152,10 @@ def read_result(paths: HomePaths, snapshot: Snapshot, readout: Readout) -> ABRes
     table = find_history(snapshot, readout.database)
     assert table is not None
     columns = table.schema.visible_columns
-    for piece in _row_groups(paths, snapshot, table):
-        keys = pa.concat_tables(scan([piece], columns[:2]))
+    for chunk in _chunks(paths, snapshot, table):
+        keys = pa.concat_tables(read_rows([chunk], columns[:2]))
         at = pc.index(pc.and_(pc.equal(keys[0], readout.experiment), pc.equal(keys[1], readout.run)), True).as_py()
-        if at >= 0 and (text := pa.concat_tables(scan([piece], columns[-1:]))[0][at].as_py()):
+        if at >= 0 and (text := pa.concat_tables(read_rows([chunk], columns[-1:]))[0][at].as_py()):
             try:
                 stored = json.loads(text)
                 if stored.pop("format") == _FORMAT:

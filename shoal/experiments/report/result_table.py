@@ -9,7 +9,7 @@ import pyarrow.compute as pc
 
 from shoal.catalog.draft import Draft
 from shoal.catalog.rowsets import rowset_refs
-from shoal.catalog.schema import Column
+from shoal.catalog.schema import DUPLICATE, Column
 from shoal.catalog.snapshot import Snapshot
 from shoal.catalog.values import Table
 from shoal.editlog.errors import InputError
@@ -19,8 +19,8 @@ from shoal.ingest.options import LoadOptions
 from shoal.ingest.sources.arrow import FrameInput
 from shoal.ingest.sources.base import ReadOptions
 from shoal.ingest.sources.open import InputSet
-from shoal.storage.key_models import DUPLICATE
-from shoal.storage.scan.rowsets import empty_rows, plan_scan, scan
+from shoal.storage.scan.rowsets import empty_rows
+from shoal.storage.scan.tablets import plan_chunks, read_rows
 from shoal.storage.write.manager import TransactionManager
 from shoal.storage.write.transaction import WriteTransaction
 from shoal.types import arrow, dtypes
@@ -68,8 +68,8 @@ def _replace_rows(transaction: WriteTransaction, name: str, result: ABResult) ->
         transaction.will_rewrite(table)
         table = _with_newer_columns(transaction.draft, table)
         for rowset in snapshot.rowsets(table).reshape(-1, 1):
-            pieces = chain.from_iterable(plan_scan(transaction.home.paths, snapshot, rowset).values())
-            rows = pa.concat_tables(scan(pieces, table.schema.columns))
+            chunks = chain.from_iterable(plan_chunks(transaction.home.paths, snapshot, table, rowset).values())
+            rows = pa.concat_tables([empty_rows(table.schema.columns), *read_rows(chunks, table.schema.columns)])
             if pc.any(is_superseded := _is_superseded(rows, result)).as_py():
                 kept.append(rows.filter(pc.invert(is_superseded)))
                 replaced.append(rowset[0])

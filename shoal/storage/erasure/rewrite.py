@@ -10,17 +10,16 @@ import pyarrow.compute as pc
 from shoal.catalog import edits
 from shoal.catalog.draft import Draft
 from shoal.catalog.rowsets import rowset_refs
-from shoal.catalog.schema import Column
+from shoal.catalog.schema import DUPLICATE, Column
 from shoal.catalog.snapshot import Snapshot
 from shoal.catalog.sources import Fate
 from shoal.catalog.values import Rows, Table
 from shoal.recovery.paths import HomePaths
 from shoal.storage.erasure.search import Holding, as_values
-from shoal.storage.key_models import DUPLICATE
 from shoal.storage.partitions.details import detail_of
 from shoal.storage.scan.rowsets import plan_scan, scan
-from shoal.storage.upkeep.compaction import write_merged
 from shoal.storage.upkeep.dictionary_rebuild import stage_from_rows, stage_keeping
+from shoal.storage.upkeep.merging import kept_rows, write_merged
 from shoal.storage.views.compiled import dictionary_values
 from shoal.storage.write.transaction import WriteTransaction
 from shoal.types import arrow
@@ -46,7 +45,8 @@ def rewrite_rows(transaction: WriteTransaction, holding: Holding, texts: Sequenc
 
     paths, runs, replacements = transaction.home.paths, _runs(holding), []
     for done, run in enumerate(runs, 1):
-        output = write_merged(paths, transaction.staging, transaction.base, run, table, True, without_them)
+        kept = kept_rows(paths, transaction.base, table, run)
+        output = write_merged(paths, transaction.staging, transaction.base, run, table, kept, without_them)
         output = output._replace(dictionary_length=int(run["dictionary_length"].max()))
         replacements.append(edits.ReplaceRowset(table.id, rowset_refs(list(run)), output, keeps_views=False))
         transaction.progress(f"Rewriting {table.name}", done, len(runs))

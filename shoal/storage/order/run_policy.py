@@ -18,10 +18,11 @@ from shoal.catalog.snapshot import Snapshot
 from shoal.catalog.values import Rows, Table
 from shoal.recovery.paths import HomePaths
 from shoal.storage.cache.disk_cache import Cache
-from shoal.storage.key_models import DUPLICATE
+from shoal.storage.key_models import merges_on_read
 from shoal.storage.order import run_store
 from shoal.storage.order.run_store import RunPlan
 from shoal.storage.scan.cached_columns import MIN_CACHED_ROWS
+from shoal.storage.scan.live_rows import live_counts
 from shoal.storage.scan.tablets import plan_chunks
 
 _MOST_SMALL_RUNS = 4  # Each costs a query a step for every user.
@@ -32,7 +33,7 @@ Members = frozenset[str]
 
 class TablePlan(NamedTuple):
     runs: dict[int, list[RunPlan]]  # by bucket
-    unread: Rows  # the rowsets that no run has
+    unread: Rows  # the rowsets that no run has, with their live rows
 
 
 def folders_by_time(table: Table, cache: Cache) -> dict[int, list[str]]:
@@ -44,11 +45,11 @@ def folders_by_time(table: Table, cache: Cache) -> dict[int, list[str]]:
 
 
 def _members(table: Table, rowsets: Rows) -> dict[str, list[int]]:
-    """Gives each member its places in `rowsets`. It is a rowset, or where rows merge, all those of a partition."""
+    """Gives each member its places in `rowsets`. It is a rowset's live rows, or where rows merge, a partition's."""
     places = defaultdict(list)
-    for at, owner in enumerate(rowsets["id" if table.schema.model == DUPLICATE else "partition_id"].tolist()):
+    for at, owner in enumerate(rowsets["partition_id" if merges_on_read(table.schema) else "id"].tolist()):
         places[owner].append(at)
-    names = [f"{incarnation}.{number}" for incarnation, number in rowsets[["incarnation", "id"]].tolist()]
+    names = [".".join(map(str, each)) for each in rowsets[["incarnation", "id", "rows"]].tolist()]
     return {"+".join(names[at] for at in own): own for own in places.values()}
 
 
@@ -86,6 +87,7 @@ def plan_runs(
     With `only_extends`, it plans only the new runs that the rowsets since the newest sorted one call for.
     """
     rowsets = snapshot.rowsets(table)
+    rowsets["rows"] = live_counts(paths, snapshot, table, rowsets)
     members = _members(table, rowsets)
     counts = rowsets["rows"].tolist()
     row_counts = {name: sum(counts[at] for at in places) for name, places in members.items()}

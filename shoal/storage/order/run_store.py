@@ -3,18 +3,18 @@
 import hashlib
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 import pyarrow as pa
 
 from shoal.catalog.schema import Column
 from shoal.native.working_arrays import Mask
 from shoal.storage.cache.disk_cache import Cache
+from shoal.storage.cache.packing import packed, unpacked
 from shoal.storage.cache.spill import spilled
 from shoal.storage.order.sorted_run import Chunk, Order, SortedRun, Sorter
 from shoal.storage.order.values import Times, Values
 from shoal.storage.scan.cached_columns import MIN_CACHED_ROWS
-from shoal.types import arrow
 
 MOST_RUN_ROWS = 1 << 22  # of one bucket. It bounds the memory that sorting takes.
 HELD_BYTES = 128 << 20  # Past this, a fragment's runs are mapped from the disk.
@@ -37,28 +37,18 @@ class Reading(NamedTuple):
     find_wanted: Callable[[], Mask] | None = None  # by slot + 1. A run that is not kept needs no other user's rows.
 
 
-def _packed(**arrays: Any) -> pa.Table:
-    """Each array becomes one list, so that arrays of different lengths make one row."""
-    given = {name: pa.array(each) for name, each in arrays.items() if each is not None}
-    return pa.table({name: pa.LargeListArray.from_arrays([0, len(each)], each) for name, each in given.items()})
-
-
-def _unpacked(row: pa.Table) -> dict[str, pa.Array]:
-    return {name: arrow.one_array(column).values for name, column in zip(row.column_names, row.columns, strict=True)}
-
-
 def _pack(entry: Order | Values) -> pa.Table:
     if isinstance(entry, Values):
         is_valid = None if entry.is_valid is None else entry.is_valid.view("u1")  # Arrow's booleans are bits.
-        return _packed(numbers=entry.numbers, valid=is_valid, dictionary=entry.dictionary, finite=[entry.is_finite])
+        return packed(numbers=entry.numbers, valid=is_valid, dictionary=entry.dictionary, finite=[entry.is_finite])
     if (times := entry.times) is None:
-        return _packed(offsets=entry.offsets, untimed=[0], others=entry.passed_over)
+        return packed(offsets=entry.offsets, untimed=[0], others=entry.passed_over)
     axis = {"steps": times.steps, "axis": [times.origin, times.unit], "ends": [times.first, times.last]}
-    return _packed(offsets=entry.offsets, untimed=[entry.untimed_count], others=entry.passed_over, **axis)
+    return packed(offsets=entry.offsets, untimed=[entry.untimed_count], others=entry.passed_over, **axis)
 
 
 def _unpack_order(row: pa.Table) -> Order:
-    arrays, times = _unpacked(row), None
+    arrays, times = unpacked(row), None
     if "steps" in arrays:
         times = Times(arrays["steps"].to_numpy(), *arrays["axis"].to_pylist(), *arrays["ends"].to_pylist())
     others = arrays["others"].to_numpy() if "others" in arrays else None
@@ -66,7 +56,7 @@ def _unpack_order(row: pa.Table) -> Order:
 
 
 def _unpack_values(row: pa.Table) -> Values:
-    arrays = _unpacked(row)
+    arrays = unpacked(row)
     is_valid = arrays["valid"].to_numpy().view("?") if "valid" in arrays else None
     return Values(arrays["numbers"].to_numpy(), is_valid, arrays.get("dictionary"), arrays["finite"][0].as_py())
 

@@ -99,6 +99,11 @@ class Router:
     def buckets(self, within: Range) -> int:
         return self._found[within].buckets if within in self._found else self.table.buckets
 
+    def partition_id(self, snapshot: Snapshot, within: Range) -> int | None:
+        """That of a range's partition, unless the load has yet to create it."""
+        found = self._found.get(within) or snapshot.partition_at(self.table, within[0])
+        return found.id if found is not None and found[1:3] == within else None
+
     def route(self, rows: pa.RecordBatch) -> Routes:
         if self._is_known and self._only is not None:
             return self._note(self._only[:1]), None

@@ -1,4 +1,4 @@
-"""One column of one row group, decoded, and from the cache as narrow as its values allow."""
+"""A column of one row group or of a few, decoded, and from the cache as narrow as its values allow."""
 
 from collections.abc import Collection, Sequence
 
@@ -9,8 +9,9 @@ from shoal.catalog.memory_cache import cached
 from shoal.catalog.schema import Column
 from shoal.native.working_arrays import narrowest_integers, scratch
 from shoal.storage.cache.disk_cache import Cache
-from shoal.storage.format.layout import SLOT
-from shoal.storage.format.reader import DataFile, column_ranges, read_footer, read_row_groups
+from shoal.storage.format.layout import ADDRESS, SLOT
+from shoal.storage.format.pieces import Place, cache_prefix, read_groups
+from shoal.storage.format.reader import DataFile, column_ranges, read_footer
 from shoal.types import arrow
 
 MIN_CACHED_ROWS = 1024  # fewer decode as fast as a file can be mapped
@@ -29,12 +30,12 @@ def narrow_decimal(dtype: ColumnType) -> pa.DataType | None:
     return pa.decimal64(kind.precision, kind.scale) if is_narrow else None
 
 
-def _narrowed(array: pa.Array, file: DataFile, row_group: int, column: Column) -> pa.Array:
+def _narrowed(array: pa.Array, groups: Sequence[Place], column: Column) -> pa.Array:
     if pa.types.is_dictionary(array.type):
         return pa.DictionaryArray.from_arrays(array.indices.cast(narrowest(0, len(array.dictionary))), array.dictionary)
     if column.type.is_integer and column != SLOT:
-        low, high, *_ = column_ranges(file, column)[row_group]
-        return array.cast(narrowest(low or 0, high or 0), safe=False)
+        ends = [end or 0 for file, number in groups for end in column_ranges(file, column)[number][:2]]
+        return array.cast(narrowest(min(ends), max(ends)), safe=False)
     if kind := narrow_decimal(column.type):
         return array.cast(kind, safe=False)
     return array
@@ -59,50 +60,47 @@ def _only_column(rows: pa.Table) -> pa.Array:
     return arrow.one_array(rows[0])
 
 
-def _entry_names(
-    file: DataFile, row_group: int, columns: Sequence[Column], encoded: Collection[Column]
-) -> dict[Column, str]:
-    prefix = f"{cache_folder(file)}/{file.tail_checksum:08x}-{row_group}"
-    return {column: f"{prefix}-{column.cache_name}{'d' if column in encoded else ''}" for column in columns}
+def _entry_names(groups: Sequence[Place], columns: Sequence[Column], encoded: Collection[Column]) -> dict[Column, str]:
+    prefix, stored = cache_prefix(groups), (column for column in columns if column not in ADDRESS)
+    return {column: f"{prefix}-{column.cache_name}{'d' if column in encoded else ''}" for column in stored}
 
 
-def _only_time(file: DataFile, row_group: int, column: Column) -> int | None:
+def _only_time(groups: Sequence[Place], column: Column) -> int | None:
     """The one value of a column of times that has no other, as in a partition of one day. It needs no reading."""
-    if not column.type.is_time:
+    if not column.type.is_time or len(groups) > 1:
         return None
-    low, high, null_count, _ = column_ranges(file, column)[row_group]
+    [(file, number)] = groups
+    low, high, null_count, _ = column_ranges(file, column)[number]
     return low if low == high and not null_count else None
 
 
-def are_cached(
-    file: DataFile, row_group: int, columns: Sequence[Column], encoded: Collection[Column], cache: Cache
-) -> bool:
-    names = _entry_names(file, row_group, columns, encoded)
-    needed = (name for column, name in names.items() if _only_time(file, row_group, column) is None)
+def are_cached(groups: Sequence[Place], columns: Sequence[Column], encoded: Collection[Column], cache: Cache) -> bool:
+    names = _entry_names(groups, columns, encoded)
+    needed = (name for column, name in names.items() if _only_time(groups, column) is None)
     return all(cache.read(name, _only_column) is not None for name in needed)
 
 
 def read_columns(
-    file: DataFile, row_group: int, columns: Sequence[Column], encoded: Collection[Column], cache: Cache | None
+    groups: Sequence[Place], columns: Sequence[Column], encoded: Collection[Column], cache: Cache | None
 ) -> dict[Column, pa.Array]:
     """Columns in `encoded` come as dictionary arrays."""
     arrays, names = {}, {}
     if cache is not None:
-        names = _entry_names(file, row_group, columns, encoded)
+        names = _entry_names(groups, columns, encoded)
         found = {column: cache.read(name, _only_column) for column, name in names.items()}
         arrays = {column: array for column, array in found.items() if array is not None}
     for column in columns:
-        if column not in arrays and column not in encoded and (time := _only_time(file, row_group, column)) is not None:
-            kind, row_count = arrow.data_type(column.type), read_footer(file).row_counts[row_group]
+        if column not in arrays and column not in encoded and (time := _only_time(groups, column)) is not None:
+            [(file, number)] = groups
+            kind, row_count = arrow.data_type(column.type), read_footer(file).row_counts[number]
             arrays[column] = pa.array(scratch(row_count, f"i{kind.byte_width}", time)).view(kind)
     if missing := list(dict.fromkeys(column for column in columns if column not in arrays)):
         texts = [column for column in missing if column in encoded and column.type.is_text]
-        [rows] = read_row_groups(file, [row_group], missing, texts)
-        for column, chunks in zip(missing, rows.columns, strict=True):
+        for column, chunks in zip(missing, read_groups(groups, missing, texts), strict=True):
             array = arrow.one_array(chunks)
             if column in encoded and not pa.types.is_dictionary(array.type):
                 array = array.dictionary_encode()
             arrays[column] = array
-            if cache is not None and len(array) >= MIN_CACHED_ROWS and cache.admits(names[column]):
-                cache.write(names[column], pa.table([_narrowed(array, file, row_group, column)], ["values"]))
+            if cache is not None and len(array) >= MIN_CACHED_ROWS and cache.admits(names.get(column, "")):
+                cache.write(names[column], pa.table([_narrowed(array, groups, column)], ["values"]))
     return arrays

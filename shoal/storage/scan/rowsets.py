@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Sequence
-from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -14,17 +13,11 @@ from shoal.editlog.errors import InputError
 from shoal.recovery.cooling import are_remote
 from shoal.recovery.paths import HomePaths
 from shoal.recovery.store.table_files import FileId
+from shoal.storage.format.pieces import Piece
 from shoal.storage.format.reader import READ_AHEAD, DataFile, fetch_footers, read_row_groups
 from shoal.types import arrow
 
 _SMALL_BATCH_ROWS = 1 << 15
-
-
-class Piece(NamedTuple):
-    """One tablet's share of one file."""
-
-    file: DataFile
-    row_groups: Sequence[int]
 
 
 def plan_scan(

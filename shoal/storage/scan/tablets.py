@@ -1,25 +1,30 @@
 """The one way to a table's rows. A tablet is a list of chunks: plain data, for whoever sees the files.
 
-A chunk is a row group as it is stored, or all of a tablet's row groups where rows with equal keys have yet to merge.
+A chunk is a row group as it is stored; or the live rows of one or a few; or, where rows with equal keys have yet to
+merge, all of a tablet's row groups.
 """
 
+import hashlib
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from itertools import groupby
+from itertools import compress, groupby
 from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
-from shoal.catalog.schema import Column, Schema
+from shoal.catalog.schema import DUPLICATE, UNIQUE, Column, Schema
 from shoal.catalog.snapshot import Snapshot
 from shoal.catalog.values import Rows, Table
 from shoal.recovery.cooling import are_remote
 from shoal.recovery.paths import HomePaths
 from shoal.storage.cache.disk_cache import Cache
+from shoal.storage.dead_rows.selection import selected
+from shoal.storage.format.pieces import Piece, stretches_of
 from shoal.storage.format.reader import READ_AHEAD, DataFile, ValueRange, column_ranges, range_of, read_footer
-from shoal.storage.key_models import DELETE_SIGN, DUPLICATE, Merge, deciding_columns, hidden_column
+from shoal.storage.key_models import DELETE_SIGN, Merge, deciding_columns, hidden_column
 from shoal.storage.scan.cached_columns import cache_folder, read_columns
+from shoal.storage.scan.live_rows import Tablet, may_have_dead_rows, read_tablets
 from shoal.storage.scan.rowsets import plan_scan
 from shoal.types import arrow
 
@@ -49,7 +54,31 @@ class RowGroup(NamedTuple):
         self, columns: Sequence[Column], encoded: Collection[Column] = (), cache: Cache | None = None
     ) -> dict[Column, pa.Array]:
         """Columns in `encoded` come as dictionary arrays. Integers and decimals may come narrower than their type."""
-        return read_columns(self.file, self.number, columns, encoded, cache)
+        return read_columns([self], columns, encoded, cache)
+
+
+class LiveRows(NamedTuple):
+    row_groups: tuple[RowGroup, ...]
+    live: pa.BooleanArray | None  # None if no row is dead
+    row_count: int
+
+    @property
+    def identity(self) -> str:
+        stored = "+".join(each.identity for each in self.row_groups)
+        if self.live is None:
+            return stored
+        return f"{stored} {hashlib.sha256(np.packbits(arrow.as_mask(self.live)).data).hexdigest()}"
+
+    def range(self, column: Column, cache: Cache | None = None) -> ValueRange:
+        return range_of(self.read([column], (), cache)[column])
+
+    def read(
+        self, columns: Sequence[Column], encoded: Collection[Column] = (), cache: Cache | None = None
+    ) -> dict[Column, pa.Array]:
+        arrays = read_columns(self.row_groups, columns, encoded, cache)
+        if self.live is None:
+            return arrays
+        return dict(zip(arrays, selected(list(arrays.values()), self.live), strict=True))
 
 
 class MergedTablet(NamedTuple):
@@ -80,8 +109,43 @@ class MergedTablet(NamedTuple):
         return {c: array.dictionary_encode() if c in encoded else array for c, array in merged.items()}
 
 
-Chunk = RowGroup | MergedTablet
+Chunk = RowGroup | LiveRows | MergedTablet
 Matching = Callable[[Sequence[int], DataFile], Sequence[int]]  # those of a file's row groups that may be wanted
+
+
+def _matching_groups(pieces: Iterable[Piece], matching: Matching | None) -> list[RowGroup]:
+    return [
+        RowGroup(file, at)
+        for file, numbers in pieces
+        for at in (numbers if matching is None else matching(numbers, file))
+    ]
+
+
+def _stored_chunks(schema: Schema, groups: list[RowGroup], keeps_deletions: bool) -> Sequence[Chunk]:
+    sign = hidden_column(schema, DELETE_SIGN)
+    # Within a file, a tablet's keys are already distinct.
+    is_merged = schema.model == DUPLICATE or len(list(groupby(each.file for each in groups))) <= 1
+    if not is_merged or (sign and not keeps_deletions and any(any(each.range(sign)[:2]) for each in groups)):
+        return [MergedTablet(schema, tuple(groups), keeps_deletions)]
+    return groups
+
+
+def _live_chunks(tablet: Tablet, rowset_ids: Collection[int], matching: Matching | None) -> Iterator[Chunk]:
+    groups = _matching_groups((each for each in tablet.pieces if each.file.id.rowset_id in rowset_ids), matching)
+    if tablet.bits is None:
+        yield from groups
+        return
+    wanted = {(file.id.rowset_id, number) for file, number in groups}
+    for whole in stretches_of(tablet.pieces):
+        are_wanted = [(file.id.rowset_id, number) in wanted for file, number in whole.groups]
+        if not any(are_wanted):
+            continue
+        for places, start, row_count in [whole] if all(are_wanted) else compress(whole.apart(), are_wanted):
+            own, live = tuple(map(RowGroup._make, places)), tablet.live(start, row_count)
+            if live is None:
+                yield own[0] if len(own) == 1 else LiveRows(own, None, row_count)
+            elif live.true_count:  # It is copied, so that it begins at a word, and a backend is sent no other bits.
+                yield LiveRows(own, pa.concat_arrays([live]), live.true_count)
 
 
 def plan_chunks(
@@ -96,30 +160,28 @@ def plan_chunks(
 ) -> dict[int, list[Chunk]]:
     """By bucket. Keep the snapshot until they have been read.
 
-    `buckets` says, by partition id, which are wanted. Where rows merge, `matching` must go by key columns alone.
+    `buckets` says, by partition id, which are wanted. Where rows merge on reading, `matching` must go by key columns
+    alone. With `keeps_deletions`, a UNIQUE table's rowsets are merged among themselves, as if it had no others.
     """
     schema = table.schema
-    sign = hidden_column(table.schema, DELETE_SIGN)
     chunks: dict[int, list[Chunk]] = defaultdict(list)
-    is_together = schema.model == DUPLICATE and buckets is None
+    is_marked = may_have_dead_rows(snapshot, table, rowsets) and not (keeps_deletions and schema.model == UNIQUE)
+    is_together = schema.model == DUPLICATE and buckets is None and not is_marked
     is_in_store = are_remote(paths, snapshot, rowsets).any()
     if is_in_store and not is_together:  # This fetches the footers of all partitions at once.
         plan_scan(paths, snapshot, rowsets, None if buckets is None else set[int]().union(*buckets.values()))
-    for own in [rowsets] if is_together else np.split(rowsets, np.flatnonzero(np.diff(rowsets["partition_id"])) + 1):
-        wanted = buckets[int(own["partition_id"][0])] if buckets is not None and len(own) else None
-        for bucket, pieces in plan_scan(paths, snapshot, own, wanted).items():
-            groups = [
-                RowGroup(file, at)
-                for file, numbers in pieces
-                for at in (numbers if matching is None else matching(numbers, file))
-            ]
-            # Within a file, a tablet's keys are already distinct.
-            is_merged = schema.model == DUPLICATE or len(list(groupby(each.file for each in groups))) <= 1
-            if not is_merged or (sign and not keeps_deletions and any(each.range(sign).high for each in groups)):
-                chunks[bucket].append(MergedTablet(schema, tuple(groups), keeps_deletions))
-            elif groups:
-                chunks[bucket] += groups
-    ordered = dict(sorted(chunks.items()))
+    parts = [rowsets] if is_together else np.split(rowsets, np.flatnonzero(np.diff(rowsets["partition_id"])) + 1)
+    for own in filter(len, parts):
+        partition_id = int(own["partition_id"][0])
+        wanted = None if buckets is None else buckets[partition_id]
+        if is_marked:
+            rowset_ids = set(own["id"].tolist())
+            for bucket, tablet in read_tablets(paths, snapshot, table, partition_id, wanted).items():
+                chunks[bucket] += _live_chunks(tablet, rowset_ids, matching)
+        else:
+            for bucket, pieces in plan_scan(paths, snapshot, own, wanted).items():
+                chunks[bucket] += _stored_chunks(schema, _matching_groups(pieces, matching), keeps_deletions)
+    ordered = {bucket: own for bucket, own in sorted(chunks.items()) if own}
     if is_in_store:
         READ_AHEAD.note_plan(each for own in ordered.values() for chunk in own for each in chunk.row_groups)
     return ordered
@@ -144,10 +206,6 @@ def read_rows(chunks: Iterable[Chunk], columns: Sequence[Column]) -> Iterator[pa
         yield pa.concat_tables(gathered)
 
 
-def scan_table(
-    paths: HomePaths, snapshot: Snapshot, table: Table, columns: Sequence[Column], *, keeps_deletions: bool = False
-) -> Iterator[pa.Table]:
-    for chunks in plan_chunks(
-        paths, snapshot, table, snapshot.rowsets(table), keeps_deletions=keeps_deletions
-    ).values():
+def scan_table(paths: HomePaths, snapshot: Snapshot, table: Table, columns: Sequence[Column]) -> Iterator[pa.Table]:
+    for chunks in plan_chunks(paths, snapshot, table, snapshot.rowsets(table)).values():
         yield from read_rows(chunks, columns)

@@ -1,125 +1,122 @@
-"""Merges small rowsets, and small dictionary segments, so that many small loads leave few files."""
+"""Merges small rowsets and dictionary segments, so that many loads leave few files, and drops dead rows."""
 
+import math
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import suppress
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
 from functools import partial
 
-import pyarrow as pa
+import numpy as np
 
 from shoal.catalog import edits
+from shoal.catalog.draft import Draft
 from shoal.catalog.rowsets import rowset_refs
-from shoal.catalog.schema import Column
+from shoal.catalog.schema import DUPLICATE, UNIQUE
 from shoal.catalog.snapshot import Snapshot
-from shoal.catalog.snapshot_subset import SnapshotSubset
 from shoal.catalog.values import Rows, Table
 from shoal.editlog import failpoints
-from shoal.editlog.errors import ConflictError, NotFoundError, UnavailableError
-from shoal.recovery.paths import HomePaths
+from shoal.editlog.errors import CancelledError, ConflictError, NotFoundError
 from shoal.recovery.periodic_task import PeriodicTask
-from shoal.recovery.staging import Staging
+from shoal.recovery.progress import Progress, silent
+from shoal.recovery.store.table_files import FileId
 from shoal.scheduling.job import Job
-from shoal.storage.dictionary.slots import segment_columns, segment_groups
-from shoal.storage.format import bloom
-from shoal.storage.format.layout import stored_columns
-from shoal.storage.format.reader import DataFile, read_footer, read_small_file
-from shoal.storage.format.writer import row_groups, write_rowset
-from shoal.storage.key_models import DUPLICATE, SEQUENCE, hidden_column
-from shoal.storage.scan.rowsets import plan_scan, scan
-from shoal.storage.upkeep.merge_policy import MAX_INPUT_BYTES, MIN_INPUT_COUNT, choose_inputs
+from shoal.storage.cache.disk_cache import open_cache
+from shoal.storage.dead_rows.superseded import deletions
+from shoal.storage.merge_policy import (
+    MAX_INPUT_BYTES,
+    MIN_GARBAGE_ROWS,
+    MIN_INPUT_COUNT,
+    NO_COMPACTION,
+    choose_inputs,
+    choose_wasteful,
+)
+from shoal.storage.scan.live_rows import live_counts, may_have_dead_rows
+from shoal.storage.scan.rowsets import plan_scan
+from shoal.storage.upkeep.merging import stage_merged
 from shoal.storage.upkeep.view_maintenance import ViewMaintainer
 from shoal.storage.write.manager import TransactionManager
-from shoal.storage.write.on_backend import Files, stage_remotely
+from shoal.storage.write.marking import Compacted, Marker
 from shoal.storage.write.transaction import WriteTransaction
 
 EAGER_COUNT = 64  # new rowsets of one partition that are not left until the next period
-_IN_MEMORY_ROWS = 20_000
 _PERIOD_SECONDS = 10.0
 
-
-def _rows_by_bucket(
-    paths: HomePaths, snapshot: Snapshot, rowsets: Rows, columns: Sequence[Column]
-) -> Iterator[tuple[int, Iterable[pa.Table]]]:
-    plan = plan_scan(paths, snapshot, rowsets)
-    if rowsets["rows"].sum() > _IN_MEMORY_ROWS:
-        yield from ((bucket, scan(pieces, columns)) for bucket, pieces in plan.items())
-        return
-    unread: dict[DataFile, pa.Table] = {}  # a file's buckets come in order, so each takes from the front
-    for bucket, pieces in plan.items():
-        parts = []
-        for file, own_groups in pieces:
-            rows = unread[file] if file in unread else read_small_file(file, columns)
-            count = sum(read_footer(file).metadata.row_group(each).num_rows for each in own_groups)
-            parts.append(rows.slice(0, count))
-            unread[file] = rows.slice(count)
-        yield bucket, [pa.concat_tables(parts).combine_chunks()]
+Choice = Callable[[Snapshot, Rows], Rows]  # of neighbours to merge, among a partition's or a dictionary's rowsets
 
 
-def write_merged(
-    paths: HomePaths,
-    staging: Staging,
-    snapshot: Snapshot,
-    inputs: Rows,
-    table: Table | None,
-    is_from_first: bool,
-    select: Callable[[pa.Table], pa.Table] = lambda rows: rows,
-) -> edits.Rowset:
-    """`select` is given rows once they are merged, and returns those to keep."""
-    owner_id = int(inputs["table_id"][0])
-    columns = stored_columns(table) if table else segment_columns(snapshot.group_by_id(owner_id))
-
-    def regroup(rows: Iterable[pa.Table]) -> Iterator[pa.Table]:
-        if table is None:
-            return segment_groups(pa.concat_tables(rows).sort_by("key"))
-        # With a sequence, an older row may still arrive.
-        return row_groups(rows, table, keeps_deletions=not is_from_first or bool(hidden_column(table.schema, SEQUENCE)))
-
-    groups = (
-        (bucket, each)
-        for bucket, rows in _rows_by_bucket(paths, snapshot, inputs, columns)
-        for each in filter(len, map(select, regroup(rows)))
-    )
-    filtered = bloom.filtered_columns(table.schema) if table else ()
-    return write_rowset(staging, owner_id, columns, groups, filtered) or edits.Rowset(0, 0, 0, 0, b"", b"")
+def _rowsets_of(snapshot: Snapshot, owner_id: int, lower: int, upper: int) -> Rows:
+    if (table := snapshot.find_table_by_id(owner_id)) is None:
+        return snapshot.dictionary_segments(owner_id)
+    return snapshot.rowsets(table, snapshot.partitions(table, lower, upper)[:1])
 
 
-def _write_on_backend(
-    subset: SnapshotSubset,
-    inputs: Rows,
-    table: Table,
-    is_from_first: bool,
-    paths: HomePaths,
-    staging: Staging,
+def _marking(transaction: WriteTransaction, table: Table, compact: edits.Compact, threads: int) -> list[edits.Edit]:
+    """The edits that keep a partition's bitmaps right through a compaction. The caller has the table's bitmaps."""
+    base, partition_id = transaction.base, compact.output.partition_id
+    rowsets = base.partition_rowsets(table.id, partition_id)
+    draft = Draft(transaction.home, compact)
+    if table.schema.model != UNIQUE and not len(draft.base.marks(table.id, partition_id)):
+        return []
+    compacted = Compacted(compact.output.id, int(rowsets["last_version"][-1]), compact.inputs[0].id == rowsets["id"][0])
+    marker = Marker(transaction.home.paths, draft.snapshot, table, partition_id, threads)
+    return marker.stage(transaction.staging, silent, compacted)
+
+
+def _compact(
+    transactions: TransactionManager,
+    target: tuple[int, int, int],
+    choose: Choice,
     job: Job,
-) -> tuple[Files, edits.Rowset]:
-    output = write_merged(paths, staging, subset.snapshot(), inputs, table, is_from_first)
-    return [(table.id, output)] if output.file_bytes else [], output
+    progress: Progress = silent,
+) -> Rows:
+    """Commits one rowset for the chosen ones, which it returns.
 
-
-def merge_rowsets(transaction: WriteTransaction, inputs: Rows, upper: int, job: Job, *, is_from_first: bool) -> None:
-    """Commit one rowset for neighbours of one partition or dictionary, as the transaction's snapshot has them.
-
-    A deletion is forgotten once nothing older can show through it.
+    `target` is a group, or a table and a range within a partition. It raises `ConflictError` if it has to yield.
     """
-    home, staging, snapshot = transaction.home, transaction.staging, transaction.base
-    owner_id = int(inputs["table_id"][0])
-    table, output = snapshot.find_table_by_id(owner_id), None
-    if table and job.dispatcher:
-        subset = SnapshotSubset(snapshot, table, inputs["id"].tolist())
-        write = partial(_write_on_backend, subset, inputs, table, is_from_first)
-        with suppress(UnavailableError):  # Files must not pile up while the default group has no backend.
-            output = stage_remotely(home, staging, job, write, [owner_id])
-    if output is None:
-        output = write_merged(home.paths, staging, snapshot, inputs, table, is_from_first)
-    failpoints.reach("compaction.staged")
-    output = output._replace(
-        partition_id=int(inputs["partition_id"][0]),
-        partition_upper=upper,
-        dictionary_length=int(inputs["dictionary_length"].max()),
-    )
-    merged_rows = int(inputs["rows"].sum()) - output.rows if table and table.schema.model != DUPLICATE else 0
-    transaction.commit(edits.Compact(owner_id, rowset_refs(list(inputs)), output, merged_rows))
+    home, (owner_id, _, upper) = transactions.home, target
+    holding_bitmaps = partial(transactions.shared.bitmaps.holding_alone, owner_id, progress)
+    with ExitStack() as stack:
+        table = home.snapshot().find_table_by_id(owner_id)
+        if table and table.schema.model == DUPLICATE:  # A DELETE names rows by their places, which are to change.
+            stack.enter_context(holding_bitmaps())
+        transaction = stack.enter_context(transactions.begin(progress, job))
+        base = transaction.base
+        if not len(inputs := choose(base, _rowsets_of(base, *target))):
+            return inputs
+        output = stage_merged(home, transaction.staging, base, inputs, job)._replace(
+            partition_id=int(inputs["partition_id"][0]),
+            partition_upper=upper,
+            dictionary_length=int(inputs["dictionary_length"].max()),
+        )
+        failpoints.reach("compaction.staged")
+        table = base.find_table_by_id(owner_id)
+        dropped_count = int(inputs["rows"].sum()) - output.rows
+        if table is None or table.schema.model == DUPLICATE:  # The catalog then checks that no other row is missing.
+            dropped_count = int(base.deleted_counts(inputs).sum())
+        edit = edits.Compact(owner_id, rowset_refs(list(inputs)), output, dropped_count)
+        if table and table.schema.model == UNIQUE:
+            stack.enter_context(holding_bitmaps())
+        transaction.commit(edit, *(_marking(transaction, table, edit, transactions.threads) if table else ()))
+    if cache := open_cache(home.paths):  # Their files stay with the past, which is seldom read.
+        for file in map(FileId.of, inputs):
+            cache.remove(file.key)
+    return inputs
+
+
+def _wasteful(transactions: TransactionManager, snapshot: Snapshot, rowsets: Rows, most_bytes: float) -> Rows:
+    paths = transactions.home.paths
+    table = snapshot.find_table_by_id(int(rowsets["table_id"][0])) if len(rowsets) else None
+    if table is None or rowsets["rows"].max() < MIN_GARBAGE_ROWS or not rowsets["file_bytes"].all():
+        return rowsets[:0]
+    if not may_have_dead_rows(snapshot, table, rowsets):
+        return rowsets[:0]
+    live = live_counts(paths, snapshot, table, rowsets)
+    garbage = rowsets["rows"].astype(np.int64) - live
+    for at in np.flatnonzero((garbage > live) & (garbage >= MIN_GARBAGE_ROWS)).tolist():
+        tablets = plan_scan(paths, snapshot, rowsets[at : at + 1]).values()
+        garbage[at] -= sum(len(deletions(table.schema, pieces)) for pieces in tablets)
+    return choose_wasteful(rowsets, live, garbage, most_bytes)
 
 
 class Compactor:
@@ -135,6 +132,7 @@ class Compactor:
         transactions.shared.on_rowset = self.note
         self._touched: dict[tuple[int, int, int], int] = {}  # new rowsets since the last look
         self._lock, self._read_until = threading.Lock(), 0.0
+        self._long_job: Job | None = None  # that writes a large file again, and that closing does not wait for
         self._task = PeriodicTask("compaction", self.run, _PERIOD_SECONDS)
         if background:
             self._task.start()
@@ -150,41 +148,80 @@ class Compactor:
         self._read_until = time.monotonic() + _PERIOD_SECONDS
 
     def run(self) -> None:
-        with self._lock:
-            budget_bytes = MAX_INPUT_BYTES
-            for target in self._touched.copy():
-                del self._touched[target]
-                with suppress(ConflictError, NotFoundError):
+        budget_bytes = MAX_INPUT_BYTES
+        for target in self._touched.copy():
+            with self._lock, suppress(CancelledError, NotFoundError):
+                if self._touched.pop(target, None) is not None:
                     while budget_bytes > 0 and (merged_bytes := self._merge(*target)):
                         budget_bytes -= merged_bytes if self._task.stopping.is_set() else 0
                         if target in self._touched:  # loads are still arriving; let them gather
                             break
 
+    def compact_now(self, target: tuple[int, int, int], choose: Choice, job: Job, progress: Progress) -> None:
+        """Merges what a statement has asked for. The background waits meanwhile, so that neither's work is lost."""
+        while not self._lock.acquire(timeout=0.1):
+            progress("Waiting for another compaction", 0, None)
+        try:
+            _compact(self._transactions, target, choose, job, progress)
+            with suppress(ConflictError):  # The view is being built anew.
+                self._views.merge(*target)
+        finally:
+            self._lock.release()
+
     def close(self) -> None:
+        self._task.stopping.set()
+        if job := self._long_job:
+            job.cancel()
         self._task.stop()
         if not self._home.is_replicated:  # In a replicated home the next leader is waiting.
             self._task.run_once()
 
-    def _mergeable(self, snapshot: Snapshot, owner_id: int, lower: int, upper: int) -> Rows:
-        table = snapshot.find_table_by_id(owner_id)
-        if table is None:
-            return snapshot.dictionary_segments(owner_id)
-        rowsets = snapshot.rowsets(table, snapshot.partitions(table, lower, upper)[:1])
+    def _mergeable(self, snapshot: Snapshot, rowsets: Rows, target: tuple[int, int, int]) -> Rows:
+        owner_id, lower, _ = target
+        if (table := snapshot.find_table_by_id(owner_id)) is None:
+            return rowsets
+        if dict(table.schema.properties).get(NO_COMPACTION, "").lower() == "true":
+            return rowsets[:0]
         if (horizon := self._transactions.shared.history.horizon(owner_id)) is None:
             return rowsets
-        self.note(owner_id, lower, upper)  # the later ones have their turn when that transaction is over
+        self.note(*target)  # the later ones have their turn when that transaction is over
         seen = horizon.partition_at(table, lower)
-        return rowsets[rowsets["last_version"] <= seen.version] if seen else rowsets[:0]
+        earlier = rowsets[rowsets["last_version"] <= seen.version] if seen else rowsets[:0]
+        # That transaction may still want the rows that the later ones have replaced.
+        return rowsets[:0] if table.schema.model == UNIQUE and len(earlier) < len(rowsets) else earlier
+
+    def _choose(self, target: tuple[int, int, int], job: Job, snapshot: Snapshot, rowsets: Rows) -> Rows:
+        rowsets = self._mergeable(snapshot, rowsets, target)
+        if len(inputs := choose_inputs(rowsets)):
+            return inputs
+        self._long_job = job
+        most_bytes = MAX_INPUT_BYTES if self._task.stopping.is_set() else math.inf
+        return _wasteful(self._transactions, snapshot, rowsets, most_bytes)
+
+    def _mark(self, owner_id: int, lower: int, upper: int) -> None:
+        """Small loads leave their marks to this, and DELETE the merging of its files."""
+        snapshot = self._home.snapshot()
+        table = snapshot.find_table_by_id(owner_id)
+        if table is None or (partition := snapshot.partition_at(table, lower)) is None:
+            return
+        if table.schema.model == UNIQUE or len(snapshot.marks(owner_id, partition.id)) >= MIN_INPUT_COUNT:
+            self._transactions.shared.mark(owner_id, [partition.id])
 
     def _merge(self, owner_id: int, lower: int, upper: int) -> int:
         """Returns the bytes merged."""
+        target = owner_id, lower, upper
         if owner_id in self._views.busy_table_ids:  # a view is being built from these very rowsets
-            self.note(owner_id, lower, upper)
+            self.note(*target)
             return 0
-        with self._transactions.begin() as transaction:
-            rowsets = self._mergeable(transaction.base, owner_id, lower, upper)
-            if len(inputs := choose_inputs(rowsets)):
-                merge_rowsets(transaction, inputs, upper, self._new_job(), is_from_first=bool(inputs[0] == rowsets[0]))
-        if self._home.snapshot().is_live(owner_id):
-            self._views.merge(owner_id, lower, upper)
+        job = self._new_job()
+        try:
+            self._mark(*target)
+            inputs = _compact(self._transactions, target, partial(self._choose, target, job), job)
+            if self._home.snapshot().is_live(owner_id):
+                self._views.merge(*target)
+        except ConflictError:
+            self._touched.setdefault(target, 0)  # It is tried again in the next period.
+            return 0
+        finally:
+            self._long_job = None
         return int(inputs["file_bytes"].sum())

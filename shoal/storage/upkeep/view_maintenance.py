@@ -17,8 +17,8 @@ from shoal.editlog.errors import CancelledError, ConflictError, InputError, NotF
 from shoal.recovery.periodic_task import PeriodicTask
 from shoal.recovery.progress import Progress, silent
 from shoal.scheduling.threads import run_fragments
+from shoal.storage.merge_policy import choose_inputs
 from shoal.storage.scan.tablets import plan_chunks
-from shoal.storage.upkeep.merge_policy import choose_inputs
 from shoal.storage.views.definition import view_table
 from shoal.storage.write.manager import TransactionManager
 from shoal.storage.write.transaction import WriteTransaction

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from shoal.catalog.column_type import ColumnType, parse_type
 from shoal.catalog.memory_cache import cached
-from shoal.catalog.schema import Column, Schema, View
+from shoal.catalog.schema import DUPLICATE, Column, Schema, View
 from shoal.catalog.values import Table
 from shoal.editlog import record
 from shoal.storage import key_models
@@ -84,7 +84,7 @@ def view_table(table: Table, view: View) -> Table:
     definition = definition_of(view)
     columns = [TAG, IS_REPEAT, *definition.key_columns] if definition.exploded else definition.key_columns
     schema = Schema((*columns, *definition.measure_columns), sort_by=tuple(each.id for each in columns))
-    if not definition.is_grouped and table.schema.model != key_models.DUPLICATE:
+    if not definition.is_grouped and table.schema.model != DUPLICATE:
         # A computed column goes with the row that wins, as the plain values of a UNIQUE table do.
         own = [table.schema.column(key.source_id) if key.source_id else None for key in definition.keys]
         columns = [
@@ -92,7 +92,7 @@ def view_table(table: Table, view: View) -> Table:
             for new, old in zip(columns, own, strict=True)
         ]
         keys = tuple(new.id for new, old in zip(columns, own, strict=True) if old and old.id in table.schema.sort_by)
-        schema = Schema(tuple(columns), model=table.schema.model, sort_by=keys)
+        schema = Schema(tuple(columns), model=table.schema.model, sort_by=keys, properties=(key_models.MERGE_ON_READ,))
     elif not definition.is_grouped:
         schema = schema._replace(sort_by=tuple(each.id for each in columns if each.type.has_order)[:3])
     return table._replace(id=view.id, schema=schema, group_id=0)

@@ -8,12 +8,12 @@ import pyarrow as pa
 
 from shoal.catalog import edits
 from shoal.catalog.draft import Draft
+from shoal.catalog.schema import AGGREGATE, DUPLICATE, UNIQUE
 from shoal.catalog.service import Catalog
 from shoal.catalog.snapshot import Snapshot
 from shoal.catalog.values import EMPTY_VERSION, Rows, Table
 from shoal.editlog.errors import ConflictError
 from shoal.recovery.paths import HomePaths
-from shoal.storage.key_models import AGGREGATE, DUPLICATE
 from shoal.storage.scan.tablets import plan_chunks, read_rows
 from shoal.storage.write.rowset_writer import StagedRows
 
@@ -23,6 +23,7 @@ class Emptied(NamedTuple):
 
     table: Table
     partitions: Rows | None  # None for all of them, even those that loads have yet to create
+    is_recoverable: bool = False
 
     def as_of(self, snapshot: Snapshot) -> Rows:
         present = snapshot.partitions(self.table)
@@ -51,6 +52,8 @@ def to_carry(
     for each in emptied:
         _, known = covered.get(each.table.id, (each.table, each.as_of(now)))
         covered[each.table.id] = each.table, np.union1d(known, each.as_of(now))
+        if each.is_recoverable and each.table.schema.model == UNIQUE:
+            _require_whole(base, now, each.table, each.as_of(now))
     for rows in overlaid:
         table = rows.router.table
         if table.schema.model == DUPLICATE:  # the order of its rows means nothing
@@ -66,6 +69,14 @@ def to_carry(
         covered[table.id] = table, present[is_known | is_written]
     late = {table.id: _late_rowsets(base, now, table, partitions) for table, partitions in covered.values()}
     return {table_id: rowsets for table_id, rowsets in late.items() if len(rowsets)}
+
+
+def _require_whole(base: Snapshot, now: Snapshot, table: Table, partitions: Rows) -> None:
+    """The rows that are set aside include those that late loads replace, unless a compaction has dropped them."""
+    late_ids = _late_rowsets(base, now, table, partitions)["partition_id"]
+    earlier = base.rowsets(table, partitions[np.isin(partitions["id"], late_ids)])
+    if not np.isin(earlier["id"], now.rowsets(table, partitions)["id"]).all():
+        raise ConflictError("Rows that were replaced meanwhile have been compacted away. Try it again.")
 
 
 def _late_rowsets(base: Snapshot, now: Snapshot, table: Table, partitions: Rows) -> Rows:

@@ -1,16 +1,22 @@
 """The locks of one process's transactions. Queries take none.
 
 A transaction takes them in this order: all of its files at once, a name that it is creating, all of its tables at
-once, then one dictionary or counter at a time. So no two can wait for each other.
+once, then one dictionary or counter at a time. So no two can wait for each other. A table's bitmaps may be claimed at
+any point, since those who need them alone take no other lock and do not wait long.
 """
 
 import threading
+import time
 import weakref
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
+from shoal.editlog.errors import ConflictError
+from shoal.recovery.progress import Progress
+
 _POLL_SECONDS = 0.1
+_PATIENCE_SECONDS = 2.0
 
 
 class NamedLocks:
@@ -67,6 +73,22 @@ class TableLocks:
         except BaseException:
             self.release(claim)
             raise
+
+    @contextmanager
+    def holding_alone(self, table_id: int, progress: Progress) -> Iterator[None]:
+        """Raises `ConflictError` unless it gets the table soon, since later claims wait behind this one."""
+        claim, deadline = Claim(frozenset({table_id}), is_exclusive=True), time.monotonic() + _PATIENCE_SECONDS
+
+        def note_waiting() -> None:
+            if time.monotonic() > deadline:
+                raise ConflictError("An open transaction has deleted rows of the table. Try it again when that ends.")
+            progress("Waiting for another write", 0, None)
+
+        self.acquire(claim, note_waiting)
+        try:
+            yield
+        finally:
+            self.release(claim)
 
     def release(self, claim: Claim) -> None:
         with self._changed:

@@ -50,7 +50,7 @@ class RowsetWriter:
     """Call `read`, then `assign_slots` if the table has slots, then `write`."""
 
     def __init__(self, router: Router, threads: int, progress: Progress, spill_folder: Path) -> None:
-        self._threads, self.progress = threads, progress
+        self.threads, self.progress = threads, progress
         self.router, self._table = router, router.table
         self._store = sorted_runs.RunStore(spill_folder)
 
@@ -72,13 +72,21 @@ class RowsetWriter:
         def sort(numbered: tuple[int, pa.RecordBatch]) -> sorted_runs.Run:
             return sorted_runs.sort_run(numbered[1], numbered[0], self.router)
 
-        for run in run_fragments(sort, enumerate(_chunks(batches), first), self._threads):
+        for run in run_fragments(sort, enumerate(_chunks(batches), first), self.threads):
             self._store.add(run)
             check_partition_count(len(self._store.ranges), self._table)
             self.progress("Reading rows", self.row_count, None)
         self._store.finish()
         if self.row_count < _PARALLEL_ROWS:
-            self._threads = 1
+            self.threads = 1
+
+    def tablets(self) -> Iterator[tuple[Range, int, pa.Table]]:
+        """Yields each tablet's rows as they were read, with its partition's range and its bucket."""
+        for within in self._store.ranges:
+            for bucket in self._store.buckets(within):
+                rows = pa.Table.from_batches(run.rows[span] for run, span in self._store.cells(bucket, within))
+                yield within, bucket, rows
+                self._store.release(len(rows))
 
     def assign_slots(self, dictionary: Dictionary, staging: Staging) -> AppendDictionary | None:
         """The slots hold only if the edit that this returns is committed."""
@@ -97,7 +105,7 @@ class RowsetWriter:
 
         def new_entries() -> Iterator[tuple[int, pa.Table]]:
             buckets = self._store.buckets()
-            for done, entries in enumerate(run_fragments(assign, buckets, self._threads)):
+            for done, entries in enumerate(run_fragments(assign, buckets, self.threads)):
                 yield buckets[done], entries
                 self.progress("Giving users their slots", done + 1, len(buckets))
 
@@ -124,5 +132,5 @@ class RowsetWriter:
             groups = (each for bucket in self._store.buckets(within) for each in tablet_groups(bucket, within))
             return write_rowset(staging, self._table.id, columns, groups, filtered, is_tiny=self.row_count < TINY_ROWS)
 
-        rowsets = list(run_fragments(write_partition, ranges, self._threads))
+        rowsets = list(run_fragments(write_partition, ranges, self.threads))
         return {each: rowset for each, rowset in zip(ranges, rowsets, strict=True) if rowset is not None}

@@ -2,21 +2,26 @@
 
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 
 from shoal.catalog import edits
 from shoal.catalog.effects import new_rowsets
+from shoal.catalog.schema import UNIQUE
 from shoal.catalog.snapshot import Snapshot
 from shoal.catalog.values import Group, Receipt, Status, Transaction
-from shoal.editlog.errors import ConflictError, OutcomeUnknownError
+from shoal.editlog import failpoints
+from shoal.editlog.errors import ConflictError, OutcomeUnknownError, ShoalError
 from shoal.recovery.home import Home
+from shoal.recovery.progress import Progress, silent
 from shoal.recovery.staging import Staging
 from shoal.storage.dictionary.slots import RecentKeys
 from shoal.storage.partitions.details import WHOLE_TABLE
 from shoal.storage.write.locks import NamedLocks, TableLocks
+from shoal.storage.write.marking import Marker
 from shoal.storage.write.serial_order import Footprint, History
 
 _MAX_RECENT_GROUP_COUNT = 8
+_LEAST_SETTLED_ROWS = 256
 
 OnRowset = Callable[[int, int, int], None]  # a table or a group, and a range within the partition that has gained one
 
@@ -26,6 +31,8 @@ class Shared:
         self.home, self.threads = home, threads
         self.names, self.tables, self.history = NamedLocks(), TableLocks(), History()
         self.inputs = TableLocks()  # its claims are on hashes of the files and frames that are being loaded
+        # Whoever changes a table's bitmaps, or the files that they are about, has its claim here.
+        self.bitmaps = TableLocks()
         self.on_rowset: OnRowset = lambda owner_id, lower, upper: None
         self._recent_keys: dict[int, RecentKeys] = {}  # by group, the least recently used first
         self._recent_keys_lock = threading.Lock()
@@ -51,9 +58,33 @@ class Shared:
         is_waiting = transaction.status == Status.PREPARED == snapshot.transaction(transaction.id).status
         receipt = self.home.commit(transaction)
         if is_waiting and not receipt.duplicate:
-            self.history.record(Footprint(appended=frozenset({transaction.table_id})))
-            self._announce(snapshot.prepared_load(transaction.id))
+            load, tables = snapshot.prepared_load(transaction.id), frozenset({transaction.table_id})
+            self.history.record(Footprint(read=tables if load.partial else frozenset(), appended=tables))
+            self._announce(load)
+            self.settle([load])
         return receipt
+
+    def settle(self, loads: Sequence[edits.CommitLoad], progress: Progress = silent) -> None:
+        """Marks the rows that committed loads have replaced. A few are left for compaction, which marks many at once.
+
+        Readers work out whatever is not marked, so nothing that goes wrong here may look like a failure of the load.
+        """
+        for load in loads:
+            partition_ids = [each.partition_id for each in load.rowsets if each.rows >= _LEAST_SETTLED_ROWS]
+            table = self.home.snapshot().find_table_by_id(load.table_id) if partition_ids else None
+            if table is not None and table.schema.model == UNIQUE:
+                with suppress(ShoalError, MemoryError, OSError):
+                    self.mark(table.id, partition_ids, progress)
+
+    def mark(self, table_id: int, partition_ids: Sequence[int], progress: Progress = silent) -> None:
+        """Brings these partitions' bitmaps up to date, in one commit."""
+        with self.bitmaps.holding_alone(table_id, progress), self.home.staging() as staging:
+            snapshot = self.home.snapshot()
+            table = snapshot.table_by_id(table_id)
+            markers = (Marker(self.home.paths, snapshot, table, each, self.threads) for each in partition_ids)
+            if commit := [edit for marker in markers for edit in marker.stage(staging, progress)]:
+                failpoints.reach("marking.staged")
+                self.commit(staging, commit)
 
     @contextmanager
     def appending(self, group_id: int) -> Iterator[tuple[Snapshot, Group]]:
@@ -86,3 +117,5 @@ class Shared:
         elif isinstance(edit, edits.CommitLoad):
             for rowset in edit.rowsets:
                 self.on_rowset(edit.table_id, rowset.partition_upper - 1, rowset.partition_upper)
+        elif isinstance(edit, edits.DeleteRows):
+            self.on_rowset(edit.table_id, edit.output.partition_upper - 1, edit.output.partition_upper)

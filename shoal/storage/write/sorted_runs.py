@@ -13,10 +13,9 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from shoal.catalog.schema import Column, Schema
+from shoal.catalog.schema import DUPLICATE, Column, Schema
 from shoal.editlog import disk
 from shoal.native.counting_sort import counting_sort
-from shoal.storage.key_models import DUPLICATE
 from shoal.storage.partitions.bucket_hash import hashes_of
 from shoal.storage.partitions.details import Range
 from shoal.storage.partitions.router import Router

@@ -55,6 +55,10 @@ class Load(NamedTuple):
     edit: edits.CommitLoad  # as yet without rowsets
 
 
+def unnamed_label(row_count: int) -> edits.Label:
+    return edits.Label(f"sql-{uuid.uuid4().hex}", 0, row_count)
+
+
 def require_own_rows(table: Table) -> Table:
     if table.schema.derivation is not None:
         raise InputError(f"{table.name} is a materialized view, so only a refresh changes its rows. Name a table.")
@@ -83,9 +87,11 @@ class WriteTransaction:
         self._loads: list[Load] = []
         self._emptied: list[late_rows.Emptied] = []
         self._last_edits: list[edits.Edit] = []
-        self._aborts_prepared = False
+        self._aborts_prepared = self._is_prepared_again = False
         self.is_erasure = False
         self._dictionary_lock = ExitStack()
+        self._pins: dict[int, Claim] = {}  # by table
+        self._bound_loads: list[edits.CommitLoad] = []  # as the commit has them
         self._pending_keys: list[edits.AppendDictionary] = []  # that go with the rows, under that lock
         if claim is not None:
             self._hold(claim)
@@ -124,7 +130,7 @@ class WriteTransaction:
         """
         filled = partitions[np.isin(partitions["id"], self.base.rowsets(table, partitions)["partition_id"])]
         self.will_rewrite(table)
-        self._emptied.append(late_rows.Emptied(table, filled))
+        self._emptied.append(late_rows.Emptied(table, filled, is_recoverable))
         holder_ids = {}
         if is_recoverable:
             holder_ids = self.draft.recycle(table, filled)
@@ -133,6 +139,13 @@ class WriteTransaction:
         if fate is not None:
             ranges = [(low, high, holder_ids.get(own, NO_HOLDER)) for own, low, high, *_ in partitions.tolist()]
             self.draft.vacate(table, ranges, fate, self.base.position)
+
+    def pin_files(self, table: Table) -> None:
+        """Keep compaction away from a table until the end, since its rows are to be named by their places."""
+        if table.id not in self._pins:
+            claim = Claim(frozenset({table.id}), is_exclusive=False)
+            self._shared.bitmaps.acquire(claim, self._note_waiting)
+            self._pins[table.id] = claim
 
     def start_epoch(self, table: Table) -> None:
         """The whole table is being emptied, so files that it knows only from a migration may be loaded again."""
@@ -203,6 +216,7 @@ class WriteTransaction:
         task_key: str = "",
         replaces: tuple[edits.RowsetRef, ...] = (),
         sources: edits.NoteSources | None = None,
+        partial: edits.PartialInput | None = None,
         are_new: bool = True,
     ) -> None:
         """Make staged rows, and their views' rows, part of the commit.
@@ -210,7 +224,7 @@ class WriteTransaction:
         A view may refuse rows that `are_new`. Of rows that are in the table already, it only falls behind.
         """
         table = require_own_rows(rows.router.table) if are_new else rows.router.table
-        labels = labels or [edits.Label(f"sql-{uuid.uuid4().hex}", 0, sum(each.rows for each in rows.rowsets.values()))]
+        labels = labels or [unnamed_label(sum(each.rows for each in rows.rowsets.values()))]
         current = self.home.snapshot().find_table_by_id(table.id)  # a view may have been created since `base`
         views = []
         if current is not None and current.schema.views:
@@ -218,7 +232,7 @@ class WriteTransaction:
             views = stage_views(self.staging, current, rows.rowsets, encode, threads, progress, may_refuse=are_new)
         transaction_id = transaction_id or self.home.reserve_ids()
         edit = edits.CommitLoad(transaction_id, table.id, table.schema_version, tuple(labels), (), replaces, task_key)
-        self._loads.append(Load(rows, views, edit._replace(sources=sources)))
+        self._loads.append(Load(rows, views, edit._replace(sources=sources, partial=partial)))
         if replaces:
             self.will_change(table)
 
@@ -272,10 +286,17 @@ class WriteTransaction:
         receipt = self._publish(self.home.now_ms() + int(seconds * 1000))
         return receipt or self.home.snapshot().transaction(load.edit.transaction_id)
 
+    def prepare_again(self, prepared: Transaction) -> None:
+        """Its one load has that transaction's id and labels, and gives it other files."""
+        self._is_prepared_again = True
+        self._publish(prepared.until_ms)
+
     def abort(self) -> None:
         """Let go of its locks. Its files are deleted when its staging ends. After a commit, nothing is undone."""
         self._dictionary_lock.close()
         self._release()
+        while self._pins:
+            self._shared.bitmaps.release(self._pins.popitem()[1])
 
     def claim(self) -> Claim:
         """The locks that it needs for what it has done so far."""
@@ -379,6 +400,7 @@ class WriteTransaction:
         if not self._loads or prepared_until_ms is not None:
             return None
         failpoints.reach("load.committed")
+        self._shared.settle(self._bound_loads, self.progress)
         return self._receipt_of(self._loads[0])
 
     def _receipt_of(self, load: Load) -> Receipt:
@@ -413,12 +435,13 @@ class WriteTransaction:
         planned = None
         while True:
             draft = Draft(self.home, *first, *self.draft.edits)
-            loads = [self._bound(draft, each) for each in self._loads]
+            loads = self._bound_loads = [self._bound(draft, each) for each in self._loads]
             ranges = [edit.ranges for edit in draft.edits if isinstance(edit, edits.AddPartitions)]
             if prepared_until_ms is None:
                 commit = [*draft.edits, *self._pending_keys, *loads, *self._last_edits]
             else:
-                commit = [*draft.edits, *self._pending_keys, edits.PrepareLoad(loads[0], prepared_until_ms)]
+                preparing = edits.PrepareLoad(loads[0], prepared_until_ms, self._is_prepared_again)
+                commit = [*draft.edits, *self._pending_keys, preparing]
             try:
                 return self._shared.commit(self.staging, commit)
             except AlreadyExistsError:
