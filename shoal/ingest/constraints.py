@@ -1,8 +1,9 @@
 """Makes rows what a table's definition demands: defaults, generated and counted columns, NOT NULL and lengths."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from datetime import UTC, datetime
 from functools import partial
+from typing import Protocol
 
 import numpy as np
 import pyarrow as pa
@@ -15,6 +16,7 @@ from shoal.catalog.values import Table
 from shoal.editlog.errors import InputError
 from shoal.expressions import column_values
 from shoal.expressions.functions.definition import Environment
+from shoal.native.working_arrays import Mask
 from shoal.storage.key_models import DELETE_SIGN
 from shoal.storage.write.transaction import WriteTransaction
 from shoal.types import arrow, dtypes
@@ -54,6 +56,10 @@ def _is_checked(dtype: ColumnType) -> bool:
 Reject = Callable[[NDArray[np.bool_], Callable[[int], str]], None]  # is told which rows are bad, and how to say why
 
 
+class Constraints(Protocol):
+    def complete(self, given: pa.RecordBatch, place: Callable[[int], str], reject: Reject) -> pa.RecordBatch: ...
+
+
 class ConstraintChecker:
     def __init__(self, schema: Schema, now_ms: int, count_off: Callable[[int], int], zone: str = "UTC") -> None:
         """`count_off` reserves that many AUTO_INCREMENT values, and returns the first. `zone` is that of the clock."""
@@ -65,20 +71,49 @@ class ConstraintChecker:
         arrays = dict(zip(given.schema.names, given.columns, strict=True))
         for column in columns:
             if column.generated is None:
-                values = arrays.get(column.name)
-                if values is None:
-                    values = default_values(default_text(column, self._now_ms, self._zone), column.type, len(given))
+                values = arrays[column.name] if column.name in arrays else self.default(column, len(given))
                 arrays[column.name] = self._fitted(column, self._counted(column, values), reject)
         for column in columns:
             if column.generated is not None:
                 arrays[column.name] = self._fitted(column, self._generate(column, arrays, place), reject)
-        is_deleted = arrow.integer_values(arrays[DELETE_SIGN]) != 0 if DELETE_SIGN in arrays else False
+        self._require_values(columns, arrays, {}, reject)
+        return pa.record_batch([arrays[column.name] for column in columns], [column.name for column in columns])
+
+    def check_given(
+        self,
+        columns: Sequence[Column],
+        given: Mapping[str, pa.Array],
+        row_count: int,
+        is_absent: Mapping[Column, Mask],
+        reject: Reject,
+    ) -> dict[str, pa.Array]:
+        """For a partial update of these columns. Where a row has left one out, it may be NULL."""
+        arrays = {}
+        for column in columns:
+            values = given[column.name] if column.name in given else self.default(column, row_count)
+            arrays[column.name] = self._fitted(column, values, reject)
+        to_be_counted = [
+            each for each in columns if each.counts_from is not None and each.id not in self._schema.sort_by
+        ]
+        self._require_values([each for each in columns if each not in to_be_counted], arrays, is_absent, reject)
+        return arrays
+
+    def default(self, column: Column, row_count: int) -> pa.Array:
+        return default_values(default_text(column, self._now_ms, self._zone), column.type, row_count)
+
+    def _require_values(
+        self,
+        columns: Sequence[Column],
+        arrays: Mapping[str, pa.Array],
+        is_absent: Mapping[Column, Mask],
+        reject: Reject,
+    ) -> None:
+        is_deleted = arrow.as_mask(pc.not_equal(arrays[DELETE_SIGN], 0)) if DELETE_SIGN in arrays else False
         for column in columns:
             if not column.is_nullable and arrays[column.name].null_count:
-                is_excused = is_deleted & (column.id not in self._schema.sort_by)
+                is_excused = (is_deleted & (column.id not in self._schema.sort_by)) | is_absent.get(column, False)
                 if (is_bad := arrow.as_mask(arrays[column.name].is_null()) & np.logical_not(is_excused)).any():
                     reject(is_bad, partial("column {} is NOT NULL. Give it a value".format, column.name))
-        return pa.record_batch([arrays[column.name] for column in columns], [column.name for column in columns])
 
     def _counted(self, column: Column, values: pa.Array) -> pa.Array:
         if column.counts_from is None or not values.null_count:

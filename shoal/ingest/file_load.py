@@ -103,7 +103,7 @@ def _make_room(transaction: WriteTransaction, memory: Memory, staged: StagedRows
     # Where rows are upserted, they would undo it.
     is_correction = not memory.is_upserted and any(memory.files_with("name", each.match.origin.name) for each in steps)
     transaction.empty(table, partitions, Fate.EMPTIED if is_correction else Fate.KEPT_OUT, is_recoverable=True)
-    remarks = [f"Stored rows that were replaced: {base.rowsets(table, partitions)['rows'].sum():,}"]
+    remarks = [f"Stored rows that were replaced: {base.row_counts(base.rowsets(table, partitions)).sum():,}"]
     for match in (each.match for each in steps):
         spans = memory.spans_of(match.source) if match.source and match.kinship is Kinship.CHANGED else []
         lowers = np.array([each.lower for each in spans if each.fate == Fate.PRESENT], np.int64)

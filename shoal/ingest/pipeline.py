@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from shoal.catalog.schema import Column
 from shoal.editlog.errors import InputError
 from shoal.expressions import column_values
-from shoal.ingest.constraints import ConstraintChecker
+from shoal.ingest.constraints import Constraints
 from shoal.scheduling.threads import run_fragments
 from shoal.storage.partitions.router import NoPartitionError, Router
 from shoal.types import arrow
@@ -41,6 +41,7 @@ Decoding = Callable[[], Block]  # put off, so that threads can share the work
 class Mapped(NamedTuple):
     values: dict[Column, pa.Array]  # of any type
     select: Callable[[dict[Column, pa.Array]], NDArray[np.bool_]] | None = None  # given them converted: the rows wanted
+    flags: dict[str, pa.Array] | None = None  # that go with the rows as they are
 
 
 class Policy(NamedTuple):
@@ -149,7 +150,7 @@ class Pipeline:
     def __init__(
         self,
         router: Router,
-        constraints: ConstraintChecker | None,
+        constraints: Constraints | None,
         policy: Policy,
         mapping: Callable[[Block], Mapped] | None = None,
     ) -> None:
@@ -187,7 +188,7 @@ class Pipeline:
         converted = _converted(mapped.values, self._policy, sieve)
         if mapped.select is not None:
             sieve.select(mapped.select(converted))
-        arrays = {column.name: values for column, values in converted.items()}
+        arrays = {column.name: values for column, values in converted.items()} | (mapped.flags or {})
         batch = sieve.sift(pa.record_batch(arrays or {"": pa.nulls(block.row_count)}))
         if self._constraints is not None and len(batch):
             batch = sieve.sift(self._constraints.complete(batch, sieve.locate, sieve.reject))

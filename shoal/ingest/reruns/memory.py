@@ -7,13 +7,14 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import NDArray
 
+from shoal.catalog.schema import DUPLICATE
 from shoal.catalog.snapshot import Snapshot
 from shoal.catalog.sources import ERASURE, TWIN, Fate, Source, Span
 from shoal.catalog.values import MIN_BOUND, Rows, Table
 from shoal.ingest.reruns.sketch import KnownRows
 from shoal.ingest.reruns.spans import axis_columns
 from shoal.ingest.sources.find import FoundFile
-from shoal.storage.key_models import DUPLICATE, SUM
+from shoal.storage.key_models import SUM
 
 
 class Memory:

@@ -203,7 +203,9 @@ class TableInput(Input):
 
     @property
     def digest(self) -> bytes:
-        return hashlib.sha256(self.snapshot.rowsets(self.table).tobytes()).digest()
+        rowsets = self.snapshot.rowsets(self.table)
+        rowsets["rows"] = self.snapshot.row_counts(rowsets)
+        return hashlib.sha256(rowsets.tobytes()).digest()
 
     def likely_type(self, name: str) -> ColumnType | None:
         """A column keeps a type that Arrow's does not tell."""

@@ -18,6 +18,7 @@ from shoal.expressions.functions.definition import Environment
 from shoal.expressions.nodes import quoted_column
 from shoal.expressions.word_parser import WordParser
 from shoal.ingest.constraints import default_text
+from shoal.ingest.partial.given import absence_flag
 from shoal.ingest.pipeline import Block, Mapped
 from shoal.ingest.stream.spec import StreamSpec
 from shoal.storage.key_models import DELETE_SIGN, SEQUENCE, hidden_column
@@ -57,6 +58,9 @@ class ColumnMapping:
             *(c.name for c in schema.visible_columns if not c.generated),
             *(name for name in spec.hidden_columns if fold_header(name) in self._columns),  # Flink sends them anyway.
         ]
+        self._is_flexible = spec.partial is not None and spec.partial.is_flexible
+        if self._is_flexible and not (listed or spec.hidden_columns):  # A row may then mention the hidden ones too.
+            self.names += [each.name for each in self._columns.values() if each.is_hidden]
         if len(set(map(fold_header, self.names))) < len(self.names):
             raise InputError("The option columns names a field twice. Give each a name of its own.")
         self._derived = [(name, value) for name, value in listed if value is not None]
@@ -85,7 +89,8 @@ class ColumnMapping:
     def _adopt_operations(self, schema: Schema) -> bool:
         """Whether `__op` says which rows are deletions, as in StarRocks, rather than being a field like any other."""
         has_sign = fold_header(DELETE_SIGN) in map(fold_header, [*self.names, *dict(self._derived)])
-        if has_sign or _OPERATION in self._used_names():
+        is_sign_named = has_sign and (not self._is_flexible or self._spec.columns or self._spec.delete)
+        if is_sign_named or _OPERATION in self._used_names():
             return False
         if hidden_column(schema, DELETE_SIGN) is None:
             if self._is_operation_named:
@@ -108,7 +113,8 @@ class ColumnMapping:
             raise InputError("The table has no sequence column. Leave the option function_column.sequence_col out.")
         if sequence is not None and not sequence.generated:
             self._derived += [(SEQUENCE, quoted_column(self._spec.sequence))] if self._spec.sequence else []
-            if fold_header(SEQUENCE) not in map(fold_header, [*self.names, *dict(self._derived)]):
+            is_named = fold_header(SEQUENCE) in map(fold_header, [*self.names, *dict(self._derived)])
+            if not is_named and self._spec.partial is None:
                 raise InputError(
                     "The table has a sequence type. Name its field in the option function_column.sequence_col."
                 )
@@ -124,7 +130,18 @@ class ColumnMapping:
             raise InputError("The option columns names none of the table's columns.")
 
     @property
+    def columns(self) -> list[Column]:
+        """Those that it gives values."""
+        names = {*map(fold_header, [*self.names, *dict(self._derived)])}
+        if self._follows_operations:
+            names.add(fold_header(DELETE_SIGN))
+        return [column for name, column in self._columns.items() if name in names]
+
+    @property
     def defaulted(self) -> set[str]:
+        """The fields for which it matters whether a row leaves them out, or gives NULL."""
+        if self._is_flexible:
+            return set(self.names)
         return {
             name
             for name in self.names
@@ -148,22 +165,32 @@ class ColumnMapping:
         """Returns a block's fields and the values computed from them, by folded name."""
         known = {fold_header(name): values for name, values in block.fields.items()}
         for name, is_absent in (block.is_absent or {}).items():
-            known[fold_header(name)] = pc.if_else(
-                is_absent, self._default(self._columns[fold_header(name)]), known[fold_header(name)]
-            )
+            if (column := self._columns.get(fold_header(name))) and column.default is not None:
+                known[fold_header(name)] = pc.if_else(is_absent, self._default(column), known[fold_header(name)])
         fields = dict.fromkeys(map(fold_header, self.names), pa.nulls(block.row_count, pa.string())) | known
         for name, tree in self._derived:  # a field keeps its name, even once a column has been derived under it
             known[fold_header(name)] = self._evaluate(tree, known | fields, block.row_count)
         if self._follows_operations and _OPERATION in known:
-            known[fold_header(DELETE_SIGN)] = self._delete_signs(known[_OPERATION])
+            signs = self._delete_signs(known[_OPERATION])
+            if (given := known.get(fold_header(DELETE_SIGN))) is not None:
+                signs = pc.if_else(pc.equal(signs, 0), given, "1")
+            known[fold_header(DELETE_SIGN)] = signs
         return known
 
     def __call__(self, block: Block) -> Mapped:
         known = self._given(block)
         values = {self._columns[name]: each for name, each in known.items() if name in self._columns}
-        if self._where is None:
-            return Mapped(values)
-        return Mapped(values, partial(self._select, self._where, known, block.row_count))
+        select = None if self._where is None else partial(self._select, self._where, known, block.row_count)
+        return Mapped(values, select, self._absence_flags(block) if self._is_flexible else None)
+
+    def _absence_flags(self, block: Block) -> dict[str, pa.Array]:
+        """A column that is derived is given by every row. The sign of one that leaves it out is 0."""
+        always = {fold_header(name) for name in (*dict(self._derived), DELETE_SIGN)}
+        return {
+            absence_flag(self._columns[fold_header(name)]).name: is_absent
+            for name, is_absent in (block.is_absent or {}).items()
+            if fold_header(name) in self._columns.keys() - always
+        }
 
     def _select(
         self, where: exp.Expr, known: dict[str, pa.Array], row_count: int, converted: dict[Column, pa.Array]

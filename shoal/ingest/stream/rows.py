@@ -8,7 +8,8 @@ import pyarrow.compute as pc
 
 from shoal.catalog.schema import Schema
 from shoal.editlog.errors import InputError
-from shoal.ingest.constraints import constraints_in
+from shoal.ingest.constraints import Constraints, constraints_in
+from shoal.ingest.partial.given import PartialChecker
 from shoal.ingest.pipeline import Pipeline
 from shoal.ingest.stream import decode
 from shoal.ingest.stream.column_mapping import ColumnMapping
@@ -37,9 +38,13 @@ class StreamRows:
     def __init__(self, transaction: WriteTransaction, router: Router, spec: StreamSpec) -> None:
         self._spec = spec
         self._mapping = ColumnMapping(spec, router.table.schema, transaction.home.now_ms())
-        self._pipeline = Pipeline(
-            router, constraints_in(transaction, router.table, spec.policy.zone), spec.policy, self._mapping
-        )
+        whole = constraints_in(transaction, router.table, spec.policy.zone)
+        constraints: Constraints = whole
+        if spec.partial is not None:
+            constraints = PartialChecker(
+                router.table, whole, self._mapping.columns, is_flexible=spec.partial.is_flexible
+            )
+        self._pipeline = Pipeline(router, constraints, spec.policy, self._mapping)
         self._negated = _sums_of(router.table.schema) if spec.is_negative else set()
         self.tally = self._pipeline.tally
 

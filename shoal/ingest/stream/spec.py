@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from shoal.ingest.partial.given import PartialUpdate
 from shoal.ingest.pipeline import Policy
 
 
@@ -29,4 +30,5 @@ class StreamSpec:
     delete: str | None = None  # the condition under which a row deletes its key
     sequence: str | None = None
     is_negative: bool = False  # The rows are taken away from the table's sums.
+    partial: PartialUpdate | None = None
     policy: Policy = Policy(is_empty_null=True, max_bad_ratio=0)  # noqa: RUF009 (it is immutable)

@@ -7,7 +7,7 @@ import numpy as np
 
 from shoal.auth import users
 from shoal.capacity.units import format_bytes
-from shoal.catalog.schema import split_table_name
+from shoal.catalog.schema import DUPLICATE, split_table_name
 from shoal.catalog.snapshot import Snapshot
 from shoal.catalog.values import MAX_BOUND, Partition, Rows, Table
 from shoal.pages.render import Link
@@ -16,7 +16,6 @@ from shoal.sql.planner.access import find_visible
 from shoal.sql.planner.information_schema.partition_text import ordered
 from shoal.sql.show import alterations, partitions_tablets
 from shoal.sql.show.create_table import create_view_text
-from shoal.storage.key_models import DUPLICATE
 from shoal.storage.partitions.details import NULL_RANGE, Detail, Values, bounds_of, find_partitions, value_text
 from shoal.storage.scan.tablets import scan_table
 
@@ -44,7 +43,8 @@ def all_tables(visit: Visit) -> Page:
     table = cache(snapshot.table_or_view)
 
     def total(field: str, name: str) -> int:
-        return int(snapshot.rowsets(table(name))[field].sum())
+        rowsets = snapshot.rowsets(table(name))
+        return int((snapshot.row_counts(rowsets) if field == "rows" else rowsets[field]).sum())
 
     columns = [
         Column("table", str, lambda name: link(name, "/table", name=name), is_searched=True, is_long=True),
@@ -136,7 +136,7 @@ def _tablets(visit: Visit, snapshot: Snapshot, table: Table, partition: str) -> 
 
 
 def _facts(visit: Visit, snapshot: Snapshot, table: Table) -> Facts:
-    schema, stored_count = table.schema, int(snapshot.rowsets(table)["rows"].sum())
+    schema, stored_count = table.schema, int(snapshot.row_counts(snapshot.rowsets(table)).sum())
     rows = _row_count(table, stored_count).text
     if schema.model != DUPLICATE and stored_count <= _MOST_COUNTED_ROWS:
         rows = f"{sum(map(len, scan_table(visit.engine.home.paths, snapshot, table, schema.visible_columns[:1]))):,}"

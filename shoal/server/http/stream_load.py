@@ -24,6 +24,7 @@ from shoal.editlog.errors import (
     UnavailableError,
 )
 from shoal.engine import Engine
+from shoal.ingest.partial.load import PartialLoad, claim_for, commit_prepared
 from shoal.ingest.pipeline import Tally
 from shoal.ingest.stream.decode import BodyLimits
 from shoal.ingest.stream.group_commit import SharedCommits
@@ -58,6 +59,7 @@ class Attempt:
     transaction_id: int = -1
     tally: Tally = field(default_factory=Tally)
     write_seconds: float = 0.0
+    is_tried: bool = False
     started_at: float = field(default_factory=time.monotonic)
     is_over: threading.Event = field(default_factory=threading.Event)
 
@@ -147,7 +149,9 @@ class StreamLoads:
             started = time.perf_counter()
             try:
                 engine.transactions.refresh_partitions(f"{attempt.database}.{attempt.table}")
-                return engine.transactions.run(load, attempt.job.watching(silent), attempt.job)
+                table = engine.home.snapshot().table(f"{attempt.database}.{attempt.table}")
+                claim = claim_for(table) if attempt.headers.spec.partial else None
+                return engine.transactions.run(load, attempt.job.watching(silent), attempt.job, claim)
             except LabelError:
                 self._require_free(engine, attempt.database, attempt.headers.label)
                 raise
@@ -158,8 +162,9 @@ class StreamLoads:
         self, engine: Engine, attempt: Attempt, body: IO[bytes], transaction: WriteTransaction
     ) -> Receipt | Transaction:
         headers, snapshot = attempt.headers, transaction.base
-        if not transaction.is_first_attempt:  # the earlier id may have been prepared and aborted
+        if attempt.is_tried:  # the earlier id may have been prepared and aborted
             attempt.transaction_id = engine.home.reserve_ids()
+        attempt.is_tried = True
         table = snapshot.table(f"{attempt.database}.{attempt.table}")
         only = None
         if headers.partitions:
@@ -181,12 +186,19 @@ class StreamLoads:
             own = label(sum(map(len, first)))
             if receipt := self._shared.commit(transaction, table, own, attempt.transaction_id, first):
                 return receipt
-        rows = transaction.sort(router, _checking(attempt.job, chain(first, batches)))
+        batches, kept = _checking(attempt.job, chain(first, batches)), None
+        if (options := headers.spec.partial) is None:
+            rows = transaction.sort(router, batches)
+        else:
+            zone = headers.spec.policy.zone
+            update = PartialLoad(transaction, router, batches, zone, may_add_keys=options.may_add_keys)
+            rows, kept = update.whole_rows(), update.stage_input() if headers.is_two_phase else None
         transaction.load(
             transaction.stage(rows),
-            [label(rows.row_count)],
+            [label(stream.tally.loaded)],
             transaction_id=attempt.transaction_id,
             task_key=headers.task_key,
+            partial=kept,
         )
         attempt.job.check()
         outcome = transaction.prepare(headers.prepared_seconds) if headers.is_two_phase else transaction.commit()
@@ -258,7 +270,7 @@ def _require_load(user: User, database: str, table: str, wanted: int | str) -> N
 
 
 def _commit(engine: Engine, transaction: Transaction, metrics: Metrics) -> dict[str, str]:
-    receipt = engine.transactions.commit_prepared(transaction)
+    receipt = commit_prepared(engine.transactions, transaction)
     if receipt.duplicate and not transaction.task_key:
         raise InputError
     metrics.note_load(DUPLICATE if receipt.duplicate else SUCCESS, receipt.rows, None)
