@@ -7,6 +7,8 @@ import pyarrow as pa
 
 from shoal.catalog.schema import Column
 from shoal.ingest.constraints import constraints_in
+from shoal.ingest.partial.given import PartialChecker
+from shoal.ingest.partial.load import PartialLoad
 from shoal.ingest.pipeline import Block, Decoding, Pipeline, Policy
 from shoal.storage.partitions.router import Router
 from shoal.storage.write.rowset_writer import RowsetWriter
@@ -37,6 +39,22 @@ def table_rows(
         router, constraints_in(transaction, router.table, policy.zone), policy._replace(is_by_name=False)
     )
     return pipeline.run(_decodings(columns, batches))
+
+
+def take_partial_rows(
+    transaction: WriteTransaction,
+    router: Router,
+    columns: Sequence[Column],
+    batches: Iterable[pa.RecordBatch],
+    policy: Policy,
+    *,
+    may_add_keys: bool,
+) -> PartialLoad:
+    """As `take_rows`, for rows that leave their keys' other columns as they are."""
+    whole = constraints_in(transaction, router.table, policy.zone)
+    checker = PartialChecker(router.table, whole, columns, is_flexible=False)
+    given = Pipeline(router, checker, policy._replace(is_by_name=False)).run(_decodings(columns, batches))
+    return PartialLoad(transaction, router, given, policy.zone, may_add_keys=may_add_keys)
 
 
 def take_rows(

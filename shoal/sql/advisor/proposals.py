@@ -109,6 +109,7 @@ class _Estimator:
         snapshot = session.engine.home.snapshot()
         partitions, rowsets = snapshot.partitions(table), snapshot.rowsets(table)
         sizes = Counter[int]()
+        rowsets["rows"] = snapshot.row_counts(rowsets)
         for partition_id, rows in rowsets[["partition_id", "rows"]].tolist():
             sizes[partition_id] += rows
         [(largest, self._rows)] = sizes.most_common(1) or [(0, 0)]

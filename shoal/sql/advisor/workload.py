@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from sqlglot import exp
 
+from shoal.catalog.schema import DUPLICATE
 from shoal.catalog.snapshot import Snapshot
 from shoal.catalog.values import Table
 from shoal.expressions.dialect import fold_identifier
@@ -12,7 +13,6 @@ from shoal.expressions.doris_sql import for_doris
 from shoal.expressions.nodes import conjuncts
 from shoal.sql.parser.quoting import identifier
 from shoal.sql.planner.plan import grouping_sets, is_aggregation, own_nodes
-from shoal.storage.key_models import DUPLICATE
 from shoal.types import dtypes
 
 _KEPT = ("sum", "count", "min", "max", "avg", "bitmap_union", "bitmap_union_count")

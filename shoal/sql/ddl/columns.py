@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from sqlglot import exp
 
 from shoal.catalog.column_type import ColumnType
-from shoal.catalog.schema import Column, Schema
+from shoal.catalog.schema import AGGREGATE, DUPLICATE, UNIQUE, Column, Schema
 from shoal.editlog.errors import ColumnExistsError, InputError
 from shoal.expressions.dialect import parse_expression
 from shoal.ingest.constraints import default_text
@@ -49,12 +49,8 @@ def add_column(schema: Schema, spec: ColumnSpec, after: str | None, now_ms: int,
     if column.aggregate == key_models.SUM and float(column.default or 0):
         raise InputError(f"The default of a new SUM column, {spec.name}, must be 0 or NULL.")
     fill = default_text(column, now_ms, zone)
-    is_key = spec.is_key or (schema.model == key_models.AGGREGATE and not column.aggregate)
-    if (
-        is_key
-        and schema.model != key_models.DUPLICATE
-        and any(not definition_of(view).is_grouped for view in schema.views)
-    ):
+    is_key = spec.is_key or (schema.model == AGGREGATE and not column.aggregate)
+    if is_key and schema.model != DUPLICATE and any(not definition_of(view).is_grouped for view in schema.views):
         raise InputError("A materialized view merges its rows by the table's key. Drop it before adding to the key.")
     columns = list(schema.columns)
     if after is None:
@@ -67,7 +63,7 @@ def add_column(schema: Schema, spec: ColumnSpec, after: str | None, now_ms: int,
     # A table without a key has its files in slot order, which giving it one would forget.
     if not (is_key and schema.sort_by):
         return schema
-    if schema.model != key_models.DUPLICATE and not schema.first_key:
+    if schema.model != DUPLICATE and not schema.first_key:
         schema = schema._replace(first_key=schema.sort_by)
     return schema._replace(sort_by=(*schema.sort_by, column.id))
 
@@ -95,9 +91,9 @@ def _with_filtered(schema: Schema, column: Column, new_name: str | None) -> tupl
 
 def _may_merge_anew(schema: Schema) -> bool:
     """Whether different keys may become equal. It would not be defined which row then replaces the others."""
-    if schema.model == key_models.DUPLICATE:
+    if schema.model == DUPLICATE:
         return True
-    replaces = schema.model == key_models.UNIQUE or any("REPLACE" in (each.aggregate or "") for each in schema.columns)
+    replaces = schema.model == UNIQUE or any("REPLACE" in (each.aggregate or "") for each in schema.columns)
     return not replaces and not schema.views
 
 
@@ -170,7 +166,7 @@ def _holds(new: ColumnType, old: ColumnType) -> bool:
 def needs_rewrite(old: Schema, new: Schema) -> bool:
     """Whether files that were written for one schema cannot be read as the other."""
     before = {column.id: column for column in old.columns}
-    if old.model != key_models.DUPLICATE and not set(old.sort_by) <= set(new.sort_by):
+    if old.model != DUPLICATE and not set(old.sort_by) <= set(new.sort_by):
         return True
     return any(not _holds(each.type, before[each.id].type) for each in new.columns if each.id in before)
 

@@ -1,6 +1,5 @@
 """Creating, dropping, emptying and recovering databases and tables. Each fills a draft, which is one commit."""
 
-from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 
@@ -9,9 +8,10 @@ import pyarrow as pa
 from shoal.catalog import edits
 from shoal.catalog.draft import Draft
 from shoal.catalog.schema import DEFAULT_DATABASE, Schema, split_table_name
+from shoal.catalog.snapshot import Snapshot
 from shoal.catalog.sources import Fate
-from shoal.catalog.values import Dropped, Table
-from shoal.editlog.errors import ConflictError, InputError, NotFoundError
+from shoal.catalog.values import Dropped, Rows, Table
+from shoal.editlog.errors import InputError, NotFoundError
 from shoal.sql.context import Context
 from shoal.sql.ddl import partitions as partition_changes
 from shoal.sql.ddl import properties, table_schema
@@ -23,7 +23,7 @@ from shoal.sql.result_columns import types_in
 from shoal.storage.partitions import dynamic
 from shoal.storage.partitions.details import WHOLE_TABLE, find_partitions
 from shoal.storage.partitions.router import Router
-from shoal.storage.upkeep.compaction import merge_rowsets
+from shoal.storage.scan.live_rows import live_counts
 from shoal.storage.write.transaction import WriteTransaction
 
 
@@ -142,10 +142,11 @@ def recover(context: Context, draft: Draft, statement: s.Recover) -> None:
         )
 
 
-def _compact_partition(context: Context, table: Table, lower: int, upper: int, transaction: WriteTransaction) -> None:
-    rowsets = transaction.base.rowsets(table, transaction.base.partitions(table, lower, upper)[:1])
-    if len(rowsets) > 1:
-        merge_rowsets(transaction, rowsets, upper, context.job, is_from_first=True)
+def _all_if_untidy(context: Context, table: Table, snapshot: Snapshot, rowsets: Rows) -> Rows:
+    if len(rowsets) == 1:
+        live_count = live_counts(context.engine.home.paths, snapshot, table, rowsets)[0]
+        return rowsets if live_count < rowsets["rows"][0] else rowsets[:0]
+    return rowsets
 
 
 def compact(context: Context, statement: s.Compact) -> None:
@@ -155,10 +156,9 @@ def compact(context: Context, statement: s.Compact) -> None:
     table = context.table(snapshot, statement.table)
     names = statement.partitions.names if statement.partitions else ()
     partitions = find_partitions(snapshot, table, names) if names else snapshot.partitions(table)
+    choose, progress = partial(_all_if_untidy, context, table), context.job.watching(context.progress)
     for done, (lower, upper) in enumerate(partitions[["lower", "upper"]].tolist(), 1):
-        context.transact(partial(_compact_partition, context, table, lower, upper))
-        with suppress(ConflictError):  # the background has merged them
-            context.engine.views.merge(table.id, lower, upper)
+        context.engine.compactor.compact_now((table.id, lower, upper), choose, context.job, progress)
         context.progress("Compacting partitions", done, len(partitions))
 
 

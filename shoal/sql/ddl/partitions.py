@@ -8,7 +8,7 @@ import numpy as np
 
 from shoal.catalog import edits
 from shoal.catalog.draft import Draft
-from shoal.catalog.schema import Schema, check_name
+from shoal.catalog.schema import DUPLICATE, Schema, check_name
 from shoal.catalog.sources import Fate
 from shoal.catalog.values import MAX_BOUND, MIN_BOUND, Partition, Table
 from shoal.editlog.errors import AlreadyExistsError, InputError, NotFoundError
@@ -16,7 +16,6 @@ from shoal.expressions import column_values
 from shoal.sql.ddl.properties import require_inert
 from shoal.sql.ddl.tiers import set_for_partitions
 from shoal.sql.parser.ast import MAXVALUE, Constants, PartitionSeries, PartitionSpec
-from shoal.storage.key_models import DUPLICATE
 from shoal.storage.partitions.details import (
     LARGEINT_RANGE,
     NULL_RANGE,

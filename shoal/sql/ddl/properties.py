@@ -7,6 +7,7 @@ from shoal.capacity.units import parse_quantity
 from shoal.editlog.errors import InputError
 from shoal.sql.async_views.state import USE_FOR_REWRITE
 from shoal.storage.format import bloom
+from shoal.storage.merge_policy import NO_COMPACTION
 from shoal.storage.partitions import dynamic
 from shoal.storage.tiers import policies
 
@@ -38,7 +39,7 @@ INERT = frozenset(
     storage_dict_page_size inverted_index_storage_format compression short_key _auto_bucket file_cache_ttl_seconds
     light_schema_change enable_unique_key_merge_on_write enable_mow_light_delete enable_unique_key_skip_bitmap_column
     store_row_column row_store_columns row_store_page_size bloom_filter_fpp skip_write_index_on_load auto_analyze_policy
-    disable_auto_compaction enable_single_replica_compaction compaction_policy vertical_compaction_num_columns_per_group
+    enable_single_replica_compaction compaction_policy vertical_compaction_num_columns_per_group
     time_series_compaction_goal_size_mbytes time_series_compaction_file_count_threshold
     time_series_compaction_time_threshold_seconds time_series_compaction_empty_rowsets_threshold
     time_series_compaction_level_threshold group_commit_interval_ms group_commit_data_bytes
@@ -46,7 +47,16 @@ INERT = frozenset(
     variant_max_subcolumns_count timeout
     """.split()
 )
-_MEANINGFUL = (COLOCATE, SEQUENCE_COLUMN, SEQUENCE_TYPE, UNSORTED, ESTIMATE, WIDTH_PROPERTY, bloom.PROPERTY)
+_MEANINGFUL = (
+    NO_COMPACTION,
+    COLOCATE,
+    SEQUENCE_COLUMN,
+    SEQUENCE_TYPE,
+    UNSORTED,
+    ESTIMATE,
+    WIDTH_PROPERTY,
+    bloom.PROPERTY,
+)
 
 
 def is_on(properties: dict[str, str], key: str, *, default: bool) -> bool:
@@ -66,6 +76,7 @@ def require_inert(properties: dict[str, str]) -> None:
 
 def check_properties(properties: dict[str, str], *, is_of_view: bool = False) -> None:
     known = {*_MEANINGFUL, *(key for key in properties if key.startswith(dynamic.PREFIX) and key not in _FIXED)}
+    is_on(properties, NO_COMPACTION, default=False)
     if is_of_view:
         known |= {USE_FOR_REWRITE, NONDETERMINISTIC, *_VIEW_TUNING}
         known -= {SEQUENCE_COLUMN, SEQUENCE_TYPE, WIDTH_PROPERTY}

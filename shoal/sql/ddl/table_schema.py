@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from shoal.catalog.column_type import ColumnType, parse_type
-from shoal.catalog.schema import MAX_COLUMN_COUNT, Column, Schema
+from shoal.catalog.schema import AGGREGATE, DUPLICATE, MAX_COLUMN_COUNT, UNIQUE, Column, Schema
 from shoal.editlog.errors import InputError
 from shoal.expressions import column_values
 from shoal.ingest.constraints import NOW, TODAY, check_default
@@ -14,8 +14,8 @@ from shoal.sql.parser.quoting import identifier
 from shoal.sql.table_columns import find
 from shoal.storage import key_models
 from shoal.storage.format import bloom
-from shoal.storage.format.layout import SLOT
-from shoal.storage.key_models import AGGREGATE, DELETE_SIGN, DUPLICATE, SEQUENCE, UNIQUE, VERSION
+from shoal.storage.format.layout import ROW, ROWSET, SLOT
+from shoal.storage.key_models import DELETE_SIGN, SEQUENCE, VERSION
 from shoal.storage.partitions import dynamic
 from shoal.storage.partitions.router import EACH_VALUE, settle_unit
 from shoal.storage.scan.rowsets import empty_rows
@@ -24,7 +24,7 @@ from shoal.types.defaults import default_as_text
 from shoal.types.identifiers import fold_header
 
 _PREFIX_COLUMNS, _PREFIX_BYTES = 3, 36
-_RESERVED = {fold_header(name) for name in (SLOT.name, DELETE_SIGN, SEQUENCE, VERSION.name)}
+_RESERVED = {fold_header(name) for name in (SLOT.name, ROWSET.name, ROW.name, DELETE_SIGN, SEQUENCE, VERSION.name)}
 
 
 def ids_of(schema: Schema, names: Sequence[str]) -> tuple[int, ...]:

@@ -5,7 +5,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 from sqlglot import exp
 
-from shoal.catalog.schema import Schema
+from shoal.catalog.schema import DUPLICATE, UNIQUE, Schema
 from shoal.catalog.sources import NO_HOLDER, Fate
 from shoal.catalog.values import Table
 from shoal.expressions.dialect import fold_identifier
@@ -13,7 +13,6 @@ from shoal.expressions.nodes import conjuncts, quoted_column
 from shoal.ingest.reruns.spans import axis_columns, positions_of
 from shoal.sql.context import Context
 from shoal.sql.parser.ast import Query
-from shoal.storage.key_models import DUPLICATE, UNIQUE
 from shoal.storage.partitions.details import WHOLE_TABLE
 from shoal.storage.partitions.router import Router
 from shoal.storage.write.transaction import WriteTransaction

@@ -12,7 +12,7 @@ from sqlglot import exp
 
 from shoal.catalog import edits
 from shoal.catalog.checks import check_label
-from shoal.catalog.schema import Column
+from shoal.catalog.schema import UNIQUE, Column
 from shoal.catalog.snapshot import Snapshot
 from shoal.catalog.sources import Fate
 from shoal.catalog.values import Receipt, Rows, Table
@@ -21,12 +21,12 @@ from shoal.expressions import duckdb_pool
 from shoal.ingest.constraints import default_text
 from shoal.sql.context import Context
 from shoal.sql.parser.ast import Default, Insert, InsertValue, Query
-from shoal.sql.query_rows import table_rows, take_rows
+from shoal.sql.query_rows import table_rows, take_partial_rows, take_rows
 from shoal.storage.key_models import SEQUENCE, hidden_column
 from shoal.storage.partitions.details import Range, find_partitions
 from shoal.storage.partitions.router import NoPartitionError, Router
 from shoal.storage.write.explicit import ExplicitTransaction
-from shoal.storage.write.transaction import WriteTransaction
+from shoal.storage.write.transaction import WriteTransaction, unnamed_label
 from shoal.types import dtypes
 from shoal.types.arrow import one_array
 from shoal.types.arrow_as_text import as_json
@@ -36,7 +36,13 @@ from shoal.types.mysql_text import mysql_text
 _CELLS_PER_QUERY = 500
 
 
-def _targets(table: Table, statement: Insert, width: int) -> list[Column]:
+def _is_partial(context: Context, table: Table, statement: Insert) -> bool:
+    """As in Doris, the variable bears only on an INSERT INTO a UNIQUE table that lists its columns."""
+    is_asked = context.variables.is_on("enable_unique_key_partial_update")
+    return is_asked and table.schema.model == UNIQUE and bool(statement.columns) and not statement.is_overwrite
+
+
+def _targets(context: Context, table: Table, statement: Insert, width: int) -> list[Column]:
     schema = table.schema
     if statement.columns is None:
         if not width:
@@ -51,7 +57,8 @@ def _targets(table: Table, statement: Insert, width: int) -> list[Column]:
     if len(set(targets)) != width:
         names = ", ".join(column.name for column in targets[:40])
         raise InputError(f"A row has {width} values, for the {len(set(targets))} columns {names}. Give one for each.")
-    if (sequence := hidden_column(schema, SEQUENCE)) and not sequence.generated and sequence not in targets:
+    sequence = hidden_column(schema, SEQUENCE)
+    if sequence and not sequence.generated and sequence not in targets and not _is_partial(context, table, statement):
         raise InputError(
             f"Table {table.name} has a sequence type, so an INSERT must list {SEQUENCE} among its columns."
         )
@@ -138,9 +145,9 @@ def _source(
 ) -> Iterator[tuple[list[Column], Iterator[pa.RecordBatch]]]:
     if isinstance(statement.source, Query):
         with context.rows(statement.source, snapshot) as reader:
-            yield _targets(table, statement, len(reader.schema)), iter(reader)
+            yield _targets(context, table, statement, len(reader.schema)), iter(reader)
     else:
-        columns = _targets(table, statement, len(statement.source[0]))
+        columns = _targets(context, table, statement, len(statement.source[0]))
         yield columns, iter([_values(context, snapshot, statement.source, columns)])
 
 
@@ -194,7 +201,7 @@ def _is_plain(statement: Insert) -> bool:
 def _insert(context: Context, statement: Insert, transaction: WriteTransaction) -> Receipt:
     table = context.writable_table(transaction.base, statement.table)
     if isinstance(transaction, ExplicitTransaction):
-        if _is_plain(statement):
+        if _is_plain(statement) and not _is_partial(context, table, statement):
             with _source(context, transaction.base, table, statement) as (columns, batches):
                 router = Router(table, transaction.base)
                 return transaction.gather(
@@ -214,10 +221,14 @@ def _insert(context: Context, statement: Insert, transaction: WriteTransaction) 
     with _source(context, snapshot, table, statement) as (columns, batches):
         if label is not None and is_query:
             batches = content.watching(batches)
+        router, policy = Router(table, transaction.base, only), context.variables.insert_policy
         try:
-            rows = take_rows(
-                transaction, Router(table, transaction.base, only), columns, batches, context.variables.insert_policy
-            )
+            if _is_partial(context, table, statement):
+                may_add_keys = context.variables.get("partial_update_new_key_behavior") == "APPEND"
+                update = take_partial_rows(transaction, router, columns, batches, policy, may_add_keys=may_add_keys)
+                rows = update.given
+            else:
+                update, rows = None, take_rows(transaction, router, columns, batches, policy)
         except NoPartitionError as error:
             is_named = statement.partitions is not None and bool(statement.partitions.names)
             if not statement.is_overwrite or is_named or not table.schema.partition_unit:
@@ -231,7 +242,9 @@ def _insert(context: Context, statement: Insert, transaction: WriteTransaction) 
     if statement.is_overwrite:
         _overwrite(context, transaction, statement, only, rows.ranges)
     labels = [] if label is None else [edits.Label(label, content.digest, rows.row_count)]
-    transaction.load(transaction.stage(rows), labels)
+    if label is None and update is not None:  # The receipt counts the rows that were given, as for any INSERT.
+        labels = [unnamed_label(rows.row_count)]
+    transaction.load(transaction.stage(update.whole_rows() if update else rows), labels)
     receipt = transaction.commit()
     assert receipt is not None
     return receipt

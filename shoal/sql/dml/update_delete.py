@@ -4,24 +4,28 @@ import numpy as np
 import pyarrow as pa
 from sqlglot import exp
 
-from shoal.catalog.schema import Column
+from shoal.catalog.schema import DUPLICATE, UNIQUE, Column
 from shoal.catalog.snapshot import Snapshot
 from shoal.catalog.values import Receipt, Rows, Table
-from shoal.editlog.errors import InputError
+from shoal.editlog.errors import ConflictError, InputError
 from shoal.expressions.nodes import quoted_column
 from shoal.ingest.constraints import default_text
 from shoal.ingest.pipeline import Policy
 from shoal.sql.async_views.routing import UNROUTED
 from shoal.sql.context import Context
 from shoal.sql.dml.deleted_days import DeletedDays
-from shoal.sql.parser.ast import AS_OF, PARTITIONS, Change, Name, PartitionNames, Query
+from shoal.sql.parser.ast import AS_OF, PARTITIONS, WITH_ADDRESS, Change, Name, PartitionNames, Query
 from shoal.sql.planner.plan import sources_of
 from shoal.sql.query_rows import take_rows
 from shoal.sql.table_columns import find
-from shoal.storage.key_models import DELETE_SIGN, UNIQUE
+from shoal.storage.format.layout import ADDRESS
+from shoal.storage.key_models import DELETE_SIGN
 from shoal.storage.partitions.details import described
 from shoal.storage.partitions.router import Router
+from shoal.storage.write.deletion import Deletion
+from shoal.storage.write.explicit import ExplicitTransaction
 from shoal.storage.write.transaction import WriteTransaction
+from shoal.types import arrow
 
 
 def _target_node(select: exp.Expr, statement: Change) -> exp.Table:
@@ -117,12 +121,37 @@ def _find_matches(context: Context, snapshot: Snapshot, table: Table, statement:
     return row_count, partitions[np.isin(partitions["upper"], list(uppers))]
 
 
+def _find_addresses(context: Context, transaction: WriteTransaction, table: Table, statement: Change) -> Deletion:
+    select = statement.query.tree.copy()
+    select.set("expressions", [quoted_column(column.name, statement.table.alias_or_name) for column in ADDRESS])
+    _target_node(select, statement).meta.update({UNROUTED: True, WITH_ADDRESS: True})
+    deletion = Deletion(transaction, table)
+    with context.rows(Query(select, statement.query.sql), transaction.visible) as reader:
+        for batch in reader:
+            deletion.add(*map(arrow.integer_values, batch.columns))
+    return deletion
+
+
+def _mark(context: Context, transaction: WriteTransaction, table: Table, statement: Change) -> int:
+    """In a DUPLICATE table, the rows are marked as dead where they lie."""
+    transaction.pin_files(table)
+    deletion = _find_addresses(context, transaction, table, statement)
+    if not deletion.can_mark():
+        if not isinstance(transaction, ExplicitTransaction):
+            raise ConflictError("The table has been compacted meanwhile. Try it again.")
+        return _rewrite(context, transaction, table, statement)
+    if deletion.row_count:
+        days = DeletedDays(context, transaction, table, statement.query, statement.table.alias_or_name)
+        days.keep_all(_kept_rows(transaction.visible, table, statement, deletion.partitions))
+        deletion.stage()
+        transaction.write(Router(table, transaction.base), [])  # This gives the statement its label and its receipt.
+        days.vacate()
+    return deletion.row_count
+
+
 def _rewrite(context: Context, transaction: WriteTransaction, table: Table, statement: Change) -> int:
-    """Without a unique key, the partitions that have matching rows are written again without them."""
+    """The partitions that have matching rows are written again without them."""
     snapshot, schema, alias = transaction.visible, table.schema, statement.table.alias_or_name
-    if statement.assignments is not None or statement.query.tree.args.get("joins"):
-        what = "UPDATE" if statement.assignments is not None else "DELETE with USING"
-        raise InputError(f"{what} needs a UNIQUE KEY table, and {table.name} is {schema.model}. Use INSERT OVERWRITE.")
     row_count, touched = _find_matches(context, snapshot, table, statement)
     if not row_count:
         return 0
@@ -152,9 +181,20 @@ def change(context: Context, statement: Change) -> Receipt:
         transaction.will_rewrite(table)
         if table.schema.model == UNIQUE:
             row_count = _upsert(context, transaction, table, statement)
+        elif statement.assignments is not None or statement.query.tree.args.get("joins"):
+            what = "UPDATE" if statement.assignments is not None else "DELETE with USING"
+            raise InputError(
+                f"{what} needs a UNIQUE KEY table, and {table.name} is {table.schema.model}. Use INSERT OVERWRITE."
+            )
+        elif table.schema.model == DUPLICATE:
+            row_count = _mark(context, transaction, table, statement)
         else:
             row_count = _rewrite(context, transaction, table, statement)
         receipt = transaction.commit()
         return receipt._replace(rows=row_count) if receipt else Receipt("", 0, 0, 0)
 
-    return context.transact(attempt)
+    receipt = context.transact(attempt)
+    table = context.engine.home.snapshot().find_table(context.full_name(name))
+    if receipt.rows and table and table.schema.views and context.open_transaction is None:
+        context.catch_up_views([table.id])
+    return receipt

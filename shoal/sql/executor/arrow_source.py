@@ -16,7 +16,7 @@ from shoal.storage.format.layout import NO_SLOT, SLOT
 from shoal.storage.format.reader import is_tiny, read_footer, read_tiny_row_groups
 from shoal.storage.scan.cached_columns import are_cached, narrow_decimal
 from shoal.storage.scan.substrings import rows_that_may_contain
-from shoal.storage.scan.tablets import Chunk, RowGroup
+from shoal.storage.scan.tablets import Chunk, MergedTablet, RowGroup
 from shoal.types import arrow
 from shoal.types.duckdb_types import duck_type
 
@@ -25,10 +25,11 @@ _ENCODED = pa.dictionary(pa.int32(), pa.string())
 
 
 def _is_encoded(column: Column, sample: Chunk | None) -> bool:
-    if not column.type.is_text or not isinstance(sample, RowGroup):
+    if not column.type.is_text or sample is None or isinstance(sample, MergedTablet):
         return False
-    footer = read_footer(sample.file)
-    return column.id in footer.positions and footer.chunk(sample.number, column).has_dictionary_page
+    file, number = sample.row_groups[0]
+    footer = read_footer(file)
+    return column.id in footer.positions and footer.chunk(number, column).has_dictionary_page
 
 
 def batched(chunks: Iterable[Chunk]) -> Iterator[list[Chunk]]:
@@ -74,13 +75,14 @@ class ScanReader:
         if self._cache is None or self._substrings or not isinstance(chunk, RowGroup):
             return False
         columns = [self._columns[at] for at in places]
-        return are_cached(chunk.file, chunk.number, columns, self._encoded, self._cache.on(job))
+        return are_cached(chunk.row_groups, columns, self._encoded, self._cache.on(job))
 
     def read(self, chunks: Sequence[Chunk], places: Sequence[int], job: Job) -> pa.RecordBatch:
         cache = self._cache.on(job) if self._cache else None
         if not places:
             counts = (
-                c.row_count if isinstance(c, RowGroup) else c.range(self._columns[0], cache).row_count for c in chunks
+                c.range(self._columns[0], cache).row_count if isinstance(c, MergedTablet) else c.row_count
+                for c in chunks
             )
             return pa.record_batch([pa.nulls(sum(counts))], ["none"]).select([])
         columns = [self._columns[at] for at in places]

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from sqlglot import exp
 
-from shoal.catalog.schema import View
+from shoal.catalog.schema import UNIQUE, View
 from shoal.catalog.view_coverage import uncovered
 from shoal.expressions.dialect import fold_identifier
 from shoal.sql.optimizer.predicate_pushdown import domains_within
@@ -16,6 +16,7 @@ from shoal.storage.views.compiled import CompiledView, compiled_view
 from shoal.storage.views.definition import definition_of, view_table
 
 _BITMAP_COST = 2  # Uniting a stored bitmap costs as much as reading this many rows of the table.
+_MERGE_COST = 10
 _NEGLIGIBLE_ROWS = 10_000
 
 
@@ -42,6 +43,11 @@ def match(select: exp.Select, scan: Scan, view: View) -> _Candidate:
     return _Candidate(view, own, clauses, _BITMAP_COST if matcher.uses_bitmaps else 1)
 
 
+def _merge_weight(scan: Scan) -> int:
+    """The rows of a UNIQUE table's view merge as they are read, which those of the table do not."""
+    return _MERGE_COST if scan.table.schema.model == UNIQUE and scan.merged_count else 1
+
+
 def _choose(select: exp.Select, scan: Scan, prune: Callable[[Scan], None], notes: list[str]) -> _Candidate | None:
     def stored_rows(view: View) -> int:
         return int(scan.snapshot.rowsets(scan.table._replace(id=view.id), scan.chosen)["rows"].sum())
@@ -64,7 +70,7 @@ def _choose(select: exp.Select, scan: Scan, prune: Callable[[Scan], None], notes
         where = each.clauses["where"]
         each.scan.domains = domains_within(where, each.scan) if isinstance(where, exp.Where) else {}
         prune(each.scan)
-        costs[leading] = each.scan.row_count() * each.weight, each
+        costs[leading] = each.scan.row_count() * each.weight * _merge_weight(each.scan), each
     if not costs:
         return None
     cost, best = min(costs.values(), key=lambda pair: pair[0])

@@ -15,9 +15,11 @@ from shoal.expressions import duckdb_pool
 from shoal.recovery.cooling import are_remote
 from shoal.sql.planner.plan import QueryPlan, Scan, grouping_sets, reference_to, sources_of
 from shoal.storage.cache.disk_cache import Cache
+from shoal.storage.format.layout import ADDRESS
 from shoal.storage.format.reader import DataFile, read_footer
 from shoal.storage.key_models import VERSION
 from shoal.storage.scan.cached_columns import decoded_bytes
+from shoal.storage.scan.live_rows import live_counts
 from shoal.storage.scan.tablets import RowGroup
 from shoal.types.duckdb_types import duck_type
 
@@ -54,15 +56,18 @@ def read_directly(plan: QueryPlan) -> None:
     for scan in large:
         columns = {name: column for name, column in scan.columns.items() if name in mentioned}
         chunks = [chunk for own in scan.chunks.values() for chunk in own]
-        is_as_stored = all(isinstance(each, RowGroup) for each in chunks) and VERSION not in columns.values()
+        is_as_stored = all(isinstance(each, RowGroup) for each in chunks)
+        rowsets = scan.snapshot.rowsets(scan.table, scan.partitions)
         is_pattern = re.search(r"[*?\[]", scan.paths.files.root)  # DuckDB would take such a path for a glob.
         if (
             is_as_stored
-            and not any(column.type.is_nested for column in columns.values())
+            and not any(column.type.is_nested or column in (VERSION, *ADDRESS) for column in columns.values())
             and sum(scan.skipped_counts) <= len(chunks)
             and not is_pattern
             and not scan.is_past  # Its files may be in packs.
-            and not are_remote(scan.paths, scan.snapshot, scan.snapshot.rowsets(scan.table, scan.partitions)).any()
+            and not are_remote(scan.paths, scan.snapshot, rowsets).any()
+            # DuckDB would also read the row groups that were left out for having only dead rows.
+            and (live_counts(scan.paths, scan.snapshot, scan.table, rowsets) == rowsets["rows"]).all()
         ):
             scan.direct_columns = columns
     for select in plan.query.find_all(exp.Select):
@@ -80,7 +85,7 @@ def _note_text_groups(plan: QueryPlan, select: exp.Select) -> None:
 
 
 def _files_of(scan: Scan) -> list[DataFile]:
-    return sorted({each.file for own in scan.chunks.values() for chunk in own for each in chunk.row_groups})
+    return sorted({each.file for each in scan.row_groups})
 
 
 def worth_caching(scans: Iterable[Scan], cache: Cache) -> list[Scan]:

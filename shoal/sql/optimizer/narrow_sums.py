@@ -7,14 +7,13 @@ from shoal.catalog.schema import Column
 from shoal.expressions.nodes import as_call
 from shoal.sql.planner.plan import QueryPlan, Scan
 from shoal.storage.scan.cached_columns import narrowest
-from shoal.storage.scan.tablets import RowGroup
 
 
 def find_summed(plan: QueryPlan) -> None:
     for exchange in plan.exchanges:
         for table in exchange.query.find_all(exp.Table):
             scan, select = plan.scan_of(table), table.parent_select
-            if scan and select and all(isinstance(each, RowGroup) for own in scan.chunks.values() for each in own):
+            if scan and select and not scan.merged_count:
                 uses = [each for each in select.find_all(exp.Column) if each.table in (table.alias_or_name, "")]
                 others = {each.name for each in uses if not as_call(each.parent, "sum")}
                 names = ({each.name for each in uses} - others) & scan.columns.keys()
@@ -22,7 +21,7 @@ def find_summed(plan: QueryPlan) -> None:
 
 
 def narrow_type(scan: Scan, column: Column) -> pa.DataType:
-    ranges = [chunk.range(column) for own in scan.chunks.values() for chunk in own]
+    ranges = [each.range(column) for each in scan.row_groups]
     return narrowest(
         min((each.low or 0 for each in ranges), default=0), max((each.high or 0 for each in ranges), default=0)
     )

@@ -16,7 +16,7 @@ from shoal.sql.planner.domains import Domain
 from shoal.sql.planner.plan import Scan
 from shoal.storage.format import bloom
 from shoal.storage.format.reader import DataFile, column_ranges, ranges_bytes, read_filter
-from shoal.storage.key_models import DUPLICATE
+from shoal.storage.key_models import merges_on_read
 from shoal.storage.partitions.bucket_hash import hashes_of
 from shoal.storage.partitions.details import LARGEINT_RANGE, listing_of
 from shoal.storage.scan.tablets import RowGroup
@@ -121,8 +121,8 @@ def _within_envelope(groups: Sequence[int], file: DataFile, column: Column, doma
 def prune_row_groups(scan: Scan) -> None:
     schema = scan.table.schema
     known = {column: each for column, each in scan.domains.items() if column.type.has_order}
-    # A row that fails on another column may be the one that hides an older row that would pass.
-    domains = {c: each for c, each in known.items() if schema.model == DUPLICATE or c.id in schema.sort_by}
+    # Where rows have yet to merge, one that fails on another column may hide an older row that would pass.
+    domains = {c: each for c, each in known.items() if not merges_on_read(schema) or c.id in schema.sort_by}
     probes = {
         column: values
         for column in bloom.filtered_columns(schema)

@@ -10,7 +10,6 @@ from shoal.expressions.nodes import conjuncts
 from shoal.sql.optimizer.predicate_pushdown import OPERATORS, written
 from shoal.sql.planner.domains import Test, domain_of
 from shoal.sql.planner.plan import QueryPlan, Scan, reference_to, sources_of
-from shoal.storage.scan.tablets import RowGroup
 from shoal.types import dtypes
 
 
@@ -39,10 +38,8 @@ def _is_proven(node: exp.Expr, alias: str, scan: Scan) -> bool:
     if column is None or not all(_is_exact(test, column) for test in tests):
         return False
     domains = [domain_of(test, column) for test in tests]  # each is one interval, so its ends stand for a range
-    for chunk in (each for own in scan.chunks.values() for each in own):
-        if not isinstance(chunk, RowGroup):
-            return False
-        low, high, null_count, _ = chunk.range(column)
+    for group in scan.row_groups:
+        low, high, null_count, _ = group.range(column)
         if null_count or not all(each.holds(low) and each.holds(high) for each in domains):
             return False
     return True
@@ -57,7 +54,7 @@ def drop_conditions(plan: QueryPlan) -> None:
         for where in list(query.find_all(exp.Where)):
             sources = sources_of(where.parent) if isinstance(where.parent, exp.Select) else []
             scan = plan.scan_of(sources[0]) if len(sources) == 1 and not sources[0].alias_column_names else None
-            if scan is not None and not scan.direct_columns and scan.chunks:
+            if scan is not None and not scan.direct_columns and scan.chunks and not scan.merged_count:
                 kept = [each for each in conjuncts(where) if not _is_proven(each, sources[0].alias_or_name, scan)]
                 if len(kept) < len(conjuncts(where)):
                     where.replace(exp.Where(this=exp.and_(*kept, copy=False)) if kept else None)

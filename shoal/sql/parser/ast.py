@@ -30,6 +30,7 @@ SHOWN_OF_DATABASE = (
 PARTITIONS = "partitions"  # in the meta of a table in a query: those that it names
 INDEX, TABLETS = "index", "tablets"  # also there: the name of one of its views, and the ids of some tablets
 AS_OF = "as_of"  # and the moment at which it is to be read
+WITH_ADDRESS = "with_address"  # No SQL can say this: it gives a DELETE the columns that say where a row is.
 TABLE_PARTS = (INDEX, PARTITIONS, TABLETS, AS_OF)
 INFORMATION_SCHEMA = "information_schema"
 INTERNAL_CATALOG = "internal"  # what Doris calls its own, and the only one here

@@ -4,14 +4,15 @@ import math
 
 from sqlglot import TokenType
 
+from shoal.catalog.schema import AGGREGATE, DUPLICATE, UNIQUE
 from shoal.ingest.constraints import NOW, TODAY
 from shoal.sql.parser import ast as s
 from shoal.sql.parser.base import ClauseParser
 from shoal.storage import key_models
 from shoal.types import dtypes
 
-_MODELS = {"DUPLICATE KEY": key_models.DUPLICATE, "UNIQUE KEY": key_models.UNIQUE}
-_MODELS |= {"AGGREGATE KEY": key_models.AGGREGATE, "AGG KEY": key_models.AGGREGATE, "PRIMARY KEY": key_models.UNIQUE}
+_MODELS = {"DUPLICATE KEY": DUPLICATE, "UNIQUE KEY": UNIQUE}
+_MODELS |= {"AGGREGATE KEY": AGGREGATE, "AGG KEY": AGGREGATE, "PRIMARY KEY": UNIQUE}
 _UNITS = ("HOUR", "DAY", "WEEK", "MONTH", "QUARTER", "YEAR")
 # Each gives a Bloom filter at most. Their properties tune MATCH and approximate searches, which are refused.
 _INDEX_KINDS = ("INVERTED", "BITMAP", "NGRAM_BF", "BLOOMFILTER", "ANN", "BTREE")
@@ -50,7 +51,7 @@ class TableParser(ClauseParser):
                 self.fail("Expected PRIMARY KEY")
             self._member(table)
         elif self.take("PRIMARY KEY"):
-            self._set_key(table, key_models.UNIQUE, self.names())
+            self._set_key(table, UNIQUE, self.names())
         elif word := self.take_any(*_CONSTRAINTS):
             self.refuse(f"The constraint {word.strip(' (')}", "A table has one UNIQUE KEY (...), after its columns")
         elif self.sees("KEY") and self._peek(2).text == "(" and not dtypes.from_sql(self._next.text):
@@ -121,7 +122,7 @@ class TableParser(ClauseParser):
             if self.take("KEY"):
                 column.is_key = True
             elif table is not None and self.take("PRIMARY KEY"):
-                self._set_key(table, key_models.UNIQUE, (column.name,))
+                self._set_key(table, UNIQUE, (column.name,))
             elif word := self.take_any(*key_models.AGGREGATES, "NONE"):
                 column.aggregate = None if word == "NONE" else word
             elif word := self.take_any("NOT NULL", "NULL"):

@@ -11,14 +11,14 @@ import pyarrow as pa
 from sqlglot import exp
 
 from shoal.auth.users import User
-from shoal.catalog.schema import split_table_name
+from shoal.catalog.schema import UNIQUE, split_table_name
 from shoal.catalog.snapshot import Snapshot
 from shoal.catalog.values import NO_GROUP, Table
 from shoal.editlog.errors import InputError, NotFoundError
 from shoal.expressions.dialect import blaming, fold_identifier
 from shoal.expressions.functions.definition import Environment
 from shoal.recovery.paths import HomePaths
-from shoal.sql.parser.ast import AS_OF, INFORMATION_SCHEMA, PARTITIONS, TABLETS, AsOf, Name, Query
+from shoal.sql.parser.ast import AS_OF, INFORMATION_SCHEMA, PARTITIONS, TABLETS, WITH_ADDRESS, AsOf, Name, Query
 from shoal.sql.planner import access, logical_views
 from shoal.sql.planner.ctes import inline_ctes, rename_ctes
 from shoal.sql.planner.information_schema import lookup
@@ -29,7 +29,8 @@ from shoal.sql.planner.size import balance_chains
 from shoal.sql.planner.supported import require_supported
 from shoal.sql.planner.table_parts import keep_to_tablets, read_named_views, require_whole
 from shoal.storage.dictionary import column_ids
-from shoal.storage.key_models import DELETE_SIGN, UNIQUE, VERSION
+from shoal.storage.format.layout import ADDRESS
+from shoal.storage.key_models import DELETE_SIGN, VERSION
 from shoal.storage.partitions.details import find_partitions
 from shoal.storage.scan.tablets import scan_table
 from shoal.storage.views.compiled import dictionary_values
@@ -155,6 +156,8 @@ class _Binder:
         listed = list(table.schema.columns)
         if table.schema.model == UNIQUE:
             listed.insert([each.name for each in listed].index(DELETE_SIGN) + 1, VERSION)
+        if WITH_ADDRESS in node.meta:
+            listed += ADDRESS
         columns = {fold_identifier(column.name): column for column in listed}
         chosen = None
         if (named := node.meta.get(PARTITIONS)) and named.names:
@@ -178,7 +181,8 @@ def _check_columns(plan: QueryPlan, binder: _Binder, views: Sequence[access.Ment
     for name, mention in binder.mentions.items():
         if mention.is_limited:  # Whatever the check may have missed, DuckDB is not given the other columns.
             granted = mention.reader.granted_columns(*split_table_name(mention.table.name))
-            plan.scans[name].columns = {own: each for own, each in plan.scans[name].columns.items() if own in granted}
+            columns = plan.scans[name].columns
+            plan.scans[name].columns = {own: each for own, each in columns.items() if own in granted or each in ADDRESS}
 
 
 class Expanded(NamedTuple):

@@ -16,7 +16,7 @@ from shoal.expressions.duckdb_sql import for_duckdb
 from shoal.expressions.nodes import is_modified, is_modifier
 from shoal.recovery.paths import HomePaths
 from shoal.sql.planner.domains import Domain
-from shoal.storage.scan.tablets import Chunk, Matching, plan_chunks
+from shoal.storage.scan.tablets import Chunk, Matching, MergedTablet, RowGroup, plan_chunks
 
 Reference = tuple[str, str]  # a source's alias, and a column
 
@@ -66,10 +66,19 @@ class Scan:
         rowsets = rowsets[rowsets["rows"] > 0] if self.base else rowsets
         return plan_chunks(self.paths, self.snapshot, self.table, rowsets, wanted, self.matching)
 
+    @property
+    def row_groups(self) -> list[RowGroup]:
+        return [each for chunks in self.chunks.values() for chunk in chunks for each in chunk.row_groups]
+
+    @property
+    def merged_count(self) -> int:
+        """Counts the tablets whose rows merge as they are read."""
+        return sum(isinstance(chunk, MergedTablet) for chunks in self.chunks.values() for chunk in chunks)
+
     def row_count(self, bucket: int | None = None) -> int:
-        """Counts the stored rows, before those with equal keys merge."""
+        """Counts the live rows, before any merge."""
         tablets = self.chunks.values() if bucket is None else [self.chunks.get(bucket, [])]
-        return sum(each.row_count for chunks in tablets for chunk in chunks for each in chunk.row_groups)
+        return sum(chunk.row_count for chunks in tablets for chunk in chunks)
 
 
 class Virtual(NamedTuple):

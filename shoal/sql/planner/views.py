@@ -7,7 +7,7 @@ import pyarrow as pa
 from sqlglot import exp
 
 from shoal.catalog.column_type import ColumnType
-from shoal.catalog.schema import Column, Schema
+from shoal.catalog.schema import AGGREGATE, DUPLICATE, UNIQUE, Column, Schema
 from shoal.editlog.errors import InputError
 from shoal.expressions import rows
 from shoal.expressions.dialect import fold_identifier
@@ -140,7 +140,7 @@ class _Definer:
 
     def is_of_key(self, node: exp.Expr) -> bool:
         """Whether an expression keeps its value when rows with equal keys merge."""
-        if self._schema.model == key_models.DUPLICATE:
+        if self._schema.model == DUPLICATE:
             return True
         self._use(node)
         return all(self._columns[each.name].id in self._schema.sort_by for each in node.find_all(exp.Column))
@@ -200,7 +200,7 @@ class _Definer:
 
     def _totals(self, function: str, argument: exp.Expr) -> Iterator[Measure]:
         column = self._column(argument)
-        is_detail = self._schema.model == key_models.DUPLICATE
+        is_detail = self._schema.model == DUPLICATE
         if not is_detail and not (function == SUM and column and column.aggregate == key_models.SUM):
             raise InputError("On an AGGREGATE KEY table, a view can add up only SUM columns, and cannot count rows.")
         if function != COUNT:
@@ -225,8 +225,8 @@ def _key_nodes(select: exp.Select, schema: Schema, tag_alias: str | None) -> lis
     listed = [named.get(each.name, each) if isinstance(each, exp.Column) and not each.table else each for each in order]
     listed += named.values()
     nodes = listed if sets is None else [*(each for each in listed if each in sets[0]), *sets[0]]
-    if sets is None and schema.model != key_models.DUPLICATE:  # Its rows have to merge as the table's do.
-        if schema.model == key_models.AGGREGATE and not all(isinstance(each, exp.Column) for each in nodes):
+    if sets is None and schema.model != DUPLICATE:  # Its rows have to merge as the table's do.
+        if schema.model == AGGREGATE and not all(isinstance(each, exp.Column) for each in nodes):
             raise InputError("On a table of the AGGREGATE model, a view without GROUP BY has only plain columns.")
         alias = sources_of(select)[0].alias
         nodes += [quoted_column(fold_identifier(column.name), alias) for column in key_models.deciding_columns(schema)]
@@ -256,7 +256,7 @@ def define_view(query: Query, schema: Schema, zone: str, dictionary_for: Callabl
     select, titles = _resolved_select(query, schema, zone)
     explosion = explosion_of(select)
     is_grouped = grouping_sets(select) is not None
-    if is_grouped and schema.model == key_models.UNIQUE:
+    if is_grouped and schema.model == UNIQUE:
         raise InputError("A materialized view on a UNIQUE KEY table cannot aggregate.")
     definer = _Definer(schema, sources_of(select)[0].alias, zone, dictionary_for)
     conditions = conjuncts(select.args.get("where"))
@@ -267,7 +267,7 @@ def define_view(query: Query, schema: Schema, zone: str, dictionary_for: Callabl
         raise InputError(f"On a table of the {schema.model} model, a view filters and groups only by key columns.")
     if is_grouped and (unordered := [key.type for key in keys if not key.type.has_order]):
         raise InputError(f"A materialized view cannot group by {unordered[0]} values.")
-    measures = [Measure(COUNT, "", dtypes.BIGINT)] if is_grouped and schema.model == key_models.DUPLICATE else []
+    measures = [Measure(COUNT, "", dtypes.BIGINT)] if is_grouped and schema.model == DUPLICATE else []
     for item, title in zip(select.expressions, titles, strict=True):
         measures += (each for node in item.walk() if is_aggregation(node) for each in definer.measures(node, title))
     filters = tuple(map(definer.sql, conditions))

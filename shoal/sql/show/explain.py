@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from shoal.sql.executor.run import QueryRun
 from shoal.sql.planner.plan import Scan
 from shoal.storage.partitions.details import described
-from shoal.storage.scan.tablets import MergedTablet
 
 _MAX_NAME_COUNT = 20
 _MAX_SQL_CHARACTERS = 2000
@@ -30,9 +29,8 @@ def _scan_lines(scan: Scan, run: QueryRun) -> Iterator[str]:
     listed = ",".join(names)
     counts = partitions["buckets"].tolist()
     chosen = sum(counts) if scan.buckets is None else sum(len(scan.buckets[count]) for count in counts)
-    chunks = [chunk for own in scan.chunks.values() for chunk in own]
-    group_count = sum(len(c.row_groups) for c in chunks)
-    merged_count = sum(isinstance(c, MergedTablet) for c in chunks)
+    groups = scan.row_groups
+    group_count, dead_count = len(groups), sum(each.row_count for each in groups) - scan.row_count()
     yield (
         f"SCAN {scan.name}: TABLE: "
         f"{table.name}({scan.view_name or table.name.partition('.')[2]}){_measured(run, scan.name)}"
@@ -40,8 +38,10 @@ def _scan_lines(scan: Scan, run: QueryRun) -> Iterator[str]:
     yield f"  partitions={len(partitions)}/{len(scan.snapshot.partitions(table))} ({listed})"
     yield f"  tablets={chosen}/{sum(counts)}"
     yield f"  row groups={group_count}/{group_count + sum(scan.skipped_counts)}, with {scan.row_count():,} rows"
-    if merged_count:
-        yield f"  rows with equal keys merge in {merged_count} tablets"
+    if dead_count:
+        yield f"  bitmaps leave out {dead_count:,} dead rows"
+    if scan.merged_count:
+        yield f"  rows with equal keys merge in {scan.merged_count} tablets"
     if scan in run.direct_scans:
         yield "  DuckDB reads the files itself"
     else:

@@ -111,7 +111,7 @@ def _size(request: Request, table: Table, rows_of: Table) -> Row:
         "TableName": _own_name(table),
         "Size": format_bytes(int(rowsets["file_bytes"].sum())),
         "ReplicaCount": int(partitions["buckets"].sum()),
-        "RowCount": int(rowsets["rows"].sum()),
+        "RowCount": int(request.snapshot.row_counts(rowsets).sum()),
     }
 
 

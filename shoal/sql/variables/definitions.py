@@ -74,6 +74,12 @@ def _priority(name: str, value: str) -> str:
     return value
 
 
+def _new_key_behavior(name: str, value: str) -> str:
+    if value.upper() not in ("APPEND", "ERROR"):
+        raise InputError(f"{name} is APPEND or ERROR, not {value!r}.")
+    return value.upper()
+
+
 def _rules(name: str, value: str) -> str:
     if unknown := listed_names(value) - {"all", *RULES}:
         raise InputError(f"There is no rule {min(unknown)}. They are: {', '.join(RULES)}; or say all.")
@@ -133,10 +139,12 @@ HONOURED = {
     "disable_rules": Variable("", _rules),
     "enable_auto_create_when_overwrite": _switch(is_on=False),
     "enable_insert_strict": _switch(is_on=True),
+    "enable_unique_key_partial_update": _switch(is_on=False),
     "insert_max_filter_ratio": _number(1, "a share from 0 to 1", most=1),
     "insert_timeout": _number(0, "a number of seconds, or 0 for query_timeout"),
     "max_execution_time": _number(0, "a number of milliseconds, or 0 for query_timeout"),
     "max_statement_time": _number(0, "a number of seconds, or 0 for no limit of your own"),
+    "partial_update_new_key_behavior": Variable("APPEND", _new_key_behavior),
     "priority": Variable("", _priority),
     "query_timeout": _number(0, "a number of seconds, or 0 for no limit of your own"),
     "show_column_comment_in_describe": _switch(is_on=False),
@@ -148,7 +156,7 @@ HONOURED = {
     "wait_timeout": _number(28_800, "a number of seconds, up to a year", least=1, most=_YEAR_SECONDS),
 }
 _ALWAYS_OFF = """
-    describe_extend_variant_column dry_run_query enable_decimal256 enable_strict_cast enable_unique_key_partial_update
+    describe_extend_variant_column dry_run_query enable_decimal256 enable_strict_cast
     enable_variant_flatten_nested enable_variant_schema_auto_cast group_by_and_having_use_alias_first
     return_object_data_as_binary round_precise_decimalv2_value skip_delete_bitmap skip_delete_predicate skip_delete_sign
     skip_storage_engine_merge sql_auto_is_null

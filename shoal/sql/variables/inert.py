@@ -128,7 +128,7 @@ _REPLICAS_AND_FRONTENDS = """
     fetch_remote_schema_timeout_seconds forward_to_master insert_visible_timeout_ms insert_visible_timeout_return_mode
     max_fetch_remote_schema_tablet_count show_all_fe_connection show_user_default_role use_fix_replica
 """
-# What these are about is refused: external tables, text and vector search, partial updates and so on.
+# What these are about is refused: external tables, text and vector search and so on.
 _FEATURES_THAT_ARE_ABSENT = """
     ai_context_window_size ann_index_candidate_rows_percent_threshold ann_index_candidate_rows_threshold
     check_orc_init_sargs_success default_ai_resource default_variant_doc_hash_shard_count
@@ -152,7 +152,7 @@ _FEATURES_THAT_ARE_ABSENT = """
     jdbc_clickhouse_query_final keep_carriage_return max_file_scanners_concurrency max_file_split_num
     max_file_split_size max_initial_file_split_num max_initial_file_split_size merge_io_read_slice_size_bytes
     min_file_scanners_concurrency num_files_in_batch_mode num_partitions_in_batch_mode orc_max_merge_distance_bytes
-    orc_once_max_read_bytes orc_tiny_stripe_threshold_bytes partial_update_new_key_behavior prefer_udf_over_builtin
+    orc_once_max_read_bytes orc_tiny_stripe_threshold_bytes prefer_udf_over_builtin
     read_csv_empty_line_as_null read_hive_json_in_one_column retry_origin_sql_on_convert_fail
     skip_checking_acid_version_file sql_convertor_config trim_tailing_spaces_for_external_table_query
     truncate_char_or_varchar_columns

@@ -145,7 +145,7 @@ def test_bad_rows_fail_a_load_unless_they_are_allowed(client):
     ("body", "headers", "wanted"),
     [
         (CSV, {"format": "orc"}, "orc is not supported"),
-        (CSV, {"partial_columns": "true"}, "partial_columns"),
+        (CSV, {"partial_columns": "true"}, "needs a UNIQUE KEY table"),
         (CSV, {"label": "a b"}, "label"),
         (CSV, {"merge_type": "DELETE"}, "UNIQUE KEY"),
         (CSV, {"columns": "k, s, d, ss = 1"}, "derives ss"),

@@ -7,14 +7,13 @@ import numpy as np
 from shoal.auth.grants import READ
 from shoal.auth.users import User
 from shoal.catalog.column_type import ColumnType
-from shoal.catalog.schema import Column, split_table_name
+from shoal.catalog.schema import UNIQUE, Column, split_table_name
 from shoal.catalog.snapshot import Snapshot
 from shoal.catalog.values import Rows, Table
 from shoal.sql.listings import Row
 from shoal.sql.parser.ast import INTERNAL_CATALOG
 from shoal.sql.planner.information_schema.of_home import CHARACTER_SET, COLLATION, account
 from shoal.sql.planner.information_schema.partition_text import ordered, values_text
-from shoal.storage.key_models import UNIQUE
 from shoal.storage.partitions.details import bounds_of
 from shoal.types import dtypes
 
@@ -48,6 +47,7 @@ def column_extras(column: Column) -> list[str]:
 def partition_totals(snapshot: Snapshot, table: Table, partitions: Rows) -> dict[int, tuple[int, int]]:
     """The stored rows and bytes of each of these partitions that has any, by its id."""
     rowsets = snapshot.rowsets(table, partitions)
+    rowsets["rows"] = snapshot.row_counts(rowsets)
     ids, places = np.unique(rowsets["partition_id"], return_inverse=True)
     rows, sizes = (np.bincount(places, rowsets[field]).astype(np.int64).tolist() for field in ("rows", "file_bytes"))
     return dict(zip(ids.tolist(), zip(rows, sizes, strict=True), strict=True))
@@ -67,7 +67,7 @@ def status(snapshot: Snapshot, table: Table) -> Row:
     if table.schema.is_logical_view:
         return row
     rowsets = snapshot.rowsets(table)
-    sizes = _sizes(int(rowsets["rows"].sum()), int(rowsets["file_bytes"].sum()))
+    sizes = _sizes(int(snapshot.row_counts(rowsets).sum()), int(rowsets["file_bytes"].sum()))
     return row | sizes | {"ENGINE": "Doris", "TABLE_COLLATION": COLLATION, "CREATE_OPTIONS": ""}
 
 
