@@ -19,7 +19,7 @@ from tests.model.system import PATIENCE_SECONDS, HttpError, Progress, Request, S
 ERROR_POINTS = ("load.file_written", "load.staged", "load.staged", "disk.before_write")
 DOUBT_POINTS = ("disk.before_sync", "commit.logged")  # an error here may leave the outcome unknown
 KILL_POINTS = ("load.file_written", "load.staged", "load.committed", "commit.logged", "disk.before_sync", "disk.synced")
-MEETING_POINTS = ("progress", "progress", "load.file_written", "load.staged")
+MEETING_POINTS = ("progress", "progress", "load.file_written", "load.file_written", "load.staged")
 _RIVAL_SECONDS = 1.0  # a rival may have to wait for the first statement, which then has to go on without it
 _INJECTED = "injected by the model test"
 _ROOT = Path(__file__).parents[2]

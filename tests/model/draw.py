@@ -145,7 +145,9 @@ class Draw(random.Random):
         )
 
     def values(self, table: Table, partitions: list[str] | None = None) -> Source:
-        rows = self.rows(table, partitions)
+        return self.spelled(self.rows(table, partitions))
+
+    def spelled(self, rows: list[Row]) -> Source:
         tuples = ", ".join(f"({', '.join(map(_literal, row.values()))})" for row in rows)
         return Source(", ".join(rows[0]), f"VALUES {tuples}", lambda model: rows)
 

@@ -20,6 +20,7 @@ WHOLE = "whole"  # the one partition of a table that is not partitioned
 BITMAP_VIEW, SORTED_VIEW = "items", "sorted"  # the kinds of view that make a table refuse something
 DONE, REPEATED = "done", "repeated"  # how a statement ends, unless it fails
 _IS_DELETED = "is deleted"  # a deleted row stays, since its sequence value still keeps older rows out
+GIVEN = "given"  # in a row of a partial update, the names of the values that it gives
 
 
 class RefusedError(Exception):
@@ -133,21 +134,40 @@ class Table:
         """The rows with their defaults, by the name of their partition."""
         routed = defaultdict(list)
         for row in rows:
-            require(row.keys() <= self.columns.keys(), "a column is unknown")
+            require(row.keys() - {GIVEN} <= self.columns.keys(), "a column is unknown")
             require(not isinstance(row["n"], str), "n is not a number")
             name = WHOLE
             if self.is_partitioned:
                 require(row["part"] is not None, "no partition takes NULL")
                 name = partition_of(row["part"])
                 require(self.is_automatic or name in self.partitions, f"there is no partition {name}")
-            routed[name].append({name: row.get(name, column.default) for name, column in self.columns.items()})
+            whole = {name: row.get(name, column.default) for name, column in self.columns.items()}
+            if GIVEN in row:
+                require(all(name in row for name in self.key), "a partial update lacks a column of the key")
+                whole[GIVEN] = row[GIVEN]
+            routed[name].append(whole)
         return routed
 
+    @property
+    def key(self) -> list[str]:
+        return [name for name, column in self.columns.items() if column.is_key]
+
+    def _completed(self, partition: Partition, row: Row) -> Row:
+        """A deleted row leaves only its sequence value to the next."""
+        old = next((each for each in partition.rows if all(each[name] == row[name] for name in self.key)), None)
+        whole = {name: column.default for name, column in self.columns.items()}
+        if old is not None:
+            whole |= {"item": old["item"]} if _IS_DELETED in old else old
+        return whole | {name: row[name] for name in (*self.key, *row[GIVEN])}
+
     def merge_into(self, partition: Partition, rows: list[Row]) -> None:
+        if rows and GIVEN in rows[0]:
+            for row in rows:
+                self.merge_into(partition, [self._completed(partition, row)])
+            return
         rows = partition.rows + rows
         if self.kind != DUPLICATE:
-            key = [name for name, column in self.columns.items() if column.is_key]
-            rows = [self._merged(versions) for versions in grouped(rows, *key).values()]
+            rows = [self._merged(versions) for versions in grouped(rows, *self.key).values()]
         partition.rows = sorted(rows, key=repr)  # so that models with the same rows are equal
 
     def _merged(self, versions: list[Row]) -> Row:

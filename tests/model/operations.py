@@ -14,6 +14,7 @@ from tests.model.model import (
     BITMAP_VIEW,
     CORE_COLUMNS,
     DUPLICATE,
+    GIVEN,
     REPEATED,
     SORTED_VIEW,
     UNIQUE,
@@ -31,6 +32,7 @@ from tests.model.system import (
     LOGICAL,
     RESULTS_TABLE,
     Call,
+    CompactNewest,
     Cool,
     Erase,
     Load,
@@ -44,6 +46,7 @@ from tests.model.system import (
     StoreExperiment,
     StreamLoad,
     Transaction,
+    given_values,
 )
 
 _MAX_TABLE_COUNT, _MAX_COLUMN_COUNT = 5, 9
@@ -178,7 +181,7 @@ def stream_load(draw: Draw) -> Statement:
     return _retriable(draw, Statement(StreamLoad(table.name, rows, label), effect, [table.name]))
 
 
-@operation(2, "prepared", writes_rows=True)
+@operation(2, "prepared", "upserts", writes_rows=True)
 def prepare(draw: Draw) -> Statement:
     table = draw.table(lambda table: len(table.prepared_labels()) < 2)
     rows, label = draw.rows(table), draw.name("prepared")
@@ -189,6 +192,53 @@ def prepare(draw: Draw) -> Statement:
     )
 
 
+def _partial_rows(draw: Draw, table: Table, *, are_alike: bool) -> list[Row]:
+    """Several have keys that the table has, and one key comes twice."""
+    rows = [draw.row(table, draw.known_user(table)) for _ in range(2)]
+    for old in draw.sample(table.rows(), min(len(table.rows()), 3)):
+        rows.append(draw.row(table, old["uid"]) | {name: old[name] for name in table.key})
+    rows.append(draw.row(table, None) | {name: rows[-1][name] for name in table.key})
+    choices = [tuple(draw.sample(["grp", "n", "item"], draw.randint(1, 2))) for _ in rows]
+    names = [*table.key, "grp", "n", "item"]
+    return [
+        {name: row[name] for name in names} | {GIVEN: choices[0 if are_alike else at]} for at, row in enumerate(rows)
+    ]
+
+
+@operation(2, "upserts", "races", writes_rows=True, reads_rows=True)
+def insert_partial(draw: Draw) -> Statement:
+    table = draw.table(lambda table: table.kind == UNIQUE)
+    rows = _partial_rows(draw, table, are_alike=True)
+    source, hint = (
+        draw.spelled(list(map(given_values, rows))),
+        "/*+ SET_VAR(enable_unique_key_partial_update = true) */",
+    )
+    text = f"INSERT {hint} INTO {table.name} ({source.columns}) {source.sql}"
+    return _sql(table, text, lambda model: model.insert(table.name, rows))
+
+
+@operation(2, "upserts", "prepared", writes_rows=True, reads_rows=True)
+def stream_partial(draw: Draw) -> Statement:
+    table = draw.table(lambda table: table.kind == UNIQUE and len(table.prepared_labels()) < 2)
+    rows, label, is_two_phase = _partial_rows(draw, table, are_alike=False), draw.name("partial"), draw.chance(0.5)
+
+    def effect(model: Model) -> None:
+        if is_two_phase:
+            model.prepare(table.name, rows, label)
+        else:
+            model.insert(table.name, rows)
+
+    return Statement(StreamLoad(table.name, rows, label, is_two_phase), effect, [table.name])
+
+
+@operation(0.3, "upserts", writes_rows=True)
+def upsert_many(draw: Draw) -> Statement:
+    """So many are marked as soon as they are committed, and a few only when the partition is next compacted."""
+    table = draw.table(lambda table: table.kind == UNIQUE and table.partitions)
+    part = draw.row(table, None)["part"]
+    return _load(draw, table, [draw.row(table, user) | {"part": part} for user in range(1, 261)], None)
+
+
 def second_phase(model: Model, label: str, verb: str) -> Statement:
     return Statement(
         SecondPhase(label, verb),
@@ -197,7 +247,7 @@ def second_phase(model: Model, label: str, verb: str) -> Statement:
     )
 
 
-@operation(2, "prepared")
+@operation(2, "prepared", "upserts")
 def commit_or_abort(draw: Draw) -> Statement:
     label = draw.one_of(sorted(draw.model.prepared))
     return second_phase(draw.model, label, "commit" if draw.chance(0.8) else "abort")
@@ -254,7 +304,7 @@ def update(draw: Draw) -> Statement:
     return _sql(table, text, lambda model: model.table(table.name).update(where.matches, change))
 
 
-@operation(2, writes_rows=True, reads_rows=True)
+@operation(2, "upserts", writes_rows=True, reads_rows=True)
 def delete(draw: Draw) -> Statement:
     table = draw.table()
     where = draw.condition(table)
@@ -632,13 +682,22 @@ def roll_back(draw: Draw) -> Statement:
 # Upkeep, which changes no answer
 
 
-@operation(1.5, "views", writes_rows=True, reads_rows=True)
+@operation(1.5, "views", "upserts", writes_rows=True, reads_rows=True)
 def compact(draw: Draw) -> Statement:
     def effect(model: Model) -> None:
         model.table(table.name)
 
     table = draw.table()
     return _sql(table, f"ADMIN COMPACT TABLE {table.name}", effect)
+
+
+@operation(1.5, "upserts", writes_rows=True, reads_rows=True)
+def compact_newest(draw: Draw) -> Statement:
+    def effect(model: Model) -> None:
+        model.table(table.name)
+
+    table = draw.table()
+    return Statement(CompactNewest(table.name), effect, [table.name])
 
 
 @operation(1, "views")

@@ -20,7 +20,7 @@ from tests.model.operations import OPERATIONS, Operation, Statement
 from tests.model.system import HttpError, Load, SecondPhase, Sql, System
 
 # A seed dwells on one topic, since a short run of everything alike seldom puts three related steps in a row.
-TOPICS = ("failures", "columns", "races", "prepared", "recycling", "labels", "views")
+TOPICS = ("failures", "columns", "races", "prepared", "recycling", "labels", "views", "upserts")
 _EMPHASIS = 6
 _MAX_MODEL_COUNT = 8
 
@@ -151,7 +151,7 @@ class Run:
         draw = self._draw
         if is_killed:
             self._disturb("SIGKILL", delivery.send_and_kill, Moment(draw.choice(delivery.KILL_POINTS), 1))
-        elif draw.chance(0.5 if self.topic == "races" else 0.1):
+        elif draw.chance(0.5 if self.topic in ("races", "upserts") else 0.1):
             self._race()
         elif draw.chance(0.35 if self.topic == "failures" else 0.06):
             self._disturb("an error", delivery.send_into_error, self._moment(delivery.ERROR_POINTS))

@@ -28,7 +28,7 @@ from shoal.recovery.paths import HomePaths
 from shoal.recovery.store.location import Location
 from shoal.storage.erasure.run import take_out
 from shoal.storage.order import run_policy, run_store
-from tests.model.model import DONE, REPEATED, Row
+from tests.model.model import DONE, GIVEN, REPEATED, Row
 
 PATIENCE_SECONDS = 120  # after which something is taken to hang
 RESULTS_TABLE, HISTORY_TABLE = "results", "shoal_readouts"
@@ -135,6 +135,12 @@ def csv_text(rows: list[Row]) -> str:
     return "".join(",".join(r"\N" if value is None else str(value) for value in row.values()) + "\n" for row in rows)
 
 
+def given_values(row: Row) -> Row:
+    """The key of a partial update's row, and the values that it gives."""
+    left_out = {GIVEN, "grp", "n", "item"} - set(row[GIVEN])
+    return {name: value for name, value in row.items() if name not in left_out}
+
+
 def _shown(rows: list[Row]) -> str:
     rest = f" and {len(rows) - 12} more" if len(rows) > 12 else ""
     return f"({', '.join(rows[0])}) {[tuple(row.values()) for row in rows[:12]]}{rest}"
@@ -219,8 +225,12 @@ class StreamLoad:
 
     def send(self, system: System, progress: Progress) -> str:
         headers = {"label": self.label, "column_separator": ",", "columns": ",".join(self.rows[0])}
+        body = csv_text(self.rows)
+        if GIVEN in self.rows[0]:
+            headers = {"label": self.label, "format": "json", "unique_key_update_mode": "UPDATE_FLEXIBLE_COLUMNS"}
+            body = "\n".join(json.dumps(given_values(row)) for row in self.rows)
         headers["two_phase_commit"] = str(self.is_two_phase).lower()
-        reply = system.put(f"{self.table}/_stream_load", headers, csv_text(self.rows))
+        reply = system.put(f"{self.table}/_stream_load", headers, body)
         if reply.get("ExistingJobStatus") == "FINISHED":
             return REPEATED
         if reply["Status"] != "Success":
@@ -341,6 +351,24 @@ class Cool:
 
 
 @dataclass
+class CompactNewest:
+    table: str
+
+    def __str__(self) -> str:
+        return f"compact the two newest files of each partition of {self.table}"
+
+    def send(self, system: System, progress: Progress) -> str:
+        """The background does that too, but only at eight files. It may yield to a rival."""
+        engine, snapshot = system.db._engine, system.db.catalog.snapshot()
+        table = snapshot.table(self.table)
+        for lower, upper in snapshot.partitions(table)[["lower", "upper"]].tolist():
+            with contextlib.suppress(shoal.ConflictError, shoal.NotFoundError):
+                target, job = (table.id, lower, upper), engine._upkeep_job()
+                engine.compactor.compact_now(target, lambda snapshot, rowsets: rowsets[-2:], job, progress)
+        return DONE
+
+
+@dataclass
 class Call:
     method: str
 
@@ -371,6 +399,7 @@ Request = (
     | SecondPhase
     | StoreExperiment
     | RunProgramme
+    | CompactNewest
     | Call
     | Reopen
     | Recall

@@ -4,7 +4,7 @@ import pytest
 
 from tests.model.run import TOPICS, Run
 
-SEEDS = (*range(len(TOPICS)), 8)  # one for each topic, and a second on changes of columns
+SEEDS = (*range(len(TOPICS)), 9)  # one for each topic, and a second on changes of columns
 STEP_COUNT = 30
 SEEDS_WITH_A_KILL = (1, 6)  # a child process costs as much as twenty steps
 
