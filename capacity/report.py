@@ -36,6 +36,7 @@ _KINDS = {
     "dropped objects": ("dropped",),
     "files to delete": ("garbage",),
     "cooled files": ("cooled",),
+    "routine loads": ("feeds", "offsets"),
 }
 
 

@@ -339,6 +339,26 @@ class DeleteRows(NamedTuple):
     counts: tuple[tuple[int, int, int], ...]  # a rowset's id, a bucket, and how many of its rows go
 
 
+class PutFeed(NamedTuple):
+    """Creates or changes a feed. Loads that were planned under its old definition can no longer commit."""
+
+    table_id: int
+    id: int
+    old_epoch: int  # 0 for a new one
+    definition: bytes  # empty to forget it
+    offsets: tuple[tuple[int, int], ...] | None = None  # if given, all of them: by partition, the next to be read
+
+
+class AdvanceFeed(NamedTuple):
+    """Goes with the rows of the messages that it passes. It is a compare-and-set, so each message is loaded once."""
+
+    table_id: int
+    id: int
+    epoch: int
+    offsets: tuple[tuple[int, int, int], ...]  # a partition, the offset that it was read from, and the next
+    totals: tuple[int, ...]  # to add to the feed's
+
+
 class ReplaceRegister(NamedTuple):
     register: int
     old_checksum: int
@@ -439,6 +459,8 @@ LoadEdit = (
     | ExpectRowsets
     | MarkDead
     | DeleteRows
+    | PutFeed
+    | AdvanceFeed
 )
 UpkeepEdit = (
     StartIncarnation | ReserveIds | ForgetLabels | ForgetTransactions | ForgetGarbage | ForgetFrames | ForgetFiles
@@ -494,6 +516,8 @@ TAGS: dict[type[Edit], int] = {
     ExpectRowsets: 45,
     MarkDead: 46,
     DeleteRows: 47,
+    PutFeed: 48,
+    AdvanceFeed: 49,
 }
 
 

@@ -94,6 +94,8 @@ def broken_invariants(state: State) -> Iterator[str]:
             transactions["id"][transactions["status"] == Status.PREPARED],
         ).all(),
         "sources belong to tables": np.isin(sources["table_id"], tables["id"]).all(),
+        "feeds belong to tables": np.isin(state.feeds.scan()["table_id"], tables["id"]).all(),
+        "offsets belong to feeds": np.isin(state.offsets.scan()["feed_id"], state.feeds.scan()["id"]).all(),
         "spans belong to sources": np.isin(state.spans.scan()["source_id"], sources["id"]).all(),
         "no file in use is garbage": not np.isin(state.garbage.scan()["id"], rowsets["id"]).any(),
     }

@@ -12,6 +12,7 @@ from shoal.editlog.errors import InputError
 
 DEFAULT_DATABASE = "main"
 READOUTS_TABLE = "shoal_readouts"  # where a database keeps the history of its experiments
+REJECTED_TABLE = "shoal_rejected_messages"  # and the messages that its routine loads have passed over
 DUPLICATE, UNIQUE, AGGREGATE = "DUPLICATE", "UNIQUE", "AGGREGATE"
 MAX_NAME_CHARACTERS = 256
 MAX_COLUMN_COUNT = 10_000

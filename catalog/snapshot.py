@@ -41,6 +41,8 @@ from shoal.catalog.values import (
     NO_BACKEND,
     Counts,
     Dropped,
+    Feed,
+    FeedTotals,
     Group,
     Partition,
     Receipt,
@@ -316,6 +318,22 @@ class Snapshot:
         is_last[:-1] = keys[1:] != keys[:-1]
         latest: Rows = spans[is_last][list(Span._fields)]
         return latest
+
+    def feeds(self) -> list[Feed]:
+        """Those of dropped tables too."""
+        return [
+            Feed(table_id, feed_id, epoch, committed_ms, FeedTotals(*totals), self._state.blob(feed_id))
+            for table_id, feed_id, epoch, committed_ms, *totals in self._state.feeds.scan().tolist()
+        ]
+
+    def feed_epoch(self, feed: Feed) -> int:
+        """Its epoch in this snapshot, or 0 if it is not there."""
+        epoch: int = (self._state.feeds.get(pair_key(feed.table_id, feed.id)) or (0,))[0]
+        return epoch
+
+    def offsets(self, feed: Feed) -> dict[int, int]:
+        """By partition, the next offset to be read. One that is not listed is read from 0."""
+        return dict(rows_of(self._state.offsets, feed.table_id, feed.id)[["partition", "next"]].tolist())
 
     def version_sum(self, table: Table) -> int:
         """A number that changes with every write to the table."""

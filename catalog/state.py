@@ -66,6 +66,21 @@ GARBAGE = Layout({"position": "u8", "id": "u8"}, {"table_id": "u8", "incarnation
 COOLED = Layout({"table_id": "u8", "id": "u8"}, {"store_id": "u8"})
 # How many of an entry's rows DELETE has marked as dead, in a DUPLICATE table.
 DELETED = Layout({"table_id": "u8", "rowset_id": "u8", "bucket": "u2"}, {"rows": "u8"})
+# A feed is a job that loads a table from a queue. Its blob is its definition, and its epoch counts the changes to that.
+FEEDS = Layout(
+    {"table_id": "u8", "id": "u8"},
+    {
+        "epoch": "u8",
+        "committed_ms": "i8",
+        "commits": "u8",
+        "messages": "u8",
+        "bytes": "u8",
+        "loaded_rows": "u8",
+        "unselected_rows": "u8",
+        "rejected_messages": "u8",
+    },
+)
+OFFSETS = Layout({"table_id": "u8", "feed_id": "u8", "partition": "u4"}, {"next": "i8"})
 # The files and frames that a table has loaded. catalog/sources.py explains these three.
 SOURCES = Layout(
     {"table_id": "u8", "key": "u8", "id": "u8"},
@@ -112,6 +127,8 @@ LAYOUTS = {
     "spans": SPANS,
     "cooled": COOLED,
     "deleted": DELETED,
+    "feeds": FEEDS,
+    "offsets": OFFSETS,
 }
 
 id_key = Struct(">Q").pack
@@ -179,6 +196,8 @@ class State:
     spans: Relation
     cooled: Relation
     deleted: Relation
+    feeds: Relation
+    offsets: Relation
 
     def __init__(self, scalars: Scalars, relations: dict[str, Relation]) -> None:
         self.position, self.time_ms, self.next_id, self.incarnation = scalars

@@ -74,6 +74,26 @@ class Transaction(NamedTuple):
     task_key: str = ""
 
 
+class FeedTotals(NamedTuple):
+    commits: int = 0
+    messages: int = 0
+    size_bytes: int = 0
+    loaded_rows: int = 0
+    unselected_rows: int = 0
+    rejected_messages: int = 0
+
+
+class Feed(NamedTuple):
+    """A job that loads a table from a queue of messages. The catalog keeps how far it has read."""
+
+    table_id: int
+    id: int
+    epoch: int  # one more with each change to its definition
+    committed_ms: int  # of its latest load, or 0
+    totals: FeedTotals
+    definition: bytes  # an engine's
+
+
 class Dropped(NamedTuple):
     """A table or partition that can still be recovered."""
 

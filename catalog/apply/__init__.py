@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from shoal.catalog import edits
-from shoal.catalog.apply import alter, dead_rows, loads, objects, rowsets, sources, upkeep
+from shoal.catalog.apply import alter, dead_rows, feeds, loads, objects, rowsets, sources, upkeep
 from shoal.catalog.state import State
 from shoal.catalog.values import Receipt
 
@@ -59,6 +59,8 @@ _HANDLERS: dict[type[edits.Edit], Callable[[State, Any], Receipt | None]] = {
     edits.ExpectRowsets: dead_rows.expect_rowsets,
     edits.MarkDead: dead_rows.mark_dead,
     edits.DeleteRows: dead_rows.delete_rows,
+    edits.PutFeed: feeds.put_feed,
+    edits.AdvanceFeed: feeds.advance_feed,
 }
 
 

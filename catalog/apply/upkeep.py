@@ -1,6 +1,7 @@
 """Edits that keep the catalog itself in order: ids, incarnations, and forgetting what is no longer needed."""
 
 from shoal.catalog import edits
+from shoal.catalog.apply.feeds import forget_feeds
 from shoal.catalog.apply.objects import count_table
 from shoal.catalog.apply.rowsets import retire_partition, retire_rowsets, view_ids
 from shoal.catalog.queries import read_group
@@ -46,6 +47,7 @@ def _purge_table(state: State, table_id: int) -> None:
         relation.delete(key)
     for relation in (state.sources, state.samples, state.spans):
         relation.delete(key)
+    forget_feeds(state, table_id)
     release_schema_and_group(state, table)
 
 
