@@ -41,6 +41,7 @@ from shoal.storage.write.transaction import WriteTransaction
 
 EAGER_COUNT = 64  # new rowsets of one partition that are not left until the next period
 _PERIOD_SECONDS = 10.0
+_MAX_ATTEMPT_COUNT = 5
 
 Choice = Callable[[Snapshot, Rows], Rows]  # of neighbours to merge, among a partition's or a dictionary's rowsets
 
@@ -48,7 +49,8 @@ Choice = Callable[[Snapshot, Rows], Rows]  # of neighbours to merge, among a par
 def _rowsets_of(snapshot: Snapshot, owner_id: int, lower: int, upper: int) -> Rows:
     if (table := snapshot.find_table_by_id(owner_id)) is None:
         return snapshot.dictionary_segments(owner_id)
-    return snapshot.rowsets(table, snapshot.partitions(table, lower, upper)[:1])
+    partitions = snapshot.partitions(table, lower, upper)
+    return snapshot.rowsets(table, partitions[:1] if snapshot.is_live(owner_id) else partitions[:0])
 
 
 def _marking(transaction: WriteTransaction, table: Table, compact: edits.Compact, threads: int) -> list[edits.Edit]:
@@ -162,7 +164,13 @@ class Compactor:
         while not self._lock.acquire(timeout=0.1):
             progress("Waiting for another compaction", 0, None)
         try:
-            _compact(self._transactions, target, choose, job, progress)
+            for attempts_left in reversed(range(_MAX_ATTEMPT_COUNT)):
+                try:
+                    _compact(self._transactions, target, choose, job, progress)
+                    break
+                except ConflictError:
+                    if not attempts_left:
+                        raise
             with suppress(ConflictError):  # The view is being built anew.
                 self._views.merge(*target)
         finally:

@@ -21,7 +21,7 @@ from shoal.recovery.files import needed_files
 from shoal.storage.dictionary import slots as dictionary
 from shoal.storage.format import reader, writer
 from shoal.storage.partitions.bucket_hash import buckets_of
-from shoal.storage.upkeep import compaction
+from shoal.storage.upkeep import merging
 from shoal.storage.write import sorted_runs
 
 COLOCATED = {"bucket_by": "uid", "colocate_with": "users"}
@@ -239,7 +239,7 @@ def test_partitions_are_made_as_data_arrives(db, unit, values, bounds):
 
 @pytest.mark.parametrize("in_memory_rows", [0, 10**6])
 def test_compaction_keeps_rows_and_slots_and_never_launders_damage(tmp_path, monkeypatch, in_memory_rows):
-    monkeypatch.setattr(compaction, "_IN_MEMORY_ROWS", in_memory_rows)
+    monkeypatch.setattr(merging, "_IN_MEMORY_ROWS", in_memory_rows)
     parts = [pa.table({"uid": range(n * 20, n * 20 + 30), "n": range(n * 30, n * 30 + 30)}) for n in range(10)]
     with shoal.Database(shoal.open_catalog(tmp_path), background=False) as db:
         for part in parts[:9]:
