@@ -63,7 +63,7 @@ class Constraints(Protocol):
 class ConstraintChecker:
     def __init__(self, schema: Schema, now_ms: int, count_off: Callable[[int], int], zone: str = "UTC") -> None:
         """`count_off` reserves that many AUTO_INCREMENT values, and returns the first. `zone` is that of the clock."""
-        self._schema, self._now_ms, self._count_off, self._zone = schema, now_ms, count_off, zone
+        self._schema, self.now_ms, self._count_off, self._zone = schema, now_ms, count_off, zone
 
     def complete(self, given: pa.RecordBatch, place: Callable[[int], str], reject: Reject) -> pa.RecordBatch:
         """`given` has some of the columns, under their names and with their types. `place` locates one of its rows."""
@@ -99,7 +99,7 @@ class ConstraintChecker:
         return arrays
 
     def default(self, column: Column, row_count: int) -> pa.Array:
-        return default_values(default_text(column, self._now_ms, self._zone), column.type, row_count)
+        return default_values(default_text(column, self.now_ms, self._zone), column.type, row_count)
 
     def _require_values(
         self,
@@ -129,7 +129,7 @@ class ConstraintChecker:
         if source and arrays[source].type == arrow.data_type(column.type) and not _is_checked(column.type):
             return arrays[source]
         # CREATE TABLE refuses one that reads the clock, but a table that has one must still take rows.
-        environment = Environment(datetime.fromtimestamp(self._now_ms / 1000, UTC))
+        environment = Environment(datetime.fromtimestamp(self.now_ms / 1000, UTC))
         return column_values.compute(column, pa.table(arrays), self._schema.columns, place, environment)
 
     def _fitted(self, column: Column, values: pa.Array, reject: Reject) -> pa.Array:

@@ -33,6 +33,10 @@ class Block(NamedTuple):
     reasons: Sequence[str] = ()
     is_absent: dict[str, pa.Array] | None = None  # by field: where a row does not mention it
     locate: Callable[[int], str] = lambda row: "A row"  # as a person would look for it
+    # For an input of messages: the one that each row is from, and why others could not be decoded.
+    origins: NDArray[np.integer] | None = None
+    rejected: dict[int, str] | None = None
+    unselected_count: int = 0  # of the rows that a filter has left out already
 
 
 Decoding = Callable[[], Block]  # put off, so that threads can share the work
@@ -60,12 +64,14 @@ class Tally:
     filtered: int = 0  # bad rows
     unselected: int = 0
     reasons: list[str] = field(default_factory=list)
+    rejected: dict[int, str] = field(default_factory=dict)  # by message: why, if any of its rows is bad
 
     def add(self, other: "Tally") -> None:
         self.loaded += other.loaded
         self.filtered += other.filtered
         self.unselected += other.unselected
         self.reasons = (self.reasons + other.reasons)[:MAX_LISTED_COUNT]
+        self.rejected |= other.rejected
 
 
 def complaint(reason: str, line: str) -> str:
@@ -78,7 +84,7 @@ class _Sieve:
 
     def __init__(self, block: Block, policy: Policy) -> None:
         self._block, self._is_tolerant = block, policy.max_bad_ratio is not None
-        self.tally = Tally(filtered=block.bad_count, reasons=list(block.reasons))
+        self.tally = Tally(0, block.bad_count, block.unselected_count, list(block.reasons), dict(block.rejected or {}))
         self._sources: NDArray[np.intp] | None = None  # each row's place in the block, once some have been taken out
         self._is_kept = np.ones(block.row_count, np.bool_)
 
@@ -93,11 +99,14 @@ class _Sieve:
         for row in newly_bad[: max(MAX_LISTED_COUNT - len(self.tally.reasons), 0)].tolist():
             line = " ".join(str(each[self._source(row)].as_py()) for each in self._block.fields.values())
             self.tally.reasons.append(complaint(why(row), line))
+        if self._block.origins is not None:
+            for row in newly_bad.tolist():
+                self.tally.rejected.setdefault(int(self._block.origins[self._source(row)]), why(row))
         self.tally.filtered += len(newly_bad)
         self._is_kept[newly_bad] = False
 
     def select(self, is_wanted: NDArray[np.bool_]) -> None:
-        self.tally.unselected = int((self._is_kept & ~is_wanted).sum())
+        self.tally.unselected += int((self._is_kept & ~is_wanted).sum())
         self._is_kept &= is_wanted
 
     def sift(self, batch: pa.RecordBatch) -> pa.RecordBatch:

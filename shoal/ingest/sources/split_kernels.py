@@ -8,7 +8,7 @@ from shoal.native.kernel import kernel
 Bytes = NDArray[np.uint8]
 Places = NDArray[np.int32]
 _NEWLINE, _RETURN, _QUOTE, _BACKSLASH, _COMMA = b'\n\r"\\,'
-_MAX_EXACT_DIGITS = 15
+MAX_EXACT_DIGITS = 15
 
 
 @kernel(inline="always")
@@ -104,7 +104,7 @@ def cut_json(
             start = at - 1
             while at < len(text) and (ord("0") <= text[at] <= ord("9") or text[at] in (43, 45, 46, 69, 101)):
                 at += 1
-            quotes = int(quotes_all or at - start > _MAX_EXACT_DIGITS)
+            quotes = int(quotes_all or at - start > MAX_EXACT_DIGITS)
             content[size] = content[size + quotes + at - start] = _QUOTE
             content[size + quotes : size + quotes + at - start] = text[start:at]
             size += at - start + 2 * quotes
@@ -123,3 +123,51 @@ def cut_json(
                 ends[count + 1], count = size, count + 1
             used, used_depth = at, depth
     return content[: ends[count]], ends[: count + 1], used, used_depth
+
+
+@kernel()
+def cut_csv_messages(
+    text: Bytes, bounds: Places, separator: Bytes, delimiter: Bytes, enclose: int, escape: int
+) -> tuple[Bytes, Places, NDArray[np.bool_], Places, Places]:
+    """As `cut_csv`, but no row and no quote reaches from one message into the next."""
+    most = len(text) + len(bounds) + 1
+    content, is_null = np.empty(len(text), np.uint8), np.empty(most, np.bool_)
+    ends, firsts, starts = np.zeros(most, np.int32), np.zeros(most, np.int32), np.zeros(most, np.int32)
+    size = fields = rows = 0
+    for message in range(len(bounds) - 1):
+        start = bounds[message]
+        own = cut_csv(text[start : bounds[message + 1]], separator, delimiter, enclose, escape, True)
+        own_content, own_ends, own_nulls, own_firsts, own_starts = own
+        for at in range(len(own_content)):
+            content[size + at] = own_content[at]
+        for at in range(len(own_nulls)):
+            ends[fields + at + 1], is_null[fields + at] = size + own_ends[at + 1], own_nulls[at]
+        for at in range(len(own_firsts) - 1):
+            firsts[rows + at + 1] = fields + own_firsts[at + 1]
+            starts[rows + at] = own_starts[at] + (start if own_starts[at] >= 0 else -start)
+        size, fields, rows = size + len(own_content), fields + len(own_nulls), rows + len(own_firsts) - 1
+    starts[rows] = bounds[-1]
+    return content[:size], ends[: fields + 1], is_null[:fields], firsts[: rows + 1], starts[: rows + 1]
+
+
+@kernel()
+def cut_json_messages(text: Bytes, bounds: Places, outer: int, quotes_all: bool) -> tuple[Bytes, Places, Places]:
+    """The values at depth `outer` of each message, their offsets, and the message that each is from.
+
+    An array that is not closed gives one more value, which is not JSON.
+    """
+    most = len(text) + len(bounds)
+    content = np.empty(2 * len(text) + 4 * len(bounds), np.uint8)
+    ends, origins, size, count = np.zeros(most + 1, np.int32), np.empty(most, np.int32), 0, 0
+    for message in range(len(bounds) - 1):
+        own = text[bounds[message] : bounds[message + 1]]
+        own_content, own_ends, _, depth = cut_json(own, 0, outer, False, True, quotes_all)
+        for at in range(len(own_content)):
+            content[size + at] = own_content[at]
+        for at in range(1, len(own_ends)):
+            ends[count + 1], origins[count], count = size + own_ends[at], message, count + 1
+        size += len(own_content)
+        if depth == outer == 1:
+            content[size], size = ord("["), size + 1
+            ends[count + 1], origins[count], count = size, message, count + 1
+    return content[:size], ends[: count + 1], origins[:count]

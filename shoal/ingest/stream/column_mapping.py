@@ -61,6 +61,11 @@ class ColumnMapping:
         self._is_flexible = spec.partial is not None and spec.partial.is_flexible
         if self._is_flexible and not (listed or spec.hidden_columns):  # A row may then mention the hidden ones too.
             self.names += [each.name for each in self._columns.values() if each.is_hidden]
+        if spec.is_debezium:
+            if hidden_column(schema, DELETE_SIGN) is None:
+                raise InputError("Debezium's events update and delete rows, so they need a UNIQUE KEY table.")
+            if DELETE_SIGN not in self.names:
+                self.names.append(DELETE_SIGN)
         if len(set(map(fold_header, self.names))) < len(self.names):
             raise InputError("The option columns names a field twice. Give each a name of its own.")
         self._derived = [(name, value) for name, value in listed if value is not None]
@@ -78,12 +83,13 @@ class ColumnMapping:
             )
         self._require_sequence(hidden_column(schema, SEQUENCE))
         self._where = parse_expression(spec.where) if spec.where else None
+        self._preceding = parse_expression(spec.preceding_filter) if spec.preceding_filter else None
         self._is_operation_named = _OPERATION in map(fold_header, [*self.names, *dict(self._derived)])
         self._follows_operations = self._adopt_operations(schema)
         self._require_known()
 
     def _used_names(self) -> set[str]:
-        trees = [*(value for _, value in self._derived), *filter(None, [self._where])]
+        trees = [*(value for _, value in self._derived), *filter(None, [self._where, self._preceding])]
         return {fold_header(each.name) for tree in trees for each in tree.find_all(exp.Column)} | self._columns.keys()
 
     def _adopt_operations(self, schema: Schema) -> bool:
@@ -176,6 +182,27 @@ class ColumnMapping:
                 signs = pc.if_else(pc.equal(signs, 0), given, "1")
             known[fold_header(DELETE_SIGN)] = signs
         return known
+
+    def filtered(self, block: Block) -> Block:
+        """Leaves out the rows that fail the preceding filter."""
+        if self._preceding is None:
+            return block
+        fields = dict.fromkeys(map(fold_header, self.names), pa.nulls(block.row_count, pa.string()))
+        fields |= {fold_header(name): values for name, values in block.fields.items()}
+        is_kept = arrow.as_mask(self._evaluate(self._preceding, fields, block.row_count, is_condition=True))
+        return block._replace(
+            fields={name: values.filter(is_kept) for name, values in block.fields.items()},
+            row_count=int(is_kept.sum()),
+            unselected_count=int((~is_kept).sum()),
+            is_absent={name: flags.filter(is_kept) for name, flags in (block.is_absent or {}).items()},
+            origins=None if block.origins is None else block.origins[is_kept],
+        )
+
+    def check(self) -> None:
+        """Raises if an expression is wrong, whatever the rows will be."""
+        mapped = self(self.filtered(Block({name: pa.array([], pa.string()) for name in self.names}, 0)))
+        if mapped.select is not None:
+            mapped.select({column: pa.array([], arrow.data_type(column.type)) for column in mapped.values})
 
     def __call__(self, block: Block) -> Mapped:
         known = self._given(block)

@@ -4,7 +4,6 @@ import io
 import re
 from codecs import BOM_UTF8
 from collections.abc import Callable, Iterator
-from contextlib import suppress
 from datetime import UTC
 from functools import partial
 from itertools import count
@@ -12,19 +11,19 @@ from typing import IO, NamedTuple
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from shoal.capacity.units import format_bytes
 from shoal.editlog.errors import InputError
 from shoal.expressions import duckdb_pool
-from shoal.ingest.pipeline import MAX_LISTED_COUNT, Block, Decoding, complaint
+from shoal.ingest.pipeline import Block, Decoding
 from shoal.ingest.sources import split_kernels
 from shoal.ingest.sources.arrow_framing import message_sizes
 from shoal.ingest.sources.decoded_size import arrow_batches, open_parquet, parquet_batches
+from shoal.ingest.stream.blocks import JsonReader, binary_array, csv_block
 from shoal.ingest.stream.spec import StreamSpec
 from shoal.types import arrow, dtypes, time_zones
-from shoal.types.identifiers import find_column, fold_header
+from shoal.types.identifiers import find_column
 
 MAX_ROW_BYTES = 32 << 20
 _BLOCK_BYTES = 4 << 20
@@ -88,69 +87,16 @@ class _KeptOpen:
         pass
 
 
-def _binary(content: NDArray[np.uint8], ends: NDArray[np.int32], is_null: NDArray[np.bool_] | None = None) -> pa.Array:
-    validity = pa.array(~is_null).buffers()[1] if is_null is not None and is_null.any() else None
-    return pa.Array.from_buffers(
-        pa.binary(), len(ends) - 1, [validity, pa.py_buffer(ends.copy()), pa.py_buffer(content)]
-    )
-
-
-def _not_utf8(values: pa.Array) -> NDArray[np.bool_]:
-    with suppress(pa.ArrowInvalid):
-        values.cast(pa.string())
-        return np.zeros(len(values), np.bool_)
-    return np.array([each is not None and each != each.decode(errors="ignore").encode() for each in values.to_pylist()])
-
-
-def _tidied(field: pa.Array, spec: StreamSpec) -> pa.Array:
-    if spec.trims_spaces:
-        trimmed = pc.utf8_trim(field, " ")
-        field = pc.if_else(pc.equal(trimmed, "\\N"), None, trimmed)
-    if spec.is_empty_text_null:
-        field = pc.if_else(pc.equal(field, ""), None, field)
-    if spec.trims_quotes:
-        field = pc.replace_substring_regex(field, '(?s)^"(.*)"$', r"\1")
-    return field
-
-
 def read_csv(body: Body, spec: StreamSpec, names: list[str]) -> Iterator[Decoding]:
     marks = [np.frombuffer(each, np.uint8) for each in (spec.separator, spec.delimiter)]
     skipped_count = 0
-
-    def block(
-        text: NDArray[np.uint8],
-        values: pa.Array,
-        firsts: NDArray[np.int32],
-        starts: NDArray[np.int32],
-        names: list[str],
-    ) -> Block:
-        is_garbled = np.diff(np.append(0, _not_utf8(values).cumsum())[firsts]) > 0
-        is_bad = (np.diff(firsts) != len(names)) | (starts[:-1] < 0) | is_garbled
-        places = np.where(starts < 0, -1 - starts, starts)
-        reasons = []
-        for row in np.flatnonzero(is_bad)[:MAX_LISTED_COUNT].tolist():
-            if is_garbled[row]:
-                why = "it is not UTF-8"
-            elif starts[row] < 0:
-                why = "a quote is not closed"
-            else:
-                field_count = firsts[row + 1] - firsts[row]
-                why = f"it has {field_count} fields, not {len(names)}; check column_separator and columns"
-            reasons.append(
-                complaint(
-                    why, text[places[row] : places[row + 1]][:1000].tobytes().decode(errors="replace").rstrip("\r\n")
-                )
-            )
-        rows = firsts[:-1][~is_bad]
-        fields = {name: _tidied(values.take(rows + at).view(pa.string()), spec) for at, name in enumerate(names)}
-        return Block(fields, len(rows), int(is_bad.sum()), reasons)
 
     def cut(text: NDArray[np.uint8], is_last: bool) -> tuple[Decoding, int]:
         nonlocal skipped_count, names
         content, ends, is_null, firsts, starts = split_kernels.cut_csv(
             text, marks[0], marks[1], spec.enclose, spec.escape, is_last
         )
-        values, skipped = _binary(content, ends, is_null), min(spec.skip_lines - skipped_count, len(firsts) - 1)
+        values, skipped = binary_array(content, ends, is_null), min(spec.skip_lines - skipped_count, len(firsts) - 1)
         if skipped and not skipped_count and spec.has_names and not spec.columns:
             titles = [
                 find_column((each or b"").decode(errors="replace").strip('"'), names)
@@ -163,56 +109,11 @@ def read_csv(body: Body, spec: StreamSpec, names: list[str]) -> Iterator[Decodin
         ):  # it would all pass as a header
             raise InputError("The body's lines end in \\r. Say so with the option line_delimiter: \\r.")
         skipped_count += skipped
-        return partial(block, text, values, firsts[skipped:].copy(), starts[skipped:].copy(), names), int(starts[-1])
+        return partial(csv_block, spec, names, text, values, firsts[skipped:].copy(), starts[skipped:].copy()), int(
+            starts[-1]
+        )
 
     return body.blocks(cut)
-
-
-def _json_block(documents: pa.Array, spec: StreamSpec, names: list[str], defaulted: set[str]) -> Block:
-    is_garbled = _not_utf8(documents)
-    rows = pa.table({"line": pc.if_else(is_garbled, b"(not UTF-8)", documents).view(pa.string())})
-    source = "SELECT line, CASE WHEN json_valid(line) THEN line END AS row FROM input"
-    if spec.json_root:
-        root = f"json_extract(row, {duckdb_pool.literal(spec.json_root)})"
-        items = f"unnest(CASE WHEN json_type({root}) = 'ARRAY' THEN json_extract({root}, '$[*]') ELSE [NULL] END)"
-        row = items if spec.strips_array else root
-        source = f"SELECT left(line, 1000) AS line, CAST({row} AS VARCHAR) AS row FROM ({source})"
-    rows = duckdb_pool.query(source, rows, "the JSON")
-    if spec.json_paths:
-        paths = {name: [path] for name, path in zip(names, spec.json_paths, strict=False)}
-    else:  # keys match in any letter case
-        keys = duckdb_pool.query("SELECT DISTINCT unnest(json_keys(row)) FROM input", rows, "the JSON")[0].to_pylist()
-        pointers = [(fold_header(key), "/" + key.replace("~", "~0").replace("/", "~1")) for key in sorted(keys)]
-        paths = {
-            name: own for name in names if (own := [pointer for key, pointer in pointers if key == fold_header(name)])
-        }
-    listed = [path for own in paths.values() for path in own] or ["/"]
-    wanted = f"[{', '.join(map(duckdb_pool.literal, listed))}]"
-    found = duckdb_pool.query(
-        f"SELECT json_extract_string(row, {wanted}), json_exists(row, {wanted}) FROM input", rows, "jsonpaths"
-    )
-    values, exists = (arrow.one_array(each) for each in found.columns)
-    is_there = np.zeros((len(rows), len(listed)), np.bool_)
-    is_there[arrow.as_mask(exists.is_valid())] = arrow.as_mask(exists.flatten()).reshape(-1, len(listed))
-    is_good = is_there.any(axis=1) & bool(paths)
-    reasons = [
-        complaint(
-            "it has none of the columns; check its keys, jsonpaths and strip_outer_array"
-            if rows["row"][row].is_valid
-            else "it is not valid JSON, or lacks json_root",
-            str(rows["line"][row]),
-        )
-        for row in np.flatnonzero(~is_good)[:MAX_LISTED_COUNT].tolist()
-    ]
-    values = values.filter(is_good)
-    is_there = is_there[is_good]
-    fields = {}
-    is_absent = dict[str, pa.Array]()
-    for name, own in paths.items():
-        places = [listed.index(each) for each in own]
-        fields[name] = pc.coalesce(*(pc.list_element(values, at) for at in places))
-        is_absent |= {name: pa.array(~is_there[:, places].any(axis=1))} if name in defaulted else {}
-    return Block(fields, len(values), len(rows) - len(values), reasons, is_absent)
 
 
 def _with_newlines(text: NDArray[np.uint8], delimiter: bytes, is_last: bool) -> tuple[NDArray[np.uint8], int]:
@@ -227,11 +128,7 @@ def _with_newlines(text: NDArray[np.uint8], delimiter: bytes, is_last: bool) -> 
 
 def read_json(body: Body, spec: StreamSpec, names: list[str], defaulted: set[str]) -> Iterator[Decoding]:
     depth, outer = 0, int(spec.strips_array and not spec.json_root)
-    if spec.json_paths and len(spec.json_paths) > len(names):
-        raise InputError(
-            f"jsonpaths has {len(spec.json_paths)} paths for {len(names)} fields. "
-            f"Name the fields in the option columns."
-        )
+    reader = JsonReader(spec, names, defaulted)
 
     def cut(text: NDArray[np.uint8], is_last: bool) -> tuple[Decoding, int]:
         nonlocal depth
@@ -241,7 +138,7 @@ def read_json(body: Body, spec: StreamSpec, names: list[str], defaulted: set[str
         content, ends, own_used, depth = split_kernels.cut_json(
             text, depth, outer, spec.is_by_line, is_last, spec.keeps_digits
         )
-        return partial(_json_block, _binary(content, ends), spec, names, defaulted), own_used if used is None else used
+        return partial(reader.block, binary_array(content, ends)), own_used if used is None else used
 
     yield from body.blocks(cut)
     if depth == outer == 1:

@@ -1,6 +1,7 @@
 """Puts a stream's decoder and its mapping before the pipeline."""
 
 from collections.abc import Iterator
+from functools import partial
 from typing import IO
 
 import pyarrow as pa
@@ -8,14 +9,15 @@ import pyarrow.compute as pc
 
 from shoal.catalog.schema import Schema
 from shoal.editlog.errors import InputError
-from shoal.ingest.constraints import Constraints, constraints_in
+from shoal.ingest.constraints import ConstraintChecker, Constraints
 from shoal.ingest.partial.given import PartialChecker
-from shoal.ingest.pipeline import Pipeline
+from shoal.ingest.pipeline import Block, Decoding, Pipeline
 from shoal.ingest.stream import decode
+from shoal.ingest.stream.blocks import JsonReader
 from shoal.ingest.stream.column_mapping import ColumnMapping
+from shoal.ingest.stream.messages import read_messages
 from shoal.ingest.stream.spec import StreamSpec
 from shoal.storage.partitions.router import Router
-from shoal.storage.write.transaction import WriteTransaction
 
 
 def _sums_of(schema: Schema) -> set[str]:
@@ -33,12 +35,11 @@ def _with_negated(batch: pa.RecordBatch, names: set[str]) -> pa.RecordBatch:
 
 
 class StreamRows:
-    """Reads the rows of a Stream Load's body. Each attempt at a load needs a new one."""
+    """Reads the rows of a Stream Load's body, or of some messages. Each attempt at a load needs a new one."""
 
-    def __init__(self, transaction: WriteTransaction, router: Router, spec: StreamSpec) -> None:
-        self._spec = spec
-        self._mapping = ColumnMapping(spec, router.table.schema, transaction.home.now_ms())
-        whole = constraints_in(transaction, router.table, spec.policy.zone)
+    def __init__(self, router: Router, spec: StreamSpec, whole: ConstraintChecker) -> None:
+        self._spec, self._schema = spec, router.table.schema
+        self._mapping = ColumnMapping(spec, router.table.schema, whole.now_ms)
         constraints: Constraints = whole
         if spec.partial is not None:
             constraints = PartialChecker(
@@ -65,3 +66,16 @@ class StreamRows:
             raise InputError(
                 f"The body cannot be read: {str(error).splitlines()[0][:200]}. Check format and compress_type."
             ) from error
+
+    def read_messages(self, values: pa.Array, threads: int) -> Iterator[pa.RecordBatch]:
+        """The tally then says which messages have a bad row. Their other rows are among those that were yielded."""
+        decodings = read_messages(values, self._spec, self._schema, self._mapping.names, self._mapping.defaulted)
+        return self._pipeline.run((partial(self._filtered, each) for each in decodings), threads)
+
+    def _filtered(self, decoding: Decoding) -> Block:
+        return self._mapping.filtered(decoding())
+
+    def check(self) -> None:
+        """Raises for a mistake in the options that no input could get past."""
+        self._mapping.check()
+        JsonReader(self._spec, self._mapping.names, set()).any_block(pa.array([b"{}"]))

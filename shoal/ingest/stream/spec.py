@@ -26,9 +26,11 @@ class StreamSpec:
     json_root: str | None = None
     columns: str | None = None
     hidden_columns: tuple[str, ...] = ()
+    preceding_filter: str | None = None  # a condition on the fields, before any is mapped or converted
     where: str | None = None
     delete: str | None = None  # the condition under which a row deletes its key
     sequence: str | None = None
     is_negative: bool = False  # The rows are taken away from the table's sums.
+    is_debezium: bool = False  # Each message is a change event, with the row before and after it.
     partial: PartialUpdate | None = None
     policy: Policy = Policy(is_empty_null=True, max_bad_ratio=0)  # noqa: RUF009 (it is immutable)

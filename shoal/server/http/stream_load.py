@@ -24,6 +24,7 @@ from shoal.editlog.errors import (
     UnavailableError,
 )
 from shoal.engine import Engine
+from shoal.ingest.constraints import constraints_in
 from shoal.ingest.partial.load import PartialLoad, claim_for, commit_prepared
 from shoal.ingest.pipeline import Tally
 from shoal.ingest.stream.decode import BodyLimits
@@ -170,7 +171,7 @@ class StreamLoads:
         if headers.partitions:
             only = find_partitions(snapshot, table, headers.partitions, are_temporary=headers.are_temporary)
         router = Router(table, snapshot, only)
-        stream = StreamRows(transaction, router, headers.spec)
+        stream = StreamRows(router, headers.spec, constraints_in(transaction, table, headers.spec.policy.zone))
         attempt.tally = stream.tally
         batches = stream.read(body, self._limits, engine.threads)
         first, is_small = _first_batches(batches)
