@@ -1,0 +1,1 @@
+"""Routine Load: jobs that load tables from Kafka, each message exactly once."""
