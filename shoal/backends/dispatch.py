@@ -107,6 +107,12 @@ class DaskDispatcher:
             )
         return usable
 
+    def backend_count(self) -> int:
+        try:
+            return len(self._usable())
+        except UnavailableError:
+            return 0
+
     def by_bucket(
         self,
         job: Job,

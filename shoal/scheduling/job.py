@@ -44,6 +44,9 @@ class Dispatcher(Protocol):
 
     data: Path | None  # the folder that they share with this process, if there is one
 
+    def backend_count(self) -> int:
+        """How many of its group's backends work."""
+
     def by_bucket(
         self,
         job: "Job",

@@ -1,0 +1,51 @@
+"""Loads a job's rejected messages again, by its present options. Each leaves its table in the commit that loads it."""
+
+from collections.abc import Mapping
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from shoal.ingest.kafka import rejected
+from shoal.ingest.kafka.definition import RoutineLoad
+from shoal.ingest.kafka.loader import Host, Loader
+from shoal.ingest.kafka.reader import Batch
+from shoal.ingest.pipeline import Tally
+from shoal.recovery.progress import Progress
+from shoal.scheduling.job import Job
+from shoal.storage.key_models import DELETE_SIGN
+from shoal.storage.scan.tablets import scan_table
+from shoal.storage.write.transaction import WriteTransaction
+
+_BATCH_ROWS = 10_000
+
+
+class Replay(Loader):
+    def __init__(self, host: Host, load: RoutineLoad) -> None:
+        super().__init__(host, load)
+        self.loaded_count = self.rejected_count = 0
+        self._rows: list[rejected.Row] = []  # of the batch, whose "offsets" are places among these
+
+    def run(self, job: Job, progress: Progress) -> None:
+        with self.host.transactions.shared.names.holding("replay", self.load.feed.id):
+            snapshot = self.home.snapshot()
+            if (table := rejected.find_table(snapshot, self.load.place(snapshot)[0])) is None:
+                return
+            parts = scan_table(self.home.paths, snapshot, table, table.schema.visible_columns)
+            own = [rows.filter(pc.field("job_id") == self.load.feed.id) for rows in parts]
+            if not own:
+                return
+            kept = pa.concat_tables(own).sort_by([("kafka_partition", "ascending"), ("kafka_offset", "ascending")])
+            for start in range(0, len(kept), _BATCH_ROWS):
+                self._rows = kept.slice(start, _BATCH_ROWS).to_pylist()
+                values, places = pa.array(map(rejected.content_of, self._rows), pa.binary()), np.arange(len(self._rows))
+                self.load_batch(job, Batch(values, np.zeros_like(places), places, {}, {}), {})
+                progress("Replaying messages", start + len(places), len(kept))
+
+    def commit(self, transaction: WriteTransaction, batch: Batch, bad: Mapping[int, str], tally: Tally) -> None:
+        changes = [{"reason": bad[at]} if at in bad else {DELETE_SIGN: 1} for at in range(len(batch.offsets))]
+        rows = [self._rows[place] | change for place, change in zip(batch.offsets.tolist(), changes, strict=True)]
+        rejected.write(transaction, self.load.place(transaction.base)[0], rows)
+        transaction.commit()
+        self.loaded_count += len(rows) - len(bad)
+        self.rejected_count += len(bad)
