@@ -17,6 +17,7 @@ from shoal.editlog.errors import LockedError, ShoalError
 from shoal.expressions import duckdb_pool, isolation
 from shoal.ingest.constraints import is_optional
 from shoal.ingest.file_load import load_inputs
+from shoal.ingest.kafka.runner import DEFAULT_MEMORY_BYTES, Runner
 from shoal.ingest.missing_rows import MigratedKeys
 from shoal.ingest.options import LoadOptions, LoadReceipt
 from shoal.ingest.sources.base import ReadOptions
@@ -121,6 +122,7 @@ class Engine:
         if memory is not None:
             release = partial(self.instances.release, 2 * self.threads + 2)  # an urgent query need start none
             self._guard = MemoryGuard(self.admission, memory.total_bytes, _resident_bytes, release)
+        self.routine_loads = Runner(self, memory.total_bytes // 4 if memory else DEFAULT_MEMORY_BYTES)
         self._calendar = PeriodicTask("dynamic partitions", self.refresh_dynamic_partitions, _DYNAMIC_PERIOD_SECONDS)
         self._sweeper = Sweeper(home, self.roster.cluster.clear_caches if self.roster else lambda: None)
         self._sweeping = PeriodicTask("erasure", self._sweeper.run, _SWEEP_PERIOD_SECONDS)
@@ -246,6 +248,7 @@ class Engine:
         MAPPED.release(str(self.home.paths.cache))
         READ_AHEAD.cancel()
         try:
+            self.routine_loads.close()
             if self.jobs is not None:
                 self.jobs.close()
             if self._guard is not None:

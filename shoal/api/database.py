@@ -195,6 +195,13 @@ class Database:
         """
         return self._engine.erase(column, as_texts(values), progress, is_dry_run=dry_run)
 
+    def consume(self, *jobs: str, follow: bool = False, progress: Progress = silent) -> int:
+        """Run routine loads, or all that are not paused, and return how many rows they have loaded.
+
+        It returns once they have what their topics hold now. With `follow` it goes on until they are paused.
+        """
+        return self._engine.routine_loads.consume(jobs, progress, follows=follow)
+
     def session(self) -> "Session":
         from shoal.sql.session import Session
 

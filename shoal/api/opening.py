@@ -37,6 +37,8 @@ def start_engine(
     engine = Engine(home, threads, cache_bytes, background=background, scheduler=scheduler, memory=memory)
     if not home.read_only:
         engine.jobs = JobRunner(engine, background=background, is_served=memory is not None)
+        if memory is not None:
+            engine.routine_loads.start()
     if format_1.has_migrated_files(home.snapshot()):
         engine.migrated_keys = loaded_files.keys_of
     return engine

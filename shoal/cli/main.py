@@ -9,7 +9,22 @@ from typing import Annotated
 
 import typer
 
-from shoal.cli import ab, advise, capacity, cluster, common, drill, erase, load, meta, power, programme, serve, sql
+from shoal.cli import (
+    ab,
+    advise,
+    capacity,
+    cluster,
+    common,
+    consume,
+    drill,
+    erase,
+    load,
+    meta,
+    power,
+    programme,
+    serve,
+    sql,
+)
 from shoal.cli.output import print_error
 from shoal.editlog.errors import ConflictError, InputError, ShoalError
 
@@ -21,6 +36,7 @@ app.command("readout")(programme.readout)
 app.command("init")(meta.init)
 app.command("load")(load.load)
 app.command("sql", context_settings={"ignore_unknown_options": True})(sql.sql)  # SQL may start with a -- comment
+app.command("consume")(consume.consume)
 app.command("erase")(erase.erase)
 app.command("advise")(advise.advise)
 app.command("serve")(serve.serve)

@@ -8,6 +8,8 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 
 from shoal.editlog.errors import UnavailableError
 from shoal.engine import Engine
+from shoal.ingest.kafka.definition import PAUSED, RUNNING, all_loads
+from shoal.ingest.kafka.status import NEED_SCHEDULE, status_of
 from shoal.scheduling.compute_groups import all_groups
 from shoal.scheduling.priority_queues import PRIORITIES
 from shoal.server.leadership import Frontend
@@ -46,6 +48,34 @@ def _of_engine(engine: Engine) -> Iterator[Metric]:
     yield from (checkpoints, jobs)
 
 
+def _of_routine_loads(engine: Engine) -> Iterator[Metric]:
+    """A job is named by its id. Only the leader has these, since only it runs the jobs."""
+    snapshot, prefix = engine.home.snapshot(), "shoal_routine_load"
+    states = GaugeMetricFamily(f"{prefix}_state", "1 for the state that a job is in.", labels=["job", "state"])
+    gauges = {
+        "lag_messages": "How many offsets a running job is behind its topic.",
+        "messages_per_second": "How fast it has read over the last ten seconds.",
+        "tasks": "Its tasks at the moment.",
+        "is_waiting": "Whether it is waiting for its brokers, or for the home.",
+    }
+    counters = {"messages": "Messages read.", "rows": "Rows loaded.", "rejected_messages": "Messages passed over."}
+    families: list[GaugeMetricFamily | CounterMetricFamily] = [
+        *(GaugeMetricFamily(f"{prefix}_{name}", text, labels=["job"]) for name, text in gauges.items()),
+        *(CounterMetricFamily(f"{prefix}_{name}", text, labels=["job"]) for name, text in counters.items()),
+    ]
+    for load in [] if engine.home.read_only else all_loads(snapshot):
+        status, totals, job = status_of(engine.routine_loads, snapshot, load), load.feed.totals, str(load.feed.id)
+        if not load.has_ended(snapshot):
+            for state in (NEED_SCHEDULE, RUNNING, PAUSED):
+                states.add_metric([job, state], state == status.state)
+            lag = None if status.lag is None else sum(status.lag.values())
+            values = lag, status.rate, len(status.tasks), bool(status.trouble), totals.messages, totals.loaded_rows
+            for family, value in zip(families, (*values, totals.rejected_messages), strict=True):
+                if value is not None:
+                    family.add_metric([job], value)
+    yield from (states, *families)
+
+
 class Metrics:
     def __init__(self, frontend: Frontend) -> None:
         self._frontend = frontend
@@ -63,6 +93,7 @@ class Metrics:
     def collect(self) -> Iterator[Metric]:
         with suppress(UnavailableError), self._frontend.engine() as engine:
             yield from _of_engine(engine)
+            yield from _of_routine_loads(engine)
 
     def note_query(self, kind: str, seconds: float, *, has_failed: bool) -> None:
         self._latency.labels(kind).observe(seconds)

@@ -7,6 +7,7 @@ from shoal.auth.grants import ADMIN, ALTER, CREATE, DROP, EVERY_DATABASE, LOAD, 
 from shoal.auth.users import OWNER
 from shoal.catalog.values import GLOBAL_PREFIX
 from shoal.editlog.errors import AccessError
+from shoal.ingest.kafka.source import moves_only_offsets
 from shoal.sql.context import Context
 from shoal.sql.ddl import properties
 from shoal.sql.dml import update_delete
@@ -63,6 +64,8 @@ def _of_show(context: Context, statement: s.Show) -> Iterator[_Need]:
     what = statement.what
     if what in _OF_THE_HOME:
         yield _Need(ADMIN)
+    if what in s.SHOWN_OF_ROUTINE_LOADS:
+        context.user.require_entry(statement.database or context.database)
     if statement.table is not None:  # Partitions are named after values, and a view's conditions have some.
         shows_values = "PARTITIONS" in what or what.startswith("CREATE") or what in ("DATA SKEW", "DESCRIBE ALL")
         if (statement.table.database or context.database).lower() != INFORMATION_SCHEMA:
@@ -109,6 +112,12 @@ def _needs(context: Context, statement: s.Statement) -> Iterator[_Need]:
                 yield from _on(context, name, ALTER)
         case s.CreateJob() | s.ChangeJob():
             yield _Need(ADMIN)
+        case s.DefineRoutineLoad():  # The server would call those brokers, and read those files.
+            is_scheduled = statement.properties.keys() & {"compute_group", "priority"}
+            if statement.table is not None or is_scheduled or not moves_only_offsets(statement.source):
+                yield _Need(ADMIN)
+        case s.ChangeRoutineLoad():  # A job is found only by those who may load its table.
+            pass
         case s.CreateView(name, verb):
             is_there = context.engine.home.snapshot().find_table_or_view(context.full_name(name)) is not None
             yield from _on(context, name, ALTER if verb == "ALTER" or (verb != "CREATE" and is_there) else CREATE)

@@ -32,7 +32,16 @@ from shoal.scheduling.job import Job
 from shoal.sql import long_planning, plan_cache, query_log
 from shoal.sql.assignment import assign
 from shoal.sql.context import Context
-from shoal.sql.ddl import alter_table, async_views, create_drop, jobs, logical_views, rebucket, users_and_groups
+from shoal.sql.ddl import (
+    alter_table,
+    async_views,
+    create_drop,
+    jobs,
+    logical_views,
+    rebucket,
+    routine_loads,
+    users_and_groups,
+)
 from shoal.sql.dml import export, insert, refresh, update_delete
 from shoal.sql.executor.run import QueryRun
 from shoal.sql.host import Host
@@ -51,7 +60,10 @@ from shoal.storage.write.transaction import WriteTransaction
 from shoal.types.nested import maps
 
 _NOTHING = pa.table({})
-_MAY_HOLD_KEY = re.compile(r"(s3\.|aws_)(access_key|secret_key|session_token|token)\b", re.IGNORECASE)
+_MAY_HOLD_KEY = re.compile(
+    r"(s3\.|aws_)(access_key|secret_key|session_token|token)\b|\b(sasl|ssl)\.[\w.]*(password|secret|key\.pem|jaas)",
+    re.IGNORECASE,
+)
 _FIRST_WORD = re.compile(r"\s*([A-Za-z]{1,12})\s+\S")
 
 # A call may ask for a compute group, a priority and a time limit.
@@ -149,7 +161,7 @@ def _is_work(statement: s.Statement) -> bool:
 
 def gives_receipt(parsed: Parsed) -> bool:
     """Whether its result, if it has one, tells of a write."""
-    return isinstance(parsed.statement, s.Transact) or not isinstance(parsed.statement, s.Reading)
+    return isinstance(parsed.statement, s.Transact) or not isinstance(parsed.statement, s.Reading | s.ChangeRoutineLoad)
 
 
 def loggable_text(parsed: Parsed) -> str:
@@ -159,6 +171,8 @@ def loggable_text(parsed: Parsed) -> str:
             return f"INSERT INTO {table.table} VALUES ..."
         case s.ChangeStorage(verb, "RESOURCE", name):
             return f"{verb} RESOURCE {name} ..."
+        case s.DefineRoutineLoad(name, table):
+            return f"{'CREATE ROUTINE LOAD' if table else 'ALTER ROUTINE LOAD FOR'} {name.table} ..."
         case s.ChangeUser(verb, name):
             return f"{verb} USER {name or ''} ..."
         case s.Insert() | s.Change() | s.CreateJob() | s.CreateTable(query=s.Query()):
@@ -463,6 +477,10 @@ class Session:
                 jobs.create_job(context, statement)
             case s.ChangeJob():
                 jobs.change_job(context, statement)
+            case s.DefineRoutineLoad():
+                routine_loads.define(context, statement)
+            case s.ChangeRoutineLoad():
+                return routine_loads.change(context, statement)
             case s.Alter():
                 alter_table.alter(context, statement)
             case s.Compact():

@@ -67,6 +67,8 @@ class TransactionState:
     def is_for_leader(self, statement: s.Statement) -> bool:
         if isinstance(statement, s.Transact):
             return statement.verb == "BEGIN" or self.remote.token is not None
+        if isinstance(statement, s.Show) and statement.what in s.SHOWN_OF_ROUTINE_LOADS:  # Only it knows their lag.
+            return True
         return not isinstance(statement, s.Reading) or (self.remote.token is not None and _needs_snapshot(statement))
 
     def note_done(self, context: Context, parsed: Parsed) -> None:

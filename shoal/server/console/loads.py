@@ -5,11 +5,14 @@ from collections.abc import Iterator
 from contextlib import suppress
 from operator import itemgetter
 
+from shoal.auth.grants import LOAD
 from shoal.capacity.units import format_bytes
 from shoal.catalog.schema import split_table_name
 from shoal.catalog.snapshot import Snapshot
 from shoal.catalog.values import Status
 from shoal.editlog.errors import NotFoundError
+from shoal.ingest.kafka.definition import PAUSED, RUNNING, all_loads
+from shoal.ingest.kafka.status import JobStatus, status_of
 from shoal.server.console.parts import (
     Column,
     Facts,
@@ -127,6 +130,35 @@ def _under_way(visit: Visit) -> Iterator[Part]:
         yield short_list("Prepared, and waiting for a commit", columns, prepared)
 
 
+def _routine_loads(visit: Visit) -> Iterator[Part]:
+    engine, snapshot = visit.engine, visit.engine.home.snapshot()
+    loads = [each for each in all_loads(snapshot) if not each.has_ended(snapshot)]
+    jobs = [
+        (load, status_of(engine.routine_loads, snapshot, load))
+        for load in loads
+        if visit.user.may(LOAD, *load.place(snapshot))
+    ]
+
+    def state(status: JobStatus) -> Tag:
+        if status.state == RUNNING:
+            return Tag("waiting", "doubt") if status.trouble else Tag("running", "better")
+        return Tag("paused", "worse") if status.state == PAUSED else Tag("on the leader", "unclear")
+
+    if jobs:
+        columns = [
+            Column("job", lambda job: job[0].definition.name, is_long=True),
+            Column("table", lambda job: ".".join(job[0].place(snapshot)), is_long=True),
+            Column("topic", lambda job: job[0].definition.source.topic, is_long=True),
+            Column("state", lambda job: state(job[1])),
+            Column("lag", lambda job: None if job[1].lag is None else sum(job[1].lag.values()), is_number=True),
+            Column("messages a second", lambda job: round(job[1].rate), is_number=True),
+            Column("rows", lambda job: job[0].feed.totals.loaded_rows, is_number=True),
+            Column("rejected", lambda job: job[0].feed.totals.rejected_messages, is_number=True),
+            Column("reason", lambda job: job[1].trouble if job[1].state == RUNNING else job[1].reason, is_long=True),
+        ]
+        yield short_list("Routine loads", columns, jobs)
+
+
 def _one_load(visit: Visit, wanted: str) -> Page:
     """One request may have had several INSERTs."""
     parts = [part for load in reversed(_finished(visit)) if load["id"] == wanted for part in _described(load)]
@@ -182,4 +214,5 @@ def loads(visit: Visit) -> Page:
     ]
     if_empty = "There are none yet. Stream Loads, INSERTs and loads by `shoal load --server` are listed here."
     if_empty = visit.if_no_work(if_empty)
-    return Page("Loads", [*_under_way(visit), long_list(visit, "Latest", columns, _finished(visit), if_empty)])
+    latest = long_list(visit, "Latest", columns, _finished(visit), if_empty)
+    return Page("Loads", [*_routine_loads(visit), *_under_way(visit), latest])

@@ -27,6 +27,13 @@ SHOWN_OF_DATABASE = (
     "DATA",
     "CREATE DATABASE",
 )
+SHOWN_OF_ROUTINE_LOADS = (
+    "ROUTINE LOAD TASK",
+    "ROUTINE LOAD",
+    "ALL ROUTINE LOAD",
+    "CREATE ROUTINE LOAD",
+    "ALL CREATE ROUTINE LOAD",
+)
 PARTITIONS = "partitions"  # in the meta of a table in a query: those that it names
 INDEX, TABLETS = "index", "tablets"  # also there: the name of one of its views, and the ids of some tablets
 AS_OF = "as_of"  # and the moment at which it is to be read
@@ -191,6 +198,20 @@ class ChangeJob(NamedTuple):
     verb: str  # PAUSE, RESUME or DROP
     name: str
     if_exists: bool
+
+
+class DefineRoutineLoad(NamedTuple):
+    name: Name
+    table: Name | None  # None for ALTER
+    clauses: Properties  # under the names of Stream Load's headers
+    properties: Properties
+    source: Properties
+    comment: str = ""
+
+
+class ChangeRoutineLoad(NamedTuple):
+    verb: str  # PAUSE, RESUME, STOP or REPLAY
+    name: Name | None  # None for all of the database's
 
 
 class CreateDatabase(NamedTuple):
@@ -484,7 +505,7 @@ Administering = (
     | ChangeStorage
     | SetConfig
 )
-OfJobs = CreateAsyncView | AlterAsyncView | RefreshView | CreateJob | ChangeJob
+OfJobs = CreateAsyncView | AlterAsyncView | RefreshView | CreateJob | ChangeJob | DefineRoutineLoad | ChangeRoutineLoad
 Statement = (
     OfJobs | Reading | Defining | Administering | SetGlobalVariables | CreateTable | Alter | Compact | Insert | Change
 )

@@ -30,6 +30,12 @@ class ClauseParser(WordParser):
             else self.refuse("An external catalog")
         )
 
+    def text_since(self, start: int) -> str:
+        tokens = self._tokens[start : self._index]
+        if any(self.sql[token.start : token.end + 1] == "?" for token in tokens):
+            self.fail("A statement that is kept cannot have parameters. Write their values into it", tokens[0])
+        return self._find_sql(tokens[0], tokens[-1])
+
     def constant(self) -> str | None:
         if word := self.take_any("NULL", "MAXVALUE", "TRUE", "FALSE"):
             return {"NULL": None, "MAXVALUE": MAXVALUE, "TRUE": "1", "FALSE": "0"}[word]

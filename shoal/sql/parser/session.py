@@ -79,7 +79,7 @@ class SessionParser(ServiceParser):
     def show(self) -> s.Show:
         if (show := self._show_one()) is not None:
             return show
-        phrase = self.take_any(*_SHOWN) or self.refuse(f"SHOW {self.name().upper()}")
+        phrase = self.take_any(*s.SHOWN_OF_ROUTINE_LOADS, *_SHOWN) or self.refuse(f"SHOW {self.name().upper()}")
         show = self._shown_place(s.Show(_OTHER_SPELLINGS.get(phrase, phrase)))
         if self.take("LIKE"):
             show = show._replace(text=self.text())
@@ -96,6 +96,9 @@ class SessionParser(ServiceParser):
         if show.what in _OF_TABLE:
             self.expect("FROM", "IN")
             return show._replace(table=self._table_within_database(), partitions=self.partition_names())
+        if show.what in s.SHOWN_OF_ROUTINE_LOADS and self.take("FOR"):
+            database, name = self.table_name()
+            return show._replace(database=database, subject=name)
         if not self.take_any("FROM", "IN"):
             return show
         if show.what == "DATABASES":

@@ -19,6 +19,7 @@ from shoal.expressions.dialect import DIALECT, fold_identifier, tokenize
 from shoal.sql.parser import ast as s
 from shoal.sql.parser.comments import hinted_variables, open_version_comments
 from shoal.sql.parser.quoting import identifier
+from shoal.sql.parser.routine_loads import RoutineLoadParser
 from shoal.sql.parser.session import SessionParser
 from shoal.sql.parser.views import ViewParser
 
@@ -37,7 +38,7 @@ def _without_zero_exponent(number: str) -> str:
     return number.removesuffix("e0").removesuffix(".0") if number.endswith("e0") else number
 
 
-class StatementParser(ViewParser, SessionParser):
+class StatementParser(ViewParser, SessionParser, RoutineLoadParser):
     def read(self, tokens: list[Token], sql: str) -> s.Statement:
         found: list[s.Statement] = []
 
@@ -107,6 +108,10 @@ class StatementParser(ViewParser, SessionParser):
         }
         if verb in ("BEGIN", "START", "COMMIT", "ROLLBACK"):
             return self.transaction(verb)
+        if verb in ("PAUSE", "RESUME", "STOP", "REPLAY") and (change := self.changed_routine_load(verb)):
+            return change
+        if verb in ("CREATE", "ALTER") and self.take("ROUTINE LOAD"):
+            return self.routine_load(is_new=verb == "CREATE")
         if verb in ("CREATE", "ALTER", "DROP"):
             for kind, read in (("USER", self.user), ("ROLE", self.role), ("COMPUTE GROUP", self.compute_group)):
                 if self.take(kind):

@@ -15,12 +15,6 @@ class ViewParser(TableParser):
         start, query = self._index, self.query()
         return query, self.text_since(start)
 
-    def text_since(self, start: int) -> str:
-        tokens = self._tokens[start : self._index]
-        if any(self.sql[token.start : token.end + 1] == "?" for token in tokens):
-            self.fail("A statement that is kept cannot have parameters. Write their values into it", tokens[0])
-        return self._find_sql(tokens[0], tokens[-1])
-
     def _commented_columns(self) -> list[tuple[str, str]]:
         if not self.sees("("):
             return []

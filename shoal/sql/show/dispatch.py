@@ -12,7 +12,17 @@ from shoal.sql.host import Host
 from shoal.sql.listings import result
 from shoal.sql.parser.ast import Show
 from shoal.sql.planner.plan import Virtual
-from shoal.sql.show import alterations, cluster, home, mysql_compat, partitions_tablets, tables, tiers, transactions
+from shoal.sql.show import (
+    alterations,
+    cluster,
+    home,
+    mysql_compat,
+    partitions_tablets,
+    routine_loads,
+    tables,
+    tiers,
+    transactions,
+)
 from shoal.sql.show.request import Request
 
 
@@ -51,6 +61,7 @@ _ANSWERS: dict[str, Callable[[Request], pa.Table]] = {
     "PROCESSLIST": lambda request: result(cluster.PROCESSLIST, request.host.processes(request.context.user)),
     "ROLES": lambda request: cluster.show_roles(request.snapshot),
     "RESOURCES": tiers.resources,
+    "ROUTINE LOAD TASK": routine_loads.tasks,
     "STORAGE POLICY": tiers.storage_policies,
     "TABLE STATUS": tables.table_status,
     "TRANSACTION": transactions.transactions,
@@ -60,6 +71,8 @@ _ANSWERS: dict[str, Callable[[Request], pa.Table]] = {
     **dict.fromkeys(("GRANTS", "ALL GRANTS"), lambda request: cluster.show_grants(request.context, request.statement)),
     **dict.fromkeys(("INDEX", "KEYS"), tables.indexes),
     **dict.fromkeys(("PARTITIONS", "TEMPORARY PARTITIONS", "TABLETS", "DATA SKEW"), partitions_tablets.layout),
+    **dict.fromkeys(("ROUTINE LOAD", "ALL ROUTINE LOAD"), routine_loads.jobs),
+    **dict.fromkeys(("CREATE ROUTINE LOAD", "ALL CREATE ROUTINE LOAD"), routine_loads.definitions),
     **dict.fromkeys(("TABLES", "FULL TABLES", "VIEWS"), tables.table_names),
     **dict.fromkeys(("VARIABLES", "GLOBAL VARIABLES"), _variables),
     **dict.fromkeys(mysql_compat.STATEMENTS, mysql_compat.answer),
@@ -68,7 +81,13 @@ _ANSWERS: dict[str, Callable[[Request], pa.Table]] = {
 
 def _like(rows: pa.Table, what: str, pattern: str) -> pa.Table:
     """Names of variables and of columns match in any letter case, as they do everywhere."""
-    names = rows["CatalogName" if what == "CATALOGS" else 0].cast(pa.string())
+    named_by = {
+        "CATALOGS": "CatalogName",
+        "ROUTINE LOAD": "Name",
+        "ALL ROUTINE LOAD": "Name",
+        "ROUTINE LOAD TASK": "JobName",
+    }
+    names = rows[named_by.get(what, 0)].cast(pa.string())
     return rows.filter(pc.match_like(names, pattern, ignore_case=what.endswith(("VARIABLES", "COLUMNS"))))
 
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from shoal.catalog.schema import READOUTS_TABLE
+from shoal.catalog.schema import READOUTS_TABLE, REJECTED_TABLE
 from shoal.catalog.snapshot import Snapshot
 from shoal.catalog.values import Table
 from shoal.editlog.errors import InputError, NotFoundError
@@ -63,6 +63,11 @@ def _tables_not_reached(snapshot: Snapshot, holdings: Sequence[Holding], texts: 
     for name in (f"{database}.{READOUTS_TABLE}" for database in snapshot.databases()):
         if snapshot.find_table_or_view(name):
             yield f"{name} keeps the conditions and split values of past runs. DELETE any rows that name these people."
+    for name in (f"{database}.{REJECTED_TABLE}" for database in snapshot.databases()):
+        if (kept := snapshot.find_table_or_view(name)) and len(snapshot.rowsets(kept)):
+            yield f"{name} has rejected messages as they came. Replay them, or TRUNCATE it with FORCE, and erase again."
+    if reached_ids.intersection(feed.table_id for feed in snapshot.feeds()):
+        yield "Kafka's own messages, and a value that the reason of a paused routine load quotes until it is resumed."
 
 
 def _copies_not_reached(paths: HomePaths) -> Iterator[str]:
