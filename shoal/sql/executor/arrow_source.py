@@ -16,7 +16,7 @@ from shoal.storage.format.layout import NO_SLOT, SLOT
 from shoal.storage.format.reader import is_tiny, read_footer, read_tiny_row_groups
 from shoal.storage.scan.cached_columns import are_cached, narrow_decimal
 from shoal.storage.scan.substrings import rows_that_may_contain
-from shoal.storage.scan.tablets import Chunk, MergedTablet, RowGroup
+from shoal.storage.scan.tablets import Chunk, LiveRows, MergedTablet, RowGroup
 from shoal.types import arrow
 from shoal.types.duckdb_types import duck_type
 
@@ -47,13 +47,13 @@ class ScanReader:
 
     def __init__(self, scan: Scan, cache: Cache | None) -> None:
         self._cache, self._substrings = cache, scan.substrings
-        named = scan.direct_columns or scan.columns
+        named = scan.used_columns or scan.columns
         key = scan.table.schema.key_columns[0] if scan.has_slot_as_key else None
         self._columns = [SLOT if column == key else column for column in named.values()]
         sample = next((chunk for chunks in scan.chunks.values() for chunk in chunks), None)
         self._encoded = {column for column in self._columns if _is_encoded(column, sample)}
         # DuckDB widens a few integers at a time, which costs far less than a wide copy of a large scan does here.
-        self._widened = {name: each for name, each in scan.direct_columns.items() if each.type.is_integer}
+        self._widened = {name: each for name, each in scan.used_columns.items() if each.type.is_integer}
         self.schema = pa.schema(zip(named, (self._kind(scan, each) for each in self._columns), strict=True))
 
     def _kind(self, scan: Scan, column: Column) -> pa.DataType:
@@ -72,10 +72,11 @@ class ScanReader:
 
     def is_effortless(self, chunk: Chunk, places: Sequence[int], job: Job) -> bool:
         """Whether its columns have only to be handed over from the cache."""
-        if self._cache is None or self._substrings or not isinstance(chunk, RowGroup):
+        if self._cache is None or self._substrings or isinstance(chunk, MergedTablet):
             return False
         columns = [self._columns[at] for at in places]
-        return are_cached(chunk.row_groups, columns, self._encoded, self._cache.on(job))
+        live = chunk.live if isinstance(chunk, LiveRows) else None
+        return are_cached(chunk.row_groups, columns, self._encoded, self._cache.on(job), live)
 
     def read(self, chunks: Sequence[Chunk], places: Sequence[int], job: Job) -> pa.RecordBatch:
         cache = self._cache.on(job) if self._cache else None

@@ -65,7 +65,7 @@ class QueryRun:
         self.threads = min(engine.threads, (row_count + other_count) // _ROWS_PER_THREAD + 1)
         is_repeated = any(scan.base for scan in plan.scans.values())  # a view is made for reports that run again
         cache = engine.cache() if plan.scans and (is_repeated or row_count >= _MIN_CACHED_ROWS) else None
-        self.direct_scans = [scan for scan in plan.scans.values() if scan.direct_columns]
+        self.direct_scans = [scan for scan in plan.scans.values() if scan.is_direct]
         # Any backend may get such a scan, and each has its own cache.
         if self.direct_scans and cache is not None and job.dispatcher is None:
             cached = direct_read.worth_caching(self.direct_scans, cache)
@@ -93,7 +93,7 @@ class QueryRun:
         plan, self.has_run = self.plan, True
         if self._cache is not None:
             for scan in self.direct_scans:
-                self._cache.note_wanted(scan.table.id, (each.cache_name for each in scan.direct_columns.values()))
+                self._cache.note_wanted(scan.table.id, (each.cache_name for each in scan.used_columns.values()))
         in_buckets = {scan for exchange in self.plan.exchanges for scan in exchange.scans}
         scans = {name: self._source(scan, None) for name, scan in plan.scans.items() if scan not in in_buckets}
         with ExitStack() as stack:

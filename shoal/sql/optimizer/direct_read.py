@@ -46,6 +46,20 @@ def _may_stop_early(query: exp.Expr) -> bool:
     )
 
 
+def _may_read_files(scan: Scan) -> bool:
+    chunks = [chunk for own in scan.chunks.values() for chunk in own]
+    rowsets = scan.snapshot.rowsets(scan.table, scan.partitions)
+    return (
+        all(isinstance(each, RowGroup) for each in chunks)
+        and sum(scan.skipped_counts) <= len(chunks)
+        and not re.search(r"[*?\[]", scan.paths.files.root)  # DuckDB would take such a path for a glob.
+        and not scan.is_past  # Its files may be in packs.
+        and not are_remote(scan.paths, scan.snapshot, rowsets).any()
+        # DuckDB would also read the row groups that were left out for having only dead rows.
+        and bool((live_counts(scan.paths, scan.snapshot, scan.table, rowsets) == rowsets["rows"]).all())
+    )
+
+
 def read_directly(plan: QueryPlan) -> None:
     in_buckets = {scan for exchange in plan.exchanges for scan in exchange.scans}
     whole = (each for each in plan.scans.values() if not (each.base or each.tablets) and each.buckets is None)
@@ -55,21 +69,9 @@ def read_directly(plan: QueryPlan) -> None:
     mentioned = {column.name for column in plan.query.find_all(exp.Column)}
     for scan in large:
         columns = {name: column for name, column in scan.columns.items() if name in mentioned}
-        chunks = [chunk for own in scan.chunks.values() for chunk in own]
-        is_as_stored = all(isinstance(each, RowGroup) for each in chunks)
-        rowsets = scan.snapshot.rowsets(scan.table, scan.partitions)
-        is_pattern = re.search(r"[*?\[]", scan.paths.files.root)  # DuckDB would take such a path for a glob.
-        if (
-            is_as_stored
-            and not any(column.type.is_nested or column in (VERSION, *ADDRESS) for column in columns.values())
-            and sum(scan.skipped_counts) <= len(chunks)
-            and not is_pattern
-            and not scan.is_past  # Its files may be in packs.
-            and not are_remote(scan.paths, scan.snapshot, rowsets).any()
-            # DuckDB would also read the row groups that were left out for having only dead rows.
-            and (live_counts(scan.paths, scan.snapshot, scan.table, rowsets) == rowsets["rows"]).all()
-        ):
-            scan.direct_columns = columns
+        is_plain = not any(column.type.is_nested or column in (VERSION, *ADDRESS) for column in columns.values())
+        if columns and is_plain and not scan.merged_count:
+            scan.used_columns, scan.is_direct = columns, _may_read_files(scan)
     for select in plan.query.find_all(exp.Select):
         _note_text_groups(plan, select)
 
@@ -78,9 +80,9 @@ def _note_text_groups(plan: QueryPlan, select: exp.Select) -> None:
     """DuckDB groups by a file's dictionary one value at a time, but by the cache's one row at a time."""
     sources = sources_of(select)
     scan = plan.scan_of(sources[0]) if len(sources) == 1 else None
-    if scan is not None and not scan.substrings:  # with those, few rows are left to group
+    if scan is not None and scan.is_direct and not scan.substrings:  # with those, few rows are left to group
         keys = (reference_to(key) for keys in grouping_sets(select) or () for key in keys)
-        columns = (scan.direct_columns.get(key[1]) for key in keys if key)
+        columns = (scan.used_columns.get(key[1]) for key in keys if key)
         scan.is_grouped_by_text = any(column.type.is_text for column in columns if column)
 
 
@@ -96,7 +98,7 @@ def worth_caching(scans: Iterable[Scan], cache: Cache) -> list[Scan]:
             by_table[scan.table.id].append(scan)
     chosen, room_bytes = [], cache.usable_bytes() * _CACHE_SHARE
     for table_id, own in by_table.items():
-        columns = {column for scan in own for column in scan.direct_columns.values()}
+        columns = {column for scan in own for column in scan.used_columns.values()}
         files = {file for scan in own for file in _files_of(scan)}
         if cache.were_wanted(table_id, (column.cache_name for column in columns)):
             size_bytes = sum(decoded_bytes(file, column) for file in files for column in columns)
@@ -129,4 +131,4 @@ def _select(columns: dict[str, Column], files: list[DataFile]) -> str:
 def direct_scan(scan: Scan) -> DirectScan:
     """Makes the scan with which DuckDB reads the files itself. It has only the columns that have been checked."""
     files = _files_of(scan)
-    return DirectScan(_select(scan.direct_columns, files), files, list(scan.direct_columns.values()), scan.row_count())
+    return DirectScan(_select(scan.used_columns, files), files, list(scan.used_columns.values()), scan.row_count())

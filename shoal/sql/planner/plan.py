@@ -42,8 +42,8 @@ class Scan:
     view_name: str = ""
     summed: set[Column] = field(default_factory=set)  # integers that are only ever added up, and so may be narrow
     substrings: dict[str, bytes] = field(default_factory=dict)  # No row that lacks one matters. By folded name.
-    # These are set only if DuckDB may read the files itself.
-    direct_columns: dict[str, Column] = field(default_factory=dict)
+    used_columns: dict[str, Column] = field(default_factory=dict)  # of a large scan, whose integers are fed narrow
+    is_direct: bool = False  # DuckDB may read the files itself.
     is_grouped_by_text: bool = False
 
     @cached_property

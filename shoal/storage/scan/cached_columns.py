@@ -5,10 +5,11 @@ from collections.abc import Collection, Sequence
 import pyarrow as pa
 
 from shoal.catalog.column_type import ColumnType
-from shoal.catalog.memory_cache import cached
+from shoal.catalog.memory_cache import MemoryCache, cached
 from shoal.catalog.schema import Column
 from shoal.native.working_arrays import narrowest_integers, scratch
 from shoal.storage.cache.disk_cache import Cache
+from shoal.storage.dead_rows.selection import selected
 from shoal.storage.format.layout import ADDRESS, SLOT
 from shoal.storage.format.pieces import Place, cache_prefix, read_groups
 from shoal.storage.format.reader import DataFile, column_ranges, read_footer
@@ -17,6 +18,8 @@ from shoal.types import arrow
 MIN_CACHED_ROWS = 1024  # fewer decode as fast as a file can be mapped
 _NARROW_DIGITS = 18
 _VALUE_BYTES = 8
+_LIVE = "live"  # ends the name of an entry that has only live rows, and is the key of their bitmap in its metadata
+_LIVE_COUNTS = MemoryCache[int](16 << 20)  # by entry, when it was last read
 
 
 def narrowest(low: int, high: int) -> pa.DataType:
@@ -74,8 +77,27 @@ def _only_time(groups: Sequence[Place], column: Column) -> int | None:
     return low if low == high and not null_count else None
 
 
-def are_cached(groups: Sequence[Place], columns: Sequence[Column], encoded: Collection[Column], cache: Cache) -> bool:
+def _live_entry(rows: pa.Table) -> tuple[pa.Buffer, pa.Array]:
+    return pa.py_buffer(rows.schema.metadata[_LIVE.encode()]), _only_column(rows)
+
+
+def _cached_live_rows(name: str, live: pa.BooleanArray, cache: Cache) -> pa.Array | None:
+    if (entry := cache.read(f"{name}-{_LIVE}", _live_entry)) is None:
+        return None
+    bits, array = entry
+    return array if live.equals(pa.Array.from_buffers(pa.bool_(), len(live), [None, bits])) else None
+
+
+def are_cached(
+    groups: Sequence[Place],
+    columns: Sequence[Column],
+    encoded: Collection[Column],
+    cache: Cache,
+    live: pa.BooleanArray | None = None,
+) -> bool:
     names = _entry_names(groups, columns, encoded)
+    if live is not None:
+        return all(_cached_live_rows(name, live, cache) is not None for name in names.values())
     needed = (name for column, name in names.items() if _only_time(groups, column) is None)
     return all(cache.read(name, _only_column) is not None for name in needed)
 
@@ -103,4 +125,29 @@ def read_columns(
             arrays[column] = array
             if cache is not None and len(array) >= MIN_CACHED_ROWS and cache.admits(names.get(column, "")):
                 cache.write(names[column], pa.table([_narrowed(array, groups, column)], ["values"]))
+    return arrays
+
+
+def read_live_columns(
+    groups: Sequence[Place],
+    live: pa.BooleanArray,
+    columns: Sequence[Column],
+    encoded: Collection[Column],
+    cache: Cache | None,
+) -> dict[Column, pa.Array]:
+    """Live rows that are read twice with no change between are cached too. Those that change faster are not."""
+    names = {} if cache is None else _entry_names(groups, columns, encoded)
+    found = {column: _cached_live_rows(name, live, cache) for column, name in names.items() if cache}
+    arrays = {column: array for column, array in found.items() if array is not None}
+    if missing := [column for column in columns if column not in arrays]:
+        stored = read_columns(groups, missing, encoded, cache)
+        for column, array in zip(stored, selected(list(stored.values()), live), strict=True):
+            arrays[column] = array
+            if cache is None or len(array) < MIN_CACHED_ROWS or not cache.admits(name := names.get(column, "")):
+                continue
+            if _LIVE_COUNTS.get(name) == len(array):
+                bits = pa.concat_arrays([live]).buffers()[1].to_pybytes()
+                rows = pa.table([_narrowed(array, groups, column)], ["values"], metadata={_LIVE: bits})
+                cache.write(f"{name}-{_LIVE}", rows)
+            _LIVE_COUNTS.put(name, len(array), 0)
     return arrays

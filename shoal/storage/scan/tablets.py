@@ -19,11 +19,10 @@ from shoal.catalog.values import Rows, Table
 from shoal.recovery.cooling import are_remote
 from shoal.recovery.paths import HomePaths
 from shoal.storage.cache.disk_cache import Cache
-from shoal.storage.dead_rows.selection import selected
 from shoal.storage.format.pieces import Piece, stretches_of
 from shoal.storage.format.reader import READ_AHEAD, DataFile, ValueRange, column_ranges, range_of, read_footer
 from shoal.storage.key_models import DELETE_SIGN, Merge, deciding_columns, hidden_column
-from shoal.storage.scan.cached_columns import cache_folder, read_columns
+from shoal.storage.scan.cached_columns import cache_folder, read_columns, read_live_columns
 from shoal.storage.scan.live_rows import Tablet, may_have_dead_rows, read_tablets
 from shoal.storage.scan.rowsets import plan_scan
 from shoal.types import arrow
@@ -75,10 +74,9 @@ class LiveRows(NamedTuple):
     def read(
         self, columns: Sequence[Column], encoded: Collection[Column] = (), cache: Cache | None = None
     ) -> dict[Column, pa.Array]:
-        arrays = read_columns(self.row_groups, columns, encoded, cache)
         if self.live is None:
-            return arrays
-        return dict(zip(arrays, selected(list(arrays.values()), self.live), strict=True))
+            return read_columns(self.row_groups, columns, encoded, cache)
+        return read_live_columns(self.row_groups, self.live, columns, encoded, cache)
 
 
 class MergedTablet(NamedTuple):
