@@ -10,12 +10,14 @@ from typing import NamedTuple
 
 import pyarrow as pa
 
+from shoal.catalog.memory_cache import cached
 from shoal.catalog.schema import Column
 from shoal.storage.format.reader import DataFile, is_tiny, read_footer, read_row_groups, read_tiny_row_groups
 from shoal.types.arrow import one_array
 
 _SMALL_ROWS = 1 << 14
 _JOINED_COUNTS = (64, 8, 1)
+_USUAL_ROW_BYTES = 256
 
 Place = tuple[DataFile, int]  # of a row group
 
@@ -55,6 +57,14 @@ def places_of(pieces: Sequence[Piece]) -> tuple[Place, ...]:
     return tuple((file, number) for file, numbers in pieces for number in numbers)
 
 
+@cached(16 << 20)
+def _row_weight(file: DataFile) -> int:
+    """How many usual rows one of this file's stands for, so that rows of long texts are joined less."""
+    metadata = read_footer(file).metadata
+    size_bytes: int = sum(metadata.row_group(at).total_byte_size for at in range(metadata.num_row_groups))
+    return 1 if is_tiny(file) else size_bytes // max(metadata.num_rows * _USUAL_ROW_BYTES, 1) + 1
+
+
 def _of_small(pieces: Sequence[Piece], starts: Sequence[int], first: int, stop: int) -> Iterator[Stretch]:
     """They are joined by count, from the oldest on. So a new load leaves most stretches as the cache has them."""
     for count in _JOINED_COUNTS:
@@ -81,12 +91,15 @@ def _of_large(piece: Piece, start: int, most_rows: int) -> Iterator[Stretch]:
 def stretches_of(pieces: Sequence[Piece], most_rows: int = 0) -> list[Stretch]:
     """Small pieces are joined, as each stretch has a fixed cost. So are a large one's row groups, up to `most_rows`."""
     starts, stretches = starts_of(pieces), list[Stretch]()
-    for are_small, run in groupby(range(len(pieces)), lambda at: starts[at + 1] - starts[at] < _SMALL_ROWS):
+    weights = [_row_weight(piece.file) for piece in pieces]
+    for are_small, run in groupby(
+        range(len(pieces)), lambda at: (starts[at + 1] - starts[at]) * weights[at] < _SMALL_ROWS
+    ):
         places = list(run)
         if are_small:
             stretches += _of_small(pieces, starts, places[0], places[-1] + 1)
         else:
-            stretches += (each for at in places for each in _of_large(pieces[at], starts[at], most_rows))
+            stretches += (each for at in places for each in _of_large(pieces[at], starts[at], most_rows // weights[at]))
     return stretches
 
 

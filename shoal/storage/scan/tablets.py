@@ -21,6 +21,7 @@ from shoal.recovery.paths import HomePaths
 from shoal.storage.cache.disk_cache import Cache
 from shoal.storage.format.pieces import Piece, stretches_of
 from shoal.storage.format.reader import READ_AHEAD, DataFile, ValueRange, column_ranges, range_of, read_footer
+from shoal.storage.format.writer import ROW_GROUP_ROWS
 from shoal.storage.key_models import DELETE_SIGN, Merge, deciding_columns, hidden_column
 from shoal.storage.scan.cached_columns import cache_folder, read_columns, read_live_columns
 from shoal.storage.scan.live_rows import Tablet, may_have_dead_rows, read_tablets
@@ -134,7 +135,7 @@ def _live_chunks(tablet: Tablet, rowset_ids: Collection[int], matching: Matching
         yield from groups
         return
     wanted = {(file.id.rowset_id, number) for file, number in groups}
-    for whole in stretches_of(tablet.pieces):
+    for whole in stretches_of(tablet.pieces, ROW_GROUP_ROWS):
         are_wanted = [(file.id.rowset_id, number) in wanted for file, number in whole.groups]
         if not any(are_wanted):
             continue
