@@ -105,5 +105,15 @@
         </dependency>
       </dependencies>
     </profile>
+    <profile>
+      <id>broker</id>
+      <dependencies>
+        <dependency>
+          <groupId>org.apache.kafka</groupId>
+          <artifactId>kafka_2.13</artifactId>
+          <version>4.1.1</version>
+        </dependency>
+      </dependencies>
+    </profile>
   </profiles>
 </project>
