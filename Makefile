@@ -37,7 +37,7 @@ lint: .venv/dev-installed
 
 bench: bench-ab
 
-# ab, aa, programme, sql, tpch, catalog, capacity, server, cluster, flood, report, store or release
+# ab, aa, programme, sql, tpch, catalog, capacity, server, cluster, flood, report, store, upserts, kafka or release
 bench-%: .venv/bench-installed
 	$(BIN)/python -m tools.bench_$* $(OPTIONS)
 
@@ -56,6 +56,7 @@ drill: .venv/dev-installed programs
 	$(BIN)/shoal drill --cluster --failovers 100
 	$(BIN)/shoal drill --lost-logs 30
 	$(BIN)/shoal drill --store 30
+	$(BIN)/shoal drill --kafka 1000
 
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
@@ -65,7 +66,7 @@ drill: .venv/dev-installed programs
 
 # pydoris's Stream Load client needs only requests; the rest of it needs a compiler and MySQL's headers.
 .venv/dev-installed: .venv/installed
-	$(PIP) -e '.[server,cluster,s3]' --group dev
+	$(PIP) -e '.[all]' --group dev
 	$(PIP) --no-deps pydoris
 	touch $@
 

@@ -30,15 +30,20 @@ def drill(
     store_rounds: Annotated[
         int, typer.Option("--store", min=0, help="Instead, fail an object store and lose its writer this often.")
     ] = 0,
+    kafka_count: Annotated[
+        int, typer.Option("--kafka", min=0, help="Instead, give routine loads this many faults.")
+    ] = 0,
     output: common.FormatOption = Format.TABLE,
 ) -> None:
     """Rehearse crashes and recovery on a copy. Exits 1 if anything is lost."""
-    from shoal.drills import failover, lost_log, rivals, run, store_faults
+    from shoal.drills import failover, kafka_faults, lost_log, rivals, run, store_faults
 
     seed = secrets.randbelow(10**6) if seed is None else seed
     footnote = _FOOTNOTE
-    if [is_cluster, bool(tasks), bool(lost_logs), bool(store_rounds), bool(home or only or faults)].count(True) > 1:
-        raise InputError("--cluster, --tasks, --lost-logs and --store each run alone. Leave the other options out.")
+    if sum(map(bool, (is_cluster, tasks, lost_logs, store_rounds, kafka_count, home or only or faults))) > 1:
+        raise InputError(
+            "--cluster, --tasks, --lost-logs, --store and --kafka each run alone. Leave the other options out."
+        )
     rows: Sequence[run.DrillRow]
     with common.progress_on_stderr() as progress:
         if is_cluster:
@@ -52,6 +57,11 @@ def drill(
         elif store_rounds:
             rows = run.summarise_by_fault(run.run_on_servers(store_faults.fail_store, store_rounds, seed, progress))
             footnote = "A deleted home may lose the commits of its last second, and those are not counted."
+        elif kafka_count:
+            rows = run.summarise_by_fault(
+                run.run_on_servers(kafka_faults.fail_routine_loads, kafka_count, seed, progress)
+            )
+            footnote = "Here those are messages."
         elif tasks:
             rows = run.summarise_by_fault(run.run_on_servers(rivals.race_for_tasks, tasks, seed, progress))
             footnote = f"Each fault meets {rivals.TASKS_PER_FAULT} tasks, and some replies are lost throughout."

@@ -26,7 +26,7 @@ _LOAD = "/api/main/ledger/_stream_load"
 Found = TypeVar("Found")
 
 
-def _wait_for(what: str, look: Callable[[], Found | None]) -> Found:
+def wait_for(what: str, look: Callable[[], Found | None]) -> Found:
     deadline = time.monotonic() + _PATIENCE_SECONDS
     while not (found := look()):
         if time.monotonic() > deadline:
@@ -81,7 +81,7 @@ class _Traffic:
     def paused(self) -> ExitStack:
         stack = ExitStack()
         for turn in self._turns:
-            _wait_for("a writer", lambda: turn.acquire(timeout=1))  # noqa: B023
+            wait_for("a writer", lambda: turn.acquire(timeout=1))  # noqa: B023
             stack.callback(turn.release)
         return stack
 
@@ -100,18 +100,18 @@ class _Drill:
         }
 
     def _leader(self) -> Server:
-        return _wait_for("a leader", lambda: next((each for each in self._servers if each.role() == "leader"), None))
+        return wait_for("a leader", lambda: next((each for each in self._servers if each.role() == "leader"), None))
 
     def _seconds_to_resume(self, avoiding: Server | None = None) -> float:
         started = time.monotonic()
-        _wait_for("a load to commit", lambda: self._traffic.load(avoiding=avoiding))
+        wait_for("a load to commit", lambda: self._traffic.load(avoiding=avoiding))
         return time.monotonic() - started
 
     def _kill_leader(self) -> float:
         leader = self._leader()
         if failpoint := self._rng.choice([None, "log.before_append", "log.appended", "server.before_reply"]):
             leader.kill_at(failpoint)
-            _wait_for("the leader to die", lambda: leader.process.poll())
+            wait_for("the leader to die", lambda: leader.process.poll())
         leader.kill()
         seconds = self._seconds_to_resume(leader)
         leader.start()
@@ -155,7 +155,7 @@ class _Drill:
                 return list(server.connect().sql("SELECT entry FROM ledger")[0].to_pylist())
             return None
 
-        return Counter(_wait_for("a frontend to answer", read))
+        return Counter(wait_for("a frontend to answer", read))
 
     def trial(self, fault: str) -> Trial:
         time.sleep(self._rng.uniform(0.1, 0.5))
@@ -165,7 +165,7 @@ class _Drill:
         trial, traffic = Trial(fault), self._traffic
         trial.resume_seconds = self.faults[fault]()
         with traffic.paused():
-            digests = _wait_for("the frontends to catch up", self._digests)
+            digests = wait_for("the frontends to catch up", self._digests)
             entries = self._entries(self._leader())
             complaints = {
                 "are lost": sorted(traffic.acknowledged - entries.keys()),
@@ -192,7 +192,7 @@ def fail_over(folder: Path, failover_count: int, rng: random.Random) -> Generato
         servers[0].connect().sql("CREATE TABLE ledger (entry BIGINT) DISTRIBUTED BY HASH(entry) BUCKETS 2")
         stack.callback((traffic := _Traffic(servers, rng)).close)
         drill = _Drill(ensemble, servers, traffic, rng)
-        _wait_for("the first loads", lambda: len(traffic.acknowledged) > 10)
+        wait_for("the first loads", lambda: len(traffic.acknowledged) > 10)
         names = list(drill.faults)
         for done, of_zookeeper in zip(range(failover_count), cycle([*names[2:], None, None, None])):
             yield from map(drill.trial, filter(None, (names[done % 2], of_zookeeper)))

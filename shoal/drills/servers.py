@@ -27,12 +27,13 @@ _PASSWORD = secrets.token_urlsafe(12)
 
 
 def serve_until_told(orders: str) -> None:
-    """Runs in the server's process. It is killed at the failpoint whose name appears as a file in `orders`."""
+    """Runs in the server's process. At a failpoint whose name is a file in `orders`, it gets the signal in that."""
 
     def handler(name: str, file: Path | None) -> None:
-        if Path(orders, name).exists():
-            Path(orders, name).unlink(missing_ok=True)
-            os.kill(os.getpid(), signal.SIGKILL)
+        with suppress(FileNotFoundError):
+            number = int(Path(orders, name).read_text())
+            Path(orders, name).unlink()
+            os.kill(os.getpid(), number)
 
     with failpoints.intercept(handler):
         runpy.run_module("shoal", run_name="__main__")
@@ -130,8 +131,9 @@ class Server:
         self.process.terminate()
         return self.process.wait()
 
-    def kill_at(self, failpoint: str) -> None:
-        (self._folder / failpoint).touch()
+    def kill_at(self, failpoint: str, number: int = signal.SIGKILL) -> None:
+        (order := self._folder / "order").write_text(str(int(number)))
+        order.rename(self._folder / failpoint)
 
     def role(self, seconds: float = 2) -> str | None:
         with suppress(*NO_REPLY, KeyError):
