@@ -80,7 +80,7 @@ def _read_bare(broker: Broker, count: int, *, is_batched: bool) -> None:
     consumer = Consumer(broker.client_settings() | {"group.id": "bare", "fetch.queue.backoff.ms": 10})
     consumer.assign([TopicPartition("backlog", each, 0) for each in range(_PARTITION_COUNT)])
     while count:
-        for message in consumer.consume(min(count, 10_000), 1) if is_batched else [consumer.poll(60)]:
+        for message in consumer.consume(min(count, 300), 1) if is_batched else [consumer.poll(60)]:
             assert message is not None
             message.value()
             count -= 1
@@ -91,11 +91,11 @@ def _rate(broker: Broker, folder: Path, count: int) -> float:
     broker.create_topic("backlog", _PARTITION_COUNT)
     with _producing(broker, "backlog", count, 1e9):
         say("Filling a topic")
-    seconds: dict[str, list[float]] = {"poll()": [], "consume(10000)": [], "Shoal": []}
+    seconds: dict[str, list[float]] = {"poll()": [], "consume(300)": [], "Shoal": []}
     with shoal.open(folder / "backlog") as db:
         for run in range(4):  # The first warms up.
             seconds["poll()"].append(timed(lambda: _read_bare(broker, count, is_batched=False))[0])
-            seconds["consume(10000)"].append(timed(lambda: _read_bare(broker, count, is_batched=True))[0])
+            seconds["consume(300)"].append(timed(lambda: _read_bare(broker, count, is_batched=True))[0])
             db.sql(_job(broker, f"t{run}", "backlog"))
             seconds["Shoal"].append(timed(db.consume)[0])
             if db.sql(f"SELECT sum(seq) FROM t{run}")[0][0].as_py() != count * (count - 1) // 2:

@@ -4,7 +4,9 @@ import argparse
 import statistics
 import tempfile
 import time
+from collections import defaultdict
 from collections.abc import Callable
+from itertools import islice, product
 from pathlib import Path
 
 import duckdb
@@ -44,6 +46,7 @@ def _answer(rows: pa.Table) -> list[tuple[object, ...]]:
 def _upsert_in_duckdb(folder: Path, options: argparse.Namespace) -> None:
     """Its time does not grow with the number of batches, so a few of them may stand for all."""
     with duckdb.connect(folder / "ads.duckdb") as peer:
+        peer.execute("SET checkpoint_threshold = '4GB'")  # By default, it would write a checkpoint every batch or two.
         columns = ", ".join(map(" ".join, ads.COLUMNS.items()))
         peer.execute(f"CREATE TABLE ads ({columns}, PRIMARY KEY (account_id, id))")
         peer.register("given", _first_rows(options.rows))
@@ -95,12 +98,24 @@ def _compare_queries(db: shoal.Database, options: argparse.Namespace) -> None:
         )
 
 
+def _compare_after_batches(db: shoal.Database, options: argparse.Namespace) -> None:
+    """Each query is the first since a batch, so the cache has none of the live rows."""
+    seconds = defaultdict(list)
+    for batch in islice(ads.batches(options.rows, options.batches + 5, options.batch_rows), options.batches, None):
+        db.load("ads", batch, again=True)
+        for name, table in product(QUERIES, ("ads", "plain")):
+            seconds[name, table].append(_seconds(db.sql, QUERIES[name].format(table)))
+    for name in QUERIES:
+        own, plain = (statistics.median(seconds[name, table]) for table in ("ads", "plain"))
+        print(f"{name}, after another batch: {own * 1000:.0f} ms against {plain * 1000:.0f} ms, {own / plain:.2f}x")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rows", type=int, default=20_000_000)
     parser.add_argument("--batches", type=int, default=200)
     parser.add_argument("--batch-rows", type=int, default=50_000)
-    parser.add_argument("--peer-batches", type=int, default=20, help="for DuckDB; 0 leaves it out")
+    parser.add_argument("--peer-batches", type=int, default=5, help="for DuckDB; 0 leaves it out")
     parser.add_argument("--compact", action="store_true", help="leave compaction on, as it is by default")
     parser.add_argument("--no-queries", action="store_true")
     parser.add_argument("--keep", type=Path, help="a folder for the home, which is then not deleted")
@@ -113,6 +128,7 @@ def main() -> None:
             _describe("Shoal", [_seconds(db.load, "ads", batch, again=True) for batch in batches])
             if not options.no_queries:
                 _compare_queries(db, options)
+                _compare_after_batches(db, options)
         if options.peer_batches:
             _upsert_in_duckdb(Path(folder), options)
 

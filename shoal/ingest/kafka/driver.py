@@ -19,7 +19,7 @@ from shoal.ingest.kafka.topic import Topic, access_to
 from shoal.scheduling.job import Job, ResourceRequest
 from shoal.scheduling.threads import run_fragments
 
-_POLL_SECONDS, _DESCRIBE_SECONDS, _RATE_SECONDS = 0.1, 2.0, 10.0
+_POLL_SECONDS, _ROUND_SECONDS, _DESCRIBE_SECONDS, _RATE_SECONDS = 0.1, 2.0, 2.0, 10.0
 _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.1, 2.0
 _MESSAGES_PER_TASK = 50_000  # of lag
 _log = get_logger("routine_load")
@@ -188,9 +188,17 @@ class Driver:
             self.tasks = []
 
     def _run_task(self, task: Task, reader: Reader) -> None:
+        """It takes several batches of a backlog, so that tasks need not wait for each other after each."""
+        deadline = time.monotonic() + _ROUND_SECONDS
+        while any(start < self.ends[partition] for partition, start in task.starts.items()):
+            self._load_batch(task, reader)
+            if time.monotonic() > deadline or self._stopping.is_set():
+                return
+            offsets = self._home.snapshot().offsets(self.load.feed)
+            task = task._replace(starts={partition: offsets.get(partition, 0) for partition in task.starts})
+
+    def _load_batch(self, task: Task, reader: Reader) -> None:
         job, limits = task.job, Limits(self._settings.batch_rows, self._settings.batch_bytes)
-        if all(start >= self.ends[partition] for partition, start in task.starts.items()):
-            return
         with self._budget.spending(job):
             if self._has_loaded_on_backend(task, limits):
                 return

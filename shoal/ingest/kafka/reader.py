@@ -12,7 +12,8 @@ from shoal.ingest.kafka.client_settings import client_config
 from shoal.ingest.kafka.topic import Access, HaltError
 from shoal.native.working_arrays import Longs
 
-_MESSAGES_PER_CALL = 10_000
+_MESSAGES_PER_STEP = 10_000
+_MESSAGES_PER_CALL = 300  # With 700 alive, Python's collector would start, and take a third of the time.
 _WAIT_SECONDS, _STALL_SECONDS = 0.02, 5.0
 
 
@@ -71,7 +72,7 @@ class Reader:
         self, starts: Mapping[int, int], ends: Mapping[int, int], limits: Limits, check: Callable[[], None]
     ) -> Batch:
         """Reads until each partition has come to its end, or a limit is reached. It may go a little past either."""
-        from confluent_kafka import Message, TopicPartition
+        from confluent_kafka import TopicPartition
 
         if self._positions != starts:
             self._consumer.assign([TopicPartition(self._access.topic, *each) for each in starts.items()])
@@ -83,20 +84,38 @@ class Reader:
             if not (lag := sum(max(ends[each] - stop, 0) for each, stop in stops.items())):
                 break
             fitting = (limits.size_bytes - size_bytes) * count // size_bytes + 1 if size_bytes else 100
-            wanted = min(lag, fitting, limits.message_count - count, _MESSAGES_PER_CALL)
-            messages = self._consumer.consume(wanted, _WAIT_SECONDS)
-            if any(map(Message.error, messages)):
-                messages = self._without_events(messages, stops)
-            if messages:
-                values.append(pa.array(list(map(Message.value, messages)), pa.binary()))
-                partitions.append(np.fromiter(map(Message.partition, messages), np.int64, len(messages)))
-                offsets.append(np.fromiter(map(Message.offset, messages), np.int64, len(messages)))
+            wanted = min(lag, fitting, limits.message_count - count, _MESSAGES_PER_STEP)
+            own_values, own_partitions, own_offsets = self._take(wanted, stops)
+            if own_values:
+                values.append(pa.array(own_values, pa.binary()))
+                partitions.append(np.array(own_partitions, np.int64))
+                offsets.append(np.array(own_offsets, np.int64))
                 _advance(stops, partitions[-1], offsets[-1])
-                count, size_bytes = count + len(messages), size_bytes + values[-1].nbytes
+                count, size_bytes = count + len(own_values), size_bytes + values[-1].nbytes
         self._positions = dict(stops)
         if stops == starts and any(ends[each] > start for each, start in starts.items()):
             raise UnavailableError(f"The brokers at {self._access.brokers} send no messages of {self._access.topic}.")
         return Batch(pa.concat_arrays(values), np.concatenate(partitions), np.concatenate(offsets), dict(starts), stops)
+
+    def _take(self, wanted: int, stops: dict[int, int]) -> tuple[list[bytes | None], list[int], list[int]]:
+        """The values, partitions and offsets of the next messages."""
+        from confluent_kafka import Message
+
+        values: list[Any] = []
+        partitions: list[Any] = []
+        offsets: list[Any] = []
+        for first in range(0, wanted, _MESSAGES_PER_CALL):
+            messages = self._consumer.consume(asked := min(wanted - first, _MESSAGES_PER_CALL), _WAIT_SECONDS)
+            is_last = len(messages) < asked
+            if any(map(Message.error, messages)):
+                messages = self._without_events(messages, stops)
+            values += map(Message.value, messages)
+            partitions += map(Message.partition, messages)
+            offsets += map(Message.offset, messages)
+            messages.clear()
+            if is_last:
+                break
+        return values, partitions, offsets
 
     def _without_events(self, messages: list[Any], stops: dict[int, int]) -> list[Any]:
         from confluent_kafka import Message
