@@ -40,6 +40,7 @@ from tests.model.system import (
     Reopen,
     Request,
     RolledBack,
+    RoutineLoad,
     RunProgramme,
     SecondPhase,
     Sql,
@@ -179,6 +180,17 @@ def stream_load(draw: Draw) -> Statement:
         return REPEATED if label in found.labels else model.insert(table.name, _streamed(found, rows), label)
 
     return _retriable(draw, Statement(StreamLoad(table.name, rows, label), effect, [table.name]))
+
+
+@operation(0.7, "failures", "upserts", writes_rows=True)
+def routine_load(draw: Draw) -> Statement:
+    table = draw.table()
+    rows = draw.rows(table)
+    return Statement(
+        RoutineLoad(table.name, rows),
+        lambda model: model.insert(table.name, _streamed(model.table(table.name), rows)),
+        [table.name],
+    )
 
 
 @operation(2, "prepared", "upserts", writes_rows=True)

@@ -22,6 +22,7 @@ import requests
 
 import shoal
 from shoal.catalog.registers import Register, read_register
+from shoal.drills.kafka_mock import MockKafka
 from shoal.recovery.bucket.layout import Bucket
 from shoal.recovery.copies.moves import create_in_bucket
 from shoal.recovery.paths import HomePaths
@@ -239,6 +240,36 @@ class StreamLoad:
 
 
 @dataclass
+class RoutineLoad:
+    table: str
+    rows: list[Row]
+
+    def __str__(self) -> str:
+        return f"consume one message into {self.table}: {_shown(self.rows)}"
+
+    def send(self, system: System, progress: Progress) -> str:
+        """A second run follows the first, and has to find nothing."""
+        name = f"j{uuid.uuid4().hex}"
+        with MockKafka() as kafka:
+            kafka.create_topic(name)
+            kafka.produce(name, [csv_text(self.rows)])
+            system.db.sql(
+                f"CREATE ROUTINE LOAD {name} ON {self.table} COLUMNS TERMINATED BY ',', "
+                f"COLUMNS ({', '.join(self.rows[0])}) FROM KAFKA ('kafka_broker_list' = '{kafka.address()}', "
+                f"'kafka_topic' = '{name}', 'property.kafka_default_offsets' = 'OFFSET_BEGINNING')"
+            )
+            try:
+                if not system.db.consume(name, progress=progress):
+                    raise shoal.InputError("Its table was dropped before the message came.")
+                with contextlib.suppress(shoal.InputError):
+                    assert not system.db.consume(name)
+            finally:
+                with contextlib.suppress(shoal.ShoalError):
+                    system.db.sql(f"STOP ROUTINE LOAD FOR {name}")
+        return DONE
+
+
+@dataclass
 class SecondPhase:
     label: str
     operation: str  # commit or abort
@@ -396,6 +427,7 @@ Request = (
     | Load
     | Erase
     | StreamLoad
+    | RoutineLoad
     | SecondPhase
     | StoreExperiment
     | RunProgramme

@@ -58,6 +58,27 @@ def test_the_store_drill_fails_when_a_safeguard_is_taken_out(sabotage):
     assert drill("--store", 1, preamble=sabotage)[0] == 1
 
 
+def test_routine_loads_have_each_message_once_after_faults():
+    status, report = drill("--kafka", 13)
+    assert (status, report["lost"], report["faults"]) == (0, 0, 13), report
+
+
+@pytest.mark.long
+def test_they_do_not_if_the_offsets_are_committed_apart_from_the_rows():
+    apart = (
+        "from shoal.storage.write.transaction import WriteTransaction as T; real = T.commit\n"
+        "def commit(self, *edits):\n"
+        "    later = [each for each in edits if type(each).__name__ == 'AdvanceFeed']\n"
+        "    result = real(self, *(each for each in edits if each not in later))\n"
+        "    later and self.home.commit_edits(*later)\n"
+        "    return result\n"
+        "T.commit = commit"
+    )
+    status, report = drill("--kafka", 30, preamble=apart)
+    assert status == 1
+    assert "does not agree with the offsets" in str(report)
+
+
 def test_the_kills_reach_every_failpoint_of_the_write_path(tmp_path):
     sources = [path for name in ("editlog", "catalog", "recovery", "shoal") for path in (ROOT / name).rglob("*.py")]
     named = {name for path in sources for name in re.findall(r'failpoints\.reach\("([\w.]+)"', path.read_text())}
@@ -66,7 +87,7 @@ def test_the_kills_reach_every_failpoint_of_the_write_path(tmp_path):
     elsewhere = (
         "salvage.set_aside move.copied server.before_reply task.before_commit task.before_commit_node"
         " migration.step_done cooling.sent cooling.committed upkeep.packed bucket.shipped bucket.image_sent"
-        " checkpoint.chunks_merged"
+        " checkpoint.chunks_merged marking.staged routine_load.fetched routine_load.staged routine_load.committed"
     )
     assert named - reached == set(elsewhere.split())  # which have tests and drills of their own
 

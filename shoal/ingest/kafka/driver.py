@@ -9,7 +9,7 @@ from contextlib import contextmanager, suppress
 from typing import NamedTuple
 
 from shoal.editlog import failpoints
-from shoal.editlog.errors import CancelledError, InputError, ShoalError, UnavailableError
+from shoal.editlog.errors import CancelledError, ConflictError, InputError, ShoalError, UnavailableError
 from shoal.editlog.logging import get_logger
 from shoal.ingest.kafka.definition import PAUSED, RoutineLoad
 from shoal.ingest.kafka.loader import Host, OvertakenError, TopicLoader
@@ -57,6 +57,7 @@ class Driver:
         self.ends: dict[int, int] = {}  # of the partitions, when they were last asked for
         self.tasks: list[Task] = []
         self.trouble, self.troubled_at = "", 0.0  # what it is waiting to pass, and since when
+        self.failure: Exception | None = None  # that has ended it, which only happens if it does not follow
         self._readers: list[Reader] = []
         self._topic: Topic | None = None
         self._loader = TopicLoader(host, load, self._describe)
@@ -103,14 +104,17 @@ class Driver:
         if isinstance(error, OvertakenError) or self._stopping.is_set():
             return
         if isinstance(error, InputError) and not isinstance(error, CancelledError):
-            with suppress(ShoalError):  # Someone has changed it meanwhile, or it is tried again.
+            with suppress(ShoalError):  # Someone has changed it meanwhile, or the home cannot be written.
                 paused = self.load.definition.in_state(PAUSED, self._home.now_ms(), str(error))
                 self._home.commit_edits(self.load.putting(paused))
                 _log.warning("a routine load has paused; SHOW ROUTINE LOAD says why", job=self.load.feed.id)
+                return
+        if not self._follows and not isinstance(error, UnavailableError | ConflictError):
+            self.failure = error
+            self._stopping.set()
             return
         if not self.trouble:
-            # Someone who waits for the job to end is told at once of what is no outage.
-            self.troubled_at = time.monotonic() if isinstance(error, ShoalError | OSError) else -math.inf
+            self.troubled_at = time.monotonic()
             _log.warning("a routine load waits, and will try again", job=self.load.feed.id, error=type(error).__name__)
         self.trouble = str(error) if isinstance(error, ShoalError) else repr(error)
         self._keep_readers(0)  # New connections find brokers that have moved, and a leader that has gone back.

@@ -98,6 +98,9 @@ class Runner:
                 time.sleep(0.02)
         finally:
             _stop(drivers)
+        for driver in drivers:
+            if driver.failure is not None:
+                raise driver.failure
         for load in loads:
             if load.definition.state == PAUSED and (names or load.definition.reason):
                 reason = load.definition.reason or "Say RESUME ROUTINE LOAD."

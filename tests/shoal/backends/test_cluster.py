@@ -18,8 +18,11 @@ from distributed import Client, Security
 
 import shoal
 from shoal.backends import dask_cluster, worker
+from shoal.drills.kafka_mock import MockKafka
 from shoal.drills.servers import Server
+from shoal.editlog import failpoints
 from shoal.recovery.verify import verify_home
+from tests.shoal.ingest.kafka.conftest import Topic
 from tools import example_data
 
 OPTIONS = {"unit": "user_id", "group": "variant", "metrics": {"m": "sum(amount)", "n": "count(distinct amount)"}}
@@ -298,3 +301,18 @@ def test_backends_need_no_folder_of_a_home_in_a_bucket(trial, dask, db, s3, cli,
     assert list(dask.run(touched).values()) == [[], []]
     assert not [each for each in sent if b"of-the-drill" in cloudpickle.dumps(each)]
     assert verify_home(remote.catalog.paths).orphans == []
+
+
+def test_backends_read_a_topic_and_leave_a_bad_message_to_the_frontend(trial, dask, tmp_path):
+    fetched = []
+    with shoal.open(tmp_path / "shared", scheduler=trial[0]) as db, MockKafka() as kafka:
+        db.sql("CREATE TABLE t (k INT, n INT) UNIQUE KEY(k) DISTRIBUTED BY HASH(k) PROPERTIES ('colocate_with' = 'g')")
+        (topic := Topic(kafka, db.sql)).create(max_error_number=1, max_batch_rows=400)
+        for partition in (0, 1):
+            topic.send(*({"k": at % 300 * 2 + partition, "n": at} for at in range(600)), partition=partition)
+        with failpoints.intercept(lambda name, file: fetched.append(name == "routine_load.fetched")):
+            assert (db.consume(), any(fetched)) == (1200, False)
+            topic.send({"k": 0, "n": "bad"}, {"k": 0, "n": 0})
+            assert (db.consume(), any(fetched)) == (1, True)
+        expected = {"rows": 600, "total": 2 * sum(range(300, 600)) - 300}
+        assert db.sql("SELECT count(*) AS `rows`, sum(n) AS total FROM t").to_pylist() == [expected]
