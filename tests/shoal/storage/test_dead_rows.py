@@ -26,7 +26,8 @@ def stored_counts(db):
     return snapshot.rowsets(snapshot.table("main.t"))["rows"].tolist()
 
 
-def test_a_large_table_under_upserts_and_deletes_answers_as_duckdb_does(db):
+def test_a_large_table_under_upserts_and_deletes_answers_as_duckdb_does(db, monkeypatch):
+    monkeypatch.setattr("shoal.sql.executor.run._MIN_CACHED_ROWS", 1)
     db.sql(f"CREATE TABLE t (k BIGINT, s STRING, n INT) UNIQUE KEY(k) DISTRIBUTED BY HASH(k) BUCKETS 2 {UNCOMPACTED}")
     peer, rng = duckdb.connect(), np.random.default_rng(1)
     peer.execute("CREATE TABLE t (k BIGINT, s TEXT, n INT)")
