@@ -138,7 +138,7 @@ class Dictionary:
             found[:] = [self._recent.slots.get(key, NO_SLOT) for key in ascending.to_pylist()]
         missing_at = np.arange(len(ascending))
         missing = ascending
-        for file, row_groups in self._pieces.get(bucket, ()):
+        for file, row_groups, _ in self._pieces.get(bucket, ()):
             if np.count_nonzero(found == NO_SLOT) < len(missing):
                 missing_at = np.flatnonzero(found == NO_SLOT)
                 missing = ascending.take(missing_at)

@@ -27,10 +27,7 @@ class Piece(NamedTuple):
 
     file: DataFile
     row_groups: Sequence[int]
-
-    @property
-    def row_count(self) -> int:
-        return sum(map(read_footer(self.file).row_counts.__getitem__, self.row_groups))
+    row_count: int
 
 
 class Stretch(NamedTuple):
@@ -54,7 +51,7 @@ def starts_of(pieces: Sequence[Piece]) -> list[int]:
 
 
 def places_of(pieces: Sequence[Piece]) -> tuple[Place, ...]:
-    return tuple((file, number) for file, numbers in pieces for number in numbers)
+    return tuple((file, number) for file, numbers, _ in pieces for number in numbers)
 
 
 @cached(16 << 20)

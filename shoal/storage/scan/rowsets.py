@@ -35,13 +35,14 @@ def plan_scan(
         if buckets is not None:
             is_wanted = np.isin(entries["bucket"], list(buckets))
             entries, ends = entries[is_wanted], ends[is_wanted]
-        for (bucket, count), end in zip(entries[["bucket", "row_groups"]].tolist(), ends.tolist(), strict=True):
-            plan[bucket].append(Piece(file, range(end - count, end)))
+        shares = entries[["bucket", "row_groups", "rows"]].tolist()
+        for (bucket, count, row_count), end in zip(shares, ends.tolist(), strict=True):
+            plan[bucket].append(Piece(file, range(end - count, end), row_count))
     ordered = dict(sorted(plan.items()))
     if are_remote(paths, snapshot, rowsets).any():
         pieces = [piece for own in ordered.values() for piece in own]
         fetch_footers({piece.file for piece in pieces})
-        READ_AHEAD.note_plan((file, number) for file, numbers in pieces for number in numbers)
+        READ_AHEAD.note_plan((file, number) for file, numbers, _ in pieces for number in numbers)
     return ordered
 
 

@@ -115,7 +115,7 @@ Matching = Callable[[Sequence[int], DataFile], Sequence[int]]  # those of a file
 def _matching_groups(pieces: Iterable[Piece], matching: Matching | None) -> list[RowGroup]:
     return [
         RowGroup(file, at)
-        for file, numbers in pieces
+        for file, numbers, _ in pieces
         for at in (numbers if matching is None else matching(numbers, file))
     ]
 
