@@ -78,12 +78,12 @@ def cut_csv(
 
 @kernel()
 def cut_json(
-    text: Bytes, base: int, outer: int, is_by_line: bool, is_last: bool, quotes_all: bool = False
+    text: Bytes, base: int, outer: int, is_by_line: bool, is_last: bool, quotes_all: bool = False, field_depth: int = 1
 ) -> tuple[Bytes, Places, int, int]:
     """The values at depth `outer`, their offsets, how much of the text they took, and the depth there.
 
     `base` is the depth at the start. A long number in a row's own fields is quoted, so as not to become a float.
-    With `quotes_all` every number is, at any depth.
+    Those lie up to `field_depth` within a value. With `quotes_all` every number is, at any depth.
     """
     size_bytes = 2 * len(text) + 3 if quotes_all else len(text) + len(text) // 7 + 2
     content, ends = np.empty(size_bytes, np.uint8), np.zeros(len(text) + 2, np.int32)
@@ -92,7 +92,7 @@ def cut_json(
     while at < len(text):
         byte, at = text[at], at + 1
         is_between = depth <= outer and not is_in_text
-        is_in_field = not is_in_text and (depth == outer + 1 or (quotes_all and depth > outer))
+        is_in_field = not is_in_text and depth > outer and (quotes_all or depth <= outer + field_depth)
         is_end = is_by_line and byte == _NEWLINE and (outer == 0 or is_between)
         if is_end:
             depth, is_in_text = 0, False
@@ -151,7 +151,9 @@ def cut_csv_messages(
 
 
 @kernel()
-def cut_json_messages(text: Bytes, bounds: Places, outer: int, quotes_all: bool) -> tuple[Bytes, Places, Places]:
+def cut_json_messages(
+    text: Bytes, bounds: Places, outer: int, quotes_all: bool, field_depth: int
+) -> tuple[Bytes, Places, Places]:
     """The values at depth `outer` of each message, their offsets, and the message that each is from.
 
     An array that is not closed gives one more value, which is not JSON.
@@ -161,7 +163,7 @@ def cut_json_messages(text: Bytes, bounds: Places, outer: int, quotes_all: bool)
     ends, origins, size, count = np.zeros(most + 1, np.int32), np.empty(most, np.int32), 0, 0
     for message in range(len(bounds) - 1):
         own = text[bounds[message] : bounds[message + 1]]
-        own_content, own_ends, _, depth = cut_json(own, 0, outer, False, True, quotes_all)
+        own_content, own_ends, _, depth = cut_json(own, 0, outer, False, True, quotes_all, field_depth)
         for at in range(len(own_content)):
             content[size + at] = own_content[at]
         for at in range(1, len(own_ends)):

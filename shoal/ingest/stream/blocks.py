@@ -132,7 +132,7 @@ class JsonReader:
     def block(self, documents: pa.Array, origins: Origins = None) -> Block:
         return self.flat_block(documents, origins) or self.any_block(documents, origins)
 
-    def _rows(self, documents: pa.Array) -> pa.Table:
+    def rows(self, documents: pa.Array) -> pa.Table:
         """For each row: its line, its JSON if that is valid, and its document's place."""
         lines = pc.if_else(not_utf8(documents), b"(not UTF-8)", documents).view(pa.string())
         source = "SELECT line, CASE WHEN json_valid(line) THEN line END AS row, place FROM input"
@@ -153,7 +153,7 @@ class JsonReader:
         return {name: own for name, own in paths.items() if own}
 
     def any_block(self, documents: pa.Array, origins: Origins = None) -> Block:
-        rows = self._rows(documents)
+        rows = self.rows(documents)
         paths = self._paths(rows)
         listed = [path for own in paths.values() for path in own] or ["/"]
         wanted = f"[{', '.join(map(duckdb_pool.literal, listed))}]"

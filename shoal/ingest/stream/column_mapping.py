@@ -49,7 +49,7 @@ class ColumnMapping:
     """Turns a Stream Load's fields into the table's columns. Threads may share it."""
 
     def __init__(self, spec: StreamSpec, schema: Schema, now_ms: int) -> None:
-        self._spec, self._now_ms = spec, now_ms
+        self._spec, self._schema, self._now_ms = spec, schema, now_ms
         self._environment = Environment(datetime.fromtimestamp(now_ms / 1000, UTC), spec.policy.zone)
         self._columns = {fold_header(column.name): column for column in schema.columns if not column.generated}
         listed = _ColumnsParser(dialect=DIALECT).read(spec.columns) if spec.columns else []
@@ -58,12 +58,17 @@ class ColumnMapping:
             *(c.name for c in schema.visible_columns if not c.generated),
             *(name for name in spec.hidden_columns if fold_header(name) in self._columns),  # Flink sends them anyway.
         ]
-        self._is_flexible = spec.partial is not None and spec.partial.is_flexible
-        if self._is_flexible and not (listed or spec.hidden_columns):  # A row may then mention the hidden ones too.
+        self.is_flexible = spec.partial is not None and spec.partial.is_flexible
+        if self.is_flexible and not (listed or spec.hidden_columns):  # A row may then mention the hidden ones too.
             self.names += [each.name for each in self._columns.values() if each.is_hidden]
         if spec.is_debezium:
             if hidden_column(schema, DELETE_SIGN) is None:
                 raise InputError("Debezium's events update and delete rows, so they need a UNIQUE KEY table.")
+            if hidden_column(schema, SEQUENCE) is not None:
+                raise InputError(
+                    "A deletion of Debezium's may have only its key, and would lose to a stored sequence value. "
+                    "Its events are in order already, so use a table without a sequence column."
+                )
             if DELETE_SIGN not in self.names:
                 self.names.append(DELETE_SIGN)
         if len(set(map(fold_header, self.names))) < len(self.names):
@@ -95,7 +100,7 @@ class ColumnMapping:
     def _adopt_operations(self, schema: Schema) -> bool:
         """Whether `__op` says which rows are deletions, as in StarRocks, rather than being a field like any other."""
         has_sign = fold_header(DELETE_SIGN) in map(fold_header, [*self.names, *dict(self._derived)])
-        is_sign_named = has_sign and (not self._is_flexible or self._spec.columns or self._spec.delete)
+        is_sign_named = has_sign and (not self.is_flexible or self._spec.columns or self._spec.delete)
         if is_sign_named or _OPERATION in self._used_names():
             return False
         if hidden_column(schema, DELETE_SIGN) is None:
@@ -144,9 +149,25 @@ class ColumnMapping:
         return [column for name, column in self._columns.items() if name in names]
 
     @property
+    def key_fields(self) -> set[str]:
+        """The folded names of the fields from which the table's key is made."""
+        keys = [self._schema.column(each) for each in self._schema.sort_by]
+        generated = [(each.name, parse_expression(each.generated)) for each in keys if each.generated]
+        used = {fold_header(each.name) for each in keys}
+        for name, tree in reversed([*self._derived, *generated]):
+            if fold_header(name) in used:
+                used = used - {fold_header(name)} | {fold_header(each.name) for each in tree.find_all(exp.Column)}
+        return used & set(map(fold_header, self.names))
+
+    def column_of(self, field: str) -> Column | None:
+        """The column that takes a field as it is."""
+        is_derived = fold_header(field) in map(fold_header, dict(self._derived))
+        return None if is_derived else self._columns.get(fold_header(field))
+
+    @property
     def defaulted(self) -> set[str]:
         """The fields for which it matters whether a row leaves them out, or gives NULL."""
-        if self._is_flexible:
+        if self.is_flexible:
             return set(self.names)
         return {
             name
@@ -208,7 +229,7 @@ class ColumnMapping:
         known = self._given(block)
         values = {self._columns[name]: each for name, each in known.items() if name in self._columns}
         select = None if self._where is None else partial(self._select, self._where, known, block.row_count)
-        return Mapped(values, select, self._absence_flags(block) if self._is_flexible else None)
+        return Mapped(values, select, self._absence_flags(block) if self.is_flexible else None)
 
     def _absence_flags(self, block: Block) -> dict[str, pa.Array]:
         """A column that is derived is given by every row. The sign of one that leaves it out is 0."""

@@ -15,7 +15,7 @@ from shoal.native.kernel import kernel
 from shoal.native.working_arrays import Mask, scratch
 from shoal.types import arrow
 
-_MAX_KEY_COUNT = 500
+_MAX_KEY_COUNT = 200
 _ABSENT, _NULL = -1, -2  # in place of a value's start
 _DONE, _NOT_FLAT, _NEW_KEY = 0, 1, 2
 _QUOTE, _BACKSLASH = b'"\\'
@@ -119,11 +119,18 @@ def _number(text: Bytes, start: int, stop: int, keeps_digits: bool) -> tuple[int
 
 @kernel()
 def _find_values(
-    text: Bytes, bounds: Places, keys: Bytes, key_ends: Places, fields: Places, keeps_digits: bool, spans: Places
+    text: Bytes,
+    bounds: Places,
+    first: int,
+    keys: Bytes,
+    key_ends: Places,
+    fields: Places,
+    keeps_digits: bool,
+    spans: Places,
 ) -> tuple[int, int, int]:
-    """Notes in `spans`, by field and row, where each value starts and ends. For a new key, it says where that does."""
+    """Notes in `spans`, by field and row, where each value starts and ends. It stops at a new key, and says where."""
     key, key_count = 0, len(fields)
-    for row in range(len(bounds) - 1):
+    for row in range(first, len(bounds) - 1):
         stop = bounds[row + 1]
         at = _past_blanks(text, bounds[row], stop)
         mark = ord("{")
@@ -137,7 +144,7 @@ def _find_values(
             ):
                 key, tried_count = key + 1 if key + 1 < key_count else 0, tried_count + 1
             if tried_count == key_count:
-                return _NEW_KEY, at, stop
+                return _NEW_KEY, row, at
             at = _past_blanks(text, at + key_ends[key + 1] - key_ends[key], stop)
             if at == stop or text[at] != ord(":"):
                 return _NOT_FLAT, 0, 0
@@ -198,21 +205,18 @@ class FlatReader:
         offsets, content = arrow.text_buffers(documents)
         bounds, content = offsets - offsets[0], content[offsets[0] : offsets[-1]]
         text, spans = scratch(len(content), np.uint8), scratch((self._field_count, len(documents), 2), np.int32)
-        # Most keys are in the first row, and are cheap to learn there.
-        for row_count in (min(len(documents), 1), len(documents)):
-            while True:
-                known = self._known
-                text[: bounds[row_count]], spans[:, :row_count] = content[: bounds[row_count]], _ABSENT
-                keys, fields = np.frombuffer(b"".join(known), np.uint8), np.array(list(known.values()), np.int32)
-                ends = np.array(list(accumulate(map(len, known), initial=0)), np.int32)
-                outcome, *place = _find_values(
-                    text, bounds[: row_count + 1], keys, ends, fields, self._keeps_digits, spans
-                )
-                if outcome == _DONE:
-                    break
-                if outcome == _NOT_FLAT or not self._learn(content[place[0] : place[1]].tobytes()):
-                    return None
-        return [(_values(text, own), own[:, 0] == _ABSENT) for own in spans]
+        text[:], spans[:], row = content, _ABSENT, 0
+        while True:
+            known = self._known
+            keys, fields = np.frombuffer(b"".join(known), np.uint8), np.array(list(known.values()), np.int32)
+            ends = np.array(list(accumulate(map(len, known), initial=0)), np.int32)
+            outcome, row, at = _find_values(text, bounds, row, keys, ends, fields, self._keeps_digits, spans)
+            if outcome == _DONE:
+                return [(_values(text, own), own[:, 0] == _ABSENT) for own in spans]
+            start, stop = bounds[row : row + 2]
+            if outcome == _NOT_FLAT or not self._learn(content[at:stop].tobytes()):
+                return None
+            text[start:stop], spans[:, row] = content[start:stop], _ABSENT  # That row is read again.
 
     def _learn(self, rest: bytes) -> bool:
         key, quote, _ = rest[1:].partition(b'"')

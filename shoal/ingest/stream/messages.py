@@ -8,20 +8,20 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from shoal.catalog.schema import Schema
 from shoal.ingest.pipeline import Block, Decoding
 from shoal.ingest.sources import split_kernels
 from shoal.ingest.stream import debezium
 from shoal.ingest.stream.blocks import JsonReader, binary_array, csv_block
+from shoal.ingest.stream.column_mapping import ColumnMapping
 from shoal.ingest.stream.spec import StreamSpec
 from shoal.types import arrow
 
 _BLOCK_BYTES = 4 << 20
 
-Origins = NDArray[np.intp]
+Places = NDArray[np.intp]  # of messages
 
 
-def _parts(values: pa.Array) -> Iterator[tuple[pa.Array, Origins]]:
+def _parts(values: pa.Array) -> Iterator[tuple[pa.Array, Places]]:
     """Leaves out empty messages, such as the tombstones that follow Debezium's deletions."""
     sizes = arrow.integer_values(pc.binary_length(values).fill_null(0))
     origins = np.flatnonzero(sizes)
@@ -37,7 +37,7 @@ def _text(values: pa.Array) -> tuple[NDArray[np.uint8], NDArray[np.int32]]:
     return np.frombuffer(content[offsets[0] : offsets[-1]].tobytes(), np.uint8), offsets - offsets[0]
 
 
-def _csv(spec: StreamSpec, names: list[str], values: pa.Array, origins: Origins) -> Block:
+def _csv(spec: StreamSpec, names: list[str], values: pa.Array, origins: Places) -> Block:
     text, bounds = _text(values)
     separator, delimiter = (np.frombuffer(each, np.uint8) for each in (spec.separator, spec.delimiter))
     content, ends, is_null, firsts, starts = split_kernels.cut_csv_messages(
@@ -47,26 +47,27 @@ def _csv(spec: StreamSpec, names: list[str], values: pa.Array, origins: Origins)
     return csv_block(spec, names, text, binary_array(content, ends, is_null), firsts, starts, origins[places])
 
 
-def _documents(values: pa.Array, origins: Origins, outer: int, *, keeps_digits: bool) -> tuple[pa.Array, Origins]:
-    content, ends, places = split_kernels.cut_json_messages(*_text(values), outer, keeps_digits)
+def _documents(
+    spec: StreamSpec, values: pa.Array, origins: Places, outer: int, field_depth: int = 1
+) -> tuple[pa.Array, Places]:
+    content, ends, places = split_kernels.cut_json_messages(*_text(values), outer, spec.keeps_digits, field_depth)
     return binary_array(content, ends), origins[places]
 
 
-def _json(spec: StreamSpec, reader: JsonReader, values: pa.Array, origins: Origins) -> Block:
+def _json(spec: StreamSpec, reader: JsonReader, values: pa.Array, origins: Places) -> Block:
     outer = int(spec.strips_array and not spec.json_root)
     if not outer and (block := reader.flat_block(values, origins)) is not None:
         return block
-    return reader.block(*_documents(values, origins, outer, keeps_digits=spec.keeps_digits))
+    return reader.block(*_documents(spec, values, origins, outer))
 
 
-def read_messages(
-    values: pa.Array, spec: StreamSpec, schema: Schema, names: list[str], defaulted: set[str]
-) -> Iterator[Decoding]:
+def read_messages(values: pa.Array, spec: StreamSpec, mapping: ColumnMapping) -> Iterator[Decoding]:
     """A block's origins are places in `values`."""
-    reader = JsonReader(spec, names, defaulted)
+    names = mapping.names
+    reader = JsonReader(spec, names, mapping.defaulted)
     for part in _parts(values):
         if spec.is_debezium:
-            yield from debezium.read_events(*_documents(*part, 0, keeps_digits=True), reader, schema, spec)
+            yield from debezium.read_events(*_documents(spec, *part, 0, debezium.FIELD_DEPTH), reader, mapping)
         elif spec.format == "json":
             yield partial(_json, spec, reader, *part)
         else:

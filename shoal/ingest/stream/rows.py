@@ -38,7 +38,7 @@ class StreamRows:
     """Reads the rows of a Stream Load's body, or of some messages. Each attempt at a load needs a new one."""
 
     def __init__(self, router: Router, spec: StreamSpec, whole: ConstraintChecker) -> None:
-        self._spec, self._schema = spec, router.table.schema
+        self._spec = spec
         self._mapping = ColumnMapping(spec, router.table.schema, whole.now_ms)
         constraints: Constraints = whole
         if spec.partial is not None:
@@ -69,7 +69,7 @@ class StreamRows:
 
     def read_messages(self, values: pa.Array, threads: int) -> Iterator[pa.RecordBatch]:
         """The tally then says which messages have a bad row. Their other rows are among those that were yielded."""
-        decodings = read_messages(values, self._spec, self._schema, self._mapping.names, self._mapping.defaulted)
+        decodings = read_messages(values, self._spec, self._mapping)
         return self._pipeline.run((partial(self._filtered, each) for each in decodings), threads)
 
     def _filtered(self, decoding: Decoding) -> Block:

@@ -9,6 +9,7 @@ from decimal import Decimal
 import pyarrow as pa
 import pytest
 
+import shoal
 from shoal.ingest.sources import split_kernels
 from shoal.ingest.stream import messages
 from shoal.ingest.stream.blocks import JsonReader, binary_array
@@ -145,7 +146,7 @@ def test_flat_objects_are_read_as_duckdb_reads_them(keeps_digits):
         if (block := reader.flat_block(pa.array([text.encode()]))) is not None:
             documents.append(text.encode())
             blocks.append(block)
-    content, ends, _ = split_kernels.cut_json_messages(*messages._text(pa.array(documents)), 0, keeps_digits)
+    content, ends, _ = split_kernels.cut_json_messages(*messages._text(pa.array(documents)), 0, keeps_digits, 1)
     expected = reader.any_block(binary_array(content, ends))
     assert expected.row_count == len(documents) > 800
     for name in ("k", "s"):
@@ -154,3 +155,26 @@ def test_flat_objects_are_read_as_duckdb_reads_them(keeps_digits):
             zip(documents, expected.fields[name].to_pylist(), strict=True)
         )
         assert [name not in each.fields for each in blocks] == expected.is_absent[name].to_pylist()
+
+
+def test_debezium_follows_a_derived_key_and_leaves_nested_numbers_alone(db, topic, rows):
+    db.sql("CREATE TABLE u (k INT, n BIGINT, j JSON, at DATETIME) UNIQUE KEY(k)")
+    fields = [{"field": "n", "name": "org.apache.kafka.connect.data.Decimal", "parameters": {"scale": "0"}}]
+    row = {"id": 1, "n": "1234", "j": {"x": [1.5]}, "at": 86_400_000}
+    topic.send(event("c", None, row, fields), event("u", row, row | {"id": 2}, fields), "null")
+    topic.send({"schema": None, "payload": None}, event("d", {"n": 1}))
+    mapping = "COLUMNS (id, n, j, `at`, k = id, `at` = from_unixtime(`at` / 1000))"
+    topic.create(mapping, table="u", envelope="debezium", max_error_number=1)
+    db.consume()
+    assert rows("SELECT * FROM u") == [(2, -2_658_824, '{"x":[1.5]}', datetime(1970, 1, 2))]
+    assert [(offset, "without giving all" in reason) for offset, reason in rows(_KEPT)] == [(4, True)]
+
+
+@pytest.mark.parametrize(
+    ("clauses", "properties", "cause"),
+    [("WHERE n > 0", "", "filter"), ("", "PROPERTIES ('function_column.sequence_col' = 'n')", "sequence")],
+)
+def test_debezium_is_refused_where_a_deletion_could_be_lost(db, topic, clauses, properties, cause):
+    db.sql(f"CREATE TABLE u (k INT, n INT) UNIQUE KEY(k) {properties}")
+    with pytest.raises(shoal.InputError, match=cause):
+        topic.create(clauses, table="u", envelope="debezium")
