@@ -112,9 +112,9 @@ def _needs(context: Context, statement: s.Statement) -> Iterator[_Need]:
                 yield from _on(context, name, ALTER)
         case s.CreateJob() | s.ChangeJob():
             yield _Need(ADMIN)
-        case s.DefineRoutineLoad():  # The server would call those brokers, and read those files.
-            is_scheduled = statement.properties.keys() & {"compute_group", "priority"}
-            if statement.table is not None or is_scheduled or not moves_only_offsets(statement.source):
+        case s.DefineRoutineLoad():  # The server calls those brokers, and the mapping says which fields get known.
+            is_tuning = not statement.clauses and all(name.startswith("max_") for name in statement.properties)
+            if statement.table is not None or not is_tuning or not moves_only_offsets(statement.source):
                 yield _Need(ADMIN)
         case s.ChangeRoutineLoad():  # A job is found only by those who may load its table.
             pass

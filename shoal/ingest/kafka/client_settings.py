@@ -59,12 +59,19 @@ _OF_CONSUMERS = {
 }
 
 
+def shown_name(name: str) -> str:
+    """A name that has been mistyped may have its value in it."""
+    return name.partition("=")[0][:80]
+
+
 def check_settings(settings: Mapping[str, str]) -> None:
     for name, value in settings.items():
         if name in _FIXED and value.lower() != _FIXED[name][0]:
             raise InputError(f"The property {PREFIX}{name} can only be {_FIXED[name][0]}. {_FIXED[name][1]}.")
         if name not in (*_PLAIN, *SECRET, *_FIXED, DEFAULT_OFFSETS):
-            raise InputError(f"The property {PREFIX}{name[:80]} is not supported. docs/kafka.md lists those that are.")
+            raise InputError(
+                f"The property {PREFIX}{shown_name(name)} is not supported. docs/kafka.md lists those that are."
+            )
         if name.endswith(".location") and value.startswith("FILE:"):
             raise InputError(f"Shoal has no CREATE FILE. Give {PREFIX}{name} a path, or give the text as ssl.*.pem.")
         if name in SECRET and value == HIDDEN:

@@ -56,6 +56,24 @@ class Definition(NamedTuple):
     state: str = RUNNING
     reason: str = ""
     changed_ms: int = 0  # when it came into that state
+    columns: tuple[
+        tuple[int, str], ...
+    ] = ()  # the ids and names that its table's had when its mapping was last seen to
+
+    def knowing(self, table: Table) -> Self:
+        return self._replace(columns=tuple((each.id, each.name) for each in table.schema.visible_columns))
+
+    def misfit(self, table: Table) -> str | None:
+        """How the table has changed, if fields could now go to other columns than before, or to none."""
+        names, options = dict(self.knowing(table).columns), dict(self.options)
+        for column_id, name in self.columns:
+            if names.get(column_id, name).lower() != name.lower():
+                return f"Column {name} has been renamed {names[column_id]}."
+        is_by_key = options.get("format", "").lower() == "json" or options.get("envelope", "").lower() == "debezium"
+        is_by_place = "columns" not in options and ("jsonpaths" in options or not is_by_key)
+        if is_by_place and list(names) != [column_id for column_id, _ in self.columns]:
+            return "Its table's columns have changed, and it takes them by their places."
+        return None
 
     def in_state(self, state: str, now_ms: int, reason: str = "") -> Self:
         return self._replace(state=state, reason=reason, changed_ms=now_ms)
@@ -93,6 +111,8 @@ def read_settings(given: Mapping[str, str]) -> Settings:
     if is_debezium:
         if given.get("jsonpaths") or given.get("json_root") or options.flag("strip_outer_array"):
             raise InputError("The envelope debezium finds the row by itself. Leave out jsonpaths and the like.")
+        if given.keys() & {"where", "preceding_filter"}:
+            raise InputError("A filter could miss Debezium's deletions, which may have only the key. Filter in a view.")
         if options.choice("format", ("json", "csv")) != "json" or "merge_type" in given:
             raise InputError("Debezium's events are JSON, and say what they delete. Leave out format and WITH.")
     spec = read_spec(Options({**given, "format": "json"} if is_debezium else given, "property"), "UTC")

@@ -12,7 +12,7 @@ from shoal.editlog import failpoints
 from shoal.editlog.errors import CancelledError, ConflictError, InputError, ShoalError, UnavailableError
 from shoal.editlog.logging import get_logger
 from shoal.ingest.kafka.definition import PAUSED, RoutineLoad
-from shoal.ingest.kafka.loader import Host, OvertakenError, TopicLoader
+from shoal.ingest.kafka.loader import ColumnsChangedError, Host, OvertakenError, TopicLoader
 from shoal.ingest.kafka.reader import Limits, Reader, out_of_range
 from shoal.ingest.kafka.staging import RemoteMessages, is_portable, may_be_of_a_message
 from shoal.ingest.kafka.topic import Topic, access_to
@@ -38,8 +38,9 @@ class Budget:
         self.task_count, self._free = task_count, threading.Semaphore(task_count)
 
     @contextmanager
-    def spending(self, job: Job) -> Iterator[None]:
+    def spending(self, job: Job, reader: Reader) -> Iterator[None]:
         while not self._free.acquire(timeout=_POLL_SECONDS):
+            reader.stop_fetching()
             job.check()
         try:
             yield
@@ -54,6 +55,7 @@ class Driver:
         """Unless it `follows` the topic, it ends once it has the messages that were there when it began."""
         self._host, self.load, self._budget, self._follows = host, load, budget, follows
         self._home, self._settings = host.transactions.home, load.settings
+        self._task_rows = min(self._settings.batch_rows, _MESSAGES_PER_TASK)
         self.ends: dict[int, int] = {}  # of the partitions, when they were last asked for
         self.tasks: list[Task] = []
         self.trouble, self.troubled_at = "", 0.0  # what it is waiting to pass, and since when
@@ -106,6 +108,8 @@ class Driver:
         if isinstance(error, InputError) and not isinstance(error, CancelledError):
             with suppress(ShoalError):  # Someone has changed it meanwhile, or the home cannot be written.
                 paused = self.load.definition.in_state(PAUSED, self._home.now_ms(), str(error))
+                if isinstance(error, ColumnsChangedError):
+                    paused = paused.knowing(self._home.snapshot().table_by_id(self.load.feed.table_id))
                 self._home.commit_edits(self.load.putting(paused))
                 _log.warning("a routine load has paused; SHOW ROUTINE LOAD says why", job=self.load.feed.id)
                 return
@@ -157,7 +161,7 @@ class Driver:
             if all(offsets[partition] >= end for partition, end in self._goal.items()):
                 self._stopping.set()
                 return
-        elif not lag or (time.monotonic() < self._next_round_at and lag < self._settings.batch_rows):
+        elif not lag or (time.monotonic() < self._next_round_at and lag < self._task_rows):
             wait_seconds = self._next_round_at - time.monotonic()
             self._stopping.wait(min(wait_seconds, 1) if wait_seconds > 0 else _POLL_SECONDS)
             return
@@ -170,7 +174,7 @@ class Driver:
 
     def _task_count(self, job: Job, lag: int) -> int:
         """It grows at once, and shrinks by one a round, since a task that has other partitions fetches anew."""
-        wanted = max(math.ceil(lag / min(self._settings.batch_rows, _MESSAGES_PER_TASK)), len(self._readers) - 1)
+        wanted = max(math.ceil(lag / self._task_rows), len(self._readers) - 1)
         workers = self._host.threads
         if job.dispatcher is not None and (backend_count := job.dispatcher.backend_count()):
             workers = backend_count
@@ -203,7 +207,7 @@ class Driver:
 
     def _load_batch(self, task: Task, reader: Reader) -> None:
         job, limits = task.job, Limits(self._settings.batch_rows, self._settings.batch_bytes)
-        with self._budget.spending(job):
+        with self._budget.spending(job, reader):
             if self._has_loaded_on_backend(task, limits):
                 return
             batch = reader.read(task.starts, self.ends, limits, job.check)

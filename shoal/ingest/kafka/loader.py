@@ -34,6 +34,7 @@ Result = TypeVar("Result")
 
 _LEAST_SAMPLE_COUNT = 1000  # A share of bad messages is of at least this many, so that the first is not all of them.
 _MAX_REASON_CHARACTERS = 500
+NOT_LOADED = "cannot be loaded"  # In a job's reason, what follows may quote the message.
 
 
 class Host(Protocol):
@@ -49,6 +50,10 @@ class Host(Protocol):
 
 class OvertakenError(ShoalError):
     """The job has been changed, or another task has loaded these messages. Its next batch starts from the catalog."""
+
+
+class ColumnsChangedError(HaltError):
+    """It is raised once for a change, so a job that is resumed goes on with the columns as they are."""
 
 
 class Loader:
@@ -128,15 +133,14 @@ class TopicLoader(Loader):
         self._counting, self._judging = threading.Lock(), threading.RLock()
         self.has_bad_messages = False  # lately
 
-    def load_on_backend(self, job: Job, remote: RemoteMessages) -> Extent:
-        def attempt(table: Table, transaction: WriteTransaction) -> Extent:
+    def load_on_backend(self, job: Job, remote: RemoteMessages) -> None:
+        def attempt(table: Table, transaction: WriteTransaction) -> None:
             rows, (extent, tally) = transaction.stage_on_backend(table, job, remote)
             if rows.rowsets:
                 transaction.load(rows)
             self._advance(transaction, extent, 0, tally)
-            return extent
 
-        return self.transact(job, attempt)
+        self.transact(job, attempt)
 
     def commit(self, transaction: WriteTransaction, batch: Batch, bad: Mapping[int, str], tally: Tally) -> None:
         if bad:
@@ -150,6 +154,10 @@ class TopicLoader(Loader):
             raise OvertakenError("Another task has loaded these messages meanwhile.")
         if not extent.moves:
             return
+        if change := self.load.definition.misfit(transaction.base.table_by_id(feed.table_id)):
+            raise ColumnsChangedError(
+                f"{change} If the messages do not suit that, ALTER the job's COLUMNS. Then RESUME."
+            )
         self._require_topic()
         failpoints.reach("routine_load.staged")
         totals = FeedTotals(1, extent.message_count, extent.size_bytes, tally.loaded, tally.unselected, bad_count)
@@ -174,7 +182,7 @@ class TopicLoader(Loader):
             self.load_batch(job, batch.cut(at)[0], allowed)
         remedy = "Allow more" if most_count >= 1 else "Allow some, which are then kept for a replay,"
         raise HaltError(
-            f"The message at partition {batch.partitions[at]}, offset {batch.offsets[at]} cannot be loaded: {reason}. "
+            f"The message at partition {batch.partitions[at]}, offset {batch.offsets[at]} {NOT_LOADED}: {reason}. "
             f'{remedy} with ALTER ROUTINE LOAD ... PROPERTIES ("max_error_number" = "..."), or move the offset past '
             "it. Then RESUME."
         )

@@ -8,7 +8,6 @@ import numpy as np
 import pyarrow as pa
 
 from shoal.editlog.errors import UnavailableError
-from shoal.ingest.kafka.client_settings import client_config
 from shoal.ingest.kafka.topic import Access, HaltError
 from shoal.native.working_arrays import Longs
 
@@ -59,14 +58,17 @@ class Reader:
     def __init__(self, access: Access) -> None:
         from confluent_kafka import Consumer
 
-        self._access = access
-        self._consumer = Consumer(
-            client_config(access.brokers, access.settings, is_consumer=True) | {"error_cb": _ignore}
-        )
+        self._access, self._consumer = access, access.new_client(Consumer, _ignore, is_consumer=True)
         self._positions: dict[int, int] = {}
 
     def close(self) -> None:
         self._consumer.close()
+
+    def stop_fetching(self) -> None:
+        """Gives up what it has fetched ahead."""
+        if self._positions:
+            self._consumer.unassign()
+            self._positions = {}
 
     def read(
         self, starts: Mapping[int, int], ends: Mapping[int, int], limits: Limits, check: Callable[[], None]
@@ -85,7 +87,7 @@ class Reader:
                 break
             fitting = (limits.size_bytes - size_bytes) * count // size_bytes + 1 if size_bytes else 100
             wanted = min(lag, fitting, limits.message_count - count, _MESSAGES_PER_STEP)
-            own_values, own_partitions, own_offsets = self._take(wanted, stops)
+            own_values, own_partitions, own_offsets = self._take(Limits(wanted, limits.size_bytes - size_bytes), stops)
             if own_values:
                 values.append(pa.array(own_values, pa.binary()))
                 partitions.append(np.array(own_partitions, np.int64))
@@ -97,23 +99,25 @@ class Reader:
             raise UnavailableError(f"The brokers at {self._access.brokers} send no messages of {self._access.topic}.")
         return Batch(pa.concat_arrays(values), np.concatenate(partitions), np.concatenate(offsets), dict(starts), stops)
 
-    def _take(self, wanted: int, stops: dict[int, int]) -> tuple[list[bytes | None], list[int], list[int]]:
+    def _take(self, limits: Limits, stops: dict[int, int]) -> tuple[list[bytes | None], list[int], list[int]]:
         """The values, partitions and offsets of the next messages."""
         from confluent_kafka import Message
 
         values: list[Any] = []
         partitions: list[Any] = []
         offsets: list[Any] = []
+        wanted, room_bytes = limits
         for first in range(0, wanted, _MESSAGES_PER_CALL):
             messages = self._consumer.consume(asked := min(wanted - first, _MESSAGES_PER_CALL), _WAIT_SECONDS)
             is_last = len(messages) < asked
             if any(map(Message.error, messages)):
                 messages = self._without_events(messages, stops)
-            values += map(Message.value, messages)
+            values += (taken := list(map(Message.value, messages)))
+            room_bytes -= sum(map(len, filter(None, taken)))
             partitions += map(Message.partition, messages)
             offsets += map(Message.offset, messages)
             messages.clear()
-            if is_last:
+            if is_last or room_bytes <= 0:
                 break
         return values, partitions, offsets
 

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from shoal.catalog.schema import REJECTED_TABLE, UNIQUE, Column, Schema, make_schema
 from shoal.catalog.snapshot import Snapshot
@@ -14,9 +15,12 @@ from shoal.ingest.kafka.definition import RoutineLoad
 from shoal.ingest.kafka.reader import Batch
 from shoal.ingest.kafka.topic import HaltError
 from shoal.ingest.pipeline import Block, Pipeline, Policy
+from shoal.recovery.paths import HomePaths
 from shoal.storage.key_models import DELETE_SIGN
 from shoal.storage.partitions.details import WHOLE_TABLE
 from shoal.storage.partitions.router import Router
+from shoal.storage.scan.rowsets import empty_rows
+from shoal.storage.scan.tablets import scan_table
 from shoal.storage.write.transaction import WriteTransaction
 from shoal.types import arrow, dtypes
 
@@ -40,6 +44,19 @@ def find_table(snapshot: Snapshot, database: str) -> Table | None:
     if layout != ([(each.name, each.type) for each in wanted.columns], wanted.model, wanted.sort_by):
         raise HaltError(f"Table {table.name} does not have the columns of rejected messages. Rename it.")
     return table
+
+
+def read(paths: HomePaths, snapshot: Snapshot, database: str, job_ids: Sequence[int]) -> pa.Table:
+    """These jobs' messages, in their order."""
+    parts = [empty_rows(_schema().visible_columns)]
+    if (table := find_table(snapshot, database)) is not None:
+        stored = scan_table(paths, snapshot, table, table.schema.visible_columns)
+        parts += [rows.filter(pc.field("job_id").isin(job_ids)) for rows in stored]
+    return pa.concat_tables(parts).sort_by([(name, "ascending") for name in _KEY])
+
+
+def key_of(row: Row) -> tuple[object, ...]:
+    return tuple(row[name] for name in _KEY)
 
 
 def rows_for(load: RoutineLoad, batch: Batch, reasons: Mapping[int, str]) -> list[Row]:

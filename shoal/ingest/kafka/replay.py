@@ -4,17 +4,15 @@ from collections.abc import Mapping
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from shoal.ingest.kafka import rejected
-from shoal.ingest.kafka.definition import RoutineLoad
+from shoal.ingest.kafka.definition import RoutineLoad, loads_of
 from shoal.ingest.kafka.loader import Host, Loader
 from shoal.ingest.kafka.reader import Batch
 from shoal.ingest.pipeline import Tally
 from shoal.recovery.progress import Progress
 from shoal.scheduling.job import Job
 from shoal.storage.key_models import DELETE_SIGN
-from shoal.storage.scan.tablets import scan_table
 from shoal.storage.write.transaction import WriteTransaction
 
 _BATCH_ROWS = 10_000
@@ -29,13 +27,10 @@ class Replay(Loader):
     def run(self, job: Job, progress: Progress) -> None:
         with self.host.transactions.shared.names.holding("replay", self.load.feed.id):
             snapshot = self.home.snapshot()
-            if (table := rejected.find_table(snapshot, self.load.place(snapshot)[0])) is None:
-                return
-            parts = scan_table(self.home.paths, snapshot, table, table.schema.visible_columns)
-            own = [rows.filter(pc.field("job_id") == self.load.feed.id) for rows in parts]
-            if not own:
-                return
-            kept = pa.concat_tables(own).sort_by([("kafka_partition", "ascending"), ("kafka_offset", "ascending")])
+            database, _ = self.load.place(snapshot)
+            namesakes = loads_of(snapshot, database, self.load.definition.name)  # also those that it has followed
+            job_ids = [each.feed.id for each in namesakes if each.feed.table_id == self.load.feed.table_id]
+            kept = rejected.read(self.home.paths, snapshot, database, job_ids)
             for start in range(0, len(kept), _BATCH_ROWS):
                 self._rows = kept.slice(start, _BATCH_ROWS).to_pylist()
                 values, places = pa.array(map(rejected.content_of, self._rows), pa.binary()), np.arange(len(self._rows))

@@ -80,6 +80,8 @@ class Runner:
         before = {each.feed.id: each.feed.totals for each in self._chosen(names)}
         drivers: list[Driver] = []
         try:
+            if busy := [each.definition.name for each in self._chosen(names) if self.driver_of(each)]:
+                raise InputError(f"This process is already running the routine load {busy[0]}. Wait for that.")
             drivers += self._drive(self._chosen(names), follows=follows)
             while True:
                 is_over = not any(each.thread.is_alive() for each in drivers)

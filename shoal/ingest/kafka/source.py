@@ -6,8 +6,9 @@ from datetime import datetime
 
 from shoal.editlog.errors import InputError, UnavailableError
 from shoal.ingest.kafka import client_settings
-from shoal.ingest.kafka.client_settings import DEFAULT_OFFSETS, PREFIX, SECRET
+from shoal.ingest.kafka.client_settings import DEFAULT_OFFSETS, PREFIX, SECRET, shown_name
 from shoal.ingest.kafka.definition import Source
+from shoal.ingest.kafka.reader import Reader
 from shoal.ingest.kafka.topic import BEGINNING, END, Access, Topic, require_extra
 from shoal.recovery.paths import HomePaths
 from shoal.types import time_zones
@@ -32,7 +33,9 @@ def _listed(text: str) -> list[str]:
 
 def _access(paths: HomePaths, given: Mapping[str, str], old: Source | None) -> Access:
     if unknown := [name for name in given if name not in _NAMES and not name.startswith(PREFIX)]:
-        raise InputError(f"FROM KAFKA has no property {unknown[0][:80]}. Those of Kafka's client begin with {PREFIX}")
+        raise InputError(
+            f"FROM KAFKA has no property {shown_name(unknown[0])}. Those of Kafka's client begin with {PREFIX}"
+        )
     settings = {name.removeprefix(PREFIX): value for name, value in given.items() if name.startswith(PREFIX)}
     client_settings.check_settings(settings)
     brokers = ",".join(_listed(given.get(_BROKERS, old.brokers if old else "")))
@@ -77,6 +80,7 @@ def _offsets(topic: Topic, wanted: Mapping[int, str], zone: str) -> dict[int, in
 
 def _named_offsets(given: Mapping[str, str], topic: Topic, present: list[int]) -> dict[int, str | None]:
     numbers, offsets = _listed(given.get(_PARTITIONS, "")), _listed(given.get(_OFFSETS, ""))
+    numbers = numbers or list(map(str, range(len(offsets))))
     if missing := [each for each in numbers if each not in map(str, present)]:
         raise InputError(f"Topic {topic.name} has no partition {missing[0][:80]}. It has 0 to {len(present) - 1}.")
     if len(set(numbers)) < len(numbers) or len(offsets) not in (0, len(numbers)):
@@ -92,8 +96,13 @@ def _resolve(
     if default.isdecimal():
         raise InputError(f"The property {PREFIX}{DEFAULT_OFFSETS} is {BEGINNING}, {END} or a time.")
     has_default = PREFIX + DEFAULT_OFFSETS in given
+    listed = tuple(sorted(named)) if given.get(_PARTITIONS, "").strip() else ()
+    if old is not None and _PARTITIONS in given and not listed:
+        old = old._replace(partitions=())
     if old is None or old.topic != topic.name:
-        partitions = tuple(sorted(named))
+        partitions = listed
+        if named and not listed and not has_default:
+            default = BEGINNING  # The others are newer than the list.
     elif old.topic_id and old.topic_id != topic_id:
         partitions = tuple(each for each in old.partitions if each in present)
         if not has_default and not all(map(named.get, partitions or present)):
@@ -113,6 +122,7 @@ def read_source(
     """Also returns the offsets that it sets, and whether the topic is new to the job, so that those are all it has."""
     require_extra()
     access = _access(paths, given, old)
+    Reader(access).close()  # Some settings are checked only by a consumer.
     try:
         partitions, topic_id, offsets, is_new = _resolve(Topic(access), given, access, zone, old)
     except UnavailableError as error:

@@ -5,6 +5,7 @@ from typing import NamedTuple
 from shoal.catalog.snapshot import Snapshot
 from shoal.ingest.kafka.definition import RUNNING, STOPPED, RoutineLoad
 from shoal.ingest.kafka.driver import Task
+from shoal.ingest.kafka.loader import NOT_LOADED
 from shoal.ingest.kafka.runner import Runner
 
 NEED_SCHEDULE, CANCELLED = "NEED_SCHEDULE", "CANCELLED"
@@ -17,6 +18,14 @@ class JobStatus(NamedTuple):
     rate: float = 0  # in messages a second
     tasks: tuple[Task, ...] = ()
     trouble: str = ""  # that it is waiting to pass
+
+    def reason_for(self, *, may_read: bool) -> str:
+        place, is_of_message, _ = self.reason.partition(NOT_LOADED)
+        return (
+            f"{place}{NOT_LOADED}. Those who may READ its table see why."
+            if is_of_message and not may_read
+            else self.reason
+        )
 
 
 def status_of(runner: Runner, snapshot: Snapshot, load: RoutineLoad) -> JobStatus:

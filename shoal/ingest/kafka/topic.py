@@ -1,6 +1,6 @@
 """Asks the brokers about one topic: its identity, its partitions, and where they begin and end."""
 
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 from importlib.util import find_spec
@@ -36,6 +36,15 @@ class Access(NamedTuple):
             text = text.replace(secret, client_settings.HIDDEN)
         return text
 
+    def new_client(self, kind: Callable[[Any], Any], on_error: Callable[[Any], None], *, is_consumer: bool) -> Any:
+        from confluent_kafka import KafkaException
+
+        try:
+            return kind(client_config(self.brokers, self.settings, is_consumer=is_consumer) | {"error_cb": on_error})
+        except KafkaException as error:
+            reason = self.without_secrets(error.args[0].str())
+            raise HaltError(f"Kafka's client refuses its properties: {reason}. Correct them.") from None
+
 
 def require_extra() -> None:
     if not (find_spec("confluent_kafka") and find_spec("cryptography")):
@@ -61,17 +70,11 @@ class Topic:
     """Threads may share it. Whatever goes wrong with the brokers is an `UnavailableError`."""
 
     def __init__(self, access: Access) -> None:
-        from confluent_kafka import KafkaException
         from confluent_kafka.admin import AdminClient
 
         self._access, self.name = access, access.topic
         self._complaints: list[str] = []  # the latest one about a connection, which says more than a timeout does
-        config: dict[str, Any] = client_config(access.brokers, access.settings, is_consumer=False)
-        try:
-            self._admin = AdminClient(config | {"error_cb": partial(_note_complaint, self._complaints)})
-        except KafkaException as error:
-            reason = access.without_secrets(error.args[0].str())
-            raise HaltError(f"Kafka's client refuses its properties: {reason}. Correct them.") from None
+        self._admin = access.new_client(AdminClient, partial(_note_complaint, self._complaints), is_consumer=False)
 
     @contextmanager
     def _asking(self) -> Iterator[None]:

@@ -5,13 +5,13 @@ from collections.abc import Iterator
 from contextlib import suppress
 from operator import itemgetter
 
-from shoal.auth.grants import LOAD
+from shoal.auth.grants import LOAD, READ
 from shoal.capacity.units import format_bytes
 from shoal.catalog.schema import split_table_name
 from shoal.catalog.snapshot import Snapshot
 from shoal.catalog.values import Status
 from shoal.editlog.errors import NotFoundError
-from shoal.ingest.kafka.definition import PAUSED, RUNNING, all_loads
+from shoal.ingest.kafka.definition import PAUSED, RUNNING, RoutineLoad, all_loads
 from shoal.ingest.kafka.status import JobStatus, status_of
 from shoal.server.console.parts import (
     Column,
@@ -144,6 +144,11 @@ def _routine_loads(visit: Visit) -> Iterator[Part]:
             return Tag("waiting", "doubt") if status.trouble else Tag("running", "better")
         return Tag("paused", "worse") if status.state == PAUSED else Tag("on the leader", "unclear")
 
+    def reason(load: RoutineLoad, status: JobStatus) -> str:
+        if status.state == RUNNING:
+            return status.trouble
+        return status.reason_for(may_read=visit.user.may(READ, *load.place(snapshot)))
+
     if jobs:
         columns = [
             Column("job", lambda job: job[0].definition.name, is_long=True),
@@ -154,7 +159,7 @@ def _routine_loads(visit: Visit) -> Iterator[Part]:
             Column("messages a second", lambda job: round(job[1].rate), is_number=True),
             Column("rows", lambda job: job[0].feed.totals.loaded_rows, is_number=True),
             Column("rejected", lambda job: job[0].feed.totals.rejected_messages, is_number=True),
-            Column("reason", lambda job: job[1].trouble if job[1].state == RUNNING else job[1].reason, is_long=True),
+            Column("reason", lambda job: reason(*job), is_long=True),
         ]
         yield short_list("Routine loads", columns, jobs)
 

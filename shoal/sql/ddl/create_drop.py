@@ -12,6 +12,7 @@ from shoal.catalog.snapshot import Snapshot
 from shoal.catalog.sources import Fate
 from shoal.catalog.values import Dropped, Rows, Table
 from shoal.editlog.errors import InputError, NotFoundError
+from shoal.ingest.kafka.rewinding import pausing_for_swap
 from shoal.sql.context import Context
 from shoal.sql.ddl import partitions as partition_changes
 from shoal.sql.ddl import properties, table_schema
@@ -79,6 +80,7 @@ def replace_table(context: Context, transaction: WriteTransaction, table: Table,
     for each in (table, other):
         draft.alter(each, each.schema, stops_loads=True)
     if clause.is_swap:
+        draft.add(*pausing_for_swap(transaction.base, table, transaction.home.now_ms()))
         draft.add(edits.RenameTable(table.id, f"#{table.id}"), edits.RenameTable(other.id, name))
         draft.add(edits.RenameTable(table.id, clause.other))
     else:

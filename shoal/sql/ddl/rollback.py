@@ -14,11 +14,11 @@ from shoal.catalog import edits
 from shoal.catalog.snapshot import Snapshot
 from shoal.catalog.values import Rows, Table
 from shoal.editlog.errors import ConflictError, InputError
+from shoal.ingest.kafka.rewinding import rewind
 from shoal.recovery.past.history import format_time
 from shoal.sql.context import Context
 from shoal.sql.ddl.columns import needs_rewrite
 from shoal.sql.ddl.rewrite import add_like, require_no_temporary, require_none_prepared
-from shoal.sql.ddl.routine_loads import rewinding
 from shoal.sql.parser.ast import RollBack
 from shoal.sql.planner.past import require_past
 from shoal.storage.partitions.router import Router
@@ -100,6 +100,6 @@ def roll_back(context: Context, transaction: WriteTransaction, table: Table, cla
     draft.purge(table, dropped[~_among(dropped, past.set_aside(then, are_temporary=False), "id")])
     refilled = _restore_partitions(transaction, table, past, past.partitions(then))
     draft.rewind_loads(table, past)
-    draft.add(*rewinding(transaction.base, past, table, transaction.home.now_ms()))
+    rewind(transaction, past, table)
     if tablets := plan_chunks(transaction.home.paths, past, then, past.rowsets(then, refilled), keeps_deletions=True):
         transaction.write(Router(table, draft.snapshot), _as_today(tablets.values(), then, table), are_new=False)

@@ -1,4 +1,4 @@
-"""CREATE, ALTER, PAUSE, RESUME, STOP and REPLAY ROUTINE LOAD, and what a rollback does to a table's jobs."""
+"""CREATE, ALTER, PAUSE, RESUME, STOP and REPLAY ROUTINE LOAD."""
 
 from collections.abc import Mapping
 
@@ -61,6 +61,15 @@ def _check(context: Context, snapshot: Snapshot, table: Table, options: Mapping[
     check_mapping(snapshot, table, settings, context.engine.home.now_ms())
 
 
+def _changed(options: dict[str, str], statement: s.DefineRoutineLoad) -> dict[str, str]:
+    """An empty value removes an option."""
+    if statement.clauses.keys() & {"partitions", "temporary_partitions"}:
+        options = options | {"partitions": "", "temporary_partitions": ""}
+    if statement.clauses.get("merge_type", "MERGE") != "MERGE":
+        options = options | {"delete": ""}
+    return {name: value for name, value in (options | statement.properties | statement.clauses).items() if value}
+
+
 def _making_room(snapshot: Snapshot, database: str, name: str, now_ms: int) -> list[edits.PutFeed]:
     """Stops a namesake whose table is in the recycle bin, and forgets the oldest of the jobs that have stopped."""
     namesakes = [each for each in loads_of(snapshot, database, name) if each.definition.state != STOPPED]
@@ -82,7 +91,7 @@ def _create(context: Context, statement: s.DefineRoutineLoad, table_name: s.Name
     check_name("routine load", name)
     if table_name.database not in (None, database):
         raise InputError(f"A routine load is in its table's database. Call it {table_name.database}.{name}.")
-    options = {"timezone": context.variables.zone} | statement.properties | statement.clauses
+    options = _changed({"timezone": context.variables.zone}, statement)
     table = context.writable_table(home.snapshot(), table_name._replace(database=database))
     _check(context, home.snapshot(), table, options)
     _making_room(home.snapshot(), database, name, 0)
@@ -95,7 +104,7 @@ def _create(context: Context, statement: s.DefineRoutineLoad, table_name: s.Name
         (*options.items(),),
         source,
         (*offsets.items(),),
-    )
+    ).knowing(table)
     load = RoutineLoad(Feed(table.id, home.reserve_ids(), 0, 0, FeedTotals(), b""), definition)
     with context.engine.transactions.shared.names.holding("routine loads"):
         context.transact(
@@ -112,12 +121,11 @@ def _alter(context: Context, statement: s.DefineRoutineLoad) -> None:
         raise InputError(
             f"Only a paused routine load can be altered. Say PAUSE ROUTINE LOAD FOR {statement.name.table}."
         )
-    options = dict(load.definition.options)
-    if statement.clauses.keys() & {"partitions", "temporary_partitions"}:
-        options |= {"partitions": "", "temporary_partitions": ""}
-    options = {name: value for name, value in (options | statement.properties | statement.clauses).items() if value}
-    _check(context, snapshot, snapshot.table_by_id(load.feed.table_id), options)
+    options, table = _changed(dict(load.definition.options), statement), snapshot.table_by_id(load.feed.table_id)
+    _check(context, snapshot, table, options)
     definition, offsets = load.definition._replace(options=(*options.items(),)), snapshot.offsets(load.feed)
+    if "columns" in statement.clauses:
+        definition = definition.knowing(table)
     if statement.source:
         source, moved, is_new = read_source(
             home.paths, statement.source, options.get("timezone", "UTC"), definition.source
@@ -169,17 +177,3 @@ def change(context: Context, statement: s.ChangeRoutineLoad) -> pa.Table:
 
     context.transact(attempt)
     return pa.table({})
-
-
-def rewinding(now: Snapshot, past: Snapshot, table: Table, now_ms: int) -> list[edits.PutFeed]:
-    """With a table's rows, its jobs' offsets go back. They pause, or they would load the same again at once."""
-    earlier = {each.feed.id: each for each in all_loads(past)}
-    rewound = []
-    for load in (each for each in all_loads(now) if each.feed.table_id == table.id and not each.has_ended(now)):
-        then, source = earlier.get(load.feed.id), load.definition.source
-        offsets = dict(load.definition.first_offsets)
-        if then and (then.definition.source.topic, then.definition.source.topic_id) == (source.topic, source.topic_id):
-            offsets = past.offsets(then.feed)
-        reason = "Its table was rolled back, and its offsets with it. RESUME loads the later messages again."
-        rewound.append(load.putting(load.definition.in_state(PAUSED, now_ms, reason), offsets))
-    return rewound

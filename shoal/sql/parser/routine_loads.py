@@ -41,8 +41,9 @@ class RoutineLoadParser(ClauseParser):
             if not self.take("ON"):
                 self.fail("Expected ON and a table. A job for several tables is not supported: make one for each")
             table = self.table_name()
-        if self.take("WITH") and (merge_type := self.expect("APPEND", "MERGE", "DELETE")) != "APPEND":
-            clauses["merge_type"] = merge_type
+        if self.take("WITH"):
+            merge_type = self.expect("APPEND", "MERGE", "DELETE")
+            clauses["merge_type"] = "" if merge_type == "APPEND" else merge_type
         while (clause := self._load_clause()) is not None:
             if clause[0] in clauses:
                 self.fail("The clause before this is given twice")

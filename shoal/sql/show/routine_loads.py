@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping
 
 import pyarrow as pa
 
+from shoal.auth.grants import READ
 from shoal.catalog.schema import REJECTED_TABLE
 from shoal.editlog.errors import InputError
 from shoal.ingest.kafka.client_settings import DEFAULT_OFFSETS, HIDDEN, PREFIX
@@ -83,7 +84,7 @@ def _job(request: Request, load: RoutineLoad) -> Row:
             {each: str(offset - 1) if offset else "OFFSET_ZERO" for each, offset in sorted(offsets.items())}
         ),
         "Lag": _json(dict(sorted((status.lag or {}).items()))),
-        "ReasonOfStateChanged": status.reason,
+        "ReasonOfStateChanged": status.reason_for(may_read=request.context.user.may(READ, database, table)),
         "ErrorLogUrls": rejected if totals.rejected_messages else "",
         "OtherMsg": status.trouble,
         "User": definition.user,
@@ -137,7 +138,10 @@ def _statement(request: Request, load: RoutineLoad) -> str:
     offsets, settings = request.snapshot.offsets(load.feed), _client_settings(source)
     given = {"kafka_broker_list": source.brokers, "kafka_topic": source.topic}
     given |= {PREFIX + name: value for name, value in settings.items() if name != DEFAULT_OFFSETS}
-    given |= {"kafka_partitions": ", ".join(map(str, offsets)), "kafka_offsets": ", ".join(map(str, offsets.values()))}
+    partitions = source.partitions or range(max(offsets, default=0) + 1)
+    given["kafka_offsets"] = ", ".join(str(offsets.get(each, 0)) for each in partitions)
+    if source.partitions:
+        given["kafka_partitions"] = ", ".join(map(str, partitions))
     lines = [
         f"{head} WITH {options.get('merge_type', 'APPEND')}",
         clauses,

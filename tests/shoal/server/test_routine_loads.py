@@ -27,6 +27,9 @@ def test_a_job_runs_by_itself_and_shows_in_the_metrics_and_the_console(client, t
     assert "offset 2" in (page := client.get("/loads").text)
     assert "<private>" not in page + client.server.log.read_text()
     assert "offset 2" not in client.as_new_user("READ").get("/loads").text
+    loader = client.as_new_user("LOAD")
+    assert "offset 2" in (seen := loader.get("/loads").text + str(loader.sql("SHOW ROUTINE LOAD")))
+    assert "private" not in seen
     files = [client.server.log, *client.server.home.glob("*.jsonl")]
     assert "hush-hush" not in page + client.get("/queries").text + "".join(each.read_text() for each in files)
 
@@ -39,6 +42,7 @@ def test_only_an_administrator_names_brokers_and_a_loader_does_the_rest(client, 
     for user, statement, cause in [
         (loader, f"CREATE ROUTINE LOAD other ON t FROM KAFKA {topic.source()}", "ADMIN"),
         (loader, "ALTER ROUTINE LOAD FOR j FROM KAFKA ('kafka_topic' = 'other')", "ADMIN"),
+        (loader, "ALTER ROUTINE LOAD FOR j COLUMNS (card, k = card)", "ADMIN"),
         (reader, "RESUME ROUTINE LOAD FOR j", "no routine load"),
         (reader, "SHOW CREATE ROUTINE LOAD FOR j", "no routine load"),
     ]:

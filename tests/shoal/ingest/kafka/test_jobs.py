@@ -290,3 +290,57 @@ def test_an_experiment_sees_messages_while_the_job_follows_its_topic(db, kafka):
         following.join()
     [experiment] = db.ab("a", "e", unit="uid", group="grp", control="A", metrics={"n": "sum(n)"}).experiments
     assert experiment["metrics"]["n"]["B"]["mean"] == 20
+
+
+def test_a_job_that_deleted_can_be_made_to_append(db, topic, rows):
+    db.sql("CREATE TABLE u (k INT, n INT) UNIQUE KEY(k)")
+    topic.create("WITH MERGE DELETE ON k > 0", table="u")
+    db.sql("PAUSE ROUTINE LOAD FOR j; ALTER ROUTINE LOAD FOR j WITH APPEND; RESUME ROUTINE LOAD FOR j")
+    topic.send(*numbered(1))
+    db.consume()
+    assert rows("SELECT k FROM u") == [(1,)]
+
+
+def test_a_rollback_takes_the_rejected_messages_back_too(db, topic, keys, rows):
+    topic.create(max_error_number=5)
+    topic.send({"k": "one"})
+    db.consume()
+    position = db.catalog.snapshot().position
+    db.sql("UPDATE shoal_rejected_messages SET message = '{\"k\": 1}'; REPLAY ROUTINE LOAD FOR j")
+    topic.send({"k": "two"})
+    db.consume()
+    db.sql(f"ALTER TABLE t ROLLBACK TO VERSION {position}")
+    assert (keys(), rows("SELECT message FROM shoal_rejected_messages")) == ([], [('{"k": "one"}',)])
+
+
+def test_a_rollback_to_before_a_job_was_made_anew_skips_nothing(db, topic, keys, rows):
+    topic.create()
+    positions = []
+    for key in (1, 2):
+        topic.send(*numbered(key))
+        db.consume()
+        positions.append(db.catalog.snapshot().position)
+    [(_, _, statement)] = rows("SHOW CREATE ROUTINE LOAD FOR j")
+    assert "kafka_partitions" not in statement  # or it would read no new one
+    db.sql(f"STOP ROUTINE LOAD FOR j; {statement}; ALTER TABLE t ROLLBACK TO VERSION {positions[0]}")
+    db.sql("RESUME ROUTINE LOAD FOR j")
+    db.consume()
+    assert keys() == [1, 2]
+
+
+@pytest.mark.parametrize(
+    ("change", "given", "message", "cause"),
+    [
+        ("ALTER TABLE t RENAME COLUMN s text", {}, {"k": 1, "s": "2"}, "renamed text"),
+        ("ALTER TABLE t DROP COLUMN s; ALTER TABLE t ADD COLUMN n INT", {"format": "csv"}, "1\t2", "places"),
+        ("CREATE TABLE n LIKE t; ALTER TABLE t REPLACE WITH TABLE n", {}, {"k": 1}, "taken the name"),
+    ],
+)
+def test_a_change_that_would_send_values_astray_pauses_the_job_once(db, topic, change, given, message, cause):
+    topic.create(**given)
+    db.sql(change)
+    topic.send(message)
+    with pytest.raises(shoal.InputError, match=cause):
+        db.consume()
+    db.sql("RESUME ROUTINE LOAD FOR j")
+    assert db.consume() == 1
