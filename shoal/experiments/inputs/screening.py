@@ -187,7 +187,7 @@ def _is_large(roles: Roles, side: Side) -> bool:
     if not roles.has_one_input or not first.table.group_id:
         return not roles.has_one_input
     user_count = first.snapshot.group_by_id(first.table.group_id).dictionary_length
-    return int(first.snapshot.rowsets(first.table)["rows"].sum()) > _MAX_ROWS_PER_USER * user_count
+    return int(first.snapshot.row_counts(first.snapshot.rowsets(first.table)).sum()) > _MAX_ROWS_PER_USER * user_count
 
 
 def _repeats_by_chance(side: Side) -> float:

@@ -24,7 +24,7 @@ from shoal.sql.result_columns import types_in
 from shoal.storage.partitions import dynamic
 from shoal.storage.partitions.details import WHOLE_TABLE, find_partitions
 from shoal.storage.partitions.router import Router
-from shoal.storage.scan.live_rows import live_counts
+from shoal.storage.upkeep.merging import kept_rows
 from shoal.storage.write.transaction import WriteTransaction
 
 
@@ -146,8 +146,8 @@ def recover(context: Context, draft: Draft, statement: s.Recover) -> None:
 
 def _all_if_untidy(context: Context, table: Table, snapshot: Snapshot, rowsets: Rows) -> Rows:
     if len(rowsets) == 1:
-        live_count = live_counts(context.engine.home.paths, snapshot, table, rowsets)[0]
-        return rowsets if live_count < rowsets["rows"][0] else rowsets[:0]
+        kept = kept_rows(context.engine.home.paths, snapshot, table, rowsets)
+        return rowsets if any(each.false_count for each in kept.values()) else rowsets[:0]
     return rowsets
 
 

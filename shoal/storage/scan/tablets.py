@@ -170,10 +170,11 @@ def plan_chunks(
     if is_in_store and not is_together:  # This fetches the footers of all partitions at once.
         plan_scan(paths, snapshot, rowsets, None if buckets is None else set[int]().union(*buckets.values()))
     parts = [rowsets] if is_together else np.split(rowsets, np.flatnonzero(np.diff(rowsets["partition_id"])) + 1)
+    deleted_from = set(rowsets["partition_id"][snapshot.deleted_counts(rowsets) > 0].tolist())
     for own in filter(len, parts):
         partition_id = int(own["partition_id"][0])
         wanted = None if buckets is None else buckets[partition_id]
-        if is_marked:
+        if is_marked and (schema.model == UNIQUE or partition_id in deleted_from):
             rowset_ids = set(own["id"].tolist())
             for bucket, tablet in read_tablets(paths, snapshot, table, partition_id, wanted).items():
                 chunks[bucket] += _live_chunks(tablet, rowset_ids, matching)

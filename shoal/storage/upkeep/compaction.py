@@ -14,7 +14,7 @@ from shoal.catalog.draft import Draft
 from shoal.catalog.rowsets import rowset_refs
 from shoal.catalog.schema import DUPLICATE, UNIQUE
 from shoal.catalog.snapshot import Snapshot
-from shoal.catalog.values import Rows, Table
+from shoal.catalog.values import DEAD_BIT, EMPTY_VERSION, Rows, Table
 from shoal.editlog import failpoints
 from shoal.editlog.errors import CancelledError, ConflictError, NotFoundError
 from shoal.recovery.periodic_task import PeriodicTask
@@ -23,6 +23,7 @@ from shoal.recovery.store.table_files import FileId
 from shoal.scheduling.job import Job
 from shoal.storage.cache.disk_cache import open_cache
 from shoal.storage.dead_rows.superseded import deletions
+from shoal.storage.key_models import merges_on_read
 from shoal.storage.merge_policy import (
     MAX_INPUT_BYTES,
     MIN_GARBAGE_ROWS,
@@ -134,6 +135,7 @@ class Compactor:
         transactions.shared.on_rowset = self.note
         self._touched: dict[tuple[int, int, int], int] = {}  # new rowsets since the last look
         self._lock, self._read_until = threading.Lock(), 0.0
+        self._is_new = background
         self._long_job: Job | None = None  # that writes a large file again, and that closing does not wait for
         self._task = PeriodicTask("compaction", self.run, _PERIOD_SECONDS)
         if background:
@@ -149,7 +151,23 @@ class Compactor:
         """Every query pays for every small file, so while there are queries, files are merged sooner."""
         self._read_until = time.monotonic() + _PERIOD_SECONDS
 
+    def _note_unmarked(self) -> None:
+        """An earlier writer may have died between a load and its marks. Every reader would work them out again."""
+        snapshot, fields = self._home.snapshot(), ["partition_id", "last_version"]
+        for table in snapshot.tables_where(lambda schema: schema.model == UNIQUE and not merges_on_read(schema)):
+            if self._task.stopping.is_set():
+                return
+            partitions = snapshot.partitions(table)
+            marked = snapshot.stored_rowsets(table.id | DEAD_BIT)[fields].tolist()
+            behind = set(partitions[["id", "version"]][partitions["version"] > EMPTY_VERSION].tolist()) - set(marked)
+            is_behind = np.isin(partitions["id"], [partition_id for partition_id, _ in behind])
+            for upper in partitions["upper"][is_behind].tolist():
+                self._touched.setdefault((table.id, upper - 1, upper), 0)
+
     def run(self) -> None:
+        if self._is_new and not self._task.stopping.is_set():
+            self._is_new = False
+            self._note_unmarked()
         budget_bytes = MAX_INPUT_BYTES
         for target in self._touched.copy():
             with self._lock, suppress(CancelledError, NotFoundError):
@@ -220,6 +238,9 @@ class Compactor:
         target = owner_id, lower, upper
         if owner_id in self._views.busy_table_ids:  # a view is being built from these very rowsets
             self.note(*target)
+            return 0
+        if self._transactions.shared.bitmaps.is_shared(owner_id):  # Waiting for a DELETE would hold up other tables.
+            self._touched.setdefault(target, 0)
             return 0
         job = self._new_job()
         try:

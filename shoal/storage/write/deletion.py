@@ -55,7 +55,7 @@ class Deletion:
         """A partition that has no row left is emptied."""
         partitions, targets = self.partitions, self.targets
         is_emptied = np.zeros(len(partitions), np.bool_)
-        deletions = []
+        deletions, live_counts = [], self._snapshot.row_counts(self._rowsets)
         for at, (partition_id, upper) in enumerate(partitions[["id", "upper"]].tolist()):
             own = targets[targets["partition_id"] == partition_id]
             words, counts = defaultdict(list), []
@@ -63,7 +63,7 @@ class Deletion:
                 for bucket, rows in self._by_bucket(rowset_id):
                     words[bucket].append(bitmaps.words_for(np.full(len(rows), rowset_id), rows))
                     counts.append((rowset_id, bucket, len(rows)))
-            live_count = self._snapshot.row_counts(self._snapshot.partition_rowsets(self._table.id, partition_id)).sum()
+            live_count = live_counts[self._rowsets["partition_id"] == partition_id].sum()
             is_emptied[at] = live_count == sum(count for *_, count in counts)
             if not is_emptied[at]:
                 output = self._write(words)._replace(partition_id=partition_id, partition_upper=upper)

@@ -81,7 +81,9 @@ class TableLocks:
 
         def note_waiting() -> None:
             if time.monotonic() > deadline:
-                raise ConflictError("An open transaction has deleted rows of the table. Try it again when that ends.")
+                raise ConflictError(
+                    "Another write has the table, such as a DELETE in an open transaction. Try it again."
+                )
             progress("Waiting for another write", 0, None)
 
         self.acquire(claim, note_waiting)
@@ -89,6 +91,10 @@ class TableLocks:
             yield
         finally:
             self.release(claim)
+
+    def is_shared(self, table_id: int) -> bool:
+        with self._changed:
+            return any(table_id in each.table_ids and not each.is_exclusive for each in self._claims)
 
     def release(self, claim: Claim) -> None:
         with self._changed:

@@ -141,3 +141,32 @@ def test_a_partial_update_that_cannot_be_whole_changes_nothing(ads, sql, cause):
     with pytest.raises(shoal.InputError, match=cause):
         ads.sql(sql)
     assert rows(ads, "SELECT k, title, bid FROM t ORDER BY k") == [(1, "a", 10), (2, "b", 20)]
+
+
+@pytest.mark.parametrize("late_count", [1, 2])
+def test_a_transaction_that_goes_before_compacted_loads_conflicts_and_loses_no_row(db, late_count):
+    db.sql("CREATE TABLE t (k INT, q INT) UNIQUE KEY(k) PROPERTIES ('function_column.sequence_col' = 'q')")
+    db.sql("INSERT INTO t VALUES (1, 9)")
+    (other := db.session()).sql("BEGIN; SELECT count(*) FROM t")
+    for key in range(late_count):
+        db.sql(f"INSERT INTO t VALUES (1, 3), ({10 + key}, 1)")
+    [(lower, upper)] = db.catalog.snapshot().partitions(table := db.catalog.snapshot().table("t"))[["lower", "upper"]]
+    target, job = (table.id, int(lower), int(upper)), db._engine._upkeep_job()
+    db._engine.compactor.compact_now(target, lambda snapshot, rowsets: rowsets[1:], job, lambda *_: None)
+    with pytest.raises(shoal.ConflictError):
+        other.sql("INSERT OVERWRITE TABLE t VALUES (500, 1); COMMIT")
+    assert rows(db, "SELECT q FROM t WHERE k = 1") == [(9,)]
+
+
+def test_marks_that_a_writer_did_not_get_to_are_made_by_the_next(tmp_path, monkeypatch):
+    def mark_count(db):
+        return len(db.catalog.snapshot().stored_rowsets(db.catalog.snapshot().table("t").id | DEAD_BIT))
+
+    with monkeypatch.context() as patch, shoal.open(tmp_path) as db:
+        patch.setattr("shoal.storage.write.shared.Shared.mark", lambda *_: None)
+        db.sql("CREATE TABLE t (k INT) UNIQUE KEY(k); INSERT INTO t VALUES (1), (2); INSERT INTO t VALUES (1)")
+        db._engine.compactor.run()
+    with shoal.open(tmp_path) as db:
+        assert mark_count(db) == 0
+        db._engine.compactor.run()
+        assert (mark_count(db), rows(db, "SELECT count(*) FROM t")) == (1, [(2,)])
