@@ -69,9 +69,7 @@ def check_settings(settings: Mapping[str, str]) -> None:
         if name in _FIXED and value.lower() != _FIXED[name][0]:
             raise InputError(f"The property {PREFIX}{name} can only be {_FIXED[name][0]}. {_FIXED[name][1]}.")
         if name not in (*_PLAIN, *SECRET, *_FIXED, DEFAULT_OFFSETS):
-            raise InputError(
-                f"The property {PREFIX}{shown_name(name)} is not supported. docs/kafka.md lists those that are."
-            )
+            raise InputError(f"The property {PREFIX}{shown_name(name)} is not supported. See docs/kafka.md.")
         if name.endswith(".location") and value.startswith("FILE:"):
             raise InputError(f"Shoal has no CREATE FILE. Give {PREFIX}{name} a path, or give the text as ssl.*.pem.")
         if name in SECRET and value == HIDDEN:

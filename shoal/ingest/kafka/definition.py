@@ -30,7 +30,9 @@ _HONOURED = """
     unique_key_update_mode
 """.split()
 # These tune work that Shoal does in its own way, and cannot change a result.
-_HARMLESS = "exec_mem_limit fuzzy_parse load_to_single_tablet send_batch_parallelism workload_group".split()
+_HARMLESS = """
+    exec_mem_limit fuzzy_parse load_to_single_tablet read_json_by_line send_batch_parallelism workload_group
+""".split()
 
 Pairs = tuple[tuple[str, str], ...]
 

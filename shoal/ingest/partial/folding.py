@@ -98,6 +98,9 @@ class Fold:
                 is_own = sources[column] >= 0 if column == self._source else is_given[column]
                 choices.append((is_own, self._given[column.name].take(np.maximum(sources[column], 0))))
             if column == self._source:
+                if column.on_update:
+                    now = checker.default(column._replace(default=column.on_update), count)
+                    choices.append((self._stored.is_stored, pc.max_element_wise(now, self._stored.sequences)))
                 choices.append((self._stored.is_stored, self._stored.sequences))
             elif column.on_update:
                 choices.append((self._keeps_stored, checker.default(column._replace(default=column.on_update), count)))
@@ -115,7 +118,8 @@ class Fold:
         def reject(is_bad: Mask, why: Callable[[int], str]) -> None:
             if may_refuse and (is_bad & is_kept).any():
                 at = int((is_bad & is_kept).argmax())
-                raise InputError(f"A partial update would add the key {self._name_key(at)}, but {why(at)}.")
+                verb = "change the row of" if self._keeps_stored[at] else "add the key"
+                raise InputError(f"A partial update would {verb} {self._name_key(at)}, but {why(at)}.")
             is_kept[is_bad] = False
 
         if not may_add_keys:

@@ -22,7 +22,7 @@ from shoal.storage.dead_rows.key_index import KeyFinder
 from shoal.storage.format.reader import DataFile, read_footer, read_row_groups
 from shoal.storage.format.writer import ROW_GROUP_ROWS, write_rowset
 from shoal.storage.partitions.details import Range
-from shoal.storage.partitions.router import Router
+from shoal.storage.partitions.router import NoPartitionError, Router
 from shoal.storage.scan.live_rows import Tablet, read_tablets
 from shoal.storage.write.locks import Claim
 from shoal.storage.write.manager import TransactionManager
@@ -35,6 +35,11 @@ _NO_TABLET = Tablet([], frozenset(), None)
 def claim_for(table: Table) -> Claim:
     """Holding the table from the start saves a second attempt when partial updates meet."""
     return Claim(frozenset({table.id}), is_exclusive=True)
+
+
+def could_show_values(table: Table) -> bool:
+    """Whether a partial update's error could quote what is computed from a stored value. It then needs READ."""
+    return bool(table.schema.views) or any(each.generated for each in table.schema.visible_columns)
 
 
 class PartialLoad:
@@ -81,6 +86,10 @@ class PartialLoad:
         """For a load that is to be prepared."""
         if self._router.is_temporary:
             raise InputError("A partial update of a temporary partition cannot have two phases. Use one.")
+        if generated := [each.name for each in self._router.table.schema.visible_columns if each.generated]:
+            raise InputError(
+                f"A partial update cannot have two phases here, as {generated[0]} might not fit by then. Use one."
+            )
         if (first := next(self.given.tablets(), None)) is None:
             return None
         columns = [each for each in _possible_columns(self._router.table) if each.name in first[2].column_names]
@@ -106,8 +115,14 @@ def _given_rows(transaction: WriteTransaction, table: Table, load: edits.CommitL
     footer = read_footer(file)
     # A column that has joined the key since is read as its default, as in any other file.
     columns = [each for each in _possible_columns(table) if each.id in (*footer.positions, *table.schema.sort_by)]
+    router = Router(table, transaction.base)
     for rows in read_row_groups(file, range(len(footer.row_counts)), columns):
-        yield from rows.to_batches()
+        for batch in rows.to_batches():
+            try:
+                router.route(batch)
+                yield batch
+            except NoPartitionError as error:  # It had nothing to write there, so the partition could be dropped.
+                yield batch.filter(~error.rows)
 
 
 def commit_prepared(transactions: TransactionManager, prepared: Transaction) -> Receipt:
@@ -126,7 +141,9 @@ def commit_prepared(transactions: TransactionManager, prepared: Transaction) -> 
                 update = PartialLoad(transaction, Router(table, base), given, zone, may_add_keys=may_add_keys)
                 # Its commit has been promised. A key that has gone, and cannot be added, counts as deleted afterwards.
                 rows, kept = transaction.stage(update.whole_rows(may_refuse=False)), update.stage_input()
-                transaction.load(rows, load.labels, transaction_id=prepared.id, task_key=load.task_key, partial=kept)
+                transaction.load(
+                    rows, load.labels, transaction_id=prepared.id, task_key=load.task_key, partial=kept, are_new=False
+                )
                 transaction.prepare_again(prepared)
         return transactions.shared.commit_prepared(prepared)
 

@@ -175,7 +175,7 @@ class JsonReader:
         def why(row: int) -> str:
             if rows["row"][row].is_valid:
                 return "it has none of the columns; check its keys, jsonpaths and strip_outer_array"
-            return "it is not valid JSON, or lacks json_root"
+            return "it is not valid JSON" + (", or lacks json_root" if self._spec.json_root else "")
 
         origins = None if origins is None else origins[rows["place"].to_numpy()]
         return _block(fields, ~is_good, why, lambda row: str(rows["line"][row]), origins, is_absent)

@@ -122,6 +122,17 @@ def _keys(reader: JsonReader, rows: pa.Array, places: NDArray[np.intp], keys: se
     return [fields.get(name, pa.nulls(len(rows), pa.string())) for name in sorted(keys)]
 
 
+def _keys_of_deletions(block: Block, mapping: ColumnMapping) -> Block:
+    """Their other values are not needed, and so must not make them bad."""
+    if DELETE_SIGN not in block.fields:
+        return block
+    is_deletion, needed = block.fields[DELETE_SIGN].is_valid(), {*mapping.key_fields, fold_header(DELETE_SIGN)}
+    others = {name: values for name, values in block.fields.items() if fold_header(name) not in needed}
+    return block._replace(
+        fields=block.fields | {name: pc.if_else(is_deletion, None, each) for name, each in others.items()}
+    )
+
+
 def _block(events: pa.Table, origins: NDArray[np.intp], reader: JsonReader, mapping: ColumnMapping) -> Block:
     layouts, operations, before, after, is_tombstone = map(arrow.one_array, events.columns)
     is_upsert = arrow.as_mask(pc.is_in(operations, pa.array(["c", "r", "u"]))) & _is_object(after)
@@ -147,10 +158,10 @@ def _block(events: pa.Table, origins: NDArray[np.intp], reader: JsonReader, mapp
     places = np.flatnonzero(np.stack([is_deletion, is_upsert], axis=1))  # An event's deletion comes first.
     documents = pa.concat_arrays([deletions, after]).take(places // 2 + places % 2 * len(events))
     block = reader.block(documents.view(pa.binary()), origins[places // 2])
-    block = block._replace(rejected=rejected | (block.rejected or {}))
+    block = _keys_of_deletions(block, mapping)._replace(rejected=rejected | (block.rejected or {}))
     is_in_place = arrow.as_mask(pc.equal(operations, "u")) & ~is_deletion
     may_keep = np.zeros(origins.max() + 1, np.bool_)
-    may_keep[origins] = ~is_upsert | (is_in_place & mapping.is_flexible)
+    may_keep[origins] = is_in_place & mapping.is_flexible
     return _as_meant(block, layouts[0].as_py(), mapping, may_keep)
 
 

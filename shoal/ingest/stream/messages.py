@@ -1,5 +1,6 @@
 """From messages of a queue to blocks. Each is decoded by itself, so a bad one cannot spoil its neighbours."""
 
+import codecs
 from collections.abc import Iterator
 from functools import partial
 
@@ -19,6 +20,11 @@ from shoal.types import arrow
 _BLOCK_BYTES = 4 << 20
 
 Places = NDArray[np.intp]  # of messages
+
+
+def _without_prefix(values: pa.Array, first: bytes, size_bytes: int) -> pa.Array:
+    has_it = pc.starts_with(values, first)
+    return pc.if_else(has_it, pc.binary_slice(values, size_bytes, 1 << 31), values) if has_it.true_count else values
 
 
 def _parts(values: pa.Array) -> Iterator[tuple[pa.Array, Places]]:
@@ -65,7 +71,9 @@ def read_messages(values: pa.Array, spec: StreamSpec, mapping: ColumnMapping) ->
     """A block's origins are places in `values`."""
     names = mapping.names
     reader = JsonReader(spec, names, mapping.defaulted)
-    for part in _parts(values):
+    if spec.format == "json":  # Confluent's serializer begins with a zero and its schema's id.
+        values = _without_prefix(values, b"\0", 5)
+    for part in _parts(_without_prefix(values, codecs.BOM_UTF8, len(codecs.BOM_UTF8))):
         if spec.is_debezium:
             yield from debezium.read_events(*_documents(spec, *part, 0, debezium.FIELD_DEPTH), reader, mapping)
         elif spec.format == "json":

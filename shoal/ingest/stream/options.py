@@ -102,6 +102,11 @@ def _partial(options: Options, kind: str) -> PartialUpdate | None:
         raise InputError("UPDATE_FLEXIBLE_COLUMNS needs rows that name their columns. Use the format json.")
     if not options.flag("partial_columns") and mode in ("", "upsert"):
         return None
+    if mode != "update_flexible_columns" and kind == "json" and not options.given.get("columns"):
+        raise InputError(
+            "A partial update needs its columns, or a key that a row lacks would become NULL. "
+            "List them, or give unique_key_update_mode the value UPDATE_FLEXIBLE_COLUMNS."
+        )
     return PartialUpdate(mode == "update_flexible_columns", may_add_keys)
 
 

@@ -10,12 +10,14 @@ from starlette.responses import JSONResponse, PlainTextResponse, Response
 from starlette.types import Receive, Scope, Send
 
 from shoal.auth import users
+from shoal.auth.grants import READ
 from shoal.auth.users import User
 from shoal.catalog.values import Receipt, Transaction
 from shoal.editlog import failpoints
 from shoal.editlog.errors import BusyError, InputError, NotFoundError, UnavailableError
 from shoal.editlog.logging import get_logger
 from shoal.engine import Engine
+from shoal.ingest.partial.load import could_show_values
 from shoal.ingest.pipeline import Tally
 from shoal.ingest.stream.decode import BodyLimits
 from shoal.server.http import stream_load
@@ -101,8 +103,10 @@ class DorisApi:
                 )
                 raise Redirect(f"{base}{call.request.scope['raw_path'].decode()}?{_REDIRECTED}=1")
             user.require(users.LOAD, database, table)
-            find_visible(snapshot := engine.home.snapshot(), user, f"{database}.{table}")
+            found = find_visible(snapshot := engine.home.snapshot(), user, f"{database}.{table}")
             headers = read_headers(call.headers, Variables(snapshot).zone)
+            if headers.spec.partial and could_show_values(found):
+                user.require(READ, database, table)
             resources = users.make_resource_request(
                 user, headers.compute_group, headers.priority, headers.timeout_seconds
             )

@@ -180,7 +180,7 @@ class StreamLoads:
             """The label's digest is the transaction's id, so that using a label again is never taken for a retry."""
             return edits.Label(headers.label, attempt.transaction_id, row_count)
 
-        is_plain = only is None and not (headers.is_two_phase or headers.task_key)
+        is_plain = only is None and not (headers.is_two_phase or headers.task_key or headers.spec.partial)
         if is_small and is_plain and transaction.is_first_attempt:
             transaction.hold_for_load(table)  # it can still be cancelled while it waits for that
             attempt.job.check()

@@ -10,15 +10,17 @@ import numpy as np
 import pyarrow as pa
 from sqlglot import exp
 
+from shoal.auth.grants import READ
 from shoal.catalog import edits
 from shoal.catalog.checks import check_label
-from shoal.catalog.schema import UNIQUE, Column
+from shoal.catalog.schema import UNIQUE, Column, split_table_name
 from shoal.catalog.snapshot import Snapshot
 from shoal.catalog.sources import Fate
 from shoal.catalog.values import Receipt, Rows, Table
 from shoal.editlog.errors import InputError
 from shoal.expressions import duckdb_pool
 from shoal.ingest.constraints import default_text
+from shoal.ingest.partial.load import could_show_values
 from shoal.sql.context import Context
 from shoal.sql.parser.ast import Default, Insert, InsertValue, Query
 from shoal.sql.query_rows import table_rows, take_partial_rows, take_rows
@@ -224,6 +226,8 @@ def _insert(context: Context, statement: Insert, transaction: WriteTransaction) 
         router, policy = Router(table, transaction.base, only), context.variables.insert_policy
         try:
             if _is_partial(context, table, statement):
+                if could_show_values(table):
+                    context.user.require(READ, *split_table_name(table.name))
                 may_add_keys = context.variables.get("partial_update_new_key_behavior") == "APPEND"
                 update = take_partial_rows(transaction, router, columns, batches, policy, may_add_keys=may_add_keys)
                 rows = update.given

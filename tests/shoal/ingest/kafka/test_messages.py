@@ -178,3 +178,24 @@ def test_debezium_is_refused_where_a_deletion_could_be_lost(db, topic, clauses, 
     db.sql(f"CREATE TABLE u (k INT, n INT) UNIQUE KEY(k) {properties}")
     with pytest.raises(shoal.InputError, match=cause):
         topic.create(clauses, table="u", envelope="debezium")
+
+
+@pytest.mark.parametrize(
+    ("kind", "message"),
+    [
+        ("csv", b"\xef\xbb\xbf1\ta\t2"),
+        ("json", b'\0\0\0\0{{"k": 1, "s": "a", "n": 2}'),
+        ("json", '\ufeff{"k": 1, "s": "a", "n": 2}'),
+    ],
+)
+def test_what_a_serializer_puts_before_a_message_is_passed_over(db, topic, rows, kind, message):
+    topic.send(message)
+    topic.create(format=kind)
+    db.consume()
+    assert rows(_ALL) == [(1, "a", 2)]
+
+
+def test_a_deletion_of_debeziums_needs_only_its_key_to_fit(db, topic, rows):
+    topic.send(event("c", None, {"k": 1, "n": 1}), event("d", {"k": 1, "n": 10**30}))
+    topic.create(envelope="debezium")
+    assert (db.consume(), rows(_ALL)) == (2, [])
