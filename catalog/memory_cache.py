@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Callable, Hashable
-from typing import Generic, TypeVar, TypeVarTuple
+from typing import Any, Generic, TypeVar, TypeVarTuple
 
 Arguments = TypeVarTuple("Arguments")
 Result = TypeVar("Result")
@@ -38,6 +38,14 @@ class MemoryCache(Generic[Result]):
                 self._old, self._young, self._young_bytes = self._young, {}, 0
             self._young[key] = value, size_bytes
             self._young_bytes += needed_bytes
+
+    def forget(self, is_unwanted: Callable[[Any], bool]) -> None:
+        """It is given each key."""
+        with self._lock:
+            for key in list(filter(is_unwanted, self._young)):
+                self._young_bytes -= self._young.pop(key)[1] + _ENTRY_BYTES
+            for key in list(filter(is_unwanted, self._old)):
+                del self._old[key]
 
     def clear(self) -> None:
         with self._lock:

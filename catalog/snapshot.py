@@ -240,11 +240,9 @@ class Snapshot:
         counts: NDArray[np.uint64] = rowsets["rows"] - self.deleted_counts(rowsets)
         return counts
 
-    def retired_since(self, position: int, table_id: int) -> NDArray[np.uint64]:
-        """The ids of a table's rowsets that were retired later. The caller has a snapshot of that position."""
-        garbage = self._state.garbage.scan(id_key(position + 1), id_key(self.position + 1))
-        ids: NDArray[np.uint64] = garbage["id"][garbage["table_id"] == table_id]
-        return ids
+    def retired_since(self, position: int) -> Rows:
+        """The garbage of later commits. It is all there if someone has a snapshot of that position."""
+        return self._state.garbage.scan(id_key(position + 1), id_key(self.position + 1))
 
     def cold_stores_of(self, rowsets: Rows) -> NDArray[np.uint64]:
         """For each of these rowsets, or of these garbage files, the id of the store that it has cooled to, or 0."""

@@ -16,6 +16,7 @@ from confluent_kafka import Consumer, Producer, TopicPartition
 
 import shoal
 from shoal.api.client import Connection
+from shoal.catalog.values import DEAD_BIT
 from shoal.drills.servers import Server
 from tools.kafka_broker import Broker
 from tools.measure import memory_bytes, report, say, timed
@@ -146,6 +147,15 @@ def _delay(broker: Broker, folder: Path, rate: float, seconds: float) -> None:
     report(f"Seconds until seen, at {rate:,.0f} messages a second", ["by", "median", "p95", "most"], rows[1:])
 
 
+def _file_counts(home: Path) -> tuple[int, int]:
+    """Those that the tables have, and the others, which are kept for the past."""
+    with shoal.open(home, read_only=True) as db:
+        snapshot = db.catalog.snapshot()
+        owner_ids = [snapshot.table(name).id | bit for name in ("events", "latest") for bit in (0, DEAD_BIT)]
+        count = sum(len(snapshot.stored_rowsets(each)) for each in owner_ids)
+    return count, sum(1 for _ in home.glob("data/*/*.*")) - count
+
+
 def _steady(broker: Broker, folder: Path, rate: float, minutes: int) -> None:
     """One topic feeds a table that grows, and one that keeps each user's latest row."""
     broker.create_topic("steady", _PARTITION_COUNT, retention_bytes=str(300 << 20), segment_bytes=str(64 << 20))
@@ -160,15 +170,15 @@ def _steady(broker: Broker, folder: Path, rate: float, minutes: int) -> None:
                     recent = f"events WHERE seq > {(time.time() - started - 10) * rate:.0f}"
                     queries = (f"SELECT event, sum(amount) FROM {each} GROUP BY event" for each in (recent, "latest"))
                     times = [timed(lambda: db.sql(each))[0] * 1000 for each in queries]  # noqa: B023
-                    file_count = sum(1 for _ in server.home.glob("data/**/*.*"))
-                    samples.append([memory_bytes("RssAnon", server.process.pid) / 1e6, file_count, *times])
+                    samples.append([memory_bytes("RssAnon", server.process.pid) / 1e6, *times])
                     time.sleep(2)
-                rows.append([minute, *(f"{each:.0f}" for each in np.median(samples, 0)), f"{max(samples)[0]:.0f}"])
+                figures = *np.median(samples, 0), max(samples)[0], *_file_counts(server.home)
+                rows.append([minute, *(f"{each:.0f}" for each in figures)])
                 say(str(rows[-1]))
         time.sleep(10)
         if db.sql("SELECT sum(seq) FROM events")[0][0].as_py() != count * (count - 1) // 2:
             raise SystemExit("The table does not have each message once.")
-    header = ["minute", "MB", "files", "last 10 s of events, ms", "all of latest, ms", "most MB"]
+    header = ["minute", "MB", "last 10 s of events, ms", "all of latest, ms", "most MB", "tables' files", "the past's"]
     report(f"Medians under {rate:,.0f} messages a second", header, rows)
 
 

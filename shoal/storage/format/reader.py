@@ -308,3 +308,9 @@ def _tiny_column(file: DataFile, column: Column) -> list[pa.Array]:
 
 def read_tiny_row_groups(groups: Sequence[tuple[DataFile, int]], column: Column) -> pa.Array:
     return pa.concat_arrays([_tiny_column(file, column)[number] for file, number in groups])
+
+
+def forget_files(ids: Collection[FileId]) -> None:
+    """Under a stream of loads, what is remembered of retired files would grow for hours, up to the limits above."""
+    for function in (read_footer, column_ranges, _tiny_column):
+        function.cache.forget(lambda arguments: arguments[0].id in ids)

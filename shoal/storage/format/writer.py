@@ -34,7 +34,7 @@ from shoal.types.arrow import one_array, raw_values
 ROW_GROUP_ROWS = 1 << 18  # small enough to keep the order of the input, so that statistics can skip most groups
 ROW_GROUP_BYTES = 64 << 20
 _KEYED_GROUP_ROWS = 1 << 16  # the least that a look-up by key reads
-_SORT_BYTES = 512 << 20  # a tablet's share of a load that is larger is sorted in stretches
+SORT_BYTES = 512 << 20  # a tablet's share of a load that is larger is sorted in stretches
 _SAMPLE_ROWS = 4096
 TINY_ROWS = 16
 
@@ -53,7 +53,9 @@ def _gathered(pieces: Iterable[pa.Table], most_rows: float, most_bytes: float) -
         yield pa.concat_tables(gathered)
 
 
-def row_groups(pieces: Iterable[pa.Table], table: Table, *, is_one_file: bool = False) -> Iterator[pa.Table]:
+def row_groups(
+    pieces: Iterable[pa.Table], table: Table, *, is_one_file: bool = False, sort_bytes: int = SORT_BYTES
+) -> Iterator[pa.Table]:
     """Regroup one tablet's rows, which are given oldest first. Those of one file need neither merging nor sorting.
 
     With a key they are merged and sorted by it. Without, each group is sorted by slot, so that a scan walks
@@ -72,7 +74,7 @@ def row_groups(pieces: Iterable[pa.Table], table: Table, *, is_one_file: bool = 
         yield from _gathered(pieces, _KEYED_GROUP_ROWS, ROW_GROUP_BYTES)
         return
     order = [(pc.field(schema.columns.index(schema.column(each))), "ascending", "at_start") for each in schema.sort_by]
-    for rows in _gathered(pieces, math.inf, _SORT_BYTES if schema.model == DUPLICATE else math.inf):
+    for rows in _gathered(pieces, math.inf, sort_bytes if schema.model == DUPLICATE else math.inf):
         if schema.model != DUPLICATE:
             rows = merge_rows(rows, schema, stored_columns(table))
         rows = rows.take(pc.sort_indices(rows, order)) if len(rows) > 1 else rows

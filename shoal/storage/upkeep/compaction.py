@@ -17,12 +17,14 @@ from shoal.catalog.snapshot import Snapshot
 from shoal.catalog.values import DEAD_BIT, EMPTY_VERSION, Rows, Table
 from shoal.editlog import failpoints
 from shoal.editlog.errors import CancelledError, ConflictError, NotFoundError
+from shoal.native.allocators import give_back_memory
 from shoal.recovery.periodic_task import PeriodicTask
 from shoal.recovery.progress import Progress, silent
 from shoal.recovery.store.table_files import FileId
 from shoal.scheduling.job import Job
 from shoal.storage.cache.disk_cache import open_cache
 from shoal.storage.dead_rows.superseded import deletions
+from shoal.storage.format.reader import forget_files
 from shoal.storage.key_models import merges_on_read
 from shoal.storage.merge_policy import (
     MAX_INPUT_BYTES,
@@ -43,6 +45,7 @@ from shoal.storage.write.transaction import WriteTransaction
 EAGER_COUNT = 64  # new rowsets of one partition that are not left until the next period
 _PERIOD_SECONDS = 10.0
 _MAX_ATTEMPT_COUNT = 5
+_FORGOTTEN_AT_ONCE = 128  # retired files
 
 Choice = Callable[[Snapshot, Rows], Rows]  # of neighbours to merge, among a partition's or a dictionary's rowsets
 
@@ -136,6 +139,7 @@ class Compactor:
         self._touched: dict[tuple[int, int, int], int] = {}  # new rowsets since the last look
         self._lock, self._read_until = threading.Lock(), 0.0
         self._is_new = background
+        self._position, self._retired = self._home.snapshot().position, set[FileId]()
         self._long_job: Job | None = None  # that writes a large file again, and that closing does not wait for
         self._task = PeriodicTask("compaction", self.run, _PERIOD_SECONDS)
         if background:
@@ -176,6 +180,16 @@ class Compactor:
                         budget_bytes -= merged_bytes if self._task.stopping.is_set() else 0
                         if target in self._touched:  # loads are still arriving; let them gather
                             break
+        self._free_memory()
+
+    def _free_memory(self) -> None:
+        snapshot = self._home.snapshot()
+        self._retired |= set(map(FileId.of, snapshot.retired_since(self._position)))
+        self._position = snapshot.position
+        if len(self._retired) >= _FORGOTTEN_AT_ONCE:
+            forget_files(self._retired)
+            self._retired = set()
+            give_back_memory()
 
     def compact_now(self, target: tuple[int, int, int], choose: Choice, job: Job, progress: Progress) -> None:
         """Merges what a statement has asked for. The background waits meanwhile, so that neither's work is lost."""

@@ -24,7 +24,8 @@ from shoal.storage.format import bloom
 from shoal.storage.format.layout import stored_columns
 from shoal.storage.format.pieces import starts_of
 from shoal.storage.format.reader import DataFile, read_small_file
-from shoal.storage.format.writer import row_groups, write_rowset
+from shoal.storage.format.writer import ROW_GROUP_BYTES, SORT_BYTES, row_groups, write_rowset
+from shoal.storage.merge_policy import MAX_INPUT_BYTES
 from shoal.storage.scan.live_rows import may_have_dead_rows, read_tablets
 from shoal.storage.scan.rowsets import plan_scan, scan
 from shoal.storage.write.on_backend import Files, stage_remotely
@@ -91,13 +92,15 @@ def write_merged(
     """`select` is given rows once they are merged, and returns those to keep."""
     owner_id = int(inputs["table_id"][0])
     columns = stored_columns(table) if table else segment_columns(snapshot.group_by_id(owner_id))
+    # Small files may decode to thirty times their size, and their merges run beside all other work.
+    sort_bytes = ROW_GROUP_BYTES if inputs["file_bytes"].sum() <= MAX_INPUT_BYTES else SORT_BYTES
 
     def regroup(bucket: int, rows: Iterable[pa.Table]) -> Iterator[pa.Table]:
         if table is None:
             return segment_groups(pa.concat_tables(rows).sort_by("key"))
         if bucket in kept and not kept[bucket].true_count:
             return iter(())
-        return row_groups(_only(kept.get(bucket), rows), table, is_one_file=len(inputs) == 1)
+        return row_groups(_only(kept.get(bucket), rows), table, is_one_file=len(inputs) == 1, sort_bytes=sort_bytes)
 
     groups = (
         (bucket, each)

@@ -91,8 +91,8 @@ def _late_rowsets(base: Snapshot, now: Snapshot, table: Table, partitions: Rows)
     if (late["last_version"] - late["first_version"] + 1).sum() != (partitions["version"] - seen).sum():
         raise ConflictError("Rows that were loaded meanwhile have been merged with older ones. Try it again.")
     if len(late) and table.schema.model == UNIQUE:  # A compaction drops rows because of what the older files hold.
-        retired_ids = now.retired_since(base.position, table.id)
-        if not np.isin(retired_ids, base.stored_rowsets(table.id)["id"]).all():
+        retired = now.retired_since(base.position)
+        if not np.isin(retired["id"][retired["table_id"] == table.id], base.stored_rowsets(table.id)["id"]).all():
             raise ConflictError("Rows that were loaded meanwhile have been compacted. Try it again.")
     return late
 

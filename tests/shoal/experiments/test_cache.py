@@ -14,7 +14,7 @@ import pytest
 
 import shoal
 from shoal.storage.cache import disk_cache
-from shoal.storage.scan import cached_columns as columns
+from shoal.storage.format import pieces
 
 LAYOUT = {"bucket_by": "uid", "colocate_with": "users", "buckets": 2}
 METRICS = {name: f"sum({name})" for name in ("small", "medium", "large", "huge", "real", "flag")} | {
@@ -77,14 +77,14 @@ def entries(db):
 @pytest.fixture
 def decoded(monkeypatch):
     """The files from which rows have been decoded. A look at some times, to tell them from dates, does not count."""
-    paths, read = [], columns.read_row_groups
+    paths, read = [], pieces.read_row_groups
 
     def noting(file, row_groups, asked, *rest):
         if [column.name for column in asked] != ["ts"]:
             paths.append(file.path)
         return read(file, row_groups, asked, *rest)
 
-    monkeypatch.setattr(columns, "read_row_groups", noting)
+    monkeypatch.setattr(pieces, "read_row_groups", noting)
     return paths
 
 
@@ -160,9 +160,9 @@ def test_the_cache_keeps_to_its_limit_and_makes_room_for_what_is_used(tmp_path, 
 
 
 def test_the_cache_can_be_turned_off_and_goes_with_a_dropped_table(tmp_path, monkeypatch):
+    monkeypatch.setenv("SHOAL_CACHE_SIZE", "0")
     with shoal.open(tmp_path, retention=shoal.Retention(dropped_seconds=-1, garbage_seconds=0, past_seconds=0)) as db:
         add_day(db, 0)
-        monkeypatch.setenv("SHOAL_CACHE_SIZE", "0")
         run(db), run(db)
         assert not db.catalog.paths.cache.exists()
         monkeypatch.setenv("SHOAL_CACHE_SIZE", "1GB")

@@ -254,7 +254,7 @@ def test_a_secret_is_in_no_file_of_the_home_and_a_restore_asks_for_it(db, topic,
     [
         ("", {"max_batch_rowz": 5}, {}, "max_batch_rowz is not supported"),
         ("", {"format": "avro"}, {}, "format: avro is not supported"),
-        ("", {"partial_columns": "true"}, {}, "needs a UNIQUE KEY table"),
+        ("COLUMNS (k)", {"partial_columns": "true"}, {}, "needs a UNIQUE KEY table"),
         ("", {"envelope": "debezium"}, {}, "need a UNIQUE KEY table"),
         ("", {"jsonpaths": '["$.a[", "$.b"]'}, {}, "jsonpaths"),
         ("COLUMNS(k, s = nonesuch(k))", {}, {}, "nonesuch"),
