@@ -161,11 +161,12 @@ def test_the_cache_keeps_to_its_limit_and_makes_room_for_what_is_used(tmp_path, 
 
 def test_the_cache_can_be_turned_off_and_goes_with_a_dropped_table(tmp_path, monkeypatch):
     monkeypatch.setenv("SHOAL_CACHE_SIZE", "0")
-    with shoal.open(tmp_path, retention=shoal.Retention(dropped_seconds=-1, garbage_seconds=0, past_seconds=0)) as db:
+    with shoal.open(tmp_path) as db:
         add_day(db, 0)
         run(db), run(db)
         assert not db.catalog.paths.cache.exists()
-        monkeypatch.setenv("SHOAL_CACHE_SIZE", "1GB")
+    monkeypatch.setenv("SHOAL_CACHE_SIZE", "1GB")
+    with shoal.open(tmp_path, retention=shoal.Retention(dropped_seconds=-1, garbage_seconds=0, past_seconds=0)) as db:
         run(db), run(db, incremental=True)
         assert entries(db)
         for name in ("events", "assignments"):
