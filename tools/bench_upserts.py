@@ -88,7 +88,8 @@ def _compare_queries(db: shoal.Database, options: argparse.Namespace) -> None:
             first = _seconds(db.sql, sql.format(table))
             if _answer(db.sql(sql.format(table))) != expected[name]:
                 raise SystemExit(f"The answer on {table} differs from DuckDB's: {sql}")
-            db.sql(sql.format(table))
+            for _ in range(9):
+                db.sql(sql.format(table))
             times[table] = first, statistics.median(_seconds(db.sql, sql.format(table)) for _ in range(9))
         (first, warm), (plain_first, plain_warm) = times.values()
         print(

@@ -19,7 +19,8 @@ MIN_CACHED_ROWS = 1024  # fewer decode as fast as a file can be mapped
 _NARROW_DIGITS = 18
 _VALUE_BYTES = 8
 _LIVE = "live"  # ends the name of an entry that has only live rows, and is the key of their bitmap in its metadata
-_LIVE_COUNTS = MemoryCache[int](16 << 20)  # by entry, when it was last read
+_READS_BEFORE_COPY = 8  # Caching live rows costs about as much as picking them out this many times.
+_LIVE_READS = MemoryCache[tuple[int, int]](16 << 20)  # by entry: how many rows are live, and how often those were read
 
 
 def narrowest(low: int, high: int) -> pa.DataType:
@@ -135,7 +136,7 @@ def read_live_columns(
     encoded: Collection[Column],
     cache: Cache | None,
 ) -> dict[Column, pa.Array]:
-    """Live rows that are read twice with no change between are cached too. Those that change faster are not."""
+    """Live rows that are read often with no change between are cached too."""
     names = {} if cache is None else _entry_names(groups, columns, encoded)
     found = {column: _cached_live_rows(name, live, cache) for column, name in names.items() if cache}
     arrays = {column: array for column, array in found.items() if array is not None}
@@ -145,9 +146,11 @@ def read_live_columns(
             arrays[column] = array
             if cache is None or len(array) < MIN_CACHED_ROWS or not cache.admits(name := names.get(column, "")):
                 continue
-            if _LIVE_COUNTS.get(name) == len(array):
+            row_count, read_count = _LIVE_READS.get(name) or (0, 0)
+            read_count = read_count + 1 if row_count == len(array) else 1
+            _LIVE_READS.put(name, (len(array), read_count), 0)
+            if read_count >= _READS_BEFORE_COPY:
                 bits = pa.concat_arrays([live]).buffers()[1].to_pybytes()
                 rows = pa.table([_narrowed(array, groups, column)], ["values"], metadata={_LIVE: bits})
                 cache.write(f"{name}-{_LIVE}", rows)
-            _LIVE_COUNTS.put(name, len(array), 0)
     return arrays

@@ -39,8 +39,8 @@ def test_a_large_table_under_upserts_and_deletes_answers_as_duckdb_does(db, monk
         peer.execute(
             f"DELETE FROM t WHERE k IN (SELECT k FROM given); INSERT INTO t SELECT k, s, n FROM given WHERE {SIGN} = 0"
         )
-        # From the fourth time on, a query is answered from the cache's live rows, which the next load outdates.
-        for sql in queries * (5 if at in (1, 11, 12) else 0):
+        # After a few times, a query is answered from the cache's live rows, which the next load outdates.
+        for sql in queries * (7 if at in (1, 11, 12) else 0):
             assert rows(db, sql) == peer.execute(sql).fetchall()
     assert list(db.catalog.paths.cache.rglob("*-live"))
     db.sql("ADMIN COMPACT TABLE t")
