@@ -46,6 +46,7 @@ class Mapped(NamedTuple):
     values: dict[Column, pa.Array]  # of any type
     select: Callable[[dict[Column, pa.Array]], NDArray[np.bool_]] | None = None  # given them converted: the rows wanted
     flags: dict[str, pa.Array] | None = None  # that go with the rows as they are
+    bad_rows: dict[str, NDArray[np.bool_]] | None = None  # by reason
 
 
 class Policy(NamedTuple):
@@ -197,6 +198,9 @@ class Pipeline:
         converted = _converted(mapped.values, self._policy, sieve)
         if mapped.select is not None:
             sieve.select(mapped.select(converted))
+        for reason, is_bad in (mapped.bad_rows or {}).items():
+            if is_bad.any():
+                sieve.reject(is_bad, partial("{}".format, reason))
         arrays = {column.name: values for column, values in converted.items()} | (mapped.flags or {})
         batch = sieve.sift(pa.record_batch(arrays or {"": pa.nulls(block.row_count)}))
         if self._constraints is not None and len(batch):

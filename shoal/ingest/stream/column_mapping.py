@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from sqlglot import exp
 from sqlglot.errors import ParseError
 
-from shoal.catalog.schema import Column, Schema
+from shoal.catalog.schema import UNIQUE, Column, Schema
 from shoal.editlog.errors import InputError
 from shoal.expressions import rows
 from shoal.expressions.dialect import DIALECT, parse_expression, tokenize
@@ -92,6 +92,7 @@ class ColumnMapping:
         self._is_operation_named = _OPERATION in map(fold_header, [*self.names, *dict(self._derived)])
         self._follows_operations = self._adopt_operations(schema)
         self._require_known()
+        self._required = self._required_fields()
 
     def _used_names(self) -> set[str]:
         trees = [*(value for _, value in self._derived), *filter(None, [self._where, self._preceding])]
@@ -139,6 +140,22 @@ class ColumnMapping:
             )
         if not self._columns.keys() & map(fold_header, [*self.names, *dict(self._derived)]):
             raise InputError("The option columns names none of the table's columns.")
+        strays = [name for name in self.names if fold_header(name) not in used and not name.startswith("_")]
+        if strays and self._spec.partial is not None:  # The update would succeed, and leave the meant column as it was.
+            raise InputError(
+                f"The option columns names {strays[0]}, which is not a column of the table that takes values. "
+                "Correct it; or, to pass a field over in a partial update, begin its name with _."
+            )
+
+    def _required_fields(self) -> list[str]:
+        """The fields that each row has to mention. Rows without one would share a NULL key, and replace one another."""
+        if self._schema.model != UNIQUE or self.is_flexible:  # A flexible update checks its own keys.
+            return []
+        keys = map(self._schema.column, self._schema.sort_by)
+        bare = [key for key in keys if key.default is None and key.counts_from is None and not key.generated]
+        if (unnamed := [key for key in bare if key not in self.columns]) and self._spec.partial is None:
+            raise InputError(f"The option columns lacks {unnamed[0].name}, which is in the table's UNIQUE KEY. Add it.")
+        return [name for name in self.names if self.column_of(name) in bare]
 
     @property
     def columns(self) -> list[Column]:
@@ -173,7 +190,7 @@ class ColumnMapping:
             name
             for name in self.names
             if (column := self._columns.get(fold_header(name))) and column.default is not None
-        }
+        }.union(self._required)
 
     def _default(self, column: Column) -> str | None:
         return default_text(column, self._now_ms, self._spec.policy.zone)
@@ -229,7 +246,17 @@ class ColumnMapping:
         known = self._given(block)
         values = {self._columns[name]: each for name, each in known.items() if name in self._columns}
         select = None if self._where is None else partial(self._select, self._where, known, block.row_count)
-        return Mapped(values, select, self._absence_flags(block) if self.is_flexible else None)
+        return Mapped(values, select, self._absence_flags(block) if self.is_flexible else None, self._keyless(block))
+
+    def _keyless(self, block: Block) -> dict[str, NDArray[np.bool_]]:
+        found = {}
+        for name in self._required:
+            why = f"it lacks {name}, which is in the table's UNIQUE KEY; give it, as null if it has no value"
+            if name not in block.fields:
+                found[why] = np.ones(block.row_count, np.bool_)
+            elif block.is_absent and name in block.is_absent:
+                found[why] = arrow.as_mask(block.is_absent[name])
+        return found
 
     def _absence_flags(self, block: Block) -> dict[str, pa.Array]:
         """A column that is derived is given by every row. The sign of one that leaves it out is 0."""

@@ -36,3 +36,10 @@ def test_a_prepared_one_commits_after_a_view_overflows_and_a_partition_goes(clie
     client.sql(f"UPDATE t SET b = {2**40}", "ALTER TABLE t DROP PARTITION low")
     assert client.second_phase("commit", label="l")["status"] == "Success"
     assert client.sql("SELECT * FROM t") == [(6, 2**40, 2**40, 5)]
+
+
+def test_a_misspelt_column_is_refused_and_an_underscore_passes_a_field_over(client):
+    client.sql("CREATE TABLE t (k INT, a INT, b INT) UNIQUE KEY(k)", "INSERT INTO t VALUES (1, 1, 1)")
+    assert "names aa" in client.load("t", "1\t9", partial_columns="true", columns="k, aa")["Message"]
+    client.load("t", "1\t8\t9", partial_columns="true", columns="k, _note, raw, a = raw + 1")
+    assert client.sql("SELECT * FROM t") == [(1, 10, 1)]

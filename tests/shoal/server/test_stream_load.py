@@ -347,3 +347,14 @@ def test_a_body_from_before_a_column_was_added_loads(client):
     client.sql("CREATE TABLE older (k INT, v INT)", "ALTER TABLE older ADD COLUMN (c INT, d INT DEFAULT '7')")
     assert client.load("older", "k,v\n1,2\n", format="csv_with_names", column_separator=",")["Status"] == "Success"
     assert client.sql("SELECT * FROM older") == [(1, 2, None, 7)]
+
+
+def test_rows_without_their_key_do_not_merge_into_the_null_key(client):
+    client.sql("CREATE TABLE u (id INT, part INT DEFAULT 0, v INT) UNIQUE KEY(id, part)")
+    misnamed = '{"user_id": 1, "v": 1}\n{"user_id": 2, "v": 2}\n'
+    as_json = {"format": "json", "read_json_by_line": "true"}
+    assert "it lacks id" in client.load("u", misnamed, **as_json)["Message"]
+    assert "lacks id" in client.load("u", "1\t1", columns="user_id, v")["Message"]
+    answer = client.load("u", misnamed + '{"id": null, "v": 3}\n{"id": 4, "v": 4}', max_filter_ratio="0.5", **as_json)
+    assert answer["NumberFilteredRows"] == 2
+    assert client.sql("SELECT * FROM u ORDER BY v") == [(None, 0, 3), (4, 0, 4)]
