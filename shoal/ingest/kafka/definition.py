@@ -11,6 +11,7 @@ from shoal.catalog.snapshot import Snapshot
 from shoal.catalog.values import Feed, Rows, Table
 from shoal.editlog import record
 from shoal.editlog.errors import InputError, NotFoundError
+from shoal.ingest.stream.column_mapping import lists_fields
 from shoal.ingest.stream.options import Options, read_spec
 from shoal.ingest.stream.spec import StreamSpec
 from shoal.scheduling.priority_queues import DEFAULT_PRIORITY, parse_priority
@@ -72,8 +73,8 @@ class Definition(NamedTuple):
             if names.get(column_id, name).lower() != name.lower():
                 return f"Column {name} has been renamed {names[column_id]}."
         is_by_key = options.get("format", "").lower() == "json" or options.get("envelope", "").lower() == "debezium"
-        is_by_place = "columns" not in options and ("jsonpaths" in options or not is_by_key)
-        if is_by_place and list(names) != [column_id for column_id, _ in self.columns]:
+        has_moved = list(names) != [column_id for column_id, _ in self.columns]
+        if has_moved and ("jsonpaths" in options or not is_by_key) and not lists_fields(options.get("columns")):
             return "Its table's columns have changed, and it takes them by their places."
         return None
 

@@ -55,8 +55,9 @@ def read(paths: HomePaths, snapshot: Snapshot, database: str, job_ids: Sequence[
     return pa.concat_tables(parts).sort_by([(name, "ascending") for name in _KEY])
 
 
-def key_of(row: Row) -> tuple[object, ...]:
-    return tuple(row[name] for name in _KEY)
+def without(rows: pa.Table, others: pa.Table) -> list[Row]:
+    """Those of the rows whose messages are not among the others."""
+    return list(rows.join(others.select(list(_KEY)), list(_KEY), join_type="left anti").to_pylist())
 
 
 def rows_for(load: RoutineLoad, batch: Batch, reasons: Mapping[int, str]) -> list[Row]:

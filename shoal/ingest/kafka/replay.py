@@ -4,7 +4,10 @@ from collections.abc import Mapping
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
+from shoal.catalog.snapshot import Snapshot
+from shoal.editlog.errors import InputError
 from shoal.ingest.kafka import rejected
 from shoal.ingest.kafka.definition import RoutineLoad, loads_of
 from shoal.ingest.kafka.loader import Host, Loader
@@ -18,6 +21,16 @@ from shoal.storage.write.transaction import WriteTransaction
 _BATCH_ROWS = 10_000
 
 
+def _without_those_read_again(kept: pa.Table, load: RoutineLoad, snapshot: Snapshot) -> pa.Table:
+    """A job that has read past an earlier job's message has loaded it, or has rejected it itself."""
+    source, firsts = load.definition.source, dict(load.definition.first_offsets)
+    is_earlier = (pc.field("job_id") < load.feed.id) & (pc.field("topic_id") == (source.topic_id or source.topic))
+    for partition, end in snapshot.offsets(load.feed).items():
+        is_within = (pc.field("kafka_offset") >= firsts.get(partition, 0)) & (pc.field("kafka_offset") < end)
+        kept = kept.filter(~(is_earlier & is_within & (pc.field("kafka_partition") == partition)))
+    return kept
+
+
 class Replay(Loader):
     def __init__(self, host: Host, load: RoutineLoad) -> None:
         super().__init__(host, load)
@@ -25,12 +38,17 @@ class Replay(Loader):
         self._rows: list[rejected.Row] = []  # of the batch, whose "offsets" are places among these
 
     def run(self, job: Job, progress: Progress) -> None:
-        with self.host.transactions.shared.names.holding("replay", self.load.feed.id):
+        table_id = self.load.feed.table_id
+        with self.host.transactions.shared.names.holding("replay", table_id):
             snapshot = self.home.snapshot()
+            if change := self.load.definition.misfit(snapshot.table_by_id(table_id)):
+                raise InputError(f"{change} PAUSE the job and ALTER its COLUMNS to suit the messages. Then replay.")
             database, _ = self.load.place(snapshot)
             namesakes = loads_of(snapshot, database, self.load.definition.name)  # also those that it has followed
-            job_ids = [each.feed.id for each in namesakes if each.feed.table_id == self.load.feed.table_id]
-            kept = rejected.read(self.home.paths, snapshot, database, job_ids)
+            loads = [each for each in namesakes if each.feed.table_id == table_id]
+            kept = rejected.read(self.home.paths, snapshot, database, [each.feed.id for each in loads])
+            for load in loads:
+                kept = _without_those_read_again(kept, load, snapshot)
             for start in range(0, len(kept), _BATCH_ROWS):
                 self._rows = kept.slice(start, _BATCH_ROWS).to_pylist()
                 values, places = pa.array(map(rejected.content_of, self._rows), pa.binary()), np.arange(len(self._rows))

@@ -1,10 +1,12 @@
-"""What becomes of a table's routine loads when it is rolled back, or when another takes its name."""
+"""What becomes of a table's routine loads when it is rolled back, or when it or a column gets another name."""
 
 from shoal.catalog import edits
+from shoal.catalog.schema import Column
 from shoal.catalog.snapshot import Snapshot
 from shoal.catalog.values import Table
 from shoal.ingest.kafka import rejected
 from shoal.ingest.kafka.definition import PAUSED, STOPPED, RoutineLoad, all_loads
+from shoal.ingest.kafka.topic import HaltError
 from shoal.storage.key_models import DELETE_SIGN
 from shoal.storage.write.transaction import WriteTransaction
 
@@ -17,31 +19,39 @@ def _topic(load: RoutineLoad) -> tuple[str, str]:
     return load.definition.source.topic, load.definition.source.topic_id
 
 
+def _reads(load: RoutineLoad, partition: int) -> bool:
+    return not load.definition.source.partitions or partition in load.definition.source.partitions
+
+
 def _offsets_then(load: RoutineLoad, loads: list[RoutineLoad], past: Snapshot) -> dict[int, int]:
     """A job that is newer than the moment may have taken over from one that has stopped. It then goes back as that."""
     earlier = {each.feed.id: each for each in all_loads(past)}
     offsets = dict(load.definition.first_offsets)
     stopped = [each for each in loads if each.definition.state == STOPPED and each.feed.id < load.feed.id]
-    for each in [load] if load.feed.id in earlier else stopped:
-        if (then := earlier.get(each.feed.id)) is None:
-            if _topic(each) == _topic(load):
-                return offsets | dict(each.definition.first_offsets)
-        elif _topic(then) == _topic(load) and then.definition.state != STOPPED:
-            return dict.fromkeys(offsets, 0) | past.offsets(then.feed)
+    for each in [load] if load.feed.id in earlier else reversed(stopped):  # The oldest has the last word.
+        then = earlier.get(each.feed.id)
+        if _topic(then or each) != _topic(load) or (then and then.definition.state == STOPPED):
+            continue
+        reached = past.offsets(then.feed) if then else dict(each.definition.first_offsets)
+        shared = (at for at in {*offsets, *reached} if _reads(then or each, at) and _reads(load, at))
+        offsets |= {at: reached.get(at, 0) for at in shared}
     return offsets
 
 
 def _rewind_rejected(transaction: WriteTransaction, past: Snapshot, loads: list[RoutineLoad]) -> None:
     """A message that will be read again leaves them, and one whose replay is undone comes back."""
     paths, job_ids = transaction.home.paths, [each.feed.id for each in loads]
-    now, then = (
-        {rejected.key_of(row): row for row in rejected.read(paths, each, loads[0].place(each)[0], job_ids).to_pylist()}
-        for each in (transaction.base, past)
-    )
-    changes = [row | {DELETE_SIGN: 1} for key, row in now.items() if key not in then]
-    changes += [row for key, row in then.items() if key not in now]
+    database, _ = loads[0].place(transaction.base)
+    if rejected.find_table(transaction.base, database) is None:
+        return
+    now = rejected.read(paths, transaction.base, database, job_ids)
+    try:
+        then = rejected.read(paths, past, loads[0].place(past)[0], job_ids)
+    except HaltError:  # Some other table had that name then.
+        then = now.slice(0, 0)
+    changes = [row | {DELETE_SIGN: 1} for row in rejected.without(now, then)] + rejected.without(then, now)
     if changes:
-        rejected.write(transaction, loads[0].place(transaction.base)[0], changes)
+        rejected.write(transaction, database, changes)
 
 
 def rewind(transaction: WriteTransaction, past: Snapshot, table: Table) -> None:
@@ -62,3 +72,10 @@ def pausing_for_swap(snapshot: Snapshot, table: Table, now_ms: int) -> list[edit
     )
     loads = (each for each in _loads_on(snapshot, table) if each.definition.state != STOPPED)
     return [each.putting(each.definition.in_state(PAUSED, now_ms, reason)) for each in loads]
+
+
+def noting_old_name(snapshot: Snapshot, table: Table, column: Column) -> list[edits.PutFeed]:
+    """A job notices the renaming only of columns that it knows, and it does not know those added since it began."""
+    loads = (each for each in _loads_on(snapshot, table) if column.id not in dict(each.definition.columns))
+    known = (column.id, column.name)
+    return [each.putting(each.definition._replace(columns=(*each.definition.columns, known))) for each in loads]

@@ -78,9 +78,15 @@ def _offsets(topic: Topic, wanted: Mapping[int, str], zone: str) -> dict[int, in
     return offsets | {each: offset if offset >= 0 else ends[each] for each, offset in topic.offsets(times).items()}
 
 
-def _named_offsets(given: Mapping[str, str], topic: Topic, present: list[int]) -> dict[int, str | None]:
+def _named_offsets(
+    given: Mapping[str, str], topic: Topic, present: list[int], old: Source | None
+) -> dict[int, str | None]:
     numbers, offsets = _listed(given.get(_PARTITIONS, "")), _listed(given.get(_OFFSETS, ""))
-    numbers = numbers or list(map(str, range(len(offsets))))
+    if offsets and not numbers:
+        is_complete = len(offsets) >= len(present) or all(map(str.isdecimal, offsets))  # as SHOW CREATE writes them
+        if not is_complete or (old is not None and old.partitions and _PARTITIONS not in given):
+            raise InputError(f"Say in {_PARTITIONS} which partitions those offsets are of.")
+        numbers = list(map(str, range(len(offsets))))
     if missing := [each for each in numbers if each not in map(str, present)]:
         raise InputError(f"Topic {topic.name} has no partition {missing[0][:80]}. It has 0 to {len(present) - 1}.")
     if len(set(numbers)) < len(numbers) or len(offsets) not in (0, len(numbers)):
@@ -92,7 +98,7 @@ def _resolve(
     topic: Topic, given: Mapping[str, str], access: Access, zone: str, old: Source | None
 ) -> tuple[tuple[int, ...], str, dict[int, int], bool]:
     topic_id, present = topic.describe()
-    named, default = _named_offsets(given, topic, present), access.settings.get(DEFAULT_OFFSETS, END)
+    named, default = _named_offsets(given, topic, present, old), access.settings.get(DEFAULT_OFFSETS, END)
     if default.isdecimal():
         raise InputError(f"The property {PREFIX}{DEFAULT_OFFSETS} is {BEGINNING}, {END} or a time.")
     has_default = PREFIX + DEFAULT_OFFSETS in given

@@ -39,8 +39,8 @@ def _chosen(choices: list[tuple[Mask, pa.Array]], otherwise: pa.Array) -> pa.Arr
 class Fold:
     """The arrays here have an item for each distinct key, unless they are said to be by row."""
 
-    def __init__(self, finder: KeyFinder, tablet: Tablet, rows: pa.Table) -> None:
-        self._finder, self._schema = finder, finder.schema
+    def __init__(self, finder: KeyFinder, tablet: Tablet, rows: pa.Table, checker: ConstraintChecker) -> None:
+        self._finder, self._schema, self._checker = finder, finder.schema, checker
         self._given = dict(zip(rows.column_names, map(arrow.one_array, rows.columns), strict=True))
         self._numbers, lasts = number_rows([self._given[key.name] for key in finder.key_columns])
         self._keys = Keys([self._given[key.name].take(lasts) for key in finder.key_columns])
@@ -63,14 +63,27 @@ class Fold:
     def _last_applied(self, is_marked: Mask | bool) -> Indexes:
         return last_rows(self._numbers, self._keys.count, np.flatnonzero(self._is_applied & is_marked))
 
+    def _now(self, column: Column, count: int) -> pa.Array:
+        """What ON UPDATE gives, or NULL without one."""
+        return self._checker.default(column._replace(default=column.on_update), count)
+
+    def _implied_sequences(self, source: Column) -> pa.Array:
+        """By row: the least sequence value that a row which gives none leaves its key with."""
+        count = len(self._numbers)
+        adds_key = np.zeros(count, np.bool_)
+        adds_key[np.unique(self._numbers, return_index=True)[1]] = ~self._stored.is_stored
+        default = self._checker.default(source, count)
+        return pc.if_else(adds_key, default, self._now(source, count))
+
     def _are_in_sequence(self) -> Mask:
         """A row is passed over if its key has had a higher sequence value. One that gives none keeps the key's."""
         if self._source is None or not (gives := self._gives(self._source)).any():
             return np.ones(len(self._numbers), np.bool_)
-        both = pa.concat_arrays([self._given[self._source.name], self._stored.sequences])
+        given = pc.if_else(gives, self._given[self._source.name], self._implied_sequences(self._source))
         order = [("", "ascending", "at_start")]
+        both = pa.concat_arrays([given, self._stored.sequences])
         ranks = arrow.raw_values(pc.rank(both, sort_keys=order, tiebreaker="dense"), np.int64)
-        own, stored = ranks[: len(gives)] * gives, ranks[len(gives) :] * self._stored.is_stored
+        own, stored = ranks[: len(gives)], ranks[len(gives) :] * self._stored.is_stored
         # Each key's ranks are lifted above those of the keys before it, so one running maximum serves for all.
         by_key, lift = self._numbers.argsort(kind="stable"), self._numbers.astype(np.int64) * (len(ranks) + 1)
         highest = np.empty(len(gives), np.int64)
@@ -81,7 +94,7 @@ class Fold:
         values = (str(each[at].as_py())[:80] for each in self._keys.columns)
         return ", ".join(f"{key.name} = {value}" for key, value in zip(self._finder.key_columns, values, strict=True))
 
-    def _values(self, checker: ConstraintChecker, cache: Cache | None) -> dict[str, pa.Array]:
+    def _values(self, cache: Cache | None) -> dict[str, pa.Array]:
         count, columns = self._keys.count, [column for column in self._schema.columns if not column.generated]
         sources = {column: self._last_applied(self._gives(column)) for column in columns}
         # A deletion ends what came before it, except for the sequence value.
@@ -96,22 +109,25 @@ class Fold:
             choices = []
             if column.name in self._given:
                 is_own = sources[column] >= 0 if column == self._source else is_given[column]
-                choices.append((is_own, self._given[column.name].take(np.maximum(sources[column], 0))))
+                own = self._given[column.name].take(np.maximum(sources[column], 0))
+                if column == self._source and column.on_update:  # A later row without one raises it.
+                    choices.append(
+                        (is_own & (self._last > sources[column]), pc.max_element_wise(self._now(column, count), own))
+                    )
+                choices.append((is_own, own))
             if column == self._source:
                 if column.on_update:
-                    now = checker.default(column._replace(default=column.on_update), count)
+                    now = self._now(column, count)
                     choices.append((self._stored.is_stored, pc.max_element_wise(now, self._stored.sequences)))
                 choices.append((self._stored.is_stored, self._stored.sequences))
             elif column.on_update:
-                choices.append((self._keeps_stored, checker.default(column._replace(default=column.on_update), count)))
+                choices.append((self._keeps_stored, self._now(column, count)))
             elif column in stored:
                 choices.append((self._keeps_stored, stored[column]))
-            arrays[column.name] = _chosen(choices, checker.default(column, count))
+            arrays[column.name] = _chosen(choices, self._checker.default(column, count))
         return arrays | {DELETE_SIGN: pa.array(self._is_deleted.astype(np.int8))}
 
-    def whole_rows(
-        self, checker: ConstraintChecker, cache: Cache | None, *, may_add_keys: bool, may_refuse: bool
-    ) -> pa.RecordBatch:
+    def whole_rows(self, cache: Cache | None, *, may_add_keys: bool, may_refuse: bool) -> pa.RecordBatch:
         """A new key that cannot be added raises if `may_refuse`, and is otherwise left out."""
         is_kept = self._last >= 0
 
@@ -125,5 +141,5 @@ class Fold:
         if not may_add_keys:
             refusal = "partial_update_new_key_behavior is ERROR. Load the whole row first, or say APPEND"
             reject(~self._keeps_stored & ~self._is_deleted, lambda at: refusal)
-        given = pa.record_batch(self._values(checker, cache))
-        return checker.complete(given, lambda at: f"The row of {self._name_key(at)}", reject).filter(is_kept)
+        given = pa.record_batch(self._values(cache))
+        return self._checker.complete(given, lambda at: f"The row of {self._name_key(at)}", reject).filter(is_kept)

@@ -70,8 +70,8 @@ class PartialLoad:
             tablet = _NO_TABLET
             if (partition_id := self._router.partition_id(snapshot, within)) is not None:
                 tablet = read_tablets(paths, snapshot, table, partition_id, [bucket]).get(bucket, _NO_TABLET)
-            folded = Fold(finder, tablet, rows)
-            return folded.whole_rows(checker, cache, may_add_keys=self._may_add_keys, may_refuse=may_refuse)
+            folded = Fold(finder, tablet, rows, checker)
+            return folded.whole_rows(cache, may_add_keys=self._may_add_keys, may_refuse=may_refuse)
 
         def batches() -> Iterator[pa.RecordBatch]:
             done = 0

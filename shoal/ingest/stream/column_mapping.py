@@ -45,6 +45,15 @@ class _ColumnsParser(WordParser):
         return found
 
 
+def lists_fields(columns: str | None) -> bool:
+    """Whether the option names the input's fields. Otherwise those are the table's columns, in their order."""
+    return any(value is None for _, value in _ColumnsParser(dialect=DIALECT).read(columns)) if columns else False
+
+
+def _names_in(tree: exp.Expr) -> set[str]:
+    return {fold_header(each.name) for each in tree.find_all(exp.Column)}
+
+
 class ColumnMapping:
     """Turns a Stream Load's fields into the table's columns. Threads may share it."""
 
@@ -96,7 +105,7 @@ class ColumnMapping:
 
     def _used_names(self) -> set[str]:
         trees = [*(value for _, value in self._derived), *filter(None, [self._where, self._preceding])]
-        return {fold_header(each.name) for tree in trees for each in tree.find_all(exp.Column)} | self._columns.keys()
+        return set(self._columns).union(*map(_names_in, trees))
 
     def _adopt_operations(self, schema: Schema) -> bool:
         """Whether `__op` says which rows are deletions, as in StarRocks, rather than being a field like any other."""
@@ -170,11 +179,15 @@ class ColumnMapping:
         """The folded names of the fields from which the table's key is made."""
         keys = [self._schema.column(each) for each in self._schema.sort_by]
         generated = [(each.name, parse_expression(each.generated)) for each in keys if each.generated]
+        fields, found = set(map(fold_header, self.names)), set[str]()
         used = {fold_header(each.name) for each in keys}
-        for name, tree in reversed([*self._derived, *generated]):
-            if fold_header(name) in used:
-                used = used - {fold_header(name)} | {fold_header(each.name) for each in tree.find_all(exp.Column)}
-        return used & set(map(fold_header, self.names))
+        for name, tree in reversed(generated):
+            used = used - {fold_header(name)} | _names_in(tree)
+        for name, tree in reversed(self._derived):
+            if fold_header(name) in used:  # In an expression, a field's name means the field.
+                used = used - {fold_header(name)} | (_names_in(tree) - fields)
+                found |= _names_in(tree)
+        return (used | found) & fields
 
     def column_of(self, field: str) -> Column | None:
         """The column that takes a field as it is."""

@@ -23,7 +23,6 @@ from shoal.storage.key_models import DELETE_SIGN
 from shoal.types import arrow, dtypes
 from shoal.types.identifiers import fold_header
 
-FIELD_DEPTH = 3  # of a row's fields, in an event that has a schema
 _MARK = "__debezium_unavailable_value"
 # As text, as bytes, and in an array of texts, a map, and an array of numbers.
 _UNAVAILABLE = [
@@ -47,6 +46,11 @@ _EVENTS = """
         json_type(payload) = 'NULL' AS is_tombstone
     FROM (SELECT row AS event, coalesce(json_extract(row, '$.payload'), row) AS payload FROM input)
 """
+
+
+def field_depth(messages: pa.Array) -> int:
+    """How deep a row's fields lie. Events that have a schema are wrapped in one more object."""
+    return 3 if pc.match_substring_regex(messages, r'^\s*\{\s*"(schema|payload)"').true_count else 2
 
 
 def _is_object(values: pa.Array) -> NDArray[np.bool_]:
@@ -114,12 +118,20 @@ def _as_meant(block: Block, layout: str | None, mapping: ColumnMapping, may_keep
     return block._replace(fields=fields, is_absent=is_absent, rejected=rejected)
 
 
-def _keys(reader: JsonReader, rows: pa.Array, places: NDArray[np.intp], keys: set[str]) -> list[pa.Array]:
+def _keys(reader: JsonReader, rows: pa.Array, places: NDArray[np.intp], mapping: ColumnMapping) -> list[pa.Array]:
     """The fields of the table's key, for each event. They are NULL for those that are not at these places."""
     block = reader.block(rows.take(places).view(pa.binary()), places)
     found = pc.index_in(pa.array(np.arange(len(rows))), pa.array(block.origins, pa.int64()))
     fields = {fold_header(name): values.take(found) for name, values in block.fields.items()}
-    return [fields.get(name, pa.nulls(len(rows), pa.string())) for name in sorted(keys)]
+    keys = []
+    for name in sorted(mapping.key_fields):
+        default = column.default if (column := mapping.column_of(name)) else None
+        keys.append(fields[name] if name in fields else pa.repeat(pa.scalar(default, pa.string()), len(rows)))
+    return keys
+
+
+def _are_equal(old: pa.Array, new: pa.Array) -> Mask:
+    return arrow.as_mask(pc.coalesce(pc.equal(old, new), pc.and_(old.is_null(), new.is_null())))
 
 
 def _keys_of_deletions(block: Block, mapping: ColumnMapping) -> Block:
@@ -146,14 +158,17 @@ def _block(events: pa.Table, origins: NDArray[np.intp], reader: JsonReader, mapp
             else "it is not a change event of Debezium's, with op and before or after"
         )
     if len(changes := np.flatnonzero((is_upsert | is_deletion) & _is_object(before))):
-        old = _keys(reader, before, changes, mapping.key_fields)
-        new = _keys(reader, after, changes[is_upsert[changes]], mapping.key_fields)
+        old = _keys(reader, before, changes, mapping)
+        new = _keys(reader, after, changes[is_upsert[changes]], mapping)
         is_known = np.logical_and.reduce([arrow.validity(each) for each in old])
-        why = "it deletes a row without giving all of this table's key; give the source REPLICA IDENTITY FULL"
+        why = (
+            "it deletes a row without giving all of this table's key; give the source REPLICA IDENTITY FULL, "
+            "or if the key has a NULL, DELETE the row yourself"
+        )
         rejected |= dict.fromkeys(origins[is_deletion & ~is_known].tolist(), why)
-        # An update may change the table's key, if that is wider than the source's.
-        is_same = np.logical_and.reduce([arrow.as_mask(pc.equal(*pair)) for pair in zip(old, new, strict=True)])
-        is_deletion |= is_upsert & is_known & ~is_same
+        # An update may change the table's key, if that is wider than the source's. If it has a `before`, that is whole.
+        is_same = np.logical_and.reduce([_are_equal(*pair) for pair in zip(old, new, strict=True)])
+        is_deletion |= is_upsert & _is_object(before) & ~is_same
     deletions = pc.binary_replace_slice(before, 0, 1, f'{{"{DELETE_SIGN}":1,')
     places = np.flatnonzero(np.stack([is_deletion, is_upsert], axis=1))  # An event's deletion comes first.
     documents = pa.concat_arrays([deletions, after]).take(places // 2 + places % 2 * len(events))

@@ -75,7 +75,7 @@ def read_messages(values: pa.Array, spec: StreamSpec, mapping: ColumnMapping) ->
         values = _without_prefix(values, b"\0", 5)
     for part in _parts(_without_prefix(values, codecs.BOM_UTF8, len(codecs.BOM_UTF8))):
         if spec.is_debezium:
-            yield from debezium.read_events(*_documents(spec, *part, 0, debezium.FIELD_DEPTH), reader, mapping)
+            yield from debezium.read_events(*_documents(spec, *part, 0, debezium.field_depth(part[0])), reader, mapping)
         elif spec.format == "json":
             yield partial(_json, spec, reader, *part)
         else:

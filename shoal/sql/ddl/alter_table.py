@@ -10,6 +10,8 @@ from shoal.catalog.schema import Schema
 from shoal.catalog.sources import Fate
 from shoal.catalog.values import Table
 from shoal.editlog.errors import InputError, NotFoundError, ShoalError
+from shoal.ingest.kafka.rewinding import noting_old_name
+from shoal.sql import table_columns
 from shoal.sql.context import Context
 from shoal.sql.ddl import columns as column_changes
 from shoal.sql.ddl import create_drop, partitions, properties, rebucket, rewrite, rollback, table_schema, tiers
@@ -144,6 +146,8 @@ def _apply(context: Context, transaction: WriteTransaction, table: Table, clause
             rewrite.change_schema(transaction, table, schema, context.variables.zone)
         else:
             draft.alter(table, schema)
+        if isinstance(clause, s.Rename):
+            draft.add(*noting_old_name(draft.snapshot, table, table_columns.find(table.schema, clause.name)))
         return
     match clause:
         case s.Rename("TABLE", _, new_name):

@@ -80,7 +80,8 @@ def replace_table(context: Context, transaction: WriteTransaction, table: Table,
     for each in (table, other):
         draft.alter(each, each.schema, stops_loads=True)
     if clause.is_swap:
-        draft.add(*pausing_for_swap(transaction.base, table, transaction.home.now_ms()))
+        for each in (table, other):
+            draft.add(*pausing_for_swap(transaction.base, each, transaction.home.now_ms()))
         draft.add(edits.RenameTable(table.id, f"#{table.id}"), edits.RenameTable(other.id, name))
         draft.add(edits.RenameTable(table.id, clause.other))
     else:

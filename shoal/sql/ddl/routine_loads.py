@@ -91,7 +91,7 @@ def _create(context: Context, statement: s.DefineRoutineLoad, table_name: s.Name
     check_name("routine load", name)
     if table_name.database not in (None, database):
         raise InputError(f"A routine load is in its table's database. Call it {table_name.database}.{name}.")
-    options = _changed({"timezone": context.variables.zone}, statement)
+    options = {"timezone": context.variables.zone} | _changed({}, statement)
     table = context.writable_table(home.snapshot(), table_name._replace(database=database))
     _check(context, home.snapshot(), table, options)
     _making_room(home.snapshot(), database, name, 0)

@@ -91,7 +91,7 @@ def _late_rowsets(base: Snapshot, now: Snapshot, table: Table, partitions: Rows)
     if (late["last_version"] - late["first_version"] + 1).sum() != (partitions["version"] - seen).sum():
         raise ConflictError("Rows that were loaded meanwhile have been merged with older ones. Try it again.")
     if len(late) and table.schema.model == UNIQUE:  # A compaction drops rows because of what the older files hold.
-        retired = now.retired_since(base.position)
+        retired = now.retired_since(base.position)  # These have no partition, so any of the table's counts.
         if not np.isin(retired["id"][retired["table_id"] == table.id], base.stored_rowsets(table.id)["id"]).all():
             raise ConflictError("Rows that were loaded meanwhile have been compacted. Try it again.")
     return late

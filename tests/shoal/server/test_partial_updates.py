@@ -43,3 +43,12 @@ def test_a_misspelt_column_is_refused_and_an_underscore_passes_a_field_over(clie
     assert "names aa" in client.load("t", "1\t9", partial_columns="true", columns="k, aa")["Message"]
     client.load("t", "1\t8\t9", partial_columns="true", columns="k, _note, raw, a = raw + 1")
     assert client.sql("SELECT * FROM t") == [(1, 10, 1)]
+
+
+def test_a_row_that_raises_the_sequence_value_does_so_within_its_own_load(client):
+    columns = "k INT, a INT, ts DATETIME DEFAULT CURRENT_TIMESTAMP ON UPDATE CURRENT_TIMESTAMP"
+    client.sql(f"CREATE TABLE t ({columns}) UNIQUE KEY(k) PROPERTIES ('function_column.sequence_col' = 'ts')")
+    client.sql("INSERT INTO t VALUES (1, 1, '2020-01-01'), (2, 1, '2020-01-01')")
+    late = '"a": 3, "ts": "2021-01-01"'
+    client.load("t", f'{{"k": 1, "a": 2}}{{"k": 1, {late}}}{{"k": 2, {late}}}{{"k": 2, "a": 2}}', **FLEXIBLE)
+    assert client.sql("SELECT a, year(ts) > 2021 FROM t") == [(2, 1), (2, 1)]

@@ -199,3 +199,21 @@ def test_a_deletion_of_debeziums_needs_only_its_key_to_fit(db, topic, rows):
     topic.send(event("c", None, {"k": 1, "n": 1}), event("d", {"k": 1, "n": 10**30}))
     topic.create(envelope="debezium")
     assert (db.consume(), rows(_ALL)) == (2, [])
+
+
+def test_debezium_follows_a_key_that_was_null_or_has_a_default(db, topic, rows):
+    db.sql(
+        "CREATE TABLE u (k INT, region VARCHAR(9), shard INT NOT NULL DEFAULT 7, j JSON) UNIQUE KEY(k, region, shard)"
+    )
+    one, two = {"k": 1, "region": None, "j": {"x": 1234567890123456789}}, {"k": 2, "region": "eu"}
+    topic.send(event("c", None, one), event("u", one, one | {"region": "us"}), event("c", None, two), event("d", two))
+    topic.create(table="u", envelope="debezium")
+    db.consume()
+    assert rows("SELECT * FROM u") == [(1, "us", 7, '{"x":1234567890123456789}')]
+
+
+def test_debezium_deletes_by_a_field_that_also_names_a_derived_value(db, topic, rows):
+    topic.send(event("c", None, {"n": 1, "other": 2}), event("d", {"n": 1, "other": 2}))
+    topic.create("COLUMNS (n, other, n = other, k = n)", envelope="debezium")
+    db.consume()
+    assert (rows(_ALL), topic.shown()["State"] == "PAUSED") == ([], False)
