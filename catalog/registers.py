@@ -31,6 +31,7 @@ class Register(IntEnum):
     PAST = 8
     RESOURCES = 9
     STORAGE_POLICIES = 10
+    LAKE_CATALOGS = 11
 
 
 @cached(32 << 20, lambda entries, content: 10 * len(content))

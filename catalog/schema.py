@@ -11,6 +11,7 @@ from shoal.editlog import record
 from shoal.editlog.errors import InputError
 
 DEFAULT_DATABASE = "main"
+INTERNAL_CATALOG = "internal"  # what Doris calls the home's own, beside those of lakes
 READOUTS_TABLE = "shoal_readouts"  # where a database keeps the history of its experiments
 REJECTED_TABLE = "shoal_rejected_messages"  # and the messages that its routine loads have passed over
 DUPLICATE, UNIQUE, AGGREGATE = "DUPLICATE", "UNIQUE", "AGGREGATE"
@@ -189,6 +190,11 @@ def split_table_name(name: str) -> tuple[str, str]:
     """`db.table` or `table`, as (database, table)."""
     database, dot, table = name.rpartition(".")
     return database if dot else DEFAULT_DATABASE, table
+
+
+def catalog_of(database: str) -> str:
+    """A database of any other catalog than the home's is written catalog.database."""
+    return database.partition(".")[0] if "." in database else INTERNAL_CATALOG
 
 
 def check_name(kind: str, name: str) -> None:

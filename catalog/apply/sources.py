@@ -19,7 +19,9 @@ def note_sources(state: State, edit: edits.NoteSources, transaction_id: int | No
     versions = version_sum(state, table_id) if edit.is_ordered else 0
     for source in edit.sources:
         if source.transaction_id == transaction_id:
-            source = source._replace(loaded_ms=state.time_ms, version_sum=versions)
+            source = source._replace(
+                loaded_ms=FOR_GOOD if source.loaded_ms == FOR_GOOD else state.time_ms, version_sum=versions
+            )
         state.sources.put(triple_key(table_id, source.key, source.id), *source[2:])
     for source_id, hashes in edit.samples:
         state.samples.put(pair_key(table_id, source_id), hashes)

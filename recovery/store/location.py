@@ -1,9 +1,12 @@
 """Where a store is. This is plain data that may be stored, shown and sent, so it never holds a key."""
 
+import ipaddress
 import os
 import re
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
+from urllib.parse import urlsplit
 
 from shoal.editlog.errors import InputError
 from shoal.recovery.store.base import Store
@@ -14,6 +17,28 @@ _CLOUD = re.compile(r"(s3|gs|az)://[A-Za-z0-9][\w.-]*(/(?!\.{1,2}(/|$))[\w.=+-]+
 _ENDPOINT = re.compile(r"https?://[\w.:\[\]-]+(/[\w.-]+)*", re.ASCII)
 _ENDPOINT_VARIABLES = ("AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL", "AWS_ENDPOINT")
 _REGION_VARIABLES = ("AWS_REGION", "AWS_DEFAULT_REGION")
+# Doris's properties for S3: other names that they have had, and those that only tune its own client.
+OLDER_NAMES = {
+    "aws_endpoint": "s3.endpoint",
+    "aws_region": "s3.region",
+    "aws_bucket": "s3.bucket",
+    "aws_root_path": "s3.root.path",
+    "aws_access_key": "s3.access_key",
+    "aws_secret_key": "s3.secret_key",
+    "aws_token": "s3.session_token",
+}
+CLIENT_TUNING = """
+    provider s3_validity_check s3.connection.maximum s3.connection.request.timeout s3.connection.timeout
+    aws_max_connections aws_request_timeout_ms aws_connection_timeout_ms
+""".split()
+
+
+def is_address(endpoint: str) -> bool:
+    """Whether its host is one in front of which no bucket's name can go."""
+    host = urlsplit(endpoint).hostname or ""
+    with suppress(ValueError):
+        return ipaddress.ip_address(host) is not None
+    return host == "localhost"
 
 
 def is_url(text: str) -> bool:

@@ -86,7 +86,7 @@ class MissingRows:
     def notes(self, transaction_id: int, copies: Iterable[Input]) -> edits.NoteSources | None:
         """A frame that its caller has given a name is known by that alone. `copies` are files that were left out."""
         keeps_frames = self._options.skips_known or self._options.overwrite
-        steps = [each for each in self.steps if keeps_frames or each.match.is_file]
+        steps = [each for each in self.steps if keeps_frames or each.match.is_file or each.match.input.states]
         steps += [Step(Match(each, kinship=Kinship.COPY), None) for each in copies]
         return notes_of(self.memory, steps, transaction_id, self._transaction.home.reserve_ids)
 

@@ -123,7 +123,7 @@ class _Sieve:
         return row if self._sources is None else int(self._sources[row])
 
 
-def _without_empty_text(column: Column, values: pa.Array) -> pa.Array:
+def without_empty_text(column: Column, values: pa.Array) -> pa.Array:
     if (
         column.type.is_plain_text
         or not pa.types.is_string(values.type)
@@ -135,7 +135,7 @@ def _without_empty_text(column: Column, values: pa.Array) -> pa.Array:
 
 def _converted(given: dict[Column, pa.Array], policy: Policy, sieve: _Sieve) -> dict[Column, pa.Array]:
     if policy.is_empty_null:
-        given = {column: _without_empty_text(column, values) for column, values in given.items()}
+        given = {column: without_empty_text(column, values) for column, values in given.items()}
     converted = column_values.try_convert(given, policy.zone, is_strict=policy.is_strict, is_by_name=policy.is_by_name)
     for column, values in given.items():
         if policy.is_strict and converted[column].null_count > values.null_count:

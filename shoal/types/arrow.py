@@ -38,6 +38,7 @@ _COLUMN_TYPES = {own: dtype for dtype, own in _DATA_TYPES.items() if not dtype.i
 }
 
 
+TEXT_TYPES = (pa.string(), pa.large_string())
 _LIST_TYPES = (pa.ListType, pa.LargeListType, pa.FixedSizeListType, pa.ListViewType, pa.LargeListViewType)
 INTERVAL = np.dtype([("months", "<i4"), ("days", "<i4"), ("ns", "<i8")])
 _DECLARED = b"shoal.type"  # in a field's metadata

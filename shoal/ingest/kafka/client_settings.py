@@ -1,20 +1,15 @@
-"""Which of librdkafka's settings a job may give, and how the secret ones are kept.
+"""Which of librdkafka's settings a job may give, and which of them are secret.
 
 They are listed, since others would run programs, load libraries, or break the promise that each message is read once.
 """
 
-import base64
-import hmac
 from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
-from shoal.editlog import record
 from shoal.editlog.errors import InputError
-from shoal.recovery.paths import HomePaths
-from shoal.recovery.replication import cluster_secret
 
 if TYPE_CHECKING:
-    from cryptography.fernet import Fernet
+    pass
 
 PREFIX = "property."
 DEFAULT_OFFSETS, GROUP = "kafka_default_offsets", "group.id"
@@ -88,24 +83,3 @@ def client_config(brokers: str, settings: Mapping[str, str], *, is_consumer: boo
         **given,
         "bootstrap.servers": brokers,
     }
-
-
-def _cipher(paths: HomePaths) -> "Fernet":
-    from cryptography.fernet import Fernet
-
-    return Fernet(base64.urlsafe_b64encode(hmac.digest(cluster_secret(paths).encode(), b"kafka settings", "sha256")))
-
-
-def seal(paths: HomePaths, secrets: Mapping[str, str]) -> bytes:
-    """The key is in no log, image or backup, and so those do not give the secrets away."""
-    return _cipher(paths).encrypt(record.encode(secrets)) if secrets else b""
-
-
-def unseal(paths: HomePaths, sealed: bytes) -> dict[str, str] | None:
-    """Returns None if they were sealed by a home with another key, as after a restore."""
-    from cryptography.fernet import InvalidToken
-
-    try:
-        return dict(record.decode(_cipher(paths).decrypt(sealed))) if sealed else {}
-    except InvalidToken:
-        return None

@@ -4,6 +4,7 @@ import re
 from collections.abc import Mapping
 from datetime import datetime
 
+from shoal.auth.sealing import seal, unseal
 from shoal.editlog.errors import InputError, UnavailableError
 from shoal.ingest.kafka import client_settings
 from shoal.ingest.kafka.client_settings import DEFAULT_OFFSETS, PREFIX, SECRET, shown_name
@@ -45,7 +46,7 @@ def _access(paths: HomePaths, given: Mapping[str, str], old: Source | None) -> A
     if not re.fullmatch(r"[A-Za-z0-9._-]{1,249}", topic):
         raise InputError(f"Give the property {_TOPIC} the name of one topic: letters, digits, dots, - and _.")
     if old is not None:
-        settings = dict(old.settings) | (client_settings.unseal(paths, old.sealed) or {}) | settings
+        settings = dict(old.settings) | (unseal(paths, old.sealed) or {}) | settings
     return Access(brokers, topic, {name: value for name, value in settings.items() if value})
 
 
@@ -135,5 +136,5 @@ def read_source(
         raise InputError(f"{error} Check the address, the topic and the properties, and try again.") from None
     plain = tuple((name, value) for name, value in access.settings.items() if name not in SECRET)
     secrets = {name: value for name, value in access.settings.items() if name in SECRET}
-    sealed = client_settings.seal(paths, secrets)
+    sealed = seal(paths, secrets)
     return Source(access.brokers, access.topic, partitions, plain, (*secrets,), sealed, topic_id), offsets, is_new

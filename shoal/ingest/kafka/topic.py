@@ -6,6 +6,7 @@ from functools import partial
 from importlib.util import find_spec
 from typing import Any, NamedTuple
 
+from shoal.auth.sealing import unseal
 from shoal.editlog.errors import InputError, UnavailableError
 from shoal.ingest.kafka import client_settings
 from shoal.ingest.kafka.client_settings import SECRET, client_config
@@ -53,7 +54,7 @@ def require_extra() -> None:
 
 def access_to(paths: HomePaths, source: Source) -> Access:
     require_extra()
-    if (secrets := client_settings.unseal(paths, source.sealed)) is None:
+    if (secrets := unseal(paths, source.sealed)) is None:
         raise HaltError(
             "Its passwords were encrypted with the cluster-secret of another home, as after a restore. "
             "Give them again with ALTER ROUTINE LOAD ... FROM KAFKA (...)."

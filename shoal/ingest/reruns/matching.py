@@ -102,7 +102,10 @@ class Matcher:
         memory = self._memory
         for source in memory.snapshot.sources(memory.table, match.key):
             is_outdated = memory.is_upserted and not memory.is_latest_write(source)
-            if self._take(match, Kinship.CHANGED if is_outdated else Kinship.SAME, [source]):
+            kinship, states = Kinship.CHANGED if is_outdated else Kinship.SAME, match.input.states
+            if states and source.content != states[-1]:
+                kinship = Kinship.GROWN if source.content in states else Kinship.CHANGED
+            if self._take(match, kinship, [source]):
                 return
 
     def _equal_to(self, match: Match) -> list[Source]:

@@ -105,6 +105,8 @@ def describe(match: Match, source_id: int, row_count: int) -> Source:
     source = source._replace(rows=row_count)
     if match.sketch:
         source = source._replace(content=match.sketch.content, columns=match.sketch.columns)
+    if match.input.states:
+        return source._replace(content=match.input.states[-1], loaded_ms=FOR_GOOD)
     if not match.is_file:
         return source
     return source._replace(

@@ -1,4 +1,4 @@
-"""Inputs that bring their own types: Parquet files, frames and streams, and the tables of a home."""
+"""Inputs that bring their own types: Parquet and ORC files, frames and streams, and the tables of a home."""
 
 import copy
 import hashlib
@@ -33,7 +33,6 @@ from shoal.types.identifiers import fold_header
 
 _PARQUET_COMPRESSION = 8
 _LEAST_PART_ROWS = 1 << 17
-_TEXTS = (pa.string(), pa.large_string())
 
 
 def _delivered(schema: pa.Schema) -> pa.Schema:
@@ -87,7 +86,7 @@ class ParquetInput(FileInput):
         with self._open() as opened:
             metadata = opened.metadata
         own = set(map(self.own_name, encoded))
-        texts = [each.name for each in self._stored_schema if each.name in own and each.type in _TEXTS]
+        texts = [each.name for each in self._stored_schema if each.name in own and each.type in arrow.TEXT_TYPES]
         parts: list[Input] = []
         first = first_row = row_count = 0
         for end in range(1, metadata.num_row_groups + 1):
@@ -126,6 +125,37 @@ class ParquetInput(FileInput):
 
     def _has_intervals(self, name: str) -> bool:
         return any(path == name or path.startswith(f"{name}.") for path in self._interval_paths)
+
+
+class OrcInput(FileInput):
+    compression = _PARQUET_COMPRESSION
+
+    def __init__(self, file: FoundFile, options: ReadOptions) -> None:
+        super().__init__(file, options)
+        try:
+            self._stored_schema = self._open().schema
+        except (OSError, pa.ArrowException) as error:
+            raise self.unreadable(error) from error
+
+    @cached_property
+    def _file_schema(self) -> pa.Schema:
+        return _delivered(self._stored_schema)
+
+    def _open(self) -> Any:
+        from pyarrow.orc import ORCFile
+
+        return ORCFile(str(self.path))
+
+    def _file_batches(self, columns: Sequence[str]) -> Iterator[pa.RecordBatch]:
+        file, chosen = (
+            self._open(),
+            [self._stored_schema.names[self._file_schema.names.index(each)] for each in columns],
+        )
+        for stripe in range(file.nstripes):
+            rows = pa.table(file.read_stripe(stripe, chosen)).select(chosen)
+            for batch in rows.to_batches(batch_rows(len(rows), rows.nbytes)):
+                arrays = [storable(batch[at], keeps_nan=own in self._nested) for at, own in enumerate(columns)]
+                yield pa.record_batch(arrays, list(columns))
 
 
 class _ColumnHasher:
@@ -191,6 +221,7 @@ class FrameInput(Input):
 
 
 class TableInput(Input):
+    is_table = True
     compression = _PARQUET_COMPRESSION
 
     def __init__(self, paths: HomePaths, snapshot: Snapshot, table: Table, options: ReadOptions) -> None:

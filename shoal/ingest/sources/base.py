@@ -73,6 +73,7 @@ class Input(ABC):
 
     is_text = False  # its values are all text, and their types have to be worked out
     compression = 1  # about how many times larger its rows would be as text
+    is_table = False  # it may be of any size, and is not read whole only to ask a question
     is_sparse = False  # a column that it does not mention is NULL, rather than a mistake
     presumed_conventions: tuple[str, ...] = (".",)
 
@@ -98,6 +99,11 @@ class Input(ABC):
     def known_digests(self) -> list[bytes]:
         """Every digest under which an earlier load may have added these rows. The first is that of the bare file."""
         return [self.digest]
+
+    @property
+    def states(self) -> Sequence[int]:
+        """For an input that grows: a hash of each beginning of it that it may once have been, and last of the whole."""
+        return ()
 
     @property
     def partition_columns(self) -> Sequence[str]:
@@ -146,6 +152,13 @@ class Input(ABC):
         """Returns the currency or percent sign that a column's numbers carry. Call `survey` first."""
         survey = self._surveys.get(self.own_name(name) or "")
         return survey.unit if survey else None
+
+    def spelling_of(self, own: str) -> str:
+        """Tells how a column of text is read from any other way to read it. Call `survey` first."""
+        survey = self._surveys.get(own)
+        if survey is None or (spelling := survey.spelling) is None:
+            return ""
+        return f"{spelling.pattern} {spelling.convention} {survey.unit}"
 
     def note(self, guess: str) -> None:
         if guess not in self.guesses:

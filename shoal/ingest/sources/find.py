@@ -12,7 +12,7 @@ from shoal.editlog.errors import InputError
 from shoal.ingest.sources.origin import Origin
 from shoal.recovery.store.scratch import Scratch
 
-_PARTITION_FOLDER = re.compile(r"[^=]+=.*", re.DOTALL)
+PARTITION_FOLDER = re.compile(r"[^=]+=.*", re.DOTALL)
 # What Spark, Hive, file managers and publishers leave beside the data.
 _MARKER = re.compile(
     r"_SUCCESS|_temporary|_(common_)?metadata|_(started|committed)_\w+|\..*\.crc|~\$.*|.*_\$folder\$"
@@ -78,7 +78,7 @@ def files_in(folder: Path, name: str) -> list[FoundFile]:
     named = _absolute(folder)
     _refuse_enclosing_table(named)
     # A folder that is itself a partition, such as one day's, brings its own key and those just above it.
-    top = next(each for each in (named, *named.parents) if not _PARTITION_FOLDER.fullmatch(each.name))
+    top = next(each for each in (named, *named.parents) if not PARTITION_FOLDER.fullmatch(each.name))
     hidden: set[Path] = set()
     paths = _without_empty_parts(sorted(_walk(folder, name, set(), hidden)))
     if not paths:
@@ -106,14 +106,14 @@ def _matches(pattern: Path) -> list[FoundFile]:
     hidden: set[Path] = set()
     for match in map(Path, glob.glob(str(pattern), recursive=True)):  # noqa: PTH207
         inner = match.relative_to(top)
-        if not wants_hidden and (folders := [each for each in inner.parents if _is_hidden(each.name)]):
+        if not wants_hidden and (folders := [each for each in inner.parents if is_hidden(each.name)]):
             hidden.add(top / folders[-1])
             continue
         # With an ending, as in *.csv, the pattern has said which files are data: _old.csv is one of them.
         is_asked_for = wants_hidden or (pattern.suffix.lstrip(".").isalnum() and not _MARKER.fullmatch(match.name))
-        if match.is_dir() and _PARTITION_FOLDER.fullmatch(match.name):
+        if match.is_dir() and PARTITION_FOLDER.fullmatch(match.name):
             paths.update(_walk(match, str(match), walked, hidden))
-        elif match.is_file() and (is_asked_for or not _is_hidden(match.name)):
+        elif match.is_file() and (is_asked_for or not is_hidden(match.name)):
             paths.add(match)
         elif match.is_file():
             hidden.add(match)
@@ -136,7 +136,7 @@ def _walk(folder: Path, name: str, walked: set[Path], hidden: set[Path]) -> Iter
     except OSError as error:
         raise InputError(f"Cannot read {name}: {error.strerror}. Check the folder's permissions.") from error
     for entry in entries:
-        if _is_hidden(entry.name):
+        if is_hidden(entry.name):
             hidden.add(entry)
         elif entry.is_dir():
             yield from _walk(entry, f"{name}/{entry.name}", walked, hidden)
@@ -144,8 +144,8 @@ def _walk(folder: Path, name: str, walked: set[Path], hidden: set[Path]) -> Iter
             yield entry
 
 
-def _is_hidden(name: str) -> bool:
-    is_reserved = name.startswith("_") and not _PARTITION_FOLDER.fullmatch(name)
+def is_hidden(name: str) -> bool:
+    is_reserved = name.startswith("_") and not PARTITION_FOLDER.fullmatch(name)
     return is_reserved or name.startswith(".") or _MARKER.fullmatch(name) is not None
 
 
@@ -163,18 +163,23 @@ def _without_empty_parts(paths: list[Path]) -> list[Path]:
     return [each for each in paths if not each.name.startswith("part-") or each.stat().st_size] or paths
 
 
+def table_format(folder: Path) -> str | None:
+    if not os.path.isdir(folder):  # noqa: PTH112 (Path.is_dir raises for an overlong name)
+        return None
+    return next((name for marker, name in _TABLE_FORMATS.items() if any(folder.glob(marker))), None)
+
+
 def _refuse_table(folder: Path, name: str) -> None:
-    for marker, table_format in _TABLE_FORMATS.items():
-        if any(folder.glob(marker)):
-            raise InputError(
-                f"{name} is {table_format} table. Its files also hold rows that were deleted or replaced, so they "
-                "cannot be read as they are. Export the table to Parquet, or pass it from Python as an Arrow stream."
-            )
+    if kind := table_format(folder):
+        raise InputError(
+            f"{name} is {kind} table. Its files also hold rows that were deleted or replaced, so they cannot be read "
+            "as they are. Name its folder alone; or, with a server, CREATE CATALOG and use catalog.database.table."
+        )
 
 
 def _refuse_enclosing_table(folder: Path) -> None:
     """The folder may be a table's partition, or the one in which Iceberg keeps its data."""
-    while _PARTITION_FOLDER.fullmatch(folder.name) or folder.name == "data":
+    while PARTITION_FOLDER.fullmatch(folder.name) or folder.name == "data":
         folder = folder.parent
         _refuse_table(folder, str(folder))
 
@@ -184,7 +189,7 @@ def _absolute(path: Path) -> Path:
 
 
 def _partition_folders(folder: Path) -> tuple[str, ...]:
-    return tuple(filter(_PARTITION_FOLDER.fullmatch, _absolute(folder).parts))
+    return tuple(filter(PARTITION_FOLDER.fullmatch, _absolute(folder).parts))
 
 
 def _found(path: Path, top: Path, name: str) -> FoundFile:

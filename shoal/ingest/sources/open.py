@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 from shoal.capacity.units import format_bytes
 from shoal.editlog.errors import InputError, UnavailableError
 from shoal.ingest.sources import archives
-from shoal.ingest.sources.arrow import FrameInput, ParquetInput
+from shoal.ingest.sources.arrow import FrameInput, OrcInput, ParquetInput
 from shoal.ingest.sources.base import Input, ReadOptions
 from shoal.ingest.sources.delimited import DelimitedInput
 from shoal.ingest.sources.file import EmptyFile, FileInput, open_text
@@ -47,6 +47,13 @@ def find_sources(source: Source) -> list[Any]:
     return list(found.values())
 
 
+def columnar_format(start: bytes) -> str | None:
+    """By a file's first bytes. Text may begin with the same letters."""
+    if start.startswith(b"PAR1") and b"\0" in start:
+        return "parquet"
+    return "orc" if start.startswith(b"ORC") and b"\0" in start else None
+
+
 def open_file(file: FoundFile, options: ReadOptions) -> FileInput:
     start = _start(file)
     if start.startswith(XLS_MAGIC) or (start.startswith(archives.ZIP_MAGIC) and archives.is_workbook(file)):
@@ -58,8 +65,8 @@ def open_file(file: FoundFile, options: ReadOptions) -> FileInput:
     if len(start) < _START_BYTES and not start.strip(_BLANK):
         return EmptyFile(file, options)
     suffixes = {suffix.lower() for suffix in file.path.suffixes[-2:]}
-    if (start.startswith(b"PAR1") and b"\0" in start) or file.path.suffix.lower() == ".parquet":
-        return ParquetInput(file, options)
+    if kind := columnar_format(start) or {".parquet": "parquet", ".orc": "orc"}.get(file.path.suffix.lower()):
+        return ParquetInput(file, options) if kind == "parquet" else OrcInput(file, options)
     if _JSON_START.match(start.lstrip(_BLANK)) or suffixes & _JSON_SUFFIXES:
         return JsonInput(file, options)
     return DelimitedInput(file, options)

@@ -15,6 +15,11 @@ def short_hash(*parts: object) -> int:
     return int.from_bytes(hashlib.blake2b(os.fsencode(text), digest_size=8).digest())
 
 
+def is_settled(changed_ns: int) -> bool:
+    """A file that was written within this tick of the clock could be written again, and keep its stamp."""
+    return abs(time.time_ns() - changed_ns) > (_TICK_NS if changed_ns % 10**9 else _COARSE_TICK_NS)
+
+
 class Origin(NamedTuple):
     """The first four are hashes. A client sends these for each file, since a server cannot see its disk."""
 
@@ -45,6 +50,4 @@ class Origin(NamedTuple):
 
     @property
     def lasting_stamp(self) -> int:
-        """A file that was written within this tick of the clock could be written again, and keep its stamp."""
-        tick_ns = _TICK_NS if self.changed_ns % 10**9 else _COARSE_TICK_NS
-        return self.stamp if abs(time.time_ns() - self.changed_ns) > tick_ns else 0
+        return self.stamp if is_settled(self.changed_ns) else 0

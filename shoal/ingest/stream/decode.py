@@ -87,6 +87,14 @@ class _KeptOpen:
         pass
 
 
+def first_field_count(body: Body, spec: StreamSpec) -> int:
+    """Of the first row of CSV. It is 0 if there is none."""
+    marks = [np.frombuffer(each, np.uint8) for each in (spec.separator, spec.delimiter)]
+    text = np.frombuffer(body.open().read(_BLOCK_BYTES), np.uint8)
+    firsts = split_kernels.cut_csv(text, marks[0], marks[1], spec.enclose, spec.escape, True)[3]
+    return int(np.diff(firsts)[spec.skip_lines :][:1].sum())
+
+
 def read_csv(body: Body, spec: StreamSpec, names: list[str]) -> Iterator[Decoding]:
     marks = [np.frombuffer(each, np.uint8) for each in (spec.separator, spec.delimiter)]
     skipped_count = 0

@@ -72,6 +72,45 @@ def _merged(runs: list[Members], row_counts: Mapping[str, int], full_rows: int) 
     return [*runs, joined]
 
 
+class RunChooser:
+    """Groups members into runs, keeping the runs that the cache has. `prefix` is what their folders begin with."""
+
+    def __init__(self, cache: Cache | None, prefix: str, row_counts: Mapping[str, int], wanted: Members) -> None:
+        """`row_counts` has every member. Runs from the cache may have others than those that are `wanted`."""
+        self._cache, self._prefix, self._row_counts = cache, prefix, row_counts
+        self.known = (
+            {each: cache.read(f"{each}/{_MEMBERS}", _read_members) for each in cache.folders(prefix)} if cache else {}
+        )
+        self.runs: list[Members] = []
+        for run in sorted(filter(None, self.known.values()), key=len, reverse=True):
+            if run <= row_counts.keys() and run & wanted and all(map(run.isdisjoint, self.runs)):
+                self.runs.append(run)
+        self.fresh = wanted.difference(*self.runs)
+
+    def _is_worth_keeping(self, run: Members) -> bool:
+        return sum(map(self._row_counts.__getitem__, run)) >= MIN_CACHED_ROWS
+
+    def add_fresh(self, bucket_count: int) -> None:
+        """Makes a run of the members that have none, and removes the runs that it replaces or that are spoilt."""
+        if self.fresh:
+            self.runs.append(self.fresh)
+        if self._is_worth_keeping(self.fresh):
+            self.runs = _merged(self.runs, self._row_counts, bucket_count * run_store.MOST_RUN_ROWS // 2)
+        for folder, listed in self.known.items():
+            is_spoilt = listed is not None and not listed <= self._row_counts.keys()
+            if self._cache and (is_spoilt or (listed is not None and any(listed < run for run in self.runs))):
+                self._cache.remove(folder)
+
+    def folder_of(self, run: Members) -> str | None:
+        if self._cache is None or not self._is_worth_keeping(run):
+            return None
+        folder = self._prefix + hashlib.sha256(" ".join(sorted(run)).encode()).hexdigest()[:16]
+        self._cache.use([folder])
+        if self.known.get(folder) is None and self._cache.admits(folder):
+            self._cache.write(f"{folder}/{_MEMBERS}", pa.table({_MEMBERS: sorted(run)}))
+        return folder
+
+
 def plan_runs(
     paths: HomePaths,
     snapshot: Snapshot,
@@ -94,40 +133,21 @@ def plan_runs(
     is_needed = np.isin(rowsets["partition_id"], (rowsets["partition_id"] if needed is None else needed["id"])).tolist()
     wanted = frozenset(name for name, places in members.items() if is_needed[places[0]])
 
-    prefix = f"{table.id}/order-{time.id if time else 0}-"
-    known = {each: cache.read(f"{each}/{_MEMBERS}", _read_members) for each in cache.folders(prefix)} if cache else {}
-    runs: list[Members] = []
-    for run in sorted(filter(None, known.values()), key=len, reverse=True):
-        if run <= members.keys() and run & wanted and all(map(run.isdisjoint, runs)):
-            runs.append(run)
-    fresh = wanted.difference(*runs)
+    chooser = RunChooser(cache, f"{table.id}/order-{time.id if time else 0}-", row_counts, wanted)
     if only_extends:
         # A run that a change has spoilt is left to a query, since sorting it again could take longer than the load.
         ids = {name: int(rowsets["id"][places].min()) for name, places in members.items()}
-        newest = max((ids[name] for run in runs for name in run), default=math.inf)
-        fresh = frozenset(name for name in fresh if ids[name] > newest)
-    if fresh:
-        runs.append(fresh)
-    if sum(map(row_counts.__getitem__, fresh)) >= MIN_CACHED_ROWS:
-        runs = _merged(runs, row_counts, table.buckets * run_store.MOST_RUN_ROWS // 2)
+        newest = max((ids[name] for run in chooser.runs for name in run), default=math.inf)
+        chooser.fresh = frozenset(name for name in chooser.fresh if ids[name] > newest)
+    chooser.add_fresh(table.buckets)
 
     plans: dict[int, list[RunPlan]] = defaultdict(list)
     is_unread = np.ones(len(rowsets), np.bool_)
-    for run in runs:
-        if only_extends and run in known.values():
+    for run in chooser.runs:
+        if only_extends and run in chooser.known.values():
             continue
-        folder = None
-        if cache and sum(map(row_counts.__getitem__, run)) >= MIN_CACHED_ROWS:
-            folder = prefix + hashlib.sha256(" ".join(sorted(run)).encode()).hexdigest()[:16]
-            cache.use([folder])
-            if known.get(folder) is None and cache.admits(folder):
-                cache.write(f"{folder}/{_MEMBERS}", pa.table({_MEMBERS: sorted(run)}))
-        places = sorted(at for name in run for at in members[name])
+        folder, places = chooser.folder_of(run), sorted(at for name in run for at in members[name])
         is_unread[places] = False
         for bucket, chunks in plan_chunks(paths, snapshot, table, rowsets[places]).items():
             plans[bucket].append(RunPlan(folder, chunks))
-    for folder, listed in known.items():
-        is_replaced = listed is not None and (not listed <= members.keys() or any(listed < run for run in runs))
-        if cache and is_replaced:
-            cache.remove(folder)
     return TablePlan(dict(sorted(plans.items())), rowsets[is_unread])
