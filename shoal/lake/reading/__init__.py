@@ -1,0 +1,1 @@
+"""From a table's files to its live rows, through the home's cache."""
