@@ -1,0 +1,1 @@
+"""From a name to a table's metadata, and what the home keeps of each catalog."""
