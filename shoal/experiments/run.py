@@ -7,7 +7,6 @@ from dataclasses import replace
 from functools import cache, partial
 from typing import NamedTuple, TypeVar
 
-from shoal.catalog.snapshot import Snapshot
 from shoal.editlog.errors import CancelledError, InputError
 from shoal.experiments.analysis.blocks import Measured
 from shoal.experiments.analysis.brackets import with_brackets
@@ -24,7 +23,7 @@ from shoal.experiments.colocation.colocate import colocated
 from shoal.experiments.colocation.relations import Colocated
 from shoal.experiments.enrolment.segments import Partial
 from shoal.experiments.inputs import name_hints
-from shoal.experiments.inputs.opening import Opened, Opener, require_users, settle_roles
+from shoal.experiments.inputs.opening import Opened, Opener, Tables, require_users, settle_roles
 from shoal.experiments.inputs.sides import Roles
 from shoal.experiments.inputs.time_columns import confirm_times
 from shoal.experiments.planning.event_reach import with_recorded_days
@@ -39,7 +38,6 @@ from shoal.expressions.nodes import column_names
 from shoal.ingest.sources.base import SurveyCutShortError
 from shoal.ingest.sources.open import Source
 from shoal.native.compile_progress import reporting_compilation
-from shoal.recovery.home import Home
 from shoal.recovery.progress import Progress
 from shoal.scheduling.job import Job
 from shoal.storage.cache.disk_cache import Cache
@@ -52,15 +50,17 @@ Outcome = TypeVar("Outcome")
 class Workplace(NamedTuple):
     """Where a run takes place. All its passes see one snapshot."""
 
-    home: Home | None
-    snapshot: Snapshot | None
+    tables: Tables
     cache: Cache | None
     job: Job
     progress: Progress
 
     @property
     def position(self) -> int | None:
-        return None if self.snapshot is None else self.snapshot.position
+        return None if self.tables.snapshot is None else self.tables.snapshot.position
+
+    def opener(self) -> Opener:
+        return Opener(self.tables, self.progress)
 
 
 class SharedInputError(InputError):
@@ -137,7 +137,7 @@ def with_tables(
     opened: Opened, options: ABOptions, place: Workplace, work: Callable[[Colocated, Roles], Outcome]
 ) -> Outcome:
     """Colocates the inputs for some work. If a glance at a large file has misled it, all is done again."""
-    home, _, kept, job, progress = place
+    (home, *_), kept, job, progress = place
 
     def attempt(*, may_glance: bool) -> Outcome:
         roles = settle_roles(opened, options, job, may_glance=may_glance)
@@ -146,7 +146,7 @@ def with_tables(
         with reporting_compilation(progress), colocated(roles, options, home, kept, job, progress) as tables:
             if options.incremental and tables.cache is None:
                 roles.warnings.append(
-                    "--incremental saves nothing here. It needs colocated tables in a home with a cache."
+                    "--incremental saves nothing here. It needs colocated or lake tables, and a home with a cache."
                 )
             return work(tables, roles)
 
@@ -222,7 +222,7 @@ def summarise(tables: Colocated, roles: Roles, options: ABOptions, place: Workpl
 
 
 def run_ab(assignments: Source, events: Source, options: ABOptions, place: Workplace) -> ABResult:
-    opened = Opener(place.home, place.snapshot, place.progress).all(assignments, events, options)
+    opened = place.opener().all(assignments, events, options)
     if opened.design:
         require_users(len(opened.sources), options)
     return with_tables(opened, options, place, partial(summarise, options=options, place=place))

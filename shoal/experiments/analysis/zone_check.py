@@ -12,7 +12,6 @@ from shoal.experiments.inputs.sides import Roles, Side
 from shoal.experiments.planning.plan import ExperimentPlan
 from shoal.experiments.spec.options import ABOptions
 from shoal.ingest.inference import dates
-from shoal.ingest.sources.arrow import TableInput
 from shoal.ingest.sources.base import Input
 from shoal.types import arrow, dtypes
 
@@ -73,7 +72,7 @@ def _confirm_source(
         clocks[index] = clocks[index]._replace(time=event_time._replace(zone="+10:00"))
         shifted = timeline._replace(clocks=tuple(clocks))
     name, first = time.column.name, side.inputs[0]
-    is_stored = isinstance(first, TableInput)
+    is_stored = first.is_table
     if not is_stored:
         for source in side.inputs:
             if (own := source.own_name(name)) and (value := _first_shifted(source, own)):

@@ -1,11 +1,12 @@
-"""Chooses how a run's inputs are colocated: where they lie, by streaming, or by loading them into a scratch home."""
+"""Chooses how a run's inputs are colocated: where they lie, in the cache, by streaming, or in a scratch home."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 
 from shoal.capacity.machine import memory_limit_bytes
 from shoal.catalog.values import Table
 from shoal.experiments.colocation.id_index import IndexFullError
+from shoal.experiments.colocation.lake_order import OrderedLakeInputs, is_worth_ordering
 from shoal.experiments.colocation.projection import Projection, projections
 from shoal.experiments.colocation.relations import Colocated
 from shoal.experiments.colocation.stored import StoredTables
@@ -84,14 +85,25 @@ def colocated(
             yield StoredTables(stored[0].paths, stored[0].snapshot, _by_role(roles, tables), cache, job.threads)
             return
         roles.warnings.append(f"{obstacle} to make this much faster; as it is, every run reads all the rows again.")
-    bucket_count, streamed = default_bucket_count(inputs), None
-    with suppress(IndexFullError):
-        most_bytes = min(MOST_INDEX_BYTES, memory_limit_bytes() // _INDEX_SHARE)
-        folder = home.paths.scratch if home else None
-        streamed = StreamedInputs(
-            roles, sides, options, job, progress, bucket_count=bucket_count, most_bytes=most_bytes, spill_folder=folder
-        )
-    if streamed is not None:
+    bucket_count, most_bytes = default_bucket_count(inputs), min(MOST_INDEX_BYTES, memory_limit_bytes() // _INDEX_SHARE)
+    ways: list[tuple[type[StreamedInputs], Cache | None]] = [(StreamedInputs, None)]
+    if cache is not None and is_worth_ordering(roles, options, cache):
+        ways.insert(0, (OrderedLakeInputs, cache))
+    for way, own in ways:
+        try:
+            streamed = way(
+                roles,
+                sides,
+                options,
+                job,
+                progress,
+                bucket_count=bucket_count,
+                most_bytes=most_bytes,
+                spill_folder=home.paths.scratch if home else None,
+                cache=own,
+            )
+        except IndexFullError:
+            continue
         yield streamed
         return
     with _scratch_home(home, job) as scratch:

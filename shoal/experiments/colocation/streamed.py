@@ -5,7 +5,7 @@ Only the rows of known users are kept, by bucket. Of any other row only the time
 
 import threading
 from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from itertools import chain
 from pathlib import Path
@@ -16,115 +16,42 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from shoal.catalog.schema import Column
-from shoal.experiments.colocation.id_index import IdIndex, KeyIndex, likenesses, repeated, with_room
+from shoal.experiments.colocation.held_chunks import HeldChunk, UnreadChunk, concatenated, taken
+from shoal.experiments.colocation.id_index import KeyIndex, likenesses, repeated
 from shoal.experiments.colocation.projection import Projection
 from shoal.experiments.colocation.relations import Colocated, Relation
 from shoal.experiments.colocation.time_scales import scaled_time, untimed_clock
+from shoal.experiments.colocation.user_slots import UserSlots
 from shoal.experiments.inputs.sides import Roles, Side
 from shoal.experiments.spec.clocks import SourceClock
 from shoal.experiments.spec.options import ABOptions
 from shoal.ingest.sources.base import Input, Target
-from shoal.native.counting_sort import counting_sort, places_of, rank, take
-from shoal.native.working_arrays import Ints, Longs, Places
+from shoal.native.counting_sort import counting_sort, places_of, take
+from shoal.native.working_arrays import Ints, Longs
 from shoal.recovery.progress import Progress
 from shoal.scheduling.job import Job
+from shoal.storage.cache.disk_cache import Cache
 from shoal.storage.cache.spill import spilled
 from shoal.storage.format.layout import NO_SLOT, SLOT
-from shoal.storage.format.reader import ValueRange, range_of
 from shoal.storage.order.run_store import RunPlan
 from shoal.storage.order.sorted_run import Chunk
-from shoal.storage.order.values import is_coded
-from shoal.storage.partitions.bucket_hash import buckets_of
-from shoal.types import arrow, dtypes
+from shoal.types import dtypes
 
 HELD_BYTES = 256 << 20  # Past this, rows that are kept are mapped from the disk.
 GATHERED_ROWS = 1 << 20  # Rows are sorted into buckets this many at a time, as each chunk has a fixed cost.
-_GATHERED_BYTES = 48 << 20
-_SPECIAL_COUNT = 2  # An id's number is its place in these arrays less this, which leaves room for UNKNOWN and NO_SLOT.
-
-
-class _HeldChunk(NamedTuple):
-    rows: pa.Table
-
-    @property
-    def identity(self) -> str:
-        return ""  # It is never cached.
-
-    @property
-    def row_count(self) -> int:
-        return len(self.rows)
-
-    def range(self, column: Column) -> ValueRange:
-        return range_of(self.read([column], ())[column])
-
-    def read(self, columns: Sequence[Column], encoded: Collection[Column]) -> dict[Column, pa.Array]:
-        arrays = {column: arrow.one_array(self.rows[column.name]) for column in columns}
-        for column, array in arrays.items():
-            if pa.types.is_dictionary(array.type):
-                arrays[column] = _without_spare_values(array) if column in encoded else array.dictionary_decode()
-        return arrays
-
-
-class _UnreadChunk(NamedTuple):
-    """A part of a file that the statistics of its times let the run pass over. Only those times can be read."""
-
-    part: Input
-    target: Target
-    times: ValueRange
-
-    @property
-    def identity(self) -> str:
-        return ""
-
-    @property
-    def row_count(self) -> int:
-        return self.times.row_count
-
-    def range(self, column: Column) -> ValueRange:
-        return self.times
-
-    def read(self, columns: Sequence[Column], encoded: Collection[Column]) -> dict[Column, pa.Array]:
-        return {columns[0]: pa.concat_arrays([batch[0] for batch in self.part.read([self.target])])}
-
-
-class _Users:
-    """Gives each id a bucket, as a table would, and a slot within it."""
-
-    def __init__(self, bucket_count: int, *, is_text: bool, most_bytes: int) -> None:
-        self.index = IdIndex(is_text=is_text, most_bytes=most_bytes)
-        self.slot_counts = np.zeros(bucket_count, np.int64)
-        # Unknown ids go to a bucket past the last.
-        self._buckets, self._slots = np.array([bucket_count, 0], np.int32), np.full(_SPECIAL_COUNT, NO_SLOT, np.int32)
-
-    def number(self, ids: pa.Array, *, adds: bool) -> Ints:
-        first = len(self.index)
-        numbers = self.index.number(ids, adds=adds)
-        if len(self.index) > first:
-            buckets = buckets_of([self.index.ids(np.arange(first, len(self.index)))], len(self.slot_counts))
-            ranks, starts = rank(buckets, len(self.slot_counts))
-            new = slice(first + _SPECIAL_COUNT, len(self.index) + _SPECIAL_COUNT)
-            self._buckets, self._slots = with_room(self._buckets, new.stop), with_room(self._slots, new.stop)
-            self._buckets[new], self._slots[new] = buckets, ranks + (self.slot_counts - starts[:-1])[buckets]
-            self.slot_counts += np.diff(starts)
-        return numbers
-
-    def locate(self, numbers: Ints) -> tuple[Ints, Ints]:
-        """Returns the buckets and the slots."""
-        places = (numbers + _SPECIAL_COUNT).view(np.uint32)
-        return take(self._buckets, places), take(self._slots, places)
-
-    def ids_at(self, bucket: int, slots: Ints) -> pa.Array:
-        numbers = np.flatnonzero(self._buckets[_SPECIAL_COUNT : _SPECIAL_COUNT + len(self.index)] == bucket)
-        return self.index.ids(numbers[slots])
+GATHERED_BYTES = 48 << 20
 
 
 class StreamedRows(Relation):
-    def __init__(self, projection: Projection, users: _Users, *, keeps_key: bool) -> None:
+    def __init__(self, projection: Projection, users: UserSlots, *, keeps_key: bool) -> None:
         types = {each.name: each.type for each in projection.targets}
         types.setdefault(projection.key, dtypes.STRING if projection.side.unit else dtypes.BIGINT)
         self.columns = {name: Column(at, name, dtype) for at, (name, dtype) in enumerate(types.items(), 1)}
         self.key, self.row_count = self.columns[projection.key], 0
         self.kept_names = [name for name in types if keeps_key or name != projection.key]
+        self.encoded_names = [
+            name for name, dtype in types.items() if dtype.is_text and name not in projection.side.unit
+        ]
         self.by_bucket: dict[int, list[Chunk]] = defaultdict(list)
         self.others: list[Chunk] = []  # of unknown users, or not read
         self.other_ids: list[pa.Array] = []  # a few of those users' ids, and all that are like a known one
@@ -158,8 +85,8 @@ class StreamedRows(Relation):
 class _Sorted(NamedTuple):
     """What became of some rows."""
 
-    by_bucket: dict[int, _HeldChunk]
-    others: _HeldChunk
+    by_bucket: dict[int, HeldChunk]
+    others: HeldChunk
     other_ids: list[pa.Array]
 
 
@@ -177,12 +104,18 @@ class StreamedInputs(Colocated):
         bucket_count: int,
         most_bytes: int,
         spill_folder: Path | None,
+        cache: Cache | None = None,
     ) -> None:
+        self.cache = cache
         self._roles, self._job, self._progress, self.spill_folder = roles, job, progress, spill_folder
         self._projections = {id(each.side): each for each in projections}
         self._is_text = projections[0].schema.field(projections[0].key).type == pa.string()
-        self._users = _Users(bucket_count, is_text=self._is_text, most_bytes=most_bytes)
         self._lock, self._held_bytes = threading.Lock(), 0
+        self._read_sides(options, bucket_count, most_bytes)
+
+    def _read_sides(self, options: ABOptions, bucket_count: int, most_bytes: int) -> None:
+        roles = self._roles
+        self._users = UserSlots(bucket_count, is_text=self._is_text, most_bytes=most_bytes)
         self.assignments = self._stream(roles.assignments, None)
         self.users = None if roles.users is None else self._stream(roles.users, None)
         self.slot_counts = self._users.slot_counts.tolist()
@@ -199,18 +132,24 @@ class StreamedInputs(Colocated):
             for side in roles.sources
         ]
 
+    def _keeps_key(self, side: Side) -> bool:
+        """Groups follow from the ids if there is an experiment file."""
+        has_users = side in (self._roles.assignments, self._roles.users)
+        return bool(self._roles.design and has_users) or self._projections[id(side)].key in side.computed_on
+
+    def _bounded_time(self, side: Side, clock: SourceClock | None) -> Target | None:
+        """Rows can be passed over by their times only if the run has a first or a last day."""
+        targets = self._projections[id(side)].targets if clock and clock.has_bounds else ()
+        return next((each for each in targets if each.name == side.time), None)
+
     def _stream(self, side: Side, clock: SourceClock | None) -> StreamedRows:
         """Without a clock the side's users are added. With one, they are looked up."""
         projection, adds = self._projections[id(side)], clock is None
-        keeps_key = bool(self._roles.design and adds) or projection.key in side.computed_on
-        rows = StreamedRows(projection, self._users, keeps_key=keeps_key)
-        encoded = [name for name, column in rows.columns.items() if column.type.is_text and name not in side.unit]
+        rows = StreamedRows(projection, self._users, keeps_key=self._keeps_key(side))
+        encoded = rows.encoded_names
         for source in side.inputs:
             source.survey_for(projection.targets)
-        # Rows can be passed over by their times only if the run has a first or a last day.
-        time = next(
-            (each for each in projection.targets if each.name == side.time and clock and clock.has_bounds), None
-        )
+        time = self._bounded_time(side, clock)
         tasks: list[Sequence[Input]] = [side.inputs]
         if not projection.counts_rows:
             parts: Iterable[Input] = [part for source in side.inputs for part in source.parts(encoded)]
@@ -227,7 +166,7 @@ class StreamedInputs(Colocated):
             if not adds:
                 results = sort(batches)
                 return lambda: results
-            is_small = sum(each.size_bytes * each.compression for each in inputs) <= _GATHERED_BYTES
+            is_small = sum(each.size_bytes * each.compression for each in inputs) <= GATHERED_BYTES
             return partial(sort, list(batches) if is_small else batches)
 
         for done, finish in enumerate(self._job.here(read, tasks, self._job.threads), 1):
@@ -255,7 +194,7 @@ class StreamedInputs(Colocated):
         for part in parts:
             times = part.value_range(target)
             if times and self._passes_over(
-                chunk := _UnreadChunk(part, target, times), rows.columns[target.name], clock, rows
+                chunk := UnreadChunk(part, target, times), rows.columns[target.name], clock, rows
             ):
                 rows.others.append(chunk)
             else:
@@ -267,8 +206,8 @@ class StreamedInputs(Colocated):
         """Text has no statistics, so its times have to be read. Its ids still need not be looked up."""
         for batch in batches:
             times = pa.Table.from_batches([batch.select([time.name])])
-            if self._passes_over(_HeldChunk(times), time, clock, rows):
-                rows.others.append(_HeldChunk(self._keep(times)))
+            if self._passes_over(HeldChunk(times), time, clock, rows):
+                rows.others.append(HeldChunk(self._keep(times)))
             else:
                 yield batch
 
@@ -284,7 +223,7 @@ class StreamedInputs(Colocated):
             kept.append(batch.select(rows.kept_names))
             if not adds:
                 other_ids += self._telling_ids(ids, numbers[-1], is_first=not other_ids and not rows.other_ids)
-            if sum(map(len, numbers)) >= GATHERED_ROWS or sum(each.nbytes for each in kept) >= _GATHERED_BYTES:
+            if sum(map(len, numbers)) >= GATHERED_ROWS or sum(each.nbytes for each in kept) >= GATHERED_BYTES:
                 yield kept, numbers, other_ids
                 kept, numbers, other_ids = [], [], []
         if kept:
@@ -309,15 +248,15 @@ class StreamedInputs(Colocated):
         buckets, slots = self._users.locate(np.concatenate(numbers))
         order, starts = counting_sort(buckets, len(self._users.slot_counts) + 1)
         known, unknown = order[: starts[-2]], order[starts[-2] :]
-        columns = {name: _concatenated([batch.column(name) for batch in batches]) for name in batches[0].schema.names}
-        own = {name: _taken(array, known) for name, array in columns.items()} | {SLOT.name: take(slots, known)}
+        columns = {name: concatenated([batch.column(name) for batch in batches]) for name in batches[0].schema.names}
+        own = {name: taken(array, known) for name, array in columns.items()} | {SLOT.name: take(slots, known)}
         table = self._keep(pa.table(own))
-        times = {time: _taken(columns[time], unknown)} if time else {"row": pa.nulls(len(unknown))}
+        times = {time: taken(columns[time], unknown)} if time else {"row": pa.nulls(len(unknown))}
         by_bucket = {
-            bucket: _HeldChunk(table[starts[bucket] : starts[bucket + 1]])
+            bucket: HeldChunk(table[starts[bucket] : starts[bucket + 1]])
             for bucket in np.flatnonzero(np.diff(starts[:-1])).tolist()
         }
-        return _Sorted(by_bucket, _HeldChunk(self._keep(pa.table(times))), other_ids)
+        return _Sorted(by_bucket, HeldChunk(self._keep(pa.table(times))), other_ids)
 
     def _keep(self, rows: pa.Table) -> pa.Table:
         with self._lock:
@@ -330,31 +269,3 @@ class StreamedInputs(Colocated):
 
     def shared_likenesses(self) -> Longs:
         return np.unique(np.concatenate(self._shared))
-
-
-def _concatenated(parts: list[pa.Array]) -> pa.Array:
-    """Text gets a dictionary, since its codes are cheaper to move."""
-    return pa.concat_arrays([each.dictionary_encode() if each.type == pa.string() else each for each in parts])
-
-
-def _without_spare_values(array: pa.DictionaryArray) -> pa.DictionaryArray:
-    """Some rows of many still have the dictionary of all, which for order ids or URLs is far larger than they are."""
-    if len(array.dictionary) <= len(array):
-        return array
-    used = array.indices.dictionary_encode()
-    return pa.DictionaryArray.from_arrays(used.indices, array.dictionary.take(used.dictionary), safe=False)
-
-
-def _taken(array: pa.Array, rows: Places) -> pa.Array:
-    """As Arrow's `take`, which is several times slower for plain numbers."""
-    kind = array.type
-    if pa.types.is_dictionary(kind):
-        codes = _taken(array.indices, rows)
-        return _without_spare_values(pa.DictionaryArray.from_arrays(codes, array.dictionary, safe=False))
-    if is_coded(kind) or kind == pa.bool_():
-        return array.take(rows)
-    numbers = take(arrow.raw_values(array, f"u{kind.byte_width}"), rows)
-    valid = np.packbits(take(arrow.validity(array), rows), bitorder="little") if array.null_count else None
-    return pa.Array.from_buffers(
-        kind, len(rows), [None if valid is None else pa.py_buffer(valid), pa.py_buffer(numbers)]
-    )

@@ -20,7 +20,7 @@ from shoal.experiments.spec.options import NO_COLUMN, ABOptions, for_experiment
 from shoal.experiments.spec.parsing import parse_option, parse_over_events
 from shoal.expressions.nodes import column_names
 from shoal.ingest.inference.text_formats import Want
-from shoal.ingest.sources.arrow import FrameInput, TableInput
+from shoal.ingest.sources.arrow import FrameInput
 from shoal.ingest.sources.base import Input, SurveyCutShortError
 from shoal.scheduling.threads import run_fragments
 from shoal.types import dtypes
@@ -105,7 +105,7 @@ def _settle_by_values(roles: Roles, options: ABOptions) -> None:
     if not options.metrics:
         _choose_default_metrics(roles, figures)
     screen(roles, options, figures)
-    if roles.assigned_at and not isinstance(roles.assignments.inputs[0], TableInput):  # A table is not read for this.
+    if roles.assigned_at and not roles.assignments.inputs[0].is_table:  # A table is not read for this.
         tracker_exports.require_clear_exposures(roles)
     tracker_exports.leave_out_unflagged(roles)
 

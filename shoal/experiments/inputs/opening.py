@@ -16,6 +16,9 @@ from shoal.ingest.sources.arrow import TableInput
 from shoal.ingest.sources.base import Input, ReadOptions
 from shoal.ingest.sources.find import FoundFile
 from shoal.ingest.sources.open import Source, as_list, find_files, open_inputs
+from shoal.lake.input import LakeInput, find_lake_table
+from shoal.lake.lakes import Lakes
+from shoal.lake.table import Moment
 from shoal.recovery.home import Home
 from shoal.recovery.progress import Progress
 from shoal.scheduling.job import Job
@@ -24,9 +27,19 @@ from shoal.types.identifiers import find_column, fold_header
 MAX_SOURCE_COUNT = 32
 
 
-def _open(source: Source, options: ReadOptions, home: Home | None, snapshot: Snapshot | None) -> list[Input]:
+class Tables(NamedTuple):
+    """Where a run finds the tables that it names."""
+
+    home: Home | None
+    snapshot: Snapshot | None
+    lakes: Lakes
+    moment: Moment | None = None  # of lake tables
+
+
+def _open(source: Source, options: ReadOptions, place: Tables) -> list[Input]:
     """A name is a table if the home has such a table. Write ./name for a file of the same name."""
-    tables: dict[int, Input] = {}
+    home, snapshot, lakes, moment = place
+    tables: dict[object, Input] = {}
     others = []
     for each in as_list(source):
         table = None
@@ -38,6 +51,8 @@ def _open(source: Source, options: ReadOptions, home: Home | None, snapshot: Sna
             table = snapshot.find_table(each)
         if home and snapshot and table:
             tables[table.id] = TableInput(home.paths, snapshot, snapshot.table_by_id(table.id), options)
+        elif lake := find_lake_table(lakes, each, moment):
+            tables[lake] = LakeInput(lakes, lake, options)
         elif isinstance(each, str) and os.sep not in each and not find_files(each):
             known = "For a table, give --home."
             if snapshot:
@@ -104,8 +119,8 @@ class Opened(NamedTuple):
 class Opener:
     """Opens each input once, however many experiments name it."""
 
-    def __init__(self, home: Home | None, snapshot: Snapshot | None, progress: Progress) -> None:
-        self._home, self._snapshot, self._progress = home, snapshot, progress
+    def __init__(self, tables: Tables, progress: Progress) -> None:
+        self._tables, self._progress = tables, progress
         self._opened: dict[Hashable, list[Input]] = {}
 
     def _inputs(self, role: str | None, source: Source, options: ABOptions, *expected: str | None) -> list[Input]:
@@ -114,7 +129,7 @@ class Opener:
         if key not in self._opened:
             columns = tuple(filter(None, expected))
             reading = ReadOptions(options.decimal, options.date_order, columns, progress=self._progress)
-            self._opened[key] = _open(source, reading, self._home, self._snapshot)
+            self._opened[key] = _open(source, reading, self._tables)
         return self._opened[key]
 
     def events(self, name: str | None, source: Source, options: ABOptions) -> list[Input]:

@@ -183,7 +183,7 @@ def _is_large(roles: Roles, side: Side) -> bool:
     """Whether the input is too large to read whole on every run, only in order to ask a question."""
     first = side.inputs[0]
     if not isinstance(first, TableInput):
-        return not roles.has_one_input and side.is_large
+        return not roles.has_one_input and (first.is_table or side.is_large)
     if not roles.has_one_input or not first.table.group_id:
         return not roles.has_one_input
     user_count = first.snapshot.group_by_id(first.table.group_id).dictionary_length

@@ -7,7 +7,6 @@ from typing import NamedTuple
 from shoal.editlog.errors import InputError
 from shoal.experiments.assignment.experiment_file import make_experiment
 from shoal.experiments.colocation.relations import Colocated
-from shoal.experiments.inputs.opening import Opener
 from shoal.experiments.inputs.sides import Roles
 from shoal.experiments.planning.plan import make_plan
 from shoal.experiments.power.sizes import Spread
@@ -84,6 +83,4 @@ def measure_past(events: Source, options: ABOptions, day_count: int, place: Work
         roles.dates = {_NAME: Dates(day_start(first, options.timezone))}
         return _past_of(summarise(tables, roles, options, place))
 
-    return with_tables(
-        Opener(place.home, place.snapshot, place.progress).all(design, events, options), options, place, work
-    )
+    return with_tables(place.opener().all(design, events, options), options, place, work)

@@ -6,7 +6,6 @@ from dataclasses import dataclass, fields
 from typing import Any
 
 from shoal.editlog.errors import InputError
-from shoal.experiments.inputs.opening import Opener
 from shoal.experiments.power.past import Day, measure_past
 from shoal.experiments.power.sizes import DEFAULT_LOOK_COUNT, Spread, Trial
 from shoal.experiments.programme.members import Programme
@@ -191,7 +190,7 @@ def _of_experiment(keywords: Keywords, place: Workplace) -> Keywords:
     """A programme's keywords, as they hold for the experiment that is asked about, or else for all."""
     if "experiments" not in keywords or keywords.get("experiment") is None:
         return keywords
-    programme = Programme(keywords, Opener(place.home, place.snapshot, place.progress))
+    programme = Programme(keywords, place.opener())
     name, *others = programme.asked
     for mistake in [*programme.common_mistakes, *programme.failures.get(name, ())]:
         raise InputError(mistake.described(programme.file))

@@ -19,7 +19,6 @@ from shoal.experiments.spec.option_values import as_names
 from shoal.experiments.spec.options import EVERY_METRIC, ABOptions, as_mapping
 from shoal.experiments.spec.parsing import parse_option, parse_over_events, split_source
 from shoal.expressions.nodes import column_names
-from shoal.ingest.sources.arrow import TableInput
 from shoal.ingest.sources.open import Source
 from shoal.types.identifiers import match_column
 
@@ -107,7 +106,7 @@ class Library:
     def _types(self, bound: Bound) -> list[tuple[str | None, dict[str, Any]]] | None:
         """The sources' types, if all that are used are tables. Those of a file are known only once it is read."""
         sides = self._roles.sources
-        is_stored = all(isinstance(side.inputs[0], TableInput) for side in sides if side.label in bound.sources)
+        is_stored = all(side.inputs[0].is_table for side in sides if side.label in bound.sources)
         if not sides or not is_stored or self._options.types:
             return None
         return [(side.label, {name: side.inputs[0].likely_type(name) for name in side.columns}) for side in sides]

@@ -1,8 +1,8 @@
 """Stores a result in a table, in one commit that removes earlier rows of the same experiments, dates and metrics."""
 
-from collections.abc import Sequence
-from datetime import date
+from functools import reduce
 from itertools import chain
+from typing import Any
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -19,6 +19,7 @@ from shoal.ingest.options import LoadOptions
 from shoal.ingest.sources.arrow import FrameInput
 from shoal.ingest.sources.base import ReadOptions
 from shoal.ingest.sources.open import InputSet
+from shoal.lake.lakes import Lakes, split_name
 from shoal.storage.scan.rowsets import empty_rows
 from shoal.storage.scan.tablets import plan_chunks, read_rows
 from shoal.storage.write.manager import TransactionManager
@@ -52,13 +53,18 @@ def _with_newer_columns(draft: Draft, table: Table) -> Table:
     return table
 
 
-def _is_superseded(rows: pa.Table, result: ABResult) -> pa.ChunkedArray:
-    def among(column: str, values: Sequence[str | date | None]) -> pa.ChunkedArray:
-        return pc.is_in(rows[column], value_set=pa.array(values, rows[column].type))
+def _superseded_values(result: ABResult) -> dict[str, list[Any]]:
+    """An earlier row is replaced if each of these columns has one of these values."""
+    names: dict[str, list[Any]] = {
+        "experiment": [each["name"] for each in result.experiments],
+        "metric": list(result.settings["metrics"]),
+    }
+    return {column: [day] for column, day in result.dates.items()} | names
 
-    same_dates = pc.and_(*(among(column, [day]) for column, day in result.dates.items()))
-    same_experiment = among("experiment", [experiment["name"] for experiment in result.experiments])
-    return pc.and_(pc.and_(same_dates, same_experiment), among("metric", list(result.settings["metrics"])))
+
+def _is_superseded(rows: pa.Table, result: ABResult) -> pa.ChunkedArray:
+    values = _superseded_values(result).items()
+    return reduce(pc.and_, (pc.is_in(rows[column], pa.array(own, rows[column].type)) for column, own in values))
 
 
 def _replace_rows(transaction: WriteTransaction, name: str, result: ABResult) -> None:
@@ -81,3 +87,18 @@ def _replace_rows(transaction: WriteTransaction, name: str, result: ABResult) ->
 
 def write_into(transactions: TransactionManager, name: str, result: ABResult) -> None:
     transactions.run(lambda transaction: _replace_rows(transaction, name, result))
+
+
+def write_into_lake(lakes: Lakes, name: str, result: ABResult | None) -> None:
+    """Into an Iceberg table, which is created if it is new. Without a result, it only checks that it could."""
+    catalog, database, table = split_name(name)
+    with lakes.catalog(catalog, name) as own:
+        from shoal.lake.writing import IcebergWriter
+
+        writer = IcebergWriter(own, database, table, ROW_SCHEMA)
+        if [each.name for each in writer.columns] != ROW_SCHEMA.names:
+            raise InputError(f"Table {name} exists and does not hold A/B results. Give --into another name.")
+        if result is not None:
+            with writer.committing():
+                writer.delete(_superseded_values(result))
+                writer.append(result.to_arrow().to_batches())

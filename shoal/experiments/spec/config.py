@@ -37,11 +37,26 @@ _ROUTINE = set(
     "assignments events users home experiment from_ to types decimal date_order repeats incremental "
     "html into history by_day per_bucket fail_on".split()
 )
-_FILE_ENDINGS = (".csv", ".tsv", ".txt", ".json", ".jsonl", ".ndjson", ".gz", ".parquet", ".toml", ".xlsx", ".zip")
+_FILE_ENDINGS = (
+    ".csv",
+    ".tsv",
+    ".txt",
+    ".json",
+    ".jsonl",
+    ".ndjson",
+    ".gz",
+    ".orc",
+    ".parquet",
+    ".toml",
+    ".xlsx",
+    ".zip",
+)
 
 
 def _beside(folder: Path, source: str, *, has_home: bool) -> str:
     """A path is relative to the file's folder. What could be a table's name is left as it is."""
+    if "://" in source:
+        return source
     workbook = source.partition("#")[0]  # A sheet is named as in book.xlsx#sheet.
     is_there = (folder / source).exists() or (folder / workbook).is_file()
     is_pattern = glob.has_magic(source) and not is_there

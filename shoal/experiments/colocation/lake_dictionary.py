@@ -1,0 +1,90 @@
+"""The dictionary of users that a catalog's lake tables share. It is in the cache, as a chain of segments.
+
+Each segment has a random token, and names the one before it. Whatever holds slots notes the token of a segment by
+which all its users had come, and counts only while the chain has that. So a lost segment, or a race for one, only
+costs work.
+"""
+
+import uuid
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from shoal.experiments.colocation.id_index import likenesses, repeated
+from shoal.experiments.colocation.user_slots import UserSlots
+from shoal.native.working_arrays import Ints, Longs
+from shoal.storage.cache.disk_cache import Cache
+from shoal.storage.cache.packing import packed, unpacked
+
+_MAX_SEGMENT_COUNT = 1000  # Each run looks at them all. Past this, the dictionary begins again.
+
+
+class _Segment(NamedTuple):
+    parent: str
+    token: str
+    ids: pa.Array  # that it adds, in the order of their numbers
+    slot_counts: Longs  # with them
+    shared: Longs  # the likenesses that several ids have, with them
+
+
+def _unpack(row: pa.Table) -> _Segment:
+    arrays = unpacked(row)
+    parent, token = arrays["tokens"].to_pylist()
+    return _Segment(parent, token, arrays["ids"], arrays["slot_counts"].to_numpy(), arrays["shared"].to_numpy())
+
+
+def _read_chain(cache: Cache, folder: str) -> list[_Segment]:
+    chain: list[_Segment] = []
+    while (segment := cache.read(f"{folder}/{len(chain)}", _unpack)) is not None:
+        if segment.parent != (chain[-1].token if chain else ""):
+            break
+        chain.append(segment)
+    return chain if len(chain) < _MAX_SEGMENT_COUNT else []
+
+
+class LakeDictionary(UserSlots):
+    """Its ids are indexed only once one is asked for, which a run on cached rows never does."""
+
+    def __init__(self, cache: Cache, folder: str, bucket_count: int, *, is_text: bool, most_bytes: int) -> None:
+        cache.use([folder])
+        self._cache, self._folder, self._is_text = cache, folder, is_text
+        self._chain = _read_chain(cache, folder)
+        self._unindexed = list(self._chain)
+        self._stored_count = sum(len(each.ids) for each in self._chain)
+        self._new_token, self._is_new_token_used = uuid.uuid4().hex, False
+        self.tokens = {each.token for each in self._chain}
+        self.first_token = self._chain[0].token if self._chain else self._new_token
+        super().__init__(
+            len(self._chain[0].slot_counts) if self._chain else bucket_count, is_text=is_text, most_bytes=most_bytes
+        )
+
+    def _index_stored(self) -> None:
+        while self._unindexed:
+            super().number(self._unindexed.pop(0).ids, adds=True)
+
+    def number(self, ids: pa.Array, *, adds: bool) -> Ints:
+        self._index_stored()
+        return super().number(ids, adds=adds)
+
+    def ids_at(self, bucket: int, slots: Ints) -> pa.Array:
+        self._index_stored()
+        return super().ids_at(bucket, slots)
+
+    def take_token(self) -> str:
+        """For slots that are about to be stored. It is that of the segment which `finish` will write."""
+        self._is_new_token_used = True
+        return self._new_token
+
+    def finish(self) -> tuple[Longs, Longs]:
+        """Stores the new ids, if the cache has their slots. Returns the slot counts and the shared likenesses."""
+        if self._chain and len(self.index) <= self._stored_count and not self._is_new_token_used:
+            return self._chain[-1].slot_counts, self._chain[-1].shared
+        self._index_stored()
+        ids = self.index.ids(np.arange(len(self.index)))
+        shared = repeated(np.sort(likenesses(ids))) if self._is_text else np.zeros(0, np.int64)
+        if self._is_new_token_used:
+            tokens = [self._chain[-1].token if self._chain else "", self._new_token]
+            segment = packed(tokens=tokens, ids=ids[self._stored_count :], slot_counts=self.slot_counts, shared=shared)
+            self._cache.write(f"{self._folder}/{len(self._chain)}", segment)
+        return self.slot_counts, shared
