@@ -21,7 +21,10 @@ from shoal.ingest.kafka.runner import DEFAULT_MEMORY_BYTES, Runner
 from shoal.ingest.missing_rows import MigratedKeys
 from shoal.ingest.options import LoadOptions, LoadReceipt
 from shoal.ingest.sources.base import ReadOptions
-from shoal.ingest.sources.open import InputSet, Source
+from shoal.ingest.sources.open import InputSet, Source, as_list
+from shoal.lake.input import LakeInput, find_lake_table
+from shoal.lake.lakes import Lakes
+from shoal.lake.storage import Fence
 from shoal.recovery.home import Home
 from shoal.recovery.periodic_task import PeriodicTask
 from shoal.recovery.privacy import make_private_folder
@@ -97,8 +100,10 @@ class Engine:
         background: bool = True,
         scheduler: "str | os.PathLike[str] | Cluster | None" = None,
         memory: MemoryLimits | None = None,
+        fence: Fence | None = None,
     ) -> None:
-        self.home = home
+        """A server has a `fence`. Without one, lake tables may be any files that the process can read."""
+        self.home, self._fence = home, fence
         self.threads = threads or core_count()
         self.migrated_keys: MigratedKeys | None = None  # for a home that an earlier release has loaded files into
         self.jobs: Jobs | None = None
@@ -186,7 +191,9 @@ class Engine:
         expected = tuple(filter(None, (*options.bucket_by, options.partition_by)))
         if existing:
             expected = tuple(column.name for column in existing.schema.visible_columns if not is_optional(column))
-        given = InputSet(source, replace(reading, expected_columns=expected))
+        reading, lakes = replace(reading, expected_columns=expected), self.lakes()
+        found = ((each, find_lake_table(lakes, each, None)) for each in as_list(source))
+        given = InputSet([LakeInput(lakes, table, reading) if table else each for each, table in found], reading)
         receipt = load_inputs(self.transactions, name, given, options, reading.progress, job, self.migrated_keys)
         if existing and receipt.rows >= MIN_CACHED_ROWS and self.roster is None:
             self._extend_orders(name, job)
@@ -234,6 +241,10 @@ class Engine:
 
     def _upkeep_job(self) -> Job:
         return self.new_job(ResourceRequest(priority=LOWEST))
+
+    def lakes(self) -> Lakes:
+        """For one statement, load or run."""
+        return Lakes(self.home.paths, self.home.snapshot(), self._fence)
 
     def cache(self) -> Cache | None:
         return open_cache(self.home.paths)

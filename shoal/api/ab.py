@@ -9,24 +9,34 @@ from typing import Any
 
 from shoal.api.opening import start_engine
 from shoal.auth.users import OWNER, make_resource_request
-from shoal.catalog.schema import DEFAULT_DATABASE, READOUTS_TABLE, check_name, split_table_name
+from shoal.catalog.schema import (
+    DEFAULT_DATABASE,
+    INTERNAL_CATALOG,
+    READOUTS_TABLE,
+    catalog_of,
+    check_name,
+    split_table_name,
+)
 from shoal.catalog.snapshot import Snapshot
 from shoal.catalog.values import Table
 from shoal.editlog.errors import AccessError, InputError, LockedError
 from shoal.engine import Engine
-from shoal.experiments.inputs.opening import Opener
+from shoal.experiments.inputs.opening import Tables
 from shoal.experiments.power.question import POWER_KEYWORDS, Answer, answer_power
 from shoal.experiments.programme.check import Finding, check_experiments, check_top_level
 from shoal.experiments.programme.members import Programme
 from shoal.experiments.programme.runner import run_programme
 from shoal.experiments.report import history, site
 from shoal.experiments.report.result import ABResult
-from shoal.experiments.report.result_table import find_result_table, write_into
+from shoal.experiments.report.result_table import find_result_table, write_into, write_into_lake
 from shoal.experiments.run import Workplace, run_ab
 from shoal.experiments.spec.config import Keywords, inputs_in, read_config, with_config
 from shoal.experiments.spec.option_values import as_names, has_clock, parse_moment
 from shoal.experiments.spec.options import OPTION_NAMES, ABOptions
-from shoal.ingest.sources.open import Source, as_list
+from shoal.ingest.sources.open import Source, as_list, find_files
+from shoal.lake.input import find_lake_table
+from shoal.lake.lakes import Lakes
+from shoal.lake.table import LakeTable, Moment
 from shoal.recovery.home import Home
 from shoal.recovery.paths import HomePaths
 from shoal.recovery.progress import Progress, silent
@@ -40,30 +50,37 @@ _KEYWORDS = {"assignments", "events", "home", "experiments", "layers", "config_f
 
 def workplace(engine: Engine | None, job: Job, progress: Progress) -> Workplace:
     if engine is None:
-        return Workplace(None, None, None, job, job.watching(progress))
-    return Workplace(engine.home, engine.home.snapshot(), engine.cache(), job, job.watching(progress))
+        return Workplace(Tables(None, None, Lakes(None, None)), None, job, job.watching(progress))
+    tables = Tables(engine.home, engine.home.snapshot(), engine.lakes())
+    return Workplace(tables, engine.cache(), job, job.watching(progress))
 
 
-def snapshot_as_of(home: Home, given: object) -> Snapshot:
-    """A server has taken the snapshot already, to find the tables in."""
-    if isinstance(given, Snapshot):
-        return given
+def time_as_of(given: object) -> int:
     if not isinstance(given, datetime) and not (isinstance(given, str) and has_clock(given)):
         raise InputError(f"--as-of takes a time, as in 2026-01-31T14:30:00Z; not {given!r:.80}.")
-    return home.past_snapshot(time_ms=parse_moment("--as-of", given, None, is_end=False) // 1000)
+    return parse_moment("--as-of", given, None, is_end=False) // 1000
+
+
+def named_inputs(keywords: Keywords) -> list[Source]:
+    return [each for holder, key in inputs_in(keywords) for each in as_list(holder[key])]
 
 
 def _in_the_past(place: Workplace, keywords: Keywords) -> Workplace:
-    """It uses no cache, whose orders are of the tables as they are."""
-    if place.home is None:
+    """It uses no cache, whose orders are of the tables as they are. A server has found the tables already."""
+    tables, given, named = place.tables, keywords["as_of"], named_inputs(keywords)
+    if isinstance(given, Snapshot):
+        return place._replace(tables=tables._replace(snapshot=given), cache=None)
+    tables = tables._replace(moment=Moment(time_ms := time_as_of(given), None))
+    others = [each for each in named if not find_lake_table(tables.lakes, each, tables.moment)]
+    is_of_lake = len(others) < len(named)
+    if is_of_lake and not any(isinstance(each, str) and not find_files(each) for each in others):
+        return place._replace(tables=tables, cache=None)  # A lake's past may be longer than the home's.
+    if tables.home is None:
         raise InputError("--as-of reads the past of a home's tables. Give the home with --home or SHOAL_HOME.")
-    past = snapshot_as_of(place.home, keywords["as_of"])
-    named = (each for holder, key in inputs_in(keywords) for each in as_list(holder[key]))
-    if not any(
-        isinstance(each, Table | InputError) or (isinstance(each, str) and past.find_table(each)) for each in named
-    ):
+    past = tables.home.past_snapshot(time_ms=time_ms)
+    if not is_of_lake and not any(isinstance(each, str) and past.find_table(each) for each in others):
         raise InputError("--as-of reads the past of tables, and no input was a table then. Files have no past.")
-    return place._replace(snapshot=past, cache=None)
+    return place._replace(tables=tables._replace(snapshot=past), cache=None)
 
 
 def wants_history(keywords: Mapping[str, Any]) -> bool:
@@ -71,9 +88,14 @@ def wants_history(keywords: Mapping[str, Any]) -> bool:
     return bool(keywords.get("history", "experiments" in keywords and "as_of" not in keywords))
 
 
-def _database_of_inputs(keywords: Keywords, snapshot: Snapshot) -> str:
+def _database_of_inputs(keywords: Keywords, snapshot: Snapshot, lakes: Lakes) -> str:
     """Whoever may read the history sees what it was made from, so by default it lies beside just that."""
-    named = (each for holder, key in inputs_in(keywords) for each in as_list(holder[key]))
+    named = named_inputs(keywords)
+    if any(lakes.has(each) or isinstance(each, LakeTable) for each in named):
+        raise InputError(
+            "A lake cannot keep the readouts. Say which database's readers may see them, as in "
+            f'history = "{DEFAULT_DATABASE}"; or keep none, with history = false.'
+        )
     tables = (snapshot.find_table(each) if isinstance(each, str) else each for each in named)
     databases = sorted({split_table_name(each.name)[0] for each in tables if isinstance(each, Table)})
     if len(databases) > 1:
@@ -103,8 +125,9 @@ def _history_database(
         )
         return None
     engine.home.require_writable()
-    assert place.snapshot is not None
-    database = given if isinstance(given, str) else _database_of_inputs(keywords, place.snapshot)
+    _, snapshot, lakes, _ = place.tables
+    assert snapshot is not None
+    database = given if isinstance(given, str) else _database_of_inputs(keywords, snapshot, lakes)
     check_name("database", database)
     try:
         require_load(f"{database}.{READOUTS_TABLE}")
@@ -117,9 +140,13 @@ def _history_database(
     return database
 
 
+def _is_in_lake(table: str) -> bool:
+    return catalog_of(split_table_name(table)[0]) != INTERNAL_CATALOG
+
+
 def _compute(keywords: Keywords, place: Workplace) -> ABResult:
     if "experiments" in keywords:
-        return run_programme(Programme(keywords, Opener(place.home, place.snapshot, place.progress)), place)
+        return run_programme(Programme(keywords, place.opener()), place)
     if "assignments" not in keywords or "layers" in keywords:
         raise InputError("Name the assignments: shoal ab ASSIGNMENTS [EVENTS] --unit COL --group COL.")
     return run_ab(keywords["assignments"], keywords.get("events"), ABOptions.from_keywords(keywords), place)
@@ -143,7 +170,10 @@ def analyse(
             raise InputError("--into needs a home to keep the table in. Give one with --home or SHOAL_HOME.")
         engine.home.require_writable()
         require_load(into)
-        find_result_table(engine.home.snapshot(), into)
+        if _is_in_lake(into):
+            write_into_lake(engine.lakes(), into, None)
+        else:
+            find_result_table(engine.home.snapshot(), into)
     place = workplace(engine, job, progress)
     if "as_of" in keywords:
         place = _in_the_past(place, keywords)
@@ -153,7 +183,10 @@ def analyse(
     if engine and database is not None:
         history.keep_readouts(engine.transactions, database, result, place.position)
     if engine and into is not None and result.experiments:
-        write_into(engine.transactions, into, result)
+        if _is_in_lake(into):
+            write_into_lake(engine.lakes(), into, result)
+        else:
+            write_into(engine.transactions, into, result)
     if page is not None:
         site.write_pages(page, result, is_whole=not keywords.get("experiment"))
     result.warnings.extend(warnings)
@@ -228,11 +261,9 @@ def check(
     keywords = read_config(config)
     if not inputs:
         return check_experiments(config, keywords, None)
-    with started(home or keywords.get("home") or default_home, ResourceRequest()) as (engine, _):
-        catalog = engine.home if engine else None
-        opener = Opener(catalog, catalog.snapshot() if catalog else None, silent)
-        findings = check_experiments(config, keywords, opener)
-    if findings and catalog is None and home is None and "home" in keywords:
+    with started(home or keywords.get("home") or default_home, ResourceRequest()) as (engine, job):
+        findings = check_experiments(config, keywords, workplace(engine, job, silent).opener())
+    if findings and engine is None and home is None and "home" in keywords:
         file = keywords["config_file"]
         missing = Finding(findings[0].file, file.line_of(("home",)), "home", f"There is no home in {keywords['home']}.")
         return [missing, *findings]

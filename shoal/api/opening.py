@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 
 from shoal.api.job_runner import JobRunner
 from shoal.engine import Engine, MemoryLimits
+from shoal.lake.storage import Fence
 from shoal.migration import format_1, loaded_files
 from shoal.recovery.home import Home
 from shoal.recovery.progress import Progress, silent
@@ -23,6 +24,7 @@ def start_engine(
     memory: MemoryLimits | None = None,
     progress: Progress = silent,
     is_standby: bool = False,
+    fence: Fence | None = None,
 ) -> Engine:
     """Starts an engine, which owns the home from now on. A standby leaves the checking of old rows to its leader."""
     try:
@@ -34,7 +36,7 @@ def start_engine(
     except BaseException:
         home.close()
         raise
-    engine = Engine(home, threads, cache_bytes, background=background, scheduler=scheduler, memory=memory)
+    engine = Engine(home, threads, cache_bytes, background=background, scheduler=scheduler, memory=memory, fence=fence)
     if not home.read_only:
         engine.jobs = JobRunner(engine, background=background, is_served=memory is not None)
         if memory is not None:

@@ -10,6 +10,7 @@ from shoal.auth.grants import LOAD as LOAD
 from shoal.auth.grants import READ as READ
 from shoal.auth.grants import Grant
 from shoal.catalog.registers import Entries, Register, change_register, read_register
+from shoal.catalog.schema import INTERNAL_CATALOG, catalog_of
 from shoal.catalog.service import Catalog
 from shoal.catalog.snapshot import Snapshot
 from shoal.editlog.errors import AccessError, AlreadyExistsError, InputError, NotFoundError
@@ -52,7 +53,14 @@ class User(NamedTuple):
 
     def enters(self, database: str) -> bool:
         """Whether it has a grant on anything in a database. That lets it use the database, and no more."""
-        return any(each.database in (database, EVERY_DATABASE) for each in self.all_grants)
+        return any(each.covers(database) for each in self.all_grants)
+
+    def enters_catalog(self, catalog: str) -> bool:
+        return any(each.database == EVERY_DATABASE or catalog_of(each.database) == catalog for each in self.all_grants)
+
+    def require_catalog(self, catalog: str) -> None:
+        if catalog != INTERNAL_CATALOG and not self.enters_catalog(catalog):
+            raise self.denial(Grant(f"{catalog}.*", READ))
 
     def granted_columns(self, database: str, table: str) -> set[str]:
         return {each.column for each in self.all_grants if each.column and each.reaches(database, table)}

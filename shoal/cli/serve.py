@@ -25,6 +25,10 @@ def serve(
         int | None,
         typer.Option(help="For Arrow Flight SQL, which is off without it. Doris uses 8070.", min=0, max=65535),
     ] = None,
+    lake_folder: Annotated[
+        list[Path] | None,
+        typer.Option(help="Catalogs and LOCAL() may use the files under it. Repeatable.", exists=True, file_okay=False),
+    ] = None,
     host: Annotated[str, _option("The address to listen on. Any but loopback needs TLS.", "Network")] = "127.0.0.1",
     advertise: Annotated[str | None, _option("The name by which other frontends reach this one.", "Network")] = None,
     tls_cert: Annotated[Path | None, _option("A certificate for all ports, as PEM.", "Network")] = None,
@@ -79,6 +83,7 @@ def serve(
         zookeeper=zookeeper,
         session_seconds=session_timeout,
         scheduler=scheduler,
+        lake_folders=tuple(each.resolve() for each in lake_folder or ()),
         max_connections=max_connections,
         query_seconds=query_timeout,
         memory_bytes=int(memory_bytes),

@@ -58,8 +58,10 @@ class WordParser(ExpressionParser):
     def text(self) -> str:
         return self._prev.text if self._match(TokenType.STRING) else self.fail("Expected text in quotes")
 
-    def integer(self) -> int:
-        if not (self._curr and self._curr.text.isascii() and self._curr.text.isdecimal() and len(self._curr.text) < 19):
+    def integer(self, digits: int = 18) -> int:
+        if not (
+            self._curr and self._curr.text.isascii() and self._curr.text.isdecimal() and len(self._curr.text) <= digits
+        ):
             self.fail("Expected a whole number")
         self._advance()
         return int(self._prev.text)

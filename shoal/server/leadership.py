@@ -19,6 +19,7 @@ from shoal.catalog.registers import Register, read_register
 from shoal.editlog.errors import NotLeaderError, UnavailableError
 from shoal.editlog.logging import get_logger
 from shoal.engine import Engine, MemoryLimits
+from shoal.lake.storage import Fence
 from shoal.recovery.bucket.head import TakenOverError
 from shoal.recovery.home import Home
 from shoal.recovery.past.history import format_time
@@ -179,7 +180,8 @@ class Frontend:
             home.close()
             raise
         memory = MemoryLimits(self._settings.memory_bytes, self._settings.query_memory_bytes)
-        engine = start_engine(home, scheduler=self._cluster, memory=memory, is_standby=read_only)
+        fence = Fence(self._settings.lake_folders, self.paths.root.resolve())
+        engine = start_engine(home, scheduler=self._cluster, memory=memory, is_standby=read_only, fence=fence)
         if self._engine is not None:
             self._retire(self._engine)
         with self._changed:

@@ -26,6 +26,7 @@ class Settings:
     zookeeper: str | None = None
     session_seconds: float = 6.0
     scheduler: str | None = None
+    lake_folders: tuple[Path, ...] = ()  # without links
     max_connections: int = 256  # on each port
     query_seconds: float = 900.0
     memory_bytes: int  # of the server, with the processes that it starts

@@ -19,6 +19,7 @@ from shoal.engine import Engine
 from shoal.expressions import isolation
 from shoal.expressions.functions.definition import Environment
 from shoal.expressions.growth import may_outgrow
+from shoal.lake.lakes import Lakes
 from shoal.recovery.progress import Progress
 from shoal.scheduling.job import Job
 from shoal.sql import long_planning, plan_cache
@@ -49,7 +50,9 @@ _MAX_MOMENT_COUNT = 4  # Each is a whole catalog in memory.
 def _is_trifle(plan: QueryPlan) -> bool:
     """Whether a query is sure to be quick. It waits in no queue, so that a busy server can be looked at and steered."""
     row_counts = [math.inf if each.row_count is None else each.row_count for each in plan.virtuals.values()]
-    is_plain = not (plan.scans or plan.is_long or plan.is_isolated or plan.query.find(exp.Lateral, exp.CTE, exp.Values))
+    is_plain = not (
+        plan.table_scans or plan.is_long or plan.is_isolated or plan.query.find(exp.Lateral, exp.CTE, exp.Values)
+    )
     return is_plain and math.prod(max(each, 1) for each in row_counts) <= _TRIFLING_ROWS
 
 
@@ -102,6 +105,10 @@ class Context:
             self.volatile_names.append,
         )
 
+    @cached_property
+    def lakes(self) -> Lakes:
+        return self.engine.lakes()
+
     def snapshot(self) -> Snapshot:
         """What a statement that only reads is to read."""
         return self.open_transaction.snapshot() if self.open_transaction else self.engine.home.snapshot()
@@ -115,6 +122,11 @@ class Context:
     def table_or_view(self, snapshot: Snapshot, name: Name) -> Table:
         return find_visible(snapshot, self.user, self.full_name(name))
 
+    def described(self, snapshot: Snapshot, name: Name) -> Table:
+        """As `table_or_view`, for what needs only the columns, and so takes a lake table too."""
+        in_lake = name.in_lake(self.database)
+        return self.lakes.table(in_lake).described if in_lake else self.table_or_view(snapshot, name)
+
     def table(self, snapshot: Snapshot, name: Name) -> Table:
         return snapshot.table(self.table_or_view(snapshot, name).name)
 
@@ -125,7 +137,7 @@ class Context:
         shows_hidden = self.variables.is_on("show_hidden_columns")
         paths = self.engine.home.paths
         return Namespace(
-            snapshot, paths, self.user, shows_hidden, given or {}, self.list_variables, LISTINGS, self.past
+            snapshot, paths, self.user, shows_hidden, given or {}, self.list_variables, LISTINGS, self.past, self.lakes
         )
 
     def past(self, moment: AsOf) -> Snapshot:
@@ -160,11 +172,13 @@ class Context:
         if values is None or self.open_transaction is not None or rules.PLAN_CACHE not in self.variables.rules:
             return self.plan(query, snapshot)
         key = PlanKey(parsed.text, values, self.database, self.user, self.variables.frozen())
-        if plan := plan_cache.find(snapshot, key):
+        plan = plan_cache.find(snapshot, key)
+        if plan and all(self.lakes.table(each.table.name) is each.table for each in plan.lakes.values()):
             self.snapshots.append(snapshot)
             return plan
         plan = self.plan(query, snapshot)
-        if plan.scans and not plan.virtuals and not self.volatile_names and not self.past_snapshots:
+        are_named = all(each.table.catalog and not each.is_past for each in plan.lakes.values())
+        if plan.table_scans and are_named and not (plan.virtuals or self.volatile_names or self.past_snapshots):
             plan_cache.keep(snapshot, key, plan)
         return plan
 
@@ -176,6 +190,7 @@ class Context:
                 transaction.depend_on(scan.table)
         if may_route and plan.scans and not self.past_snapshots and "routing" in self._rules():
             routing.route(plan, namespace)
+        plan.has_backends = self.job.dispatcher is not None
         plan.is_isolated = isolation.children is not None and (may_outgrow(plan.query) or may_spin(plan))
         return rules.optimise(plan, self._rules())
 

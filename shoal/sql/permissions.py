@@ -5,6 +5,7 @@ from typing import NamedTuple, assert_never
 
 from shoal.auth.grants import ADMIN, ALTER, CREATE, DROP, EVERY_DATABASE, LOAD, PAST, READ
 from shoal.auth.users import OWNER
+from shoal.catalog.schema import catalog_of
 from shoal.catalog.values import GLOBAL_PREFIX
 from shoal.editlog.errors import AccessError
 from shoal.ingest.kafka.source import moves_only_offsets
@@ -14,7 +15,17 @@ from shoal.sql.dml import update_delete
 from shoal.sql.parser import ast as s
 from shoal.sql.parser.ast import INFORMATION_SCHEMA
 
-_OF_THE_HOME = ("PROC", "CATALOG RECYCLE BIN", "BACKENDS", "FRONTENDS", "ROLES", "RESOURCES", "STORAGE POLICY")
+_OF_THE_HOME = (
+    "PROC",
+    "CATALOG RECYCLE BIN",
+    "BACKENDS",
+    "FRONTENDS",
+    "ROLES",
+    "RESOURCES",
+    "STORAGE POLICY",
+    "CATALOG",
+    "CREATE CATALOG",
+)
 _FILTERED_BY_TABLE = (
     "TABLES",
     "FULL TABLES",
@@ -64,6 +75,8 @@ def _of_show(context: Context, statement: s.Show) -> Iterator[_Need]:
     what = statement.what
     if what in _OF_THE_HOME:
         yield _Need(ADMIN)
+    if what == "DATABASES":
+        context.user.require_catalog(catalog_of(statement.database or context.database))
     if what in s.SHOWN_OF_ROUTINE_LOADS:
         context.user.require_entry(statement.database or context.database)
     if statement.table is not None:  # Partitions are named after values, and a view's conditions have some.
@@ -88,6 +101,10 @@ def _needs(context: Context, statement: s.Statement) -> Iterator[_Need]:
         case s.Use(database):
             if database != INFORMATION_SCHEMA:
                 context.user.require_entry(database)
+        case s.Switch(catalog):
+            context.user.require_catalog(catalog)
+        case s.RefreshLake(database):
+            context.user.require_catalog(catalog_of(database or context.database))
         case s.Show():
             yield from _of_show(context, statement)
         case s.Insert():

@@ -1,7 +1,8 @@
 """Keeps queries as they were parsed and planned, since that can take longer than a report does to run.
 
 A plan belongs to the very snapshot that it was made on, and goes when that does. So it cannot outlive a table's rows,
-a view's freshness or a grant, and nothing has to tell the cache that one has changed.
+a view's freshness or a grant, and nothing has to tell the cache that one has changed. Lake tables are outside the
+snapshot, so whoever finds a plan checks that they are still the same.
 """
 
 import threading
@@ -77,6 +78,7 @@ def _size_bytes(plan: QueryPlan, key: PlanKey) -> int:
     node_count = sum(1 for query in queries for _ in query.walk())
     chunk_count = sum(len(own) for scan in plan.scans.values() for own in scan.chunks.values())
     partition_bytes = sum(scan.partitions.nbytes for scan in plan.scans.values())
+    partition_bytes += sum(scan.table.memory_bytes // 8 for scan in plan.lakes.values())  # Plans share a table.
     text_bytes = 4 * (len(key.text) + len(key.parameters))  # A constant is also in the tree, a domain and the SQL.
     text_bytes += sum(len(value) for _, value in key.variables)
     return node_count * _NODE_BYTES + chunk_count * _CHUNK_BYTES + partition_bytes + text_bytes

@@ -19,7 +19,7 @@ def _locate(first_row: int, row: int) -> str:
     return f"Row {first_row + row + 1:,}"
 
 
-def _decodings(columns: Sequence[Column], batches: Iterable[pa.RecordBatch]) -> Iterator[Decoding]:
+def decodings(columns: Sequence[Column], batches: Iterable[pa.RecordBatch]) -> Iterator[Decoding]:
     first_row = 0
     for batch in batches:
         fields = {column.name: values for column, values in zip(columns, batch.columns, strict=False)}
@@ -38,7 +38,7 @@ def table_rows(
     pipeline = Pipeline(
         router, constraints_in(transaction, router.table, policy.zone), policy._replace(is_by_name=False)
     )
-    return pipeline.run(_decodings(columns, batches))
+    return pipeline.run(decodings(columns, batches))
 
 
 def take_partial_rows(
@@ -53,7 +53,7 @@ def take_partial_rows(
     """As `take_rows`, for rows that leave their keys' other columns as they are."""
     whole = constraints_in(transaction, router.table, policy.zone)
     checker = PartialChecker(router.table, whole, columns, is_flexible=False)
-    given = Pipeline(router, checker, policy._replace(is_by_name=False)).run(_decodings(columns, batches))
+    given = Pipeline(router, checker, policy._replace(is_by_name=False)).run(decodings(columns, batches))
     return PartialLoad(transaction, router, given, policy.zone, may_add_keys=may_add_keys)
 
 

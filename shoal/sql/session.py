@@ -12,7 +12,7 @@ from sqlglot import exp
 
 from shoal.auth.users import OWNER, User, find_again, make_resource_request
 from shoal.catalog import edits
-from shoal.catalog.schema import DEFAULT_DATABASE
+from shoal.catalog.schema import DEFAULT_DATABASE, INTERNAL_CATALOG, catalog_of
 from shoal.catalog.values import Receipt
 from shoal.editlog.errors import (
     AccessError,
@@ -37,18 +37,20 @@ from shoal.sql.ddl import (
     async_views,
     create_drop,
     jobs,
+    lake_catalogs,
     logical_views,
     rebucket,
     routine_loads,
     users_and_groups,
 )
-from shoal.sql.dml import export, insert, refresh, update_delete
+from shoal.sql.dml import export, insert, lake_insert, refresh, update_delete
 from shoal.sql.executor.run import QueryRun
 from shoal.sql.host import Host
 from shoal.sql.optimizer.rules import PLAN_CACHE
 from shoal.sql.parser import ast as s
 from shoal.sql.parser.ast import INFORMATION_SCHEMA
 from shoal.sql.parser.quoting import without_constants
+from shoal.sql.parser.secrets import MAY_HOLD_KEY
 from shoal.sql.parser.statements import Parsed, parse, stand_in_parameters
 from shoal.sql.permissions import require_permission
 from shoal.sql.show import dispatch
@@ -60,10 +62,6 @@ from shoal.storage.write.transaction import WriteTransaction
 from shoal.types.nested import maps
 
 _NOTHING = pa.table({})
-_MAY_HOLD_KEY = re.compile(
-    r"(s3\.|aws_)(access_key|secret_key|session_token|token)\b|\b(sasl|ssl)\.[\w.]*(password|secret|key\.pem|jaas)",
-    re.IGNORECASE,
-)
 _FIRST_WORD = re.compile(r"\s*([A-Za-z]{1,12})\s+\S")
 
 # A call may ask for a compute group, a priority and a time limit.
@@ -171,6 +169,8 @@ def loggable_text(parsed: Parsed) -> str:
             return f"INSERT INTO {table.table} VALUES ..."
         case s.ChangeStorage(verb, "RESOURCE", name):
             return f"{verb} RESOURCE {name} ..."
+        case s.ChangeCatalog(verb, name):
+            return f"{verb} CATALOG {name} ..."
         case s.DefineRoutineLoad(name, table):
             return f"{'CREATE ROUTINE LOAD' if table else 'ALTER ROUTINE LOAD FOR'} {name.table} ..."
         case s.ChangeUser(verb, name):
@@ -179,7 +179,7 @@ def loggable_text(parsed: Parsed) -> str:
             return without_constants(parsed.text[: query_log.MAX_STATEMENT_CHARACTERS])
         case s.SetVariables(values) | s.SetGlobalVariables(values) if any(USER_PREFIX in name for name in values):
             return without_constants(parsed.text[: query_log.MAX_STATEMENT_CHARACTERS])  # An INSERT may use them.
-    if key := _MAY_HOLD_KEY.search(parsed.text):
+    if key := MAY_HOLD_KEY.search(parsed.text):
         return f"{parsed.text[: key.end()]} ..."
     return parsed.text
 
@@ -263,7 +263,7 @@ class Session:
                 with self.job.running(), long_planning.giving_way(self.job, is_long=is_long):
                     yield
         except InputError as error:
-            if _MAY_HOLD_KEY.search(statements):  # The usual error quotes the statement.
+            if MAY_HOLD_KEY.search(statements):  # The usual error quotes the statement.
                 unquoted = SqlSyntaxError(
                     "The SQL has a mistake, and is not quoted since it may hold a key. Leave the keys out to see where."
                 )
@@ -366,6 +366,10 @@ class Session:
 
         A trial is only for its columns. It is no part of a transaction, and is not logged.
         """
+        catalog = catalog_of(self.database)
+        if catalog != INTERNAL_CATALOG and not isinstance(parsed.statement, s.Query | s.Explain):
+            [parsed] = parse(parsed.text, parsed.parameters, catalog)  # An earlier statement may have switched.
+            lake_catalogs.require_possible(parsed.statement, catalog)
         statement = parsed.statement
         home = self.engine.home
         started = time.perf_counter() - self._parsing_seconds
@@ -375,7 +379,7 @@ class Session:
         entry = self._new_entry(context, type(statement).__name__, loggable_text(parsed))
         if isinstance(statement, s.Insert) and not self.is_in_transaction:
             entry["load"] = {
-                "table": context.full_name(statement.table),
+                "table": statement.table.in_lake(self.database) or context.full_name(statement.table),
                 "label": None,
                 "rows": 0,
                 "is_duplicate": False,
@@ -443,10 +447,10 @@ class Session:
         match statement:
             case s.Query():
                 raise AssertionError
-            case s.Use(database):
-                if database not in (DEFAULT_DATABASE, INFORMATION_SCHEMA):
-                    self.engine.home.snapshot().database_id(database)
-                self.database = database
+            case s.Use() | s.Switch():
+                self.database = lake_catalogs.database_after(context, statement)
+            case s.RefreshLake():
+                lake_catalogs.refresh(context, statement)
             case s.SetVariables() | s.SetGlobalVariables():
                 assign(context, statement)
             case s.Explain():
@@ -461,6 +465,8 @@ class Session:
                 users_and_groups.administer(context, statement)
             case s.Export():
                 return export.export(context, statement)
+            case s.Insert(table) if name := table.in_lake(context.database):
+                return _receipt_rows(lake_insert.insert(context, statement, name))
             case s.Insert():
                 return _receipt_rows(insert.insert(context, statement))
             case s.Change():

@@ -9,7 +9,7 @@ from typing import IO, Any
 
 from starlette.responses import Response
 
-from shoal.api.ab import analyse, snapshot_as_of, wants_history, workplace
+from shoal.api.ab import analyse, named_inputs, time_as_of, wants_history, workplace
 from shoal.api.wire import ABRequest, ReadoutRequest
 from shoal.auth import users
 from shoal.auth.grants import PAST
@@ -20,13 +20,14 @@ from shoal.engine import Engine
 from shoal.experiments.power.question import answer_power
 from shoal.experiments.report import history
 from shoal.experiments.spec.config import Keywords, inputs_in
-from shoal.recovery.home import Home
+from shoal.lake.table import Moment
 from shoal.recovery.progress import silent
 from shoal.scheduling.job import Job
 from shoal.server.http.call import HttpCall
 from shoal.server.http.native_call import handle, new_job, other_version, require_load, unpacked
 from shoal.server.readouts import readable_readouts
 from shoal.sql.planner.access import find_visible
+from shoal.sql.planner.lake_tables import find_in_catalog
 from shoal.sql.planner.past import require_past
 from shoal.sql.query_log import Entry
 
@@ -35,13 +36,19 @@ def _json(value: object) -> Response:
     return Response(json.dumps(value, default=str), media_type="application/json")
 
 
-def _with_inputs(given: Keywords, home: Home, user: User, uploads: list[Any]) -> Keywords:
+def _with_inputs(given: Keywords, engine: Engine, user: User, uploads: list[Any]) -> Keywords:
     """An input is a table or an upload. No text from the client is ever taken for a path."""
+    home, lakes, moment = engine.home, engine.lakes(), None
     snapshot, is_past = home.snapshot(), given.get("as_of") is not None
     if is_past:
         if not any(each.privilege in (PAST, users.ADMIN) for each in user.all_grants):
             raise AccessError("Access denied: --as-of needs the grant PAST on the tables that it reads.")
-        snapshot = snapshot_as_of(home, given["as_of"])
+        moment = Moment(time_as_of(given["as_of"]), None)
+        names = [each for each in named_inputs(given) if isinstance(each, str)]
+        if not names:
+            raise InputError("--as-of reads the past of tables, and no input is a table. Files have no past.")
+        if not all(map(lakes.has, names)):  # A lake's past may be longer than the home's.
+            snapshot = home.past_snapshot(time_ms=moment.time_ms)
         given = given | {"as_of": snapshot}
 
     def source(each: object) -> Any:
@@ -53,6 +60,8 @@ def _with_inputs(given: Keywords, home: Home, user: User, uploads: list[Any]) ->
             raise InputError("An input is a table's name, a file or a frame.")
         try:
             user.require(users.READ, *split_table_name(each))
+            if lakes.has(each):
+                return find_in_catalog(lakes, user, each, moment)
             if is_past:
                 user.require(PAST, *split_table_name(each))
                 require_past(home.snapshot(), snapshot, user, snapshot.table(each).id)
@@ -76,7 +85,7 @@ def _running(
         engine.admitted(job),
         unpacked(call, engine, job, body, asked["files"]) as uploads,
     ):
-        yield _with_inputs(asked["keywords"], engine.home, user, uploads), job, entry
+        yield _with_inputs(asked["keywords"], engine, user, uploads), job, entry
 
 
 def _keywords_of(asked: ABRequest) -> Keywords:

@@ -159,6 +159,11 @@ def _as_the_client_names(text: str, folder: object, count: int) -> str:
 
 def require_load(engine: Engine, user: User, name: str, group: str = "") -> None:
     database, table = split_table_name(name)
+    if (lakes := engine.lakes()).has(name):  # Only --into gets further with such a name.
+        user.require(users.LOAD, database, table)
+        if table not in lakes.tables(*database.split(".")):
+            user.require(grants.CREATE, database, table)
+        return
     check_name("database", database)
     user.require(users.LOAD, database, table)
     if engine.home.snapshot().find_table(f"{database}.{table}") is None:

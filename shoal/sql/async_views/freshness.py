@@ -35,8 +35,8 @@ class BoundView:
         self.view, self.state, derivation = view, state_of(view), derivation_of(view)
         self._snapshot = namespace.snapshot
         database = derivation.database or split_table_name(view.name)[0]
-        query = Query(logical_views.body_of(namespace.snapshot, view, derivation), derivation.text)
-        expanded = bind.expand(query, namespace, database)
+        query = Query(logical_views.body_of(namespace.snapshot, None, view, derivation), derivation.text)
+        expanded = bind.expand(query, namespace._replace(lakes=None), database)
         expanded_size(expanded.query.tree)
         environment = Environment(None if self.state.is_steady else now, self.state.zone, database)
         self.plan = bind.bind(expanded._replace(name=view.name), namespace, environment)

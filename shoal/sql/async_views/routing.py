@@ -128,7 +128,11 @@ def _match(query: FlatJoin, own: FlatJoin, bound: BoundView) -> Clauses:
 def _by_table_ids(plan: QueryPlan, query: exp.Expr) -> exp.Expr | None:
     query = query.copy()
     for node in query.find_all(exp.Table):
-        if node.name in plan.virtuals or ((scan := plan.scan_of(node)) and scan.chosen is not None):
+        if (
+            node.name in plan.virtuals
+            or node.name in plan.lakes
+            or ((scan := plan.scan_of(node)) and scan.chosen is not None)
+        ):
             return None
         if scan:
             node.set("this", exp.to_identifier(str(scan.table.id)))

@@ -41,8 +41,10 @@ def _schema(context: Context, snapshot: Snapshot, statement: s.CreateAsyncView) 
     if any(key.startswith(dynamic.PREFIX) for key in given):
         raise InputError("A view's partitions follow its table's, so they cannot be dynamic. Remove the properties.")
     plan = logical_views.bind_query(context, snapshot, table.query)
-    if plan.virtuals:
-        raise InputError("A materialized view reads only tables and views, whose changes it can see. Use CREATE JOB.")
+    if plan.virtuals or plan.lakes:
+        raise InputError(
+            "A materialized view reads only the home's tables and views, whose changes it can see. Use CREATE JOB."
+        )
     columns = logical_views.named_columns(context, plan, statement.columns)
     specs = [s.ColumnSpec(each.name, each.type, comment=each.comment) for each in columns]
     layout = {key: value for key, value in given.items() if key in (properties.COLOCATE, properties.UNSORTED)}

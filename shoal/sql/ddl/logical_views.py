@@ -13,13 +13,14 @@ from shoal.sql.context import Context
 from shoal.sql.parser.ast import INFORMATION_SCHEMA, CreateView, Name, Query
 from shoal.sql.planner import logical_views
 from shoal.sql.planner.access import used_columns
+from shoal.sql.planner.lake_tables import SNAPSHOTS, is_file_function
 from shoal.sql.planner.plan import QueryPlan
 from shoal.sql.result_columns import result_types
 from shoal.types.identifiers import fold_header
 
 
 def require_present(plan: QueryPlan) -> None:
-    if any(scan.is_past for scan in plan.scans.values()):
+    if any(scan.is_past for scan in plan.table_scans.values()):
         raise InputError("A view cannot read the past, which does not last. Keep it with CREATE TABLE ... AS SELECT.")
 
 
@@ -30,15 +31,17 @@ def derive(context: Context, snapshot: Snapshot, name: str, query: Query, text: 
     if any(each.name == "dictionary" for each in query.tree.find_all(exp.Anonymous)):
         raise InputError("A view cannot read dictionary(), whose table it cannot follow. Use SELECT DISTINCT.")
     require_present(plan)
-    used: dict[tuple[str, str], set[str]] = {}
+    if any(is_file_function(each) or each.name.endswith(SNAPSHOTS) for each in query.tree.find_all(exp.Table)):
+        raise InputError("A view reads tables, and not files or a list of snapshots. For files, CREATE CATALOG.")
+    used: dict[Name, set[str]] = {}
     for node in logical_views.named_tables(query.tree):
-        if (node.db or context.database).lower() != INFORMATION_SCHEMA:
-            table = context.table_or_view(snapshot, Name(node.db or None, node.name))
-            mention = logical_views.mention_at(node, context.user, table)
-            used.setdefault((node.db, node.name), set()).update(used_columns(plan.query, mention))
+        written = Name.of(node, context.database)
+        if (written.database or context.database).lower() != INFORMATION_SCHEMA:
+            mention = logical_views.mention_at(node, context.user, context.described(snapshot, written))
+            used.setdefault(written, set()).update(used_columns(plan.query, mention))
     sources = []
-    for (database, own_name), names in used.items():
-        schema = context.table_or_view(snapshot, Name(database or None, own_name)).schema
+    for written, names in used.items():
+        database, own_name, schema = written.database or "", written.table, context.described(snapshot, written).schema
         known = tuple(column.name for column in schema.visible_columns)
         sources.append((database, own_name, known, tuple(each.name for each in schema.columns if each.name in names)))
     database = "" if context.database == split_table_name(name)[0] else context.database
@@ -84,4 +87,6 @@ def create_view(context: Context, draft: Draft, statement: CreateView) -> None:
     else:
         draft.alter(old, schema)
     # This finds a view that is now defined by way of itself, or is nested too deeply.
-    logical_views.Expansion(draft.snapshot, context.user, context.database).expand(statement.query.tree.copy(), (name,))
+    logical_views.Expansion(draft.snapshot, context.lakes, context.user, context.database).expand(
+        statement.query.tree.copy(), (name,)
+    )

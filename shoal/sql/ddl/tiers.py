@@ -1,13 +1,10 @@
 """Statements on resources and storage policies, and the properties that give a table a policy."""
 
-import ipaddress
 import os
 import re
 import secrets
 from collections.abc import Mapping
-from contextlib import suppress
 from datetime import datetime
-from urllib.parse import urlsplit
 
 from shoal.auth.users import OWNER
 from shoal.catalog.draft import Draft
@@ -17,7 +14,7 @@ from shoal.catalog.values import Table
 from shoal.editlog.errors import AccessError, AlreadyExistsError, InputError, NotFoundError
 from shoal.recovery.cooling import require_tiers
 from shoal.recovery.home import Home
-from shoal.recovery.store.location import Location
+from shoal.recovery.store.location import CLIENT_TUNING, OLDER_NAMES, Location, is_address
 from shoal.sql.context import Context
 from shoal.sql.ddl.properties import is_on
 from shoal.sql.parser.ast import ChangeStorage
@@ -25,26 +22,12 @@ from shoal.storage.tiers import policies
 from shoal.storage.tiers.policies import Policy
 from shoal.types.time_zones import find_zone
 
-_OLDER_NAMES = {
-    "aws_endpoint": "s3.endpoint",
-    "aws_region": "s3.region",
-    "aws_bucket": "s3.bucket",
-    "aws_root_path": "s3.root.path",
-    "aws_access_key": "s3.access_key",
-    "aws_secret_key": "s3.secret_key",
-    "aws_token": "s3.session_token",
-}
 _KEY_VARIABLES = {
     "s3.access_key": "AWS_ACCESS_KEY_ID",
     "s3.secret_key": "AWS_SECRET_ACCESS_KEY",
     "s3.session_token": "AWS_SESSION_TOKEN",
 }
 _PLACING = ("type", "url", "s3.endpoint", "s3.region", "s3.bucket", "s3.root.path", "use_path_style")
-# These tune Doris's own client.
-_INERT = """
-    provider s3_validity_check s3.connection.maximum s3.connection.request.timeout s3.connection.timeout
-    aws_max_connections aws_request_timeout_ms aws_connection_timeout_ms
-""".split()
 _UNIT_SECONDS = {"": 1, "s": 1, "second": 1, "h": 3600, "hour": 3600, "d": 86_400, "day": 86_400, "w": 604_800}
 
 
@@ -68,22 +51,16 @@ def set_for_partitions(draft: Draft, table: Table, names: Mapping[int, str], *, 
         draft.alter(table, table.schema._replace(properties=tuple(properties.items())))
 
 
-def _is_address(host: str) -> bool:
-    with suppress(ValueError):
-        return ipaddress.ip_address(host) is not None
-    return host == "localhost"
-
-
 def _checked_names(given: Mapping[str, str]) -> dict[str, str]:
     """No error repeats a value, which may be a key."""
-    properties = {_OLDER_NAMES.get(key, key): value for key, value in given.items()}
+    properties = {OLDER_NAMES.get(key, key): value for key, value in given.items()}
     for key, value in properties.items():
         if key in _KEY_VARIABLES and value and value != os.environ.get(_KEY_VARIABLES[key]):
             raise InputError(
                 f"Shoal stores no key, so it cannot use this {key}. Set {_KEY_VARIABLES[key]} in the environment of "
                 "every process that opens the home, and leave the property out."
             )
-        if key not in (*_KEY_VARIABLES, *_PLACING, *_INERT):
+        if key not in (*_KEY_VARIABLES, *_PLACING, *CLIENT_TUNING):
             raise InputError(f"A resource has no property {key[:40]}. docs/stores.md lists them.")
     return properties
 
@@ -105,7 +82,7 @@ def _location(context: Context, properties: dict[str, str]) -> Location:
         endpoint = endpoint if "://" in endpoint else f"https://{endpoint}"
         location = location._replace(endpoint=endpoint).checked()
         # As in Doris, a bucket is part of the host's name unless that is turned off. An address has no such parts.
-        is_path_style = is_on(properties, "use_path_style", default=_is_address(urlsplit(endpoint).hostname or ""))
+        is_path_style = is_on(properties, "use_path_style", default=is_address(endpoint))
         location = location._replace(is_path_style=is_path_style)
     return location._replace(region=properties.get("s3.region") or location.region)
 

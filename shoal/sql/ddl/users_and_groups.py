@@ -12,6 +12,7 @@ from shoal.recovery.past.span import MAX_SECONDS, set_past_seconds
 from shoal.scheduling import compute_groups
 from shoal.scheduling.priority_queues import parse_priority
 from shoal.sql.context import Context
+from shoal.sql.ddl.lake_catalogs import change_catalog
 from shoal.sql.ddl.tiers import change_storage
 from shoal.sql.parser import ast as s
 
@@ -76,6 +77,8 @@ def _carry_out(context: Context, statement: s.Administering) -> None:
     match statement:
         case s.ChangeStorage():
             change_storage(context, statement)
+        case s.ChangeCatalog():
+            change_catalog(context, statement)
         case s.SetConfig(properties):
             _set_config(home, properties)
         case s.ChangeComputeGroup():

@@ -142,7 +142,7 @@ def _values(
 
 
 @contextmanager
-def _source(
+def source_rows(
     context: Context, snapshot: Snapshot, table: Table, statement: Insert
 ) -> Iterator[tuple[list[Column], Iterator[pa.RecordBatch]]]:
     if isinstance(statement.source, Query):
@@ -204,7 +204,7 @@ def _insert(context: Context, statement: Insert, transaction: WriteTransaction) 
     table = context.writable_table(transaction.base, statement.table)
     if isinstance(transaction, ExplicitTransaction):
         if _is_plain(statement) and not _is_partial(context, table, statement):
-            with _source(context, transaction.base, table, statement) as (columns, batches):
+            with source_rows(context, transaction.base, table, statement) as (columns, batches):
                 router = Router(table, transaction.base)
                 return transaction.gather(
                     table, table_rows(transaction, router, columns, batches, context.variables.insert_policy)
@@ -220,7 +220,7 @@ def _insert(context: Context, statement: Insert, transaction: WriteTransaction) 
     if statement.is_overwrite:
         transaction.will_rewrite(table)
     only = _allowed_partitions(context, transaction.base, table, statement)
-    with _source(context, snapshot, table, statement) as (columns, batches):
+    with source_rows(context, snapshot, table, statement) as (columns, batches):
         if label is not None and is_query:
             batches = content.watching(batches)
         router, policy = Router(table, transaction.base, only), context.variables.insert_policy

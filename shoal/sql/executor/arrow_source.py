@@ -1,7 +1,9 @@
 """Reads a scan's chunks as the Arrow batches that a feed hands to DuckDB."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
 from itertools import groupby, islice
+from typing import NamedTuple
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -9,6 +11,8 @@ import pyarrow.compute as pc
 from shoal.catalog.schema import Column
 from shoal.expressions.duckdb_pool import quote
 from shoal.scheduling.job import Job
+from shoal.scheduling.threads import run_fragments
+from shoal.sql.executor.source import Meter
 from shoal.sql.optimizer.narrow_sums import narrow_type
 from shoal.sql.planner.plan import Scan
 from shoal.storage.cache.disk_cache import Cache
@@ -64,7 +68,6 @@ class ScanReader:
         return (narrow_decimal(column.type) if self._cache else None) or arrow.data_type(column.type)
 
     def widening_sql(self, feed_name: str) -> str | None:
-        """The query that gives a feed's columns their declared types, if they need one."""
         casts = [
             f"CAST({quote(name)} AS {duck_type(each.type)}) AS {quote(name)}" for name, each in self._widened.items()
         ]
@@ -107,3 +110,25 @@ class ScanReader:
             if name in rows.schema.names:
                 rows = rows_that_may_contain(rows, name, wanted)
         return rows
+
+
+class StoredSource(NamedTuple):
+    reader: ScanReader
+    chunks: list[Chunk]
+    row_count: int
+
+    @property
+    def schema(self) -> pa.Schema:
+        return self.reader.schema
+
+    def widening_sql(self, feed_name: str) -> str | None:
+        return self.reader.widening_sql(feed_name)
+
+    def batches(self, places: Sequence[int], job: Job, threads: int, meter: Meter) -> Iterator[pa.RecordBatch]:
+        def read(chunks: list[Chunk]) -> pa.RecordBatch:
+            return self.reader.sifted(meter(partial(self.reader.read, chunks, places, job)))
+
+        # Threads pay for decoding. To hand over what the cache has, they would only contend for the GIL.
+        # The two ends stand for the rest, since a new load comes last.
+        is_light = all(self.reader.is_effortless(each, places, job) for each in (*self.chunks[:1], *self.chunks[-1:]))
+        return run_fragments(read, batched(self.chunks), 1 if is_light else threads)

@@ -5,7 +5,7 @@ import threading
 import time
 import uuid
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -25,11 +25,10 @@ from shoal.recovery.progress import Progress, silent
 from shoal.recovery.store.location import Location
 from shoal.scheduling.job import Job
 from shoal.scheduling.threads import run_fragments
-from shoal.sql.executor.arrow_source import ScanReader, batched
+from shoal.sql.executor.source import TableSource
 from shoal.sql.optimizer.direct_read import DirectScan
 from shoal.sql.planner.plan import Virtual
 from shoal.storage.format.reader import DataFile, check_column
-from shoal.storage.scan.tablets import Chunk
 
 _REPORT_SECONDS = 0.25
 _MAX_SENT_BYTES = 1 << 20  # a larger result goes through a file, so that neither side has to hold it
@@ -41,13 +40,7 @@ class Step:
     seconds: float = 0  # over all threads
 
 
-class FedScan(NamedTuple):
-    reader: ScanReader
-    chunks: list[Chunk]
-    row_count: int
-
-
-FragmentInput = FedScan | DirectScan | Virtual
+FragmentInput = TableSource | DirectScan | Virtual
 
 
 class QueryFragment(NamedTuple):
@@ -116,7 +109,7 @@ class Execution:
                 self._check_files(name, source)
                 views[name] = source.sql
                 files.update(file.path for file in source.files)
-            elif isinstance(source, FedScan) and (sql := source.reader.widening_sql(narrow := f"{name}_narrow")):
+            elif not isinstance(source, Virtual) and (sql := source.widening_sql(narrow := f"{name}_narrow")):
                 feeds[narrow], views[name] = self._feed(name, source), sql
             else:
                 feeds[name] = self._feed(name, source)
@@ -185,7 +178,7 @@ class Execution:
             self._progress("Checking files", done, len(scan.files))
         self.steps[name] = Step(scan.row_count, time.perf_counter() - started)
 
-    def _feed(self, name: str, source: FedScan | Virtual) -> Feed:
+    def _feed(self, name: str, source: TableSource | Virtual) -> Feed:
         if isinstance(source, Virtual):
             schema = pa.schema(zip(map(fold_identifier, source.schema.names), source.schema.types, strict=True))
 
@@ -196,25 +189,19 @@ class Execution:
 
             return Feed(schema, source.row_count, select, self._errors.append)
 
-        def read(places: Sequence[int], chunks: list[Chunk]) -> pa.RecordBatch:
+        def meter(read: Callable[[], pa.RecordBatch | None]) -> pa.RecordBatch | None:
             self._require_running()
             started = time.perf_counter()
-            rows = source.reader.read(chunks, places, self._job)
+            rows = read()
             with self._lock:
-                self.steps[name].rows += len(rows)
+                self.steps[name].rows += 0 if rows is None else len(rows)
                 self.steps[name].seconds += time.perf_counter() - started
                 read_count = sum(step.rows for step in self.steps.values())
             self._progress("Reading rows", read_count, max(self._row_count, read_count))
-            return source.reader.sifted(rows)
+            return rows
 
-        def produce(places: Sequence[int]) -> Iterator[pa.RecordBatch]:
-            # Threads pay for decoding. To hand over what the cache has, they would only contend for the GIL.
-            # The two ends stand for the rest, since a new load comes last.
-            ends = [*source.chunks[:1], *source.chunks[-1:]]
-            is_light = all(source.reader.is_effortless(chunk, places, self._job) for chunk in ends)
-            return run_fragments(partial(read, places), batched(source.chunks), 1 if is_light else self._threads)
-
-        return Feed(source.reader.schema, source.row_count, produce, self._errors.append)
+        produce = partial(source.batches, job=self._job, threads=self._threads, meter=meter)
+        return Feed(source.schema, source.row_count, produce, self._errors.append)
 
 
 class FragmentResult(NamedTuple):

@@ -16,10 +16,9 @@ from shoal.recovery.store.location import Location
 from shoal.recovery.store.scratch import Scratch
 from shoal.scheduling.job import Job, Owner
 from shoal.sql import long_planning
-from shoal.sql.executor.arrow_source import ScanReader
+from shoal.sql.executor.arrow_source import ScanReader, StoredSource
 from shoal.sql.executor.fragment import (
     Execution,
-    FedScan,
     FragmentInput,
     FragmentResult,
     OpenFragment,
@@ -27,8 +26,9 @@ from shoal.sql.executor.fragment import (
     Step,
     run_fragment,
 )
+from shoal.sql.executor.lake_source import LakeSource
 from shoal.sql.optimizer import direct_read
-from shoal.sql.planner.plan import Exchange, QueryPlan, Scan, Virtual
+from shoal.sql.planner.plan import LAKE_BUCKET_COUNT, Exchange, LakeScan, QueryPlan, Scan, Virtual
 from shoal.storage.scan.tablets import cache_folders
 from shoal.types import arrow
 
@@ -60,11 +60,13 @@ class QueryRun:
         self._progress = progress
         self._result_keys: list[str] = []
         self.steps: dict[str, Step] = defaultdict(Step)  # by the name of a scan or an exchange
-        row_count = sum(scan.row_count() for scan in plan.scans.values())
+        row_count = sum(scan.row_count() for scan in plan.table_scans.values())
         other_count = sum(each.row_count or 0 for each in plan.virtuals.values())
         self.threads = min(engine.threads, (row_count + other_count) // _ROWS_PER_THREAD + 1)
         is_repeated = any(scan.base for scan in plan.scans.values())  # a view is made for reports that run again
-        cache = engine.cache() if plan.scans and (is_repeated or row_count >= _MIN_CACHED_ROWS) else None
+        is_costly = any(scan.table.is_costly for scan in plan.lakes.values())
+        is_worth_caching = is_repeated or is_costly or row_count >= _MIN_CACHED_ROWS
+        cache = engine.cache() if plan.table_scans and is_worth_caching else None
         self.direct_scans = [scan for scan in plan.scans.values() if scan.is_direct]
         # Any backend may get such a scan, and each has its own cache.
         if self.direct_scans and cache is not None and job.dispatcher is None:
@@ -73,8 +75,10 @@ class QueryRun:
         fed = [scan for scan in plan.scans.values() if scan not in self.direct_scans]
         if cache is not None:
             tablets = (chunks for scan in fed for chunks in scan.chunks.values())
-            cache.begin(scan.table.id for scan in fed)
+            cache.begin([*(scan.table.id for scan in fed), *(scan.table.cache_id for scan in plan.lakes.values())])
             cache.use(cache_folders(tablets))
+            for lake in plan.lakes.values():
+                cache.use(map(lake.table.access(cache).folder, map(lake.table.files.__getitem__, lake.places)))
         if plan.scans:
             engine.compactor.note_query()
         self._cache = cache
@@ -86,7 +90,7 @@ class QueryRun:
 
     @property
     def scanned_count(self) -> int:
-        return sum(step.rows for name, step in self.steps.copy().items() if name in self.plan.scans)
+        return sum(step.rows for name, step in self.steps.copy().items() if name in self.plan.table_scans)
 
     @contextmanager
     def results(self) -> Iterator[pa.RecordBatchReader]:
@@ -96,6 +100,9 @@ class QueryRun:
                 self._cache.note_wanted(scan.table.id, (each.cache_name for each in scan.used_columns.values()))
         in_buckets = {scan for exchange in self.plan.exchanges for scan in exchange.scans}
         scans = {name: self._source(scan, None) for name, scan in plan.scans.items() if scan not in in_buckets}
+        shared_out = {exchange.lake for exchange in plan.exchanges}
+        whole = (each for each in plan.lakes.values() if each not in shared_out)
+        scans |= {each.name: self._lake_source(each, each.places.tolist()) for each in whole}
         with ExitStack() as stack:
             stack.callback(self._close_fragments)
             if self._job.dispatcher:
@@ -133,9 +140,12 @@ class QueryRun:
         if scan in self.direct_scans:
             return direct_read.direct_scan(scan)
         if buckets is None:
-            return FedScan(self._readers[scan], [c for own in scan.chunks.values() for c in own], scan.row_count())
+            return StoredSource(self._readers[scan], [c for own in scan.chunks.values() for c in own], scan.row_count())
         chunks = [chunk for bucket in buckets for chunk in scan.chunks.get(bucket, [])]
-        return FedScan(self._readers[scan], chunks, sum(map(scan.row_count, buckets)))
+        return StoredSource(self._readers[scan], chunks, sum(map(scan.row_count, buckets)))
+
+    def _lake_source(self, scan: LakeScan, places: Sequence[int]) -> FragmentInput:
+        return LakeSource(scan, places, self.plan.column_names, self._cache)
 
     def _shares(self, exchange: Exchange) -> list[Sequence[int]]:
         """The buckets of each fragment. Small ones share a fragment, since starting a query costs more than they do."""
@@ -149,10 +159,10 @@ class QueryRun:
         return [buckets[start : start + size] for start in range(0, len(buckets), size)]
 
     def _exchanged(self, exchange: Exchange) -> Virtual:
-        table = exchange.scans[0].table
-
         def fragment(buckets: Sequence[int], folder: Location | None) -> QueryFragment:
             sources = {scan.name: self._source(scan, buckets) for scan in exchange.scans}
+            if lake := exchange.lake:
+                sources[lake.name] = self._lake_source(lake, [at for each in buckets for at in lake.by_bucket[each]])
             return QueryFragment(exchange.sql, sources, 1, self._pool, folder)
 
         fragments = {buckets[0]: fragment(buckets, self._folder) for buckets in self._shares(exchange)}
@@ -164,8 +174,7 @@ class QueryRun:
         def report(done: int) -> None:
             self._progress("Reading buckets", done, len(fragments))
 
-        owner = Owner(table.group_id or table.id, table.buckets)
-        outcomes = list(self._job.by_bucket(run_fragment, fragments, owner, report))
+        outcomes = list(self._job.by_bucket(run_fragment, fragments, _owner(exchange), report))
         for outcome in outcomes:
             self._count(outcome.steps | {exchange.name: outcome.whole})
             self._note_key(outcome)
@@ -193,6 +202,13 @@ class QueryRun:
         self._is_over = True
         while self._open:
             self._open.pop().close()
+
+
+def _owner(exchange: Exchange) -> Owner:
+    if exchange.lake is not None:  # Its id is none of the home's, so the catalog keeps no placement for it.
+        return Owner(1 << 62 | exchange.lake.table.cache_id % (1 << 61), LAKE_BUCKET_COUNT)
+    table = exchange.scans[0].table
+    return Owner(table.group_id or table.id, table.buckets)
 
 
 def _tables(outcomes: Sequence[FragmentResult]) -> Iterator[pa.Table]:

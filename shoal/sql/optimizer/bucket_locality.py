@@ -9,7 +9,16 @@ from sqlglot import exp
 from shoal.expressions.dialect import fold_identifier
 from shoal.expressions.nodes import conjuncts
 from shoal.sql.optimizer.predicate_pushdown import equalities
-from shoal.sql.planner.plan import QueryPlan, Reference, Scan, grouping_sets, own_nodes, reference_to, sources_of
+from shoal.sql.planner.plan import (
+    LakeScan,
+    QueryPlan,
+    Reference,
+    Scan,
+    grouping_sets,
+    own_nodes,
+    reference_to,
+    sources_of,
+)
 
 
 class NotLocalError(Exception):
@@ -32,6 +41,7 @@ class Local:
     joins: list[str]
     is_worthwhile: bool = False  # it joins or groups, which small hash tables make faster
     why_keyless: str = "the bucket columns are not among its results"
+    lake: LakeScan | None = None  # Its files are shared out, by no key, so it joins with nothing.
 
     def key_within(self, nodes: Iterable[exp.Expr], *, with_nulls: bool = True) -> list[BucketKey]:
         references = set(map(reference_to, nodes))
@@ -133,6 +143,8 @@ class Locality:
             raise NotLocalError("it has joins in brackets, or renames a table's columns")
         if scan := self._plan.scan_of(source):
             return _scanned(scan, alias)
+        if isinstance(lake := self._plan.table_scan_of(source), LakeScan) and self._plan.has_backends:
+            return Local(0, 0, [], [], [], True, f"{alias} is a lake table", lake)
         if not (isinstance(source, exp.Subquery) and isinstance(source.this, exp.Query)):
             raise NotLocalError(f"{alias} is not a stored table")
         local = self.of_result(source.this)

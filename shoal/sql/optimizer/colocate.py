@@ -7,7 +7,15 @@ from sqlglot import exp
 from shoal.editlog.errors import InputError
 from shoal.sql.optimizer.bucket_locality import Local, Locality, NotLocalError
 from shoal.sql.optimizer.two_phase import Splitter, counted_distinctly
-from shoal.sql.planner.plan import Exchange, QueryPlan, grouping_sets, is_aggregation, own_nodes, sources_of
+from shoal.sql.planner.plan import (
+    Exchange,
+    QueryPlan,
+    buckets_read,
+    grouping_sets,
+    is_aggregation,
+    own_nodes,
+    sources_of,
+)
 
 COLOCATE_JOIN, LOCAL_AGGREGATE, LOCAL_DISTINCT = "colocate_join", "local_aggregate", "local_distinct"
 FORCE, FORBID = "LOCAL_DISTINCT", "NO_LOCAL_DISTINCT"
@@ -75,13 +83,13 @@ def _distribute_select(plan: QueryPlan, select: exp.Select, locality: Locality, 
                 ) from None
             plan.notes.append(f"distinct: over all buckets, as {obstacle}")
         return False
-    if len({bucket for scan in local.scans for bucket in scan.chunks}) <= 1:
+    if len(buckets_read(local.scans, local.lake)) <= (0 if local.lake else 1):
         plan.notes += [*notes, "at most one bucket has rows, so nothing fans out"]
     else:
         limit = _row_limit(select)
         query = splitter.finish()
         query.set("limit", limit)
-        plan.exchanges.append(Exchange(name, query, local.scans, notes, splitter.is_partial))
+        plan.exchanges.append(Exchange(name, query, local.scans, notes, splitter.is_partial, local.lake))
     return True
 
 

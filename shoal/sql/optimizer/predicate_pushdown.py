@@ -161,7 +161,7 @@ def _narrow(plan: QueryPlan, query: exp.Expr, wanted: dict[int, Test]) -> None:
     tests = _select_tests(query, wanted)
     for source in sources_of(query):
         own = {name: test for (alias, name), test in tests.items() if alias == source.alias_or_name}
-        if scan := plan.scan_of(source):
+        if scan := plan.table_scan_of(source):
             scan.domains = {
                 scan.columns[n]: domain_of(test, scan.columns[n]) for n, test in own.items() if n in scan.columns
             }

@@ -6,6 +6,7 @@ from shoal.sql.optimizer import (
     choose_view,
     colocate,
     direct_read,
+    lake_pruning,
     narrow_sums,
     predicate_pushdown,
     pruning,
@@ -51,6 +52,11 @@ def optimise(plan: QueryPlan, rules: Collection[str]) -> QueryPlan:
     if "partition_pruning" in rules:
         for scan in plan.scans.values():
             pruning.prune_partitions(scan)
+    for lake in plan.lakes.values():
+        if "partition_pruning" in rules:
+            lake_pruning.prune_files(lake)
+        if "row_group_pruning" in rules:
+            lake_pruning.prune_row_groups(lake)
     if "routing" in rules:
         choose_view.route(plan, prune)
     for scan in plan.scans.values():

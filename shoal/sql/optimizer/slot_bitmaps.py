@@ -87,5 +87,5 @@ def _count_by_bits(exchange: Exchange) -> None:
 
 def use_bitmaps(plan: QueryPlan) -> None:
     for exchange in plan.exchanges:
-        if exchange.is_partial and all(scan.has_slot_as_key for scan in exchange.scans):
+        if exchange.is_partial and exchange.scans and all(scan.has_slot_as_key for scan in exchange.scans):
             _count_by_bits(exchange)

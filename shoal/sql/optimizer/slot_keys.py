@@ -66,7 +66,7 @@ def _is_only_compared(column: exp.Column, select: exp.Select, keys: set[Referenc
 
 def use_slots(plan: QueryPlan) -> None:
     for exchange in plan.exchanges:
-        if all(has_slots(scan.table) for scan in exchange.scans):
+        if exchange.scans and all(has_slots(scan.table) for scan in exchange.scans):
             try:
                 is_unseen = not _key_positions(plan, exchange.query)
             except _ValueNeededError:

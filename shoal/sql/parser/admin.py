@@ -3,6 +3,7 @@
 from sqlglot import TokenType
 
 from shoal.auth import grants
+from shoal.catalog.schema import INTERNAL_CATALOG
 from shoal.expressions.dialect import fold_identifier
 from shoal.sql.parser import ast as s
 from shoal.sql.parser.base import ClauseParser
@@ -89,10 +90,18 @@ class ServiceParser(ClauseParser):
         privileges = [each for own in self.listed(self._privilege) for each in own]
         self.expect("ON")
         parts = self.listed(lambda: "*" if self.take("*") else self.name("a database's name"), ".")
-        database, *rest = parts[1:] if len(parts) == 3 and parts[0] in ("internal", "*") else parts
-        table = rest[0] if rest not in ([], ["*"]) else ""
-        if len(rest) > 1 or rest == [""] or (table and database == grants.EVERY_DATABASE):
-            self.fail("Expected *.*, database.* or database.table before this")
+        is_everywhere = set(parts) == {"*"}
+        if len(parts) < 3 and not is_everywhere and self.catalog != INTERNAL_CATALOG:
+            self.fail("After SWITCH, say which catalog this is in: catalog.database.table")
+        catalog, database, table = parts if len(parts) == 3 else [INTERNAL_CATALOG, *parts, "*"][:3]
+        if len(parts) > 3 or not table or (table != "*" and database == grants.EVERY_DATABASE):
+            self.fail("Expected *.*, database.* or database.table before this, or the same after a catalog")
+        table = "" if table == "*" else table
+        if database == grants.EVERY_DATABASE and not is_everywhere:
+            is_of_server = catalog == INTERNAL_CATALOG and (grants.ADMIN, "") in privileges
+            database = grants.EVERY_DATABASE if is_of_server else f"{catalog}.{database}"
+        elif catalog != "*":
+            database = s.in_catalog(catalog, database)
         if not table and any(column for _, column in privileges):
             self.fail("Expected database.table before this, since the grant names columns")
         self.expect(preposition)
@@ -113,6 +122,15 @@ class ServiceParser(ClauseParser):
         if verb != "DROP":
             self.expect("PROPERTIES")
         return s.ChangeStorage(verb, kind, name, is_lenient, {} if verb == "DROP" else self.properties())
+
+    def lake_catalog(self, verb: str) -> s.ChangeCatalog:
+        is_lenient = bool(self.take_any("IF NOT EXISTS", "IF EXISTS"))
+        name = self.name("a catalog's name")
+        if self.sees("RENAME"):
+            self.refuse("Renaming a catalog", "Views and grants go by its name. Create another")
+        comment = self.text() if verb != "DROP" and self.take_any("COMMENT", "MODIFY COMMENT") else None
+        has_properties = verb != "DROP" and self.take_any("PROPERTIES", "SET PROPERTIES")
+        return s.ChangeCatalog(verb, name, is_lenient, comment, self.properties() if has_properties else {})
 
     def kill(self) -> s.Kill:
         is_query = self.take_any("QUERY", "CONNECTION") == "QUERY"

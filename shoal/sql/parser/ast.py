@@ -7,7 +7,8 @@ from sqlglot import exp
 
 from shoal.auth.grants import Grant
 from shoal.catalog.column_type import ColumnType
-from shoal.catalog.schema import check_name
+from shoal.catalog.schema import INTERNAL_CATALOG, catalog_of, check_name
+from shoal.editlog.errors import InputError, NotSupportedError
 
 Properties = dict[str, str]
 Constants = tuple[str | None, ...]  # as written, without quotes
@@ -40,26 +41,52 @@ AS_OF = "as_of"  # and the moment at which it is to be read
 WITH_ADDRESS = "with_address"  # No SQL can say this: it gives a DELETE the columns that say where a row is.
 TABLE_PARTS = (INDEX, PARTITIONS, TABLETS, AS_OF)
 INFORMATION_SCHEMA = "information_schema"
-INTERNAL_CATALOG = "internal"  # what Doris calls its own, and the only one here
 EVERY_VARIABLE = "*"  # in place of a name, for UNSET VARIABLE ALL
 
 
 class Name(NamedTuple):
+    """A lake's database is written catalog.database. After SWITCH, a session's is the catalog and a dot."""
+
     database: str | None
     table: str
 
+    @classmethod
+    def of(cls, node: exp.Table, database: str) -> "Name":
+        """A query's table, for a session in this database."""
+        is_of_home = not node.catalog and (node.db.lower() == INFORMATION_SCHEMA or "." in node.db)
+        catalog = INTERNAL_CATALOG if is_of_home else node.catalog or catalog_of(database)
+        return cls(in_catalog(catalog, node.db) if node.db else None, node.name)
+
+    def in_lake(self, database: str) -> str | None:
+        """Returns catalog.database.table, or None if it is not of a lake."""
+        database = self.database or database
+        if database.endswith("."):
+            raise InputError(
+                f"No database of {database[:-1]} has been chosen. Say USE, or write database.{self.table}."
+            )
+        return f"{database}.{self.table}" if "." in database else None
+
     def within(self, database: str) -> str:
-        """Returns the name as the catalog has it, in this database unless it names its own."""
+        """Returns the name as the home's catalog has it, in this database unless it names its own."""
         check_name("table", self.table)
+        if name := self.in_lake(database):
+            raise NotSupportedError(
+                f"That is not supported for {name}. A lake's tables can be read, and Iceberg's take INSERT INTO. "
+                f"The home's own are called {INTERNAL_CATALOG}.database.table."
+            )
         check_name("database", self.database or database)
         return f"{self.database or database}.{self.table}"
 
 
+def in_catalog(catalog: str, database: str) -> str:
+    return database if catalog == INTERNAL_CATALOG else f"{catalog}.{database}"
+
+
 class AsOf(NamedTuple):
-    """A moment of the past: either a time as it was written, or a position of the log."""
+    """A moment of the past: either a time as it was written, or a version."""
 
     time: str | None
-    position: int | None
+    position: int | str | None  # of the log. For a lake table, its own version, or a tag or a branch.
 
 
 class PartitionNames(NamedTuple):
@@ -414,6 +441,23 @@ class Use(NamedTuple):
     database: str
 
 
+class Switch(NamedTuple):
+    catalog: str
+
+
+class RefreshLake(NamedTuple):
+    database: str | None  # For a whole catalog, its name and a dot.
+    table: str
+
+
+class ChangeCatalog(NamedTuple):
+    verb: str  # CREATE, ALTER or DROP
+    name: str
+    is_lenient: bool
+    comment: str | None
+    properties: Properties
+
+
 class SetVariables(NamedTuple):
     values: dict[str, "str | Query | None"]  # None for DEFAULT. A user variable's name begins with @.
 
@@ -493,7 +537,7 @@ class SetConfig(NamedTuple):
     properties: Properties
 
 
-Reading = Query | Export | Explain | Show | Use | SetVariables | Transact | Savepoint | Kill
+Reading = Query | Export | Explain | Show | Use | Switch | RefreshLake | SetVariables | Transact | Savepoint | Kill
 Defining = CreateView | CreateDatabase | DropDatabase | RenameDatabase | DropTable | Truncate | Recover | Rebucket
 Administering = (
     ChangeUser
@@ -503,6 +547,7 @@ Administering = (
     | SetUserProperties
     | ChangeComputeGroup
     | ChangeStorage
+    | ChangeCatalog
     | SetConfig
 )
 OfJobs = CreateAsyncView | AlterAsyncView | RefreshView | CreateJob | ChangeJob | DefineRoutineLoad | ChangeRoutineLoad

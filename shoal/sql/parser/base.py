@@ -4,10 +4,12 @@ from typing import Any
 
 from sqlglot import TokenType, exp
 
+from shoal.catalog.schema import INTERNAL_CATALOG
 from shoal.expressions.word_parser import WordParser
 from shoal.sql.parser.ast import (
     AS_OF,
     INDEX,
+    INFORMATION_SCHEMA,
     MAXVALUE,
     PARTITIONS,
     TABLETS,
@@ -17,23 +19,28 @@ from shoal.sql.parser.ast import (
     PartitionNames,
     Properties,
     Query,
+    in_catalog,
 )
+from shoal.sql.parser.secrets import MASK
 
 
 class ClauseParser(WordParser):
+    catalog = INTERNAL_CATALOG  # the session's, in which a name without one is
+
     def table_name(self) -> Name:
-        parts = self.listed(lambda: self.name("a table's name"), ".")
-        parts = parts[1:] if len(parts) == 3 and parts[0] == "internal" else parts
-        return (
-            Name(parts[0] if len(parts) == 2 else None, parts[-1])
-            if len(parts) < 3
-            else self.refuse("An external catalog")
-        )
+        *places, table = self.listed(lambda: self.name("a table's name"), ".")
+        if len(places) > 2:
+            self.fail("A table's name is at most catalog.database.table", self._prev)
+        if len(places) == 1 and places[0].lower() != INFORMATION_SCHEMA:
+            places.insert(0, self.catalog)
+        return Name(in_catalog(*places) if len(places) == 2 else next(iter(places), None), table)
 
     def text_since(self, start: int) -> str:
         tokens = self._tokens[start : self._index]
         if any(self.sql[token.start : token.end + 1] == "?" for token in tokens):
             self.fail("A statement that is kept cannot have parameters. Write their values into it", tokens[0])
+        if any(token.token_type == TokenType.STRING and self.sql[token.start] == MASK for token in tokens):
+            self.fail("A statement that is kept cannot have a key. Use CREATE CATALOG, or the environment", tokens[0])
         return self._find_sql(tokens[0], tokens[-1])
 
     def constant(self) -> str | None:
@@ -70,7 +77,7 @@ class ClauseParser(WordParser):
         is_time = self.expect("TIME", "VERSION") == "TIME"
         self.take("AS OF")
         if not is_time:
-            return AsOf(None, self.integer())
+            return AsOf(None, self.text() if self._curr.token_type == TokenType.STRING else self.integer(digits=19))
         self.take_any("TIMESTAMP", "DATETIME")
         if self._curr.token_type != TokenType.STRING:
             self.fail("Expected a time in quotes, as in '2026-01-31 14:30:00'")

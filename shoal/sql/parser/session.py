@@ -2,6 +2,7 @@
 
 from sqlglot import TokenType, exp
 
+from shoal.catalog.schema import INTERNAL_CATALOG
 from shoal.expressions.variables import USER_PREFIX
 from shoal.sql.parser import ast as s
 from shoal.sql.parser.admin import ServiceParser
@@ -62,6 +63,8 @@ class SessionParser(ServiceParser):
             return s.Show(what, table=self.table_name())
         if self.take_any("CREATE DATABASE", "CREATE SCHEMA"):
             return s.Show("CREATE DATABASE", subject=self.take_any("IF NOT EXISTS"), database=self.database_name())
+        if not self.sees("CATALOG RECYCLE BIN") and (what := self.take_any("CREATE CATALOG", "CATALOG")):
+            return s.Show(what, subject=self.name("a catalog's name"))
         if self.take("CREATE MATERIALIZED VIEW"):
             view = self.table_name()
             if not self.take("ON"):
@@ -102,18 +105,30 @@ class SessionParser(ServiceParser):
         if not self.take_any("FROM", "IN"):
             return show
         if show.what == "DATABASES":
-            self.switch()
-            return show
+            return show._replace(database=f"{self.name()}.")
         if show.what == "DATA":
             return show._replace(table=self.table_name())
         return show._replace(database=self.database_name())
 
     def database_name(self) -> str:
         """Clients put the catalog in front, and some of them quote the two names as one."""
-        *catalog, database = ".".join(self.listed(lambda: self.name("a database's name"), ".")).split(".")
-        if catalog not in ([], [s.INTERNAL_CATALOG]):
-            self.refuse("An external catalog")
-        return s.INFORMATION_SCHEMA if database.lower() == s.INFORMATION_SCHEMA else database
+        *places, database = ".".join(self.listed(lambda: self.name("a database's name"), ".")).split(".")
+        if len(places) > 1:
+            self.fail("A database's name is at most catalog.database", self._prev)
+        if database.lower() == s.INFORMATION_SCHEMA and places in ([], [INTERNAL_CATALOG]):
+            return s.INFORMATION_SCHEMA
+        return s.in_catalog(places[0] if places else self.catalog, database)
+
+    def lake_refresh(self) -> s.RefreshLake | None:
+        if (kind := self.take_any("CATALOG", "DATABASE", "TABLE")) is None:
+            return None
+        if kind == "TABLE":
+            name = self.table_name()
+            refresh = s.RefreshLake(name.database, name.table)
+        else:
+            refresh = s.RefreshLake(self.database_name() if kind == "DATABASE" else f"{self.name()}.", "")
+        self.optional_properties()  # Doris asks whether to drop cached rows too. Those cannot be stale here.
+        return refresh
 
     def database_encoding(self) -> None:
         """MySQL's tools say which a new database has. As in Doris, any collation of UTF-8 compares bytes."""
@@ -123,11 +138,6 @@ class SessionParser(ServiceParser):
             self.take("=")
             if not self.name_or_text().lower().startswith("utf8"):
                 self.refuse("That character set", "Text is always utf8mb4")
-
-    def switch(self) -> s.SetVariables:
-        if self.name("a catalog's name") != s.INTERNAL_CATALOG:
-            self.refuse("An external catalog", f"The only one is {s.INTERNAL_CATALOG}")
-        return s.SetVariables({})
 
     def lock_tables(self) -> s.SetVariables:
         """As in Doris it locks nothing, since neither a query nor a load is disturbed by another."""

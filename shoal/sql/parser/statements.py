@@ -14,12 +14,14 @@ from sqlglot import TokenType, exp
 from sqlglot.errors import ParseError
 from sqlglot.tokenizer_core import Token
 
+from shoal.catalog.schema import INTERNAL_CATALOG
 from shoal.editlog.errors import InputError, SqlSyntaxError
 from shoal.expressions.dialect import DIALECT, fold_identifier, tokenize
 from shoal.sql.parser import ast as s
 from shoal.sql.parser.comments import hinted_variables, open_version_comments
 from shoal.sql.parser.quoting import identifier
 from shoal.sql.parser.routine_loads import RoutineLoadParser
+from shoal.sql.parser.secrets import masked
 from shoal.sql.parser.session import SessionParser
 from shoal.sql.parser.views import ViewParser
 
@@ -90,7 +92,7 @@ class StatementParser(ViewParser, SessionParser, RoutineLoadParser):
             "SET": self.set_statement,
             "UNSET": self.unset,
             "USE": lambda: s.Use(self.database_name()),
-            "SWITCH": self.switch,
+            "SWITCH": lambda: s.Switch(self.name("a catalog's name")),
             "SYNC": lambda: s.SetVariables({}),  # every statement already sees all that was committed before it
             "TRUNCATE": lambda: s.Truncate(*self._table_and_partitions("TABLE"), self.take("FORCE")),
             "ANALYZE": self._analyze,
@@ -98,7 +100,7 @@ class StatementParser(ViewParser, SessionParser, RoutineLoadParser):
             "REVOKE": lambda: self.grant(is_revoked=True),
             "KILL": self.kill,
             "BUILD": self._build_index,
-            "REFRESH": self.refresh,
+            "REFRESH": lambda: self.lake_refresh() or self.refresh(),
             "PAUSE": lambda: self.changed_job("PAUSE"),
             "RESUME": lambda: self.changed_job("RESUME"),
             "SAVEPOINT": lambda: s.Savepoint("SAVEPOINT", self.name().lower()),
@@ -113,7 +115,13 @@ class StatementParser(ViewParser, SessionParser, RoutineLoadParser):
         if verb in ("CREATE", "ALTER") and self.take("ROUTINE LOAD"):
             return self.routine_load(is_new=verb == "CREATE")
         if verb in ("CREATE", "ALTER", "DROP"):
-            for kind, read in (("USER", self.user), ("ROLE", self.role), ("COMPUTE GROUP", self.compute_group)):
+            kinds: dict[str, Callable[[str], s.Statement]] = {
+                "USER": self.user,
+                "ROLE": self.role,
+                "COMPUTE GROUP": self.compute_group,
+                "CATALOG": self.lake_catalog,
+            }
+            for kind, read in kinds.items():
                 if self.take(kind):
                     return read(verb)
             if storage := self.take_any("RESOURCE", "EXTERNAL RESOURCE", "STORAGE POLICY"):
@@ -200,6 +208,13 @@ class StatementParser(ViewParser, SessionParser, RoutineLoadParser):
         self._match(TokenType.HINT)
         return s.CreateJob(name, timing, comment, self._insert(), self.text_since(start))
 
+    def _name_of(self, kind: str) -> s.Name:
+        """What is in front of a database's name is its catalog."""
+        name = self.table_name()
+        if kind in ("DATABASE", "SCHEMA") and name.database not in (None, INTERNAL_CATALOG):
+            self.refuse("Changing a database of another catalog", "Do that with the engine that made it")
+        return name
+
     def _drop(self) -> s.Statement:
         if self.sees("JOB"):
             return self.changed_job("DROP")
@@ -211,7 +226,7 @@ class StatementParser(ViewParser, SessionParser, RoutineLoadParser):
         if kind is None:
             self.refuse(f"DROP {self.name().upper()}")
         if_exists = self.take("IF EXISTS")
-        name = self.table_name()
+        name = self._name_of(kind)
         if kind == "INDEX" or (kind == "MATERIALIZED VIEW" and self.sees("ON")):
             self.expect("ON")
             return s.Alter(self.table_name(), [s.Drop(kind.split()[-1], name.table, if_exists)])
@@ -226,7 +241,7 @@ class StatementParser(ViewParser, SessionParser, RoutineLoadParser):
         if self.take("MATERIALIZED VIEW"):
             return self.altered_view()
         kind = self.expect("TABLE", "DATABASE", "COLOCATE GROUP")
-        name = self.table_name()
+        name = self._name_of(kind)
         if kind == "TABLE" and self.take_any("DISABLE KEYS", "ENABLE KEYS"):  # A dump says so, for speed alone.
             return s.SetVariables({})
         if kind == "TABLE":
@@ -239,7 +254,7 @@ class StatementParser(ViewParser, SessionParser, RoutineLoadParser):
 
     def _recover(self) -> s.Recover:
         kind = self.expect("DATABASE", "TABLE", "PARTITION")
-        name = self.table_name()
+        name = self._name_of(kind)
         number = self.integer() if self._curr.token_type == TokenType.NUMBER else None
         new_name = self.name() if self.take("AS") else None
         table = self.table_name() if kind == "PARTITION" and self.expect("FROM") else None
@@ -413,16 +428,19 @@ def split_statements(sql: str) -> list[str]:
     return [sql[run[0].start : run[-1].end + 1] for run in _runs(tokenize(sql))]
 
 
-def parse(sql: str, parameters: Sequence[Any] = ()) -> list[Parsed]:
+def parse(sql: str, parameters: Sequence[Any] = (), catalog: str = INTERNAL_CATALOG) -> list[Parsed]:
+    """`catalog` is that of names without one. A query's tables stay as they were written."""
     sql, tokens = _checked_tokens(sql)
     if (count := _place_count(tokens)) != len(parameters):
         raise InputError(f"The SQL has {count} places for parameters (?), and {len(parameters)} were given.")
-    values, has_hints = iter(parameters), "/*+" in sql
+    values, has_hints, quotable = iter(parameters), "/*+" in sql, masked(sql, tokens)
 
     def parsed(run: list[Token]) -> Parsed:
         own = list(islice(values, _place_count(run))) if parameters else []
         text = sql[run[0].start : run[-1].end + 1]
-        statement = StatementParser(dialect=DIALECT).read(list(_with_parameters(run, own)) if own else run, sql)
+        parser = StatementParser(dialect=DIALECT)
+        parser.catalog = catalog
+        statement = parser.read(list(_with_parameters(run, own)) if own else run, quotable)
         return Parsed(statement, text, own, hinted_variables(run) if has_hints else {})
 
     try:

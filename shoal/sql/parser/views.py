@@ -67,9 +67,7 @@ class ViewParser(TableParser):
         tables = list(query.tree.find_all(exp.Table))
         if len(tables) != 1:
             self.refuse("A synchronous view that is not over one table", "Say REFRESH AUTO ON COMMIT before AS")
-        return s.Alter(
-            s.Name(tables[0].db or None, tables[0].name), [s.AddView(name.table, query, text, if_not_exists)]
-        )
+        return s.Alter(s.Name.of(tables[0], ""), [s.AddView(name.table, query, text, if_not_exists)])
 
     def _async_view(self, table: s.CreateTable) -> s.CreateAsyncView:
         columns = self._commented_columns()

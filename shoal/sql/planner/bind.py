@@ -10,6 +10,7 @@ import numpy as np
 import pyarrow as pa
 from sqlglot import exp
 
+from shoal.auth.grants import READ
 from shoal.auth.users import User
 from shoal.catalog.schema import UNIQUE, split_table_name
 from shoal.catalog.snapshot import Snapshot
@@ -17,13 +18,15 @@ from shoal.catalog.values import NO_GROUP, Table
 from shoal.editlog.errors import InputError, NotFoundError
 from shoal.expressions.dialect import blaming, fold_identifier
 from shoal.expressions.functions.definition import Environment
+from shoal.ingest.stream.decode import in_zone
+from shoal.lake.lakes import Lakes
 from shoal.recovery.paths import HomePaths
 from shoal.sql.parser.ast import AS_OF, INFORMATION_SCHEMA, PARTITIONS, TABLETS, WITH_ADDRESS, AsOf, Name, Query
-from shoal.sql.planner import access, logical_views
+from shoal.sql.planner import access, lake_tables, logical_views
 from shoal.sql.planner.ctes import inline_ctes, rename_ctes
 from shoal.sql.planner.information_schema import lookup
-from shoal.sql.planner.past import find_past_table
-from shoal.sql.planner.plan import QueryPlan, Scan, Virtual
+from shoal.sql.planner.past import find_past_table, lake_moment
+from shoal.sql.planner.plan import LakeScan, QueryPlan, Scan, Virtual
 from shoal.sql.planner.resolve import Tables, point_at, resolve
 from shoal.sql.planner.size import balance_chains
 from shoal.sql.planner.supported import require_supported
@@ -35,6 +38,7 @@ from shoal.storage.partitions.details import find_partitions
 from shoal.storage.scan.tablets import scan_table
 from shoal.storage.views.compiled import dictionary_values
 from shoal.storage.views.definition import definition_of
+from shoal.types.nested import maps
 
 MAX_TABLE_COUNT = 1000
 _NUMBERS_BATCH_ROWS = 1 << 20
@@ -54,6 +58,7 @@ class Namespace(NamedTuple):
     variables: Callable[[bool], list[tuple[str, ...]]] = lambda are_global: []  # lists those, or the session's
     listings: Mapping[str, Listing] = MappingProxyType({})  # more table functions, by name
     past: Callable[[AsOf], Snapshot] | None = None
+    lakes: Lakes | None = None
 
 
 def _drop_dual(tree: exp.Expr) -> None:
@@ -89,37 +94,62 @@ def _live_entries(namespace: Namespace, table: Table, dictionary_id: int) -> Ite
 
 
 class _Binder:
-    def __init__(self, namespace: Namespace, database: str) -> None:
-        self._namespace, self._snapshot, self._database = namespace, namespace.snapshot, database
+    def __init__(self, namespace: Namespace, environment: Environment) -> None:
+        self._namespace, self._snapshot = namespace, namespace.snapshot
+        self._database, self._zone = environment.database, environment.zone
         self.scans: dict[str, Scan] = {}
+        self.lakes: dict[str, LakeScan] = {}
         self.virtuals: dict[str, Virtual] = {}
         self.tables = Tables()
         self.mentions: dict[str, access.Mention] = {}  # by the names of their scans
 
     def add(self, node: exp.Table, name: str) -> None:
-        written = Name(node.db or None, node.name)
-        if (virtual := self._virtual(node, written)) is None:
-            self._add_stored(node, name, written)
-        else:
+        written = Name.of(node, self._database)
+        if (virtual := self._virtual(node, written)) is not None:
             require_whole(node)
             self.virtuals[name] = virtual
             self.tables.add_virtual(name, virtual.schema)
+        elif lake_tables.is_file_function(node) or written.in_lake(self._database):
+            self._add_lake(node, name, written)
+        else:
+            self._add_stored(node, name, written)
         point_at(node, name, written.database or self._database)
 
     def _virtual(self, node: exp.Table, written: Name) -> Virtual | None:
         namespace = self._namespace
+        if lake_tables.is_file_function(node):
+            return None
         if isinstance(node.this, exp.Anonymous):
             if listing := namespace.listings.get(node.this.name):
                 return Virtual.of(listing(namespace, _properties(node.this)))
             return _numbers(node.this) if node.this.name == "numbers" else self._dictionary(node.this)
-        if node.catalog not in ("", "internal"):
-            raise InputError(f"There is no catalog {node.catalog}. Load its rows into a table.")
         if written.table in namespace.given and not written.database:
             return namespace.given[written.table]
         if (written.database or self._database).lower() == INFORMATION_SCHEMA:
             asker = lookup.Asker(namespace.user, self._snapshot, namespace.paths, self._database, namespace.variables)
             return lookup.find(asker, node)
+        if written.table.endswith(lake_tables.SNAPSHOTS) and (name := written.in_lake(self._database)):
+            return self._snapshots(name.removesuffix(lake_tables.SNAPSHOTS))
         return None
+
+    def _snapshots(self, name: str) -> Virtual:
+        self._namespace.user.require(READ, *split_table_name(name))
+        rows = lake_tables.require_lakes(self._namespace.lakes).snapshots(name)
+        columns = (maps.inward(in_zone(each.combine_chunks(), self._zone)) for each in rows.columns)
+        return Virtual.of(pa.table(list(columns), rows.column_names))
+
+    def _add_lake(self, node: exp.Table, name: str, written: Name) -> None:
+        lake_tables.require_all_files(node)
+        lakes, moment = lake_tables.require_lakes(self._namespace.lakes), lake_moment(node.meta.get(AS_OF), self._zone)
+        reader = logical_views.reader_of(node, self._snapshot, self._namespace.user)
+        if lake_tables.is_file_function(node):
+            table = lake_tables.find_files(lakes, reader, node.this, moment)
+        else:
+            table = lake_tables.find_in_catalog(lakes, reader, str(written.in_lake(self._database)), moment)
+            self.mentions[name] = logical_views.mention_at(node, reader, table.described)
+        columns = {fold_identifier(each.name): each.column for each in table.columns}
+        self.lakes[name] = LakeScan(name, table, columns, self._zone, moment is not None, np.arange(len(table.files)))
+        self.tables.add_stored(name, columns, shows_hidden=False)
 
     def _dictionary(self, call: exp.Expr) -> Virtual:
         if len(call.expressions) != 2 or not all(each.is_string for each in call.expressions):
@@ -181,8 +211,8 @@ def _check_columns(plan: QueryPlan, binder: _Binder, views: Sequence[access.Ment
     for name, mention in binder.mentions.items():
         if mention.is_limited:  # Whatever the check may have missed, DuckDB is not given the other columns.
             granted = mention.reader.granted_columns(*split_table_name(mention.table.name))
-            columns = plan.scans[name].columns
-            plan.scans[name].columns = {own: each for own, each in columns.items() if own in granted or each in ADDRESS}
+            scan = plan.table_scans[name]
+            scan.columns = {own: each for own, each in scan.columns.items() if own in granted or each in ADDRESS}
 
 
 class Expanded(NamedTuple):
@@ -197,7 +227,7 @@ def expand(query: Query, namespace: Namespace, database: str) -> Expanded:
     require_supported(query.tree, query.sql)
     balance_chains(query.tree)
     tree = query.tree.copy()
-    expansion = logical_views.Expansion(namespace.snapshot, namespace.user, database)
+    expansion = logical_views.Expansion(namespace.snapshot, namespace.lakes, namespace.user, database)
     if not namespace.given:
         expansion.expand(tree)
     if expansion.mentions:
@@ -207,14 +237,16 @@ def expand(query: Query, namespace: Namespace, database: str) -> Expanded:
 
 def bind(expanded: Expanded, namespace: Namespace, environment: Environment) -> QueryPlan:
     query, tree = expanded.query, expanded.query.tree
-    binder = _Binder(namespace, environment.database)
+    binder = _Binder(namespace, environment)
     read_named_views(tree, namespace.snapshot, namespace.user, environment)
     inline_ctes(tree)
     _drop_dual(tree)
     tables = [
         each
         for each in tree.find_all(exp.Table)
-        if isinstance(each.this, exp.Identifier) or each.this.name in ("numbers", "dictionary", *namespace.listings)
+        if isinstance(each.this, exp.Identifier)
+        or each.this.name in ("numbers", "dictionary", *namespace.listings)
+        or lake_tables.is_file_function(each)
     ]
     if len(tables) > MAX_TABLE_COUNT:
         raise InputError(f"A query may name tables up to {MAX_TABLE_COUNT:,} times. Split this one up.")
@@ -225,7 +257,7 @@ def bind(expanded: Expanded, namespace: Namespace, environment: Environment) -> 
             placed = blaming(table, query.sql, str(error))
             raise type(error)(str(placed), error.subject) from None
     resolved = resolve(tree, query.sql, binder.tables, environment)
-    plan = QueryPlan(resolved.query, resolved.titles, resolved.types, binder.scans, binder.virtuals)
+    plan = QueryPlan(resolved.query, resolved.titles, resolved.types, binder.scans, binder.virtuals, binder.lakes)
     _check_columns(plan, binder, expanded.views)
     borrowed = (each for each in (*expanded.views, *binder.mentions.values()) if each.reader != namespace.user)
     if any(each._replace(reader=namespace.user).is_limited for each in borrowed):

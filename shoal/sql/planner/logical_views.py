@@ -5,17 +5,19 @@ from functools import lru_cache
 from sqlglot import exp
 
 from shoal.auth.users import User, find_again
-from shoal.catalog.schema import Derivation, split_table_name
+from shoal.catalog.schema import INTERNAL_CATALOG, Derivation, catalog_of, split_table_name
 from shoal.catalog.snapshot import Snapshot
 from shoal.catalog.values import Table
 from shoal.editlog.errors import AccessError, InputError, NotFoundError
 from shoal.expressions.deep_stack import recursive
 from shoal.expressions.dialect import TITLE, fold_identifier
 from shoal.expressions.nodes import quoted_column
+from shoal.lake.lakes import Lakes
 from shoal.sql.parser.ast import INDEX, INFORMATION_SCHEMA, TABLE_PARTS, Name, Query
 from shoal.sql.parser.statements import parse
 from shoal.sql.planner.access import Mention, find_readable
 from shoal.sql.planner.ctes import find_cte
+from shoal.sql.planner.lake_tables import find_in_catalog, require_lakes
 from shoal.sql.planner.scopes import in_place_of
 from shoal.sql.planner.size import MAX_NODE_COUNT
 
@@ -100,26 +102,30 @@ def _keep_to_columns(node: exp.Table, known: tuple[str, ...], used: tuple[str, .
         if name in used or fold_identifier(name) in left_out
     ]
     select = exp.Select(expressions=items or [exp.Literal.number(1)])
-    in_place_of(node, select, _alias(node), node.db)
+    in_place_of(node, select, _alias(node), Name.of(node, "").database or "")
     select.set("from_", exp.From(this=node))
 
 
-def body_of(snapshot: Snapshot, view: Table, derivation: Derivation) -> exp.Expr:
+def body_of(snapshot: Snapshot, lakes: Lakes | None, view: Table, derivation: Derivation) -> exp.Expr:
     """A view's query, in which each table has its database, and the columns that it had when the view was made."""
-    definer_of(snapshot, view)
+    definer = definer_of(snapshot, view)
     written = parsed_query(derivation.text).tree
     body = written.copy()
     own_database = derivation.database or split_table_name(view.name)[0]
     sources = {(database, table): columns for database, table, *columns in derivation.sources}
     for node in named_tables(body):
-        columns = sources.get((node.db, node.name))
-        database = node.db or own_database
-        node.set("db", exp.to_identifier(database, quoted=True))
+        name = Name.of(node, own_database)
+        columns, database = sources.get((name.database or "", name.table)), name.database or own_database
+        # The reader's session may be in another catalog.
+        node.set("catalog", exp.to_identifier(catalog_of(database), quoted=True))
+        node.set("db", exp.to_identifier(database.rpartition(".")[2], quoted=True))
         if columns is None:  # It is of information_schema, which shows what the asker may see.
             continue
         node.meta[_DEFINER] = derivation.definer
         known, used = columns
         table = snapshot.find_table_or_view(f"{database}.{node.name}")
+        if in_lake := name.in_lake(own_database):
+            table = find_in_catalog(require_lakes(lakes), definer, in_lake, None).described
         if table is None:
             raise NotFoundError(f"The view {view.name} reads {database}.{node.name}, which is gone. Define it again.")
         present = {fold_identifier(column.name) for column in table.schema.columns}
@@ -133,16 +139,16 @@ def body_of(snapshot: Snapshot, view: Table, derivation: Derivation) -> exp.Expr
 class Expansion:
     """`mentions` gathers the views that it has expanded."""
 
-    def __init__(self, snapshot: Snapshot, user: User, database: str) -> None:
-        self._snapshot, self._user, self._database = snapshot, user, database
+    def __init__(self, snapshot: Snapshot, lakes: Lakes | None, user: User, database: str) -> None:
+        self._snapshot, self._lakes, self._user, self._database = snapshot, lakes, user, database
         self._node_count = 0
         self.mentions: list[Mention] = []
 
     def views_in(self, tree: exp.Expr) -> list[tuple[exp.Table, Table]]:
         found = []
         for node in named_tables(tree):
-            database = node.db or self._database
-            if node.catalog in ("", "internal") and database.lower() != INFORMATION_SCHEMA:
+            database = Name.of(node, self._database).database or self._database
+            if catalog_of(database) == INTERNAL_CATALOG and database.lower() != INFORMATION_SCHEMA:
                 table = self._snapshot.find_table_or_view(Name(database, node.name).within(database))
                 if table is not None and table.schema.is_logical_view:
                     found.append((node, table))
@@ -167,7 +173,7 @@ class Expansion:
     def _placed_body(self, node: exp.Table, view: Table) -> exp.Expr:
         """An error within the view points at its name, since its own text is not at hand."""
         assert view.schema.derivation is not None
-        body = body_of(self._snapshot, view, view.schema.derivation)
+        body = body_of(self._snapshot, self._lakes, view, view.schema.derivation)
         for each in body.walk():
             self._node_count += 1
             if "start" in each.meta:

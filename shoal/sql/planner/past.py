@@ -1,5 +1,6 @@
 """Tables as they were: what FOR TIME AS OF and FOR VERSION AS OF read, and who may."""
 
+import re
 from collections.abc import Callable
 from datetime import datetime
 
@@ -9,22 +10,37 @@ from shoal.catalog.schema import split_table_name
 from shoal.catalog.snapshot import Snapshot
 from shoal.catalog.values import Table
 from shoal.editlog.errors import AccessError, InputError, NotFoundError
+from shoal.lake.table import Moment
 from shoal.recovery.home import Home
 from shoal.recovery.past.history import format_time
 from shoal.sql.parser.ast import AsOf
 from shoal.types.time_zones import find_zone
 
 
-def snapshot_at(home: Home, moment: AsOf, zone: str) -> Snapshot:
+def _time_ms(written: str, zone: str) -> int:
     """A time without a zone of its own is in the session's."""
+    try:
+        time = datetime.fromisoformat(written.strip())
+        return round(time.replace(tzinfo=time.tzinfo or find_zone(zone)).timestamp() * 1e6) // 1000
+    except (ValueError, OverflowError):
+        raise InputError(f"{written[:80]!r} is not a time. Write it as '2026-01-31 14:30:00'.") from None
+
+
+def snapshot_at(home: Home, moment: AsOf, zone: str) -> Snapshot:
+    if isinstance(moment.position, str):
+        raise InputError("Only Iceberg tables have tags and branches. A version of the home's is a number.")
     if moment.time is None:
         return home.past_snapshot(position=moment.position)
-    try:
-        time = datetime.fromisoformat(moment.time.strip())
-        time_ms = round(time.replace(tzinfo=time.tzinfo or find_zone(zone)).timestamp() * 1e6) // 1000
-    except (ValueError, OverflowError):
-        raise InputError(f"{moment.time[:80]!r} is not a time. Write it as '2026-01-31 14:30:00'.") from None
-    return home.past_snapshot(time_ms=time_ms)
+    return home.past_snapshot(time_ms=_time_ms(moment.time, zone))
+
+
+def lake_moment(moment: AsOf | None, zone: str) -> Moment | None:
+    """As in Doris, a time may also be one of Hudi's commits, which is all digits."""
+    if moment is None:
+        return None
+    if moment.time is None or re.fullmatch(r"\d{14,17}", moment.time):
+        return Moment(None, moment.time or moment.position)
+    return Moment(_time_ms(moment.time, zone), None)
 
 
 def require_past(now: Snapshot, past: Snapshot, user: User, table_id: int) -> None:

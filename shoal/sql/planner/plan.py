@@ -1,11 +1,14 @@
 """A query on its way to DuckDB. The rules each change it a little; what they leave is what runs."""
 
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
+import numpy as np
 import pyarrow as pa
+from numpy.typing import NDArray
 from sqlglot import exp
 
 from shoal.catalog.column_type import ColumnType
@@ -14,11 +17,26 @@ from shoal.catalog.snapshot import Snapshot
 from shoal.catalog.values import Rows, Table
 from shoal.expressions.duckdb_sql import for_duckdb
 from shoal.expressions.nodes import is_modified, is_modifier
+from shoal.ingest.sources.origin import short_hash
+from shoal.lake.columns import LakeColumn
+from shoal.lake.table import LakeTable
 from shoal.recovery.paths import HomePaths
 from shoal.sql.planner.domains import Domain
 from shoal.storage.scan.tablets import Chunk, Matching, MergedTablet, RowGroup, plan_chunks
 
 Reference = tuple[str, str]  # a source's alias, and a column
+LAKE_BUCKET_COUNT = 32
+
+
+class TableScan(Protocol):
+    """One mention of a table, whether it is the home's or a lake's: what the planner asks of either."""
+
+    name: str
+    columns: dict[str, Column]
+    domains: dict[Column, Domain]
+    is_past: bool
+
+    def row_count(self, bucket: int | None = None) -> int: ...
 
 
 @dataclass(eq=False)
@@ -81,6 +99,32 @@ class Scan:
         return sum(chunk.row_count for chunks in tablets for chunk in chunks)
 
 
+@dataclass(eq=False)
+class LakeScan:
+    """One mention of a lake table, or of some files."""
+
+    name: str
+    table: LakeTable
+    columns: dict[str, Column]
+    zone: str  # in which its moments are shown
+    is_past: bool
+    places: NDArray[np.intp]  # of the table's files that are to be read
+    domains: dict[Column, Domain] = field(default_factory=dict)
+    row_group_domains: dict[LakeColumn, Domain] = field(default_factory=dict)  # of values as the files have them
+
+    @cached_property
+    def by_bucket(self) -> dict[int, list[int]]:
+        """The same file is always in the same bucket, and so goes to the backend that has it in its cache."""
+        places = defaultdict(list)
+        for at in self.places.tolist():
+            places[short_hash(self.table.files[at].location) % LAKE_BUCKET_COUNT].append(at)
+        return dict(sorted(places.items()))
+
+    def row_count(self, bucket: int | None = None) -> int:
+        """It is an estimate."""
+        return int(self.table.likely_rows[self.places if bucket is None else self.by_bucket[bucket]].sum())
+
+
 class Virtual(NamedTuple):
     """A table that is not stored."""
 
@@ -93,6 +137,10 @@ class Virtual(NamedTuple):
         return cls(rows.schema, len(rows), lambda: iter([rows]))
 
 
+def buckets_read(scans: list[Scan], lake: LakeScan | None) -> list[int]:
+    return list(lake.by_bucket) if lake else sorted({bucket for scan in scans for bucket in scan.chunks})
+
+
 @dataclass(eq=False)
 class Exchange:
     """A query that runs once for each bucket. To the rest of the plan, its results together are a table."""
@@ -102,6 +150,7 @@ class Exchange:
     scans: list[Scan]
     notes: list[str]
     is_partial: bool  # its results are aggregates that have yet to be merged
+    lake: LakeScan | None = None  # It then has no other scan.
     schema: pa.Schema | None = None  # of its results, once a run has asked DuckDB
 
     @cached_property
@@ -111,7 +160,7 @@ class Exchange:
 
     @property
     def buckets(self) -> list[int]:
-        return sorted({bucket for scan in self.scans for bucket in scan.chunks})
+        return buckets_read(self.scans, self.lake)
 
 
 @dataclass
@@ -121,6 +170,8 @@ class QueryPlan:
     types: list[ColumnType]
     scans: dict[str, Scan]
     virtuals: dict[str, Virtual]
+    lakes: dict[str, LakeScan] = field(default_factory=dict)
+    has_backends: bool = False
     exchanges: list[Exchange] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     is_long: bool = False  # to plan
@@ -132,9 +183,23 @@ class QueryPlan:
         """It must not be asked for before the rules are done."""
         return for_duckdb(self.query)
 
+    @cached_property
+    def column_names(self) -> set[str]:
+        """Of all its tables together. It must not be asked for before the rules are done."""
+        queries = [self.query, *(each.query for each in self.exchanges)]
+        return {each.name for query in queries for each in query.find_all(exp.Column)}
+
     def without_rows(self) -> "QueryPlan":
         scans = {name: replace(scan, chosen=scan.partitions[:0]) for name, scan in self.scans.items()}
-        return replace(self, scans=scans)
+        lakes = {name: replace(scan, places=scan.places[:0]) for name, scan in self.lakes.items()}
+        return replace(self, scans=scans, lakes=lakes)
+
+    @property
+    def table_scans(self) -> dict[str, TableScan]:
+        return {**self.scans, **self.lakes}
+
+    def table_scan_of(self, source: exp.Expr) -> TableScan | None:
+        return self.scan_of(source) or (self.lakes.get(source.name) if isinstance(source, exp.Table) else None)
 
     def scan_of(self, source: exp.Expr) -> Scan | None:
         return self.scans.get(source.name) if isinstance(source, exp.Table) else None

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from sqlglot import exp
 
+from shoal.catalog.schema import INTERNAL_CATALOG, catalog_of
 from shoal.editlog.errors import AmbiguousColumnError, InputError, UnknownColumnError
 from shoal.expressions.dialect import fold_identifier
 from shoal.expressions.nodes import quoted_column
@@ -46,9 +47,10 @@ class Source:
     def is_called(self, qualifiers: Sequence[str]) -> bool:
         """The qualifiers are its name, after an optional catalog and database."""
         *places, name = qualifiers
-        if name != self.name or places[:-1] not in ([], ["internal"]):
-            return False
-        return not places or self.database in (ANY_DATABASE, places[-1])
+        if name != self.name or not places or self.database == ANY_DATABASE:
+            return name == self.name and places[:-1] in ([], [INTERNAL_CATALOG])
+        own = [catalog_of(self.database), self.database.rpartition(".")[2]] if self.database else []
+        return own[-len(places) :] == places
 
 
 class Shared(NamedTuple):

@@ -13,7 +13,7 @@ _MAX_PAIR_COUNT = 10**9
 
 def _row_count(plan: QueryPlan, source: exp.Expr) -> int:
     """Only a table's is known."""
-    if scan := plan.scan_of(source):
+    if scan := plan.table_scan_of(source):
         return scan.row_count()
     virtual = plan.virtuals.get(source.name) if isinstance(source, exp.Table) else None
     return (virtual.row_count if virtual else None) or 1

@@ -59,7 +59,7 @@ def read_named_views(tree: exp.Expr, snapshot: Snapshot, user: User, environment
             continue
         if AS_OF in node.meta:
             raise InputError("INDEX cannot go with AS OF. Read the table itself.")
-        full_name = Name(node.db or None, node.name).within(environment.database)
+        full_name = Name.of(node, environment.database).within(environment.database)
         table = find_readable(snapshot, reader_of(node, snapshot, user), full_name)
         if (view := next((each for each in table.schema.views if each.name == name), None)) is None:
             raise NotFoundError(f"{table.name} has no materialized view {name}. SHOW MATERIALIZED VIEWS lists them.")

@@ -6,6 +6,7 @@ from shoal.catalog.schema import Column, Schema
 from shoal.catalog.snapshot import Snapshot
 from shoal.catalog.values import Table
 from shoal.ingest.constraints import NOW, TODAY
+from shoal.lake.table import LakeTable
 from shoal.scheduling.timetable import find_job, name_of_refresh
 from shoal.sql.async_views.state import derivation_of, state_of
 from shoal.sql.ddl.properties import WIDTH_PROPERTY
@@ -88,6 +89,13 @@ def create_text(snapshot: Snapshot, table: Table) -> str:
         lines.append(f"{'AUTO ' if unit else ''}PARTITION BY {'LIST' if schema.is_list else 'RANGE'} ({columns})")
         lines.append("(" + ",\n".join(_partition_lines(snapshot, table)) + ")")
     return "\n".join([*lines, *_layout_lines(snapshot, table, properties)]) + ";"
+
+
+def create_lake_text(table: LakeTable) -> str:
+    """It describes the table, as Doris's does, and cannot be run."""
+    members = ",\n".join(f"  {_column_text(each.column, None)}" for each in table.columns)
+    name, location = identifier(table.name.rpartition(".")[2]), literal(table.location, SINGLE)
+    return f"CREATE TABLE {name} (\n{members}\n) ENGINE={table.kind.upper()}_EXTERNAL_TABLE\nLOCATION {location};"
 
 
 def _layout_lines(snapshot: Snapshot, table: Table, properties: dict[str, str]) -> list[str]:

@@ -2,8 +2,9 @@
 
 from collections.abc import Iterator
 
+from shoal.capacity.units import format_bytes
 from shoal.sql.executor.run import QueryRun
-from shoal.sql.planner.plan import Scan
+from shoal.sql.planner.plan import LakeScan, Scan
 from shoal.storage.partitions.details import described
 
 _MAX_NAME_COUNT = 20
@@ -50,6 +51,16 @@ def _scan_lines(scan: Scan, run: QueryRun) -> Iterator[str]:
         yield f"  {table.schema.key_columns[0].name} is read as its slot"
 
 
+def _lake_lines(scan: LakeScan, run: QueryRun) -> Iterator[str]:
+    table, files = scan.table, [scan.table.files[at] for at in scan.places]
+    yield f"SCAN {scan.name}: LAKE TABLE: {table.name} ({table.kind}, {table.version}){_measured(run, scan.name)}"
+    size = format_bytes(sum(each.size_bytes for each in files))
+    yield f"  files={len(files)}/{len(table.files)} ({size} read, {len(table.files) - len(files)} skipped)"
+    if deleted_count := sum(each.deletes is not None for each in files):
+        yield f"  deletes apply to {deleted_count} files"
+    yield from (f"  guessed: {each}" for each in table.notes)
+
+
 def explain(run: QueryRun, heading: str = "") -> Iterator[str]:
     """The times of a run are summed over its threads, and include those of the steps within."""
     plan = run.plan
@@ -61,6 +72,10 @@ def explain(run: QueryRun, heading: str = "") -> Iterator[str]:
             yield f"    VHASH JOIN, {line}" if line.startswith("join") else f"    {line}"
         yield f"    {_sql(exchange.sql)}"
         yield from (f"    {line}" for scan in exchange.scans for line in _scan_lines(scan, run))
+        yield from (f"    {line}" for line in (_lake_lines(exchange.lake, run) if exchange.lake else ()))
+    for lake in plan.lakes.values():
+        if not any(lake is exchange.lake for exchange in plan.exchanges):
+            yield from (f"  {line}" for line in _lake_lines(lake, run))
     for scan in plan.scans.values():
         if not any(scan in exchange.scans for exchange in plan.exchanges):
             yield from (f"  {line}" for line in _scan_lines(scan, run))

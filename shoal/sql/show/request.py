@@ -4,9 +4,10 @@ from collections.abc import Iterator
 from datetime import datetime
 from typing import NamedTuple
 
-from shoal.catalog.schema import DEFAULT_DATABASE
+from shoal.catalog.schema import DEFAULT_DATABASE, INTERNAL_CATALOG, catalog_of
 from shoal.catalog.snapshot import Snapshot
 from shoal.catalog.values import Table
+from shoal.editlog.errors import NotSupportedError
 from shoal.sql.context import Context
 from shoal.sql.host import Host
 from shoal.sql.parser.ast import INFORMATION_SCHEMA, Show
@@ -24,8 +25,14 @@ class Request(NamedTuple):
     def database(self) -> str:
         return self.statement.database or self.context.database
 
+    @property
+    def is_of_lake(self) -> bool:
+        return catalog_of(self.database) != INTERNAL_CATALOG
+
     def require_database(self) -> None:
         """Raises unless it is there. The default one and information_schema are, before anything is in them."""
+        if self.is_of_lake:
+            raise NotSupportedError(f"SHOW {self.statement.what} is not supported for a lake. Use SHOW TABLES.")
         if self.database not in (DEFAULT_DATABASE, INFORMATION_SCHEMA):
             self.snapshot.database_id(self.database)
 

@@ -11,12 +11,13 @@ from shoal.catalog.values import Table
 from shoal.editlog.errors import InputError
 from shoal.sql.async_views.state import derivation_of
 from shoal.sql.listings import Row, result
-from shoal.sql.parser.ast import INFORMATION_SCHEMA, INTERNAL_CATALOG
+from shoal.sql.parser.ast import INFORMATION_SCHEMA
 from shoal.sql.parser.quoting import identifier
 from shoal.sql.planner.information_schema import lookup, of_home, of_tables
 from shoal.sql.planner.information_schema.of_home import CHARACTER_SET, COLLATION
 from shoal.sql.planner.information_schema.of_tables import column_extras, type_text
-from shoal.sql.show.create_table import create_text, create_view_text
+from shoal.sql.show import lakes
+from shoal.sql.show.create_table import create_lake_text, create_text, create_view_text
 from shoal.sql.show.request import Request
 from shoal.storage.views.definition import definition_of
 
@@ -69,12 +70,9 @@ def _retitled(titles: dict[str, str], rows: Iterator[Row]) -> pa.Table:
     return result(" ".join(titles), ({new.rstrip("#@"): row.get(old) for new, old in titles.items()} for row in rows))
 
 
-def catalogs(request: Request) -> pa.Table:
-    row = {"CatalogId": 0, "CatalogName": INTERNAL_CATALOG, "Type": INTERNAL_CATALOG, "IsCurrent": "Yes", "Comment": ""}
-    return result("CatalogId# CatalogName Type IsCurrent CreateTime LastUpdateTime Comment", [row])
-
-
 def databases(request: Request) -> pa.Table:
+    if request.is_of_lake:
+        return lakes.databases(request)
     return pa.table({"Database": of_home.databases(request.context.user, request.snapshot)})
 
 
@@ -85,8 +83,10 @@ def create_database(request: Request) -> pa.Table:
 
 
 def table_names(request: Request) -> pa.Table:
-    what, title = request.statement.what, f"Tables_in_{request.database}"
-    if request.database == INFORMATION_SCHEMA:
+    what, title = request.statement.what, f"Tables_in_{request.database.rpartition('.')[2]}"
+    if request.is_of_lake:
+        types = lakes.table_types(request)
+    elif request.database == INFORMATION_SCHEMA:
         types = dict.fromkeys(lookup.TABLE_NAMES, "SYSTEM VIEW")
     else:
         types = {_own_name(table): of_tables.table_type(table) for table in request.tables(title)}
@@ -127,6 +127,9 @@ def data(request: Request) -> pa.Table:
 
 
 def create_statement(request: Request) -> pa.Table:
+    name, context = request.statement.table, request.context
+    if name and request.statement.what == "CREATE TABLE" and (in_lake := name.in_lake(context.database)):
+        return pa.table({"Table": [name.table], "Create Table": [create_lake_text(context.lakes.table(in_lake))]})
     table = request.table_or_view()
     if table.schema.is_logical_view:
         encoding = {"character_set_client": [CHARACTER_SET], "collation_connection": [COLLATION]}
@@ -162,7 +165,7 @@ def _described_table(request: Request) -> Table:
     assert name is not None
     if (name.database or request.context.database).lower() == INFORMATION_SCHEMA:
         return lookup.as_table(name.table)
-    return request.table_or_view()
+    return request.context.described(request.snapshot, name)
 
 
 def _description(table: Table, column: Column) -> Row:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+from shoal.catalog.schema import catalog_of
 from shoal.expressions.functions.conversions import number_literal, text_literal
 from shoal.expressions.functions.definition import Environment, Function, Volatility
 from shoal.expressions.nodes import Typed
@@ -18,11 +19,11 @@ def _version(environment: Environment) -> Typed:
 
 
 FUNCTIONS = [
-    _of_session("database schema", lambda environment: text_literal(environment.database)),
+    _of_session("database schema", lambda environment: text_literal(environment.database.rpartition(".")[2])),
     _of_session(
         "user current_user session_user system_user", lambda environment: text_literal(f"'{environment.user}'@'%'")
     ),
-    _of_session("current_catalog", lambda environment: text_literal("internal")),
+    _of_session("current_catalog", lambda environment: text_literal(catalog_of(environment.database))),
     _of_session("connection_id", lambda environment: number_literal(str(environment.session_id))),
     _of_session("version", _version),
 ]

@@ -6,14 +6,14 @@ from typing import NamedTuple
 from sqlglot import exp
 
 from shoal.auth.users import User
-from shoal.catalog.schema import Column, Schema, split_table_name
+from shoal.catalog.schema import INTERNAL_CATALOG, Column, Schema, split_table_name
 from shoal.catalog.snapshot import Snapshot
 from shoal.catalog.values import NO_GROUP, Table
 from shoal.editlog.errors import UnknownTableError
 from shoal.recovery.paths import HomePaths
 from shoal.sql import query_log
 from shoal.sql.listings import Row, heading_schema, result
-from shoal.sql.parser.ast import INFORMATION_SCHEMA, INTERNAL_CATALOG
+from shoal.sql.parser.ast import INFORMATION_SCHEMA
 from shoal.sql.planner.information_schema import of_home, of_tables
 from shoal.sql.planner.information_schema.headings import HEADINGS
 from shoal.sql.planner.information_schema.narrowing import visible_tables, wanted_of

@@ -5,10 +5,10 @@ from functools import partial
 
 from shoal.auth import grants
 from shoal.auth.users import ROOT, User, all_users
-from shoal.catalog.schema import DEFAULT_DATABASE
+from shoal.catalog.schema import DEFAULT_DATABASE, INTERNAL_CATALOG, catalog_of
 from shoal.catalog.snapshot import Snapshot
 from shoal.sql.listings import Row
-from shoal.sql.parser.ast import INFORMATION_SCHEMA, INTERNAL_CATALOG
+from shoal.sql.parser.ast import INFORMATION_SCHEMA
 
 CHARACTER_SET, COLLATION = "utf8mb4", "utf8mb4_bin"
 CONSTANT_ROWS: dict[str, Row] = {
@@ -69,7 +69,7 @@ def _schemata(user: User, snapshot: Snapshot) -> Iterator[Row]:
 def _level(grant: grants.Grant) -> str:
     if grant.table:
         return "column" if grant.column else "table"
-    return "user" if grant.database == grants.EVERY_DATABASE else "schema"
+    return "user" if grant.database in (grants.EVERY_DATABASE, f"{INTERNAL_CATALOG}.*") else "schema"
 
 
 def _privileges(level: str, user: User, snapshot: Snapshot) -> Iterator[Row]:
@@ -80,8 +80,8 @@ def _privileges(level: str, user: User, snapshot: Snapshot) -> Iterator[Row]:
         for database, table, column, privilege in sorted(held):
             yield {
                 "GRANTEE": account(grantee.name),
-                "TABLE_CATALOG": INTERNAL_CATALOG,
-                "TABLE_SCHEMA": database,
+                "TABLE_CATALOG": catalog_of(database),
+                "TABLE_SCHEMA": database.rpartition(".")[2],
                 "TABLE_NAME": table,
                 "COLUMN_NAME": column,
                 "PRIVILEGE_TYPE": privilege,

@@ -7,11 +7,10 @@ import numpy as np
 from shoal.auth.grants import READ
 from shoal.auth.users import User
 from shoal.catalog.column_type import ColumnType
-from shoal.catalog.schema import UNIQUE, Column, split_table_name
+from shoal.catalog.schema import INTERNAL_CATALOG, UNIQUE, Column, split_table_name
 from shoal.catalog.snapshot import Snapshot
 from shoal.catalog.values import Rows, Table
 from shoal.sql.listings import Row
-from shoal.sql.parser.ast import INTERNAL_CATALOG
 from shoal.sql.planner.information_schema.of_home import CHARACTER_SET, COLLATION, account
 from shoal.sql.planner.information_schema.partition_text import ordered, values_text
 from shoal.storage.partitions.details import bounds_of
