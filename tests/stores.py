@@ -2,17 +2,21 @@
 
 import json
 import os
+import shutil
 import subprocess
 import time
 from contextlib import contextmanager
+from pathlib import Path
 
 import boto3
 from botocore.config import Config
 
 from shoal.drills.store_server import in_environment
 from shoal.drills.zookeeper import free_ports
+from tests.conftest import lacking
 
 BUCKET = "shoal"
+_WEED = Path(__file__).parents[1] / "build" / "seaweedfs" / "bin" / "weed"
 _KEY, _SECRET = "key-of-the-test", "secret-of-the-test"
 
 
@@ -52,8 +56,9 @@ def moto():
 
 
 @contextmanager
-def seaweedfs(program, folder):
+def seaweedfs(folder):
     """It checks signatures, as S3 does."""
+    program = shutil.which(_WEED) or shutil.which("weed") or lacking("No SeaweedFS.")
     names = [f"{part}.port{kind}" for part in ("s3", "master", "volume", "filer") for kind in ("", ".grpc")]
     ports = dict(zip(names, free_ports(len(names)), strict=True))
     user = {"name": "test", "credentials": [{"accessKey": _KEY, "secretKey": _SECRET}], "actions": ["Admin"]}

@@ -105,7 +105,7 @@ def _no_effect(model: Model) -> None:
 
 
 def _load(draw: Draw, table: Table, rows: list[Row], label: str | None) -> Statement:
-    form = draw.choice(["frame", "frame", "frame", "csv", "parquet"])
+    form = draw.choice(["frame", "frame", "delta", "csv", "parquet"])
     request = Load(table.name, rows, form, {"label": label} if label else {"again": True})
     return Statement(request, lambda model: model.insert(table.name, rows, label), [table.name])
 

@@ -19,6 +19,7 @@ from unittest import mock
 import pyarrow as pa
 import pyarrow.parquet as pq
 import requests
+from deltalake import write_deltalake
 
 import shoal
 from shoal.catalog.registers import Register, read_register
@@ -185,7 +186,7 @@ class Erase:
 class Load:
     table: str
     rows: list[Row]
-    form: str  # frame, csv or parquet
+    form: str  # frame, csv, parquet or delta
     options: dict[str, object]  # of `db.load`
 
     def __str__(self) -> str:
@@ -207,6 +208,9 @@ class Load:
             source.write_text(",".join(self.rows[0]) + "\n" + csv_text(self.rows))
         elif self.form == "parquet":
             pq.write_table(self._frame(), source)
+        elif self.form == "delta":  # The file of its first version is still there, and must not count.
+            for _ in range(2):
+                write_deltalake(source, self._frame(), mode="overwrite")
         else:
             source = self._frame()
         receipt = system.db.load(self.table, source, progress=progress, **self.options)

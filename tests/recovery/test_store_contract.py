@@ -2,10 +2,8 @@
 
 import io
 import random
-import shutil
 import uuid
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import pyarrow as pa
 import pytest
@@ -14,9 +12,6 @@ import shoal
 from shoal.drills.store_server import StoreServer, in_environment
 from shoal.recovery.store.location import Location
 from tests import stores
-from tests.conftest import lacking
-
-WEED = Path(__file__).parents[2] / "build" / "seaweedfs" / "bin" / "weed"
 
 
 @pytest.fixture(scope="module", params=["folder", "own", "moto", pytest.param("seaweedfs", marks=pytest.mark.interop)])
@@ -28,8 +23,7 @@ def root(request, tmp_path_factory):
         with StoreServer() as server, in_environment(server.environment):
             yield f"s3://{stores.BUCKET}"
     else:
-        weed = request.param == "seaweedfs" and (shutil.which(WEED) or shutil.which("weed") or lacking("No SeaweedFS."))
-        with stores.seaweedfs(weed, folder) if weed else stores.moto():
+        with stores.seaweedfs(folder) if request.param == "seaweedfs" else stores.moto():
             yield f"s3://{stores.BUCKET}"
 
 

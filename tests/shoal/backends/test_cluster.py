@@ -23,6 +23,7 @@ from shoal.drills.servers import Server
 from shoal.editlog import failpoints
 from shoal.recovery.verify import verify_home
 from tests.shoal.ingest.kafka.conftest import Topic
+from tests.shoal.lake.conftest import Warehouse, paths_of
 from tools import example_data
 
 OPTIONS = {"unit": "user_id", "group": "variant", "metrics": {"m": "sum(amount)", "n": "count(distinct amount)"}}
@@ -316,3 +317,36 @@ def test_backends_read_a_topic_and_leave_a_bad_message_to_the_frontend(trial, da
             assert (db.consume(), any(fetched)) == (1, True)
         expected = {"rows": 600, "total": 2 * sum(range(300, 600)) - 300}
         assert db.sql("SELECT count(*) AS `rows`, sum(n) AS total FROM t").to_pylist() == [expected]
+
+
+def test_a_lakes_files_are_shared_out_and_stay_with_their_backends(trial, dask, db, tmp_path):
+    lake = Warehouse(tmp_path / "warehouse")
+    table = lake.create("t", *(pa.table({"k": range(at, at + 70_000)}) for at in range(8)))
+    lake.delete_positions(table, paths_of(table)[0], [1, 2])
+
+    def record():
+        from shoal.lake.reading.rows import SplitReader
+
+        real, SplitReader.seen = SplitReader.__init__, set()
+        SplitReader.__init__ = lambda self, access, split, *rest: (
+            SplitReader.seen.add(split.file.location) or real(self, access, split, *rest)
+        )
+
+    def taken():
+        from shoal.lake.reading.rows import SplitReader
+
+        seen, SplitReader.seen = SplitReader.seen, set()
+        return seen
+
+    dask.run(record)
+    with shoal.open(tmp_path / "shared", scheduler=trial[0]) as remote:
+        for each in (db, remote):
+            each.sql(lake.definition())
+        shares = []
+        for sql in ("SELECT k % 3, sum(k) FROM c.d.t GROUP BY 1", "SELECT count(*) FROM c.d.t WHERE k % 2 = 0"):
+            assert rows(remote, sql) == rows(db, sql)
+            shares.append(dask.run(taken))
+        assert shares[0] == shares[1]
+        assert sorted(path for own in shares[0].values() for path in own) == sorted(paths_of(table))
+        joined = "SELECT count(*) FROM c.d.t a JOIN c.d.t b USING (k) WHERE k < 100"
+        assert rows(remote, joined) == rows(db, joined)
