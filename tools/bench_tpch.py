@@ -75,7 +75,7 @@ def _answer(plain: duckdb.DuckDBPyConnection, sql: str) -> pa.Table:
     return plain.sql(sql).to_arrow_table()
 
 
-def _agree(ours: pa.Table, theirs: pa.Table) -> bool:
+def agree(ours: pa.Table, theirs: pa.Table) -> bool:
     """Doris cuts a quotient of decimals short, and leaves the order of ties open."""
 
     def cells(rows: pa.Table) -> list[Any]:
@@ -105,7 +105,7 @@ def bench_tpch(folder: Path, scale: float) -> None:
             own, other = (sqlglot.transpile(text, write=dialect)[0] for dialect in ("doris", "duckdb"))
             for _ in range(3):  # The cache takes a column on its second reading.
                 answer = db.sql(own)
-            if not _agree(answer, _answer(plain, other)):
+            if not agree(answer, _answer(plain, other)):
                 raise SystemExit(f"The answers to query {number} differ.")
             runs = (partial(_answer, plain, other), partial(db.sql, own), partial(cold.sql, own))
             figures.append([median_seconds(run, 5) for run in runs])

@@ -145,6 +145,11 @@ class LogWorkload(NamedTuple):
         patterns = {name: f"{self.folder}/{name}/*.{ending}" for name in ("exposures", "events", "orders")}
         return patterns if self.form == "full" else {name: patterns[name] for name in ("exposures", "events")}
 
+    @property
+    def sources(self) -> dict[str, str]:
+        """What `db.ab` is given for each table."""
+        return self.patterns if self.files else {name: name for name in self.patterns}
+
     def generate(self) -> None:
         """Writes a file a day of each table, unless they are there already."""
         if self.tiny.user_count != self.user_count:
@@ -205,7 +210,7 @@ class LogWorkload(NamedTuple):
         return sum(db.load(name, paths[name], partition_by="ts", **LAYOUT).rows for name in names if paths[name])
 
     def query(self, db: shoal.Database, **options: Any) -> Answer:
-        sources = self.patterns if self.files else {name: name for name in self.patterns}
+        sources = self.sources
         events: Any = sources["events"]
         if self.form == "full":
             events = {"log": events, "orders": sources["orders"]}
