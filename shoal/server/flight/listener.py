@@ -222,7 +222,7 @@ class FlightListener(flight.FlightServerBase):  # type: ignore[misc]
     def _set_options(session: FlightSession, request: Message, has_client_gone: Callable[[], bool]) -> None:
         options = {each.key: each.value.string_value for each in request.options}
         if options.pop("catalog", metadata.CATALOG) != metadata.CATALOG:
-            raise InputError(f"The only catalog is {metadata.CATALOG}. A database is a schema; choose it with USE.")
+            raise InputError(f"This option takes only the catalog {metadata.CATALOG}. Choose another with SWITCH.")
         database = options.pop("schema", None)
         if options:
             raise InputError(f"The session option {next(iter(options))[:80]} is not supported. Use SET.")

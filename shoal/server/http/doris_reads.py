@@ -200,7 +200,7 @@ async def statement(call: HttpCall) -> Response:
         if not asked.is_sync or not 0 < asked.limit <= _MAX_ROW_COUNT:
             raise InputError(f"This call takes is_sync: true, and a limit from 1 to {_MAX_ROW_COUNT:,}.")
         if call.request.path_params["catalog"] not in ("default_cluster", "internal"):
-            raise InputError("The only catalog is internal.")
+            raise InputError("This call takes only the catalog internal. Name another in the statement.")
         session = Session(engine, call.service, user)
         session.sql(f"USE {identifier(call.request.path_params['db'])}")
         parsed = _one_statement(call, session, asked.stmt)

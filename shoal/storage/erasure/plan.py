@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from shoal.catalog.registers import Register, read_register
 from shoal.catalog.schema import READOUTS_TABLE, REJECTED_TABLE
 from shoal.catalog.snapshot import Snapshot
 from shoal.catalog.values import Table
@@ -68,6 +69,8 @@ def _tables_not_reached(snapshot: Snapshot, holdings: Sequence[Holding], texts: 
             yield f"{name} has rejected messages as they came. Replay them, or TRUNCATE it with FORCE, and erase again."
     if reached_ids.intersection(feed.table_id for feed in snapshot.feeds()):
         yield "Kafka's own messages, and a value that the reason of a paused routine load quotes until it is resumed."
+    for name in read_register(snapshot, Register.LAKE_CATALOGS):
+        yield f"The tables of catalog {name}. Delete from them with their own engine, and erase again for the cache."
 
 
 def _copies_not_reached(paths: HomePaths) -> Iterator[str]:
