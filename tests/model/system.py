@@ -208,9 +208,13 @@ class Load:
             source.write_text(",".join(self.rows[0]) + "\n" + csv_text(self.rows))
         elif self.form == "parquet":
             pq.write_table(self._frame(), source)
-        elif self.form == "delta":  # The file of its first version is still there, and must not count.
-            for _ in range(2):
+        elif self.form == "delta":
+            for _ in range(2):  # The first version's file stays there, and must not count.
                 write_deltalake(source, self._frame(), mode="overwrite")
+            # A lake table is known by its files, so a retry has to name the same one.
+            written, source = source, source.with_stem(self.options.get("label", source.stem))
+            with contextlib.suppress(OSError):
+                written.rename(source)
         else:
             source = self._frame()
         receipt = system.db.load(self.table, source, progress=progress, **self.options)

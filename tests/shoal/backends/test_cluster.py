@@ -336,7 +336,7 @@ def test_a_lakes_files_are_shared_out_and_stay_with_their_backends(trial, dask, 
         from shoal.lake.reading.rows import SplitReader
 
         seen, SplitReader.seen = SplitReader.seen, set()
-        return seen
+        return {each for each in seen if "/data/" in each}
 
     dask.run(record)
     with shoal.open(tmp_path / "shared", scheduler=trial[0]) as remote:
