@@ -16,7 +16,7 @@ from pyiceberg.transforms import DayTransform
 import shoal
 from shoal.lake.storage import Storage
 from tools import bench_ab, bench_tpch, log_workload
-from tools.ab_workload import Answer, clear_cache, require_same
+from tools.ab_workload import Answer, clear_cache, require_same, warm_up
 from tools.log_workload import LogWorkload
 from tools.measure import folder_bytes, in_new_process, median_seconds, report, run_benchmarks, say, timed
 
@@ -43,7 +43,7 @@ def write_table(catalog: SqlCatalog, name: str, files: Iterable[Path], *, is_by_
             table = catalog.create_table(f"d.{name}", rows.schema)
         if at == 0 and is_by_day:
             table.update_spec().add_field("ts", DayTransform(), "day").commit()
-        table.append(rows)
+        table.append(rows.cast(table.schema().as_arrow()))
 
 
 class LakeLog(LogWorkload):
@@ -75,7 +75,7 @@ class LakeLog(LogWorkload):
 
 def one_more_day(work: LakeLog) -> tuple[float, int, Answer]:
     """The seconds, and how many data files are opened. The table is set back by a day while the cache is filled."""
-    bench_ab.time_queries(work.tiny, 3)
+    warm_up(work)
     clear_cache(work.home)
     table = catalog_in(work.folder).load_table("d.events")
     with shoal.open(work.home, read_only=True) as db:
