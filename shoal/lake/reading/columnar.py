@@ -34,12 +34,27 @@ class Footer(NamedTuple):
 FOOTERS = MemoryCache[Footer](128 << 20)
 
 
+def _with_moments(field: pa.Field, physical_types: Iterator[str]) -> pa.Field:
+    """Spark and Hive write moments as INT96, in UTC, and Arrow reads those without a zone. Takes a type per leaf."""
+    kind = field.type
+    if isinstance(kind, pa.BaseExtensionType) and kind.storage_type.num_fields:
+        _with_moments(field.with_type(kind.storage_type), physical_types)
+        return field
+    if not kind.num_fields:
+        return field.with_type(pa.timestamp("us", "UTC")) if next(physical_types) == "INT96" else field
+    parts = [_with_moments(kind.field(at), physical_types) for at in range(kind.num_fields)]
+    if all(each.type == kind.field(at).type for at, each in enumerate(parts)):
+        return field
+    if pa.types.is_map(kind):
+        return field.with_type(pa.map_(*parts[0].type))
+    return field.with_type(pa.struct(parts) if pa.types.is_struct(kind) else pa.list_(parts[0]))
+
+
 def _parsed(content: pa.Buffer | pa.NativeFile) -> Footer:
     file = open_parquet(content)
     leaves = [file.schema.column(at) for at in range(len(file.schema))]
-    # Spark and Hive write moments as INT96, in UTC, and Arrow reads those without a zone.
-    moments = {each.path for each in leaves if each.physical_type == "INT96"}
-    fields = [each.with_type(pa.timestamp("us", "UTC")) if each.name in moments else each for each in file.schema_arrow]
+    physical_types = (each.physical_type for each in leaves)
+    fields = [_with_moments(each, physical_types) for each in file.schema_arrow]
     return Footer(file.metadata, fields, {each.path: at for at, each in enumerate(leaves) if each.path == each.name})
 
 
