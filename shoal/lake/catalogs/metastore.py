@@ -8,7 +8,7 @@ from urllib.parse import urlsplit
 from hive_metastore.ThriftHiveMetastore import Client
 from hive_metastore.ttypes import GetTableRequest, NoSuchObjectException
 from pyiceberg.catalog import Catalog
-from pyiceberg.catalog.hive import HiveCatalog
+from pyiceberg.catalog.hive import HIVE2_COMPATIBLE, HiveCatalog
 from pyiceberg.table.metadata import TableMetadata
 from thrift.protocol.TBinaryProtocol import TBinaryProtocolAccelerated
 from thrift.transport.TSocket import TSocket
@@ -24,7 +24,12 @@ from shoal.lake.table import LakeTable, Moment
 
 
 class _Committer(UsesStorage, HiveCatalog):
-    pass
+    def _get_hive_table(self, open_client: Any, database_name: str, table_name: str) -> Any:
+        """A commit spells the columns anew. Hive 2 has no type for moments, so only a table that has it keeps it."""
+        record = super()._get_hive_table(open_client, database_name, table_name)
+        if any("with local time zone" in each.type for each in record.sd.cols):
+            self.properties[HIVE2_COMPATIBLE] = "false"
+        return record
 
 
 def _format_of(table: Any) -> str:
@@ -102,4 +107,4 @@ class MetastoreCatalog(LakeCatalog):
     def committer(self) -> Catalog:
         """It has one connection, so each write gets its own."""
         given = {name: value for name, value in self.properties.items() if name in ("uri", "warehouse")}
-        return _Committer(self.name, self.storage, **given)
+        return _Committer(self.name, self.storage, **given, **{HIVE2_COMPATIBLE: "true"})
