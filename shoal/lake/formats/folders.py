@@ -2,14 +2,17 @@
 
 import re
 from collections.abc import Sequence
+from contextlib import closing
 from pathlib import Path
 from typing import NamedTuple
 
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from shoal.editlog.errors import InputError, NotSupportedError
 from shoal.ingest.inference.text_formats import Want
 from shoal.ingest.sources.base import all_columns, settle_types
+from shoal.ingest.sources.file import FileInput
 from shoal.ingest.sources.find import PARTITION_FOLDER, FoundFile, is_hidden
 from shoal.ingest.sources.hive import find_partitions
 from shoal.ingest.sources.open import columnar_format
@@ -35,6 +38,7 @@ _NOT_PLAIN = {
 _ANY_NOT_PLAIN = re.compile(
     "/(?:" + "|".join(f"(?P<_{at}>{each})" for at, each in enumerate(_NOT_PLAIN.values())) + ")"
 )
+_OFFSET = re.compile(r":\d\d[\d.,]* ?(z|utc|gmt|[-+]\d\d(:?\d\d)?)\s*$", re.IGNORECASE)
 
 
 class FileFormat(NamedTuple):
@@ -105,6 +109,16 @@ def _stored_fields(access: Access, files: Sequence[LakeFile]) -> list[pa.Field]:
     return [each.with_nullable(True) for each in merged.values()]
 
 
+def _has_offsets(inputs: Sequence[FileInput], name: str) -> bool:
+    """Times with an offset are moments, which a session shows in its zone. The first of them stands for the rest."""
+    for source in (each for each in inputs if each.holds_text(name)):
+        with closing(source.raw_batches([str(source.own_name(name))])) as batches:  # type: ignore[type-var]
+            texts = (text for batch in batches for text in pc.unique(batch[0]).to_pylist() if text and ":" in text)
+            if first := next(texts, None):
+                return bool(_OFFSET.search(first))
+    return False
+
+
 def _inferred_fields(
     storage: Storage, entries: Sequence[Entry], decoder: InferringDecoder
 ) -> tuple[list[pa.Field], list[str]]:
@@ -119,7 +133,9 @@ def _inferred_fields(
         each.survey(wants)
     types = settle_types(inputs, names, wants)
     guesses = list(dict.fromkeys(guess for each in inputs for guess in each.guesses))
-    return [pa.field(name, arrow.data_type(dtype)) for name, dtype in types.items()], guesses
+    kinds = {name: arrow.data_type(dtype) for name, dtype in types.items()}
+    moments = [name for name, kind in kinds.items() if pa.types.is_timestamp(kind) and _has_offsets(inputs, name)]
+    return list(pa.schema(kinds | dict.fromkeys(moments, pa.timestamp("us", "UTC")))), guesses
 
 
 def _with_partitions(
