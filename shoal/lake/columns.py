@@ -147,6 +147,8 @@ def _conformed(values: pa.Array | None, kind: pa.DataType, row_count: int) -> pa
 
 
 def repeated(value: Any, column: LakeColumn, row_count: int) -> pa.Array:
+    if value is not None and pa.types.is_boolean(column.kind):
+        value = bool(value)  # It is stored as a number.
     return pa.repeat(pa.scalar(value, column.kind), row_count)
 
 
