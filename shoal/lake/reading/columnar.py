@@ -10,6 +10,7 @@ import pyarrow.parquet as pq
 from shoal.catalog.memory_cache import MemoryCache
 from shoal.ingest.sources.decoded_size import open_parquet
 from shoal.lake.columns import LakeColumn, stored_place
+from shoal.lake.reading.calendars import is_hybrid_orc, is_hybrid_parquet, without_early_values
 from shoal.lake.storage import is_local
 from shoal.lake.table import UNKNOWN_RANGE, Access, Decoder, LakeFile, Split
 from shoal.storage.format.reader import NOT_COUNTED, ValueRange
@@ -26,6 +27,7 @@ class Footer(NamedTuple):
     metadata: pq.FileMetaData
     fields: list[pa.Field]
     leaves: dict[str, int]  # the places of the columns that are not nested, by name
+    is_hybrid: bool  # Its early dates are by the Julian calendar.
 
     def find(self, column: LakeColumn) -> pa.Field | None:
         return None if (at := stored_place(column.field, self.fields)) is None else self.fields[at]
@@ -55,7 +57,8 @@ def _parsed(content: pa.Buffer | pa.NativeFile) -> Footer:
     leaves = [file.schema.column(at) for at in range(len(file.schema))]
     physical_types = (each.physical_type for each in leaves)
     fields = [_with_moments(each, physical_types) for each in file.schema_arrow]
-    return Footer(file.metadata, fields, {each.path: at for at, each in enumerate(leaves) if each.path == each.name})
+    places = {each.path: at for at, each in enumerate(leaves) if each.path == each.name}
+    return Footer(file.metadata, fields, places, is_hybrid_parquet(file.metadata))
 
 
 def open_unchanged(access: Access, file: LakeFile) -> pa.NativeFile:
@@ -106,6 +109,10 @@ def _bounds(statistics: Any, stored: pa.DataType, wanted: pa.DataType) -> tuple[
     return None, None
 
 
+def _may_be_early(statistics: Any) -> bool:
+    return bool(statistics.has_min_max and statistics.physical_type != "INT96" and statistics.min_raw < 0)
+
+
 class ParquetDecoder(Decoder):
     def splits(self, access: Access, file: LakeFile) -> list[Split]:
         metadata, splits = read_footer(access, file).metadata, []
@@ -127,6 +134,10 @@ class ParquetDecoder(Decoder):
         for group in map(footer.metadata.row_group, split.row_groups):
             if (statistics := group.column(footer.leaves[stored.name]).statistics) is None:
                 return [UNKNOWN_RANGE]
+            if (
+                footer.is_hybrid and pa.types.is_temporal(stored.type) and _may_be_early(statistics)
+            ):  # It is read, so that it is refused.
+                return [UNKNOWN_RANGE]
             null_count = statistics.null_count if statistics.has_null_count else NOT_COUNTED
             ranges.append(ValueRange(*_bounds(statistics, stored.type, column.field.type), null_count, group.num_rows))
         return ranges
@@ -147,7 +158,8 @@ class ParquetDecoder(Decoder):
         with open_unchanged(access, split.file) as source:
             file = open_parquet(source, metadata=footer.metadata, read_dictionary=texts)
             names = list(dict.fromkeys(each.name for each in found.values()))
-            yield from file.iter_batches(split.piece_rows, list(split.row_groups), names)
+            batches = file.iter_batches(split.piece_rows, list(split.row_groups), names)
+            yield from without_early_values(batches, split.file.location) if footer.is_hybrid else batches
 
 
 class OrcDecoder(Decoder):
@@ -160,8 +172,10 @@ class OrcDecoder(Decoder):
             file = ORCFile(source)
             places = map(partial(stored_place, stored=list(file.schema)), (each.field for each in columns))
             wanted = sorted({at for at in places if at is not None}) or [0]
-            for stripe in range(file.nstripes):
-                yield file.read_stripe(stripe, [file.schema.names[at] for at in wanted])
+            batches = (
+                file.read_stripe(each, [file.schema.names[at] for at in wanted]) for each in range(file.nstripes)
+            )
+            yield from without_early_values(batches, split.file.location) if is_hybrid_orc(file) else batches
 
 
 PARQUET, ORC = ParquetDecoder(), OrcDecoder()
