@@ -12,7 +12,7 @@ import pyarrow as pa
 from hudi import HudiFileGroupReader, HudiReadOptions, HudiTable
 
 from shoal.editlog.errors import InputError, NotFoundError, NotSupportedError
-from shoal.lake.columns import LakeColumn, lake_column
+from shoal.lake.columns import LakeColumn, has_moments, lake_column
 from shoal.lake.reading.columnar import PARQUET
 from shoal.lake.storage import Entry, Storage
 from shoal.lake.table import (
@@ -78,6 +78,17 @@ def _require_supported(name: str, storage: Storage, location: str, options: Mapp
         raise NotSupportedError(f"{refused[0]} is not supported for Hudi, and {name} has it. Read it with Spark.")
 
 
+def _require_mergeable(name: str, columns: Sequence[LakeColumn]) -> None:
+    """The library fails on these, since a log file and a base file spell UTC differently."""
+    if refused := [
+        each.name for each in columns if pa.types.is_nested(each.field.type) and has_moments(each.field.type)
+    ]:
+        raise NotSupportedError(
+            f"A timestamp within a nested column is not supported in Hudi's log files, and {name} has one in "
+            f"{refused[0]}. Compact the table."
+        )
+
+
 def _timeline(storage: Storage, location: str) -> list[Entry]:
     entries, folders = storage.listing(f"{location}/.hoodie")
     return [*entries, *(storage.listing(f"{location}/.hoodie/timeline")[0] if "timeline" in folders else ())]
@@ -139,6 +150,8 @@ def _make_table(name: str, storage: Storage, location: str, timeline: list[Entry
     if moment is not None:
         instant = _instant_at(name, table, timeline, moment)
     slices = table.get_file_slices(HudiReadOptions().with_as_of_timestamp(instant)) if instant else []
+    if any(each.has_log_files() for each in slices):
+        _require_mergeable(name, columns)
     slices.sort(key=lambda each: (each.creation_instant_time, each.partition_path, each.file_id))
     ranges = {path: _partition_ranges(options, columns, path) for path in {each.partition_path for each in slices}}
     by_file = [ranges[each.partition_path] for each in slices]
