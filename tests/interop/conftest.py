@@ -2,6 +2,7 @@
 
 import os
 import subprocess
+from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
@@ -12,9 +13,12 @@ from tests.shoal.server import conftest as server_fixtures
 client, client_of = server_fixtures.client, server_fixtures.client_of
 
 SOURCES = Path(__file__).parent / "java"
-_OPENED = "java.lang java.lang.invoke java.net java.nio java.util sun.nio.ch sun.util.calendar".split()
+_OPENED = """
+    java.lang java.lang.invoke java.net java.nio java.util java.util.concurrent.atomic sun.nio.ch sun.util.calendar
+""".split()
 ZONE = "Asia/Shanghai"  # of the server and of the programs. In UTC, a time that is shifted on its way would not show.
 _JVM_OPTIONS = [f"-Duser.timezone={ZONE}", "-Dfile.encoding=UTF-8", "-Xmx1500m", "-XX:TieredStopAtLevel=1"]
+_JVM_OPTIONS += ["-XX:ReservedCodeCacheSize=200m"]  # Spark fills the default, and then compiles the same code again.
 
 
 @pytest.fixture(scope="session")
@@ -50,6 +54,21 @@ class JavaProgram:
         assert outcome.returncode == status, f"See {log}, which ends: {outcome.stderr[-3000:]}"
         return [line[2:].split("\t") for line in outcome.stdout.splitlines() if line.startswith("= ")]
 
+    @contextmanager
+    def started(self, *arguments, **environment):
+        """For a program that takes requests on its input. Yields the process, and the file that has its errors."""
+        environment = os.environ | {"SPARK_LOCAL_IP": "127.0.0.1", "LC_ALL": "C.UTF-8"} | environment
+        command, log = [*self._command, *map(str, arguments)], self._folder / "errors.txt"
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "encoding": "utf-8"}
+        with (
+            log.open("w") as errors,
+            subprocess.Popen(command, env=environment, cwd=self._folder, stderr=errors, **pipes) as process,
+        ):
+            try:
+                yield process, log
+            finally:
+                process.kill()
+
 
 @pytest.fixture(scope="session")
 def libraries(program, tmp_path_factory):
@@ -64,10 +83,10 @@ def libraries(program, tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def build(program, libraries, tmp_path_factory):
-    def compile_program(profile, name):
+    def compile_program(profile, name, *others):
         folder, jars = tmp_path_factory.mktemp(profile), libraries(profile)
         options = "-encoding", "UTF-8", "-proc:none", "-nowarn", "-d", folder, "-cp", os.pathsep.join(jars)
-        sources = SOURCES / "Shoal.java", SOURCES / f"{name}.java"
+        sources = (SOURCES / f"{each}.java" for each in ("Shoal", name, *others))
         subprocess.run([program("javac", "default-jdk-headless"), *options, *sources], check=True)
         return JavaProgram(program("java", "default-jdk-headless"), folder, name, jars)
 
