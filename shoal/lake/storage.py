@@ -2,6 +2,7 @@
 
 import os
 import re
+import shutil
 import uuid
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -36,7 +37,7 @@ class Fence(NamedTuple):
     home: Path  # It has the passwords' hashes and every table, so it is never within.
 
     def allows(self, path: str) -> bool:
-        real = Path(os.path.realpath(path))
+        real = Path(os.path.realpath(os.path.abspath(path)))  # noqa: PTH100 (as it is opened: .. goes before links)
         return any(map(real.is_relative_to, self.folders)) and not real.is_relative_to(self.home)
 
 
@@ -136,6 +137,10 @@ class Storage:
     def open(self, location: str) -> pa.NativeFile:
         system, path = self.locate(location)
         return system.open_input_file(path)
+
+    def copy(self, location: str, target: Path) -> None:
+        with self.explaining(location), self.open(location) as source, target.open("wb") as copy:
+            shutil.copyfileobj(source, copy, 8 << 20)
 
     def entry(self, location: str) -> Entry | None:
         """Returns None unless there is a file."""

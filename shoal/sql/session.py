@@ -266,6 +266,7 @@ class Session:
             if MAY_HOLD_KEY.search(statements):  # The usual error quotes the statement.
                 unquoted = SqlSyntaxError(
                     "The SQL has a mistake, and is not quoted since it may hold a key. Leave the keys out to see where."
+                    " A view or a job cannot keep one."
                 )
                 self._note_unread(statements, unquoted, time.perf_counter() - started)
                 raise unquoted from None

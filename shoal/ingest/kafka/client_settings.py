@@ -4,12 +4,8 @@ They are listed, since others would run programs, load libraries, or break the p
 """
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING
 
 from shoal.editlog.errors import InputError
-
-if TYPE_CHECKING:
-    pass
 
 PREFIX = "property."
 DEFAULT_OFFSETS, GROUP = "kafka_default_offsets", "group.id"

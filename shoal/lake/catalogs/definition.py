@@ -69,6 +69,9 @@ def read_properties(given: Mapping[str, str]) -> dict[str, str]:
     properties = checked_names(given, [*own, *_INERT, "type", "iceberg.catalog.type"], "Such a catalog")
     if own[0] not in properties:
         raise InputError(f'Such a catalog needs the property "{"hive.metastore.uris" if kind == "hms" else own[0]}".')
+    # An option may hold a password, and drivers have some that read and write local files.
+    if not re.fullmatch(r"(sslmode=[\w-]+)?", properties.get("uri", "").partition("?")[2]):
+        raise InputError("The only option that a catalog's uri may have is sslmode. Leave the others out.")
     return properties
 
 

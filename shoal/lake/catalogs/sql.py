@@ -40,8 +40,6 @@ class IcebergSqlCatalog(LakeCatalog):
     def __init__(self, name: str, properties: Mapping[str, str], storage: Storage) -> None:
         super().__init__(name, properties, storage)
         url = sqlalchemy.make_url(properties["uri"])
-        if url.query.keys() - {"sslmode"}:  # Drivers have options that read and write local files.
-            raise InputError("The only option that a catalog's uri may have is sslmode. Leave the others out.")
         if url.get_backend_name() == "sqlite" and storage.entry(url.database or "") is None:
             raise NotFoundError(f"There is no file {url.database}, which catalog {name} is in. Check its uri.")
         self._engine = sqlalchemy.create_engine(url, pool_pre_ping=True)

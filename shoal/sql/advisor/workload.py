@@ -11,6 +11,7 @@ from shoal.catalog.values import Table
 from shoal.expressions.dialect import fold_identifier
 from shoal.expressions.doris_sql import for_doris
 from shoal.expressions.nodes import conjuncts
+from shoal.sql.parser.ast import Name
 from shoal.sql.parser.quoting import identifier
 from shoal.sql.planner.plan import grouping_sets, is_aggregation, own_nodes
 from shoal.types import dtypes
@@ -123,11 +124,8 @@ def needs_of(tree: exp.Expr, database: str, snapshot: Snapshot) -> Iterator[tupl
     """Yields what a view would need for each SELECT in the tree that aggregates one detail table."""
     for select in tree.find_all(exp.Select):
         source = first.this if (first := select.args.get("from_")) else None
-        table = (
-            snapshot.find_table_or_view(f"{source.db or database}.{source.name}")
-            if isinstance(source, exp.Table)
-            else None
-        )
+        name = Name.of(source, database) if isinstance(source, exp.Table) else None
+        table = snapshot.find_table_or_view(f"{name.database or database}.{name.table}") if name else None
         is_report = table and table.schema.model == DUPLICATE and grouping_sets(select) is not None
         if table and is_report and (found := _need(select, table)):
             yield found

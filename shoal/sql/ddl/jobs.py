@@ -3,7 +3,7 @@
 from datetime import datetime
 
 from shoal.catalog.schema import check_name
-from shoal.editlog.errors import InputError, NotFoundError
+from shoal.editlog.errors import InputError, NotFoundError, NotSupportedError
 from shoal.scheduling import timetable
 from shoal.scheduling.timetable import UNIT_MS, Schedule, ScheduledJob
 from shoal.sql.context import Context
@@ -49,6 +49,8 @@ def create_job(context: Context, statement: s.CreateJob) -> None:
         raise InputError(f"The name {statement.name} is reserved. Choose another.")
     if statement.insert.label is not None:
         raise InputError("Each run of a job gets a label of its own. Leave out WITH LABEL.")
+    if name := statement.insert.table.in_lake(context.database):
+        raise NotSupportedError(f"A job cannot write {name}, as a run could not be made exactly once. Use the home.")
     if len(statement.text) > _MAX_STATEMENT_CHARACTERS:
         raise InputError(f"A job's statement has up to {_MAX_STATEMENT_CHARACTERS:,} characters. Put some in a view.")
     home, user = context.engine.home, context.user

@@ -36,8 +36,7 @@ def _target_node(select: exp.Expr, statement: Change) -> exp.Table:
 
 
 def target_name(statement: Change) -> Name:
-    node = _target_node(statement.query.tree, statement)
-    return Name(node.db or None, node.name)
+    return Name.of(_target_node(statement.query.tree, statement), "")
 
 
 def _new_values(context: Context, table: Table, statement: Change) -> dict[Column, exp.Expr]:

@@ -98,8 +98,7 @@ class ServiceParser(ClauseParser):
             self.fail("Expected *.*, database.* or database.table before this, or the same after a catalog")
         table = "" if table == "*" else table
         if database == grants.EVERY_DATABASE and not is_everywhere:
-            is_of_server = catalog == INTERNAL_CATALOG and (grants.ADMIN, "") in privileges
-            database = grants.EVERY_DATABASE if is_of_server else f"{catalog}.{database}"
+            database = f"{catalog}.{database}"
         elif catalog != "*":
             database = s.in_catalog(catalog, database)
         if not table and any(column for _, column in privileges):

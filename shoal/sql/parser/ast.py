@@ -53,6 +53,8 @@ class Name(NamedTuple):
     @classmethod
     def of(cls, node: exp.Table, database: str) -> "Name":
         """A query's table, for a session in this database."""
+        if node.catalog and not node.db:
+            raise InputError(f"{node.catalog}..{node.name} lacks its database. Write catalog.database.table.")
         is_of_home = not node.catalog and (node.db.lower() == INFORMATION_SCHEMA or "." in node.db)
         catalog = INTERNAL_CATALOG if is_of_home else node.catalog or catalog_of(database)
         return cls(in_catalog(catalog, node.db) if node.db else None, node.name)

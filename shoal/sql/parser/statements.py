@@ -290,6 +290,8 @@ class StatementParser(ViewParser, SessionParser, RoutineLoadParser):
     def _target(self) -> exp.Table:
         start, name = self._index, self.table_name()
         table = exp.Table(this=exp.to_identifier(name.table, True), db=exp.to_identifier(name.database, True))
+        if name.database and self.catalog != INTERNAL_CATALOG and "." not in name.database:
+            table.set("catalog", exp.to_identifier(INTERNAL_CATALOG))
         table.this.meta.update(start=self._tokens[start].start, end=self._prev.end)
         if partitions := self.partition_names():
             table.meta[s.PARTITIONS] = partitions

@@ -46,6 +46,9 @@ def test_local_paths_lie_under_the_servers_folders(root, lake):
     lake.catalog.create_table("d.away", pa.schema({"k": pa.int64()}), f"file://{outside}/away")
     assert root.sql(f"SELECT * FROM {local(lake.folder / 'a.parquet')}") == [(2,)]
     paths = [outside / "a.parquet", f"{lake.folder}/../outside/*.parquet", lake.folder / "links", root.server.home]
+    (lake.folder / "a" / "b").mkdir(parents=True)
+    (lake.folder / "current").symlink_to(lake.folder / "a" / "b")
+    paths.append(f"{lake.folder}/current/../../outside/a.parquet")
     statements = [other.definition("o"), "SELECT * FROM c.d.away", "INSERT INTO c.d.away VALUES (1)"]
     for each in [*(f"SELECT * FROM {local(path)}" for path in paths), *statements]:
         with pytest.raises(pymysql.Error, match="--lake-folder"):
@@ -68,7 +71,7 @@ def test_local_paths_lie_under_the_servers_folders(root, lake):
 def test_a_catalog_has_grants(root, grant, sql):
     root.sql(sql)
     with pytest.raises(pymysql.Error, match="denied"):
-        user_with(root, "SELECT_PRIV, LOAD_PRIV ON internal.*.*").sql(sql)
+        user_with(root, "ALL ON internal.*.*").sql(sql)
     user_with(root, grant).sql(sql)
 
 
