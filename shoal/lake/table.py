@@ -1,6 +1,7 @@
 """One snapshot of a lake table, whatever its format. It never changes, so statements and threads share it."""
 
 import hashlib
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -18,6 +19,7 @@ from shoal.editlog.errors import InputError
 from shoal.ingest.sources.origin import short_hash
 from shoal.lake.columns import LakeColumn
 from shoal.lake.storage import Storage, is_local
+from shoal.recovery.past.history import format_time
 from shoal.storage.cache.disk_cache import Cache
 from shoal.storage.format.reader import NOT_COUNTED, ValueRange
 from shoal.types.identifiers import fold_header
@@ -42,6 +44,11 @@ class Moment(NamedTuple):
 
     time_ms: int | None
     version: int | str | None  # a snapshot's id or a version's number; or a tag or a branch
+
+    def require_past(self) -> None:
+        """What a table has at a later time may still change."""
+        if self.time_ms is not None and self.time_ms > time.time() * 1000:
+            raise InputError(f"{format_time(self.time_ms)} is in the future. Give an earlier time, or leave out AS OF.")
 
 
 class Access(NamedTuple):
@@ -141,6 +148,7 @@ class Ranges(NamedTuple):
     def of(cls, ranges: Sequence[ValueRange]) -> "Ranges":
         lows, highs, null_counts, row_counts = np.array(ranges, object).reshape(-1, 4).T
         is_bounded = np.array([each.low is not None and each.high is not None for each in ranges], np.bool_)
+        is_bounded &= (lows == lows) & (highs == highs)
         return cls(is_bounded, lows[is_bounded], highs[is_bounded], null_counts != 0, null_counts != row_counts)
 
 
@@ -151,6 +159,11 @@ class Partitioning(NamedTuple):
     transform: Callable[[Any], Any]
     keeps_order: bool
     ranges: Ranges  # of the function's values. Files of another partitioning have no bounds.
+
+
+def as_table(name: str, columns: Sequence[LakeColumn]) -> Table:
+    """As the home would have it, for grants, views, DESCRIBE and the checks of an INSERT."""
+    return Table(0, 0, name, Schema(tuple(each.column for each in columns)), 0, 1, NO_GROUP)
 
 
 @dataclass(eq=False)
@@ -183,8 +196,7 @@ class LakeTable:
 
     @cached_property
     def described(self) -> Table:
-        """As the home would have it, for grants, views and DESCRIBE."""
-        return Table(0, 0, self.name, Schema(tuple(each.column for each in self.columns)), 0, 1, NO_GROUP)
+        return as_table(self.name, self.columns)
 
     @cached_property
     def likely_rows(self) -> NDArray[np.int64]:

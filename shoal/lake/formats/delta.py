@@ -1,5 +1,7 @@
 """Delta Lake. deltalake replays the log and reads deletion vectors."""
 
+import os
+import posixpath
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cache, partial
@@ -14,7 +16,7 @@ from numpy.typing import NDArray
 from shoal.editlog.errors import NotFoundError, NotSupportedError
 from shoal.lake.columns import Aliases, LakeColumn, lake_column
 from shoal.lake.reading.columnar import PARQUET
-from shoal.lake.storage import Storage, is_local
+from shoal.lake.storage import Storage, is_local, split_location
 from shoal.lake.table import METADATA, UNKNOWN_RANGE, Access, Deletes, LakeFile, LakeTable, Moment, digest, remembered
 from shoal.recovery.past.history import format_time
 from shoal.storage.format.reader import NOT_COUNTED, ValueRange
@@ -62,11 +64,17 @@ def _column_ranges(actions: pa.Table, physical_name: str, kind: pa.DataType) -> 
     return [each if each.high is None else each._replace(high=each.high + slack) for each in ranges]
 
 
+def _vector_key(location: str) -> str:
+    """The library spells a file's place in its own way. The folders of two partitions may have files of one name."""
+    path = split_location(location)[2]
+    return os.path.realpath(path) if is_local(location) else posixpath.normpath(path)
+
+
 def _files(location: str, table: DeltaTable, actions: pa.Table) -> list[LakeFile]:
     vectors: dict[str, pa.BooleanArray] = {}
     if "deletion_vector" in actions.column_names and actions["deletion_vector"].null_count < len(actions):
         for batch in pa.RecordBatchReader.from_stream(table.deletion_vectors()):
-            names = (unquote(each).rpartition("/")[2] for each in batch[0].to_pylist())
+            names = (_vector_key(unquote(each)) for each in batch[0].to_pylist())
             vectors |= {name: pa.concat_arrays([live.values]) for name, live in zip(names, batch[1], strict=True)}
     partitions = {name: arrow.stored_values(each) for name, each in _members(actions, "partition").items()}
     files, table_id = [], table.metadata().id
@@ -76,7 +84,7 @@ def _files(location: str, table: DeltaTable, actions: pa.Table) -> list[LakeFile
         is_absolute = path.startswith(("/", "file:")) or not is_local(path)
         place, deletes = path if is_absolute else f"{location}/{path}", None
         if vector := action.get("deletion_vector"):
-            deletes = _Vector(digest(*vector.values()), vectors.pop(path.rpartition("/")[2]))
+            deletes = _Vector(digest(*vector.values()), vectors.pop(_vector_key(place)))
         identity = digest(table_id, place, action["size_bytes"], action["modification_time"])
         constants = {name: values[at] for name, values in partitions.items()}
         files.append(

@@ -42,7 +42,7 @@ from shoal.scheduling.threads import run_fragments
 from shoal.storage.format.reader import NOT_COUNTED, ValueRange
 
 _DELETED = 2  # a manifest entry's status
-_DATA, _EQUALITY_DELETES = 0, 2  # its content
+_EQUALITY_DELETES = 2  # its content
 _PATH_ID = 2147483546  # of the column file_path, in position deletes
 _REFERENCED_FILE, _OFFSET, _SIZE = 17, 18, 19  # the places of format 3's fields, for which pyiceberg has no names
 _DECODERS = {"PARQUET": PARQUET, "ORC": ORC, "PUFFIN": PARQUET}
@@ -78,7 +78,8 @@ def _read_manifest(name: str, io: StorageIO, metadata: TableMetadata, manifest: 
     entries: list[_Entry] | None = METADATA.get(key)
     if entries is not None:
         return entries
-    entries, is_global = [], metadata.specs()[manifest.partition_spec_id].is_unpartitioned()
+    fields = metadata.specs()[manifest.partition_spec_id].fields  # Version 1 keeps a dropped one, as void.
+    entries, is_global = [], all(str(each.transform) == "void" for each in fields)
     source = io.new_input(manifest.manifest_path)
     with AvroFile[ManifestEntry](
         source, MANIFEST_ENTRY_SCHEMAS[3], read_types={-1: ManifestEntry, 2: DataFile}

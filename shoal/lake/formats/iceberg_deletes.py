@@ -2,7 +2,7 @@
 
 import zlib
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -22,6 +22,7 @@ _PATH, _POSITION = lake_column(pa.field("file_path", pa.string())), lake_column(
 _VECTOR_MAGIC = b"\xd1\xd3\x39\x64"
 _COMPARED_ROWS = 1 << 20  # of equality deletes at once
 _POSITIONS = MemoryCache[dict[str, BitMap64]](128 << 20)  # by delete file, and then by data file
+_KEYS = MemoryCache[list[pa.RecordBatch]](128 << 20)  # by delete file and columns
 
 
 class DeleteFile(NamedTuple):
@@ -94,8 +95,8 @@ class IcebergDeletes(Deletes):
         """Yields those that begin with one of these values, a bounded number at a time."""
         columns, gathered, row_count = self._keys[ids], [], 0
         files = (each.file for each in self._files if each.equality_ids == ids)
-        for batch in (batch for file in files for batch in _batches(access, file, columns)):
-            gathered.append(pa.record_batch(list(map(_plain, batch.columns, columns)), batch.schema.names))
+        for batch in (batch for file in files for batch in _keys_in(access, file, columns)):
+            gathered.append(batch)
             if (row_count := row_count + len(batch)) >= _COMPARED_ROWS:
                 yield _beginning_with(firsts, gathered)
                 gathered, row_count = [], 0
@@ -105,6 +106,20 @@ class IcebergDeletes(Deletes):
 
 def _plain(values: pa.Array, column: LakeColumn) -> pa.Array:
     return arrow.as_type(values, column.column.type)
+
+
+def _keys_in(access: Access, file: LakeFile, columns: Sequence[LakeColumn]) -> Iterable[pa.RecordBatch]:
+    """Each older data file is compared with them, so those of a small file are kept."""
+    if (kept := _KEYS.get(key := (file.identity, *(each.column.id for each in columns)))) is not None:
+        return kept
+    batches = (
+        pa.record_batch(list(map(_plain, each.columns, columns)), each.schema.names)
+        for each in _batches(access, file, columns)
+    )
+    if file.likely_rows > _COMPARED_ROWS:
+        return batches
+    _KEYS.put(key, kept := list(batches), 500 + sum(each.nbytes for each in kept))
+    return kept
 
 
 def _beginning_with(firsts: pa.Array, batches: Sequence[pa.RecordBatch]) -> pa.Table:

@@ -1,11 +1,11 @@
 """INSERT INTO an Iceberg table."""
 
-from shoal.catalog.schema import Schema
-from shoal.catalog.values import NO_GROUP, Receipt, Table
+from shoal.catalog.values import Receipt
 from shoal.editlog.errors import InputError, NotSupportedError
 from shoal.ingest.constraints import ConstraintChecker
 from shoal.ingest.pipeline import Pipeline
 from shoal.lake.lakes import split_name
+from shoal.lake.table import as_table
 from shoal.sql.context import Context
 from shoal.sql.dml.insert import source_rows
 from shoal.sql.parser.ast import Insert
@@ -27,7 +27,7 @@ def insert(context: Context, statement: Insert, name: str) -> Receipt:
         from shoal.lake.writing import IcebergWriter
 
         writer, snapshot = IcebergWriter(own, database, own_name), home.snapshot()
-        table = Table(0, 0, name, Schema(tuple(each.column for each in writer.columns)), 0, 1, NO_GROUP)
+        table = as_table(name, writer.columns)
         policy = context.variables.insert_policy._replace(is_by_name=False, max_bad_ratio=None)
         pipeline = Pipeline(Router(table, snapshot), ConstraintChecker(table.schema, home.now_ms(), int, zone), policy)
         with writer.committing(), source_rows(context, snapshot, table, statement) as (columns, batches):

@@ -110,3 +110,11 @@ def test_an_iceberg_folder_is_not_read_without_its_catalog(db, lake):
     lake.create("t", pa.table({"k": [1]}))
     with pytest.raises(shoal.InputError, match="only its catalog knows"):
         db.load("own", lake.folder / "d" / "t")
+
+
+@pytest.mark.parametrize("values", [[1.5, float("nan"), None, 3.0], [True, False, None]])
+def test_any_partition_value_is_found(rows, tmp_path, values):
+    for at in range(len(values)):
+        part = pa.table({"k": [at], "p": pa.array(values)[at : at + 1]})
+        write_deltalake(tmp_path / "t", part, partition_by="p", mode="append")
+    assert rows(f"SELECT k FROM {local(tmp_path / 't')} WHERE p = ?", values[0]) == [(0,)]

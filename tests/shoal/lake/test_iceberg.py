@@ -179,3 +179,14 @@ def test_a_query_keeps_its_snapshot_and_names_a_file_that_goes(lake, db):
     Path(old[-1].removeprefix("file://")).unlink()
     with pytest.raises(shoal.InputError, match=rf"{old[-1]}.*missing.*compacted or expired"):
         db.sql(f"SELECT max(s) FROM c.d.t FOR VERSION AS OF {table.snapshots()[11].snapshot_id}")
+
+
+def test_an_equality_delete_is_global_once_the_only_partition_field_is_dropped(lake, rows):
+    given = pa.table({"k": [1, 2]})
+    table = lake.catalog.create_table("d.t", given.schema, properties={"format-version": "1"})
+    table.update_spec().add_identity("k").commit()
+    table.append(given)
+    table.update_spec().remove_field("k").commit()
+    table.transaction().upgrade_table_version(2).commit_transaction()
+    lake.delete_equal(table, given[:1], [None])
+    assert rows("SELECT k FROM c.d.t") == [(2,)]
