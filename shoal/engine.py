@@ -13,7 +13,7 @@ from shoal.capacity.machine import resident_bytes
 from shoal.capacity.units import parse_quantity
 from shoal.catalog.registers import Register, read_register
 from shoal.editlog import disk
-from shoal.editlog.errors import LockedError, ShoalError
+from shoal.editlog.errors import InputError, LockedError, ShoalError
 from shoal.expressions import duckdb_pool, isolation
 from shoal.ingest.constraints import is_optional
 from shoal.ingest.file_load import load_inputs
@@ -22,7 +22,7 @@ from shoal.ingest.missing_rows import MigratedKeys
 from shoal.ingest.options import LoadOptions, LoadReceipt
 from shoal.ingest.sources.base import ReadOptions
 from shoal.ingest.sources.open import InputSet, Source, as_list
-from shoal.lake.input import LakeInput, find_lake_table
+from shoal.lake.input import for_loading
 from shoal.lake.lakes import Lakes
 from shoal.lake.storage import Fence
 from shoal.recovery.home import Home
@@ -192,8 +192,9 @@ class Engine:
         if existing:
             expected = tuple(column.name for column in existing.schema.visible_columns if not is_optional(column))
         reading, lakes = replace(reading, expected_columns=expected), self.lakes()
-        found = ((each, find_lake_table(lakes, each, None)) for each in as_list(source))
-        given = InputSet([LakeInput(lakes, table, reading) if table else each for each, table in found], reading)
+        if lakes.has(name):
+            raise InputError(f"A load cannot write {name}, which is a lake's. Use INSERT INTO.")
+        given = InputSet([own for each in as_list(source) for own in for_loading(lakes, each, reading)], reading)
         receipt = load_inputs(self.transactions, name, given, options, reading.progress, job, self.migrated_keys)
         if existing and receipt.rows >= MIN_CACHED_ROWS and self.roster is None:
             self._extend_orders(name, job)

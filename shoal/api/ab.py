@@ -262,9 +262,14 @@ def check(
     if not inputs:
         return check_experiments(config, keywords, None)
     with started(home or keywords.get("home") or default_home, ResourceRequest()) as (engine, job):
-        findings = check_experiments(config, keywords, workplace(engine, job, silent).opener())
+        place, file = workplace(engine, job, silent), keywords["config_file"]
+        findings = check_experiments(config, keywords, place.opener())
+        if place.tables.snapshot and wants_history(keywords) and not isinstance(keywords.get("history"), str):
+            try:
+                _database_of_inputs(keywords, place.tables.snapshot, place.tables.lakes)
+            except InputError as error:
+                findings.append(Finding(os.fspath(config), file.line_of(("history",)), "history", str(error)))
     if findings and engine is None and home is None and "home" in keywords:
-        file = keywords["config_file"]
         missing = Finding(findings[0].file, file.line_of(("home",)), "home", f"There is no home in {keywords['home']}.")
         return [missing, *findings]
     return findings

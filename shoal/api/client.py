@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import socket
 import ssl
 import threading
@@ -45,6 +46,7 @@ if TYPE_CHECKING:
     from shoal.storage.erasure.plan import Erasure
 
 PASSWORD_VARIABLE, AUTHORITY_VARIABLE = "SHOAL_PASSWORD", "SHOAL_TLS_CA"
+_LAKE_TABLE = re.compile(r"\w+://.*|[\w-]+\.[\w-]+\.[\w-]+")
 _DEFAULT_PORT = 8030
 _CONNECT_SECONDS = 15
 _MAX_REDIRECT_COUNT = 3
@@ -236,6 +238,10 @@ class Connection:
             "types": dict(keywords.get("types") or {}),
         }
         excluded = [exclude] if isinstance(exclude, str) else list(exclude or ())
+        if isinstance(source, str) and _LAKE_TABLE.fullmatch(source) and not find_files(source):
+            raise InputError(
+                f"There is no file {source} here. Check the path; or, for a lake table, use INSERT INTO ... SELECT."
+            )
         uploads = _uploads(source, excluded)
         request: LoadRequest = {
             "table": table,

@@ -20,6 +20,7 @@ from shoal.recovery.home import Home
 from shoal.recovery.progress import Progress, silent
 from shoal.scheduling.job import Job
 from shoal.scheduling.threads import run_fragments
+from shoal.sql.parser.quoting import identifier
 from shoal.storage.scan.rowsets import empty_rows
 from shoal.storage.scan.tablets import plan_chunks, read_rows
 from shoal.types.identifiers import require_column
@@ -106,6 +107,9 @@ class Database:
 
     def read(self, table: str, columns: Sequence[str] | None = None) -> pa.Table:
         """A table's rows, in no promised order."""
+        if self._engine.lakes().has(table):
+            selected = ", ".join(map(identifier, dict.fromkeys(columns))) if columns else "*"
+            return self.sql(f"SELECT {selected} FROM {'.'.join(map(identifier, table.split('.')))}")
         snapshot = self.catalog.snapshot()
         found = snapshot.table(table)
         by_name = {column.name: column for column in found.schema.visible_columns}

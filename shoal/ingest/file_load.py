@@ -5,6 +5,7 @@ from contextlib import ExitStack, contextmanager
 from functools import partial
 
 import numpy as np
+from numpy.typing import NDArray
 
 from shoal.catalog import edits
 from shoal.catalog.checks import check_label, check_task_key
@@ -94,11 +95,23 @@ def _loading_alone(transactions: TransactionManager, name: str, given: InputSet,
         transactions.shared.inputs.release(claim)
 
 
+def _have_copied_rows(memory: Memory, partitions: NDArray[np.void], steps: Sequence[Step]) -> NDArray[np.bool_]:
+    """Which partitions have rows from earlier loads of these lake tables. A new copy may have none for them."""
+    keys = [each.match.key for each in steps if each.match.input.states]
+    spans = (
+        span for key in keys for each in memory.snapshot.sources(memory.table, key) for span in memory.spans_of(each)
+    )
+    ranges = [(each.lower, each.upper) for each in spans if each.fate == Fate.PRESENT]
+    lowers, uppers = np.sort(np.array(ranges, np.int64).reshape(-1, 2), axis=0).T
+    return np.asarray(lowers.searchsorted(partitions["upper"]) > uppers.searchsorted(partitions["lower"], "right"))
+
+
 def _make_room(transaction: WriteTransaction, memory: Memory, staged: StagedRows, steps: Sequence[Step]) -> list[str]:
     """Empties the partitions that an overwrite has rows for. Returns what there is to say of that."""
     table, base = memory.table, transaction.base
     partitions = base.partitions(table)
-    partitions = partitions[np.isin(partitions["upper"], [upper for _, upper in staged.rowsets])]
+    is_replaced = np.isin(partitions["upper"], [upper for _, upper in staged.rowsets])
+    partitions = partitions[is_replaced | _have_copied_rows(memory, partitions, steps)]
     # A file that was corrected in place replaces only itself, so the other files of its days may be loaded again.
     # Where rows are upserted, they would undo it.
     is_correction = not memory.is_upserted and any(memory.files_with("name", each.match.origin.name) for each in steps)
@@ -107,7 +120,7 @@ def _make_room(transaction: WriteTransaction, memory: Memory, staged: StagedRows
     for match in (each.match for each in steps):
         spans = memory.spans_of(match.source) if match.source and match.kinship is Kinship.CHANGED else []
         lowers = np.array([each.lower for each in spans if each.fate == Fate.PRESENT], np.int64)
-        if not are_within(lowers, list(staged.rowsets)).all():
+        if not match.input.states and not are_within(lowers, list(staged.rowsets)).all():
             remarks.append(f"{match.input.name} once had rows in other partitions too, and those stay")
     return remarks
 

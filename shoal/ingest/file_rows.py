@@ -17,6 +17,7 @@ from shoal.ingest.reruns.sketch import KnownRows, Sketch, hash_rows
 from shoal.ingest.reruns.spans import Extent, are_within, positions_of
 from shoal.ingest.sources.base import Input, Target, unit_conflict
 from shoal.ingest.sources.file import FileInput
+from shoal.storage.partitions.details import WHOLE_TABLE
 from shoal.storage.partitions.router import Router
 
 
@@ -80,6 +81,7 @@ class InputRows:
         for reading in self._readings:
             source, (old_count, left_out) = reading.input, reading.selection
             account = Account(None, Extent(schema))
+            account.rows_read = source.pass_over(old_count if left_out == (WHOLE_TABLE,) else 0)
             if isinstance(source, FileInput):
                 names = {each.name for each in reading.targets if source.is_sparse or source.own_name(each.name)}
                 account.sketch = Sketch((each for each in schema.columns if each.name in names), account.extent)

@@ -6,15 +6,13 @@ from urllib.parse import unquote
 
 import pyarrow as pa
 
-from shoal.editlog.errors import InputError, NotFoundError, NotSupportedError
-from shoal.ingest.sources.find import PARTITION_FOLDER
+from shoal.editlog.errors import InputError
 from shoal.ingest.stream.options import Options, read_spec
 from shoal.lake.catalogs.definition import checked_names
-from shoal.lake.formats import folders
-from shoal.lake.formats.by_location import format_at, require_present, table_at
 from shoal.lake.formats.folders import FileFormat
 from shoal.lake.formats.hive_types import hive_field
-from shoal.lake.storage import SETTINGS, Entry, Storage, s3_options, split_location
+from shoal.lake.places import files_at
+from shoal.lake.storage import SETTINGS, Storage, s3_options, split_location
 from shoal.lake.table import LakeTable, Moment
 
 _SCHEMES = {"s3": ("s3", "s3a", "s3n", "gs", "abfs", "abfss"), "local": ("file",), "hdfs": ("hdfs",)}
@@ -23,54 +21,6 @@ _OF_TEXT = ("column_separator", "compress_type", *_OF_CSV)
 # A JSON file's layout is told by its content, and every backend reads the same path.
 _INERT = ("read_json_by_line", "strip_outer_array", "fuzzy_parse", "backend_id", "shared_storage")
 _FORMATS = ("", "parquet", "orc", "csv", "csv_with_names", "csv_with_names_and_types", "json")
-_MAGIC = re.compile(r"[*?\[{]")
-_PATTERN_PART = re.compile(r"\*\*/?|\*|\?|\[[^\]]+\]|\{[^}]*\}|.", re.DOTALL)
-_MOST_ALTERNATIVES, _MOST_WILDCARDS = 100_000, 12
-
-
-def _part_expression(part: str) -> str:
-    if part.startswith("[") and len(part) > 1:
-        return (
-            f"[{'^' if part[1] == '!' else ''}{re.escape(part[1:-1].removeprefix('!')).replace(re.escape('-'), '-')}]"
-        )
-    if part.startswith("{") and len(part) > 1:
-        names = []
-        for each in part[1:-1].split(","):
-            ends = re.fullmatch(r"(\d{1,18})\.\.(\d{1,18})", each)
-            low, high = sorted(map(int, ends.groups())) if ends else (0, 0)
-            if high - low > _MOST_ALTERNATIVES:
-                raise InputError(f"A range in a path has up to {_MOST_ALTERNATIVES:,} numbers. Use * instead.")
-            width = min(map(len, ends.groups())) if ends else 0
-            names += [str(at).zfill(width) for at in range(low, high + 1)] if ends else [re.escape(each)]
-        return f"(?:{'|'.join(names)})"
-    return {"*": "[^/]*", "?": "[^/]", "**/": "(?:.*/)?", "**": ".*"}.get(part) or re.escape(part)
-
-
-def _matching(storage: Storage, pattern: str, start: int) -> tuple[str, list[Entry]]:
-    """Returns the folder above the first wildcard, and the files. A folder that matches brings those within it."""
-    if pattern.count("*") > _MOST_WILDCARDS:
-        raise InputError(f"A path has up to {_MOST_WILDCARDS} stars. Name a folder instead.")
-    root = pattern[:start].rpartition("/")[0] if "/" in pattern[:start] else "."
-    rest = pattern.removeprefix(f"{root}/")
-    wanted = re.compile("".join(map(_part_expression, _PATTERN_PART.findall(rest))) + "(/.*)?", re.DOTALL)
-    entries = storage.listing(root, is_deep=True)[0]
-    found = [each for each in entries if wanted.fullmatch(each.location, len(root) + 1)]
-    holders = {each.location[:end] for each in found for end, mark in enumerate(each.location) if mark == "/"}
-    # A table's own metadata is beside the files that match, and says that they are not plain ones.
-    marks = (each for each in entries if (mark := folders.table_mark(each.location)) and mark[0] in holders)
-    return root, folders.data_entries(root, [*marks, *found])
-
-
-def _require_outside_tables(storage: Storage, folder: str) -> None:
-    """The folder may be a table's partition, or the one in which Iceberg keeps its data."""
-    while PARTITION_FOLDER.fullmatch(name := folder.rpartition("/")[2]) or name == "data":
-        folder = folder.rpartition("/")[0]
-        if not storage.may_read(folder):
-            return
-        if kind := format_at(storage, folder):
-            raise NotSupportedError(
-                f"{folder} is a table of {kind.title()}, so not all of its files count. Name it whole."
-            )
 
 
 def _csv_fields(written: str) -> tuple[pa.Field, ...]:
@@ -109,26 +59,6 @@ def _s3_place(uri: str, properties: dict[str, str]) -> str:
     if split_location(properties["s3.endpoint"])[1] == host:
         properties["s3.endpoint"] = f"{scheme}://{rest}"
     return f"s3://{bucket}{unquote(path)}"
-
-
-def files_at(storage: Storage, location: str, moment: Moment | None, given: FileFormat) -> LakeTable:
-    """A file, a pattern, a folder of files, or the folder of a table of any format."""
-    location = location.rstrip("/")
-    with storage.explaining(location):
-        if entry := storage.entry(location):
-            root, entries = location.rpartition("/")[0], [entry]
-        elif magic := _MAGIC.search(location):
-            root, entries = _matching(storage, location, magic.start())
-        elif not storage.is_folder(location):
-            raise NotFoundError(f"There is no file or folder {location}. Check the path.")
-        elif kind := format_at(storage, location):
-            return table_at(location, storage, location, moment, kind)
-        else:
-            root, entries = location, folders.data_entries(location, storage.listing(location, is_deep=True)[0])
-        require_present(location, moment)
-        if entry is None:
-            _require_outside_tables(storage, root)
-        return folders.load_table(location, storage, root, entries, given)
 
 
 def call_function(storage: Storage, function: str, given: Mapping[str, str], moment: Moment | None) -> LakeTable:

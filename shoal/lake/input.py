@@ -2,6 +2,7 @@
 
 import copy
 import os
+from collections import deque
 from collections.abc import Iterator, Sequence
 from functools import cached_property, partial
 from itertools import accumulate
@@ -11,6 +12,7 @@ import pyarrow as pa
 
 from shoal.ingest.sources.base import Input, ReadOptions, Target
 from shoal.ingest.sources.find import table_format
+from shoal.ingest.sources.open import Source
 from shoal.ingest.sources.origin import short_hash
 from shoal.lake.lakes import Lakes
 from shoal.lake.reading.rows import FOOTER_THREADS, SplitReader, split_ranges, splits_of
@@ -25,6 +27,19 @@ from shoal.types.arrow_as_text import storable, storable_type
 _COMPRESSION = 8
 
 
+def _is_url(source: object) -> bool:
+    schemes = ("s3", "s3a", "gs", "abfss", "hdfs", "file")
+    return isinstance(source, str) and "://" in source and split_location(source)[0] in schemes
+
+
+def for_loading(lakes: Lakes, source: Source, options: ReadOptions) -> Sequence[Source]:
+    """Plain files in a store are loaded as local ones are, so that the table knows each of them."""
+    if _is_url(source) and (files := lakes.plain_files(source)) is not None:
+        return files
+    table = find_lake_table(lakes, source, None)
+    return [LakeInput(lakes, table, options) if table else source]
+
+
 def find_lake_table(lakes: Lakes, source: object, moment: Moment | None) -> LakeTable | None:
     """The table that an input names: through a catalog, by a URL, or by a folder that has a table's metadata."""
     if isinstance(source, LakeTable):
@@ -33,7 +48,7 @@ def find_lake_table(lakes: Lakes, source: object, moment: Moment | None) -> Lake
         return None
     if lakes.has(source) and not Path(source).is_file():
         return lakes.table(str(source), moment)
-    if "://" in str(source) and split_location(str(source))[0] in ("s3", "s3a", "gs", "abfss", "hdfs", "file"):
+    if _is_url(source):
         return lakes.at(str(source), moment)
     path = os.path.expanduser(source)  # noqa: PTH111 (Path.expanduser raises for an unknown user)
     return lakes.at(os.path.abspath(path), moment) if path and table_format(Path(path)) else None  # noqa: PTH100
@@ -63,8 +78,17 @@ class LakeInput(Input):
 
     @cached_property
     def states(self) -> list[int]:
-        hashes = accumulate((each.rows_identity for each in self.table.files), short_hash, initial=1)
-        return list(hashes)
+        meaning = short_hash(*sorted(each.column.id for each in self.table.columns))
+        return list(accumulate((each.rows_identity for each in self.table.files), short_hash, initial=meaning))
+
+    def pass_over(self, row_count: int) -> int:
+        files, self._passed_over_count = deque(self.table.files), 0
+        while files and files[0].deletes is None and files[0].row_count is not None:
+            if self._passed_over_count + files[0].likely_rows > row_count:
+                break
+            self._passed_over_count += files.popleft().likely_rows
+        self._files = list(files)
+        return self._passed_over_count
 
     @property
     def digest(self) -> bytes:
@@ -110,7 +134,7 @@ class LakeInput(Input):
         return [self._part(split.file, split, encoded) for own in splits for split in own]
 
     def locate(self, row: int) -> str:
-        if len(self._files) != 1:
+        if len(self._files) != 1 or self._passed_over_count:
             return super().locate(row)
         return f"{self._files[0].location}, {super().locate(row + (self._split.first_row if self._split else 0))}"
 

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 from shoal.catalog.registers import Register, read_register
 from shoal.catalog.snapshot import Snapshot
 from shoal.editlog.errors import InputError, NotFoundError, NotSupportedError
+from shoal.ingest.sources.find import FoundFile
 from shoal.lake.catalogs.definition import Definition, kind_of
 from shoal.lake.storage import Fence, Storage, without_password
 from shoal.lake.table import METADATA, LakeTable, Moment, cache_prefix
@@ -115,6 +116,8 @@ class Lakes:
         """`name` is catalog.database.table."""
         if (name, moment) not in self._tables:
             catalog, database, table = split_name(name)
+            if moment is not None:
+                moment.require_past()
             with self.catalog(catalog, name) as own:
                 self._tables[name, moment] = found = own.load(database, table, moment)
             found.catalog = catalog
@@ -135,10 +138,16 @@ class Lakes:
             self._tables[key] = call_function(self._storage, function, properties, moment)
         return self._tables[key]
 
+    def plain_files(self, location: str) -> list[FoundFile] | None:
+        """Returns None for a table's folder."""
+        from shoal.lake.places import files_to_load
+
+        return files_to_load(self._storage, location)
+
     def at(self, location: str, moment: Moment | None = None) -> LakeTable:
         """A table by its folder. Any keys come from the environment."""
-        from shoal.lake.file_functions import files_at
         from shoal.lake.formats.folders import FileFormat
+        from shoal.lake.places import files_at
 
         if (location, moment) not in self._tables:
             self._tables[location, moment] = files_at(self._storage, location, moment, FileFormat())

@@ -75,7 +75,9 @@ class Matcher:
     def match(self, matches: Sequence[Match]) -> None:
         for each in matches:
             each.kinship, each.source, each.overlaps = Kinship.NEW, None, None
-            if not each.is_file:
+            if each.input.states:
+                self._match_table(each)
+            elif not each.is_file:
                 self._match_frame(each)
         files = [each for each in matches if each.is_file]
         self._names = {each.origin.name for each in files}
@@ -102,11 +104,15 @@ class Matcher:
         memory = self._memory
         for source in memory.snapshot.sources(memory.table, match.key):
             is_outdated = memory.is_upserted and not memory.is_latest_write(source)
-            kinship, states = Kinship.CHANGED if is_outdated else Kinship.SAME, match.input.states
-            if states and source.content != states[-1]:
-                kinship = Kinship.GROWN if source.content in states else Kinship.CHANGED
-            if self._take(match, kinship, [source]):
+            if self._take(match, Kinship.CHANGED if is_outdated else Kinship.SAME, [source]):
                 return
+
+    def _match_table(self, match: Match) -> None:
+        """Of several loads of one lake table, the latest counts."""
+        states, sources = match.input.states, self._memory.snapshot.sources(self._memory.table, match.key)
+        if latest := max(sources, key=lambda each: each.transaction_id, default=None):
+            kinship = Kinship.GROWN if latest.content in states else Kinship.CHANGED
+            self._take(match, Kinship.SAME if latest.content == states[-1] else kinship, [latest])
 
     def _equal_to(self, match: Match) -> list[Source]:
         """Equal files in the folders of two days are different rows."""
@@ -231,6 +237,11 @@ def _find_gzipped_copies(files: Sequence[Match]) -> None:
 
 
 def refusal(match: Match, table_name: str) -> InputError:
+    if match.input.states:
+        return InputError(
+            f"Since {match.input.name} was loaded into {table_name}, it has had changes other than appends. Nothing "
+            "was loaded. To copy it anew, say --overwrite. To add all of its rows beside the old ones, say --again."
+        )
     if match.overlaps is None and match.source and match.source.name == match.origin.name:
         finding = f"{match.input.name} has changed since it was loaded into {table_name}, which has its old rows"
     else:

@@ -56,7 +56,8 @@ def _step(memory: Memory, match: Match, wanted_fates: set[Fate], *, has_news: bo
         return Step(match, None)
     spans = memory.spans_of(match.source)
     has_rows = any(each.fate == Fate.PRESENT for each in spans)
-    if match.kinship is Kinship.CHANGED and memory.is_upserted:
+    # An upsert would keep the rows that a lake table has lost.
+    if match.kinship is Kinship.CHANGED and memory.is_upserted and not match.input.states:
         return Step(match)
     if match.kinship is Kinship.CHANGED and has_rows:
         raise refusal(match, memory.table.name)

@@ -80,7 +80,7 @@ class Input(ABC):
     def __init__(self, name: str, size_bytes: int, options: ReadOptions) -> None:
         self.name, self.size_bytes, self.options = name, size_bytes, options
         self.guesses: list[str] = []
-        self.rows_read = 0
+        self.rows_read = self._passed_over_count = 0
         self._surveys: dict[str, ColumnSurvey] = {}
         self._cut_short: set[str] = set()  # the columns whose surveys stopped early
         self._nested: Collection[str] = ()  # the columns that `read` delivers for nested targets
@@ -253,12 +253,16 @@ class Input(ABC):
         """Surveys those of the targets' columns that have not been surveyed yet."""
         self.survey({each.name: _want(each) for each in targets if self.own_name(each.name) not in self._surveys})
 
+    def pass_over(self, row_count: int) -> int:
+        """Up to so many of the first rows are not wanted. Returns how many `read` will leave out."""
+        return 0
+
     def read(self, targets: Sequence[Target]) -> Iterator[pa.RecordBatch]:
         self.survey_for(targets)
         present = {target: own for target in targets if (own := self.own_name(target.name))}
         converters = {target: self._converter(own, target) for target, own in present.items()}
         self._nested = {own for target, own in present.items() if target.is_nested}
-        self.rows_read = size_bytes = 0
+        self.rows_read, size_bytes = self._passed_over_count, 0
         for batch in self.raw_batches(list(dict.fromkeys(present.values())) or self.columns[:1]):
             arrays = [
                 self._convert(batch.column(present[target]), converters[target], target)

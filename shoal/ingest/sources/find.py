@@ -3,7 +3,7 @@
 import glob
 import os
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import takewhile
 from pathlib import Path
@@ -33,6 +33,7 @@ class FoundFile:
     origin: Origin = field(default_factory=Origin)
     is_named: bool = False  # by itself, and not through a folder or a glob
     is_withheld: bool = False  # a client has only said that it has it
+    fetch: Callable[[], None] | None = field(default=None, compare=False)  # copies it from a store to its path
 
     def __fspath__(self) -> str:
         return str(self.path)
@@ -42,7 +43,7 @@ class FoundFile:
 
     @property
     def identity(self) -> tuple[Path, str | None]:
-        return self.path.resolve(), self.sheet
+        return Path(self.name) if self.fetch else self.path.resolve(), self.sheet
 
 
 def find(pattern: str | os.PathLike[str]) -> list[FoundFile]:

@@ -113,6 +113,9 @@ class InputSet:
     def _open(self, found: FoundFile) -> list[FileInput]:
         if found.is_withheld:
             raise UnavailableError(f"{found.name} has to be loaded after all, as its table has changed. Try again.")
+        if found.fetch:
+            self._options.progress("Fetching files", len(self._opened), None)
+            found.fetch()
         self._packed_bytes += found.path.stat().st_size
         inputs = []
         for file in _unzipped(found):

@@ -131,23 +131,26 @@ def _inferred_fields(
                 f"{each.name} lacks the column {lacking[0]}, which other files have. Add it, or name fewer."
             )
         each.survey(wants)
-    types = settle_types(inputs, names, wants)
+    try:
+        types = settle_types(inputs, names, wants)
+    except InputError as error:
+        raise InputError(f'{error} In SQL, a property gives types: "csv_schema" = "id:bigint;name:string".') from None
     guesses = list(dict.fromkeys(guess for each in inputs for guess in each.guesses))
     kinds = {name: arrow.data_type(dtype) for name, dtype in types.items()}
     moments = [name for name, kind in kinds.items() if pa.types.is_timestamp(kind) and _has_offsets(inputs, name)]
     return list(pa.schema(kinds | dict.fromkeys(moments, pa.timestamp("us", "UTC")))), guesses
 
 
+def partition_folders(location: str) -> tuple[str, ...]:
+    return tuple(filter(PARTITION_FOLDER.fullmatch, location.split("/")[:-1]))
+
+
 def _with_partitions(
     root: str, files: Sequence[LakeFile], stored: Sequence[LakeColumn], wanted: Sequence[str]
 ) -> tuple[list[LakeFile], list[LakeColumn]]:
     """A column that is in the files too is read from them."""
-
-    def folders(location: str) -> tuple[str, ...]:
-        return tuple(filter(PARTITION_FOLDER.fullmatch, location.split("/")[:-1]))
-
-    above_count, stored_names = len(folders(f"{root}/")), [each.name for each in stored]
-    found = [FoundFile(Path(), "", folders=folders(each.location), above_count=above_count) for each in files]
+    above_count, stored_names = len(partition_folders(f"{root}/")), [each.name for each in stored]
+    found = [FoundFile(Path(), "", folders=partition_folders(each.location), above_count=above_count) for each in files]
     partitions = find_partitions(found, wanted)
     if missing := [name for name in wanted if not find_column(name, list(partitions[0].values))]:
         raise InputError(f"No folder on the path of {files[0].location} is named {missing[0]}=VALUE. Check the name.")

@@ -1,6 +1,5 @@
 """Text files: cut by given options, as a Stream Load's body is; or told by their content, as `shoal load` does."""
 
-import shutil
 import sys
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
@@ -86,8 +85,7 @@ class InferringDecoder(Decoder):
             found = FoundFile(
                 scratch.path / f"file{''.join(PurePosixPath(location).suffixes)}", location, scratch=scratch
             )
-            with storage.open(location) as source, found.path.open("wb") as copy:
-                shutil.copyfileobj(source, copy, 8 << 20)
+            storage.copy(location, found.path)
         opened = open_file(found, ReadOptions())
         if self.separator and isinstance(opened, DelimitedInput):
             return DelimitedInput(found, ReadOptions(), self.separator)

@@ -166,12 +166,12 @@ def test_a_table_without_the_partition_column_still_takes_the_files(db, ev):
     assert receipt.guesses == ("main.t has no column day, so the value in the folders' names is left out",)
 
 
-@pytest.mark.parametrize("source", ["ev", "ev/*/*.parquet", "ev/day=2024-01-01", "."])
+@pytest.mark.parametrize("source", ["ev/*/*.parquet", "ev/day=2024-01-01", "."])
 @pytest.mark.parametrize(
     ("marker", "name"),
     [("_delta_log/0.json", "Delta"), (".hoodie/x", "Hudi"), ("metadata/v1.metadata.json", "Iceberg")],
 )
-def test_the_folder_of_a_table_format_is_refused_by_name(db, ev, put, source, marker, name):
+def test_the_files_of_a_table_format_are_refused_by_name(db, ev, put, source, marker, name):
     put(f"ev/{marker}", "{}")
     with pytest.raises(InputError, match=f"ev is an? {name}"):
         db.load("t", source)

@@ -42,6 +42,8 @@ def test_switch_changes_what_names_mean(db, table, rows):
         "DROP TABLE c.d.t",
         "DROP DATABASE c.d",
         "DELETE FROM c.d.t WHERE k > 0",
+        "DELETE FROM a USING c.d.t a WHERE k > 0",
+        "CREATE JOB j ON SCHEDULE EVERY 1 DAY DO INSERT INTO c.d.t VALUES (3, 'c')",
         "CREATE TABLE c.d.u (k INT)",
         "CREATE MATERIALIZED VIEW m AS SELECT k FROM c.d.t",
         "CREATE MATERIALIZED VIEW m REFRESH COMPLETE AS SELECT k FROM c.d.t",
@@ -142,14 +144,17 @@ def test_a_failed_insert_leaves_nothing(db, lake, table, monkeypatch):
     assert set(lake.folder.rglob("*.*")) == before
 
 
-def test_a_load_takes_only_what_the_table_has_gained(db, table, rows):
-    assert db.load("own", "c.d.t").rows == 2
-    assert db.load("own", "c.d.t").duplicate
-    table.append(pa.table({"k": [3], "s": ["c"]}))
-    assert db.load("own", "c.d.t").rows == 1
-    table.delete("k = 1")
-    with pytest.raises(shoal.InputError, match="--overwrite"):
-        db.load("own", "c.d.t")
-    db.load("own", "c.d.t", overwrite=True)
-    assert db.load("own", "c.d.t").duplicate
-    assert rows("SELECT k FROM own ORDER BY k") == [(2,), (3,)]
+def test_an_export_after_switch_reads_the_table_that_it_names(db, table, tmp_path):
+    db.sql("CREATE DATABASE d; CREATE TABLE d.t (k INT); INSERT INTO d.t VALUES (7)")
+    db.session().sql(f"SWITCH c; EXPORT TABLE internal.d.t TO '{tmp_path}/out.csv'")
+    assert [each.read_text() for each in tmp_path.glob("out*")] == ["k\n7\n"]
+    with pytest.raises(shoal.InputError, match="lacks its database"):
+        db.sql("SELECT * FROM c..t")
+
+
+def test_the_database_reads_a_lake_table_and_does_not_load_one(db, table):
+    assert db.read("c.d.t", ["s"]).to_pydict() == {"s": ["a", "b"]}
+    with pytest.raises(shoal.InputError, match="INSERT INTO"):
+        db.load("c.d.t", pa.table({"k": [1]}))
+    with pytest.raises(shoal.InputError, match="future"):
+        db.sql("SELECT * FROM c.d.t FOR TIME AS OF '2999-01-01'")

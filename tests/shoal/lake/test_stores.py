@@ -65,6 +65,7 @@ def test_delta_and_plain_files(db, keys, folder, rows):
     stores.boto3.client("s3").put_object(Bucket=stores.BUCKET, Key="plain/day=1/a.csv", Body=b"k;v\n1;x\n")
     url = f"{keys['s3.endpoint']}/{stores.BUCKET}/plain/*/*.csv"
     assert rows(f"SELECT * FROM S3{properties({'uri': url} | keys)}") == [(1, "x", 1)]
+    assert [db.load("own", f"s3://{stores.BUCKET}/plain").duplicate for _ in range(2)] == [False, True]
 
 
 @pytest.mark.interop
