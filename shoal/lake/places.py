@@ -1,7 +1,9 @@
 """What a path or a URL stands for: a file, the files of a pattern or a folder, or a table of any format."""
 
 import re
+from collections.abc import Sequence
 from functools import partial
+from itertools import chain, takewhile
 from pathlib import PurePosixPath
 from typing import NamedTuple
 
@@ -11,9 +13,11 @@ from shoal.ingest.sources.origin import Origin, short_hash
 from shoal.lake.formats import folders
 from shoal.lake.formats.by_location import format_at, require_present, table_at
 from shoal.lake.formats.folders import FileFormat, partition_folders
+from shoal.lake.reading.rows import FOOTER_THREADS
 from shoal.lake.storage import Entry, Storage
 from shoal.lake.table import LakeTable, Moment
 from shoal.recovery.store.scratch import Scratch
+from shoal.scheduling.threads import run_fragments
 
 _MAGIC = re.compile(r"[*?\[{]")
 _PATTERN_PART = re.compile(r"\*\*/?|\*|\?|\[[^\]]+\]|\{[^}]*\}|.", re.DOTALL)
@@ -44,14 +48,25 @@ def _part_expression(part: str) -> str:
     return {"*": "[^/]*", "?": "[^/]", "**/": "(?:.*/)?", "**": ".*"}.get(part) or re.escape(part)
 
 
+def _entries_near(storage: Storage, root: str, first: Sequence[str]) -> list[Entry]:
+    """Leaves out the folders that a pattern's `first` name rules out, unless they may have a table's metadata."""
+    if "".join(first) == "*" or any("/" in part or part == "**" for part in first):
+        return storage.listing(root, is_deep=True)[0]
+    wanted, (entries, names) = re.compile("".join(map(_part_expression, first)), re.DOTALL), storage.listing(root)
+    near = [name for name in names if wanted.fullmatch(name) or folders.table_mark(f"/{name}/1.metadata.json")]
+    listings = run_fragments(lambda name: storage.listing(f"{root}/{name}", is_deep=True)[0], near, FOOTER_THREADS)
+    return sorted(chain(entries, *listings))
+
+
 def _matching(storage: Storage, pattern: str, start: int) -> tuple[str, list[Entry]]:
     """Returns the folder above the first wildcard, and the files. A folder that matches brings those within it."""
     if pattern.count("*") > _MOST_WILDCARDS:
         raise InputError(f"A path has up to {_MOST_WILDCARDS} stars. Name a folder instead.")
     root = pattern[:start].rpartition("/")[0] if "/" in pattern[:start] else "."
     rest = pattern.removeprefix(f"{root}/")
-    wanted = re.compile("".join(map(_part_expression, _PATTERN_PART.findall(rest))) + "(/.*)?", re.DOTALL)
-    entries = storage.listing(root, is_deep=True)[0]
+    parts = _PATTERN_PART.findall(rest)
+    wanted = re.compile("".join(map(_part_expression, parts)) + "(/.*)?", re.DOTALL)
+    entries = _entries_near(storage, root, list(takewhile(lambda part: part != "/", parts)))
     found = [each for each in entries if wanted.fullmatch(each.location, len(root) + 1)]
     holders = {each.location[:end] for each in found for end, mark in enumerate(each.location) if mark == "/"}
     # A table's own metadata is beside the files that match, and says that they are not plain ones.
