@@ -30,8 +30,9 @@ NESTED = {
     "attributes": "map('k', array(TIMESTAMP '2024-06-01 12:00:00'))",
     "point": "if(id % 6 = 0, NULL, named_struct('x', int(id), 'y', string(id), 'at', TIMESTAMP '2024-06-01 12:00:00'))",
 } | FLAT
-# Hudi's writer fails on a list within a map. Times within nested columns have refusals of their own.
+# Hudi's writer fails on a NULL within a list and on a list within a map. Nested times have a refusal of their own.
 PLAINLY_NESTED = NESTED | {
+    "tags": "if(id % 5 = 0, NULL, array(int(id), 1))",
     "attributes": "map('k', id)",
     "point": "if(id % 6 = 0, NULL, named_struct('x', int(id), 'y', string(id)))",
 }
@@ -305,7 +306,7 @@ def test_iceberg_in_avro_files_is_refused(db, spark):
 )
 def test_spark_reads_what_is_inserted_into_iceberg(db, spark, catalog, partitioning):
     source, table = f"{catalog}.d.source", f"{catalog}.d.inserted"
-    columns = PLAINLY_NESTED | {"point": "if(id % 6 = 0, NULL, named_struct('Y', string(id)))"}
+    columns = NESTED | {"attributes": "map('k', id)", "point": "if(id % 6 = 0, NULL, named_struct('Y', string(id)))"}
     create_iceberg(spark, source, query=rows(0, 6000, columns))
     create_iceberg(spark, table, partitioning, rows(0, 100, columns))
     spark.sql(f"DELETE FROM {table} WHERE id % 10 = 3; DELETE FROM {source} WHERE id % 10 = 3")
@@ -318,6 +319,18 @@ def test_spark_reads_what_is_inserted_into_iceberg(db, spark, catalog, partition
         found, expected = (by_id(spark.sql(f"SELECT * FROM {each} WHERE {condition}")) for each in (table, source))
         assert found == expected, condition
     assert spark.sql(f"DELETE FROM {table} WHERE id > 0; SELECT id FROM {table}") == [{"id": 0}]
+
+
+@pytest.mark.parametrize("catalog", ["hms", "rest"])
+def test_spark_reads_the_table_that_an_experiment_creates(db, spark, catalog):
+    users, events, results = (f"{catalog}.d.{each}" for each in ("users", "events", "results"))
+    create_iceberg(spark, users, query="SELECT id, if(id % 2 = 0, 'control', 'new') AS variant FROM range(100)")
+    create_iceberg(spark, events, query="SELECT id % 100 AS id, id AS amount FROM range(300)")
+    for name in ("one", "two", "one"):
+        db.ab(users, events, unit="id", metrics={"revenue": "sum(amount)"}, name=name, into=results)
+    found = spark.sql(f"SELECT experiment, `group`, round(mean, 6) AS mean FROM {results} ORDER BY 1, 2")
+    expected = [(name, *each) for name in ("one", "two") for each in (("control", 447), ("new", 450))]
+    assert [tuple(row.values()) for row in found] == expected
 
 
 @pytest.mark.parametrize(
@@ -490,13 +503,14 @@ def test_hudi_leaves_out_a_commit_that_has_not_finished(spark, check, kind, vers
     check(f"hms.{table}", table, FILTERS[:1], "hudi")
 
 
-def test_hudi_with_its_metadata_table_and_slices_without_a_base_file(spark, check):
+def test_hudi_with_its_metadata_table_is_refused_while_a_group_has_only_log_files(db, spark, check):
     given = {"hoodie.metadata.enable": "true", "hoodie.index.type": "INMEMORY"}
     create_hudi(spark, table := "d.logged", "day", FLAT, type="mor", **given)
-    spark.hudi(f"INSERT INTO {table} BY NAME {rows(6000, 6100, FLAT)}; DELETE FROM {table} WHERE id % 10 = 3")
-    folder = spark.folder / "hms" / "d.db" / "logged"
-    assert (folder / ".hoodie" / "metadata" / "files").is_dir()
-    assert not list(folder.glob("day=2024-01-03/*.parquet"))
+    assert (spark.folder / "hms" / "d.db" / "logged" / ".hoodie" / "metadata" / "files").is_dir()
+    spark.hudi(f"INSERT INTO {table} BY NAME {rows(6000, 6100, FLAT)}")
+    with pytest.raises(shoal.InputError, match="only log files is not supported"):
+        db.sql(f"SELECT * FROM hms.{table}")
+    spark.hudi(f"CALL run_compaction(table => '{table}', op => 'run'); DELETE FROM {table} WHERE id % 10 = 3")
     check(f"hms.{table}", table, session="hudi")
 
 

@@ -31,6 +31,8 @@ from shoal.storage.format.reader import ValueRange
 from shoal.types import arrow
 
 _INSTANT = re.compile(r"(\d{14,17})(?:_\d+)?\.(\w+)(\.\w+)?")  # its time, its action, and its state until it is done
+_BASE_FILE = re.compile(r"([^._][^_]*)_[\d-]+_(\d{14,})\.parquet")  # its file group, and its instant
+_LOG_FILE = re.compile(r"\.([^._][^_]*)_(\d{14,})\.log\.\d+(?:_[\d-]+)?")
 _COMMITS = ("commit", "deltacommit", "replacecommit")
 _PAYLOADS = ("", "OverwriteWithLatestAvroPayload", "DefaultHoodieRecordPayload", "EventTimeAvroPayload")
 _PLAIN_KEYS = re.compile(r"(.*\.)?(Simple|Complex)(Avro)?(KeyGenerator)?|(SIMPLE|COMPLEX)(_AVRO)?")
@@ -86,6 +88,26 @@ def _require_mergeable(name: str, columns: Sequence[LakeColumn]) -> None:
         raise NotSupportedError(
             f"A timestamp within a nested column is not supported in Hudi's log files, and {name} has one in "
             f"{refused[0]}. Compact the table."
+        )
+
+
+def _require_base_files(
+    name: str, storage: Storage, location: str, timeline: Sequence[Entry], instant: str, slices: Sequence[Any]
+) -> None:
+    """The library passes over a file group that has only log files, without a sign."""
+    instants = [own for each in timeline if (own := _INSTANT.fullmatch(each.location.rpartition("/")[2]))]
+    pending = {each[1] for each in instants} - {each[1] for each in instants if not each[3]}
+    paths = (each.location[len(location) + 1 :] for each in storage.listing(location, is_deep=True)[0])
+    places = [each.rpartition("/")[::2] for each in paths if not each.startswith(".hoodie/")]
+
+    def groups(pattern: re.Pattern[str]) -> set[tuple[str, str]]:
+        found = ((folder, pattern.fullmatch(file)) for folder, file in places)
+        return {(folder, own[1]) for folder, own in found if own and own[2] <= instant and own[2] not in pending}
+
+    if missed := groups(_LOG_FILE) - groups(_BASE_FILE) - {(each.partition_path, each.file_id) for each in slices}:
+        raise NotSupportedError(
+            f"A file group with only log files is not supported for Hudi, and {name} has one: "
+            f"{'/'.join(min(missed))}. Compact the table."
         )
 
 
@@ -150,6 +172,8 @@ def _make_table(name: str, storage: Storage, location: str, timeline: list[Entry
     if moment is not None:
         instant = _instant_at(name, table, timeline, moment)
     slices = table.get_file_slices(HudiReadOptions().with_as_of_timestamp(instant)) if instant else []
+    if table.is_mor:
+        _require_base_files(name, storage, location, timeline, instant, slices)
     if any(each.has_log_files() for each in slices):
         _require_mergeable(name, columns)
     slices.sort(key=lambda each: (each.creation_instant_time, each.partition_path, each.file_id))
