@@ -572,3 +572,28 @@ def test_days_of_the_julian_calendar_are_refused(db, spark, answer, name, storag
     assert answer(f"SELECT id, later FROM hms.d.julian_{name}") == [{"id": 1, "later": "1600-01-01"}]
     with pytest.raises(shoal.InputError, match="Dates before 1582-10-15"):
         db.sql(f"SELECT id FROM hms.d.julian_{name} WHERE born = '1500-01-01'")
+
+
+def test_orc_times_that_may_be_a_second_off_are_refused(db, spark, check):
+    times = {"id": "id", "whole": "TIMESTAMP '1970-01-01 03:00:00'", "far": "TIMESTAMP '1969-12-30 03:00:00.5'"}
+    spark.sql(f"""
+        CREATE TABLE d.epoch USING orc AS {rows(0, 1, times)};
+        CREATE TABLE d.fraction USING orc AS SELECT TIMESTAMP '1970-01-01 03:00:00.5' AS near
+    """)
+    check("hms.d.epoch", "d.epoch", FILTERS[:1])
+    with pytest.raises(shoal.InputError, match="Fractions of a second"):
+        db.sql("SELECT * FROM hms.d.fraction")
+
+
+@pytest.mark.parametrize("storage", ["USING orc", "STORED AS PARQUET", "USING delta"])
+def test_the_last_day_of_the_calendar_is_read_or_refused(db, spark, check, storage):
+    table = f"d.last_{storage.replace(' ', '_').lower()}"
+    spark.sql(f"""
+        CREATE TABLE {table} (id INT, until TIMESTAMP) {storage};
+        INSERT INTO {table} VALUES (1, TIMESTAMP '9999-12-31 00:00:00')
+    """)
+    if storage == "USING orc":
+        with pytest.raises(shoal.InputError, match="out of range"):
+            db.sql(f"SELECT * FROM hms.{table}")
+    else:
+        check(f"hms.{table}", table, ["until > '2300-01-01'"])

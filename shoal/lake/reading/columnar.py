@@ -10,7 +10,7 @@ import pyarrow.parquet as pq
 from shoal.catalog.memory_cache import MemoryCache
 from shoal.ingest.sources.decoded_size import open_parquet
 from shoal.lake.columns import LakeColumn, stored_place
-from shoal.lake.reading.calendars import is_hybrid_orc, is_hybrid_parquet, without_early_values
+from shoal.lake.reading.calendars import is_hybrid_orc, is_hybrid_parquet, without_ambiguous_times, without_early_values
 from shoal.lake.storage import is_local
 from shoal.lake.table import UNKNOWN_RANGE, Access, Decoder, LakeFile, Split
 from shoal.storage.format.reader import NOT_COUNTED, ValueRange
@@ -175,7 +175,7 @@ class OrcDecoder(Decoder):
             batches = (
                 file.read_stripe(each, [file.schema.names[at] for at in wanted]) for each in range(file.nstripes)
             )
-            yield from without_early_values(batches, split.file.location) if is_hybrid_orc(file) else batches
+            yield from without_ambiguous_times(batches, split.file.location) if is_hybrid_orc(file) else batches
 
 
 PARQUET, ORC = ParquetDecoder(), OrcDecoder()
