@@ -108,11 +108,16 @@ class IdIndex:
     def __len__(self) -> int:
         return self._index.count
 
-    def ids(self, numbers: NDArray[np.integer]) -> pa.Array:
+    def _all_ids(self) -> pa.Array:
         if not self._is_text:
-            return pa.array(self._index.keys[numbers])
+            return pa.array(self._index.keys[: len(self)])
         buffers = [None, pa.py_buffer(self._offsets), pa.py_buffer(self._content)]
-        return pa.Array.from_buffers(pa.large_string(), len(self), buffers).take(numbers).cast(pa.string())
+        return pa.Array.from_buffers(pa.large_string(), len(self), buffers)
+
+    def ids(self, numbers: NDArray[np.integer] | slice) -> pa.Array:
+        """A slice does not copy the texts."""
+        ids = self._all_ids()[numbers] if isinstance(numbers, slice) else self._all_ids().take(numbers)
+        return ids.cast(pa.string()) if self._is_text else ids
 
     def _keys(self, ids: pa.Array) -> Longs:
         if not self._is_text:

@@ -121,7 +121,7 @@ class StreamedInputs(Colocated):
         self.slot_counts = self._users.slot_counts.tolist()
         self._alike, self._shared = KeyIndex(), [np.zeros(0, np.int64)]
         if self._is_text and not roles.design:
-            hashes = likenesses(self._users.index.ids(np.arange(len(self._users.index))))
+            hashes = likenesses(self._users.index.ids(slice(None)))
             self._alike.add(hashes)
             if self._alike.count < len(hashes):
                 self._shared.append(repeated(np.sort(hashes)))

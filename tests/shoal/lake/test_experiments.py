@@ -108,3 +108,11 @@ def test_into_replaces_an_earlier_result_in_one_commit(db, lake, events):
     assert len(table.metadata.metadata_log) == 2
     with pytest.raises(shoal.InputError, match="does not hold A/B results"):
         db.ab("c.d.exposures", "c.d.events", unit="uid", into="c.d.events")
+
+
+def test_ids_are_quoted_in_warnings_whatever_the_cache_has(db, events):
+    for day in range(6, 10):
+        events.append(events_on(day).set_column(0, "uid", pa.array([f"U{each % 500}" for each in range(2000)])))
+        for _ in range(2):
+            result = db.ab("c.d.exposures", "c.d.events", unit="uid", metrics=_METRICS)
+            assert "250 ids differently from the assignments, such as 'U0' for 'u0', 'U10' for 'u10'" in str(result)
