@@ -22,11 +22,12 @@ SETTINGS = """
     s3.endpoint s3.region s3.access_key s3.secret_key s3.session_token use_path_style azure.account_key hadoop.username
     fs.defaultfs
 """.split()
-SECRET_NAME = re.compile(r"secret|password|token|credential|(access|account)[_.-]key", re.IGNORECASE)
+SECRET_NAME = re.compile(r"secret|password|token|credential(?!s-enabled)|(access|account)[_.-]key", re.IGNORECASE)
 TIMEOUT_SECONDS = 60
 _CONNECT_SECONDS = 5
 _S3, _AZURE = ("s3", "s3a", "s3n"), ("abfs", "abfss")
 _LOCATION = re.compile(r"(?:([A-Za-z][A-Za-z0-9]*):(?://([^/]*))?)?(.*)", re.DOTALL)
+_HANDED_OUT = re.compile(r"(?<=Bearer )\S+|(?<=input_value=).*")  # An error may quote a token, or a server's reply.
 _PASSWORD = re.compile(r"(://[^/:@]*:)(.*)@")
 
 
@@ -188,8 +189,9 @@ class Storage:
         for name, value in self.settings:
             password = found[2] if (found := _PASSWORD.search(value)) else None
             if secret := value if SECRET_NAME.search(name) else password:
-                text = text.replace(secret, "***")
-        return text
+                for part in filter(None, (secret.strip(), secret.strip().partition(":")[2])):  # as in id:secret
+                    text = text.replace(part, "***")
+        return _HANDED_OUT.sub("***", text)
 
     @contextmanager
     def explaining(self, subject: str) -> Iterator[None]:

@@ -1,7 +1,7 @@
 """Hive tables. The metastore has their columns and partitions, and their files are listed for each statement."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -21,8 +21,12 @@ from shoal.lake.table import Decoder, LakeTable, digest, remembered
 from shoal.types import arrow
 
 _NULL_PARTITION = "__HIVE_DEFAULT_PARTITION__"
-# What text files are read with. A table that says otherwise is refused.
+# What files are read with. A table that says otherwise is refused.
+_SETTINGS = {"parquet.column.index.access": "false", "orc.force.positional.evolution": "false", "pathglobfilter": ""}
 _TEXT_SETTINGS = {
+    "textinputformat.record.delimiter": "\n",
+    "serialization.escape.crlf": "false",
+    "hive.lazysimple.extended_boolean_literal": "false",
     "serialization.null.format": "\\N",
     "serialization.encoding": "UTF-8",
     "serialization.last.column.takes.rest": "false",
@@ -37,12 +41,16 @@ def _refusal(name: str, what: str) -> NotSupportedError:
     return NotSupportedError(f"{what} is not supported, and {name} has it. Copy it to a table of Parquet files.")
 
 
+def _require_settings(name: str, given: Mapping[str, str], usual: Mapping[str, str]) -> None:
+    if others := [key for key, value in given.items() if usual.get(key.lower(), value) != value]:
+        raise _refusal(name, f"The setting {others[0]}")
+
+
 def _text_decoder(name: str, table: Any, descriptor: Any) -> Decoder:
     given = descriptor.serdeInfo.parameters | table.parameters
-    if others := [key for key, value in _TEXT_SETTINGS.items() if given.get(key, value) != value]:
-        raise _refusal(name, f"The setting {others[0]}")
-    if any("<" in each.type for each in table.sd.cols):
-        raise _refusal(name, "A nested type in text files")
+    _require_settings(name, given, _TEXT_SETTINGS)
+    if any("<" in each.type or each.type == "binary" for each in table.sd.cols):
+        raise _refusal(name, "A nested or binary type in text files")
     written = given.get("field.delim") or given.get("serialization.format", "1")
     separator = bytes([int(written) % 256]) if written.lstrip("-").isdecimal() else written.encode()[:1]
     spec = StreamSpec(separator=separator, skip_lines=int(given.get("skip.header.line.count", 0)))
@@ -54,6 +62,7 @@ def _decoder(name: str, table: Any, descriptor: Any) -> Decoder:
     reader, serde = (
         each.rpartition(".")[2] for each in (descriptor.inputFormat, descriptor.serdeInfo.serializationLib)
     )
+    _require_settings(name, descriptor.serdeInfo.parameters | table.parameters, _SETTINGS)
     if (reader, serde) == ("TextInputFormat", "LazySimpleSerDe"):
         return _text_decoder(name, table, descriptor)
     if reader not in ("MapredParquetInputFormat", "OrcInputFormat"):

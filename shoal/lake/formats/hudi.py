@@ -63,7 +63,8 @@ class _SliceDecoder(Decoder):
 
 
 def _require_supported(name: str, storage: Storage, location: str, options: Mapping[str, str]) -> None:
-    payload = options.get("hoodie.compaction.payload.class", "").rpartition(".")[2]
+    written = options.get("hoodie.compaction.payload.class") or options.get("hoodie.table.legacy.payload.class", "")
+    payload = written.rpartition(".")[2]
     is_merged = options.get("hoodie.table.type") == "MERGE_ON_READ"
     has_renames = False
     with suppress(FileNotFoundError):
@@ -74,6 +75,7 @@ def _require_supported(name: str, storage: Storage, location: str, options: Mapp
         "Bootstrapping": "hoodie.bootstrap.base.path" in options,
         "A base format other than Parquet": options.get("hoodie.table.base.file.format", "PARQUET") != "PARQUET",
         f"The payload {payload}": is_merged and payload not in _PAYLOADS,
+        "A partial update mode": is_merged and options.get("hoodie.table.partial.update.mode", "NONE") != "NONE",
         "A custom merge mode": is_merged and options.get("hoodie.record.merge.mode") == "CUSTOM",
     }
     if refused := [what for what, is_used in refusals.items() if is_used]:

@@ -11,7 +11,7 @@ from shoal.lake.storage import SECRET_NAME, without_password
 MASK = "*"
 MAY_HOLD_KEY = re.compile(
     r"(s3\.|aws_)(access_key|secret_key|session_token|token)\b|\b(sasl|ssl)\.[\w.]*(password|secret|key\.pem|jaas)"
-    r"|\b(create|alter)\s+catalog\b|\b(s3|local|hdfs)\s*\((?!\s*`?\w+\b`?\s*[\w,)])",
+    r"|\b(create|alter)\s+catalog\b|\b(s3|local|hdfs)\s*\((\s*['\"]|[^=]{0,500}=)",
     re.IGNORECASE,
 )
 

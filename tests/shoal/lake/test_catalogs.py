@@ -158,3 +158,17 @@ def test_the_database_reads_a_lake_table_and_does_not_load_one(db, table):
         db.load("c.d.t", pa.table({"k": [1]}))
     with pytest.raises(shoal.InputError, match="future"):
         db.sql("SELECT * FROM c.d.t FOR TIME AS OF '2999-01-01'")
+
+
+@pytest.mark.parametrize(
+    "sql",
+    [
+        "SELECT * FROM S3(uri, 'azure.account_key' = 'hush')",
+        "CREATE CATALOG r PROPERTIES ('type' = 'iceberg', 'iceberg.catalog.type' = 'rest', "
+        "'uri' = 'http://127.0.0.1:1', 'iceberg.rest.oauth2.token' = 'hush\\n')",
+    ],
+)
+def test_a_mistake_does_not_show_a_key(db, sql):
+    with pytest.raises(shoal.InputError) as caught:
+        db.sql(sql)
+    assert "hush" not in str(caught.value)
