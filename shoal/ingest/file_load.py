@@ -19,8 +19,8 @@ from shoal.ingest.missing_rows import MigratedKeys, MissingRows
 from shoal.ingest.options import LoadOptions, LoadReceipt
 from shoal.ingest.reruns.matching import Kinship, Match
 from shoal.ingest.reruns.memory import Memory
-from shoal.ingest.reruns.plan import Step
-from shoal.ingest.reruns.spans import are_within
+from shoal.ingest.reruns.plan import Step, erasure_note
+from shoal.ingest.reruns.spans import are_within, overlap
 from shoal.ingest.sources.base import Input
 from shoal.ingest.sources.find import FoundFile
 from shoal.ingest.sources.open import InputSet
@@ -101,9 +101,11 @@ def _have_copied_rows(memory: Memory, partitions: NDArray[np.void], steps: Seque
     spans = (
         span for key in keys for each in memory.snapshot.sources(memory.table, key) for span in memory.spans_of(each)
     )
-    ranges = [(each.lower, each.upper) for each in spans if each.fate == Fate.PRESENT]
-    lowers, uppers = np.sort(np.array(ranges, np.int64).reshape(-1, 2), axis=0).T
-    return np.asarray(lowers.searchsorted(partitions["upper"]) > uppers.searchsorted(partitions["lower"], "right"))
+    return overlap(
+        partitions["lower"],
+        partitions["upper"] - 1,
+        [(each.lower, each.upper) for each in spans if each.fate == Fate.PRESENT],
+    )
 
 
 def _make_room(transaction: WriteTransaction, memory: Memory, staged: StagedRows, steps: Sequence[Step]) -> list[str]:
@@ -122,6 +124,8 @@ def _make_room(transaction: WriteTransaction, memory: Memory, staged: StagedRows
         lowers = np.array([each.lower for each in spans if each.fate == Fate.PRESENT], np.int64)
         if not match.input.states and not are_within(lowers, list(staged.rowsets)).all():
             remarks.append(f"{match.input.name} once had rows in other partitions too, and those stay")
+        if match.source and memory.is_older_than_an_erasure(match.source):
+            remarks.append(erasure_note(match))
     return remarks
 
 

@@ -1,7 +1,7 @@
 """Puts files and frames before the pipeline, here or on a backend, and takes the measure of each on the way."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import NamedTuple
 
@@ -17,7 +17,7 @@ from shoal.ingest.reruns.sketch import KnownRows, Sketch, hash_rows
 from shoal.ingest.reruns.spans import Extent, are_within, positions_of
 from shoal.ingest.sources.base import Input, Target, unit_conflict
 from shoal.ingest.sources.file import FileInput
-from shoal.storage.partitions.details import WHOLE_TABLE
+from shoal.storage.partitions.details import WHOLE_TABLE, Range
 from shoal.storage.partitions.router import Router
 
 
@@ -37,6 +37,7 @@ class Account:
     extent: Extent  # of the rows that were selected
     selected_count: int = 0
     rows_read: int = 0
+    ranges: set[Range] = field(default_factory=set)  # of a lake table, the partitions that it has rows for
     guesses: Sequence[str] = ()
 
 
@@ -92,6 +93,8 @@ class InputRows:
                     is_old = np.arange(first_row, account.rows_read) < old_count
                     batch = batch.filter(~(is_old & are_within(positions_of(router, batch), left_out)))
                 account.extent.add(router, batch)
+                if source.states and len(batch):  # An overwrite empties these, so they must not be too many.
+                    account.ranges.update(router.route(batch)[0])
                 account.selected_count += len(batch)
                 yield batch
             account.guesses = source.guesses

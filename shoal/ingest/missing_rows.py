@@ -79,7 +79,7 @@ class MissingRows:
                 read, ranges = [each for each in self.steps if each.selection is not None], sorted(staged.rowsets)
                 for step, account in zip(read, accounts, strict=True):
                     step.row_count = account.selected_count
-                    step.spans += [Span(0, *each) for each in account.extent.spans(ranges)]
+                    step.spans += [Span(0, *each) for each in account.extent.spans(sorted(account.ranges) or ranges)]
                 return staged
         return None
 

@@ -16,7 +16,7 @@ from shoal.ingest.sources.open import Source
 from shoal.ingest.sources.origin import short_hash
 from shoal.lake.lakes import Lakes
 from shoal.lake.reading.rows import FOOTER_THREADS, SplitReader, split_ranges, splits_of
-from shoal.lake.storage import split_location
+from shoal.lake.storage import is_local, split_location
 from shoal.lake.table import LakeFile, LakeTable, Moment, Split, digest
 from shoal.scheduling.threads import run_fragments
 from shoal.storage.cache.disk_cache import open_cache
@@ -34,6 +34,8 @@ def _is_url(source: object) -> bool:
 
 def for_loading(lakes: Lakes, source: Source, options: ReadOptions) -> Sequence[Source]:
     """Plain files in a store are loaded as local ones are, so that the table knows each of them."""
+    if _is_url(source) and is_local(source):
+        source = split_location(source)[2]
     if _is_url(source) and (files := lakes.plain_files(source)) is not None:
         return files
     table = find_lake_table(lakes, source, None)

@@ -59,19 +59,20 @@ def _entries_near(storage: Storage, root: str, first: Sequence[str]) -> list[Ent
 
 
 def _matching(storage: Storage, pattern: str, start: int) -> tuple[str, list[Entry]]:
-    """Returns the folder above the first wildcard, and the files. A folder that matches brings those within it."""
+    """Returns the folder above the first wildcard, and the files. A `key=value` folder brings those within it."""
     if pattern.count("*") > _MOST_WILDCARDS:
         raise InputError(f"A path has up to {_MOST_WILDCARDS} stars. Name a folder instead.")
     root = pattern[:start].rpartition("/")[0] if "/" in pattern[:start] else "."
     rest = pattern.removeprefix(f"{root}/")
     parts = _PATTERN_PART.findall(rest)
-    wanted = re.compile("".join(map(_part_expression, parts)) + "(/.*)?", re.DOTALL)
+    wanted = re.compile(f"({''.join(map(_part_expression, parts))})(/.*)?", re.DOTALL)
     entries = _entries_near(storage, root, list(takewhile(lambda part: part != "/", parts)))
-    found = [each for each in entries if wanted.fullmatch(each.location, len(root) + 1)]
+    matches = ((each, own) for each in entries if (own := wanted.fullmatch(each.location, len(root) + 1)))
+    found = [each for each, own in matches if not own[2] or PARTITION_FOLDER.fullmatch(own[1].rpartition("/")[2])]
     holders = {each.location[:end] for each in found for end, mark in enumerate(each.location) if mark == "/"}
     # A table's own metadata is beside the files that match, and says that they are not plain ones.
     marks = (each for each in entries if (mark := folders.table_mark(each.location)) and mark[0] in holders)
-    return root, folders.data_entries(root, [*marks, *found])
+    return root, folders.data_entries(root, [*marks, *found], rest)
 
 
 def _require_outside_tables(storage: Storage, folder: str) -> None:
@@ -126,14 +127,15 @@ def files_to_load(storage: Storage, location: str) -> list[FoundFile] | None:
 
     def found(at: int, entry: Entry) -> FoundFile:
         path, place = scratch.path / f"{at}{''.join(PurePosixPath(entry.location).suffixes)}", entry.location
-        name, stamp = short_hash(place.removesuffix(".gz")), short_hash(*entry)
+        own = storage.locate(place)[1]  # It is the same for s3:// and s3a://.
+        name, stamp = short_hash(own.removesuffix(".gz")), short_hash(own, entry.size_bytes, entry.stamp)
         return FoundFile(
             path,
             place,
             folders=partition_folders(place),
             above_count=above_count,
             scratch=scratch,
-            origin=Origin(name, stamp, name, 0, entry.size_bytes, int(entry.stamp.partition("?")[0])),
+            origin=Origin(name, stamp, short_hash(own), 0, entry.size_bytes, int(entry.stamp.partition("?")[0])),
             is_named=files.is_named,
             fetch=partial(storage.copy, place, path),
         )

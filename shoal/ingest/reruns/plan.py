@@ -47,6 +47,10 @@ def _erased_since(match: Match, table_name: str) -> InputError:
     )
 
 
+def erasure_note(match: Match) -> str:
+    return f"{match.input.name} is older than an erasure. If it has those people, erase them again"
+
+
 def _step(memory: Memory, match: Match, wanted_fates: set[Fate], *, has_news: bool) -> Step:
     if match.overlaps is not None:
         raise refusal(match, memory.table.name)
@@ -77,7 +81,7 @@ def _step(memory: Memory, match: Match, wanted_fates: set[Fate], *, has_news: bo
     if homeless:
         match.input.note(f"{match.input.name}: its rows in dropped partitions stay out until those are added again")
     if wanted and memory.is_older_than_an_erasure(match.source):
-        match.input.note(f"{match.input.name} is older than an erasure. If it has those people, erase them again")
+        match.input.note(erasure_note(match))
     noted = [each._replace(fate=Fate.KEPT_OUT) for each in expired] + [Span(*each[:3]) for each in wanted]
     if match.kinship is Kinship.SAME and not wanted:
         return Step(match, None, noted)

@@ -51,11 +51,15 @@ def positions_of(router: Router, rows: pa.RecordBatch) -> Positions:
     return lowers.repeat(len(rows)) if codes is None else lowers[codes]
 
 
-def are_within(positions: Positions, ranges: Sequence[Range]) -> NDArray[np.bool_]:
-    """The ranges may overlap."""
+def overlap(firsts: Positions, lasts: Positions, ranges: Sequence[Range]) -> NDArray[np.bool_]:
+    """Whether each stretch of positions meets any of the ranges, which may overlap one another."""
     lowers, uppers = np.sort(np.array(ranges, np.int64).reshape(-1, 2), axis=0).T
-    is_within: NDArray[np.bool_] = lowers.searchsorted(positions, "right") > uppers.searchsorted(positions, "right")
-    return is_within
+    meets: NDArray[np.bool_] = lowers.searchsorted(lasts, "right") > uppers.searchsorted(firsts, "right")
+    return meets
+
+
+def are_within(positions: Positions, ranges: Sequence[Range]) -> NDArray[np.bool_]:
+    return overlap(positions, positions, ranges)
 
 
 class Extent:

@@ -42,8 +42,8 @@ class FoundFile:
         return self.name
 
     @property
-    def identity(self) -> tuple[Path, str | None]:
-        return Path(self.name) if self.fetch else self.path.resolve(), self.sheet
+    def identity(self) -> tuple[Path | int, str | None]:
+        return self.origin.inode if self.fetch else self.path.resolve(), self.sheet
 
 
 def find(pattern: str | os.PathLike[str]) -> list[FoundFile]:
@@ -98,6 +98,11 @@ def _find_path(path: Path) -> list[FoundFile]:
     return _matches(path)
 
 
+def has_asked_ending(pattern: str, name: str) -> bool:
+    """With an ending, as in *.csv, a pattern has said which files are data: _old.csv is one of them."""
+    return Path(pattern).suffix.lstrip(".").isalnum() and not name.startswith(".") and not _MARKER.fullmatch(name)
+
+
 def _matches(pattern: Path) -> list[FoundFile]:
     top = Path(*takewhile(lambda part: not glob.has_magic(part), pattern.parts))
     wildcards = pattern.parts[len(top.parts) :]
@@ -110,8 +115,7 @@ def _matches(pattern: Path) -> list[FoundFile]:
         if not wants_hidden and (folders := [each for each in inner.parents if is_hidden(each.name)]):
             hidden.add(top / folders[-1])
             continue
-        # With an ending, as in *.csv, the pattern has said which files are data: _old.csv is one of them.
-        is_asked_for = wants_hidden or (pattern.suffix.lstrip(".").isalnum() and not _MARKER.fullmatch(match.name))
+        is_asked_for = wants_hidden or has_asked_ending(pattern.name, match.name)
         if match.is_dir() and PARTITION_FOLDER.fullmatch(match.name):
             paths.update(_walk(match, str(match), walked, hidden))
         elif match.is_file() and (is_asked_for or not is_hidden(match.name)):

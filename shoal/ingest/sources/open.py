@@ -36,12 +36,14 @@ def find_files(pattern: str | os.PathLike[str]) -> list[Path]:
 
 
 def find_sources(source: Source) -> list[Any]:
-    """Returns each file as a `FoundFile`, and each frame as it is. A file that is named twice is there once."""
+    """Returns each file as a `FoundFile`, and each frame as it is. A file or table named twice is there once."""
     found: dict[object, Any] = {}
     for index, each in enumerate(without_markers(as_list(source))):
         if isinstance(each, str | os.PathLike):
             for file in require_files(each):
                 found.setdefault(file.identity, file)
+        elif isinstance(each, Input) and each.states:
+            found.setdefault(each.known_digests[0], each)
         else:
             found[index] = each
     return list(found.values())

@@ -13,7 +13,7 @@ from shoal.editlog.errors import InputError, NotSupportedError
 from shoal.ingest.inference.text_formats import Want
 from shoal.ingest.sources.base import all_columns, settle_types
 from shoal.ingest.sources.file import FileInput
-from shoal.ingest.sources.find import PARTITION_FOLDER, FoundFile, is_hidden
+from shoal.ingest.sources.find import PARTITION_FOLDER, FoundFile, has_asked_ending, is_hidden
 from shoal.ingest.sources.hive import find_partitions
 from shoal.ingest.sources.open import columnar_format
 from shoal.ingest.stream.spec import StreamSpec
@@ -57,7 +57,7 @@ def table_mark(path: str) -> tuple[str, str] | None:
     return (path[: found.start()], list(_NOT_PLAIN)[int(str(found.lastgroup)[1:])]) if found else None
 
 
-def data_entries(root: str, entries: Sequence[Entry]) -> list[Entry]:
+def data_entries(root: str, entries: Sequence[Entry], pattern: str = "") -> list[Entry]:
     """Leaves out what Spark and Hive pass over: hidden names below the root, and empty files."""
     kept = []
     for entry in entries:
@@ -67,7 +67,9 @@ def data_entries(root: str, entries: Sequence[Entry]) -> list[Entry]:
                 f"{root}{mark[0]} is {mark[1]}, so not all of its files count. "
                 "Name an Iceberg, Delta or Hudi table itself, and export any other."
             )
-        if entry.size_bytes and not any(map(is_hidden, filter(None, inner.split("/")))):
+        *above, name = inner.split("/")
+        is_data = not is_hidden(name) or has_asked_ending(pattern, name)
+        if entry.size_bytes and is_data and not any(map(is_hidden, filter(None, above))):
             kept.append(entry)
     return kept
 

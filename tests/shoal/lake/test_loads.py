@@ -5,7 +5,7 @@ import pytest
 from pyiceberg.types import StringType
 
 import shoal
-from tests.shoal.lake.conftest import paths_of, settle
+from tests.shoal.lake.conftest import paths_of
 from tests.shoal.lake.test_files import put
 
 
@@ -60,14 +60,18 @@ def test_any_other_change_needs_an_overwrite(db, table, rows, change):
         table.append(some(key))
 
 
-def test_files_by_url_are_each_loaded_once(db, rows, tmp_path, opened):
-    for day in (1, 2, 3):
-        put(tmp_path / f"logs/day={day}/a.parquet", k=[day])
-    settle()
-    assert db.load("own", f"file://{tmp_path}/logs/day=1").rows == 1
-    assert db.load("own", f"file://{tmp_path}/logs/day=2/a.parquet").rows == 1
-    opened.clear()
-    assert db.load("own", f"file://{tmp_path}/logs").rows == 1
-    assert opened == {f"file://{tmp_path}/logs/day=3/a.parquet"}
-    assert db.load("own", tmp_path / "logs").duplicate
-    assert rows("SELECT k, day FROM own ORDER BY k") == [(1, 1), (2, 2), (3, 3)]
+def test_an_overwrite_spares_the_partitions_of_another_table(db, lake, rows):
+    ranges = ", ".join(f"PARTITION p{end} VALUES LESS THAN ({end})" for end in (10, 20, 30))
+    db.sql(f"CREATE TABLE own (k BIGINT, s STRING) PARTITION BY RANGE(k) ({ranges}) DISTRIBUTED BY HASH(k)")
+    lake.create("a", some(1, 25))
+    lake.create("b", some(15))
+    db.load("own", ["c.d.a", "c.d.b", "c.d.a"])
+    db.load("own", "c.d.a", overwrite=True)
+    assert rows("SELECT k FROM own ORDER BY k") == [(1,), (15,), (25,)]
+
+
+def test_a_local_url_is_its_path(db, tmp_path):
+    put(tmp_path / "a.csv", "csv", k=range(100))
+    db.load("own", tmp_path / "a.csv")
+    put(tmp_path / "a.csv", "csv", k=range(101))
+    assert db.load("own", f"file://{tmp_path}/a.csv").rows == 1

@@ -65,7 +65,17 @@ def test_delta_and_plain_files(db, keys, folder, rows):
     stores.boto3.client("s3").put_object(Bucket=stores.BUCKET, Key="plain/day=1/a.csv", Body=b"k;v\n1;x\n")
     url = f"{keys['s3.endpoint']}/{stores.BUCKET}/plain/*/*.csv"
     assert rows(f"SELECT * FROM S3{properties({'uri': url} | keys)}") == [(1, "x", 1)]
-    assert [db.load("own", f"s3://{stores.BUCKET}/plain").duplicate for _ in range(2)] == [False, True]
+
+
+def test_each_plain_file_is_loaded_once(db, store, folder, rows):
+    names = ["day=1/a.csv", "day=2/a.csv", "day=3/a.csv", "day=3/_b.csv", "archive/day=4/a.csv"]
+    for at, name in enumerate(names):
+        key = f"{folder.rpartition('/')[2]}/{name}"
+        stores.boto3.client("s3").put_object(Bucket=stores.BUCKET, Key=key, Body=f"k\n{at}\n".encode())
+    second = f"{folder}/day=2/a.csv"
+    for source in (f"{folder}/day=1", [second, second.replace("s3", "s3a", 1)], f"{folder}/*", f"{folder}/*/*.csv"):
+        assert db.load("own", source).rows == 1
+    assert rows("SELECT k, day FROM own ORDER BY k") == [(0, 1), (1, 2), (2, 3), (3, 3)]
 
 
 @pytest.mark.interop
