@@ -371,7 +371,7 @@ def test_hive_tables(spark, check, is_pruned, name, storage, columns):
         ("a_view", "VIEW {} AS SELECT 1 AS id", "is a view"),
         ("sequences", "TABLE {} (id INT) STORED AS SEQUENCEFILE", "SequenceFileInputFormat"),
         ("spark_json", "TABLE {} (id INT) USING json", "Spark's source json"),
-        ("nested_text", "TABLE {} (id ARRAY<INT>) STORED AS TEXTFILE", "nested type"),
+        ("nested_text", "TABLE {} (id ARRAY<INT>) STORED AS TEXTFILE", "nested or binary type"),
         (
             "null_text",
             "TABLE {} (id INT) STORED AS TEXTFILE TBLPROPERTIES (serialization.null.format = '0')",
