@@ -128,7 +128,7 @@ def test_another_database_is_out_of_sight_by_every_way(client, client_of, server
 
 
 def test_no_statement_reaches_a_file_or_an_extension(client, write):
-    secret, target = write("secret.csv", "k,g\n77,A\n78,B\n"), write("kept", "").with_name("out.csv")
+    secret, target = write("secret.csv", "k,g\n7700770077,A\n78,B\n"), write("kept", "").with_name("out.csv")
     for sql in (
         f"SELECT * FROM read_csv('{secret}')", f"SELECT * FROM '{secret}'", f"SELECT * FROM `{secret}`",
         f"SELECT load_file('{secret}')", f"SELECT * FROM t INTO OUTFILE 'file://{target}'", f"COPY t TO '{target}'",
@@ -138,9 +138,7 @@ def test_no_statement_reaches_a_file_or_an_extension(client, write):
     ):  # fmt: skip
         with pytest.raises(pymysql.MySQLError) as refusal:
             client.sql(sql)
-        assert "unexpectedly" not in str(refusal.value) and "77" not in str(refusal.value).replace(
-            str(secret.parent), ""
-        )
+        assert "unexpectedly" not in str(refusal.value) and "7700770077" not in str(refusal.value)
     for asked in (
         {"sources": {"assignments": [str(secret)]}, "options": {"group": "g", "control": "A"}},
         {"keywords": {"assignments": [str(secret)], "group": "g", "control": "A"}},
