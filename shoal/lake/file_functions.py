@@ -7,6 +7,8 @@ from urllib.parse import unquote
 import pyarrow as pa
 
 from shoal.editlog.errors import InputError
+from shoal.ingest.sources.delimited import DelimitedInput
+from shoal.ingest.sources.json_objects import JsonInput
 from shoal.ingest.stream.options import Options, read_spec
 from shoal.lake.catalogs.definition import checked_names
 from shoal.lake.formats.folders import FileFormat
@@ -34,13 +36,15 @@ def _file_format(given: Mapping[str, str]) -> FileFormat:
     if not kind.startswith("csv") and (idle := sorted(given.keys() & set(_OF_TEXT))):
         raise InputError(f'The property {idle[0]} goes with "format" = "csv" or "csv_with_names". Leave it out.')
     if not kind.startswith("csv"):
-        return FileFormat("text" if kind == "json" else kind or None, partition_names=partition_names)
+        if kind == "json":
+            return FileFormat("text", partition_names=partition_names, reader=JsonInput)
+        return FileFormat(kind or None, partition_names=partition_names)
     separator = options.content("column_separator").decode(errors="replace") if "column_separator" in given else None
     if kind == "csv_with_names" and "csv_schema" not in given:
         as_usual = {"line_delimiter": ("\n", "\\n"), "enclose": '"', "trim_double_quotes": ("true",)}
         is_usual = len(separator or ",") == 1 and given.get("compress_type", "gz").lower() in ("gz", "plain")
         if is_usual and all(given[name] in as_usual.get(name, ()) for name in given.keys() & set(_OF_CSV)):
-            return FileFormat("text", separator=separator, partition_names=partition_names)
+            return FileFormat("text", separator=separator, partition_names=partition_names, reader=DelimitedInput)
     if kind != "csv" and "csv_schema" not in given:
         raise InputError('With those properties, say what the columns are: "csv_schema" = "id:bigint;name:string".')
     spec = read_spec(options, "UTC")

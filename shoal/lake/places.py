@@ -111,6 +111,8 @@ def files_at(storage: Storage, location: str, moment: Moment | None, given: File
         moment.require_past()
     with storage.explaining(location):
         if (files := _plain_files(storage, location)) is None:
+            if given not in (FileFormat(), FileFormat("parquet")):
+                raise InputError(f"{location} is a table, which knows its own format and columns. Give only its path.")
             return table_at(location, storage, location, moment)
         require_present(location, moment)
         return folders.load_table(location, storage, files.top, files.entries, given)

@@ -49,6 +49,7 @@ class FileFormat(NamedTuple):
     fields: tuple[pa.Field, ...] = ()  # of that text
     separator: str | None = None  # of other text
     partition_names: tuple[str, ...] = ()
+    reader: type[FileInput] | None = None  # that the content of other text has to call for
 
 
 def table_mark(path: str) -> tuple[str, str] | None:
@@ -179,7 +180,7 @@ def _make_table(name: str, storage: Storage, root: str, entries: Sequence[Entry]
         fields = fields or [pa.field(f"c{at + 1}", pa.string()) for at in range(count)]
         decoder = DelimitedDecoder(given.spec, tuple(each.name for each in fields))
     elif kind == "text":
-        decoder = InferringDecoder(given.separator)
+        decoder = InferringDecoder(given.separator, given.reader)
         fields, guesses = _inferred_fields(storage, entries, decoder)
     files = [listed_file(each, decoder, storage.endpoint) for each in entries]
     stored = list(map(lake_column, fields or _stored_fields(Access(name, storage, 0), files)))

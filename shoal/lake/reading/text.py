@@ -13,7 +13,7 @@ from shoal.expressions import column_values
 from shoal.ingest.pipeline import Block, without_empty_text
 from shoal.ingest.sources.base import ReadOptions, Target
 from shoal.ingest.sources.delimited import DelimitedInput
-from shoal.ingest.sources.file import FileInput
+from shoal.ingest.sources.file import EmptyFile, FileInput
 from shoal.ingest.sources.find import FoundFile
 from shoal.ingest.sources.open import open_file
 from shoal.ingest.stream import decode
@@ -74,6 +74,7 @@ def _converted(block: Block, columns: Sequence[LakeColumn], location: str, first
 @dataclass(frozen=True)
 class InferringDecoder(Decoder):
     separator: str | None = None
+    reader: type[FileInput] | None = None
     is_slow = True
 
     def open(self, storage: Storage, location: str) -> FileInput:
@@ -87,6 +88,8 @@ class InferringDecoder(Decoder):
             )
             storage.copy(location, found.path)
         opened = open_file(found, ReadOptions())
+        if self.reader and not isinstance(opened, (self.reader, EmptyFile)):
+            raise InputError(f'{location} does not have the "format" that was given. Correct that, or leave it out.')
         if self.separator and isinstance(opened, DelimitedInput):
             return DelimitedInput(found, ReadOptions(), self.separator)
         return opened

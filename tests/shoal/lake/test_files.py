@@ -118,3 +118,22 @@ def test_any_partition_value_is_found(rows, tmp_path, values):
         part = pa.table({"k": [at], "p": pa.array(values)[at : at + 1]})
         write_deltalake(tmp_path / "t", part, partition_by="p", mode="append")
     assert rows(f"SELECT k FROM {local(tmp_path / 't')} WHERE p = ?", values[0]) == [(0,)]
+
+
+@pytest.mark.parametrize(
+    ("name", "given"),
+    [
+        ("a.csv", {"format": "json"}),
+        ("a.json", {"format": "csv_with_names"}),
+        ("delta", {"format": "csv", "csv_schema": "z:int"}),
+        ("delta", {"path_partition_keys": "k"}),
+    ],
+)
+def test_a_property_that_does_not_fit_the_files_is_refused(db, rows, tmp_path, name, given):
+    for kind in ("csv", "json"):
+        put(tmp_path / f"a.{kind}", kind, k=[1])
+    write_deltalake(tmp_path / "delta", pa.table({"k": [1]}))
+    fitting = {"a.csv": "csv_with_names", "a.json": "json", "delta": "parquet"}[name]
+    assert rows(f"SELECT k FROM {local(tmp_path / name, format=fitting)}") == [(1,)]
+    with pytest.raises(shoal.InputError, match="format"):
+        db.sql(f"SELECT * FROM {local(tmp_path / name, **given)}")
