@@ -372,6 +372,12 @@ def test_hive_tables(spark, check, is_pruned, name, storage, columns):
         ("sequences", "TABLE {} (id INT) STORED AS SEQUENCEFILE", "SequenceFileInputFormat"),
         ("spark_json", "TABLE {} (id INT) USING json", "Spark's source json"),
         ("nested_text", "TABLE {} (id ARRAY<INT>) STORED AS TEXTFILE", "nested or binary type"),
+        ("binary_text", "TABLE {} (id BINARY) STORED AS TEXTFILE", "nested or binary type"),
+        (
+            "by_place",
+            "TABLE {} (id INT) STORED AS PARQUET TBLPROPERTIES (parquet.column.index.access = 'true')",
+            "index.access",
+        ),
         (
             "null_text",
             "TABLE {} (id INT) STORED AS TEXTFILE TBLPROPERTIES (serialization.null.format = '0')",
