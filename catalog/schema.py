@@ -41,6 +41,14 @@ class Column(NamedTuple):
         return f"{self.id}w{zlib.crc32(str(self.type.stored).encode())}" if self.former_types else str(self.id)
 
 
+class Index(NamedTuple):
+    name: str
+    kind: str
+    column_ids: tuple[int, ...]
+    properties: tuple[tuple[str, str], ...] = ()
+    comment: str = ""
+
+
 class View(NamedTuple):
     """Its rowsets are stored under its own id, in its table's partitions."""
 
@@ -74,7 +82,7 @@ class Schema(NamedTuple):
     model: str = DUPLICATE
     sort_by: tuple[int, ...] = ()  # the key; under a model other than DUPLICATE, rows with equal keys merge
     properties: tuple[tuple[str, str], ...] = ()
-    indexes: tuple[tuple[str, str, tuple[int, ...]], ...] = ()  # names, kinds and column ids
+    indexes: tuple[Index, ...] = ()
     views: tuple[View, ...] = ()
     comment: str = ""
     last_column_id: int = 0  # once a column has been added or dropped
@@ -173,10 +181,15 @@ def decode_schema(encoded: bytes) -> Schema:
     schema = Schema(tuple(map(_decode_column, columns)), *rest)
     if schema.derivation:
         schema = schema._replace(derivation=Derivation(*schema.derivation))
+    if schema.indexes:
+        schema = schema._replace(indexes=tuple(Index(*fields) for fields in schema.indexes))
     return schema._replace(views=tuple(View(*fields) for fields in schema.views)) if schema.views else schema
 
 
 def encode_schema(schema: Schema) -> bytes:
+    # Format 1 lacked an index's properties and comment.
+    indexes: Any = tuple(each if each.properties or each.comment else each[:3] for each in schema.indexes)
+    schema = schema._replace(indexes=indexes)
     rest = schema[1:] if schema.derivation else schema[1:-1]
     return record.encode((list(map(_encode_column, schema.columns)), *rest))
 

@@ -1,0 +1,1 @@
+"""What an index is, how it is built, and how its bytes are read."""

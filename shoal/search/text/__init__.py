@@ -1,0 +1,1 @@
+"""From text to words, and from a search string to the rows that match it."""
