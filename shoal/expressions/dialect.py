@@ -4,7 +4,8 @@ sqlglot supplies the grammar. Calls are left as they were written, by name, sinc
 """
 
 import re
-from itertools import accumulate
+from functools import partial
+from itertools import accumulate, takewhile
 from typing import Any, ClassVar, NamedTuple, NoReturn
 
 from sqlglot import TokenType, exp
@@ -17,6 +18,7 @@ from sqlglot.tokenizer_core import Token
 from shoal.editlog.errors import InputError, SqlSyntaxError
 from shoal.expressions.deep_stack import may_pause, recursive
 from shoal.expressions.functions import registry
+from shoal.expressions.functions.nested.array_numbers import numbers_in
 from shoal.expressions.nodes import without_modifiers
 from shoal.expressions.type_syntax import TypeParser
 
@@ -24,6 +26,11 @@ TITLE = "title"  # in a projection's meta: how it was written
 _OWN_SYNTAX = ("CAST", "TRY_CAST", "EXTRACT", "MID", "POSITION", "SUBSTRING", "SUBSTR", "TRIM")
 # These are written as calls and are not functions. Knowing that saves asking DuckDB, which takes a tenth of a second.
 _NOT_FUNCTIONS = ("numbers", "dictionary", "ratio")
+_OF_VECTORS = """
+    l1_distance l2_distance l2_distance_approximate inner_product inner_product_approximate cosine_distance
+    cosine_similarity
+""".split()
+_IN_VECTOR = {TokenType.NUMBER, TokenType.COMMA, TokenType.DASH}
 _EXTRACTED = {"dow": "dayofweek", "doy": "dayofyear"}
 
 
@@ -74,6 +81,7 @@ class ExpressionParser(TypeParser):
         "CONVERT": lambda self: self._parse_conversion(),
         "GROUP_CONCAT": lambda self: self._parse_concatenation(),
         "GET_FORMAT": lambda self: self._parse_standard_format(),
+        **{name.upper(): partial(lambda name, self: self._parse_of_vectors(name), name) for name in _OF_VECTORS},
     }
 
     _parse_select = recursive(DorisParser._parse_select)
@@ -129,6 +137,23 @@ class ExpressionParser(TypeParser):
         self._advance()
         self._match(TokenType.COMMA)
         return exp.Anonymous(this="get_format", expressions=[kind, *self._parse_csv(self._parse_disjunction)])
+
+    def _parse_vector(self) -> exp.Expr | None:
+        """An array of plain numbers becomes one text, which such a function reads as it would the array."""
+        if self._curr.token_type == TokenType.L_BRACKET:
+            later = map(self._tokens.__getitem__, range(self._index + 1, len(self._tokens)))
+            inner = list(takewhile(lambda each: each.token_type in _IN_VECTOR, later))
+            end = self._index + 1 + len(inner)
+            following = [each.token_type for each in self._tokens[end : end + 2]]
+            is_whole = following in ([TokenType.R_BRACKET, TokenType.COMMA], [TokenType.R_BRACKET, TokenType.R_PAREN])
+            text = f"[{' '.join(each.text for each in inner).replace('- ', '-')}]"
+            if is_whole and numbers_in(text):
+                self._advance(len(inner) + 2)
+                return exp.Literal.string(text)
+        return self._parse_disjunction()
+
+    def _parse_of_vectors(self, name: str) -> exp.Expr:
+        return exp.Anonymous(this=name, expressions=self._parse_csv(self._parse_vector))
 
     def _has_several_arguments(self) -> bool:
         """Whether the brackets that open at the next token have a comma of their own."""

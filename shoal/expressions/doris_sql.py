@@ -15,6 +15,11 @@ def _write_call(writer: Generator, node: exp.Expr) -> str:
     return f"{found.name}({', '.join(map(writer.sql, found.arguments))})"
 
 
+def _write_match(writer: Generator, node: exp.Match) -> str:
+    analyzer = f" USING ANALYZER {writer.sql(node, 'analyzer')}" if node.args.get("analyzer") else ""
+    return writer.binary(node, f"MATCH_{node.args.get('kind') or 'ANY'}") + analyzer
+
+
 class _Writer(Generator):
     """sqlglot's own writer for Doris is not used, since it replaces calls with others that it takes to be equal."""
 
@@ -27,6 +32,7 @@ class _Writer(Generator):
         exp.AnonymousAggFunc: lambda writer, node: f"{node.name}({writer.expressions(node, flat=True)})",
         exp.Array: lambda writer, node: f"[{writer.expressions(node, flat=True)}]",
         exp.IntDiv: lambda writer, node: writer.binary(node, "DIV"),
+        exp.Match: _write_match,
         exp.NullSafeEQ: lambda writer, node: writer.binary(node, "<=>"),
     }
 

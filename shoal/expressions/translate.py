@@ -26,6 +26,7 @@ from shoal.expressions.functions.conversions import (
 from shoal.expressions.functions.definition import CallSite, Environment, Function, Role
 from shoal.expressions.functions.nested import lambdas
 from shoal.expressions.functions.nested.items import item_lambda
+from shoal.expressions.functions.text import matching
 from shoal.expressions.functions.text.patterns import to_like_pattern
 from shoal.expressions.nodes import Typed, balanced, call, is_modifier
 from shoal.expressions.type_syntax import cast_target
@@ -254,6 +255,11 @@ class Translator:
             return self._case(node)
         if isinstance(node, exp.Cast):
             return self._cast(self.translate(node.this), cast_target(node.to))
+        if isinstance(node, exp.Match):
+            value, search_string = self.translate(node.this), self.translate(node.expression)
+            if any(map(registry.varies_by_row, search_string.node.walk())):
+                raise registry.not_steady("A random search string")
+            return matching.match(value, search_string, node.args.get("kind"), node.text("analyzer"))
         if isinstance(node, exp.Interval):
             return operators.written_interval(self.translate(node.this), node.text("unit"))
         if isinstance(node, exp.Query):

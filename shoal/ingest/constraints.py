@@ -17,6 +17,8 @@ from shoal.editlog.errors import InputError
 from shoal.expressions import column_values
 from shoal.expressions.functions.definition import Environment
 from shoal.native.working_arrays import Mask
+from shoal.search.indexes.definitions import VectorIndex, declared_indexes
+from shoal.search.indexes.vectors import are_malformed
 from shoal.storage.key_models import DELETE_SIGN
 from shoal.storage.write.transaction import WriteTransaction
 from shoal.types import arrow, dtypes
@@ -36,7 +38,28 @@ def is_optional(column: Column) -> bool:
 
 
 def needs_completing(schema: Schema) -> bool:
-    return any(is_optional(column) or column.type.storage or not column.is_nullable for column in schema.columns)
+    is_plain = not any(is_optional(each) or each.type.storage or not each.is_nullable for each in schema.columns)
+    return not is_plain or bool(_dimension_counts(schema))
+
+
+def _dimension_counts(schema: Schema) -> dict[int, int]:
+    """By the id of each column that has an ANN index."""
+    return {each.column.id: each.dimension_count for each in declared_indexes(schema) if isinstance(each, VectorIndex)}
+
+
+def _require_vectors(column: Column, vectors: pa.Array, count: int, reject: "Reject") -> None:
+    has_other_length, has_bad_item = are_malformed(vectors, count)
+    if has_other_length.any():
+        reject(
+            has_other_length,
+            lambda row: (
+                f"column {column.name}: the vector has {len(vectors[row])} numbers, and its index takes {count}"
+            ),
+        )
+    if (has_bad_item := has_bad_item & ~has_other_length).any():
+        reject(
+            has_bad_item, lambda row: f"column {column.name}: the vector has a NaN, an infinity or a NULL. Correct it"
+        )
 
 
 def default_text(column: Column, now_ms: int, zone: str = "UTC") -> str | None:
@@ -64,6 +87,7 @@ class ConstraintChecker:
     def __init__(self, schema: Schema, now_ms: int, count_off: Callable[[int], int], zone: str = "UTC") -> None:
         """`count_off` reserves that many AUTO_INCREMENT values, and returns the first. `zone` is that of the clock."""
         self._schema, self.now_ms, self._count_off, self._zone = schema, now_ms, count_off, zone
+        self._dimension_counts = _dimension_counts(schema)
 
     def complete(self, given: pa.RecordBatch, place: Callable[[int], str], reject: Reject) -> pa.RecordBatch:
         """`given` has some of the columns, under their names and with their types. `place` locates one of its rows."""
@@ -150,6 +174,8 @@ class ConstraintChecker:
             require(
                 pa.array(column_values.are_outside_calendar(values)), "is not within the years 0 to 9999. Correct it"
             )
+        elif dtype.is_array and (count := self._dimension_counts.get(column.id)):
+            _require_vectors(column, values, count, reject)
         if dtype.is_integer and dtype.storage:  # a sum, which is stored wider
             bound = 2 ** (arrow.data_type(dtype._replace(storage=None)).bit_width - 1)
             require(pc.or_(pc.less(values, -bound), pc.greater_equal(values, bound)), f"does not fit {dtype}")

@@ -89,8 +89,8 @@ FAMILIES = {
         array_max array_min array_popback array_popfront array_position array_product array_pushback array_pushfront
         array_range array_remove array_repeat array_reverse_sort array_reverse_split array_shuffle array_size
         array_slice array_sort array_sortby array_split array_sum array_union array_with_constant array_zip
-        arrays_overlap cardinality cosine_distance cosine_similarity countequal element_at inner_product l1_distance
-        l2_distance sequence shuffle size
+        arrays_overlap cardinality cosine_distance cosine_similarity countequal element_at inner_product
+        inner_product_approximate l1_distance l2_distance l2_distance_approximate sequence shuffle size
     """,
     "Maps and structs": """
         deduplicate_map map map_contains_entry map_contains_key map_contains_value map_entries map_from_arrays

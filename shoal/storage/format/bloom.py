@@ -12,12 +12,12 @@ _VALUES_PER_WORD = 4  # about 1 probe in 200 is then a false positive
 
 
 def filtered_columns(schema: Schema) -> list[Column]:
-    """Returns the columns that get a Bloom filter: those that the property or an index names.
+    """Returns the columns that may have a Bloom filter: those that the property or an index names.
 
     Floats are left out, since 0.0 and -0.0 are equal.
     """
     names = {name.strip().casefold() for name in dict(schema.properties).get(PROPERTY, "").split(",")}
-    indexed = {each for *_, ids in schema.indexes for each in ids}
+    indexed = {each for index in schema.indexes for each in index.column_ids}
     return [
         c
         for c in schema.columns

@@ -6,8 +6,10 @@ import numpy as np
 import pyarrow as pa
 
 from shoal.catalog.memory_cache import cached
-from shoal.catalog.schema import Column
+from shoal.catalog.schema import Column, Schema
 from shoal.catalog.values import Table
+from shoal.search.indexes.definitions import SearchIndex, buildable, declared_indexes
+from shoal.storage.key_models import merges_on_read
 from shoal.types import arrow, dtypes
 
 FORMAT_VERSION = 1
@@ -29,6 +31,11 @@ def has_slots(table: Table) -> bool:
 
 def stored_columns(table: Table) -> tuple[Column, ...]:
     return (*table.schema.columns, SLOT) if has_slots(table) else table.schema.columns
+
+
+def stored_indexes(schema: Schema) -> list[SearchIndex]:
+    """Where rows merge as they are read, an index of the stored ones would say nothing."""
+    return [] if merges_on_read(schema) else buildable(declared_indexes(schema))
 
 
 def _leaf_count(kind: pa.DataType) -> int:

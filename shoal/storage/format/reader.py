@@ -20,6 +20,7 @@ from shoal.editlog import record
 from shoal.editlog.errors import DamageError
 from shoal.recovery.store.parallel import in_parallel
 from shoal.recovery.store.table_files import FileId, TableFiles
+from shoal.search.indexes.segments import Segment
 from shoal.storage.format.fetching import Checked, fetch_ahead, open_fetched
 from shoal.storage.format.layout import CHUNK, FORMAT_VERSION, ROW, ROWSET, first_leaves
 from shoal.storage.format.read_ahead import ReadAhead
@@ -54,6 +55,7 @@ class Footer(NamedTuple):
     filters: dict[int, NDArray[np.void]]  # by column id and row group: where Bloom filters are
     first_leaves: Sequence[int]  # by position, and one more: Parquet keeps each leaf of a nested column as a column
     row_counts: list[int]  # by row group
+    segments: list[Segment]  # of its indexes
 
     @property
     def names(self) -> list[str]:
@@ -127,7 +129,8 @@ def read_footer(file: DataFile) -> Footer:
         leaves = first_leaves(metadata.schema.to_arrow_schema())
     spans = np.frombuffer(chunks, CHUNK).reshape(-1, len(column_ids))
     row_counts = [metadata.row_group(at).num_rows for at in range(len(spans))]
-    return Footer(metadata, positions, spans, filters, leaves, row_counts)
+    segments = list(map(Segment._make, more[1])) if len(more) > 1 else []
+    return Footer(metadata, positions, spans, filters, leaves, row_counts, segments)
 
 
 def fetch_footers(files: Iterable[DataFile]) -> None:
@@ -195,15 +198,20 @@ def _leaves(footer: Footer, columns: Sequence[Column]) -> list[int]:
     return [leaf for column in columns if column.id in footer.positions for leaf in footer.leaves(column)]
 
 
+def read_parts(file: DataFile, parts: Sequence[Checked], what: str) -> bytes:
+    """Returns ranges that lie between the row groups, side by side. `what` names them, in case they are damaged."""
+    with _opened(file, parts) as source:
+        contents = [source.read_at(size_bytes, offset) for offset, size_bytes, _ in parts]
+    if any(zlib.crc32(content) != part[2] for content, part in zip(contents, parts, strict=True)):
+        raise _damaged(file, f"is damaged in {what}")
+    return b"".join(contents)
+
+
 def read_filter(file: DataFile, row_group: int, column: Column) -> bytes | None:
     if (spans := read_footer(file).filters.get(column.id)) is None or _narrower_type(file, column):
         return None
-    offset, size_bytes, checksum = spans[row_group].tolist()
-    with _opened(file, [(offset, size_bytes, checksum)]) as source:
-        content: bytes = source.read_at(size_bytes, offset)
-    if zlib.crc32(content) != checksum:
-        raise _damaged(file, f"is damaged in the Bloom filter of column {column.name} of row group {row_group}")
-    return content
+    what = f"the Bloom filter of column {column.name} of row group {row_group}"
+    return read_parts(file, [spans[row_group].tolist()], what)
 
 
 @cached(128 << 20, lambda ranges, *_: ranges_bytes(ranges))

@@ -9,7 +9,7 @@ import os
 import zlib
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import chain, pairwise
+from itertools import pairwise
 from pathlib import Path
 from typing import TypedDict
 
@@ -20,16 +20,26 @@ import pyarrow.parquet as pq
 
 from shoal.catalog.edits import Rowset
 from shoal.catalog.rowsets import Entry, pack_entries
-from shoal.catalog.schema import DUPLICATE, Column
+from shoal.catalog.schema import DUPLICATE, Column, Schema
 from shoal.catalog.values import Table
 from shoal.editlog import record
 from shoal.native.counting_sort import slot_order
 from shoal.recovery.staging import Staging
+from shoal.search.indexes.parts import Part, write_part
+from shoal.search.indexes.segments import Segment, SegmentWriter
 from shoal.storage.format import bloom
 from shoal.storage.format.fetching import keep_copy
-from shoal.storage.format.layout import CHUNK, FORMAT_VERSION, SLOT, arrow_schema, first_leaves, stored_columns
+from shoal.storage.format.layout import (
+    CHUNK,
+    FORMAT_VERSION,
+    SLOT,
+    arrow_schema,
+    first_leaves,
+    stored_columns,
+    stored_indexes,
+)
 from shoal.storage.key_models import merge_rows
-from shoal.types.arrow import one_array, raw_values
+from shoal.types.arrow import as_type, one_array, raw_values
 
 ROW_GROUP_ROWS = 1 << 18  # small enough to keep the order of the input, so that statistics can skip most groups
 ROW_GROUP_BYTES = 64 << 20
@@ -37,6 +47,8 @@ _KEYED_GROUP_ROWS = 1 << 16  # the least that a look-up by key reads
 SORT_BYTES = 512 << 20  # a tablet's share of a load that is larger is sorted in stretches
 _SAMPLE_ROWS = 4096
 TINY_ROWS = 16
+
+Group = tuple[int, pa.Table]  # a bucket, and a row group of it
 
 
 def _gathered(pieces: Iterable[pa.Table], most_rows: float, most_bytes: float) -> Iterator[pa.Table]:
@@ -115,25 +127,35 @@ def _encodings(sample: pa.Table) -> _Encodings:
     return {"use_dictionary": repeating, "column_encoding": deltas or None, **statistics}
 
 
+def _marking_last(first: Group, later: Iterator[Group]) -> Iterator[tuple[int, pa.Table, bool]]:
+    for following in later:
+        yield *first, False
+        first = following
+    yield *first, True
+
+
 def write_rowset(
     staging: Staging,
     owner_id: int,
     columns: Sequence[Column],
-    groups: Iterable[tuple[int, pa.Table]],
-    filtered: Sequence[Column] = (),
+    groups: Iterable[Group],
+    table_schema: Schema | None = None,
     *,
     is_tiny: bool = False,
 ) -> Rowset | None:
     """Stage a file of row groups, given with their buckets in ascending order. Without any, write nothing.
 
-    A tiny file is not compressed, since that would only make it larger.
+    With a table's schema, the file gets its indexes. A tiny file is not compressed, which would only make it larger.
     """
     remaining = iter(groups)
     first = next(remaining, None)
     if first is None:
         return None
     buckets: list[int] = []
-    filters: dict[int, list[tuple[int, int, int]]] = {column.id: [] for column in filtered}
+    indexes = stored_indexes(table_schema) if table_schema else []
+    indexed = {each.column for each in indexes}
+    filtered = [each for each in (bloom.filtered_columns(table_schema) if table_schema else ()) if each not in indexed]
+    filters: dict[int, list[Part]] = {column.id: [] for column in filtered}
     collected: list[pq.FileMetaData] = []
     schema = arrow_schema(tuple(columns))
     for at, kind in enumerate(first[1].schema.types):
@@ -153,14 +175,18 @@ def write_rowset(
                 **_encodings(first[1].slice(0, _SAMPLE_ROWS)),
             ) as writer,
         ):
-            for bucket, group in chain([first], remaining):
-                for column in filtered:  # before the row group, where other readers do not look
-                    content = bloom.build(one_array(group[column.name]))
-                    filters[column.id].append((sink.tell(), len(content), zlib.crc32(content)))
-                    sink.write(content)
+            # Filters and segments go before a row group, where other readers do not look.
+            segments = SegmentWriter(indexes, sink)
+            for bucket, group, is_last in _marking_last(first, remaining):
+                for column in filtered:
+                    filters[column.id].append(write_part(sink, bloom.build(one_array(group[column.name]))))
+                if indexes:
+                    segments.add({each: as_type(one_array(group[each.name]), each.type) for each in indexed})
+                    if is_last:
+                        segments.flush()
                 writer.write_table(group, len(group))
                 buckets.append(bucket)
-        rowset = _add_checksums(path, file.rowset_id, columns, buckets, collected[0], filters)
+        rowset = _add_checksums(path, file.rowset_id, columns, buckets, collected[0], filters, segments.segments)
         keep_copy(staging.store, file, path)
         return rowset
 
@@ -178,7 +204,8 @@ def _add_checksums(
     columns: Sequence[Column],
     buckets: list[int],
     metadata: pq.FileMetaData,
-    filters: dict[int, list[tuple[int, int, int]]],
+    filters: dict[int, list[Part]],
+    segments: Sequence[Segment],
 ) -> Rowset:
     chunks = []
     rows: Counter[int] = Counter()
@@ -196,9 +223,8 @@ def _add_checksums(
             checksums[bucket] = zlib.crc32(content, checksums.get(bucket, 0))
         footer = file.read()
         places = [(column_id, np.array(each, CHUNK).tobytes()) for column_id, each in filters.items()]
-        index_bytes = record.encode(
-            (FORMAT_VERSION, [c.id for c in columns], np.array(chunks, CHUNK).tobytes(), places)
-        )
+        fields = FORMAT_VERSION, [c.id for c in columns], np.array(chunks, CHUNK).tobytes(), places
+        index_bytes = record.encode((*fields, segments) if segments else fields)
         tail = len(index_bytes).to_bytes(4, "little") + index_bytes + footer
         file.seek(-len(footer), os.SEEK_END)
         file.write(tail)

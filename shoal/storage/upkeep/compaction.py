@@ -3,8 +3,8 @@
 import math
 import threading
 import time
-from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 
 import numpy as np
@@ -75,6 +75,7 @@ def _compact(
     choose: Choice,
     job: Job,
     progress: Progress = silent,
+    note_written: Callable[[int], None] = lambda row_count: None,
 ) -> Rows:
     """Commits one rowset for the chosen ones, which it returns.
 
@@ -90,7 +91,7 @@ def _compact(
         base = transaction.base
         if not len(inputs := choose(base, _rowsets_of(base, *target))):
             return inputs
-        output = stage_merged(home, transaction.staging, base, inputs, job)._replace(
+        output = stage_merged(home, transaction.staging, base, inputs, job, note_written)._replace(
             partition_id=int(inputs["partition_id"][0]),
             partition_upper=upper,
             dictionary_length=int(inputs["dictionary_length"].max()),
@@ -139,6 +140,7 @@ class Compactor:
         self._touched: dict[tuple[int, int, int], int] = {}  # new rowsets since the last look
         self._lock, self._read_until = threading.Lock(), 0.0
         self._is_new = background
+        self.indexed_table_ids: list[int] = []  # those that a BUILD INDEX is at work on
         self._position, self._retired = self._home.snapshot().position, set[FileId]()
         self._long_job: Job | None = None  # that writes a large file again, and that closing does not wait for
         self._task = PeriodicTask("compaction", self.run, _PERIOD_SECONDS)
@@ -191,14 +193,29 @@ class Compactor:
             self._retired = set()
             give_back_memory()
 
-    def compact_now(self, target: tuple[int, int, int], choose: Choice, job: Job, progress: Progress) -> None:
+    @contextmanager
+    def indexing(self, table_id: int) -> Iterator[None]:
+        self.indexed_table_ids.append(table_id)
+        try:
+            yield
+        finally:
+            self.indexed_table_ids.remove(table_id)
+
+    def compact_now(
+        self,
+        target: tuple[int, int, int],
+        choose: Choice,
+        job: Job,
+        progress: Progress,
+        note_written: Callable[[int], None] = lambda row_count: None,
+    ) -> None:
         """Merges what a statement has asked for. The background waits meanwhile, so that neither's work is lost."""
         while not self._lock.acquire(timeout=0.1):
             progress("Waiting for another compaction", 0, None)
         try:
             for attempts_left in reversed(range(_MAX_ATTEMPT_COUNT)):
                 try:
-                    _compact(self._transactions, target, choose, job, progress)
+                    _compact(self._transactions, target, choose, job, progress, note_written)
                     break
                 except ConflictError:
                     if not attempts_left:

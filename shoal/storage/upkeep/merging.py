@@ -20,7 +20,6 @@ from shoal.storage.cache.disk_cache import open_cache
 from shoal.storage.dead_rows.key_index import KeyFinder
 from shoal.storage.dead_rows.superseded import needed_deletions
 from shoal.storage.dictionary.slots import segment_columns, segment_groups
-from shoal.storage.format import bloom
 from shoal.storage.format.layout import stored_columns
 from shoal.storage.format.pieces import starts_of
 from shoal.storage.format.reader import DataFile, read_small_file
@@ -107,8 +106,8 @@ def write_merged(
         for bucket, rows in _rows_by_bucket(paths, snapshot, inputs, columns)
         for each in filter(len, map(select, regroup(bucket, rows)))
     )
-    filtered = bloom.filtered_columns(table.schema) if table else ()
-    return write_rowset(staging, owner_id, columns, groups, filtered) or edits.Rowset(0, 0, 0, 0, b"", b"")
+    schema = table.schema if table else None
+    return write_rowset(staging, owner_id, columns, groups, schema) or edits.Rowset(0, 0, 0, 0, b"", b"")
 
 
 def _unless_cancelled(job: Job, rows: pa.Table) -> pa.Table:
@@ -123,8 +122,17 @@ def _write_on_backend(
     return [(table.id, output)] if output.file_bytes else [], output
 
 
-def stage_merged(home: Home, staging: Staging, snapshot: Snapshot, inputs: Rows, job: Job) -> edits.Rowset:
-    """Writes it on a backend if there is one."""
+def stage_merged(
+    home: Home, staging: Staging, snapshot: Snapshot, inputs: Rows, job: Job, note_written: Callable[[int], None]
+) -> edits.Rowset:
+    """Writes it on a backend if there is one. Otherwise `note_written` is told how many rows are done."""
+    written_count = 0
+
+    def counted(rows: pa.Table) -> pa.Table:
+        nonlocal written_count
+        note_written(written_count := written_count + len(rows))
+        return _unless_cancelled(job, rows)
+
     table = snapshot.find_table_by_id(int(inputs["table_id"][0]))
     kept = kept_rows(home.paths, snapshot, table, inputs) if table else {}
     if table and job.dispatcher:
@@ -133,4 +141,4 @@ def stage_merged(home: Home, staging: Staging, snapshot: Snapshot, inputs: Rows,
             return stage_remotely(
                 home, staging, job, partial(_write_on_backend, subset, inputs, table, kept), [table.id]
             )
-    return write_merged(home.paths, staging, snapshot, inputs, table, kept, partial(_unless_cancelled, job))
+    return write_merged(home.paths, staging, snapshot, inputs, table, kept, counted)

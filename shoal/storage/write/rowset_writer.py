@@ -14,7 +14,6 @@ from shoal.recovery.progress import Progress
 from shoal.recovery.staging import Staging
 from shoal.scheduling.threads import run_fragments
 from shoal.storage.dictionary.slots import Dictionary
-from shoal.storage.format import bloom
 from shoal.storage.format.layout import NO_SLOT, SLOT, stored_columns
 from shoal.storage.format.writer import TINY_ROWS, row_groups, write_rowset
 from shoal.storage.partitions.details import Range
@@ -113,7 +112,7 @@ class RowsetWriter:
 
     def write(self, staging: Staging) -> dict[Range, Rowset]:
         ranges, columns = self._store.ranges, stored_columns(self._table)
-        filtered, written_rows = bloom.filtered_columns(self._table.schema), 0
+        schema, written_rows = self._table.schema, 0
 
         def tablet_groups(bucket: int, within: Range) -> Iterator[tuple[int, pa.Table]]:
             nonlocal written_rows
@@ -130,7 +129,7 @@ class RowsetWriter:
 
         def write_partition(within: Range) -> Rowset | None:
             groups = (each for bucket in self._store.buckets(within) for each in tablet_groups(bucket, within))
-            return write_rowset(staging, self._table.id, columns, groups, filtered, is_tiny=self.row_count < TINY_ROWS)
+            return write_rowset(staging, self._table.id, columns, groups, schema, is_tiny=self.row_count < TINY_ROWS)
 
         rowsets = list(run_fragments(write_partition, ranges, self.threads))
         return {each: rowset for each, rowset in zip(ranges, rowsets, strict=True) if rowset is not None}

@@ -1,5 +1,6 @@
 """Functions that compute with the numbers in an array, or that make an array of numbers or times."""
 
+import msgspec
 from sqlglot import exp
 
 from shoal.catalog.column_type import ColumnType
@@ -21,6 +22,8 @@ from shoal.expressions.nodes import Call, Typed, call
 from shoal.types.dtypes import BIGINT, DATETIME, DOUBLE, LARGEINT, STRING, UNKNOWN, array_of, item_type
 
 _BLOCK_ITEMS = 100
+VECTOR = "$vector"
+
 _numbers, _floats = array_parameter(to_number), array_parameter(to_float)
 _NUMBER_STEP = at_most_made("({1} - {0}) / nullif({2}, 0)", "CASE WHEN {0} >= 0 AND {1} >= 0 AND {2} > 0 THEN {2} END")
 _TIME_STEP = at_most_made("(epoch({1}) - epoch({0})) / nullif(epoch({2}), 0)", "CASE WHEN epoch({2}) > 0 THEN {2} END")
@@ -76,10 +79,26 @@ def _range(site: CallSite, *given: Typed) -> Typed:
     return call("array_range", array_of(BIGINT), start, stop, step)
 
 
+def _to_vector(value: Typed) -> Typed:
+    """A vector that is written out stays one text. As a node for each number, it would take longer than a search."""
+    is_of_floats = value.dtype.is_array and value.dtype.elements[0][1].is_float
+    if is_of_floats or (value.node.is_string and numbers_in(value.node.name) is not None):
+        return call(VECTOR, array_of(DOUBLE), value)
+    return _floats(value)
+
+
+def numbers_in(text: str) -> list[float] | None:
+    """Reads text such as [1, 2.5]."""
+    try:
+        return msgspec.json.decode(text, type=list[float])
+    except msgspec.MsgspecError:
+        return None
+
+
 def _of_vectors(name: str, sql: str) -> Function:
     """A NULL among the numbers makes the result NULL."""
     whole = f"CASE WHEN list_count({{0}}) + list_count({{1}}) = 2 * len({{0}}) AND len({{0}}) > 0 THEN {sql} END"
-    return Function(name, [_floats, _floats], DOUBLE, equally_long(name, ["{0}", "{1}"], whole))
+    return Function(name, [_to_vector, _to_vector], DOUBLE, equally_long(name, ["{0}", "{1}"], whole))
 
 
 def _cross_product_sql() -> str:
@@ -105,6 +124,10 @@ FUNCTIONS = [
     _of_vectors("l1_distance", "list_sum(list_transform({0}, lambda __item, __at: abs(__item - {1}[__at])))"),
     _of_vectors("l2_distance", "list_distance({0}, {1})"),
     _of_vectors("inner_product", "list_inner_product({0}, {1})"),
+    # Where an ANN index does not answer these two, they are exact.
+    _of_vectors("l2_distance_approximate", "list_distance({0}, {1})"),
+    _of_vectors("inner_product_approximate", "list_inner_product({0}, {1})"),
+    Function(VECTOR, [as_is], sql="CAST({0} AS DOUBLE[])"),
     _of_vectors("cosine_similarity", _COSINE),
     _of_vectors("cosine_distance", f"1 - {_COSINE}"),
     Function("array_cross_product", [_floats, _floats], array_of(DOUBLE), _cross_product_sql()),

@@ -6,10 +6,11 @@ from shoal.expressions.functions.text import (
     encodings,
     formatting,
     hashes,
+    matching,
     patterns,
     searching,
     slicing,
     urls,
 )
 
-FAMILIES = (addresses, building, encodings, formatting, hashes, patterns, searching, slicing, urls)
+FAMILIES = (addresses, building, encodings, formatting, hashes, matching, patterns, searching, slicing, urls)
