@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 from shoal.catalog.registers import Register, read_register
 from shoal.catalog.snapshot import Snapshot
+from shoal.catalog.values import Table
 from shoal.editlog.errors import InputError, NotFoundError, NotSupportedError
 from shoal.ingest.sources.find import FoundFile
 from shoal.lake.catalogs.definition import Definition, kind_of
@@ -122,6 +123,12 @@ class Lakes:
                 self._tables[name, moment] = found = own.load(database, table, moment)
             found.catalog = catalog
         return self._tables[name, moment]
+
+    def described(self, name: str, moment: Moment | None = None) -> Table:
+        """With the indexes that this home has been given for it."""
+        table = self.table(name, moment).described
+        indexes = self.definition(split_name(name)[0]).indexes_on(table._replace(name=name))
+        return table._replace(schema=table.schema._replace(indexes=indexes))
 
     def snapshots(self, name: str) -> "pa.Table":
         catalog, database, table = split_name(name)

@@ -22,12 +22,15 @@ from shoal.expressions.growth import may_outgrow
 from shoal.lake.lakes import Lakes
 from shoal.recovery.progress import Progress
 from shoal.scheduling.job import Job
+from shoal.search.indexes.vectors import Effort
+from shoal.search.picking import Runner
 from shoal.sql import long_planning, plan_cache
 from shoal.sql.async_views import routing
 from shoal.sql.executor.run import QueryRun
 from shoal.sql.job_listings import LISTINGS
 from shoal.sql.open_transaction import OpenTransaction
 from shoal.sql.optimizer import rules
+from shoal.sql.optimizer.search.rule import Searching
 from shoal.sql.parser.ast import AsOf, Name, Query
 from shoal.sql.parser.statements import Parsed
 from shoal.sql.plan_cache import PlanKey
@@ -125,7 +128,7 @@ class Context:
     def described(self, snapshot: Snapshot, name: Name) -> Table:
         """As `table_or_view`, for what needs only the columns, and so takes a lake table too."""
         in_lake = name.in_lake(self.database)
-        return self.lakes.table(in_lake).described if in_lake else self.table_or_view(snapshot, name)
+        return self.lakes.described(in_lake) if in_lake else self.table_or_view(snapshot, name)
 
     def table(self, snapshot: Snapshot, name: Name) -> Table:
         return snapshot.table(self.table_or_view(snapshot, name).name)
@@ -178,7 +181,12 @@ class Context:
             return plan
         plan = self.plan(query, snapshot)
         are_named = all(each.table.catalog and not each.is_past for each in plan.lakes.values())
-        if plan.table_scans and are_named and not (plan.virtuals or self.volatile_names or self.past_snapshots):
+        is_searched = any(each.search for each in plan.table_scans.values())  # Such a plan holds rows.
+        if (
+            plan.table_scans
+            and are_named
+            and not (is_searched or plan.virtuals or self.volatile_names or self.past_snapshots)
+        ):
             plan_cache.keep(snapshot, key, plan)
         return plan
 
@@ -192,7 +200,18 @@ class Context:
             routing.route(plan, namespace)
         plan.has_backends = self.job.dispatcher is not None
         plan.is_isolated = isolation.children is not None and (may_outgrow(plan.query) or may_spin(plan))
-        return rules.optimise(plan, self._rules())
+        return rules.optimise(plan, self._rules(), self._searching())
+
+    def _searching(self) -> Searching:
+        job, progress, searched_count = self.job, self.progress, 0
+
+        def note_done(row_count: int) -> None:
+            nonlocal searched_count
+            job.give_way()
+            progress("Searching rows", searched_count := searched_count + row_count, None)
+
+        effort = Effort(*(int(float(self.variables.get(name))) for name in ("hnsw_ef_search", "ivf_nprobe")))
+        return Searching(self.engine.cache, Runner(min(self.engine.threads, job.threads), note_done), effort)
 
     def _rules(self) -> set[str]:
         """An open transaction's own rows may have slots that the dictionaries of its snapshot lack."""

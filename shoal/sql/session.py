@@ -36,6 +36,7 @@ from shoal.sql.ddl import (
     alter_table,
     async_views,
     create_drop,
+    indexes,
     jobs,
     lake_catalogs,
     logical_views,
@@ -370,7 +371,8 @@ class Session:
         catalog = catalog_of(self.database)
         if catalog != INTERNAL_CATALOG and not isinstance(parsed.statement, s.Query | s.Explain):
             [parsed] = parse(parsed.text, parsed.parameters, catalog)  # An earlier statement may have switched.
-            lake_catalogs.require_possible(parsed.statement, catalog)
+            if not indexes.is_of_lake(parsed.statement, self.database):
+                lake_catalogs.require_possible(parsed.statement, catalog)
         statement = parsed.statement
         home = self.engine.home
         started = time.perf_counter() - self._parsing_seconds

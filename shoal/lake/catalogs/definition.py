@@ -2,13 +2,17 @@
 
 import re
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from typing import NamedTuple
 
 from shoal.auth.sealing import seal, unseal
+from shoal.catalog.schema import Index, Schema
+from shoal.catalog.values import Table
 from shoal.editlog.errors import InputError
 from shoal.lake.storage import SECRET_NAME, SETTINGS, without_password
 from shoal.recovery.paths import HomePaths
 from shoal.recovery.store.location import CLIENT_TUNING, OLDER_NAMES
+from shoal.search.indexes.definitions import definition_of
 
 HIDDEN = "******"
 SQL_NAME = "iceberg.jdbc.catalog_name"
@@ -91,6 +95,27 @@ class Definition(NamedTuple):
     changed_ms: int
     shown: tuple[tuple[str, str], ...] = ()  # its properties, with the secrets hidden
     sealed: bytes = b""  # those that have a secret, encrypted
+    indexes: tuple[tuple[str, tuple[str, ...], Index], ...] = ()  # each with its database.table and its columns' names
+
+    def indexes_on(self, table: Table) -> tuple[Index, ...]:
+        """The lake's owners may have dropped or retyped a column. Its indexes are then left out."""
+        own_name, by_name = table.name.partition(".")[2].lower(), {each.name: each for each in table.schema.columns}
+        found = []
+        for name, columns, fields in self.indexes:
+            if name == own_name and by_name.keys() >= set(columns):
+                index = Index(*fields)._replace(column_ids=tuple(by_name[each].id for each in columns))
+                with suppress(InputError):
+                    definition_of(index, by_name[columns[0]])
+                    found.append(index)
+        return tuple(found)
+
+    def indexing(self, table_name: str, schema: Schema) -> "Definition":
+        own_name = table_name.partition(".")[2].lower()
+        own = (
+            (own_name, tuple(schema.column(at).name for at in each.column_ids), each._replace(column_ids=()))
+            for each in schema.indexes
+        )
+        return self._replace(indexes=(*(each for each in self.indexes if each[0] != own_name), *own))
 
     def having(self, paths: HomePaths, properties: Mapping[str, str]) -> "Definition":
         shown = {name: _shown(name, value) for name, value in properties.items()}

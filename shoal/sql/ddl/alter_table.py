@@ -14,7 +14,7 @@ from shoal.ingest.kafka.rewinding import noting_old_name
 from shoal.sql import table_columns
 from shoal.sql.context import Context
 from shoal.sql.ddl import columns as column_changes
-from shoal.sql.ddl import create_drop, partitions, properties, rebucket, rewrite, rollback, table_schema, tiers
+from shoal.sql.ddl import create_drop, indexes, partitions, properties, rebucket, rewrite, rollback, table_schema, tiers
 from shoal.sql.ddl.properties import WIDTH_PROPERTY
 from shoal.sql.ddl.views import add_view
 from shoal.sql.parser import ast as s
@@ -68,16 +68,8 @@ def _changed_schema(context: Context, draft: Draft, table: Table, clause: s.Clau
             return column_changes.rename_column(schema, name, new_name)
         case s.SetComment(comment):
             return schema._replace(comment=comment)
-        case s.AddIndex(index, if_not_exists):
-            is_there = if_not_exists and any(name == index.name for name, *_ in schema.indexes)
-            return (
-                schema
-                if is_there
-                else schema._replace(indexes=(*schema.indexes, table_schema.make_index(index, schema)))
-            )
-        case s.Drop("INDEX", name):
-            _without("index", [(each[0],) for each in schema.indexes], clause)
-            return schema._replace(indexes=tuple(each for each in schema.indexes if each[0] != name))
+        case s.AddIndex() | s.Drop("INDEX"):
+            return indexes.changed(schema, clause)
         case s.AddView():
             return add_view(context, draft, table, clause)
         case s.Drop("VIEW", name):
@@ -107,14 +99,6 @@ def _set_properties(transaction: WriteTransaction, table: Table, clause: s.SetPr
     dynamic.bring_up_to_date(draft, table := draft.alter(table, schema))
     if group is not None:
         rebucket.join_group(transaction, table, group)
-
-
-def _check_index(draft: Draft, table: Table, clause: s.BuildIndex) -> None:
-    """There is nothing to build: an index only saves reading, and files get theirs as they are written or merged."""
-    if clause.name is not None and clause.name not in (name for name, *_ in table.schema.indexes):
-        raise NotFoundError(f"Table {table.name} has no index {clause.name}. SHOW INDEX lists those that it has.")
-    if clause.partitions:
-        find_partitions(draft.snapshot, table, clause.partitions.names, are_temporary=clause.partitions.are_temporary)
 
 
 def _drop_partition(draft: Draft, table: Table, clause: s.Drop) -> None:
@@ -169,8 +153,6 @@ def _apply(context: Context, transaction: WriteTransaction, table: Table, clause
             create_drop.replace_table(context, transaction, table, clause)
         case s.SetProperties():
             _set_properties(transaction, table, clause)
-        case s.BuildIndex():
-            _check_index(draft, table, clause)
         case s.DistributedBy():
             draft.alter(table, table.schema, buckets=_bucket_count(table, clause))
 
@@ -188,7 +170,7 @@ def _suits_an_async_view(clause: s.Clause) -> bool:
         return clause.kind in ("INDEX", "VIEW")
     if isinstance(clause, s.SetProperties):
         return not any(key.startswith(dynamic.PREFIX) for key in clause.properties)
-    return _suits_a_view(clause) or isinstance(clause, s.AddIndex | s.BuildIndex | s.AddView | s.ReplaceTable)
+    return _suits_a_view(clause) or isinstance(clause, s.AddIndex | s.AddView | s.ReplaceTable)
 
 
 def _alter(context: Context, statement: s.Alter, transaction: WriteTransaction) -> tuple[int, list[int]]:
@@ -225,6 +207,12 @@ def _drop_views(table_id: int, view_ids: list[int], transaction: WriteTransactio
 
 def alter(context: Context, statement: s.Alter) -> None:
     """Runs ALTER TABLE. A view that it creates is built before it returns, or is dropped again."""
+    if indexes.is_of_lake(statement, context.database):
+        indexes.change_in_lake(context, statement)
+        return
+    if isinstance(statement.clauses[0], s.BuildIndex):
+        indexes.build(context, statement.table, statement.clauses[0])
+        return
     table_id, new_view_ids = context.transact(partial(_alter, context, statement))
     if not new_view_ids:
         context.catch_up_views([table_id])

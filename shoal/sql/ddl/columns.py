@@ -110,7 +110,7 @@ def drop_column(schema: Schema, name: str) -> Schema:
     return schema._replace(
         columns=tuple(each for each in schema.columns if each != column),
         sort_by=tuple(each for each in schema.sort_by if each != column.id),
-        indexes=tuple(index for index in schema.indexes if column.id not in index[2]),
+        indexes=tuple(index for index in schema.indexes if column.id not in index.column_ids),
         properties=_with_filtered(schema, column, None),
         last_column_id=_last_id(schema),
     )

@@ -3,10 +3,11 @@
 from collections.abc import Sequence
 
 from shoal.catalog.column_type import ColumnType, parse_type
-from shoal.catalog.schema import AGGREGATE, DUPLICATE, MAX_COLUMN_COUNT, UNIQUE, Column, Schema
+from shoal.catalog.schema import AGGREGATE, DUPLICATE, MAX_COLUMN_COUNT, UNIQUE, Column, Index, Schema
 from shoal.editlog.errors import InputError
 from shoal.expressions import column_values
 from shoal.ingest.constraints import NOW, TODAY, check_default
+from shoal.search.indexes.definitions import check_indexes
 from shoal.sql.ddl import properties
 from shoal.sql.ddl.properties import WIDTH_PROPERTY
 from shoal.sql.parser.ast import ColumnSpec, CreateTable, IndexSpec, Partitioning
@@ -101,8 +102,11 @@ def _can_be_key(dtype: ColumnType) -> bool:
     return dtype.has_order and not dtype.is_json
 
 
-def make_index(spec: IndexSpec, schema: Schema) -> tuple[str, str, tuple[int, ...]]:
-    return spec.name, spec.kind, ids_of(schema, spec.columns)
+def make_index(spec: IndexSpec, schema: Schema) -> Index:
+    index = Index(spec.name, spec.kind, ids_of(schema, spec.columns), tuple(spec.properties.items()), spec.comment)
+    if len(index.column_ids) > 1 and index.properties:
+        raise InputError(f"Index {spec.name} has properties, and so takes one column. Give each column its own.")
+    return index
 
 
 def _key_prefix(columns: Sequence[Column]) -> tuple[int, ...]:
@@ -187,8 +191,7 @@ def check_schema(schema: Schema, now_ms: int, *, is_new: bool = False) -> None:
     names = [fold_header(column.name) for column in schema.columns]
     if not 0 < len(schema.visible_columns) <= MAX_COLUMN_COUNT or len(set(names)) < len(names):
         raise InputError(f"A table has 1 to {MAX_COLUMN_COUNT:,} columns, whose names differ in more than letter case.")
-    if len({name for name, *_ in schema.indexes}) < len(schema.indexes):
-        raise InputError("Two indexes have the same name. Rename one.")
+    check_indexes(schema)
     if sum(column.counts_from is not None for column in schema.columns) > 1:
         raise InputError("A table has at most one AUTO_INCREMENT column.")
     if schema.model != DUPLICATE and not schema.sort_by:

@@ -14,13 +14,15 @@ from shoal.scheduling.job import Job
 from shoal.scheduling.threads import run_fragments
 from shoal.sql.executor.source import Meter
 from shoal.sql.optimizer.narrow_sums import narrow_type
-from shoal.sql.planner.plan import Scan
+from shoal.sql.planner.plan import Scan, ScanChunk
 from shoal.storage.cache.disk_cache import Cache
 from shoal.storage.format.layout import NO_SLOT, SLOT
 from shoal.storage.format.reader import is_tiny, read_footer, read_tiny_row_groups
+from shoal.storage.scan import picked_rows
 from shoal.storage.scan.cached_columns import are_cached, narrow_decimal
+from shoal.storage.scan.picked_rows import PickedRows
 from shoal.storage.scan.substrings import rows_that_may_contain
-from shoal.storage.scan.tablets import Chunk, LiveRows, MergedTablet, RowGroup
+from shoal.storage.scan.tablets import LiveRows, MergedTablet, RowGroup
 from shoal.types import arrow
 from shoal.types.duckdb_types import duck_type
 
@@ -28,16 +30,30 @@ _TINY_PER_BATCH = 128
 _ENCODED = pa.dictionary(pa.int32(), pa.string())
 
 
-def _is_encoded(column: Column, sample: Chunk | None) -> bool:
-    if not column.type.is_text or sample is None or isinstance(sample, MergedTablet):
+def _is_encoded(column: Column, sample: ScanChunk | None) -> bool:
+    if not column.type.is_text or sample is None or isinstance(sample, MergedTablet | PickedRows):
         return False
     file, number = sample.row_groups[0]
     footer = read_footer(file)
     return column.id in footer.positions and footer.chunk(number, column).has_dictionary_page
 
 
-def batched(chunks: Iterable[Chunk]) -> Iterator[list[Chunk]]:
-    """Groups chunks into batches. The row groups of tiny files go together, as each batch has a fixed cost."""
+def _batched_picks(chunks: Iterable[ScanChunk]) -> Iterator[list[ScanChunk]]:
+    batch, row_count = list[ScanChunk](), 0
+    for chunk in chunks:
+        batch.append(chunk)
+        if (row_count := row_count + chunk.row_count) >= picked_rows.MOST_ROWS:
+            yield batch
+            batch, row_count = [], 0
+    if batch:
+        yield batch
+
+
+def batched(chunks: Sequence[ScanChunk]) -> Iterator[list[ScanChunk]]:
+    """Groups chunks into batches, as each has a fixed cost. Picked rows go together, and so do those of tiny files."""
+    if chunks and isinstance(chunks[0], PickedRows):
+        yield from _batched_picks(chunks)
+        return
     for are_tiny, run in groupby(chunks, lambda each: isinstance(each, RowGroup) and is_tiny(each.file)):
         while batch := list(islice(run, _TINY_PER_BATCH if are_tiny else 1)):
             yield batch
@@ -73,15 +89,18 @@ class ScanReader:
         ]
         return f"SELECT * REPLACE ({', '.join(casts)}) FROM {feed_name}" if casts else None
 
-    def is_effortless(self, chunk: Chunk, places: Sequence[int], job: Job) -> bool:
+    def is_effortless(self, chunk: ScanChunk, places: Sequence[int], job: Job) -> bool:
         """Whether its columns have only to be handed over from the cache."""
         if self._cache is None or self._substrings or isinstance(chunk, MergedTablet):
             return False
         columns = [self._columns[at] for at in places]
+        if isinstance(chunk, PickedRows):
+            stored = [each for each in columns if each not in chunk.given]
+            return not stored or are_cached(next(chunk.by_group()).row_groups, stored, (), self._cache.on(job))
         live = chunk.live if isinstance(chunk, LiveRows) else None
         return are_cached(chunk.row_groups, columns, self._encoded, self._cache.on(job), live)
 
-    def read(self, chunks: Sequence[Chunk], places: Sequence[int], job: Job) -> pa.RecordBatch:
+    def read(self, chunks: Sequence[ScanChunk], places: Sequence[int], job: Job) -> pa.RecordBatch:
         cache = self._cache.on(job) if self._cache else None
         if not places:
             counts = (
@@ -90,11 +109,14 @@ class ScanReader:
             )
             return pa.record_batch([pa.nulls(sum(counts))], ["none"]).select([])
         columns = [self._columns[at] for at in places]
-        if len(chunks) > 1:
+        if isinstance(first := chunks[0], PickedRows):
+            parts = [each.read(columns, cache) for each in chunks if isinstance(each, PickedRows)]
+            read = {column: pa.concat_arrays([each[column] for each in parts]) for column in columns}
+        elif len(chunks) > 1:
             groups = [(each.file, each.number) for chunk in chunks for each in chunk.row_groups]
             read = {column: read_tiny_row_groups(groups, column) for column in columns}
         else:
-            read = chunks[0].read(columns, self._encoded, cache)
+            read = first.read(columns, self._encoded, cache)
         fields = [self.schema.field(at) for at in places]
         arrays = []
         for field, column in zip(fields, columns, strict=True):
@@ -114,7 +136,7 @@ class ScanReader:
 
 class StoredSource(NamedTuple):
     reader: ScanReader
-    chunks: list[Chunk]
+    chunks: list[ScanChunk]
     row_count: int
 
     @property
@@ -125,7 +147,7 @@ class StoredSource(NamedTuple):
         return self.reader.widening_sql(feed_name)
 
     def batches(self, places: Sequence[int], job: Job, threads: int, meter: Meter) -> Iterator[pa.RecordBatch]:
-        def read(chunks: list[Chunk]) -> pa.RecordBatch:
+        def read(chunks: list[ScanChunk]) -> pa.RecordBatch:
             return self.reader.sifted(meter(partial(self.reader.read, chunks, places, job)))
 
         # Threads pay for decoding. To hand over what the cache has, they would only contend for the GIL.

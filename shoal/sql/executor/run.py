@@ -28,13 +28,20 @@ from shoal.sql.executor.fragment import (
 )
 from shoal.sql.executor.lake_source import LakeSource
 from shoal.sql.optimizer import direct_read
-from shoal.sql.planner.plan import LAKE_BUCKET_COUNT, Exchange, LakeScan, QueryPlan, Scan, Virtual
-from shoal.storage.scan.tablets import cache_folders
+from shoal.sql.planner.plan import (
+    LAKE_BUCKET_COUNT,
+    MIN_CACHED_ROWS,
+    Exchange,
+    LakeScan,
+    QueryPlan,
+    Scan,
+    Virtual,
+)
+from shoal.storage.scan.cached_columns import cache_folder
 from shoal.types import arrow
 
 _ROWS_PER_THREAD = 100_000  # Fewer rows than this do not pay for starting a thread.
 _MIN_FRAGMENT_COUNT = 4  # so that one large bucket does not keep many small ones waiting
-_MIN_CACHED_ROWS = 500_000  # a look-up of a few rows should not fill the cache, or wait for it
 
 
 @contextmanager
@@ -65,7 +72,9 @@ class QueryRun:
         self.threads = min(engine.threads, (row_count + other_count) // _ROWS_PER_THREAD + 1)
         is_repeated = any(scan.base for scan in plan.scans.values())  # a view is made for reports that run again
         is_costly = any(scan.table.is_costly for scan in plan.lakes.values())
-        is_worth_caching = is_repeated or is_costly or row_count >= _MIN_CACHED_ROWS
+        # Searches come again and again, and each reads a few rows from many row groups.
+        is_searched = any(scan.search and scan.stored_count >= MIN_CACHED_ROWS for scan in plan.table_scans.values())
+        is_worth_caching = is_repeated or is_costly or is_searched or row_count >= MIN_CACHED_ROWS
         cache = engine.cache() if plan.table_scans and is_worth_caching else None
         self.direct_scans = [scan for scan in plan.scans.values() if scan.is_direct]
         # Any backend may get such a scan, and each has its own cache.
@@ -74,9 +83,8 @@ class QueryRun:
             self.direct_scans = [scan for scan in self.direct_scans if scan not in cached]
         fed = [scan for scan in plan.scans.values() if scan not in self.direct_scans]
         if cache is not None:
-            tablets = (chunks for scan in fed for chunks in scan.chunks.values())
             cache.begin([*(scan.table.id for scan in fed), *(scan.table.cache_id for scan in plan.lakes.values())])
-            cache.use(cache_folders(tablets))
+            cache.use({cache_folder(file) for scan in fed for file in scan.files})
             for lake in plan.lakes.values():
                 cache.use(map(lake.table.access(cache).folder, map(lake.table.files.__getitem__, lake.places)))
         if plan.scans:

@@ -104,6 +104,8 @@ def route(plan: QueryPlan, prune: Callable[[Scan], None]) -> None:
                 continue
             if at or source.alias_column_names:
                 plan.notes.append(f"views of {scan.table.name}: passed over, as it is joined")
+            elif scan.scored:
+                plan.notes.append(f"views of {scan.table.name}: passed over, as its rows are scored")
             elif scan.tablets is not None:
                 plan.notes.append(f"views of {scan.table.name}: passed over, as it names tablets")
             elif best := _choose(select, scan, prune, plan.notes):

@@ -62,7 +62,9 @@ def _may_read_files(scan: Scan) -> bool:
 
 def read_directly(plan: QueryPlan) -> None:
     in_buckets = {scan for exchange in plan.exchanges for scan in exchange.scans}
-    whole = (each for each in plan.scans.values() if not (each.base or each.tablets) and each.buckets is None)
+    whole = (
+        each for each in plan.scans.values() if not (each.base or each.tablets or each.search) and each.buckets is None
+    )
     large = [scan for scan in whole if scan not in in_buckets and scan.row_count() >= MIN_ROWS]
     if not large or _may_stop_early(plan.query):
         return
@@ -86,10 +88,6 @@ def _note_text_groups(plan: QueryPlan, select: exp.Select) -> None:
         scan.is_grouped_by_text = any(column.type.is_text for column in columns if column)
 
 
-def _files_of(scan: Scan) -> list[DataFile]:
-    return sorted({each.file for each in scan.row_groups})
-
-
 def worth_caching(scans: Iterable[Scan], cache: Cache) -> list[Scan]:
     """Returns those of a run's direct scans whose columns have been read before, and fit in the cache."""
     by_table = defaultdict(list)
@@ -99,7 +97,7 @@ def worth_caching(scans: Iterable[Scan], cache: Cache) -> list[Scan]:
     chosen, room_bytes = [], cache.usable_bytes() * _CACHE_SHARE
     for table_id, own in by_table.items():
         columns = {column for scan in own for column in scan.used_columns.values()}
-        files = {file for scan in own for file in _files_of(scan)}
+        files = {file for scan in own for file in scan.files}
         if cache.were_wanted(table_id, (column.cache_name for column in columns)):
             size_bytes = sum(decoded_bytes(file, column) for file in files for column in columns)
             if size_bytes <= room_bytes:
@@ -130,5 +128,5 @@ def _select(columns: dict[str, Column], files: list[DataFile]) -> str:
 
 def direct_scan(scan: Scan) -> DirectScan:
     """Makes the scan with which DuckDB reads the files itself. It has only the columns that have been checked."""
-    files = _files_of(scan)
+    files = sorted(scan.files)
     return DirectScan(_select(scan.used_columns, files), files, list(scan.used_columns.values()), scan.row_count())

@@ -13,7 +13,7 @@ def find_summed(plan: QueryPlan) -> None:
     for exchange in plan.exchanges:
         for table in exchange.query.find_all(exp.Table):
             scan, select = plan.scan_of(table), table.parent_select
-            if scan and select and not scan.merged_count:
+            if scan and select and not scan.merged_count and scan.search is None:
                 uses = [each for each in select.find_all(exp.Column) if each.table in (table.alias_or_name, "")]
                 others = {each.name for each in uses if not as_call(each.parent, "sum")}
                 names = ({each.name for each in uses} - others) & scan.columns.keys()

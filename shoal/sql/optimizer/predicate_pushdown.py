@@ -1,6 +1,7 @@
 """The first rule: which values of each scan's columns can matter, by the conditions above it."""
 
 from collections import defaultdict
+from collections.abc import Mapping
 from contextlib import suppress
 from datetime import date, datetime
 from decimal import Decimal
@@ -16,6 +17,7 @@ from shoal.expressions.functions import registry
 from shoal.expressions.functions.definition import Volatility
 from shoal.expressions.growth import may_outgrow
 from shoal.expressions.nodes import Call, conjuncts
+from shoal.search.picking import SCORE
 from shoal.sql.planner.domains import AND, IS_NULL, OR, Domain, Test, domain_of
 from shoal.sql.planner.plan import QueryPlan, Reference, Scan, grouping_sets, own_nodes, reference_to, sources_of
 
@@ -28,7 +30,7 @@ OPERATORS: dict[type, str] = {
     exp.GTE: ">=",
     exp.NullSafeEQ: "==",
 }
-_MIRRORED = str.maketrans("<>", "><")
+MIRRORED = str.maketrans("<>", "><")
 _UNKNOWN = object()
 _MAX_COMPUTED_COUNT = 8  # of one list's constants, since each takes a query
 
@@ -83,7 +85,7 @@ def _combined(operator: str, parts: list[Tests]) -> Tests:
 
 def _comparison(operator: str, column: exp.Expr, other: exp.Expr) -> Tests:
     if not reference_to(column):
-        column, other, operator = other, column, operator if operator == "<>" else operator.translate(_MIRRORED)
+        column, other, operator = other, column, operator if operator == "<>" else operator.translate(MIRRORED)
     if not (reference := reference_to(column)) or (value := constant(other)) is _UNKNOWN:
         return {}
     return {reference: Test(operator, value)}
@@ -151,23 +153,22 @@ def _select_tests(select: exp.Select, wanted: dict[int, Test]) -> Tests:
     return _combined(AND, [tests, *implied])
 
 
-def _narrow(plan: QueryPlan, query: exp.Expr, wanted: dict[int, Test]) -> None:
+def _narrow(plan: QueryPlan, query: exp.Expr, wanted: dict[int, Test], known: Mapping[int, Tests]) -> None:
     if isinstance(query, exp.Subquery | exp.SetOperation):
         is_open = not (query.args.get("limit") or query.args.get("offset") or query.args.get("by_name"))
         for side in filter(None, (query.this, query.args.get("expression"))):
-            _narrow(plan, side, wanted if is_open and isinstance(query, exp.Subquery | exp.Union) else {})
+            _narrow(plan, side, wanted if is_open and isinstance(query, exp.Subquery | exp.Union) else {}, known)
     if not isinstance(query, exp.Select):
         return
-    tests = _select_tests(query, wanted)
+    tests = _combined(AND, [_select_tests(query, wanted), known.get(id(query), {})])
     for source in sources_of(query):
         own = {name: test for (alias, name), test in tests.items() if alias == source.alias_or_name}
         if scan := plan.table_scan_of(source):
-            scan.domains = {
-                scan.columns[n]: domain_of(test, scan.columns[n]) for n, test in own.items() if n in scan.columns
-            }
+            stored = (name for name in own if name in scan.columns and name != SCORE.name)
+            scan.domains = {scan.columns[name]: domain_of(own[name], scan.columns[name]) for name in stored}
         elif isinstance(source, exp.Subquery) and isinstance(source.this, exp.Query):
             names = source.alias_column_names or source.this.named_selects
-            _narrow(plan, source.this, {names.index(name): test for name, test in own.items() if name in names})
+            _narrow(plan, source.this, {names.index(name): test for name, test in own.items() if name in names}, known)
 
 
 def domains_within(where: exp.Where, scan: Scan) -> dict[Column, Domain]:
@@ -175,9 +176,10 @@ def domains_within(where: exp.Where, scan: Scan) -> dict[Column, Domain]:
     return {scan.columns[name]: domain_of(test, scan.columns[name]) for (_, name), test in tests_of(where.this).items()}
 
 
-def find_domains(plan: QueryPlan) -> None:
+def find_domains(plan: QueryPlan, known: Mapping[int, Tests]) -> None:
+    """`known` has further tests of sources, by the id of their SELECT."""
     for query in plan.query.find_all(exp.Query):
         parent = query.parent
         is_source = isinstance(parent, exp.From | exp.Join) and query.arg_key == "this"
         if not is_source and not (isinstance(parent, exp.Subquery | exp.SetOperation) and isinstance(query, exp.Query)):
-            _narrow(plan, query, {})
+            _narrow(plan, query, {}, known)

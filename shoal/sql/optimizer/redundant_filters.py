@@ -54,7 +54,7 @@ def drop_conditions(plan: QueryPlan) -> None:
         for where in list(query.find_all(exp.Where)):
             sources = sources_of(where.parent) if isinstance(where.parent, exp.Select) else []
             scan = plan.scan_of(sources[0]) if len(sources) == 1 and not sources[0].alias_column_names else None
-            if scan is not None and not scan.is_direct and scan.chunks and not scan.merged_count:
+            if scan is not None and not (scan.is_direct or scan.search) and scan.chunks and not scan.merged_count:
                 kept = [each for each in conjuncts(where) if not _is_proven(each, sources[0].alias_or_name, scan)]
                 if len(kept) < len(conjuncts(where)):
                     where.replace(exp.Where(this=exp.and_(*kept, copy=False)) if kept else None)

@@ -15,6 +15,8 @@ from shoal.sql.optimizer import (
     slot_keys,
     substrings,
 )
+from shoal.sql.optimizer.search.join_keys import tests_by_joins
+from shoal.sql.optimizer.search.rule import Searching, pick_rows
 from shoal.sql.planner.plan import QueryPlan, Scan
 
 _PRUNING: dict[str, Callable[[Scan], None]] = {
@@ -34,6 +36,8 @@ RULES = (
     "partition_pruning",
     "routing",
     *_PRUNING,
+    "indexes",
+    "join_keys",
     colocate.COLOCATE_JOIN,
     colocate.LOCAL_AGGREGATE,
     colocate.LOCAL_DISTINCT,
@@ -42,25 +46,40 @@ RULES = (
 )
 
 
-def optimise(plan: QueryPlan, rules: Collection[str]) -> QueryPlan:
+def _prune_partitions(plan: QueryPlan, rules: Collection[str]) -> None:
+    for scan in plan.scans.values():
+        if "partition_pruning" in rules and _is_open(scan):
+            pruning.prune_partitions(scan)
+    for lake in plan.lakes.values():
+        if "partition_pruning" in rules and lake.search is None:
+            lake_pruning.prune_files(lake)
+        if "row_group_pruning" in rules and lake.search is None:
+            lake_pruning.prune_row_groups(lake)
+
+
+def _is_open(scan: Scan) -> bool:
+    """Whether its rows have yet to be chosen, by a view's own pruning or by a search."""
+    return scan.base is None and scan.search is None
+
+
+def optimise(plan: QueryPlan, rules: Collection[str], searching: Searching) -> QueryPlan:
     def prune(scan: Scan) -> None:
         for name, rule in _PRUNING.items():
             if name in rules:
                 rule(scan)
 
-    predicate_pushdown.find_domains(plan)
-    if "partition_pruning" in rules:
-        for scan in plan.scans.values():
-            pruning.prune_partitions(scan)
-    for lake in plan.lakes.values():
-        if "partition_pruning" in rules:
-            lake_pruning.prune_files(lake)
-        if "row_group_pruning" in rules:
-            lake_pruning.prune_row_groups(lake)
+    predicate_pushdown.find_domains(plan, {})
+    _prune_partitions(plan, rules)
     if "routing" in rules:
         choose_view.route(plan, prune)
-    for scan in plan.scans.values():
-        if scan.base is None:
+    for scan in filter(_is_open, plan.scans.values()):
+        prune(scan)
+    pick_rows(plan, searching, uses_indexes="indexes" in rules)
+    is_joined = len(plan.table_scans) > 1 and any(scan.search for scan in plan.scans.values())
+    if is_joined and "join_keys" in rules and (known := tests_by_joins(plan, searching.cache())):
+        predicate_pushdown.find_domains(plan, known)
+        _prune_partitions(plan, rules)
+        for scan in filter(_is_open, plan.scans.values()):
             prune(scan)
     if not plan.is_isolated:
         colocate.distribute(plan, rules)

@@ -114,6 +114,8 @@ class IndexSpec(NamedTuple):
     name: str
     kind: str
     columns: tuple[str, ...]
+    properties: Properties
+    comment: str
 
 
 class PartitionSpec(NamedTuple):

@@ -14,7 +14,6 @@ from shoal.types import dtypes
 _MODELS = {"DUPLICATE KEY": DUPLICATE, "UNIQUE KEY": UNIQUE}
 _MODELS |= {"AGGREGATE KEY": AGGREGATE, "AGG KEY": AGGREGATE, "PRIMARY KEY": UNIQUE}
 _UNITS = ("HOUR", "DAY", "WEEK", "MONTH", "QUARTER", "YEAR")
-# Each gives a Bloom filter at most. Their properties tune MATCH and approximate searches, which are refused.
 _INDEX_KINDS = ("INVERTED", "BITMAP", "NGRAM_BF", "BLOOMFILTER", "ANN", "BTREE")
 _NAMED_NUMBERS = {"PI": repr(math.pi), "E": repr(math.e)}
 _CONSTRAINTS = ("FOREIGN KEY", "UNIQUE KEY", "UNIQUE INDEX", "UNIQUE (", "CHECK (", "FULLTEXT INDEX", "FULLTEXT KEY")
@@ -95,10 +94,7 @@ class TableParser(ClauseParser):
         kind = self.name().upper() if self.take("USING") else "INVERTED"
         if kind not in _INDEX_KINDS:
             self.refuse(f"An index USING {kind}", f"The kinds are {', '.join(_INDEX_KINDS)}")
-        self.optional_properties()
-        if self.take("COMMENT"):
-            self.text()
-        return s.IndexSpec(name, kind, columns)
+        return s.IndexSpec(name, kind, columns, self.optional_properties(), self.text() if self.take("COMMENT") else "")
 
     def _default(self, column: s.ColumnSpec) -> str | None:
         if word := self.take_any(NOW, TODAY):

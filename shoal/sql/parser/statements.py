@@ -347,8 +347,7 @@ class StatementParser(ViewParser, SessionParser, RoutineLoadParser):
         return s.Export(s.Query(select, self.sql), path, properties)
 
 
-def _tokens_for(value: Any, at: Token) -> Iterator[Token]:
-    """A parameter becomes tokens, and so can never be read as SQL."""
+def _spelled(value: Any) -> list[tuple[TokenType, str]]:
     value = value.item() if isinstance(value, np.generic) else value
     if value is None or isinstance(value, bool):
         kinds = [
@@ -368,9 +367,20 @@ def _tokens_for(value: Any, at: Token) -> Iterator[Token]:
         if isinstance(value, datetime) and value.tzinfo is not None:
             value = value.astimezone(UTC).replace(tzinfo=None)
         kinds = [(TokenType.STRING, str(value))]
+    elif isinstance(value, list) or (isinstance(value, np.ndarray) and value.ndim):
+        items = value.tolist() if isinstance(value, np.ndarray) else value
+        kinds = [each for item in items for each in (*_spelled(item), (TokenType.COMMA, ","))]
+        kinds = [(TokenType.L_BRACKET, "["), *kinds[:-1], (TokenType.R_BRACKET, "]")]
     else:
-        raise InputError(f"{value!r:.80} cannot be a parameter. Give text, a finite number, a date, a time or None.")
-    return (Token(kind, text, at.line, at.col, at.start, at.end) for kind, text in kinds)
+        raise InputError(
+            f"{value!r:.80} cannot be a parameter. Give text, a finite number, a date, a time, None or a list of those."
+        )
+    return kinds
+
+
+def _tokens_for(value: Any, at: Token) -> Iterator[Token]:
+    """A parameter becomes tokens, and so can never be read as SQL."""
+    return (Token(kind, text, at.line, at.col, at.start, at.end) for kind, text in _spelled(value))
 
 
 def _checked_tokens(sql: str) -> tuple[str, list[Token]]:

@@ -21,8 +21,9 @@ from shoal.expressions.functions.definition import Environment
 from shoal.ingest.stream.decode import in_zone
 from shoal.lake.lakes import Lakes
 from shoal.recovery.paths import HomePaths
+from shoal.search.indexes.definitions import declared_indexes
 from shoal.sql.parser.ast import AS_OF, INFORMATION_SCHEMA, PARTITIONS, TABLETS, WITH_ADDRESS, AsOf, Name, Query
-from shoal.sql.planner import access, lake_tables, logical_views
+from shoal.sql.planner import access, lake_tables, logical_views, text_search
 from shoal.sql.planner.ctes import inline_ctes, rename_ctes
 from shoal.sql.planner.information_schema import lookup
 from shoal.sql.planner.past import find_past_table, lake_moment
@@ -144,11 +145,16 @@ class _Binder:
         reader = logical_views.reader_of(node, self._snapshot, self._namespace.user)
         if lake_tables.is_file_function(node):
             table = lake_tables.find_files(lakes, reader, node.this, moment)
+            described = table.described
         else:
-            table = lake_tables.find_in_catalog(lakes, reader, str(written.in_lake(self._database)), moment)
-            self.mentions[name] = logical_views.mention_at(node, reader, table.described)
+            table = lake_tables.find_in_catalog(
+                lakes, reader, full_name := str(written.in_lake(self._database)), moment
+            )
+            described = lakes.described(full_name, moment)
+            self.mentions[name] = logical_views.mention_at(node, reader, described)
         columns = {fold_identifier(each.name): each.column for each in table.columns}
         self.lakes[name] = LakeScan(name, table, columns, self._zone, moment is not None, np.arange(len(table.files)))
+        self.lakes[name].indexes = declared_indexes(described.schema)
         self.tables.add_stored(name, columns, shows_hidden=False)
 
     def _dictionary(self, call: exp.Expr) -> Virtual:
@@ -259,6 +265,7 @@ def bind(expanded: Expanded, namespace: Namespace, environment: Environment) -> 
     resolved = resolve(tree, query.sql, binder.tables, environment)
     plan = QueryPlan(resolved.query, resolved.titles, resolved.types, binder.scans, binder.virtuals, binder.lakes)
     _check_columns(plan, binder, expanded.views)
+    text_search.bind_searches(plan)
     borrowed = (each for each in (*expanded.views, *binder.mentions.values()) if each.reader != namespace.user)
     if any(each._replace(reader=namespace.user).is_limited for each in borrowed):
         plan.hiding_view = expanded.name or expanded.views[0].table.name

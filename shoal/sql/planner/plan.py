@@ -1,7 +1,7 @@
 """A query on its way to DuckDB. The rules each change it a little; what they leave is what runs."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import NamedTuple, Protocol
@@ -16,16 +16,23 @@ from shoal.catalog.schema import Column
 from shoal.catalog.snapshot import Snapshot
 from shoal.catalog.values import Rows, Table
 from shoal.expressions.duckdb_sql import for_duckdb
-from shoal.expressions.nodes import is_modified, is_modifier
+from shoal.expressions.nodes import Call, is_modified, is_modifier
 from shoal.ingest.sources.origin import short_hash
 from shoal.lake.columns import LakeColumn
+from shoal.lake.reading.searched import PickedSplit
 from shoal.lake.table import LakeTable
 from shoal.recovery.paths import HomePaths
+from shoal.search.indexes.definitions import SearchIndex, declared_indexes
+from shoal.search.picking import Search
 from shoal.sql.planner.domains import Domain
+from shoal.storage.format.reader import DataFile
+from shoal.storage.scan.picked_rows import PickedRows
 from shoal.storage.scan.tablets import Chunk, Matching, MergedTablet, RowGroup, plan_chunks
 
 Reference = tuple[str, str]  # a source's alias, and a column
+ScanChunk = Chunk | PickedRows
 LAKE_BUCKET_COUNT = 32
+MIN_CACHED_ROWS = 500_000  # A look-up of a few rows should not fill the cache, or wait for it.
 
 
 class TableScan(Protocol):
@@ -35,6 +42,15 @@ class TableScan(Protocol):
     columns: dict[str, Column]
     domains: dict[Column, Domain]
     is_past: bool
+    scored: list[Call]  # the MATCHes that its score() is of
+    search: Search | None  # that has picked its rows
+
+    @property
+    def indexes(self) -> Sequence[SearchIndex]: ...
+
+    @property
+    def stored_count(self) -> int:
+        """About how many rows it has before row groups are pruned or rows are picked."""
 
     def row_count(self, bucket: int | None = None) -> int: ...
 
@@ -63,6 +79,16 @@ class Scan:
     used_columns: dict[str, Column] = field(default_factory=dict)  # of a large scan, whose integers are fed narrow
     is_direct: bool = False  # DuckDB may read the files itself.
     is_grouped_by_text: bool = False
+    scored: list[Call] = field(default_factory=list)
+    search: Search | None = None
+
+    @cached_property
+    def indexes(self) -> Sequence[SearchIndex]:
+        return declared_indexes(self.table.schema)
+
+    @cached_property
+    def stored_count(self) -> int:
+        return int(self.snapshot.rowsets(self.table, self.chosen)["rows"].sum())
 
     @cached_property
     def partitions(self) -> Rows:
@@ -71,22 +97,33 @@ class Scan:
     def keep_to(self, partitions: Rows) -> None:
         self.chosen = self.partitions = partitions
 
-    @cached_property
-    def chunks(self) -> dict[int, list[Chunk]]:
-        """The chunks to read, by bucket. They must not be asked for before the pruning is done."""
+    @property
+    def wanted_buckets(self) -> dict[int, set[int]] | None:
+        """By partition id, unless all are."""
         partitions, wanted = self.partitions, None
         if self.buckets is not None:
             wanted = {each: self.buckets[count] for each, count in partitions[["id", "buckets"]].tolist()}
         if self.tablets is not None:
             named = {each: self.tablets[each] for each in partitions["id"].tolist()}
             wanted = named if wanted is None else {each: own & wanted[each] for each, own in named.items()}
-        rowsets = self.snapshot.rowsets(self.table, partitions)
+        return wanted
+
+    @cached_property
+    def chunks(self) -> Mapping[int, Sequence[ScanChunk]]:
+        """The chunks to read, by bucket. They must not be asked for before the pruning and any search are done."""
+        rowsets = self.snapshot.rowsets(self.table, self.partitions)
         rowsets = rowsets[rowsets["rows"] > 0] if self.base else rowsets
-        return plan_chunks(self.paths, self.snapshot, self.table, rowsets, wanted, self.matching)
+        return plan_chunks(self.paths, self.snapshot, self.table, rowsets, self.wanted_buckets, self.matching)
 
     @property
     def row_groups(self) -> list[RowGroup]:
         return [each for chunks in self.chunks.values() for chunk in chunks for each in chunk.row_groups]
+
+    @property
+    def files(self) -> set[DataFile]:
+        if self.search is None:
+            return {each.file for each in self.row_groups}
+        return {each.file for chunks in self.chunks.values() for each in chunks if isinstance(each, PickedRows)}
 
     @property
     def merged_count(self) -> int:
@@ -111,6 +148,14 @@ class LakeScan:
     places: NDArray[np.intp]  # of the table's files that are to be read
     domains: dict[Column, Domain] = field(default_factory=dict)
     row_group_domains: dict[LakeColumn, Domain] = field(default_factory=dict)  # of values as the files have them
+    indexes: Sequence[SearchIndex] = ()
+    scored: list[Call] = field(default_factory=list)
+    search: Search | None = None
+    picked: dict[str, list[PickedSplit]] | None = None  # by the locations of their files
+
+    @property
+    def stored_count(self) -> int:
+        return int(self.table.likely_rows.sum())
 
     @cached_property
     def by_bucket(self) -> dict[int, list[int]]:
@@ -121,8 +166,13 @@ class LakeScan:
         return dict(sorted(places.items()))
 
     def row_count(self, bucket: int | None = None) -> int:
-        """It is an estimate."""
-        return int(self.table.likely_rows[self.places if bucket is None else self.by_bucket[bucket]].sum())
+        return self.rows_in(self.places.tolist() if bucket is None else self.by_bucket[bucket])
+
+    def rows_in(self, places: Sequence[int]) -> int:
+        """It is an estimate, unless they have been picked."""
+        if self.picked is None:
+            return int(self.table.likely_rows[list(places)].sum())
+        return sum(each.row_count for at in places for each in self.picked[self.table.files[at].location])
 
 
 class Virtual(NamedTuple):
@@ -172,6 +222,7 @@ class QueryPlan:
     virtuals: dict[str, Virtual]
     lakes: dict[str, LakeScan] = field(default_factory=dict)
     has_backends: bool = False
+    has_match: bool = False
     exchanges: list[Exchange] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     is_long: bool = False  # to plan

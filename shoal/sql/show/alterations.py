@@ -12,6 +12,8 @@ from shoal.catalog.values import Table
 from shoal.catalog.view_coverage import uncovered
 from shoal.sql.listings import Row, result
 from shoal.sql.show.request import Request
+from shoal.storage.format.layout import stored_indexes
+from shoal.storage.scan.searched_files import lacking
 
 _COLUMN_JOBS = """
     JobId# TableName CreateTime FinishTime IndexName IndexId# OriginIndexId# SchemaVersion TransactionId# State Msg
@@ -42,12 +44,26 @@ def column_jobs(request: Request) -> pa.Table:
     return result(_COLUMN_JOBS, (job | {"IndexName": job["TableName"]} for job in jobs))
 
 
+def _index_rows(request: Request, table: Table) -> Iterator[Row]:
+    """BUILD INDEX leaves no record. So each index has one row, which says how many of the stored rows have it."""
+    engine, snapshot = request.context.engine, request.snapshot
+    rowsets, stored = snapshot.rowsets(table), {each.name: each for each in stored_indexes(table.schema)}
+    row_count = int(rowsets["rows"].sum())
+    for index in table.schema.indexes:
+        row = _job_on(table) | {"AlterInvertedIndexes": index.name}
+        if index.name in stored:
+            missing_count = int(lacking(engine.home.paths, snapshot, rowsets, [stored[index.name]])["rows"].sum())
+            row["Progress"] = f"{row_count - missing_count}/{row_count}"
+            if missing_count and table.id in engine.compactor.indexed_table_ids:
+                row["State"] = "RUNNING"
+            elif missing_count:
+                row["Msg"] = f"{missing_count:,} rows lack it, and are scanned. BUILD INDEX adds it to them."
+        yield row
+
+
 def index_jobs(request: Request) -> pa.Table:
-    tables = request.tables("TableName")
-    return result(
-        _INDEX_JOBS,
-        (_job_on(each) | {"AlterInvertedIndexes": index[0]} for each in tables for index in each.schema.indexes),
-    )
+    tables = (each for each in request.tables("TableName") if each.schema.indexes)
+    return result(_INDEX_JOBS, (row for table in tables for row in _index_rows(request, table)))
 
 
 def _view_rows(snapshot: Snapshot, tables: Iterable[Table]) -> Iterator[Row]:

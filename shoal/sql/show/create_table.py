@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 
-from shoal.catalog.schema import Column, Schema
+from shoal.catalog.schema import Column, Index, Schema
 from shoal.catalog.snapshot import Snapshot
 from shoal.catalog.values import Table
 from shoal.ingest.constraints import NOW, TODAY
@@ -12,7 +12,7 @@ from shoal.sql.async_views.state import derivation_of, state_of
 from shoal.sql.ddl.properties import WIDTH_PROPERTY
 from shoal.sql.job_listings import refresh_text
 from shoal.sql.parser.quoting import identifier, literal
-from shoal.sql.planner.information_schema.of_tables import type_text
+from shoal.sql.planner.information_schema.of_tables import index_properties, type_text
 from shoal.sql.planner.information_schema.partition_text import ordered, values_text
 from shoal.storage.partitions.details import bounds_of
 from shoal.types import dtypes
@@ -49,6 +49,13 @@ def _column_text(column: Column, counter: int | None) -> str:
     return " ".join(parts)
 
 
+def _index_text(index: Index, schema: Schema) -> str:
+    text = f"INDEX {identifier(index.name)} ({_names(map(schema.column, index.column_ids))}) USING {index.kind}"
+    if index.properties:
+        text += f" PROPERTIES{index_properties(index)}"
+    return f"{text} COMMENT {literal(index.comment)}" if index.comment else text
+
+
 def _partition_lines(snapshot: Snapshot, table: Table) -> Iterator[str]:
     schema = table.schema
     for name, partition, detail in ordered(snapshot, table):
@@ -68,10 +75,7 @@ def create_text(snapshot: Snapshot, table: Table) -> str:
     schema = table.schema
     properties = dict(table.schema.properties)
     members = [_column_text(column, snapshot.counter(table)) for column in schema.visible_columns]
-    members += [
-        f"INDEX {identifier(name)} ({_names(map(schema.column, ids))}) USING {kind}"
-        for name, kind, ids in schema.indexes
-    ]
+    members += [_index_text(index, schema) for index in schema.indexes]
     lines = [
         f"CREATE TABLE {identifier(table.name.partition('.')[2])} (",
         ",\n".join(f"  {each}" for each in members),

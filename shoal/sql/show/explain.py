@@ -3,6 +3,8 @@
 from collections.abc import Iterator
 
 from shoal.capacity.units import format_bytes
+from shoal.search.indexes.definitions import ANN, INVERTED, NGRAM_BF, VectorIndex
+from shoal.search.picking import Search
 from shoal.sql.executor.run import QueryRun
 from shoal.sql.planner.plan import LakeScan, Scan
 from shoal.storage.partitions.details import described
@@ -19,6 +21,22 @@ def _sql(text: str) -> str:
     if len(text) > _MAX_SQL_CHARACTERS:
         return f"sql: {text[:_MAX_SQL_CHARACTERS]}..."
     return f"sql: {text}"
+
+
+def _search_lines(search: Search) -> Iterator[str]:
+    for index in search.indexes:
+        if not index.name:
+            yield f"  {index.column.name} is scanned, as it has no index for this"
+            continue
+        indexed_count = search.indexed_counts[index.name]
+        rest = "" if indexed_count == search.searched_count else "; the others are scanned"
+        kind = ANN if isinstance(index, VectorIndex) else NGRAM_BF if index.gram_size else INVERTED
+        counts = f"{indexed_count:,} of {search.searched_count:,} rows"
+        yield f"  index {index.name} ({kind} on {index.column.name}): {counts}{rest}"
+    if search.scored:
+        yield "  score: BM25, with the statistics of the whole table"
+    if search.top:
+        yield f"  keeps the best {search.top.row_count:,} by {'distance' if search.nearness else 'score'}"
 
 
 def _scan_lines(scan: Scan, run: QueryRun) -> Iterator[str]:
@@ -38,8 +56,12 @@ def _scan_lines(scan: Scan, run: QueryRun) -> Iterator[str]:
     )
     yield f"  partitions={len(partitions)}/{len(scan.snapshot.partitions(table))} ({listed})"
     yield f"  tablets={chosen}/{sum(counts)}"
-    yield f"  row groups={group_count}/{group_count + sum(scan.skipped_counts)}, with {scan.row_count():,} rows"
-    if dead_count:
+    if scan.search:
+        yield from _search_lines(scan.search)
+        yield f"  row groups={len(set(groups))}, with {scan.row_count():,} picked rows"
+    else:
+        yield f"  row groups={group_count}/{group_count + sum(scan.skipped_counts)}, with {scan.row_count():,} rows"
+    if dead_count and not scan.search:
         yield f"  bitmaps leave out {dead_count:,} dead rows"
     if scan.merged_count:
         yield f"  rows with equal keys merge in {scan.merged_count} tablets"
@@ -58,6 +80,9 @@ def _lake_lines(scan: LakeScan, run: QueryRun) -> Iterator[str]:
     yield f"  files={len(files)}/{len(table.files)} ({size} read, {len(table.files) - len(files)} skipped)"
     if deleted_count := sum(each.deletes is not None for each in files):
         yield f"  deletes apply to {deleted_count} files"
+    if scan.search:
+        yield from _search_lines(scan.search)
+        yield f"  {scan.row_count():,} picked rows"
     yield from (f"  guessed: {each}" for each in table.notes)
 
 

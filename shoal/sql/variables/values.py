@@ -92,6 +92,8 @@ class Variables:
     @property
     def rules(self) -> set[str]:
         disabled = listed_names(self.get("disable_rules"))
+        if not self.is_on("enable_inverted_index_query"):
+            disabled.add("indexes")
         return set() if "all" in disabled else set(RULES) - disabled
 
     @property

@@ -7,10 +7,11 @@ import numpy as np
 from shoal.auth.grants import READ
 from shoal.auth.users import User
 from shoal.catalog.column_type import ColumnType
-from shoal.catalog.schema import INTERNAL_CATALOG, UNIQUE, Column, split_table_name
+from shoal.catalog.schema import INTERNAL_CATALOG, UNIQUE, Column, Index, split_table_name
 from shoal.catalog.snapshot import Snapshot
 from shoal.catalog.values import Rows, Table
 from shoal.sql.listings import Row
+from shoal.sql.parser.quoting import literal
 from shoal.sql.planner.information_schema.of_home import CHARACTER_SET, COLLATION, account
 from shoal.sql.planner.information_schema.partition_text import ordered, values_text
 from shoal.storage.partitions.details import bounds_of
@@ -103,25 +104,31 @@ def _columns(user: User, snapshot: Snapshot, table: Table) -> Iterator[Row]:
         }
 
 
-def _index(table: Table, name: str, kind: str, column_ids: tuple[int, ...]) -> Iterator[Row]:
-    for at, column in enumerate(map(table.schema.column, column_ids), 1):
+def index_properties(index: Index) -> str:
+    listed = ", ".join(f"{literal(name)} = {literal(value)}" for name, value in index.properties)
+    return f"({listed})" if listed else ""
+
+
+def _index(table: Table, index: Index) -> Iterator[Row]:
+    for at, column in enumerate(map(table.schema.column, index.column_ids), 1):
         yield {
-            "NON_UNIQUE": int(name != _PRIMARY),
+            "NON_UNIQUE": int(index.name != _PRIMARY),
             "INDEX_SCHEMA": split_table_name(table.name)[0],
-            "INDEX_NAME": name,
+            "INDEX_NAME": index.name,
             "SEQ_IN_INDEX": at,
             "COLUMN_NAME": column.name,
             "NULLABLE": "YES" if column.is_nullable else "",
-            "INDEX_TYPE": kind,
-            "COMMENT": "",
-            "INDEX_COMMENT": "",
+            "INDEX_TYPE": index.kind,
+            "COMMENT": index.comment,
+            "INDEX_COMMENT": index.comment,
+            "PROPERTIES": index_properties(index),
             "IS_VISIBLE": "YES",
         }
 
 
 def index_columns(table: Table) -> Iterator[Row]:
     for index in table.schema.indexes:
-        yield from _index(table, *index)
+        yield from _index(table, index)
 
 
 def _primary_key(table: Table) -> tuple[int, ...]:
@@ -131,7 +138,7 @@ def _primary_key(table: Table) -> tuple[int, ...]:
 
 def key_columns(table: Table) -> Iterator[Row]:
     """The columns of its primary key, and then those of its indexes."""
-    yield from _index(table, _PRIMARY, "BTREE", _primary_key(table))
+    yield from _index(table, Index(_PRIMARY, "BTREE", _primary_key(table)))
     yield from index_columns(table)
 
 
