@@ -37,7 +37,7 @@ lint: .venv/dev-installed
 
 bench: bench-ab
 
-# ab, aa, programme, sql, tpch, catalog, capacity, server, cluster, flood, report, store, upserts, kafka, lake or release
+# ab, aa, programme, sql, tpch, catalog, capacity, server, cluster, flood, report, store, upserts, kafka, lake, search or release
 bench-%: .venv/bench-installed
 	$(BIN)/python -m tools.bench_$* $(OPTIONS)
 

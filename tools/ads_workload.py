@@ -74,6 +74,10 @@ def first_rows(row_count: int) -> Iterator[pa.RecordBatch]:
         yield from rows_for(np.arange(start, min(start + 500_000, row_count)), random).to_batches()
 
 
+def first_reader(row_count: int) -> pa.RecordBatchReader:
+    return pa.RecordBatchReader.from_batches(next(first_rows(1)).schema, first_rows(row_count))
+
+
 def batches(row_count: int, batch_count: int, batch_rows: int) -> Iterator[pa.Table]:
     """A tenth of a batch's keys are new, and a tenth are deleted. The others are drawn evenly from all there are."""
     random, new_count = np.random.default_rng(2), int(batch_rows * _NEW_SHARE)
@@ -85,7 +89,7 @@ def batches(row_count: int, batch_count: int, batch_rows: int) -> Iterator[pa.Ta
         yield rows.append_column(DELETE_SIGN, pa.array(is_deleted.astype(np.int8)))
 
 
-def definition(name: str, model: str, properties: str = "") -> str:
-    columns = ", ".join(map(" ".join, COLUMNS.items()))
+def definition(name: str, model: str, properties: str = "", *indexes: str) -> str:
+    columns = ", ".join([*map(" ".join, COLUMNS.items()), *indexes])
     layout = f"{model} KEY(account_id, id) DISTRIBUTED BY HASH(account_id) BUCKETS 16"
     return f"CREATE TABLE {name} ({columns}) {layout} {properties}"

@@ -30,10 +30,6 @@ def _seconds(work: Callable[..., object], *arguments: object, **options: object)
     return time.perf_counter() - started
 
 
-def _first_rows(row_count: int) -> pa.RecordBatchReader:
-    return pa.RecordBatchReader.from_batches(next(ads.first_rows(1)).schema, ads.first_rows(row_count))
-
-
 def _describe(what: str, seconds: list[float]) -> None:
     median_ms, mean_ms = statistics.median(seconds) * 1000, statistics.mean(seconds) * 1000
     print(f"{what}: {len(seconds)} batches, median {median_ms:.0f} ms, mean {mean_ms:.0f} ms", flush=True)
@@ -49,7 +45,7 @@ def _upsert_in_duckdb(folder: Path, options: argparse.Namespace) -> None:
         peer.execute("SET checkpoint_threshold = '4GB'")  # By default, it would write a checkpoint every batch or two.
         columns = ", ".join(map(" ".join, ads.COLUMNS.items()))
         peer.execute(f"CREATE TABLE ads ({columns}, PRIMARY KEY (account_id, id))")
-        peer.register("given", _first_rows(options.rows))
+        peer.register("given", ads.first_reader(options.rows))
         peer.execute("INSERT INTO ads SELECT * FROM given; CHECKPOINT")
         statements = (
             f"BEGIN; INSERT OR REPLACE INTO ads SELECT * EXCLUDE ({ads.DELETE_SIGN}) FROM given "
@@ -67,7 +63,7 @@ def _expected(options: argparse.Namespace) -> dict[str, list[tuple[object, ...]]
     """The answers, from a plain query over every version of every row."""
     columns = "account_id, id, status, review, region, bid, budget, impressions, clicks, cost"
     with duckdb.connect() as peer:
-        peer.register("given", _first_rows(options.rows))
+        peer.register("given", ads.first_reader(options.rows))
         peer.execute(f"CREATE TABLE versions AS SELECT {columns}, 0 AS version, 0 AS is_deleted FROM given")
         for number, batch in enumerate(ads.batches(options.rows, options.batches, options.batch_rows), 1):
             peer.register("given", batch)
@@ -124,7 +120,9 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         with shoal.open(options.keep or Path(folder, "home")) as db:
             db.sql(ads.definition("ads", "UNIQUE", "" if options.compact else _UNCOMPACTED))
-            print(f"{options.rows:,} rows: {_seconds(db.load, 'ads', _first_rows(options.rows)):.0f} s", flush=True)
+            print(
+                f"{options.rows:,} rows: {_seconds(db.load, 'ads', ads.first_reader(options.rows)):.0f} s", flush=True
+            )
             batches = ads.batches(options.rows, options.batches, options.batch_rows)
             _describe("Shoal", [_seconds(db.load, "ads", batch, again=True) for batch in batches])
             if not options.no_queries:

@@ -5,6 +5,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import closing
+from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
@@ -17,9 +18,23 @@ from shoal.editlog.errors import DamageError
 from shoal.recovery.files import needed_files
 from shoal.recovery.home import Home
 from shoal.recovery.paths import HomePaths
+from shoal.search.indexes.vectors import MIN_VECTOR_COUNT
+from shoal.storage.format.reader import read_footer
 from shoal.storage.scan.cached_columns import MIN_CACHED_ROWS
+from shoal.storage.scan.rowsets import plan_scan
 
 _SCORES = f"{workload.DATABASE}.scores"
+_SEARCHED = f"{workload.DATABASE}.searched"
+_SEARCHED_DEFINITION = f"""CREATE TABLE {_SEARCHED} (id INT, text STRING, v ARRAY<FLOAT>, INDEX ids (id),
+    INDEX words (text) USING INVERTED PROPERTIES ('parser' = 'english'),
+    INDEX near (v) USING ANN PROPERTIES ('index_type' = 'hnsw', 'metric_type' = 'l2_distance', 'dim' = '2'))
+    DISTRIBUTED BY HASH(id) BUCKETS 1"""
+_SEARCHES = [
+    f"SELECT id, score() FROM {_SEARCHED} WHERE text MATCH_PHRASE_PREFIX 'w1 w' ORDER BY id",
+    f"SELECT text FROM {_SEARCHED} WHERE id IN (7, 1500) ORDER BY id",
+    f"SELECT id FROM {_SEARCHED} ORDER BY l2_distance_approximate(v, [0.5, 0.5]) LIMIT 5",
+]
+_FLIPS_PER_INDEX = 4
 _MAX_FILE_COUNT = 60  # At most this many files of meta/, and of data/, are damaged.
 
 
@@ -124,3 +139,42 @@ def damage_cache(stage: DrillStage, rng: random.Random) -> Iterator[Trial]:
                 except Exception as error:
                     trial.failures.append(f"a traceback: {error!r}")
                 yield trial
+
+
+def damage_index(stage: DrillStage, rng: random.Random) -> Iterator[Trial]:
+    """Flips bits in the indexes of a table file. Each search must give its usual answer, or name the file."""
+    numbers = np.random.default_rng(rng.getrandbits(32))
+    count = 2 * MIN_VECTOR_COUNT
+    texts = [" ".join(f"w{each}" for each in own) for own in numbers.integers(0, 50, (count, 4))]
+    rows = pa.table({"id": np.arange(count), "text": texts, "v": numbers.random((count, 2), np.float32).tolist()})
+
+    def examine(path: Path, file: Path, trial: Trial) -> Trial:
+        started = time.perf_counter()
+        with closing(workload.open_home(path)) as db:
+            for sql, rows in expected.items():
+                try:
+                    trial.failures += [] if db.sql(sql) == rows else [f"the answer is a different one: {sql}"]
+                except DamageError as error:
+                    trial.failures += (
+                        [] if file.name in str(error) else [f"the refusal does not name the file: {error}"]
+                    )
+                except Exception as error:
+                    trial.failures.append(f"a traceback: {error!r}")
+        trial.seconds = 0.0, 0.0, time.perf_counter() - started
+        return trial
+
+    with stage.copy_of(stage.running) as path:
+        with closing(workload.open_home(path)) as db:
+            db.sql(_SEARCHED_DEFINITION)
+            db.load(_SEARCHED, rows)
+            expected = {sql: db.sql(sql) for sql in _SEARCHES}
+            snapshot = db.catalog.snapshot()
+            [[piece]] = plan_scan(db.catalog.paths, snapshot, snapshot.rowsets(snapshot.table(_SEARCHED))).values()
+            file, footer = Path(piece.file.path), read_footer(piece.file)
+        # Each index ends with its head, and the next begins there.
+        [segment] = footer.segments
+        ends = sorted(offset + size_bytes for offset, size_bytes, _ in segment.heads.values())
+        whole = file.read_bytes()
+        for start, stop in list(pairwise([len(b"PAR1"), *ends])) * _FLIPS_PER_INDEX:
+            file.write_bytes(whole[:start] + _flip(whole[start:stop], rng) + whole[stop:])
+            yield examine(path, file, Trial(f"a flipped bit in bytes {start} to {stop} of {file.relative_to(path)}"))

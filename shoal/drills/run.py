@@ -29,6 +29,7 @@ DRILLS: dict[str, Callable[[DrillStage, random.Random], Iterable[Trial]]] = {
     "cooling": old_files.kill_while_cooling,
     "packing": old_files.kill_while_packing,
     "damaged-cache": damage.damage_cache,
+    "damaged-index": damage.damage_index,
     "full-disk": mishaps.fill_disk,
     "failed-sync": mishaps.fail_syncs,
     "clock-step": mishaps.step_clock,

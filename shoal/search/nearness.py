@@ -21,7 +21,6 @@ _STEP_COST = 4
 _RERANKED_FACTOR = 8  # A quantized index is asked for more rows, since it has them only roughly in order.
 _MEASURED_AT_ONCE = 4096
 _FIRST_RANGE_COUNT, _RANGE_GROWTH = 256, 4
-_GREATEST = np.finfo(np.float64).max
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,15 +28,6 @@ class Nearness:
     index: VectorIndex
     query: Floats
     effort: Effort
-    are_nulls_first: bool = False
-
-    def ranks(self, values: pa.Array) -> Floats:
-        """The nearest is the greatest. To SQL, NaN is greater than any number."""
-        numbers = np.nan_to_num(values.to_numpy(zero_copy_only=False), nan=_GREATEST, posinf=_GREATEST / 2)
-        ranks: Floats = -numbers if self.index.metric == L2_DISTANCE else numbers
-        if values.null_count:
-            ranks[~arrow.validity(values)] = np.inf if self.are_nulls_first else -np.inf
-        return ranks
 
     def _of_column(self, vectors: pa.Array) -> pa.Array:
         has_other_length, has_bad_item = are_malformed(vectors, len(self.query))

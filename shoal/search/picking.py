@@ -20,6 +20,7 @@ from shoal.search.indexes.definitions import SearchIndex
 from shoal.search.masks import POSITION_BITS, mask_of, rows_of
 from shoal.search.nearness import Nearness
 from shoal.search.spans import Source, Span
+from shoal.search.text.tokens import whole_terms
 from shoal.types import arrow, dtypes
 
 Result = TypeVar("Result")
@@ -31,6 +32,7 @@ DISTANCE = Column(-5, "__shoal_distance", dtypes.DOUBLE, is_hidden=True)
 _SERIAL_SECONDS = 0.001  # A span that takes less is mostly Python, and threads would only contend for the GIL.
 _FIRST_FACTOR, _GROWTH = 4, 8  # of the rows that are ranked, while too few of them pass the rest of the WHERE
 _TESTED_AT_ONCE = 1 << 16
+_GREATEST = np.finfo(np.float64).max
 
 
 class Searched(Protocol):
@@ -76,9 +78,25 @@ class Residue(NamedTuple):
 
 
 class Top(NamedTuple):
+    """The first rows in the order of one column, which may be SCORE or DISTANCE."""
+
     row_count: int
-    keeps_ties: bool  # since the ORDER BY has further keys
+    column: Column
+    is_descending: bool
+    are_nulls_first: bool
+    keeps_ties: bool  # since the ORDER BY has further keys, or different values may have one rank
     residue: Residue | None
+
+    def ranks(self, values: pa.Array) -> Floats:
+        """The first in the order has the greatest. To SQL, NaN is greater than any number."""
+        numbers = (values if pa.types.is_floating(values.type) else whole_terms(values)).to_numpy(zero_copy_only=False)
+        ranks: Floats = np.asarray(numbers, np.float64)
+        if self.column != SCORE:
+            ranks = np.nan_to_num(ranks, nan=_GREATEST, posinf=_GREATEST, neginf=-_GREATEST)
+        ranks = ranks if self.is_descending else -ranks
+        if values.null_count:
+            ranks[~arrow.validity(values)] = np.inf if self.are_nulls_first else -np.inf
+        return ranks
 
 
 class _Hits(NamedTuple):
@@ -143,7 +161,7 @@ class Search:
     condition: Condition | None = None
     row_condition: Condition | None = None  # It is tested on the values of the rows that pass the other.
     scored: Sequence[Match] = ()
-    nearness: Nearness | None = None  # With this, `top` is by distance, and otherwise by score.
+    nearness: Nearness | None = None  # for a `top` by DISTANCE
     top: Top | None = None
     # For EXPLAIN: how many rows were searched, and how many of those each index had.
     searched_count: int = 0
@@ -184,19 +202,21 @@ class Search:
         return Picks(span.source, span.start, mask, given)
 
     def _pick_best(self, scorer: Scorer | None, count: int, span: Span) -> _Hits | None:
-        assert self.top is not None
+        top = self.top
+        assert top is not None
         if (mask := self._mask(span)) is not None and not mask.true_count:
             return None
+        given: dict[Column, pa.Array] = {}
         if self.nearness:
-            rows, distances = self.nearness.nearest(span, mask, count)
-            hits = _Hits(span.source, rows, {DISTANCE: distances}, self.nearness.ranks(distances))
+            rows, given[DISTANCE] = self.nearness.nearest(span, mask, count)
         else:
-            assert scorer is not None
             rows = np.arange(span.row_count) if mask is None else rows_of(mask)
-            scores = scorer.scores(span, rows)
-            hits = _Hits(span.source, rows, {SCORE: pa.array(scores)}, scores)
-        hits = hits.only(_best_places(hits.ranks, count, self.top.keeps_ties))
-        if self.nearness and scorer:
+        if scorer and top.column == SCORE:
+            given[SCORE] = pa.array(scorer.scores(span, rows))
+        values = given[top.column] if given else span.source.take([top.column], rows + span.start)[0]
+        hits = _Hits(span.source, rows, given, top.ranks(values))
+        hits = hits.only(_best_places(hits.ranks, count, top.keeps_ties))
+        if scorer and top.column != SCORE:
             hits = hits._replace(given={**hits.given, SCORE: pa.array(scorer.scores(span, hits.rows))})
         return hits._replace(rows=hits.rows + span.start)
 

@@ -1,7 +1,6 @@
 """A term is what an inverted index looks up: a word, a whole value, or a hash of an n-gram. It is text or an int64."""
 
-from bisect import bisect_left, bisect_right
-from collections.abc import Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Protocol
@@ -12,7 +11,19 @@ import pyarrow.compute as pc
 from shoal.editlog.errors import InputError
 from shoal.native.working_arrays import Longs
 
+Range = tuple[int, int]
+
 _LAST_CHARACTER, _BEFORE_SURROGATES, _AFTER_SURROGATES = "\U0010ffff", "\ud7ff", "\ue000"
+
+
+class Dictionary(Protocol):
+    """The sorted terms of an index. All their occurrences are in one list, term after term."""
+
+    def start_of(self, term: Any, *, is_after: bool = False) -> int:
+        """Where the occurrences of a term begin or end, or would if it were there. None is after all terms."""
+
+    def ranges_where(self, marks: Callable[[pa.Array], pa.BooleanArray]) -> list[Range]:
+        """It reads every term."""
 
 
 class TermTest(Protocol):
@@ -20,8 +31,8 @@ class TermTest(Protocol):
 
     def marks(self, terms: pa.Array) -> pa.BooleanArray: ...
 
-    def pages(self, first_terms: Sequence[Any]) -> Sequence[int]:
-        """Which pages of a sorted dictionary may have such terms, given the first term of each."""
+    def ranges(self, dictionary: Dictionary) -> list[Range]:
+        """Where the occurrences of the terms that pass are, in order."""
 
 
 @dataclass(frozen=True)
@@ -37,8 +48,8 @@ class OneOf:
             return pc.equal(terms, self._array[0])
         return pc.is_in(terms, self._array.cast(terms.type))
 
-    def pages(self, first_terms: Sequence[Any]) -> Sequence[int]:
-        return sorted({bisect_right(first_terms, each) - 1 for each in self.values} - {-1})
+    def ranges(self, dictionary: Dictionary) -> list[Range]:
+        return sorted({(dictionary.start_of(each), dictionary.start_of(each, is_after=True)) for each in self.values})
 
 
 @dataclass(frozen=True)
@@ -50,9 +61,8 @@ class Between:
         from_low = pc.greater_equal(terms, pa.scalar(self.low, terms.type))
         return from_low if self.high is None else pc.and_(from_low, pc.less(terms, pa.scalar(self.high, terms.type)))
 
-    def pages(self, first_terms: Sequence[Any]) -> Sequence[int]:
-        stop = len(first_terms) if self.high is None else bisect_left(first_terms, self.high)
-        return range(max(bisect_right(first_terms, self.low) - 1, 0), stop)
+    def ranges(self, dictionary: Dictionary) -> list[Range]:
+        return [(dictionary.start_of(self.low), dictionary.start_of(self.high))]
 
 
 @dataclass(frozen=True)
@@ -67,8 +77,8 @@ class Pattern:
         except pa.ArrowInvalid as error:
             raise InputError(f"MATCH_REGEXP cannot take {self.text[:80]!r}. {str(error)[:200]}") from None
 
-    def pages(self, first_terms: Sequence[Any]) -> Sequence[int]:
-        return range(len(first_terms))
+    def ranges(self, dictionary: Dictionary) -> list[Range]:
+        return dictionary.ranges_where(self.marks)
 
 
 def escaped(text: str) -> str:

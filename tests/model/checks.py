@@ -5,7 +5,8 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 
 import shoal
-from tests.model.model import Model, Table, aggregate, grouped, has_negative_item
+from tests import plain_search
+from tests.model.model import AGGREGATE, Model, Table, aggregate, grouped, has_negative_item
 from tests.model.system import ASYNCHRONOUS, HISTORY_TABLE, LOGICAL, RESULTS_TABLE, System
 
 Question = tuple[str, list[tuple]]  # a query, and its rows in any order
@@ -86,6 +87,23 @@ def one_partition(table: Table, partner: Table) -> Question:
     return f"SELECT part, uid, n FROM {table.name} WHERE part = 10", rows
 
 
+@question
+def by_indexed_values(table: Table, partner: Table) -> Question:
+    rows = [(row["uid"], row["n"]) for row in table.rows() if row["item"] == 3 or (row["n"] or 0) > 90]
+    return f"SELECT uid, n FROM {table.name} WHERE item = 3 OR n > 90", rows
+
+
+@question
+def search(table: Table, partner: Table) -> Question:
+    """With the parser named, the answer is the same whichever indexes the table has."""
+    texts, where = [row["grp"] for row in table.rows()], "grp MATCH 'a c' USING ANALYZER english"
+    found = [row for row in table.rows() if plain_search.matches("ANY", "a c", row["grp"])]
+    if table.kind == AGGREGATE:
+        return f"SELECT uid FROM {table.name} WHERE {where}", [(row["uid"],) for row in found]
+    score = plain_search.scorer("ANY", "a c", texts)
+    return f"SELECT uid, score() FROM {table.name} WHERE {where}", [(row["uid"], score(row["grp"])) for row in found]
+
+
 def _totals_of_logical_view(table: Table, partner: Table) -> Question:
     sql, rows = totals(table, partner)
     return sql.replace(table.name, LOGICAL + table.name), rows
@@ -150,6 +168,8 @@ class Inspection:
             yield from self._definition(table)
             yield from self._ask(*contents(table))
             questions = QUESTIONS if self._is_thorough else [choices.choice(QUESTIONS)]
+            if self._rows(f"SHOW INDEX FROM {name}"):
+                questions = [*questions, choices.choice([search, by_indexed_values])]
             if table.views:
                 questions = [*questions, _OF_VIEW[choices.choice(sorted(table.views))]]
             if f"main.{LOGICAL}{name}" in self._system.db.tables():

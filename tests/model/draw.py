@@ -139,6 +139,7 @@ class Draw(random.Random):
             [
                 Condition(f"uid = {user}", lambda row: row["uid"] == user),
                 Condition(f"uid = {user} OR uid IS NULL", lambda row: row["uid"] in (user, None)),
+                Condition("grp MATCH 'b' USING ANALYZER english", lambda row: row["grp"] == "B"),
                 Condition(f"part = {part}", lambda row: row["part"] == part),
                 Condition(f"n < {limit}", lambda row: row["n"] is not None and row["n"] < limit),
             ]

@@ -54,6 +54,7 @@ _MAX_TABLE_COUNT, _MAX_COLUMN_COUNT = 5, 9
 _LARGE_ROW_COUNT = 400
 _BUCKET_COUNTS = (1, 2, 3)
 _TYPES = {"grp": "VARCHAR(8)", "n": "INT"}
+_INDEXES = {"words": "(grp) USING INVERTED PROPERTIES ('parser' = 'english')", "numbers": "(n)", "items": "(item)"}
 _VIEWS = {  # the query, and the kinds of table that can have it
     "totals": ("SELECT part, sum(n) FROM {} GROUP BY part", (DUPLICATE, AGGREGATE)),
     "users": ("SELECT grp, count(DISTINCT uid), count(*) FROM {} GROUP BY grp", (DUPLICATE,)),
@@ -430,6 +431,7 @@ def _layout(draw: Draw) -> str:
 def create_table(draw: Draw, kind: str | None = None, layout: str | None = None) -> Statement:
     table, clauses = _design(draw, kind or draw.choice([DUPLICATE, UNIQUE, AGGREGATE]), layout or _layout(draw))
     columns = ", ".join(_column(name, column) for name, column in table.columns.items())
+    columns += "".join(f", INDEX {name} {index}" for name, index in _INDEXES.items() if draw.chance(0.5))
     draw.focus = table.name
     return _sql(table, f"CREATE TABLE {table.name} ({columns}) {clauses}", lambda model: model.create_table(table))
 
@@ -692,6 +694,27 @@ def roll_back(draw: Draw) -> Statement:
 
 
 # Upkeep, which changes no answer
+
+
+@operation(1.5, "columns", "upserts")
+def add_or_drop_index(draw: Draw) -> Statement:
+    """An index changes no answer, so the model knows nothing of it."""
+
+    def effect(model: Model) -> None:
+        model.table(table.name)
+
+    table, name = draw.table(), draw.choice(list(_INDEXES))
+    clause = f"ADD INDEX IF NOT EXISTS {name} {_INDEXES[name]}" if draw.chance(0.8) else f"DROP INDEX IF EXISTS {name}"
+    return _sql(table, f"ALTER TABLE {table.name} {clause}", effect)
+
+
+@operation(1, "columns", "upserts", writes_rows=True, reads_rows=True)
+def build_indexes(draw: Draw) -> Statement:
+    def effect(model: Model) -> None:
+        model.table(table.name)
+
+    table = draw.table()
+    return _sql(table, f"BUILD INDEX ON {table.name}", effect)
 
 
 @operation(1.5, "views", "upserts", writes_rows=True, reads_rows=True)

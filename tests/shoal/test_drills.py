@@ -125,6 +125,13 @@ disk.sync = lambda path: None if {condition} else real_sync(path)
             "from shoal.storage.cache import disk_cache\ndisk_cache.zlib = type('Z', (), {'crc32': lambda *given: 0})",
         ),
         (
+            "damaged-index",
+            "from shoal.storage.scan import searched_files as files\n"
+            "def unchecked(file, parts, what):\n"
+            "    return b''.join(open(file.path, 'rb').read()[at : at + size] for at, size, _ in parts)\n"
+            "files.read_parts = unchecked",
+        ),
+        (
             "clock-step",
             "from shoal.catalog import snapshot\nfrom shoal.catalog.apply import loads\n"
             "loads.earlier_receipt = snapshot.earlier_receipt = lambda *given: None",
@@ -137,6 +144,7 @@ disk.sync = lambda path: None if {condition} else real_sync(path)
         "shard sync",
         "image checksum",
         "cache checksum",
+        "index checksum",
         "label check",
     ],
 )

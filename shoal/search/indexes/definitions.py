@@ -39,6 +39,9 @@ class TermIndex(NamedTuple):
     def is_usable(self) -> bool:
         return self.analyzer.is_usable
 
+    def require_usable(self) -> None:
+        self.analyzer.require_usable()
+
 
 class VectorIndex(NamedTuple):
     name: str
@@ -60,6 +63,9 @@ class VectorIndex(NamedTuple):
     @property
     def is_usable(self) -> bool:
         return extra.is_installed(extra.VECTOR_LIBRARY)
+
+    def require_usable(self) -> None:
+        extra.require(extra.VECTOR_LIBRARY, "An ANN index")
 
 
 SearchIndex = TermIndex | VectorIndex

@@ -1,6 +1,8 @@
 """The inverted index of one segment: a sorted dictionary in pages, and all its terms' occurrences in one list."""
 
 import zlib
+from bisect import bisect_left, bisect_right
+from collections.abc import Callable
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -16,14 +18,15 @@ from shoal.native.working_arrays import Ints, Longs, narrowest_integers, read_on
 from shoal.search.indexes import packing
 from shoal.search.indexes.definitions import TermIndex
 from shoal.search.indexes.parts import IndexBytes, Part, read_arrays, write_arrays, write_part
-from shoal.search.masks import POSITION_BITS, rows_of
-from shoal.search.terms import TermTest
+from shoal.search.masks import POSITION_BITS
+from shoal.search.terms import OneOf, Range, TermTest
 from shoal.search.text.tokens import Tokens, grams, tokenize
 from shoal.types import arrow
 
 _PAGE_LENGTH = 1024  # terms
 _OCCURRENCE_BYTES = 20  # while an index is built
-_PAGE_BYTES = 300  # of its entry in a head, in memory
+_PAGE_BYTES, _TERM_BYTES = 300, 70  # in memory: of a page's entry in its head, and of a term
+_NOWHERE = np.zeros(0, np.int64)
 
 
 def tokens_of(values: pa.Array, index: TermIndex) -> Tokens:
@@ -110,7 +113,7 @@ class InvertedBuilder:
         head = Head(
             self._row_count,
             terms[::_PAGE_LENGTH].to_pylist(),
-            (counts.cumsum() - counts)[::_PAGE_LENGTH].tolist(),
+            [*(counts.cumsum() - counts)[::_PAGE_LENGTH].tolist(), len(occurrences)],
             pages,
             blocks.astype("<i8").tobytes(),
             lengths,
@@ -138,23 +141,54 @@ def _write_blocks(sink: pa.NativeFile, occurrences: Longs, row_mask: int) -> Lon
 class Head(NamedTuple):
     row_count: int
     first_terms: list[Any]  # of each page
-    first_occurrences: list[int]  # of each page
+    first_occurrences: list[int]  # of each page, and then the number of all
     pages: list[Part]
     blocks: bytes
     lengths: Part | None  # for words
     validity: Part | None  # if a row is NULL
 
 
-@cached(128 << 20, lambda head, source, part, name: part[1] + _PAGE_BYTES * len(head.pages))
-def _read_head(source: IndexBytes, part: Part, name: str) -> Head:
-    return Head(*record.decode(source.read([part], name)))
+class _Page:
+    def __init__(self, terms: pa.Array, counts: pa.Array, first: int) -> None:
+        self.array, self.terms = terms, terms.to_pylist()
+        self.bounds: Longs = np.append(0, arrow.integer_values(counts)).cumsum() + first  # one more than the terms
 
 
-@cached(512 << 20, lambda page, *_: page[0].nbytes + page[1].nbytes)
-def _read_page(source: IndexBytes, part: Part, name: str, first: int) -> tuple[pa.Array, Longs]:
-    """Returns its terms, where the occurrences of each begin, and where those of the last end."""
+@cached(512 << 20, lambda page, *_: 2 * page.array.nbytes + _TERM_BYTES * len(page.terms))
+def _read_page(source: IndexBytes, part: Part, name: str, first: int) -> _Page:
     terms, counts = read_arrays(source, part, name)
-    return terms, np.append(0, arrow.integer_values(counts)).cumsum() + first
+    return _Page(terms, counts, first)
+
+
+class _StoredIndex:
+    def __init__(self, source: IndexBytes, part: Part, name: str) -> None:
+        self._source, self._name = source, name
+        self.head = Head(*record.decode(source.read([part], name)))
+        self.blocks = np.frombuffer(self.head.blocks, "<i8").reshape(-1, len(packing.FIELDS))
+
+    def _page(self, number: int) -> _Page:
+        return _read_page(self._source, self.head.pages[number], self._name, self.head.first_occurrences[number])
+
+    def start_of(self, term: Any, *, is_after: bool = False) -> int:
+        if term is None:
+            return self.head.first_occurrences[-1]
+        if (number := bisect_right(self.head.first_terms, term) - 1) < 0:
+            return 0
+        page = self._page(number)
+        return int(page.bounds[(bisect_right if is_after else bisect_left)(page.terms, term)])
+
+    def ranges_where(self, marks: Callable[[pa.Array], pa.BooleanArray]) -> list[Range]:
+        if not (pages := list(map(self._page, range(len(self.head.pages))))):
+            return []
+        is_marked = arrow.as_mask(marks(pa.concat_arrays([each.array for each in pages])))
+        bounds = np.concatenate([[0], *(each.bounds[1:] for each in pages)])
+        edges = bounds[np.flatnonzero(np.diff(is_marked, prepend=False, append=False))].tolist()
+        return list(zip(edges[::2], edges[1::2], strict=True))
+
+
+_read_index = cached(128 << 20, lambda index, source, part, name: part[1] + _PAGE_BYTES * len(index.head.pages))(
+    _StoredIndex
+)
 
 
 @cached(512 << 20, lambda values, *_: values.nbytes)
@@ -166,9 +200,8 @@ class StoredPostings:
     """What a stored index has for some neighbouring rows of its segment."""
 
     def __init__(self, source: IndexBytes, part: Part, name: str, first_row: int, row_count: int) -> None:
-        self._source, self._name, self._head = source, name, _read_head(source, part, name)
-        self._first_row, self.row_count = first_row, row_count
-        self._blocks = np.frombuffer(self._head.blocks, "<i8").reshape(-1, len(packing.FIELDS))
+        self._source, self._name, self._index = source, name, _read_index(source, part, name)
+        self._head, self._first_row, self.row_count = self._index.head, first_row, row_count
         self._found: dict[TermTest, tuple[Longs, bool]] = {}  # and whether they are sorted
 
     def _of_rows(self, part: Part) -> pa.Array:
@@ -183,41 +216,28 @@ class StoredPostings:
         assert self._head.lengths is not None
         return read_only(self._of_rows(self._head.lengths).to_numpy())
 
-    def _ranges(self, test: TermTest) -> tuple[Longs, Longs]:
-        """Where the occurrences of each term that passes begin and end."""
-        head = self._head
-        places = test.pages(head.first_terms)
-        pages = [_read_page(self._source, head.pages[at], self._name, head.first_occurrences[at]) for at in places]
-        if len(pages) == 1:
-            [(terms, bounds)] = pages
-            found = rows_of(test.marks(terms))
-            return bounds[found], bounds[found + 1]
-        if not pages:
-            return np.zeros(0, np.int64), np.zeros(0, np.int64)
-        found = rows_of(test.marks(pa.concat_arrays([terms for terms, _ in pages])))
-        starts = np.concatenate([bounds[:-1] for _, bounds in pages])
-        return starts[found], np.concatenate([bounds[1:] for _, bounds in pages])[found]
-
     def share(self, test: TermTest) -> float:
         """About how many of the segment's rows have such a term. It reads no occurrences."""
-        starts, stops = self._ranges(test)
-        return int((stops - starts).sum()) / self._head.row_count
+        return sum(max(stop - start, 0) for start, stop in test.ranges(self._index)) / self._head.row_count
 
-    def _read(self, test: TermTest) -> tuple[Longs, bool]:
-        starts, stops = self._ranges(test)
-        first, stop = self._first_row, self._first_row + self.row_count
-        wanted = packing.wanted_blocks(starts, stops, self._blocks, first, stop)
-        if not len(wanted):
-            return wanted, True
-        words = np.frombuffer(self._source.read(self._blocks[wanted, :3].tolist(), self._name), "<u8")
-        most_count = min(int(stops[-1] - starts[0]), len(wanted) * packing.BLOCK_LENGTH)
+    def _read(self, test: TermTest) -> Longs:
+        if not (ranges := [each for each in test.ranges(self._index) if each[0] < each[1]]):
+            return _NOWHERE
+        blocks, spans = self._index.blocks, np.array(ranges)
+        first_row, stop_row, wanted = self._first_row, self._first_row + self.row_count, np.empty(len(blocks), np.int64)
+        if not len(wanted := wanted[: packing.find_blocks(spans, blocks, first_row, stop_row, wanted)]):
+            return _NOWHERE
+        words = np.frombuffer(self._source.read(blocks[wanted, :3].tolist(), self._name), "<u8")
+        most_count = min(ranges[-1][1] - ranges[0][0], len(wanted) * packing.BLOCK_LENGTH)
         found, row_mask = scratch(most_count + 1, np.int64), _row_mask(self._head.row_count)
-        count = packing.unpack(words, wanted, self._blocks, row_mask, starts, stops, np.array([first, stop]), found)
-        return found[:count], len(starts) == 1
+        return found[: packing.unpack(words, wanted, blocks, row_mask, spans, first_row, stop_row, found)]
 
     def find(self, test: TermTest, *, is_sorted: bool = True) -> Longs:
-        found, was_sorted = self._found.get(test) or self._read(test)
-        if is_sorted and not was_sorted:
+        found, was_sorted = self._found.get(test) or (
+            self._read(test),
+            isinstance(test, OneOf) and len(test.values) == 1,
+        )
+        if is_sorted and not was_sorted and len(found):
             found.sort()
         self._found[test] = found, is_sorted or was_sorted
         return found

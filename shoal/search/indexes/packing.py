@@ -61,26 +61,33 @@ def pack(occurrences: Longs, row_mask: int, blocks: Longs, words: Words) -> None
 
 
 @kernel()
-def wanted_blocks(starts: Longs, stops: Longs, blocks: Longs, first_row: int, stop_row: int) -> Longs:
-    """Those that have some of these ranges of occurrences, and may have some of these rows."""
-    wanted, count, unseen = np.empty(len(blocks), np.int64), 0, 0
-    for at in range(len(starts)):
-        for block in range(max(starts[at] // BLOCK_LENGTH, unseen), (stops[at] - 1) // BLOCK_LENGTH + 1):
+def find_blocks(ranges: Longs, blocks: Longs, first_row: int, stop_row: int, wanted: Longs) -> int:
+    """Lists those that have some of these ranges of occurrences, and may have some of these rows."""
+    count = unseen = 0
+    for start, stop in ranges:
+        for block in range(max(start // BLOCK_LENGTH, unseen), (stop - 1) // BLOCK_LENGTH + 1):
             if blocks[block, GREATEST_ROW] >= first_row and blocks[block, LEAST_ROW] < stop_row:
                 wanted[count] = block
                 count += 1
             unseen = block + 1
-    return wanted[:count]
+    return count
 
 
 @kernel()
 def unpack(
-    words: Words, wanted: Longs, blocks: Longs, row_mask: int, starts: Longs, stops: Longs, rows: Longs, found: Longs
+    words: Words,
+    wanted: Longs,
+    blocks: Longs,
+    row_mask: int,
+    ranges: Longs,
+    first_row: int,
+    stop_row: int,
+    found: Longs,
 ) -> int:
-    """`words` has the wanted blocks. Keeps the ranges' occurrences from rows[0] up to rows[1], counted from there."""
+    """`words` has the wanted blocks. Keeps the ranges' occurrences in these rows, counted from the first."""
     decoded = np.empty(BLOCK_LENGTH, np.int64)
-    count = first_word = pending = 0
-    row_count = np.uint64(rows[1] - rows[0] << POSITION_BITS)
+    starts, stops, count, first_word, pending = ranges[:, 0], ranges[:, 1], 0, 0, 0
+    row_count = np.uint64(stop_row - first_row << POSITION_BITS)
     for number in wanted:
         block, first = blocks[number], number * BLOCK_LENGTH
         while stops[pending] <= first:
@@ -89,13 +96,13 @@ def unpack(
         while last + 1 < len(starts) and starts[last + 1] < first + BLOCK_LENGTH:
             last += 1
         position_width, width = block[POSITION_WIDTH], block[STEP_WIDTH] + block[POSITION_WIDTH]
-        row, bit, base = block[FIRST_ROW], 64 * first_word, rows[0]
+        row, bit = block[FIRST_ROW], 64 * first_word
         for at in range(min(stops[last] - first, BLOCK_LENGTH)):
             word, shift = np.uint64(bit >> 6), np.uint64(bit & 63)
             both = words[word] >> shift | words[word + np.uint64(1)] << np.uint64(1) << np.uint64(63) - shift
             value = np.int64(both) & (1 << width) - 1
             row += value >> position_width
-            decoded[np.uint64(at)] = (row & row_mask) - base << POSITION_BITS | value & (1 << position_width) - 1
+            decoded[np.uint64(at)] = (row & row_mask) - first_row << POSITION_BITS | value & (1 << position_width) - 1
             bit += width
         for own in range(pending, last + 1):
             for each in decoded[max(starts[own] - first, 0) : min(stops[own] - first, BLOCK_LENGTH)]:

@@ -39,6 +39,8 @@ def _to_build(schema: Schema, name: str | None) -> list[SearchIndex]:
     if name is not None:
         _require_index(schema, name)
     named = [each for each in declared_indexes(schema) if name in (None, each.name)]
+    for each in named if name is not None else ():
+        each.require_usable()
     return [] if merges_on_read(schema) else buildable(named)
 
 

@@ -110,8 +110,7 @@ class ScanReader:
             return pa.record_batch([pa.nulls(sum(counts))], ["none"]).select([])
         columns = [self._columns[at] for at in places]
         if isinstance(first := chunks[0], PickedRows):
-            parts = [each.read(columns, cache) for each in chunks if isinstance(each, PickedRows)]
-            read = {column: pa.concat_arrays([each[column] for each in parts]) for column in columns}
+            read = picked_rows.read_picked([each for each in chunks if isinstance(each, PickedRows)], columns, cache)
         elif len(chunks) > 1:
             groups = [(each.file, each.number) for chunk in chunks for each in chunk.row_groups]
             read = {column: read_tiny_row_groups(groups, column) for column in columns}

@@ -16,6 +16,7 @@ from shoal.recovery.store.location import Location
 from shoal.recovery.store.scratch import Scratch
 from shoal.scheduling.job import Job, Owner
 from shoal.sql import long_planning
+from shoal.sql.executor import direct_answer
 from shoal.sql.executor.arrow_source import ScanReader, StoredSource
 from shoal.sql.executor.fragment import (
     Execution,
@@ -31,6 +32,7 @@ from shoal.sql.optimizer import direct_read
 from shoal.sql.planner.plan import (
     LAKE_BUCKET_COUNT,
     MIN_CACHED_ROWS,
+    DirectAnswer,
     Exchange,
     LakeScan,
     QueryPlan,
@@ -90,7 +92,7 @@ class QueryRun:
         if plan.scans:
             engine.compactor.note_query()
         self._cache = cache
-        self._readers = {scan: ScanReader(scan, cache) for scan in fed}
+        self._readers = {scan: ScanReader(scan, cache) for scan in fed if not plan.direct_answer}
         self._paths = engine.home.paths
         self._folder: Location | None = None  # for results that are too large for a backend to send
         self._open: set[OpenFragment] = set()
@@ -103,6 +105,9 @@ class QueryRun:
     @contextmanager
     def results(self) -> Iterator[pa.RecordBatchReader]:
         plan, self.has_run = self.plan, True
+        if plan.direct_answer:
+            yield self._titled(self._answer_directly(plan.direct_answer).to_reader())
+            return
         if self._cache is not None:
             for scan in self.direct_scans:
                 self._cache.note_wanted(scan.table.id, (each.cache_name for each in scan.used_columns.values()))
@@ -131,9 +136,18 @@ class QueryRun:
                 execution = Execution(fragment, self._job, self._progress)
                 stack.callback(self._count, execution.steps)
                 reader = stack.enter_context(execution.results())
-            columns = zip(plan.titles, reader.schema.types, plan.types, strict=True)
-            schema = pa.schema([arrow.field(*each) for each in columns])
-            yield pa.RecordBatchReader.from_batches(schema, (each.rename_columns(schema.names) for each in reader))
+            yield self._titled(reader)
+
+    def _answer_directly(self, wanted: DirectAnswer) -> pa.Table:
+        started = time.perf_counter()
+        arrays = direct_answer.answer(wanted, self._cache)
+        self.steps[wanted.scan.name] = Step(wanted.scan.row_count(), time.perf_counter() - started)
+        return pa.table(arrays, self.plan.titles)
+
+    def _titled(self, reader: pa.RecordBatchReader) -> pa.RecordBatchReader:
+        columns = zip(self.plan.titles, reader.schema.types, self.plan.types, strict=True)
+        schema = pa.schema([arrow.field(*each) for each in columns])
+        return pa.RecordBatchReader.from_batches(schema, (each.rename_columns(schema.names) for each in reader))
 
     def _note_key(self, outcome: FragmentResult) -> None:
         if isinstance(outcome.content, tuple):

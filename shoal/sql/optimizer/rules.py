@@ -15,6 +15,7 @@ from shoal.sql.optimizer import (
     slot_keys,
     substrings,
 )
+from shoal.sql.optimizer.search.direct_answer import answer_directly
 from shoal.sql.optimizer.search.join_keys import tests_by_joins
 from shoal.sql.optimizer.search.rule import Searching, pick_rows
 from shoal.sql.planner.plan import QueryPlan, Scan
@@ -38,6 +39,7 @@ RULES = (
     *_PRUNING,
     "indexes",
     "join_keys",
+    "direct_answer",
     colocate.COLOCATE_JOIN,
     colocate.LOCAL_AGGREGATE,
     colocate.LOCAL_DISTINCT,
@@ -81,6 +83,10 @@ def optimise(plan: QueryPlan, rules: Collection[str], searching: Searching) -> Q
         _prune_partitions(plan, rules)
         for scan in filter(_is_open, plan.scans.values()):
             prune(scan)
+    if "direct_answer" in rules:
+        answer_directly(plan)
+    if plan.direct_answer:
+        return plan
     if not plan.is_isolated:
         colocate.distribute(plan, rules)
     for name, rule in _READING.items():

@@ -123,7 +123,11 @@ class Scan:
     def files(self) -> set[DataFile]:
         if self.search is None:
             return {each.file for each in self.row_groups}
-        return {each.file for chunks in self.chunks.values() for each in chunks if isinstance(each, PickedRows)}
+        return {each.file for each in self.picked}
+
+    @property
+    def picked(self) -> list[PickedRows]:
+        return [each for chunks in self.chunks.values() for each in chunks if isinstance(each, PickedRows)]
 
     @property
     def merged_count(self) -> int:
@@ -213,6 +217,16 @@ class Exchange:
         return buckets_read(self.scans, self.lake)
 
 
+class DirectAnswer(NamedTuple):
+    """All that is left to do of a query, once a search has picked its rows."""
+
+    scan: Scan
+    columns: list[Column] | None  # With None, the rows are counted.
+    order: list[tuple[Column, str, str]]  # as Arrow takes it
+    offset: int
+    limit: int | None
+
+
 @dataclass
 class QueryPlan:
     query: exp.Expr
@@ -223,6 +237,7 @@ class QueryPlan:
     lakes: dict[str, LakeScan] = field(default_factory=dict)
     has_backends: bool = False
     has_match: bool = False
+    direct_answer: DirectAnswer | None = None
     exchanges: list[Exchange] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     is_long: bool = False  # to plan

@@ -4,12 +4,13 @@ from collections.abc import Iterator
 
 from shoal.capacity.units import format_bytes
 from shoal.search.indexes.definitions import ANN, INVERTED, NGRAM_BF, VectorIndex
-from shoal.search.picking import Search
+from shoal.search.picking import DISTANCE, SCORE, Search
 from shoal.sql.executor.run import QueryRun
 from shoal.sql.planner.plan import LakeScan, Scan
 from shoal.storage.partitions.details import described
 
 _MAX_NAME_COUNT = 20
+_WITHOUT_DUCKDB = "the picked rows are the answer, so DuckDB is not asked"
 _MAX_SQL_CHARACTERS = 2000
 
 
@@ -36,7 +37,8 @@ def _search_lines(search: Search) -> Iterator[str]:
     if search.scored:
         yield "  score: BM25, with the statistics of the whole table"
     if search.top:
-        yield f"  keeps the best {search.top.row_count:,} by {'distance' if search.nearness else 'score'}"
+        name = {SCORE: "score", DISTANCE: "distance"}.get(search.top.column, search.top.column.name)
+        yield f"  keeps the first {search.top.row_count:,} by {name}"
 
 
 def _scan_lines(scan: Scan, run: QueryRun) -> Iterator[str]:
@@ -90,7 +92,7 @@ def explain(run: QueryRun, heading: str = "") -> Iterator[str]:
     """The times of a run are summed over its threads, and include those of the steps within."""
     plan = run.plan
     yield f"RESULT: threads={run.threads}{heading}"
-    yield from (f"  {line}" for line in (*plan.notes, _sql(plan.sql)))
+    yield from (f"  {line}" for line in (*plan.notes, _WITHOUT_DUCKDB if plan.direct_answer else _sql(plan.sql)))
     for exchange in plan.exchanges:
         yield f"  PER BUCKET {exchange.name}: buckets={len(exchange.buckets)}{_measured(run, exchange.name)}"
         for line in exchange.notes:

@@ -29,6 +29,7 @@ from shoal.search.indexes.parts import Part, write_part
 from shoal.search.indexes.segments import Segment, SegmentWriter
 from shoal.storage.format import bloom
 from shoal.storage.format.fetching import keep_copy
+from shoal.storage.format.key_ranges import key_ranges, sort_order
 from shoal.storage.format.layout import (
     CHUNK,
     FORMAT_VERSION,
@@ -85,8 +86,11 @@ def row_groups(
     if is_one_file:
         yield from _gathered(pieces, _KEYED_GROUP_ROWS, ROW_GROUP_BYTES)
         return
-    order = [(pc.field(schema.columns.index(schema.column(each))), "ascending", "at_start") for each in schema.sort_by]
-    for rows in _gathered(pieces, math.inf, sort_bytes if schema.model == DUPLICATE else math.inf):
+    key_places = [schema.columns.index(schema.column(each)) for each in schema.sort_by]
+    order, stretches = sort_order(key_places), _gathered(pieces, math.inf, sort_bytes)
+    if schema.model != DUPLICATE:
+        stretches = (each for rows in _gathered(pieces, math.inf, math.inf) for each in key_ranges(rows, key_places))
+    for rows in stretches:
         if schema.model != DUPLICATE:
             rows = merge_rows(rows, schema, stored_columns(table))
         rows = rows.take(pc.sort_indices(rows, order)) if len(rows) > 1 else rows

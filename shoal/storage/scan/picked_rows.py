@@ -15,6 +15,7 @@ from shoal.storage.cache.disk_cache import Cache
 from shoal.storage.format.reader import DataFile
 from shoal.storage.scan.searched_files import FileSource, group_starts, groups_between, take_rows
 from shoal.storage.scan.tablets import RowGroup
+from shoal.types import arrow
 
 MOST_ROWS = 1 << 15  # More than these are read a row group at a time.
 
@@ -50,6 +51,13 @@ class PickedRows(NamedTuple):
         stored = list(dict.fromkeys(each for each in columns if each not in self.given))
         arrays = take_rows(self.file, stored, rows_of(self.mask) + self.start, cache) if stored else []
         return {**dict(zip(stored, arrays, strict=True)), **self.given}
+
+
+def read_picked(chunks: Sequence[PickedRows], columns: Sequence[Column], cache: Cache | None) -> dict[Column, pa.Array]:
+    parts = [each.read(columns, cache) for each in chunks]
+    if not parts:
+        return {column: pa.nulls(0, arrow.data_type(column.type)) for column in columns}
+    return {column: pa.concat_arrays([each[column] for each in parts]) for column in columns}
 
 
 def by_bucket(found: Iterable[Picks]) -> dict[int, list[PickedRows]]:

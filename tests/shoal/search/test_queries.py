@@ -113,13 +113,21 @@ def table(request, db, small_segments):
 
 def test_conditions_pick_the_rows_that_python_does(table, rows, monkeypatch):
     rng = random.Random(4)
-    for number in range(90):
+    for number in range(60):
         monkeypatch.setattr("shoal.sql.optimizer.search.rule._MOST_SHARE", [0.2, 1][number % 2])
         monkeypatch.setattr("shoal.sql.optimizer.search.rule._MOST_TESTED_GROUPS", [0, 64, 64][number % 3])
         where, test = draw_condition(rng)
         expected = sorted(row["k"] for row in table if test(row))
         hint = "/*+ SET_VAR(disable_rules = 'indexes') */" if number % 5 == 4 else ""
         assert rows(f"SELECT {hint} k FROM t WHERE {where} ORDER BY k") == [(key,) for key in expected], where
+        name, way, nulls = rng.choice(["n", "price", "day"]), rng.choice(["ASC", "DESC"]), rng.choice(["FIRST", "LAST"])
+        values = [row[name] for row in table if test(row)]
+        known, missing = (
+            sorted((each for each in values if each is not None), reverse=way == "DESC"),
+            [None] * values.count(None),
+        )
+        first = rows(f"SELECT {name} FROM t WHERE {where} ORDER BY 1 {way} NULLS {nulls} LIMIT 1, 6")
+        assert [each for (each,) in first] == (missing + known if nulls == "FIRST" else known + missing)[1:7], where
 
 
 def test_conditions_keep_their_meaning_in_joins_and_subqueries(db, table, rows):

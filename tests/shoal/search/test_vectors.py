@@ -59,7 +59,7 @@ def test_the_nearest_rows_are_found_under_any_filter(fill, rows, plan, metric, m
             assert list(found.values()) == pytest.approx(values[list(found)])
             hit_count, wanted_count = hit_count + len(found.keys() & set(best)), wanted_count + len(best)
         assert hit_count >= 0.9 * wanted_count
-        assert "keeps the best 10 by distance" in plan(sql, query)
+        assert "keeps the first 10 by distance" in plan(sql, query)
 
 
 def test_a_range_and_its_outside_have_the_rows_that_numpy_finds(fill, rows, plan):

@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import pyarrow as pa
 from sqlglot import exp
 
 from shoal.sql.optimizer.predicate_pushdown import Tests, equalities
@@ -10,7 +9,7 @@ from shoal.sql.optimizer.search.placement import conjuncts_for
 from shoal.sql.planner.domains import OR, Test
 from shoal.sql.planner.plan import QueryPlan, reference_to, sources_of
 from shoal.storage.cache.disk_cache import Cache
-from shoal.storage.scan.picked_rows import PickedRows
+from shoal.storage.scan.picked_rows import read_picked
 
 _MOST_ROWS = 256  # The keys of more are likely to be in every row group.
 
@@ -28,9 +27,7 @@ def _picked_values(plan: QueryPlan, source: exp.Expr, name: str, cache: Cache | 
         return None
     if not ((column := scan.columns[name]).type.is_integer or column.type.is_plain_text or column.type.is_time):
         return None
-    picked = (each for own in scan.chunks.values() for each in own if isinstance(each, PickedRows))
-    arrays = [each.read([column], cache)[column] for each in picked]
-    return list(pa.concat_arrays(arrays).drop_null().unique().to_pylist()) if arrays else []
+    return list(read_picked(scan.picked, [column], cache)[column].drop_null().unique().to_pylist())
 
 
 def tests_by_joins(plan: QueryPlan, cache: Cache | None) -> dict[int, Tests]:

@@ -1,7 +1,6 @@
-"""Recognises ORDER BY score() DESC or a distance, with a LIMIT, so that a search keeps only the best rows."""
+"""Recognises an ORDER BY a score, a distance or a column, with a LIMIT, so that a search keeps only the first rows."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from functools import partial
 
 import pyarrow as pa
@@ -11,7 +10,7 @@ from shoal.catalog.schema import Column
 from shoal.expressions import rows
 from shoal.expressions.nodes import as_call, balanced, column_names, conjuncts, quoted_column
 from shoal.native.working_arrays import Mask
-from shoal.search.indexes.definitions import L2_DISTANCE
+from shoal.search.indexes.definitions import L2_DISTANCE, has_terms
 from shoal.search.nearness import Nearness
 from shoal.search.picking import DISTANCE, SCORE, Residue, Top
 from shoal.sql.optimizer.search.conditions import ConditionReader
@@ -30,24 +29,27 @@ def _first_key(select: exp.Select) -> tuple[exp.Expr, exp.Ordered] | None:
     key = order.expressions[0].this.unnest()
     if isinstance(key, exp.Column) and not key.table:
         key = next(each.unalias().unnest() for each in select.expressions if each.alias == key.name)
-    return (key, order.expressions[0]) if _count(select) <= _MAX_COUNT else None
+    is_own = is_about(key, sources_of(select)[0].alias_or_name)
+    return (key, order.expressions[0]) if is_own and _count(select) <= _MAX_COUNT else None
 
 
 def _count(select: exp.Select) -> int:
     return sum(int(each.expression.name) for each in map(select.args.get, ("limit", "offset")) if each)
 
 
-def is_by_score(select: exp.Select, alias: str) -> bool:
+def column_ordered_by(select: exp.Select, columns: dict[str, Column]) -> Column | None:
+    """SCORE, or a column of numbers or times."""
     found = _first_key(select)
-    return found is not None and reference_to(found[0]) == (alias, SCORE.name) and bool(found[1].args.get("desc"))
+    column = columns.get(found[0].name) if found and reference_to(found[0]) else None
+    is_ranked = column and (column.type.is_float or (has_terms(column.type) and not column.type.is_text))
+    return column if is_ranked else None
 
 
 def nearness_ordered_by(select: exp.Select, reader: ConditionReader) -> Nearness | None:
     if (found := _first_key(select)) is None or (nearness := reader.nearness(found[0])) is None:
         return None
-    if bool(found[1].args.get("desc")) == (nearness.index.metric == L2_DISTANCE):  # The farthest come first.
-        return None
-    return replace(nearness, are_nulls_first=bool(found[1].args.get("nulls_first")))
+    is_farthest_first = bool(found[1].args.get("desc")) == (nearness.index.metric == L2_DISTANCE)
+    return None if is_farthest_first else nearness
 
 
 def _with_distances(select: exp.Select, tree: exp.Expr, alias: str) -> None:
@@ -73,14 +75,17 @@ def can_test_early(rest: Sequence[exp.Expr], alias: str, columns: dict[str, Colu
     return all(is_about(each, alias) and {*column_names(each)} <= {*columns, SCORE.name} for each in rest)
 
 
-def top_of(select: exp.Select, alias: str, columns: dict[str, Column], *, by_distance: bool) -> Top:
+def top_of(select: exp.Select, alias: str, columns: dict[str, Column], ordered_by: Column) -> Top:
     residue = None
     if rest := conjuncts(select.args.get("where")):
         condition = balanced(exp.And, [exp.Paren(this=each.copy()) for each in rest])
-        if by_distance:
+        if ordered_by == DISTANCE:
             _with_distances(select, condition, alias)
         names = column_names(condition)
         for column in condition.find_all(exp.Column):
             column.set("table", None)
         residue = Residue([columns[each] for each in names], partial(_test, condition, names))
-    return Top(_count(select), len(select.args["order"].expressions) > 1, residue)
+    first, *later = select.args["order"].expressions
+    keeps_ties = bool(later) or ordered_by not in (SCORE, DISTANCE)
+    is_descending, are_nulls_first = bool(first.args.get("desc")), bool(first.args.get("nulls_first"))
+    return Top(_count(select), ordered_by, is_descending, are_nulls_first, keeps_ties, residue)

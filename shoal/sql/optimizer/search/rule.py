@@ -133,11 +133,12 @@ class _Searcher:
     def _ranked(self, search: Search, table: Searched) -> list[Picks] | None:
         """It is None if the best rows cannot be told yet. DuckDB then orders all that match."""
         select, alias, columns = self._select, self._alias, self._columns | {SCORE.name: SCORE, DISTANCE.name: DISTANCE}
-        if not self._uses_indexes or not (search.nearness or ranking.is_by_score(select, alias)):
+        ordered_by = DISTANCE if search.nearness else ranking.column_ordered_by(select, columns)
+        if not self._uses_indexes or ordered_by is None:
             return None
         if not ranking.can_test_early(conjuncts(select.args.get("where")), alias, self._columns):
             return None
-        search.top = ranking.top_of(select, alias, columns, by_distance=search.nearness is not None)
+        search.top = ranking.top_of(select, alias, columns, ordered_by)
         try:
             found = search.run(table, self._searching.runner)
         except CancelledError:
