@@ -62,7 +62,7 @@ def _bulk_bodies(rows: pa.Table) -> list[bytes]:
     if ads.DELETE_SIGN in rows.column_names:
         lines = f"""if({ads.DELETE_SIGN} = 1, '{{"delete":{{"_id":' || id || '}}}}', {lines})"""
     with duckdb.connect() as connection:
-        texts = connection.execute(f"SELECT {lines} FROM rows").to_arrow_table()[0].to_pylist()
+        texts = [text for (text,) in connection.execute(f"SELECT {lines} FROM rows").fetchall()]
     return ["\n".join([*texts[at : at + _BULK_ROWS], ""]).encode() for at in range(0, len(texts), _BULK_ROWS)]
 
 

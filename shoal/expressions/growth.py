@@ -28,7 +28,7 @@ _CHOOSING = """
     split_part substring_index regexp_extract regexp_extract_or_null parse_url extract_url_parameter domain
     domain_without_www url_decode unhex from_base64 json_extract json_parse get_json_string element_at struct_element
     array_slice array_sort array_distinct array_min array_max map_keys map_values explode explode_outer
-    $cast $plain_cast $encoded $decoded $decoded_or_null
+    $vector $cast $plain_cast $encoded $decoded $decoded_or_null
 """.split()
 _JOINING = "concat overlay sub_replace array map struct named_struct array_concat json_array json_object".split()
 # These give no more than so many bytes, whatever they are given.

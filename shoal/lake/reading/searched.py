@@ -97,6 +97,7 @@ class SearchedLake:
         self._table, self._access, self._wanted_splits = table, table.access(cache), wanted_splits
         self._columns = {each.column: each for each in table.columns}
         self._indexes = [each for each in indexes if not has_moments(self._columns[each.column].kind)]
+        self.index_keys = sorted(each.key for each in self._indexes)
         self._has_room = cache is not None
         if cache is not None:
             cache.begin([table.cache_id], will_repeat=bool(self._indexes))
@@ -115,7 +116,7 @@ class SearchedLake:
             return _NO_ENTRY
         file, first_row = source.split.file, source.split.first_row
         folder = self._access.folder(file)
-        name = f"{folder}/{first_row}-indexes-{digest(file.rows_identity, *sorted(each.key for each in self._indexes))}"
+        name = f"{folder}/{first_row}-indexes-{digest(file.rows_identity, *self.index_keys)}"
         cache.use([folder])
         if (found := cache.read(name, _decoded)) is None and self._has_room:
             self._has_room = cache.write(name, self._build(source))  # Without room, the other splits are scanned.
@@ -131,7 +132,7 @@ class SearchedLake:
 
     def _spans_of(self, split: Split, indexes: Sequence[SearchIndex]) -> Iterator[Span]:
         source = _SplitSource(self._access, split, self._columns, _NO_ENTRY)
-        if {each.key for each in indexes if each.name} & {each.key for each in self._indexes}:
+        if any(each.name and each.key in self.index_keys for each in indexes):
             source = source._replace(index_bytes=self._entry(source))
         segments, identity = source.index_bytes.segments, (split.file.rows_identity, split.first_row)
         if segments and all(head_of(segment, each) for segment in segments for each in indexes):

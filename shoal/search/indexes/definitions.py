@@ -115,7 +115,7 @@ def definition_of(index: Index, column: Column) -> SearchIndex | None:
         gram_size = properties.count(given, "gram_size", range(1, 256), 2)
         return TermIndex(index.name, column, gram_size=gram_size) if dtype.is_plain_text else None
     if index.kind not in (INVERTED, BITMAP):
-        properties.require_known(given, (), f"A {index.kind} index")
+        properties.require_known(given, ("bloom_filter_fpp",), f"A {index.kind} index")
         return None
     analyzer = analyzer_of(given)
     if analyzer.parser == NONE:

@@ -102,10 +102,11 @@ def _build_in_cache(context: Context, name: str, clause: s.BuildIndex) -> None:
     table, schema = context.lakes.table(name), context.lakes.described(name).schema
     indexes, progress = _to_build(schema, clause.name), context.job.watching(context.progress)
     searched = SearchedLake(table, buildable(declared_indexes(schema)), context.engine.cache())
+    indexes = [each for each in indexes if each.key in searched.index_keys]
     done_count, missing = 0, set[SearchIndex]()
     for span in searched.spans(indexes, is_pruned=False) if indexes else ():
         if span.segment is None:
-            raise InputError(f"The cache has no room for the indexes of {name}. Give it more, with cache_bytes.")
+            raise InputError(f"The cache has no room for the indexes of {name}. Raise SHOAL_CACHE_SIZE.")
         missing.update(each for each in indexes if not span.has(each))
         progress("Indexing rows", done_count := done_count + span.row_count, None)
     _require_built(indexes, missing.__contains__)
