@@ -29,7 +29,7 @@ RESULTS = f"""CREATE TABLE results (account_id BIGINT, id BIGINT, spent BIGINT S
     DISTRIBUTED BY HASH(account_id) BUCKETS 16 {GROUP}"""
 KINDS = ("keyword", "phrase", "prefix")
 BARE, JOINED = ("count", "top 20"), ("top 20, joined", "all matches, joined")
-WARMING_COUNT, TIMED_COUNT = 100, 60  # of each kind, scope and form
+WARMING_COUNT, TIMED_COUNT = 60, 40  # of each kind, scope and form
 _FIELD_TYPES = {"BIGINT": "long", "STRING": "keyword", "TINYINT": "byte", "SMALLINT": "short", "INT": "integer"}
 _FIELD_TYPES |= {"DOUBLE": "double", "DATE": "date", "DATETIME": "date"}
 _BULK_ROWS, _PAGE_ROWS = 10_000, 10_000
@@ -176,7 +176,7 @@ def _in_peer(peer: OpenSearch, results: duckdb.DuckDBPyConnection, search: Searc
         sql = (
             "SELECT spent, id FROM results JOIN found USING (id) WHERE account_id = ? ORDER BY spent DESC, id LIMIT 20"
         )
-        return results.execute(sql, [search.account_id]).to_arrow_table()
+        return pa.table(results.execute(sql, [search.account_id]).fetchnumpy())
     body = {"query": search.query, "size": 20, "track_total_hits": False, "_source": ["account_id", "id", "word"]}
     hits = peer.request("POST", "/ads/_search", body | ({"sort": ["id"]} if search.kind == "prefix" else {}))["hits"][
         "hits"

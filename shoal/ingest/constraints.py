@@ -24,6 +24,7 @@ from shoal.storage.write.transaction import WriteTransaction
 from shoal.types import arrow, dtypes
 from shoal.types.defaults import default_values
 from shoal.types.identifiers import find_column
+from shoal.types.nested import lists
 from shoal.types.time_zones import find_zone
 
 NOW, TODAY = "CURRENT_TIMESTAMP", "CURRENT_DATE"
@@ -53,13 +54,11 @@ def _require_vectors(column: Column, vectors: pa.Array, count: int, reject: "Rej
         reject(
             has_other_length,
             lambda row: (
-                f"column {column.name}: the vector has {len(vectors[row])} numbers, and its index takes {count}"
+                f"column {column.name}: the vector's length is {len(vectors[row])}, and its index takes {count}"
             ),
         )
     if (has_bad_item := has_bad_item & ~has_other_length).any():
-        reject(
-            has_bad_item, lambda row: f"column {column.name}: the vector has a NaN, an infinity or a NULL. Correct it"
-        )
+        reject(has_bad_item, lambda row: f"column {column.name}: the vector has a NULL, a NaN or a number past 1e15")
 
 
 def default_text(column: Column, now_ms: int, zone: str = "UTC") -> str | None:
@@ -96,6 +95,8 @@ class ConstraintChecker:
         for column in columns:
             if column.generated is None:
                 values = arrays[column.name] if column.name in arrays else self.default(column, len(given))
+                if column.id in self._dimension_counts and DELETE_SIGN in arrays:  # A deletion needs no vector.
+                    values = lists.nulled(values, arrow.as_mask(pc.not_equal(arrays[DELETE_SIGN], 0)))
                 arrays[column.name] = self._fitted(column, self._counted(column, values), reject)
         for column in columns:
             if column.generated is not None:

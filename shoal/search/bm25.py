@@ -1,7 +1,7 @@
 """BM25, with the statistics of all a table's live rows. So a score does not depend on how the rows lie in files."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,6 +13,7 @@ from shoal.native.kernel import kernel
 from shoal.native.working_arrays import Floats, Longs, read_only
 from shoal.search.conditions import Match
 from shoal.search.indexes.definitions import TermIndex
+from shoal.search.indexes.inverted import StoredPostings
 from shoal.search.masks import POSITION_BITS, mask_of, rows_of
 from shoal.search.spans import Span
 from shoal.search.terms import TermTest
@@ -32,6 +33,12 @@ def _count(span: Span, index: TermIndex, test: TermTest | None) -> int:
         lengths = postings.lengths
         dead_count = 0 if span.live is None else int(lengths[rows_of(pc.invert(span.live))].sum(dtype=np.int64))
         return int(lengths.sum(dtype=np.int64)) - dead_count
+    if (
+        span.live is None
+        and isinstance(postings, StoredPostings)
+        and (count := postings.row_count_with(test)) is not None
+    ):
+        return count
     if not len(occurrences := postings.find(test, is_sorted=False)):
         return 0
     mask = mask_of(occurrences, span.row_count)
@@ -58,8 +65,9 @@ def _add_scores(
 class Scorer:
     """Give `count` every span of the table, and `take_counts` the results. Then it scores any of them."""
 
-    def __init__(self, matches: Sequence[Match]) -> None:
-        self.matches = matches
+    def __init__(self, matches: Sequence[Match], required: Collection[object]) -> None:
+        """The `required` conditions are true of every row that is to be scored."""
+        self._matches, self._required = matches, required
         counted = ((each.index, test) for each in matches for test in (None, *each.query.tests))
         self._counted: list[Counted] = list(dict.fromkeys(counted))
         self._keys = [(index.key, test) for index, test in self._counted]
@@ -69,7 +77,7 @@ class Scorer:
         counts = [span.row_count if span.live is None else span.live.true_count]
         for each, key in zip(self._counted, self._keys, strict=True):
             if (count := _COUNTS.get((span.identity, key))) is None:
-                _COUNTS.put((span.identity, key), count := _count(span, *each), 0)
+                _COUNTS.put((span.identity, key), count := _count(span, *each), len(repr(key)))
             counts.append(count)
         return counts
 
@@ -96,11 +104,10 @@ class Scorer:
 
     def scores(self, span: Span, rows: Longs) -> Floats:
         """Each MATCH adds to the score of the rows for which it is true."""
-        scores = np.zeros(len(rows))
-        for match in self.matches:
-            own = np.zeros(len(rows))
-            self._add(match, span, rows, own)
-            if match.query.operator == ALL:
-                own *= arrow.as_mask(match.mask(span).take(rows))
-            scores += own
-        return scores
+        total = np.zeros(len(rows))
+        for match in self._matches:
+            self._add(match, span, rows, scores := np.zeros(len(rows)))
+            if match.query.operator == ALL and match not in self._required:
+                scores *= arrow.as_mask(match.mask(span).take(rows))
+            total += scores
+        return total

@@ -11,6 +11,7 @@ from shoal.native.working_arrays import Longs, read_only
 Bytes = NDArray[np.uint8]
 # An occurrence of a term is one integer: its row, and in the low bits its position among the row's words.
 POSITION_BITS = 32
+NOWHERE = np.zeros(0, np.int64)
 
 
 @kernel()

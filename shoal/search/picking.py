@@ -15,7 +15,7 @@ from shoal.catalog.schema import Column
 from shoal.native.working_arrays import Floats, Longs, Mask
 from shoal.scheduling.threads import run_fragments
 from shoal.search.bm25 import Scorer
-from shoal.search.conditions import Condition, Match
+from shoal.search.conditions import And, Condition, Match
 from shoal.search.indexes.definitions import SearchIndex
 from shoal.search.masks import POSITION_BITS, mask_of, rows_of
 from shoal.search.nearness import Nearness
@@ -29,13 +29,13 @@ Result = TypeVar("Result")
 SCORE = Column(-4, "__shoal_score", dtypes.DOUBLE, is_hidden=True)
 DISTANCE = Column(-5, "__shoal_distance", dtypes.DOUBLE, is_hidden=True)
 
-_SERIAL_SECONDS = 0.001  # A span that takes less is mostly Python, and threads would only contend for the GIL.
+_SERIAL_SECONDS = 0.003  # A span that takes less is mostly Python, and threads would only contend for the GIL.
 _FIRST_FACTOR, _GROWTH = 4, 8  # of the rows that are ranked, while too few of them pass the rest of the WHERE
-_TESTED_AT_ONCE = 1 << 16
+_TESTED_AT_ONCE = 4096  # rows, which may be long, and between which a query can be cancelled
 _GREATEST = np.finfo(np.float64).max
 
 
-class Searched(Protocol):
+class Spanned(Protocol):
     """A table, as one query sees it."""
 
     def spans(self, indexes: Sequence[SearchIndex], *, is_pruned: bool) -> Iterable[Span]:
@@ -146,14 +146,20 @@ def _best(found: Sequence[_Hits], count: int, keeps_ties: bool) -> list[_Hits]:
     return _split(found, _best_places(np.concatenate([[], *(each.ranks for each in found)]), count, keeps_ties))
 
 
-def _passing(found: Sequence[_Hits], residue: Residue) -> Iterator[_Hits]:
-    pending: list[_Hits] = []
-    for each in found:
-        pending.append(each)
-        if (row_count := sum(len(own.rows) for own in pending)) >= _TESTED_AT_ONCE or each is found[-1]:
-            columns = zip(*(own.values(residue.columns) for own in pending), strict=True)
-            yield from _split(pending, np.flatnonzero(residue.test(list(map(pa.concat_arrays, columns)), row_count)))
-            pending = []
+def _passing(found: Sequence[_Hits], residue: Residue, runner: Runner) -> Iterator[_Hits]:
+    row_count = sum(len(each.rows) for each in found)
+    for start in range(0, row_count, _TESTED_AT_ONCE):
+        tested = _split(found, places := np.arange(start, min(start + _TESTED_AT_ONCE, row_count)))
+        columns = zip(*(each.values(residue.columns) for each in tested), strict=True)
+        yield from _split(tested, np.flatnonzero(residue.test(list(map(pa.concat_arrays, columns)), len(places))))
+        runner.note_done(0)
+
+
+def _passing_rows(span: Span, rows: Longs, condition: Condition) -> Longs:
+    are_short = not any(each.column.type.is_text or each.column.type.is_array for each in condition.indexes)
+    step = len(rows) if are_short else _TESTED_AT_ONCE
+    shares = (rows[at : at + step] for at in range(0, len(rows), step))
+    return np.concatenate([own[rows_of(condition.mask(span.of_rows(own)))] for own in shares])
 
 
 @dataclass
@@ -163,6 +169,7 @@ class Search:
     scored: Sequence[Match] = ()
     nearness: Nearness | None = None  # for a `top` by DISTANCE
     top: Top | None = None
+    enough_count: int | None = None  # Any rows will do, and no more than so many are wanted.
     # For EXPLAIN: how many rows were searched, and how many of those each index had.
     searched_count: int = 0
     indexed_counts: Counter[str] = field(default_factory=Counter)
@@ -173,12 +180,13 @@ class Search:
         of_nearness = [self.nearness.index] if self.nearness else []
         return list(dict.fromkeys([*of_conditions, *(each.index for each in self.scored), *of_nearness]))
 
-    def _counted(self, table: Searched) -> Iterator[Span]:
+    def _counted(self, table: Spanned) -> Iterator[Span]:
         indexes = self.indexes
         self.searched_count, self.indexed_counts = 0, Counter({each.name: 0 for each in indexes if each.name})
         for span in table.spans(indexes, is_pruned=True):
             self.searched_count += span.row_count
-            self.indexed_counts.update({each.name: span.row_count for each in indexes if span.has(each)})
+            for each in filter(span.has, indexes):
+                self.indexed_counts[each.name] += span.row_count
             yield span
 
     def _mask(self, span: Span) -> pa.BooleanArray | None:
@@ -190,8 +198,7 @@ class Search:
             mask = own if mask is None else pc.and_(mask, own)
         if self.row_condition and (mask is None or mask.true_count):
             rows = np.arange(span.row_count) if mask is None else rows_of(mask)
-            passing = rows[rows_of(self.row_condition.mask(span.of_rows(rows)))]
-            mask = mask_of(passing << POSITION_BITS, span.row_count)
+            mask = mask_of(_passing_rows(span, rows, self.row_condition) << POSITION_BITS, span.row_count)
         return mask
 
     def _pick_all(self, scorer: Scorer | None, span: Span) -> Picks | None:
@@ -220,24 +227,38 @@ class Search:
             hits = hits._replace(given={**hits.given, SCORE: pa.array(scorer.scores(span, hits.rows))})
         return hits._replace(rows=hits.rows + span.start)
 
-    def _run_top(self, top: Top, table: Searched, scorer: Scorer | None, runner: Runner) -> list[_Hits]:
+    def _run_all(self, table: Spanned, scorer: Scorer | None, runner: Runner) -> list[Picks]:
+        found, wanted_count = list[Picks](), self.enough_count
+        for picks in filter(None, runner.each(partial(self._pick_all, scorer), self._counted(table))):
+            if wanted_count is not None and picks.mask.true_count >= wanted_count:
+                rows = rows_of(picks.mask)[:wanted_count]
+                given = {column: values[:wanted_count] for column, values in picks.given.items()}
+                return [*found, picks._replace(mask=mask_of(rows << POSITION_BITS, len(picks.mask)), given=given)]
+            found.append(picks)
+            wanted_count = wanted_count and wanted_count - picks.mask.true_count
+        return found
+
+    def _run_top(self, top: Top, table: Spanned, scorer: Scorer | None, runner: Runner) -> list[_Hits]:
         count = top.row_count * _FIRST_FACTOR if top.residue else top.row_count
         while True:
             found = list(filter(None, runner.each(partial(self._pick_best, scorer, count), self._counted(table))))
             found = _best(found, count, top.keeps_ties)
             if top.residue is None:
                 return found
-            found_count, passing = sum(len(each.rows) for each in found), list(_passing(found, top.residue))
+            found_count, passing = sum(len(each.rows) for each in found), list(_passing(found, top.residue, runner))
             passing_count = sum(len(each.rows) for each in passing)
             if passing_count >= top.row_count or found_count < count:
                 return _best(passing, top.row_count, top.keeps_ties)
             count = found_count * max(_GROWTH, 2 * top.row_count // (passing_count + 1))
 
-    def run(self, table: Searched, runner: Runner) -> list[Picks]:
+    def run(self, table: Spanned, runner: Runner) -> list[Picks]:
         """The picks are in the order of the table's spans."""
-        if scorer := Scorer(self.scored) if self.scored else None:
+        if self.enough_count == 0 or (self.top and not self.top.row_count):
+            return []
+        required = self.condition.parts if isinstance(self.condition, And) else [self.condition]
+        if scorer := Scorer(self.scored, required) if self.scored else None:
             spans = table.spans([each.index for each in self.scored], is_pruned=False)
             scorer.take_counts(runner.each(scorer.count, spans))
         if self.top is None:
-            return list(filter(None, runner.each(partial(self._pick_all, scorer), self._counted(table))))
-        return [each.picks() for each in self._run_top(self.top, table, scorer, runner)] if self.top.row_count else []
+            return self._run_all(table, scorer, runner)
+        return [each.picks() for each in self._run_top(self.top, table, scorer, runner)]

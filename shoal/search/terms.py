@@ -1,5 +1,6 @@
 """A term is what an inverted index looks up: a word, a whole value, or a hash of an n-gram. It is text or an int64."""
 
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
@@ -75,10 +76,16 @@ class Pattern:
         try:
             return pc.match_substring_regex(terms, f"(?s){self.text}")
         except pa.ArrowInvalid as error:
-            raise InputError(f"MATCH_REGEXP cannot take {self.text[:80]!r}. {str(error)[:200]}") from None
+            raise InputError(
+                f"MATCH_REGEXP cannot take {self.text[:80]!r}. {str(error).replace('(?s)', '')[:200]}"
+            ) from None
 
     def ranges(self, dictionary: Dictionary) -> list[Range]:
         return dictionary.ranges_where(self.marks)
+
+
+def has_surrogate(text: str) -> bool:
+    return re.search("[\ud800-\udfff]", text) is not None
 
 
 def escaped(text: str) -> str:

@@ -30,7 +30,7 @@ from shoal.sql.executor.run import QueryRun
 from shoal.sql.job_listings import LISTINGS
 from shoal.sql.open_transaction import OpenTransaction
 from shoal.sql.optimizer import rules
-from shoal.sql.optimizer.search.rule import Searching
+from shoal.sql.optimizer.search.rule import SearchResources
 from shoal.sql.parser.ast import AsOf, Name, Query
 from shoal.sql.parser.statements import Parsed
 from shoal.sql.plan_cache import PlanKey
@@ -200,9 +200,9 @@ class Context:
             routing.route(plan, namespace)
         plan.has_backends = self.job.dispatcher is not None
         plan.is_isolated = isolation.children is not None and (may_outgrow(plan.query) or may_spin(plan))
-        return rules.optimise(plan, self._rules(), self._searching())
+        return rules.optimise(plan, self._rules(), self._search_resources())
 
-    def _searching(self) -> Searching:
+    def _search_resources(self) -> SearchResources:
         job, progress, searched_count = self.job, self.progress, 0
 
         def note_done(row_count: int) -> None:
@@ -211,7 +211,7 @@ class Context:
             progress("Searching rows", searched_count := searched_count + row_count, None)
 
         effort = Effort(*(int(float(self.variables.get(name))) for name in ("hnsw_ef_search", "ivf_nprobe")))
-        return Searching(self.engine.cache, Runner(min(self.engine.threads, job.threads), note_done), effort)
+        return SearchResources(self.engine.cache, Runner(min(self.engine.threads, job.threads), note_done), effort)
 
     def _rules(self) -> set[str]:
         """An open transaction's own rows may have slots that the dictionaries of its snapshot lack."""

@@ -13,16 +13,17 @@ MAX_INPUT_BYTES = 64 << 20  # This bounds one merge, and so what closing a home 
 
 
 def choose_inputs(rowsets: Rows) -> Rows:
-    """The newest rowsets, from the first that is no larger than all after it, once there are enough of them.
+    """The first run of enough rowsets that fits in one merge, and whose first is no larger than the others together.
 
     A row's file thus doubles with each rewrite, which keeps both the rewrites and the files logarithmic in number.
+    The oldest go first, or a backlog would stay behind a file that is too large to be merged again.
     """
-    rows = rowsets["rows"].astype(np.int64)
-    later_rows = rows[::-1].cumsum()[::-1] - rows
-    bytes_from_here = rowsets["file_bytes"][::-1].cumsum()[::-1]
-    [starts] = np.nonzero((rows <= later_rows) & (bytes_from_here <= MAX_INPUT_BYTES))
-    chosen = rowsets[starts[0] :] if len(starts) else rowsets[:0]
-    return chosen[:MAX_INPUT_COUNT] if len(chosen) >= MIN_INPUT_COUNT and chosen["file_bytes"].all() else chosen[:0]
+    row_ends, byte_ends = (rowsets[name].astype(np.int64).cumsum() for name in ("rows", "file_bytes"))
+    stops = byte_ends.searchsorted(byte_ends - rowsets["file_bytes"].astype(np.int64) + MAX_INPUT_BYTES, "right")
+    has_enough = stops - np.arange(len(rowsets)) >= MIN_INPUT_COUNT
+    [starts] = np.nonzero(has_enough & (rowsets["rows"].astype(np.int64) <= row_ends[stops - 1] - row_ends))
+    chosen = rowsets[starts[0] : stops[starts[0]]] if len(starts) else rowsets[:0]
+    return chosen[:MAX_INPUT_COUNT] if chosen["file_bytes"].all() else chosen[:0]
 
 
 def choose_wasteful(rowsets: Rows, live_counts: Longs, garbage_counts: Longs, most_bytes: float) -> Rows:

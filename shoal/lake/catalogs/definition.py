@@ -109,13 +109,19 @@ class Definition(NamedTuple):
                     found.append(index)
         return tuple(found)
 
-    def indexing(self, table_name: str, schema: Schema) -> "Definition":
-        own_name = table_name.partition(".")[2].lower()
+    def indexing(self, table_name: str, schema: Schema, before: Schema) -> "Definition":
+        """Indexes that `indexes_on` has left out stay, as their columns may come back."""
+        own_name, replaced = (
+            table_name.partition(".")[2].lower(),
+            {each.name for each in (*before.indexes, *schema.indexes)},
+        )
         own = (
             (own_name, tuple(schema.column(at).name for at in each.column_ids), each._replace(column_ids=()))
             for each in schema.indexes
         )
-        return self._replace(indexes=(*(each for each in self.indexes if each[0] != own_name), *own))
+        return self._replace(
+            indexes=(*(each for each in self.indexes if each[0] != own_name or each[2][0] not in replaced), *own)
+        )
 
     def having(self, paths: HomePaths, properties: Mapping[str, str]) -> "Definition":
         shown = {name: _shown(name, value) for name, value in properties.items()}

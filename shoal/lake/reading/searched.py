@@ -29,7 +29,7 @@ from shoal.types import arrow
 _SEGMENTS = b"segments"  # in an entry's metadata
 
 
-def take_rows(batches: Iterable[pa.RecordBatch], rows: Longs) -> Iterator[pa.RecordBatch]:
+def only_rows(batches: Iterable[pa.RecordBatch], rows: Longs) -> Iterator[pa.RecordBatch]:
     """`rows` ascend, and count through the batches."""
     start = 0
     for batch in batches:
@@ -67,7 +67,7 @@ class _SplitSource(NamedTuple):
         return iter(SplitReader(self.access, self.split, [self.columns[each] for each in columns]))
 
     def take(self, columns: Sequence[Column], rows: Longs) -> list[pa.Array]:
-        return list(pa.concat_batches(list(take_rows(self.batches(columns), rows))).columns) if columns else []
+        return list(pa.concat_batches(list(only_rows(self.batches(columns), rows))).columns) if columns else []
 
     def read_column(self, start: int, stop: int, column: Column) -> pa.Array:
         return self.take([column], np.arange(start, stop))[0]

@@ -9,6 +9,7 @@ from shoal.catalog.schema import Column, Index, Schema
 from shoal.editlog.errors import InputError
 from shoal.search import extra, properties
 from shoal.search.text.analyzer import NONE, WHOLE_VALUES, Analyzer, analyzer_of
+from shoal.types import dtypes
 
 INVERTED, BITMAP, NGRAM_BF, ANN = "INVERTED", "BITMAP", "NGRAM_BF", "ANN"
 L2_DISTANCE, INNER_PRODUCT = METRICS = ("l2_distance", "inner_product")
@@ -71,8 +72,9 @@ class VectorIndex(NamedTuple):
 SearchIndex = TermIndex | VectorIndex
 
 
-def item_type(dtype: ColumnType) -> ColumnType:
-    return dtype.elements[0][1] if dtype.is_array else dtype
+def searched_type(dtype: ColumnType) -> ColumnType:
+    """An array is searched by its items."""
+    return dtypes.item_type(dtype) if dtype.is_array else dtype
 
 
 def has_terms(dtype: ColumnType) -> bool:
@@ -82,7 +84,7 @@ def has_terms(dtype: ColumnType) -> bool:
 
 
 def _vector_index(name: str, column: Column, given: Mapping[str, str]) -> VectorIndex:
-    if not (column.type.is_array and item_type(column.type).is_float):
+    if not (column.type.is_array and searched_type(column.type).is_float):
         raise InputError(f"An ANN index takes a column of ARRAY<FLOAT>, and {column.name} is {column.type}.")
     properties.require_known(given, _OF_VECTORS, "An ANN index")
     dimension_count = properties.count(given, "dim", range(1, MAX_DIMENSION_COUNT + 1))
@@ -119,9 +121,9 @@ def definition_of(index: Index, column: Column) -> SearchIndex | None:
         return None
     analyzer = analyzer_of(given)
     if analyzer.parser == NONE:
-        return TermIndex(index.name, column) if has_terms(item_type(dtype)) else None
-    if not (item_type(dtype).is_plain_text or dtype.is_json):
-        raise InputError(f"A parser takes text, and {column.name} is {dtype}. Leave it out of index {index.name}.")
+        return TermIndex(index.name, column) if has_terms(searched_type(dtype)) else None
+    if not (searched_type(dtype).is_plain_text or dtype.is_json):
+        raise InputError(f"A parser takes text, and {column.name} is {dtype}. Drop index {index.name}, or its parser.")
     return TermIndex(index.name, column, analyzer)
 
 

@@ -18,15 +18,14 @@ from shoal.native.working_arrays import Ints, Longs, narrowest_integers, read_on
 from shoal.search.indexes import packing
 from shoal.search.indexes.definitions import TermIndex
 from shoal.search.indexes.parts import IndexBytes, Part, read_arrays, write_arrays, write_part
-from shoal.search.masks import POSITION_BITS
+from shoal.search.masks import NOWHERE, POSITION_BITS
 from shoal.search.terms import OneOf, Range, TermTest
 from shoal.search.text.tokens import Tokens, grams, tokenize
 from shoal.types import arrow
 
-_PAGE_LENGTH = 1024  # terms
+_PAGE_LENGTH = 512  # terms
 _OCCURRENCE_BYTES = 20  # while an index is built
 _PAGE_BYTES, _TERM_BYTES = 300, 70  # in memory: of a page's entry in its head, and of a term
-_NOWHERE = np.zeros(0, np.int64)
 
 
 def tokens_of(values: pa.Array, index: TermIndex) -> Tokens:
@@ -52,6 +51,23 @@ def _drop_repeats(codes: Ints, occurrences: Longs, counts: Longs) -> int:
             counts[np.uint32(code)] += 1
             kept_count += 1
     return kept_count
+
+
+@kernel()
+def _count_rows(occurrences: Longs, counts: Longs, row_counts: Longs) -> None:
+    start = 0
+    for term, count in enumerate(counts):
+        last_row = -1
+        for each in occurrences[start : start + count]:
+            row_counts[term] += each >> POSITION_BITS != last_row
+            last_row = each >> POSITION_BITS
+        start += count
+
+
+def _row_counts(occurrences: Longs, counts: Longs) -> Longs:
+    """In how many rows each term occurs."""
+    _count_rows(occurrences, counts, row_counts := np.zeros(len(counts), np.int64))
+    return row_counts
 
 
 class _Added(NamedTuple):
@@ -104,7 +120,8 @@ class InvertedBuilder:
         terms, counts, occurrences = self._sorted()
         blocks = _write_blocks(sink, occurrences, _row_mask(self._row_count))
         firsts = range(0, len(terms), _PAGE_LENGTH)
-        pages = [write_arrays(sink, terms[at : at + _PAGE_LENGTH], counts[at : at + _PAGE_LENGTH]) for at in firsts]
+        columns = [terms, counts, _row_counts(occurrences, counts)] if self._lengths else [terms, counts]
+        pages = [write_arrays(sink, *(each[at : at + _PAGE_LENGTH] for each in columns)) for at in firsts]
         lengths = None
         if self._lengths:
             joined = np.concatenate(self._lengths)
@@ -149,15 +166,14 @@ class Head(NamedTuple):
 
 
 class _Page:
-    def __init__(self, terms: pa.Array, counts: pa.Array, first: int) -> None:
-        self.array, self.terms = terms, terms.to_pylist()
+    def __init__(self, first: int, terms: pa.Array, counts: pa.Array, row_counts: pa.Array | None = None) -> None:
+        self.array, self.terms, self.row_counts = terms, terms.to_pylist(), row_counts
         self.bounds: Longs = np.append(0, arrow.integer_values(counts)).cumsum() + first  # one more than the terms
 
 
 @cached(512 << 20, lambda page, *_: 2 * page.array.nbytes + _TERM_BYTES * len(page.terms))
 def _read_page(source: IndexBytes, part: Part, name: str, first: int) -> _Page:
-    terms, counts = read_arrays(source, part, name)
-    return _Page(terms, counts, first)
+    return _Page(first, *read_arrays(source, part, name))
 
 
 class _StoredIndex:
@@ -176,6 +192,13 @@ class _StoredIndex:
             return 0
         page = self._page(number)
         return int(page.bounds[(bisect_right if is_after else bisect_left)(page.terms, term)])
+
+    def row_count_of(self, word: str) -> int:
+        if (number := bisect_right(self.head.first_terms, word) - 1) < 0:
+            return 0
+        page = self._page(number)
+        at = bisect_right(page.terms, word) - 1
+        return int(page.row_counts[at].as_py()) if page.row_counts and page.terms[at] == word else 0
 
     def ranges_where(self, marks: Callable[[pa.Array], pa.BooleanArray]) -> list[Range]:
         if not (pages := list(map(self._page, range(len(self.head.pages))))):
@@ -220,13 +243,19 @@ class StoredPostings:
         """About how many of the segment's rows have such a term. It reads no occurrences."""
         return sum(max(stop - start, 0) for start, stop in test.ranges(self._index)) / self._head.row_count
 
+    def row_count_with(self, test: TermTest) -> int | None:
+        """How many rows have a word, if the dictionary tells. It does so only for a whole segment."""
+        if isinstance(test, OneOf) and len(test.values) == 1 and self.row_count == self._head.row_count:
+            return self._index.row_count_of(test.values[0])
+        return None
+
     def _read(self, test: TermTest) -> Longs:
         if not (ranges := [each for each in test.ranges(self._index) if each[0] < each[1]]):
-            return _NOWHERE
+            return NOWHERE
         blocks, spans = self._index.blocks, np.array(ranges)
         first_row, stop_row, wanted = self._first_row, self._first_row + self.row_count, np.empty(len(blocks), np.int64)
         if not len(wanted := wanted[: packing.find_blocks(spans, blocks, first_row, stop_row, wanted)]):
-            return _NOWHERE
+            return NOWHERE
         words = np.frombuffer(self._source.read(blocks[wanted, :3].tolist(), self._name), "<u8")
         most_count = min(ranges[-1][1] - ranges[0][0], len(wanted) * packing.BLOCK_LENGTH)
         found, row_mask = scratch(most_count + 1, np.int64), _row_mask(self._head.row_count)

@@ -15,7 +15,7 @@ from shoal.editlog import record
 from shoal.native.kernel import kernel
 from shoal.native.working_arrays import Floats, Longs, Mask, read_only
 from shoal.search.extra import VECTOR_LIBRARY
-from shoal.search.indexes.definitions import FLAT, HNSW, L2_DISTANCE, PQ, VectorIndex
+from shoal.search.indexes.definitions import FLAT, HNSW, L2_DISTANCE, PQ, VectorIndex, searched_type
 from shoal.search.indexes.parts import IndexBytes, Part, read_arrays, write_arrays, write_part
 from shoal.search.masks import bits_of, rows_of
 from shoal.types import arrow
@@ -23,6 +23,8 @@ from shoal.types import arrow
 Matrix = NDArray[np.float32]
 
 MIN_VECTOR_COUNT = 1000  # Fewer are compared with a query as fast as a graph is walked.
+MAX_MAGNITUDE = 1e15  # The squares of larger numbers overflow as faiss adds them up.
+_OUTLYING_SHARE = 0.002
 _VECTORS_PER_CENTRE = 39  # faiss wants so many to train on
 _TRAINING_COUNT = 1 << 16
 
@@ -35,11 +37,11 @@ class Effort(NamedTuple):
 
 
 def are_malformed(vectors: pa.Array, dimension_count: int) -> tuple[Mask, Mask]:
-    """Marks the vectors of another length, and those with an item that is NULL or not finite. NULL is neither."""
+    """Marks the vectors of another length, and those with an item that is NULL, NaN or too large. NULL is neither."""
     lengths = pc.list_value_length(vectors)
     has_bad_item = np.zeros(len(vectors), np.bool_)
-    if not (is_finite := np.isfinite(vectors.flatten().to_numpy(zero_copy_only=False))).all():
-        has_bad_item[np.repeat(np.arange(len(vectors)), arrow.integer_values(lengths.fill_null(0)))[~is_finite]] = True
+    if not (is_sound := abs(vectors.flatten().to_numpy(zero_copy_only=False)) <= MAX_MAGNITUDE).all():
+        has_bad_item[np.repeat(np.arange(len(vectors)), arrow.integer_values(lengths.fill_null(0)))[~is_sound]] = True
     return arrow.as_mask(pc.not_equal(lengths, dimension_count)), has_bad_item
 
 
@@ -111,6 +113,9 @@ class VectorBuilder:
             return None
         faiss = _faiss()
         built = _new_index(self._index, vector_count)
+        if self._index.quantizer.startswith("sq"):  # One outlier must not stretch the scale of all the others.
+            quantizer = (faiss.downcast_index(built.storage) if self._index.kind == HNSW else built).sq
+            quantizer.rangestat, quantizer.rangestat_arg = faiss.ScalarQuantizer.RS_quantiles, _OUTLYING_SHARE
         if not built.is_trained:
             step = max(vector_count // max(_TRAINING_COUNT, _VECTORS_PER_CENTRE * self._index.list_count), 1)
             built.train(np.concatenate([each[::step] for each in self._matrices]))
@@ -145,7 +150,7 @@ class StoredVectors:
     @property
     def has_exact_vectors(self) -> bool:
         index = self._index
-        return index.kind == HNSW and index.quantizer == FLAT and index.column.type.elements[0][1].name == "FLOAT"
+        return index.kind == HNSW and index.quantizer == FLAT and searched_type(index.column.type).name == "FLOAT"
 
     def vectors(self, rows: Longs) -> Matrix:
         """Of rows that are not NULL."""

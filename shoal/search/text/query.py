@@ -13,16 +13,15 @@ import pyarrow.compute as pc
 
 from shoal.editlog.errors import InputError
 from shoal.native.working_arrays import Longs
-from shoal.search.masks import mask_of
-from shoal.search.terms import OneOf, Pattern, Postings, TermTest, escaped, starting_with
+from shoal.search.masks import NOWHERE, mask_of
+from shoal.search.terms import OneOf, Pattern, Postings, TermTest, escaped, has_surrogate, starting_with
 from shoal.search.text.analyzer import NONE, Analyzer
-from shoal.search.text.tokens import tokenize
+from shoal.search.text.tokens import ITEM_GAP, tokenize
 
 ANY, ALL, PHRASE, PHRASE_PREFIX, PHRASE_EDGE, REGEXP = "ANY", "ALL", "PHRASE", "PHRASE_PREFIX", "PHRASE_EDGE", "REGEXP"
-MAX_WORD_COUNT = 1024
+MAX_WORD_COUNT, MAX_CHARACTERS = 1024, 65_536
 _MAX_SLOP = 1 << 30  # A greater one could reach into the next row.
 _SLOP = re.compile(r" ~([0-9]{1,10})(\+?)\Z")
-_NOWHERE = np.zeros(0, np.int64)
 _BEYOND = 1 << 62
 
 
@@ -57,9 +56,9 @@ class TextQuery(NamedTuple):
         for test in self.tests:
             found.append(postings.find(test))
             if not len(found[-1]):
-                return _NOWHERE
+                return NOWHERE
         if not found:
-            return _NOWHERE
+            return NOWHERE
         if not self.slop:
             return self._exact(found)
         return self._in_order(found) if self.is_ordered else self._in_any_order(found)
@@ -95,28 +94,29 @@ def _phrase_tests(operator: str, words: Sequence[str]) -> list[TermTest]:
     return tests
 
 
+def _words(operator: str, text: str, analyzer: Analyzer) -> tuple[list[str], list[int]]:
+    """Returns a search string's words and their positions."""
+    tokens = tokenize(pa.array([text]), analyzer)
+    if operator == PHRASE_PREFIX and not len(tokens.terms):  # "the" may be the start of "theatre".
+        return tokenize(pa.array([text]), analyzer._replace(drops_stop_words=False)).terms.to_pylist()[-1:], [0]
+    if len(tokens.terms) > MAX_WORD_COUNT:
+        raise InputError(f"A search string may have up to {MAX_WORD_COUNT:,} words. Shorten it.")
+    return tokens.terms.to_pylist(), tokens.occurrences.tolist()
+
+
 @lru_cache(maxsize=64)
-def text_query(operator: str, text: str, analyzer: Analyzer) -> TextQuery:
+def text_query(operator: str, text: str, analyzer: Analyzer, is_of_array: bool) -> TextQuery:
+    if len(text) > MAX_CHARACTERS or has_surrogate(text):
+        raise InputError(f"A search string is valid Unicode, of up to {MAX_CHARACTERS:,} characters. Correct it.")
     if operator == REGEXP:
         (pattern := Pattern(text)).marks(pa.array([""]))  # A mistake in it shows even if there are no rows.
         return TextQuery(operator, (pattern,))
-    slop = _SLOP.search(text) if operator == PHRASE and analyzer.parser != NONE else None
-    if operator == PHRASE_PREFIX:  # The start of a word may look like a stop word, as "the" of "theatre" does.
-        words, positions = _words_to_the_last(text, analyzer)
-    else:
-        tokens = tokenize(pa.array([text[: slop.start()] if slop else text]), analyzer)
-        words, positions = tokens.terms.to_pylist(), tokens.occurrences.tolist()
-    if len(words) > MAX_WORD_COUNT:
-        raise InputError(f"A search string may have up to {MAX_WORD_COUNT:,} words, not {len(words):,}. Shorten it.")
+    slop = _SLOP.search(text.rstrip()) if operator == PHRASE and analyzer.parser != NONE else None
+    if slop and is_of_array and int(slop[1]) >= ITEM_GAP:
+        raise InputError(f"In an array, a phrase's slop is under {ITEM_GAP}. For words at any distance, use MATCH_ALL.")
+    words, positions = _words(operator, text[: slop.start()] if slop else text, analyzer)
     if operator in (ANY, ALL) or not words:
-        return TextQuery(operator, tuple(OneOf((word,)) for word in sorted(set(words))))
+        tests = tuple(OneOf((word,)) for word in sorted(set(words)))
+        return TextQuery(operator if len(tests) > 1 else ANY, tests)
     query = TextQuery(operator, tuple(_phrase_tests(operator, words)), tuple(at - positions[0] for at in positions))
     return query._replace(slop=min(int(slop[1]), _MAX_SLOP), is_ordered=bool(slop[2])) if slop else query
-
-
-def _words_to_the_last(text: str, analyzer: Analyzer) -> tuple[list[str], list[int]]:
-    kept, every = (tokenize(pa.array([text]), each) for each in (analyzer, analyzer._replace(drops_stop_words=False)))
-    words, positions = kept.terms.to_pylist(), kept.occurrences.tolist()
-    if len(every.terms) and (last := int(every.occurrences[-1])) not in positions:
-        return [*words, every.terms[-1].as_py()], [*positions, last]
-    return words, positions

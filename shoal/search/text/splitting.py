@@ -25,7 +25,7 @@ HAN = r"\p{Han}"
 # Later entries take precedence. Those of unicode follow Unicode's rules for word boundaries (UAX 29).
 _WORDS = {r"\pL": _LETTER, r"\pN": _DIGIT, r"\pM": _MARK}
 _KANA = {r"\p{Hiragana}": _ALONE, r"[\p{Katakana}\x{30FC}]": _RUN}
-_JOINERS = {r"\p{Pc}": _CONNECTOR, "[:·]": _IN_LETTERS, "[,;]": _IN_DIGITS, r"[.'\x{2019}]": _IN_EITHER}
+_JOINERS = {r"\p{Pc}": _CONNECTOR, "[:·]": _IN_LETTERS, "[,;]": _IN_DIGITS, "[.']": _IN_EITHER}
 _CLASSES = {
     ENGLISH: {"[A-Za-z0-9]": _LETTER},
     UNICODE: _WORDS | _KANA | {HAN: _ALONE} | _JOINERS,

@@ -11,7 +11,7 @@ from shoal.native.kernel import kernel
 from shoal.native.working_arrays import Ints, Longs, read_only, scratch
 from shoal.search.masks import POSITION_BITS, rows_of, validity_of
 from shoal.search.terms import TermTest, escaped
-from shoal.search.text.analyzer import CHINESE, ENGLISH, NONE, Analyzer
+from shoal.search.text.analyzer import CHINESE, NONE, Analyzer
 from shoal.search.text.splitting import split_words
 from shoal.types import arrow
 
@@ -20,7 +20,7 @@ _STOP_WORDS = """
     a an and are as at be but by for if in into is it no not of on or such that the their then there these they this to
     was will with
 """.split()
-_ITEM_GAP = 100  # positions between the items of an array, so that no phrase runs from one into the next
+ITEM_GAP = 100  # positions between the items of an array, so that no phrase runs from one into the next
 _GRAM_FACTOR = 0x100000001B3
 
 
@@ -69,6 +69,9 @@ def _in_rows(rows: Longs, widths: Longs, places: Longs, sources: Longs) -> Longs
 def _words(texts: pa.Array, analyzer: Analyzer) -> tuple[pa.Array, Longs]:
     """A stop word keeps its position, so that the words around it are not taken for neighbours."""
     texts = texts.fill_null("") if texts.null_count else texts
+    is_ascii = not pc.string_is_ascii(texts).false_count
+    if not is_ascii:  # An accent may be part of its letter or follow it, and an apostrophe may be curly.
+        texts = pc.replace_substring(pc.utf8_normalize(texts, "NFC"), "\N{RIGHT SINGLE QUOTATION MARK}", "'")
     if analyzer.replaced:
         replacement = analyzer.replacement.replace("\\", "\\\\")
         texts = pc.replace_substring_regex(texts, f"[{escaped(analyzer.replaced)}]", replacement)
@@ -80,8 +83,12 @@ def _words(texts: pa.Array, analyzer: Analyzer) -> tuple[pa.Array, Longs]:
 
         words, runs, places, widths = cut_runs(words, is_fine_grained=analyzer.is_fine_grained)
         occurrences = _in_rows(occurrences >> POSITION_BITS, widths, places, runs)
-    if analyzer.lowers_case:
-        words = pc.ascii_lower(words) if analyzer.parser == ENGLISH else pc.utf8_lower(words)
+    if analyzer.lowers_case and is_ascii:
+        words = pc.ascii_lower(words)
+    elif analyzer.lowers_case:
+        words = pc.replace_substring(
+            pc.utf8_lower(words), "\N{GREEK SMALL LETTER FINAL SIGMA}", "\N{GREEK SMALL LETTER SIGMA}"
+        )
     if analyzer.drops_stop_words:
         is_kept = pc.invert(pc.is_in(words, pa.array(_STOP_WORDS)))
         words, occurrences = words.filter(is_kept), occurrences[arrow.as_mask(is_kept)]
@@ -102,7 +109,7 @@ def _of_items(lists: pa.Array, analyzer: Analyzer) -> tuple[pa.Array, Longs]:
     words, within = _words(items, analyzer)
     sources, places = within >> POSITION_BITS, within & (1 << POSITION_BITS) - 1
     widths = np.zeros(len(items), np.int64)
-    widths[sources] = places + 1 + _ITEM_GAP  # The last word of each item is assigned last.
+    widths[sources] = places + 1 + ITEM_GAP  # The last word of each item is assigned last.
     return words, _in_rows(rows, widths, places, sources)
 
 

@@ -3,6 +3,8 @@
 from collections.abc import Callable, Sequence
 from functools import partial
 
+import numpy as np
+
 from shoal.catalog.registers import Entries, Register, change_register
 from shoal.catalog.schema import Schema
 from shoal.catalog.snapshot import Snapshot
@@ -84,7 +86,9 @@ def build(context: Context, name: s.Name, clause: s.BuildIndex) -> None:
             compactor.compact_now((table.id, *bounds[partition_id]), choose, context.job, progress, report)
             done_count += own_count
     now = home.snapshot()
-    earlier = now.rowsets(table, partitions)
+    earlier, versions = now.rowsets(table, partitions), dict(partitions[["id", "version"]].tolist())
+    # A load that began before the index was created may have committed since.
+    earlier = earlier[earlier["first_version"] <= np.array(list(map(versions.get, earlier["partition_id"].tolist())))]
     _require_built(indexes, lambda index: len(lacking(home.paths, now, earlier, [index])) > 0)
 
 
@@ -117,13 +121,13 @@ def change_in_lake(context: Context, statement: s.Alter) -> None:
 
     def change(entries: Entries) -> None:
         lakes = context.engine.lakes()
-        schema = lakes.described(name).schema
+        before = schema = lakes.described(name).schema
         for clause in statement.clauses:
             assert isinstance(clause, s.AddIndex | s.Drop)
             schema = changed(schema, clause)
         check_indexes(schema)
         catalog = split_name(name)[0]
-        entries[catalog] = lakes.definition(catalog).indexing(name, schema)
+        entries[catalog] = lakes.definition(catalog).indexing(name, schema, before)
 
     if isinstance(statement.clauses[0], s.BuildIndex):
         _build_in_cache(context, name, statement.clauses[0])

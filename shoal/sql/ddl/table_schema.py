@@ -7,7 +7,7 @@ from shoal.catalog.schema import AGGREGATE, DUPLICATE, MAX_COLUMN_COUNT, UNIQUE,
 from shoal.editlog.errors import InputError
 from shoal.expressions import column_values
 from shoal.ingest.constraints import NOW, TODAY, check_default
-from shoal.search.indexes.definitions import check_indexes
+from shoal.search.indexes.definitions import ANN, check_indexes
 from shoal.sql.ddl import properties
 from shoal.sql.ddl.properties import WIDTH_PROPERTY
 from shoal.sql.parser.ast import ColumnSpec, CreateTable, IndexSpec, Partitioning
@@ -106,6 +106,8 @@ def make_index(spec: IndexSpec, schema: Schema) -> Index:
     index = Index(spec.name, spec.kind, ids_of(schema, spec.columns), tuple(spec.properties.items()), spec.comment)
     if len(index.column_ids) > 1 and index.properties:
         raise InputError(f"Index {spec.name} has properties, and so takes one column. Give each column its own.")
+    if index.kind == ANN and not index.properties:
+        raise InputError(f"The ANN index {spec.name} needs the properties index_type, metric_type and dim.")
     return index
 
 

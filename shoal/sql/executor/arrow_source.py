@@ -38,13 +38,13 @@ def _is_encoded(column: Column, sample: ScanChunk | None) -> bool:
     return column.id in footer.positions and footer.chunk(number, column).has_dictionary_page
 
 
-def _batched_picks(chunks: Iterable[ScanChunk]) -> Iterator[list[ScanChunk]]:
-    batch, row_count = list[ScanChunk](), 0
+def _batched_picks(chunks: Iterable[PickedRows]) -> Iterator[list[ScanChunk]]:
+    batch, weight = list[ScanChunk](), 0
     for chunk in chunks:
         batch.append(chunk)
-        if (row_count := row_count + chunk.row_count) >= picked_rows.MOST_ROWS:
+        if (weight := weight + chunk.weight) >= picked_rows.MOST_WEIGHT:
             yield batch
-            batch, row_count = [], 0
+            batch, weight = [], 0
     if batch:
         yield batch
 
@@ -52,7 +52,7 @@ def _batched_picks(chunks: Iterable[ScanChunk]) -> Iterator[list[ScanChunk]]:
 def batched(chunks: Sequence[ScanChunk]) -> Iterator[list[ScanChunk]]:
     """Groups chunks into batches, as each has a fixed cost. Picked rows go together, and so do those of tiny files."""
     if chunks and isinstance(chunks[0], PickedRows):
-        yield from _batched_picks(chunks)
+        yield from _batched_picks(each for each in chunks if isinstance(each, PickedRows))
         return
     for are_tiny, run in groupby(chunks, lambda each: isinstance(each, RowGroup) and is_tiny(each.file)):
         while batch := list(islice(run, _TINY_PER_BATCH if are_tiny else 1)):

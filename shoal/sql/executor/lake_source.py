@@ -9,7 +9,7 @@ import pyarrow as pa
 from shoal.ingest.stream.decode import in_zone
 from shoal.lake.columns import LakeColumn, has_moments
 from shoal.lake.reading.rows import FOOTER_THREADS, SplitReader, kind_read
-from shoal.lake.reading.searched import PickedSplit, take_rows
+from shoal.lake.reading.searched import PickedSplit, only_rows
 from shoal.lake.storage import is_local
 from shoal.lake.table import Access, Split
 from shoal.scheduling.job import Job
@@ -69,7 +69,7 @@ class LakeSource:
 
         def rows_of(split: Split, picked: PickedSplit | None = None) -> Iterator[pa.RecordBatch]:
             reader = iter(SplitReader(access, split, columns, self._encoded))
-            reader = reader if picked is None else take_rows(reader, picked.rows)
+            reader = reader if picked is None else only_rows(reader, picked.rows)
             while (batch := meter(partial(next, reader, None))) is not None:
                 for at in moments:
                     batch = batch.set_column(at, "", in_zone(batch[at], self._zone).cast(self._kind(columns[at])))

@@ -17,7 +17,7 @@ from shoal.sql.optimizer import (
 )
 from shoal.sql.optimizer.search.direct_answer import answer_directly
 from shoal.sql.optimizer.search.join_keys import tests_by_joins
-from shoal.sql.optimizer.search.rule import Searching, pick_rows
+from shoal.sql.optimizer.search.rule import SearchResources, pick_rows
 from shoal.sql.planner.plan import QueryPlan, Scan
 
 _PRUNING: dict[str, Callable[[Scan], None]] = {
@@ -64,7 +64,7 @@ def _is_open(scan: Scan) -> bool:
     return scan.base is None and scan.search is None
 
 
-def optimise(plan: QueryPlan, rules: Collection[str], searching: Searching) -> QueryPlan:
+def optimise(plan: QueryPlan, rules: Collection[str], resources: SearchResources) -> QueryPlan:
     def prune(scan: Scan) -> None:
         for name, rule in _PRUNING.items():
             if name in rules:
@@ -76,9 +76,9 @@ def optimise(plan: QueryPlan, rules: Collection[str], searching: Searching) -> Q
         choose_view.route(plan, prune)
     for scan in filter(_is_open, plan.scans.values()):
         prune(scan)
-    pick_rows(plan, searching, uses_indexes="indexes" in rules)
+    pick_rows(plan, resources, uses_indexes="indexes" in rules)
     is_joined = len(plan.table_scans) > 1 and any(scan.search for scan in plan.scans.values())
-    if is_joined and "join_keys" in rules and (known := tests_by_joins(plan, searching.cache())):
+    if is_joined and "join_keys" in rules and (known := tests_by_joins(plan, resources.cache())):
         predicate_pushdown.find_domains(plan, known)
         _prune_partitions(plan, rules)
         for scan in filter(_is_open, plan.scans.values()):

@@ -10,6 +10,7 @@ from shoal.catalog.schema import split_table_name
 from shoal.catalog.snapshot import Snapshot
 from shoal.catalog.values import Table
 from shoal.catalog.view_coverage import uncovered
+from shoal.search.indexes.definitions import declared_indexes
 from shoal.sql.listings import Row, result
 from shoal.sql.show.request import Request
 from shoal.storage.format.layout import stored_indexes
@@ -47,7 +48,8 @@ def column_jobs(request: Request) -> pa.Table:
 def _index_rows(request: Request, table: Table) -> Iterator[Row]:
     """BUILD INDEX leaves no record. So each index has one row, which says how many of the stored rows have it."""
     engine, snapshot = request.context.engine, request.snapshot
-    rowsets, stored = snapshot.rowsets(table), {each.name: each for each in stored_indexes(table.schema)}
+    rowsets, keys = snapshot.rowsets(table), {each.key for each in stored_indexes(table.schema)}
+    stored = {each.name: each for each in declared_indexes(table.schema) if each.key in keys}
     row_count = int(rowsets["rows"].sum())
     for index in table.schema.indexes:
         row = _job_on(table) | {"AlterInvertedIndexes": index.name}

@@ -55,7 +55,7 @@ def places_of(pieces: Sequence[Piece]) -> tuple[Place, ...]:
 
 
 @cached(16 << 20)
-def _row_weight(file: DataFile) -> int:
+def row_weight(file: DataFile) -> int:
     """How many usual rows one of this file's stands for, so that rows of long texts are joined less."""
     metadata = read_footer(file).metadata
     size_bytes: int = sum(metadata.row_group(at).total_byte_size for at in range(metadata.num_row_groups))
@@ -88,7 +88,7 @@ def _of_large(piece: Piece, start: int, most_rows: int) -> Iterator[Stretch]:
 def stretches_of(pieces: Sequence[Piece], most_rows: int = 0) -> list[Stretch]:
     """Small pieces are joined, as each stretch has a fixed cost. So are a large one's row groups, up to `most_rows`."""
     starts, stretches = starts_of(pieces), list[Stretch]()
-    weights = [_row_weight(piece.file) for piece in pieces]
+    weights = [row_weight(piece.file) for piece in pieces]
     for are_small, run in groupby(
         range(len(pieces)), lambda at: (starts[at + 1] - starts[at]) * weights[at] < _SMALL_ROWS
     ):

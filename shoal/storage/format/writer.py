@@ -25,6 +25,7 @@ from shoal.catalog.values import Table
 from shoal.editlog import record
 from shoal.native.counting_sort import slot_order
 from shoal.recovery.staging import Staging
+from shoal.search.indexes.definitions import TermIndex
 from shoal.search.indexes.parts import Part, write_part
 from shoal.search.indexes.segments import Segment, SegmentWriter
 from shoal.storage.format import bloom
@@ -158,7 +159,8 @@ def write_rowset(
     buckets: list[int] = []
     indexes = stored_indexes(table_schema) if table_schema else []
     indexed = {each.column for each in indexes}
-    filtered = [each for each in (bloom.filtered_columns(table_schema) if table_schema else ()) if each not in indexed]
+    by_value = {each.column for each in indexes if isinstance(each, TermIndex) and each.has_values}
+    filtered = [each for each in (bloom.filtered_columns(table_schema) if table_schema else ()) if each not in by_value]
     filters: dict[int, list[Part]] = {column.id: [] for column in filtered}
     collected: list[pq.FileMetaData] = []
     schema = arrow_schema(tuple(columns))

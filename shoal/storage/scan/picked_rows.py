@@ -12,12 +12,13 @@ from shoal.catalog.schema import Column
 from shoal.search.masks import rows_of
 from shoal.search.picking import Picks
 from shoal.storage.cache.disk_cache import Cache
+from shoal.storage.format.pieces import row_weight
 from shoal.storage.format.reader import DataFile
 from shoal.storage.scan.searched_files import FileSource, group_starts, groups_between, take_rows
 from shoal.storage.scan.tablets import RowGroup
 from shoal.types import arrow
 
-MOST_ROWS = 1 << 15  # More than these are read a row group at a time.
+MOST_WEIGHT = 1 << 15  # More than so many usual rows are read a row group at a time.
 
 
 class PickedRows(NamedTuple):
@@ -28,6 +29,10 @@ class PickedRows(NamedTuple):
     mask: pa.BooleanArray
     row_count: int
     given: Mapping[Column, pa.Array]  # values that are in no file
+
+    @property
+    def weight(self) -> int:
+        return self.row_count * row_weight(self.file)
 
     @property
     def row_groups(self) -> tuple[RowGroup, ...]:
@@ -64,9 +69,9 @@ def by_bucket(found: Iterable[Picks]) -> dict[int, list[PickedRows]]:
     chunks: dict[int, list[PickedRows]] = defaultdict(list)
     for source, start, mask, given in found:
         assert isinstance(source, FileSource)
-        buckets, starts = list(source.searched.groups), source.searched.bucket_starts
+        buckets, starts = list(source.live_file.groups), source.live_file.bucket_starts
         bounds = starts[bisect_right(starts, start) - 1 : bisect_right(starts, start + len(mask) - 1) + 1]
-        for each in PickedRows(source.searched.file, start, mask, 0, given).cut(bounds):
+        for each in PickedRows(source.live_file.file, start, mask, 0, given).cut(bounds):
             own = chunks[buckets[bisect_right(starts, each.start) - 1]]
-            own += [each] if each.row_count <= MOST_ROWS else each.by_group()
+            own += [each] if each.weight <= MOST_WEIGHT else each.by_group()
     return dict(sorted(chunks.items()))

@@ -102,18 +102,18 @@ class LiveFile:
 
 
 class FileSource(NamedTuple):
-    searched: LiveFile
+    live_file: LiveFile
     cache: Cache | None
 
     @property
     def index_bytes(self) -> FileIndexes:
-        return FileIndexes(self.searched.file)
+        return FileIndexes(self.live_file.file)
 
     def take(self, columns: Sequence[Column], rows: Longs) -> list[pa.Array]:
-        return take_rows(self.searched.file, columns, rows, self.cache)
+        return take_rows(self.live_file.file, columns, rows, self.cache)
 
     def read_column(self, start: int, stop: int, column: Column) -> pa.Array:
-        file = self.searched.file
+        file = self.live_file.file
         groups = groups_between(file, start, stop)
         values = read_columns([(file, number) for number in groups], [column], (), self.cache)[column]
         return values.slice(start - group_starts(file)[groups.start], stop - start)
@@ -174,12 +174,12 @@ class SearchedTable:
                 self.cache.use(cache_folder(each.file) for each in self._files[partition_id])
         return self._files[partition_id]
 
-    def _wanted_groups(self, searched: LiveFile, partition_id: int) -> Sequence[int]:
+    def _wanted_groups(self, live_file: LiveFile, partition_id: int) -> Sequence[int]:
         if self.buckets is None and self.matching is None:
-            return range(len(group_starts(searched.file)) - 1)
-        buckets = searched.groups.keys() if self.buckets is None else self.buckets[partition_id]
-        shares = [searched.groups[each] for each in sorted(buckets) if each in searched.groups]
-        return [at for own in shares for at in (own if self.matching is None else self.matching(own, searched.file))]
+            return range(len(group_starts(live_file.file)) - 1)
+        buckets = live_file.groups.keys() if self.buckets is None else self.buckets[partition_id]
+        shares = [live_file.groups[each] for each in sorted(buckets) if each in live_file.groups]
+        return [at for own in shares for at in (own if self.matching is None else self.matching(own, live_file.file))]
 
     @cached_property
     def _pruned(self) -> list[tuple[LiveFile, Sequence[int]]]:
@@ -187,20 +187,21 @@ class SearchedTable:
         return [(each, self._wanted_groups(each, own)) for own in ids for each in self._files_of(own)]
 
     @property
-    def group_count(self) -> int:
-        return sum(len(groups) for _, groups in self._pruned)
+    def spare_group_count(self) -> int:
+        """Counts the row groups that pruning has left, beyond the first of each file."""
+        return sum(len(groups) - 1 for _, groups in self._pruned if groups)
 
-    def _spans_of(self, searched: LiveFile, groups: Sequence[int], indexes: Sequence[SearchIndex]) -> Iterator[Span]:
-        source, segments = FileSource(searched, self.cache), read_footer(searched.file).segments
-        is_indexed = has_all(searched.file, indexes)
+    def _spans_of(self, live_file: LiveFile, groups: Sequence[int], indexes: Sequence[SearchIndex]) -> Iterator[Span]:
+        source, segments = FileSource(live_file, self.cache), read_footer(live_file.file).segments
+        is_indexed = has_all(live_file.file, indexes)
         if is_indexed and isinstance(groups, range):
-            runs = [(0, group_starts(searched.file)[-1])]
+            runs = [(0, group_starts(live_file.file)[-1])]
         else:
-            runs = _runs(searched.file, groups, float("inf") if is_indexed else _SCANNED_ROWS)
+            runs = _runs(live_file.file, groups, float("inf") if is_indexed else _SCANNED_ROWS)
         for run in runs:
             for segment, start, stop in cut_by_segments(segments, *run):
-                live = None if searched.live is None else searched.live.slice(start, stop - start)
-                read_column, identity = partial(source.read_column, start, stop), (searched.identity, start, stop)
+                live = None if live_file.live is None else live_file.live.slice(start, stop - start)
+                read_column, identity = partial(source.read_column, start, stop), (live_file.identity, start, stop)
                 yield Span(source, start, stop - start, read_column, live, identity, segment)
 
     def spans(self, indexes: Sequence[SearchIndex], *, is_pruned: bool) -> Iterator[Span]:
@@ -209,5 +210,5 @@ class SearchedTable:
         else:
             ids = self.snapshot.partitions(self.table)["id"].tolist()
             files = [(each, range(len(group_starts(each.file)) - 1)) for own in ids for each in self._files_of(own)]
-        for searched, groups in files:
-            yield from self._spans_of(searched, groups, indexes)
+        for live_file, groups in files:
+            yield from self._spans_of(live_file, groups, indexes)

@@ -187,10 +187,6 @@ def plan_chunks(
     return ordered
 
 
-def cache_folders(tablets: Iterable[Iterable[Chunk]]) -> set[str]:
-    return set(map(cache_folder, {each.file for chunks in tablets for chunk in chunks for each in chunk.row_groups}))
-
-
 def read_rows(chunks: Iterable[Chunk], columns: Sequence[Column]) -> Iterator[pa.Table]:
     """Small chunks are joined, as each batch has a fixed cost downstream."""
     gathered: list[pa.Table] = []

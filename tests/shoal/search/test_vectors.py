@@ -84,7 +84,7 @@ def test_rows_without_a_vector_sort_as_the_query_says(db, rows):
 
 
 @pytest.mark.parametrize(
-    ("vector", "cause"), [([1.0] * 7, "has 7 numbers"), ([float("nan")] * 8, "NaN"), ([None] + [1.0] * 7, "NULL")]
+    ("vector", "cause"), [([1.0] * 7, "length is 7"), ([float("nan")] * 8, "NaN"), ([None] + [1.0] * 7, "NULL")]
 )
 def test_a_malformed_vector_fails_its_load_by_row_and_column(db, rows, vector, cause):
     bad = pa.table({"k": [1, 2, 3], "v": [[0.0] * 8, vector, [0.0] * 8]})
@@ -98,3 +98,14 @@ def test_a_malformed_vector_fails_its_load_by_row_and_column(db, rows, vector, c
         db.sql("BUILD INDEX near ON t")
     db.sql("DELETE FROM t WHERE k = 2; BUILD INDEX near ON t")
     assert db.sql("SHOW BUILD INDEX")["Progress"].to_pylist() == ["2/2"]
+
+
+def test_an_outlier_does_not_spoil_a_quantized_index_and_a_deletion_needs_no_vector(db, rows):
+    matrix = np.random.default_rng(4).normal(size=(3000, DIMENSIONS)).astype(np.float32)
+    matrix[0] = 1e12
+    db.sql(f"CREATE TABLE t (k INT, v ARRAY<FLOAT> NOT NULL, INDEX {index_text(quantizer='sq8')}) UNIQUE KEY(k)")
+    db.load("t", pa.table({"k": np.arange(3000), "v": vectors_of(matrix)}))
+    db.sql("INSERT INTO t (k, v, __DORIS_DELETE_SIGN__) VALUES (5, [], 1)")
+    nearest = "SELECT k FROM t ORDER BY l2_distance_approximate(v, ?) LIMIT 1"
+    assert rows(nearest, matrix[700]) == [(700,)]
+    assert rows(nearest, matrix[5]) != [(5,)]

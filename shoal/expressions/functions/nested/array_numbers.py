@@ -1,6 +1,5 @@
 """Functions that compute with the numbers in an array, or that make an array of numbers or times."""
 
-import msgspec
 from sqlglot import exp
 
 from shoal.catalog.column_type import ColumnType
@@ -81,17 +80,21 @@ def _range(site: CallSite, *given: Typed) -> Typed:
 
 def _to_vector(value: Typed) -> Typed:
     """A vector that is written out stays one text. As a node for each number, it would take longer than a search."""
-    is_of_floats = value.dtype.is_array and value.dtype.elements[0][1].is_float
-    if is_of_floats or (value.node.is_string and numbers_in(value.node.name) is not None):
+    if value.node.is_string and numbers_in(value.node.name) is None:
+        raise InputError("A vector is numbers in square brackets, such as [0.1, 0.5], or that as text.")
+    if value.node.is_string or (value.dtype.is_array and item_type(value.dtype).is_float):
         return call(VECTOR, array_of(DOUBLE), value)
     return _floats(value)
 
 
 def numbers_in(text: str) -> list[float] | None:
     """Reads text such as [1, 2.5]."""
+    text = text.strip()
+    if not (text.isascii() and text.startswith("[") and text.endswith("]")):
+        return None
     try:
-        return msgspec.json.decode(text, type=list[float])
-    except msgspec.MsgspecError:
+        return list(map(float, text[1:-1].split(","))) if text[1:-1].strip() else []
+    except ValueError:
         return None
 
 

@@ -24,7 +24,7 @@ _PROPERTY = re.compile(r"""\s*(?:"([^"]*)"|'([^']*)'|(\w+))\s*=\s*(?:"([^"]*)"|'
 
 
 def match(value: Typed, search_string: Typed, operator: str | None, analyzer_name: str) -> Typed:
-    kind = value.dtype.elements[0][1] if value.dtype.is_array else value.dtype
+    kind = dtypes.item_type(value.dtype) if value.dtype.is_array else value.dtype
     if not (kind.is_text or kind == dtypes.NULL):
         raise InputError(f"MATCH searches text, and not {value.dtype}. Compare it with = or IN.")
     if search_string.node.find(exp.Column, exp.Query):

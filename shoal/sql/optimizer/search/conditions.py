@@ -12,14 +12,16 @@ from sqlglot import exp
 from shoal.catalog.column_type import ColumnType
 from shoal.catalog.schema import Column
 from shoal.catalog.values import MAX_BOUND
+from shoal.editlog.errors import InputError
 from shoal.expressions.functions.nested.array_numbers import VECTOR, numbers_in
 from shoal.expressions.functions.text.matching import ANALYZER, MATCH, OPERATOR, SEARCH_STRING, VALUE
 from shoal.expressions.nodes import Call, as_call
+from shoal.native.working_arrays import Floats
 from shoal.search.conditions import And, Condition, HasValue, IsNull, Match, MayContain, Near, Not, Or
-from shoal.search.indexes.definitions import L2_DISTANCE, SearchIndex, TermIndex, VectorIndex, has_terms, item_type
-from shoal.search.indexes.vectors import Effort
+from shoal.search.indexes.definitions import L2_DISTANCE, SearchIndex, TermIndex, VectorIndex, has_terms, searched_type
+from shoal.search.indexes.vectors import MAX_MAGNITUDE, Effort
 from shoal.search.nearness import Nearness
-from shoal.search.terms import Between, OneOf, TermTest
+from shoal.search.terms import Between, OneOf, TermTest, has_surrogate
 from shoal.search.text.analyzer import WHOLE_VALUES, Analyzer
 from shoal.search.text.query import text_query
 from shoal.sql.optimizer.predicate_pushdown import MIRRORED, OPERATORS, constant, written
@@ -28,7 +30,6 @@ from shoal.sql.planner.plan import reference_to
 from shoal.types import dtypes
 
 _EXACT = Context(prec=200)
-_NO_TERM = Between(0, 0)
 
 
 class Translated(NamedTuple):
@@ -45,7 +46,7 @@ def _of_text(operator: str, text: str) -> TermTest:
 def _term_test(operator: str, value: Any, dtype: ColumnType) -> TermTest | None:
     """It is None unless the comparison of terms is surely that of the values."""
     if dtype.is_plain_text:
-        return _of_text(operator, value) if isinstance(value, str) and not _has_surrogate(value) else None
+        return _of_text(operator, value) if isinstance(value, str) and not has_surrogate(value) else None
     if not isinstance(value, date if dtype.is_time else int | Decimal) or getattr(value, "tzinfo", None):
         return None
     if dtype.is_decimal and not isinstance(value, date):
@@ -53,19 +54,14 @@ def _term_test(operator: str, value: Any, dtype: ColumnType) -> TermTest | None:
     stored_as = Column(0, "", dtype if dtype.is_time else dtypes.BIGINT)
     for low, high in domain_of(Test(operator, value), stored_as).intervals:
         return OneOf((low,)) if low == high else Between(low, None if high >= MAX_BOUND else high + 1)
-    return _NO_TERM
-
-
-def _has_surrogate(text: str) -> bool:
-    return re.search("[\ud800-\udfff]", text) is not None
+    return OneOf(())
 
 
 def _one_of(values: Sequence[Any], dtype: ColumnType) -> TermTest | None:
     tests = [_term_test("==", each, dtype) for each in values]
     if None in tests:
         return None
-    terms = tuple(each.values[0] for each in tests if isinstance(each, OneOf))
-    return OneOf(terms) if terms else _NO_TERM
+    return OneOf(tuple(term for each in tests if isinstance(each, OneOf) for term in each.values))
 
 
 def _unconverted(node: exp.Expr) -> exp.Expr:
@@ -96,7 +92,10 @@ class ConditionReader:
         if column is None or not isinstance(text, str):
             return None
         analyzer = Analyzer.from_text(node.expressions[ANALYZER].name)
-        return Match(self._index(column, analyzer), text_query(node.expressions[OPERATOR].name, text, analyzer))
+        return Match(
+            self._index(column, analyzer),
+            text_query(node.expressions[OPERATOR].name, text, analyzer, column.type.is_array),
+        )
 
     def nearness(self, node: exp.Expr) -> Nearness | None:
         """That of an approximate distance between an indexed column and a constant."""
@@ -104,10 +103,14 @@ class ConditionReader:
             if isinstance(index, VectorIndex) and (call := as_call(node.unnest(), f"{index.metric}_approximate")):
                 for column, other in (call.expressions, call.expressions[::-1]):
                     if self.column(_unconverted(column)) == index.column and (numbers := _vector(other)):
-                        query = np.array(numbers, np.float64)
-                        if len(query) == index.dimension_count and (abs(query) < np.finfo(np.float32).max).all():
-                            return Nearness(index, query, self._effort)
+                        return self._nearness_to(index, np.array(numbers, np.float64))
         return None
+
+    def _nearness_to(self, index: VectorIndex, query: Floats) -> Nearness | None:
+        if len(query) != index.dimension_count:
+            lengths = f"{index.dimension_count} numbers, and the query's has {len(query)}"
+            raise InputError(f"The vectors of {index.column.name} have {lengths}. Give one of that length.")
+        return Nearness(index, query, self._effort) if (abs(query) <= MAX_MAGNITUDE).all() else None
 
     def near(self, node: exp.Expr) -> Near | None:
         """A bound on a distance. What is far is most rows, so an index would not help with that."""
@@ -145,12 +148,12 @@ class ConditionReader:
             high = self._comparison("<=", node.this, node.args["high"])
             return one_range(low, high) or And((low, high)) if low and high else None
         contains = as_call(node, "array_contains")
-        if contains and (array := self.column(contains.expressions[0])) and has_terms(item_type(array.type)):
-            return self._has_value(array, _one_of([constant(contains.expressions[1])], item_type(array.type)))
+        if contains and (array := self.column(contains.expressions[0])) and has_terms(searched_type(array.type)):
+            return self._has_value(array, _one_of([constant(contains.expressions[1])], searched_type(array.type)))
         if not isinstance(node, exp.In | exp.Is) or (column := self.column(node.this)) is None:
             return None
         if isinstance(node, exp.Is):
-            is_null_test = isinstance(node.expression, exp.Null) and has_terms(item_type(column.type))
+            is_null_test = isinstance(node.expression, exp.Null) and has_terms(searched_type(column.type))
             return IsNull(self._index(column)) if is_null_test else None
         if not node.expressions or not has_terms(column.type):
             return None
@@ -167,10 +170,10 @@ class ConditionReader:
     def _may_overlap(self, node: exp.Expr) -> Condition | None:
         """A NULL item makes arrays_overlap() NULL, and the index has none of those."""
         overlap = as_call(node, "arrays_overlap")
-        if not (overlap and (array := self.column(overlap.expressions[0])) and has_terms(item_type(array.type))):
+        if not (overlap and (array := self.column(overlap.expressions[0])) and has_terms(searched_type(array.type))):
             return None
         items = constant(overlap.expressions[1])
-        return self._has_value(array, _one_of(items, item_type(array.type))) if isinstance(items, list) else None
+        return self._has_value(array, _one_of(items, searched_type(array.type))) if isinstance(items, list) else None
 
     def _joined(self, node: exp.And | exp.Or) -> Translated | None:
         parts = [self.read(each) for each in node.flatten()]

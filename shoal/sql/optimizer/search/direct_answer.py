@@ -7,7 +7,7 @@ from shoal.catalog.schema import Column
 from shoal.expressions.nodes import as_call
 from shoal.search.picking import DISTANCE, SCORE
 from shoal.sql.planner.plan import DirectAnswer, QueryPlan, Scan, reference_to, sources_of
-from shoal.storage.scan.picked_rows import MOST_ROWS
+from shoal.storage.scan.picked_rows import MOST_WEIGHT
 
 _CLAUSES = {"expressions", "from_", "order", "limit", "offset", "hint"}
 
@@ -51,5 +51,5 @@ def answer_directly(plan: QueryPlan) -> None:
             return
         direction = "descending" if each.args.get("desc") else "ascending"
         order.append((column, direction, "at_start" if each.args.get("nulls_first") else "at_end"))
-    if len(columns) == len(select.expressions) and scan.row_count() <= MOST_ROWS:
+    if len(columns) == len(select.expressions) and sum(each.weight for each in scan.picked) <= MOST_WEIGHT:
         plan.direct_answer = DirectAnswer(scan, columns, order, offset or 0, limit)

@@ -37,6 +37,12 @@ def _count(select: exp.Select) -> int:
     return sum(int(each.expression.name) for each in map(select.args.get, ("limit", "offset")) if each)
 
 
+def enough_count(select: exp.Select) -> int | None:
+    """How many rows a SELECT of one table needs, if any that its search picks will do."""
+    is_unordered = select.args.get("limit") and not (select.args.get("order") or select.args.get("where"))
+    return _count(select) if is_unordered and len(sources_of(select)) == 1 and is_rowwise(select) else None
+
+
 def column_ordered_by(select: exp.Select, columns: dict[str, Column]) -> Column | None:
     """SCORE, or a column of numbers or times."""
     found = _first_key(select)

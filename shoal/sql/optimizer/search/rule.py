@@ -11,14 +11,14 @@ from sqlglot import exp
 from shoal.catalog.schema import Column
 from shoal.editlog.errors import CancelledError, InputError
 from shoal.expressions.functions.text.matching import MATCH
-from shoal.expressions.nodes import as_call, conjuncts
+from shoal.expressions.nodes import Call, as_call, conjuncts
 from shoal.lake.columns import has_moments
 from shoal.lake.reading.searched import SearchedLake, by_file
 from shoal.lake.table import Access, Split
 from shoal.search.conditions import And, Condition, Near
-from shoal.search.indexes.definitions import buildable
+from shoal.search.indexes.definitions import VectorIndex, buildable
 from shoal.search.indexes.vectors import Effort
-from shoal.search.picking import DISTANCE, SCORE, Picks, Runner, Search, Searched
+from shoal.search.picking import DISTANCE, SCORE, Picks, Runner, Search, Spanned
 from shoal.sql.optimizer.lake_pruning import wanted_splits
 from shoal.sql.optimizer.search import placement, ranking
 from shoal.sql.optimizer.search.conditions import ConditionReader, Translated, one_range
@@ -32,10 +32,14 @@ from shoal.storage.scan.searched_files import SearchedTable
 _MOST_SHARE = 0.2  # If more rows than this pass a comparison, DuckDB tests it faster than an index finds them.
 _MOST_SHARE_OF_VECTORS = 0.99  # A vector index leaves out only rows that are known to fail before it is asked.
 _SAMPLED_SPANS = 8
-_MOST_TESTED_GROUPS = 64  # Within so few row groups, a search also compares columns that have no index.
+_UNINDEXED_DISTANCE = (
+    "a distance is computed from the vectors. An ANN index serves only its own metric and a constant vector, "
+    "nearest first with a LIMIT on one table, or within a bound"
+)
+_MOST_TESTED_GROUPS = 64  # Within so few beyond one a file, a search also compares columns that have no index.
 
 
-class Searching(NamedTuple):
+class SearchResources(NamedTuple):
     """What a statement gives its searches."""
 
     cache: Callable[[], Cache | None]
@@ -56,11 +60,11 @@ def _splits(scan: LakeScan, access: Access) -> Iterator[Split]:
         yield from wanted_splits(access, scan.row_group_domains, scan.table.files[at])
 
 
-def _searched(scan: Scan | LakeScan, searching: Searching, *, uses_indexes: bool) -> SearchedTable | SearchedLake:
+def _searched(scan: Scan | LakeScan, resources: SearchResources, *, uses_indexes: bool) -> SearchedTable | SearchedLake:
     if isinstance(scan, LakeScan):
         indexes = buildable(scan.indexes) if uses_indexes else []
-        return SearchedLake(scan.table, indexes, searching.cache(), partial(_splits, scan))
-    if (cache := searching.cache() if scan.stored_count >= MIN_CACHED_ROWS else None) is not None:
+        return SearchedLake(scan.table, indexes, resources.cache(), partial(_splits, scan))
+    if (cache := resources.cache() if scan.stored_count >= MIN_CACHED_ROWS else None) is not None:
         cache.begin([scan.table.id])
     return SearchedTable(
         scan.paths, scan.snapshot, scan.table, scan.partitions, scan.wanted_buckets, scan.matching, cache
@@ -102,7 +106,7 @@ def _is_indexed(tested: _Tested) -> bool:
     return not tested.has_match and all(each.name for each in tested.condition.indexes)
 
 
-def _selective(tested: list[_Tested], table: Searched, most_share: float) -> list[_Tested]:
+def _selective(tested: list[_Tested], table: Spanned, most_share: float) -> list[_Tested]:
     """Those that indexes answer, and that few rows pass. The largest of the first few spans stands for the table."""
     if not (indexed := list(filter(_is_indexed, tested))):
         return []
@@ -122,15 +126,17 @@ def _give_picks(scan: Scan | LakeScan, found: list[Picks]) -> None:
 class _Searcher:
     """Searches one source of one SELECT."""
 
-    def __init__(self, source: exp.Expr, scan: Scan | LakeScan, searching: Searching, *, uses_indexes: bool) -> None:
+    def __init__(
+        self, source: exp.Expr, scan: Scan | LakeScan, resources: SearchResources, *, uses_indexes: bool
+    ) -> None:
         assert source.parent_select is not None
         self._select, self._source, self._scan = source.parent_select, source, scan
-        self._searching, self._uses_indexes = searching, uses_indexes
+        self._resources, self._uses_indexes = resources, uses_indexes
         self._alias, self._columns = source.alias_or_name, _testable_columns(scan)
         indexes = buildable(scan.indexes) if uses_indexes else ()
-        self._reader = ConditionReader(self._alias, self._columns, indexes, searching.effort)
+        self._reader = ConditionReader(self._alias, self._columns, indexes, resources.effort)
 
-    def _ranked(self, search: Search, table: Searched) -> list[Picks] | None:
+    def _ranked(self, search: Search, table: Spanned) -> list[Picks] | None:
         """It is None if the best rows cannot be told yet. DuckDB then orders all that match."""
         select, alias, columns = self._select, self._alias, self._columns | {SCORE.name: SCORE, DISTANCE.name: DISTANCE}
         ordered_by = DISTANCE if search.nearness else ranking.column_ordered_by(select, columns)
@@ -140,7 +146,7 @@ class _Searcher:
             return None
         search.top = ranking.top_of(select, alias, columns, ordered_by)
         try:
-            found = search.run(table, self._searching.runner)
+            found = search.run(table, self._resources.runner)
         except CancelledError:
             raise
         except InputError:  # The query fails again as it runs, where what a view hides is kept out of the message.
@@ -156,12 +162,12 @@ class _Searcher:
         nearness, matching = ranking.nearness_ordered_by(select, reader), [each for each in tested if each.has_match]
         if not (scan.scored or nearness or matching or any(map(_is_indexed, tested))):
             return
-        table = _searched(scan, self._searching, uses_indexes=self._uses_indexes)
+        table = _searched(scan, self._resources, uses_indexes=self._uses_indexes)
         chosen = _selective(tested, table, _MOST_SHARE_OF_VECTORS if nearness else _MOST_SHARE) + matching
         if not (scan.scored or nearness or chosen):
             return
         by_values = []
-        if isinstance(table, SearchedTable) and table.group_count <= _MOST_TESTED_GROUPS:
+        if isinstance(table, SearchedTable) and table.spare_group_count <= _MOST_TESTED_GROUPS:
             others = (each for each in tested if each.nodes and not any(each is own for own in chosen))
             by_values = [each for each in others if not isinstance(each.condition, Near)]
         scored = list(filter(None, map(reader.match, scan.scored)))
@@ -171,12 +177,13 @@ class _Searcher:
         placement.drop(select, [node for each in chosen + by_values for node in each.nodes])
         if (found := self._ranked(search, table)) is None:
             search.top = search.nearness = None
-            found = search.run(table, self._searching.runner)
+            search.enough_count = ranking.enough_count(select) if self._uses_indexes else None
+            found = search.run(table, self._resources.runner)
         scan.search = search
         _give_picks(scan, found)
 
 
-def pick_rows(plan: QueryPlan, searching: Searching, *, uses_indexes: bool) -> None:
+def pick_rows(plan: QueryPlan, resources: SearchResources, *, uses_indexes: bool) -> None:
     """Without `uses_indexes` it only gives rows their scores, which nothing else can."""
     scans = plan.table_scans.values()
     if not any(scan.scored or (uses_indexes and (plan.has_match or scan.indexes)) for scan in scans):
@@ -188,4 +195,7 @@ def pick_rows(plan: QueryPlan, searching: Searching, *, uses_indexes: bool) -> N
             scan = plan.table_scan_of(source)
             merges = isinstance(scan, Scan) and (scan.base is not None or merges_on_read(scan.table.schema))
             if isinstance(scan, Scan | LakeScan) and not merges and not source.alias_column_names:
-                _Searcher(source, scan, searching, uses_indexes=uses_indexes).run()
+                _Searcher(source, scan, resources, uses_indexes=uses_indexes).run()
+    has_vectors = any(isinstance(index, VectorIndex) for scan in scans for index in scan.indexes)
+    if has_vectors and any(each.name.endswith("_approximate") for each in plan.query.find_all(Call)):
+        plan.notes.append(_UNINDEXED_DISTANCE)
