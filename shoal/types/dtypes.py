@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import lru_cache
 
 from shoal.catalog.column_type import ColumnType, parse_type
 from shoal.editlog.errors import InputError
@@ -176,6 +177,7 @@ def as_shown(dtype: ColumnType) -> ColumnType:
     return ColumnType("TEXT") if dtype == STRING else dtype
 
 
+@lru_cache(maxsize=1024)
 def widened(dtype: ColumnType) -> ColumnType:
     """The widest type of its family. An expression's values have such a type, and so does a stored sum."""
     if dtype.is_nested:

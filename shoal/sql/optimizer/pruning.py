@@ -118,6 +118,24 @@ def _within_envelope(groups: Sequence[int], file: DataFile, column: Column, doma
     return groups[start : None if high is None else bisect_left(groups, bisect_right(envelope[0], high))]
 
 
+@cached(16 << 20)
+def _key_hash(file: DataFile, row_group: int, column: Column) -> int | None:
+    """That of one of the row group's keys, which tells its bucket."""
+    low = column_ranges(file, column)[row_group].low
+    return None if low is None else int(hashes_of([arrow.from_stored([low], column.type)])[0])
+
+
+def _domains_by_bucket(scan: Scan, column: Column, count: int) -> dict[int, Domain]:
+    """A tablet's row groups span nearly all keys, so those that hash to other buckets would rule none of them out."""
+    points = [low for low, _ in scan.domains[column].intervals]
+    by_bucket: dict[int, Domain] = {}
+    for point, bucket in zip(
+        points, (hashes_of([arrow.from_stored(points, column.type)]) % count).tolist(), strict=True
+    ):
+        by_bucket.setdefault(bucket, Domain([], scan.domains[column].has_null)).intervals.append((point, point))
+    return by_bucket
+
+
 def prune_row_groups(scan: Scan) -> None:
     schema = scan.table.schema
     known = {column: each for column, each in scan.domains.items() if column.type.has_order}
@@ -128,6 +146,10 @@ def prune_row_groups(scan: Scan) -> None:
         for column in bloom.filtered_columns(schema)
         if column in domains and (points := domains[column].points) and (values := _as_array(points, column))
     }
+
+    keys, counts = schema.key_columns, list(scan.buckets or ())
+    has_many_keys = len(keys) == len(counts) == 1 and keys[0] in domains and len(domains[keys[0]].intervals) > 1
+    by_bucket = _domains_by_bucket(scan, keys[0], counts[0]) if has_many_keys and keys[0].type.is_integer else {}
 
     def may_hold(group: RowGroup, column: Column, domain: Domain) -> bool:
         low, high, null_count, row_count = group.range(column)
@@ -142,11 +164,13 @@ def prune_row_groups(scan: Scan) -> None:
     skipped_counts = scan.skipped_counts = list[int]()
 
     def matching(groups: Sequence[int], file: DataFile) -> list[int]:
-        near = groups
+        near, own = groups, domains
         if len(groups) > _MAX_TESTED_COUNT:
-            for column, domain in domains.items():
+            if by_bucket and (key_hash := _key_hash(file, groups[-1], keys[0])) is not None:
+                own = domains | {keys[0]: by_bucket.get(key_hash % counts[0], domains[keys[0]])}
+            for column, domain in own.items():
                 near = _within_envelope(near, file, column, domain)
-        found = [at for at in near if all(may_hold(RowGroup(file, at), *each) for each in domains.items())]
+        found = [at for at in near if all(may_hold(RowGroup(file, at), *each) for each in own.items())]
         skipped_counts.append(len(groups) - len(found))
         return found
 

@@ -115,3 +115,12 @@ def test_the_example_finds_the_same_ads_in_both_languages(capsys):
     assert 1000 < int(english.split()[2]) < 1500  # a sixteenth of them
     assert best[0].startswith("保暖冬季袜子")
     assert [sum(word in each for word in ("保暖", "冬季", "袜子")) >= 2 for each in best] == [True] * 3
+
+
+def test_listed_keys_prune_the_row_groups_of_their_own_buckets_only(db, rows, plan, small_segments):
+    db.sql("CREATE TABLE t (k BIGINT) DISTRIBUTED BY HASH(k) BUCKETS 4")
+    db.load("t", pa.table({"k": [None, *range(2000)]}))
+    keys = range(3, 2000, 251)
+    sql = f"SELECT k FROM t WHERE k IN {tuple(keys)} OR k IS NULL ORDER BY k"
+    assert rows(sql) == [(each,) for each in (None, *keys)]
+    assert int(re.search(r"row groups=(\d+)", plan(sql))[1]) <= len(keys) + 1
