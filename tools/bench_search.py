@@ -299,7 +299,7 @@ def bench_build(folder: Path, scale: float) -> None:
 
 
 def _clustered(count: int, seed: int) -> Any:
-    """Around a thousand centres, each with its own spread in 24 of the 128 dimensions' combinations, and noise."""
+    """Points around a thousand centres. They spread along 24 directions, with a little noise in all 128."""
     shape, rng = np.random.default_rng(0), np.random.default_rng(seed)
     centres, axes = shape.normal(size=(1000, 128)), shape.normal(size=(24, 128)) / 24**0.5
     spread = rng.standard_normal((count, 24), np.float32) @ axes.astype(np.float32)
@@ -328,16 +328,22 @@ def bench_vectors(folder: Path, scale: float) -> None:
     bare = library.IndexHNSWFlat(128, 32)
     build_seconds = timed(lambda: bare.add(matrix))[0]
     rows = []
+
+    def in_shoal(sql: str, query: Floats) -> Any:
+        return db.sql(sql, [query])[0].to_numpy()
+
+    def in_faiss(allowed: Any, query: Floats) -> Any:
+        """Under such a filter, its graph is both slower and less sure than a look at each vector that passes."""
+        if allowed is None:
+            return bare.search(query[None], 10, params=library.SearchParametersHNSW(efSearch=64))[1][0]
+        return allowed[library.knn(query[None], bare.reconstruct_batch(allowed), 10)[1][0]]
+
     with shoal.open(home) as db:
         for name, where, step in (("none", "", 1), ("1%", "WHERE shop = 0", 100)):
             truth = library.knn(queries, matrix[::step], 10)[1] * step
-            bits = np.packbits(np.arange(count) % step == 0, bitorder="little")
-            selector = library.IDSelectorBitmap(bits) if where else None
-            # This is the effort that faiss needs for the same recall.
-            parameters = library.SearchParametersHNSW(efSearch=64 if step == 1 else 1000, sel=selector)
             sql = f"SELECT id FROM items {where} ORDER BY l2_distance_approximate(v, ?) LIMIT 10"
-            ours = [timed(lambda: db.sql(sql, [each])[0].to_numpy()) for each in queries]  # noqa: B023
-            theirs = [timed(lambda: bare.search(each[None], 10, params=parameters)[1][0]) for each in queries]  # noqa: B023
+            ours = [timed(partial(in_shoal, sql, each)) for each in queries]
+            theirs = [timed(partial(in_faiss, np.arange(0, count, step) if where else None, each)) for each in queries]
             row = [name]
             for own in (ours, theirs):
                 recall = np.mean([np.isin(wanted, found).mean() for wanted, (_, found) in zip(truth, own, strict=True)])

@@ -20,7 +20,8 @@ from shoal.expressions.deep_stack import may_pause, recursive
 from shoal.expressions.functions import registry
 from shoal.expressions.functions.nested.array_numbers import numbers_in
 from shoal.expressions.nodes import without_modifiers
-from shoal.expressions.type_syntax import TypeParser
+from shoal.expressions.type_syntax import TypeParser, cast_target
+from shoal.types import dtypes
 
 TITLE = "title"  # in a projection's meta: how it was written
 _OWN_SYNTAX = ("CAST", "TRY_CAST", "EXTRACT", "MID", "POSITION", "SUBSTRING", "SUBSTR", "TRIM")
@@ -30,6 +31,7 @@ _OF_VECTORS = """
     l1_distance l2_distance l2_distance_approximate inner_product inner_product_approximate cosine_distance
     cosine_similarity
 """.split()
+_VECTOR_TYPE = dtypes.array_of(dtypes.DOUBLE)
 _IN_VECTOR = {TokenType.NUMBER, TokenType.COMMA, TokenType.DASH}
 _EXTRACTED = {"dow": "dayofweek", "doy": "dayofyear"}
 
@@ -139,7 +141,7 @@ class ExpressionParser(TypeParser):
         return exp.Anonymous(this="get_format", expressions=[kind, *self._parse_csv(self._parse_disjunction)])
 
     def _parse_vector(self) -> exp.Expr | None:
-        """An array of plain numbers becomes one text, which such a function reads as it would the array."""
+        """An array of plain numbers, or text cast to one, becomes one text. Such a function reads that as an array."""
         if self._curr.token_type == TokenType.L_BRACKET:
             later = map(self._tokens.__getitem__, range(self._index + 1, len(self._tokens)))
             inner = list(takewhile(lambda each: each.token_type in _IN_VECTOR, later))
@@ -150,7 +152,9 @@ class ExpressionParser(TypeParser):
             if is_whole and numbers_in(text):
                 self._advance(len(inner) + 2)
                 return exp.Literal.string(text)
-        return self._parse_disjunction()
+        parsed = self._parse_disjunction()
+        is_cast_text = isinstance(parsed, exp.Cast) and parsed.this.is_string and cast_target(parsed.to) == _VECTOR_TYPE
+        return parsed.this if parsed and is_cast_text and numbers_in(parsed.this.name) else parsed
 
     def _parse_of_vectors(self, name: str) -> exp.Expr:
         return exp.Anonymous(this=name, expressions=self._parse_csv(self._parse_vector))

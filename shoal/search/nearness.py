@@ -1,12 +1,10 @@
 """Finds the rows of a span whose vectors are nearest to a given one. Only the choice of rows is approximate."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-from numpy.typing import NDArray
 
 from shoal.editlog.errors import InputError
 from shoal.native.working_arrays import Floats, Longs
@@ -46,15 +44,12 @@ class Nearness:
         """Of rows that are not NULL."""
         assert span.segment is not None
 
-        def matrix(own: Longs) -> NDArray[Any]:
-            if stored.has_exact_vectors:
-                return stored.vectors(own + first_row)
-            return matrix_of(span.source.take([self.index.column], own + span.start)[0], len(self.query))
-
-        first_row, values = span.start - span.segment.start, np.empty(len(rows))
+        if stored.has_exact_vectors:
+            return pa.array(stored.measure(rows + (span.start - span.segment.start), self.query))
+        values = np.empty(len(rows))
         for at in range(0, len(rows), _MEASURED_AT_ONCE):
-            own = slice(at, at + _MEASURED_AT_ONCE)
-            values[own] = measure(matrix(rows[own]), self.query, self.index.metric)
+            [vectors] = span.source.take([self.index.column], rows[at : at + _MEASURED_AT_ONCE] + span.start)
+            values[at : at + len(vectors)] = measure(matrix_of(vectors, len(self.query)), self.query, self.index.metric)
         return pa.array(values)
 
     def _candidates(self, span: Span, stored: StoredVectors, allowed: pa.BooleanArray | None, count: int) -> Longs:

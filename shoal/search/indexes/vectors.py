@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from shoal.capacity.machine import memory_limit_bytes
 from shoal.catalog.memory_cache import cached
 from shoal.editlog import record
+from shoal.native.intrinsics import prefetch
 from shoal.native.kernel import kernel
 from shoal.native.working_arrays import Floats, Longs, Mask, read_only
 from shoal.search.extra import VECTOR_LIBRARY
@@ -24,6 +25,7 @@ Matrix = NDArray[np.float32]
 
 MIN_VECTOR_COUNT = 1000  # Fewer are compared with a query as fast as a graph is walked.
 MAX_MAGNITUDE = 1e15  # The squares of larger numbers overflow as faiss adds them up.
+_READ_AHEAD_COUNT, _READ_AHEAD_BYTES, _LINE_BYTES = 4, 512, 64
 _OUTLYING_SHARE = 0.002
 _VECTORS_PER_CENTRE = 39  # faiss wants so many to train on
 _TRAINING_COUNT = 1 << 16
@@ -52,9 +54,12 @@ def matrix_of(vectors: pa.Array, dimension_count: int) -> NDArray[Any]:
 
 
 @kernel(fastmath={"reassoc"})
-def _measure(matrix: NDArray[Any], query: Floats, is_l2: bool, values: Floats) -> None:
-    for at, vector in enumerate(matrix):
-        total = 0.0
+def _measure(matrix: NDArray[Any], places: Longs, query: Floats, is_l2: bool, values: Floats) -> None:
+    for at, place in enumerate(places):
+        ahead = matrix[places[min(at + _READ_AHEAD_COUNT, len(places) - 1)]].ctypes.data
+        for offset in range(0, min(matrix.strides[0], _READ_AHEAD_BYTES), _LINE_BYTES):
+            prefetch(ahead + offset)
+        vector, total = matrix[place], 0.0
         if is_l2:
             for item in range(len(query)):
                 total += (vector[item] - query[item]) ** 2
@@ -64,10 +69,10 @@ def _measure(matrix: NDArray[Any], query: Floats, is_l2: bool, values: Floats) -
         values[at] = math.sqrt(total) if is_l2 else total
 
 
-def measure(matrix: NDArray[Any], query: Floats, metric: str) -> Floats:
-    """The exact distances or inner products, in double precision as SQL's are."""
-    values = np.empty(len(matrix))
-    _measure(read_only(matrix), query, metric == L2_DISTANCE, values)
+def measure(matrix: NDArray[Any], query: Floats, metric: str, places: Longs | None = None) -> Floats:
+    """The exact distances or inner products of all vectors or of some, in double precision as SQL's are."""
+    places = np.arange(len(matrix)) if places is None else places
+    _measure(read_only(matrix), places, query, metric == L2_DISTANCE, values := np.empty(len(places)))
     return values
 
 
@@ -152,10 +157,11 @@ class StoredVectors:
         index = self._index
         return index.kind == HNSW and index.quantizer == FLAT and searched_type(index.column.type).name == "FLOAT"
 
-    def vectors(self, rows: Longs) -> Matrix:
-        """Of rows that are not NULL."""
-        matrix: Matrix = self._built.reconstruct_batch(rows if self._rows is None else self._rows.searchsorted(rows))
-        return matrix
+    def measure(self, rows: Longs, query: Floats) -> Floats:
+        """Of rows that are not NULL, in an index that has the exact vectors."""
+        faiss, shape = _faiss(), (self._built.ntotal, self._index.dimension_count)
+        matrix = faiss.rev_swig_ptr(faiss.downcast_index(self._built.storage).get_xb(), math.prod(shape)).reshape(shape)
+        return measure(matrix, query, self._index.metric, rows if self._rows is None else self._rows.searchsorted(rows))
 
     def nearest(self, query: Floats, count: int, allowed: pa.BooleanArray | None, effort: Effort) -> Longs:
         """About the nearest rows, among those that are allowed. It may find fewer than there are."""

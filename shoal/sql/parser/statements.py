@@ -347,6 +347,16 @@ class StatementParser(ViewParser, SessionParser, RoutineLoadParser):
         return s.Export(s.Query(select, self.sql), path, properties)
 
 
+_VECTOR = [(each.token_type, each.text) for each in tokenize("CAST('' AS ARRAY<DOUBLE>)")]
+
+
+def _spelled_array(items: list[Any]) -> list[tuple[TokenType, str]]:
+    if set(map(type, items)) == {float} and math.isfinite(sum(items)):  # A vector is long, and so stays one token.
+        return [(TokenType.STRING, repr(items)) if each[0] == TokenType.STRING else each for each in _VECTOR]
+    inner = [each for item in items for each in (*_spelled(item), (TokenType.COMMA, ","))][:-1]
+    return [(TokenType.L_BRACKET, "["), *inner, (TokenType.R_BRACKET, "]")]
+
+
 def _spelled(value: Any) -> list[tuple[TokenType, str]]:
     value = value.item() if isinstance(value, np.generic) else value
     if value is None or isinstance(value, bool):
@@ -368,9 +378,7 @@ def _spelled(value: Any) -> list[tuple[TokenType, str]]:
             value = value.astimezone(UTC).replace(tzinfo=None)
         kinds = [(TokenType.STRING, str(value))]
     elif isinstance(value, list) or (isinstance(value, np.ndarray) and value.ndim):
-        items = value.tolist() if isinstance(value, np.ndarray) else value
-        kinds = [each for item in items for each in (*_spelled(item), (TokenType.COMMA, ","))]
-        kinds = [(TokenType.L_BRACKET, "["), *kinds[:-1], (TokenType.R_BRACKET, "]")]
+        kinds = _spelled_array(value.tolist() if isinstance(value, np.ndarray) else value)
     else:
         raise InputError(
             f"{value!r:.80} cannot be a parameter. Give text, a finite number, a date, a time, None or a list of those."

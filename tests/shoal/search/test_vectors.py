@@ -109,3 +109,12 @@ def test_an_outlier_does_not_spoil_a_quantized_index_and_a_deletion_needs_no_vec
     nearest = "SELECT k FROM t ORDER BY l2_distance_approximate(v, ?) LIMIT 1"
     assert rows(nearest, matrix[700]) == [(700,)]
     assert rows(nearest, matrix[5]) != [(5,)]
+
+
+def test_lists_and_arrays_are_parameters_anywhere(db, rows):
+    db.sql("CREATE TABLE t (k INT, v ARRAY<FLOAT>, tags ARRAY<STRING>)")
+    db.sql("INSERT INTO t VALUES (1, ?, ?)", [np.array([0.5, -1e-3]), ["it's", "], ["]])
+    assert rows("SELECT v, tags FROM t") == [([0.5, pytest.approx(-1e-3)], ["it's", "], ["])]
+    assert rows("SELECT ? AS a, ? AS b, ? AS c", [1.5, 1e-300], [1, None], []) == [([1.5, 1e-300], [1, None], [])]
+    with pytest.raises(InputError, match="cannot be a parameter"):
+        rows("SELECT ?", [1.0, float("nan")])
