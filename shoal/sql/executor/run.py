@@ -90,7 +90,7 @@ class QueryRun:
             for lake in plan.lakes.values():
                 cache.use(map(lake.table.access(cache).folder, map(lake.table.files.__getitem__, lake.places)))
         if plan.scans:
-            engine.compactor.note_query()
+            engine.compactor.note_query(scan.table.id for scan in plan.scans.values())
         self._cache = cache
         self._readers = {scan: ScanReader(scan, cache) for scan in fed if not plan.direct_answer}
         self._paths = engine.home.paths

@@ -3,7 +3,7 @@
 import math
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 
@@ -138,6 +138,7 @@ class Compactor:
         self._new_job = new_job
         transactions.shared.on_rowset = self.note
         self._touched: dict[tuple[int, int, int], int] = {}  # new rowsets since the last look
+        self._has_looked: dict[int, bool] = {}  # for a backlog, by the id of a table that was queried
         self._lock, self._read_until = threading.Lock(), 0.0
         self._is_new = background
         self.indexed_table_ids: list[int] = []  # those that a BUILD INDEX is at work on
@@ -153,9 +154,22 @@ class Compactor:
         if count % (MIN_INPUT_COUNT if time.monotonic() < self._read_until else EAGER_COUNT) == 0:
             self._task.wake()
 
-    def note_query(self) -> None:
+    def note_query(self, table_ids: Iterable[int]) -> None:
         """Every query pays for every small file, so while there are queries, files are merged sooner."""
         self._read_until = time.monotonic() + _PERIOD_SECONDS
+        for table_id in table_ids:
+            self._has_looked.setdefault(table_id, False)
+
+    def _note_backlog(self, table_id: int) -> None:
+        """An earlier writer may have closed the home before it had merged all that it loaded."""
+        self._has_looked[table_id], snapshot = True, self._home.snapshot()
+        if (table := snapshot.find_table_by_id(table_id)) is None:
+            return
+        partitions = snapshot.partitions(table)
+        rowsets = snapshot.rowsets(table, partitions)
+        ids, counts = np.unique(rowsets["partition_id"][snapshot.cold_stores_of(rowsets) == 0], return_counts=True)
+        for upper in partitions["upper"][np.isin(partitions["id"], ids[counts >= MIN_INPUT_COUNT])].tolist():
+            self._touched.setdefault((table_id, upper - 1, upper), 0)
 
     def _note_unmarked(self) -> None:
         """An earlier writer may have died between a load and its marks. Every reader would work them out again."""
@@ -174,6 +188,9 @@ class Compactor:
         if self._is_new and not self._task.stopping.is_set():
             self._is_new = False
             self._note_unmarked()
+        for table_id, has_looked in self._has_looked.copy().items():
+            if not has_looked and not self._task.stopping.is_set():
+                self._note_backlog(table_id)
         budget_bytes = MAX_INPUT_BYTES
         for target in self._touched.copy():
             with self._lock, suppress(CancelledError, NotFoundError):
@@ -181,6 +198,8 @@ class Compactor:
                     while budget_bytes > 0 and (merged_bytes := self._merge(*target)):
                         budget_bytes -= merged_bytes if self._task.stopping.is_set() else 0
                         if target in self._touched:  # loads are still arriving; let them gather
+                            if 2 * merged_bytes > MAX_INPUT_BYTES:  # They bring more than a merge in each period.
+                                self._task.wake()
                             break
         self._free_memory()
 

@@ -170,3 +170,17 @@ def test_marks_that_a_writer_did_not_get_to_are_made_by_the_next(tmp_path, monke
         assert mark_count(db) == 0
         db._engine.compactor.run()
         assert (mark_count(db), rows(db, "SELECT count(*) FROM t")) == (1, [(2,)])
+
+
+def test_files_that_a_writer_left_unmerged_are_merged_once_the_next_queries_them(tmp_path, monkeypatch):
+    def file_counts(db):
+        return [len(db.catalog.snapshot().rowsets(db.catalog.snapshot().table(name))) for name in "ab"]
+
+    with monkeypatch.context() as patch, shoal.open(tmp_path) as db:
+        patch.setattr("shoal.storage.upkeep.compaction.Compactor.run", lambda _: None)
+        for name in "ab":
+            db.sql(f"CREATE TABLE {name} (k INT)" + "".join(f"; INSERT INTO {name} VALUES ({k})" for k in range(9)))
+    with shoal.open(tmp_path) as db:
+        assert (rows(db, "SELECT sum(k) FROM a"), file_counts(db)) == ([(36,)], [9, 9])
+        db.maintain()
+        assert (rows(db, "SELECT sum(k) FROM a"), file_counts(db)) == ([(36,)], [1, 9])
