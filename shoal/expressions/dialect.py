@@ -20,18 +20,16 @@ from shoal.expressions.deep_stack import may_pause, recursive
 from shoal.expressions.functions import registry
 from shoal.expressions.functions.nested.array_numbers import numbers_in
 from shoal.expressions.nodes import without_modifiers
-from shoal.expressions.type_syntax import TypeParser, cast_target
-from shoal.types import dtypes
+from shoal.expressions.type_syntax import TypeParser
 
 TITLE = "title"  # in a projection's meta: how it was written
 _OWN_SYNTAX = ("CAST", "TRY_CAST", "EXTRACT", "MID", "POSITION", "SUBSTRING", "SUBSTR", "TRIM")
 # These are written as calls and are not functions. Knowing that saves asking DuckDB, which takes a tenth of a second.
 _NOT_FUNCTIONS = ("numbers", "dictionary", "ratio")
-_OF_VECTORS = """
+VECTOR_FUNCTIONS = """
     l1_distance l2_distance l2_distance_approximate inner_product inner_product_approximate cosine_distance
     cosine_similarity
 """.split()
-_VECTOR_TYPE = dtypes.array_of(dtypes.DOUBLE)
 _IN_VECTOR = {TokenType.NUMBER, TokenType.COMMA, TokenType.DASH}
 _EXTRACTED = {"dow": "dayofweek", "doy": "dayofyear"}
 
@@ -83,7 +81,7 @@ class ExpressionParser(TypeParser):
         "CONVERT": lambda self: self._parse_conversion(),
         "GROUP_CONCAT": lambda self: self._parse_concatenation(),
         "GET_FORMAT": lambda self: self._parse_standard_format(),
-        **{name.upper(): partial(lambda name, self: self._parse_of_vectors(name), name) for name in _OF_VECTORS},
+        **{name.upper(): partial(lambda name, self: self._parse_of_vectors(name), name) for name in VECTOR_FUNCTIONS},
     }
 
     _parse_select = recursive(DorisParser._parse_select)
@@ -141,7 +139,7 @@ class ExpressionParser(TypeParser):
         return exp.Anonymous(this="get_format", expressions=[kind, *self._parse_csv(self._parse_disjunction)])
 
     def _parse_vector(self) -> exp.Expr | None:
-        """An array of plain numbers, or text cast to one, becomes one text. Such a function reads that as an array."""
+        """An array of plain numbers becomes one text, which such a function reads as it would the array."""
         if self._curr.token_type == TokenType.L_BRACKET:
             later = map(self._tokens.__getitem__, range(self._index + 1, len(self._tokens)))
             inner = list(takewhile(lambda each: each.token_type in _IN_VECTOR, later))
@@ -152,9 +150,7 @@ class ExpressionParser(TypeParser):
             if is_whole and numbers_in(text):
                 self._advance(len(inner) + 2)
                 return exp.Literal.string(text)
-        parsed = self._parse_disjunction()
-        is_cast_text = isinstance(parsed, exp.Cast) and parsed.this.is_string and cast_target(parsed.to) == _VECTOR_TYPE
-        return parsed.this if parsed and is_cast_text and numbers_in(parsed.this.name) else parsed
+        return self._parse_disjunction()
 
     def _parse_of_vectors(self, name: str) -> exp.Expr:
         return exp.Anonymous(this=name, expressions=self._parse_csv(self._parse_vector))

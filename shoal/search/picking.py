@@ -169,7 +169,7 @@ class Search:
     scored: Sequence[Match] = ()
     nearness: Nearness | None = None  # for a `top` by DISTANCE
     top: Top | None = None
-    enough_count: int | None = None  # Any rows will do, and no more than so many are wanted.
+    page: range | None = None  # Of the rows that pass, only those at these places are wanted.
     # For EXPLAIN: how many rows were searched, and how many of those each index had.
     searched_count: int = 0
     indexed_counts: Counter[str] = field(default_factory=Counter)
@@ -228,14 +228,19 @@ class Search:
         return hits._replace(rows=hits.rows + span.start)
 
     def _run_all(self, table: Spanned, scorer: Scorer | None, runner: Runner) -> list[Picks]:
-        found, wanted_count = list[Picks](), self.enough_count
-        for picks in filter(None, runner.each(partial(self._pick_all, scorer), self._counted(table))):
-            if wanted_count is not None and picks.mask.true_count >= wanted_count:
-                rows = rows_of(picks.mask)[:wanted_count]
-                given = {column: values[:wanted_count] for column, values in picks.given.items()}
-                return [*found, picks._replace(mask=mask_of(rows << POSITION_BITS, len(picks.mask)), given=given)]
-            found.append(picks)
-            wanted_count = wanted_count and wanted_count - picks.mask.true_count
+        passing = filter(None, runner.each(partial(self._pick_all, scorer), self._counted(table)))
+        if self.page is None:
+            return list(passing)
+        found, start, stop = list[Picks](), self.page.start, self.page.stop
+        for picks in passing:
+            if start < (count := picks.mask.true_count):
+                wanted = slice(max(start, 0), min(stop, count))
+                given = {column: values[wanted] for column, values in picks.given.items()}
+                mask = mask_of(rows_of(picks.mask)[wanted] << POSITION_BITS, len(picks.mask))
+                found.append(picks._replace(mask=mask, given=given))
+            start, stop = start - count, stop - count
+            if stop <= 0:
+                break
         return found
 
     def _run_top(self, top: Top, table: Spanned, scorer: Scorer | None, runner: Runner) -> list[_Hits]:
@@ -253,7 +258,7 @@ class Search:
 
     def run(self, table: Spanned, runner: Runner) -> list[Picks]:
         """The picks are in the order of the table's spans."""
-        if self.enough_count == 0 or (self.top and not self.top.row_count):
+        if self.page == range(0) or (self.top and not self.top.row_count):
             return []
         required = self.condition.parts if isinstance(self.condition, And) else [self.condition]
         if scorer := Scorer(self.scored, required) if self.scored else None:

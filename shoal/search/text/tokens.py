@@ -16,6 +16,7 @@ from shoal.search.text.splitting import split_words
 from shoal.types import arrow
 
 # Lucene's list for English, which Doris has too.
+_CURLY = "\N{RIGHT SINGLE QUOTATION MARK}"
 _STOP_WORDS = """
     a an and are as at be but by for if in into is it no not of on or such that the their then there these they this to
     was will with
@@ -71,10 +72,11 @@ def _words(texts: pa.Array, analyzer: Analyzer) -> tuple[pa.Array, Longs]:
     texts = texts.fill_null("") if texts.null_count else texts
     is_ascii = not pc.string_is_ascii(texts).false_count
     if not is_ascii:  # An accent may be part of its letter or follow it, and an apostrophe may be curly.
-        texts = pc.replace_substring(pc.utf8_normalize(texts, "NFC"), "\N{RIGHT SINGLE QUOTATION MARK}", "'")
+        texts = pc.replace_substring(pc.utf8_normalize(texts, "NFC"), _CURLY, "'")
     if analyzer.replaced:
         replacement = analyzer.replacement.replace("\\", "\\\\")
-        texts = pc.replace_substring_regex(texts, f"[{escaped(analyzer.replaced)}]", replacement)
+        replaced = escaped(analyzer.replaced.replace(_CURLY, "'"))
+        texts = pc.replace_substring_regex(texts, f"[{replaced}]", replacement)
     words, counts = split_words(texts, analyzer.parser)
     occurrences = scratch(len(words), np.int64)
     _number_words(counts, occurrences)

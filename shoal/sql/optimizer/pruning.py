@@ -148,7 +148,7 @@ def prune_row_groups(scan: Scan) -> None:
     }
 
     keys, counts = schema.key_columns, list(scan.buckets or ())
-    has_many_keys = len(keys) == len(counts) == 1 and keys[0] in domains and len(domains[keys[0]].intervals) > 1
+    has_many_keys = len(keys) == len(counts) == 1 and keys[0] in domains and len(domains[keys[0]].points or ()) > 1
     by_bucket = _domains_by_bucket(scan, keys[0], counts[0]) if has_many_keys and keys[0].type.is_integer else {}
 
     def may_hold(group: RowGroup, column: Column, domain: Domain) -> bool:

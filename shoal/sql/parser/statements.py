@@ -16,7 +16,7 @@ from sqlglot.tokenizer_core import Token
 
 from shoal.catalog.schema import INTERNAL_CATALOG
 from shoal.editlog.errors import InputError, SqlSyntaxError
-from shoal.expressions.dialect import DIALECT, fold_identifier, tokenize
+from shoal.expressions.dialect import DIALECT, VECTOR_FUNCTIONS, fold_identifier, tokenize
 from shoal.sql.parser import ast as s
 from shoal.sql.parser.comments import hinted_variables, open_version_comments
 from shoal.sql.parser.quoting import identifier
@@ -347,16 +347,6 @@ class StatementParser(ViewParser, SessionParser, RoutineLoadParser):
         return s.Export(s.Query(select, self.sql), path, properties)
 
 
-_VECTOR = [(each.token_type, each.text) for each in tokenize("CAST('' AS ARRAY<DOUBLE>)")]
-
-
-def _spelled_array(items: list[Any]) -> list[tuple[TokenType, str]]:
-    if set(map(type, items)) == {float} and math.isfinite(sum(items)):  # A vector is long, and so stays one token.
-        return [(TokenType.STRING, repr(items)) if each[0] == TokenType.STRING else each for each in _VECTOR]
-    inner = [each for item in items for each in (*_spelled(item), (TokenType.COMMA, ","))][:-1]
-    return [(TokenType.L_BRACKET, "["), *inner, (TokenType.R_BRACKET, "]")]
-
-
 def _spelled(value: Any) -> list[tuple[TokenType, str]]:
     value = value.item() if isinstance(value, np.generic) else value
     if value is None or isinstance(value, bool):
@@ -378,7 +368,9 @@ def _spelled(value: Any) -> list[tuple[TokenType, str]]:
             value = value.astimezone(UTC).replace(tzinfo=None)
         kinds = [(TokenType.STRING, str(value))]
     elif isinstance(value, list) or (isinstance(value, np.ndarray) and value.ndim):
-        kinds = _spelled_array(value.tolist() if isinstance(value, np.ndarray) else value)
+        items = value.tolist() if isinstance(value, np.ndarray) else value
+        kinds = [each for item in items for each in (*_spelled(item), (TokenType.COMMA, ","))]
+        kinds = [(TokenType.L_BRACKET, "["), *kinds[:-1], (TokenType.R_BRACKET, "]")]
     else:
         raise InputError(
             f"{value!r:.80} cannot be a parameter. Give text, a finite number, a date, a time, None or a list of those."
@@ -427,14 +419,38 @@ def _as_row_count(value: Any) -> Any:
     return int(value) if is_digits or (isinstance(value, float) and value.is_integer()) else value
 
 
+def _is_vector(tokens: list[Token], at: int) -> bool:
+    """Whether a token is all of the first argument of a function such as l2_distance, or follows a column there."""
+    if at + 1 == len(tokens) or tokens[at + 1].token_type not in (TokenType.COMMA, TokenType.R_PAREN):
+        return False
+    start = at - 1
+    if start > 0 and tokens[start].token_type == TokenType.COMMA:
+        start -= 2
+        while start > 1 and tokens[start].token_type == TokenType.DOT:
+            start -= 2
+    if start < 1 or tokens[start].token_type != TokenType.L_PAREN:
+        return False
+    return tokens[start - 1].token_type == TokenType.VAR and tokens[start - 1].text.lower() in VECTOR_FUNCTIONS
+
+
+def _as_vector(value: Any) -> Any:
+    """Such a function reads text as a vector. With a token for each number, parsing would outlast the search."""
+    items = value.tolist() if isinstance(value, np.ndarray) else value
+    is_plain = isinstance(items, list) and set(map(type, items)) == {float} and math.isfinite(sum(items))
+    return repr(items) if is_plain else value
+
+
 def _with_parameters(tokens: list[Token], parameters: Sequence[Any]) -> Iterator[Token]:
     unused = iter(parameters)
     for at, token in enumerate(tokens):
         if token.token_type != TokenType.PLACEHOLDER:
             yield token
+        elif _counts_rows(tokens, at):
+            yield from _tokens_for(_as_row_count(next(unused)), token)
+        elif _is_vector(tokens, at):
+            yield from _tokens_for(_as_vector(next(unused)), token)
         else:
-            value = next(unused)
-            yield from _tokens_for(_as_row_count(value) if _counts_rows(tokens, at) else value, token)
+            yield from _tokens_for(next(unused), token)
 
 
 def _runs(tokens: list[Token]) -> Iterator[list[Token]]:

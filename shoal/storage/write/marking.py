@@ -19,7 +19,7 @@ from shoal.storage.dead_rows.bitmaps import NO_WORDS, Words
 from shoal.storage.dead_rows.key_index import KeyFinder
 from shoal.storage.dead_rows.superseded import superseded
 from shoal.storage.format.pieces import Piece
-from shoal.storage.merge_policy import choose_inputs
+from shoal.storage.merge_policy import MAX_INPUT_BYTES, choose_inputs
 from shoal.storage.scan.live_rows import settled_count, settled_version
 from shoal.storage.scan.rowsets import plan_scan
 
@@ -38,7 +38,8 @@ def _replaced(marks: Rows, *, takes_newest: bool) -> Rows:
     """The newest files, if they are worth merging. One that only says how far the marks reach is always replaced."""
     stored = marks[marks["file_bytes"] > 0]
     count = len(marks) - len(stored)
-    if len(inputs := choose_inputs(stored)):
+    newest = stored[stored["file_bytes"][::-1].cumsum()[::-1] <= MAX_INPUT_BYTES]
+    if len(inputs := choose_inputs(newest)):
         count = int(np.count_nonzero(marks["last_version"] >= inputs["last_version"][0]))
     return marks[len(marks) - min(max(count, takes_newest), len(marks)) :]
 

@@ -124,3 +124,29 @@ def test_listed_keys_prune_the_row_groups_of_their_own_buckets_only(db, rows, pl
     sql = f"SELECT k FROM t WHERE k IN {tuple(keys)} OR k IS NULL ORDER BY k"
     assert rows(sql) == [(each,) for each in (None, *keys)]
     assert int(re.search(r"row groups=(\d+)", plan(sql))[1]) <= len(keys) + 1
+
+
+def test_ranges_of_a_key_are_not_taken_for_listed_keys_once_a_search_has_used_the_list(db, rows, small_segments):
+    db.sql("""CREATE TABLE ads (k BIGINT, title STRING, INDEX w (title) USING INVERTED);
+        CREATE TABLE tags (g INT, title STRING, INDEX w (title) USING INVERTED);
+        CREATE TABLE facts (k BIGINT, g INT) UNIQUE KEY(k) DISTRIBUTED BY HASH(k) BUCKETS 2;
+        INSERT INTO ads SELECT if(number % 2 = 0, 2000, 5000), 'red' FROM numbers('number' = '300');
+        INSERT INTO tags VALUES (1, 'sale'); INSERT INTO facts SELECT number, 1 FROM numbers('number' = '6000')""")
+    sql = """SELECT count(*) FROM ads a JOIN facts f ON a.k = f.k JOIN tags t ON t.g = f.g
+        WHERE a.title MATCH 'red' AND a.k IN (2000, 5000) AND t.title MATCH 'sale' AND (f.k < 2500 OR f.k > ?)"""
+    assert [rows(sql, low) for low in range(3000, 3006)] == [[(300,)]] * 6
+
+
+@pytest.mark.parametrize("more", ["", ", k + 1", ", score()"])
+def test_unordered_pages_of_a_search_have_each_row_once(db, rows, more):
+    db.sql(
+        "CREATE TABLE t (k INT, s STRING, INDEX w (s) USING INVERTED PROPERTIES ('parser' = 'english'))"
+        " DISTRIBUTED BY HASH(k) BUCKETS 4"
+    )
+    for start in (0, 8, 16):
+        db.load("t", pa.table({"k": range(start, start + 8), "s": [f"red {'x ' * k}" for k in range(8)]}))
+    sql = f"SELECT k{more} FROM t WHERE s MATCH 'red'"
+    pages = [rows(f"{sql} LIMIT 5 OFFSET {offset}") for offset in range(0, 30, 5)]
+    assert list(map(len, pages)) == [5, 5, 5, 5, 4, 0]
+    assert sorted(row for page in pages for row in page) == sorted(rows(sql))
+    assert rows(f"{sql} LIMIT 0 OFFSET 3") == []

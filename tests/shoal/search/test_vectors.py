@@ -116,5 +116,8 @@ def test_lists_and_arrays_are_parameters_anywhere(db, rows):
     db.sql("INSERT INTO t VALUES (1, ?, ?)", [np.array([0.5, -1e-3]), ["it's", "], ["]])
     assert rows("SELECT v, tags FROM t") == [([0.5, pytest.approx(-1e-3)], ["it's", "], ["])]
     assert rows("SELECT ? AS a, ? AS b, ? AS c", [1.5, 1e-300], [1, None], []) == [([1.5, 1e-300], [1, None], [])]
+    assert rows("SELECT k FROM t WHERE k IN ?", [1.0]) == [(1,)]
+    sql = "SELECT inner_product(t.v, ?), inner_product(?, ?), inner_product(?[1], v) FROM t"
+    assert rows(sql, [2.0, 0.0], np.array([1.0, 2.0]), [3.0, 4.0], [[4.0, 0.0]]) == [(1.0, 11.0, 2.0)]
     with pytest.raises(InputError, match="cannot be a parameter"):
         rows("SELECT ?", [1.0, float("nan")])

@@ -90,7 +90,7 @@ def _to_vector(value: Typed) -> Typed:
 def numbers_in(text: str) -> list[float] | None:
     """Reads text such as [1, 2.5]."""
     text = text.strip()
-    if not (text.isascii() and text.startswith("[") and text.endswith("]")):
+    if "_" in text or not (text.isascii() and text.startswith("[") and text.endswith("]")):
         return None
     try:
         return list(map(float, text[1:-1].split(","))) if text[1:-1].strip() else []

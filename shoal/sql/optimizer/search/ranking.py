@@ -37,10 +37,17 @@ def _count(select: exp.Select) -> int:
     return sum(int(each.expression.name) for each in map(select.args.get, ("limit", "offset")) if each)
 
 
-def enough_count(select: exp.Select) -> int | None:
-    """How many rows a SELECT of one table needs, if any that its search picks will do."""
+def take_page(select: exp.Select) -> range | None:
+    """The places of the rows that a SELECT of one table needs, if any that its search picks will do.
+
+    The search then passes over the OFFSET's rows, since pages fit together only if one order decides them all.
+    """
     is_unordered = select.args.get("limit") and not (select.args.get("order") or select.args.get("where"))
-    return _count(select) if is_unordered and len(sources_of(select)) == 1 and is_rowwise(select) else None
+    if not (is_unordered and len(sources_of(select)) == 1 and is_rowwise(select)):
+        return None
+    stop = _count(select)
+    select.set("offset", None)
+    return range(stop - _count(select), stop)
 
 
 def column_ordered_by(select: exp.Select, columns: dict[str, Column]) -> Column | None:

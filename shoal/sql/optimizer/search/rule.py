@@ -177,7 +177,7 @@ class _Searcher:
         placement.drop(select, [node for each in chosen + by_values for node in each.nodes])
         if (found := self._ranked(search, table)) is None:
             search.top = search.nearness = None
-            search.enough_count = ranking.enough_count(select) if self._uses_indexes else None
+            search.page = ranking.take_page(select) if self._uses_indexes else None
             found = search.run(table, self._resources.runner)
         scan.search = search
         _give_picks(scan, found)
