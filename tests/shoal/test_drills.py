@@ -32,7 +32,7 @@ def drill(*arguments, preamble=""):
 def test_a_seeded_round_of_every_drill_loses_nothing():
     status, report = drill(preamble=FEWER_FAULTS)
     assert [failure for each in report["drills"] for failure in each["failures"]] == []
-    assert (status, report["lost"], len(report["drills"])) == (0, 0, 13)
+    assert (status, report["lost"], len(report["drills"])) == (0, 0, 14)
     assert all(each["faults"] >= 2 and each["open_ms"] > 0 for each in report["drills"])
 
 
@@ -60,7 +60,7 @@ def test_the_store_drill_fails_when_a_safeguard_is_taken_out(sabotage):
 
 def test_routine_loads_have_each_message_once_after_faults():
     status, report = drill("--kafka", 13)
-    assert (status, report["lost"], report["faults"]) == (0, 0, 13), report
+    assert (status, report["lost"], report["faults"]) == (0, 0, 14), report
 
 
 @pytest.mark.long

@@ -46,7 +46,7 @@ _THRESHOLDS = {
     "row_group_rows": "shoal.storage.format.writer._KEYED_GROUP_ROWS",
     "rows_per_thread": "shoal.sql.executor.run._ROWS_PER_THREAD",
     "direct_read_rows": "shoal.sql.optimizer.direct_read.MIN_ROWS",
-    "cached_query_rows": "shoal.sql.executor.run._MIN_CACHED_ROWS",
+    "cached_query_rows": "shoal.sql.executor.run.MIN_CACHED_ROWS",
     "cached_group_rows": "shoal.storage.scan.cached_columns.MIN_CACHED_ROWS",
     "substring_rows": "shoal.sql.optimizer.substrings.MIN_ROWS",
     "view_window_rows": "shoal.storage.views.aggregate._WINDOW_ROWS",

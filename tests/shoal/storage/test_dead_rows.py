@@ -27,7 +27,7 @@ def stored_counts(db):
 
 
 def test_a_large_table_under_upserts_and_deletes_answers_as_duckdb_does(db, monkeypatch):
-    monkeypatch.setattr("shoal.sql.executor.run._MIN_CACHED_ROWS", 1)
+    monkeypatch.setattr("shoal.sql.executor.run.MIN_CACHED_ROWS", 1)
     db.sql(f"CREATE TABLE t (k BIGINT, s STRING, n INT) UNIQUE KEY(k) DISTRIBUTED BY HASH(k) BUCKETS 2 {UNCOMPACTED}")
     peer, rng = duckdb.connect(), np.random.default_rng(1)
     peer.execute("CREATE TABLE t (k BIGINT, s TEXT, n INT)")
@@ -177,7 +177,7 @@ def test_files_that_a_writer_left_unmerged_are_merged_once_the_next_queries_them
         return [len(db.catalog.snapshot().rowsets(db.catalog.snapshot().table(name))) for name in "ab"]
 
     with monkeypatch.context() as patch, shoal.open(tmp_path) as db:
-        patch.setattr("shoal.storage.upkeep.compaction.Compactor.run", lambda _: None)
+        patch.setattr("shoal.storage.upkeep.compaction.Compactor._merge", lambda *_: 0)
         for name in "ab":
             db.sql(f"CREATE TABLE {name} (k INT)" + "".join(f"; INSERT INTO {name} VALUES ({k})" for k in range(9)))
     with shoal.open(tmp_path) as db:

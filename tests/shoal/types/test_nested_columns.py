@@ -103,7 +103,7 @@ def events(db):
     )
 
 
-@pytest.mark.parametrize("threshold", ["optimizer.direct_read.MIN_ROWS", "executor.run._MIN_CACHED_ROWS"])
+@pytest.mark.parametrize("threshold", ["optimizer.direct_read.MIN_ROWS", "executor.run.MIN_CACHED_ROWS"])
 def test_large_scans_read_beside_and_within_nested_columns(db, events, monkeypatch, threshold):
     monkeypatch.setattr(f"shoal.sql.{threshold}", 1)
     db.sql("SET disable_rules = 'local_aggregate'")
