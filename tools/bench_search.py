@@ -52,7 +52,8 @@ def _load_shoal(home: Path, scale: float) -> dict[str, float]:
 
 def _build_index(home: Path) -> float:
     with shoal.open(home) as db:
-        return timed(lambda: db.sql(f"ALTER TABLE ads ADD {INDEX}; BUILD INDEX words ON ads"))[0]
+        db.sql(f"DROP INDEX words ON ads; ALTER TABLE ads ADD {INDEX.replace('english', 'unicode')}")
+        return timed(lambda: db.sql("BUILD INDEX words ON ads"))[0]
 
 
 def _bulk_bodies(rows: pa.Table) -> list[bytes]:
@@ -282,17 +283,18 @@ def bench_text(folder: Path, scale: float) -> None:
         _compare_scan(db)
 
 
-def _load_plain(home: Path, row_count: int) -> float:
+def _load_first(home: Path, row_count: int) -> float:
     shutil.rmtree(home, ignore_errors=True)
     with shoal.open(home) as db:
-        db.sql(ads.definition("ads", "UNIQUE"))
+        db.sql(ads.definition("ads", "UNIQUE", GROUP, INDEX))
         return timed(lambda: db.load("ads", ads.first_reader(row_count)))[0]
 
 
 def bench_build(folder: Path, scale: float) -> None:
     home = folder / "search-build"
-    steps = {"load without the index": in_new_process(_load_plain, home, int(ROW_COUNT * scale))}
-    steps["BUILD INDEX"] = in_new_process(_build_index, home)
+    steps = {"load with the index": in_new_process(_load_first, home, int(ROW_COUNT * scale))}
+    say("Loaded; building another index")
+    steps["BUILD INDEX with another parser"] = in_new_process(_build_index, home)
     rows = ([name, f"{seconds:.0f}", f"{peak_bytes / 1e6:,.0f}"] for name, (seconds, peak_bytes) in steps.items())
     report(f"Indexing {int(ROW_COUNT * scale):,} rows", ["", "Seconds", "Peak MB"], rows)
     shutil.rmtree(home)
