@@ -9,7 +9,7 @@ import pyarrow.compute as pc
 
 from shoal.types import arrow
 
-RANGE_BYTES = 192 << 20
+RANGE_BYTES = 48 << 20  # Merging and sorting make several copies of a range.
 
 
 def sort_order(places: Sequence[int]) -> list[tuple[pc.Expression, str, str]]:
