@@ -60,7 +60,7 @@ def test_the_store_drill_fails_when_a_safeguard_is_taken_out(sabotage):
 
 def test_routine_loads_have_each_message_once_after_faults():
     status, report = drill("--kafka", 13)
-    assert (status, report["lost"], report["faults"]) == (0, 0, 14), report
+    assert (status, report["lost"], report["faults"]) == (0, 0, 13), report
 
 
 @pytest.mark.long
