@@ -73,6 +73,23 @@ def rows(db, sql, **options):
     return Counter(map(str, db.sql(sql, **options).to_pylist()))
 
 
+def test_a_search_and_its_join_give_the_same_on_backends(trial, dask, db, tmp_path):
+    layout = "DISTRIBUTED BY HASH(k) BUCKETS 4 PROPERTIES ('colocate_with' = 'g')"
+    setup = f"""CREATE TABLE ads (k BIGINT, s STRING, INDEX w (s) USING INVERTED PROPERTIES ('parser' = 'english'))
+        UNIQUE KEY(k) {layout}; CREATE TABLE costs (k BIGINT, spent BIGINT) {layout};
+        INSERT INTO ads SELECT number, concat('w', number % 7, ' w', number % 5) FROM numbers('number' = '3000');
+        INSERT INTO costs SELECT number, number FROM numbers('number' = '3000');
+        DELETE FROM ads WHERE k < 100; ADMIN COMPACT TABLE ads"""
+    joined = "SELECT sum(spent) AS spent FROM ads JOIN costs USING (k) WHERE s MATCH 'w6'"
+    scored = "SELECT k + 1, round(score(), 6) FROM ads WHERE s MATCH 'w6 w1'"
+    with shoal.open(tmp_path / "shared", scheduler=trial[0]) as remote:
+        for each in (db, remote):
+            each.sql(setup)
+        assert remote.sql(joined).to_pylist() == [{"spent": sum(k for k in range(100, 3000) if k % 7 == 6)}]
+        assert rows(remote, scored) == rows(db, scored)
+        assert "2900 of 2900 rows" in str(remote.sql(f"EXPLAIN {joined}").to_pylist()).replace(",", "")
+
+
 def figures(db):
     metrics = {
         "again": {"sql": "count(b.*) > 0", "delay": "1d", "window": "1d"},
